@@ -1,0 +1,9 @@
+"""The framework: a graph of stages over a lazy tensor store. What this file exports is public; the rest is internal."""
+
+from pipeline.context import Context
+from pipeline.entry import Entry
+from pipeline.errors import UserError
+from pipeline.stage import Stage
+from pipeline.store import Store
+
+__all__ = ["Context", "Entry", "Stage", "Store", "UserError"]

@@ -1,0 +1,106 @@
+"""Costly results, kept by content, a part (usually a layer) at a time."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.digest import file_digest
+from pipeline.entry import Entry
+from pipeline.files import locked
+from pipeline.lazy import torch
+from pipeline.peers import Peers
+from pipeline.tensorfile import TensorWriter, open_with_metadata
+
+RESULTS, DIGESTS, LOCK = "results", "digests", "in-use.lock"
+
+
+@dataclass(frozen=True)
+class Part:
+    tensors: dict[str, Entry]
+    notes: Any
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The parts of one result. A file's name holds its digest, so that a damaged one is simply not found."""
+
+    folder: Path
+    peers: Peers
+    reused: Counter[str]
+
+    def get(self, name: str) -> Part | None:
+        file = self.peers.by_leader(lambda: self._find(name))
+        if file is None:
+            return None
+        self.reused[self.folder.parent.name] += 1
+        return _open(self.folder / file)
+
+    def put(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any = None) -> Part:
+        return _open(self.folder / self.peers.by_leader(lambda: self._write(name, tensors, notes)))
+
+    def _find(self, name: str) -> str | None:
+        for path in sorted(self.folder.glob(f"{name}.*.safetensors")):
+            if file_digest(path) == path.name.split(".")[-2]:
+                return path.name
+        return None
+
+    def _write(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any) -> str:
+        partial = self.folder / "partial"  # the shelf's lock makes this name ours
+        entries = {key: Entry.of(tensor) for key, tensor in tensors.items()}
+        try:
+            with closing(TensorWriter(partial, entries, {"notes": json.dumps(notes)})) as writer:
+                for key, tensor in tensors.items():
+                    writer.append(key, tensor.contiguous())
+                return partial.replace(self.folder / f"{name}.{writer.finish()}.safetensors").name
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _open(path: Path) -> Part:
+    tensors, metadata = open_with_metadata(path)
+    return Part(tensors, json.loads(metadata["notes"]))
+
+
+class Cache:
+    def __init__(self, root: Path, peers: Peers) -> None:
+        self.root, self.peers = root, peers
+        self.reused: Counter[str] = Counter()
+
+    @contextmanager
+    def shelf(self, kind: str, key: str) -> Iterator[Shelf]:
+        """A run that wants the same result as another waits here, and then finds it done."""
+        folder = self.root / RESULTS / kind / self.peers.gather(key)[0]
+        with ExitStack() as held:
+            if self.peers.leads:
+                held.enter_context(locked(folder / "lock"))
+            yield Shelf(folder, self.peers, self.reused)
+
+
+def contents(root: Path) -> dict[str, dict[str, int]]:
+    """For each kind of result: how many there are, their parts, and their bytes."""
+    found = {}
+    for kind in sorted((root / RESULTS).glob("*")):
+        parts = list(kind.glob("*/*.safetensors"))
+        found[kind.name] = {
+            "results": len({part.parent for part in parts}),
+            "parts": len(parts),
+            "bytes": sum(part.stat().st_size for part in parts),
+        }
+    return found
+
+
+def clear(root: Path) -> None:
+    """Removes only what a cache puts there."""
+    if not (root / LOCK).exists():
+        return
+    with locked(root / LOCK, busy=f"A run is using the cache in {root}. Clear it when that has ended."):
+        for name in (RESULTS, DIGESTS):
+            if (root / name).exists():
+                shutil.rmtree(root / name)

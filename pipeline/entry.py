@@ -1,0 +1,159 @@
+"""Lazy tensors: shape and dtype are known at once, values are computed when something pulls them."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+from pipeline.lazy import torch
+
+T = TypeVar("T")
+
+
+class Work(Generic[T]):
+    """A costly result, such as a calibration pass. It is computed at most once, and only if an output needs it."""
+
+    def __init__(
+        self, label: str, compute: Callable[[], T], *inputs: Entry | Work[Any], memory: int = 0, disk: int = 0
+    ) -> None:
+        self.label, self.compute, self.inputs = label, compute, inputs
+        self.memory, self.disk = memory, disk  # estimates in bytes, for planning
+        self._lock = threading.RLock()
+        self._result: list[T] = []
+
+    def result(self) -> T:
+        with self._lock:
+            if not self._result:
+                self._result.append(self.compute())
+            return self._result[0]
+
+
+class Entry:
+    """A tensor that `compute` makes from the values of `inputs`. It must not modify them."""
+
+    __slots__ = ("compute", "dtype", "inputs", "shape")
+
+    def __init__(
+        self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[..., torch.Tensor], *inputs: Entry | Work[Any]
+    ) -> None:
+        self.shape, self.dtype, self.compute, self.inputs = tuple(shape), dtype, compute, inputs
+
+    @staticmethod
+    def of(value: torch.Tensor) -> Entry:
+        return Entry(value.shape, value.dtype, lambda: value)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def describe(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
+
+    def read(self) -> torch.Tensor:
+        """Compute the value now. A stage calls this only inside lazy functions, as `plan` has no weights."""
+        from pipeline.pull import pull
+
+        return next(pull([self]))
+
+    def map(
+        self,
+        function: Callable[..., torch.Tensor],
+        *others: Entry | Work[Any],
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Entry:
+        """`function(value, *other values)`, lazily. State the shape and the dtype if it changes them."""
+        return Entry(self.shape if shape is None else shape, dtype or self.dtype, function, self, *others)
+
+    def to(self, dtype: torch.dtype) -> Entry:
+        return self if dtype == self.dtype else self.each(lambda value: value.to(dtype), dtype)
+
+    def each(self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> Entry:
+        """Like `map`, for a function that may be given the tensor a piece at a time."""
+        return self.map(elementwise, dtype=dtype)
+
+    def narrow(self, axis: int, start: int, length: int) -> Entry:
+        if length == self.shape[axis]:
+            return self
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return Entry(shape, self.dtype, lambda value: value.narrow(axis, start, length), self)
+
+    def reshape(self, *shape: int) -> Entry:
+        return self if shape == self.shape else _Reshaped(shape, self.dtype, lambda value: value.reshape(shape), self)
+
+    def transpose(self) -> Entry:
+        return self.map(lambda value: value.T, shape=self.shape[::-1])
+
+    def pieces(self) -> list[Entry]:
+        """Entries whose bytes, one after another, are this one's. A writer holds only one of them at a time."""
+        return [self]
+
+
+class _Reshaped(Entry):
+    """The bytes of its inputs, in order, under another shape."""
+
+    __slots__ = ()
+
+    def pieces(self) -> list[Entry]:
+        return [piece for part in self.inputs if isinstance(part, Entry) for piece in part.pieces()]
+
+
+class _Joined(Entry):
+    """Parts along axis 0. Cuts and casts go to the parts, so that the whole is never needed."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, parts: Sequence[Entry]) -> None:
+        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        super().__init__(shape, parts[0].dtype, lambda *values: torch.cat(values), *parts)
+        self.parts = parts
+
+    def each(self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> Entry:
+        return _Joined([part.each(elementwise, dtype) for part in self.parts])
+
+    def narrow(self, axis: int, start: int, length: int) -> Entry:
+        if axis:
+            return _Joined([part.narrow(axis, start, length) for part in self.parts])
+        kept = []
+        for part in self.parts:
+            first, end = max(start, 0), min(start + length, part.shape[0])
+            if first < end:
+                kept.append(part.narrow(0, first, end - first))
+            start -= part.shape[0]
+        return concat(kept)
+
+    def pieces(self) -> list[Entry]:
+        return [piece for part in self.parts for piece in part.pieces()]
+
+
+def concat(parts: Sequence[Entry], axis: int = 0) -> Entry:
+    if len(parts) == 1:
+        return parts[0]
+    if axis == 0:
+        return _Joined(parts)
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return Entry(shape, parts[0].dtype, lambda *values: torch.cat(values, axis), *parts)
+
+
+def stack(parts: Sequence[Entry]) -> Entry:
+    shape = (len(parts), *parts[0].shape)
+    return _Reshaped(shape, parts[0].dtype, lambda *values: torch.stack(values), *parts)
+
+
+def full(shape: Sequence[int], value: float, dtype: torch.dtype) -> Entry:
+    return Entry(shape, dtype, lambda: torch.full(tuple(shape), value, dtype=dtype))
+
+
+def upstream(roots: Iterable[Entry | Work[Any]]) -> list[Entry | Work[Any]]:
+    """Everything that the roots depend on, themselves included, each once."""
+    seen: dict[Entry | Work[Any], None] = {}
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen[node] = None
+            pending.extend(node.inputs)
+    return list(seen)

@@ -1,0 +1,58 @@
+"""Errors that are the user's to fix, and the wording that they share."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake in a recipe or an input. The message names the cause and the remedy, and is shown alone."""
+
+
+def refuse(problems: Iterable[str]) -> None:
+    """Raise all the problems as one error, if there are any."""
+    found = list(dict.fromkeys(problems))
+    if len(found) == 1:
+        raise UserError(found[0])
+    if found:
+        raise UserError(f"{len(found)} problems:\n" + "\n".join(f"- {problem}" for problem in found))
+
+
+@contextmanager
+def reading(source: object, remedy: str) -> Iterator[None]:
+    """Turn whatever a damaged file provokes in its parser into an error that names the file."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raise UserError(f"Cannot read {source}: {cause(error)}. {remedy}") from error
+
+
+def cause(error: BaseException) -> str:
+    if isinstance(error, KeyError):
+        return f"{error} is missing"
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return " ".join(text.split())[:300].rstrip(".") or type(error).__name__
+
+
+def choices(word: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    if close := get_close_matches(word.lower(), names, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Choose from {listed(names, limit=30)}." if names else "There are none."
+
+
+def listed(items: Iterable[object], last: str = "or", limit: int = 8) -> str:
+    words = [str(item) for item in items]
+    if len(words) > limit:
+        words = [*words[: limit - 1], f"{len(words) - limit + 1} more"]
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"

@@ -1,0 +1,190 @@
+"""Runs a job: plan it, pull its outputs into a staging folder, and commit them."""
+
+from __future__ import annotations
+
+import errno
+import random
+import time
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.cache import LOCK
+from pipeline.digest import library_versions, stamp
+from pipeline.errors import UserError, cause, listed, refuse
+from pipeline.files import locked, write_atomically
+from pipeline.graph import Job
+from pipeline.lazy import torch
+from pipeline.manifest import FORMAT_VERSION, InputRecord, Manifest
+from pipeline.peers import Peers
+from pipeline.plan import Plan, make_plan
+from pipeline.progress import Progress, peak_memory
+from pipeline.session import Session
+from pipeline.writer import small_files, write_small_files, write_tensor_files
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    manifest: Manifest
+    fresh: bool  # or else the folder already held this very result
+
+
+def execute(job: Job, confined: bool = False) -> Outcome:
+    """`confined` leaves out the files that a stage asks for outside the output."""
+    started = time.monotonic()
+    progress = Progress(quiet=not Peers.from_environment().leads)
+    with _seeded(job.config.get("seed")):
+        plan = make_plan(job, progress)
+        plan.check_paths()
+        if plan.session.awaits_download:  # everything else has been checked, so the download is worth its time
+            check_vacant(plan)
+            plan = make_plan(job, may_download=True)
+            plan.session.progress = progress
+            plan.check_paths()
+        session, peers = plan.session, plan.session.peers
+        refuse(session.blockers)
+        peers.connect(session.device)
+        with ExitStack() as held:
+            held.enter_context(_explained())
+            done = peers.by_leader(lambda: _claim(plan, held))
+            outcome = Outcome(session.output.path, done or _produce(plan, started), fresh=not done)
+            for path, content in session.beside.items() if peers.leads and not confined else ():
+                write_atomically(path, content)
+            return outcome
+
+
+def check_vacant(plan: Plan) -> Manifest | None:
+    """Refuse an output that holds anything but an earlier run's result, whose manifest is returned."""
+    output = plan.session.output
+    if plan.session.settings.overwrite or not output.occupied:
+        return None
+    with suppress(UserError):
+        return Manifest.read(output.path)
+    names = listed(sorted(path.name for path in output.path.iterdir()), "and", limit=4)
+    raise UserError(f"{output.path} already holds {names}. Choose another output, or replace it with overwrite=true.")
+
+
+def finished(plan: Plan) -> Manifest | None:
+    """The manifest of the output, if that is this very job's result and whole. Any other content is refused."""
+    path, earlier = plan.session.output.path, check_vacant(plan)
+    if earlier and (earlier.identity != plan.identity() or earlier.damage(path)):
+        what = "a damaged copy of this result" if earlier.identity == plan.identity() else "the result of another run"
+        raise UserError(f"{path} already holds {what}. Choose another output, or replace it with overwrite=true.")
+    return earlier
+
+
+def _claim(plan: Plan, held: ExitStack) -> Manifest | None:
+    session = plan.session
+    held.enter_context(session.output.claimed())
+    if done := finished(plan):
+        return done
+    plan.check_disk()
+    if session.settings.cache.enabled:
+        held.enter_context(locked(session.cache.root / LOCK, shared=True))
+    held.enter_context(_logged(session))
+    return None
+
+
+def _produce(plan: Plan, started: float) -> Manifest:
+    session = plan.session
+    with ThreadPoolExecutor(1) as background:
+        sources = [path for path, source in session.inputs.items() if source.stamp and session.peers.leads]
+        digests = [background.submit(session.digest, path) for path in sources]
+        try:
+            contents = small_files(session)
+            reports = {name: work.result() for name, work in session.reports.items()}
+            files = write_tensor_files(session)
+            inputs = [
+                InputRecord(session.inputs[path].stage, str(path), path.stat().st_size, digest.result())
+                for path, digest in zip(sources, digests, strict=True)
+            ]
+        finally:
+            background.shutdown(cancel_futures=True)
+
+    def commit() -> Manifest:
+        for path in sources:
+            if stamp(path) != session.inputs[path].stamp:
+                raise UserError(f"{path} changed during the run, so the result was not kept. Run again.")
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            config=plan.job.config,
+            identity=plan.identity(),
+            inputs=inputs,
+            libraries=library_versions(),
+            machine={
+                "device": session.device.type,
+                "threads": torch.get_num_threads(),
+                "processes": session.peers.count,
+            },
+            files=files | write_small_files(session.output.staging, contents),
+            working_dir=str(Path.cwd()),
+            recipe_dir=plan.job.folder and str(plan.job.folder),
+            checkpoints=session.checkpoints,
+            metrics=_metrics(reports),
+            commands=session.commands,
+            warnings=session.warnings,
+            notes=session.notes,
+            failures=session.failures,
+            reused=dict(session.cache.reused),
+            seconds=round(time.monotonic() - started, 2),
+            peak_memory=peak_memory(),
+        )
+        manifest.write(session.output.staging)
+        check_vacant(plan)  # something may have been put there since the run began
+        session.output.commit()
+        return manifest
+
+    return session.peers.by_leader(commit)
+
+
+def _metrics(reports: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """One stage's figures stand alone; those of several go under the stages' names."""
+    return next(iter(reports.values())) if len(reports) == 1 else reports
+
+
+@contextmanager
+def _seeded(seed: object) -> Iterator[None]:
+    """Stages that use the global generators get the recipe's seed, and the caller gets its state back."""
+    state = random.getstate()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(str(seed))
+            torch.default_generator.manual_seed(random.getrandbits(63))
+            yield
+    finally:
+        random.setstate(state)
+
+
+@contextmanager
+def _logged(session: Session) -> Iterator[None]:
+    """The log lies beside the output from the start, so that it outlives any failure. Success removes it."""
+    progress, log = session.progress, session.output.log
+    progress.log = log
+    progress.record("\n".join(["run started", *session.warnings]))
+    try:
+        yield
+    except BaseException:
+        progress.record(traceback.format_exc())
+        progress.say(f"The run stopped, and {session.output.path} is as it was. Its log is {log}")
+        raise
+    log.unlink(missing_ok=True)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise UserError(f"The disk is full ({cause(error)}). Free space, or move output or cache.dir.") from error
+        raise
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise UserError(
+            "Out of memory. Lower memory.hidden_gb, data.seq_len, evaluate.seq_len or workers; "
+            "if one layer does not fit the GPU, use device=cpu."
+        ) from error

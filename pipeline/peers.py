@@ -1,0 +1,89 @@
+"""The processes of one run under torchrun or accelerate launch. Alone, every call here returns what it was given."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, TypeVar
+
+from pipeline.errors import UserError, cause
+from pipeline.lazy import torch
+
+T = TypeVar("T")
+PATIENCE = timedelta(hours=12)  # one process may hash or write for hours while the others wait
+
+
+@dataclass(frozen=True)
+class Peers:
+    index: int = 0
+    count: int = 1
+
+    @staticmethod
+    def from_environment() -> Peers:
+        if "MASTER_ADDR" not in os.environ or "LOCAL_RANK" not in os.environ:
+            return Peers()
+        return Peers(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+    @property
+    def leads(self) -> bool:
+        return self.index == 0
+
+    def device(self, asked: str) -> torch.device:
+        if asked == "cuda" and not torch.cuda.is_available():
+            raise UserError("device=cuda, but torch sees no GPU here. Use device=cpu, or install torch with CUDA.")
+        if asked == "cpu" or not torch.cuda.is_available():
+            return torch.device("cpu")
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+    def connect(self, device: torch.device) -> None:
+        if self.count > 1 and not torch.distributed.is_initialized():
+            # NCCL needs a GPU for each process; processes that share one talk through gloo.
+            own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+            if own_gpu:
+                torch.cuda.set_device(device)
+            with _talking():
+                torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo", timeout=PATIENCE)
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.index :: self.count]
+
+    def reduce(self, tensor: torch.Tensor, how: Literal["SUM", "MAX", "MIN"] = "SUM") -> torch.Tensor:
+        """In place."""
+        if self.count > 1:
+            with _talking():
+                torch.distributed.all_reduce(tensor, getattr(torch.distributed.ReduceOp, how))
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        with _talking():
+            torch.distributed.all_gather_object(values, value)
+        return values
+
+    def by_leader(self, action: Callable[[], T]) -> T:
+        """Run something in the first process only. All get its result, or its refusal."""
+        if self.count == 1:
+            return action()
+        outcome: Any = None
+        if self.leads:
+            try:
+                outcome = action()
+            except UserError as error:
+                outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise UserError(f"Lost another process of this run ({cause(error)}). See its log, then run again.") from error

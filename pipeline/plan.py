@@ -1,0 +1,132 @@
+"""Planning: run every stage, pull nothing, and check what they declared."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pipeline.context import Context
+from pipeline.digest import digest_of, library_versions
+from pipeline.entry import Entry, Work, upstream
+from pipeline.errors import UserError, size
+from pipeline.graph import Job, Node, build
+from pipeline.peers import Peers
+from pipeline.progress import Progress
+from pipeline.pull import TASK_BYTES
+from pipeline.ranks import Rank
+from pipeline.session import Session
+from pipeline.store import Store, merge
+
+INTERPRETER_BYTES = 270_000_000  # Python with torch imported
+
+
+@dataclass(frozen=True, eq=False)
+class _Step:
+    """One run of one stage, and the store that it left."""
+
+    ctx: Context
+    store: Store
+    history: tuple[_Step, ...]  # every step before it, in running order
+
+
+@dataclass
+class Plan:
+    job: Job
+    session: Session
+    contexts: list[Context]
+
+    @cached_property
+    def _nodes(self) -> list[Entry | Work[Any]]:
+        session = self.session
+        pieces = [
+            p for file in session.tensor_files.values() for entry in file.tensors.values() for p in entry.pieces()
+        ]
+        later = [content for content in session.files.values() if isinstance(content, Work)]
+        return upstream([*pieces, *later, *session.reports.values()])
+
+    @cached_property
+    def work(self) -> list[Work[Any]]:
+        return [node for node in self._nodes if isinstance(node, Work)]
+
+    def output_bytes(self) -> int:
+        return sum(file.nbytes for file in self.session.tensor_files.values())
+
+    def peak_memory(self) -> int:
+        """An estimate: the costliest work, or the tensors that are in flight while writing."""
+        largest = max((math.prod(node.shape) for node in self._nodes if isinstance(node, Entry)), default=0)
+        writing = (self.session.settings.workers + 1) * (3 * largest + 2 * TASK_BYTES)
+        return INTERPRETER_BYTES + max([writing, *(work.memory for work in self.work)])
+
+    def identity(self) -> str:
+        return digest_of([ctx.identity() for ctx in self.contexts], library_versions())
+
+    def check_paths(self) -> None:
+        session = self.session
+        session.output.check(session.inputs, [*self.job.files, Path.cwd(), session.settings.cache.root.absolute()])
+
+    def check_disk(self) -> None:
+        """Counts the cache too where it shares the output's disk."""
+        session = self.session
+        output, cache = (
+            next(folder for folder in (path, *path.parents) if folder.exists())
+            for path in (session.output.path, session.cache.root.absolute())
+        )
+        needed = self.output_bytes()
+        if output.stat().st_dev == cache.stat().st_dev:
+            needed += sum(work.disk for work in self.work)
+        if needed > (free := shutil.disk_usage(output).free):
+            raise UserError(
+                f"The run needs {size(needed)} in {output}, which has {size(free)} free. "
+                "Free some space, or put output or cache.dir on another disk."
+            )
+
+
+def make_plan(job: Job, progress: Progress | None = None, may_download: bool = False) -> Plan:
+    settings, nodes = build(job)
+    session = Session(settings, Peers.from_environment(), progress or Progress(quiet=True), may_download)
+    steps: dict[str, dict[Rank | None, _Step]] = {}
+    for node in nodes:
+        steps[node.name] = _run(node, session, [steps[need] for need in node.needs])
+    if not (session.tensor_files or session.files or session.reports):
+        raise UserError("The recipe writes nothing. Add an export stage, or give evaluate.path a text to score.")
+    return Plan(job, session, [step.ctx for runs in steps.values() for step in runs.values()])
+
+
+def _run(node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]) -> dict[Rank | None, _Step]:
+    def start(rank: Rank | None) -> _Step:
+        before = [runs.get(rank) or runs[None] for runs in needs]
+        ctx = Context(session, node, [step.ctx for step in before], rank)
+        for path in node.paths:
+            for file in (path, *sorted(path.rglob("*"))):
+                ctx.input(file)
+        history = tuple(dict.fromkeys(past for step in before for past in (*step.history, step)))
+        return _Step(ctx, _incoming(before), history)
+
+    splits = {tuple(runs) for runs in needs if None not in runs}
+    if len(splits) > 1:
+        raise UserError(f"stages.{node.name} needs branches with different ranks. Give each branch its own stage.")
+    ranks: Sequence[Rank | None] = splits.pop() if splits else ()
+    if not ranks and hasattr(node.stage, "ranks"):
+        whole = start(None)
+        ranks = node.stage.ranks(whole.store, whole.ctx)
+    steps = {rank: start(rank) for rank in ranks or [None]}
+    for step in steps.values():
+        if not node.idle:
+            node.stage.run(step.store, step.ctx)
+        if strays := [name for name, entry in step.store.items() if not isinstance(entry, Entry)]:
+            raise UserError(f"stages.{node.name} stored {strays[0]}, which is no Entry. Wrap a tensor in Entry.of().")
+    return steps
+
+
+def _incoming(needs: Sequence[_Step]) -> Store:
+    """A copy of the need's store or, for several, each one's changes since the last step that they share."""
+    if len(needs) == 1:
+        return Store(needs[0].store, needs[0].store.facts)
+    lines = [(*step.history, step) for step in needs]
+    common = [step for step in lines[0] if all(step in line for line in lines)] if lines else []
+    return merge(common[-1].store if common else Store(), [step.store for step in needs])

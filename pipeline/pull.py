@@ -1,0 +1,97 @@
+"""Computes entries in order: each shared input once, and let go after its last use."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from pipeline.entry import Entry, Work
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+
+TASK_BYTES = 8 << 20  # small entries travel to a thread together
+
+
+class _Shared:
+    """The value of an entry that has several users, and how many of them are still to come."""
+
+    __slots__ = ("lock", "uses", "value")
+
+    def __init__(self, uses: int) -> None:
+        self.lock, self.uses = threading.Lock(), uses
+        self.value: torch.Tensor | None = None
+
+
+def finish_work(entries: Sequence[Entry]) -> dict[Entry | Work[Any], int]:
+    """Do the costly work that the entries wait for, and count how often each of their inputs is used.
+
+    Work runs in the calling thread, where it can be interrupted, and in an order that all processes share.
+    """
+    uses: dict[Entry | Work[Any], int] = {}
+    pending: list[Entry | Work[Any]] = list(reversed(entries))
+    while pending:
+        node = pending.pop()
+        uses[node] = count = uses.get(node, 0) + 1
+        if count > 1:
+            continue
+        if isinstance(node, Work):
+            node.result()
+        else:
+            pending.extend(node.inputs)
+    return uses
+
+
+def pull(entries: Sequence[Entry], workers: int = 1) -> Generator[torch.Tensor, None, None]:
+    """The entries' values, contiguous and in order. With several workers, a few tasks run ahead of the caller."""
+    shared = {node: _Shared(count) for node, count in finish_work(entries).items() if count > 1}
+
+    def compute(entry: Entry) -> torch.Tensor:
+        result = entry.compute(*[value(node) for node in entry.inputs])
+        if result.shape != entry.shape or result.dtype != entry.dtype:
+            raise UserError(
+                f"A stage promised {entry.dtype} {list(entry.shape)} and made {result.dtype} {list(result.shape)}. "
+                "Give map() the shape= and dtype= of its result."
+            )
+        return result
+
+    def value(node: Entry | Work[Any]) -> Any:
+        if isinstance(node, Work):
+            return node.result()
+        slot = shared.get(node)
+        if slot is None:
+            return compute(node)
+        with slot.lock:
+            result = compute(node) if slot.value is None else slot.value
+            slot.uses -= 1
+            slot.value = result if slot.uses else None
+        return result
+
+    def task(batch: Sequence[Entry]) -> list[torch.Tensor]:
+        return [value(entry).contiguous() for entry in batch]
+
+    if workers == 1:
+        yield from (value(entry).contiguous() for entry in entries)
+        return
+    pool = ThreadPoolExecutor(workers)
+    running: deque[Future[list[torch.Tensor]]] = deque()
+    try:
+        for batch in _tasks(entries):
+            running.append(pool.submit(task, batch))
+            if len(running) > workers:
+                yield from running.popleft().result()
+        while running:
+            yield from running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _tasks(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
+    first = total = 0
+    for end, entry in enumerate(entries, 1):
+        total += entry.nbytes
+        if total >= TASK_BYTES or end == len(entries):
+            yield entries[first:end]
+            first, total = end, 0

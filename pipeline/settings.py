@@ -1,0 +1,34 @@
+"""The keys that say how a recipe runs, rather than what it makes."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pipeline.options import Count, Positive
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    dir: Path | None = None
+    enabled: bool = True
+
+    @property
+    def root(self) -> Path:
+        return self.dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantkiln"
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    hidden_gb: Positive = 4.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    output: Path
+    overwrite: bool = False
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    workers: Count = 2
+    seed: int = 0
+    cache: CacheSettings = CacheSettings()
+    memory: MemorySettings = MemorySettings()

@@ -1,0 +1,49 @@
+"""What stages share: lazy tensors by name, and facts about them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pipeline.entry import Entry
+from pipeline.errors import UserError
+
+
+class Store(dict[str, Entry]):
+    """A dict of lazy tensors. Each stage gets its own copy, as its `needs` left it, and changes it in place."""
+
+    def __init__(self, tensors: Mapping[str, Entry] | None = None, facts: Mapping[str, Any] | None = None) -> None:
+        super().__init__(tensors or {})
+        self.facts = dict(facts or {})
+
+    def matching(self, pattern: str) -> list[str]:
+        """The names that a shell pattern matches. None at all is an error."""
+        names = [name for name in self if fnmatchcase(name, pattern)]
+        if not names:
+            example = f" Names look like {list(self)[len(self) // 2]}." if self else ""
+            raise UserError(f"The pattern {pattern!r} matches no tensor.{example}")
+        return names
+
+    def fact(self, name: str, stage: str) -> Any:
+        if name not in self.facts:
+            raise UserError(f"A stage found no {name}. Put a {stage} stage before it, and name that in its needs.")
+        return self.facts[name]
+
+    def __missing__(self, name: str) -> Entry:
+        raise UserError(f"The store has no tensor {name}. Check the name, and the needs of the stage that asks for it.")
+
+
+def merge(base: Store, branches: Sequence[Store]) -> Store:
+    """Apply what each branch changed since `base`. Two different changes to one name are an error."""
+    return Store(_merge(base, branches), _merge(base.facts, [branch.facts for branch in branches]))
+
+
+def _merge(base: Mapping[str, Any], branches: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for branch in branches:
+        for name in (*branch, *base):
+            value = branch.get(name)
+            if value is not base.get(name) and changes.setdefault(name, value) is not value:
+                raise UserError(f"Two branches of the graph both change {name}. Make one of them need the other.")
+    return {name: value for name, value in {**base, **changes}.items() if value is not None}

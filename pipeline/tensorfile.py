@@ -1,0 +1,150 @@
+"""safetensors files: read lazily, and written a piece at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import os
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+from pipeline.digest import hasher
+from pipeline.entry import Entry
+from pipeline.errors import UserError, reading, size
+from pipeline.files import JSON_LIMIT
+from pipeline.lazy import torch
+
+MAP_FROM = 1 << 19  # smaller tensors are copied: every mapping holds a file descriptor
+_CODES = {
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2", "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8",
+    "BOOL": "bool",
+}  # fmt: skip
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@cache
+def _code_of(dtype: torch.dtype) -> str:
+    return {name: code for code, name in _CODES.items()}[dtype_name(dtype)]
+
+
+class _InFile(Entry):
+    """Bytes of a file. A run of rows is its own mapping, so that its pages are let go as soon as it is."""
+
+    __slots__ = ("offset", "path")
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, path: Path, offset: int) -> None:
+        super().__init__(shape, dtype, lambda: _load(shape, dtype, path, offset))
+        self.path, self.offset = path, offset
+
+    def narrow(self, axis: int, start: int, length: int) -> Entry:
+        if axis:
+            return super().narrow(axis, start, length)
+        offset = self.offset + start * (self.nbytes // self.shape[0])
+        return _InFile((length, *self.shape[1:]), self.dtype, self.path, offset)
+
+    def reshape(self, *shape: int) -> Entry:
+        return _InFile(shape, self.dtype, self.path, self.offset)
+
+
+def _load(shape: Sequence[int], dtype: torch.dtype, path: Path, offset: int) -> torch.Tensor:
+    count = math.prod(shape) * dtype.itemsize
+    if not count:
+        return torch.empty(tuple(shape), dtype=dtype)
+    with reading(path, "Was it changed during the run?"), open(path, "rb") as file:
+        if count < MAP_FROM or offset % dtype.itemsize:
+            file.seek(offset)
+            return torch.frombuffer(bytearray(file.read(count)), dtype=dtype).view(tuple(shape))
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        pages = mmap.mmap(file.fileno(), lead + count, offset=offset - lead, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=dtype, offset=lead).view(tuple(shape))
+
+
+def refuse_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
+
+def open_tensors(path: Path) -> dict[str, Entry]:
+    return open_with_metadata(path)[0]
+
+
+def open_with_metadata(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+    """Reads and checks the header only."""
+    with reading(path, "It is damaged or not safetensors: download it again."), path.open("rb") as file:
+        refuse_pointer(path)
+        length, total = int.from_bytes(file.read(8), "little"), path.stat().st_size
+        if length > JSON_LIMIT:
+            raise ValueError(f"its header claims {size(length)}, over the limit of {size(JSON_LIMIT)}")
+        if 8 + length > total:
+            raise ValueError("it is cut off inside its header")
+        header = json.loads(file.read(length))
+        metadata = header.pop("__metadata__", None) or {}
+        entries: dict[str, Entry] = {}
+        end = 0
+        for name, tensor in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            shape, (start, stop) = tensor["shape"], tensor["data_offsets"]
+            if tensor["dtype"] not in _CODES:
+                raise ValueError(f"{name} has the unknown dtype {tensor['dtype']}")
+            if not all(type(n) is int and 0 <= n < 1 << 48 for n in (*shape, start, stop)) or len(shape) > 8:
+                raise ValueError(f"{name} has an impossible shape or place")
+            entries[name] = _InFile(shape, getattr(torch, _CODES[tensor["dtype"]]), path, 8 + length + start)
+            if start != end or stop - start != entries[name].nbytes:
+                raise ValueError(f"the place of {name} does not fit its shape or its neighbours")
+            end = stop
+        if total != 8 + length + end:
+            state = "cut off" if total < 8 + length + end else "too long"
+            raise ValueError(f"it is {state}, with {total} bytes where its header needs {8 + length + end}")
+        return entries, dict(metadata)
+
+
+class TensorWriter:
+    """Writes the header at once, then takes each tensor's bytes in pieces and digests them on the way out."""
+
+    def __init__(self, path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str] | None = None) -> None:
+        header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+        starts, end = {}, 0
+        # Files keep the order of arrival. Only sizes that would misalign their successors go last, widest first.
+        for name, entry in sorted(
+            entries.items(), key=lambda item: -item[1].dtype.itemsize if item[1].nbytes % 8 else -9
+        ):
+            starts[name], end = end, end + entry.nbytes
+            header[name] = {"dtype": _code_of(entry.dtype), "shape": entry.shape, "data_offsets": (starts[name], end)}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self._next = {name: 8 + len(text) + start for name, start in starts.items()}
+        self.size = 8 + len(text) + end
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("w+b", buffering=0)
+        self._digest, self._digested = hasher(), 0
+        self._put(0, memoryview(len(text).to_bytes(8, "little") + text))
+
+    def append(self, name: str, piece: torch.Tensor) -> None:
+        if piece.numel():
+            data = piece.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
+            self._put(self._next[name], data)
+            self._next[name] += len(data)
+
+    def finish(self) -> str:
+        """The file's digest."""
+        self._file.seek(self._digested)
+        while rest := self._file.read(1 << 22):
+            self._digest.update(rest)
+        return self._digest.hexdigest()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _put(self, offset: int, data: memoryview) -> None:
+        if offset == self._digested:
+            self._digest.update(data)
+            self._digested += len(data)
+        while data:
+            count = os.pwrite(self._file.fileno(), data, offset)
+            data, offset = data[count:], offset + count

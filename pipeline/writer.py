@@ -1,0 +1,81 @@
+"""Pulls what the stages declared into the staging folder."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, closing
+from itertools import zip_longest
+from pathlib import Path
+
+from pipeline.digest import file_digest
+from pipeline.entry import Entry, Work
+from pipeline.manifest import FileRecord
+from pipeline.pull import finish_work, pull
+from pipeline.session import Session, TensorFile
+from pipeline.tensorfile import TensorWriter
+
+
+def write_tensor_files(session: Session) -> dict[str, FileRecord]:
+    """Every process takes part in all costly work, and then writes its share of the files."""
+    files = session.tensor_files
+    if not files:
+        return {}
+    finish_work([entry for file in files.values() for entry in file.tensors.values()])
+    groups: dict[Hashable, dict[str, TensorFile]] = defaultdict(dict)
+    mine = session.peers.share(list(files))
+    for name in mine:
+        groups[files[name].together][name] = files[name]
+    records: dict[str, FileRecord] = {}
+    with session.progress.track("write", sum(files[name].nbytes for name in mine)) as advance:
+        for group in groups.values():
+            records |= _write_together(session, group, advance)
+    written = {name: record for share in session.peers.gather(records) for name, record in share.items()}
+    return {name: written[name] for name in files}
+
+
+def _write_together(
+    session: Session, files: dict[str, TensorFile], advance: Callable[[int], None]
+) -> dict[str, FileRecord]:
+    """The files advance in step, piece by piece, so that what several of them slice is computed once."""
+    with ExitStack() as opened:
+        writers = {
+            name: opened.enter_context(closing(TensorWriter(session.output.staging / name, file.tensors)))
+            for name, file in files.items()
+        }
+        columns = [
+            [[(writers[name], key, piece) for piece in entry.pieces()] for key, entry in file.tensors.items()]
+            for name, file in files.items()
+        ]
+        order: list[tuple[TensorWriter, str, Entry]] = [
+            item
+            for tensors in zip_longest(*columns, fillvalue=[])
+            for row in zip_longest(*tensors)
+            for item in row
+            if item
+        ]
+        values = pull([piece for _, _, piece in order], session.settings.workers)
+        opened.callback(values.close)
+        for (writer, key, _), value in zip(order, values, strict=True):
+            writer.append(key, value)
+            advance(value.nbytes)
+        return {name: FileRecord(writer.size, writer.finish()) for name, writer in writers.items()}
+
+
+def small_files(session: Session) -> dict[str, bytes]:
+    """Their contents. All processes call this, as computing one may take them all."""
+    return {
+        name: content.result()
+        if isinstance(content, Work)
+        else content.read_bytes()
+        if isinstance(content, Path)
+        else content
+        for name, content in session.files.items()
+    }
+
+
+def write_small_files(folder: Path, contents: dict[str, bytes]) -> dict[str, FileRecord]:
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return {name: FileRecord(len(content), file_digest(folder / name)) for name, content in contents.items()}
