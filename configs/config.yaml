@@ -1,0 +1,56 @@
+# The keys that every recipe has. The comments in this folder are the source of docs/keys.md.
+defaults:
+  - _self_
+  - model: default
+  - data: auto
+  - quant: none
+  - kv: none
+  - export: trtllm
+  - recipe: null
+
+output: null  # The folder to write. null is outputs/RECIPE.
+overwrite: false  # Replace an output that holds something else.
+dtype: auto  # auto (the source's), float16, bfloat16 or float32.
+
+parallel:
+  tp: null  # Tensor-parallel size. With no size given: 1, or the layout of rank files that were loaded.
+  pp: null  # Pipeline-parallel size. Left-over layers go to the first stages.
+  moe_tp: null  # Ranks that split each expert. moe_tp x moe_ep = tp, and either implies the other.
+  moe_ep: null  # Groups of experts.
+  embedding: null  # Split the embedding by vocab or hidden. null keeps it whole on every rank.
+
+evaluate:
+  path: null  # A text to score on, read as with data.shuffle=false. Giving one turns evaluation on.
+  samples: 32  # Windows to score.
+  seq_len: 512  # Tokens in each.
+  column: null  # As data.column.
+  separator: null  # As data.separator.
+  reference: null  # The float model. null is the source, found through the manifest if the model is quantized.
+  max_kl: null  # Exit with an error, keeping the output, if the KL divergence is above this.
+
+device: auto  # auto, cpu or cuda: where calibration, solving and evaluation run.
+workers: 2  # Threads that read and convert tensors while others are written.
+seed: 0  # For the draw of samples.
+cache:
+  dir: null  # null is quantkiln under $XDG_CACHE_HOME or ~/.cache.
+  enabled: true  # Keep statistics, solved layers and evaluations for later runs.
+memory:
+  hidden_gb: 4  # Hidden states past this many gigabytes go to disk, beside the output.
+sweep: null  # Keys and lists of values to sweep, such as {quant.bits: [3, 4]}.
+
+hydra:
+  output_subdir: null
+  help:
+    app_name: run
+    template: |
+      usage: run recipe=NAME [KEY=VALUE ...]     Runs a recipe.
+             run -m recipe=NAME KEY=A,B ...      Sweeps.
+             run recipe=NAME --cfg job           Prints the composed recipe.
+
+      Try `run recipe=dbrx_int8kv`, and see `quantkiln --help` for the other commands.
+
+      == Recipes and presets (GROUP=NAME) ==
+      $APP_CONFIG_GROUPS
+      == Keys (KEY=VALUE) ==
+      $CONFIG
+      Hydra's own flags: run --hydra-help

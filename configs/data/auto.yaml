@@ -1,0 +1,11 @@
+# cnn_dailymail, unless data.path names something else. The miniature model has a short text of its own.
+path: null  # A file (txt, jsonl, json, csv, tsv, parquet; gzipped or not), a folder of them, or a Hub dataset.
+column: null  # The column of text, chat messages or token ids. null finds the usual names.
+samples: 128  # Samples to calibrate on.
+seq_len: 512  # Tokens in each. null is the model's context, up to 2048.
+shuffle: true  # Draw rows at random. With false, a text file is cut into consecutive windows.
+separator: null  # A table's separator: one character, or tab. null finds it from the header.
+name: null  # A Hub dataset's configuration.
+split: train  # A Hub dataset's split. In a folder, files named for it are preferred.
+files: null  # A pattern for some of a Hub dataset's files.
+cache_dir: null  # Where the datasets library keeps its downloads.

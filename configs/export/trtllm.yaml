@@ -1,0 +1,8 @@
+# Rank files for trtllm-build (TensorRT-LLM up to 1.2). A null option follows the model, or the rank files that were loaded.
+_target_: stages.TrtLlm
+gpu_arch: null  # Required for integer weights: sm75, sm80, sm86, sm87, sm89, sm90, sm120, sm121, or any.
+logits_dtype: null  # float32, the default, or float16.
+moe_renorm_mode: null  # 0: softmax over all experts. 1: over the chosen ones.
+rotary_scaling: null  # Such as {type: linear, factor: 2.0}.
+dense_context_fmha: null  # true or false.
+weight_only_plugin: null  # false stores plain INT8, for a build without the weight-only plugin.

@@ -1,0 +1,2 @@
+# Leaves the KV cache in the model's dtype.
+{}

@@ -1,0 +1,2 @@
+# Leaves the weights as they are.
+{}

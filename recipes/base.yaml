@@ -1,0 +1,9 @@
+# The graph that the other recipes inherit. By itself, it writes float rank files.
+#   run recipe=base model.path=MODEL
+stages:
+  load:      {_target_: stages.Load, model: "${model}", dtype: "${dtype}"}
+  calibrate: {_target_: stages.Calibrate, needs: [load], data: "${data}"}
+  quantize:  {_target_: stages.Quantize, needs: [calibrate], weights: "${quant}", kv: "${kv}"}
+  shard:     {_target_: stages.Shard, needs: [quantize], format: "${export}", parallel: "${parallel}"}
+  export:    {_target_: stages.Export, needs: [shard], format: "${export}"}
+  evaluate:  {_target_: stages.Evaluate, needs: [quantize], options: "${evaluate}"}

@@ -1,0 +1,7 @@
+# 4-bit weights, solved on calibration data, for vLLM and SGLang.
+#   run recipe=gptq model.path=MODEL data.path=TEXT
+defaults:
+  - base
+  - override /quant: gptq
+  - override /export: gptq
+  - _self_

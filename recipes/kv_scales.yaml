@@ -1,0 +1,23 @@
+# kv_cache_scales.json for SGLang, by calibrating a float model.
+#   run recipe=kv_scales model.path=MODEL data.path=TEXT parallel.tp=2
+defaults:
+  - base
+  - override /kv: fp8
+  - _self_
+
+kv:
+  per_rank: true
+
+scales:
+  name: kv_cache_scales.json  # The file's name.
+  model_type: null  # The type to record. null is the model's own.
+
+stages:
+  shard: null
+  export: null
+  save:
+    _target_: stages.SaveKvScales
+    needs: [quantize]
+    parallel: ${parallel}
+    name: ${scales.name}
+    model_type: ${scales.model_type}

@@ -1,0 +1,18 @@
+"""The calibrate stage."""
+
+from dataclasses import dataclass
+
+from pipeline import Context, Stage, Store
+from stages.data.source import Data
+from stages.models.model import whole_model_of
+
+
+@dataclass(frozen=True)
+class Calibrate(Stage):
+    """Offers samples to the stages after it. No data is read, and no layer run, unless one of them asks."""
+
+    data: Data
+
+    def run(self, store: Store, ctx: Context) -> None:
+        if "saved_statistics" not in store.facts:
+            store.facts["samples"] = self.data.plan(whole_model_of(store), ctx, "data")

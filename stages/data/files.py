@@ -1,0 +1,153 @@
+"""Rows of local data files."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import json
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from pipeline.errors import UserError, listed, reading
+from pipeline.tensorfile import refuse_pointer
+from stages.data.columns import Columns
+
+LINE = 1 << 16  # characters of a text file's line that are read at a time
+PREAMBLE = 20  # lines in which a table's header is looked for
+SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}
+_REMEDY = "Check that it is whole, UTF-8, and of the type that its name says."
+
+
+def kind_of(path: Path) -> str | None:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix if suffix in _READERS else None
+
+
+def data_files(path: Path, split: str, key: str) -> list[Path]:
+    """The file, or a folder's files. If some of those are named for `split`, only they count."""
+    inside = [
+        file for file in sorted(path.rglob("*")) if not any(p.startswith(".") for p in file.relative_to(path).parts)
+    ]
+    files = [file for file in inside or [path] if file.is_file() and kind_of(file)]
+    if any(kind_of(file) == ".arrow" for file in files):  # what save_to_disk wrote; its JSON files are no data
+        files = [file for file in files if kind_of(file) == ".arrow"]
+    if not files:
+        raise UserError(
+            f"{key}.path={path} is no data that can be read. Give a file of type {listed(_READERS, limit=20)}."
+        )
+    return [file for file in files if split in str(file.relative_to(path)).lower()] or files
+
+
+def read_rows(path: Path, columns: Columns) -> Iterator[Any]:
+    with reading(path, _REMEDY):
+        refuse_pointer(path)
+        yield from _READERS[kind_of(path) or ""](path, columns)
+
+
+def text_prefix(path: Path, characters: int) -> str:
+    with reading(path, _REMEDY), _open(path) as file:
+        refuse_pointer(path)
+        return file.read(characters)
+
+
+def _open(path: Path) -> IO[str]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    file: IO[str] = opener(path, "rt", encoding="utf-8-sig")
+    return file
+
+
+def _lines(path: Path, _: Columns) -> Iterator[str]:
+    with _open(path) as file:
+        yield from iter(lambda: file.readline(LINE), "")
+
+
+def _json(path: Path, columns: Columns) -> Iterator[Any]:
+    """One value on each line, or one array for the whole file, under either extension."""
+    with _open(path) as file:
+        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        head = list(islice(lines, 2))
+        try:
+            first = json.loads(head[0][1]) if head else None
+        except json.JSONDecodeError:
+            first, head = json.loads("".join(line for _, line in chain(head, lines))), []
+        if len(head) > 1:
+            records = (_parsed(number, line) for number, line in chain(head, lines))
+        else:
+            records = iter(first if isinstance(first, list) and not all(type(n) is int for n in first) else [first])
+        yield from columns.of_records(records, str(path))
+
+
+def _parsed(number: int, line: str) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {number} is not JSON ({error.msg})") from error
+
+
+def _table(path: Path, columns: Columns) -> Iterator[Any]:
+    csv.field_size_limit(2**31 - 1)
+    with _open(path) as file:
+        lines = list(islice((line for line in file), PREAMBLE))
+        start, separator, at, width = _header(lines, columns, path)
+        for number, row in enumerate(
+            csv.reader(chain(lines[start + 1 :], file), delimiter=separator, strict=separator != "\t"), 1
+        ):
+            if any(cell.strip() for cell in row[width:]):
+                raise UserError(
+                    f"Row {number} of {path} has {len(row)} fields and its header has {width}. "
+                    f"Quote text that holds the separator, or set {columns.key}.separator."
+                )
+            yield columns.of_cell(row[at]) if at < len(row) else None
+
+
+def _header(lines: list[str], columns: Columns, path: Path) -> tuple[int, str, int, int]:
+    """The first line that names the column: its number, its separator, the column's place and the table's width."""
+    usual = "\t" if kind_of(path) == ".tsv" else ","
+    separators = (
+        [columns.separator.replace("tab", "\t")] if columns.separator else [*dict.fromkeys([usual, *SEPARATORS])]
+    )
+    tables = [{s: next(csv.reader([line], delimiter=s), []) for s in separators} for line in lines]
+    for number, splits in enumerate(tables):
+        fitting = {s: names for s, names in splits.items() if columns.candidates(names)}
+        if len(wide := [s for s, names in fitting.items() if len(names) > 1]) > 1:
+            raise UserError(
+                f"The fields of {path} could be separated by {listed(SEPARATORS[s] for s in wide)}. "
+                f"Choose with {columns.key}.separator."
+            )
+        for separator in wide or fitting:
+            names = fitting[separator]
+            return number, separator, names.index(columns.choose(names, str(path))), len(names)
+    splits = next((splits for line, splits in zip(lines, tables, strict=True) if line.strip()), None)
+    if splits is None:
+        return 0, usual, 0, 1
+    raise columns.undecided(max(splits.values(), key=len), str(path))
+
+
+def _columnar(path: Path, columns: Columns) -> Iterator[Any]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    with path.open("rb") as file:
+        if kind_of(path) == ".arrow":
+            batches = pyarrow.ipc.open_stream(file)
+            name = columns.choose(batches.schema.names, str(path))
+        else:
+            table = pyarrow.parquet.ParquetFile(file)
+            name = columns.choose(table.schema_arrow.names, str(path))
+            batches = table.iter_batches(256, columns=[name])
+        for batch in batches:
+            yield from batch.column(name).to_pylist()
+
+
+_READERS: dict[str, Callable[[Path, Columns], Iterator[Any]]] = {
+    ".txt": _lines,
+    ".jsonl": _json,
+    ".ndjson": _json,
+    ".json": _json,
+    ".csv": _table,
+    ".tsv": _table,
+    ".parquet": _columnar,
+    ".arrow": _columnar,
+}

@@ -1,0 +1,17 @@
+"""The export stage."""
+
+from dataclasses import dataclass
+
+from pipeline import Context, Stage, Store
+from stages.formats.format import Destination, Format
+
+
+@dataclass(frozen=True)
+class Export(Stage):
+    """Writes the checkpoint into the output, or into `folder` within it."""
+
+    format: Format
+    folder: str = "."
+
+    def run(self, store: Store, ctx: Context) -> None:
+        self.format.write(store, Destination(ctx, self.folder))

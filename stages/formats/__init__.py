@@ -1,0 +1,1 @@
+"""One module or folder for each on-disk format, its writer beside its reader."""

@@ -1,0 +1,63 @@
+"""A ReDrafter head as its trainers save it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.entry import Entry
+from pipeline.errors import UserError, reading
+from pipeline.files import read_json
+from stages.formats.trtllm.names import DRAFTER
+from stages.formats.weights import Tensors, open_weights
+
+
+@dataclass(frozen=True)
+class Drafter:
+    hidden: int
+    exit_dim: int
+    layers: int
+    recurrent: bool
+    vocab: int
+    tensors: dict[str, Entry]  # under the names of rank files
+
+
+def drafter_files(folder: Path) -> tuple[Path, Path]:
+    weights = next((folder / name for name in ("model.safetensors", "model.pt") if (folder / name).is_file()), None)
+    if weights is None or not (folder / "config.json").is_file():
+        raise UserError(f"drafter.path={folder} must hold config.json, and model.safetensors or model.pt.")
+    return folder / "config.json", weights
+
+
+def read_drafter(config_file: Path, weights: Path) -> Drafter:
+    entries = {}
+    for name, entry in open_weights(weights).items():
+        usual = re.sub(
+            r"^input_projs\.", "input_proj.", re.sub(r"^(lm_heads?\.0|lm_heads?|0)\.(?=\d)", "lm_head.", name)
+        )
+        entries[name if usual in entries else usual] = entry
+    tensors = Tensors(entries, weights)
+    with reading(config_file, "Restore the drafter's own file."):
+        config = read_json(config_file)
+        hidden, width, layers = (int(config[key]) for key in ("hidden_size", "exit_dim", "num_draft_layers"))
+        head = entries.get(f"lm_head.{layers}.weight")
+        vocab = config.get("vocab_size") or (head.shape[0] if head else 0)
+        recurrent = bool(config.get("rnn", "rnn_u.weight" in entries))
+    found = {}
+
+    def take(name: str, source: str, rows: int, columns: int, bias: bool = True) -> None:
+        found[f"{DRAFTER}{name}.weight"] = tensors.take(f"{source}.weight", (rows, columns))
+        if bias:
+            found[f"{DRAFTER}{name}.bias"] = tensors.take(f"{source}.bias", (rows,))
+
+    if width != 2 * hidden:
+        take("input_proj", "input_proj", width, 2 * hidden)
+    for layer in range(layers):
+        take(f"layers.{layer}.linear", f"lm_head.{layer}.linear", width, width)
+    take("lm_head", f"lm_head.{layers}", vocab, width, bias=False)
+    if recurrent:
+        take("rnn_u", "rnn_u", hidden, hidden)
+        take("rnn_w", "rnn_w", hidden, hidden, bias=False)
+    tensors.finish()
+    return Drafter(hidden, width, layers, recurrent, vocab, found)

@@ -1,0 +1,1 @@
+"""Hugging Face folders, which the engine splits across ranks itself."""

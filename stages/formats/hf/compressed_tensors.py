@@ -1,0 +1,170 @@
+"""quant_method "compressed-tensors"."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.entry import Entry
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+from pipeline.store import Store
+from pipeline.tensorfile import dtype_name
+from stages.formats.format import Destination, Source
+from stages.formats.hf.folder import HuggingFace, Stock, quantization_of
+from stages.formats.hf.integers import packed, unpacked
+from stages.formats.hf.nibbles import paired, unpaired
+from stages.formats.weights import exactly
+from stages.models.model import Model
+from stages.numerics.grids import FP4, FP8, Encoding, Grid
+from stages.numerics.packing import words_for
+from stages.numerics.quantized import Quantized
+
+_SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
+
+
+@dataclass(frozen=True)
+class CompressedTensors(HuggingFace):
+    name = "compressed_tensors"
+    method = "compressed-tensors"
+    holds_kv = holds_head = holds_mixed = True
+
+    def holds(self, encoding: Encoding) -> bool:
+        return True
+
+    def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
+        encoding, parts, bits = weight.encoding, weight.parts, weight.encoding.grid.bits
+        if "g_idx" in parts:
+            raise UserError("export=compressed_tensors cannot hold a g_idx. Use export=gptq, or quant.desc_act=false.")
+        if encoding.grid == FP4:
+            tensors = {"weight_packed": paired(parts["codes"])}
+            if encoding.precision == "e8m0":
+                exponents = parts["scales"].map(lambda scales: (scales.log2().round() + 127).byte(), dtype=torch.uint8)
+                return tensors | {"weight_scale": exponents}
+            divisors = {"weight_global_scale": parts["global_scale"], "input_global_scale": parts.get("input_scale")}
+            tensors["weight_scale"] = parts["scales"].to(torch.float8_e4m3fn)
+            return tensors | {suffix: scale.map(torch.reciprocal) for suffix, scale in divisors.items() if scale}
+        # Engines keep the scales of packed layers in the model's dtype, and the others in float32.
+        dtype = torch.float32 if encoding.precision == "float32" and encoding.inputs else model.dtype
+        scales = exactly(parts["scales"], dtype, name)
+        tensors = {"weight_scale": scales.reshape(1) if encoding.block == (0, 0) else scales}
+        if _storage(encoding) != "pack-quantized":
+            static = {"input_scale": parts["input_scale"].to(dtype)} if "input_scale" in parts else {}
+            return {"weight": parts["codes"]} | tensors | static
+        if "zeros" in parts:
+            tensors["weight_zero_point"] = packed(parts["zeros"].transpose(), bits).transpose()
+        return {
+            "weight_packed": packed(parts["codes"], bits),
+            "weight_shape": Entry.of(torch.tensor(weight.shape)),
+        } | tensors
+
+    def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:
+        return super().kv_tensor(model, layer, which, scale)[0], scale
+
+    def describe(self, layers: Mapping[str, Quantized | None], store: Store, to: Destination) -> dict[str, Any]:
+        members: dict[Encoding, list[str]] = {}
+        for name, weight in layers.items():
+            if weight:
+                members.setdefault(weight.encoding, []).append(name)
+        groups = {}
+        for number, (encoding, names) in enumerate(sorted(members.items(), key=lambda item: -len(item[1]))):
+            # vLLM's head is no Linear, so it has to be named.
+            targets = names if number else ["Linear", *(name for name in names if "." not in name)]
+            groups[f"group_{number}"] = {"targets": targets, "format": _storage(encoding), **_arguments(encoding)}
+            if encoding.grid.bits < 4:
+                to.ctx.warn("vLLM's usual kernels run 4 and 8 bits only. transformers loads this checkpoint.")
+        storages = {_storage(encoding) for encoding in members} or {"dense"}
+        kv = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
+        return {
+            "quant_method": self.method,
+            "format": storages.pop() if len(storages) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": groups,
+            "ignore": [name for name, weight in layers.items() if not weight],
+            "kv_cache_scheme": kv if "kv" in store.facts else None,
+        }
+
+    @classmethod
+    def unpack(cls, stock: Stock, source: Source) -> Quantized | None:
+        if not stock.has("weight_scale"):
+            return None
+        encoding, (rows, columns) = _encoding(stock, quantization_of(source)), stock.shape
+        shape, bits = encoding.scale_shape(stock.shape), encoding.grid.bits
+        if encoding.grid == FP4:
+            parts = {"codes": unpaired(stock.take("weight_packed", (rows, columns // 2), ("uint8",)))}
+            if encoding.precision == "e8m0":
+                exponents = stock.take("weight_scale", shape, ("uint8",))
+                parts["scales"] = exponents.map(lambda value: (value.float() - 127).exp2(), dtype=torch.float32)
+                return Quantized(encoding, parts)
+            parts["scales"] = stock.take("weight_scale", shape, ("float8_e4m3fn",)).to(torch.float32)
+            parts["global_scale"] = stock.scale("weight_global_scale", 1).map(torch.reciprocal)
+            if encoding.inputs:
+                parts["input_scale"] = stock.scale("input_global_scale", 1).map(torch.reciprocal)
+            return Quantized(encoding, parts)
+        parts = {"scales": stock.scale("weight_scale", *((1,) if encoding.block == (0, 0) else shape)).reshape(*shape)}
+        if stock.has("weight_packed"):
+            parts["codes"] = unpacked(
+                stock.take("weight_packed", (rows, words_for(columns, bits)), ("int32",)), bits, columns
+            )
+            stock.take("weight_shape", (2,), ("int64", "int32"))
+        else:
+            parts["codes"] = stock.take("weight", stock.shape, (dtype_name(encoding.grid.code_dtype),))
+        if not encoding.grid.symmetric:
+            words = stock.take("weight_zero_point", (words_for(rows, bits), shape[1]), ("int32",))
+            parts["zeros"] = unpacked(words.transpose(), bits, rows).transpose()
+        if stock.has("weight_g_idx"):
+            parts["g_idx"] = stock.take("weight_g_idx", (columns,), ("int32",))
+        if encoding.inputs == "static":
+            parts["input_scale"] = stock.scale("input_scale", 1)
+        return Quantized(encoding, parts)
+
+
+def _storage(encoding: Encoding) -> str:
+    if encoding.grid == FP4:
+        return f"{'nv' if encoding.precision == 'e4m3' else 'mx'}fp4-pack-quantized"
+    return "float-quantized" if encoding.grid == FP8 else "int-quantized" if encoding.inputs else "pack-quantized"
+
+
+def _arguments(encoding: Encoding) -> dict[str, Any]:
+    grid, (rows, group) = encoding.grid, encoding.block
+    base: dict[str, Any] = {"num_bits": grid.bits, "type": grid.kind, "symmetric": grid.symmetric, "dynamic": False}
+    if encoding.precision in _SCALE_DTYPES:
+        base["scale_dtype"] = _SCALE_DTYPES[encoding.precision]
+    grouped = {"strategy": "tensor_group" if encoding.precision == "e4m3" else "group", "group_size": group}
+    if rows > 1:
+        weights = base | {"strategy": "block", "block_structure": [rows, group]}
+    else:
+        weights = base | (grouped if group else {"strategy": "channel" if rows else "tensor"})
+    inputs = None
+    if encoding.inputs == "dynamic":
+        inputs = base | (grouped if group else {"strategy": "token"}) | {"dynamic": True}
+    elif encoding.inputs:
+        inputs = base | (grouped | {"dynamic": "local"} if group else {"strategy": "tensor"})
+    return {"weights": weights, "input_activations": inputs, "output_activations": None}
+
+
+def _encoding(stock: Stock, config: Mapping[str, Any]) -> Encoding:
+    """The reverse of `_arguments`, for the group that names the layer most exactly."""
+    name = stock.place.name
+
+    def exactness(group: Mapping[str, Any]) -> int:
+        matched = any(target.startswith("re:") and re.match(target[3:], name) for target in group["targets"])
+        return 3 if name in group["targets"] else 2 if matched else "Linear" in group["targets"]
+
+    group = max(config["config_groups"].values(), key=exactness)
+    weights, inputs = group["weights"], group.get("input_activations")
+    grid = Grid(weights["type"], weights["num_bits"], weights.get("symmetric", True))
+    known = grid in (FP8, FP4) or (grid.kind == "int" and grid.bits in range(2, 9))
+    if not known or (inputs and Grid(inputs["type"], inputs["num_bits"], inputs.get("symmetric", True)) != grid):
+        raise UserError(f"{name} is already quantized, in a scheme that cannot be read. Start from the float model.")
+    rows, columns = weights.get("block_structure") or (
+        weights["strategy"] != "tensor",
+        max(weights.get("group_size") or 0, 0),
+    )
+    precision: Any = dtype_name(stock.tensors.entries[f"{name}.weight_scale"].dtype)
+    precision = {"float8_e4m3fn": "e4m3", "uint8": "e8m0"}.get(precision, precision)
+    return Encoding(
+        grid, (int(rows), columns), precision, inputs and ("dynamic" if inputs["dynamic"] is True else "static")
+    )

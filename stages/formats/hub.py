@@ -1,0 +1,52 @@
+"""From what a user names, a folder or a Hub id, to a folder."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.errors import UserError, cause
+
+CONFIG = ("config.json", "source_config.json")
+_SMALL = ("*.json", "*.model", "*.tiktoken", "*.jinja", "*.py", "merges.txt", "vocab.txt")
+_WEIGHTS = (("model*.safetensors", "rank*.safetensors"), ("pytorch_model*.bin", "model.pt", "*rank*.npz"))
+
+
+def local_folder(name: str, key: str) -> Path | None:
+    """None if the name can only be a Hub id."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        raise UserError(f"{key}={name} is a file. Name the folder that holds it.")
+    if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
+        raise UserError(f"{key}={name} does not exist. Check the path; a relative one starts at {Path.cwd()}.")
+    return path if path.exists() else None
+
+
+def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | None = None) -> Path:
+    """A Hub model's folder in the local cache: with one kind of weights, or with `only` some files."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        if only:
+            with disable_progress_bars():
+                return Path(snapshot_download(name, revision=revision, allow_patterns=list(only)))
+        for weights in _WEIGHTS:
+            patterns = [*_SMALL, *weights]
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            if any(any(folder.glob(pattern)) for pattern in weights):
+                break
+    except GatedRepoError as error:
+        raise UserError(f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`.") from error
+    except Exception as error:
+        raise UserError(
+            f"{key}={name} is no folder here, and cannot be fetched from the Hub ({cause(error)[:160]}). "
+            "Check the name and the network, or download the model and name its folder."
+        ) from error
+    return folder
+
+
+def folder_of(name: str, key: str, revision: str | None = None) -> Path:
+    return local_folder(name, key) or fetched(name, revision, key)

@@ -1,0 +1,1 @@
+"""TensorRT-LLM engine checkpoints: a config.json and one file for each rank."""

@@ -1,0 +1,291 @@
+"""The trtllm format: its options, its rules, and the writing of rank files."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pipeline.context import Context
+from pipeline.entry import Entry, concat, full, stack
+from pipeline.errors import UserError, listed
+from pipeline.files import json_bytes, read_json
+from pipeline.lazy import torch
+from pipeline.ranks import Layout, Rank
+from pipeline.store import Store
+from pipeline.tensorfile import dtype_name
+from stages.formats.format import DTYPES, Destination, Format, Source, encodings_of, float_config
+from stages.formats.parallel import Parallel, Sharding
+from stages.formats.trtllm import config as keys
+from stages.formats.trtllm.algorithms import SHARED, SMOOTH_QUANT, Algorithm, Kernel, PerToken, algorithm_for
+from stages.formats.trtllm.layouts import ANY, architecture_named
+from stages.formats.trtllm.names import DRAFTER, FLOAT_BY_DEFAULT, KV_SCALE, Slot, layer_name, slots
+from stages.formats.trtllm.reader import KV_GRIDS, RankFiles
+from stages.formats.trtllm.slices import other_tensors, rank_tensors, refuse_merged_scales
+from stages.models.families import FAMILIES
+from stages.models.model import Model, model_of
+from stages.models.spec import FUSED, HEAD, MLP, Spec, kv_scale
+from stages.numerics.grids import FP8
+from stages.numerics.quantized import Quantized, fuse, largest
+
+SOURCE_CONFIG = "source_config.json"
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """The rank files that a store was read from, and what they gave."""
+
+    files: RankFiles
+    tensors: Mapping[str, Entry]
+
+
+@dataclass(frozen=True)
+class _Sharded:
+    """What all ranks share."""
+
+    whole: Store
+    sharding: Sharding
+    algorithm: Algorithm
+    kernel: Kernel
+    unchanged: bool  # the ranks hold the tensors of the files that they were read from
+
+
+@dataclass(frozen=True)
+class TrtLlm(Format):
+    """An option that is None follows the model or, for rank files, what those have."""
+
+    gpu_arch: str | None = None
+    logits_dtype: Literal["float16", "float32"] | None = None
+    moe_renorm_mode: Literal[0, 1] | None = None
+    rotary_scaling: dict[str, Any] | None = None
+    dense_context_fmha: bool | None = None
+    weight_only_plugin: bool | None = None
+
+    name = "trtllm"
+
+    def __post_init__(self) -> None:
+        if self.gpu_arch:
+            object.__setattr__(self, "gpu_arch", architecture_named(self.gpu_arch, "export.gpu_arch"))
+
+    # Sharding.
+
+    def ranks(self, store: Store, parallel: Parallel) -> list[Rank]:
+        return self.sharding(store, parallel).layout.ranks()
+
+    def misfit(self, store: Store, sharding: Sharding) -> str | None:
+        spec, rank, tp = model_of(store).spec, Rank(0, sharding.layout), sharding.layout.tp
+        for name, entry in store.items() if "drafter" in store.facts else ():
+            if name.startswith(DRAFTER) and "lm_head" not in name and entry.shape[0] % tp:
+                return f"the {entry.shape[0]} rows of {name}"
+        multiple, quantized = self._algorithm(store).multiple, {module.role for module in encodings_of(store)}
+        for roles in FUSED:
+            if quantized.isdisjoint(roles):
+                continue
+            shares = [sharding.share(spec, role, rank, multiple) for role in roles]
+            experts = spec.experts and roles[0] in MLP
+            split = shares[0].length if roles[0] in MLP else sum(share.length for share in shares)
+            if split * (len(roles) if experts else 1) % multiple or spec.hidden % (
+                multiple if experts else multiple * tp
+            ):
+                return f"the {roles[0]} projection of width {spec.hidden} into the multiples of {multiple} that its kernel needs"
+        return None
+
+    def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
+        assert ctx.rank
+        whole, model, origin = Store(store, store.facts), model_of(store), store.facts.get("rank_files")
+        sharding, kernel = self.sharding(store, parallel), self._kernel(store)
+        if "drafter" in store.facts and sharding.layout.pp > 1:
+            raise UserError("A drafter needs the embedding and the last layer on one rank. Use parallel.pp=1.")
+        unchanged = bool(
+            origin
+            and (origin.files.sharding, origin.files.kernel) == (sharding, kernel)
+            and all(store.get(name) is entry for name, entry in origin.tensors.items())
+            and store.facts.get("kv") == KV_GRIDS.get(origin.files.quantization.get("kv_cache_quant_algo"))
+        )
+        algorithm = origin.files.algorithm if origin and unchanged else self._algorithm(store)
+        if origin and unchanged:
+            tensors = origin.files.tensors[ctx.rank.index].entries
+        else:
+            tensors = rank_tensors(store, model.spec, sharding, ctx.rank, algorithm)
+            refuse_merged_scales(tensors)
+        store.clear()
+        store.update(tensors | other_tensors(whole, model.spec, ctx.rank))
+        store.facts["sharding"] = _Sharded(whole, sharding, algorithm, kernel, unchanged)
+
+    def _kernel(self, store: Store) -> Kernel:
+        origin = store.facts.get("rank_files")
+        kernel = origin.files.kernel if origin else Kernel(model_of(store).dtype, None)
+        plugin = kernel.plugin if self.weight_only_plugin is None else self.weight_only_plugin
+        return Kernel(model_of(store).dtype, self.gpu_arch or kernel.gpu_arch, plugin)
+
+    def _algorithm(self, store: Store) -> Algorithm:
+        spec, encodings = model_of(store).spec, encodings_of(store)
+        distinct = list(dict.fromkeys(encoding.within_rank() for encoding in dict.fromkeys(encodings.values())))
+        if HEAD in encodings:
+            raise UserError("export=trtllm keeps the head float. Use quant.head=false.")
+        if len(distinct) > 1:
+            raise UserError(
+                f"export=trtllm cannot mix {listed(distinct, 'and')}. Drop quant.rules, or use export=gptq."
+            )
+        algorithm = algorithm_for(distinct[0], self._kernel(store).gpu_arch) if distinct else Algorithm()
+        if isinstance(algorithm, PerToken) and (spec.experts or spec.qk_norm or spec.clip_qkv or spec.attention_scale):
+            raise UserError(
+                f"TensorRT-LLM's {algorithm.name} has no experts, q/k norm, clipping or attention scale, and this model "
+                "needs some. Use quant=fp8_static, or export=compressed_tensors."
+            )
+        return algorithm
+
+    # Writing.
+
+    def write(self, store: Store, to: Destination) -> None:
+        sharded: _Sharded = store.fact("sharding", "shard")
+        rank, spec = to.ctx.rank, model_of(store).spec
+        assert rank
+        left, tensors = dict(store), dict[str, Entry]()
+        for slot in () if sharded.unchanged else slots(spec, sharded.sharding, rank):
+            tensors |= {
+                f"{slot.name}.{suffix}": entry for suffix, entry in _slot_tensors(slot, left, sharded, rank).items()
+            }
+        for local, layer in enumerate(sharded.sharding.layers(spec, rank)):
+            scales = {which: left.pop(name) for which in "qkv" if (name := kv_scale(layer, which)) in left}
+            if scales:  # FP8 context attention quantizes Q with the same scale; without Q's, upstream's floor covers it
+                query = [scales.get("q") or full([1], 1, torch.float32)] if store.facts["kv"] == FP8 else []
+                tensors[f"{layer_name(local)}.{KV_SCALE}"] = largest([scales["k"], scales["v"], *query])
+        to.ctx.save_tensors(to.path(f"rank{rank.index}.safetensors"), tensors | left)
+        if rank == rank.layout.ranks()[-1]:
+            self._describe(sharded, to)
+
+    def _describe(self, sharded: _Sharded, to: Destination) -> None:
+        whole, kernel, model = sharded.whole, sharded.kernel, model_of(sharded.whole)
+        origin = whole.facts.get("rank_files")
+        config = dict(origin.files.config) if origin else keys.model_keys(model.spec, model.architecture.served_as)
+        if not sharded.unchanged:
+            kv = next((name for name, grid in KV_GRIDS.items() if grid == whole.facts.get("kv")), None)
+            quantization = {
+                "quant_algo": sharded.algorithm.name,
+                "kv_cache_quant_algo": kv,
+                **sharded.algorithm.settings(),
+            }
+            if sharded.algorithm.name and (floats := _float_layers(whole, model.spec, sharded.sharding.layout)):
+                quantization["exclude_modules"] = [*FLOAT_BY_DEFAULT, *floats]
+            config |= {
+                "dtype": dtype_name(model.dtype),
+                "quantization": quantization,
+                **keys.sharding_keys(sharded.sharding),
+            }
+            config["disable_weight_only_quant_plugin"] = not kernel.plugin
+        config |= dict(self._options(config))
+        if "drafter" in whole.facts:
+            config |= whole.facts["drafter"] | _drafter_keys(config)
+        keys.check_options(config)
+        for warning in keys.cautions(model.spec, config):
+            to.ctx.warn(warning)
+        if kernel.gpu_arch == ANY and any(
+            isinstance(e, Quantized) and e.original and not e.encoding.group for e in whole.values()
+        ):
+            to.ctx.warn(
+                f"With export.gpu_arch={ANY} the files hold float weights, which trtllm-build rounds rank by rank."
+            )
+        command = "trtllm-build --checkpoint_dir DIR --output_dir engine --gemm_plugin auto"
+        command += " --speculative_decoding_mode explicit_draft_tokens" * ("drafter" in whole.facts)
+        to.finish(whole, self.name, command, gpu_arch=kernel.gpu_arch)
+        if model.source_config:
+            to.ctx.save(to.path(SOURCE_CONFIG), json_bytes(float_config(whole)))
+        to.ctx.save(to.path("config.json"), json_bytes(config))
+
+    def _options(self, config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        for key, needs in (
+            ("logits_dtype", "dtype"),
+            ("dense_context_fmha", "dtype"),
+            ("rotary_scaling", "rotary_base"),
+            ("moe_renorm_mode", "moe"),
+        ):
+            if (value := getattr(self, key)) is None:
+                continue
+            if not config.get(needs):
+                raise UserError(f"export.{key} does not apply to this model, which has no {needs}. Leave it out.")
+            yield ("moe", config["moe"] | {"normalization_mode": value}) if needs == "moe" else (key, value)
+
+    # Reading.
+
+    @classmethod
+    def claims(cls, source: Source) -> bool:
+        return "architecture" in source.config and "architectures" not in source.config
+
+    @classmethod
+    def files(cls, source: Source) -> list[Path]:
+        paths, config = RankFiles(source).paths, source.folder / SOURCE_CONFIG
+        return [*paths, config] if paths and config.exists() else paths
+
+    @classmethod
+    def model(cls, source: Source) -> Model:
+        if source.config["dtype"] not in DTYPES:
+            raise ValueError(f"its dtype is {source.config['dtype']!r}")
+        if (path := source.folder / SOURCE_CONFIG).exists():
+            config = read_json(path)
+            return source.model(*source.family(config), config, source.config["dtype"])
+        engine = keys.engine_class(keys.class_name(source.config))
+        family = source.architecture or next(each() for each in FAMILIES if keys.CLASSES.get(each.served_as) is engine)
+        return source.model(family, keys.spec_of(source.config), None, source.config["dtype"])
+
+    @classmethod
+    def read(cls, source: Source) -> Store:
+        model, files = cls.model(source), RankFiles(source)
+        store = files.whole(model)
+        store.facts["rank_files"] = _Origin(
+            files, {name: e for name, e in store.items() if not name.startswith(DRAFTER)}
+        )
+        return store
+
+
+def _slot_tensors(slot: Slot, left: dict[str, Entry], sharded: _Sharded, rank: Rank) -> dict[str, Entry]:
+    """By suffix. Takes what it uses out of `left`."""
+    algorithm = sharded.algorithm
+    matrices = [fuse([left.pop(module.weight) for module in group], slot.name) for group in slot.groups]
+    quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+    kernel = replace(sharded.kernel, experts=slot.experts, name=slot.name)
+    if quantized and len(quantized) < len(matrices):
+        raise UserError(f"TensorRT-LLM quantizes all the experts of {slot.name}, or none. Change quant.exclude.")
+    dtype = torch.float32 if slot.first.role == "router" else kernel.dtype
+    packed = [algorithm.pack(each, kernel) for each in quantized] or [{"weight": each.to(dtype)} for each in matrices]
+    tensors = packed[0]
+    if slot.experts:
+        tensors = {
+            suffix: (largest if suffix == SHARED else stack)([each[suffix] for each in packed]) for suffix in tensors
+        }
+    if slot.first.bias in left:
+        tensors["bias"] = bias = concat([left.pop(module.bias) for module in slot.groups[0]])
+        if quantized and algorithm.adds_bias_on_every_rank and slot.first.role in ("out", "down") and rank.tp:
+            tensors["bias"] = full(bias.shape, 0, bias.dtype)
+    if algorithm == SMOOTH_QUANT and slot.first.role in ("attention_norm", "mlp_norm"):
+        tensors["scale_to_int"] = full([1], 1, torch.float32)
+    return tensors
+
+
+def _float_layers(whole: Store, spec: Spec, layout: Layout) -> list[str]:
+    """Patterns for the projections that stay float. They use each pipeline stage's own layer numbers."""
+    states = defaultdict(set)
+    for rank in layout.ranks()[:: layout.tp]:
+        for slot in slots(spec, Sharding(layout), rank):
+            if slot.projects:
+                states[slot.quantized_as].add(isinstance(whole[slot.first.weight], Quantized))
+    if mixed := [name for name, each in states.items() if len(each) > 1]:
+        raise UserError(
+            f"TensorRT-LLM cannot leave a part of {mixed[0]} float: it treats a layer's experts alike, and the same "
+            "layer of every pipeline stage. Change quant.exclude or parallel.pp."
+        )
+    return [f"{name}*" for name, each in states.items() if each == {False}]
+
+
+def _drafter_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    base = keys.class_name(config)
+    if not (drafter := keys.engine_class(base).drafter):
+        bases = listed(name for name, engine in keys.CLASSES.items() if engine.drafter)
+        raise UserError(f"TensorRT-LLM has no ReDrafter for a {base}. The base must be a {bases}.")
+    added: dict[str, Any] = {"architecture": drafter, "base_model_architecture": base}
+    if (quantization := config.get("quantization") or {}).get("quant_algo"):
+        excluded = dict.fromkeys([*(quantization.get("exclude_modules") or FLOAT_BY_DEFAULT), "drafter*"])
+        added["quantization"] = quantization | {"exclude_modules": list(excluded)}
+    return added

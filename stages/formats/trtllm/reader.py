@@ -1,0 +1,199 @@
+"""Reads rank files: each one's layers, and from those the whole model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from pipeline.entry import Entry, concat
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+from pipeline.manifest import Manifest
+from pipeline.ranks import Rank
+from pipeline.store import Store
+from pipeline.tensorfile import open_tensors
+from stages.formats.format import Source
+from stages.formats.parallel import Sharding, Share
+from stages.formats.trtllm.algorithms import SHARED, SMOOTH_QUANT, Algorithm, Kernel, algorithm_named
+from stages.formats.trtllm.config import sharding_of
+from stages.formats.trtllm.layouts import architecture_named
+from stages.formats.trtllm.names import DRAFTER, FLOAT_BY_DEFAULT, KV_SCALE, Slot, layer_name, slots
+from stages.formats.trtllm.slices import joined
+from stages.formats.weights import FLOATS, Tensors, finite, one_of_copies
+from stages.models.model import Model
+from stages.models.spec import EMBEDDING, HEAD, Module, Spec, kv_scale
+from stages.numerics.grids import FP8, INT8
+from stages.numerics.quantized import Quantized
+
+KV_GRIDS = {"INT8": INT8, "FP8": FP8}
+
+
+@dataclass(frozen=True)
+class RankFiles:
+    source: Source
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.source.config
+
+    @property
+    def quantization(self) -> Mapping[str, Any]:
+        return self.config.get("quantization") or {}
+
+    @cached_property
+    def sharding(self) -> Sharding:
+        return sharding_of(self.config)
+
+    @cached_property
+    def algorithm(self) -> Algorithm:
+        return algorithm_named(self.quantization)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        manifest = Manifest.find(self.source.folder)
+        recorded = manifest.checkpoints.get(".", {}).get("gpu_arch") if manifest else None
+        given = self.source.gpu_arch and architecture_named(self.source.gpu_arch, "model.gpu_arch")
+        plugin = not self.config.get("disable_weight_only_quant_plugin")
+        return Kernel(getattr(torch, self.config["dtype"]), given or recorded, plugin)
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        paths = [self.source.folder / f"rank{rank.index}.safetensors" for rank in self.sharding.layout.ranks()]
+        missing = [path for path in paths if not path.is_file()]
+        if missing and missing != paths:
+            raise UserError(f"{missing[0]} is missing, though config.json says that there are {len(paths)} ranks.")
+        return [] if missing else paths
+
+    @cached_property
+    def tensors(self) -> list[Tensors]:
+        return [Tensors(open_tensors(path), path) for path in self.paths]
+
+    def quantizes(self, name: str) -> bool:
+        patterns = self.quantization.get("exclude_modules")
+        return bool(self.algorithm.name) and not any(
+            fnmatchcase(name, p) for p in (FLOAT_BY_DEFAULT if patterns is None else patterns)
+        )
+
+    def matrices(self, rank: int, name: str, shape: tuple[int, int], experts: int = 0) -> list[Entry]:
+        """A projection of one rank as [N, K], or one for each of its experts."""
+        tensors = self.tensors[rank]
+
+        def take(
+            expert: int, suffix: str, shape: Sequence[int], dtypes: Sequence[str] = FLOATS, finite_as: Any = None
+        ) -> Entry:
+            if experts and suffix != SHARED:
+                stacked = tensors.take(f"{name}.{suffix}", (experts, *shape), dtypes)
+                entry = stacked.narrow(0, expert, 1).reshape(*shape)
+            else:
+                entry = tensors.take(f"{name}.{suffix}", shape, dtypes)
+            return finite(entry, f"{name}.{suffix}", finite_as) if finite_as else entry
+
+        kernel = replace(self.kernel, experts=bool(experts), name=name)
+        if not self.quantizes(name.rpartition(".")[0] if experts else name):
+            dtypes = (self.config["dtype"],)  # the engine only warns about another dtype, and casts nothing
+            return [take(expert, "weight", shape, dtypes, kernel.dtype) for expert in range(experts or 1)]
+        stored = tensors.entries[f"{name}.weight"].dtype if f"{name}.weight" in tensors else torch.int8
+        return [self.algorithm.unpack(partial(take, expert), shape, kernel, stored) for expert in range(experts or 1)]
+
+    def whole(self, model: Model) -> Store:
+        spec, pieces = model.spec, defaultdict[str, list[tuple[Share, Entry]]](list)
+        if problem := self.sharding.misfit(spec):
+            raise UserError(f"The mapping in {self.source.folder / 'config.json'} cannot split {problem}.")
+        for rank in self.sharding.layout.ranks():
+            for slot in slots(spec, self.sharding, rank):
+                for name, piece in self._pieces(slot, rank, spec).items():
+                    pieces[name].append(piece)
+        store = Store(facts={"model": model, "solved": None, "source_sharding": self.sharding})
+        for name, shape in spec.tensors.items():
+            if each := pieces[name]:
+                whole = joined(each, shape[each[0][0].axis], name)
+                store[name] = whole if isinstance(whole, Quantized) else finite(whole, name, model.dtype)
+        if spec.tied or HEAD.weight not in store:
+            copies = [store[name] for name in (EMBEDDING.weight, HEAD.weight) if name in store]
+            store[EMBEDDING.weight] = store[HEAD.weight] = one_of_copies(copies, "the tied embedding and head")
+        self._drop_unused_zeros(store)
+        self._read_kv(store, spec)
+        self._read_drafter(store, spec)
+        ignored = ["*.kv_cache_rcp_scaling_factor", *["*.scale_to_int"] * (self.algorithm == SMOOTH_QUANT)]
+        for tensors in self.tensors if type(self.algorithm) is not Algorithm or not self.algorithm.name else ():
+            tensors.finish(ignored)
+        return store
+
+    def _pieces(self, slot: Slot, rank: Rank, spec: Spec) -> dict[str, tuple[Share, Entry]]:
+        tensors, quantized = self.tensors[rank.index], slot.projects and self.quantizes(slot.quantized_as)
+        shares = [
+            self.sharding.share(spec, m.role, rank, self.algorithm.multiple if quantized else 1) for m in slot.groups[0]
+        ]
+        shape = list(spec.shape(slot.first.role))
+        shape[shares[0].axis] = sum(share.length for share in shares)
+        if slot.projects:
+            matrices = self.matrices(rank.index, slot.name, (shape[0], shape[1]), len(slot.groups) * slot.experts)
+        elif slot.first == HEAD and f"{slot.name}.weight" not in tensors and self.sharding.layout.ranks() == [rank]:
+            return {}
+        else:
+            dtype = "float32" if slot.first.role == "router" else self.config["dtype"]
+            matrices = [tensors.take(f"{slot.name}.weight", shape, (dtype,))]
+
+        def apart(entry: Entry, modules: Sequence[Module]) -> list[tuple[Module, Share, Entry]]:
+            starts = [sum(share.length for share in shares[:index]) for index in range(len(shares))]
+            return [
+                (module, share, entry if len(shares) == 1 else entry.narrow(0, start, share.length))
+                for module, share, start in zip(modules, shares, starts, strict=True)
+            ]
+
+        found = {
+            m.weight: (s, e)
+            for group, matrix in zip(slot.groups, matrices, strict=True)
+            for m, s, e in apart(matrix, group)
+        }
+        if slot.first.role in spec.biased:
+            bias = tensors.take(f"{slot.name}.bias", shape[:1], (self.config["dtype"],))
+            if not shares[0].axis:
+                found |= {module.bias: (share, entry) for module, share, entry in apart(bias, slot.groups[0])}
+            elif rank.tp == 0 or not (quantized and self.algorithm.adds_bias_on_every_rank):
+                found[slot.first.bias] = (Share(0, 0, shape[0], shape[0]), bias)
+        return found
+
+    def _drop_unused_zeros(self, store: Store) -> None:
+        """These files store zero points for a symmetric grid too, and other formats must know which it is."""
+        weights = {
+            name: entry for name, entry in store.items() if isinstance(entry, Quantized) and "zeros" in entry.parts
+        }
+        if not any(weight.parts["zeros"].read().any() for weight in weights.values()):
+            for name, weight in weights.items():
+                encoding = replace(weight.encoding, grid=replace(weight.encoding.grid, symmetric=True))
+                store[name] = Quantized(
+                    encoding, {part: each for part, each in weight.parts.items() if part != "zeros"}
+                )
+
+    def _read_kv(self, store: Store, spec: Spec) -> None:
+        if not (kind := self.quantization.get("kv_cache_quant_algo")):
+            return
+        store.facts["kv"] = KV_GRIDS[kind]
+        scales = defaultdict(list)
+        for rank in self.sharding.layout.ranks():
+            for local, layer in enumerate(self.sharding.layers(spec, rank)):
+                name = f"{layer_name(local)}.{KV_SCALE}"
+                scales[layer].append(finite(self.tensors[rank.index].take(name, (1,)), name, torch.float32))
+
+        def per_head(ranks: torch.Tensor) -> torch.Tensor:
+            return ranks.repeat_interleave(spec.kv_heads).view(spec.kv_heads, -1).amax(1)
+
+        for layer, each in scales.items():
+            store |= dict.fromkeys(
+                [kv_scale(layer, which) for which in "qkv"], concat(each).map(per_head, shape=[spec.kv_heads])
+            )
+
+    def _read_drafter(self, store: Store, spec: Spec) -> None:
+        for name, entry in self.tensors[0].entries.items():
+            if name.startswith(DRAFTER):
+                whole = concat([tensors.take(name, entry.shape) for tensors in self.tensors])
+                store[name] = whole.narrow(0, 0, spec.vocab) if name == f"{DRAFTER}lm_head.weight" else whole
+                store.facts["drafter"] = {
+                    key: value for key, value in self.config.items() if key.startswith("redrafter_")
+                }

@@ -1,0 +1,109 @@
+"""Cuts the whole model's tensors to one rank's share, and joins the shares again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from pipeline.entry import Entry, concat
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+from pipeline.ranks import Rank
+from pipeline.store import Store
+from stages.formats.parallel import Sharding, Share, rounded_up
+from stages.formats.trtllm.algorithms import Algorithm
+from stages.formats.trtllm.names import DRAFTER
+from stages.formats.weights import one_of_copies
+from stages.models.spec import Spec, kv_scale
+from stages.numerics.quantized import Quantized, common, fuse, pad
+
+
+def _cut(entry: Entry, share: Share) -> Entry:
+    return pad(entry, share.axis, share.total).narrow(share.axis, share.start, share.length)
+
+
+def rank_tensors(store: Store, spec: Spec, sharding: Sharding, rank: Rank, algorithm: Algorithm) -> dict[str, Entry]:
+    """The rank's layers, experts and slices, under the names that they have in the whole model."""
+    tensors, shares = {}, dict[tuple[str, bool], Share]()
+    for module in sharding.modules(spec, rank):
+        weight = store[module.weight]
+        quantized = isinstance(weight, Quantized)
+        if (module.role, quantized) not in shares:
+            shares[module.role, quantized] = sharding.share(
+                spec, module.role, rank, algorithm.multiple if quantized else 1
+            )
+        share = shares[module.role, quantized]
+        tensors[module.weight] = _cut(weight, share)
+        if module.role in spec.biased:
+            tensors[module.bias] = store[module.bias] if share.axis else _cut(store[module.bias], share)
+    heads = sharding.kv_heads(spec, rank)
+    for layer in sharding.layers(spec, rank):
+        names = [name for which in "qkv" if (name := kv_scale(layer, which)) in store]
+        tensors |= {name: store[name].narrow(0, heads.start, len(heads)) for name in names}
+    return tensors
+
+
+def other_tensors(store: Store, spec: Spec, rank: Rank) -> dict[str, Entry]:
+    """A drafter's tensors are all split by rows. Those that a user's stage added go to every rank."""
+    scales = {kv_scale(layer, which) for layer in range(spec.layers) for which in "qkv"}
+    tensors = {name: entry for name, entry in store.items() if name not in spec.tensors and name not in scales}
+    for name, entry in tensors.items():
+        if name.startswith(DRAFTER):
+            total = rounded_up(entry.shape[0], rank.layout.tp)
+            tensors[name] = _cut(entry, Share(0, rank.tp * total // rank.layout.tp, total // rank.layout.tp, total))
+    return tensors
+
+
+def joined(pieces: Sequence[tuple[Share, Entry]], length: int, name: str) -> Entry:
+    """The whole tensor, without its padding, from every rank's piece."""
+    copies: dict[int, list[Entry]] = {}
+    for share, entry in pieces:
+        copies.setdefault(share.start, []).append(entry)
+    axis, parts = pieces[0][0].axis, [_one(copies[start], name) for start in sorted(copies)]
+    quantized = [part for part in parts if isinstance(part, Quantized)]
+    if axis and len(quantized) > 1:
+        return _side_by_side(quantized, name).narrow(1, 0, length)
+    if axis and not quantized:  # a block of rows at a time, if the pieces come in blocks
+        return concat([concat(blocks, 1) for blocks in zip(*(part.pieces() for part in parts), strict=True)]).narrow(
+            1, 0, length
+        )
+    return fuse(parts, name).narrow(axis, 0, length)
+
+
+def _one(copies: Sequence[Entry], name: str) -> Entry:
+    first = copies[0]
+    if not isinstance(first, Quantized):
+        return one_of_copies(copies, name)
+    each = [copy.parts for copy in copies if isinstance(copy, Quantized)]
+    return Quantized(first.encoding, {part: _same(each, part, name) for part in first.parts}, first.original)
+
+
+def _same(each: Sequence[Mapping[str, Entry]], part: str, name: str) -> Entry:
+    problem = (
+        f"The ranks disagree on the {part} of {name}, so they cannot be joined exactly. Start from the float model."
+    )
+    return common([parts[part] for parts in each], problem)
+
+
+def _side_by_side(shares: Sequence[Quantized], name: str) -> Quantized:
+    """Scales per channel are read here: whether the ranks agree on them decides the encoding."""
+    encoding, each = shares[0].encoding, [share.parts for share in shares]
+    if encoding.block == (1, 0):
+        first, *others = (parts["scales"] for parts in each)
+        if shares[0].original or not all(torch.equal(first.read(), other.read()) for other in others):
+            encoding = replace(encoding, block=(1, shares[0].shape[1]), per_rank=True)
+    spread = ("codes", "scales", "zeros") if encoding.group else ("codes",)
+    parts = {
+        part: concat([p[part] for p in each], 1) if part in spread else _same(each, part, name) for part in each[0]
+    }
+    originals = [share.original for share in shares if share.original]
+    return Quantized(encoding, parts, concat(originals, 1) if originals else None)
+
+
+def refuse_merged_scales(tensors: Mapping[str, Entry]) -> None:
+    for name, entry in tensors.items():
+        if isinstance(entry, Quantized) and entry.encoding.per_rank:
+            raise UserError(
+                f"The scales of {name} differ by rank, so its shares cannot be merged without rounding again. "
+                "Use a multiple of the present tp and moe_tp, or convert the float model with recipe=trtllm."
+            )

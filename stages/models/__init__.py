@@ -1,0 +1,1 @@
+"""Architectures as data, and running a model one layer at a time."""

@@ -1,0 +1,77 @@
+"""DBRX."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stages.models.architecture import Architecture, Stored
+from stages.models.families.llama import rotary
+from stages.models.spec import Spec
+
+MINIATURE = {
+    "architectures": ["DbrxForCausalLM"],
+    "model_type": "dbrx",
+    "d_model": 256,
+    "n_heads": 8,
+    "n_layers": 2,
+    "max_seq_len": 2048,
+    "vocab_size": 256,
+    "attn_config": {"kv_n_heads": 4, "clip_qkv": 8, "rope_theta": 500000},
+    "ffn_config": {"ffn_hidden_size": 256, "moe_num_experts": 4, "moe_top_k": 2},
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+}
+
+
+class Dbrx(Architecture):
+    model_type = "dbrx"
+    served_as = "DbrxForCausalLM"
+    layers = "transformer.blocks"
+    attention = "norm_attn_norm.attn"
+    mlp = "ffn"
+    outside = (Stored("transformer.wte", "embedding"), Stored("transformer.norm_f", "norm"), Stored("lm_head", "head"))
+    inside = (
+        Stored("norm_attn_norm.norm_1", "attention_norm"),
+        Stored("norm_attn_norm.attn.Wqkv", "q k v"),
+        Stored("norm_attn_norm.attn.out_proj", "out"),
+        Stored("norm_attn_norm.norm_2", "mlp_norm"),
+        Stored("ffn.router.layer", "router"),
+        Stored("ffn.experts.mlp.w1", "gate", experts="flat", bare=True),
+        Stored("ffn.experts.mlp.v1", "up", experts="flat", bare=True),
+        Stored("ffn.experts.mlp.w2", "down", experts="flat", bare=True, transposed=True),
+    )
+
+    def spec(self, config: Mapping[str, Any]) -> Spec:
+        attention, ffn = config["attn_config"], config["ffn_config"]
+        rope = rotary(config, 10000.0)
+        return Spec(
+            hidden=config["d_model"],
+            layers=config["n_layers"],
+            heads=config["n_heads"],
+            kv_heads=attention.get("kv_n_heads", 1),
+            head_size=config["d_model"] // config["n_heads"],
+            ffn=ffn["ffn_hidden_size"],
+            vocab=config["vocab_size"],
+            positions=config.get("max_seq_len", 2048),
+            experts=ffn.get("moe_num_experts", 4),
+            top_k=ffn.get("moe_top_k", 1),
+            router_norm=ffn.get("moe_normalize_expert_weights", 1.0),
+            activation=str((ffn.get("ffn_act_fn") or {}).get("name", "silu")),
+            norm="layer",
+            rope_theta=attention.get("rope_theta") or rope["rope_theta"],
+            rope_scaling=rope["rope_scaling"],
+            clip_qkv=attention.get("clip_qkv"),
+            tied=bool(config.get("tie_word_embeddings")),
+        )
+
+    def runnable(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """transformers ignores attn_config.rope_theta, fails without a clip, and refuses a whole-number norm."""
+        spec = self.spec(config)
+        rope = {"rope_type": "default", **(spec.rope_scaling or {}), "rope_theta": spec.rope_theta}
+        attention = {"rope_theta": spec.rope_theta, "clip_qkv": spec.clip_qkv or 1e30}
+        norm = {"moe_normalize_expert_weights": spec.router_norm and float(spec.router_norm)}
+        return {
+            **{key: value for key, value in config.items() if key not in ("rope_theta", "rope_scaling")},
+            "rope_parameters": rope,
+            "attn_config": config["attn_config"] | attention,
+            "ffn_config": config["ffn_config"] | norm,
+        }

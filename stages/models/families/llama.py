@@ -1,0 +1,63 @@
+"""Llama, which most other families are a variation of."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from stages.models.architecture import Architecture, Stored
+from stages.models.spec import MLP, Spec
+
+ATTENTION = (
+    Stored("input_layernorm", "attention_norm"),
+    Stored("self_attn.q_proj", "q"),
+    Stored("self_attn.k_proj", "k"),
+    Stored("self_attn.v_proj", "v"),
+    Stored("self_attn.q_norm", "q_norm"),
+    Stored("self_attn.k_norm", "k_norm"),
+    Stored("self_attn.o_proj", "out"),
+    Stored("post_attention_layernorm", "mlp_norm"),
+)
+
+
+def rotary(config: Mapping[str, Any], theta: float) -> dict[str, Any]:
+    """The Spec's two fields, from either generation of keys."""
+    scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    theta = scaling.pop("rope_theta", None) or config.get("rope_theta") or theta
+    plain = scaling.get("rope_type", scaling.get("type", "default")) == "default"
+    return {"rope_theta": theta, "rope_scaling": None if plain else scaling}
+
+
+class Llama(Architecture):
+    model_type = "llama"
+    served_as = "LlamaForCausalLM"
+    layers = "model.layers"
+    outside: ClassVar[Sequence[Stored]] = (
+        Stored("model.embed_tokens", "embedding"),
+        Stored("model.norm", "norm"),
+        Stored("lm_head", "head"),
+    )
+    inside: ClassVar[Sequence[Stored]] = (*ATTENTION, *(Stored(f"mlp.{role}_proj", role) for role in MLP))
+    defaults: ClassVar[Mapping[str, Any]] = {}  # transformers' values for absent keys, where they are not Llama's
+
+    def spec(self, config: Mapping[str, Any]) -> Spec:
+        config = {**self.defaults, **config}
+        heads = config["num_attention_heads"]
+        attention = ("q", "k", "v", "out") if config.get("attention_bias") else ()
+        fields = {
+            "hidden": config["hidden_size"],
+            "layers": config["num_hidden_layers"],
+            "heads": heads,
+            "kv_heads": config.get("num_key_value_heads") or heads,
+            "head_size": config.get("head_dim") or config["hidden_size"] // heads,
+            "ffn": config["intermediate_size"],
+            "vocab": config["vocab_size"],
+            "positions": config.get("max_position_embeddings", 2048),
+            "activation": str(config.get("hidden_act", "silu")),
+            "norm_eps": config.get("rms_norm_eps", 1e-6),
+            "biased": attention + (MLP if config.get("mlp_bias") else ()),
+            "tied": bool(config.get("tie_word_embeddings")),
+        }
+        return Spec(**fields | rotary(config, 10000.0) | self.differences(config))
+
+    def differences(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Fields of the Spec that a related family reads differently."""
+        return {}

@@ -1,0 +1,164 @@
+"""What a model computes, in terms that no family owns, and the store's names for its tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+TOP_ROLES = {
+    "embedding": "model.embed_tokens",
+    "positions": "model.embed_positions",
+    "norm": "model.norm",
+    "head": "lm_head",
+}
+LAYER_ROLES = {
+    "attention_norm": "input_layernorm",
+    "q": "self_attn.q_proj",
+    "k": "self_attn.k_proj",
+    "v": "self_attn.v_proj",
+    "q_norm": "self_attn.q_norm",
+    "k_norm": "self_attn.k_norm",
+    "out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "router": "mlp.router",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+}
+MLP = ("gate", "up", "down")
+FUSED = (("q", "k", "v"), ("out",), ("gate", "up"), ("down",))  # engines run each as one layer
+PROJECTIONS = tuple(role for roles in FUSED for role in roles)
+MODULE_LIMIT = 200_000
+
+
+class Module(NamedTuple):
+    role: str
+    layer: int | None = None
+    expert: int | None = None
+
+    @property
+    def name(self) -> str:
+        if self.layer is None:
+            return TOP_ROLES[self.role]
+        inner = LAYER_ROLES[self.role]
+        if self.expert is not None:
+            inner = inner.replace("mlp.", f"mlp.experts.{self.expert}.")
+        return f"model.layers.{self.layer}.{inner}"
+
+    @property
+    def weight(self) -> str:
+        return f"{self.name}.weight"
+
+    @property
+    def bias(self) -> str:
+        return f"{self.name}.bias"
+
+
+EMBEDDING, POSITIONS, NORM, HEAD = map(Module, TOP_ROLES)
+
+
+def kv_scale(layer: int, which: str) -> str:
+    """The store's name for the scales [KV heads] of `which`: q, k or v."""
+    return f"model.layers.{layer}.self_attn.{which}_scale"
+
+
+@dataclass(frozen=True)
+class Spec:
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    ffn: int  # of one expert, if there are any
+    vocab: int
+    positions: int
+    experts: int = 0
+    top_k: int = 0
+    router_norm: float | None = 1.0  # the chosen experts' weights are divided by this norm of them
+    activation: str = "silu"
+    gated: bool = True
+    norm: Literal["rms", "layer"] = "rms"
+    norm_eps: float = 1e-5
+    biased: tuple[str, ...] = ()  # roles
+    qk_norm: bool = False
+    rope_theta: float | None = None  # None: positions are learned
+    rope_scaling: dict[str, Any] | None = None
+    clip_qkv: float | None = None
+    sliding_window: int | None = None
+    tied: bool = False
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    attention_scale: float | None = None  # None: 1/sqrt(head_size)
+    logits_divisor: float = 1.0
+    oddities: tuple[str, ...] = ()  # config keys that change what it computes in ways that no field here says
+
+    def __post_init__(self) -> None:
+        counts = ["hidden", "layers", "heads", "kv_heads", "head_size", "ffn", "vocab", "positions"]
+        for name in counts + (["experts", "top_k"] if self.experts != 0 else []):
+            if type(value := getattr(self, name)) is not int or not 0 < value < 1 << 25:
+                raise ValueError(f"it gives the model's {name} as {value!r}")
+        numbers = ["norm_eps", "embedding_multiplier", "residual_multiplier", "logits_divisor"]
+        for name in numbers + [
+            n for n in ("rope_theta", "clip_qkv", "attention_scale", "sliding_window") if getattr(self, n) is not None
+        ]:
+            if type(value := getattr(self, name)) not in (int, float) or not 0 < value < 1e30:
+                raise ValueError(f"it gives the model's {name} as {value!r}")
+        if self.heads % self.kv_heads or self.top_k > self.experts:
+            raise ValueError("its numbers of heads or of experts do not fit each other")
+        if self.layers * (10 + 3 * self.experts) > MODULE_LIMIT:
+            raise ValueError(f"it describes more than the limit of {MODULE_LIMIT} modules")
+
+    def modules_of(self, layer: int) -> Iterator[Module]:
+        absent = {
+            "q_norm": not self.qk_norm,
+            "k_norm": not self.qk_norm,
+            "router": not self.experts,
+            "gate": not self.gated,
+        }
+        roles = [role for role in LAYER_ROLES if not absent.get(role)]
+        yield from (Module(role, layer) for role in roles if role not in MLP)
+        for expert in range(self.experts) or [None]:
+            yield from (Module(role, layer, expert) for role in roles if role in MLP)
+
+    @cached_property
+    def modules(self) -> list[Module]:
+        inner = [module for layer in range(self.layers) for module in self.modules_of(layer)]
+        return [EMBEDDING, *([] if self.rope_theta else [POSITIONS]), *inner, NORM, HEAD]
+
+    def fused_sets(self, layer: int) -> list[tuple[Module, ...]]:
+        sets: dict[tuple[int | None, int], list[Module]] = {}
+        for module in self.modules_of(layer):
+            for step, roles in enumerate(FUSED):
+                if module.role in roles:
+                    sets.setdefault((module.expert, step), []).append(module)
+        return [tuple(members) for members in sets.values()]
+
+    @cached_property
+    def all_fused_sets(self) -> list[tuple[Module, ...]]:
+        return [members for layer in range(self.layers) for members in self.fused_sets(layer)]
+
+    def shape(self, role: str) -> tuple[int, ...]:
+        """Linear weights are [outputs, inputs]."""
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        rows = {"embedding": self.vocab, "head": self.vocab, "positions": self.positions, "router": self.experts}
+        rows |= {"q": queries, "k": keys, "v": keys, "gate": self.ffn, "up": self.ffn}
+        if role in rows:
+            return rows[role], self.hidden
+        if role in ("out", "down"):
+            return self.hidden, queries if role == "out" else self.ffn
+        return (self.head_size if role in ("q_norm", "k_norm") else self.hidden,)
+
+    def tensors_of(self, module: Module) -> dict[str, tuple[int, ...]]:
+        shape = self.shape(module.role)
+        return {module.weight: shape} | ({module.bias: shape[:1]} if module.role in self.biased else {})
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(shape) for name, shape in self.tensors.items() if name != HEAD.weight or not self.tied)
+
+    @cached_property
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        return {name: shape for module in self.modules for name, shape in self.tensors_of(module).items()}

@@ -1,0 +1,1 @@
+"""Grids, scales, packing and the solver: pure functions on tensors."""

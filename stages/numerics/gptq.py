@@ -1,0 +1,215 @@
+"""The GPTQ solver, for a batch of layers of one shape. docs/accuracy.md explains the method."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+from pipeline.peers import Peers
+from stages.numerics.grids import Grid, spread
+from stages.numerics.products import add_gram, add_product, mirrored
+from stages.numerics.rounding import Rounding, global_scale, peak_of
+
+BLOCK = 32  # columns whose errors reach the others in one product
+PANEL = 256  # likewise, one level up
+
+
+@dataclass(frozen=True)
+class Method:
+    """What the pass over the model adds to plain GPTQ."""
+
+    drift: bool = False  # aim at the float model's outputs, not at its weights
+    residual: bool = False  # and at closing the gap between the residual streams
+    emphasis: bool = False  # weigh tokens by how much their error matters
+    fast_products: bool = True  # in bfloat16, where the device has it
+
+
+class Moments:
+    """Sums over tokens: Z'Z of a layer's inputs and, if it has a target T, T'Z.
+
+    With a target they are kept in two folds, whose agreement tells how much of a correction is more than noise.
+    """
+
+    def __init__(self, width: int, target_width: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.gram = torch.zeros(2 if target_width else 1, width, width, device=device)
+        self.cross = torch.zeros(2, target_width, width, device=device)
+        self.tokens = torch.zeros(1, dtype=torch.int64, device=device)
+        self.dtype = dtype
+
+    def add(self, fold: int, inputs: torch.Tensor, target: torch.Tensor | None, emphasis: torch.Tensor | None) -> None:
+        """inputs [tokens, K], target [tokens, target width], emphasis [tokens, 1]: a factor on each token's error."""
+        inputs = inputs.float() if emphasis is None else inputs * emphasis
+        add_gram(self.gram[fold % len(self.gram)], inputs, self.dtype)
+        if target is not None:
+            add_product(
+                self.cross[fold % 2], target.float() if emphasis is None else target * emphasis, inputs, self.dtype
+            )
+        self.tokens += len(inputs)
+
+    def reduce(self, peers: Peers) -> None:
+        for total in (self.gram, self.cross, self.tokens):
+            if total.numel():
+                peers.reduce(total)
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    members: Sequence[torch.Tensor]  # float weights [N, K] that share the input
+    moments: Moments
+    target_is_input: bool  # T is the float model's input, or else the wanted output
+
+
+@dataclass(frozen=True)
+class Solution:
+    members: list[dict[str, torch.Tensor]]  # the parts of a Quantized each
+    notes: dict[str, str]  # by kind of trouble
+
+
+@dataclass(frozen=True)
+class Solver:
+    rounding: Rounding
+    damping: float = 0.01  # of the Hessian's mean diagonal
+    desc_act: bool = False  # groups follow the processing order
+    guarded: bool = True  # damp further where tokens are few
+
+    def solve(self, problems: Sequence[Problem], peers: Peers) -> list[Solution]:
+        prepared = [self._prepare(problem) for problem in problems]
+        weights, feedback, steps, zeros = (
+            torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
+            for tensors in zip(*(each.arguments for each in prepared), strict=True)
+        )
+        grid, balanced = self.rounding.encoding.grid, bool(self.rounding.encoding.inputs)
+        levels = torch.zeros_like(weights)
+        mine = (slice(None), slice(None), slice(peers.index, None, peers.count))  # output rows are independent
+        offsets = None if grid.symmetric else zeros[mine]
+        levels[mine] = sweep(weights[mine].contiguous(), feedback, steps[mine].contiguous(), offsets, grid, balanced)
+        solutions = []
+        for problem, each, solved in zip(problems, prepared, peers.reduce(levels), strict=True):
+            codes = grid.encode_(solved[each.order.argsort()]).T.split([len(member) for member in problem.members])
+            members = [parts | {"codes": rows.contiguous()} for parts, rows in zip(each.parts, codes, strict=True)]
+            solutions.append(Solution(members, each.notes))
+        return solutions
+
+    def _prepare(self, problem: Problem) -> _Prepared:
+        weight = torch.cat(list(problem.members)).float()
+        folds = mirrored(problem.moments.gram)
+        hessian, notes = folds.sum(0), {}
+        if not hessian.diagonal().isfinite().all():
+            raise UserError(f"The input of {problem.name} holds NaN or infinity. Check the weights before it.")
+        tokens, width = int(problem.moments.tokens), weight.shape[1]
+        if tokens < width:
+            rounded = "" if tokens else ", so it was rounded plainly"
+            notes["starved"] = f"{problem.name} saw {tokens} tokens for {width} inputs{rounded}"
+        if tokens and (dead := int((hessian.diagonal() == 0).sum())):
+            notes["dead channels"] = f"{problem.name} has {dead} inputs that were always zero, and rounded plainly"
+        rising = hessian.diagonal().argsort(stable=True)
+        scarcity = SCARCITY * width / max(tokens, 1) if self.guarded else 0.0
+        lower, damping = self._factor(hessian[rising][:, rising], min(scarcity, 1.0), problem.name)
+        if damping != self.damping:
+            notes["failed factorization"] = f"{problem.name} needed a damping of {damping:g}"
+        if problem.moments.cross.numel():
+            cross = problem.moments.cross
+            pulls = weight @ (cross - folds) if problem.target_is_input else cross - weight @ folds
+            weight[:, rising] += _correction(pulls[:, :, rising], lower)
+
+        # From here on columns are in processing order, the most important first. H = R R' with R upper triangular.
+        order, factor = rising.flip(0), lower.flip(0, 1)
+        back = order.argsort()
+        importance = (factor.diagonal() / factor.diagonal().max()).square()
+        shuffled = self.desc_act and bool(self.rounding.encoding.group)
+        parts, steps, zeros = self._fit(
+            weight[:, order] if shuffled else weight,
+            [len(member) for member in problem.members],
+            importance if shuffled else importance[back],
+        )
+        if shuffled:
+            parts = [each | {"g_idx": (back // self.rounding.encoding.group).int()} for each in parts]
+        else:
+            steps, zeros = steps[order], zeros[order] if zeros.numel() else zeros
+        return _Prepared(
+            (weight.T[order], (factor / factor.diagonal()).T.contiguous(), steps, zeros), order, parts, notes
+        )
+
+    def _factor(self, hessian: torch.Tensor, scarcity: float, name: str) -> tuple[torch.Tensor, float]:
+        diagonal = hessian.diagonal().clone()
+        mean, damping = float(diagonal.mean()) or 1.0, self.damping
+        while damping < 1e4:
+            hessian.diagonal().copy_(diagonal * (1 + scarcity) + damping * mean)
+            lower, failed = torch.linalg.cholesky_ex(hessian)
+            if not failed:
+                return lower, damping
+            damping *= 10
+        raise UserError(f"The Hessian of {name} cannot be factorized. Leave it float with quant.exclude.")
+
+    def _fit(
+        self, weight: torch.Tensor, heights: list[int], importance: torch.Tensor
+    ) -> tuple[list[dict[str, torch.Tensor]], torch.Tensor, torch.Tensor]:
+        """Each member's scales and zeros, and both again for every weight, as [K, N]."""
+        encoding, peak = self.rounding.encoding, peak_of(weight)
+        parts, steps, offsets = [], [], []
+        for member in weight.split(heights):
+            scales, zeros = self.rounding.fit(member, peak, importance)
+            parts.append({"scales": scales})
+            if encoding.precision == "e4m3":
+                parts[-1]["global_scale"] = global_scale(peak)
+                scales = scales * global_scale(peak)
+            steps.append(spread(scales.T, encoding.block[::-1], member.T.shape).expand(member.T.shape))
+            if not encoding.grid.symmetric:
+                parts[-1]["zeros"] = zeros.to(torch.int8)
+                offsets.append(spread(zeros.T, encoding.block[::-1], member.T.shape).expand(member.T.shape))
+        return parts, torch.cat(steps, 1), torch.cat(offsets, 1) if offsets else weight.new_empty(0, 0)
+
+
+SCARCITY = 0.25  # the share of its own diagonal that a Hessian gains, per input that each token must account for
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    arguments: tuple[torch.Tensor, ...]  # of `sweep`
+    order: torch.Tensor
+    parts: list[dict[str, torch.Tensor]]
+    notes: dict[str, str]
+
+
+def _correction(pulls: torch.Tensor, lower: torch.Tensor) -> torch.Tensor:
+    """The least-squares step toward the target, shrunk to the share of it that both folds [2, N, K] agree on."""
+    first, second = torch.linalg.solve_triangular(lower.T, pulls.flatten(0, 1), upper=True, left=False).chunk(2)
+    both = first + second
+    trust = (4 * (first * second).sum() / both.square().sum().clamp(min=1e-30)).clamp(0, 1)
+    return torch.linalg.solve_triangular(lower, both * trust, upper=False, left=False)
+
+
+def sweep(
+    weights: torch.Tensor,
+    feedback: torch.Tensor,
+    steps: torch.Tensor,
+    zeros: torch.Tensor | None,
+    grid: Grid,
+    balanced: bool = False,
+) -> torch.Tensor:
+    """Levels for weights [B, K, N], a column k at a time, each after making up for the errors of those before it.
+
+    `feedback` [B, K, K] is lower triangular: the share of column i's error that column k takes is at [k, i].
+    """
+    width = weights.shape[1]
+    aims, errors, levels = weights.clone(), torch.empty_like(weights), torch.empty_like(weights)
+    weight_of, step_of, aim_of, error_of, level_of = (t.split(1, 1) for t in (weights, steps, aims, errors, levels))
+    zero_of = None if zeros is None else zeros.split(1, 1)
+    for first in range(0, width, BLOCK):
+        end, panel = min(first + BLOCK, width), first - first % PANEL
+        if first == panel:
+            aims[:, first : first + PANEL] += feedback[:, first : first + PANEL, :first] @ errors[:, :first]
+        else:
+            aims[:, first:end] += feedback[:, first:end, panel:first] @ errors[:, panel:first]
+        recent = errors[:, first:end].zero_()
+        for k, shares in enumerate(feedback[:, first:end, first:end].split(1, 1), first):
+            exact = torch.baddbmm(aim_of[k], shares, recent).div_(step_of[k])
+            if balanced:
+                exact.clamp_(min=-grid.high)
+            level = level_of[k].copy_(grid.snap_(exact if zero_of is None else exact.add_(zero_of[k])))
+            steps_taken = level if zero_of is None else level - zero_of[k]
+            torch.addcmul(weight_of[k], steps_taken, step_of[k], value=-1, out=error_of[k])
+    return levels

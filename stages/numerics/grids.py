@@ -1,0 +1,121 @@
+"""The values that a code can stand for, and how a tensor's codes share scales."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
+
+from pipeline.lazy import torch
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+Precision = Literal["portable", "float16", "bfloat16", "float32", "e4m3", "e8m0"]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A *level* is a grid point as a float; a *code* is its stored form: int8, float8, or an FP4 nibble in uint8."""
+
+    kind: Literal["int", "float"]
+    bits: int
+    symmetric: bool = True
+
+    def __str__(self) -> str:
+        return f"{'' if self.symmetric else 'asymmetric '}{'INT' if self.kind == 'int' else 'FP'}{self.bits}"
+
+    @property
+    def high(self) -> int:
+        return 2 ** (self.bits - 1) - 1 if self.kind == "int" else {8: 448, 4: 6}[self.bits]
+
+    @property
+    def low(self) -> int:
+        return -self.high - (self.kind == "int")
+
+    @property
+    def code_dtype(self) -> torch.dtype:
+        return torch.int8 if self.kind == "int" else {8: torch.float8_e4m3fn, 4: torch.uint8}[self.bits]
+
+    def snap_(self, values: torch.Tensor) -> torch.Tensor:
+        """The nearest levels. May overwrite `values`."""
+        values = values.clamp_(self.low, self.high)
+        if self.kind == "int":
+            return values.round_()
+        if self.bits == 8:
+            return self.decode(values.to(self.code_dtype))
+        # E2M1 is spaced by 0.5 below 2, by 1 below 4, and by 2 above; ties go to the even code.
+        spacing = values.abs().mul_(0.5).floor_().clamp_(max=2).exp2_().mul_(0.5)
+        return values.div_(spacing).round_().mul_(spacing)
+
+    def encode_(self, values: torch.Tensor) -> torch.Tensor:
+        """The nearest codes. May overwrite `values`."""
+        if self == FP8:
+            return values.clamp_(self.low, self.high).to(self.code_dtype)
+        levels = self.snap_(values)
+        if self.kind == "int":
+            return levels.to(torch.int8)
+        index = torch.bucketize(levels.abs().contiguous(), torch.tensor(_E2M1, device=levels.device))
+        return (index + 8 * (levels < 0)).to(torch.uint8)
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        if self.kind == "int" or (self == FP8 and codes.is_cuda):
+            return codes.float()
+        index = codes.contiguous().view(torch.uint8).flatten().int()
+        return _table(self.bits, codes.device).index_select(0, index).view(codes.shape)
+
+
+@cache
+def _table(bits: int, device: torch.device) -> torch.Tensor:
+    """On a CPU, looking FP8 up is several times faster than casting it."""
+    if bits == 8:
+        return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().to(device)
+    return torch.tensor([*_E2M1, *(-level for level in _E2M1)], device=device)
+
+
+INT8, FP8, FP4 = Grid("int", 8), Grid("float", 8), Grid("float", 4)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """All that a format must say about a quantized layer."""
+
+    grid: Grid
+    block: tuple[int, int] = (1, 0)  # the rows and columns that share a scale; 0 is all of them
+    precision: Precision = "portable"  # what holds the scales exactly
+    inputs: Literal["dynamic", "static"] | None = None  # whether activations go on the same grid when served
+    per_rank: bool = False  # the blocks of columns are the shares of tensor-parallel ranks
+    negative: bool = False  # a scale may be negative, which gives a block's extreme value the grid's longer side
+    least_zero: int = 1  # as an unsigned code: GPTQ v1 stores the zero point minus one, so it cannot say 0
+
+    def __str__(self) -> str:
+        rows, columns = self.block
+        name = {"e4m3": "NVFP4", "e8m0": "MXFP4"}.get(self.precision, str(self.grid))
+        scope = {(0, 0): "per tensor", (1, 0): "per channel"}.get(self.block)
+        scope = scope or (f"in groups of {columns}" if rows == 1 else f"in {rows}x{columns} blocks")
+        return f"{name} {scope}" + (f" with {self.inputs} activations" if self.inputs else "")
+
+    @property
+    def group(self) -> int:
+        return self.block[1]
+
+    def within_rank(self) -> Encoding:
+        return replace(self, block=(self.block[0], 0), per_rank=False) if self.per_rank else self
+
+    def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(-(-length // size) if size else 1 for length, size in zip(shape, self.block, strict=True))
+
+
+def spread(per_block: torch.Tensor, block: tuple[int, int], shape: tuple[int, ...]) -> torch.Tensor:
+    """One value per block, made to broadcast against a matrix of `shape`. The last blocks may be short."""
+    for axis, size in enumerate(block):
+        if size > 1 and per_block.shape[axis] > 1:
+            per_block = per_block.repeat_interleave(size, axis).narrow(axis, 0, shape[axis])
+    return per_block
+
+
+def in_blocks(matrix: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
+    """[N, K] as [row blocks, rows, column blocks, columns], short blocks filled with zeros."""
+    rows, columns = (size or length for size, length in zip(block, matrix.shape, strict=True))
+    if matrix.shape[0] % rows or matrix.shape[1] % columns:
+        matrix = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows))
+    return matrix.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))

@@ -1,0 +1,47 @@
+"""Plain rounding of lazy weights. Scales and codes are separate entries, so that either can be had alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pipeline.entry import Entry
+from pipeline.lazy import torch
+from stages.numerics.grids import Encoding, in_blocks
+from stages.numerics.quantized import Quantized, largest
+from stages.numerics.rounding import Rounding, global_scale, peak_of, round_half_away, round_to
+
+
+def rounded(members: Sequence[Entry], rounding: Rounding) -> list[Quantized]:
+    """The members of a fused set. A scale that is one per tensor is one for the set."""
+    encoding = rounding.encoding
+    shared: dict[str, Entry] = {}
+    peaks = []
+    if encoding.block == (0, 0) or encoding.precision == "e4m3":
+        peaks = [largest([member.map(peak_of, shape=(), dtype=torch.float32) for member in members])]
+        if encoding.precision == "e4m3":
+            shared["global_scale"] = peaks[0].map(global_scale)
+        else:
+            shared["scales"] = peaks[0].map(lambda peak: rounding.fit(peak.reshape(1, 1))[0], shape=(1, 1))
+
+    def one(weight: Entry) -> Quantized:
+        shape = encoding.scale_shape(weight.shape)
+        fitted = weight.map(rounding.fit, *peaks, shape=(2, *shape), dtype=torch.float32)
+        parts = {"scales": fitted.map(lambda both: both[0], shape=shape)} | shared
+        if not encoding.grid.symmetric:
+            parts["zeros"] = fitted.map(lambda both: both[1].to(torch.int8), shape=shape, dtype=torch.int8)
+        steps = parts["scales"].map(torch.mul, shared["global_scale"]) if "global_scale" in shared else parts["scales"]
+        zeros = [parts["zeros"]] if "zeros" in parts else []
+        codes = weight.map(lambda w, *rest: round_to(w, encoding, *rest), steps, *zeros, dtype=encoding.grid.code_dtype)
+        return Quantized(encoding, {"codes": codes, **parts})
+
+    return [one(member) for member in members]
+
+
+def rounded_like_tensorrt(weight: Entry, encoding: Encoding) -> Quantized:
+    """TensorRT-LLM's weight-only arithmetic: the peak over 2^(b-1), codes from that scale before it is stored."""
+    shape = encoding.scale_shape(weight.shape)
+    exact = weight.map(
+        lambda w: peak_of(in_blocks(w, encoding.block), 1, 3) / -encoding.grid.low, shape=shape, dtype=torch.float32
+    )
+    codes = weight.map(lambda w, scales: round_half_away(w, encoding, scales), exact, dtype=torch.int8)
+    return Quantized(encoding, {"codes": codes, "scales": exact.to(weight.dtype).to(torch.float32)}, weight)

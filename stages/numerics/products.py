@@ -1,0 +1,61 @@
+"""The matrix products that calibration spends its time in, each by the fastest route on the device."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from pipeline.lazy import torch
+
+STRIP = 192  # columns; narrower strips skip more of a symmetric product, but run slower
+
+
+@cache
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it natively."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if (
+        inputs.dtype == torch.float32
+        and inputs.is_cpu
+        and inputs.numel() > 1 << 17
+        and torch.backends.mkldnn.is_available()
+    ):
+        # oneDNN uses the full vector width on every x86 processor, which the default BLAS does not.
+        return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight.contiguous(), bias, "none", [], "")
+    return torch.nn.functional.linear(inputs, weight, bias)
+
+
+def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype) -> None:
+    """total += left' right, with the factors rounded to `dtype` and the sums in float32.
+
+    A product that is itself rounded to bfloat16 is no longer positive definite.
+    """
+    if dtype == torch.float32:
+        total.addmm_(left.T, right)
+    elif total.is_cuda:
+        total += torch.mm(left.to(dtype).T, right.to(dtype), out_dtype=torch.float32)
+    else:
+        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+        try:
+            total.addmm_(left.T, right)
+        finally:
+            matmul.fp32_precision = before
+
+
+def add_gram(total: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> None:
+    """total += rows' rows, for the upper triangle only."""
+    width = rows.shape[1]
+    strip = width if total.is_cuda else max(STRIP, width // 8)
+    for first in range(0, width, strip):
+        add_product(total[first : first + strip, first:], rows[:, first : first + strip], rows[:, first:], dtype)
+
+
+def mirrored(upper: torch.Tensor) -> torch.Tensor:
+    return upper.triu().add_(upper.triu(1).mT)

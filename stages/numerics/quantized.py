@@ -1,0 +1,129 @@
+"""The format-neutral quantized weight. It is a lazy tensor whose value is the dequantized weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pipeline.entry import Entry, concat, full
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+from stages.numerics.grids import Encoding, spread
+
+
+def dequantize(encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    levels = encoding.grid.decode(parts["codes"])
+
+    def each(name: str) -> torch.Tensor:
+        if "g_idx" in parts:
+            return parts[name][:, parts["g_idx"].long()]
+        return spread(parts[name], encoding.block, levels.shape)
+
+    if "zeros" in parts:
+        levels -= each("zeros")
+    levels *= each("scales")
+    return levels.mul_(parts["global_scale"]) if "global_scale" in parts else levels
+
+
+class Quantized(Entry):
+    """`parts` holds what the encoding needs of these:
+
+    codes [N, K]; scales, float32, one per block; zeros, int8, likewise; g_idx [K], int32, each column's group;
+    global_scale [1] and input_scale [1], float32. Every scale multiplies to dequantize.
+    """
+
+    __slots__ = ("encoding", "original", "parts")
+
+    def __init__(self, encoding: Encoding, parts: Mapping[str, Entry], original: Entry | None = None) -> None:
+        self.encoding, self.parts = encoding, dict(parts)
+        self.original = original  # the float weight, if this is its rounding by `WeightOnly`
+        names = list(parts)
+
+        def compute(*values: torch.Tensor) -> torch.Tensor:
+            return dequantize(encoding, dict(zip(names, values, strict=True)))
+
+        super().__init__(parts["codes"].shape, torch.float32, compute, *parts.values())
+
+    @property
+    def _per_block(self) -> list[str]:
+        return [name for name in ("scales", "zeros") if name in self.parts]
+
+    def map(self, function: Callable[..., torch.Tensor], *others: Any, **result: Any) -> Entry:
+        raise UserError("A stage changes a weight that is already quantized. Put that stage before quantize.")
+
+    def narrow(self, axis: int, start: int, length: int) -> Quantized:
+        if length == self.shape[axis]:
+            return self
+        parts = self.parts | {"codes": self.parts["codes"].narrow(axis, start, length)}
+        encoding = self.encoding
+        if axis and "g_idx" in parts:
+            parts["g_idx"] = parts["g_idx"].narrow(0, start, length)
+        elif size := encoding.block[axis]:
+            first, end = start // size, -(-(start + length) // size)
+            if start % size and end - first > 1:
+                raise UserError(f"A layer in {self.encoding} cannot be cut at {start}, inside a block.")
+            parts |= {name: parts[name].narrow(axis, first, end - first) for name in self._per_block}
+            if axis and encoding.per_rank and end - first == 1:
+                encoding = encoding.within_rank()
+        return Quantized(encoding, parts, self.original and self.original.narrow(axis, start, length))
+
+    def padded(self, axis: int, length: int) -> Quantized:
+        shape = (length, self.shape[1]) if axis == 0 else (self.shape[0], length)
+        blocks = self.encoding.scale_shape(shape)[axis]
+        parts = self.parts | {"codes": pad(self.parts["codes"], axis, length)}
+        parts |= {name: pad(parts[name], axis, blocks) for name in self._per_block}
+        return Quantized(self.encoding, parts, self.original and pad(self.original, axis, length))
+
+
+def pad(entry: Entry, axis: int, length: int) -> Entry:
+    """Zeros after the entry, up to `length`."""
+    if length == entry.shape[axis]:
+        return entry
+    if isinstance(entry, Quantized):
+        return entry.padded(axis, length)
+    shape = list(entry.shape)
+    shape[axis] = length - shape[axis]
+    return concat([entry, full(shape, 0, entry.dtype)], axis)
+
+
+def fuse(members: Sequence[Entry], name: str) -> Entry:
+    """The rows of layers that share their input, as one layer."""
+    quantized = [member for member in members if isinstance(member, Quantized)]
+    if len(members) == 1 or not quantized:
+        return concat(members)
+    first = quantized[0]
+    if len(quantized) < len(members) or any(member.encoding != first.encoding for member in quantized):
+        raise UserError(f"The parts of {name} are quantized differently, and engines fuse them. Treat them alike.")
+    height = first.encoding.block[0]
+    if height and any(member.shape[0] % height for member in members[:-1]):
+        raise UserError(f"The parts of {name} do not end on blocks of {height} rows. Use quant=fp8_dynamic.")
+    by_row = ["codes", *(first._per_block if height else [])]
+    parts = {}
+    for part in first.parts:
+        each = [member.parts[part] for member in quantized]
+        problem = (
+            f"The parts of {name} differ in their {part}, so they cannot be joined. Quantize the float model again."
+        )
+        parts[part] = concat(each) if part in by_row else common(each, problem)
+    originals = [member.original for member in quantized if member.original]
+    return Quantized(first.encoding, parts, concat(originals) if len(originals) == len(members) else None)
+
+
+def common(entries: Sequence[Entry], problem: str) -> Entry:
+    """The value that the entries share. If they turn out to differ, `problem` is raised."""
+
+    def same(first: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        if not all(torch.equal(first, other) for other in others):
+            raise UserError(problem)
+        return first
+
+    first, *others = dict.fromkeys(entries)
+    return first.map(same, *others) if others else first
+
+
+def largest(entries: Sequence[Entry]) -> Entry:
+    """[1]: the maximum over all the entries' values."""
+    unique = dict.fromkeys(entries)
+    return Entry(
+        (1,), torch.float32, lambda *values: torch.stack([v.max().float() for v in values]).amax(0, True), *unique
+    )

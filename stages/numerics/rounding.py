@@ -1,0 +1,150 @@
+"""Choosing scales and zero points, and rounding to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+from stages.numerics.grids import FP4, FP8, Encoding, Precision, in_blocks, spread
+
+CHUNK = 1 << 18  # elements: float32 temporaries of this size stay in the processor's cache
+CANDIDATES = 13
+
+
+def row_chunks(matrix: torch.Tensor, multiple: int = 1) -> Iterator[slice]:
+    budget = CHUNK << 8 if matrix.is_cuda else CHUNK
+    step = max(1, budget // (matrix.shape[1] * multiple)) * multiple
+    return (slice(first, first + step) for first in range(0, len(matrix), step))
+
+
+def peak_of(values: torch.Tensor, *axes: int) -> torch.Tensor:
+    """The largest magnitude as float32, without a copy of the values."""
+    return torch.maximum(values.amax(axes), -values.amin(axes)).float().abs()
+
+
+def storable(scales: torch.Tensor, precision: Precision) -> torch.Tensor:
+    """The nearest values above zero that `precision` holds, as float32."""
+    if precision == "e4m3":
+        return FP8.snap_(scales.clamp(min=2**-9))
+    if precision == "e8m0":
+        return scales.clamp(min=2**-126).log2().round().exp2()
+    if precision == "portable":  # bfloat16's digits within float16's range, so that both hold it
+        return (scales.bfloat16().float() * 2**24).ceil().clamp(min=1) / 2**24
+    dtype = getattr(torch, precision)
+    return scales.clamp(min=2**-24 if precision == "float16" else 2**-100).to(dtype).float()
+
+
+def global_scale(peak: torch.Tensor) -> torch.Tensor:
+    """NVFP4's scale of scales. As a power of two it is exact in formats that store its reciprocal, too."""
+    return (peak.clamp(min=2**-60) / (FP4.high * FP8.high)).log2().ceil().exp2().reshape(1)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    encoding: Encoding
+    search: bool = False  # try several scales per block, and keep the one with the least error
+
+    def fit(
+        self, weight: torch.Tensor, peak: torch.Tensor | None = None, importance: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """[2, row blocks, column blocks]: scales, and zero points as signed levels.
+
+        `peak` is the largest magnitude in the layer's fused set, for encodings that share it. `importance` [K]
+        weighs each column's squared error.
+        """
+        encoding = self.encoding
+        outer = global_scale(peak) if peak is not None and encoding.precision == "e4m3" else None
+        if peak is not None and encoding.block == (0, 0):
+            weight = peak.reshape(1, 1)
+        weights = None if importance is None else in_blocks(importance[None], (1, encoding.group))
+        fitted = []
+        for rows in row_chunks(weight, encoding.block[0] or 1) if self.search else [slice(None)]:
+            blocks = in_blocks(weight[rows], encoding.block)
+            fitted.append(self._fit(blocks if outer is None else blocks / outer, weights))
+        result = torch.cat(fitted, 1)
+        if encoding.precision in ("portable", "float16") and result[0].abs().max() > 65504:
+            raise UserError("A weight is too large for a 16-bit scale. Use quant.scale_precision=float32.")
+        return result
+
+    def _fit(self, blocks: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
+        grid = self.encoding.grid
+        top = blocks.amax((1, 3), keepdim=True).float().clamp(min=0)
+        bottom = blocks.amin((1, 3), keepdim=True).float().clamp(max=0)
+        if not self.search or self.encoding.block == (0, 0):
+            return torch.stack(self._candidate(bottom, top, 1.0))[:, :, 0, :, 0]
+        shrinks = self._shrinks(blocks.shape[3]).to(blocks.device).view(-1, 1, 1, 1, 1)
+        scales, zeros = self._candidate(bottom, top, shrinks)
+        blocks, costs = blocks.float(), []
+        for scale, zero in zip(scales, zeros, strict=True):
+            exact = blocks / scale if grid.symmetric else (blocks / scale).add_(zero)
+            error = grid.snap_(exact.clone()).sub_(exact).square_()
+            costs.append((error if importance is None else error.mul_(importance)).sum((1, 3), keepdim=True))
+        best = (torch.stack(costs) * scales.square()).argmin(0, keepdim=True)
+        return torch.cat([scales.gather(0, best), zeros.gather(0, best)])[:, :, 0, :, 0]
+
+    def _shrinks(self, columns: int) -> torch.Tensor:
+        """Factors on the scale that just covers a block. Long blocks have further outliers, and gain from more."""
+        grid = self.encoding.grid
+        if self.encoding.precision == "e8m0":
+            return torch.tensor([1.0, 0.5, 2.0])
+        if grid.kind == "float":
+            return torch.linspace(0.8, 1.5, CANDIDATES)
+        reach = grid.high + 0.5
+        return reach / torch.linspace(
+            grid.high, reach + (2.5 if columns <= 256 else max(4, min(reach, 16))), CANDIDATES
+        )
+
+    def _candidate(
+        self, bottom: torch.Tensor, top: torch.Tensor, shrink: torch.Tensor | float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        grid, precision = self.encoding.grid, self.encoding.precision
+        if grid.symmetric:
+            peak = torch.maximum(top, -bottom) * shrink
+            if precision == "e8m0":  # the smallest power of two that keeps the peak under 7
+                scale = (peak.clamp(min=2**-120) / 7).log2().floor().add(1).exp2()
+            else:
+                both_sides = grid.kind == "int" and not self.encoding.inputs
+                scale = storable(peak / (grid.high + 0.5 * both_sides), precision)
+            return torch.where(top > -bottom, -scale, scale) if self.encoding.negative else scale, torch.zeros_like(
+                scale
+            )
+        steps, least = grid.high - grid.low, self.encoding.least_zero
+        scale = storable(torch.maximum((top - bottom) / steps, top / (steps - least)) * shrink, precision)
+        zero = (-bottom * shrink / scale).round().clamp(least, steps)
+        return scale, zero + grid.low
+
+
+def round_to(
+    weight: torch.Tensor, encoding: Encoding, scales: torch.Tensor, zeros: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The nearest codes."""
+    codes = torch.empty(weight.shape, dtype=encoding.grid.code_dtype, device=weight.device)
+    for rows, steps, offsets in _by_rows(weight, encoding, scales, zeros):
+        exact = weight[rows].to(torch.float32, copy=True).div_(steps)
+        if encoding.inputs and encoding.grid.kind == "int":
+            exact.clamp_(min=-encoding.grid.high)  # integer kernels want a balanced range
+        codes[rows] = encoding.grid.encode_(exact if offsets is None else exact.add_(offsets))
+    return codes
+
+
+def round_half_away(weight: torch.Tensor, encoding: Encoding, scales: torch.Tensor) -> torch.Tensor:
+    """Integer codes with ties away from zero, as C's `round` has them. A scale of zero gives zeros."""
+    codes = torch.empty(weight.shape, dtype=torch.int8)
+    for rows, steps, _ in _by_rows(weight, encoding, torch.where(scales == 0, 1, scales), None):
+        exact = weight[rows].to(torch.float32, copy=True).div_(steps)
+        exact.add_(exact.sign(), alpha=0.5 - 2**-25)  # a full half would carry the float just under a tie over it
+        codes[rows] = exact.clamp_(encoding.grid.low, encoding.grid.high)  # the cast truncates
+    return codes
+
+
+def _by_rows(
+    weight: torch.Tensor, encoding: Encoding, scales: torch.Tensor, zeros: torch.Tensor | None
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor | None]]:
+    height = encoding.block[0]
+    for rows in row_chunks(weight, height or 1):
+        mine = slice(rows.start // height, rows.stop // height) if height else slice(None)
+        shape = weight[rows].shape
+        offsets = None if zeros is None else spread(zeros[mine], encoding.block, shape)
+        yield rows, spread(scales[mine], encoding.block, shape), offsets

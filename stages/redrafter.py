@@ -1,0 +1,56 @@
+"""The stages that load a ReDrafter head and add it to a base model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pipeline import Context, Stage, Store, UserError
+from pipeline.options import Count, Location
+from stages.formats import hub
+from stages.formats.drafter import Drafter, drafter_files, read_drafter
+from stages.formats.weights import finite
+from stages.models.model import whole_model_of
+
+
+@dataclass(frozen=True)
+class LoadDrafter(Stage):
+    path: Location
+
+    def run(self, store: Store, ctx: Context) -> None:
+        if self.path is None:
+            raise UserError("Name the drafter's folder: drafter.path=FOLDER.")
+        folder = ctx.input(hub.folder_of(self.path, "drafter.path"))
+        store.facts["loaded_drafter"] = read_drafter(*map(ctx.input, drafter_files(folder)))
+
+
+@dataclass(frozen=True)
+class AddDrafter(Stage):
+    """Comes after quantize, so that the drafter stays float, and before shard, which splits it with the rest."""
+
+    num_beams: Count = 5
+    draft_len: Count = 5
+    greedy: bool = True
+
+    def run(self, store: Store, ctx: Context) -> None:
+        model = whole_model_of(store)
+        drafter: Drafter = store.fact("loaded_drafter", "load_drafter")
+        if "drafter" in store.facts:
+            raise UserError(f"{model.folder} has a drafter already. Name its base in model.path.")
+        for what, own, base in (
+            ("hidden size", drafter.hidden, model.spec.hidden),
+            ("vocabulary", drafter.vocab, model.spec.vocab),
+        ):
+            if own != base:
+                raise UserError(
+                    f"The drafter's {what} is {own}, and the base's is {base}. Use the base it was trained for."
+                )
+        store |= {name: finite(entry, name, model.dtype) for name, entry in drafter.tensors.items()}
+        store.facts["drafter"] = {
+            "redrafter_num_layers": drafter.layers,
+            "redrafter_hidden_size": drafter.hidden,
+            "redrafter_exit_dim": drafter.exit_dim,
+            "redrafter_is_rnn": drafter.recurrent,
+            "redrafter_num_beams": self.num_beams,
+            "redrafter_draft_len_per_beam": self.draft_len,
+            "redrafter_greedy_search": self.greedy,
+        }

@@ -1,0 +1,55 @@
+"""The stage that writes Aphrodite's INT8 KV parameters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from pipeline import Context, Stage, Store, UserError
+from pipeline.entry import Work
+from pipeline.errors import listed
+from pipeline.options import Count
+from stages.formats.statistics_files import Table, kv_parameters, read_kv_tables
+from stages.models.model import whole_model_of
+from stages.models.statistics import statistics
+from stages.save_statistics import named_table
+
+
+@dataclass(frozen=True)
+class SaveKvParameters(Stage):
+    """A file for each layer and rank, from the model or from the saved statistics that were loaded instead."""
+
+    tp: Count | None = None
+    symmetric: bool = False
+    zero_offsets: bool = False
+
+    def run(self, store: Store, ctx: Context) -> None:
+        tables: Work[list[Table]]
+        if folder := store.facts.get("saved_statistics"):
+            saved = read_kv_tables(folder)
+            layers, heads = len(saved[0]["max"]), len(next(iter(saved[0]["max"].values())))
+            tables = Work("tabulate", lambda: saved)
+        else:
+            model, observed = whole_model_of(store), statistics(store, ctx)
+            layers, heads = model.spec.layers, model.spec.kv_heads
+            tables = Work(
+                "tabulate", lambda: [named_table(kind, model, observed.result()) for kind in ("key", "value")], observed
+            )
+        tp = self.tp or 1
+        if heads % tp:
+            sizes = listed(size for size in range(1, heads + 1) if heads % size == 0)
+            raise UserError(f"parallel.tp={tp} cannot split {heads} KV heads. These files allow tp {sizes}.")
+        if tp > 1:
+            ctx.warn("Every rank of Aphrodite 0.5 opens rank 0's files. For that engine, use parallel.tp=1.")
+        if self.symmetric and not self.zero_offsets:
+            ctx.warn("Aphrodite 0.5 wants four values in each file. For that engine, add kv_params.zero_offsets=true.")
+
+        def content(layer: int, rank: int) -> bytes:
+            return kv_parameters(tables.result(), layer, rank, tp, self.symmetric, self.zero_offsets)
+
+        for layer in range(layers):
+            for rank in range(tp):
+                ctx.save(
+                    f"layers.{layer}.past_kv_scale.{rank}.weight",
+                    Work("tabulate", partial(content, layer, rank), tables),
+                )

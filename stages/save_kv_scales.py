@@ -1,0 +1,38 @@
+"""The stage that writes kv_cache_scales.json from the store's KV scales."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pipeline import Context, Stage, Store, UserError
+from pipeline.entry import Work
+from pipeline.ranks import Rank
+from stages.formats import kv_scales_file
+from stages.formats.parallel import Parallel
+from stages.models.model import whole_model_of
+from stages.models.spec import kv_scale
+from stages.numerics.grids import FP8
+
+
+@dataclass(frozen=True)
+class SaveKvScales(Stage):
+    parallel: Parallel = Parallel()
+    name: str = kv_scales_file.NAME
+    model_type: str | None = None
+
+    def run(self, store: Store, ctx: Context) -> None:
+        kv_scales_file.check_name(self.name)
+        model = whole_model_of(store)
+        spec, sharding = model.spec, self.parallel.resolve(model.spec)
+        if store.facts.get("kv") != FP8:
+            raise UserError(f"{self.name} holds FP8 scales. Use kv=fp8.")
+        layers = [[store[kv_scale(layer, which)] for which in "kv"] for layer in range(spec.layers)]
+
+        def content() -> bytes:
+            heads = [k.read().maximum(v.read()) for k, v in layers]
+            ranks = [sharding.kv_heads(spec, Rank(rank, sharding.layout)) for rank in range(sharding.layout.tp)]
+            scales = [[float(layer[mine.start : mine.stop].max()) for layer in heads] for mine in ranks]
+            return kv_scales_file.as_bytes(self.model_type or model.architecture.model_type, scales)
+
+        ctx.save(self.name, Work("tabulate", content, *(scale for pair in layers for scale in pair)))
+        kv_scales_file.announce(ctx, ctx.session.settings.output / self.name, sharding.layout.tp)

@@ -1,0 +1,1 @@
+"""Ways to quantize weights. Each yields the same format-neutral tensor."""

@@ -1,0 +1,54 @@
+"""Schemes whose activations can go on the weights' grid too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.errors import UserError
+from stages.models.model import Model
+from stages.numerics.grids import FP4, FP8, INT8, Encoding
+from stages.schemes.scheme import Effort, Sets, Solvable
+
+_BLOCKS = {"channel": (1, 0), "tensor": (0, 0), "block": (128, 128)}
+
+
+@dataclass(frozen=True)
+class Fp8(Solvable):
+    weights: Literal["channel", "tensor", "block"] = "channel"
+    activations: Literal["dynamic", "static"] = "dynamic"
+
+    def __post_init__(self) -> None:
+        if (self.weights, self.activations) == ("block", "static"):
+            raise UserError("FP8 blocks are served with dynamic activations only. Use quant.activations=dynamic.")
+
+    def encodings(self, model: Model) -> Sets:
+        return dict.fromkeys(model.spec.all_fused_sets, Encoding(FP8, _BLOCKS[self.weights], inputs=self.activations))
+
+
+@dataclass(frozen=True)
+class W8A8(Solvable):
+    def encodings(self, model: Model) -> Sets:
+        return dict.fromkeys(model.spec.all_fused_sets, Encoding(INT8, inputs="dynamic"))
+
+
+@dataclass(frozen=True)
+class Nvfp4(Solvable):
+    activations: bool = True
+    effort: Effort = "full"
+
+    def encodings(self, model: Model) -> Sets:
+        return dict.fromkeys(
+            model.spec.all_fused_sets, Encoding(FP4, (1, 16), "e4m3", "static" if self.activations else None)
+        )
+
+
+@dataclass(frozen=True)
+class Mxfp4(Solvable):
+    activations: bool = False
+    effort: Effort = "full"
+
+    def encodings(self, model: Model) -> Sets:
+        return dict.fromkeys(
+            model.spec.all_fused_sets, Encoding(FP4, (1, 32), "e8m0", "dynamic" if self.activations else None)
+        )

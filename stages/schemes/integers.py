@@ -1,0 +1,106 @@
+"""Integer weights with float activations: plain rounding, and GPTQ."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pipeline.context import Context
+from pipeline.errors import UserError
+from pipeline.store import Store
+from pipeline.tensorfile import dtype_name
+from stages.models.model import Model
+from stages.models.spec import HEAD
+from stages.numerics.grids import Encoding, Grid
+from stages.numerics.lazy_rounding import rounded_like_tensorrt
+from stages.numerics.quantized import Quantized
+from stages.schemes.scheme import Effort, Quantizing, Sets, Solvable, matching
+
+Bits = Literal[2, 3, 4, 8]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Other settings for the layers that a glob matches. Later rules win."""
+
+    match: str
+    bits: Bits | None = None
+    group_size: int | None = None  # -1 for one scale per channel
+
+
+def _with_rules(model: Model, usual: Encoding, rules: Sequence[Rule], head: bool = False) -> Sets:
+    sets = dict.fromkeys([*model.spec.all_fused_sets, *[(HEAD,)] * head], usual)
+    for rule in rules:
+        matched = [members for members in matching(model, rule.match, "quant.rules") if members in sets]
+        if not matched:
+            raise UserError(f"quant.rules: {rule.match!r} matches only layers that stay float. Remove the rule.")
+        for members in matched:
+            encoding = sets[members]
+            block = encoding.block if rule.group_size is None else _block(rule.group_size)
+            sets[members] = replace(
+                encoding, grid=replace(encoding.grid, bits=rule.bits or encoding.grid.bits), block=block
+            )
+    return sets
+
+
+def _block(group_size: int | None) -> tuple[int, int]:
+    if group_size is not None and group_size <= 0 and group_size != -1:
+        raise UserError(
+            f"quant.group_size must be above zero, or null or -1 for one scale per channel, not {group_size}."
+        )
+    return 1, max(group_size or 0, 0)
+
+
+@dataclass(frozen=True)
+class WeightOnly(Quantizing):
+    """TensorRT-LLM's W8A16 and W4A16."""
+
+    bits: Literal[4, 8] = 8
+    group_size: int | None = None
+    rules: tuple[Rule, ...] = ()
+
+    def encodings(self, model: Model) -> Sets:
+        usual = Encoding(Grid("int", self.bits), _block(self.group_size), dtype_name(model.dtype))  # type: ignore[arg-type]
+        return _with_rules(model, usual, self.rules)
+
+    def quantize(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Quantized]:
+        return {
+            m.weight: rounded_like_tensorrt(store[m.weight], each) for members, each in sets.items() for m in members
+        }
+
+
+@dataclass(frozen=True)
+class Gptq(Solvable):
+    bits: Bits = 4
+    group_size: int | None = 128
+    symmetric: bool = True
+    desc_act: bool = False
+    head: bool = False
+    rules: tuple[Rule, ...] = ()
+    effort: Effort = "full"
+    negative_scales: bool = False
+    scale_precision: Literal["portable", "float16", "bfloat16", "float32"] = "portable"
+    zero_range: Literal["v1", "full"] = "v1"
+
+    def __post_init__(self) -> None:
+        if self.negative_scales and not self.symmetric:
+            raise UserError(
+                "quant.negative_scales=true helps a symmetric grid only. Turn it off, or quant.symmetric on."
+            )
+        if self.desc_act and self.effort == "round":
+            raise UserError("quant.desc_act=true needs the solver. Turn it off, or raise quant.effort.")
+
+    @property
+    def shuffles_groups(self) -> bool:
+        return self.desc_act
+
+    def encodings(self, model: Model) -> Sets:
+        usual = Encoding(
+            Grid("int", self.bits, self.symmetric),
+            _block(self.group_size),
+            self.scale_precision,
+            negative=self.negative_scales,
+            least_zero=int(self.symmetric or self.zero_range == "v1"),
+        )
+        return _with_rules(model, usual, self.rules, self.head)
