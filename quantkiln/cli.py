@@ -1,0 +1,81 @@
+"""The entry points: picks the verb, and turns whatever stops it into a few lines and an exit code."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+
+from pipeline.errors import UserError, cause, choices
+from pipeline.progress import printable
+
+VERBS = {
+    "run": "run a recipe, or a sweep with -m (the same as the `run` command)",
+    "list": "show the recipes and presets",
+    "copy": "copy a recipe out to edit",
+    "plan": "check a recipe, and show its graph, files and memory; reads no weights",
+    "diff": "what differs between two recipes, revisions or outputs, and what follows",
+    "inspect": "what a checkpoint holds",
+    "verify": "whether a checkpoint is whole, obeys its format, and matches its source",
+    "compare": "finished runs side by side",
+    "replay": "run an output's manifest again, and compare the bytes",
+    "cache": "show or clear the cache",
+}
+
+
+def main() -> None:
+    _as_process(sys.argv[1:])
+
+
+def run() -> None:
+    _as_process(["run", *sys.argv[1:]])
+
+
+def _as_process(arguments: Sequence[str]) -> None:
+    gc.set_threshold(200_000)  # importing torch and planning make many objects and no garbage
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    code = dispatch(arguments)
+    gc.freeze()
+    sys.exit(code)
+
+
+def dispatch(arguments: Sequence[str]) -> int:
+    verb = arguments[0] if arguments else "--help"
+    try:
+        if verb in ("-h", "--help"):
+            print(
+                "usage: quantkiln COMMAND [--help]\n\n"
+                + "\n".join(f"  {name:8} {does}" for name, does in VERBS.items())
+            )
+        elif verb == "--version":
+            print(import_module("importlib.metadata").version("quantkiln"))
+        elif verb not in VERBS:
+            raise UserError(f"{verb} is no command of quantkiln. {choices(verb, VERBS)}")
+        else:
+            return int(import_module(f"quantkiln.verbs.{verb}").main(list(arguments[1:])) or 0)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        print(f"Error: {printable(explanation(error))}", file=sys.stderr)
+        return 2 if verb == "diff" else 1
+    return 0
+
+
+def explanation(error: BaseException) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {cause(error)}. Check the path and its permissions."
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {cause(error)}{place}. HYDRA_FULL_ERROR=1 shows the traceback."

@@ -1,0 +1,190 @@
+"""Composes a recipe and its overrides into a job."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.hydra import Hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
+
+from pipeline.errors import UserError, choices, refuse
+from pipeline.graph import Job, stages_of
+from pipeline.options import parameters
+from pipeline.settings import Settings
+from quantkiln.compose.library import GROUPS, File, Library
+from quantkiln.compose.limits import check_interpolations
+
+_COMMON = (*GROUPS, "dtype", "parallel", "evaluate")
+_ALWAYS_USED = (*parameters(Settings), "stages", "sweep", "hydra", "recipe")
+
+
+@dataclass(frozen=True)
+class Composed:
+    job: Job
+    sweep: list[str]  # that the recipe declares, as overrides
+
+
+def recipe_in(overrides: Sequence[Override], library: Library) -> File | None:
+    named = [each.value() for each in overrides if each.key_or_group == "recipe"]
+    return library.recipe(str(getattr(named[-1], "text", named[-1]))) if named and named[-1] is not None else None
+
+
+def words_for_hydra(overrides: Sequence[Override], recipe: str | None) -> list[str]:
+    return [f"recipe={recipe}"] * bool(recipe) + [
+        str(each.input_line) for each in overrides if each.key_or_group != "recipe"
+    ]
+
+
+@contextmanager
+def hydra_session(trusted: bool = True) -> Iterator[Hydra]:
+    """Hydra over the ConfigStore, with its errors made short."""
+    from hydra import initialize
+
+    if not trusted:
+        OmegaConf.register_new_resolver("oc.env", lambda name, *_: f"<environment variable {name}>", replace=True)
+    try:
+        with initialize(version_base="1.3", config_path=None, job_name="run"):
+            hydra = GlobalHydra.instance().hydra
+            assert hydra
+            yield hydra
+    except (HydraException, OmegaConfBaseException) as error:
+        lines = f"{error}\n{error.__cause__ or ''}".partition("Config search path")[0].partition("    object_type")[0]
+        raise UserError(f"The recipe does not compose: {' '.join(lines.split())[:500]}") from error
+    finally:
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+
+
+def compose(overrides: Sequence[Override], library: Library | None = None) -> Composed:
+    library = library or Library()
+    recipe = recipe_in(overrides, library)
+    if recipe is None:
+        raise UserError("Name a recipe, as in `run recipe=dbrx_int8kv`. `quantkiln list` shows them all.")
+    name, problems = library.register(recipe), list[str]()
+    refuse(_unknown_presets(overrides, library, recipe))
+    with hydra_session(library.trusted) as hydra:
+
+        def attempt(chosen: Sequence[Override]) -> DictConfig:
+            return hydra.compose_config(
+                "config", words_for_hydra(chosen, name), RunMode.RUN, with_log_configuration=False
+            )
+
+        try:
+            composed = attempt(overrides)
+        except HydraException:  # Hydra stops at the first unknown key; the user should hear of all problems at once
+            known = attempt(
+                [each for each in overrides if each.key_or_group in GROUPS or each.is_add() or each.is_force_add()]
+            )
+            unknown = {each.input_line: problem for each in overrides if (problem := _unknown_key(each, known))}
+            composed, problems = (
+                attempt([each for each in overrides if each.input_line not in unknown]),
+                list(unknown.values()),
+            )
+        OmegaConf.set_struct(composed, False)
+        parameters_of_sweeper = composed.pop("hydra").sweeper.get("params") or {}
+        composed.output = (
+            composed.get("output") if composed.get("output") is not None else f"outputs/{recipe.path.stem}"
+        )
+        raw: Any = OmegaConf.to_container(composed)
+        check_interpolations(raw)
+        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    sweep = [f"{key}={values}" for key, values in parameters_of_sweeper.items()] + list(
+        _declared(config.pop("sweep", None))
+    )
+    own = [file.path.absolute() for file in library.used if not file.tree.revision]
+    folder = Path.cwd() if recipe.built_in else recipe.path.absolute().parent
+    problems += _unused(raw, overrides, recipe)
+    return Composed(Job(config, folder if library.trusted else None, tuple(own), _aliases(raw), tuple(problems)), sweep)
+
+
+def _unknown_presets(overrides: Sequence[Override], library: Library, recipe: File) -> Iterator[str]:
+    for each in overrides:
+        if each.key_or_group in GROUPS and not each.is_delete() and not isinstance(each.value(), dict):
+            group, name = each.key_or_group, str(getattr(each.value(), "text", each.value()))
+            presets = [preset for preset in library.presets(group, recipe) if not preset.startswith("_")]
+            if name not in presets:
+                path = f" A folder, file or Hub id is named as {group}.path=..." if group in ("model", "data") else ""
+                yield f"{group}={name} is no preset. {choices(name, presets)}{path}"
+
+
+def _unknown_key(override: Override, config: DictConfig) -> str | None:
+    if override.is_add() or override.is_force_add() or override.key_or_group.startswith(("hydra", "recipe")):
+        return None
+    node: Any = OmegaConf.to_container(config)
+    steps = override.key_or_group.split(".")
+    for depth, step in enumerate(steps):
+        if isinstance(node, list):
+            return None
+        if not isinstance(node, dict) or step not in node:
+            prefix = "".join(f"{each}." for each in steps[:depth])
+            known = (
+                [f"{prefix}{key}" for key in node if not key.startswith(("_", "hydra"))]
+                if isinstance(node, dict)
+                else []
+            )
+            hint = choices(prefix + step, known) if known else f"Choose a preset of {steps[0]} that has it."
+            return f"{override.key_or_group} is no key of this recipe. {hint} A + in front adds a new key."
+        node = node[step]
+    return None
+
+
+def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) -> Iterator[str]:
+    """Keys that no stage reads, and which would therefore silently do nothing."""
+    read = set(re.findall(r"\$\{(?:[\w.]+:)?\s*([\w.]+)", json.dumps({**raw, "stages": stages_of(raw)})))
+
+    def is_read(key: str) -> bool:
+        return any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in (*read, *_ALWAYS_USED))
+
+    typed = [
+        each.key_or_group for each in overrides if not each.is_delete() and not each.key_or_group.startswith("hydra")
+    ]
+    for key in raw:
+        if key not in _COMMON and not is_read(key):
+            yield f"{key} is a key that no stage reads. {choices(str(key), [*_COMMON, *_ALWAYS_USED])}"
+    for key in typed:
+        if key.partition(".")[0] in _COMMON and not is_read(key):
+            yield f"{key} has no effect in recipe={recipe.path.stem}, where no stage reads it. Leave it out."
+
+
+def _aliases(raw: dict[str, Any]) -> dict[str, str]:
+    return {
+        f"stages.{name}.{option}": match[1]
+        for name, spec in stages_of(raw).items()
+        for option, value in (spec.items() if isinstance(spec, dict) else ())
+        if isinstance(value, str) and (match := re.fullmatch(r"\$\{([\w.]+)\}", value))
+    }
+
+
+def _declared(sweep: Any) -> Iterator[str]:
+    if sweep is not None and not (
+        isinstance(sweep, dict) and all(isinstance(each, list) and each for each in sweep.values())
+    ):
+        raise UserError("sweep must map keys to lists of values, such as {quant.bits: [3, 4]}.")
+    for key, values in (sweep or {}).items():
+        yield f"{key}={','.join(map(_typed, values))}"
+
+
+def _typed(value: Any) -> str:
+    """As it would be typed in an override."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_typed(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_typed, value))}]"
+    plain = (
+        isinstance(value, str)
+        and value.isidentifier()
+        and value.isascii()
+        and value.lower() not in ("null", "true", "false")
+    )
+    return value if plain else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,65 @@
+"""The self-contained page of `quantkiln compare --html`."""
+
+from __future__ import annotations
+
+import html
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, MaxNLocator
+
+_STYLE = """
+body { font: 15px system-ui, sans-serif; margin: 2rem; color: #222; background: white }
+table { border-collapse: collapse } th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #ddd }
+svg { max-width: 100%; height: auto; margin-top: 1.5rem }
+"""
+
+
+def page(header: Sequence[str], rows: Sequence[Sequence[str]], runs: Sequence[dict[str, Any]]) -> str:
+    def row(tag: str, cells: Sequence[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+    table = "\n".join(
+        [row("th", ["#", *header]), *(row("td", [number, *cells]) for number, cells in enumerate(rows, 1))]
+    )
+    picture = "<p>No run was evaluated, so there is nothing to plot. Set evaluate.path.</p>"
+    if any(run["kl"] is not None for run in runs):
+        buffer = io.StringIO()
+        plots(runs).savefig(buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        picture = buffer.getvalue()[buffer.getvalue().index("<svg") :]
+    return (
+        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>quantkiln compare</title><style>{_STYLE}</style>\n'
+        f"<h1>Runs compared</h1>\n<table>{table}</table>\n<p>* No other run beats it on both size and KL.</p>\n{picture}</html>\n"
+    )
+
+
+def plots(runs: Sequence[dict[str, Any]]) -> Figure:
+    """Runs are labelled by their number in the table, so none of a user's text enters the picture."""
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    trade, depth = figure.subplots(1, 2)
+    front = sorted((run["bytes"] / 1e6, run["kl"]) for run in runs if run["best"])
+    trade.plot([size for size, _ in front], [kl for _, kl in front], color="0.7", linestyle="--", zorder=0)
+    for number, run in enumerate(runs, 1):
+        colour = f"C{(number - 1) % 10}"
+        if run["bytes"] and run["kl"] is not None:
+            point = (run["bytes"] / 1e6, run["kl"])
+            trade.scatter(*point, s=70, edgecolor=colour, facecolor=colour if run["best"] else "white")
+            trade.annotate(str(number), point, xytext=(7, 3), textcoords="offset points")
+        if run["layer_error"]:
+            depth.plot(run["layer_error"], color=colour, label=str(number))
+    if all(run["kl"] is None or run["kl"] > 0 for run in runs):
+        trade.set_yscale("log")
+        trade.yaxis.set_major_formatter("{x:g}")
+        trade.yaxis.set_minor_formatter(_Decimals(minor_thresholds=(2, 0.5)))
+    trade.set(title="Size against KL", xlabel="size (MB)", ylabel="KL divergence from the source")
+    depth.set(title="Error by layer", xlabel="layer", ylabel="relative error of the hidden state")
+    depth.xaxis.set_major_locator(MaxNLocator(integer=True))
+    depth.legend(title="run", ncols=1 + len(runs) // 7)
+    return figure
+
+
+class _Decimals(LogFormatter):
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:g}"

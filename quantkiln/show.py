@@ -1,0 +1,61 @@
+"""Arguments in, results out. A user's text stays text in every form."""
+
+from __future__ import annotations
+
+import argparse
+import html
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pipeline.progress import printable
+from quantkiln.cli import VERBS
+
+Rows = Iterable[Sequence[object]]
+
+
+def parser_for(verb: str, results: bool = True) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"quantkiln {verb}", description=VERBS[verb], allow_abbrev=False)
+    if results:
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def say(*lines: object) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, indent=2, default=str))
+
+
+def cell(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def print_table(header: Sequence[str], rows: Rows) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(Text(printable(name)), overflow="fold") for name in header), box=None, pad_edge=False)
+    table.show_header = any(header)
+    for row in rows:
+        table.add_row(*(Text(printable(cell(value))) for value in row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def markdown(value: object) -> str:
+    text = html.escape(" ".join(printable(cell(value)).splitlines()), quote=False).replace("@", "@&#8203;")
+    return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
+def markdown_table(header: Sequence[str], rows: Rows) -> str:
+    lines = [header, ["---"] * len(header), *([markdown(value) for value in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

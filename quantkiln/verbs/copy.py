@@ -1,0 +1,24 @@
+"""`quantkiln copy`"""
+
+from pathlib import Path
+
+from pipeline.errors import UserError
+from quantkiln.compose.library import SUFFIXES, Library
+from quantkiln.show import parser_for, say
+
+
+def main(arguments: list[str]) -> None:
+    parser = parser_for("copy", results=False)
+    parser.add_argument("name", help="a recipe")
+    parser.add_argument("destination", nargs="?", default="recipes", help="a YAML file or a folder (default: recipes)")
+    options = parser.parse_args(arguments)
+    source, destination = (
+        Library().recipe(options.name.removeprefix("recipe=")).path,
+        Path(options.destination).expanduser(),
+    )
+    target = destination if destination.suffix.lower() in SUFFIXES else destination / source.name
+    if target.exists():
+        raise UserError(f"{target} exists. Name another destination.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(source.read_bytes())
+    say(f"Wrote {target}. Edit it, then: run recipe={target}")

@@ -1,0 +1,84 @@
+"""`quantkiln inspect`"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import size
+from pipeline.manifest import Manifest
+from pipeline.tensorfile import dtype_name
+from quantkiln.show import parser_for, print_json, print_table, say
+from stages.formats.checkpoint import format_of, open_checkpoint
+from stages.formats.format import Source, encodings_of
+from stages.formats.weights import open_weights
+from stages.load import own_family
+from stages.models.model import model_of
+
+
+def main(arguments: list[str]) -> None:
+    parser = parser_for("inspect")
+    parser.add_argument("folder", type=lambda text: Path(text).expanduser())
+    parser.add_argument("--tensors", action="store_true", help="list every tensor")
+    parser.add_argument(
+        "--trust", action="store_true", help="import the family that the manifest names, if it is not built in"
+    )
+    options = parser.parse_args(arguments)
+    manifest = Manifest.find(options.folder)
+    result: dict[str, Any] = {}
+    if not manifest or (options.folder / "config.json").exists():
+        result = _checkpoint(
+            Source.at(options.folder, architecture=own_family(manifest) if options.trust else None), options.tensors
+        )
+    if manifest:
+        result |= manifest.checkpoints.get(".", {}) | {
+            "files": {name: file.size for name, file in manifest.files.items()}
+        }
+        result |= {key: getattr(manifest, key) for key in ("metrics", "warnings", "commands")}
+    if options.json:
+        print_json(result)
+        return
+    tensors, files = result.pop("tensors", {}), result.pop("files", {})
+    result["metrics"] = {
+        key: value for key, value in result.get("metrics", {}).items() if key not in ("layer_error", "text")
+    }
+    rows = [(key.replace("_", " "), item) for key, value in result.items() if value for item in _lines(value)]
+    print_table(["", ""], [*rows, *((name, size(count)) for name, count in files.items())])
+    for file, each in tensors.items():
+        say("", file)
+        print_table(["", ""], each.items())
+
+
+def _lines(value: Any) -> list[Any]:
+    return (
+        [f"{key}: {item}" for key, item in value.items()]
+        if isinstance(value, dict)
+        else value
+        if isinstance(value, list)
+        else [value]
+    )
+
+
+def _checkpoint(source: Source, with_tensors: bool) -> dict[str, Any]:
+    store, files = open_checkpoint(source)
+    model, sharding = model_of(store), store.facts.get("source_sharding")
+    weights = [path for path in files if path.suffix != ".json"]
+    result = {
+        "format": format_of(source).name,
+        "family": model.architecture.model_type,
+        "dtype": dtype_name(model.dtype),
+        "layers": model.spec.layers,
+        "parameters": model.spec.parameters,
+        "bits_per_weight": round(8 * sum(path.stat().st_size for path in weights) / model.spec.parameters, 2),
+        "quantized_layers": Counter(map(str, encodings_of(store).values())),
+        "kv_cache": store.facts.get("kv") and str(store.facts["kv"]),
+        "parallel": sharding and asdict(sharding.layout) | {"embedding": sharding.embedding},
+        "files": {path.name: path.stat().st_size for path in files},
+    }
+    if with_tensors:
+        result["tensors"] = {
+            path.name: {name: entry.describe() for name, entry in open_weights(path).items()} for path in weights
+        }
+    return result

@@ -1,0 +1,163 @@
+"""`run`: one recipe, or a sweep."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Override
+
+from pipeline.errors import UserError, size
+from pipeline.executor import Outcome, execute, finished
+from pipeline.graph import Job
+from pipeline.peers import Peers
+from pipeline.plan import make_plan
+from pipeline.progress import Progress, reset_peak_memory
+from quantkiln.cli import explanation
+from quantkiln.compose.job import compose, hydra_session, recipe_in, words_for_hydra
+from quantkiln.compose.library import Library
+from quantkiln.compose.overrides import parse, quoted
+from quantkiln.compose.sweeps import Point, points
+from quantkiln.show import print_table, say
+
+SHOWN_FILES = 12
+
+
+def main(arguments: list[str]) -> int:
+    from hydra._internal.utils import get_args_parser
+
+    parser = get_args_parser()
+    parser.allow_abbrev, parser.prog = False, "run"
+    overrides = [word for word in arguments if "=" in word and not word.startswith("-")]
+    flags, unknown = parser.parse_known_args([word for word in arguments if word not in overrides])
+    if unknown:
+        parse([word for word in arguments if word not in ("-m", "--multirun")])
+    sweeping = flags.multirun or "hydra.mode=MULTIRUN" in overrides
+    chosen = parse([*overrides, *flags.overrides], sweeping)
+    if flags.config_path or flags.config_name or flags.config_dir or flags.shell_completion or flags.experimental_rerun:
+        raise UserError("That flag of Hydra's does not apply. Name a file as recipe=FILE; presets go in ./configs.")
+    if flags.help or flags.hydra_help or flags.cfg or flags.info:
+        return _ask_hydra(parser, flags, chosen)
+    if not sweeping and not (composed := compose(chosen)).sweep:
+        return _summarize(execute(composed.job))
+    return _sweep(chosen)
+
+
+def _ask_hydra(parser: Any, flags: Any, overrides: Sequence[Override]) -> int:
+    library = Library()
+    if recipe := recipe_in(overrides, library):
+        compose(overrides)  # for its limits and messages
+    flags.overrides = words_for_hydra(overrides, library.register(recipe, everything=not flags.cfg))
+    with hydra_session() as hydra:
+        if flags.help:
+            hydra.app_help("config", parser, flags)
+        elif flags.hydra_help:
+            hydra.hydra_help("config", parser, flags)
+        elif flags.cfg:
+            hydra.show_cfg("config", flags.overrides, flags.cfg, flags.package, flags.resolve)
+        else:
+            hydra.show_info(flags.info, "config", flags.overrides)
+    return 0
+
+
+def _summarize(outcome: Outcome) -> int:
+    manifest = outcome.manifest
+    if Peers.from_environment().leads:
+        total = size(sum(file.size for file in manifest.files.values()))
+        took = f"{len(manifest.files)} files, {total}, in {manifest.seconds:.1f} s with {size(manifest.peak_memory)} of memory"
+        say(f"Wrote {outcome.folder}: {took}." if outcome.fresh else f"{outcome.folder} already holds this result.")
+        files = sorted(manifest.files.items(), key=lambda item: -item[1].size)
+        say(*(f"  {size(file.size):>8}  {name}" for name, file in files[:SHOWN_FILES]))
+        say(*[f"  and {len(files) - SHOWN_FILES} more"] * (len(files) > SHOWN_FILES))
+        if manifest.reused and outcome.fresh:
+            say(
+                "Reused from the cache: "
+                + ", ".join(f"{count} parts of {kind}" for kind, count in manifest.reused.items())
+            )
+        for name, metrics in ({"": manifest.metrics} if "kl" in manifest.metrics else manifest.metrics).items():
+            say(
+                f"{name and name + ': '}KL {metrics['kl']:.4g}, top-1 agreement {metrics['top1']:.1%}, "
+                f"perplexity {metrics['perplexity']:.5g} (the reference has {metrics['reference_perplexity']:.5g})"
+            )
+        say(
+            *(f"Warning: {warning}" for warning in manifest.warnings),
+            *(f"Next: {command}" for command in manifest.commands),
+        )
+        for failure in manifest.failures:
+            print(f"Error: {failure}", file=sys.stderr)
+    return int(bool(manifest.failures))
+
+
+def _sweep(overrides: Sequence[Override]) -> int:
+    for_hydra = [each for each in overrides if each.key_or_group.startswith("hydra")]
+    every = points([each for each in overrides if each not in for_hydra])
+    progress, states = Progress(quiet=not Peers.from_environment().leads), {}
+    ready: list[tuple[int, Job]] = []
+    for number, point in enumerate(every):
+        if (refusal := _refusal(point)) is not None:
+            progress.say(f"{point.name} is refused: {refusal}")
+            states[number] = "refused"
+        elif isinstance(point.job, Job):
+            ready.append((number, point.job))
+    progress.say(f"Planned {len(every)} points, of which {len(ready)} can run.")
+    if ready:
+        ended = _launch([job for _, job in ready], overrides, for_hydra)
+        states |= {number: state for (number, _), state in zip(ready, ended, strict=True)}
+    if not progress.quiet:
+        print_table(["point", "state"], [(point.name, states[number]) for number, point in enumerate(every)])
+    return int(any(state not in ("done", "already done") for state in states.values()))
+
+
+def _refusal(point: Point) -> str | None:
+    if isinstance(point.job, UserError):
+        return str(point.job)
+    try:
+        plan = make_plan(point.job)
+        plan.check_paths()
+        if not plan.session.awaits_download:
+            finished(plan)
+    except Exception as error:
+        return explanation(error)
+    return next(iter(plan.session.blockers), None)
+
+
+def _launch(jobs: list[Job], overrides: Sequence[Override], for_hydra: Sequence[Override]) -> list[str]:
+    """Through the launcher that Hydra is configured with. The jobs are composed already; it only passes numbers."""
+    from hydra._internal.callbacks import Callbacks
+    from hydra.core.plugins import Plugins
+    from hydra.types import HydraContext, RunMode
+
+    library = Library()
+    fixed = [each for each in overrides if not each.is_sweep_override()]
+    logs = Path(str(jobs[0].config["output"])).expanduser().parent / ".launcher"
+    ours = [
+        f"hydra.sweep.dir={quoted(logs)}",
+        "hydra.sweep.subdir=.",
+        "hydra/job_logging=none",
+        "hydra/hydra_logging=none",
+    ]
+    words = words_for_hydra(for_hydra, library.register(recipe_in(fixed, library)))
+    with hydra_session() as hydra:
+        config = hydra.compose_config("config", [*ours, *words], RunMode.MULTIRUN)
+        context = HydraContext(hydra.config_loader, Callbacks(config))
+        task = partial(_run_point, jobs, os.getcwd())
+        launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
+        results = launcher.launch([[f"+point={number}"] for number in range(len(jobs))], initial_job_idx=0)
+    if logs.is_dir() and not any(logs.iterdir()):
+        logs.rmdir()
+    return [result.return_value for result in results]
+
+
+def _run_point(jobs: list[Job], folder: str, config: Any) -> str:
+    os.chdir(folder)
+    reset_peak_memory()
+    try:
+        outcome = execute(jobs[config.point])
+    except Exception as error:
+        Progress().say(f"Error: {explanation(error)}")
+        return f"failed: {explanation(error)}"
+    return "failed its bound" if _summarize(outcome) else "done" if outcome.fresh else "already done"

@@ -1,0 +1,94 @@
+"""`quantkiln verify`"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError, listed
+from pipeline.manifest import Manifest
+from pipeline.pull import pull
+from quantkiln.show import parser_for, print_json, say
+from stages.formats import hub
+from stages.formats.checkpoint import no_weights, open_checkpoint
+from stages.formats.format import Source
+from stages.load import own_family
+from stages.models.serving import serving_warnings
+from stages.numerics.quantized import Quantized
+
+SHOWN = 12
+
+
+def main(arguments: list[str]) -> int:
+    parser = parser_for("verify")
+    parser.add_argument("folder", type=lambda text: Path(text).expanduser())
+    parser.add_argument("--against", metavar="MODEL", help="the float model: a folder or a Hub id")
+    parser.add_argument("--gpu-arch", help="the GPU that rank files are laid out for, if they have no manifest")
+    parser.add_argument(
+        "--trust", action="store_true", help="import the family that the manifest names, if it is not built in"
+    )
+    options = parser.parse_args(arguments)
+    manifest = Manifest.find(options.folder)
+    result: dict[str, Any] = {
+        "problems": manifest.damage(options.folder) if manifest else [],
+        "remarks": [],
+        "checked": [],
+    }
+    if manifest:
+        result["checked"].append(f"the digests of {len(manifest.files)} files")
+    else:
+        result["remarks"].append("There is no manifest, so a changed byte would go unnoticed.")
+    if options.against and manifest and not manifest.checkpoints:
+        raise UserError(f"{options.folder} holds no checkpoint to compare with {options.against}.")
+    for name, facts in (manifest.checkpoints if manifest else {".": {}}).items():
+        try:
+            _check(options.folder / name, facts, manifest, options, result)
+        except UserError as error:
+            result["problems"].append(str(error))
+    problems = result["problems"]
+    if options.json:
+        print_json({"ok": not problems, **result})
+    else:
+        say(*result["remarks"], *(f"Problem: {problem}" for problem in problems[:SHOWN]))
+        if errors := result.get("layer_error"):
+            say(
+                f"On random tokens, each layer's output differs from the source's by {min(errors):.2%} to {max(errors):.2%}."
+            )
+        say(
+            f"FAILED, with {len(problems)} problems."
+            if problems
+            else f"OK: checked {listed(result['checked'], 'and')}."
+        )
+    return int(bool(problems))
+
+
+def _check(
+    folder: Path, facts: dict[str, Any], manifest: Manifest | None, options: Namespace, result: dict[str, Any]
+) -> None:
+    family = own_family(manifest) if options.trust else None
+    gpu_arch = options.gpu_arch or facts.get("gpu_arch")
+    # Any layout reads back as codes of the right shape, so only a comparison needs the true one.
+    store, files = open_checkpoint(
+        Source.at(folder, architecture=family, gpu_arch=gpu_arch or (None if options.against else "sm80"))
+    )
+    if not files:
+        raise UserError(no_weights(folder))
+    parts = [
+        part
+        for entry in store.values()
+        for part in (entry.parts.values() if isinstance(entry, Quantized) else entry.pieces())
+    ]
+    for _ in pull(list(dict.fromkeys(parts))):  # the readers refuse what is not finite, or not consistent
+        pass
+    result["remarks"] += serving_warnings(store)
+    result["checked"].append("every tensor's name, shape and values against the format")
+    if options.against:
+        from stages.formats.verification import compare
+
+        source, _ = open_checkpoint(Source.at(hub.folder_of(options.against, "--against"), architecture=family))
+        comparison = compare(store, source, solved=facts.get("solved") is not False)
+        result["problems"] += comparison.problems
+        result["remarks"] += comparison.remarks
+        result["layer_error"] = comparison.layer_error
+        result["checked"].append("every layer against the source")
