@@ -22,7 +22,7 @@ parallel:
 evaluate:
   path: null  # A text to score on, read as with data.shuffle=false. Giving one turns evaluation on.
   samples: 32  # Windows to score.
-  seq_len: 512  # Tokens in each.
+  seq_len: null  # Tokens in each. null is 512, or the model's context if that is shorter.
   column: null  # As data.column.
   separator: null  # As data.separator.
   reference: null  # The float model. null is the source, found through the manifest if the model is quantized.

@@ -4,10 +4,8 @@ defaults:
   - base
   - _self_
 
-data:
-  seq_len: null
-
 stages:
+  calibrate: {usual_seq_len: 2048}
   quantize: null
   shard: null
   export: null

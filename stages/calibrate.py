@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline import Context, Stage, Store
+from pipeline.options import Count
 from stages.data.source import Data
 from stages.models.model import whole_model_of
 
@@ -12,7 +13,8 @@ class Calibrate(Stage):
     """Offers samples to the stages after it. No data is read, and no layer run, unless one of them asks."""
 
     data: Data
+    usual_seq_len: Count = 512  # where data.seq_len is null, and the model has that many positions
 
     def run(self, store: Store, ctx: Context) -> None:
         if "saved_statistics" not in store.facts:
-            store.facts["samples"] = self.data.plan(whole_model_of(store), ctx, "data")
+            store.facts["samples"] = self.data.plan(whole_model_of(store), ctx, "data", self.usual_seq_len)

@@ -26,7 +26,7 @@ class Evaluation:
 
     path: Location = None
     samples: Count = 32
-    seq_len: Count = 512
+    seq_len: Count | None = None
     column: str | None = None
     separator: str | None = None
     reference: Location = None
@@ -35,7 +35,7 @@ class Evaluation:
     def __post_init__(self) -> None:
         if self.path is None and (self.reference or self.max_kl is not None):
             raise UserError("evaluate.reference and evaluate.max_kl need a text to score. Set evaluate.path.")
-        if self.seq_len < 2:
+        if self.seq_len == 1:
             raise UserError("evaluate.seq_len must be 2 or more, so that there is a token to predict.")
 
 

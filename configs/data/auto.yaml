@@ -2,7 +2,7 @@
 path: null  # A file (txt, jsonl, json, csv, tsv, parquet; gzipped or not), a folder of them, or a Hub dataset.
 column: null  # The column of text, chat messages or token ids. null finds the usual names.
 samples: 128  # Samples to calibrate on.
-seq_len: 512  # Tokens in each. null is the model's context, up to 2048.
+seq_len: null  # Tokens in each. null is 512 (2048 for statistics files), or the model's context if that is shorter.
 shuffle: true  # Draw rows at random. With false, a text file is cut into consecutive windows.
 separator: null  # A table's separator: one character, or tab. null finds it from the header.
 name: null  # A Hub dataset's configuration.

@@ -18,15 +18,13 @@ from stages.models.demo import TEXT
 from stages.models.model import Model
 from stages.models.passes import Samples
 
-LONGEST_DEFAULT = 2048
-
 
 @dataclass(frozen=True)
 class Data:
     path: Location = None
     column: str | None = None
     samples: Count = 128
-    seq_len: Count | None = 512
+    seq_len: Count | None = None
     shuffle: bool = True
     separator: str | None = None
     name: str | None = None
@@ -34,19 +32,19 @@ class Data:
     files: str | None = None
     cache_dir: Location = None
 
-    def plan(self, model: Model, ctx: Context, key: str) -> Samples:
+    def plan(self, model: Model, ctx: Context, key: str, usual_length: int = 512) -> Samples:
         """Checks what it can without reading any data. `key` is where these options are in the recipe."""
         if self.path is None and not model.is_demo:
             preset = replace(self, path="abisee/cnn_dailymail", name="3.0.0", column=self.column or "article")
-            return preset.plan(model, ctx, key)
-        length = self.seq_len or min(LONGEST_DEFAULT, model.spec.positions)
+            return preset.plan(model, ctx, key, usual_length)
+        length = self.seq_len or min(usual_length, model.spec.positions)
+        if length > model.spec.positions:
+            raise UserError(f"{key}.seq_len={length} is more than the model's {model.spec.positions} positions.")
         if self.separator not in (None, "tab") and len(self.separator or "") != 1:
             raise UserError(f"{key}.separator must be one character, or the word tab.")
         files = self._local_files(ctx, key)
 
         def sample() -> list[list[int]]:
-            if length > model.spec.positions:
-                raise UserError(f"{key}.seq_len={length} is more than the model's {model.spec.positions} positions.")
             sampler = Sampler(
                 model, self.samples, length, ctx.seed if self.shuffle else None, f"{key}.path={self.path}"
             )

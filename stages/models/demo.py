@@ -30,7 +30,7 @@ def demo_model(cache: Path) -> Path:
     with locked(folder.with_suffix(".lock")):
         if not (folder / "config.json").exists():
             _write_weights(folder / "model.safetensors")
-            _write_tokenizer(folder)
+            write_byte_tokenizer(folder)
             write_atomically(folder / "config.json", json_bytes(MINIATURE))
     return folder
 
@@ -46,7 +46,7 @@ def _write_weights(path: Path) -> None:
             writer.append(name, value)
 
 
-def _write_tokenizer(folder: Path) -> None:
+def write_byte_tokenizer(folder: Path) -> None:
     """One token for each byte."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 

@@ -1,0 +1,43 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+from support import build_model, write_ids
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    """Every test has a working folder and a cache of its own."""
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random model that transformers saved. Shared: copy it before changing it."""
+    return cache(lambda family="llama", **changes: build_model(tmp_path_factory.mktemp(family), family, **changes))
+
+
+@pytest.fixture(scope="session")
+def ids_file(tmp_path_factory):
+    return write_ids(tmp_path_factory.mktemp("data") / "ids.jsonl")
+
+
+@pytest.fixture
+def data(ids_file):
+    return f"data.path={ids_file}", "data.samples=8", "data.seq_len=64"
+
+
+@pytest.fixture
+def scored(ids_file):
+    return f"evaluate.path={ids_file}", "evaluate.samples=8", "evaluate.seq_len=64"

@@ -1,0 +1,68 @@
+import weakref
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from pipeline import Entry, Store, UserError
+from pipeline.digest import file_digest
+from pipeline.entry import concat
+from pipeline.pull import pull
+from pipeline.store import merge
+from pipeline.tensorfile import TensorWriter, open_tensors
+
+DTYPES = [torch.float32, torch.bfloat16, torch.int8, torch.float8_e4m3fn, torch.int64]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(st.sampled_from(DTYPES), st.lists(st.integers(0, 5), max_size=3)), max_size=6))
+def test_the_safetensors_library_reads_what_we_stream(forms):
+    tensors = {
+        f"t{n}": (torch.arange(torch.Size(s).numel()) + n).view(s).to(dtype) for n, (dtype, s) in enumerate(forms)
+    }
+    path = Path("file.safetensors")
+    path.unlink(missing_ok=True)
+    with closing(TensorWriter(path, {name: Entry.of(tensor) for name, tensor in tensors.items()})) as writer:
+        for name, tensor in tensors.items():
+            for piece in tensor.flatten().split(3):
+                writer.append(name, piece)
+        assert writer.finish() == file_digest(path)
+    for found in (load_file(path), {name: entry.read() for name, entry in open_tensors(path).items()}):
+        assert found.keys() == tensors.keys()
+        assert all(found[n].dtype == t.dtype and torch.equal(found[n].float(), t.float()) for n, t in tensors.items())
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_shared_input_is_computed_once_and_let_go_after_its_last_use(workers):
+    made = []
+
+    def compute():
+        made.append(weakref.ref(value := torch.ones(4)))
+        return value
+
+    source = Entry([4], torch.float32, compute)
+    values = pull([source.map(lambda value, n=n: value * n) for n in range(5)], workers)
+    assert [float(next(values)[0]) for _ in range(5)] == [0, 1, 2, 3, 4]
+    assert len(made) == 1 and made[0]() is None
+
+
+def test_a_cut_of_joined_parts_reads_only_those_it_needs():
+    unreadable = Entry([2], torch.int64, lambda: pytest.fail("read"))
+    assert concat([unreadable, Entry.of(torch.arange(4)), unreadable]).narrow(0, 3, 2).read().tolist() == [1, 2]
+
+
+def test_a_broken_promise_is_named():
+    with pytest.raises(UserError, match=r"promised torch.float32 \[4\] and made torch.float16"):
+        Entry.of(torch.ones(4)).map(torch.Tensor.half).read()
+
+
+def test_branches_merge_unless_they_change_the_same_name():
+    a, b, c = (Entry.of(torch.ones(n)) for n in range(3))
+    base = Store({"x": a, "y": a})
+    assert merge(base, [Store({"x": b, "y": a}), Store({"x": a, "z": c})]) == {"x": b, "z": c}
+    with pytest.raises(UserError, match="both change x"):
+        merge(base, [Store({"x": b}), Store({"x": c})])

@@ -1,0 +1,166 @@
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+from pathlib import Path
+
+import datasets
+import pytest
+import transformers
+from support import VOCAB, command, copied, manifest, refusal, run, succeeds
+
+from pipeline.plan import make_plan
+from quantkiln.compose.job import compose
+from quantkiln.compose.overrides import parse
+
+ROWS = [f'Row {n}, with a comma; a semicolon, "quotes" and é: ' + "word " * (n % 7) + "end." for n in range(40)]
+CHATS = [[{"role": "user", "content": row}, {"role": "assistant", "content": "Yes."}] for row in ROWS]
+
+
+@pytest.fixture
+def samples(tiny):
+    def read(*words, model=None):
+        job = compose(
+            parse(["recipe=dbrx_int8kv", f"model.path={model or tiny()}", "data.samples=6", "data.seq_len=32", *words])
+        ).job
+        return next(work for work in make_plan(job).work if work.label == "read data").result()
+
+    return read
+
+
+def table(separator=",", header="text", before="", rows=ROWS):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows([["id", header], *enumerate(rows)])
+    return before + text.getvalue()
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+JSONL = lines({"text": row} for row in ROWS)
+SAVED = {
+    "bom.jsonl": "\ufeff" + JSONL,
+    "crlf.jsonl": JSONL.replace("\n", "\r\n"),
+    "blank.jsonl": JSONL.replace("\n", '\n\n{"text": null}\n{"text": " "}\nnull\n{}\n'),
+    "UPPER.JSONL": JSONL,
+    "packed.jsonl.gz": JSONL,
+    "array.json": json.dumps([{"Text": row, "id": 1} for row in ROWS], indent=1),
+    "strings.json": json.dumps(ROWS),
+    "lines.json": JSONL,
+    "plain.txt": "\ufeff" + "\r\n\r\n".join(ROWS),
+    "plain.csv": table(),
+    "excel.csv": "\ufeff" + table(";", "Text").replace("\n", "\r\n") + ";\r\n\r\n",
+    "tabs.tsv": table("\t"),
+    "tabs.csv.GZ": table("\t"),
+    "title.csv": table(before="Calibration text, second draft\n\n"),
+    "one_column.csv": "A title\nTEXT\n" + "".join('"' + row.replace('"', '""') + '"\n' for row in ROWS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_the_same_rows_give_the_same_samples(samples, name):
+    Path("clean.jsonl").write_text(JSONL)
+    Path(name).write_bytes((gzip.compress if name.lower().endswith("gz") else bytes)(SAVED[name].encode()))
+    assert (
+        samples(f"data.path={name}") == samples("data.path=clean.jsonl") != samples("data.path=clean.jsonl", "seed=1")
+    )
+
+
+def test_parquet_folders_and_saved_datasets(samples):
+    Path("clean.jsonl").write_text(JSONL)
+    rows = datasets.Dataset.from_dict({"text": ROWS})
+    (
+        rows.to_parquet("folder/train-0.parquet"),
+        rows.select([0]).to_parquet("folder/test-0.parquet"),
+        rows.save_to_disk("saved"),
+    )
+    assert samples("data.path=folder") == samples("data.path=saved") == samples("data.path=clean.jsonl")
+
+
+SCHEMAS = {
+    "cnn_dailymail": {"article": ROWS, "highlights": ROWS[::-1], "id": ROWS[::-1]},
+    "wikitext2": {"text": ROWS},
+    "c4": {"text": ROWS, "timestamp": ROWS[::-1], "url": ROWS[::-1]},
+    "ptb": {"sentence": ROWS},
+    "pileval": {"text": ROWS, "meta": [{"pile_set_name": "x"}] * 40},
+    "ultrachat": {"prompt": ROWS, "prompt_id": ROWS, "messages": CHATS},
+}
+
+
+@pytest.mark.parametrize("preset", SCHEMAS)
+def test_presets_on_their_schema_from_a_file_and_from_the_hub(tiny, samples, preset, monkeypatch):
+    (copied(tiny()) / "chat_template.jinja").write_text(
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    )
+    rows, asked = datasets.Dataset.from_dict(SCHEMAS[preset]), {}
+    rows.to_parquet("rows.parquet")
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **options: asked.update(options) or rows)
+    found = samples(f"data={preset}", "data.shuffle=false", "data.cache_dir=downloads", model="model")
+    assert found == samples(f"data={preset}", "data.path=rows.parquet", "data.shuffle=false", model="model")
+    text = transformers.AutoTokenizer.from_pretrained("model").decode(found[0])
+    assert text == ("<user>" * (preset == "ultrachat") + ROWS[0])[:32] and asked["cache_dir"] == "downloads"
+
+
+def test_without_shuffle_a_text_file_is_cut_into_consecutive_windows(tiny, samples):
+    Path("text.txt").write_text(" \n\n".join(ROWS))
+    ids = transformers.AutoTokenizer.from_pretrained(tiny())(" \n\n".join(ROWS)).input_ids
+    assert samples("data.path=text.txt", "data.shuffle=false") == [ids[32 * n : 32 * n + 32] for n in range(6)]
+
+
+def test_a_users_model_gets_cnn_dailymail_and_planning_fetches_nothing(tiny, monkeypatch):
+    def offline(path, *_, **__):
+        raise ConnectionError(f"cannot reach {path}")
+
+    monkeypatch.setattr(datasets, "load_dataset", offline)
+    succeeds("plan", "recipe=dbrx_int8kv", f"model.path={tiny()}")
+    run("recipe=trtllm", f"model.path={tiny()}")
+    message = refusal("recipe=dbrx_int8kv", f"model.path={tiny()}")
+    assert "abisee/cnn_dailymail" in message and "data.path=my_text.txt" in message
+
+
+def test_too_little_text_is_said_with_the_counts(tiny):
+    Path("short.txt").write_text("x" * 70)
+    out = run("recipe=dbrx_int8kv", f"model.path={tiny()}", "data.path=short.txt", "data.seq_len=32", "data.samples=5")
+    assert "only 2 of the 5 samples asked for: 64 tokens of 160" in manifest(out)["warnings"][0]
+
+
+@pytest.mark.parametrize("shuffle", ["true", "false"])
+def test_one_huge_row_costs_no_more_than_its_windows(samples, shuffle):
+    Path("warm.txt").write_text("word " * 100), Path("huge.txt").write_text("word " * 4_000_000)
+    samples("data.path=warm.txt")
+    tracemalloc.start()
+    found, peak = samples("data.path=huge.txt", f"data.shuffle={shuffle}"), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(found) == 6 and peak < 10_000_000
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("empty.txt", " \n\n", "holds no text"),
+        ("empty.csv", "", "holds no text"),
+        ("empty.jsonl", "\n", "holds no text"),
+        ("ids.jsonl", lines([{"input_ids": [1, VOCAB]}] * 2), f"token id {VOCAB}, outside the vocabulary"),
+        ("ids.json", "[[1, -100]]", "token id -100"),
+        ("two.csv", "question,answer\na,b\n", "Set data.column to 'question' or 'answer'"),
+        ("two.jsonl", lines([{"text": "a", "article": "b"}] * 2), "Set data.column to 'text' or 'article'"),
+        ("either.csv", "text,a;text\nx,y;z\n", "separated by ',' or ';'. Choose with data.separator"),
+        ("ragged.csv", "id,text\n1,one, two\n", "Row 1 of"),
+        ("cut.jsonl", JSONL[:-9], "line 40 is not JSON"),
+        ("numbers.jsonl", lines([{"text": 1.5}] * 2), "is not text, chat messages or token ids"),
+        ("chat.jsonl", lines({"messages": chat} for chat in CHATS), "no chat template"),
+        ("latin.txt", "é".encode("latin-1") * 99, "UTF-8"),
+        ("sheet.xlsx", "x", "Give a file of type"),
+    ],
+)
+def test_bad_data(tiny, name, content, message):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    assert message in refusal("recipe=dbrx_int8kv", f"model.path={tiny()}", f"data.path={name}", "data.seq_len=32")
+
+
+def test_what_can_be_known_is_refused_while_planning(tiny, ids_file):
+    job = "plan", "recipe=dbrx_int8kv", f"model.path={tiny()}"
+    assert "missing.txt does not exist" in command(*job, "data.path=missing.txt").err
+    assert "more than the model's 256 positions" in command(*job, f"data.path={ids_file}", "data.seq_len=300").err

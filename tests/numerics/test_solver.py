@@ -1,0 +1,89 @@
+import pytest
+import torch
+
+from pipeline.peers import Peers
+from stages.numerics.gptq import Moments, Problem, Solver
+from stages.numerics.grids import FP4, Encoding, Grid, spread
+from stages.numerics.quantized import dequantize
+from stages.numerics.rounding import Rounding, round_to
+
+INT4 = Encoding(Grid("int", 4), (1, 32))
+WIDTH = 320
+
+
+def example(seed=0, tokens=2048):
+    generator = torch.Generator().manual_seed(seed)
+    mixing = torch.randn(WIDTH, WIDTH, generator=generator) * torch.logspace(0, -1.5, WIDTH)[:, None]
+    return torch.randn(24, WIDTH, generator=generator), torch.randn(tokens, WIDTH, generator=generator) @ mixing
+
+
+def problem(weight, inputs, target=None):
+    moments = Moments(WIDTH, 0 if target is None else len(weight), torch.device("cpu"), torch.float32)
+    for fold in range(2):
+        moments.add(fold, inputs[fold::2], None if target is None else target[fold::2], None)
+    return Problem("layer", [weight], moments, target_is_input=False)
+
+
+def solve(task, encoding=INT4, **options):
+    solution = Solver(Rounding(encoding), **options).solve([task], Peers())[0]
+    return solution.members[0], solution.notes
+
+
+def published_gptq(weight, inputs, steps):
+    """Frantar et al.'s update through the inverse Hessian, a column at a time, in float64."""
+    hessian = (inputs.T @ inputs).double()
+    hessian += 0.01 * hessian.diag().mean() * torch.eye(WIDTH)
+    inverse, weight, codes = hessian.inverse(), weight.double().clone(), torch.zeros_like(weight)
+    for column in hessian.diag().argsort(descending=True):
+        codes[:, column] = (weight[:, column] / steps[:, column]).round().clamp(-8, 7)
+        error = weight[:, column] - codes[:, column] * steps[:, column]
+        weight -= error[:, None] * inverse[column] / inverse[column, column]
+        inverse -= torch.outer(inverse[:, column], inverse[column]) / inverse[column, column]
+    return codes
+
+
+def test_the_blocked_solver_makes_the_codes_of_the_published_algorithm():
+    weight, inputs = example()
+    parts, _ = solve(problem(weight, inputs), guarded=False)
+    expected = published_gptq(weight, inputs, spread(parts["scales"], INT4.block, weight.shape))
+    assert (parts["codes"] == expected).all(1).float().mean() > 0.9  # a near tie changes the rest of its row
+
+
+def test_a_batch_is_solved_as_its_members_are_alone():
+    tasks = [problem(*example(seed)) for seed in range(3)]
+    for task, solution in zip(tasks, Solver(Rounding(INT4)).solve(tasks, Peers()), strict=True):
+        assert (solve(task)[0]["codes"] == solution.members[0]["codes"]).all(1).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("desc_act", [False, True])
+@pytest.mark.parametrize("grid", [Grid("int", 2), Grid("int", 3, False), Grid("int", 8), FP4], ids=str)
+def test_it_beats_rounding_on_every_grid(grid, desc_act):
+    (weight, inputs), encoding = example(), Encoding(grid, (1, 32))
+    scales, zeros = Rounding(encoding).fit(weight)
+    plain = {"codes": round_to(weight, encoding, scales, zeros), "scales": scales, "zeros": zeros}
+    solved, _ = solve(problem(weight, inputs), encoding, desc_act=desc_act)
+    errors = [(inputs @ (dequantize(encoding, parts) - weight).T).norm() for parts in (solved, plain)]
+    assert errors[0] < 0.8 * errors[1]
+
+
+def test_a_real_drift_is_corrected_and_noise_is_not():
+    (weight, inputs), encoding = example(tokens=1024), Encoding(Grid("int", 8), (1, 32))
+    clean = inputs @ weight.T
+
+    def shift(target):
+        return inputs @ dequantize(encoding, solve(problem(weight, inputs, target), encoding)[0]).T - clean
+
+    assert (shift(1.2 * clean) - 0.2 * clean).norm() < 0.05 * clean.norm()
+    noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(5)) * 0.2 * clean.std()
+    assert shift(clean + noise).norm() < 0.1 * noise.norm()  # least squares would follow half of it
+
+
+def test_troubles_are_handled_and_named():
+    weight, inputs = example()
+    inputs[:, 7] = 0
+    parts, notes = solve(problem(weight, inputs))
+    assert "1 inputs that were always zero" in notes["dead channels"] and parts["codes"][:, 7].any()
+    assert "0 tokens for 320 inputs, so it was rounded plainly" in solve(problem(weight, inputs[:0]))[1]["starved"]
+    broken = problem(weight, inputs)
+    broken.moments.gram[0, 0, 1] = 1.5 * broken.moments.gram[0].diag().mean()
+    assert "needed a damping of" in solve(broken)[1]["failed factorization"]

@@ -1,0 +1,157 @@
+"""Small models, and the command line run in this process."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from quantkiln.cli import dispatch
+from stages.formats.checkpoint import open_checkpoint
+from stages.formats.format import Source
+from stages.formats.trtllm.engine import Engine
+from stages.formats.trtllm.reader import RankFiles
+from stages.models.demo import write_byte_tokenizer
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference folder is absent")
+VOCAB = 259  # odd, so that every split pads it
+IDS = torch.randint(VOCAB, (8, 64), generator=torch.Generator().manual_seed(1))
+
+_DENSE = {
+    "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 3, "num_attention_heads": 8,
+    "num_key_value_heads": 2, "max_position_embeddings": 256, "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 50000.0},
+}  # fmt: skip
+_EXPERTS = {"intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2.0}
+FAMILIES = {
+    "llama": _DENSE,
+    "mistral": _DENSE | {"sliding_window": None},
+    "qwen2": _DENSE | {"tie_word_embeddings": True},
+    "qwen3": _DENSE | {"head_dim": 64},
+    "mixtral": _DENSE | _EXPERTS,
+    "granite": _DENSE | _GRANITE | {"attention_bias": True, "mlp_bias": True},
+    "granitemoe": _DENSE | _GRANITE | _EXPERTS | {"tie_word_embeddings": True},
+    "gpt2": {"n_embd": 256, "n_layer": 3, "n_head": 8, "n_positions": 130, "n_inner": 512},
+    "dbrx": {
+        "d_model": 256, "n_heads": 8, "n_layers": 3, "max_seq_len": 256, "rope_parameters": _DENSE["rope_parameters"],
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 50000.0},
+        "ffn_config": {"ffn_hidden_size": 128, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+}  # fmt: skip
+EXPERT_FAMILIES = ("mixtral", "granitemoe", "dbrx")
+
+
+def build_model(folder, family, dtype=torch.bfloat16, **changes):
+    settings = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0, **FAMILIES[family], **changes}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        is_norm = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = (0.5 * noise).exp() if is_norm else 0.04 * noise
+    model.to(dtype).save_pretrained(folder)
+    write_byte_tokenizer(folder)
+    return folder
+
+
+def write_ids(path, ids=IDS):
+    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist()))
+    return path
+
+
+def pretrained(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def engine(folder):
+    return Engine(RankFiles(Source.at(Path(folder))))
+
+
+def opened(folder):
+    return open_checkpoint(Source.at(Path(folder)))[0]
+
+
+def relative(values, expected):
+    return float((values - expected).norm() / expected.norm())
+
+
+def divergence(logits, expected):
+    p, q = expected.log_softmax(-1), logits.log_softmax(-1)
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def command(*words):
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err):
+        code = dispatch([str(word) for word in words])
+    return Result(code, out.getvalue(), err.getvalue())
+
+
+def succeeds(*words):
+    result = command(*words)
+    assert result.code == 0, result.out + result.err
+    return result.out
+
+
+def run(*words, output="out"):
+    succeeds("run", *words, f"output={output}")
+    return Path(output)
+
+
+def refusal(*words):
+    """The message of a run that must fail cleanly and leave no output."""
+    result = command("run", "output=refused", *words)
+    assert result.code == 1, result.out
+    assert "HYDRA_FULL_ERROR" not in result.err, result.err
+    assert not Path("refused").exists()
+    return result.err.partition("Error: ")[2]
+
+
+def process(*words, launcher=(), **options):
+    arguments = [sys.executable, *launcher, "-m", "quantkiln", *map(str, words)]
+    return subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def manifest(folder):
+    return read_json(Path(folder) / "quantkiln.json")
+
+
+def digests(folder):
+    return {name: file["digest"] for name, file in manifest(folder)["files"].items()}
+
+
+def copied(folder, name="model"):
+    return Path(shutil.copytree(folder, name))
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(read_json(path) | changes))
+
+
+def edit_tensors(path, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    os.remove(path)
+    save_file(tensors, path, {"format": "pt"})
