@@ -40,17 +40,3 @@ sweep: null  # Keys and lists of values to sweep, such as {quant.bits: [3, 4]}.
 
 hydra:
   output_subdir: null
-  help:
-    app_name: run
-    template: |
-      usage: run recipe=NAME [KEY=VALUE ...]     Runs a recipe.
-             run -m recipe=NAME KEY=A,B ...      Sweeps.
-             run recipe=NAME --cfg job           Prints the composed recipe.
-
-      Try `run recipe=dbrx_int8kv`, and see `quantkiln --help` for the other commands.
-
-      == Recipes and presets (GROUP=NAME) ==
-      $APP_CONFIG_GROUPS
-      == Keys (KEY=VALUE) ==
-      $CONFIG
-      Hydra's own flags: run --hydra-help

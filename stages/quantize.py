@@ -18,6 +18,6 @@ class Quantize(Stage):
     per_rank: Parallel | None = None
 
     def run(self, store: Store, ctx: Context) -> None:
-        spec = whole_model_of(store).spec
-        self.kv.apply(store, ctx)
+        spec, before = whole_model_of(store).spec, Store(store, store.facts)
         self.weights.apply(store, ctx, self.per_rank.resolve(spec) if self.per_rank else None)
+        self.kv.apply(store, before, ctx)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hydra import initialize
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
@@ -50,8 +51,6 @@ def words_for_hydra(overrides: Sequence[Override], recipe: str | None) -> list[s
 @contextmanager
 def hydra_session(trusted: bool = True) -> Iterator[Hydra]:
     """Hydra over the ConfigStore, with its errors made short."""
-    from hydra import initialize
-
     if not trusted:
         OmegaConf.register_new_resolver("oc.env", lambda name, *_: f"<environment variable {name}>", replace=True)
     try:
@@ -71,7 +70,7 @@ def compose(overrides: Sequence[Override], library: Library | None = None) -> Co
     recipe = recipe_in(overrides, library)
     if recipe is None:
         raise UserError("Name a recipe, as in `run recipe=dbrx_int8kv`. `quantkiln list` shows them all.")
-    name, problems = library.register(recipe), list[str]()
+    name, problems = library.register(recipe, str([each.input_line for each in overrides])), list[str]()
     refuse(_unknown_presets(overrides, library, recipe))
     with hydra_session(library.trusted) as hydra:
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 from dataclasses import dataclass, field
@@ -62,7 +63,7 @@ class File:
 
     @property
     def built_in(self) -> bool:
-        return not self.tree.revision and self.path.absolute().parent.parent == BUILT_IN
+        return not self.tree.revision and any(self.path.absolute().is_relative_to(BUILT_IN / each) for each in ("recipes", "configs"))
 
     def load(self) -> dict[str, Any]:
         return load_yaml(
@@ -81,6 +82,7 @@ class Library:
     tree: Tree = Tree()
     trusted: bool = True
     used: list[File] = field(default_factory=list)
+    _defaults: str = ""  # the defaults lists of those files
 
     def recipes(self, beside: Path | None = None) -> list[dict[str, File]]:
         """By name, in the order in which they are looked for."""
@@ -107,20 +109,25 @@ class Library:
             found |= {name: File(self.tree, path) for name, path in self.tree.files(folder / group).items()}
         return dict(sorted(found.items()))
 
-    def register(self, recipe: File | None, everything: bool = False) -> str | None:
-        """Fills Hydra's store, and returns the name under which the recipe is in it."""
-        store = ConfigStore.instance()
+    def register(self, recipe: File | None, overrides: str = "", everything: bool = False) -> str | None:
+        """Fills Hydra's store, and returns the name under which the recipe is in it.
+
+        Loading takes most of a short command's time, so a preset that nothing mentions is left out.
+        """
+        store, names = ConfigStore.instance(), dict[File, str]()
         for group in ("recipe", *GROUPS):
             store.repo.pop(group, None)
         store.store("config", self._content(self._primary(recipe)))
-        for group in GROUPS:
-            for name, file in self.presets(group, recipe).items():
-                header = re.search(rb"^#\s*@package\s+(\S+)", file.tree.read(file.path), re.MULTILINE)
-                store.store(name, self._content(file), group=group, package=header and header[1].decode())
-        names: dict[File, str] = {}
         for file in self.recipe_names().values() if everything else ():
             self._register(file, names, ())
-        return recipe and self._register(recipe, names, ())
+        name = self._register(recipe, names, ()) if recipe else None
+        left = {(group, name): file for group in GROUPS for name, file in self.presets(group, recipe).items()}
+        while due := [key for key in left if everything or key[1] in overrides or key[1] in self._defaults]:
+            for group, preset in due:
+                file = left.pop((group, preset))
+                header = re.search(rb"^#\s*@package\s+(\S+)", file.tree.read(file.path), re.MULTILINE)
+                store.store(preset, self._content(file), group=group, package=header[1].decode() if header else None)
+        return name
 
     def _register(self, file: File, names: dict[File, str], children: tuple[File, ...]) -> str:
         """Each parent gets a name of its own, so that a recipe can inherit the built-in one that it hides."""
@@ -148,7 +155,7 @@ class Library:
 
     def _parent(self, name: str, child: File, children: tuple[File, ...]) -> File:
         wanted = Path(name).with_suffix("") if Path(name).suffix.lower() in SUFFIXES else Path(name)
-        folders = self.recipes(child.path.parent / wanted.parent)[-1 if child.built_in else 0 :]
+        folders = Library().recipes()[-1:] if child.built_in else self.recipes(child.path.parent / wanted.parent)
         found = [each[wanted.name] for each in folders if wanted.name in each]
         line = {(file.tree, file.path.resolve()) for file in (*children, child)}
         if fresh := [file for file in found if (file.tree, file.path.resolve()) not in line]:
@@ -165,14 +172,15 @@ class Library:
         return File(Tree(), BUILT_IN / "configs" / "config.yaml")
 
     def _config_folders(self, recipe: File | None) -> list[Path]:
-        own = recipe and not recipe.built_in and recipe.path.parent.name == "recipes"
-        return list(
-            dict.fromkeys([Path("configs"), *([recipe.path.parent.parent / "configs"] if recipe and own else [])])
-        )
+        folders = [Path("configs")]
+        if recipe and not recipe.built_in and recipe.path.absolute().parent.name == "recipes":
+            folders.append(Path(os.path.normpath(recipe.path.parent / ".." / "configs")))
+        return list(dict.fromkeys(folders))
 
     def _content(self, file: File) -> dict[str, Any]:
         content = file.load()
         self.used.append(file)
+        self._defaults += str(content.get("defaults"))
         if not self.trusted and isinstance(hydra := content.pop("hydra", None), dict) and "sweeper" in hydra:
             content["hydra"] = {
                 "sweeper": hydra["sweeper"]

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf._utils import get_yaml_loader
 
 from pipeline.errors import UserError, reading, size
 
@@ -20,7 +20,7 @@ def load_yaml(content: bytes, name: object) -> dict[str, Any]:
     with reading(name, "Correct the YAML."):
         text = content.decode("utf-8-sig")
         _check_expansion(text, name)
-        loaded = OmegaConf.to_container(OmegaConf.create(text))
+        loaded = yaml.load(text, get_yaml_loader()) or {}  # OmegaConf's safe loader, which refuses duplicate keys
         if not isinstance(loaded, dict):
             raise ValueError("it holds no mapping of keys to values")
         return {str(key): value for key, value in loaded.items()}

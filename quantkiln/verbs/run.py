@@ -23,8 +23,17 @@ from quantkiln.compose.library import Library
 from quantkiln.compose.overrides import parse, quoted
 from quantkiln.compose.sweeps import Point, points
 from quantkiln.show import print_table, say
+from quantkiln.verbs.list import main as show_presets
 
 SHOWN_FILES = 12
+USAGE = """\
+usage: run recipe=NAME [KEY=VALUE ...]     Runs a recipe.
+       run -m recipe=NAME KEY=A,B ...      Sweeps.
+       run recipe=NAME --cfg job           Prints all the keys of a recipe.
+
+Try `run recipe=dbrx_int8kv`. `quantkiln --help` has the other commands, and `run --hydra-help` Hydra's own flags.
+Common keys: model.path, data.path, parallel.tp, evaluate.path, output. Recipes and presets:
+"""
 
 
 def main(arguments: list[str]) -> int:
@@ -40,7 +49,11 @@ def main(arguments: list[str]) -> int:
     chosen = parse([*overrides, *flags.overrides], sweeping)
     if flags.config_path or flags.config_name or flags.config_dir or flags.shell_completion or flags.experimental_rerun:
         raise UserError("That flag of Hydra's does not apply. Name a file as recipe=FILE; presets go in ./configs.")
-    if flags.help or flags.hydra_help or flags.cfg or flags.info:
+    if flags.help:  # Hydra's own takes seconds to list the groups
+        say(USAGE)
+        show_presets([])
+        return 0
+    if flags.hydra_help or flags.cfg or flags.info:
         return _ask_hydra(parser, flags, chosen)
     if not sweeping and not (composed := compose(chosen)).sweep:
         return _summarize(execute(composed.job))
@@ -51,11 +64,9 @@ def _ask_hydra(parser: Any, flags: Any, overrides: Sequence[Override]) -> int:
     library = Library()
     if recipe := recipe_in(overrides, library):
         compose(overrides)  # for its limits and messages
-    flags.overrides = words_for_hydra(overrides, library.register(recipe, everything=not flags.cfg))
+    flags.overrides = words_for_hydra(overrides, library.register(recipe, everything=True))
     with hydra_session() as hydra:
-        if flags.help:
-            hydra.app_help("config", parser, flags)
-        elif flags.hydra_help:
+        if flags.hydra_help:
             hydra.hydra_help("config", parser, flags)
         elif flags.cfg:
             hydra.show_cfg("config", flags.overrides, flags.cfg, flags.package, flags.resolve)

@@ -9,7 +9,7 @@ from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.peers import Peers
 from stages.numerics.grids import Grid, spread
-from stages.numerics.products import add_gram, add_product, mirrored
+from stages.numerics.products import add_gram, add_product, evened, mirrored
 from stages.numerics.rounding import Rounding, global_scale, peak_of
 
 BLOCK = 32  # columns whose errors reach the others in one product
@@ -40,13 +40,12 @@ class Moments:
 
     def add(self, fold: int, inputs: torch.Tensor, target: torch.Tensor | None, emphasis: torch.Tensor | None) -> None:
         """inputs [tokens, K], target [tokens, target width], emphasis [tokens, 1]: a factor on each token's error."""
-        inputs = inputs.float() if emphasis is None else inputs * emphasis
+        self.tokens += len(inputs)
+        inputs = evened(inputs.float() if emphasis is None else inputs * emphasis)
         add_gram(self.gram[fold % len(self.gram)], inputs, self.dtype)
         if target is not None:
-            add_product(
-                self.cross[fold % 2], target.float() if emphasis is None else target * emphasis, inputs, self.dtype
-            )
-        self.tokens += len(inputs)
+            target = evened(target.float() if emphasis is None else target * emphasis)
+            add_product(self.cross[fold % 2], target, inputs, self.dtype)
 
     def reduce(self, peers: Peers) -> None:
         for total in (self.gram, self.cross, self.tokens):

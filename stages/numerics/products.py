@@ -20,15 +20,18 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    if (
-        inputs.dtype == torch.float32
-        and inputs.is_cpu
-        and inputs.numel() > 1 << 17
-        and torch.backends.mkldnn.is_available()
-    ):
-        # oneDNN uses the full vector width on every x86 processor, which the default BLAS does not.
-        return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight.contiguous(), bias, "none", [], "")
-    return torch.nn.functional.linear(inputs, weight, bias)
+    rows = inputs.flatten(0, -2)
+    if not rows.is_cpu or not len(rows) or not torch.backends.mkldnn.is_available():
+        return torch.nn.functional.linear(inputs, weight, bias)
+    # oneDNN uses the full vector width on every x86 processor, which the default BLAS does not.
+    outputs = torch.ops.mkldnn._linear_pointwise(evened(rows).contiguous(), weight.contiguous(), bias, "none", [], "")
+    return outputs[: len(rows)].unflatten(0, inputs.shape[:-1])  # type: ignore[no-any-return]
+
+
+def evened(rows: torch.Tensor) -> torch.Tensor:
+    """With rows of zeros up to a round number. oneDNN compiles and keeps a kernel for every shape that it sees."""
+    spare = -len(rows) % (1 << max(4, len(rows).bit_length() - 4))
+    return torch.nn.functional.pad(rows, (0, 0, 0, spare)) if spare else rows
 
 
 def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype) -> None:

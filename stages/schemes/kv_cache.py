@@ -21,11 +21,11 @@ class KvCache:
     dtype: Literal["int8", "fp8"] | None = None
     per_rank: bool = False
 
-    def apply(self, store: Store, ctx: Context) -> None:
-        """Stores a scale for each KV head. A format takes the largest over a rank's heads."""
+    def apply(self, store: Store, before: Store, ctx: Context) -> None:
+        """Stores a scale for each KV head, from the model `before` quantization."""
         if self.dtype is None:
             return
-        grid, spec, observed = INT8 if self.dtype == "int8" else FP8, model_of(store).spec, statistics(store, ctx)
+        grid, spec, observed = INT8 if self.dtype == "int8" else FP8, model_of(store).spec, statistics(before, ctx)
 
         def scales(layer: int, which: str, found: Statistics) -> torch.Tensor:
             roles = "kv" if grid == INT8 else which  # every engine with an INT8 cache has one scale for both

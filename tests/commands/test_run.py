@@ -102,7 +102,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*
     ("text", "message"),
     [
         ("#" * 300_000, "larger than the limit"),
-        ("a: " + "[" * 5000 + "]" * 5000, "nests deeper than the limit"),
+        ("a: " + "[" * 200 + "]" * 200, "nests deeper than the limit"),
         (BOMB, "Check its aliases"),
         ("a: &a [*a]", "Check its aliases"),
         ("a0: x\n" + "".join(f"a{n + 1}: '{f'${{a{n}}}' * 9}'\n" for n in range(12)), "Check its interpolations"),
@@ -175,7 +175,7 @@ def test_a_users_own_pipeline_and_stages_modules_do_not_break_the_command():
 
 @pytest.mark.parametrize(
     ("words", "heavy"),
-    [("run --help", "torch"), ("list", "torch"), ("diff gptq fp8", "torch"), ("run recipe=fp8", "transformers")],
+    [("run --help", "torch"), ("list", "torch"), ("diff gptq fp8", "torch"), ("run recipe=trtllm", "transformers")],
 )
 def test_nothing_heavy_is_imported_before_it_is_needed(words, heavy):
     code = f"import sys, quantkiln.cli as cli; sys.exit(cli.dispatch({words.split()}) or {heavy!r} in sys.modules)"

@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import pytest
 import torch
@@ -45,8 +46,9 @@ SCHEMES = [
 def loaded_by_transformers(folder):
     pytest.importorskip("compressed_tensors")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-    model(IDS[:1, :2])  # decompresses
-    return model.float()
+    with suppress(RuntimeError):  # the first call decompresses, and FP4 comes out as bfloat16 whatever was asked
+        model(IDS[:1, :2])
+    return torch.nn.Module.float(model)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -57,7 +59,7 @@ def test_transformers_reads_our_weights_and_scores_them_as_we_do(tiny, data, sco
     theirs = model.state_dict()
     for name, entry in opened(out).items():
         if name.endswith("weight"):
-            assert relative(theirs[name], entry.read().float()) < 4e-3, name  # it multiplies FP4 out in bfloat16
+            assert relative(theirs[name], entry.read().float()) < 4e-3, name
     logits, metrics = model(IDS).logits, manifest(out)["metrics"]
     assert metrics["kl"] == pytest.approx(divergence(logits, pretrained(source)(IDS).logits), rel=0.1)
     loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), IDS[:, 1:].flatten())
@@ -85,7 +87,7 @@ def test_a_float_export_is_the_source_again(tiny, family):
         ("gpt2", "quant=gptq quant.symmetric=false", ["gptq", "trtllm", "compressed_tensors"]),
         ("granitemoe", "quant=gptq quant.bits=3 quant.effort=fast", ["gptq", "compressed_tensors"]),
         ("mixtral", "quant=fp8_static", ["fp8", "modelopt", "compressed_tensors", "trtllm"]),
-        ("gpt2", "quant=fp8_static kv=fp8", ["compressed_tensors", "fp8", "modelopt"]),
+        ("gpt2", "quant=fp8_static kv=fp8", ["fp8", "compressed_tensors", "modelopt"]),
         ("dbrx", "quant=fp8_static", ["fp8", "trtllm"]),
         ("gpt2", "quant=fp8_block", ["fp8", "compressed_tensors"]),
         ("qwen3", "quant=nvfp4 quant.effort=round", ["modelopt", "compressed_tensors"]),
