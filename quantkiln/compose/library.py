@@ -63,7 +63,9 @@ class File:
 
     @property
     def built_in(self) -> bool:
-        return not self.tree.revision and any(self.path.absolute().is_relative_to(BUILT_IN / each) for each in ("recipes", "configs"))
+        return not self.tree.revision and any(
+            self.path.absolute().is_relative_to(BUILT_IN / each) for each in ("recipes", "configs")
+        )
 
     def load(self) -> dict[str, Any]:
         return load_yaml(

@@ -1,0 +1,94 @@
+"""What the benchmarks share: the standard workload, and whole processes with their time and memory.
+
+Nothing here imports torch, as a child's peak memory starts at its parent's.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+QUANTKILN = (sys.executable, "-m", "quantkiln")
+
+
+class Measure(NamedTuple):
+    seconds: float
+    memory: int  # peak resident bytes
+
+
+class Bench:
+    def __init__(self, description: str, parts: list[str]) -> None:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)} (default: all)")
+        parser.add_argument("--work", type=Path, default=HERE.parent / ".bench", help="room for models and outputs")
+        parser.add_argument("--peer", default=HERE.parent / ".bench/peer/bin/python", help="llm-compressor's Python")
+        parser.add_argument("--model", default=SMOL, help="another model for the standard workload")
+        parser.add_argument(
+            "--wikitext",
+            type=Path,
+            default=HERE.parents[1] / "shared/data/wikitext-2",
+            help="a folder with valid.txt and test.txt of word-level WikiText-2",
+        )
+        options = parser.parse_args()
+        if unknown := set(options.parts) - set(parts):
+            parser.error(f"no such part: {', '.join(unknown)}")
+        self.valid, self.test = (options.wikitext / name for name in ("valid.txt", "test.txt"))
+        if not (self.valid.is_file() and self.test.is_file()):
+            parser.error(f"{options.wikitext} needs valid.txt and test.txt. Name their folder with --wikitext.")
+        self.parts, self.work, self.peer, self.model = options.parts or parts, options.work, options.peer, options.model
+        self.work.mkdir(parents=True, exist_ok=True)
+
+    def windows(self, samples: int = 64) -> list[str]:
+        return [f"data.path={self.valid}", f"data.samples={samples}", "data.seq_len=512", "data.shuffle=false"]
+
+    def standard(self) -> list[str]:
+        scheme = ["recipe=gptq", "quant.group_size=64", "export=compressed_tensors"]
+        return [*scheme, f"model.path={downloaded(self.model)}", *self.windows()]
+
+    def peer_gptq(self) -> list[object]:
+        return [self.peer, HERE / "peer.py", downloaded(self.model), self.work / "peer-gptq", self.valid]
+
+    def score(self, folder: Path, text: Path | None = None) -> dict[str, float]:
+        """Through transformers, on the standard windows of the test text or of another."""
+        arguments = downloaded(self.model), folder, text or self.test, self.work
+        scores: dict[str, float] = json.loads(output_of(sys.executable, HERE / "score.py", *arguments))
+        return scores
+
+    def measure(self, *command: object) -> Measure:
+        with (log := self.work / "last.log").open("w") as file:
+            started = time.perf_counter()
+            child = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file)
+            _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read_text()[-2000:]}")
+        return Measure(time.perf_counter() - started, usage.ru_maxrss * 1024)
+
+
+def output_of(*command: object) -> str:
+    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def downloaded(model: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
+    return Path(
+        model if Path(model).is_dir() else snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*")
+    )
+
+
+def table(*header: str) -> None:
+    print()
+    row(*header)
+    row(*["---"] * len(header))
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)

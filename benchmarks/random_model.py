@@ -1,0 +1,34 @@
+"""Write a model with random weights, a piece at a time.
+
+usage: random_model.py FOLDER CONFIG_JSON
+"""
+
+import json
+import math
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from pipeline.entry import full
+from pipeline.tensorfile import TensorWriter
+from stages.formats.format import Source
+from stages.models.demo import write_byte_tokenizer
+
+PIECE = 1 << 24
+
+folder, config = Path(sys.argv[1]), json.loads(sys.argv[2])
+family, spec = Source(folder, config).family(config)
+places = [place for place in family.places(spec) if not (spec.tied and place.stored.roles == "head")]
+shapes = {place.weight: place.shape(spec) for place in places}
+torch.manual_seed(0)
+noise = (0.02 * torch.randn(2 * PIECE)).bfloat16()
+entries = {name: full(shape, 0, torch.bfloat16) for name, shape in shapes.items()}
+with closing(TensorWriter(folder / "model.safetensors", entries)) as writer:
+    for name, shape in shapes.items():
+        for first in range(0, count := math.prod(shape), PIECE):
+            piece = noise.narrow(0, int(torch.randint(PIECE, ())), min(PIECE, count - first))
+            writer.append(name, piece + 1 if len(shape) == 1 else piece)
+write_byte_tokenizer(folder)
+(folder / "config.json").write_text(json.dumps(config))
