@@ -123,7 +123,7 @@ def _produce(plan: Plan, started: float) -> Manifest:
             },
             files=files | write_small_files(session.output.staging, contents),
             working_dir=str(Path.cwd()),
-            recipe_dir=plan.job.folder and str(plan.job.folder),
+            recipe_dir=str(plan.job.folder) if plan.job.folder else None,
             checkpoints=session.checkpoints,
             metrics=_metrics(reports),
             commands=session.commands,

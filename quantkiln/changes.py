@@ -134,7 +134,7 @@ def _other_values(old: Mapping[str, Mapping[str, Entry]], new: Mapping[str, Mapp
     def raw(entry: Entry) -> torch.Tensor:
         return entry.read().flatten().view(torch.uint8)
 
-    anywhere, differing = _by_name(old), {}
+    anywhere, differing = _by_name(old), dict[str, None]()
     for file, tensors in new.items():
         for name, entry in tensors.items():
             before = old.get(file, {}).get(name) or anywhere.get(name)

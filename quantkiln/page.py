@@ -30,8 +30,10 @@ def page(header: Sequence[str], rows: Sequence[Sequence[str]], runs: Sequence[di
         plots(runs).savefig(buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
         picture = buffer.getvalue()[buffer.getvalue().index("<svg") :]
     return (
-        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>quantkiln compare</title><style>{_STYLE}</style>\n'
-        f"<h1>Runs compared</h1>\n<table>{table}</table>\n<p>* No other run beats it on both size and KL.</p>\n{picture}</html>\n"
+        f'<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+        f"<title>quantkiln compare</title><style>{_STYLE}</style>\n"
+        f"<h1>Runs compared</h1>\n<table>{table}</table>\n"
+        f"<p>* No other run beats it on both size and KL.</p>\n{picture}</html>\n"
     )
 
 

@@ -54,7 +54,7 @@ EXPERT_FAMILIES = ("mixtral", "granitemoe", "dbrx")
 
 
 def build_model(folder, family, dtype=torch.bfloat16, **changes):
-    settings = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0, **FAMILIES[family], **changes}
+    settings = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0, **FAMILIES.get(family, {}), **changes}
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
@@ -64,6 +64,26 @@ def build_model(folder, family, dtype=torch.bfloat16, **changes):
     model.to(dtype).save_pretrained(folder)
     write_byte_tokenizer(folder)
     return folder
+
+
+def write_drafter(
+    width=128, recurrent=True, prefix="lm_head", projection="input_proj", pickled=False, vocab=VOCAB, hidden=256
+):
+    shapes = {f"{prefix}.0.linear": (width, width), f"{prefix}.1": (vocab, width)}
+    shapes |= {projection: (width, 2 * hidden)} if width != 2 * hidden else {}
+    shapes |= {"rnn_u": (hidden, hidden), "rnn_w": (hidden, hidden)} if recurrent else {}
+    generator = torch.Generator().manual_seed(0)
+    tensors = {f"{name}.weight": torch.randn(shape, generator=generator) / 16 for name, shape in shapes.items()}
+    tensors |= {
+        f"{n}.bias": torch.randn(s[0], generator=generator)
+        for n, s in shapes.items()
+        if n not in ("rnn_w", f"{prefix}.1")
+    }
+    Path("drafter").mkdir()
+    config = {"hidden_size": hidden, "exit_dim": width, "num_draft_layers": 1, "rnn": recurrent, "vocab_size": vocab}
+    Path("drafter/config.json").write_text(json.dumps(config))
+    torch.save(tensors, "drafter/model.pt") if pickled else save_file(tensors, "drafter/model.safetensors")
+    return tensors
 
 
 def write_ids(path, ids=IDS):
@@ -128,6 +148,14 @@ def refusal(*words):
 def process(*words, launcher=(), **options):
     arguments = [sys.executable, *launcher, "-m", "quantkiln", *map(str, words)]
     return subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def environment(folder, *requirements):
+    """The programs of a new virtual environment."""
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    programs = folder.absolute() / "bin"
+    subprocess.run([programs / "pip", "install", "--quiet", "-c", ROOT / "constraints.txt", *requirements], check=True)
+    return programs
 
 
 def read_json(path):

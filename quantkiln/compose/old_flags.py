@@ -1,18 +1,9 @@
 """The flags of the scripts that recipes replace, and the key for each. docs/migrating.md is checked against this."""
 
 _SHAPES = (
-    "n_layer",
-    "n_head",
-    "n_kv_head",
-    "n_embd",
-    "n_positions",
-    "inter_size",
-    "vocab_size",
-    "rotary_base",
-    "clip_qkv",
-)
-_MORE_SHAPES = ("hidden_act", "moe_num_experts", "moe_top_k")
-
+    "n_layer", "n_head", "n_kv_head", "n_embd", "n_positions", "inter_size", "vocab_size", "rotary_base", "clip_qkv",
+    "hidden_act", "moe_num_experts", "moe_top_k",
+)  # fmt: skip
 FLAGS = {
     "model_dir": "model.path={}",
     "output_dir": "output={}",
@@ -52,9 +43,11 @@ FLAGS = {
     "redrafter_draft_len_per_beam": "drafter.draft_len={}",
     "redrafter_no_greedy_search": "drafter.greedy=false",
 }
-WITHOUT_KEY = dict.fromkeys(("per_channel", "use_prompt_tuning"), "it did nothing in the old script") | dict.fromkeys(
-    (*_SHAPES, *_MORE_SHAPES), "it is read from the model's config.json"
-)
+WITHOUT_KEY = {
+    **dict.fromkeys(("per_channel", "use_prompt_tuning"), "it did nothing in the old script"),
+    **dict.fromkeys(_SHAPES, "it is read from the model's config.json"),
+    "cache_dir": "the variable HF_HOME says where downloads go",
+}
 
 
 def replacement(flag: str, following: str) -> str:

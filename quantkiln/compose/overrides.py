@@ -43,7 +43,8 @@ def parse(words: Sequence[str], sweeping: bool = False) -> list[Override]:
             overrides.append(override := parser.parse_overrides([word])[0])
         except (HydraException, RecursionError) as error:
             raise UserError(
-                f"Hydra cannot parse {word:.200}. Quote the value twice: \"{key}='VALUE'\", or \"{key}=['A','B']\" for a list."
+                f"Hydra cannot parse {word:.200}. "
+                f"Quote the value twice: \"{key}='VALUE'\", or \"{key}=['A','B']\" for a list."
             ) from error
         if override.is_sweep_override() and not sweeping:
             raise UserError(f'{word} has several values. Add -m to sweep them, or write a list as "{key}=[{value}]".')

@@ -78,8 +78,8 @@ def _ask_hydra(parser: Any, flags: Any, overrides: Sequence[Override]) -> int:
 def _summarize(outcome: Outcome) -> int:
     manifest = outcome.manifest
     if Peers.from_environment().leads:
-        total = size(sum(file.size for file in manifest.files.values()))
-        took = f"{len(manifest.files)} files, {total}, in {manifest.seconds:.1f} s with {size(manifest.peak_memory)} of memory"
+        total, memory = size(sum(file.size for file in manifest.files.values())), size(manifest.peak_memory)
+        took = f"{len(manifest.files)} files, {total}, in {manifest.seconds:.1f} s with {memory} of memory"
         say(f"Wrote {outcome.folder}: {took}." if outcome.fresh else f"{outcome.folder} already holds this result.")
         files = sorted(manifest.files.items(), key=lambda item: -item[1].size)
         say(*(f"  {size(file.size):>8}  {name}" for name, file in files[:SHOWN_FILES]))

@@ -52,9 +52,7 @@ def main(arguments: list[str]) -> int:
     else:
         say(*result["remarks"], *(f"Problem: {problem}" for problem in problems[:SHOWN]))
         if errors := result.get("layer_error"):
-            say(
-                f"On random tokens, each layer's output differs from the source's by {min(errors):.2%} to {max(errors):.2%}."
-            )
+            say(f"On random tokens, a layer's output is off the source's by {min(errors):.2%} to {max(errors):.2%}.")
         say(
             f"FAILED, with {len(problems)} problems."
             if problems

@@ -72,6 +72,7 @@ def _json(path: Path, columns: Columns) -> Iterator[Any]:
             first = json.loads(head[0][1]) if head else None
         except json.JSONDecodeError:
             first, head = json.loads("".join(line for _, line in chain(head, lines))), []
+        records: Iterator[Any]
         if len(head) > 1:
             records = (_parsed(number, line) for number, line in chain(head, lines))
         else:
@@ -119,10 +120,10 @@ def _header(lines: list[str], columns: Columns, path: Path) -> tuple[int, str, i
         for separator in wide or fitting:
             names = fitting[separator]
             return number, separator, names.index(columns.choose(names, str(path))), len(names)
-    splits = next((splits for line, splits in zip(lines, tables, strict=True) if line.strip()), None)
-    if splits is None:
+    first = next((splits for line, splits in zip(lines, tables, strict=True) if line.strip()), None)
+    if first is None:
         return 0, usual, 0, 1
-    raise columns.undecided(max(splits.values(), key=len), str(path))
+    raise columns.undecided(max(first.values(), key=len), str(path))
 
 
 def _columnar(path: Path, columns: Columns) -> Iterator[Any]:

@@ -93,7 +93,7 @@ class _Solving:
     ) -> None:
         if problem := self.problem(members, reads=True):
             for number in streams.quantized:
-                target = streams.exact and norm(streams.exact[number]).flatten(0, 1)
+                target = norm(streams.exact[number]).flatten(0, 1) if streams.exact else None
                 problem.moments.add(number, norm(streams.quantized[number]).flatten(0, 1), target, None)
             self.solve([(members, problem)])
 
@@ -192,18 +192,19 @@ class _LayerPass:
 
         def routed(number: int, module: Module) -> tuple[torch.Tensor, torch.Tensor]:
             chosen, weights = routes[number]
-            rows, slots = torch.where(chosen == module.expert)
+            rows, slots = torch.where(chosen == (module.expert or 0))
             return rows, weights[rows, slots, None]
 
         def normed(rows: torch.Tensor) -> torch.Tensor:
             return layer.normed("mlp_norm", rows)
 
         def emphasis(weights: torch.Tensor, z: torch.Tensor) -> torch.Tensor | None:
-            return weights * self._emphasis(z) if solving.method.emphasis else None
+            factors = self._emphasis(z)
+            return None if factors is None else weights * factors
 
         tasks = [(members, solving.problem(members, reads=True)) for members, _ in experts]
         for number in hidden:
-            z, x = hidden[number].flatten(0, 1), exact and exact[number].flatten(0, 1)
+            z, x = hidden[number].flatten(0, 1), exact[number].flatten(0, 1) if exact else None
             for members, problem in tasks:
                 if problem:
                     rows, weights = routed(number, members[0])
@@ -215,7 +216,7 @@ class _LayerPass:
         tasks = [(members, solving.problem(members, reads=False)) for _, members in experts]
         inner = {members[0]: Stream(hidden.room) for members, _ in tasks}
         for number in hidden:
-            z, x = hidden[number].flatten(0, 1), exact and exact[number].flatten(0, 1)
+            z, x = hidden[number].flatten(0, 1), exact[number].flatten(0, 1) if exact else None
             energy = routes[number][1].square().sum(1, keepdim=True)
             for (down,), problem in tasks:
                 rows, weights = routed(number, down)

@@ -135,7 +135,7 @@ def matching(model: Model, pattern: str, key: str) -> list[tuple[Module, ...]]:
 def _check_groups(model: Model, sets: Sets) -> None:
     widths = {model.spec.shape(members[0].role)[1]: members[0] for members in sets}
     fitting = [group for group in (256, 128, 64, 32, 16, 8) if not any(width % group for width in widths)]
-    problems = {}
+    problems: dict[int, str] = {}
     for members, encoding in sets.items():
         width = model.spec.shape(members[0].role)[1]
         if encoding.block[0] == 1 and encoding.group and width % encoding.group:

@@ -17,7 +17,8 @@ from pipeline import Stage
 
 class Scale(Stage):
     def run(self, store, ctx):
-        store["model.layers.0.input_layernorm.weight"] = store["model.layers.0.input_layernorm.weight"].map(lambda w: w * 2)
+        name = "model.layers.0.input_layernorm.weight"
+        store[name] = store[name].map(lambda w: w * 2)
 """
 
 

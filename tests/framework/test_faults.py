@@ -22,7 +22,8 @@ from pipeline import Stage
 
 class Wait(Stage):
     def run(self, store, ctx):
-        store["lm_head.weight"] = store["lm_head.weight"].map(lambda w: [pathlib.Path("waiting").touch(), time.sleep(60)])
+        name = "lm_head.weight"
+        store[name] = store[name].map(lambda w: [pathlib.Path("waiting").touch(), time.sleep(60)])
 """
 
 
@@ -106,7 +107,7 @@ def rewrite_for_ever(job, folder, started, atomic):
 @pytest.mark.parametrize("atomic", [True, False], ids=["with_exchange", "as_on_nfs"])
 def test_twenty_kills_leave_the_old_output_or_the_new(job, atomic):
     context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["torch", "support"])
+    context.set_forkserver_preload(["torch", "transformers", "pytest", "hypothesis", "stages", "quantkiln.verbs.run"])
     for _ in range(20):
         started = context.Event()
         victim = context.Process(target=rewrite_for_ever, args=(job, os.getcwd(), started, atomic))

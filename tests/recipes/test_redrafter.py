@@ -1,31 +1,8 @@
-import json
-from pathlib import Path
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from support import VOCAB, command, digests, edit_json, read_json, relative, run
+from safetensors.torch import load_file
+from support import VOCAB, command, digests, edit_json, read_json, relative, run, write_drafter
 from torch.nn.functional import silu
-
-
-def drafter(
-    width=128, recurrent=True, prefix="lm_head", projection="input_proj", pickled=False, vocab=VOCAB, hidden=256
-):
-    shapes = {f"{prefix}.0.linear": (width, width), f"{prefix}.1": (vocab, width)}
-    shapes |= {projection: (width, 2 * hidden)} if width != 2 * hidden else {}
-    shapes |= {"rnn_u": (hidden, hidden), "rnn_w": (hidden, hidden)} if recurrent else {}
-    generator = torch.Generator().manual_seed(0)
-    tensors = {f"{name}.weight": torch.randn(shape, generator=generator) / 16 for name, shape in shapes.items()}
-    tensors |= {
-        f"{n}.bias": torch.randn(s[0], generator=generator)
-        for n, s in shapes.items()
-        if n not in ("rnn_w", f"{prefix}.1")
-    }
-    Path("drafter").mkdir()
-    config = {"hidden_size": hidden, "exit_dim": width, "num_draft_layers": 1, "rnn": recurrent, "vocab_size": vocab}
-    Path("drafter/config.json").write_text(json.dumps(config))
-    torch.save(tensors, "drafter/model.pt") if pickled else save_file(tensors, "drafter/model.safetensors")
-    return tensors
 
 
 def logits(ranks, names):
@@ -51,7 +28,7 @@ def logits(ranks, names):
     ],
 )
 def test_the_sharded_drafter_computes_what_the_whole_one_does(tiny, form):
-    source, prefix = drafter(**form), form.get("prefix", "lm_head")
+    source, prefix = write_drafter(**form), form.get("prefix", "lm_head")
     job = (
         "recipe=redrafter",
         f"model.path={tiny('qwen2')}",
@@ -74,7 +51,7 @@ def test_the_sharded_drafter_computes_what_the_whole_one_does(tiny, form):
 
 @pytest.mark.parametrize("algorithm", ["W4A16", "W4A8_QSERVE_PER_CHANNEL"])
 def test_a_finished_base_stays_byte_for_byte_and_the_drafter_float(tiny, algorithm):
-    drafter()
+    write_drafter()
     options = "quant=w4a16", "export.gpu_arch=sm80", "parallel.tp=2", "parallel.embedding=vocab"
     base = run("recipe=trtllm_shard_first", f"model.path={tiny()}", *options, output="base")
     for name in ("quantkiln.json", "source_config.json"):  # as another tool would have left it
@@ -100,5 +77,5 @@ def test_a_finished_base_stays_byte_for_byte_and_the_drafter_float(tiny, algorit
     ],
 )
 def test_mismatches_are_refused_while_planning(tiny, form, family, key, message):
-    drafter(**form)
+    write_drafter(**form)
     assert message in command("plan", "recipe=redrafter", f"model.path={tiny(family)}", "drafter.path=drafter", key).err

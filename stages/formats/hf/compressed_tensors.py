@@ -75,6 +75,8 @@ class CompressedTensors(HuggingFace):
             groups[f"group_{number}"] = {"targets": targets, "format": _storage(encoding), **_arguments(encoding)}
             if encoding.grid.bits < 4:
                 to.ctx.warn("vLLM's usual kernels run 4 and 8 bits only. transformers loads this checkpoint.")
+        if len(groups) > 1:
+            to.ctx.warn("transformers misreads mixed schemes if it is given dequantize=True. Load this without it.")
         storages = {_storage(encoding) for encoding in members} or {"dense"}
         kv = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
         return {

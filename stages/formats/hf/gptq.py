@@ -66,7 +66,7 @@ class GptqFolder(HuggingFace):
         config: dict[str, Any] = {"quant_method": "gptq", **dict(usual), "lm_head": HEAD in encodings_of(store)}
         config["checkpoint_format"] = "gptq" if self.zero_points == "v1" else "gptq_v2"
         config |= {"pack_dtype": "int32", "meta": {"quantizer": ["quantkiln:1"]}}
-        rules = {}
+        rules: dict[str, Any] = {}
         for name, patterns in _patterns(model_of(store), layers).items():
             if name not in settings:
                 rules[f"-:{patterns}"] = {}

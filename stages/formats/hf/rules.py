@@ -31,7 +31,8 @@ def misfit(store: Store, sharding: Sharding) -> str | None:
         share = sharding.share(spec, role, rank)
         if role == HEAD.role or share.length == share.total:
             continue
-        what = f"the {role} projection, whose {share.length} {('outputs', 'inputs')[share.axis]} per rank are no multiple of"
+        side = ("outputs", "inputs")[share.axis]
+        what = f"the {role} projection, whose {share.length} {side} per rank are no multiple of"
         if share.length % (size := encoding.block[share.axis] or 1):
             fitting = [group for group in (128, 64, 32) if share.length % group == 0 and spec.hidden % group == 0]
             advice = f" (quant.group_size={fitting[0]} fits)" if fitting and encoding.grid.kind == "int" else ""
@@ -47,7 +48,7 @@ def cautions(store: Store) -> Iterator[str]:
         yield "With negative scales, vLLM's opt-in Marlin path with INT8 activations computes garbage. Keep it off."
     unusual = {role for each in model.architecture.inside if each.transposed for role in each.roles.split()}
     if any(module.role in unusual or module.expert is not None for module in encodings):
-        yield "This family's experts or transposed layers are written for vLLM; transformers may not load them quantized."
+        yield "Quantized experts and transposed layers are written for vLLM. transformers may not load them."
 
 
 def flags(store: Store, layout: Layout | None) -> str:

@@ -59,7 +59,7 @@ def write_shards(tensors: Mapping[str, Entry], limit: float, to: Destination) ->
     if len(shards) == 1:
         to.ctx.save_tensors(to.path(_NAMES[0]), tensors)
         return
-    listing = {}
+    listing: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         to.ctx.save_tensors(to.path(file), shard)

@@ -124,7 +124,8 @@ def _refuse_the_unsaid(spec: Spec, config: dict[str, Any]) -> None:
     lost += ["logits scale"] * (not math.isclose(said.logits_divisor, spec.logits_divisor))
     if lost:
         raise UserError(
-            f"TensorRT-LLM's {config['architecture']} cannot say this model's {listed(lost, 'and')}. Use another export."
+            f"TensorRT-LLM's {config['architecture']} cannot say this model's {listed(lost, 'and')}. "
+            "Use another export."
         )
 
 

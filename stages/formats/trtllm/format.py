@@ -89,7 +89,7 @@ class TrtLlm(Format):
             if split * (len(roles) if experts else 1) % multiple or spec.hidden % (
                 multiple if experts else multiple * tp
             ):
-                return f"the {roles[0]} projection of width {spec.hidden} into the multiples of {multiple} that its kernel needs"
+                return f"the {roles[0]} projection of width {spec.hidden} into the kernel's multiples of {multiple}"
         return None
 
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
@@ -132,8 +132,8 @@ class TrtLlm(Format):
         algorithm = algorithm_for(distinct[0], self._kernel(store).gpu_arch) if distinct else Algorithm()
         if isinstance(algorithm, PerToken) and (spec.experts or spec.qk_norm or spec.clip_qkv or spec.attention_scale):
             raise UserError(
-                f"TensorRT-LLM's {algorithm.name} has no experts, q/k norm, clipping or attention scale, and this model "
-                "needs some. Use quant=fp8_static, or export=compressed_tensors."
+                f"TensorRT-LLM's {algorithm.name} has no experts, q/k norm, clipping or attention scale, "
+                "and this model needs some. Use quant=fp8_static, or export=compressed_tensors."
             )
         return algorithm
 

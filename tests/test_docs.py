@@ -1,0 +1,82 @@
+"""The docs' own files and commands, with small models under the names that they use."""
+
+import os
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, build_model, succeeds, write_drafter
+
+from quantkiln.compose.old_flags import FLAGS, WITHOUT_KEY
+from stages.models.demo import TEXT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r'^```(\w+)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE)
+
+
+@pytest.fixture
+def placeholders(tiny, monkeypatch):
+    llama = tiny(num_key_value_heads=4, num_hidden_layers=2, intermediate_size=256)
+    models = {"MODEL": llama, "HuggingFaceTB/SmolLM2-135M": llama, "databricks/dbrx-instruct": tiny("dbrx")}
+    for name, folder in models.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    build_model(Path("PHI3"), "phi3", **sizes, pad_token_id=0)
+    write_drafter()
+    os.rename("drafter", "DRAFTER")
+    for name in ("calibration.txt", "held_out.txt"):
+        Path(name).write_text(TEXT)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.stem)
+def test_the_commands_work(page, placeholders):
+    ran = 0
+    for language, title, text in BLOCK.findall(page.read_text()):
+        if title:
+            Path(title).parent.mkdir(exist_ok=True)
+            Path(title).write_text(text)
+        elif language == "python":
+            exec(text, {})
+        for line in text.replace("\\\n", "").splitlines() if language == "sh" else ():
+            if (words := shlex.split(line, comments=True)) and words[0] in ("run", "quantkiln"):
+                succeeds(*words[words[0] == "quantkiln" :])
+                ran += 1
+    assert ran
+
+
+def test_the_example_stage_prunes_what_it_says(placeholders):
+    from safetensors.torch import load_file
+
+    for _, title, text in BLOCK.findall((ROOT / "docs/stages.md").read_text()):
+        if title:
+            Path(title).write_text(text)
+    assert len([line for line in Path("prune.py").read_text().splitlines() if line]) <= 15
+    succeeds("run", "recipe=pruned.yaml", "model.path=MODEL", "stages.prune.share=0.5")
+    tensors = load_file("outputs/pruned/model.safetensors")
+    zeros = [(tensors[f"model.layers.1.mlp.{name}_proj.weight"].float() == 0).float().mean() for name in ("down", "up")]
+    assert zeros == pytest.approx([0.5, 0], abs=0.01)
+
+
+def test_the_page_of_keys_is_current():
+    generated = runpy.run_path(str(ROOT / "docs/generate_keys.py"))["page"]()
+    assert (ROOT / "docs/keys.md").read_text() == generated, "run `make docs`"
+
+
+def test_every_old_flag_has_a_row():
+    documented = set(re.findall(r"`--(\w+)`", (ROOT / "docs/migrating.md").read_text()))
+    assert documented == {*FLAGS, *WITHOUT_KEY}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", path.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
