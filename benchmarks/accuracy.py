@@ -8,6 +8,7 @@ from pathlib import Path
 from common import GRANITE, QUANTKILN, Bench, downloaded, row, table
 
 GPT2 = "openai-community/gpt2"
+GPTQ = "quant=gptq", "quant.group_size=64"
 
 
 def run(name: str, *words: object) -> Path:
@@ -44,8 +45,14 @@ def standard() -> None:
         scored_row(what, folder, f"{kl:.4f}")
 
 
+def short(model: str, samples: int = 16, windows: int = 8) -> list[str]:
+    """A quarter of the standard workload's text, so that dozens of cases take minutes each on two cores."""
+    scored = f"evaluate.path={bench.test}", f"evaluate.samples={windows}"
+    return [f"model.path={downloaded(model)}", *bench.windows(samples), *scored]
+
+
 def method() -> None:
-    table("Method", "KL", "Perplexity", "Size")
+    table("Method", "KL")
     steps = {
         "plain rounding (`quant.effort=round`)": ["quant.effort=round"],
         "GPTQ (`quant.effort=plain`)": ["quant.effort=plain"],
@@ -56,7 +63,7 @@ def method() -> None:
         "+ `quant.negative_scales=true`": ["quant.negative_scales=true"],
     }
     for what, words in steps.items():
-        scored_row(what, run("step", *bench.standard(), *words))
+        row(what, f"{own_kl(*GPTQ, *short(bench.model), *words):.4f}")
 
 
 def conversations(text: Path) -> Path:
@@ -73,38 +80,37 @@ def conversations(text: Path) -> Path:
     return path
 
 
-def elsewhere() -> None:
-    table("Case", "`round`", "`plain`", "`full`")
-    (code := bench.work / "code.txt").write_text(Path(argparse.__file__).read_text("utf-8"))
-    smol, test = [f"model.path={downloaded(bench.model)}", "quant.group_size=64"], f"evaluate.path={bench.test}"
-    chat = [f"data.path={conversations(bench.valid)}", "data.samples=32", f"evaluate.path={conversations(bench.test)}"]
-    cases = {
-        "GPT-2": [f"model.path={downloaded(GPT2)}", *bench.windows(32), test],
-        "SmolLM2, scored on Python source": [*smol, *bench.windows(), f"evaluate.path={code}"],
-        "SmolLM2 at 3 bits": [*smol, "quant.bits=3", *bench.windows(32), test],
-        "SmolLM2 on 2 samples": [*smol, *bench.windows(2), test],
-        "SmolLM2-Instruct on chat": [f"model.path={downloaded(bench.model + '-Instruct')}", smol[1], *chat],
-        "Granite (32 experts) on 16 samples": [f"model.path={downloaded(GRANITE)}", *bench.windows(16), test],
-    }
+def efforts(cases: dict[str, list[str]], *names: str) -> None:
+    table("Case", *(f"`{name}`" for name in names))
     for what, words in cases.items():
-        efforts = (f"quant.effort={effort}" for effort in ("round", "plain", "full"))
-        row(what, *(f"{own_kl('quant=gptq', *words, effort, 'evaluate.samples=8'):.4f}" for effort in efforts))
+        row(what, *(f"{own_kl(*GPTQ, *words, f'quant.effort={name}'):.4f}" for name in names))
+
+
+def elsewhere() -> None:
+    (code := bench.work / "code.txt").write_text(Path(argparse.__file__).read_text("utf-8"))
+    chat = f"data.path={conversations(bench.valid)}", f"evaluate.path={conversations(bench.test)}"
+    cases = {
+        "scored on Python source": [*short(bench.model), f"evaluate.path={code}"],
+        "3 bits": [*short(bench.model), "quant.bits=3"],
+        "2 calibration samples": short(bench.model, samples=2),
+        "the Instruct model, on chat": [*short(f"{bench.model}-Instruct"), *chat],
+    }
+    efforts(cases, "plain", "full")
+
+
+def families() -> None:
+    efforts({"GPT-2": short(GPT2), "Granite, 32 experts": short(GRANITE, 8, 4)}, "round", "plain", "full")
 
 
 def schemes() -> None:
     table("Model", "Scheme", "KL")
-    cases = [
-        (GPT2, "quant=fp8_dynamic"), (GPT2, "quant=w8a8"), (GPT2, "recipe=w8a8"), (GPT2, "quant=fp8_block"),
-        (GPT2, "quant=nvfp4 quant.effort=round"), (GPT2, "quant=nvfp4"),
-        (GPT2, "quant=mxfp4 quant.effort=round"), (GPT2, "quant=mxfp4"), (GRANITE, "quant=fp8_dynamic"),
-    ]  # fmt: skip
-    for model, words in cases:
-        scored = f"evaluate.path={bench.test}", "evaluate.samples=8"
-        kl = own_kl(f"model.path={downloaded(model)}", *words.split(), *bench.windows(16), *scored)
-        row("GPT-2" if model == GPT2 else "Granite", f"`{words}`", f"{kl:.4f}")
+    row("Granite", "`quant=fp8_dynamic`", f"{own_kl(*short(GRANITE, 8, 4), 'quant=fp8_dynamic'):.4f}")
+    four_bits = [f"quant={name}{effort}" for name in ("nvfp4", "mxfp4") for effort in (" quant.effort=round", "")]
+    for words in ("quant=fp8_dynamic", "quant=w8a8", "recipe=w8a8", *four_bits):
+        row("GPT-2", f"`{words}`", f"{own_kl(*short(GPT2), *words.split()):.4f}")
 
 
-PARTS = {part.__name__: part for part in (standard, method, elsewhere, schemes)}
+PARTS = {part.__name__: part for part in (standard, method, elsewhere, families, schemes)}
 bench = Bench(__doc__, list(PARTS))
 for part in bench.parts:
     PARTS[part]()

@@ -7,6 +7,10 @@ defaults:
   - kv: none
   - export: trtllm
   - recipe: null
+  # quantkiln has its own help and log, and loading Hydra's would slow every command.
+  - override hydra/help: null
+  - override hydra/hydra_logging: null
+  - override hydra/job_logging: null
 
 output: null  # The folder to write. null is outputs/RECIPE.
 overwrite: false  # Replace an output that holds something else.

@@ -57,7 +57,7 @@ class Shelf:
         try:
             with closing(TensorWriter(partial, entries, {"notes": json.dumps(notes)})) as writer:
                 for key, tensor in tensors.items():
-                    writer.append(key, tensor.contiguous())
+                    writer.append(key, tensor)
                 return partial.replace(self.folder / f"{name}.{writer.finish()}.safetensors").name
         finally:
             partial.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import math
 import mmap
@@ -126,10 +127,10 @@ class TensorWriter:
         self._put(0, memoryview(len(text).to_bytes(8, "little") + text))
 
     def append(self, name: str, piece: torch.Tensor) -> None:
-        if piece.numel():
-            data = piece.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
-            self._put(self._next[name], data)
-            self._next[name] += len(data)
+        # A tensor operation gives up the interpreter lock, and waiting for it again costs more than a small write.
+        piece = piece if piece.is_cpu and piece.is_contiguous() else piece.cpu().contiguous()
+        self._put(self._next[name], memoryview((ctypes.c_char * piece.nbytes).from_address(piece.data_ptr())))
+        self._next[name] += piece.nbytes
 
     def finish(self) -> str:
         """The file's digest."""

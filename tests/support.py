@@ -2,6 +2,7 @@
 
 import io
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -148,6 +149,47 @@ def refusal(*words):
 def process(*words, launcher=(), **options):
     arguments = [sys.executable, *launcher, "-m", "quantkiln", *map(str, words)]
     return subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def forked(function, *arguments):
+    """A process that starts from a server which has the heavy imports behind it."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        [
+            "support",
+            "quantkiln.verbs.run",
+            "stages.models.solve",
+            "stages.models.score",
+            "transformers.models.llama.modeling_llama",
+        ]
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)  # the server ignores sys.path
+        child = context.Process(target=_as_in_the_parent, args=(dict(os.environ), function, arguments))
+        child.start()
+    return child
+
+
+def _as_in_the_parent(variables, function, arguments):
+    os.environ.update(variables)
+    function(*arguments)
+
+
+def forked_run(*words, **variables):
+    """Its standard error goes to ../PID.err."""
+    return forked(_run_and_exit, words, variables)
+
+
+def _run_and_exit(words, variables):
+    os.environ.update(variables)
+    result = command("run", *words)
+    Path(f"../{os.getpid()}.err").write_text(result.err)
+    sys.exit(result.code)
+
+
+def ended(child):
+    child.join(120)
+    return Result(child.exitcode, "", Path(f"../{child.pid}.err").read_text())
 
 
 def environment(folder, *requirements):

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 from support import ROOT, build_model, succeeds, write_drafter
 
 from quantkiln.compose.old_flags import FLAGS, WITHOUT_KEY
@@ -31,6 +32,8 @@ def placeholders(tiny, monkeypatch):
     for name in ("calibration.txt", "held_out.txt"):
         Path(name).write_text(TEXT)
     monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield
+    sys.modules.pop("prune", None)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.stem)
@@ -50,13 +53,11 @@ def test_the_commands_work(page, placeholders):
 
 
 def test_the_example_stage_prunes_what_it_says(placeholders):
-    from safetensors.torch import load_file
-
     for _, title, text in BLOCK.findall((ROOT / "docs/stages.md").read_text()):
         if title:
             Path(title).write_text(text)
     assert len([line for line in Path("prune.py").read_text().splitlines() if line]) <= 15
-    succeeds("run", "recipe=pruned.yaml", "model.path=MODEL", "stages.prune.share=0.5")
+    succeeds("run", "recipe=pruned.yaml", "model.path=MODEL", "+stages.prune.share=0.5")
     tensors = load_file("outputs/pruned/model.safetensors")
     zeros = [(tensors[f"model.layers.1.mlp.{name}_proj.weight"].float() == 0).float().mean() for name in ("down", "up")]
     assert zeros == pytest.approx([0.5, 0], abs=0.01)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from copy import deepcopy
+from functools import lru_cache
 from typing import Any
 
 import yaml
@@ -15,6 +17,11 @@ _REFERENCE = re.compile(r"\$\{\s*(?:[\w.]+:\s*)?(\.*)([\w.\[\]-]+)")
 
 
 def load_yaml(content: bytes, name: object) -> dict[str, Any]:
+    return deepcopy(_parsed(content, str(name)))
+
+
+@lru_cache(maxsize=256)  # a sweep composes the same files for every point
+def _parsed(content: bytes, name: str) -> dict[str, Any]:
     if len(content) > FILE_BYTES:
         raise UserError(f"{name} is larger than the limit of {size(FILE_BYTES)} for a recipe.")
     with reading(name, "Correct the YAML."):

@@ -44,12 +44,12 @@ class Sharding:
         return range(first, first + max(1, spec.kv_heads // self.layout.tp))
 
     def modules(self, spec: Spec, rank: Rank) -> list[Module]:
-        layers, experts = self.layers(spec, rank), self.experts(spec, rank)
+        layers, experts = set(self.layers(spec, rank)), {None, *self.experts(spec, rank)}
         stage = {"embedding": 0, "positions": 0, "norm": self.layout.pp - 1, "head": self.layout.pp - 1}
         return [
             module
             for module in spec.modules
-            if (module.layer in layers or stage.get(module.role) == rank.pp) and module.expert in (None, *experts)
+            if (module.layer in layers or stage.get(module.role) == rank.pp) and module.expert in experts
         ]
 
     def share(self, spec: Spec, role: str, rank: Rank, ffn_multiple: int = 1) -> Share:

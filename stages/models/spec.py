@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
 TOP_ROLES = {
@@ -50,11 +50,16 @@ class Module(NamedTuple):
 
     @property
     def weight(self) -> str:
-        return f"{self.name}.weight"
+        return _weight_name(self)
 
     @property
     def bias(self) -> str:
         return f"{self.name}.bias"
+
+
+@cache  # every rank asks for every expert's, several times
+def _weight_name(module: Module) -> str:
+    return f"{module.name}.weight"
 
 
 EMBEDDING, POSITIONS, NORM, HEAD = map(Module, TOP_ROLES)

@@ -69,6 +69,20 @@ def test_transformers_reads_our_weights_and_scores_them_as_we_do(tiny, data, sco
     assert again["kl"] == pytest.approx(metrics["kl"], rel=0.02)
 
 
+def test_transformers_reads_fp8_blocks(tiny):
+    out = run("recipe=fp8", f"model.path={tiny(num_key_value_heads=4)}", "quant=fp8_block", "export=fp8")
+    theirs = pretrained(out).state_dict()
+    assert all(relative(theirs[name], entry.read().float()) < 4e-3 for name, entry in opened(out).items())
+
+
+@pytest.mark.parametrize("family", ["qwen3", "granite", "mixtral", "granitemoe", "gpt2"])
+def test_a_warning_comes_exactly_where_transformers_misreads_a_family(tiny, scored, family):
+    out = run("recipe=fp8", f"model.path={tiny(family)}", *scored, "quant=w8a16", "quant.group_size=64")
+    theirs = divergence(loaded_by_transformers(out)(IDS).logits, pretrained(tiny(family))(IDS).logits)
+    misread = theirs != pytest.approx(manifest(out)["metrics"]["kl"], rel=0.1)
+    assert misread == ("Do not load" in str(manifest(out)["warnings"])) == (family in ("granitemoe", "gpt2"))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_float_export_is_the_source_again(tiny, family):
     out = run("recipe=convert", f"model.path={tiny(family)}", "export=hf", "export.max_shard_gb=0.001")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import command, copied, digests, edit_json, manifest, process, run, succeeds
+from support import command, copied, digests, edit_json, ended, forked_run, manifest, run, succeeds
 
 from stages.models import score, solve
 from stages.models.runner import Runner
@@ -140,22 +140,23 @@ def test_replay_names_a_library_and_an_output(tiny):
 
 
 def test_a_killed_solve_resumes_at_the_next_layer(tiny, data):
-    job = "run", "recipe=gptq", f"model.path={tiny(num_hidden_layers=8)}", *data
-    with process(*job, "output=out") as victim:
-        while len(parts()) < 3:
-            assert victim.poll() is None, victim.stderr.read()
-            time.sleep(0.005)
-        victim.kill()
+    job = "recipe=gptq", f"model.path={tiny(num_hidden_layers=6)}", *data
+    victim = forked_run(*job, "output=out")
+    while len(parts()) < 3:
+        assert victim.is_alive(), ended(victim)
+        time.sleep(0.005)
+    victim.kill()
+    victim.join()
     done = len(parts())
-    assert done < 8 and not Path("out").exists() and Path("out.quantkiln.log").exists()
-    assert manifest(run(*job[1:]))["reused"] == {"solutions": done}
-    assert digests("out") == digests(run(*job[1:], "cache.enabled=false", output="unbroken"))
+    assert done < 6 and not Path("out").exists() and Path("out.quantkiln.log").exists()
+    assert manifest(run(*job))["reused"] == {"solutions": done}
+    assert digests("out") == digests(run(*job, "cache.enabled=false", output="unbroken"))
     assert sorted(os.listdir()) == ["out", "unbroken"]
 
 
 def test_runs_at_the_same_time_share_the_work(tiny, data):
-    runs = [process("run", "recipe=gptq", f"model.path={tiny()}", *data, f"output={name}") for name in "ab"]
-    assert [each.communicate() and each.returncode for each in runs] == [0, 0]
+    runs = [forked_run("recipe=gptq", f"model.path={tiny()}", *data, f"output={name}") for name in "ab"]
+    assert [ended(each).code for each in runs] == [0, 0]
     assert digests("a") == digests("b") and [bool(manifest(name)["reused"]) for name in "ab"].count(True) == 1
 
 

@@ -11,10 +11,27 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import command, copied, digests, manifest, opened, process, read_json, refusal, run, succeeds
+from support import (
+    command,
+    copied,
+    digests,
+    ended,
+    forked,
+    forked_run,
+    manifest,
+    opened,
+    process,
+    read_json,
+    refusal,
+    run,
+    succeeds,
+)
 
 from pipeline import output
+from pipeline.executor import execute
 from pipeline.manifest import Manifest
+from quantkiln.compose.job import compose
+from quantkiln.compose.overrides import parse
 
 WAITING = """
 import pathlib, time
@@ -95,27 +112,24 @@ def test_a_second_run_is_kept_away_and_an_interruption_keeps_the_old_output(job,
     assert digests("out") == before and not list(Path().glob(".out*"))
 
 
-def rewrite_for_ever(job, folder, started, atomic):
-    os.chdir(folder)
+def rewrite_for_ever(jobs, started, atomic):
     if not atomic:
         output._exchange = lambda *_: False
-    for tp in [1, 2] * 1000:
-        run(*job, f"parallel.tp={tp}", "overwrite=true", "cache.enabled=false")
+    for job in jobs * 1000:
+        execute(job)
         started.set()
 
 
 @pytest.mark.parametrize("atomic", [True, False], ids=["with_exchange", "as_on_nfs"])
 def test_twenty_kills_leave_the_old_output_or_the_new(job, atomic):
     context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["torch", "transformers", "pytest", "hypothesis", "stages", "quantkiln.verbs.run"])
+    words = *job, "output=out", "overwrite=true", "cache.enabled=false"
+    jobs = [compose(parse([*words, f"parallel.tp={tp}"])).job for tp in (1, 2)]
     for _ in range(20):
         started = context.Event()
-        victim = context.Process(target=rewrite_for_ever, args=(job, os.getcwd(), started, atomic))
-        victim.start()
+        victim = forked(rewrite_for_ever, jobs, started, atomic)
         assert started.wait(120)
-        while moments.random() < 0.9 and not Path(".out.quantkiln").exists():  # mostly, aim at the writing
-            time.sleep(0.02)
-        time.sleep(moments.random() * 0.04)
+        time.sleep(moments.random() * 0.2)
         victim.kill()
         victim.join()
         complete = [path.parent for path in Path().rglob("config.json")]
@@ -159,8 +173,8 @@ class TestTwoProcesses:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-        return [process("run", "device=cpu", *words, env=shared | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+        return [forked_run("device=cpu", *words, **shared, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
 
     def test_extremes_and_files_are_those_of_one_process(self, tiny, data):
         job = (
@@ -180,7 +194,7 @@ class TestTwoProcesses:
     def test_gptq_scores_as_with_one(self, tiny, data, scored):
         job = "recipe=gptq", f"model.path={tiny()}", *data, *scored
         for each in self.start(*job, "output=two"):
-            assert (err := each.communicate()[1]) is not None and each.returncode == 0, err
+            assert (result := ended(each)).code == 0, result.err
         assert manifest("two")["metrics"]["kl"] == pytest.approx(
             manifest(run(*job, "device=cpu"))["metrics"]["kl"], rel=0.03
         )
@@ -188,12 +202,12 @@ class TestTwoProcesses:
     @pytest.mark.parametrize("victim", [0, 1])
     def test_when_one_dies_the_other_fails_and_nothing_looks_finished(self, tiny, data, victim):
         both = self.start(
-            "recipe=gptq", f"model.path={tiny(num_hidden_layers=8)}", *data, "output=out", "cache.dir=cache"
+            "recipe=gptq", f"model.path={tiny(num_hidden_layers=6)}", *data, "output=out", "cache.dir=cache"
         )
         while not list(Path("cache").rglob("*.safetensors")):
-            assert both[0].poll() is None, both[0].stderr.read()
+            assert both[0].is_alive(), ended(both[0])
             time.sleep(0.005)
         both[victim].kill()
-        both[victim].communicate()
-        assert "Lost another process" in both[1 - victim].communicate(timeout=60)[1]
-        assert both[1 - victim].returncode == 1 and not list(Path().rglob("config.json"))
+        both[victim].join()
+        survivor = ended(both[1 - victim])
+        assert survivor.code == 1 and "Lost another process" in survivor.err and not list(Path().rglob("config.json"))

@@ -46,9 +46,12 @@ def cautions(store: Store) -> Iterator[str]:
     model, encodings = model_of(store), encodings_of(store)
     if any(encoding.negative for encoding in encodings.values()):
         yield "With negative scales, vLLM's opt-in Marlin path with INT8 activations computes garbage. Keep it off."
-    unusual = {role for each in model.architecture.inside if each.transposed for role in each.roles.split()}
-    if any(module.role in unusual or module.expert is not None for module in encodings):
-        yield "Quantized experts and transposed layers are written for vLLM. transformers may not load them."
+    unusual = [each.roles.split() for each in model.architecture.inside if each.transposed or each.experts]
+    if any(module.role in roles for module in encodings for roles in unusual):
+        yield (
+            "This family's stacked experts or transposed layers are written as vLLM reads them. "
+            "Do not load the result with transformers, which skips them and computes wrong results."
+        )
 
 
 def flags(store: Store, layout: Layout | None) -> str:
