@@ -17,7 +17,7 @@ overwrite: false  # Replace an output that holds something else.
 dtype: auto  # auto (the source's), float16, bfloat16 or float32.
 
 parallel:
-  tp: null  # Tensor-parallel size. With no size given: 1, or the layout of rank files that were loaded.
+  tp: null  # Tensor-parallel size. null is 1 or, for rank files, keeps their layout but for the keys that are given.
   pp: null  # Pipeline-parallel size. Left-over layers go to the first stages.
   moe_tp: null  # Ranks that split each expert. moe_tp x moe_ep = tp, and either implies the other.
   moe_ep: null  # Groups of experts.

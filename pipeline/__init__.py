@@ -3,7 +3,8 @@
 from pipeline.context import Context
 from pipeline.entry import Entry
 from pipeline.errors import UserError
+from pipeline.ranks import Rank
 from pipeline.stage import Stage
 from pipeline.store import Store
 
-__all__ = ["Context", "Entry", "Stage", "Store", "UserError"]
+__all__ = ["Context", "Entry", "Rank", "Stage", "Store", "UserError"]

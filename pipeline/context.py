@@ -27,6 +27,7 @@ class Context:
     needs: Sequence[Context]
     rank: Rank | None = None
     inputs: list[Path] = field(default_factory=list)
+    remote: list[str] = field(default_factory=list)  # names of inputs whose content is unknown until it is fetched
     _identity: str | None = None
 
     @property
@@ -73,7 +74,7 @@ class Context:
     def _origin(self) -> str:
         files = [self.session.digest(path) for path in self.inputs]
         before = [need.identity() for need in self.needs]
-        return digest_of(before, code_digest(self.node.classes), files, self.seed, self.rank)
+        return digest_of(before, code_digest(self.node.classes), files, self.remote, self.seed, self.rank)
 
     def _claim(self, name: str) -> str:
         path = PurePosixPath(name)

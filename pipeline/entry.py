@@ -16,10 +16,16 @@ class Work(Generic[T]):
     """A costly result, such as a calibration pass. It is computed at most once, and only if an output needs it."""
 
     def __init__(
-        self, label: str, compute: Callable[[], T], *inputs: Entry | Work[Any], memory: int = 0, disk: int = 0
+        self,
+        label: str,
+        compute: Callable[[], T],
+        *inputs: Entry | Work[Any],
+        memory: int = 0,
+        disk: int = 0,
+        cached: int = 0,
     ) -> None:
         self.label, self.compute, self.inputs = label, compute, inputs
-        self.memory, self.disk = memory, disk  # estimates in bytes, for planning
+        self.memory, self.disk, self.cached = memory, disk, cached  # estimates in bytes; `disk` is for scratch files
         self._lock = threading.RLock()
         self._result: list[T] = []
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from pipeline.errors import UserError, cause
 from pipeline.lazy import torch
@@ -50,11 +50,11 @@ class Peers:
     def share(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.index :: self.count]
 
-    def reduce(self, tensor: torch.Tensor, how: Literal["SUM", "MAX", "MIN"] = "SUM") -> torch.Tensor:
-        """In place."""
+    def reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over all processes, in place."""
         if self.count > 1:
             with _talking():
-                torch.distributed.all_reduce(tensor, getattr(torch.distributed.ReduceOp, how))
+                torch.distributed.all_reduce(tensor)
         return tensor
 
     def gather(self, value: T) -> list[T]:

@@ -70,20 +70,19 @@ class Plan:
         session.output.check(session.inputs, [*self.job.files, Path.cwd(), session.settings.cache.root.absolute()])
 
     def check_disk(self) -> None:
-        """Counts the cache too where it shares the output's disk."""
-        session = self.session
-        output, cache = (
-            next(folder for folder in (path, *path.parents) if folder.exists())
-            for path in (session.output.path, session.cache.root.absolute())
-        )
-        needed = self.output_bytes()
-        if output.stat().st_dev == cache.stat().st_dev:
-            needed += sum(work.disk for work in self.work)
-        if needed > (free := shutil.disk_usage(output).free):
-            raise UserError(
-                f"The run needs {size(needed)} in {output}, which has {size(free)} free. "
-                "Free some space, or put output or cache.dir on another disk."
-            )
+        output, needs = self.session.output.path, dict[int, int]()
+        for path, count in (
+            (output, self.output_bytes() + max((work.disk for work in self.work), default=0)),
+            (self.session.cache.root.absolute(), sum(work.cached for work in self.work)),
+        ):
+            folder = next(folder for folder in (path, *path.parents) if folder.exists())
+            disk = folder.stat().st_dev
+            needs[disk] = needs.get(disk, 0) + count
+            if needs[disk] > (free := shutil.disk_usage(folder).free):
+                raise UserError(
+                    f"The run needs {size(needs[disk])} in {folder}, which has {size(free)} free. "
+                    "Free some space, or put output or cache.dir on another disk."
+                )
 
 
 def make_plan(job: Job, progress: Progress | None = None, may_download: bool = False) -> Plan:

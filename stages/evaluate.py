@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import Context, Stage, Store, UserError
-from pipeline.entry import Work
+from pipeline.entry import Work, upstream
+from pipeline.errors import listed
 from pipeline.manifest import Manifest
 from pipeline.options import Count, Location
 from stages.data.source import Data
@@ -51,7 +52,11 @@ class Evaluate(Stage):
 
     def run(self, store: Store, ctx: Context) -> None:
         options = self.options
-        model, served, reference = whole_model_of(store), as_served(store), self._reference(store, ctx)
+        model, served, (reference, recorded) = whole_model_of(store), as_served(store), self._reference(store, ctx)
+        if store.facts.get("kv_per_rank"):
+            ctx.warn("Each KV head is scored with its own scale. For the ranks' scales, evaluate the finished files.")
+        if departures := store.facts.get("departures"):
+            ctx.warn(f"The score leaves out the {listed(departures, 'and')} of the rank files.")
         sizes = [(each.layers, each.hidden, each.vocab) for each in (model.spec, model_of(reference).spec)]
         if sizes[0] != sizes[1]:
             raise UserError(
@@ -64,7 +69,12 @@ class Evaluate(Stage):
         loaded = Store(store, store.facts)
 
         def measure() -> dict[str, Any]:
-            with ctx.shelf("evaluations", samples.digest()) as shelf:
+            for path, digest in recorded.items():
+                if ctx.session.digest(path) != digest:
+                    raise UserError(f"{path} has changed since the model was made from it. Set evaluate.reference.")
+            calibration = loaded.facts.get("samples")  # a Hub dataset is known by its samples alone
+            used = calibration.digest() if calibration and calibration.ids in upstream(served.values()) else None
+            with ctx.shelf("evaluations", samples.digest(), used) as shelf:
                 if not (part := shelf.get("metrics")):
                     from stages.models.score import score
 
@@ -82,13 +92,13 @@ class Evaluate(Stage):
         needs = footprint(ctx, model, samples, per_token=8 * model.spec.hidden, layers=2, extra=head)
         ctx.report(Work("evaluate", measure, samples.ids, *served.values(), *reference.values(), **needs))
 
-    def _reference(self, store: Store, ctx: Context) -> Store:
-        """The one that is named, or else the nearest ancestor that is not quantized."""
+    def _reference(self, store: Store, ctx: Context) -> tuple[Store, dict[Path, str]]:
+        """The one that is named, or else the nearest float ancestor, with the digests that its files once had."""
         source: Store = store.fact("source", "load")
+        recorded: dict[Path, str] = {}
         if self.options.reference:
-            return Checkpoint(self.options.reference, architecture=_declared_family(source)).open(
-                ctx, "auto", "evaluate.reference"
-            )
+            named = Checkpoint(self.options.reference, architecture=_declared_family(source))
+            return named.open(ctx, "auto", "evaluate.reference"), recorded
         for _ in range(ANCESTORS):
             model = model_of(source)
             if (
@@ -96,7 +106,7 @@ class Evaluate(Stage):
                 and "kv" not in source.facts
                 and not any(isinstance(e, Quantized) for e in source.values())
             ):
-                return source
+                return source, recorded
             manifest = Manifest.find(model.folder)
             if not manifest or not isinstance(parent := manifest.config.get("model"), dict):
                 break
@@ -108,6 +118,9 @@ class Evaluate(Stage):
                 architecture=_declared_family(source),
             )
             source = named.open(ctx, "auto", "evaluate.reference")
+            folder = model_of(source).folder.absolute()
+            files = {folder / Path(each.path).name: each.digest for each in manifest.inputs if each.stage == "load"}
+            recorded |= {path: digest for path, digest in files.items() if path in ctx.inputs}
         raise UserError(
             "The model is quantized and does not record its source. Name the float model in evaluate.reference."
         )

@@ -57,4 +57,4 @@ class ExtractKvScales(Stage):
             if target.exists() and not ctx.session.settings.overwrite:
                 raise UserError(f"{target} exists. Replace it with overwrite=true, or choose another scales.name.")
             ctx.session.beside[target] = content
-        kv_scales_file.announce(ctx, target, len(scales))
+        kv_scales_file.announce(ctx, target, len(scales), metadata.model_type(options.model_type))

@@ -8,11 +8,9 @@ from pipeline import Context, Entry, Stage, Store, UserError
 from pipeline.entry import Work
 from pipeline.lazy import torch
 from stages.models.model import whole_model_of
-from stages.models.spec import Module
+from stages.models.spec import NORM_READERS, Module
 from stages.models.statistics import Statistics, statistics
 from stages.numerics.rounding import peak_of
-
-_READERS = {"attention_norm": ("q", "k", "v"), "mlp_norm": ("gate", "up", "router")}
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Smooth(Stage):
     def run(self, store: Store, ctx: Context) -> None:
         spec, observed = whole_model_of(store).spec, statistics(store, ctx)
         for layer in range(spec.layers):
-            for role, roles in _READERS.items():
+            for role, roles in NORM_READERS.items():
                 norm, readers = Module(role, layer), [m.weight for m in spec.modules_of(layer) if m.role in roles]
                 factors = self._factors(norm, [store[name] for name in readers], observed)
                 for name in spec.tensors_of(norm):

@@ -56,6 +56,8 @@ EXPERT_FAMILIES = ("mixtral", "granitemoe", "dbrx")
 
 def build_model(folder, family, dtype=torch.bfloat16, **changes):
     settings = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0, **FAMILIES.get(family, {}), **changes}
+    for own_name in settings.keys() & {"n_layer", "n_layers"}:
+        settings[own_name] = settings.pop("num_hidden_layers", settings[own_name])
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():

@@ -7,5 +7,5 @@ shuffle: true  # Draw rows at random. With false, a text file is cut into consec
 separator: null  # A table's separator: one character, or tab. null finds it from the header.
 name: null  # A Hub dataset's configuration.
 split: train  # A Hub dataset's split. In a folder, files named for it are preferred.
-files: null  # A pattern for some of a Hub dataset's files.
+files: null  # A pattern for some of a folder's or a Hub dataset's files.
 cache_dir: null  # Where the datasets library keeps its downloads.

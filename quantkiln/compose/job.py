@@ -24,6 +24,7 @@ from pipeline.errors import UserError, choices, refuse
 from pipeline.graph import Job, stages_of
 from pipeline.options import parameters
 from pipeline.settings import Settings
+from quantkiln.compose.keys import flattened
 from quantkiln.compose.library import GROUPS, File, Library
 from quantkiln.compose.limits import check_interpolations
 
@@ -140,7 +141,7 @@ def _unknown_key(override: Override, config: DictConfig) -> str | None:
 
 def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) -> Iterator[str]:
     """Keys that no stage reads, and which would therefore silently do nothing."""
-    read = set(re.findall(r"\$\{(?:[\w.]+:)?\s*([\w.]+)", json.dumps({**raw, "stages": stages_of(raw)})))
+    read = set(re.findall(r"\$\{(?:[\w.]+:)?\s*\.*(\w+(?:\.\w+)*)", json.dumps({**raw, "stages": stages_of(raw)})))
 
     def is_read(key: str) -> bool:
         return any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in (*read, *_ALWAYS_USED))
@@ -148,10 +149,12 @@ def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) ->
     typed = [
         each.key_or_group for each in overrides if not each.is_delete() and not each.key_or_group.startswith("hydra")
     ]
-    for key in raw:
-        if key not in _COMMON and not is_read(key):
-            yield f"{key} is a key that no stage reads. {choices(str(key), [*_COMMON, *_ALWAYS_USED])}"
-    for key in typed:
+    values = flattened(raw)
+    for key in dict.fromkeys(key if is_read(top := key.partition(".")[0]) else top for key in values):
+        if key.partition(".")[0] not in _COMMON and not is_read(key):
+            yield f"{key} is a key that no stage reads. {choices(key, {*_COMMON, *_ALWAYS_USED, *read})}"
+    switched_on = [key for key in ("quant", "kv", "evaluate.path") if raw.get(key) or values.get(key)]
+    for key in [*typed, *switched_on]:
         if key.partition(".")[0] in _COMMON and not is_read(key):
             yield f"{key} has no effect in recipe={recipe.path.stem}, where no stage reads it. Leave it out."
 

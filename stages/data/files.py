@@ -5,7 +5,9 @@ from __future__ import annotations
 import csv
 import gzip
 import json
+import re
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +17,7 @@ from pipeline.tensorfile import refuse_pointer
 from stages.data.columns import Columns
 
 LINE = 1 << 16  # characters of a text file's line that are read at a time
+ROW_LIMIT = 200_000_000  # characters of a line that has to be parsed whole
 PREAMBLE = 20  # lines in which a table's header is looked for
 SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}
 _REMEDY = "Check that it is whole, UTF-8, and of the type that its name says."
@@ -25,19 +28,29 @@ def kind_of(path: Path) -> str | None:
     return suffix if suffix in _READERS else None
 
 
-def data_files(path: Path, split: str, key: str) -> list[Path]:
-    """The file, or a folder's files. If some of those are named for `split`, only they count."""
+def is_of_split(path: Path, split: str) -> bool:
+    return bool(re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", str(path).lower()))
+
+
+def data_files(path: Path, pattern: str | None, key: str) -> list[Path]:
+    """The file, or those of a folder that match the pattern."""
     inside = [
         file for file in sorted(path.rglob("*")) if not any(p.startswith(".") for p in file.relative_to(path).parts)
     ]
     files = [file for file in inside or [path] if file.is_file() and kind_of(file)]
+    if (
+        pattern
+        and inside
+        and not (files := [file for file in files if fnmatchcase(str(file.relative_to(path)), pattern)])
+    ):
+        raise UserError(f"{key}.files={pattern} matches no data file in {path}. Correct it, or set it to null.")
     if any(kind_of(file) == ".arrow" for file in files):  # what save_to_disk wrote; its JSON files are no data
         files = [file for file in files if kind_of(file) == ".arrow"]
     if not files:
         raise UserError(
             f"{key}.path={path} is no data that can be read. Give a file of type {listed(_READERS, limit=20)}."
         )
-    return [file for file in files if split in str(file.relative_to(path)).lower()] or files
+    return files
 
 
 def read_rows(path: Path, columns: Columns) -> Iterator[Any]:
@@ -63,10 +76,19 @@ def _lines(path: Path, _: Columns) -> Iterator[str]:
         yield from iter(lambda: file.readline(LINE), "")
 
 
+def _whole_lines(file: IO[str], path: Path) -> Iterator[str]:
+    while line := file.readline(ROW_LIMIT + 1):
+        if len(line) > ROW_LIMIT:
+            raise UserError(
+                f"{path} has a line over the limit of {ROW_LIMIT:,} characters. Split it, or use a .txt file."
+            )
+        yield line
+
+
 def _json(path: Path, columns: Columns) -> Iterator[Any]:
     """One value on each line, or one array for the whole file, under either extension."""
     with _open(path) as file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        lines = ((number, line) for number, line in enumerate(_whole_lines(file, path), 1) if not line.isspace())
         head = list(islice(lines, 2))
         try:
             first = json.loads(head[0][1]) if head else None
@@ -88,12 +110,12 @@ def _parsed(number: int, line: str) -> Any:
 
 
 def _table(path: Path, columns: Columns) -> Iterator[Any]:
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(ROW_LIMIT)
     with _open(path) as file:
-        lines = list(islice((line for line in file), PREAMBLE))
+        lines = list(islice(rest := _whole_lines(file, path), PREAMBLE))
         start, separator, at, width = _header(lines, columns, path)
         for number, row in enumerate(
-            csv.reader(chain(lines[start + 1 :], file), delimiter=separator, strict=separator != "\t"), 1
+            csv.reader(chain(lines[start + 1 :], rest), delimiter=separator, strict=separator != "\t"), 1
         ):
             if any(cell.strip() for cell in row[width:]):
                 raise UserError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from pipeline.entry import Work
 from pipeline.errors import UserError, cause
 from pipeline.options import Count, Location
 from stages.data.columns import Columns
-from stages.data.files import data_files, kind_of, read_rows, text_prefix
+from stages.data.files import data_files, is_of_split, kind_of, read_rows, text_prefix
 from stages.data.sampling import Sampler
 from stages.models.demo import TEXT
 from stages.models.model import Model
@@ -35,7 +36,9 @@ class Data:
     def plan(self, model: Model, ctx: Context, key: str, usual_length: int = 512) -> Samples:
         """Checks what it can without reading any data. `key` is where these options are in the recipe."""
         if self.path is None and not model.is_demo:
-            preset = replace(self, path="abisee/cnn_dailymail", name="3.0.0", column=self.column or "article")
+            preset = replace(
+                self, path="abisee/cnn_dailymail", name=self.name or "3.0.0", column=self.column or "article"
+            )
             return preset.plan(model, ctx, key, usual_length)
         length = self.seq_len or min(usual_length, model.spec.positions)
         if length > model.spec.positions:
@@ -70,8 +73,15 @@ class Data:
             return []
         path = Path(self.path).expanduser()
         if not (path.exists() or kind_of(path) or self.path.startswith((".", "/", "~")) or len(path.parts) > 2):
+            ctx.remote.append(self.path)
+            for file in sorted(glob(self.files or "", recursive=True)):  # the path may name a loader, such as json
+                ctx.input(Path(file))
             return []
-        return [ctx.input(file) for file in data_files(ctx.input(path), self.split, key)]
+        files = data_files(ctx.input(path), self.files, key)
+        chosen = [file for file in files if is_of_split(file.relative_to(path), self.split)] or files
+        if len(chosen) < len(files):
+            ctx.warn(f"Of the {len(files)} files in {path}, only the {len(chosen)} named for {self.split} are read.")
+        return [ctx.input(file) for file in chosen]
 
     def _rows(self, files: list[Path], columns: Columns, key: str) -> Iterator[Any]:
         for file in files:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
@@ -78,8 +79,6 @@ class Destination:
 
     def finish(self, store: Store, name: str, command: str, **facts: Any) -> None:
         """Adds the tokenizer, and tells the manifest what was written and how to use it."""
-        import shlex
-
         model, session = model_of(store), self.ctx.session
         for path in model.companions:
             self.ctx.save(self.path(str(path.relative_to(model.folder))), path)

@@ -3,14 +3,29 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline.context import Context
-from pipeline.errors import UserError, refuse
+from pipeline.errors import UserError, listed, refuse
 from pipeline.files import json_bytes
 
 NAME, DTYPE = "kv_cache_scales.json", "float8_e4m3fn"
+_SERVED = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "opt",
+    "glm4",
+    "solar",
+    "hunyuan",
+    "mimo",
+    "mimo_v2",
+    "arcee",
+    "apertus",
+)
 
 
 def check_name(name: str) -> None:
@@ -41,8 +56,9 @@ def violations(content: Mapping[str, Any]) -> Iterator[str]:
             yield f"A KV scale of rank {rank} is not a positive finite number."
 
 
-def announce(ctx: Context, path: object, tp: int) -> None:
-    import shlex
+def announce(ctx: Context, path: object, tp: int, model_type: str) -> None:
+    if model_type not in _SERVED:
+        ctx.warn(f"SGLang 1.0.1 reads this file for {listed(_SERVED, 'and', limit=20)}, and not for {model_type}.")
 
     ctx.session.commands.append(
         f"python -m sglang.launch_server --model-path MODEL --tp {tp} --kv-cache-dtype fp8_e4m3 "

@@ -117,8 +117,10 @@ class Parallel:
         raise UserError(f"parallel.tp={layout.tp}{experts} cannot split {problem}. {allows}")
 
     def _sharding(self, spec: Spec, inherited: Sharding | None) -> Sharding:
-        if inherited and not (self.tp or self.pp or self.moe_tp or self.moe_ep):
-            return Sharding(inherited.layout, self.embedding or inherited.embedding)
+        if inherited and not (self.tp or (self.moe_tp and self.moe_ep)):  # what is not given stays as it was
+            old, embedding = inherited.layout, self.embedding or inherited.embedding
+            experts = self.moe_ep or (None if self.moe_tp else old.moe_ep)
+            return Parallel(old.tp, self.pp or old.pp, self.moe_tp, experts, embedding)._sharding(spec, None)
         tp = self.tp or (self.moe_tp or 1) * (self.moe_ep or 1)
         moe_ep = self.moe_ep or max(1, tp // (self.moe_tp or tp))
         moe_tp = self.moe_tp or max(1, tp // moe_ep)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 
@@ -13,7 +13,7 @@ from stages.formats.trtllm.engine import Engine, Unmodelled
 from stages.models.model import model_of
 from stages.models.runner import Runner
 from stages.models.serving import as_served
-from stages.models.spec import Module
+from stages.models.spec import NORM_READERS, Module
 from stages.models.stream import Room
 from stages.numerics.grids import FP4, FP8, spread
 from stages.numerics.quantized import Quantized
@@ -21,7 +21,7 @@ from stages.numerics.quantized import Quantized
 BANDS = 16  # a weight is judged in this many bands of rows, and of columns, so that one rank's share stands out
 SOLVER_SLACK = 0.7  # a solver moves weights on purpose; a misplaced one is off by 1.4 of its size
 ENGINE_TOLERANCE = 0.02
-_NORM_OF = dict.fromkeys("qkv", "attention_norm") | dict.fromkeys(("gate", "up", "router"), "mlp_norm")
+_NORM_OF = {role: norm for norm, roles in NORM_READERS.items() for role in roles}
 
 
 @dataclass
@@ -37,6 +37,13 @@ def compare(store: Store, source: Store, solved: bool) -> Comparison:
     if model_of(store).spec.tensors != spec.tensors:
         result.problems.append("The two models have different tensors or shapes. Is this the checkpoint's source?")
         return result
+    if model_of(store).source_config:
+        own_spec = asdict(model_of(store).spec) | {"tied": spec.tied}  # quantizing the head unties it
+        result.problems += [
+            f"Its config gives the model's {name} as {own_spec[name]}, and the source's as {value}."
+            for name, value in asdict(spec).items()
+            if own_spec[name] != value
+        ]
     result.problems += _weight_problems(store, source, solved)
     engine = None
     if "rank_files" in store.facts:

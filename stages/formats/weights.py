@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 from functools import cache, partial
 from pathlib import Path
 
-from pipeline.entry import Entry, concat
+from pipeline.entry import Entry, Work, concat, upstream
 from pipeline.errors import UserError, listed, reading
 from pipeline.lazy import torch
 from pipeline.tensorfile import dtype_name, open_tensors, refuse_pointer
-from stages.numerics.quantized import common
+from stages.numerics.quantized import Quantized, common
 
 BLOCK = 1 << 22  # elements of a large table that are handled at a time
 FLOATS = ("float32", "bfloat16", "float16", "float64")
@@ -97,9 +97,6 @@ class Tensors:
         self._taken.add(name)
         return entry
 
-    def skip(self, *names: str) -> None:
-        self._taken.update(names)
-
     def finish(self, ignored: Iterable[str] = ()) -> None:
         left = [n for n in self.entries if n not in self._taken and not any(fnmatchcase(n, each) for each in ignored)]
         if left:
@@ -138,15 +135,22 @@ def finite(entry: Entry, name: str, dtype: torch.dtype) -> Entry:
     return entry.each(check, dtype)
 
 
-def exactly(scales: Entry, dtype: torch.dtype, name: str) -> Entry:
-    """Scales in a narrower dtype, which must hold them: the codes were chosen for these very values."""
+def scales_as(weight: Quantized, dtype: torch.dtype, name: str) -> Entry:
+    """In a narrower dtype, which must hold them: the codes were chosen for these very values."""
+    problem = (
+        f"The scales of {name} would be rounded when stored as {dtype_name(dtype)}. "
+        "Set dtype= to the type that they have, or choose another export or quant.scale_precision."
+    )
+    scales, precision = weight.parts["scales"], weight.encoding.precision
+    finer = precision in FLOATS and torch.finfo(getattr(torch, precision)).eps < torch.finfo(dtype).eps
+    if finer and any(
+        isinstance(each, Work) for each in upstream([scales])
+    ):  # stored ones may be coarser than their type
+        raise UserError(problem)
 
     def cast(value: torch.Tensor) -> torch.Tensor:
         if not torch.equal((result := value.to(dtype)).float(), value):
-            raise UserError(
-                f"The scales of {name} would be rounded when stored as {dtype_name(dtype)}. "
-                "Set dtype= to the type that they have, or choose another export."
-            )
+            raise UserError(problem)
         return result
 
     return scales.map(cast, dtype=dtype)

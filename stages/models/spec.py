@@ -31,6 +31,7 @@ LAYER_ROLES = {
 MLP = ("gate", "up", "down")
 FUSED = (("q", "k", "v"), ("out",), ("gate", "up"), ("down",))  # engines run each as one layer
 PROJECTIONS = tuple(role for roles in FUSED for role in roles)
+NORM_READERS = {"attention_norm": ("q", "k", "v"), "mlp_norm": ("gate", "up", "router")}
 MODULE_LIMIT = 200_000
 
 

@@ -32,7 +32,7 @@ class KvCache:
             peaks = torch.cat([found.absmax("reads", Module(role, layer)).view(spec.kv_heads, -1) for role in roles], 1)
             return (peaks.amax(1) if self.per_rank else peaks.max().expand(spec.kv_heads)).clamp(min=2**-24) / grid.high
 
-        store.facts["kv"] = grid
+        store.facts.update(kv=grid, kv_per_rank=self.per_rank)
         for layer in range(spec.layers):
             for which in "qkv":
                 store[kv_scale(layer, which)] = Entry(

@@ -15,6 +15,7 @@ from pipeline.options import Positive
 from pipeline.ranks import Rank
 from pipeline.store import Store
 from stages.formats.parallel import Sharding
+from stages.formats.trtllm.layouts import TILE
 from stages.models.model import Model, model_of
 from stages.models.serving import input_sets, quantized_among
 from stages.models.spec import HEAD, PROJECTIONS, Module
@@ -149,7 +150,7 @@ def _check_groups(model: Model, sets: Sets) -> None:
 
 
 def _per_rank(encoding: Encoding, model: Model, module: Module, ranks: Sharding) -> Encoding:
-    share = ranks.share(model.spec, module.role, Rank(0, ranks.layout), 1 if encoding.inputs else 64)
+    share = ranks.share(model.spec, module.role, Rank(0, ranks.layout), 1 if encoding.inputs else TILE)
     if encoding.block != (1, 0) or not share.axis or share.length == share.total:
         return encoding
     return replace(encoding, block=(1, share.length), per_rank=True)

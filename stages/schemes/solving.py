@@ -42,7 +42,7 @@ def solved(store: Store, ctx: Context, solvers: Mapping[Module, Solver], method:
     streams = 4 * spec.hidden * (1 + method.drift + bool(spec.experts)) + 2 * spec.ffn
     matrices = 4 * (12 * max(spec.hidden, spec.ffn) ** 2 + 16 * spec.hidden * spec.ffn)
     needs = footprint(ctx, model, samples, streams, layers=2.5, extra=matrices)
-    needs["disk"] += sum(math.prod(spec.shape(module.role)) for module in solvers) * 9 // 8
+    needs["cached"] = sum(math.prod(spec.shape(module.role)) for module in solvers) * 9 // 8
     work = Work("solve", solve, samples.ids, *store.values(), **needs)
 
     def read(module: Module, part: str, parts: list[Part]) -> torch.Tensor:

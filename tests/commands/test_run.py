@@ -75,7 +75,7 @@ def test_mistakes_get_their_remedy(words, message):
 @pytest.mark.parametrize("name", ["with space", "a[1]", "a=b", "a,b", "módèl-模型", "a~b", "(x) 'y'", "2024", "~/home"])
 def test_odd_paths_just_work(tiny, ids_file, name, monkeypatch):
     monkeypatch.setenv("HOME", os.getcwd())
-    folder = copied(tiny(), Path(name).expanduser() / "model").parent
+    folder = copied(tiny(num_hidden_layers=1), Path(name).expanduser() / "model").parent
     shutil.copy(ids_file, folder)
     write(folder / "mine.yml", "\ufeffdefaults:\r\n  - dbrx_int8kv\r\n  - _self_\r\ndata:\r\n  seq_len: 16\r\n")
     job = f"recipe={name}/mine.yml", f"model.path={name}/model", f"data.path={name}/ids.jsonl"
@@ -180,3 +180,15 @@ def test_a_users_own_pipeline_and_stages_modules_do_not_break_the_command():
 def test_nothing_heavy_is_imported_before_it_is_needed(words, heavy):
     code = f"import sys, quantkiln.cli as cli; sys.exit(cli.dispatch({words.split()}) or {heavy!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("defaults: [smooth, _self_]\nsmooth: {alfa: 0.9}", "Did you mean smooth.alpha?"),
+        ("defaults: [reshard, override /quant: w4a16, _self_]", "quant has no effect"),
+    ],
+)
+def test_a_recipes_own_keys_that_would_do_nothing(recipe, message):
+    write("mine.yaml", recipe)
+    assert message in refusal("recipe=mine.yaml")

@@ -53,7 +53,7 @@ def loaded_by_transformers(folder):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_transformers_reads_our_weights_and_scores_them_as_we_do(tiny, data, scored, scheme):
-    source = tiny(num_key_value_heads=4)
+    source = tiny(num_key_value_heads=4, num_hidden_layers=2)
     out = run("recipe=gptq", f"model.path={source}", *data, *scored, CT, *scheme.split())
     model = loaded_by_transformers(out)
     theirs = model.state_dict()
@@ -112,7 +112,8 @@ def test_formats_convert_without_rounding_again(tiny, data, family, scheme, expo
     def export(name):
         return [f"export={name}", *["export.gpu_arch=sm80"] * (name == "trtllm")]
 
-    previous = first = run("recipe=base", f"model.path={tiny(family)}", *data, *scheme.split(), *export(exports[0]))
+    source = tiny(family, num_hidden_layers=1)
+    previous = first = run("recipe=base", f"model.path={source}", *data, *scheme.split(), *export(exports[0]))
     weights = opened(first)
     assert any(isinstance(entry, Quantized) for entry in weights.values())
     for name in [*exports[1:], exports[0]]:
@@ -120,7 +121,7 @@ def test_formats_convert_without_rounding_again(tiny, data, family, scheme, expo
         assert json.loads(succeeds("inspect", previous, "--json"))["format"] == name
         assert all(torch.equal(entry.read(), weights[key].read()) for key, entry in opened(previous).items())
     assert digests(previous)["model.safetensors"] == digests(first)["model.safetensors"]
-    succeeds("verify", previous, "--against", tiny(family))
+    succeeds("verify", previous, "--against", source)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
@@ -129,7 +130,8 @@ def test_gptq_words_by_the_formats_own_formula(tiny, data, bits, version):
     options = (
         f"quant.bits={bits} quant.symmetric=false quant.desc_act=true quant.effort=plain export.zero_points={version}"
     )
-    out, name = run("recipe=gptq", f"model.path={tiny()}", *data, *options.split()), "model.layers.1.mlp.down_proj"
+    out = run("recipe=gptq", f"model.path={tiny(num_hidden_layers=1)}", *data, *options.split())
+    name = "model.layers.0.mlp.down_proj"
     file = load_file(out / "model.safetensors")
 
     def values(words):
@@ -220,7 +222,30 @@ def test_a_float_checkpoint_marked_fp8_is_quantized_as_it_loads(tiny, scored):
         ("llama", "quant=none", "needs quantized weights"),
         ("mixtral", "quant.exclude=[*experts.1.*]", "Quantize all their projections alike"),
         ("dbrx", "quant.bits=4", "Use export=trtllm"),
+        ("mixtral", f"quant=fp8_static quant.weights=channel {CT}", "Use quant.weights=tensor"),
+        ("llama", f"quant.scale_precision=float32 {CT}", "would be rounded when stored as bfloat16"),
+        ("llama", f"kv=fp8 kv.per_rank=true {CT}", "one KV scale for all ranks"),
     ],
 )
 def test_refusals_come_while_planning(tiny, family, options, message):
     assert message in command("plan", "recipe=gptq", f"model.path={tiny(family)}", *options.split()).err
+
+
+def test_a_config_that_departs_from_the_source_fails_verify(tiny):
+    out = run("recipe=fp8", f"model.path={tiny()}")
+    (out / "quantkiln.json").unlink()
+    edit_json(out / "config.json", rms_norm_eps=0.1)
+    assert "norm_eps as 0.1" in command("verify", out, "--against", tiny()).out
+
+
+def test_kv_scales_of_another_type_are_not_taken_for_fp8(tiny, data):
+    out = run("recipe=fp8", f"model.path={tiny()}", *data, "kv=fp8")
+    config = read_json(out / "config.json")["quantization_config"]
+    edit_json(out / "config.json", quantization_config=config | {"kv_cache_scheme": {"type": "int", "num_bits": 8}})
+    assert "not for FP8" in refusal("recipe=convert", f"model.path={out}")
+
+
+def test_a_source_that_was_replaced_is_no_reference(tiny, scored):
+    out = run("recipe=fp8", f"model.path={copied(tiny())}")
+    edit_tensors("model/model.safetensors", lambda tensors: tensors["model.norm.weight"].mul_(2))
+    assert "model.safetensors has changed since" in refusal("recipe=evaluate", f"model.path={out}", *scored)

@@ -141,6 +141,7 @@ class TestVerifyFails:
         assert "is not the source's tensor" in self.verdict(out, tiny).out
 
     def test_a_wrong_kernel_layout(self, out, tiny):
+        (out / "quantkiln.json").unlink(missing_ok=True)
         result = self.verdict(out, tiny, "sm80")
         assert result.code == 1 and "q_proj.weight is not the source's tensor" in result.out
 
@@ -250,3 +251,27 @@ def test_planning_the_released_dbrx_from_its_config():
     assert len(files) == 8 and all(33e9 < file["bytes"] < 35e9 for file in files.values())
     assert "allows tp 1, 2, 4, 8, 16, 24 or 48" in command("plan", "recipe=dbrx_int8kv", model, "parallel.tp=5").err
     assert "no weights" in refusal("recipe=dbrx_int8kv", model)
+
+
+def test_without_a_new_tp_the_rest_of_a_layout_stays(tiny):
+    direct = "recipe=trtllm", f"model.path={tiny('mixtral')}", "parallel.tp=4", "parallel.embedding=vocab"
+    start = run(*direct, "parallel.pp=2", output="start")
+    changed = run("recipe=reshard", f"model.path={start}", "parallel.pp=1", "parallel.moe_ep=2")
+    assert digests(changed) == digests(run(*direct, "parallel.moe_ep=2", output="direct"))
+
+
+def test_what_rank_files_record_is_neither_overruled_nor_lost(tiny, scored):
+    scaling = "export.rotary_scaling={type:linear,factor:2.0}"
+    out = run("recipe=trtllm", f"model.path={tiny()}", "quant=w8a16", SM80, scaling)
+    assert "laid out for sm80, not sm90" in refusal("recipe=reshard", f"model.path={out}", "model.gpu_arch=sm90")
+    assert "would lose the rotary_scaling" in refusal("recipe=convert", f"model.path={out}")
+    scores = run("recipe=evaluate", f"model.path={out}", *scored, output="scores")
+    assert "leaves out the rotary_scaling" in manifest(scores)["warnings"][0]
+    edit_json(out / "config.json", quantization={"quant_algo": "W8A16", "clamp_val": [-8, 8]})
+    again = run("recipe=reshard", f"model.path={out}", "parallel.tp=2", output="again")
+    assert read_json(again / "config.json")["quantization"]["clamp_val"] == [-8, 8]
+
+
+def test_groups_need_the_plugin(tiny):
+    options = "quant=w8a16", "quant.group_size=64", "export.weight_only_plugin=false", SM80
+    assert "per channel" in refusal("recipe=trtllm", f"model.path={tiny()}", *options)

@@ -164,3 +164,31 @@ def test_what_can_be_known_is_refused_while_planning(tiny, ids_file):
     job = "plan", "recipe=dbrx_int8kv", f"model.path={tiny()}"
     assert "missing.txt does not exist" in command(*job, "data.path=missing.txt").err
     assert "more than the model's 256 positions" in command(*job, f"data.path={ids_file}", "data.seq_len=300").err
+
+
+def test_a_folder_is_narrowed_by_whole_words_and_by_a_pattern(samples):
+    Path("texts").mkdir()
+    for number, name in enumerate(["constraints.jsonl", "other.jsonl"]):
+        Path("texts", name).write_text(json.dumps({"input_ids": [number, number]}))
+    assert samples("data.path=texts", "data.shuffle=false") == [[0, 0], [1, 1]]
+    assert samples("data.path=texts", "data.files=o*") == [[1, 1]]
+    Path("texts/train-00.jsonl").write_text(json.dumps({"input_ids": [2, 2]}))
+    assert samples("data.path=texts") == [[2, 2]]
+
+
+@pytest.mark.parametrize("name", ["long.jsonl", "long.csv"])
+def test_a_line_past_the_limit(tiny, name, monkeypatch):
+    monkeypatch.setattr("stages.data.files.ROW_LIMIT", 200_000)
+    Path(name).write_text('"text"\n"' + "word " * 50_000 + '"\n')
+    assert "over the limit of 200,000" in refusal("recipe=dbrx_int8kv", f"model.path={tiny()}", f"data.path={name}")
+
+
+def test_a_hub_dataset_that_changes_misses_the_cache(tiny, scored, monkeypatch):
+    def scored_on(name, rows, output):
+        monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.Dataset.from_dict({"text": rows}))
+        job = "recipe=dbrx_int8kv", f"model.path={tiny(num_hidden_layers=1)}", "data.seq_len=16", "data.samples=2"
+        return manifest(run(*job, *scored, f"data.path={name}", output=output))
+
+    first, edited = scored_on("org/a", ROWS, "first"), scored_on("org/a", ["z" * 99], "edited")
+    assert not edited["reused"] and edited["metrics"]["kl"] != first["metrics"]["kl"]
+    assert scored_on("org/b", ROWS, "other")["identity"] != first["identity"]

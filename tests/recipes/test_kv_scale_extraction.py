@@ -136,3 +136,12 @@ def test_errors_name_the_file(export, damage, message):
 @pytest.mark.parametrize("key", ["scales.tp=4", "scales.model_type=qwen2"])
 def test_keys_check_the_metadata(export, key):
     assert "config.json gives the" in refusal(*JOB, key)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "warning"), [("mistral", "llama", "with scales of 1"), ("gpt2", "null", "and not for gpt2")]
+)
+def test_a_file_that_the_engine_would_not_use_gets_a_warning(tiny, data, family, kind, warning):
+    assert warning in succeeds(
+        "run", "recipe=kv_scales", f"model.path={tiny(family)}", *data, f"scales.model_type={kind}"
+    )

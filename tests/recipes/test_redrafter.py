@@ -79,3 +79,10 @@ def test_a_finished_base_stays_byte_for_byte_and_the_drafter_float(tiny, algorit
 def test_mismatches_are_refused_while_planning(tiny, form, family, key, message):
     write_drafter(**form)
     assert message in command("plan", "recipe=redrafter", f"model.path={tiny(family)}", "drafter.path=drafter", key).err
+
+
+def test_a_new_dtype_reaches_the_drafter(tiny):
+    write_drafter()
+    out = run("recipe=redrafter", f"model.path={tiny()}", "drafter.path=drafter")
+    halved = run("recipe=reshard", f"model.path={out}", "dtype=float16", output="halved")
+    assert {tensor.dtype for tensor in load_file(halved / "rank0.safetensors").values()} == {torch.float16}

@@ -16,7 +16,7 @@ from stages.formats.format import Destination, Source
 from stages.formats.hf.folder import HuggingFace, Stock, quantization_of
 from stages.formats.hf.integers import packed, unpacked
 from stages.formats.hf.nibbles import paired, unpaired
-from stages.formats.weights import exactly
+from stages.formats.weights import scales_as
 from stages.models.model import Model
 from stages.numerics.grids import FP4, FP8, Encoding, Grid
 from stages.numerics.packing import words_for
@@ -48,7 +48,7 @@ class CompressedTensors(HuggingFace):
             return tensors | {suffix: scale.map(torch.reciprocal) for suffix, scale in divisors.items() if scale}
         # Engines keep the scales of packed layers in the model's dtype, and the others in float32.
         dtype = torch.float32 if encoding.precision == "float32" and encoding.inputs else model.dtype
-        scales = exactly(parts["scales"], dtype, name)
+        scales = scales_as(weight, dtype, name)
         tensors = {"weight_scale": scales.reshape(1) if encoding.block == (0, 0) else scales}
         if _storage(encoding) != "pack-quantized":
             static = {"input_scale": parts["input_scale"].to(dtype)} if "input_scale" in parts else {}

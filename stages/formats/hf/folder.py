@@ -13,6 +13,7 @@ from pipeline.errors import UserError, listed
 from pipeline.files import json_bytes
 from pipeline.lazy import torch
 from pipeline.options import Positive
+from pipeline.ranks import Layout
 from pipeline.store import Store
 from pipeline.tensorfile import dtype_name
 from stages.formats.format import Destination, Format, Source, encodings_of, float_config, is_tied
@@ -70,7 +71,6 @@ class HuggingFace(Format):
     holds_head: ClassVar[bool] = False
     holds_mixed: ClassVar[bool] = False
     holds_joined_experts: ClassVar[bool] = False
-    command: ClassVar[str] = "vllm serve DIR --tensor-parallel-size {tp}"
 
     # What a quantized format overrides.
 
@@ -89,6 +89,12 @@ class HuggingFace(Format):
     def describe(self, layers: Mapping[str, Quantized | None], store: Store, to: Destination) -> dict[str, Any] | None:
         """The quantization_config, given every linear layer by name, with None for the float ones."""
         return None
+
+    def command(self, layout: Layout, store: Store) -> str:
+        command = f"vllm serve DIR --tensor-parallel-size {layout.tp}"
+        command += f" --pipeline-parallel-size {layout.pp}" * (layout.pp > 1)
+        command += " --enable-expert-parallel" * (layout.moe_ep > 1)
+        return command + " --kv-cache-dtype fp8" * ("kv" in store.facts)
 
     def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:
         return _kv_names(model, layer, which)[0], scale.reshape()
@@ -134,9 +140,7 @@ class HuggingFace(Format):
         for warning in rules.cautions(store):
             to.ctx.warn(warning)
         description = self.describe(layers, store, to)
-        layout = store.facts.get("served_layout")
-        command = self.command.format(tp=layout.tp if layout else 1)
-        to.finish(store, self.name, command + rules.flags(store, layout) * command.startswith("vllm"))
+        to.finish(store, self.name, self.command(store.facts.get("served_layout", Layout()), store))
         config = float_config(store) | ({"quantization_config": description} if description else {})
         to.ctx.save(to.path("config.json"), json_bytes(config))
 
@@ -145,6 +149,12 @@ class HuggingFace(Format):
         distinct = list(dict.fromkeys(encodings.values()))
         if "drafter" in store.facts:
             raise UserError(f"export={self.name} cannot hold a drafter. Use export=trtllm.")
+        if departures := store.facts.get("departures"):
+            raise UserError(
+                f"export={self.name} would lose the {listed(departures, 'and')} of the rank files. Use export=trtllm."
+            )
+        if store.facts.get("kv_per_rank"):
+            raise UserError(f"export={self.name} has one KV scale for all ranks. Use kv.per_rank=false.")
         for encoding in distinct:
             if encoding.per_rank:
                 raise UserError(
@@ -156,7 +166,9 @@ class HuggingFace(Format):
             raise UserError(f"export={self.name} needs quantized weights. Choose a quant, or use export=hf.")
         if kv and not (self.holds_kv and kv == FP8):
             remedy = "compressed_tensors" if kv == FP8 else "trtllm"
-            raise UserError(f"export={self.name} cannot hold {kv} KV scales. Use export={remedy}, or kv=none.")
+            raise UserError(
+                f"export={self.name} cannot hold {kv} KV scales. Use export={remedy}, or make it with kv=none."
+            )
         if HEAD in encodings and not self.holds_head:
             raise UserError(f"export={self.name} cannot hold a quantized head. Use quant.head=false.")
         if len(distinct) > 1 and not self.holds_mixed:
@@ -219,7 +231,7 @@ class HuggingFace(Format):
                 bias = tensors.take(f"{place.name}.bias", place.matrix_shape(spec)[:1])
                 biases = place.cut([finite(bias, f"{place.name}.bias", model.dtype)], spec)
                 store.update({module.bias: entry for module, entry in biases.items()})
-        _read_kv(tensors, model, store)
+        _read_kv(tensors, model, store, quantization_of(source))
         tensors.finish(model.architecture.ignored)
         return store
 
@@ -259,10 +271,17 @@ def _kv_names(model: Model, layer: int, which: str) -> list[str]:
     return [f"{attention}.{name}" for name in inner]
 
 
-def _read_kv(tensors: Tensors, model: Model, store: Store) -> None:
+def _read_kv(tensors: Tensors, model: Model, store: Store, config: Mapping[str, Any]) -> None:
     spec = model.spec
     if not any(name in tensors for layer in range(spec.layers) for name in _kv_names(model, layer, "k")):
         return
+    scheme = config.get("kv_cache_scheme") or {}
+    if (scheme.get("type", "float"), scheme.get("num_bits", 8), config.get("kv_cache_quant_algo") or "FP8") != (
+        "float",
+        8,
+        "FP8",
+    ):
+        raise UserError(f"The KV scales in {model.folder} are not for FP8, and cannot be read. Use the float model.")
     store.facts["kv"] = FP8
     for layer in range(spec.layers):
         for which in "kvq":

@@ -16,7 +16,7 @@ from pipeline.store import Store
 from stages.formats.format import Destination, Source, encodings_of
 from stages.formats.hf.folder import HuggingFace, Stock, quantization_of
 from stages.formats.hf.integers import packed, unpacked
-from stages.formats.weights import exactly
+from stages.formats.weights import scales_as
 from stages.models.model import Model, model_of
 from stages.models.spec import HEAD, Module
 from stages.numerics.grids import Encoding, Grid
@@ -56,7 +56,7 @@ class GptqFolder(HuggingFace):
         return {
             "qweight": packed(weight.parts["codes"], bits).transpose(),
             "qzeros": packed(zeros.transpose(), bits),
-            "scales": exactly(scales, torch.float16, name).transpose(),
+            "scales": scales_as(weight, torch.float16, name).transpose(),
             "g_idx": weight.parts.get("g_idx") or _in_order(weight.shape[1], encoding.group),
         }
 

@@ -11,6 +11,7 @@ from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.files import json_bytes, read_json
 from pipeline.lazy import torch
+from pipeline.ranks import Layout
 from pipeline.store import Store
 from stages.formats.format import Destination, Source
 from stages.formats.hf.folder import HuggingFace, Stock, quantization_of
@@ -38,7 +39,6 @@ def _algorithm(encoding: Encoding) -> str | None:
 class ModelOpt(HuggingFace):
     name = method = "modelopt"
     holds_kv = True
-    command = "trtllm-serve DIR --tp_size {tp}"
 
     def holds(self, encoding: Encoding) -> bool:
         return _algorithm(encoding) is not None
@@ -54,6 +54,10 @@ class ModelOpt(HuggingFace):
             return {"weight": paired(parts["codes"])} | scales | tensors
         shape = weight.shape[:1] if weight.encoding.block[0] else ()
         return {"weight": parts["codes"], "weight_scale": parts["scales"].reshape(*shape)} | tensors
+
+    def command(self, layout: Layout, store: Store) -> str:
+        more = f" --pp_size {layout.pp}" * (layout.pp > 1) + f" --ep_size {layout.moe_ep}" * (layout.moe_ep > 1)
+        return f"trtllm-serve DIR --tp_size {layout.tp}{more}"
 
     def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:
         owner = model.family_names[Module(which, layer)]

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pipeline.errors import UserError
-from pipeline.ranks import Layout, Rank
+from pipeline.ranks import Rank
 from pipeline.store import Store
 from stages.formats.format import encodings_of
 from stages.formats.parallel import Sharding
 from stages.models.model import model_of
 from stages.models.spec import HEAD, MLP
+from stages.numerics.grids import FP8
 from stages.numerics.packing import per_word
 from stages.numerics.quantized import fuse
 
@@ -20,6 +21,9 @@ def check_layers(store: Store) -> None:
     for members in spec.all_fused_sets:
         if members[0].expert in (None, 0):
             fuse([store[member.weight] for member in members], f"the layer that {members[0].name} belongs to")
+    for encoding in {each for module, each in encodings.items() if module.expert is not None}:
+        if (encoding.grid, encoding.inputs) == (FP8, "static") and encoding.block != (0, 0):
+            raise UserError("With static activations, FP8 experts need one scale per tensor. Use quant.weights=tensor.")
     for layer in range(spec.layers) if spec.experts else ():
         if len({encodings.get(module) for module in spec.modules_of(layer) if module.role in MLP}) > 1:
             raise UserError(f"Engines run the experts of layer {layer} as one. Quantize all their projections alike.")
@@ -52,10 +56,3 @@ def cautions(store: Store) -> Iterator[str]:
             "This family's stacked experts or transposed layers are written as vLLM reads them. "
             "Do not load the result with transformers, which skips them and computes wrong results."
         )
-
-
-def flags(store: Store, layout: Layout | None) -> str:
-    """What `vllm serve` needs besides the tensor-parallel size."""
-    chosen = [f" --pipeline-parallel-size {layout.pp}"] if layout and layout.pp > 1 else []
-    chosen += [" --enable-expert-parallel"] if layout and layout.moe_ep > 1 else []
-    return "".join(chosen) + " --kv-cache-dtype fp8" * ("kv" in store.facts)

@@ -11,7 +11,7 @@ from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.tensorfile import dtype_name
 from stages.formats.trtllm.layouts import ANY, ARCHITECTURES, TILE, interleaves, lay_out, read_out
-from stages.formats.weights import FLOATS, exactly
+from stages.formats.weights import FLOATS, scales_as
 from stages.numerics.grids import FP8, INT8, Encoding, Grid
 from stages.numerics.lazy_rounding import rounded_like_tensorrt
 from stages.numerics.packing import pack_bytes, unpack_bytes
@@ -80,7 +80,7 @@ class Algorithm:
 
 
 @dataclass(frozen=True)
-class WeightOnly(Algorithm):
+class PerChannel(Algorithm):
     bits: int = 8
 
     @property
@@ -89,8 +89,6 @@ class WeightOnly(Algorithm):
 
     def pack(self, weight: Quantized, kernel: Kernel) -> dict[str, Entry]:
         codes = weight.parts["codes"]
-        if not kernel.plugin and self.bits != 8:
-            raise UserError("export.weight_only_plugin=false works with 8 bits only. Use quant=w8a16.")
         if not kernel.plugin and not kernel.experts:
             stored = codes.transpose()
         elif kernel.gpu_arch != ANY:
@@ -101,7 +99,7 @@ class WeightOnly(Algorithm):
             raise UserError(
                 f"With export.gpu_arch={ANY} these codes would be rounded again. Name the GPU, or use groups."
             )
-        scales = exactly(weight.parts["scales"], kernel.dtype, kernel.name)
+        scales = scales_as(weight, kernel.dtype, kernel.name)
         return {"weight": stored, "per_channel_scale": scales.reshape(weight.shape[0])}
 
     def unpack(self, take: Take, shape: tuple[int, int], kernel: Kernel, stored: torch.dtype) -> Entry:
@@ -137,7 +135,7 @@ class Grouped(Algorithm):
             raise UserError(
                 "TensorRT-LLM's group-wise layers need dtype=float16 or bfloat16, and quant.desc_act=false."
             )
-        scales = exactly(parts["scales"], kernel.dtype, kernel.name)
+        scales = scales_as(weight, kernel.dtype, kernel.name)
         zero = full(scales.shape, 0, kernel.dtype)
         if "zeros" in parts:
             zero = parts["scales"].map(lambda s, z: (0 - s * z).to(kernel.dtype), parts["zeros"], dtype=kernel.dtype)
@@ -242,8 +240,8 @@ def _bytes(take: Take, shape: tuple[int, int], grid: Grid) -> Entry:
 
 SMOOTH_QUANT = PerToken("W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN", INT8)
 _FIXED = (
-    WeightOnly("W8A16", 8),
-    WeightOnly("W4A16", 4),
+    PerChannel("W8A16", 8),
+    PerChannel("W4A16", 4),
     StaticFp8("FP8"),
     PerToken("FP8_PER_CHANNEL_PER_TOKEN"),
     SMOOTH_QUANT,

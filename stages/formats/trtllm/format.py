@@ -130,6 +130,8 @@ class TrtLlm(Format):
                 f"export=trtllm cannot mix {listed(distinct, 'and')}. Drop quant.rules, or use export=gptq."
             )
         algorithm = algorithm_for(distinct[0], self._kernel(store).gpu_arch) if distinct else Algorithm()
+        if not self._kernel(store).plugin and algorithm.name not in (None, "W8A16"):
+            raise UserError("export.weight_only_plugin=false works with 8 bits only, per channel. Use quant=w8a16.")
         if isinstance(algorithm, PerToken) and (spec.experts or spec.qk_norm or spec.clip_qkv or spec.attention_scale):
             raise UserError(
                 f"TensorRT-LLM's {algorithm.name} has no experts, q/k norm, clipping or attention scale, "
@@ -164,6 +166,7 @@ class TrtLlm(Format):
         if not sharded.unchanged:
             kv = next((name for name, grid in KV_GRIDS.items() if grid == whole.facts.get("kv")), None)
             quantization = {
+                **{key: value for key, value in (config.get("quantization") or {}).items() if key != "exclude_modules"},
                 "quant_algo": sharded.algorithm.name,
                 "kv_cache_quant_algo": kv,
                 **sharded.algorithm.settings(),
@@ -234,6 +237,15 @@ class TrtLlm(Format):
     def read(cls, source: Source) -> Store:
         model, files = cls.model(source), RankFiles(source)
         store = files.whole(model)
+        served = keys.spec_of(source.config)
+        store.facts["departures"] = [
+            key
+            for key, field in (
+                ("rotary_scaling", "rope_scaling"),
+                *[("moe_renorm_mode", "router_norm")] * bool(served.experts),
+            )
+            if getattr(served, field) != getattr(model.spec, field)
+        ]
         store.facts["rank_files"] = _Origin(
             files, {name: e for name, e in store.items() if not name.startswith(DRAFTER)}
         )

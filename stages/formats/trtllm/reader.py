@@ -58,6 +58,11 @@ class RankFiles:
         manifest = Manifest.find(self.source.folder)
         recorded = manifest.checkpoints.get(".", {}).get("gpu_arch") if manifest else None
         given = self.source.gpu_arch and architecture_named(self.source.gpu_arch, "model.gpu_arch")
+        if given and recorded and given != recorded:
+            raise UserError(
+                f"{self.source.folder} is laid out for {recorded}, not {given}. Leave that out; "
+                f"export.gpu_arch={given} lays it out anew."
+            )
         plugin = not self.config.get("disable_weight_only_quant_plugin")
         return Kernel(getattr(torch, self.config["dtype"]), given or recorded, plugin)
 
@@ -118,7 +123,7 @@ class RankFiles:
             store[EMBEDDING.weight] = store[HEAD.weight] = one_of_copies(copies, "the tied embedding and head")
         self._drop_unused_zeros(store)
         self._read_kv(store, spec)
-        self._read_drafter(store, spec)
+        self._read_drafter(store, model)
         ignored = ["*.kv_cache_rcp_scaling_factor", *["*.scale_to_int"] * (self.algorithm == SMOOTH_QUANT)]
         for tensors in self.tensors if type(self.algorithm) is not Algorithm or not self.algorithm.name else ():
             tensors.finish(ignored)
@@ -189,11 +194,11 @@ class RankFiles:
                 [kv_scale(layer, which) for which in "qkv"], concat(each).map(per_head, shape=[spec.kv_heads])
             )
 
-    def _read_drafter(self, store: Store, spec: Spec) -> None:
+    def _read_drafter(self, store: Store, model: Model) -> None:
         for name, entry in self.tensors[0].entries.items():
             if name.startswith(DRAFTER):
-                whole = concat([tensors.take(name, entry.shape) for tensors in self.tensors])
-                store[name] = whole.narrow(0, 0, spec.vocab) if name == f"{DRAFTER}lm_head.weight" else whole
+                whole = finite(concat([each.take(name, entry.shape) for each in self.tensors]), name, model.dtype)
+                store[name] = whole.narrow(0, 0, model.spec.vocab) if name == f"{DRAFTER}lm_head.weight" else whole
                 store.facts["drafter"] = {
                     key: value for key, value in self.config.items() if key.startswith("redrafter_")
                 }
