@@ -28,6 +28,7 @@ class Context:
     rank: Rank | None = None
     inputs: list[Path] = field(default_factory=list)
     remote: list[str] = field(default_factory=list)  # names of inputs whose content is unknown until it is fetched
+    has_output: bool = False
     _identity: str | None = None
 
     @property
@@ -58,7 +59,7 @@ class Context:
         self.session.tensor_files[self._claim(name)] = TensorFile(dict(tensors), together)
 
     def report(self, metrics: Work[dict[str, Any]]) -> None:
-        self.session.reports[self.node.name] = metrics
+        self.session.reports[self.node.name], self.has_output = metrics, True
 
     def shelf(self, kind: str, *options: object) -> AbstractContextManager[Shelf]:
         """The cache's place for a result of this stage that depends on the incoming store and on `options`."""
@@ -82,4 +83,5 @@ class Context:
             raise UserError(f"stages.{self.node.name} would write {name}, outside the output. Use a relative name.")
         if str(path) in self.session.files or str(path) in self.session.tensor_files:
             raise UserError(f"{path} would be written twice. Give stages.{self.node.name} its own folder or file name.")
+        self.has_output = True
         return str(path)

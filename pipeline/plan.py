@@ -13,7 +13,7 @@ from typing import Any
 from pipeline.context import Context
 from pipeline.digest import digest_of, library_versions
 from pipeline.entry import Entry, Work, upstream
-from pipeline.errors import UserError, size
+from pipeline.errors import UserError, refuse, size
 from pipeline.graph import Job, Node, build
 from pipeline.peers import Peers
 from pipeline.progress import Progress
@@ -31,6 +31,7 @@ class _Step:
 
     ctx: Context
     store: Store
+    received: dict[str, Entry]
     history: tuple[_Step, ...]  # every step before it, in running order
 
 
@@ -91,9 +92,20 @@ def make_plan(job: Job, progress: Progress | None = None, may_download: bool = F
     steps: dict[str, dict[Rank | None, _Step]] = {}
     for node in nodes:
         steps[node.name] = _run(node, session, [steps[need] for need in node.needs])
-    if not (session.tensor_files or session.files or session.reports):
+    every = [step for runs in steps.values() for step in runs.values()]
+    _refuse_lost_work(every)
+    return Plan(job, session, [step.ctx for step in every])
+
+
+def _refuse_lost_work(steps: Sequence[_Step]) -> None:
+    useful = {past.ctx.node.name for step in steps if step.ctx.has_output for past in (*step.history, step)}
+    if not useful:
         raise UserError("The recipe writes nothing. Add an export stage, or give evaluate.path a text to score.")
-    return Plan(job, session, [step.ctx for runs in steps.values() for step in runs.values()])
+    refuse(
+        f"stages.{step.ctx.node.name} changes tensors that no output uses. Name it in the needs of a later stage."
+        for step in steps
+        if step.ctx.node.name not in useful and step.store != step.received
+    )
 
 
 def _run(node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]) -> dict[Rank | None, _Step]:
@@ -104,7 +116,7 @@ def _run(node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]
             for file in (path, *sorted(path.rglob("*"))):
                 ctx.input(file)
         history = tuple(dict.fromkeys(past for step in before for past in (*step.history, step)))
-        return _Step(ctx, _incoming(before), history)
+        return _Step(ctx, store := _incoming(before), dict(store), history)
 
     splits = {tuple(runs) for runs in needs if None not in runs}
     if len(splits) > 1:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pipeline.entry import Entry
 from pipeline.errors import UserError, listed
-from pipeline.graph import Job, build, needs_of, stages_of
+from pipeline.graph import Job, build, needs_of, stages_of, targets_of
 from pipeline.lazy import torch
 from pipeline.manifest import NAME, Manifest
 from pipeline.plan import make_plan
 from pipeline.tensorfile import open_tensors
-from quantkiln.compose.job import compose
+from quantkiln.compose.job import compose, recipe_in
 from quantkiln.compose.keys import flattened, settings_of
 from quantkiln.compose.library import Library, Tree
 from quantkiln.compose.overrides import parse, quoted
@@ -29,6 +30,7 @@ class Side:
     files: dict[str, dict[str, Entry]] | None = None  # each file's tensors, if they are known
     manifest: Manifest | None = None
     idle: set[str] = field(default_factory=set)
+    code: dict[str, bytes] = field(default_factory=dict)  # the files of the user's own classes, by target
     refusal: str | None = None
     remark: str | None = None
 
@@ -49,8 +51,13 @@ def side(text: str, shared: Sequence[str], trusted: bool) -> Side:
         if colon and not Path(first).exists():
             tree, first = _at_revision(revision, file)
         first = f"recipe={quoted(first)}"
-    composed = compose(parse([first, *shared, *rest]), Library(tree, trusted))
+    overrides, library = parse([first, *shared, *rest]), Library(tree, trusted)
+    composed, recipe = compose(overrides, library), recipe_in(overrides, library)
     found = Side(composed.job.config | ({"sweep": composed.sweep} if composed.sweep else {}))
+    for target in foreign_code(found.config):
+        folder = recipe.path.parent if recipe and not recipe.built_in else Path()
+        with suppress(OSError, UserError):  # it may be an installed package's
+            found.code[target] = tree.read(folder / f"{target.rpartition('.')[0].replace('.', '/').lstrip('/')}.py")
     if not trusted and (foreign := foreign_code(found.config)):
         found.remark = f"Not planned, as that would run {listed(foreign, 'and')}. If you trust that code, add --trust."
     else:
@@ -86,6 +93,8 @@ def changes(old: Side, new: Side) -> dict[str, Any]:
         name: "changed" if len(pair) == 2 else "added" if "new" in pair else "removed"
         for name, pair in _pairs(stages_of(old.config), stages_of(new.config)).items()
     }
+    edited = {target for target, pair in _pairs(old.code, new.code).items() if len(pair) == 2}
+    stages |= {name: "code changed" for name, spec in stages_of(new.config).items() if edited & {*targets_of(spec)}}
     result: dict[str, Any] = {"keys": keys, "stages": stages, "rerun": _rerun(new, stages, "seed" in keys)}
     result |= {"bytes": {}, "tensors": {}, "values": [], "metrics": {}}
     if old.files is not None and new.files is not None:

@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> None:
             run["name"],
             *(cell(value) for value in run["settings"].values()),
             *("" if run[key] is None else show(run[key]) for key, (_, show) in FIGURES.items()),  # type: ignore[operator]
-            "*" * run["best"],
+            "*" * run["best"] + " (failed its bound)" * run["failed"],
         ]
         for run in runs
     ]
@@ -106,6 +106,7 @@ def _figures(manifest: Manifest) -> dict[str, Any]:
         "bytes": count,
         "bits_per_weight": 8 * count / source["parameters"] if count and source else None,
         **{key: float(metrics[key]) if key in metrics else None for key in ("kl", "perplexity", "top1")},
+        "failed": bool(manifest.failures),
         "seconds": manifest.seconds,
         "peak_memory": manifest.peak_memory,
         "layer_error": [float(error) for error in metrics.get("layer_error", [])],

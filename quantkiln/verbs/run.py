@@ -85,10 +85,7 @@ def _summarize(outcome: Outcome) -> int:
         say(*(f"  {size(file.size):>8}  {name}" for name, file in files[:SHOWN_FILES]))
         say(*[f"  and {len(files) - SHOWN_FILES} more"] * (len(files) > SHOWN_FILES))
         if manifest.reused and outcome.fresh:
-            say(
-                "Reused from the cache: "
-                + ", ".join(f"{count} parts of {kind}" for kind, count in manifest.reused.items())
-            )
+            say("Reused from the cache: " + ", ".join(f"{kind} ({count})" for kind, count in manifest.reused.items()))
         for name, metrics in ({"": manifest.metrics} if "kl" in manifest.metrics else manifest.metrics).items():
             say(
                 f"{name and name + ': '}KL {metrics['kl']:.4g}, top-1 agreement {metrics['top1']:.1%}, "
@@ -96,7 +93,7 @@ def _summarize(outcome: Outcome) -> int:
             )
         say(
             *(f"Warning: {warning}" for warning in manifest.warnings),
-            *(f"Next: {command}" for command in manifest.commands),
+            *(f"Next: {command}" for command in manifest.commands if not manifest.failures),
         )
         for failure in manifest.failures:
             print(f"Error: {failure}", file=sys.stderr)

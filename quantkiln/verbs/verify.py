@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.errors import UserError, listed
 from pipeline.manifest import Manifest
 from pipeline.pull import pull
+from quantkiln.compose.trust import foreign_code
 from quantkiln.show import parser_for, print_json, say
 from stages.formats import hub
 from stages.formats.checkpoint import no_weights, open_checkpoint
@@ -47,12 +48,16 @@ def main(arguments: list[str]) -> int:
         except UserError as error:
             result["problems"].append(str(error))
     problems = result["problems"]
+    if problems and options.against and manifest and (own := foreign_code(manifest.config)):
+        result["remarks"].append(
+            f"The run used {listed(own, 'and')}. A weight that it changed counts as a problem here."
+        )
     if options.json:
         print_json({"ok": not problems, **result})
     else:
         say(*result["remarks"], *(f"Problem: {problem}" for problem in problems[:SHOWN]))
         if errors := result.get("layer_error"):
-            say(f"On random tokens, a layer's output is off the source's by {min(errors):.2%} to {max(errors):.2%}.")
+            say(f"On random tokens, rounding moves a layer's output by {min(errors):.2%} to {max(errors):.2%}.")
         say(
             f"FAILED, with {len(problems)} problems."
             if problems

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from textwrap import shorten
 
 from pipeline.errors import UserError, cause
 
@@ -42,7 +43,7 @@ def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | Non
         raise UserError(f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`.") from error
     except Exception as error:
         raise UserError(
-            f"{key}={name} is no folder here, and cannot be fetched from the Hub ({cause(error)[:160]}). "
+            f"{key}={name} is no folder here, and cannot be fetched from the Hub ({shorten(cause(error), 160)}). "
             "Check the name and the network, or download the model and name its folder."
         ) from error
     return folder

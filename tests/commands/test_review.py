@@ -111,3 +111,12 @@ def test_a_users_text_stays_text(tiny):
     assert r"| data.column | &lt;b&gt;x | \[red\]a\|b\\x1b\[0m |" in succeeds(
         "diff", "sweep/0", "sweep/2", "--markdown"
     )
+
+
+def test_an_edit_to_a_stages_file_is_a_change():
+    for folder, body in (("old", "pass"), ("new", "raise SystemExit")):
+        Path(folder).mkdir()
+        Path(folder, "own.py").write_text(f"class Own: {body}")
+        Path(folder, "mine.yaml").write_text("defaults: [fp8, _self_]\nstages: {own: {_target_: own.Own}}")
+    result = command("diff", "old/mine.yaml", "new/mine.yaml", "--exit-code", "--json")
+    assert result.code == 1 and json.loads(result.out)["stages"] == {"own": "code changed"}

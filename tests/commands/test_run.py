@@ -186,6 +186,7 @@ def test_nothing_heavy_is_imported_before_it_is_needed(words, heavy):
     ("recipe", "message"),
     [
         ("defaults: [smooth, _self_]\nsmooth: {alfa: 0.9}", "Did you mean smooth.alpha?"),
+        ("defaults: [trtllm, _self_]\nstages: {lost: {_target_: stages.Smooth, needs: [calibrate]}}", "no output uses"),
         ("defaults: [reshard, override /quant: w4a16, _self_]", "quant has no effect"),
     ],
 )

@@ -42,7 +42,7 @@ def test_a_sweep_over_tp_calibrates_once(tiny, data, counted):
     out = succeeds(
         "run", "-m", "recipe=dbrx_int8kv", f"model.path={tiny()}", *data, "parallel.tp=1,2,4", "output=sweep"
     )
-    assert counted == {"embed": 1} and out.count("Reused from the cache: 3 parts of statistics") == 2
+    assert counted == {"embed": 1} and out.count("Reused from the cache: statistics (3)") == 2
     assert sorted(os.listdir("sweep")) == ["parallel.tp-1", "parallel.tp-2", "parallel.tp-4"]
 
 

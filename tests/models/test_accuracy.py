@@ -61,6 +61,7 @@ def test_evaluation_sees_the_kv_cache_and_a_bound_sets_the_exit_code(tiny, data,
     for _ in range(2):  # also when the result is there already
         result = command("run", *job, "kv=int8", "evaluate.max_kl=1e-9", "output=bounded")
         assert result.code == 1 and "above evaluate.max_kl" in result.err and Path("bounded/config.json").exists()
+    assert "Next:" not in result.out and "failed its bound" in command("compare", "bounded").out
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
