@@ -105,8 +105,7 @@ def families() -> None:
 def schemes() -> None:
     table("Model", "Scheme", "KL")
     row("Granite", "`quant=fp8_dynamic`", f"{own_kl(*short(GRANITE, 8, 4), 'quant=fp8_dynamic'):.4f}")
-    four_bits = [f"quant={name}{effort}" for name in ("nvfp4", "mxfp4") for effort in (" quant.effort=round", "")]
-    for words in ("quant=fp8_dynamic", "quant=w8a8", "recipe=w8a8", *four_bits):
+    for words in ("quant=fp8_dynamic", "quant=w8a8", "recipe=w8a8"):
         row("GPT-2", f"`{words}`", f"{own_kl(*short(GPT2), *words.split()):.4f}")
 
 
