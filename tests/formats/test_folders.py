@@ -69,6 +69,7 @@ def test_transformers_reads_our_weights_and_scores_them_as_we_do(tiny, data, sco
     assert again["kl"] == pytest.approx(metrics["kl"], rel=0.02)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="transformers dequantizes them only where there is no GPU")
 def test_transformers_reads_fp8_blocks(tiny):
     out = run("recipe=fp8", f"model.path={tiny(num_key_value_heads=4)}", "quant=fp8_block", "export=fp8")
     theirs = pretrained(out).state_dict()
