@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pipeline.entry import Entry
+from pipeline.entry import Entry, concat
 from pipeline.errors import UserError, listed, reading
 from pipeline.lazy import torch
 from pipeline.store import Store
@@ -15,6 +15,7 @@ from stages.formats.hf.fp8 import Fp8Folder
 from stages.formats.hf.gptq import GptqFolder
 from stages.formats.hf.modelopt import ModelOpt
 from stages.formats.trtllm.format import TrtLlm
+from stages.formats.weights import in_row_blocks
 from stages.models.spec import EMBEDDING, HEAD
 
 FORMATS: tuple[type[Format], ...] = (TrtLlm, ModelOpt, GptqFolder, Fp8Folder, CompressedTensors, HuggingFace)
@@ -49,6 +50,8 @@ def shapes_only(source: Source) -> Store:
     store = Store(
         {name: Entry(shape, model.dtype, absent) for name, shape in model.spec.tensors.items()}, {"model": model}
     )
+    for name in (EMBEDDING.weight, HEAD.weight):  # in blocks, as readers give them, for a true estimate of memory
+        store[name] = concat([Entry(block.shape, model.dtype, absent) for block in in_row_blocks(store[name])])
     if model.spec.tied:
         store[HEAD.weight] = store[EMBEDDING.weight]
     return store
