@@ -55,9 +55,9 @@ class Bench:
     def peer_gptq(self) -> list[object]:
         return [self.peer, HERE / "peer.py", downloaded(self.model), self.work / "peer-gptq", self.valid]
 
-    def score(self, folder: Path, text: Path | None = None) -> dict[str, float]:
-        """Through transformers, on the standard windows of the test text or of another."""
-        arguments = downloaded(self.model), folder, text or self.test, self.work
+    def score(self, folder: Path) -> dict[str, float]:
+        """Through transformers, on the standard windows of the test text."""
+        arguments = downloaded(self.model), folder, self.test, self.work
         scores: dict[str, float] = json.loads(output_of(sys.executable, HERE / "score.py", *arguments))
         return scores
 

@@ -18,7 +18,8 @@ SMALL = {
     "model_type": "llama", "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8,
     "vocab_size": 256, "dtype": "bfloat16",
 }  # fmt: skip
-predictions: dict[str, tuple[int, int]] = {}
+planned_memory: dict[str, int] = {}
+measured_memory: dict[str, int] = {}
 
 
 def verdict(what: str, measured: str, target: str, met: bool) -> None:
@@ -35,9 +36,10 @@ def fresh(name: str) -> Path:
 def run(what: str, *words: str, name: str = "out") -> Measure:
     """With an empty cache, as on a first run."""
     words = (*words, f"output={fresh(name)}", f"cache.dir={fresh('cache')}")
-    planned = predictions.get(what) or [json.loads(output_of(*QUANTKILN, "plan", *words, "--json"))["peak_memory"]]
+    if what not in planned_memory:
+        planned_memory[what] = json.loads(output_of(*QUANTKILN, "plan", *words, "--json"))["peak_memory"]
     measure = bench.measure(*QUANTKILN, "run", *words)
-    predictions[what] = planned[0], measure.memory
+    measured_memory[what] = measure.memory
     return measure
 
 
@@ -128,5 +130,6 @@ table("Work", "Measured", "Target", "Met")
 for part in bench.parts:
     PARTS[part]()
 table("Peak memory of", "`plan` says", "Measured", "Off by")
-for what, (planned, measured) in predictions.items():
+for what, planned in planned_memory.items():
+    measured = measured_memory[what]
     row(what, f"{planned / 1e9:.2f} GB", f"{measured / 1e9:.2f} GB", f"{planned / measured - 1:+.0%}")

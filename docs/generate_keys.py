@@ -6,6 +6,8 @@ from pathlib import Path
 
 import yaml
 
+from quantkiln.compose.library import GROUPS, File, Tree
+
 ROOT = Path(__file__).resolve().parents[1]
 INTRODUCTION = """\
 # Recipes and keys
@@ -22,10 +24,6 @@ def table(header: str, rows: list[tuple[str, ...]]) -> list[str]:
     return ["", *(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])] if rows else []
 
 
-def purpose(path: Path) -> str:
-    return path.read_text().partition("\n")[0].removeprefix("# ")
-
-
 def commented(path: Path, prefix: str = "") -> Iterator[tuple[str, str, str]]:
     """Each key that has a comment beside it, with its value."""
     parent = ""
@@ -37,16 +35,10 @@ def commented(path: Path, prefix: str = "") -> Iterator[tuple[str, str, str]]:
             yield f"`{prefix}{parent if match[1] else ''}{match[2]}`", f"`{match[3]}`", text
 
 
-def preset_values(path: Path) -> dict[str, object]:
-    content = yaml.safe_load(path.read_text())
-    parents = [path.with_stem(name) for name in content.pop("defaults", []) if name != "_self_"]
-    return {key: value for parent in parents for key, value in preset_values(parent).items()} | content
-
-
 def group(folder: Path) -> list[str]:
     """The presets with what each sets, and the keys with the presets that have them."""
     files = sorted(folder.glob("*.yaml"))
-    presets = {path: preset_values(path) for path in files if not path.stem.startswith("_")}
+    presets = [path for path in files if not path.stem.startswith("_")]
     rows, keys = [], []
     for path in presets:
         own = yaml.safe_load(path.read_text())
@@ -54,7 +46,7 @@ def group(folder: Path) -> list[str]:
         changed = [
             f"`{key}={own[key]}`" for key in own if key not in ("defaults", "_target_") and f"`{key}`" not in explained
         ]
-        rows.append((f"`{folder.name}={path.stem}`", purpose(path), ", ".join(changed)))
+        rows.append((f"`{folder.name}={path.stem}`", File(Tree(), path).purpose(), ", ".join(changed)))
     for path in files:
         heirs = [each.stem for each in presets if inherits(each, path)]
         keys += [
@@ -74,13 +66,17 @@ def inherits(path: Path, ancestor: Path) -> bool:
 
 def page() -> str:
     recipes = sorted((ROOT / "recipes").glob("*.yaml"))
-    lines = [INTRODUCTION, "## Recipes", *table("Recipe, For", [(f"`{path.stem}`", purpose(path)) for path in recipes])]
+    lines = [
+        INTRODUCTION,
+        "## Recipes",
+        *table("Recipe, For", [(f"`{path.stem}`", File(Tree(), path).purpose()) for path in recipes]),
+    ]
     lines += [
         "",
         "## Keys of every recipe",
         *table("Key, Default, Meaning", list(commented(ROOT / "configs/config.yaml"))),
     ]
-    for name in ("model", "data", "quant", "kv", "export"):
+    for name in GROUPS:
         lines += group(ROOT / "configs" / name)
     own = [(*row, path.stem) for path in recipes for row in commented(path)]
     return "\n".join([*lines, "", "## Keys of single recipes", *table("Key, Default, Meaning, In", own), ""])

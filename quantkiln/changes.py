@@ -17,7 +17,7 @@ from pipeline.lazy import torch
 from pipeline.manifest import NAME, Manifest
 from pipeline.plan import make_plan
 from pipeline.tensorfile import open_tensors
-from quantkiln.compose.job import compose, recipe_in
+from quantkiln.compose.job import compose
 from quantkiln.compose.keys import flattened, settings_of
 from quantkiln.compose.library import Library, Tree
 from quantkiln.compose.overrides import parse, quoted
@@ -51,14 +51,14 @@ def side(text: str, shared: Sequence[str], trusted: bool) -> Side:
         if colon and not Path(first).exists():
             tree, first = _at_revision(revision, file)
         first = f"recipe={quoted(first)}"
-    overrides, library = parse([first, *shared, *rest]), Library(tree, trusted)
-    composed, recipe = compose(overrides, library), recipe_in(overrides, library)
+    composed = compose(parse([first, *shared, *rest]), Library(tree, trusted))
     found = Side(composed.job.config | ({"sweep": composed.sweep} if composed.sweep else {}))
-    for target in foreign_code(found.config):
-        folder = recipe.path.parent if recipe and not recipe.built_in else Path()
+    foreign = foreign_code(found.config)
+    folder = Path() if composed.recipe.built_in else composed.recipe.path.parent
+    for target in foreign:
         with suppress(OSError, UserError):  # it may be an installed package's
             found.code[target] = tree.read(folder / f"{target.rpartition('.')[0].replace('.', '/').lstrip('/')}.py")
-    if not trusted and (foreign := foreign_code(found.config)):
+    if foreign and not trusted:
         found.remark = f"Not planned, as that would run {listed(foreign, 'and')}. If you trust that code, add --trust."
     else:
         _plan(found, composed.job)

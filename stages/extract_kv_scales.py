@@ -48,7 +48,8 @@ class ExtractKvScales(Stage):
             raise UserError(
                 f"{metadata.values['KV type'][1]} gives the KV type as {kind}. Only FP8 and INT8 scales convert."
             )
-        content = kv_scales_file.as_bytes(metadata.model_type(options.model_type), scales)
+        model_type = metadata.model_type(options.model_type)
+        content = kv_scales_file.as_bytes(model_type, scales)
         ctx.save(options.name, content)
         target = (folder if options.in_place else ctx.session.settings.output) / options.name
         if options.in_place:
@@ -57,4 +58,4 @@ class ExtractKvScales(Stage):
             if target.exists() and not ctx.session.settings.overwrite:
                 raise UserError(f"{target} exists. Replace it with overwrite=true, or choose another scales.name.")
             ctx.session.beside[target] = content
-        kv_scales_file.announce(ctx, target, len(scales), metadata.model_type(options.model_type))
+        kv_scales_file.announce(ctx, target, len(scales), model_type)

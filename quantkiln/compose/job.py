@@ -35,6 +35,7 @@ _ALWAYS_USED = (*parameters(Settings), "stages", "sweep", "hydra", "recipe")
 @dataclass(frozen=True)
 class Composed:
     job: Job
+    recipe: File
     sweep: list[str]  # that the recipe declares, as overrides
 
 
@@ -105,7 +106,8 @@ def compose(overrides: Sequence[Override], library: Library | None = None) -> Co
     own = [file.path.absolute() for file in library.used if not file.tree.revision]
     folder = Path.cwd() if recipe.built_in else recipe.path.absolute().parent
     problems += _unused(raw, overrides, recipe)
-    return Composed(Job(config, folder if library.trusted else None, tuple(own), _aliases(raw), tuple(problems)), sweep)
+    job = Job(config, folder if library.trusted else None, tuple(own), _aliases(raw), tuple(problems))
+    return Composed(job, recipe, sweep)
 
 
 def _unknown_presets(overrides: Sequence[Override], library: Library, recipe: File) -> Iterator[str]:
@@ -150,9 +152,11 @@ def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) ->
         each.key_or_group for each in overrides if not each.is_delete() and not each.key_or_group.startswith("hydra")
     ]
     values = flattened(raw)
-    for key in dict.fromkeys(key if is_read(top := key.partition(".")[0]) else top for key in values):
-        if key.partition(".")[0] not in _COMMON and not is_read(key):
-            yield f"{key} is a key that no stage reads. {choices(key, {*_COMMON, *_ALWAYS_USED, *read})}"
+    for key in values:
+        section = key.partition(".")[0]
+        if section not in _COMMON and not is_read(key):
+            name = key if is_read(section) else section
+            yield f"{name} is a key that no stage reads. {choices(name, {*_COMMON, *_ALWAYS_USED, *read})}"
     switched_on = [key for key in ("quant", "kv", "evaluate.path") if raw.get(key) or values.get(key)]
     for key in [*typed, *switched_on]:
         if key.partition(".")[0] in _COMMON and not is_read(key):

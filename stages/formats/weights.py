@@ -143,9 +143,8 @@ def scales_as(weight: Quantized, dtype: torch.dtype, name: str) -> Entry:
     )
     scales, precision = weight.parts["scales"], weight.encoding.precision
     finer = precision in FLOATS and torch.finfo(getattr(torch, precision)).eps < torch.finfo(dtype).eps
-    if finer and any(
-        isinstance(each, Work) for each in upstream([scales])
-    ):  # stored ones may be coarser than their type
+    # Scales that are still to be computed will use all their digits. Stored ones may be coarser than their type.
+    if finer and any(isinstance(each, Work) for each in upstream([scales])):
         raise UserError(problem)
 
     def cast(value: torch.Tensor) -> torch.Tensor:

@@ -276,11 +276,8 @@ def _read_kv(tensors: Tensors, model: Model, store: Store, config: Mapping[str, 
     if not any(name in tensors for layer in range(spec.layers) for name in _kv_names(model, layer, "k")):
         return
     scheme = config.get("kv_cache_scheme") or {}
-    if (scheme.get("type", "float"), scheme.get("num_bits", 8), config.get("kv_cache_quant_algo") or "FP8") != (
-        "float",
-        8,
-        "FP8",
-    ):
+    scheme_is_fp8 = scheme.get("type", "float") == "float" and scheme.get("num_bits", 8) == 8
+    if not scheme_is_fp8 or (config.get("kv_cache_quant_algo") or "FP8") != "FP8":
         raise UserError(f"The KV scales in {model.folder} are not for FP8, and cannot be read. Use the float model.")
     store.facts["kv"] = FP8
     for layer in range(spec.layers):

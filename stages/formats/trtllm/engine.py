@@ -61,9 +61,8 @@ class Engine:
         halves = [("input_layernorm", self._attention, "attention.dense")]
         halves.append(("post_layernorm", self._experts if self.spec.experts else self._mlp, "mlp.proj"))
         for norm, block, last in halves:
-            total = torch.stack([block(rank, name, self._norm(rank, f"{name}.{norm}", hidden)) for rank in ranks]).sum(
-                0
-            )
+            shares = [block(rank, name, self._norm(rank, f"{name}.{norm}", hidden)) for rank in ranks]
+            total = torch.stack(shares).sum(0)
             early = self.files.algorithm.adds_bias_on_every_rank and self.files.quantizes(f"{name}.{last}")
             total = total + sum(self._bias(rank, f"{name}.{last}") for rank in (ranks if early else ranks[:1]))
             hidden = hidden + total * self.spec.residual_multiplier

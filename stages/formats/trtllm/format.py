@@ -129,8 +129,9 @@ class TrtLlm(Format):
             raise UserError(
                 f"export=trtllm cannot mix {listed(distinct, 'and')}. Drop quant.rules, or use export=gptq."
             )
-        algorithm = algorithm_for(distinct[0], self._kernel(store).gpu_arch) if distinct else Algorithm()
-        if not self._kernel(store).plugin and algorithm.name not in (None, "W8A16"):
+        kernel = self._kernel(store)
+        algorithm = algorithm_for(distinct[0], kernel.gpu_arch) if distinct else Algorithm()
+        if not kernel.plugin and algorithm.name not in (None, "W8A16"):
             raise UserError("export.weight_only_plugin=false works with 8 bits only, per channel. Use quant=w8a16.")
         if isinstance(algorithm, PerToken) and (spec.experts or spec.qk_norm or spec.clip_qkv or spec.attention_scale):
             raise UserError(
@@ -238,14 +239,11 @@ class TrtLlm(Format):
         model, files = cls.model(source), RankFiles(source)
         store = files.whole(model)
         served = keys.spec_of(source.config)
-        store.facts["departures"] = [
-            key
-            for key, field in (
-                ("rotary_scaling", "rope_scaling"),
-                *[("moe_renorm_mode", "router_norm")] * bool(served.experts),
-            )
-            if getattr(served, field) != getattr(model.spec, field)
-        ]
+        differs = {
+            "rotary_scaling": served.rope_scaling != model.spec.rope_scaling,
+            "moe_renorm_mode": served.experts and served.router_norm != model.spec.router_norm,
+        }
+        store.facts["departures"] = [key for key, departs in differs.items() if departs]
         store.facts["rank_files"] = _Origin(
             files, {name: e for name, e in store.items() if not name.startswith(DRAFTER)}
         )
