@@ -14,14 +14,14 @@ import torch
 from pipeline.entry import full
 from pipeline.tensorfile import TensorWriter
 from stages.formats.format import Source
+from stages.formats.hf.folder import HuggingFace
 from stages.models.demo import write_byte_tokenizer
 
 PIECE = 1 << 24
 
 folder, config = Path(sys.argv[1]), json.loads(sys.argv[2])
-family, spec = Source(folder, config).family(config)
-places = [place for place in family.places(spec) if not (spec.tied and place.stored.roles == "head")]
-shapes = {place.weight: place.shape(spec) for place in places}
+table = HuggingFace.model(Source(folder, config)).table
+shapes = {place.tensor: place.shape for place in table.places if not (table.tied and place.first is table.head)}
 torch.manual_seed(0)
 noise = (0.02 * torch.randn(2 * PIECE)).bfloat16()
 entries = {name: full(shape, 0, torch.bfloat16) for name, shape in shapes.items()}

@@ -5,6 +5,6 @@ from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.ranks import Rank
 from pipeline.stage import Stage
-from pipeline.store import Store
+from pipeline.store import Fact, Store
 
-__all__ = ["Context", "Entry", "Rank", "Stage", "Store", "UserError"]
+__all__ = ["Context", "Entry", "Fact", "Rank", "Stage", "Store", "UserError"]

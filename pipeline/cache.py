@@ -28,7 +28,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CachedResult:
     """The parts of one result. A file's name holds its digest, so that a damaged one is simply not found."""
 
     folder: Path
@@ -52,7 +52,7 @@ class Shelf:
         return None
 
     def _write(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any) -> str:
-        partial = self.folder / "partial"  # the shelf's lock makes this name ours
+        partial = self.folder / "partial"  # the result's lock makes this name ours
         entries = {key: Entry.of(tensor) for key, tensor in tensors.items()}
         try:
             with closing(TensorWriter(partial, entries, {"notes": json.dumps(notes)})) as writer:
@@ -74,13 +74,13 @@ class Cache:
         self.reused: Counter[str] = Counter()
 
     @contextmanager
-    def shelf(self, kind: str, key: str) -> Iterator[Shelf]:
+    def cached_result(self, kind: str, key: str) -> Iterator[CachedResult]:
         """A run that wants the same result as another waits here, and then finds it done."""
         folder = self.root / RESULTS / kind / self.peers.gather(key)[0]
         with ExitStack() as held:
             if self.peers.leads:
                 held.enter_context(locked(folder / "lock"))
-            yield Shelf(folder, self.peers, self.reused)
+            yield CachedResult(folder, self.peers, self.reused)
 
 
 def contents(root: Path) -> dict[str, dict[str, int]]:

@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pipeline.cache import Shelf
+from pipeline.cache import CachedResult
 from pipeline.digest import code_digest, digest_of, library_versions
-from pipeline.entry import Entry, Work
+from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.graph import Node
 from pipeline.lazy import torch
 from pipeline.ranks import Rank
-from pipeline.session import Content, Session, TensorFile
+from pipeline.results import Content, TensorFile
+from pipeline.session import Session
+from pipeline.work import Work
 
 
 @dataclass(eq=False)
@@ -40,31 +42,33 @@ class Context:
         content goes into cache keys and the manifest. Options of type `Path` are declared for you."""
         if not path.exists():
             raise UserError(f"{path} does not exist. Check the path; a relative one starts at {Path.cwd()}.")
-        self.session.add_input(path.absolute(), self.node.name)
+        self.session.inputs.add(path.absolute(), self.node.name)
         if path.is_file():
             self.inputs.append(path.absolute())
         return path
 
     def warn(self, message: str) -> None:
         """Shown once, now and in the summary, and kept in the manifest."""
-        self.session.warn(message)
+        if message not in self.session.report.warnings:
+            self.session.report.warnings.append(message)
+            self.session.progress.say(f"Warning: {message}")
 
     def save(self, name: str, content: Content) -> None:
         """Add a small file to the output: bytes, or a file to copy. Such files are written last, in this order."""
-        self.session.files[self._claim(name)] = content
+        self.session.outputs.files[self._claim(name)] = content
 
     def save_tensors(self, name: str, tensors: Mapping[str, Entry]) -> None:
         """Add a safetensors file to the output. The files of one pipeline stage's ranks are written together."""
         together = (self.node.name, self.rank.pp if self.rank else name)
-        self.session.tensor_files[self._claim(name)] = TensorFile(dict(tensors), together)
+        self.session.outputs.tensor_files[self._claim(name)] = TensorFile(dict(tensors), together)
 
     def report(self, metrics: Work[dict[str, Any]]) -> None:
-        self.session.reports[self.node.name], self.has_output = metrics, True
+        self.session.outputs.reports[self.node.name], self.has_output = metrics, True
 
-    def shelf(self, kind: str, *options: object) -> AbstractContextManager[Shelf]:
+    def cached_result(self, kind: str, *options: object) -> AbstractContextManager[CachedResult]:
         """The cache's place for a result of this stage that depends on the incoming store and on `options`."""
         machine = (self.session.device.type, torch.get_num_threads(), self.session.peers.count, library_versions())
-        return self.session.cache.shelf(kind, digest_of(self._origin(), options, machine))
+        return self.session.cache.cached_result(kind, digest_of(self._origin(), options, machine))
 
     def identity(self) -> str:
         """Stands for the store as this stage leaves it."""
@@ -73,7 +77,7 @@ class Context:
         return self._identity
 
     def _origin(self) -> str:
-        files = [self.session.digest(path) for path in self.inputs]
+        files = [self.session.inputs.digest(path) for path in self.inputs]
         before = [need.identity() for need in self.needs]
         return digest_of(before, code_digest(self.node.classes), files, self.remote, self.seed, self.rank)
 
@@ -81,7 +85,7 @@ class Context:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts:
             raise UserError(f"stages.{self.node.name} would write {name}, outside the output. Use a relative name.")
-        if str(path) in self.session.files or str(path) in self.session.tensor_files:
+        if str(path) in self.session.outputs.files or str(path) in self.session.outputs.tensor_files:
             raise UserError(f"{path} would be written twice. Give stages.{self.node.name} its own folder or file name.")
         self.has_output = True
         return str(path)

@@ -3,37 +3,12 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from pipeline.lazy import torch
-
-T = TypeVar("T")
-
-
-class Work(Generic[T]):
-    """A costly result, such as a calibration pass. It is computed at most once, and only if an output needs it."""
-
-    def __init__(
-        self,
-        label: str,
-        compute: Callable[[], T],
-        *inputs: Entry | Work[Any],
-        memory: int = 0,
-        disk: int = 0,
-        cached: int = 0,
-    ) -> None:
-        self.label, self.compute, self.inputs = label, compute, inputs
-        self.memory, self.disk, self.cached = memory, disk, cached  # estimates in bytes; `disk` is for scratch files
-        self._lock = threading.RLock()
-        self._result: list[T] = []
-
-    def result(self) -> T:
-        with self._lock:
-            if not self._result:
-                self._result.append(self.compute())
-            return self._result[0]
+from pipeline.pull import pull
+from pipeline.work import Lazy, Work
 
 
 class Entry:
@@ -59,8 +34,6 @@ class Entry:
 
     def read(self) -> torch.Tensor:
         """Compute the value now. A stage calls this only inside lazy functions, as `plan` has no weights."""
-        from pipeline.pull import pull
-
         return next(pull([self]))
 
     def map(
@@ -153,9 +126,9 @@ def full(shape: Sequence[int], value: float, dtype: torch.dtype) -> Entry:
     return Entry(shape, dtype, lambda: torch.full(tuple(shape), value, dtype=dtype))
 
 
-def upstream(roots: Iterable[Entry | Work[Any]]) -> list[Entry | Work[Any]]:
+def upstream(roots: Iterable[Lazy]) -> list[Lazy]:
     """Everything that the roots depend on, themselves included, each once."""
-    seen: dict[Entry | Work[Any], None] = {}
+    seen: dict[Lazy, None] = {}
     pending = list(roots)
     while pending:
         node = pending.pop()

@@ -53,7 +53,7 @@ def execute(job: Job, confined: bool = False) -> Outcome:
             held.enter_context(_explained())
             done = peers.by_leader(lambda: _claim(plan, held))
             outcome = Outcome(session.output.path, done or _produce(plan, started), fresh=not done)
-            for path, content in session.beside.items() if peers.leads and not confined else ():
+            for path, content in session.outputs.beside.items() if peers.leads and not confined else ():
                 write_atomically(path, content)
             return outcome
 
@@ -93,14 +93,14 @@ def _claim(plan: Plan, held: ExitStack) -> Manifest | None:
 def _produce(plan: Plan, started: float) -> Manifest:
     session = plan.session
     with ThreadPoolExecutor(1) as background:
-        sources = [path for path, source in session.inputs.items() if source.stamp and session.peers.leads]
-        digests = [background.submit(session.digest, path) for path in sources]
+        sources = [path for path, source in session.inputs.declared.items() if source.stamp and session.peers.leads]
+        digests = [background.submit(session.inputs.digest, path) for path in sources]
         try:
             contents = small_files(session)
-            reports = {name: work.result() for name, work in session.reports.items()}
+            reports = {name: work.result() for name, work in session.outputs.reports.items()}
             files = write_tensor_files(session)
             inputs = [
-                InputRecord(session.inputs[path].stage, str(path), path.stat().st_size, digest.result())
+                InputRecord(session.inputs.declared[path].stage, str(path), path.stat().st_size, digest.result())
                 for path, digest in zip(sources, digests, strict=True)
             ]
         finally:
@@ -108,7 +108,7 @@ def _produce(plan: Plan, started: float) -> Manifest:
 
     def commit() -> Manifest:
         for path in sources:
-            if stamp(path) != session.inputs[path].stamp:
+            if stamp(path) != session.inputs.declared[path].stamp:
                 raise UserError(f"{path} changed during the run, so the result was not kept. Run again.")
         manifest = Manifest(
             format_version=FORMAT_VERSION,
@@ -124,12 +124,12 @@ def _produce(plan: Plan, started: float) -> Manifest:
             files=files | write_small_files(session.output.staging, contents),
             working_dir=str(Path.cwd()),
             recipe_dir=str(plan.job.folder) if plan.job.folder else None,
-            checkpoints=session.checkpoints,
+            checkpoints=session.report.checkpoints,
             metrics=_metrics(reports),
-            commands=session.commands,
-            warnings=session.warnings,
-            notes=session.notes,
-            failures=session.failures,
+            commands=session.report.commands,
+            warnings=session.report.warnings,
+            notes=session.report.notes,
+            failures=session.report.failures,
             reused=dict(session.cache.reused),
             seconds=round(time.monotonic() - started, 2),
             peak_memory=peak_memory(),
@@ -165,7 +165,7 @@ def _logged(session: Session) -> Iterator[None]:
     """The log lies beside the output from the start, so that it outlives any failure. Success removes it."""
     progress, log = session.progress, session.output.log
     progress.log = log
-    progress.record("\n".join(["run started", *session.warnings]))
+    progress.record("\n".join(["run started", *session.report.warnings]))
     try:
         yield
     except BaseException:

@@ -12,7 +12,7 @@ from typing import Any
 
 from pipeline.context import Context
 from pipeline.digest import digest_of, library_versions
-from pipeline.entry import Entry, Work, upstream
+from pipeline.entry import Entry, upstream
 from pipeline.errors import UserError, refuse, size
 from pipeline.graph import Job, Node, build
 from pipeline.peers import Peers
@@ -21,6 +21,7 @@ from pipeline.pull import TASK_BYTES
 from pipeline.ranks import Rank
 from pipeline.session import Session
 from pipeline.store import Store, merge
+from pipeline.work import Lazy, Work
 
 INTERPRETER_BYTES = 270_000_000  # Python with torch imported
 
@@ -42,20 +43,23 @@ class Plan:
     contexts: list[Context]
 
     @cached_property
-    def _nodes(self) -> list[Entry | Work[Any]]:
+    def _nodes(self) -> list[Lazy]:
         session = self.session
         pieces = [
-            p for file in session.tensor_files.values() for entry in file.tensors.values() for p in entry.pieces()
+            p
+            for file in session.outputs.tensor_files.values()
+            for entry in file.tensors.values()
+            for p in entry.pieces()
         ]
-        later = [content for content in session.files.values() if isinstance(content, Work)]
-        return upstream([*pieces, *later, *session.reports.values()])
+        later = [content for content in session.outputs.files.values() if isinstance(content, Work)]
+        return upstream([*pieces, *later, *session.outputs.reports.values()])
 
     @cached_property
     def work(self) -> list[Work[Any]]:
         return [node for node in self._nodes if isinstance(node, Work)]
 
     def output_bytes(self) -> int:
-        return sum(file.nbytes for file in self.session.tensor_files.values())
+        return sum(file.nbytes for file in self.session.outputs.tensor_files.values())
 
     def peak_memory(self) -> int:
         """An estimate: the costliest work, or the tensors that are in flight while writing."""
@@ -68,7 +72,9 @@ class Plan:
 
     def check_paths(self) -> None:
         session = self.session
-        session.output.check(session.inputs, [*self.job.files, Path.cwd(), session.settings.cache.root.absolute()])
+        session.output.check(
+            session.inputs.declared, [*self.job.files, Path.cwd(), session.settings.cache.root.absolute()]
+        )
 
     def check_disk(self) -> None:
         output, needs = self.session.output.path, dict[int, int]()
@@ -137,7 +143,7 @@ def _run(node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]
 def _incoming(needs: Sequence[_Step]) -> Store:
     """A copy of the need's store or, for several, each one's changes since the last step that they share."""
     if len(needs) == 1:
-        return Store(needs[0].store, needs[0].store.facts)
+        return needs[0].store.copy()
     lines = [(*step.history, step) for step in needs]
     common = [step for step in lines[0] if all(step in line for line in lines)] if lines else []
     return merge(common[-1].store if common else Store(), [step.store for step in needs])

@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
-from pipeline.entry import Entry, Work
 from pipeline.errors import UserError
 from pipeline.lazy import torch
+from pipeline.work import Lazy, Work
 
 TASK_BYTES = 8 << 20  # small entries travel to a thread together
+
+
+class LazyTensor(Lazy, Protocol):
+    """What pulling needs of an `Entry`."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    compute: Callable[..., torch.Tensor]
+
+    @property
+    def nbytes(self) -> int: ...
 
 
 class _Shared:
@@ -25,13 +36,13 @@ class _Shared:
         self.value: torch.Tensor | None = None
 
 
-def finish_work(entries: Sequence[Entry]) -> dict[Entry | Work[Any], int]:
+def finish_work(entries: Sequence[LazyTensor]) -> dict[Lazy, int]:
     """Do the costly work that the entries wait for, and count how often each of their inputs is used.
 
     Work runs in the calling thread, where it can be interrupted, and in an order that all processes share.
     """
-    uses: dict[Entry | Work[Any], int] = {}
-    pending: list[Entry | Work[Any]] = list(reversed(entries))
+    uses: dict[Lazy, int] = {}
+    pending: list[Lazy] = list(reversed(entries))
     while pending:
         node = pending.pop()
         uses[node] = count = uses.get(node, 0) + 1
@@ -44,11 +55,11 @@ def finish_work(entries: Sequence[Entry]) -> dict[Entry | Work[Any], int]:
     return uses
 
 
-def pull(entries: Sequence[Entry], workers: int = 1) -> Generator[torch.Tensor, None, None]:
+def pull(entries: Sequence[LazyTensor], workers: int = 1) -> Generator[torch.Tensor, None, None]:
     """The entries' values, contiguous and in order. With several workers, a few tasks run ahead of the caller."""
     shared = {node: _Shared(count) for node, count in finish_work(entries).items() if count > 1}
 
-    def compute(entry: Entry) -> torch.Tensor:
+    def compute(entry: LazyTensor) -> torch.Tensor:
         result = entry.compute(*[value(node) for node in entry.inputs])
         if result.shape != entry.shape or result.dtype != entry.dtype:
             raise UserError(
@@ -57,7 +68,7 @@ def pull(entries: Sequence[Entry], workers: int = 1) -> Generator[torch.Tensor, 
             )
         return result
 
-    def value(node: Entry | Work[Any]) -> Any:
+    def value(node: Any) -> Any:
         if isinstance(node, Work):
             return node.result()
         slot = shared.get(node)
@@ -69,7 +80,7 @@ def pull(entries: Sequence[Entry], workers: int = 1) -> Generator[torch.Tensor, 
             slot.value = result if slot.uses else None
         return result
 
-    def task(batch: Sequence[Entry]) -> list[torch.Tensor]:
+    def task(batch: Sequence[LazyTensor]) -> list[torch.Tensor]:
         return [value(entry).contiguous() for entry in batch]
 
     if workers == 1:
@@ -88,7 +99,7 @@ def pull(entries: Sequence[Entry], workers: int = 1) -> Generator[torch.Tensor, 
         pool.shutdown(cancel_futures=True)
 
 
-def _tasks(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
+def _tasks(entries: Sequence[LazyTensor]) -> Iterator[Sequence[LazyTensor]]:
     first = total = 0
     for end, entry in enumerate(entries, 1):
         total += entry.nbytes

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from pipeline.entry import Entry
 from pipeline.errors import UserError
+
+T = TypeVar("T")
 
 
 class Store(dict[str, Entry]):
@@ -16,6 +19,9 @@ class Store(dict[str, Entry]):
     def __init__(self, tensors: Mapping[str, Entry] | None = None, facts: Mapping[str, Any] | None = None) -> None:
         super().__init__(tensors or {})
         self.facts = dict(facts or {})
+
+    def copy(self) -> Store:
+        return Store(self, self.facts)
 
     def matching(self, pattern: str) -> list[str]:
         """The names that a shell pattern matches. None at all is an error."""
@@ -32,6 +38,27 @@ class Store(dict[str, Entry]):
 
     def __missing__(self, name: str) -> Entry:
         raise UserError(f"The store has no tensor {name}. Check the name, and the needs of the stage that asks for it.")
+
+
+@dataclass(frozen=True)
+class Fact(Generic[T]):
+    """A typed value that one stage leaves in the store for the stages after it."""
+
+    name: str
+    stage: str  # that usually sets it
+
+    def set(self, store: Store, value: T) -> None:
+        store.facts[self.name] = value
+
+    def remove(self, store: Store) -> None:
+        store.facts.pop(self.name, None)
+
+    def get(self, store: Store) -> T | None:
+        return store.facts.get(self.name)
+
+    def require(self, store: Store) -> T:
+        value: T = store.fact(self.name, self.stage)
+        return value
 
 
 def merge(base: Store, branches: Sequence[Store]) -> Store:

@@ -9,16 +9,18 @@ from itertools import zip_longest
 from pathlib import Path
 
 from pipeline.digest import file_digest
-from pipeline.entry import Entry, Work
+from pipeline.entry import Entry
 from pipeline.manifest import FileRecord
 from pipeline.pull import finish_work, pull
-from pipeline.session import Session, TensorFile
+from pipeline.results import TensorFile
+from pipeline.session import Session
 from pipeline.tensorfile import TensorWriter
+from pipeline.work import Work
 
 
 def write_tensor_files(session: Session) -> dict[str, FileRecord]:
     """Every process takes part in all costly work, and then writes its share of the files."""
-    files = session.tensor_files
+    files = session.outputs.tensor_files
     if not files:
         return {}
     finish_work([entry for file in files.values() for entry in file.tensors.values()])
@@ -70,7 +72,7 @@ def small_files(session: Session) -> dict[str, bytes]:
         else content.read_bytes()
         if isinstance(content, Path)
         else content
-        for name, content in session.files.items()
+        for name, content in session.outputs.files.items()
     }
 
 

@@ -81,7 +81,7 @@ def _plan(found: Side, job: Job) -> None:
         if flattened(job.config).get("model.path") is None:
             found.remark = "Add model.path=... to see what follows for the tensors."
         else:
-            found.files = {name: file.tensors for name, file in make_plan(job).session.tensor_files.items()}
+            found.files = {name: file.tensors for name, file in make_plan(job).session.outputs.tensor_files.items()}
     except UserError as error:
         found.refusal = str(error)
 

@@ -7,9 +7,10 @@ import html
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pipeline.errors import listed
 from pipeline.progress import printable
 from quantkiln.cli import VERBS
 
@@ -59,3 +60,12 @@ def markdown(value: object) -> str:
 def markdown_table(header: Sequence[str], rows: Rows) -> str:
     lines = [header, ["---"] * len(header), *([markdown(value) for value in row] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def float_lines(notes: Mapping[str, Any]) -> list[str]:
+    """What a run leaves in float, a line for each reason. Names that differ only in their numbers are shown as one."""
+    lines = []
+    for reason, names in notes.get("float", {}).items():
+        patterns = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names) if len(names) > 3 else names
+        lines.append(f"Left in float ({reason}): {listed(patterns, 'and', limit=4)}, {len(names)} in all")
+    return lines

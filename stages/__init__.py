@@ -1,33 +1,39 @@
 """The stages, and the classes that their options name. What this file exports is public; the rest is internal."""
 
 from stages.calibrate import Calibrate
-from stages.evaluate import Evaluate
+from stages.data.source import Data
+from stages.evaluate import Evaluate, Evaluation
 from stages.export import Export
-from stages.extract_kv_scales import ExtractKvScales
+from stages.extract_kv_scales import ExtractKvScales, Scales
+from stages.formats.format import Format
 from stages.formats.hf.compressed_tensors import CompressedTensors
 from stages.formats.hf.folder import HuggingFace
 from stages.formats.hf.fp8 import Fp8Folder
 from stages.formats.hf.gptq import GptqFolder
 from stages.formats.hf.modelopt import ModelOpt
 from stages.formats.trtllm.format import TrtLlm
-from stages.load import Load
+from stages.load import Checkpoint, Load
 from stages.models.architecture import Architecture, Stored
 from stages.models.families.llama import Llama
-from stages.models.observer import Observer
+from stages.models.sharding import Parallel
 from stages.models.spec import Spec
+from stages.observer import Observer
 from stages.quantize import Quantize
 from stages.redrafter import AddDrafter, LoadDrafter
 from stages.save_kv_parameters import SaveKvParameters
 from stages.save_kv_scales import SaveKvScales
 from stages.save_statistics import SaveStatistics
 from stages.schemes.activations import W8A8, Fp8, Mxfp4, Nvfp4
-from stages.schemes.integers import Gptq, WeightOnly
+from stages.schemes.integers import Gptq, Rule, WeightOnly
+from stages.schemes.kv_cache import KvCache
+from stages.schemes.scheme import Scheme
 from stages.shard import Shard
 from stages.smooth import Smooth
 
 __all__ = [
-    "W8A8", "AddDrafter", "Architecture", "Calibrate", "CompressedTensors", "Evaluate", "Export", "ExtractKvScales",
-    "Fp8", "Fp8Folder", "Gptq", "GptqFolder", "HuggingFace", "Llama", "Load", "LoadDrafter", "ModelOpt", "Mxfp4",
-    "Nvfp4", "Observer", "Quantize", "SaveKvParameters", "SaveKvScales", "SaveStatistics", "Shard", "Smooth", "Spec",
-    "Stored", "TrtLlm", "WeightOnly",
+    "W8A8", "AddDrafter", "Architecture", "Calibrate", "Checkpoint", "CompressedTensors", "Data", "Evaluate",
+    "Evaluation", "Export", "ExtractKvScales", "Format", "Fp8", "Fp8Folder", "Gptq", "GptqFolder", "HuggingFace",
+    "KvCache", "Llama", "Load", "LoadDrafter", "ModelOpt", "Mxfp4", "Nvfp4", "Observer", "Parallel", "Quantize", "Rule",
+    "SaveKvParameters", "SaveKvScales", "SaveStatistics", "Scales", "Scheme", "Shard", "Smooth", "Spec", "Stored",
+    "TrtLlm", "WeightOnly",
 ]  # fmt: skip

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from pipeline import Context, Stage, Store
 from pipeline.options import Count
+from stages.data.samples import SAMPLES
 from stages.data.source import Data
+from stages.formats.statistics_files import SAVED_STATISTICS
 from stages.models.model import whole_model_of
 
 
@@ -16,5 +18,5 @@ class Calibrate(Stage):
     usual_seq_len: Count = 512  # where data.seq_len is null, and the model has that many positions
 
     def run(self, store: Store, ctx: Context) -> None:
-        if "saved_statistics" not in store.facts:
-            store.facts["samples"] = self.data.plan(whole_model_of(store), ctx, "data", self.usual_seq_len)
+        if not SAVED_STATISTICS.get(store):
+            SAMPLES.set(store, self.data.plan(whole_model_of(store), ctx, "data", self.usual_seq_len))

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pipeline import Context, Stage, Store, UserError
-from pipeline.entry import Work, upstream
+from pipeline.entry import upstream
 from pipeline.errors import listed
 from pipeline.manifest import Manifest
 from pipeline.options import Count, Location
+from pipeline.work import Work
+from stages.data.samples import SAMPLES
 from stages.data.source import Data
+from stages.formats.format import DEPARTURES
 from stages.load import Checkpoint
-from stages.models.model import model_of, whole_model_of
-from stages.models.passes import footprint
-from stages.models.serving import as_served, serving_warnings
-from stages.numerics.quantized import Quantized
+from stages.models.fused_scales import unequal_scale_warnings, with_fused_scales
+from stages.models.kv_scales import KV
+from stages.models.model import SOURCE, is_quantized, model_of, whole_model_of
+from stages.passes.footprint import footprint
 
 ANCESTORS = 16
 
@@ -52,12 +55,15 @@ class Evaluate(Stage):
 
     def run(self, store: Store, ctx: Context) -> None:
         options = self.options
-        model, served, (reference, recorded) = whole_model_of(store), as_served(store), self._reference(store, ctx)
-        if store.facts.get("kv_per_rank"):
+        model, scored = whole_model_of(store), with_fused_scales(store)
+        reference, recorded = self._reference(store, ctx)
+        if (kv := KV.get(store)) and kv.per_rank:
             ctx.warn("Each KV head is scored with its own scale. For the ranks' scales, evaluate the finished files.")
-        if departures := store.facts.get("departures"):
+        if departures := DEPARTURES.get(store):
             ctx.warn(f"The score leaves out the {listed(departures, 'and')} of the rank files.")
-        sizes = [(each.layers, each.hidden, each.vocab) for each in (model.spec, model_of(reference).spec)]
+        sizes = [
+            (each.layers, each.hidden, each.vocab) for each in (model.table.sizes, model_of(reference).table.sizes)
+        ]
         if sizes[0] != sizes[1]:
             raise UserError(
                 f"{model_of(reference).folder} has other sizes than the model. Set evaluate.reference to its source."
@@ -66,67 +72,60 @@ class Evaluate(Stage):
             options.path, options.column, options.samples, options.seq_len, False, options.separator, split="test"
         )
         samples = data.plan(model_of(reference), ctx, "evaluate")
-        loaded = Store(store, store.facts)
+        loaded = store.copy()
 
         def measure() -> dict[str, Any]:
             for path, digest in recorded.items():
-                if ctx.session.digest(path) != digest:
+                if ctx.session.inputs.digest(path) != digest:
                     raise UserError(f"{path} has changed since the model was made from it. Set evaluate.reference.")
-            calibration = loaded.facts.get("samples")  # a Hub dataset is known by its samples alone
-            used = calibration.digest() if calibration and calibration.ids in upstream(served.values()) else None
-            with ctx.shelf("evaluations", samples.digest(), used) as shelf:
-                if not (part := shelf.get("metrics")):
-                    from stages.models.score import score
+            calibration = SAMPLES.get(loaded)  # a Hub dataset is known by its samples alone
+            used = calibration.digest() if calibration and calibration.ids in upstream(scored.values()) else None
+            with ctx.cached_result("evaluations", samples.digest(), used) as cached:
+                if not (part := cached.get("metrics")):
+                    from stages.passes.scoring import score
 
-                    part = shelf.put("metrics", {}, [score(served, reference, samples, ctx), serving_warnings(loaded)])
+                    part = cached.put(
+                        "metrics", {}, [score(scored, reference, samples, ctx), unequal_scale_warnings(loaded)]
+                    )
             metrics, warnings = part.notes
             for warning in warnings:
                 ctx.warn(warning)
             if options.max_kl is not None and not metrics["kl"] <= options.max_kl:
-                ctx.session.failures.append(
+                ctx.session.report.failures.append(
                     f"The KL divergence is {metrics['kl']:.4g}, above evaluate.max_kl={options.max_kl}."
                 )
             return dict(metrics)
 
-        head = 12 * model.spec.vocab * model.spec.hidden + (1 << 28)
-        needs = footprint(ctx, model, samples, per_token=8 * model.spec.hidden, layers=2, extra=head)
-        ctx.report(Work("evaluate", measure, samples.ids, *served.values(), *reference.values(), **needs))
+        head = 12 * model.vocab * model.table.sizes.hidden + (1 << 28)
+        needs = footprint(ctx, model, samples, per_token=8 * model.table.sizes.hidden, layers=2, extra=head)
+        ctx.report(Work("evaluate", measure, samples.ids, *scored.values(), *reference.values(), **needs))
 
     def _reference(self, store: Store, ctx: Context) -> tuple[Store, dict[Path, str]]:
         """The one that is named, or else the nearest float ancestor, with the digests that its files once had."""
-        source: Store = store.fact("source", "load")
+        source = SOURCE.require(store)
         recorded: dict[Path, str] = {}
         if self.options.reference:
-            named = Checkpoint(self.options.reference, architecture=_declared_family(source))
+            named = _with_same_code(Checkpoint(self.options.reference), source)
             return named.open(ctx, "auto", "evaluate.reference"), recorded
         for _ in range(ANCESTORS):
             model = model_of(source)
-            if (
-                "quantization_config" not in model.config
-                and "kv" not in source.facts
-                and not any(isinstance(e, Quantized) for e in source.values())
-            ):
+            if "quantization_config" not in model.config and not KV.get(source) and not is_quantized(source):
                 return source, recorded
             manifest = Manifest.find(model.folder)
-            if not manifest or not isinstance(parent := manifest.config.get("model"), dict):
+            if not manifest or not isinstance(manifest.config.get("model"), dict):
                 break
-            path = parent.get("path")
-            local = path and Path(manifest.working_dir) / Path(str(path)).expanduser()
-            named = Checkpoint(
-                str(local) if local and local.exists() else path,
-                parent.get("revision"),
-                architecture=_declared_family(source),
-            )
-            source = named.open(ctx, "auto", "evaluate.reference")
-            folder = model_of(source).folder.absolute()
-            files = {folder / Path(each.path).name: each.digest for each in manifest.inputs if each.stage == "load"}
-            recorded |= {path: digest for path, digest in files.items() if path in ctx.inputs}
+            known = len(ctx.inputs)
+            source = _with_same_code(Checkpoint.recorded(manifest), source).open(ctx, "auto", "evaluate.reference")
+            digests = {Path(each.path).name: each.digest for each in manifest.inputs if each.stage == "load"}
+            recorded |= {path: digests[path.name] for path in ctx.inputs[known:] if path.name in digests}
         raise UserError(
             "The model is quantized and does not record its source. Name the float model in evaluate.reference."
         )
 
 
-def _declared_family(store: Store) -> Any:
-    """A family that a user declared is not found by its model_type."""
-    family = model_of(store).architecture
-    return None if type(family).__module__.startswith("stages.") else family
+def _with_same_code(checkpoint: Checkpoint, store: Store) -> Checkpoint:
+    """A family that a user declared is not found by its model_type, and neither is remote code."""
+    model = model_of(store)
+    family = model.declaration.architecture if model.declaration else None
+    own = None if type(family).__module__.startswith("stages.") else family
+    return replace(checkpoint, architecture=own, trust_remote_code=model.trust_remote_code)

@@ -7,9 +7,10 @@ from typing import Literal
 
 from pipeline import Context, Stage, Store, UserError
 from pipeline.options import Count, Location
-from stages.formats import hub, kv_scales_file
+from stages.formats import kv_scales_file
 from stages.formats.exported_scales import Metadata, rank_files, scales_by_rank
 from stages.numerics.grids import FP8, INT8
+from stages.sources import hub
 
 
 @dataclass(frozen=True)
@@ -57,5 +58,5 @@ class ExtractKvScales(Stage):
                 raise UserError(f"{target} is a part of the export. Choose another scales.name.")
             if target.exists() and not ctx.session.settings.overwrite:
                 raise UserError(f"{target} exists. Replace it with overwrite=true, or choose another scales.name.")
-            ctx.session.beside[target] = content
+            ctx.session.outputs.beside[target] = content
         kv_scales_file.announce(ctx, target, len(scales), model_type)

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, replace
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from pipeline import Context, Stage, Store
 from pipeline.errors import refuse
 from pipeline.manifest import Manifest
 from pipeline.options import Builder, Location
-from stages.formats import hub
 from stages.formats.checkpoint import no_weights, open_checkpoint, shapes_only
 from stages.formats.format import Source
-from stages.formats.statistics_files import file_name
+from stages.formats.statistics_files import SAVED_STATISTICS, file_name
 from stages.models.architecture import Architecture
 from stages.models.demo import NOTICE, demo_model
-from stages.models.model import model_of
+from stages.models.live import with_text_settings
+from stages.models.merging import merge_adapter, trained_vocabulary
+from stages.models.model import MODEL, SOURCE, is_tied, model_of, refuse_quantized
+from stages.sources import hub
+from stages.sources.adapter import CONFIG, WEIGHTS, Adapter, read_adapter
+from stages.sources.companions import TOKENIZER, companions_in
 
 Dtype = Literal["auto", "float16", "bfloat16", "float32"]
 
@@ -30,6 +35,8 @@ class Checkpoint:
     trust_remote_code: bool = False
     architecture: Architecture | None = None
     gpu_arch: str | None = None
+    adapter: Location = None
+    dequantize: bool = False
 
     def open(self, ctx: Context, dtype: str, key: str) -> Store:
         """A Hub model is planned from its config first, and downloaded only once the whole job has been checked."""
@@ -40,29 +47,77 @@ class Checkpoint:
         if (folder / file_name("key")).exists() and not (folder / "config.json").exists():
             for kind in ("key", "value"):
                 ctx.input(folder / file_name(kind))
-            return Store(facts={"saved_statistics": folder})
-        options = {
-            "architecture": self.architecture,
-            "gpu_arch": self.gpu_arch,
-            "trust_remote_code": self.trust_remote_code,
-        }
-        source = Source.at(folder, dtype=dtype, **options)
+            SAVED_STATISTICS.set(store := Store(), folder)
+            return store
+        source = self.source(folder, dtype)
         store, files = (shapes_only(source), []) if later else open_checkpoint(source)
         session.awaits_download |= later
         if not files and not later:
             session.blockers.append(no_weights(folder))
-        model = store.facts["model"] = replace(model_of(store), is_demo=self.path is None)
-        for path in (folder / "config.json", *files, *model.companions):
+        if self.adapter:
+            adapter = find_adapter(self.adapter)
+            for path in (adapter.folder, *adapter.files):
+                ctx.input(path)
+            store = with_adapter(store, source, adapter)
+            if model_of(store).table.tied and not is_tied(store):
+                ctx.warn("The adapter changes the embedding or the head, which were tied. The output holds both.")
+        MODEL.set(store, model := replace(model_of(store), is_demo=self.path is None))
+        for path in (folder / "config.json", *files, *model.companions.values()):
             ctx.input(path)
-        session.notes.setdefault(
-            "source", {"parameters": model.spec.parameters, "bytes": sum(path.stat().st_size for path in files)}
+        session.report.notes.setdefault(
+            "source", {"parameters": model.table.parameters, "bytes": sum(path.stat().st_size for path in files)}
         )
         return store
+
+    def source(self, folder: Path, dtype: str = "auto") -> Source:
+        return Source.at(
+            folder,
+            dtype=dtype,
+            architecture=self.architecture,
+            gpu_arch=self.gpu_arch,
+            trust_remote_code=self.trust_remote_code,
+            dequantize=self.dequantize,
+        )
+
+    @staticmethod
+    def recorded(manifest: Manifest) -> Checkpoint:
+        """What a finished run read, without any of the user's code."""
+        settings = manifest.config.get("model")
+        settings = settings if isinstance(settings, dict) else {}
+
+        def located(key: str) -> str | None:
+            local = (name := settings.get(key)) and Path(manifest.working_dir) / Path(str(name)).expanduser()
+            return str(local) if local and local.exists() else name
+
+        dequantize = bool(settings.get("dequantize"))
+        return Checkpoint(located("path"), settings.get("revision"), adapter=located("adapter"), dequantize=dequantize)
+
+
+def find_adapter(name: str) -> Adapter:
+    key = "model.adapter"
+    return read_adapter(hub.local_folder(name, key) or hub.fetched(name, None, key, [CONFIG, *WEIGHTS, *TOKENIZER]))
+
+
+def with_adapter(base: Store, source: Source, adapter: Adapter) -> Store:
+    """With the vocabulary and the tokenizer that it was trained with."""
+    refuse_quantized(base, "an adapter is merged into floats")
+    store, model = base.copy(), model_of(base)
+    if (vocab := trained_vocabulary(adapter, model.table)) != model.vocab:
+        config = with_text_settings(model.config, {"vocab_size": vocab})
+        shapes = {place.tensor: place.shape for place in model.table.places}
+        model = replace(source.model(source.declaration(config), config, None, shapes), dtype=model.dtype)
+    if tokenizer := companions_in(adapter.folder, TOKENIZER):
+        replaced = companions_in(model.folder, TOKENIZER) if "tokenizer_config.json" in tokenizer else {}
+        kept = {name: path for name, path in model.companions.items() if name not in replaced}
+        model = replace(model, companions=kept | tokenizer)
+    MODEL.set(store, model)
+    merge_adapter(store, adapter)
+    return store
 
 
 @dataclass(frozen=True)
 class Load(Stage):
-    """Opens a checkpoint of any format. Whatever the family, its tensors get Llama's names."""
+    """Opens a checkpoint of any format. Tensors get Llama's names in a declared family, and transformers' in others."""
 
     model: Checkpoint
     dtype: Dtype = "auto"
@@ -72,15 +127,16 @@ class Load(Stage):
             ctx.warn(NOTICE)
         opened = self.model.open(ctx, self.dtype, "model.path")
         store.update(opened)
-        store.facts.update(opened.facts, source=opened)
+        store.facts.update(opened.facts)
+        SOURCE.set(store, opened)
 
 
-def own_family(manifest: Manifest | None) -> Architecture | None:
-    """The family that a user declared for a finished run. This imports the user's code."""
+def trusted_code(manifest: Manifest | None) -> dict[str, Any]:
+    """Options of `Source` that run the model's own code, and the family that a user declared for a finished run."""
     if manifest is None:
-        return None
+        return {"trust_remote_code": True}
     sys.path += [manifest.recipe_dir] if manifest.recipe_dir else []
     builder = Builder()
     checkpoint: Checkpoint = builder.instance(Checkpoint, manifest.config.get("model") or {}, "model")
     refuse(builder.problems)
-    return checkpoint.architecture
+    return {"trust_remote_code": True, "architecture": checkpoint.architecture}

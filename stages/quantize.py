@@ -1,10 +1,12 @@
 """The quantize stage."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from pipeline import Context, Stage, Store
-from stages.formats.parallel import Parallel
 from stages.models.model import whole_model_of
+from stages.models.sharding import Parallel
+from stages.passes.statistics import Subjects, statistics
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.scheme import Scheme
 
@@ -18,6 +20,7 @@ class Quantize(Stage):
     per_rank: Parallel | None = None
 
     def run(self, store: Store, ctx: Context) -> None:
-        spec, before = whole_model_of(store).spec, Store(store, store.facts)
-        self.weights.apply(store, ctx, self.per_rank.resolve(spec) if self.per_rank else None)
-        self.kv.apply(store, before, ctx)
+        model, before = whole_model_of(store), store.copy()
+        observe = cache(lambda: statistics(before, ctx, Subjects(attention=self.kv.dtype is not None)))
+        self.weights.apply(store, ctx, self.per_rank.resolve(model.spec) if self.per_rank else None, observe)
+        self.kv.apply(store, observe)

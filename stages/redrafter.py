@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pipeline import Context, Stage, Store, UserError
+from pipeline import Context, Fact, Stage, Store, UserError
 from pipeline.options import Count, Location
-from stages.formats import hub
 from stages.formats.drafter import Drafter, drafter_files, read_drafter
-from stages.formats.weights import finite
+from stages.formats.format import DRAFTER_SETTINGS
 from stages.models.model import whole_model_of
+from stages.sources import hub
+from stages.sources.weights import finite
+
+LOADED_DRAFTER = Fact[Drafter]("loaded_drafter", "load_drafter")
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class LoadDrafter(Stage):
         if self.path is None:
             raise UserError("Name the drafter's folder: drafter.path=FOLDER.")
         folder = ctx.input(hub.folder_of(self.path, "drafter.path"))
-        store.facts["loaded_drafter"] = read_drafter(*map(ctx.input, drafter_files(folder)))
+        LOADED_DRAFTER.set(store, read_drafter(*map(ctx.input, drafter_files(folder))))
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,8 @@ class AddDrafter(Stage):
 
     def run(self, store: Store, ctx: Context) -> None:
         model = whole_model_of(store)
-        drafter: Drafter = store.fact("loaded_drafter", "load_drafter")
-        if "drafter" in store.facts:
+        drafter = LOADED_DRAFTER.require(store)
+        if DRAFTER_SETTINGS.get(store):
             raise UserError(f"{model.folder} has a drafter already. Name its base in model.path.")
         for what, own, base in (
             ("hidden size", drafter.hidden, model.spec.hidden),
@@ -45,7 +48,7 @@ class AddDrafter(Stage):
                     f"The drafter's {what} is {own}, and the base's is {base}. Use the base it was trained for."
                 )
         store |= {name: finite(entry, name, model.dtype) for name, entry in drafter.tensors.items()}
-        store.facts["drafter"] = {
+        settings = {
             "redrafter_num_layers": drafter.layers,
             "redrafter_hidden_size": drafter.hidden,
             "redrafter_exit_dim": drafter.exit_dim,
@@ -54,3 +57,4 @@ class AddDrafter(Stage):
             "redrafter_draft_len_per_beam": self.draft_len,
             "redrafter_greedy_search": self.greedy,
         }
+        DRAFTER_SETTINGS.set(store, settings)

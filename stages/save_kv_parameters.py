@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from pipeline import Context, Stage, Store, UserError
-from pipeline.entry import Work
 from pipeline.errors import listed
 from pipeline.options import Count
-from stages.formats.statistics_files import Table, kv_parameters, read_kv_tables
+from pipeline.work import Work
+from stages.formats.statistics_files import SAVED_STATISTICS, Table, kv_parameters, read_kv_tables
 from stages.models.model import whole_model_of
-from stages.models.statistics import statistics
+from stages.passes.statistics import Subjects, statistics
 from stages.save_statistics import named_table
 
 
@@ -25,12 +25,12 @@ class SaveKvParameters(Stage):
 
     def run(self, store: Store, ctx: Context) -> None:
         tables: Work[list[Table]]
-        if folder := store.facts.get("saved_statistics"):
+        if folder := SAVED_STATISTICS.get(store):
             saved = read_kv_tables(folder)
             layers, heads = len(saved[0]["max"]), len(next(iter(saved[0]["max"].values())))
             tables = Work("tabulate", lambda: saved)
         else:
-            model, observed = whole_model_of(store), statistics(store, ctx)
+            model, observed = whole_model_of(store), statistics(store, ctx, Subjects(attention=True))
             layers, heads = model.spec.layers, model.spec.kv_heads
             tables = Work(
                 "tabulate", lambda: [named_table(kind, model, observed.result()) for kind in ("key", "value")], observed

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pipeline import Context, Stage, Store, UserError
-from pipeline.entry import Work
 from pipeline.ranks import Rank
+from pipeline.work import Work
 from stages.formats import kv_scales_file
-from stages.formats.parallel import Parallel
+from stages.models.kv_scales import KV, kv_scale
 from stages.models.model import whole_model_of
-from stages.models.spec import kv_scale
+from stages.models.sharding import Parallel
 from stages.numerics.grids import FP8
 
 
@@ -24,7 +24,7 @@ class SaveKvScales(Stage):
         kv_scales_file.check_name(self.name)
         model = whole_model_of(store)
         spec, sharding = model.spec, self.parallel.resolve(model.spec)
-        if store.facts.get("kv") != FP8:
+        if not (kv := KV.get(store)) or kv.grid != FP8:
             raise UserError(f"{self.name} holds FP8 scales. Use kv=fp8.")
         own_type = model.architecture.model_type
         if self.model_type not in (None, own_type):

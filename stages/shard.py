@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pipeline import Context, Stage, Store
 from pipeline.ranks import Rank
 from stages.formats.format import Format
-from stages.formats.parallel import Parallel
+from stages.models.sharding import Parallel
 
 
 @dataclass(frozen=True)

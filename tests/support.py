@@ -19,8 +19,8 @@ from safetensors.torch import load_file, save_file
 from quantkiln.cli import dispatch
 from stages.formats.checkpoint import open_checkpoint
 from stages.formats.format import Source
-from stages.formats.trtllm.engine import Engine
 from stages.formats.trtllm.reader import RankFiles
+from stages.formats.trtllm.simulator import Simulator
 from stages.models.demo import write_byte_tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -99,7 +99,7 @@ def pretrained(folder):
 
 
 def engine(folder):
-    return Engine(RankFiles(Source.at(Path(folder))))
+    return Simulator(RankFiles(Source.at(Path(folder))))
 
 
 def opened(folder):
@@ -160,8 +160,8 @@ def forked(function, *arguments):
         [
             "support",
             "quantkiln.verbs.run",
-            "stages.models.solve",
-            "stages.models.score",
+            "stages.passes.solving",
+            "stages.passes.scoring",
             "transformers.models.llama.modeling_llama",
         ]
     )

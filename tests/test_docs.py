@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from support import ROOT, build_model, succeeds, write_drafter
 
 from quantkiln.compose.old_flags import FLAGS, WITHOUT_KEY
-from stages.models.demo import TEXT
+from stages.data.demo_text import TEXT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE)

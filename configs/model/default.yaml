@@ -1,6 +1,8 @@
 # A checkpoint in any format that quantkiln writes.
 path: null  # A folder or a Hub id. null is a generated miniature DBRX.
 revision: null  # A Hub branch, tag or commit.
+adapter: null  # A PEFT LoRA folder or Hub id, merged as the weights are read.
+dequantize: false  # Read a quantized source as the floats that it stands for, so that it can be quantized again.
 trust_remote_code: false  # Let transformers run the model's own tokenizer or model code.
 architecture: null  # {_target_: module.Class} declares a family of your own.
 gpu_arch: null  # The GPU that integer rank files of another tool are laid out for.

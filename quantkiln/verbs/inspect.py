@@ -12,10 +12,12 @@ from pipeline.manifest import Manifest
 from pipeline.tensorfile import dtype_name
 from quantkiln.show import parser_for, print_json, print_table, say
 from stages.formats.checkpoint import format_of, open_checkpoint
-from stages.formats.format import Source, encodings_of
-from stages.formats.weights import open_weights
-from stages.load import own_family
-from stages.models.model import model_of
+from stages.formats.format import Source
+from stages.load import trusted_code
+from stages.models.kv_scales import KV
+from stages.models.model import encodings_of, model_of
+from stages.models.sharding import SOURCE_SHARDING
+from stages.sources.weights import open_weights
 
 
 def main(arguments: list[str]) -> None:
@@ -23,14 +25,14 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("folder", type=lambda text: Path(text).expanduser())
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
     parser.add_argument(
-        "--trust", action="store_true", help="import the family that the manifest names, if it is not built in"
+        "--trust", action="store_true", help="run the model's own code, and the family that the manifest names"
     )
     options = parser.parse_args(arguments)
     manifest = Manifest.find(options.folder)
     result: dict[str, Any] = {}
     if not manifest or (options.folder / "config.json").exists():
         result = _checkpoint(
-            Source.at(options.folder, architecture=own_family(manifest) if options.trust else None), options.tensors
+            Source.at(options.folder, **(trusted_code(manifest) if options.trust else {})), options.tensors
         )
     if manifest:
         result |= manifest.checkpoints.get(".", {}) | {
@@ -63,17 +65,17 @@ def _lines(value: Any) -> list[Any]:
 
 def _checkpoint(source: Source, with_tensors: bool) -> dict[str, Any]:
     store, files = open_checkpoint(source)
-    model, sharding = model_of(store), store.facts.get("source_sharding")
+    model, sharding = model_of(store), SOURCE_SHARDING.get(store)
     weights = [path for path in files if path.suffix != ".json"]
     result = {
         "format": format_of(source).name,
-        "family": model.architecture.model_type,
+        "family": model.model_type,
         "dtype": dtype_name(model.dtype),
-        "layers": model.spec.layers,
-        "parameters": model.spec.parameters,
-        "bits_per_weight": round(8 * sum(path.stat().st_size for path in weights) / model.spec.parameters, 2),
+        "layers": model.table.sizes.layers,
+        "parameters": model.table.parameters,
+        "bits_per_weight": round(8 * sum(path.stat().st_size for path in weights) / model.table.parameters, 2),
         "quantized_layers": Counter(map(str, encodings_of(store).values())),
-        "kv_cache": store.facts.get("kv") and str(store.facts["kv"]),
+        "kv_cache": (kv := KV.get(store)) and str(kv.grid),
         "parallel": sharding and asdict(sharding.layout) | {"embedding": sharding.embedding},
         "files": {path.name: path.stat().st_size for path in files},
     }

@@ -10,7 +10,7 @@ from pipeline.executor import check_vacant
 from pipeline.plan import Plan, make_plan
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
-from quantkiln.show import parser_for, print_json, print_table, say
+from quantkiln.show import float_lines, parser_for, print_json, print_table, say
 
 
 def main(arguments: list[str]) -> None:
@@ -43,6 +43,7 @@ def main(arguments: list[str]) -> None:
         f"Output: {size(result['bytes'])} in {result['output']}",
         f"Costly work: {', '.join(result['work']) or 'none'}",
         f"Peak memory: about {size(result['peak_memory'])}",
+        *float_lines(result),
         *(f"Warning: {warning}" for warning in result["warnings"]),
     )
 
@@ -52,23 +53,25 @@ def described(plan: Plan) -> dict[str, Any]:
     for ctx in plan.contexts:
         stage = {"name": ctx.node.name, "class": type(ctx.node.stage).__name__, "needs": ctx.node.needs, "runs": 0}
         stages.setdefault(ctx.node.name, stage)["runs"] += not ctx.node.idle
-    warnings = [*session.warnings, *session.blockers]
+    warnings = [*session.report.warnings, *session.blockers]
     for check in (plan.check_disk, lambda: check_vacant(plan)):  # true here and now, but perhaps not where it will run
         try:
             check()
         except UserError as error:
             warnings.append(str(error))
-    configs = [content for name, content in session.files.items() if name.rpartition("/")[2] == "config.json"]
+    configs = [content for name, content in session.outputs.files.items() if name.rpartition("/")[2] == "config.json"]
     return {
         "stages": list(stages.values()),
         "files": {
-            name: {"tensors": len(file.tensors), "bytes": file.nbytes} for name, file in session.tensor_files.items()
+            name: {"tensors": len(file.tensors), "bytes": file.nbytes}
+            for name, file in session.outputs.tensor_files.items()
         },
-        "small_files": list(session.files),
+        "small_files": list(session.outputs.files),
         "output": session.output.path,
         "bytes": plan.output_bytes(),
         "work": sorted({work.label for work in plan.work if work.memory}),
         "peak_memory": plan.peak_memory(),
+        "float": session.report.notes.get("float", {}),
         "warnings": warnings,
         "config": json.loads(configs[0]) if configs and isinstance(configs[0], bytes) else None,
     }

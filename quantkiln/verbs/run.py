@@ -22,7 +22,7 @@ from quantkiln.compose.job import compose, hydra_session, recipe_in, words_for_h
 from quantkiln.compose.library import Library
 from quantkiln.compose.overrides import parse, quoted
 from quantkiln.compose.sweeps import Point, points
-from quantkiln.show import print_table, say
+from quantkiln.show import float_lines, print_table, say
 from quantkiln.verbs.list import main as show_presets
 
 SHOWN_FILES = 12
@@ -83,7 +83,9 @@ def _summarize(outcome: Outcome) -> int:
         say(f"Wrote {outcome.folder}: {took}." if outcome.fresh else f"{outcome.folder} already holds this result.")
         files = sorted(manifest.files.items(), key=lambda item: -item[1].size)
         say(*(f"  {size(file.size):>8}  {name}" for name, file in files[:SHOWN_FILES]))
-        say(*[f"  and {len(files) - SHOWN_FILES} more"] * (len(files) > SHOWN_FILES))
+        if len(files) > SHOWN_FILES:
+            say(f"  and {len(files) - SHOWN_FILES} more")
+        say(*float_lines(manifest.notes))
         if manifest.reused and outcome.fresh:
             say("Reused from the cache: " + ", ".join(f"{kind} ({count})" for kind, count in manifest.reused.items()))
         for name, metrics in ({"": manifest.metrics} if "kl" in manifest.metrics else manifest.metrics).items():

@@ -11,12 +11,13 @@ from pipeline.manifest import Manifest
 from pipeline.pull import pull
 from quantkiln.compose.trust import foreign_code
 from quantkiln.show import parser_for, print_json, say
-from stages.formats import hub
-from stages.formats.checkpoint import no_weights, open_checkpoint
+from stages.formats.checkpoint import format_of, no_weights, open_checkpoint
 from stages.formats.format import Source
-from stages.load import own_family
-from stages.models.serving import serving_warnings
+from stages.load import Checkpoint, find_adapter, trusted_code, with_adapter
+from stages.models.fused_scales import unequal_scale_warnings
 from stages.numerics.quantized import Quantized
+from stages.passes.simulation import Unmodelled
+from stages.sources import hub
 
 SHOWN = 12
 
@@ -27,7 +28,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--against", metavar="MODEL", help="the float model: a folder or a Hub id")
     parser.add_argument("--gpu-arch", help="the GPU that rank files are laid out for, if they have no manifest")
     parser.add_argument(
-        "--trust", action="store_true", help="import the family that the manifest names, if it is not built in"
+        "--trust", action="store_true", help="run the model's own code, and the family that the manifest names"
     )
     options = parser.parse_args(arguments)
     manifest = Manifest.find(options.folder)
@@ -69,12 +70,11 @@ def main(arguments: list[str]) -> int:
 def _check(
     folder: Path, facts: dict[str, Any], manifest: Manifest | None, options: Namespace, result: dict[str, Any]
 ) -> None:
-    family = own_family(manifest) if options.trust else None
+    trusted = trusted_code(manifest) if options.trust else {}
     gpu_arch = options.gpu_arch or facts.get("gpu_arch")
     # Any layout reads back as codes of the right shape, so only a comparison needs the true one.
-    store, files = open_checkpoint(
-        Source.at(folder, architecture=family, gpu_arch=gpu_arch or (None if options.against else "sm80"))
-    )
+    opened = Source.at(folder, gpu_arch=gpu_arch or (None if options.against else "sm80"), **trusted)
+    store, files = open_checkpoint(opened)
     if not files:
         raise UserError(no_weights(folder))
     parts = [
@@ -84,13 +84,22 @@ def _check(
     ]
     for _ in pull(list(dict.fromkeys(parts))):  # the readers refuse what is not finite, or not consistent
         pass
-    result["remarks"] += serving_warnings(store)
+    result["remarks"] += unequal_scale_warnings(store)
     result["checked"].append("every tensor's name, shape and values against the format")
     if options.against:
-        from stages.formats.verification import compare
+        from stages.passes.verification import compare
 
-        source, _ = open_checkpoint(Source.at(hub.folder_of(options.against, "--against"), architecture=family))
-        comparison = compare(store, source, solved=facts.get("solved") is not False)
+        # The source as the run read it: with the same adapter, and as floats.
+        given = Source.at(hub.folder_of(options.against, "--against"), dequantize=True, **trusted)
+        source, _ = open_checkpoint(given)
+        if adapter := manifest and Checkpoint.recorded(manifest).adapter:
+            source = with_adapter(source, given, find_adapter(adapter))
+        try:
+            simulation = format_of(opened).simulator(store)
+        except Unmodelled as error:
+            simulation = None
+            result["remarks"].append(f"{error} Only the weights were compared.")
+        comparison = compare(store, source, facts.get("solved") is not False, simulation)
         result["problems"] += comparison.problems
         result["remarks"] += comparison.remarks
         result["layer_error"] = comparison.layer_error

@@ -7,18 +7,32 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from pipeline.errors import UserError, reading
-from stages.models.model import Model
 
 CHARACTERS = 16  # per token: more than real text takes, so that this much of a row always fills a window
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
+class TextModel(Protocol):
+    """What sampling needs to know of a model."""
+
+    @property
+    def vocab(self) -> int: ...
+
+    @property
+    def positions(self) -> int: ...
+
+    @property
+    def is_demo(self) -> bool: ...
+
+    def tokenizer(self) -> Any: ...
+
+
 @dataclass(frozen=True)
 class Sampler:
-    model: Model
+    model: TextModel
     count: int
     length: int
     seed: int | None  # None keeps the rows' order
@@ -115,9 +129,9 @@ class Sampler:
         if not samples:
             raise UserError(f"{self.source} holds no text. Give a file with text, chat messages or token ids.")
         for extreme in (min(map(min, samples)), max(map(max, samples))):
-            if not 0 <= extreme < self.model.spec.vocab:
+            if not 0 <= extreme < self.model.vocab:
                 raise UserError(
-                    f"{self.source} gives the token id {extreme}, outside the vocabulary of {self.model.spec.vocab}. "
+                    f"{self.source} gives the token id {extreme}, outside the vocabulary of {self.model.vocab}. "
                     "Tokenize it with this model's tokenizer."
                 )
         return samples

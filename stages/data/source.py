@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.context import Context
-from pipeline.entry import Work
 from pipeline.errors import UserError, cause
 from pipeline.options import Count, Location
+from pipeline.work import Work
 from stages.data.columns import Columns
+from stages.data.demo_text import TEXT
 from stages.data.files import data_files, is_of_split, kind_of, read_rows, text_prefix
-from stages.data.sampling import Sampler
-from stages.models.demo import TEXT
-from stages.models.model import Model
-from stages.models.passes import Samples
+from stages.data.samples import Samples
+from stages.data.sampling import Sampler, TextModel
 
 
 @dataclass(frozen=True)
@@ -33,16 +32,16 @@ class Data:
     files: str | None = None
     cache_dir: Location = None
 
-    def plan(self, model: Model, ctx: Context, key: str, usual_length: int = 512) -> Samples:
+    def plan(self, model: TextModel, ctx: Context, key: str, usual_length: int = 512) -> Samples:
         """Checks what it can without reading any data. `key` is where these options are in the recipe."""
         if self.path is None and not model.is_demo:
             preset = replace(
                 self, path="abisee/cnn_dailymail", name=self.name or "3.0.0", column=self.column or "article"
             )
             return preset.plan(model, ctx, key, usual_length)
-        length = self.seq_len or min(usual_length, model.spec.positions)
-        if length > model.spec.positions:
-            raise UserError(f"{key}.seq_len={length} is more than the model's {model.spec.positions} positions.")
+        length = self.seq_len or min(usual_length, model.positions)
+        if length > model.positions:
+            raise UserError(f"{key}.seq_len={length} is more than the model's {model.positions} positions.")
         if self.separator not in (None, "tab") and len(self.separator or "") != 1:
             raise UserError(f"{key}.separator must be one character, or the word tab.")
         files = self._local_files(ctx, key)

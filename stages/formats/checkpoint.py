@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.entry import Entry, concat
@@ -14,11 +15,22 @@ from stages.formats.hf.folder import HuggingFace, quantization_of
 from stages.formats.hf.fp8 import Fp8Folder
 from stages.formats.hf.gptq import GptqFolder
 from stages.formats.hf.modelopt import ModelOpt
+from stages.formats.hf.mxfp4 import Mxfp4Folder
 from stages.formats.trtllm.format import TrtLlm
-from stages.formats.weights import in_row_blocks
-from stages.models.spec import EMBEDDING, HEAD
+from stages.models.kv_scales import KV, kv_scale_names
+from stages.models.model import MODEL, model_of
+from stages.numerics.quantized import Quantized
+from stages.sources.weights import finite, in_row_blocks
 
-FORMATS: tuple[type[Format], ...] = (TrtLlm, ModelOpt, GptqFolder, Fp8Folder, CompressedTensors, HuggingFace)
+FORMATS: tuple[type[Format], ...] = (
+    TrtLlm,
+    ModelOpt,
+    GptqFolder,
+    Fp8Folder,
+    CompressedTensors,
+    Mxfp4Folder,
+    HuggingFace,
+)
 
 
 def format_of(source: Source) -> type[Format]:
@@ -36,9 +48,10 @@ def open_checkpoint(source: Source) -> tuple[Store, list[Path]]:
     """The store, and the weight files behind it. Without any, the store has the shapes that the config gives."""
     kind = format_of(source)
     with reading(source.folder, "Its config does not follow its format."):
-        files = kind.files(source)
-        store = kind.read(source) if files else shapes_only(source)
-    return store, files
+        if not (files := kind.files(source)):
+            return shapes_only(source), files
+        store = kind.read(source)
+    return _dequantized(store) if source.dequantize else store, files
 
 
 def shapes_only(source: Source) -> Store:
@@ -47,14 +60,29 @@ def shapes_only(source: Source) -> Store:
 
     with reading(source.folder / "config.json", "Restore the checkpoint's own file."):
         model = format_of(source).model(source)
-    store = Store(
-        {name: Entry(shape, model.dtype, absent) for name, shape in model.spec.tensors.items()}, {"model": model}
-    )
-    for name in (EMBEDDING.weight, HEAD.weight):  # in blocks, as readers give them, for a true estimate of memory
-        store[name] = concat([Entry(block.shape, model.dtype, absent) for block in in_row_blocks(store[name])])
-    if model.spec.tied:
-        store[HEAD.weight] = store[EMBEDDING.weight]
-    return store
+    table, quantization = model.table, quantization_of(source)
+    store = Store({row.weight: Entry(row.shape, model.dtype, absent) for row in table.rows})
+    MODEL.set(store, replace(model, is_packed=bool(quantization and quantization.get("config_groups") != {})))
+    for row in table.rows:
+        if row.kind in ("embedding", "head"):  # in blocks, as readers give them, for a true estimate of memory
+            blocks = in_row_blocks(store[row.weight])
+            store[row.weight] = concat([Entry(block.shape, model.dtype, absent) for block in blocks])
+    if table.tied and table.head:
+        store[table.head.weight] = store[table.embedding.weight]
+    return _dequantized(store) if source.dequantize else store
+
+
+def _dequantized(store: Store) -> Store:
+    """The float model that a quantized one stands for. Scales for activations and the KV cache have no part in it."""
+    model, scales = model_of(store), kv_scale_names(model_of(store).table)
+    floats = Store({name: entry for name, entry in store.items() if name not in scales}, store.facts)
+    for name, entry in floats.items():
+        if isinstance(entry, Quantized):
+            floats[name] = finite(Entry(entry.shape, entry.dtype, entry.compute, *entry.inputs), name, model.dtype)
+    config = model.source_config and {key: each for key, each in model.config.items() if key != "quantization_config"}
+    MODEL.set(floats, replace(model, source_config=config, is_packed=False))
+    KV.remove(floats)
+    return floats
 
 
 def no_weights(folder: Path) -> str:

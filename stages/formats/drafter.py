@@ -10,7 +10,7 @@ from pipeline.entry import Entry
 from pipeline.errors import UserError, reading
 from pipeline.files import read_json
 from stages.formats.trtllm.names import DRAFTER
-from stages.formats.weights import Tensors, open_weights
+from stages.sources.weights import Tensors, open_weights
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from typing import Any
 from pipeline.errors import UserError, listed, reading
 from pipeline.files import read_json
 from pipeline.ranks import Layout
-from stages.formats.weights import open_weights
 from stages.models.families import FAMILIES
+from stages.sources.weights import open_weights
 
 TYPES = ("safetensors", "bin", "pt", "npz")
 _TRAINING = re.compile(r"optimizer|scheduler|training_args|scaler|rng_state")

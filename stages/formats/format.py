@@ -8,25 +8,26 @@ from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
 from pipeline.context import Context
-from pipeline.errors import UserError, listed, reading
+from pipeline.errors import UserError, reading
 from pipeline.files import read_json
 from pipeline.lazy import torch
 from pipeline.ranks import Rank
-from pipeline.store import Store
+from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
-from stages.formats.parallel import Parallel, Sharding
-from stages.models.architecture import Architecture
+from stages.models.architecture import Architecture, declared_table
+from stages.models.discovery import Shapes, check_size, discovered_table
 from stages.models.families import FAMILIES
-from stages.models.model import Model, model_of
-from stages.models.spec import EMBEDDING, HEAD, Module, Spec
-from stages.numerics.grids import Encoding
-from stages.numerics.quantized import Quantized
+from stages.models.live import empty_model, live_config, with_text_settings
+from stages.models.model import SOLVED, Declaration, Model, is_tied, model_of
+from stages.models.sharding import SOURCE_SHARDING, Parallel, Sharding
+from stages.passes.simulation import Simulation
+from stages.sources.companions import companions_in
 
-_COMPANIONS = (
-    "tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json", "*.model", "*.tiktoken",
-    "chat_template*", "additional_chat_templates/*", "generation_config.json", "*.py",
-)  # fmt: skip
 DTYPES = ("float16", "bfloat16", "float32")
+
+# What a store can have that only rank files hold.
+DRAFTER_SETTINGS = Fact[dict[str, Any]]("drafter", "add_drafter")
+DEPARTURES = Fact[list[str]]("departures", "load")  # options by which loaded rank files depart from their model
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Source:
     architecture: Architecture | None = None
     gpu_arch: str | None = None
     trust_remote_code: bool = False
+    dequantize: bool = False
 
     @staticmethod
     def at(folder: Path, **options: Any) -> Source:
@@ -46,25 +48,37 @@ class Source:
             raise UserError(f"{folder} has no config.json. Name the folder that holds the model's files.")
         return Source(folder, read_json(folder / "config.json"), **options)
 
-    def family(self, config: dict[str, Any]) -> tuple[Architecture, Spec]:
+    def declaration(self, config: dict[str, Any]) -> Declaration | None:
         kind = config.get("model_type")
         family = self.architecture or next((each() for each in FAMILIES if each.model_type == kind), None)
-        if family is None:
-            raise UserError(
-                f"{self.folder} has the model_type {kind!r}, which is not supported. "
-                f"The families are {listed((each.model_type for each in FAMILIES), 'and', limit=20)}; "
-                "model.architecture adds your own, which inspect and verify import with --trust."
-            )
         with reading(self.folder / "config.json", "Restore the model's own file."):
-            return family, family.spec(config)
+            return Declaration(family, family.spec(config)) if family else None
 
-    def model(self, family: Architecture, spec: Spec, config: dict[str, Any] | None, stored: object) -> Model:
-        """`stored` is the dtype that the weights have."""
-        name = self.dtype if self.dtype != "auto" else stored if stored in DTYPES else "float32"
-        companions = sorted({path for pattern in _COMPANIONS for path in self.folder.glob(pattern) if path.is_file()})
+    def model(
+        self,
+        declaration: Declaration | None,
+        config: dict[str, Any] | None,
+        stored: object,
+        shapes: Shapes | None = None,
+    ) -> Model:
+        """`stored` is the dtype that the weights have. Without a declaration, transformers tells what the model is."""
+        if declaration:
+            table = declared_table(declaration.architecture, declaration.spec)
+        else:
+            with reading(self.folder / "config.json", "Restore the model's own file."):
+                check_size(settings := config or {})
+            live = live_config(settings, self.folder, self.trust_remote_code)
+            empty = empty_model(live, self.folder, self.trust_remote_code, as_saved=True)
+            table = discovered_table(empty, shapes, self.folder)
+        companions = companions_in(self.folder)
         return Model(
-            family, spec, getattr(torch, str(name)), self.folder, config, tuple(companions), self.trust_remote_code
+            table, declaration, self.dtype_for(stored), self.folder, config, companions, self.trust_remote_code
         )
+
+    def dtype_for(self, stored: object) -> torch.dtype:
+        name = next((name for name in (self.dtype, stored) if name in DTYPES), "float32")
+        dtype: torch.dtype = getattr(torch, str(name))
+        return dtype
 
 
 @dataclass(frozen=True)
@@ -80,13 +94,15 @@ class Destination:
     def finish(self, store: Store, name: str, command: str, **facts: Any) -> None:
         """Adds the tokenizer, and tells the manifest what was written and how to use it."""
         model, session = model_of(store), self.ctx.session
-        for path in model.companions:
-            self.ctx.save(self.path(str(path.relative_to(model.folder))), path)
-        session.checkpoints[self.path(".")] = {"format": name, "solved": store.facts.get("solved", False), **facts}
-        session.commands.append(command.replace("DIR", shlex.quote(str(session.settings.output / self.folder))))
+        for file, path in model.companions.items():
+            self.ctx.save(self.path(file), path)
+        session.report.checkpoints[self.path(".")] = {"format": name, "solved": SOLVED.get(store), **facts}
+        session.report.commands.append(command.replace("DIR", shlex.quote(str(session.settings.output / self.folder))))
 
 
 class Format:
+    """The `export` options, and the writer and reader that they belong to."""
+
     name: ClassVar[str]
 
     # Writing.
@@ -94,7 +110,7 @@ class Format:
     def sharding(self, store: Store, parallel: Parallel) -> Sharding:
         """The layout asked for or, if the engine's rules refuse it, an error that names those that fit."""
         return parallel.resolve(
-            model_of(store).spec, store.facts.get("source_sharding"), lambda s: self.misfit(store, s)
+            model_of(store).table.sizes, SOURCE_SHARDING.get(store), lambda s: self.misfit(store, s)
         )
 
     def misfit(self, store: Store, sharding: Sharding) -> str | None:
@@ -130,21 +146,23 @@ class Format:
     def read(cls, source: Source) -> Store:
         raise NotImplementedError
 
-
-def encodings_of(store: Store) -> dict[Module, Encoding]:
-    weights = ((module, store.get(module.weight)) for module in model_of(store).spec.modules)
-    return {module: weight.encoding for module, weight in weights if isinstance(weight, Quantized)}
-
-
-def is_tied(store: Store) -> bool:
-    return store[HEAD.weight] is store[EMBEDDING.weight]
+    @classmethod
+    def simulator(cls, store: Store) -> Simulation | None:
+        """Runs the files that `store` was read from, where an engine does not run them as transformers would."""
+        return None
 
 
 def float_config(store: Store) -> dict[str, Any]:
     """The source's config, true to the store's dtype and head, and silent on quantization."""
-    model = model_of(store)
-    config = {key: value for key, value in model.config.items() if key != "quantization_config"}
-    config |= dict.fromkeys(
-        [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"], dtype_name(model.dtype)
-    )
-    return config | ({"tie_word_embeddings": False} if model.spec.tied and not is_tied(store) else {})
+    model, dtype = model_of(store), dtype_name(model_of(store).dtype)
+    untied = {"tie_word_embeddings": False} if model.table.tied and not is_tied(store) else {}
+
+    def corrected(config: dict[str, Any]) -> dict[str, Any]:
+        inner = {
+            key: corrected(value) for key, value in config.items() if key.endswith("_config") and type(value) is dict
+        }
+        return config | inner | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+
+    config = corrected({key: value for key, value in model.config.items() if key != "quantization_config"})
+    config |= {} if config.keys() & {"dtype", "torch_dtype"} else {"dtype": dtype}
+    return with_text_settings(config, untied) | untied

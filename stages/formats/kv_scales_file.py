@@ -60,7 +60,7 @@ def announce(ctx: Context, path: object, tp: int, model_type: str) -> None:
     if model_type not in _SERVED:
         ctx.warn(f"SGLang 1.0.1 reads this file for {listed(_SERVED, 'and', limit=20)}, and not for {model_type}.")
 
-    ctx.session.commands.append(
+    ctx.session.report.commands.append(
         f"python -m sglang.launch_server --model-path MODEL --tp {tp} --kv-cache-dtype fp8_e4m3 "
         f"--quantization-param-path {shlex.quote(str(path))}"
     )

@@ -9,11 +9,14 @@ from pathlib import Path
 
 from pipeline.errors import UserError, reading
 from pipeline.lazy import torch
-from stages.formats.weights import load_pickle
+from pipeline.store import Fact
 from stages.numerics.extremes import Extremes
+from stages.sources.weights import load_pickle
 
 Table = dict[str, dict[str, "torch.Tensor"]]
 """{statistic: {module name: float16 tensor}}"""
+
+SAVED_STATISTICS = Fact[Path]("saved_statistics", "load")  # a folder of them, loaded in place of a model
 
 _EXTREMES = ("max", "min", "absmax")
 KINDS = {
@@ -71,7 +74,7 @@ def kv_parameters(tables: list[Table], layer: int, rank: int, tp: int, symmetric
     for table in tables:
         top, bottom, peak = (list(table[statistic].values())[layer].float().chunk(tp)[rank] for statistic in _EXTREMES)
         if symmetric:
-            scale, offset = peak.max().item() / 127, [0.0] * padded
+            scale, offset = peak.max().item() / 127, [0.0] if padded else []
         else:
             scale, offset = (top.max() - bottom.min()).item() / 255, [(top.max() + bottom.min()).item() / 2]
         values += [max(scale, 2**-24), *offset]

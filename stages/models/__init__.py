@@ -1,1 +1,1 @@
-"""Architectures as data, and running a model one layer at a time."""
+"""What a model is: the module table of any model, and the declared families."""

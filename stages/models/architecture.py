@@ -1,14 +1,18 @@
-"""How a family is declared, and the way between its files' tensors and the store's, in both directions."""
+"""How a family is declared, and the module table that follows from a declaration."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, ClassVar, Literal
 
-from pipeline.entry import Entry, concat, stack
-from stages.models.spec import MLP, Module, Spec
-from stages.numerics.quantized import fuse
+from stages.models.fusion import FUSED
+from stages.models.spec import MLP, PROJECTIONS, Module, Spec
+from stages.models.table import Attention, Kind, Place, Row, Sizes, Table
+
+_KINDS: dict[str, Kind] = {"embedding": "embedding", "positions": "embedding", "head": "head", "router": "router"}
+_FUSED_AS = {part: name for name, parts in FUSED.items() for part in parts}
 
 
 @dataclass(frozen=True)
@@ -21,58 +25,6 @@ class Stored:
     experts: Literal["stacked", "flat"] | None = None  # all in one [E, N, K] or [E*N, K]; else {expert} is in the name
     bare: bool = False  # the tensor's name has no ".weight"
     live: str | None = None  # its name in transformers' module tree, if that differs
-
-
-@dataclass(frozen=True)
-class Place:
-    """One module of one checkpoint, and the store's modules that it holds: a row of them for each expert."""
-
-    name: str
-    stored: Stored
-    groups: tuple[tuple[Module, ...], ...]
-
-    @property
-    def modules(self) -> list[Module]:
-        return [module for group in self.groups for module in group]
-
-    @property
-    def weight(self) -> str:
-        return self.name if self.stored.bare else f"{self.name}.weight"
-
-    def matrix_shape(self, spec: Spec) -> tuple[int, ...]:
-        """Of one expert's part, outputs first."""
-        shapes = [spec.shape(module.role) for module in self.groups[0]]
-        return sum(shape[0] for shape in shapes), *shapes[0][1:]
-
-    def shape(self, spec: Spec) -> tuple[int, ...]:
-        rows, *rest = self.matrix_shape(spec)[:: -1 if self.stored.transposed else 1]
-        return (len(self.groups), rows, *rest) if self.stored.experts == "stacked" else (len(self.groups) * rows, *rest)
-
-    def matrices(self, entry: Entry) -> list[Entry]:
-        """A stored weight as one matrix for each expert, outputs first."""
-        if self.stored.experts == "stacked":
-            entry = entry.reshape(entry.shape[0] * entry.shape[1], entry.shape[2])
-        rows = entry.shape[0] // len(self.groups)
-        parts = [entry.narrow(0, index * rows, rows) for index in range(len(self.groups))]
-        return [part.transpose() for part in parts] if self.stored.transposed else parts
-
-    def joined(self, matrices: Sequence[Entry]) -> Entry:
-        """The reverse of `matrices`."""
-        parts = [matrix.transpose() if self.stored.transposed else matrix for matrix in matrices]
-        return stack(parts) if self.stored.experts == "stacked" else concat(parts)
-
-    def cut(self, matrices: Sequence[Entry], spec: Spec) -> dict[Module, Entry]:
-        found = {}
-        for group, matrix in zip(self.groups, matrices, strict=True):
-            start = 0
-            for module in group:
-                found[module] = matrix.narrow(0, start, spec.shape(module.role)[0])
-                start += spec.shape(module.role)[0]
-        return found
-
-    def fused(self, store: Mapping[str, Entry]) -> list[Entry]:
-        """The reverse of `cut`."""
-        return [fuse([store[module.weight] for module in group], self.name) for group in self.groups]
 
 
 class Architecture:
@@ -96,30 +48,54 @@ class Architecture:
         """The config as transformers must be given it to compute what the checkpoint means."""
         return dict(config)
 
-    def places_of(self, spec: Spec, layer: int | None, unstacked: bool = False) -> list[Place]:
-        if layer is None:
-            present = [stored for stored in self.outside if stored.roles != "positions" or not spec.rope_theta]
-            return [Place(stored.name, stored, ((Module(stored.roles),),)) for stored in present]
-        declared = list(self.inside)
-        if unstacked and self.unstacked:
-            declared = [stored for stored in declared if not stored.experts] + list(self.unstacked)
-        present_roles = {module.role for module in spec.modules_of(layer)}
-        places = []
-        for stored in declared:
-            roles, name = stored.roles.split(), f"{self.layers}.{layer}.{stored.name}"
-            if roles[0] not in present_roles:
-                continue
-            experts = range(spec.experts) if spec.experts and roles[0] in MLP else [None]
-            groups = tuple(tuple(Module(role, layer, expert) for role in roles) for expert in experts)
-            if stored.experts:
-                places.append(Place(name, stored, groups))
-            else:
-                places += [Place(name.format(expert=group[0].expert), stored, (group,)) for group in groups]
-        return places
 
-    def places(self, spec: Spec, unstacked: Container[int | None] = ()) -> list[Place]:
-        """The whole checkpoint. In the layers `unstacked`, experts are stored one by one."""
-        inner = [place for layer in range(spec.layers) for place in self.places_of(spec, layer, layer in unstacked)]
-        outer = self.places_of(spec, None)
-        early = [place for place in outer if place.stored.roles in ("embedding", "positions")]
-        return [*early, *inner, *(place for place in outer if place not in early)]
+def declared_table(family: Architecture, spec: Spec) -> Table:
+    """In the store, the tensors of every declared family have Llama's names."""
+    outer = [stored for stored in family.outside if stored.roles != "positions" or not spec.rope_theta]
+    early = [stored for stored in outer if stored.roles in ("embedding", "positions")]
+    places = list(_places(family, spec, None, early))
+    for layer in range(spec.layers):
+        places += _places(family, spec, layer, family.inside)
+    places += _places(family, spec, None, [stored for stored in outer if stored not in early])
+    names = [f"{family.layers}.{layer}.{family.attention}" for layer in range(spec.layers)]
+    sizes = Sizes(
+        spec.layers, spec.hidden, spec.heads, spec.kv_heads, spec.ffn, spec.experts, spec.vocab, spec.positions
+    )
+    attention = {layer: Attention(name, name) for layer, name in enumerate(names)}
+    return Table(places, sizes, family.layers, spec.tied, attention, family.ignored)
+
+
+def _places(family: Architecture, spec: Spec, layer: int | None, declared: Sequence[Stored]) -> Iterator[Place]:
+    prefix = "" if layer is None else f"{family.layers}.{layer}."
+    present = {module.role for module in spec.modules_of(layer)} if layer is not None else None
+    live = {role: prefix + (each.live or each.name) for each in declared for role in each.roles.split()}
+
+    @cache
+    def row(role: str, expert: int | None) -> Row:
+        kind = "expert" if expert is not None else "linear" if role in PROJECTIONS else _KINDS.get(role, "other")
+        key = f"{live[role]}.weight" if expert is None else f"{prefix}{family.mlp}.experts"
+        reason = "a router" if kind == "router" else None
+        weight = Module(role, layer, expert).weight
+        return Row(weight, spec.shape(role), kind, key, layer, expert, role, _FUSED_AS.get(role, ""), reason)
+
+    def weights(stored: Stored) -> list[Place]:
+        roles, name = stored.roles.split(), prefix + stored.name + ("" if stored.bare else ".weight")
+        if present is not None and roles[0] not in present:
+            return []
+        experts = range(spec.experts) if spec.experts and roles[0] in MLP else [None]
+        groups = tuple(tuple(row(role, expert) for role in roles) for expert in experts)
+        if not stored.experts:
+            return [Place(name.format(expert=group[0].expert), (group,), stored.transposed) for group in groups]
+        apart = [place for each in family.unstacked if each.roles.split()[0] in roles for place in weights(each)]
+        return [Place(name, groups, stored.transposed, stored.experts, apart=tuple(apart))]
+
+    def bias_of(weight: Row) -> Row:
+        key = None if weight.kind == "expert" else f"{weight.module}.bias"
+        return Row(weight.bias, weight.shape[:1], "other", key, layer)
+
+    for stored in declared:
+        for place in weights(stored):
+            yield place
+            if place.first.part in spec.biased:
+                groups = tuple(tuple(map(bias_of, group)) for group in place.groups)
+                yield replace(place, tensor=f"{place.name}.bias", groups=groups, transposed=False, apart=())

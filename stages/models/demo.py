@@ -1,4 +1,4 @@
-"""A miniature model with random weights and a short text, so that a recipe can be tried offline."""
+"""A miniature model with random weights, so that a recipe can be tried offline."""
 
 from __future__ import annotations
 
@@ -10,19 +10,13 @@ from pipeline.entry import Entry
 from pipeline.files import json_bytes, locked, write_atomically
 from pipeline.lazy import torch
 from pipeline.tensorfile import TensorWriter
+from stages.models.architecture import declared_table
 from stages.models.families.dbrx import MINIATURE, Dbrx
 
 NOTICE = (
     "No model.path was given, so this is a demonstration on a generated miniature DBRX with random weights. "
     "Add model.path=FOLDER_OR_HUB_ID to convert a real model."
 )
-TEXT = """\
-A kiln is loaded from the back, the large pieces first and the small ones in the gaps that they leave.
-The fire is kept low for some hours, because clay that looks dry still holds water, and steam would burst it.
-After that the heat may rise by 100 degrees an hour. Cones of known melting point stand behind the spy hole,
-and when the second of them bends, the firing is over. Nobody opens the door before the next evening.
-Every pot comes out about a tenth smaller than it went in. Does it still hold water? Fill it, and wait.
-"""
 
 
 def demo_model(cache: Path) -> Path:
@@ -38,9 +32,9 @@ def demo_model(cache: Path) -> Path:
 def _write_weights(path: Path) -> None:
     family, generator, tensors = Dbrx(), torch.Generator().manual_seed(0), {}
     spec = family.spec(MINIATURE)
-    for place in family.places(spec):
-        noise = torch.randn(place.shape(spec), generator=generator) * 0.04
-        tensors[place.weight] = (noise + (noise.ndim == 1)).bfloat16()
+    for place in declared_table(family, spec).places:
+        noise = torch.randn(place.shape, generator=generator) * 0.04
+        tensors[place.tensor] = (noise + (noise.ndim == 1)).bfloat16()
     with closing(TensorWriter(path, {name: Entry.of(value) for name, value in tensors.items()})) as writer:
         for name, value in tensors.items():
             writer.append(name, value)

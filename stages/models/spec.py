@@ -1,12 +1,13 @@
-"""What a model computes, in terms that no family owns, and the store's names for its tensors."""
+"""What a model of a declared family computes, in terms that no family owns, and the store's names for its tensors."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
+
+from stages.models.table import MODULE_LIMIT
 
 TOP_ROLES = {
     "embedding": "model.embed_tokens",
@@ -31,8 +32,6 @@ LAYER_ROLES = {
 MLP = ("gate", "up", "down")
 FUSED = (("q", "k", "v"), ("out",), ("gate", "up"), ("down",))  # engines run each as one layer
 PROJECTIONS = tuple(role for roles in FUSED for role in roles)
-NORM_READERS = {"attention_norm": ("q", "k", "v"), "mlp_norm": ("gate", "up", "router")}
-MODULE_LIMIT = 200_000
 
 
 class Module(NamedTuple):
@@ -64,11 +63,6 @@ def _weight_name(module: Module) -> str:
 
 
 EMBEDDING, POSITIONS, NORM, HEAD = map(Module, TOP_ROLES)
-
-
-def kv_scale(layer: int, which: str) -> str:
-    """The store's name for the scales [KV heads] of `which`: q, k or v."""
-    return f"model.layers.{layer}.self_attn.{which}_scale"
 
 
 @dataclass(frozen=True)
@@ -134,18 +128,6 @@ class Spec:
         inner = [module for layer in range(self.layers) for module in self.modules_of(layer)]
         return [EMBEDDING, *([] if self.rope_theta else [POSITIONS]), *inner, NORM, HEAD]
 
-    def fused_sets(self, layer: int) -> list[tuple[Module, ...]]:
-        sets: dict[tuple[int | None, int], list[Module]] = {}
-        for module in self.modules_of(layer):
-            for step, roles in enumerate(FUSED):
-                if module.role in roles:
-                    sets.setdefault((module.expert, step), []).append(module)
-        return [tuple(members) for members in sets.values()]
-
-    @cached_property
-    def all_fused_sets(self) -> list[tuple[Module, ...]]:
-        return [members for layer in range(self.layers) for members in self.fused_sets(layer)]
-
     def shape(self, role: str) -> tuple[int, ...]:
         """Linear weights are [outputs, inputs]."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -160,10 +142,6 @@ class Spec:
     def tensors_of(self, module: Module) -> dict[str, tuple[int, ...]]:
         shape = self.shape(module.role)
         return {module.weight: shape} | ({module.bias: shape[:1]} if module.role in self.biased else {})
-
-    @property
-    def parameters(self) -> int:
-        return sum(math.prod(shape) for name, shape in self.tensors.items() if name != HEAD.weight or not self.tied)
 
     @cached_property
     def tensors(self) -> dict[str, tuple[int, ...]]:

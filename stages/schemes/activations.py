@@ -8,7 +8,8 @@ from typing import Literal
 from pipeline.errors import UserError
 from stages.models.model import Model
 from stages.numerics.grids import FP4, FP8, INT8, Encoding
-from stages.schemes.scheme import Effort, Sets, Solvable
+from stages.schemes.scheme import Effort, Solvable
+from stages.schemes.selection import Sets
 
 _BLOCKS = {"channel": (1, 0), "tensor": (0, 0), "block": (128, 128)}
 
@@ -23,13 +24,13 @@ class Fp8(Solvable):
             raise UserError("FP8 blocks are served with dynamic activations only. Use quant.activations=dynamic.")
 
     def encodings(self, model: Model) -> Sets:
-        return dict.fromkeys(model.spec.all_fused_sets, Encoding(FP8, _BLOCKS[self.weights], inputs=self.activations))
+        return dict.fromkeys(model.table.fused_sets, Encoding(FP8, _BLOCKS[self.weights], inputs=self.activations))
 
 
 @dataclass(frozen=True)
 class W8A8(Solvable):
     def encodings(self, model: Model) -> Sets:
-        return dict.fromkeys(model.spec.all_fused_sets, Encoding(INT8, inputs="dynamic"))
+        return dict.fromkeys(model.table.fused_sets, Encoding(INT8, inputs="dynamic"))
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Nvfp4(Solvable):
 
     def encodings(self, model: Model) -> Sets:
         return dict.fromkeys(
-            model.spec.all_fused_sets, Encoding(FP4, (1, 16), "e4m3", "static" if self.activations else None)
+            model.table.fused_sets, Encoding(FP4, (1, 16), "e4m3", "static" if self.activations else None)
         )
 
 
@@ -50,5 +51,5 @@ class Mxfp4(Solvable):
 
     def encodings(self, model: Model) -> Sets:
         return dict.fromkeys(
-            model.spec.all_fused_sets, Encoding(FP4, (1, 32), "e8m0", "dynamic" if self.activations else None)
+            model.table.fused_sets, Encoding(FP4, (1, 32), "e8m0", "dynamic" if self.activations else None)
         )

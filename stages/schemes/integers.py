@@ -11,11 +11,11 @@ from pipeline.errors import UserError
 from pipeline.store import Store
 from pipeline.tensorfile import dtype_name
 from stages.models.model import Model
-from stages.models.spec import HEAD
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.lazy_rounding import rounded_like_tensorrt
 from stages.numerics.quantized import Quantized
-from stages.schemes.scheme import Effort, Quantizing, Sets, Solvable, matching
+from stages.schemes.scheme import Effort, Quantizing, Solvable
+from stages.schemes.selection import Sets, matching
 
 Bits = Literal[2, 3, 4, 8]
 
@@ -30,9 +30,14 @@ class Rule:
 
 
 def _with_rules(model: Model, usual: Encoding, rules: Sequence[Rule], head: bool = False) -> Sets:
-    sets = dict.fromkeys([*model.spec.all_fused_sets, *[(HEAD,)] * head], usual)
+    table = model.table
+    sets = dict.fromkeys(table.fused_sets, usual)
+    if head:
+        if table.head is None:
+            raise UserError(f"{model.folder} has no head to quantize. Use quant.head=false.")
+        sets[(table.head,)] = usual
     for rule in rules:
-        matched = [members for members in matching(model, rule.match, "quant.rules") if members in sets]
+        matched = [members for members in matching(table, rule.match, "quant.rules") if members in sets]
         if not matched:
             raise UserError(f"quant.rules: {rule.match!r} matches only layers that stay float. Remove the rule.")
         for members in matched:

@@ -6,35 +6,43 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from pipeline.context import Context
 from pipeline.entry import Entry
+from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.store import Store
+from stages.models.kv_scales import KV, KvScales, kv_scale
 from stages.models.model import model_of
-from stages.models.spec import Module, kv_scale
-from stages.models.statistics import Statistics, statistics
 from stages.numerics.grids import FP8, INT8
+from stages.passes.statistics import Statistics
+from stages.schemes.scheme import Observe
 
 
 @dataclass(frozen=True)
 class KvCache:
+    """The `kv` options."""
+
     dtype: Literal["int8", "fp8"] | None = None
     per_rank: bool = False
 
-    def apply(self, store: Store, before: Store, ctx: Context) -> None:
-        """Stores a scale for each KV head, from the model `before` quantization."""
+    def apply(self, store: Store, observe: Observe) -> None:
+        """Stores a scale for each KV head of each layer that caches keys and values."""
         if self.dtype is None:
             return
-        grid, spec, observed = INT8 if self.dtype == "int8" else FP8, model_of(store).spec, statistics(before, ctx)
+        model, grid = model_of(store), INT8 if self.dtype == "int8" else FP8
+        if not model.table.attention:
+            raise UserError(
+                f"quantkiln finds no plain KV cache in a {model.model_type}: it has no scales for latent or linear "
+                "attention. Use kv=none."
+            )
+        heads, observed = model.spec.kv_heads if self.per_rank else model.table.sizes.kv_heads, observe()
 
         def scales(layer: int, which: str, found: Statistics) -> torch.Tensor:
-            roles = "kv" if grid == INT8 else which  # every engine with an INT8 cache has one scale for both
-            peaks = torch.cat([found.absmax("reads", Module(role, layer)).view(spec.kv_heads, -1) for role in roles], 1)
-            return (peaks.amax(1) if self.per_rank else peaks.max().expand(spec.kv_heads)).clamp(min=2**-24) / grid.high
+            kinds = "kv" if grid == INT8 else which  # every engine with an INT8 cache has one scale for both
+            shares = heads if self.per_rank else 1
+            peaks = torch.cat([found.absmax("reads", layer, kind).view(shares, -1) for kind in kinds], 1).amax(1)
+            return peaks.expand(heads).clamp(min=2**-24) / grid.high
 
-        store.facts.update(kv=grid, kv_per_rank=self.per_rank)
-        for layer in range(spec.layers):
+        KV.set(store, KvScales(grid, self.per_rank))
+        for layer in model.table.attention:
             for which in "qkv":
-                store[kv_scale(layer, which)] = Entry(
-                    [spec.kv_heads], torch.float32, partial(scales, layer, which), observed
-                )
+                store[kv_scale(layer, which)] = Entry([heads], torch.float32, partial(scales, layer, which), observed)

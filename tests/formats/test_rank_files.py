@@ -17,6 +17,7 @@ from support import (
     engine,
     manifest,
     needs_shared,
+    opened,
     pretrained,
     read_json,
     refusal,
@@ -24,6 +25,7 @@ from support import (
     run,
     succeeds,
 )
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 SM80 = "export.gpu_arch=sm80"
 
@@ -31,6 +33,18 @@ SM80 = "export.gpu_arch=sm80"
 def summary(tensor):
     digest = hashlib.sha256(tensor.flatten().view(torch.uint8).numpy()).hexdigest()
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)} {digest}"
+
+
+def filled(source, weights):
+    """transformers' model with these weights. A copy whose values count up tells where the family keeps each."""
+    model = pretrained(source)
+    values = parameters_to_vector(model.parameters())
+    vector_to_parameters(torch.arange(len(values), dtype=torch.float32), model.parameters())
+    model.save_pretrained("places")
+    for name, places in opened("places").items():
+        values[places.read().long()] = weights[name].read().float()
+    vector_to_parameters(values, model.parameters())
+    return model
 
 
 @needs_shared
@@ -81,6 +95,13 @@ def test_rotary_scaling_is_carried_over(tiny, scaling):
     assert relative(engine(out).logits(IDS[:2]), pretrained(model)(IDS[:2]).logits) < 1e-4
 
 
+# Where compressed_tensors cannot give the same weights.
+OTHER_ROUTES = {
+    "dbrx": "export.gpu_arch=any",  # it cannot hold these experts: one rank, without a kernel layout
+    "granitemoe": f"recipe=trtllm_shard_first parallel.tp=2 {SM80}",  # gpu_arch=any is rounded rank by rank
+}
+
+
 @pytest.mark.parametrize(
     ("family", "options", "algorithm"),
     [
@@ -102,9 +123,10 @@ def test_quantized_rank_files_pass_verify(tiny, data, family, options, algorithm
     out = run("recipe=trtllm", f"model.path={tiny(family)}", *data, *options.split())
     assert read_json(out / "config.json")["quantization"]["quant_algo"] == algorithm
     succeeds("verify", out, "--against", tiny(family))
-    assert relative(engine(out).logits(IDS[:2]), pretrained(tiny(family))(IDS[:2]).logits) < (
-        0.7 if "4" in algorithm else 0.2
-    )
+    quant = [word for word in options.split() if word.startswith(("recipe", "quant"))]
+    route = OTHER_ROUTES.get(family, "export=compressed_tensors").split()
+    other = run("recipe=trtllm", f"model.path={tiny(family)}", *data, *quant, *route, output="other")
+    assert relative(engine(out).logits(IDS[:2]), filled(tiny(family), opened(other))(IDS[:2]).logits) < 1e-4
 
 
 def test_the_plain_forms_hold_what_the_format_page_says(tiny):

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import Entry, UserError
+from stages.models.fused_scales import with_one_scale
 from stages.numerics.grids import FP4, FP8, Encoding, Grid
 from stages.numerics.lazy_rounding import rounded
 from stages.numerics.quantized import fuse
 from stages.numerics.rounding import Rounding, storable
-from stages.numerics.served import with_one_scale
 
 ENCODINGS = [
     Encoding(Grid("int", 4), (1, 32)),

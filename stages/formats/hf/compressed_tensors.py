@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,15 @@ from pipeline.lazy import torch
 from pipeline.store import Store
 from pipeline.tensorfile import dtype_name
 from stages.formats.format import Destination, Source
-from stages.formats.hf.folder import HuggingFace, Stock, quantization_of
+from stages.formats.hf.folder import HuggingFace, quantization_of
 from stages.formats.hf.integers import packed, unpacked
+from stages.formats.hf.module_names import ListedLinear, experts_pattern, outside_patterns
 from stages.formats.hf.nibbles import paired, unpaired
-from stages.formats.weights import scales_as
-from stages.models.model import Model
+from stages.formats.hf.stored_linear import StoredLinear, tensor_name
+from stages.formats.scales import powers_of_two, scales_as
+from stages.models.kv_scales import KV
+from stages.models.model import Model, model_of
+from stages.models.table import Table
 from stages.numerics.grids import FP4, FP8, Encoding, Grid
 from stages.numerics.packing import words_for
 from stages.numerics.quantized import Quantized
@@ -63,15 +67,16 @@ class CompressedTensors(HuggingFace):
     def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:
         return super().kv_tensor(model, layer, which, scale)[0], scale
 
-    def describe(self, layers: Mapping[str, Quantized | None], store: Store, to: Destination) -> dict[str, Any]:
-        members: dict[Encoding, list[str]] = {}
-        for name, weight in layers.items():
-            if weight:
-                members.setdefault(weight.encoding, []).append(name)
+    def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
+        table, members = model_of(store).table, dict[Encoding, list[ListedLinear]]()
+        for each in linears:
+            if each.weight:
+                members.setdefault(each.weight.encoding, []).append(each)
         groups = {}
-        for number, (encoding, names) in enumerate(sorted(members.items(), key=lambda item: -len(item[1]))):
+        for number, (encoding, some) in enumerate(sorted(members.items(), key=lambda item: -len(item[1]))):
             # vLLM's head is no Linear, so it has to be named.
-            targets = names if number else ["Linear", *(name for name in names if "." not in name)]
+            heads = [each for each in some if each.row.kind == "head"]
+            targets = _targets(table, some) if number else ["Linear", *_targets(table, heads)]
             groups[f"group_{number}"] = {"targets": targets, "format": _storage(encoding), **_arguments(encoding)}
             if encoding.grid.bits < 4:
                 to.ctx.warn("vLLM's usual kernels run 4 and 8 bits only. transformers loads this checkpoint.")
@@ -84,43 +89,56 @@ class CompressedTensors(HuggingFace):
             "format": storages.pop() if len(storages) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": [name for name, weight in layers.items() if not weight],
-            "kv_cache_scheme": kv if "kv" in store.facts else None,
+            "ignore": [
+                *_targets(table, [each for each in linears if not each.weight]),
+                *(f"re:{pattern}" for pattern in outside_patterns(table, linears)),
+            ],
+            "kv_cache_scheme": kv if KV.get(store) else None,
         }
 
     @classmethod
-    def unpack(cls, stock: Stock, source: Source) -> Quantized | None:
-        if not stock.has("weight_scale"):
+    def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
+        if not linear.has("weight_scale"):
             return None
-        encoding, (rows, columns) = _encoding(stock, quantization_of(source)), stock.shape
-        shape, bits = encoding.scale_shape(stock.shape), encoding.grid.bits
+        encoding, (rows, columns) = _encoding(linear, quantization_of(source)), linear.shape
+        shape, bits = encoding.scale_shape(linear.shape), encoding.grid.bits
         if encoding.grid == FP4:
-            parts = {"codes": unpaired(stock.take("weight_packed", (rows, columns // 2), ("uint8",)))}
+            parts = {"codes": unpaired(linear.take("weight_packed", (rows, columns // 2), ("uint8",)))}
             if encoding.precision == "e8m0":
-                exponents = stock.take("weight_scale", shape, ("uint8",))
-                parts["scales"] = exponents.map(lambda value: (value.float() - 127).exp2(), dtype=torch.float32)
+                parts["scales"] = powers_of_two(linear.take("weight_scale", shape, ("uint8",)))
                 return Quantized(encoding, parts)
-            parts["scales"] = stock.take("weight_scale", shape, ("float8_e4m3fn",)).to(torch.float32)
-            parts["global_scale"] = stock.scale("weight_global_scale", 1).map(torch.reciprocal)
+            parts["scales"] = linear.take("weight_scale", shape, ("float8_e4m3fn",)).to(torch.float32)
+            parts["global_scale"] = linear.scale("weight_global_scale", 1).map(torch.reciprocal)
             if encoding.inputs:
-                parts["input_scale"] = stock.scale("input_global_scale", 1).map(torch.reciprocal)
+                parts["input_scale"] = linear.scale("input_global_scale", 1).map(torch.reciprocal)
             return Quantized(encoding, parts)
-        parts = {"scales": stock.scale("weight_scale", *((1,) if encoding.block == (0, 0) else shape)).reshape(*shape)}
-        if stock.has("weight_packed"):
+        parts = {"scales": linear.scale("weight_scale", *((1,) if encoding.block == (0, 0) else shape)).reshape(*shape)}
+        if linear.has("weight_packed"):
             parts["codes"] = unpacked(
-                stock.take("weight_packed", (rows, words_for(columns, bits)), ("int32",)), bits, columns
+                linear.take("weight_packed", (rows, words_for(columns, bits)), ("int32",)), bits, columns
             )
-            stock.take("weight_shape", (2,), ("int64", "int32"))
+            linear.take("weight_shape", (2,), ("int64", "int32"))
         else:
-            parts["codes"] = stock.take("weight", stock.shape, (dtype_name(encoding.grid.code_dtype),))
+            parts["codes"] = linear.take("weight", linear.shape, (dtype_name(encoding.grid.code_dtype),))
         if not encoding.grid.symmetric:
-            words = stock.take("weight_zero_point", (words_for(rows, bits), shape[1]), ("int32",))
+            words = linear.take("weight_zero_point", (words_for(rows, bits), shape[1]), ("int32",))
             parts["zeros"] = unpacked(words.transpose(), bits, rows).transpose()
-        if stock.has("weight_g_idx"):
-            parts["g_idx"] = stock.take("weight_g_idx", (columns,), ("int32",))
+        if linear.has("weight_g_idx"):
+            parts["g_idx"] = linear.take("weight_g_idx", (columns,), ("int32",))
         if encoding.inputs == "static":
-            parts["input_scale"] = stock.scale("input_scale", 1)
+            parts["input_scale"] = linear.scale("input_scale", 1)
         return Quantized(encoding, parts)
+
+
+def _targets(table: Table, linears: Sequence[ListedLinear]) -> list[str]:
+    names = []
+    for each in linears:
+        names += each.names
+        if each.row.kind == "expert":
+            names.append(f"re:{experts_pattern(table, each.row)}")
+        elif each.row.kind == "head" and each.weight:
+            names.append(r"re:.*lm_head$")
+    return list(dict.fromkeys(names))
 
 
 def _storage(encoding: Encoding) -> str:
@@ -147,9 +165,9 @@ def _arguments(encoding: Encoding) -> dict[str, Any]:
     return {"weights": weights, "input_activations": inputs, "output_activations": None}
 
 
-def _encoding(stock: Stock, config: Mapping[str, Any]) -> Encoding:
+def _encoding(linear: StoredLinear, config: Mapping[str, Any]) -> Encoding:
     """The reverse of `_arguments`, for the group that names the layer most exactly."""
-    name = stock.place.name
+    name = linear.place.name
 
     def exactness(group: Mapping[str, Any]) -> int:
         matched = any(target.startswith("re:") and re.match(target[3:], name) for target in group["targets"])
@@ -165,7 +183,7 @@ def _encoding(stock: Stock, config: Mapping[str, Any]) -> Encoding:
         weights["strategy"] != "tensor",
         max(weights.get("group_size") or 0, 0),
     )
-    precision: Any = dtype_name(stock.tensors.entries[f"{name}.weight_scale"].dtype)
+    precision: Any = dtype_name(linear.tensors.entries[tensor_name(linear.place, "weight_scale")].dtype)
     precision = {"float8_e4m3fn": "e4m3", "uint8": "e8m0"}.get(precision, precision)
     return Encoding(
         grid, (int(rows), columns), precision, inputs and ("dynamic" if inputs["dynamic"] is True else "static")

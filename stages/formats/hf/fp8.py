@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pipeline.entry import Entry
 from pipeline.store import Store
 from stages.formats.format import Destination, Source
-from stages.formats.hf.folder import HuggingFace, Stock, quantization_of
+from stages.formats.hf.folder import HuggingFace, quantization_of
+from stages.formats.hf.module_names import ListedLinear, float_names
+from stages.formats.hf.stored_linear import StoredLinear, tensor_name
+from stages.formats.scales import powers_of_two
+from stages.models.kv_scales import KV
 from stages.models.model import Model, model_of
 from stages.numerics.grids import FP8, Encoding
 from stages.numerics.lazy_rounding import rounded
@@ -39,45 +43,51 @@ class Fp8Folder(HuggingFace):
             tensors["act_scale" if self.act_scale else "input_scale"] = parts["input_scale"].reshape()
         return tensors
 
-    def describe(self, layers: Mapping[str, Quantized | None], store: Store, to: Destination) -> dict[str, Any]:
-        encoding = next(weight.encoding for weight in layers.values() if weight)
-        if self.act_scale and "kv" in store.facts:
+    def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
+        encoding = next(each.weight.encoding for each in linears if each.weight)
+        if self.act_scale and KV.get(store):
             to.ctx.warn("The vLLM releases that read act_scale do not read KV scales from a checkpoint.")
-        floats = [name for name, weight in layers.items() if not weight]
+        floats = float_names(linears)
         config = {"quant_method": "fp8", "activation_scheme": encoding.inputs, "ignored_layers": floats}
-        blocks = {
-            "weight_block_size": list(encoding.block),
-            "modules_to_not_convert": floats,
-        }  # as transformers names them
-        return config | (blocks if encoding.group else {})
+        if encoding.group:  # transformers reads this form, and has a key of its own for the list
+            return config | {"weight_block_size": list(encoding.block), "modules_to_not_convert": floats}
+        return config
 
     @classmethod
-    def unpack(cls, stock: Stock, source: Source) -> Quantized | None:
+    def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
         config = quantization_of(source)
-        if stock.has("weight_scale_inv"):
+        if linear.has("weight_scale_inv"):
             rows, columns = config["weight_block_size"]
             encoding = Encoding(FP8, (rows, columns), "float32", "dynamic")
-            parts = {"scales": stock.scale("weight_scale_inv", *encoding.scale_shape(stock.shape))}
-        elif stock.has("weight_scale"):
+            shape = encoding.scale_shape(linear.shape)
+            if linear.tensors.entries[tensor_name(linear.place, "weight_scale_inv")].dtype.itemsize == 1:
+                parts = {"scales": powers_of_two(linear.take("weight_scale_inv", shape, ("uint8", "float8_e8m0fnu")))}
+            else:
+                parts = {"scales": linear.scale("weight_scale_inv", *shape)}
+        elif linear.has("weight_scale"):
             static = config["activation_scheme"] == "static"
             encoding = Encoding(FP8, (0, 0), "float32", "static" if static else "dynamic")
-            parts = {"scales": stock.scale("weight_scale", 1).reshape(1, 1)}
+            parts = {"scales": linear.scale("weight_scale", 1).reshape(1, 1)}
             if static:
-                parts["input_scale"] = stock.scale("act_scale" if stock.has("act_scale") else "input_scale", 1)
+                parts["input_scale"] = linear.scale("act_scale" if linear.has("act_scale") else "input_scale", 1)
         else:
             return None
-        return Quantized(encoding, {"codes": stock.take("weight", stock.shape, E4M3), **parts})
+        return Quantized(encoding, {"codes": linear.take("weight", linear.shape, E4M3), **parts})
 
     @classmethod
     def read(cls, source: Source) -> Store:
         """A layer that is float and not listed as ignored is quantized as vLLM does while loading it."""
         store, config = super().read(source), quantization_of(source)
-        model = model_of(store)
-        ignored = config.get("ignored_layers") or config.get("modules_to_not_convert") or []
-        stored = {module: place.name for place in model.architecture.places(model.spec) for module in place.modules}
+        if source.dequantize:
+            return store
+        table = model_of(store).table
+        ignored = set(config.get("ignored_layers") or config.get("modules_to_not_convert") or [])
+        stored = {row: place.name for place in table.places for row in place.rows}
         rounding = Rounding(Encoding(FP8, (0, 0), "float32", "dynamic"))
-        for members in model.spec.all_fused_sets:
+        for members in table.fused_sets:
             names = [member.weight for member in members]
-            if not isinstance(store[names[0]], Quantized) and stored[members[0]] not in ignored:
+            if not isinstance(store[names[0]], Quantized) and ignored.isdisjoint(
+                {stored[members[0]], members[0].module}
+            ):
                 store.update(zip(names, rounded([store[name] for name in names], rounding), strict=True))
         return store

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,12 +13,13 @@ from pipeline.errors import UserError, listed
 from pipeline.files import json_bytes
 from pipeline.lazy import torch
 from pipeline.store import Store
-from stages.formats.format import Destination, Source, encodings_of
-from stages.formats.hf.folder import HuggingFace, Stock, quantization_of
+from stages.formats.format import Destination, Source
+from stages.formats.hf.folder import HuggingFace, quantization_of
 from stages.formats.hf.integers import packed, unpacked
-from stages.formats.weights import scales_as
-from stages.models.model import Model, model_of
-from stages.models.spec import HEAD, Module
+from stages.formats.hf.module_names import ListedLinear, outside_patterns
+from stages.formats.hf.stored_linear import StoredLinear
+from stages.formats.scales import scales_as
+from stages.models.model import Model, encodings_of, model_of
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.packing import per_word, words_for
 from stages.numerics.quantized import Quantized, common
@@ -60,18 +61,21 @@ class GptqFolder(HuggingFace):
             "g_idx": weight.parts.get("g_idx") or _in_order(weight.shape[1], encoding.group),
         }
 
-    def describe(self, layers: Mapping[str, Quantized | None], store: Store, to: Destination) -> dict[str, Any]:
-        settings = {name: _settings(weight) for name, weight in layers.items() if weight}
+    def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
+        table = model_of(store).table
+        settings = {each.name: _settings(each.weight) for each in linears if each.weight}
         usual = Counter(tuple(each.items()) for each in settings.values()).most_common(1)[0][0]
-        config: dict[str, Any] = {"quant_method": "gptq", **dict(usual), "lm_head": HEAD in encodings_of(store)}
+        config: dict[str, Any] = {"quant_method": "gptq", **dict(usual), "lm_head": table.head in encodings_of(store)}
         config["checkpoint_format"] = "gptq" if self.zero_points == "v1" else "gptq_v2"
         config |= {"pack_dtype": "int32", "meta": {"quantizer": ["quantkiln:1"]}}
-        rules: dict[str, Any] = {}
-        for name, patterns in _patterns(model_of(store), layers).items():
-            if name not in settings:
-                rules[f"-:{patterns}"] = {}
-            elif tuple(settings[name].items()) != usual:
-                rules[f"+:{patterns}"] = settings[name]
+        if towers := outside_patterns(table, linears):  # transformers would take the first list of layers that it finds
+            config["block_name_to_quantize"] = table.layers
+        rules: dict[str, Any] = {f"-:{pattern}": {} for pattern in towers}
+        for each in linears:
+            if each.weight and tuple(settings[each.name].items()) != usual:
+                rules[f"+:{_pattern(each)}"] = settings[each.name]
+            elif not each.weight and each.row.kind != "head" and not any(re.match(t, each.name) for t in towers):
+                rules[f"-:{_pattern(each)}"] = {}
         config |= {"dynamic": rules} if rules else {}
         if reasons := {reason for each in settings.values() for reason in _unserved(each)}:
             to.ctx.warn(
@@ -84,23 +88,25 @@ class GptqFolder(HuggingFace):
         return config
 
     @classmethod
-    def unpack(cls, stock: Stock, source: Source) -> Quantized | None:
-        if not stock.has("qweight"):
+    def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
+        if not linear.has("qweight"):
             return None
-        config, name, (rows, columns) = quantization_of(source), stock.place.name, stock.shape
+        config, name, (rows, columns) = quantization_of(source), linear.place.name, linear.shape
         rules = (config.get("dynamic") or {}).items()
         config |= next((rule for pattern, rule in rules if re.match(pattern.removeprefix("+:"), name)), {})
         bits, group = config["bits"], max(config["group_size"], 0)
         if bits not in BITS:
             raise ValueError(f"it has {bits!r} bits")
         encoding = Encoding(Grid("int", bits, bool(config["sym"])), (1, group), "float16")
-        groups = encoding.scale_shape(stock.shape)[1]
-        codes = unpacked(stock.take("qweight", (words_for(columns, bits), rows), ("int32",)).transpose(), bits, columns)
-        zeros = unpacked(stock.take("qzeros", (groups, words_for(rows, bits)), ("int32",)), bits, rows).transpose()
+        groups = encoding.scale_shape(linear.shape)[1]
+        codes = unpacked(
+            linear.take("qweight", (words_for(columns, bits), rows), ("int32",)).transpose(), bits, columns
+        )
+        zeros = unpacked(linear.take("qzeros", (groups, words_for(rows, bits)), ("int32",)), bits, rows).transpose()
         if config.get("checkpoint_format", config.get("format")) != "gptq_v2":
             zeros = zeros.map(lambda value: torch.where(value == encoding.grid.high, encoding.grid.low, value + 1))
-        parts, implied = {"codes": codes, "scales": stock.scale("scales", groups, rows).transpose()}, []
-        order = stock.take("g_idx", (columns,), ("int32",)) if stock.has("g_idx") else _in_order(columns, group)
+        parts, implied = {"codes": codes, "scales": linear.scale("scales", groups, rows).transpose()}, []
+        order = linear.take("g_idx", (columns,), ("int32",)) if linear.has("g_idx") else _in_order(columns, group)
         problem = (
             f"The zero points or g_idx of {name} contradict sym or desc_act in the config, and engines would differ."
         )
@@ -144,20 +150,9 @@ def _settings(weight: Quantized) -> dict[str, Any]:
     }
 
 
-def _patterns(model: Model, layers: Mapping[str, Quantized | None]) -> dict[str, str]:
-    """For each layer that engines would quantize by default, a pattern for it and for the name it has once fused."""
-    fused = {"q": "qkv_proj", "k": "qkv_proj", "v": "qkv_proj", "gate": "gate_up_proj", "up": "gate_up_proj"}
-    patterns = {}
-    for module, name in model.family_names.items():
-        if name in layers and module.role != "router" and (module != HEAD or layers[name]):
-            patterns[name] = "^(" + "|".join(map(re.escape, _aliases(module, name, fused))) + ")$"
-    return patterns
-
-
-def _aliases(module: Module, name: str, fused: Mapping[str, str]) -> list[str]:
-    if module.expert is not None:
-        return [name, name.partition(".experts.")[0] + ".experts"]
-    return [name, f"{name.rpartition('.')[0]}.{fused[module.role]}"] if module.role in fused else [name]
+def _pattern(linear: ListedLinear) -> str:
+    """vLLM matches the name that a layer has once it is fused."""
+    return "^(" + "|".join(re.escape(name) for name in (*linear.names, linear.fused_name) if name) + ")$"
 
 
 def _unserved(settings: Mapping[str, Any]) -> list[str]:

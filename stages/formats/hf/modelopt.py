@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from pipeline.lazy import torch
 from pipeline.ranks import Layout
 from pipeline.store import Store
 from stages.formats.format import Destination, Source
-from stages.formats.hf.folder import HuggingFace, Stock, quantization_of
+from stages.formats.hf.folder import HuggingFace, quantization_of
+from stages.formats.hf.module_names import ListedLinear, float_names
 from stages.formats.hf.nibbles import paired, unpaired
+from stages.formats.hf.stored_linear import StoredLinear
+from stages.models.kv_scales import KV
 from stages.models.model import Model
-from stages.models.spec import Module
 from stages.numerics.grids import FP4, FP8, INT8, Encoding
 from stages.numerics.quantized import Quantized
 
@@ -56,20 +58,21 @@ class ModelOpt(HuggingFace):
         return {"weight": parts["codes"], "weight_scale": parts["scales"].reshape(*shape)} | tensors
 
     def command(self, layout: Layout, store: Store) -> str:
-        more = f" --pp_size {layout.pp}" * (layout.pp > 1) + f" --ep_size {layout.moe_ep}" * (layout.moe_ep > 1)
+        sizes = {"pp": layout.pp, "ep": layout.moe_ep}
+        more = "".join(f" --{name}_size {size}" for name, size in sizes.items() if size > 1)
         return f"trtllm-serve DIR --tp_size {layout.tp}{more}"
 
     def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:
-        owner = model.family_names[Module(which, layer)]
-        if owner.endswith(f".{which}_proj"):
+        owner = f"{model.table.attention[layer].stored}.{which}_proj"
+        if any(model.table.stored_names[row] == owner for row in model.table.by_layer[layer]):
             return f"{owner}.{which}_scale", scale.reshape()
         return super().kv_tensor(model, layer, which, scale)
 
-    def describe(self, layers: Mapping[str, Quantized | None], store: Store, to: Destination) -> dict[str, Any]:
-        encoding = next(weight.encoding for weight in layers.values() if weight)
-        algorithm, floats = _algorithm(encoding), [name for name, weight in layers.items() if not weight]
+    def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
+        encoding = next(each.weight.encoding for each in linears if each.weight)
+        algorithm, floats = _algorithm(encoding), float_names(linears)
         producer, group = {"name": "modelopt", "version": "0.47.0"}, {"group_size": 16} if encoding.group else {}
-        kv = "FP8" if "kv" in store.facts else None
+        kv = "FP8" if KV.get(store) else None
         quantization = {"quant_algo": algorithm, "kv_cache_quant_algo": kv, "exclude_modules": floats, **group}
         to.ctx.save(to.path(SIDE_FILE), json_bytes({"producer": producer, "quantization": quantization}))
         config: dict[str, Any] = {
@@ -100,23 +103,23 @@ class ModelOpt(HuggingFace):
         return super().read(source)
 
     @classmethod
-    def unpack(cls, stock: Stock, source: Source) -> Quantized | None:
-        if not stock.has("weight_scale"):
+    def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
+        if not linear.has("weight_scale"):
             return None
-        algorithm, (rows, columns) = quantization_of(source)["quant_algo"], stock.shape
-        static = stock.has("input_scale")
+        algorithm, (rows, columns) = quantization_of(source)["quant_algo"], linear.shape
+        static = linear.has("input_scale")
         forms = [form for form, name in _ALGORITHMS.items() if name == algorithm and (form[2] == "static") == static]
         if not forms:
             raise UserError(
                 f"{source.folder} is already quantized as {algorithm}, which cannot be read. Use the float model."
             )
         grid, block, inputs = forms[0]
-        parts = {"input_scale": stock.scale("input_scale", 1)} if static else {}
+        parts = {"input_scale": linear.scale("input_scale", 1)} if static else {}
         if grid == FP4:
-            parts["codes"] = unpaired(stock.take("weight", (rows, columns // 2), ("uint8",)))
-            parts["scales"] = stock.take("weight_scale", (rows, columns // 16), ("float8_e4m3fn",)).to(torch.float32)
-            parts["global_scale"] = stock.scale("weight_scale_2", 1)
+            parts["codes"] = unpaired(linear.take("weight", (rows, columns // 2), ("uint8",)))
+            parts["scales"] = linear.take("weight_scale", (rows, columns // 16), ("float8_e4m3fn",)).to(torch.float32)
+            parts["global_scale"] = linear.scale("weight_scale_2", 1)
         else:
-            parts["codes"] = stock.take("weight", stock.shape, ("int8" if grid == INT8 else "float8_e4m3fn",))
-            parts["scales"] = stock.scale("weight_scale", rows if block[0] else 1).reshape(rows if block[0] else 1, 1)
+            parts["codes"] = linear.take("weight", linear.shape, ("int8" if grid == INT8 else "float8_e4m3fn",))
+            parts["scales"] = linear.scale("weight_scale", rows if block[0] else 1).reshape(rows if block[0] else 1, 1)
         return Quantized(Encoding(grid, block, "e4m3" if grid == FP4 else "float32", inputs), parts)  # type: ignore[arg-type]

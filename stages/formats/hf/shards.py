@@ -1,48 +1,13 @@
-"""A folder's weight files and their index."""
+"""Writes a folder's weight files and their index."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from pipeline.entry import Entry
-from pipeline.errors import UserError
-from pipeline.files import json_bytes, read_json
+from pipeline.files import json_bytes
 from stages.formats.format import Destination
-from stages.formats.weights import open_weights
-
-_NAMES = ("model.safetensors", "pytorch_model.bin")
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The index, if there is one, and the files that count. Others may be left over from an earlier save."""
-    for name in _NAMES:
-        if (index := folder / f"{name}.index.json").exists():
-            shards = sorted(set(read_json(index)["weight_map"].values()))
-            for shard in shards:
-                if Path(shard).is_absolute() or ".." in Path(shard).parts:
-                    raise UserError(
-                        f"{index} names {shard}, which is outside its folder. Restore the model's own index."
-                    )
-                if not (folder / shard).is_file():
-                    raise UserError(f"{index} names {shard}, which is missing. Download the model again.")
-            return [index, *(folder / shard for shard in shards)]
-        if (folder / name).exists():
-            return [folder / name]
-    return []
-
-
-def read_shards(folder: Path) -> dict[str, Entry]:
-    first, *shards = weight_files(folder)
-    if not shards:
-        return open_weights(first)
-    entries: dict[str, Entry] = {}
-    listing = read_json(first)["weight_map"]
-    for shard in shards:
-        for name, entry in open_weights(shard).items():
-            if name not in listing or folder / listing[name] == shard:
-                entries[name] = entry
-    return entries
+from stages.sources.shards import SAFETENSORS
 
 
 def write_shards(tensors: Mapping[str, Entry], limit: float, to: Destination) -> None:
@@ -57,7 +22,7 @@ def write_shards(tensors: Mapping[str, Entry], limit: float, to: Destination) ->
         shards[-1][name] = entry
         filled += size
     if len(shards) == 1:
-        to.ctx.save_tensors(to.path(_NAMES[0]), tensors)
+        to.ctx.save_tensors(to.path(SAFETENSORS), tensors)
         return
     listing: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
@@ -65,4 +30,4 @@ def write_shards(tensors: Mapping[str, Entry], limit: float, to: Destination) ->
         to.ctx.save_tensors(to.path(file), shard)
         listing |= dict.fromkeys(shard, file)
     index = {"metadata": {"total_size": sum(entry.nbytes for entry in tensors.values())}, "weight_map": listing}
-    to.ctx.save(to.path(f"{_NAMES[0]}.index.json"), json_bytes(index))
+    to.ctx.save(to.path(f"{SAFETENSORS}.index.json"), json_bytes(index))

@@ -10,12 +10,14 @@ from pipeline.entry import Entry, full
 from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.tensorfile import dtype_name
-from stages.formats.trtllm.layouts import ANY, ARCHITECTURES, TILE, interleaves, lay_out, read_out
-from stages.formats.weights import FLOATS, scales_as
+from stages.formats.scales import scales_as
+from stages.formats.trtllm.layouts import ANY, ARCHITECTURES, interleaves, lay_out, read_out
+from stages.models.sharding import KERNEL_TILE
 from stages.numerics.grids import FP8, INT8, Encoding, Grid
 from stages.numerics.lazy_rounding import rounded_like_tensorrt
 from stages.numerics.packing import pack_bytes, unpack_bytes
 from stages.numerics.quantized import Quantized
+from stages.sources.weights import FLOATS
 
 SHARED = "activation_scaling_factor"  # one for all experts
 Take = Callable[..., Entry]  # (suffix, shape, dtypes=FLOATS)
@@ -85,7 +87,7 @@ class PerChannel(Algorithm):
 
     @property
     def multiple(self) -> int:
-        return TILE
+        return KERNEL_TILE
 
     def pack(self, weight: Quantized, kernel: Kernel) -> dict[str, Entry]:
         codes = weight.parts["codes"]
@@ -120,7 +122,7 @@ class Grouped(Algorithm):
 
     @property
     def multiple(self) -> int:
-        return max(TILE, self.group)
+        return max(KERNEL_TILE, self.group)
 
     @property
     def adds_bias_on_every_rank(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.errors import UserError, listed
 from pipeline.ranks import Layout
-from stages.formats.parallel import Sharding
+from stages.models.sharding import Sharding
 from stages.models.spec import MLP, Spec
 
 _ROTARY = ("linear", "dynamic", "longrope", "llama3", "yarn")
@@ -119,9 +119,12 @@ def _refuse_the_unsaid(spec: Spec, config: dict[str, Any]) -> None:
     said = spec_of(config | {"hidden_act": config["hidden_act"] or "?"})
     fields = ("activation", "gated", "norm", "qk_norm", "clip_qkv", "embedding_multiplier", "residual_multiplier")
     lost = [name for name in fields if getattr(said, name) != getattr(spec, name)] + list(spec.oddities)
-    lost += ["biases"] * (set(said.biased) != set(spec.biased))
-    lost += ["attention scale"] * (not math.isclose(_score_factor(said), _score_factor(spec)))
-    lost += ["logits scale"] * (not math.isclose(said.logits_divisor, spec.logits_divisor))
+    differs = {
+        "biases": set(said.biased) != set(spec.biased),
+        "attention scale": not math.isclose(_score_factor(said), _score_factor(spec)),
+        "logits scale": not math.isclose(said.logits_divisor, spec.logits_divisor),
+    }
+    lost += [name for name, is_lost in differs.items() if is_lost]
     if lost:
         raise UserError(
             f"TensorRT-LLM's {config['architecture']} cannot say this model's {listed(lost, 'and')}. "

@@ -14,10 +14,9 @@ from pipeline.errors import UserError, listed
 from pipeline.files import json_bytes, read_json
 from pipeline.lazy import torch
 from pipeline.ranks import Layout, Rank
-from pipeline.store import Store
+from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
-from stages.formats.format import DTYPES, Destination, Format, Source, encodings_of, float_config
-from stages.formats.parallel import Parallel, Sharding
+from stages.formats.format import DEPARTURES, DRAFTER_SETTINGS, DTYPES, Destination, Format, Source, float_config
 from stages.formats.trtllm import config as keys
 from stages.formats.trtllm.algorithms import SHARED, SMOOTH_QUANT, Algorithm, Kernel, PerToken, algorithm_for
 from stages.formats.trtllm.layouts import ANY, architecture_named
@@ -25,10 +24,13 @@ from stages.formats.trtllm.names import DRAFTER, FLOAT_BY_DEFAULT, KV_SCALE, Slo
 from stages.formats.trtllm.reader import KV_GRIDS, RankFiles
 from stages.formats.trtllm.slices import other_tensors, rank_tensors, refuse_merged_scales
 from stages.models.families import FAMILIES
-from stages.models.model import Model, model_of
-from stages.models.spec import FUSED, HEAD, MLP, Spec, kv_scale
-from stages.numerics.grids import FP8
+from stages.models.kv_scales import KV, kv_scale
+from stages.models.model import RANK, Declaration, Model, encodings_of, model_of
+from stages.models.sharding import Parallel, Sharding
+from stages.models.spec import FUSED, MLP, Spec
+from stages.numerics.grids import FP8, Grid
 from stages.numerics.quantized import Quantized, fuse, largest
+from stages.passes.simulation import Simulation
 
 SOURCE_CONFIG = "source_config.json"
 
@@ -50,6 +52,10 @@ class _Sharded:
     algorithm: Algorithm
     kernel: Kernel
     unchanged: bool  # the ranks hold the tensors of the files that they were read from
+
+
+_ORIGIN = Fact[_Origin]("rank_files", "load")
+_SHARDED = Fact[_Sharded]("sharding", "shard")
 
 
 @dataclass(frozen=True)
@@ -76,10 +82,10 @@ class TrtLlm(Format):
 
     def misfit(self, store: Store, sharding: Sharding) -> str | None:
         spec, rank, tp = model_of(store).spec, Rank(0, sharding.layout), sharding.layout.tp
-        for name, entry in store.items() if "drafter" in store.facts else ():
+        for name, entry in store.items() if DRAFTER_SETTINGS.get(store) else ():
             if name.startswith(DRAFTER) and "lm_head" not in name and entry.shape[0] % tp:
                 return f"the {entry.shape[0]} rows of {name}"
-        multiple, quantized = self._algorithm(store).multiple, {module.role for module in encodings_of(store)}
+        multiple, quantized = self._algorithm(store).multiple, {row.part for row in encodings_of(store)}
         for roles in FUSED:
             if quantized.isdisjoint(roles):
                 continue
@@ -94,15 +100,15 @@ class TrtLlm(Format):
 
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
         assert ctx.rank
-        whole, model, origin = Store(store, store.facts), model_of(store), store.facts.get("rank_files")
+        whole, model, origin = store.copy(), model_of(store), _ORIGIN.get(store)
         sharding, kernel = self.sharding(store, parallel), self._kernel(store)
-        if "drafter" in store.facts and sharding.layout.pp > 1:
+        if DRAFTER_SETTINGS.get(store) and sharding.layout.pp > 1:
             raise UserError("A drafter needs the embedding and the last layer on one rank. Use parallel.pp=1.")
         unchanged = bool(
             origin
             and (origin.files.sharding, origin.files.kernel) == (sharding, kernel)
             and all(store.get(name) is entry for name, entry in origin.tensors.items())
-            and store.facts.get("kv") == KV_GRIDS.get(origin.files.quantization.get("kv_cache_quant_algo"))
+            and _kv_grid(store) == KV_GRIDS.get(origin.files.quantization.get("kv_cache_quant_algo") or "")
         )
         algorithm = origin.files.algorithm if origin and unchanged else self._algorithm(store)
         if origin and unchanged:
@@ -112,10 +118,11 @@ class TrtLlm(Format):
             refuse_merged_scales(tensors)
         store.clear()
         store.update(tensors | other_tensors(whole, model.spec, ctx.rank))
-        store.facts["sharding"] = _Sharded(whole, sharding, algorithm, kernel, unchanged)
+        _SHARDED.set(store, _Sharded(whole, sharding, algorithm, kernel, unchanged))
+        RANK.set(store, ctx.rank)
 
     def _kernel(self, store: Store) -> Kernel:
-        origin = store.facts.get("rank_files")
+        origin = _ORIGIN.get(store)
         kernel = origin.files.kernel if origin else Kernel(model_of(store).dtype, None)
         plugin = kernel.plugin if self.weight_only_plugin is None else self.weight_only_plugin
         return Kernel(model_of(store).dtype, self.gpu_arch or kernel.gpu_arch, plugin)
@@ -123,7 +130,7 @@ class TrtLlm(Format):
     def _algorithm(self, store: Store) -> Algorithm:
         spec, encodings = model_of(store).spec, encodings_of(store)
         distinct = list(dict.fromkeys(encoding.within_rank() for encoding in dict.fromkeys(encodings.values())))
-        if HEAD in encodings:
+        if model_of(store).table.head in encodings:
             raise UserError("export=trtllm keeps the head float. Use quant.head=false.")
         if len(distinct) > 1:
             raise UserError(
@@ -143,7 +150,7 @@ class TrtLlm(Format):
     # Writing.
 
     def write(self, store: Store, to: Destination) -> None:
-        sharded: _Sharded = store.fact("sharding", "shard")
+        sharded = _SHARDED.require(store)
         rank, spec = to.ctx.rank, model_of(store).spec
         assert rank
         left, tensors = dict(store), dict[str, Entry]()
@@ -154,7 +161,7 @@ class TrtLlm(Format):
         for local, layer in enumerate(sharded.sharding.layers(spec, rank)):
             scales = {which: left.pop(name) for which in "qkv" if (name := kv_scale(layer, which)) in left}
             if scales:  # FP8 context attention quantizes Q with the same scale; without Q's, upstream's floor covers it
-                query = [scales.get("q") or full([1], 1, torch.float32)] if store.facts["kv"] == FP8 else []
+                query = [scales.get("q") or full([1], 1, torch.float32)] if _kv_grid(store) == FP8 else []
                 tensors[f"{layer_name(local)}.{KV_SCALE}"] = largest([scales["k"], scales["v"], *query])
         to.ctx.save_tensors(to.path(f"rank{rank.index}.safetensors"), tensors | left)
         if rank == rank.layout.ranks()[-1]:
@@ -162,10 +169,10 @@ class TrtLlm(Format):
 
     def _describe(self, sharded: _Sharded, to: Destination) -> None:
         whole, kernel, model = sharded.whole, sharded.kernel, model_of(sharded.whole)
-        origin = whole.facts.get("rank_files")
+        origin = _ORIGIN.get(whole)
         config = dict(origin.files.config) if origin else keys.model_keys(model.spec, model.architecture.served_as)
         if not sharded.unchanged:
-            kv = next((name for name, grid in KV_GRIDS.items() if grid == whole.facts.get("kv")), None)
+            kv = next((name for name, grid in KV_GRIDS.items() if grid == _kv_grid(whole)), None)
             quantization = {
                 **{key: value for key, value in (config.get("quantization") or {}).items() if key != "exclude_modules"},
                 "quant_algo": sharded.algorithm.name,
@@ -181,8 +188,8 @@ class TrtLlm(Format):
             }
             config["disable_weight_only_quant_plugin"] = not kernel.plugin
         config |= dict(self._options(config))
-        if "drafter" in whole.facts:
-            config |= whole.facts["drafter"] | _drafter_keys(config)
+        if drafter := DRAFTER_SETTINGS.get(whole):
+            config |= drafter | _drafter_keys(config)
         keys.check_options(config)
         for warning in keys.cautions(model.spec, config):
             to.ctx.warn(warning)
@@ -193,7 +200,8 @@ class TrtLlm(Format):
                 f"With export.gpu_arch={ANY} the files hold float weights, which trtllm-build rounds rank by rank."
             )
         command = "trtllm-build --checkpoint_dir DIR --output_dir engine --gemm_plugin auto"
-        command += " --speculative_decoding_mode explicit_draft_tokens" * ("drafter" in whole.facts)
+        if drafter:
+            command += " --speculative_decoding_mode explicit_draft_tokens"
         to.finish(whole, self.name, command, gpu_arch=kernel.gpu_arch)
         if model.source_config:
             to.ctx.save(to.path(SOURCE_CONFIG), json_bytes(float_config(whole)))
@@ -229,10 +237,10 @@ class TrtLlm(Format):
             raise ValueError(f"its dtype is {source.config['dtype']!r}")
         if (path := source.folder / SOURCE_CONFIG).exists():
             config = read_json(path)
-            return source.model(*source.family(config), config, source.config["dtype"])
+            return source.model(source.declaration(config), config, source.config["dtype"])
         engine = keys.engine_class(keys.class_name(source.config))
         family = source.architecture or next(each() for each in FAMILIES if keys.CLASSES.get(each.served_as) is engine)
-        return source.model(family, keys.spec_of(source.config), None, source.config["dtype"])
+        return source.model(Declaration(family, keys.spec_of(source.config)), None, source.config["dtype"])
 
     @classmethod
     def read(cls, source: Source) -> Store:
@@ -243,11 +251,19 @@ class TrtLlm(Format):
             "rotary_scaling": served.rope_scaling != model.spec.rope_scaling,
             "moe_renorm_mode": served.experts and served.router_norm != model.spec.router_norm,
         }
-        store.facts["departures"] = [key for key, departs in differs.items() if departs]
-        store.facts["rank_files"] = _Origin(
-            files, {name: e for name, e in store.items() if not name.startswith(DRAFTER)}
-        )
+        DEPARTURES.set(store, [key for key, departs in differs.items() if departs])
+        _ORIGIN.set(store, _Origin(files, {name: e for name, e in store.items() if not name.startswith(DRAFTER)}))
         return store
+
+    @classmethod
+    def simulator(cls, store: Store) -> Simulation:
+        from stages.formats.trtllm.simulator import Simulator
+
+        return Simulator(_ORIGIN.require(store).files)
+
+
+def _kv_grid(store: Store) -> Grid | None:
+    return kv.grid if (kv := KV.get(store)) else None
 
 
 def _slot_tensors(slot: Slot, left: dict[str, Entry], sharded: _Sharded, rank: Rank) -> dict[str, Entry]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pipeline.errors import UserError, listed
 from pipeline.lazy import torch
+from stages.models.sharding import KERNEL_TILE
 from stages.numerics.packing import pack_bytes, signed, unpack_bytes, unsigned
 
 ARCHITECTURES = ("sm75", "sm80", "sm86", "sm87", "sm89", "sm90", "sm120", "sm121")
 ANY = "any"
-TILE = 64
 
 
 def architecture_named(name: str, key: str) -> str:
@@ -28,7 +28,7 @@ def interleaves(architecture: str, experts: bool) -> bool:
 def _axes(rows: int, columns: int, bits: int, interleaved: bool) -> tuple[int, ...]:
     """[N, K] cut so that the whole layout is one permutation of axes."""
     together = 16 // bits if interleaved else 1  # output channels whose tiles alternate
-    return rows // together, together, columns // TILE, TILE * bits // 128, 16 // bits, 4, 2
+    return rows // together, together, columns // KERNEL_TILE, KERNEL_TILE * bits // 128, 16 // bits, 4, 2
 
 
 def lay_out(codes: torch.Tensor, bits: int, interleaved: bool) -> torch.Tensor:

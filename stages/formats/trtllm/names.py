@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pipeline.ranks import Rank
-from stages.formats.parallel import Sharding
+from stages.models.sharding import Sharding
 from stages.models.spec import PROJECTIONS, Module, Spec
 
 FLOAT_BY_DEFAULT = (

@@ -17,18 +17,19 @@ from pipeline.manifest import Manifest
 from pipeline.ranks import Rank
 from pipeline.store import Store
 from pipeline.tensorfile import open_tensors
-from stages.formats.format import Source
-from stages.formats.parallel import Sharding, Share
+from stages.formats.format import DRAFTER_SETTINGS, Source
 from stages.formats.trtllm.algorithms import SHARED, SMOOTH_QUANT, Algorithm, Kernel, algorithm_named
 from stages.formats.trtllm.config import sharding_of
 from stages.formats.trtllm.layouts import architecture_named
 from stages.formats.trtllm.names import DRAFTER, FLOAT_BY_DEFAULT, KV_SCALE, Slot, layer_name, slots
 from stages.formats.trtllm.slices import joined
-from stages.formats.weights import FLOATS, Tensors, finite, one_of_copies
-from stages.models.model import Model
-from stages.models.spec import EMBEDDING, HEAD, Module, Spec, kv_scale
+from stages.models.kv_scales import KV, KvScales, kv_scale
+from stages.models.model import MODEL, Model
+from stages.models.sharding import SOURCE_SHARDING, Sharding, Share
+from stages.models.spec import EMBEDDING, HEAD, Module, Spec
 from stages.numerics.grids import FP8, INT8
 from stages.numerics.quantized import Quantized
+from stages.sources.weights import FLOATS, Tensors, finite, one_of_copies
 
 KV_GRIDS = {"INT8": INT8, "FP8": FP8}
 
@@ -113,7 +114,9 @@ class RankFiles:
             for slot in slots(spec, self.sharding, rank):
                 for name, piece in self._pieces(slot, rank, spec).items():
                     pieces[name].append(piece)
-        store = Store(facts={"model": model, "solved": None, "source_sharding": self.sharding})
+        store = Store()
+        MODEL.set(store, model)
+        SOURCE_SHARDING.set(store, self.sharding)
         for name, shape in spec.tensors.items():
             if each := pieces[name]:
                 whole = joined(each, shape[each[0][0].axis], name)
@@ -124,7 +127,7 @@ class RankFiles:
         self._drop_unused_zeros(store)
         self._read_kv(store, spec)
         self._read_drafter(store, model)
-        ignored = ["*.kv_cache_rcp_scaling_factor", *["*.scale_to_int"] * (self.algorithm == SMOOTH_QUANT)]
+        ignored = ["*.kv_cache_rcp_scaling_factor", *(["*.scale_to_int"] if self.algorithm == SMOOTH_QUANT else [])]
         for tensors in self.tensors if type(self.algorithm) is not Algorithm or not self.algorithm.name else ():
             tensors.finish(ignored)
         return store
@@ -137,7 +140,9 @@ class RankFiles:
         shape = list(spec.shape(slot.first.role))
         shape[shares[0].axis] = sum(share.length for share in shares)
         if slot.projects:
-            matrices = self.matrices(rank.index, slot.name, (shape[0], shape[1]), len(slot.groups) * slot.experts)
+            matrices = self.matrices(
+                rank.index, slot.name, (shape[0], shape[1]), len(slot.groups) if slot.experts else 0
+            )
         elif slot.first == HEAD and f"{slot.name}.weight" not in tensors and self.sharding.layout.ranks() == [rank]:
             return {}
         else:
@@ -179,7 +184,7 @@ class RankFiles:
     def _read_kv(self, store: Store, spec: Spec) -> None:
         if not (kind := self.quantization.get("kv_cache_quant_algo")):
             return
-        store.facts["kv"] = KV_GRIDS[kind]
+        KV.set(store, KvScales(KV_GRIDS[kind]))
         scales = defaultdict(list)
         for rank in self.sharding.layout.ranks():
             for local, layer in enumerate(self.sharding.layers(spec, rank)):
@@ -199,6 +204,4 @@ class RankFiles:
             if name.startswith(DRAFTER):
                 whole = finite(concat([each.take(name, entry.shape) for each in self.tensors]), name, model.dtype)
                 store[name] = whole.narrow(0, 0, model.spec.vocab) if name == f"{DRAFTER}lm_head.weight" else whole
-                store.facts["drafter"] = {
-                    key: value for key, value in self.config.items() if key.startswith("redrafter_")
-                }
+                DRAFTER_SETTINGS.set(store, {key: v for key, v in self.config.items() if key.startswith("redrafter_")})

@@ -10,12 +10,13 @@ from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.ranks import Rank
 from pipeline.store import Store
-from stages.formats.parallel import Sharding, Share, rounded_up
 from stages.formats.trtllm.algorithms import Algorithm
 from stages.formats.trtllm.names import DRAFTER
-from stages.formats.weights import one_of_copies
-from stages.models.spec import Spec, kv_scale
+from stages.models.kv_scales import kv_scale
+from stages.models.sharding import Sharding, Share, rounded_up
+from stages.models.spec import Spec
 from stages.numerics.quantized import Quantized, common, fuse, pad
+from stages.sources.weights import one_of_copies
 
 
 def _cut(entry: Entry, share: Share) -> Entry:

@@ -1,0 +1,29 @@
+"""The files and folders that a run reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pipeline.digest import remembered_digest, stamp
+
+
+@dataclass(frozen=True)
+class Input:
+    stage: str
+    stamp: tuple[int, ...] | None  # None for a folder
+
+
+@dataclass
+class Inputs:
+    digest_folder: Path | None  # where the digests of large files are remembered between runs
+    declared: dict[Path, Input] = field(default_factory=dict)
+    _digests: dict[Path, str] = field(default_factory=dict)
+
+    def add(self, path: Path, stage: str) -> None:
+        self.declared.setdefault(path, Input(stage, stamp(path) if path.is_file() else None))
+
+    def digest(self, path: Path) -> str:
+        if path not in self._digests:
+            self._digests[path] = remembered_digest(path, self.digest_folder)
+        return self._digests[path]

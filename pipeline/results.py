@@ -1,0 +1,42 @@
+"""What the stages of a run declare that it will write, and what they have to tell about it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipeline.entry import Entry
+from pipeline.work import Work
+
+Content = bytes | Path | Work[bytes]
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    tensors: dict[str, Entry]
+    together: Hashable  # files with the same value are written side by side
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.tensors.values())
+
+
+@dataclass
+class Outputs:
+    tensor_files: dict[str, TensorFile] = field(default_factory=dict)
+    files: dict[str, Content] = field(default_factory=dict)
+    beside: dict[Path, bytes] = field(default_factory=dict)  # asked for outside the output
+    reports: dict[str, Work[dict[str, Any]]] = field(default_factory=dict)  # metrics, by stage
+
+
+@dataclass
+class Report:
+    """Goes into the summary and the manifest."""
+
+    checkpoints: dict[str, dict[str, Any]] = field(default_factory=dict)  # by folder: what its files do not say
+    commands: list[str] = field(default_factory=list)  # what to do with the result
+    warnings: list[str] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)  # missed bounds: the output is kept, the exit code tells

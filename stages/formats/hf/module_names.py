@@ -1,0 +1,68 @@
+"""The linear layers of a folder, under the names by which its config must list them.
+
+A loader matches those lists against its own modules, whose names are often not the stored ones.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pipeline.store import Store
+from stages.models.model import encodings_of, model_of
+from stages.models.table import Row, Table
+from stages.numerics.quantized import Quantized
+
+
+@dataclass(frozen=True)
+class ListedLinear:
+    name: str  # as it is stored
+    row: Row
+    weight: Quantized | None  # None if it stays float
+
+    @property
+    def names(self) -> list[str]:
+        """The stored name, and transformers' name for it or, for an expert, vLLM's name for all of its layer's."""
+        other = self.name.partition(".experts.")[0] + ".experts" if ".experts." in self.name else self.row.module
+        return list(dict.fromkeys([self.name, other or self.name]))
+
+    @property
+    def fused_name(self) -> str | None:
+        if self.row.fused_as and self.row.kind != "expert":
+            return f"{self.name.rpartition('.')[0]}.{self.row.fused_as}"
+        return None
+
+
+def listed_linears(store: Store) -> list[ListedLinear]:
+    table, found = model_of(store).table, []
+    for place in table.places_with(encodings_of(store)):
+        if (row := place.first).is_linear:
+            weight = store[row.weight]
+            # Loaders know stacked experts by the names that they would have if they were quantized.
+            name = place.apart[0].name if place.apart else place.name
+            found += [ListedLinear(place.name, row, None)] if place.apart else []
+            found.append(ListedLinear(name, row, weight if isinstance(weight, Quantized) else None))
+    converted = (Row(key, (), "linear", key) for key in table.conversions if key.endswith(".weight"))
+    return found + [ListedLinear(row.name, row, None) for row in converted]
+
+
+def float_names(linears: Iterable[ListedLinear]) -> list[str]:
+    return list(dict.fromkeys(name for each in linears if not each.weight for name in each.names))
+
+
+def experts_pattern(table: Table, row: Row) -> str:
+    """Matches the module of a layer's experts and each of their projections, whatever a loader calls the rest."""
+    return rf"(.*\.)?{table.layers.rpartition('.')[2]}\.{row.layer}\.(.*\.)?experts(\..*)?$"
+
+
+def outside_patterns(table: Table, linears: Iterable[ListedLinear]) -> list[str]:
+    """Match all that is in a float tower or drafting head, whatever a loader puts before or after its name."""
+    inside = {word for each in linears if each.weight or each.row.layer is not None for word in each.name.split(".")}
+    outside = (
+        place.name.split(".") for place in table.places if place.first.layer is None and place.first.float_reason
+    )
+    roots = (
+        next((word for word in words[:-1] if word not in inside and not word.isdigit()), None) for words in outside
+    )
+    return [rf"(.*\.)?{re.escape(root)}\." for root in dict.fromkeys(roots) if root]

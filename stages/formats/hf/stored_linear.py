@@ -1,0 +1,74 @@
+"""The tensors that stand for one quantized linear layer in a folder."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pipeline.entry import Entry
+from pipeline.lazy import torch
+from stages.models.discovery import Shapes
+from stages.models.table import Place
+from stages.sources.weights import FLOATS, Tensors, finite
+
+_PARAMETER = re.compile(
+    r"\.(weight_(scale|scale_inv|scale_2|global_scale|zero_point|shape|g_idx)|(input|input_global|act)_scale"
+    r"|qzeros|scales|g_idx)$|_proj_(scale_inv|scales)$"
+)
+
+
+def tensor_name(place: Place, suffix: str) -> str:
+    if suffix == "weight":
+        return place.tensor
+    if place.experts == "stacked":  # the parameter's own name stands where "weight" would
+        return place.tensor + suffix.removeprefix("weight")
+    return f"{place.name}{'_' if place.name == place.tensor else '.'}{suffix}"
+
+
+@dataclass(frozen=True)
+class StoredLinear:
+    """One linear layer of a folder that is being read."""
+
+    tensors: Tensors
+    place: Place
+    expert: int  # its number among those that the place holds
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[N, K]"""
+        return self.place.matrix_shape
+
+    def has(self, suffix: str) -> bool:
+        return tensor_name(self.place, suffix) in self.tensors
+
+    def take(self, suffix: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> Entry:
+        place, name, count = self.place, tensor_name(self.place, suffix), len(self.place.groups)
+        if suffix == "weight" or place.experts == "stacked":  # laid out as the float weight is
+            return place.matrix(self.tensors.take(name, place.stored_shape(shape), dtypes), self.expert)
+        if place.experts:
+            return self.tensors.take(name, (count,), dtypes).narrow(0, self.expert, 1)
+        return self.tensors.take(name, shape, dtypes)
+
+    def scale(self, suffix: str, *shape: int) -> Entry:
+        return finite(self.take(suffix, shape), tensor_name(self.place, suffix), torch.float32)
+
+
+def float_shapes(entries: Mapping[str, Entry]) -> Shapes:
+    """The tensors that a quantized folder would have as floats."""
+    shapes: dict[str, tuple[int, ...] | None] = {}
+    for name, entry in entries.items():
+        module, _, suffix = name.rpartition(".")
+        if suffix == "qweight":
+            order = entries.get(f"{module}.g_idx")
+            shapes[f"{module}.weight"] = (entry.shape[-1], *order.shape) if order else None
+        elif suffix in ("weight", "weight_packed") and entry.dtype == torch.uint8:  # two FP4 codes in a byte
+            shapes[f"{module}.weight"] = (*entry.shape[:-1], 2 * entry.shape[-1])
+        elif suffix == "weight_packed":
+            shape = entries.get(f"{module}.weight_shape")
+            shapes[f"{module}.weight"] = tuple(shape.read().tolist()) if shape else None
+        elif name.endswith("_proj_blocks"):
+            shapes[name.removesuffix("_blocks")] = None
+        elif not _PARAMETER.search(name):
+            shapes[name] = entry.shape
+    return shapes

@@ -1,0 +1,281 @@
+"""The module table of a model that has no declaration, from transformers' empty model and the files' headers.
+
+In the store its tensors have the names of transformers' modules, whichever spelling the files use.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+from stages.models import anatomy, fusion
+from stages.models.stored_names import StoredNames, Target
+from stages.models.table import MODULE_LIMIT, Attention, Conversion, Kind, Place, Row, Sizes, Table
+
+Shapes = Mapping[str, tuple[int, ...] | None]
+"""A checkpoint's tensors as if it were float. The shape of a packed weight is not known."""
+
+OUTSIDE = "outside the language model's layers"
+_OLD_BUFFERS = ("*rotary_emb.inv_freq", "*position_ids", "*.attn.bias", "*.attn.masked_bias", "*attention.masked_bias")
+_MERGES = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
+_UNSTACKED = re.compile(r"(.+?\.\d+\.)(.+)\.\d+\.(?:gate|up|down)_proj\.weight")
+
+
+def check_size(settings: Mapping[str, Any]) -> None:
+    """Before transformers builds a module for each layer that a config claims."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            check_size(value)
+        elif re.search(r"(layers?|experts)$", key) and type(value) is int and value * 10 > MODULE_LIMIT:
+            raise ValueError(f"it describes more than the limit of {MODULE_LIMIT} modules")
+
+
+def discovered_table(model: Any, shapes: Shapes | None, folder: Path) -> Table:
+    """Without `shapes`, the files are taken to be what transformers would save."""
+    return _Discovery(model, folder).table(shapes)
+
+
+class _Discovery:
+    def __init__(self, model: Any, folder: Path) -> None:
+        self.model, self.folder, self.names = model, folder, StoredNames(model)
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.parameters = {key for key, _ in model.named_parameters(remove_duplicate=False)}
+        self.layers, self.ties = anatomy.layer_list(model), self.names.ties()
+        self.experts = {
+            name: layout
+            for name, module in self.modules.items()
+            if self._layer_of(name) is not None and (layout := anatomy.expert_layout(module))
+        }
+        if len(self.modules) + sum(3 * each.count for each in self.experts.values()) > MODULE_LIMIT:
+            raise UserError(f"{folder} describes more than the limit of {MODULE_LIMIT} modules.")
+        self.embedding = self._weight_key(model.get_input_embeddings())
+        self.head = self._weight_key(model.get_output_embeddings())
+        self.conversions: dict[str, Conversion] = {}
+
+    def table(self, shapes: Shapes | None) -> Table:
+        state = self.names.state
+        if shapes is None:
+            shapes = self.names.saved(key for key in state if key not in self.ties)
+        sources: dict[str, dict[str, Target]] = defaultdict(dict)
+        unused = {}
+        for name, shape in (shapes := self._restacked(shapes)).items():
+            if (target := self.names.target(name)).key in state:
+                sources[target.key][name] = target
+            elif self._is_extra(name, target.key):
+                unused[name] = shape
+        tied = self.head is not None and self.embedding in (self.ties.get(self.head), self._tied_to(self.head))
+        places = [place for key in state if key in sources for place in self._places(key, sources[key], shapes)]
+        ties = {}
+        for key in state:
+            if key in sources or key in self.conversions:
+                continue
+            twin = next((each for each in self._twins(key) if each in sources), None)
+            if twin and key not in (self.head, self.embedding):
+                ties[key] = twin
+            elif twin or not self.names.may_be_absent(key):  # the reader finds a tied copy, or says what is missing
+                stored = next(iter(self.names.saved([key])))
+                places.append(Place(stored, ((self._row(key),),)))
+        places += [_copied(name, shape, OUTSIDE) for name, shape in unused.items() if shape is not None]
+        sizes = self._sizes(places)
+        return Table(places, sizes, self.layers, tied, self._attention(places), _OLD_BUFFERS, ties, self.conversions)
+
+    def _weight_key(self, module: Any) -> str | None:
+        keys = (f"{name}.weight" for name, each in self.modules.items() if each is module)
+        return next((key for key in keys if key in self.names.state), None)
+
+    def _layer_of(self, name: str) -> int | None:
+        return int(name[len(self.layers) + 1 :].partition(".")[0]) if name.startswith(f"{self.layers}.") else None
+
+    def _tied_to(self, key: str) -> str | None:
+        return next((tied for tied, source in self.ties.items() if source == key), None)
+
+    def _twins(self, key: str) -> list[str]:
+        """The other keys of the same tensor."""
+        source = self.ties.get(key, key)
+        return [each for each in (source, *(k for k, v in self.ties.items() if v == source)) if each != key]
+
+    def _is_extra(self, name: str, key: str) -> bool:
+        """Whether a tensor that no module takes belongs to the model all the same, as a layer that drafts tokens."""
+        index = re.search(rf"(?:^|\.){self.layers.rpartition('.')[2]}\.(\d+)\.", key)
+        past_the_last = index is not None and int(index[1]) >= len(self.modules[self.layers])
+        drafts = any(value for option, value in self._text_settings().items() if re.search("nextn|mtp", option))
+        return self.names.may_be_unused(key) or "mtp" in name or (past_the_last and drafts)
+
+    def _text_settings(self) -> dict[str, Any]:
+        config = self.model.config.get_text_config()
+        return vars(config) | {alias: vars(config).get(own) for alias, own in config.attribute_map.items()}
+
+    # Places.
+
+    def _restacked(self, shapes: Shapes) -> Shapes:
+        """Experts that were taken apart to be quantized, under the names that they have as floats."""
+        result: dict[str, tuple[int, ...] | None] = {}
+        stacks: dict[tuple[str, str], Shapes | None] = {}
+        for name, shape in shapes.items():
+            match = _UNSTACKED.fullmatch(name)
+            if match and (key := (match[1], match[2])) not in stacks:
+                stacks[key] = None if self.names.target(name).key in self.names.state else self._stacks_of(*key)
+            result |= (match and stacks[match[1], match[2]]) or {name: shape}
+        return result
+
+    def _stacks_of(self, stored_layer: str, inner: str) -> Shapes | None:
+        index = stored_layer.split(".")[-2]
+        if (module := f"{self.layers}.{index}.{inner}") not in self.experts or "mtp" in stored_layer:
+            return None
+        saved = self.names.saved(f"{module}.{parameter}" for parameter in self.experts[module].parts)
+        return {stored_layer + name.partition(f".{index}.")[2]: shape for name, shape in saved.items()}
+
+    def _places(self, key: str, sources: Mapping[str, Target], shapes: Shapes) -> list[Place]:
+        module, _, parameter = key.rpartition(".")
+        name, target = next(iter(sources.items()))
+        if module in self.experts and parameter in self.experts[module].parts:
+            if target.operations in _MERGES:
+                return self._single_experts(module, parameter, sources)
+            if target.operations in ([], ["Transpose"]):
+                return [self._stacked_experts(module, parameter, name, target, shapes[name])]
+        if target.converter:
+            return self._converted(sources, shapes)
+        return [Place(name, ((self._row(key),),), transposed=self._is_transposed(key))]
+
+    def _expert_row(self, module: str, expert: int, part: str) -> Row:
+        layout, name = self.experts[module], f"{module}.{expert}.{part}_proj.weight"
+        fused_as = "" if part == "down" else "gate_up_proj"
+        return Row(name, layout.shape(part), "expert", module, self._layer_of(module), expert, part, fused_as)
+
+    def _single_experts(self, module: str, parameter: str, sources: Mapping[str, Target]) -> list[Place]:
+        layout = self.experts[module]
+        examples = {target.converter.source_patterns.index(target.pattern): name for name, target in sources.items()}
+        places = []
+        for expert in range(layout.count):
+            for position, part in enumerate(layout.parts[parameter]):
+                example = examples.get(position, f"{module}.0.{part}_proj.weight")
+                name = re.sub(r"(.*\.)\d+\.", rf"\g<1>{expert}.", example, count=1)
+                places.append(Place(name, ((self._expert_row(module, expert, part),),)))
+        return places
+
+    def _stacked_experts(
+        self, module: str, parameter: str, name: str, target: Target, shape: tuple[int, ...] | None
+    ) -> Place:
+        layout, layer = self.experts[module], self._layer_of(module)
+        parts = layout.parts[parameter]
+        groups = tuple(
+            tuple(self._expert_row(module, expert, part) for part in parts) for expert in range(layout.count)
+        )
+        turned = bool(target.converter)
+        if turned and target.converter.operations[0].check_dims:
+            turned = shape != self.names.state[target.key].shape
+        stored_layer = name.partition(f".{layer}.")[0]
+        apart = tuple(
+            Place(stored_layer + row.weight.removeprefix(self.layers), ((row,),)) for group in groups for row in group
+        )
+        interleaved = layout.interleaved and len(parts) > 1
+        return Place(name, groups, layout.transposed != turned, "stacked", interleaved, apart)
+
+    def _converted(self, sources: Mapping[str, Target], shapes: Shapes) -> list[Place]:
+        """Tensors whose values transformers moves are stored and kept as they are."""
+        order = sorted(sources, key=lambda name: [each.zfill(9) for each in name.split(".")])
+        targets = [sources[name] for name in order]
+        known = {name: shape for name in order if (shape := shapes[name]) is not None}
+        if len(known) < len(order):
+            raise UserError(f"{order[0]} in {self.folder} is packed in a way that cannot be read. Use the float model.")
+
+        def compute(key: str, *values: torch.Tensor) -> torch.Tensor:
+            return self.names.converted(targets, values)[key]
+
+        for key in self.names.converted(targets, [torch.empty(shape, device="meta") for shape in known.values()]):
+            self.conversions[key] = Conversion(tuple(order), partial(compute, key))
+        layer, reason = self._layer_of(targets[0].key), "transformers rearranges it while loading"
+        return [_copied(name, shape, OUTSIDE if layer is None else reason, layer) for name, shape in known.items()]
+
+    # Rows.
+
+    def _is_transposed(self, key: str) -> bool:
+        return key.endswith(".weight") and anatomy.is_transposed_linear(self.modules[key.rpartition(".")[0]])
+
+    def _row(self, key: str) -> Row:
+        name, _, parameter = key.rpartition(".")
+        module, shape, layer = self.modules[name], tuple(self.names.state[key].shape), self._layer_of(key)
+        row = Row(key, shape[::-1] if self._is_transposed(key) else shape, "other", key, layer)
+        if key not in self.parameters:
+            return replace(row, kind="buffer")
+        if key == self.embedding or (parameter == "weight" and isinstance(module, torch.nn.Embedding)):
+            return replace(row, kind="embedding", part="embedding" if key == self.embedding else "")
+        if key == self.head:
+            return replace(row, kind="head", part="head")
+        if parameter != "weight" or len(shape) != 2:
+            unusual = layer is not None and len(shape) > 2 and math.prod(sorted(shape)[-2:]) > 1024
+            reason = "a convolution" if "conv" in type(module).__name__.lower() else "not a linear layer"
+            return replace(row, float_reason=reason if unusual or (len(shape) > 2 and "conv" in name) else None)
+        if layer is None:
+            return replace(row, kind="linear", float_reason=OUTSIDE)
+        if fusion.ROUTER.search(name.removeprefix(self.layers)):
+            return replace(row, kind="router", float_reason="a router")
+        if not anatomy.is_plain_linear(module):
+            return replace(
+                row,
+                kind="router" if isinstance(module, torch.nn.Linear) else "other",
+                float_reason="not a linear layer",
+            )
+        parent, _, leaf = name.rpartition(".")
+        part = fusion.PART_OF.get(leaf, leaf)
+        return replace(
+            row, kind="linear", part=part, fused_as=self._fused_as(parent, part), float_reason=self._float_reason(row)
+        )
+
+    def _float_reason(self, row: Row) -> str | None:
+        if fusion.GATE.fullmatch(row.name.rpartition(".")[2]) or row.shape[0] < fusion.FEWEST_OUTPUTS:
+            return "a gate"
+        if self.names.stays_float32(row.weight):
+            return "the model keeps it in float32"
+        return "shared between layers" if self._twins(row.weight) else None
+
+    def _fused_as(self, parent: str, part: str) -> str:
+        children = self.modules[parent].named_children()
+        widths = {fusion.PART_OF.get(leaf, leaf): getattr(child, "in_features", None) for leaf, child in children}
+        for name, members in fusion.FUSED.items():
+            if part in members and all(widths.get(member, -1) == widths[part] for member in members):
+                return name
+        return ""
+
+    # The model as a whole.
+
+    def _attention(self, places: list[Place]) -> dict[int, Attention]:
+        stored = {place.first.module.rpartition(".")[0]: place.name for place in places if place.first.module}
+        return {
+            layer: Attention(stored[name].rpartition(".")[0], name)
+            for name, module in self.modules.items()
+            if (layer := self._layer_of(name)) is not None and name in stored and anatomy.caches_keys_and_values(module)
+        }
+
+    def _sizes(self, places: list[Place]) -> Sizes:
+        if self.embedding is None:
+            raise UserError(f"quantkiln finds no embedding table in {self.folder}. That is a limit of ours.")
+        settings, (vocab, width) = self._text_settings(), self.names.state[self.embedding].shape
+
+        def count(*keys: str, otherwise: int) -> int:
+            return next((value for key in keys if type(value := settings.get(key)) is int and value > 0), otherwise)
+
+        heads = count("num_attention_heads", otherwise=1)
+        return Sizes(
+            layers=len(self.modules[self.layers]),
+            hidden=count("hidden_size", otherwise=width),
+            heads=heads,
+            kv_heads=count("num_key_value_heads", otherwise=heads),
+            ffn=math.gcd(*{place.first.shape[1] for place in places if place.first.part == "down"}),
+            experts=max((each.count for each in self.experts.values()), default=0),
+            vocab=vocab,
+            positions=count("max_position_embeddings", "max_target_positions", "max_seq_len", otherwise=1 << 24),
+        )
+
+
+def _copied(name: str, shape: tuple[int, ...], reason: str, layer: int | None = None) -> Place:
+    kind: Kind = "linear" if len(shape) == 2 and name.endswith(".weight") else "buffer"
+    return Place(name, ((Row(name, shape, kind, layer=layer, float_reason=reason if len(shape) > 1 else None),),))

@@ -1,0 +1,27 @@
+"""Where the store keeps the scales of a quantized KV cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pipeline.store import Fact
+from stages.models.table import Table
+from stages.numerics.grids import Grid
+
+
+@dataclass(frozen=True)
+class KvScales:
+    grid: Grid
+    per_rank: bool = False  # each KV head has a scale of its own
+
+
+KV = Fact[KvScales]("kv", "quantize")
+
+
+def kv_scale(layer: int, which: str) -> str:
+    """The store's name for the scales [KV heads] of `which`: q, k or v."""
+    return f"model.layers.{layer}.self_attn.{which}_scale"
+
+
+def kv_scale_names(table: Table) -> set[str]:
+    return {kv_scale(layer, which) for layer in table.attention for which in "qkv"}

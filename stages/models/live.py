@@ -1,0 +1,75 @@
+"""transformers' own config and module tree for a checkpoint, with no weights in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError, reading
+from pipeline.lazy import torch
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers advises on kernels and on generating, which have no part in our work."""
+    from transformers import logging
+
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
+
+
+def live_config(settings: Mapping[str, Any], folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import CONFIG_MAPPING, AutoConfig, __version__
+
+    with reading(folder / "config.json", "Restore the model's own file."), quietly():
+        kind = settings["model_type"]
+        if kind in CONFIG_MAPPING:
+            config = CONFIG_MAPPING[kind].from_dict(deepcopy(dict(settings)))
+        elif "auto_map" not in settings:
+            raise UserError(
+                f"{folder} has the model_type {kind!r}, which transformers {__version__} does not know. "
+                "Upgrade transformers, or check config.json."
+            )
+        elif not trust_remote_code:
+            raise UserError(
+                f"{folder} is a {kind!r}, which brings its own code. "
+                "If you trust it, set model.trust_remote_code=true, or give inspect and verify --trust."
+            )
+        else:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    vars(config).pop("quantization_config", None)
+    return config
+
+
+def empty_model(config: Any, folder: Path, trust_remote_code: bool, as_saved: bool) -> Any:
+    """In float32 on the meta device. `as_saved` builds the class that the config names, if transformers has it."""
+    import transformers
+
+    remedy = "transformers cannot build that model."
+    with reading(folder / "config.json", remedy), quietly(), torch.device("meta"):
+        sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        speaks = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+        if getattr(config, "is_encoder_decoder", False) or not (sees or speaks):
+            raise UserError(
+                f"{folder} is a {config.model_type!r}, and quantkiln takes only decoder-only language models."
+            )
+        named = getattr(transformers, str((config.architectures or [""])[0]), None) if as_saved else None
+        if type(config) is getattr(named, "config_class", None):
+            return named._from_config(config, dtype=torch.float32).eval()  # type: ignore[union-attr]
+        auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        return auto.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code).eval()
+
+
+def with_text_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Changes the language model's part of a config.json, and any copy of those keys at its top."""
+    if "text_config" not in config:
+        return {**config, **settings}
+    copies = {key: value for key, value in settings.items() if key in config}
+    return {**config, **copies, "text_config": {**config["text_config"], **settings}}

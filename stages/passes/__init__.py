@@ -1,0 +1,1 @@
+"""Walks over the layers of a model: statistics, solving, scoring and verification."""

@@ -1,0 +1,130 @@
+"""Solves routed experts, each on the tokens that the quantized stream routes to it, weighed as its outputs are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from stages.passes.layer_solutions import LayerSolutions, Task
+from stages.passes.two_streams import TwoStreams
+from stages.runtime.experts import Routing
+from stages.runtime.layer import Layer
+from stages.runtime.stream import Stream
+from stages.runtime.trace import Step
+
+EXPERT_BYTES = 1 << 28  # experts are solved together while their sums fit in this
+
+
+def solve_experts(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions) -> None:
+    site = step.sites[0]
+    if step.calls == 1 and solutions.unsolved_among(set(exact.rows[site])):
+        _ExpertStep(step, runs, exact, solutions).run()
+
+
+class _ExpertStep:
+    def __init__(self, step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions) -> None:
+        self.step, self.runs, self.exact, self.solutions = step, runs, exact, solutions
+        self.site, self.numbers = step.sites[0], list(runs.quantized.inputs)
+        self.experts, self.exact_experts = runs.quantized.layer.experts[self.site], exact.experts[self.site]
+        self.budget = runs.quantized.inputs.budget
+        # By batch. All but the routes are [tokens, hidden].
+        self.routes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.tokens, self.exact_tokens, self.gaps, self.totals = (Stream(self.budget) for _ in range(4))
+        self.emphasis: dict[int, torch.Tensor | None] = {}
+
+    def run(self) -> None:
+        for number in self.numbers:
+            self._gather(number)
+        count, (hidden, width) = len(self.experts.down), self.experts.down[0].shape
+        together = max(1, EXPERT_BYTES // (16 * (hidden + width) ** 2))
+        for first in range(0, count, together):
+            some = range(first, min(first + together, count))
+            self._solve_inward(some)
+            self._add_outputs(self._solve_down(some))
+        for number in self.numbers:
+            self.runs.quantized.keep_output(self.site, number, self.totals.pop(number))
+
+    def _gather(self, number: int) -> None:
+        runs, method = self.runs, self.solutions.method
+        (arguments,) = runs.quantized.arguments_of(self.step, number)
+        routing = self.experts.routing(*arguments)
+        self.tokens[number], self.routes[number] = routing.tokens, (routing.chosen, routing.weights)
+        self.totals[number] = torch.zeros_like(arguments[0], memory_format=torch.contiguous_format)
+        self.emphasis[number] = None if self.experts.has_output_norm else runs.emphasis(self.step, number, method)
+        if runs.exact:
+            self.exact_tokens[number] = runs.exact.arguments_of(self.step, number)[0][0].flatten(0, -2)
+            if not self.experts.has_output_norm and (gap := runs.gap(self.step, number, method)) is not None:
+                # An expert takes this times its weight: the least shares whose routed sum closes the gap.
+                self.gaps[number] = gap / routing.weights.square().sum(1, keepdim=True).clamp(min=1e-12)
+
+    def _batch(self, number: int) -> tuple[Routing, torch.Tensor | None]:
+        exact = self.exact_tokens.get(number)
+        return Routing(self.tokens[number], *self.routes[number]), exact
+
+    def _solve_inward(self, experts: Sequence[int]) -> None:
+        solutions, hidden = self.solutions, self.experts.down[0].shape[0]
+        tasks = {
+            expert: Task(members, solutions.moments(hidden, hidden))
+            for expert in experts
+            if solutions.is_unsolved((members := self.experts.inward[expert])[0])
+        }
+        for number in self.numbers:
+            routing, exact = self._batch(number)
+            for expert, task in tasks.items():
+                rows, weights = routing.of(expert)
+                target = None if exact is None else _exact_or_own(exact[rows], routing.tokens[rows])
+                task.moments.add(number, routing.tokens[rows], target, weights if solutions.method.emphasis else None)
+        solutions.solve(list(tasks.values()), self.exact.weights)
+        solutions.install(self.runs.quantized.layer)
+
+    def _solve_down(self, experts: Sequence[int]) -> dict[int, Stream]:
+        """Returns each expert's inputs of its down projection."""
+        solutions, (hidden, width) = self.solutions, self.experts.down[0].shape
+        tasks = {
+            expert: Task((row,), solutions.moments(width, hidden), target_is_input=False)
+            for expert in experts
+            if solutions.is_unsolved(row := self.experts.down[expert])
+        }
+        activated = {expert: Stream(self.budget) for expert in experts}
+        for number in self.numbers:
+            (routing, exact), gap = self._batch(number), self.gaps.get(number)
+            for expert in experts:
+                rows, weights = routing.of(expert)
+                activated[expert][number] = inputs = self.experts.activated(expert, routing.tokens[rows])
+                if expert not in tasks:
+                    continue
+                target = None
+                if exact is not None:
+                    target = self._exact_product(expert, _exact_or_own(exact[rows], routing.tokens[rows]))
+                    target = target if gap is None else target + gap[rows] * weights
+                tasks[expert].moments.add(number, inputs, target, self._emphasis(number, rows, weights))
+        solutions.solve(list(tasks.values()), self.exact.weights)
+        solutions.install(self.runs.quantized.layer)
+        return activated
+
+    def _exact_product(self, expert: int, tokens: torch.Tensor) -> torch.Tensor:
+        """The float down projection's output, without its bias."""
+        row = self.exact_experts.down[expert]
+        output = self.exact.project(row, self.exact_experts.activated(expert, tokens))
+        return output - self.exact.weights[row].parts.get("bias", 0)
+
+    def _emphasis(self, number: int, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor | None:
+        if not self.solutions.method.emphasis:
+            return None
+        of_stream = self.emphasis[number]
+        return weights if of_stream is None else weights * of_stream[rows]
+
+    def _add_outputs(self, activated: dict[int, Stream]) -> None:
+        for number in self.numbers:
+            total = self.totals[number]
+            routing = Routing(total.flatten(0, -2), *self.routes[number])
+            for expert, stream in activated.items():
+                rows, weights = routing.of(expert)
+                routing.tokens.index_add_(0, rows, self.experts.output(expert, stream.pop(number)) * weights)
+            self.totals[number] = total
+
+
+def _exact_or_own(exact: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+    """Where tokens arrive routed already, the float model has zeros for one that it sent to another expert."""
+    return exact.where(exact.any(1, keepdim=True), own)

@@ -1,0 +1,87 @@
+"""The solutions of one layer, as they are found."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from pipeline.cache import Part
+from pipeline.peers import Peers
+from stages.models.table import FusedSet, Row
+from stages.numerics.gptq import Method, Moments, Problem, Solver
+from stages.runtime.layer import Layer
+from stages.runtime.linear import ReferenceLinear
+
+
+@dataclass(frozen=True)
+class Task:
+    members: FusedSet  # or those of a fused set that one step holds
+    moments: Moments  # which several tasks may share
+    target_is_input: bool = True
+
+
+class LayerSolutions:
+    def __init__(
+        self,
+        solvers: Mapping[FusedSet, Solver],
+        method: Method,
+        peers: Peers,
+        dtype: torch.dtype,
+        device: torch.device,
+        cached: Part | None,
+    ) -> None:
+        self.method, self._peers, self._dtype, self._device = method, peers, dtype, device
+        self._sets, self._solvers = list(solvers), {row: each for members, each in solvers.items() for row in members}
+        self._found: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        self._installed: set[Row] = set()
+        self.notes: list[tuple[str, str]] = []
+        for key, entry in cached.tensors.items() if cached else ():
+            name, _, part = key.rpartition(".")
+            self._found[name][part] = entry.read()
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {f"{name}.{part}": value for name, parts in self._found.items() for part, value in parts.items()}
+
+    @property
+    def unsolved(self) -> list[FusedSet]:
+        return self.unsolved_among(self._solvers.keys())
+
+    def is_unsolved(self, row: Row) -> bool:
+        return row in self._solvers and row.name not in self._found
+
+    def unsolved_among(self, rows: Collection[Row]) -> list[FusedSet]:
+        sets = (tuple(row for row in members if row in rows and self.is_unsolved(row)) for members in self._sets)
+        return [members for members in sets if members]
+
+    def moments(self, width: int, target_width: int) -> Moments:
+        return Moments(width, target_width if self.method.drift else 0, self._device, self._dtype)
+
+    def solve(self, tasks: Sequence[Task], weights: Mapping[Row, ReferenceLinear]) -> None:
+        """Tasks of one shape and solver are solved as a batch."""
+        for moments in dict.fromkeys(task.moments for task in tasks):
+            moments.reduce(self._peers)
+        batches = defaultdict(list)
+        for task in tasks:
+            batches[self._solvers[task.members[0]], tuple(row.shape for row in task.members)].append(task)
+        for (solver, _), batch in batches.items():
+            problems = [
+                Problem(t.members[0].name, [weights[row].weight for row in t.members], t.moments, t.target_is_input)
+                for t in batch
+            ]
+            for task, solution in zip(batch, solver.solve(problems, self._peers), strict=True):
+                self.notes += solution.notes.items()
+                for row, parts in zip(task.members, solution.members, strict=True):
+                    self._found[row.name] = {name: value.cpu() for name, value in parts.items()}
+
+    def install(self, layer: Layer) -> None:
+        """Gives the layer the weights that have been found since. Its activations stay as they are."""
+        for row, solver in self._solvers.items():
+            if row.name in self._found and row not in self._installed:
+                self._installed.add(row)
+                parts = {name: value.to(self._device) for name, value in self._found[row.name].items()}
+                bias = {name: value for name, value in layer.weights[row].parts.items() if name == "bias"}
+                layer.weights[row] = ReferenceLinear(parts | bias, replace(solver.rounding.encoding, inputs=None))

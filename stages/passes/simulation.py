@@ -1,0 +1,20 @@
+"""What verification needs of a format whose files an engine runs in a way of its own."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+
+
+class Unmodelled(UserError):
+    """The files ask for something that the simulation does not compute."""
+
+
+class Simulation(Protocol):
+    def embed(self, ids: torch.Tensor) -> torch.Tensor: ...
+
+    def layer(self, index: int, hidden: torch.Tensor) -> torch.Tensor: ...
+
+    def head(self, hidden: torch.Tensor) -> torch.Tensor: ...

@@ -1,0 +1,85 @@
+"""The sequential pass of GPTQ: solves each layer on the inputs that the layers solved before it give."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from pipeline.cache import CachedResult, Part
+from pipeline.context import Context
+from pipeline.store import Store
+from stages.data.samples import SAMPLES
+from stages.models.table import FusedSet
+from stages.numerics.gptq import Method, Solver
+from stages.numerics.products import fast_dtype
+from stages.passes.expert_step import solve_experts
+from stages.passes.footprint import budget_for
+from stages.passes.layer_solutions import LayerSolutions, Task
+from stages.passes.linear_step import solve_linears
+from stages.passes.two_streams import TwoStreams
+from stages.runtime.layer import Layer
+from stages.runtime.layer_inputs import LayerInputs
+from stages.runtime.partial_run import PartialRun
+from stages.runtime.runner import Runner, checked
+from stages.runtime.trace import steps_of
+
+
+def solve_model(
+    store: Store,
+    ctx: Context,
+    solvers: Mapping[FusedSet, Solver],
+    method: Method,
+    cached: CachedResult,
+    parts: list[Part | None],
+) -> None:
+    """Fills `parts`: one for each layer and, if it has a solver, one for the head. Those present are replayed."""
+    session, batches = ctx.session, SAMPLES.require(store).batches(ctx)
+    runner = Runner(store, budget_for(ctx), fast_dtype(session.device) if method.fast_products else torch.float32)
+    streams = [runner.embed(batches) for _ in range(2 if method.drift else 1)]  # quantized, and float
+
+    def solutions_for(layer: int | None, part: Part | None) -> LayerSolutions:
+        own = {members: solver for members, solver in solvers.items() if members[0].layer == layer}
+        return LayerSolutions(own, method, session.peers, runner.dtype, session.device, part)
+
+    with session.progress.track("solve", len(parts)) as advance:
+        for layer in runner.layers():
+            solutions = solutions_for(layer.index, parts[layer.index])
+            _solve_layer(runner, layer, streams, solutions)
+            parts[layer.index] = parts[layer.index] or cached.put(str(layer.index), solutions.tensors, solutions.notes)
+            advance(1)
+        if not parts[-1]:
+            _solve_head(runner, streams, solutions := solutions_for(None, None))
+            parts[-1] = cached.put(str(len(parts) - 1), solutions.tensors, solutions.notes)
+            advance(1)
+
+
+def _solve_layer(runner: Runner, exact: Layer, streams: Sequence[LayerInputs], solutions: LayerSolutions) -> None:
+    """Takes the streams through a layer. Its twin gets the quantized weights as they are found."""
+    with runner.trying():
+        steps = steps_of(exact, runner.probe) if solutions.unsolved else []
+    quantized = runner.twin(exact)
+    solutions.install(quantized)
+    runs = TwoStreams(
+        *(PartialRun(layer, each, steps) for layer, each in zip((quantized, exact), streams, strict=False))
+    )
+    for step in steps:
+        solve_step = solve_experts if step.sites[0] in exact.experts else solve_linears
+        solve_step(step, runs, exact, solutions)
+    for members in solutions.unsolved:  # never called, so there is nothing to solve them on
+        solutions.solve([Task(members, solutions.moments(members[0].shape[1], 0))], exact.weights)
+    solutions.install(quantized)
+    for number in streams[0]:
+        checked(runs.quantized.finish(number), exact.index)
+        runs.finish_exact(number)
+    quantized.close()
+
+
+def _solve_head(runner: Runner, streams: Sequence[LayerInputs], solutions: LayerSolutions) -> None:
+    (members,) = solutions.unsolved
+    width = members[0].shape[1]
+    moments = solutions.moments(width, width)
+    for number in streams[0]:
+        inputs, *exact = (runner.head_inputs(stream, number) for stream in streams)
+        moments.add(number, inputs, exact[0] if exact else None, None)
+    solutions.solve([Task(members, moments)], runner.linears(list(members)))

@@ -1,0 +1,112 @@
+"""The calibration pass: per-channel extremes of every layer's activations, once for all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pipeline.cache import Part
+from pipeline.context import Context
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+from pipeline.store import Store
+from pipeline.work import Work
+from stages.data.samples import SAMPLES
+from stages.models.model import whole_model_of
+from stages.numerics.extremes import Extremes
+from stages.passes.footprint import budget_for, footprint
+
+HEAD_INPUT = "head"  # the name under which the last layer's statistics hold it
+
+
+@dataclass(frozen=True)
+class Subjects:
+    """What is observed besides the input of each fused set."""
+
+    attention: bool = False  # q, k and v as attention reads them
+    norms: bool = False  # the outputs of the norms that can be smoothed, and which rows read them
+    everything: bool = False  # all inputs and outputs, with their means
+
+
+@dataclass(frozen=True)
+class Statistics:
+    layers: list[Part]
+
+    def get(self, kind: str, layer: int, name: str) -> Extremes | None:
+        """None for an expert that saw no token. `kind` and `name` are what a `Watch` is shown."""
+        entry = self.layers[layer].tensors.get(f"{kind}:{name}")
+        return None if entry is None else Extremes(entry.read())
+
+    def absmax(self, kind: str, layer: int, name: str) -> torch.Tensor:
+        found = self.get(kind, layer, name)
+        return torch.zeros(1) if found is None else found.absmax
+
+    def norm_readers(self, layer: int) -> dict[str, list[str]]:
+        """By the names of rows."""
+        return dict(self.layers[layer].notes["readers"])
+
+
+def statistics(store: Store, ctx: Context, subjects: Subjects) -> Work[Statistics]:
+    """Of the model as it is in the store now."""
+    store = store.copy()
+    model, samples = whole_model_of(store), SAMPLES.require(store)
+
+    def gather() -> Statistics:
+        with ctx.cached_result("statistics", samples.digest(), subjects) as cached:
+            parts = [cached.get(str(index)) for index in range(model.table.sizes.layers)]
+            if not all(parts):
+                _observe(store, ctx, subjects, parts, cached.put)
+        statistics = Statistics([part for part in parts if part])
+        peak = max(part.notes["peak"] for part in statistics.layers)
+        if peak > torch.finfo(model.dtype).max:
+            ctx.warn(
+                f"Activations reach {peak:.3g}, which overflows the model's dtype when served. Use dtype=bfloat16."
+            )
+        return statistics
+
+    needs = footprint(ctx, model, samples, per_token=4 * model.table.sizes.hidden, layers=1.5)
+    return Work("calibrate", gather, samples.ids, *store.values(), **needs)
+
+
+def _observe(
+    store: Store, ctx: Context, subjects: Subjects, parts: list[Part | None], put: Callable[..., Part]
+) -> None:
+    from stages.runtime.runner import Runner, checked
+    from stages.runtime.trace import norm_readers
+
+    runner = Runner(store, budget_for(ctx), sees_attention=subjects.attention)
+    table, seen = runner.model.table, dict[str, Extremes]()
+    wanted = {f"input:{members[0].name}" for members in table.fused_sets} | {f"reads:{which}" for which in "qkv"}
+
+    def watch(kind: str, name: str, values: torch.Tensor) -> None:
+        if (key := f"{kind}:{name}") in wanted or subjects.everything:
+            seen[key] = Extremes.of(values, subjects.everything) | seen.get(key)
+
+    inputs = runner.embed(SAMPLES.require(store).batches(ctx))
+    with ctx.session.progress.track("calibrate", len(parts)) as advance:
+        for layer in runner.layers():
+            index, peak = layer.index, 0.0
+            with runner.trying():
+                readers = norm_readers(layer, runner.probe) if subjects.norms else {}
+            wanted |= {f"output:{norm.name}" for norm in readers}
+            layer.watch = None if parts[index] else watch
+            for number in inputs:
+                peak = max(peak, checked(layer.advance(inputs, number), index))
+                if subjects.everything and index + 1 == len(parts):
+                    watch("input", HEAD_INPUT, runner.head_inputs(inputs, number))
+            if not parts[index]:
+                shares = ctx.session.peers.gather((peak, {key: each.table.cpu() for key, each in seen.items()}))
+                merged: dict[str, Extremes] = {}
+                for _, share in shares:
+                    merged |= {key: Extremes(values) | merged.get(key) for key, values in share.items()}
+                if subjects.attention and index in table.attention and "reads:k" not in merged:
+                    raise UserError(
+                        "quantkiln cannot see this model's keys and values. That is our limit: use kv=none."
+                    )
+                notes = {
+                    "peak": max(peak for peak, _ in shares),
+                    "readers": {norm.name: [row.name for row in rows] for norm, rows in readers.items()},
+                }
+                parts[index] = put(str(index), {key: each.table for key, each in merged.items()}, notes)
+            seen.clear()
+            advance(1)

@@ -1,0 +1,36 @@
+"""The quantized model beside the float one, within one layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from stages.numerics.gptq import Method
+from stages.runtime.partial_run import PartialRun
+from stages.runtime.trace import Step
+
+
+@dataclass(frozen=True)
+class TwoStreams:
+    quantized: PartialRun
+    exact: PartialRun | None = None  # only if the method aims at the float model's outputs
+    _finished: set[int] = field(default_factory=set, kw_only=True)
+
+    def emphasis(self, step: Step, number: int, method: Method) -> torch.Tensor | None:
+        """[tokens, 1]. Every reader of the stream normalizes it, so an error counts relative to its token's length."""
+        if not (step.multiplier and method.emphasis):
+            return None
+        return self.quantized.stream_before(step, number).norm(dim=-1, keepdim=True).clamp_(min=1e-6).reciprocal_()
+
+    def gap(self, step: Step, number: int, method: Method) -> torch.Tensor | None:
+        """[tokens, hidden]: what a writer must add to bring the quantized stream back to the float one."""
+        if not (step.multiplier and method.residual and self.exact):
+            return None
+        return (self.exact.stream_before(step, number) - self.quantized.stream_before(step, number)) / step.multiplier
+
+    def finish_exact(self, number: int) -> None:
+        """Takes a batch of the float stream to the layer's end, unless it is there."""
+        if self.exact and number not in self._finished:
+            self._finished.add(number)
+            self.exact.finish(number)

@@ -1,0 +1,1 @@
+"""Running one layer of a model over batches."""

@@ -1,0 +1,51 @@
+"""Attention: seeing the queries, keys and values that it gets, and running it in a faster dtype."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+_NAME = "quantkiln"
+Tap = Callable[[str, torch.Tensor], torch.Tensor]
+"""Is given q, k or v [batch, heads, tokens, head size] after clipping, norm and RoPE, and returns what to use."""
+
+
+def _tapped(module: Any, *arguments: Any, **options: Any) -> Any:
+    heads = [module.tap(which, values) for which, values in zip("qkv", arguments, strict=False)]
+    return module.attend(module, *heads, *arguments[3:], **options)
+
+
+AttentionInterface.register(_NAME, _tapped)
+
+
+def install_tap(module: Any, tap: Tap) -> None:
+    """Only this module's config changes, so the model goes on making masks for the function that really attends."""
+    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    module.tap, module.attend = tap, ALL_ATTENTION_FUNCTIONS.get(module.config._attn_implementation, eager)
+    module.config = copy.copy(module.config)
+    module.config._attn_implementation_internal = _NAME
+
+
+class AttentionIn(TorchFunctionMode):
+    """Runs fused attention in `dtype`, and leaves the rest of a layer in float32."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function is not scaled_dot_product_attention:
+            return function(*args, **kwargs or {})
+
+        def cast(value: Any) -> Any:
+            return value.to(self.dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+        return function(*map(cast, args), **{name: cast(value) for name, value in (kwargs or {}).items()}).float()

@@ -1,0 +1,83 @@
+"""Routed experts, computed one at a time from the store's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stages.models.table import FusedSet, Row
+
+
+@dataclass(frozen=True)
+class Routing:
+    tokens: torch.Tensor  # [tokens, hidden]
+    chosen: torch.Tensor  # [tokens, top k]; -1 for no expert
+    weights: torch.Tensor  # [tokens, top k]
+
+    def of(self, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The numbers of the expert's tokens, and their weights [its tokens, 1]."""
+        rows, slots = torch.where(self.chosen == expert)
+        return rows, self.weights[rows, slots, None]
+
+
+class Experts:
+    """Stands in for the forward pass of a module of experts, and keeps that module's activation and norm."""
+
+    def __init__(self, module: Any, rows: Iterable[Row], project: Callable[[Row, torch.Tensor], torch.Tensor]) -> None:
+        self._module, self._project = module, project
+        by_expert: dict[int | None, dict[str, Row]] = {}
+        for row in rows:
+            by_expert.setdefault(row.expert, {})[row.part] = row
+        parts = [by_expert[expert] for expert in range(len(by_expert))]
+        self.inward: list[FusedSet] = [tuple(each[part] for part in ("gate", "up") if part in each) for each in parts]
+        self.down: list[Row] = [each["down"] for each in parts]
+
+    def __call__(self, hidden: torch.Tensor, *positional: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
+        routing = self.routing(hidden, *positional, *named.values())
+        total = torch.zeros_like(routing.tokens)
+        for expert in routing.chosen[routing.chosen >= 0].unique().tolist():
+            rows, weights = routing.of(expert)
+            total.index_add_(0, rows, self.output(expert, self.activated(expert, routing.tokens[rows])) * weights)
+        return total.view_as(hidden)
+
+    def routing(self, hidden: torch.Tensor, *choices: torch.Tensor) -> Routing:
+        """Without choices, `hidden` has a copy of every token for each expert, which is zero unless it is routed."""
+        tokens = hidden.flatten(0, -2)
+        if choices:
+            chosen, weights = (each.reshape(len(tokens), -1) for each in choices)
+            return Routing(tokens, chosen, weights.float())
+        owners = torch.arange(len(tokens), device=tokens.device)[:, None] // (len(tokens) // len(self.down))
+        return Routing(tokens, owners.where(tokens.any(1, keepdim=True), -1), torch.ones_like(tokens[:, :1]))
+
+    def activated(self, expert: int, tokens: torch.Tensor) -> torch.Tensor:
+        """The input of the expert's down projection."""
+        module, outputs = self._module, [self._project(row, tokens) for row in self.inward[expert]]
+        if len(outputs) == 1:
+            return self._activation(self._biased(outputs[0], "up_proj_bias", expert))
+        if not hasattr(module, "_apply_gate"):
+            return self._activation(outputs[0]) * outputs[1]
+        both = (
+            torch.cat(outputs, -1) if getattr(module, "is_concatenated", True) else torch.stack(outputs, -1).flatten(1)
+        )
+        return torch.as_tensor(module._apply_gate(self._biased(both, "gate_up_proj_bias", expert)))
+
+    def output(self, expert: int, activated: torch.Tensor) -> torch.Tensor:
+        output = self._biased(self._project(self.down[expert], activated), "down_proj_bias", expert)
+        if self.has_output_norm:
+            output = self._module._apply_post_expert_norm(output, output.new_full([len(output)], expert).long())
+        return output
+
+    @property
+    def has_output_norm(self) -> bool:
+        return bool(getattr(self._module, "has_post_expert_norm", False))
+
+    def _biased(self, values: torch.Tensor, name: str, expert: int) -> torch.Tensor:
+        return values + getattr(self._module, name)[expert] if getattr(self._module, "has_bias", False) else values
+
+    def _activation(self, values: torch.Tensor) -> torch.Tensor:
+        modules = self._module.modules()
+        function = next(getattr(m, name) for m in modules for name in ("act_fn", "activation_fn") if hasattr(m, name))
+        return torch.as_tensor(function(values))

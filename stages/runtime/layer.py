@@ -1,0 +1,121 @@
+"""One of transformers' decoder layers, filled from the store, with our linear layers standing in for its own."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from stages.models.anatomy import is_transposed_linear
+from stages.models.live import quietly
+from stages.models.table import Row
+from stages.runtime.attention import AttentionIn, install_tap
+from stages.runtime.experts import Experts
+from stages.runtime.layer_inputs import LayerInputs
+from stages.runtime.lazy_weight import LazyWeight
+from stages.runtime.linear import ReferenceLinear
+from stages.runtime.modules import intercepting, set_tensor
+
+Watch = Callable[[str, str, torch.Tensor], None]
+"""Is shown [tokens, *channels] of a row's "input" or "output", or of the q, k or v that attention "reads"."""
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    linears: Mapping[Row, ReferenceLinear]
+    others: Mapping[str, torch.Tensor]  # by key within the layer
+
+
+class Layer:
+    """Everything is float32 but the products, which run in `dtype`. Modules are named from the layer down.
+
+    A *site* is a module that we compute ourselves: a linear layer, or a module of experts.
+    """
+
+    def __init__(
+        self, index: int, name: str, empty: Any, rows: Sequence[Row], weights: LayerWeights, dtype: torch.dtype
+    ) -> None:
+        self.index, self.name, self.dtype = index, name, dtype
+        self.weights, self.others = dict(weights.linears), dict(weights.others)
+        self.watch: Watch | None = None
+        self.module = filled_copy(empty, weights.others)
+        self.rows: dict[str, list[Row]] = defaultdict(list)  # the weights of each module that has any
+        for row in rows:
+            if row.module and row.weight.endswith(".weight"):
+                self.rows[self.inner(row.module)].append(row)
+        self.sites = [site for site, each in self.rows.items() if each[0] in self.weights]
+        self.experts: dict[str, Experts] = {}
+        for site, each in self.rows.items():
+            module = self.module.get_submodule(site)
+            if each[0].kind == "expert":
+                module.forward = self.experts[site] = Experts(module, each, self.project)
+            elif site in self.sites:
+                module.forward = partial(self.project_site, site)
+                device = next(iter(self.weights[each[0]].parts.values())).device
+                set_tensor(module, "weight", LazyWeight(module.weight, device, partial(self.site_weight, site)))
+            else:
+                module.register_forward_hook(partial(self._saw_module, each[0]))
+
+    def inner(self, name: str) -> str:
+        return name.removeprefix(self.name).removeprefix(".")
+
+    def close(self) -> None:
+        """The stand-ins refer back to this object, so it would otherwise wait for the garbage collector."""
+        self.__dict__.clear()
+
+    def run(self, inputs: LayerInputs, number: int, instead: Mapping[str, Callable[..., Any]] | None = None) -> Any:
+        """What the layer returns for one batch. `instead` intercepts some of its modules."""
+        positional, named = inputs.call(self.index, number)
+        attention = nullcontext() if self.dtype == torch.float32 else AttentionIn(self.dtype)
+        with intercepting(self.module, instead or {}), torch.no_grad(), quietly(), attention:
+            return self.module(*positional, **named)
+
+    def advance(self, inputs: LayerInputs, number: int) -> torch.Tensor:
+        return inputs.advance(self.index, number, self.run(inputs, number))
+
+    def tap(self, attention: str, rounding: Mapping[str, Callable[[torch.Tensor], torch.Tensor]]) -> None:
+        """Shows q, k and v to the watch, and rounds k and v as a quantized cache would."""
+
+        def seen(which: str, heads: torch.Tensor) -> torch.Tensor:
+            if self.watch:
+                self.watch("reads", which, heads.transpose(1, 2).flatten(0, 1))
+            return rounding[which](heads) if which in rounding else heads
+
+        install_tap(self.module.get_submodule(self.inner(attention)), seen)
+
+    def project(self, row: Row, inputs: torch.Tensor) -> torch.Tensor:
+        outputs = self.weights[row](inputs, self.dtype).float()
+        self._saw(row, inputs, outputs)
+        return outputs
+
+    def project_site(self, site: str, inputs: torch.Tensor) -> torch.Tensor:
+        outputs = [self.project(row, inputs) for row in self.rows[site]]
+        return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
+
+    def site_weight(self, site: str) -> torch.Tensor:
+        """As transformers holds it, for the few models that use a weight without calling its module."""
+        weight = torch.cat([self.weights[row].weight.float() for row in self.rows[site]])
+        return weight.T if is_transposed_linear(self.module.get_submodule(site)) else weight
+
+    def _saw_module(self, row: Row, _module: Any, inputs: tuple[Any, ...], outputs: Any) -> None:
+        if inputs and isinstance(outputs, torch.Tensor):  # a router that is no linear layer returns a tuple
+            self._saw(row, inputs[0], outputs)
+
+    def _saw(self, row: Row, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
+        if self.watch and inputs.ndim > 1 and outputs.ndim > 1:
+            self.watch("input", row.name, inputs.flatten(0, -2))
+            self.watch("output", row.name, outputs.flatten(0, -2))
+
+
+def filled_copy(empty: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    configs = {id(module.config): module.config for module in empty.modules() if hasattr(module, "config")}
+    module = copy.deepcopy(empty, configs)
+    for key, value in tensors.items():
+        set_tensor(module, key, value)
+    return module

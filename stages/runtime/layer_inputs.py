@@ -1,0 +1,91 @@
+"""What the layers of one model are called with, for each batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pipeline.digest import hasher
+from stages.runtime.modules import first_of
+from stages.runtime.stream import MemoryBudget, Stream, bytes_of
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional arguments and keywords
+
+
+@dataclass(frozen=True)
+class Output:
+    """Stands, in a recorded call, for an item of what an earlier layer returns. Item 0 is the hidden states."""
+
+    layer: int
+    item: int
+
+
+@dataclass(frozen=True)
+class _Kept:
+    get: Callable[[], torch.Tensor]
+
+
+def mapped(call: Call, function: Callable[[Any], Any]) -> Call:
+    """Looks inside tuples only. A mapping is passed on as it is, since layers leave state in it for later ones."""
+
+    def each(value: Any) -> Any:
+        return tuple(map(each, value)) if type(value) is tuple else function(value)
+
+    return each(call[0]), {name: each(value) for name, value in call[1].items()}
+
+
+class LayerInputs:
+    """The hidden states before the present layer, and every layer's other arguments."""
+
+    def __init__(self, ids: Mapping[int, torch.Tensor], budget: MemoryBudget) -> None:
+        self.ids, self.budget, self.hidden = ids, budget, Stream(budget)
+        self._calls: dict[int, list[Call]] = {}
+        self._tensors: dict[str, _Kept] = {}  # by content: most batches have the same masks and rotary tables
+        self._carried: dict[Output, dict[int, Any]] = {}
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.ids)
+
+    def add(self, number: int, hidden: torch.Tensor, calls: Sequence[Call]) -> None:
+        known: dict[int, _Kept] = {}
+
+        def kept(value: Any) -> Any:
+            if isinstance(value, Output) and value.item:
+                self._carried.setdefault(value, {})
+            if not isinstance(value, torch.Tensor):
+                return value
+            if id(value) not in known:
+                digest = hasher()
+                digest.update(bytes_of(value))
+                if (key := f"{digest.hexdigest()} {value.shape} {value.dtype}") not in self._tensors:
+                    self._tensors[key] = _Kept(self.budget.keep(value.contiguous()))
+                known[id(value)] = self._tensors[key]
+            return known[id(value)]
+
+        self.hidden[number], self._calls[number] = hidden, [mapped(call, kept) for call in calls]
+
+    def call(self, layer: int, number: int) -> Call:
+        def value_of(argument: Any) -> Any:
+            if isinstance(argument, Output):  # some layers work in place
+                return self._carried[argument][number] if argument.item else self.hidden[number].clone()
+            return argument.get() if isinstance(argument, _Kept) else argument
+
+        return mapped(self._calls[number][layer], value_of)
+
+    def advance(self, layer: int, number: int, output: Any) -> torch.Tensor:
+        """Takes what a layer returned as the next one's input."""
+        for wanted, values in self._carried.items():
+            if wanted.layer == layer:
+                values[number] = output[wanted.item]
+        for wanted, values in self._carried.items():
+            if wanted.layer < layer and not self._is_used_after(wanted, layer, number):
+                values.pop(number, None)
+        self.hidden[number] = hidden = first_of(output)
+        return hidden
+
+    def _is_used_after(self, wanted: Output, layer: int, number: int) -> bool:
+        later = self._calls[number][layer + 1 :]
+        return any(value is wanted for positional, named in later for value in (*positional, *named.values()))

@@ -1,0 +1,53 @@
+"""Reference linear layers: what an engine computes from a stored layer, in plain arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pipeline.lazy import torch
+from stages.numerics.grids import Encoding, Grid, in_blocks
+from stages.numerics.products import linear
+from stages.numerics.quantized import dequantize
+from stages.numerics.rounding import Rounding, peak_of, storable
+
+
+@dataclass(frozen=True)
+class ReferenceLinear:
+    """Keeps the weight as it is stored and widens it for each call, which costs little beside the product."""
+
+    parts: Mapping[str, torch.Tensor]  # a Quantized's parts, or "weight"; and "bias"
+    encoding: Encoding | None = None
+    input_factors: torch.Tensor | None = None  # [inputs]: acts as if the weight's columns were multiplied by it
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return dequantize(self.encoding, self.parts) if self.encoding else self.parts["weight"]
+
+    def __call__(self, inputs: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        dtype = dtype or inputs.dtype
+        if self.input_factors is not None:
+            inputs = inputs * self.input_factors
+        if self.encoding and self.encoding.inputs:
+            inputs = round_inputs(inputs.float(), self.encoding, self.parts.get("input_scale"))
+        bias = self.parts.get("bias")
+        return linear(inputs.to(dtype), self.weight.to(dtype), None if bias is None else bias.to(dtype))
+
+
+def on_grid(values: torch.Tensor, grid: Grid, scale: torch.Tensor) -> torch.Tensor:
+    return grid.snap_(values / scale).mul_(scale)
+
+
+def round_inputs(inputs: torch.Tensor, encoding: Encoding, static: torch.Tensor | None) -> torch.Tensor:
+    grid = encoding.grid
+    if static is not None and encoding.precision != "e4m3":
+        return on_grid(inputs, grid, static)
+    rows = inputs.flatten(0, -2)
+    blocks = in_blocks(rows, (1, encoding.group))  # per token, in the weight's groups if it has any
+    if encoding.precision == "e8m0":
+        scales = Rounding(encoding).fit(rows)[0]
+    elif static is not None:
+        scales = storable(peak_of(blocks, 1, 3) / (grid.high * static), "e4m3") * static
+    else:
+        scales = storable(peak_of(blocks, 1, 3) / grid.high, "float32")
+    return on_grid(blocks, grid, scales[:, None, :, None]).flatten(1)[:, : rows.shape[1]].reshape(inputs.shape)

@@ -1,0 +1,42 @@
+"""Reaching into transformers' modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+
+class Reached(Exception):
+    """Ends a forward pass that has gone as far as it needs to, with the values found there."""
+
+
+def set_tensor(root: torch.nn.Module, key: str, value: torch.Tensor) -> None:
+    """Sets a parameter or a buffer to the very tensor, of whatever subclass."""
+    owner, _, name = key.rpartition(".")
+    module = root.get_submodule(owner)
+    (module._parameters if name in module._parameters else module._buffers)[name] = value  # type: ignore[assignment]
+
+
+@contextmanager
+def intercepting(root: torch.nn.Module, functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Each named module calls its function instead, with its own forward before its arguments."""
+    with ExitStack() as undo:
+        for name, function in functions.items():
+            module = root.get_submodule(name)
+            attributes = vars(module)
+            if "forward" in attributes:
+                undo.callback(attributes.__setitem__, "forward", attributes["forward"])
+            else:
+                undo.callback(attributes.pop, "forward")
+            attributes["forward"] = partial(function, module.forward)
+        yield
+
+
+def first_of(output: Any) -> torch.Tensor:
+    """The hidden states among what a module returns."""
+    hidden: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
+    return hidden

@@ -1,0 +1,188 @@
+"""Runs the model in a store one layer at a time. Statistics, the solver, evaluation and verify all go through here."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, partial
+
+import torch
+
+from pipeline.entry import Entry, concat
+from pipeline.errors import UserError, cause
+from pipeline.pull import finish_work, pull
+from pipeline.store import Store
+from stages.models.anatomy import is_transposed_linear
+from stages.models.kv_scales import KV, kv_scale
+from stages.models.live import quietly
+from stages.models.model import whole_model_of
+from stages.models.table import Row
+from stages.numerics.quantized import Quantized
+from stages.runtime.layer import Layer, LayerWeights
+from stages.runtime.layer_inputs import LayerInputs
+from stages.runtime.lazy_weight import LazyWeight
+from stages.runtime.linear import ReferenceLinear, on_grid
+from stages.runtime.modules import set_tensor
+from stages.runtime.self_check import check_layer
+from stages.runtime.shell import Shell
+from stages.runtime.stream import MemoryBudget
+
+PROBE_SHAPE = (2, 12)  # samples and tokens of the batch that shows how a layer is built
+
+
+class CannotRun(UserError):
+    """The model cannot be run a layer at a time."""
+
+
+class Runner:
+    def __init__(
+        self, store: Store, budget: MemoryBudget, dtype: torch.dtype = torch.float32, sees_attention: bool = False
+    ) -> None:
+        """Products run in `dtype`. With `sees_attention`, a layer's watch is also shown q, k and v."""
+        self.store, self.budget, self.dtype, self.model = store, budget, dtype, whole_model_of(store)
+        self._table, self._taps = self.model.table, sees_attention or KV.get(store) is not None
+        self._checked: set[object] = set()
+        finish_work(list(store.values()))
+        self._keys = self._entries_by_key()
+        self._whole = self.model.empty()
+        self._empty = list(self._whole.get_submodule(self._table.layers))
+        samples, length = PROBE_SHAPE
+        ids = torch.randperm(samples * length, generator=torch.Generator().manual_seed(0)).view(samples, -1) + 3
+        ids = ids[:, : self.model.positions] % self.model.vocab
+        with self.trying():
+            self._fill_outside()
+            self._shell = Shell(self._whole, self._table.layers, budget.device, ids)
+            # A short batch that goes through each layer before the real ones do.
+            self.probe = self._shell.start({0: ids}, MemoryBudget(float("inf"), None, budget.device))
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """Whatever the model's own code raises here says that it does not fit the way in which we run it."""
+        try:
+            yield
+        except (UserError, MemoryError, OSError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise CannotRun(
+                f"quantkiln cannot run this {self.model.model_type} a layer at a time: {cause(error)}. That is our "
+                "limit. What needs no data takes the model: recipe=fp8, or recipe=gptq quant.effort=round."
+            ) from error
+
+    def embed(self, batches: Mapping[int, torch.Tensor]) -> LayerInputs:
+        """The first layer's inputs for token ids [samples, length]."""
+        with self.trying():
+            return self._shell.start(batches, self.budget)
+
+    def layers(self) -> Iterator[Layer]:
+        """Each is closed when the next is asked for. For a GPU, the next one is read meanwhile."""
+        count, ahead = self._table.sizes.layers, self.budget.device.type == "cuda"
+        with ThreadPoolExecutor(1) as reader:
+            coming = None
+            for index in range(count):
+                layer = self._checked_layer(index, coming.result() if coming else self._read(index))
+                coming = reader.submit(self._read, index + 1) if ahead and index + 1 < count else None
+                with self.trying():
+                    probed = layer.run(self.probe, 0)
+                yield layer
+                self.probe.advance(index, 0, probed)
+                layer.close()
+
+    def twin(self, layer: Layer) -> Layer:
+        """The same layer again, whose weights can be changed apart."""
+        return self._layer(layer.index, LayerWeights(layer.weights, layer.others), self.dtype)
+
+    def head_inputs(self, inputs: LayerInputs, number: int) -> torch.Tensor:
+        with self.trying():
+            return self._shell.head_inputs(inputs, number)
+
+    def logits(self, head_inputs: torch.Tensor) -> torch.Tensor:
+        with self.trying():
+            return self._shell.logits(head_inputs)
+
+    def linears(self, rows: list[Row]) -> dict[Row, ReferenceLinear]:
+        wanted, encodings = {}, {}
+        for row in rows:
+            weight = self.store[row.weight]
+            parts = weight.parts if isinstance(weight, Quantized) else {"weight": weight}
+            wanted[row] = parts | ({"bias": self.store[row.bias]} if row.bias in self.store else {})
+            encodings[row] = weight.encoding if isinstance(weight, Quantized) else None
+        values = pull([entry for parts in wanted.values() for entry in parts.values()])
+        return {
+            row: ReferenceLinear({name: next(values).to(self.budget.device) for name in parts}, encodings[row])
+            for row, parts in wanted.items()
+        }
+
+    def _checked_layer(self, index: int, weights: LayerWeights) -> Layer:
+        """The first float layer of each build is compared with transformers' own."""
+        build = frozenset(name for name, _ in self._empty[index].named_modules())
+        with self.trying():
+            if build not in self._checked and not any(each.encoding for each in weights.linears.values()):
+                self._checked.add(build)
+                check_layer(trial := self._layer(index, weights, torch.float32, False), self._empty[index], self.probe)
+                trial.close()
+            return self._layer(index, weights, self.dtype)
+
+    def _layer(self, index: int, weights: LayerWeights, dtype: torch.dtype, rounds_kv: bool = True) -> Layer:
+        name, rows = f"{self._table.layers}.{index}", self._table.by_layer[index]
+        layer = Layer(index, name, self._empty[index], rows, weights, dtype)
+        if self._taps and index in self._table.attention:
+            rounding = {}
+            if (kv := KV.get(self.store)) and rounds_kv:
+                for which in "kv":
+                    scales = self.store[kv_scale(index, which)].read().to(self.budget.device)
+                    scales = scales if len(scales.unique()) > 1 else scales[:1]  # layers may differ in their heads
+                    rounding[which] = partial(on_grid, grid=kv.grid, scale=scales[:, None, None])
+            layer.tap(self._table.attention[index].live, rounding)
+        return layer
+
+    def _read(self, index: int) -> LayerWeights:
+        rows = [row for row in self._table.by_layer[index] if row.kind in ("linear", "expert") and row.live]
+        prefix, ours = f"{self._table.layers}.{index}.", {row.live for row in rows}
+        others = {
+            key: self._value(prefix + key, like)
+            for key, like in self._empty[index].state_dict().items()
+            if prefix + key in self._keys and prefix + key not in ours
+        }
+        return LayerWeights(self.linears(rows), others)
+
+    def _entries_by_key(self) -> dict[str, list[Entry]]:
+        """The store's tensors by their keys in transformers. A fused one has several."""
+        keys = defaultdict(list)
+        for row in self._table.rows:
+            if row.live and row.kind != "expert":
+                keys[row.live].append(self.store[row.weight])
+        keys.update({key: [self.store[name]] for key, name in self._table.ties.items()})
+        keys.update({key: [self.store[name] for name in c.sources] for key, c in self._table.conversions.items()})
+        return dict(keys)
+
+    def _value(self, key: str, like: torch.Tensor) -> torch.Tensor:
+        if conversion := self._table.conversions.get(key):
+            value = conversion.compute(*pull(self._keys[key]))
+        else:
+            value = concat(self._keys[key]).read()
+            owner = self._whole.get_submodule(key.rpartition(".")[0])
+            value = value.T if value.ndim == 2 and is_transposed_linear(owner) else value
+        return value.to(self.budget.device, like.dtype)
+
+    def _fill_outside(self) -> None:
+        """Buffers that no checkpoint holds, such as rotary frequencies, are computed. The rest is read when used."""
+        whole, device = self._whole, self.budget.device
+        for key, buffer in list(whole.named_buffers(remove_duplicate=False)):
+            if key not in self._keys and buffer.is_meta:
+                set_tensor(whole, key, torch.zeros_like(buffer, device=device))
+        with quietly(), torch.random.fork_rng(devices=[]):
+            whole.initialize_weights()
+        for key, like in whole.state_dict().items():
+            if key in self._keys and not key.startswith(f"{self._table.layers}."):
+                table = None if key in self._table.conversions or like.ndim != 2 else self._keys[key][0]
+                set_tensor(whole, key, LazyWeight(like, device, cache(partial(self._value, key, like)), table))
+
+
+def checked(hidden: torch.Tensor, layer: int) -> float:
+    """The largest magnitude in a layer's output."""
+    peak = torch.stack(torch.aminmax(hidden)).abs().max()
+    if not peak.isfinite():
+        raise UserError(f"The activations of layer {layer} hold NaN or infinity. Check its weights and config.json.")
+    return float(peak)

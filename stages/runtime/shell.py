@@ -1,0 +1,127 @@
+"""A model without its layers. Its own forward pass gives the embedding, each layer's arguments, and the logits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from stages.models.live import quietly
+from stages.runtime.layer_inputs import Call, LayerInputs, Output, mapped
+from stages.runtime.modules import Reached, intercepting
+from stages.runtime.stream import MemoryBudget
+
+Answer = Callable[[int, torch.Tensor], torch.Tensor]
+"""From a layer's number and its input to the hidden states that it is to return."""
+
+_RETURN_LENGTHS = (0, 2, 3, 4, 1)  # of the tuple that layers return; 0 is a bare tensor
+
+
+class Shell:
+    def __init__(self, model: Any, layers: str, device: torch.device, probe_ids: torch.Tensor) -> None:
+        """Raises ValueError if the model's forward pass is not a chain of its layers."""
+        self._model, self._device, self._probe_ids = model, device, probe_ids
+        self._layers = [f"{layers}.{index}" for index in range(len(model.get_submodule(layers)))]
+        head = model.get_output_embeddings()
+        self._head = next((name for name, module in model.named_modules() if module is head), None)
+        errors = []
+        for self._return_length in _RETURN_LENGTHS:
+            try:
+                self._check_chain()
+                return
+            except Exception as error:
+                errors.append(error)
+        raise next((error for error in errors if isinstance(error, _NoChain)), errors[0])
+
+    def start(self, batches: Mapping[int, torch.Tensor], budget: MemoryBudget) -> LayerInputs:
+        """For batches of token ids [samples, length]."""
+        inputs = LayerInputs(batches, budget)
+        for number, ids in batches.items():
+            inputs.add(number, *self._record(ids, lambda _, hidden: hidden)[:2])
+        return inputs
+
+    def head_inputs(self, inputs: LayerInputs, number: int) -> torch.Tensor:
+        """[tokens, width], once `inputs` has passed the last layer."""
+        final, last = inputs.hidden[number].clone(), len(self._layers) - 1
+        found = self._record(inputs.ids[number], lambda index, hidden: final if index == last else hidden)[2]
+        if found is None:
+            raise _NoChain("it has no head that predicts tokens")
+        return found.flatten(0, -2)
+
+    def logits(self, head_inputs: torch.Tensor) -> torch.Tensor:
+        """For any number of tokens, with whatever scale or cap the model puts after its head."""
+        functions: dict[str, Callable[..., Any]] = {
+            name: partial(self._answer, index, lambda _, hidden: hidden, []) for index, name in enumerate(self._layers)
+        }
+        functions[str(self._head)] = lambda head, *_: head(head_inputs[None])
+        logits: torch.Tensor = self._forward(self._probe_ids[:1], functions).logits[0]
+        return logits
+
+    def _forward(self, ids: torch.Tensor, functions: Mapping[str, Callable[..., Any]]) -> Any:
+        with intercepting(self._model, functions), torch.no_grad(), quietly():
+            return self._model(input_ids=ids.to(self._device), use_cache=False, return_dict=True)
+
+    def _record(self, ids: torch.Tensor, answer: Answer) -> tuple[torch.Tensor, list[Call], torch.Tensor | None]:
+        """The first layer's input, every layer's call, and the head's input."""
+        seen: list[_Seen] = []
+        functions: dict[str, Callable[..., Any]] = {
+            name: partial(self._answer, index, answer, seen) for index, name in enumerate(self._layers)
+        }
+        at_head: list[torch.Tensor] = []
+
+        def stop(_head: Any, inputs: torch.Tensor, *_: Any) -> None:
+            at_head.append(inputs)
+            raise Reached
+
+        with suppress(Reached):
+            self._forward(ids, functions | ({self._head: stop} if self._head else {}))
+        if [each.index for each in seen] != list(range(len(self._layers))):
+            raise _NoChain("it does not call each of its layers once, in order")
+        for before, after in pairwise(seen):
+            if after.hidden.shape != before.answer.shape:
+                raise ValueError("its layers do not pass on hidden states of one shape")
+            if after.hidden is not before.answer and not torch.equal(after.hidden, before.answer):
+                raise _NoChain("it changes the hidden states between its layers")
+        return seen[0].hidden, [each.call for each in seen], next(iter(at_head), None)
+
+    def _answer(
+        self, index: int, answer: Answer, seen: list[_Seen], _layer: Any, *positional: Any, **named: Any
+    ) -> Any:
+        hidden = positional[0] if positional else named["hidden_states"]
+        marker = Output(index - 1, 0)
+        call = ((marker, *positional[1:]), named) if positional else ((), named | {"hidden_states": marker})
+        seen.append(_Seen(index, hidden, call, result := answer(index, hidden)))
+        if not self._return_length:
+            return result
+        return result, *(Output(index, item) for item in range(1, self._return_length))
+
+    def _check_chain(self) -> None:
+        """Only the next layer's hidden states may depend on a layer's output. Two trials with noise show that."""
+        last = len(self._layers) - 1
+
+        def noise(trial: int, index: int, hidden: torch.Tensor) -> torch.Tensor:
+            generator = torch.Generator().manual_seed(0 if index == last else 2 * index + trial)
+            return torch.randn(hidden.shape, generator=generator).to(hidden)
+
+        def fingerprint(value: Any) -> Any:
+            return value.nan_to_num().tolist() if isinstance(value, torch.Tensor) else type(value)
+
+        trials = []
+        for trial in (1, 2):
+            _, calls, at_head = self._record(self._probe_ids, partial(noise, trial))
+            trials.append([mapped(call, fingerprint) for call in (*calls, ((at_head,), {}))])
+        if trials[0] != trials[1]:
+            raise _NoChain("it computes with a layer's output outside of the next layer")
+
+
+class _NoChain(ValueError):
+    pass
+
+
+class _Seen:
+    def __init__(self, index: int, hidden: torch.Tensor, call: Call, answer: torch.Tensor) -> None:
+        self.index, self.hidden, self.call, self.answer = index, hidden, call, answer

@@ -1,0 +1,69 @@
+"""The solver's results as lazy weights. Each solved layer goes to disk, so that nothing is ever solved twice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+from pipeline.cache import Part
+from pipeline.context import Context
+from pipeline.entry import Entry
+from pipeline.lazy import torch
+from pipeline.store import Store
+from pipeline.work import Work
+from stages.data.samples import SAMPLES
+from stages.models.model import model_of
+from stages.models.table import FusedSet, Row
+from stages.numerics.gptq import Method, Solver
+from stages.numerics.quantized import Quantized
+from stages.passes.footprint import footprint, widest_input
+
+
+def solved_weights(
+    store: Store, ctx: Context, solvers: Mapping[FusedSet, Solver], method: Method
+) -> dict[str, Quantized]:
+    model, samples = model_of(store), SAMPLES.require(store)
+    sizes, by_row = model.table.sizes, {row: solver for members, solver in solvers.items() for row in members}
+
+    def solve() -> list[Part]:
+        settings = [(row.name, solver) for row, solver in by_row.items()]
+        with ctx.cached_result("solutions", samples.digest(), settings, method) as cached:
+            count = sizes.layers + 1 if model.table.head in by_row else sizes.layers
+            parts = [cached.get(str(index)) for index in range(count)]
+            if not all(parts):
+                from stages.passes.solving import solve_model
+
+                solve_model(store, ctx, solvers, method, cached, parts)
+        done = [part for part in parts if part]
+        troubles: dict[str, list[str]] = {}
+        for kind, note in (note for part in done for note in part.notes):
+            troubles.setdefault(kind, []).append(note)
+        for kind, notes in troubles.items():
+            ctx.session.report.notes.setdefault(kind, []).extend(notes)
+            ctx.warn(f"{kind.capitalize()}, in {len(notes)} layers (the manifest lists them): {notes[0]}.")
+        return done
+
+    widest = widest_input(model)
+    streams = (4 if method.drift else 2) + (2 if sizes.experts else 0)  # a model's input and one block's output, each
+    matrices = 4 * (12 * widest**2 + 16 * sizes.hidden * widest)
+    needs = footprint(ctx, model, samples, 4 * sizes.hidden * streams + 2 * widest, layers=2.5, extra=matrices)
+    needs["cached"] = sum(math.prod(row.shape) for row in by_row) * 9 // 8
+    work = Work("solve", solve, samples.ids, *store.values(), **needs)
+
+    def read(row: Row, part: str, parts: list[Part]) -> torch.Tensor:
+        return parts[-1 if row.layer is None else row.layer].tensors[f"{row.name}.{part}"].read()
+
+    weights = {}
+    for row, solver in by_row.items():
+        encoding, shape = solver.rounding.encoding, row.shape
+        layout = {"codes": (shape, encoding.grid.code_dtype), "scales": (encoding.scale_shape(shape), torch.float32)}
+        if not encoding.grid.symmetric:
+            layout["zeros"] = (encoding.scale_shape(shape), torch.int8)
+        if solver.desc_act and encoding.group:
+            layout["g_idx"] = (shape[1:], torch.int32)
+        if encoding.precision == "e4m3":
+            layout["global_scale"] = ((1,), torch.float32)
+        parts = {part: Entry(*form, partial(read, row, part), work) for part, form in layout.items()}
+        weights[row.weight] = Quantized(encoding, parts)
+    return weights

@@ -1,0 +1,1 @@
+"""Finding and reading stored tensors: safetensors, pickles, the Hub, adapters."""

@@ -1,0 +1,168 @@
+import json
+import os
+import random
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from support import command, copied, digests, edit_json, ended, forked_run, manifest, run, succeeds
+
+from stages.passes import scoring, solving
+from stages.runtime.runner import Runner
+
+STAGE = """
+from pipeline import Stage
+
+class Scale(Stage):
+    def run(self, store, ctx):
+        name = "model.layers.0.input_layernorm.weight"
+        store[name] = store[name].map(lambda w: w * 2)
+"""
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    counts = Counter()
+
+    def count(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: counts.update([name]) or original(*a, **k))
+
+    count(Runner, "embed"), count(solving, "solve_model"), count(scoring, "score")
+    return counts
+
+
+def parts():
+    return sorted(Path(os.environ["XDG_CACHE_HOME"]).glob("quantkiln/results/*/*/*.safetensors"))
+
+
+def test_a_sweep_over_tp_calibrates_once(tiny, data, counted):
+    out = succeeds(
+        "run", "-m", "recipe=dbrx_int8kv", f"model.path={tiny()}", *data, "parallel.tp=1,2,4", "output=sweep"
+    )
+    assert counted == {"embed": 1} and out.count("Reused from the cache: statistics (3)") == 2
+    assert sorted(os.listdir("sweep")) == ["parallel.tp-1", "parallel.tp-2", "parallel.tp-4"]
+
+
+def test_a_sweep_over_exports_solves_and_scores_once(tiny, data, scored, counted):
+    run("-m", "recipe=gptq", f"model.path={tiny()}", *data, *scored, "export=gptq,compressed_tensors")
+    assert (counted["solve_model"], counted["score"]) == (1, 1)
+
+
+def test_two_sinks_solve_once_even_with_the_cache_off(tiny, data, scored, counted):
+    second = (
+        "+stages.second={_target_:stages.Export,needs:[quantize],folder:ct,format:{_target_:stages.CompressedTensors}}"
+    )
+    run(
+        "recipe=gptq",
+        f"model.path={tiny()}",
+        *data,
+        *scored,
+        second,
+        "+stages.export.folder=gptq",
+        "cache.enabled=false",
+    )
+    assert counted["solve_model"] == 1 and not parts()
+    for folder in ("out", "out/ct", "out/gptq"):
+        succeeds("verify", folder)
+
+
+def test_bytes_do_not_depend_on_workers_or_the_cache_and_random_state_is_kept(tiny, data):
+    job = "recipe=gptq", f"model.path={tiny('granitemoe')}", *data, "kv=fp8", "export=compressed_tensors"
+    state = random.getstate(), torch.get_rng_state()
+    cold = digests(run(*job))
+    assert random.getstate() == state[0] and torch.equal(torch.get_rng_state(), state[1])
+    assert digests(run(*job, "workers=1", output="warm")) == cold
+    assert digests(run(*job, "workers=5", "cache.enabled=false", output="off")) == cold
+    for part in parts()[1::3]:
+        part.write_bytes(part.read_bytes()[:-4] + b"oops")
+    assert digests(run(*job, output="damaged")) == cold
+    assert manifest("damaged")["reused"] == {"solutions": 2, "statistics": 2}
+
+
+def flip_last_byte(path):
+    before, content = path.stat(), bytearray(path.read_bytes())
+    content[-2] ^= 1
+    with path.open("r+b") as file:
+        file.write(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("name", ["model/model.safetensors", "text.txt", "model/tokenizer_config.json"])
+def test_an_edit_in_place_misses_the_cache_and_fails_replay(tiny, name):
+    Path("text.txt").write_text("some words " * 50)
+    (copied(tiny()) / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}\t\n')
+    job = "recipe=dbrx_int8kv", "model.path=model", "data.path=text.txt", "data.seq_len=32", "data.samples=4"
+    assert "Identical" in succeeds("replay", run(*job))
+    if name.endswith("json"):
+        Path(name).write_text(Path(name).read_text().replace("\t", " "))
+    else:
+        flip_last_byte(Path(name))
+    result = command("replay", "out")
+    assert result.code == 1 and f"{name} has changed" in result.out
+    assert not manifest(run(*job, output="again"))["reused"]
+
+
+def test_a_large_files_remembered_digest_is_dropped_when_it_changes(monkeypatch):
+    from pipeline import digest
+
+    monkeypatch.setattr(digest, "SETTLED_NS", 0)
+    path = Path("large")
+    path.write_bytes(bytes(1 << 24))
+    first = digest.remembered_digest(path, Path("memory"))
+    time.sleep(0.02)
+    flip_last_byte(path)
+    assert os.listdir("memory") and first != digest.remembered_digest(path, Path("memory"))
+
+
+def test_a_changed_option_or_stage_source_misses(tiny, data):
+    Path("scaling.py").write_text(STAGE)
+    stage = "+stages.scale={_target_:scaling.Scale,needs:[load]}", "stages.calibrate.needs=[scale]"
+    job = "recipe=dbrx_int8kv", f"model.path={tiny()}", *data, *stage
+    run(*job)
+    assert manifest(run(*job, output="same"))["reused"]
+    assert not manifest(run(*job, "data.samples=4", output="option"))["reused"]
+    Path("scaling.py").write_text(STAGE.replace("* 2", "* 4"))
+    assert not manifest(run(*job, output="source"))["reused"]
+    assert "add --trust" in command("replay", "source").err
+    succeeds("replay", "source", "--trust")
+
+
+def test_replay_names_a_library_and_an_output(tiny):
+    out = run("recipe=fp8", f"model.path={tiny()}")
+    recorded = manifest(out)
+    recorded["files"]["config.json"]["digest"] = "0"
+    edit_json(out / "quantkiln.json", files=recorded["files"], libraries=recorded["libraries"] | {"torch": "1.0"})
+    result = command("replay", out)
+    assert result.code == 1 and "The output config.json differs" in result.out and "torch was 1.0" in result.out
+
+
+def test_a_killed_solve_resumes_at_the_next_layer(tiny, data):
+    job = "recipe=gptq", f"model.path={tiny(num_hidden_layers=6)}", *data
+    victim = forked_run(*job, "output=out")
+    while len(parts()) < 3:
+        assert victim.is_alive(), ended(victim)
+        time.sleep(0.005)
+    victim.kill()
+    victim.join()
+    done = len(parts())
+    assert done < 6 and not Path("out").exists() and Path("out.quantkiln.log").exists()
+    assert manifest(run(*job))["reused"] == {"solutions": done}
+    assert digests("out") == digests(run(*job, "cache.enabled=false", output="unbroken"))
+    assert sorted(os.listdir()) == ["out", "unbroken"]
+
+
+def test_runs_at_the_same_time_share_the_work(tiny, data):
+    runs = [forked_run("recipe=gptq", f"model.path={tiny()}", *data, f"output={name}") for name in "ab"]
+    assert [ended(each).code for each in runs] == [0, 0]
+    assert digests("a") == digests("b") and [bool(manifest(name)["reused"]) for name in "ab"].count(True) == 1
+
+
+def test_showing_and_clearing(tiny, data):
+    run("recipe=dbrx_int8kv", f"model.path={tiny()}", *data, "cache.dir=kept")
+    Path("kept/mine.txt").write_text("not the cache's")
+    assert json.loads(succeeds("cache", "cache.dir=kept", "--json"))["contents"]["statistics"]["parts"] == 3
+    succeeds("cache", "clear", "cache.dir=kept")
+    assert "holds 0 B" in succeeds("cache", "cache.dir=kept") and Path("kept/mine.txt").exists()

@@ -1,0 +1,213 @@
+import errno
+import multiprocessing
+import os
+import random
+import resource
+import shutil
+import signal
+import socket
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from support import (
+    command,
+    copied,
+    digests,
+    ended,
+    forked,
+    forked_run,
+    manifest,
+    opened,
+    process,
+    read_json,
+    refusal,
+    run,
+    succeeds,
+)
+
+from pipeline import output
+from pipeline.executor import execute
+from pipeline.manifest import Manifest
+from quantkiln.compose.job import compose
+from quantkiln.compose.overrides import parse
+
+WAITING = """
+import pathlib, time
+from pipeline import Stage
+
+class Wait(Stage):
+    def run(self, store, ctx):
+        name = "lm_head.weight"
+        store[name] = store[name].map(lambda w: [pathlib.Path("waiting").touch(), time.sleep(60)])
+"""
+
+
+@pytest.fixture
+def job(tiny):
+    return "recipe=trtllm", f"model.path={tiny()}"
+
+
+def test_a_folder_that_holds_other_things_needs_overwrite(job):
+    Path("out").mkdir()
+    Path("out/notes.txt").write_text("mine")
+    assert "already holds notes.txt" in command("run", *job, "output=out").err and os.listdir("out") == ["notes.txt"]
+    run(*job, "overwrite=true")
+    assert "already holds this result" in succeeds("run", *job, "output=out")
+    assert "the result of another run" in command("run", *job, "parallel.tp=2", "output=out").err
+
+
+@pytest.mark.parametrize("target", ["models/model", "models", "link", "models/model/inner", "data", "."])
+def test_an_output_never_is_or_holds_an_input(tiny, ids_file, target):
+    copied(tiny(), "models/model")
+    Path("link").symlink_to("models")
+    Path("data").mkdir()
+    Path("ids.jsonl").symlink_to(Path(shutil.copy(ids_file, "data")))
+    result = command(
+        "run", "recipe=trtllm", "model.path=models/model", "data.path=ids.jsonl", f"output={target}", "overwrite=true"
+    )
+    assert result.code == 1 and "Choose an" in result.err
+    assert sorted(os.listdir("models/model")) == sorted(os.listdir(tiny())) and Path("ids.jsonl").exists()
+
+
+def test_free_disk_is_checked_before_the_work(job, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(10, 9, 1000))
+    assert "which has 1 kB free" in refusal(*job) and "1 kB free" in succeeds("plan", *job)
+
+
+def test_a_full_disk_keeps_the_old_output_and_the_log(job):
+    before = digests(run(*job))
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+
+    with process("run", *job, "parallel.tp=2", "output=out", "overwrite=true", preexec_fn=limit) as failing:
+        assert "The disk is full" in failing.stderr.read()
+    succeeds("verify", "out")
+    assert digests("out") == before and sorted(os.listdir()) == ["out", "out.quantkiln.log"]
+    assert os.strerror(errno.EFBIG) in Path("out.quantkiln.log").read_text()
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_second_run_is_kept_away_and_an_interruption_keeps_the_old_output(job, how):
+    before = digests(run(*job))
+    Path("waiter.py").write_text(WAITING)
+    stage = "+stages.wait={_target_:waiter.Wait,needs:[load]}", "stages.calibrate.needs=[wait]", "workers=1"
+    with process(
+        "run",
+        *job,
+        *stage,
+        "output=out",
+        "overwrite=true",
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as slow:
+        while not Path("waiting").exists():
+            assert slow.poll() is None, slow.stderr.read()
+            time.sleep(0.02)
+        assert "Another run is writing" in command("run", *job, "output=out", "overwrite=true").err
+        slow.send_signal(how)
+        message = slow.stderr.read()
+    assert slow.returncode == 130 and "Interrupted" in message and "Traceback" not in message
+    assert digests("out") == before and not list(Path().glob(".out*"))
+
+
+def rewrite_for_ever(jobs, started, atomic):
+    if not atomic:
+        output._exchange = lambda *_: False
+    for job in jobs * 1000:
+        execute(job)
+        started.set()
+
+
+@pytest.mark.parametrize("atomic", [True, False], ids=["with_exchange", "as_on_nfs"])
+def test_twenty_kills_leave_the_old_output_or_the_new(job, atomic):
+    context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
+    words = *job, "output=out", "overwrite=true", "cache.enabled=false"
+    jobs = [compose(parse([*words, f"parallel.tp={tp}"])).job for tp in (1, 2)]
+    for _ in range(20):
+        started = context.Event()
+        victim = forked(rewrite_for_ever, jobs, started, atomic)
+        assert started.wait(120)
+        time.sleep(moments.random() * 0.2)
+        victim.kill()
+        victim.join()
+        complete = [path.parent for path in Path().rglob("config.json")]
+        assert Path("out") in complete or (not atomic and Path(".out.quantkiln/old") in complete)
+        for folder in complete:
+            ranks = read_json(folder / "config.json")["mapping"]["world_size"]
+            assert all(
+                opened(folder)[name].read().any() for name in ("lm_head.weight", "model.layers.2.mlp.down_proj.weight")
+            ), ranks
+        assert not Path("out").exists() or not Manifest.read(Path("out")).damage(Path("out"))
+    run(*job, "overwrite=true")
+    assert os.listdir() == ["out"]
+
+
+@pytest.mark.parametrize("name", ["rank0.safetensors", "tokenizer.json", "quantkiln.json"])
+def test_verify_finds_one_flipped_byte(job, name):
+    path = run(*job) / name
+    content = bytearray(path.read_bytes())
+    content[
+        content.index(b"bfloat16")
+        if b"bfloat16" in content
+        else content.index(b"auto")
+        if b"auto" in content
+        else len(content) // 2
+    ] ^= 1
+    path.write_bytes(content)
+    result = command("verify", "out")
+    assert result.code == 1 and f"{name} has changed" in result.out
+
+
+def test_running_out_of_memory_names_the_keys(job, data, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("stages.runtime.layer.Layer.run", exhausted)
+    assert "Lower memory.hidden_gb" in refusal(*job, *data, "kv=int8")
+
+
+class TestTwoProcesses:
+    def start(self, *words):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+        return [forked_run("device=cpu", *words, **shared, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
+
+    def test_extremes_and_files_are_those_of_one_process(self, tiny, data):
+        job = (
+            "recipe=dbrx_int8kv",
+            f"model.path={tiny('dbrx')}",
+            *data,
+            "quant=fp8_static",
+            "parallel.tp=2",
+            "device=cpu",
+        )
+        launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"
+        with process("run", *job, "output=two", launcher=launcher) as both:
+            out, err = both.communicate()
+        assert both.returncode == 0 and out.count("Wrote") == 1, err
+        assert digests("two") == digests(run(*job)) and manifest("two")["machine"]["processes"] == 2
+
+    def test_gptq_scores_as_with_one(self, tiny, data, scored):
+        job = "recipe=gptq", f"model.path={tiny()}", *data, *scored
+        for each in self.start(*job, "output=two"):
+            assert (result := ended(each)).code == 0, result.err
+        assert manifest("two")["metrics"]["kl"] == pytest.approx(
+            manifest(run(*job, "device=cpu"))["metrics"]["kl"], rel=0.03
+        )
+
+    @pytest.mark.parametrize("victim", [0, 1])
+    def test_when_one_dies_the_other_fails_and_nothing_looks_finished(self, tiny, data, victim):
+        both = self.start(
+            "recipe=gptq", f"model.path={tiny(num_hidden_layers=6)}", *data, "output=out", "cache.dir=cache"
+        )
+        while not list(Path("cache").rglob("*.safetensors")):
+            assert both[0].is_alive(), ended(both[0])
+            time.sleep(0.005)
+        both[victim].kill()
+        both[victim].join()
+        survivor = ended(both[1 - victim])
+        assert survivor.code == 1 and "Lost another process" in survivor.err and not list(Path().rglob("config.json"))
