@@ -10,6 +10,7 @@ import io
 import json
 import multiprocessing
 import os
+import resource
 import sys
 import tempfile
 from collections import Counter
@@ -27,6 +28,7 @@ from quantkiln.cli import dispatch
 RECIPES = ("recipe=fp8", "recipe=gptq quant.group_size=32 export=compressed_tensors")
 CALIBRATION, TEST = torch.randint(1, VOCAB - 1, (24, 48), generator=torch.Generator().manual_seed(0)).split(16)
 TOLERANCE = 0.05
+MOST_BYTES = 6 << 30  # some configs have sizes that shrinking does not find
 
 
 def command(words: str) -> tuple[int, str]:
@@ -61,6 +63,7 @@ def verdict(model_type: str) -> tuple[str, str]:
 
 def tried(model_type: str) -> tuple[str, str, str]:
     torch.set_num_threads(1)
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         try:
@@ -73,7 +76,7 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     counts = Counter[str]()
-    with multiprocessing.get_context("fork").Pool(maxtasksperchild=8) as pool:
+    with multiprocessing.get_context("fork").Pool() as pool:
         for model_type, outcome, cause in pool.imap(tried, sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
             counts[outcome] += 1
             print(f"{model_type}: {outcome}. {cause}".strip(), flush=True)

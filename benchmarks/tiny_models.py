@@ -18,7 +18,8 @@ _SIZES = {
     256: "mamba_d_ssm max_position_embeddings n_positions max_seq_len max_target_positions context_length",
     128: "hidden_size n_embd d_model dim emb_dim embed_dim embedding_dim embedding_size word_embed_proj_dim lru_width "
     "attention_hidden_size intermediate_size ffn_dim d_ff dff n_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim "
-    "intermediate_size_mlp dense_intermediate_size d_inner",
+    "intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size d_inner projector_input_dim "
+    "projector_output_dim vision_output_dim",
     64: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size expert_intermediate_size q_lora_rank global_head_dim",
     32: "head_dim d_head kv_channels v_head_dim kv_lora_rank linear_key_head_dim linear_value_head_dim index_head_dim "

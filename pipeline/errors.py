@@ -29,6 +29,12 @@ def reading(source: object, remedy: str) -> Iterator[None]:
         raise UserError(f"Cannot read {source}: {cause(error)}. {remedy}") from error
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on a GPU only."""
+    kind = type(error).__name__
+    return kind in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator: can't allocate" in str(error)
+
+
 def cause(error: BaseException) -> str:
     if isinstance(error, KeyError):
         return f"{error} is missing"

@@ -15,7 +15,7 @@ from typing import Any
 
 from pipeline.cache import LOCK
 from pipeline.digest import library_versions, stamp
-from pipeline.errors import UserError, cause, listed, refuse
+from pipeline.errors import UserError, cause, is_out_of_memory, listed, refuse
 from pipeline.files import locked, write_atomically
 from pipeline.graph import Job
 from pipeline.lazy import torch
@@ -183,7 +183,9 @@ def _explained() -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise UserError(f"The disk is full ({cause(error)}). Free space, or move output or cache.dir.") from error
         raise
-    except (MemoryError, torch.OutOfMemoryError) as error:
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
         raise UserError(
             "Out of memory. Lower memory.hidden_gb, data.seq_len, evaluate.seq_len or workers; "
             "if one layer does not fit the GPU, use device=cpu."

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 from support import build_model, write_ids
+from tiny_models import build_tiny
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -26,6 +27,12 @@ def workspace(tmp_path, monkeypatch):
 def tiny(tmp_path_factory):
     """The folder of a small random model that transformers saved. Shared: copy it before changing it."""
     return cache(lambda family="llama", **changes: build_model(tmp_path_factory.mktemp(family), family, **changes))
+
+
+@pytest.fixture(scope="session")
+def shrunk(tmp_path_factory):
+    """Likewise for any model type of transformers, from its default config."""
+    return cache(lambda model_type, **changes: build_tiny(tmp_path_factory.mktemp(model_type), model_type, **changes))
 
 
 @pytest.fixture(scope="session")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ def live_config(settings: Mapping[str, Any], folder: Path, trust_remote_code: bo
     with reading(folder / "config.json", "Restore the model's own file."), quietly():
         kind = settings["model_type"]
         if kind in CONFIG_MAPPING:
-            config = CONFIG_MAPPING[kind].from_dict(deepcopy(dict(settings)))
+            config = CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(settings), object_hook=_special_float))
         elif "auto_map" not in settings:
             raise UserError(
                 f"{folder} has the model_type {kind!r}, which transformers {__version__} does not know. "
@@ -46,6 +46,11 @@ def live_config(settings: Mapping[str, Any], folder: Path, trust_remote_code: bo
             config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
     vars(config).pop("quantization_config", None)
     return config
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """transformers writes infinity and NaN as objects, since JSON has neither."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def empty_model(config: Any, folder: Path, trust_remote_code: bool, as_saved: bool) -> Any:

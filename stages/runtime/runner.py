@@ -11,7 +11,7 @@ from functools import cache, partial
 import torch
 
 from pipeline.entry import Entry, concat
-from pipeline.errors import UserError, cause
+from pipeline.errors import UserError, cause, is_out_of_memory
 from pipeline.pull import finish_work, pull
 from pipeline.store import Store
 from stages.models.anatomy import is_transposed_linear
@@ -62,9 +62,9 @@ class Runner:
         """Whatever the model's own code raises here says that it does not fit the way in which we run it."""
         try:
             yield
-        except (UserError, MemoryError, OSError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
+            if isinstance(error, UserError | OSError) or is_out_of_memory(error):
+                raise
             raise CannotRun(
                 f"quantkiln cannot run this {self.model.model_type} a layer at a time: {cause(error)}. That is our "
                 "limit. What needs no data takes the model: recipe=fp8, or recipe=gptq quant.effort=round."

@@ -162,7 +162,7 @@ def test_verify_finds_one_flipped_byte(job, name):
 
 def test_running_out_of_memory_names_the_keys(job, data, monkeypatch):
     def exhausted(*_):
-        raise torch.OutOfMemoryError
+        torch.empty(1 << 60, dtype=torch.uint8)
 
     monkeypatch.setattr("stages.runtime.layer.Layer.run", exhausted)
     assert "Lower memory.hidden_gb" in refusal(*job, *data, "kv=int8")
