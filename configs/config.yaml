@@ -14,6 +14,7 @@ defaults:
 
 output: null  # The folder to write. null is outputs/RECIPE.
 overwrite: false  # Replace an output that holds something else.
+engine: null  # vllm, sglang, trtllm, llama_cpp or transformers: refuse, while planning, what it would refuse or misread.
 dtype: auto  # auto (the source's), float16, bfloat16 or float32.
 
 parallel:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pipeline.cache import CachedResult
-from pipeline.digest import code_digest, digest_of, library_versions
+from pipeline.digest import digest_of, library_versions
 from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.graph import Node
@@ -79,7 +79,7 @@ class Context:
     def _origin(self) -> str:
         files = [self.session.inputs.digest(path) for path in self.inputs]
         before = [need.identity() for need in self.needs]
-        return digest_of(before, code_digest(self.node.classes), files, self.remote, self.seed, self.rank)
+        return digest_of(before, self.node.code, files, self.remote, self.seed, self.rank)
 
     def _claim(self, name: str) -> str:
         path = PurePosixPath(name)

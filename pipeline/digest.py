@@ -81,7 +81,8 @@ def code_digest(classes: Iterable[type]) -> str:
 def _sources(name: str) -> list[Path]:
     module = sys.modules[name]
     if hasattr(module, "__path__"):
-        return [file for folder in module.__path__ for file in Path(folder).rglob("*.py")]
+        folders = (walked for folder in module.__path__ for walked in os.walk(folder))
+        return [Path(folder, file) for folder, _, files in folders for file in files if file.endswith(".py")]
     from modulefinder import ModuleFinder
 
     file = inspect.getfile(module)

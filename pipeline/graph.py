@@ -6,10 +6,12 @@ import json
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
+from pipeline.digest import code_digest
 from pipeline.errors import UserError, choices, refuse
 from pipeline.options import Builder, locate, parameters
 from pipeline.settings import Settings
@@ -35,6 +37,10 @@ class Node:
     classes: frozenset[type]
     paths: tuple[Path, ...]
     options: str
+
+    @cached_property
+    def code(self) -> str:
+        return code_digest(self.classes)
 
     @property
     def idle(self) -> bool:

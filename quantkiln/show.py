@@ -69,3 +69,18 @@ def float_lines(notes: Mapping[str, Any]) -> list[str]:
         patterns = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names) if len(names) > 3 else names
         lines.append(f"Left in float ({reason}): {listed(patterns, 'and', limit=4)}, {len(names)} in all")
     return lines
+
+
+def engine_lines(checkpoints: Mapping[str, Mapping[str, Any]], warnings: Sequence[str]) -> list[str]:
+    """Which engines take each checkpoint, and why the others that read its format do not."""
+    from stages.engines import ENGINES
+
+    lines = []
+    for folder, facts in checkpoints.items():
+        verdicts, where = facts.get("engines", {}), "" if folder == "." else f" ({folder})"
+        if takers := [ENGINES[name].title for name, objections in verdicts.items() if not objections]:
+            lines.append(f"Loads in{where}: {listed(takers, 'and')}")
+        lines += [
+            f"  {objections[0]}" for objections in verdicts.values() if objections and objections[0] not in warnings
+        ]
+    return lines

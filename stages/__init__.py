@@ -6,6 +6,7 @@ from stages.evaluate import Evaluate, Evaluation
 from stages.export import Export
 from stages.extract_kv_scales import ExtractKvScales, Scales
 from stages.formats.format import Format
+from stages.formats.hf.awq import AwqFolder
 from stages.formats.hf.compressed_tensors import CompressedTensors
 from stages.formats.hf.folder import HuggingFace
 from stages.formats.hf.fp8 import Fp8Folder
@@ -31,9 +32,9 @@ from stages.shard import Shard
 from stages.smooth import Smooth
 
 __all__ = [
-    "W8A8", "AddDrafter", "Architecture", "Calibrate", "Checkpoint", "CompressedTensors", "Data", "Evaluate",
-    "Evaluation", "Export", "ExtractKvScales", "Format", "Fp8", "Fp8Folder", "Gptq", "GptqFolder", "HuggingFace",
-    "KvCache", "Llama", "Load", "LoadDrafter", "ModelOpt", "Mxfp4", "Nvfp4", "Observer", "Parallel", "Quantize", "Rule",
-    "SaveKvParameters", "SaveKvScales", "SaveStatistics", "Scales", "Scheme", "Shard", "Smooth", "Spec", "Stored",
-    "TrtLlm", "WeightOnly",
+    "W8A8", "AddDrafter", "Architecture", "AwqFolder", "Calibrate", "Checkpoint", "CompressedTensors", "Data",
+    "Evaluate", "Evaluation", "Export", "ExtractKvScales", "Format", "Fp8", "Fp8Folder", "Gptq", "GptqFolder",
+    "HuggingFace", "KvCache", "Llama", "Load", "LoadDrafter", "ModelOpt", "Mxfp4", "Nvfp4", "Observer", "Parallel",
+    "Quantize", "Rule", "SaveKvParameters", "SaveKvScales", "SaveStatistics", "Scales", "Scheme", "Shard",
+    "Smooth", "Spec", "Stored", "TrtLlm", "WeightOnly",
 ]  # fmt: skip

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline import Context, Stage, Store
+from stages.engines import EngineName
 from stages.formats.format import Destination, Format
 
 
@@ -12,6 +13,7 @@ class Export(Stage):
 
     format: Format
     folder: str = "."
+    engine: EngineName | None = None  # what this engine would refuse or misread is refused while planning
 
     def run(self, store: Store, ctx: Context) -> None:
-        self.format.write(store, Destination(ctx, self.folder))
+        self.format.write(store, Destination(ctx, self.folder, self.engine))

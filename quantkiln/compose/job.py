@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra import initialize
+from hydra import initialize_config_dir
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
@@ -28,7 +28,7 @@ from quantkiln.compose.keys import flattened
 from quantkiln.compose.library import GROUPS, File, Library
 from quantkiln.compose.limits import check_interpolations
 
-_COMMON = (*GROUPS, "dtype", "parallel", "evaluate")
+_COMMON = (*GROUPS, "dtype", "engine", "parallel", "evaluate")
 _ALWAYS_USED = (*parameters(Settings), "stages", "sweep", "hydra", "recipe")
 
 
@@ -56,7 +56,8 @@ def hydra_session(trusted: bool = True) -> Iterator[Hydra]:
     if not trusted:
         OmegaConf.register_new_resolver("oc.env", lambda name, *_: f"<environment variable {name}>", replace=True)
     try:
-        with initialize(version_base="1.3", config_path=None, job_name="run"):
+        # This folder has no YAML. Hydra's plain `initialize` inspects the whole stack, which takes longer than composing.
+        with initialize_config_dir(str(Path(__file__).absolute().parent), job_name="run", version_base="1.3"):
             hydra = GlobalHydra.instance().hydra
             assert hydra
             yield hydra
@@ -157,7 +158,7 @@ def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) ->
         if section not in _COMMON and not is_read(key):
             name = key if is_read(section) else section
             yield f"{name} is a key that no stage reads. {choices(name, {*_COMMON, *_ALWAYS_USED, *read})}"
-    switched_on = [key for key in ("quant", "kv", "evaluate.path") if raw.get(key) or values.get(key)]
+    switched_on = [key for key in ("quant", "kv", "engine", "evaluate.path") if raw.get(key) or values.get(key)]
     for key in [*typed, *switched_on]:
         if key.partition(".")[0] in _COMMON and not is_read(key):
             yield f"{key} has no effect in recipe={recipe.path.stem}, where no stage reads it. Leave it out."
@@ -168,7 +169,7 @@ def _aliases(raw: dict[str, Any]) -> dict[str, str]:
         f"stages.{name}.{option}": match[1]
         for name, spec in stages_of(raw).items()
         for option, value in (spec.items() if isinstance(spec, dict) else ())
-        if isinstance(value, str) and (match := re.fullmatch(r"\$\{([\w.]+)\}", value))
+        if isinstance(value, str) and (match := re.fullmatch(r"\$\{(?:oc\.select:)?([\w.]+)(?:,null)?\}", value))
     }
 
 

@@ -22,7 +22,7 @@ from quantkiln.compose.job import compose, hydra_session, recipe_in, words_for_h
 from quantkiln.compose.library import Library
 from quantkiln.compose.overrides import parse, quoted
 from quantkiln.compose.sweeps import Point, points
-from quantkiln.show import float_lines, print_table, say
+from quantkiln.show import engine_lines, float_lines, print_table, say
 from quantkiln.verbs.list import main as show_presets
 
 SHOWN_FILES = 12
@@ -85,7 +85,7 @@ def _summarize(outcome: Outcome) -> int:
         say(*(f"  {size(file.size):>8}  {name}" for name, file in files[:SHOWN_FILES]))
         if len(files) > SHOWN_FILES:
             say(f"  and {len(files) - SHOWN_FILES} more")
-        say(*float_lines(manifest.notes))
+        say(*float_lines(manifest.notes), *engine_lines(manifest.checkpoints, manifest.warnings))
         if manifest.reused and outcome.fresh:
             say("Reused from the cache: " + ", ".join(f"{kind} ({count})" for kind, count in manifest.reused.items()))
         for name, metrics in ({"": manifest.metrics} if "kl" in manifest.metrics else manifest.metrics).items():

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from dataclasses import asdict
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from pipeline.errors import UserError, listed
 from pipeline.manifest import Manifest
 from pipeline.pull import pull
+from pipeline.store import Store
 from quantkiln.compose.trust import foreign_code
 from quantkiln.show import parser_for, print_json, say
+from stages.engines.asking import ask_vllm, engine_python
+from stages.engines.vllm import VLLM
 from stages.formats.checkpoint import format_of, no_weights, open_checkpoint
-from stages.formats.format import Source
+from stages.formats.format import Format, Source
 from stages.load import Checkpoint, find_adapter, trusted_code, with_adapter
 from stages.models.fused_scales import unequal_scale_warnings
 from stages.numerics.quantized import Quantized
@@ -30,7 +35,18 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--trust", action="store_true", help="run the model's own code, and the family that the manifest names"
     )
+    parser.add_argument("--engine", choices=["vllm"], help="load it in the real engine, and compare log-probabilities")
+    parser.add_argument(
+        "--engine-path",
+        type=lambda text: Path(text).expanduser(),
+        metavar="BIN",
+        help="the folder of that engine's python (default: on PATH)",
+    )
+    parser.add_argument("--engine-timeout", type=float, default=1800, metavar="SECONDS", help="(default: 1800)")
     options = parser.parse_args(arguments)
+    if options.engine_path and not options.engine:
+        raise UserError("--engine-path needs --engine vllm.")
+    options.python = engine_python(options.engine_path) if options.engine else None
     manifest = Manifest.find(options.folder)
     result: dict[str, Any] = {
         "problems": manifest.damage(options.folder) if manifest else [],
@@ -41,8 +57,8 @@ def main(arguments: list[str]) -> int:
         result["checked"].append(f"the digests of {len(manifest.files)} files")
     else:
         result["remarks"].append("There is no manifest, so a changed byte would go unnoticed.")
-    if options.against and manifest and not manifest.checkpoints:
-        raise UserError(f"{options.folder} holds no checkpoint to compare with {options.against}.")
+    if (other := options.against or options.engine) and manifest and not manifest.checkpoints:
+        raise UserError(f"{options.folder} holds no checkpoint to compare with {other}.")
     for name, facts in (manifest.checkpoints if manifest else {".": {}}).items():
         try:
             _check(options.folder / name, facts, manifest, options, result)
@@ -87,20 +103,46 @@ def _check(
     result["remarks"] += unequal_scale_warnings(store)
     result["checked"].append("every tensor's name, shape and values against the format")
     if options.against:
-        from stages.passes.verification import compare
+        adapter = Checkpoint.recorded(manifest).adapter if manifest else None
+        source = _source(Source.at(hub.folder_of(options.against, "--against"), dequantize=True, **trusted), adapter)
+        _check_against(store, source, format_of(opened), facts.get("solved") is not False, result)
+    if options.python:
+        if format_of(opened).name not in VLLM.formats:
+            raise UserError(f"vLLM does not read the format {format_of(opened).name}. Leave --engine out.")
+        _check_in_engine(store, folder, facts.get("tp", 1), options, result)
 
-        # The source as the run read it: with the same adapter, and as floats.
-        given = Source.at(hub.folder_of(options.against, "--against"), dequantize=True, **trusted)
-        source, _ = open_checkpoint(given)
-        if adapter := manifest and Checkpoint.recorded(manifest).adapter:
-            source = with_adapter(source, given, find_adapter(adapter))
-        try:
-            simulation = format_of(opened).simulator(store)
-        except Unmodelled as error:
-            simulation = None
-            result["remarks"].append(f"{error} Only the weights were compared.")
-        comparison = compare(store, source, facts.get("solved") is not False, simulation)
-        result["problems"] += comparison.problems
-        result["remarks"] += comparison.remarks
-        result["layer_error"] = comparison.layer_error
-        result["checked"].append("every layer against the source")
+
+def _source(given: Source, adapter: str | None) -> Store:
+    """As the run read it: as floats, and with the same adapter."""
+    source, _ = open_checkpoint(given)
+    return with_adapter(source, given, find_adapter(adapter)) if adapter else source
+
+
+def _check_against(store: Store, source: Store, kind: type[Format], solved: bool, result: dict[str, Any]) -> None:
+    from stages.passes.verification import compare
+
+    try:
+        simulation = kind.simulator(store)
+    except Unmodelled as error:
+        simulation = None
+        result["remarks"].append(f"{error} Only the weights were compared.")
+    comparison = compare(store, source, solved, simulation)
+    result["problems"] += comparison.problems
+    result["remarks"] += comparison.remarks
+    result["layer_error"] = comparison.layer_error
+    result["checked"].append("every layer against the source")
+
+
+def _check_in_engine(store: Store, folder: Path, tp: int, options: Namespace, result: dict[str, Any]) -> None:
+    from stages.engines.agreement import agreement, question_about
+
+    answer = ask_vllm(options.python, question := question_about(store, folder, tp), options.engine_timeout)
+    if "error" in answer:
+        raise UserError(f"vLLM does not run it: {shorten(answer['error'], 600)}")
+    found = agreement(store, question, answer)
+    result["engine"] = {"version": answer["version"], "dtype": answer["dtype"], **asdict(found)}
+    result["remarks" if found.holds else "problems"].append(
+        f"The log-probabilities of vLLM {answer['version']} are {found.distance:.3g} from ours on average, "
+        f"and {answer['dtype']} explains up to {found.allowed:.3g}."
+    )
+    result["checked"].append("vLLM's log-probabilities")

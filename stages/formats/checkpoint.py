@@ -10,6 +10,7 @@ from pipeline.errors import UserError, listed, reading
 from pipeline.lazy import torch
 from pipeline.store import Store
 from stages.formats.format import Format, Source
+from stages.formats.hf.awq import AwqFolder
 from stages.formats.hf.compressed_tensors import CompressedTensors
 from stages.formats.hf.folder import HuggingFace, quantization_of
 from stages.formats.hf.fp8 import Fp8Folder
@@ -26,6 +27,7 @@ FORMATS: tuple[type[Format], ...] = (
     TrtLlm,
     ModelOpt,
     GptqFolder,
+    AwqFolder,
     Fp8Folder,
     CompressedTensors,
     Mxfp4Folder,

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
 from pipeline.context import Context
 from pipeline.errors import UserError, reading
-from pipeline.files import read_json
+from pipeline.files import json_bytes, read_json
 from pipeline.lazy import torch
 from pipeline.ranks import Rank
 from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
+from stages.engines import ENGINES
+from stages.engines.verdict import judge
+from stages.engines.written import Written
 from stages.models.architecture import Architecture, declared_table
 from stages.models.discovery import Shapes, check_size, discovered_table
 from stages.models.families import FAMILIES
@@ -87,17 +91,23 @@ class Destination:
 
     ctx: Context
     folder: str
+    engine: str | None = None  # that must take it
 
     def path(self, name: str) -> str:
         return str(PurePosixPath(self.folder) / name)
 
-    def finish(self, store: Store, name: str, command: str, **facts: Any) -> None:
-        """Adds the tokenizer, and tells the manifest what was written and how to use it."""
-        model, session = model_of(store), self.ctx.session
-        for file, path in model.companions.items():
+    def finish(self, written: Written, usual_engine: str, other_formats: Sequence[str] = (), **facts: Any) -> None:
+        """Adds the tokenizer and the config, and tells the manifest what was written and which engines take it."""
+        report, place = self.ctx.session.report, shlex.quote(str(self.ctx.session.settings.output / self.folder))
+        verdicts = judge(written, self.engine, other_formats, self.ctx)
+        for file, path in written.model.companions.items():
             self.ctx.save(self.path(file), path)
-        session.report.checkpoints[self.path(".")] = {"format": name, "solved": SOLVED.get(store), **facts}
-        session.report.commands.append(command.replace("DIR", shlex.quote(str(session.settings.output / self.folder))))
+        self.ctx.save(self.path("config.json"), json_bytes(written.config))
+        facts |= {"solved": SOLVED.get(written.store), "tp": written.layout.tp, "engines": verdicts}
+        report.checkpoints[self.path(".")] = {"format": written.format, **facts}
+        takers = [ENGINES[name] for name, objections in verdicts.items() if not objections]
+        takers.sort(key=lambda engine: engine.name != usual_engine)
+        report.commands += [engine.command(written).replace("DIR", place) for engine in takers[:1]]
 
 
 class Format:

@@ -10,22 +10,9 @@ from typing import Any
 from pipeline.context import Context
 from pipeline.errors import UserError, listed, refuse
 from pipeline.files import json_bytes
+from stages.engines.sglang import KV_FILE_FAMILIES
 
 NAME, DTYPE = "kv_cache_scales.json", "float8_e4m3fn"
-_SERVED = (
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "opt",
-    "glm4",
-    "solar",
-    "hunyuan",
-    "mimo",
-    "mimo_v2",
-    "arcee",
-    "apertus",
-)
 
 
 def check_name(name: str) -> None:
@@ -57,8 +44,8 @@ def violations(content: Mapping[str, Any]) -> Iterator[str]:
 
 
 def announce(ctx: Context, path: object, tp: int, model_type: str) -> None:
-    if model_type not in _SERVED:
-        ctx.warn(f"SGLang 1.0.1 reads this file for {listed(_SERVED, 'and', limit=20)}, and not for {model_type}.")
+    if model_type not in KV_FILE_FAMILIES:
+        ctx.warn(f"SGLang reads this file for {listed(KV_FILE_FAMILIES, 'and', limit=20)}, and not for {model_type}.")
 
     ctx.session.report.commands.append(
         f"python -m sglang.launch_server --model-path MODEL --tp {tp} --kv-cache-dtype fp8_e4m3 "

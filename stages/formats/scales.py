@@ -1,10 +1,13 @@
-"""Scales in the dtype that a format stores them in."""
+"""Scales and zero points, in the forms that formats store them in."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from pipeline.entry import Entry, upstream
 from pipeline.errors import UserError
 from pipeline.lazy import torch
+from pipeline.store import Store
 from pipeline.tensorfile import dtype_name
 from pipeline.work import Work
 from stages.numerics.quantized import Quantized
@@ -34,3 +37,12 @@ def scales_as(weight: Quantized, dtype: torch.dtype, name: str) -> Entry:
 def powers_of_two(exponents: Entry) -> Entry:
     """Scales that are stored in a byte each, as their exponent plus 127."""
     return exponents.map(lambda value: (value.view(torch.uint8).float() - 127).exp2(), dtype=torch.float32)
+
+
+def drop_unused_zeros(store: Store) -> None:
+    """Some formats store zero points for a symmetric grid too, and the others must know which it is."""
+    weights = {name: entry for name, entry in store.items() if isinstance(entry, Quantized) and "zeros" in entry.parts}
+    if not any(weight.parts["zeros"].read().any() for weight in weights.values()):
+        for name, weight in weights.items():
+            encoding = replace(weight.encoding, grid=replace(weight.encoding.grid, symmetric=True))
+            store[name] = Quantized(encoding, {part: each for part, each in weight.parts.items() if part != "zeros"})

@@ -26,6 +26,7 @@ Shapes = Mapping[str, tuple[int, ...] | None]
 OUTSIDE = "outside the language model's layers"
 _OLD_BUFFERS = ("*rotary_emb.inv_freq", "*position_ids", "*.attn.bias", "*.attn.masked_bias", "*attention.masked_bias")
 _MERGES = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
+_STACKS: tuple[list[str], ...] = ([], ["Transpose"])
 _UNSTACKED = re.compile(r"(.+?\.\d+\.)(.+)\.\d+\.(?:gate|up|down)_proj\.weight")
 
 
@@ -71,6 +72,9 @@ class _Discovery:
                 sources[target.key][name] = target
             elif self._is_extra(name, target.key):
                 unused[name] = shape
+        for key, targets in sources.items():  # experts of which any part is rearranged are tensors like any other
+            if next(iter(targets.values())).operations not in (*_MERGES, *_STACKS):
+                self.experts.pop(key.rpartition(".")[0], None)
         tied = self.head is not None and self.embedding in (self.ties.get(self.head), self._tied_to(self.head))
         places = [place for key in state if key in sources for place in self._places(key, sources[key], shapes)]
         ties = {}
@@ -80,6 +84,8 @@ class _Discovery:
             twin = next((each for each in self._twins(key) if each in sources), None)
             if twin and key not in (self.head, self.embedding):
                 ties[key] = twin
+            elif twin and twin not in (self.head, self.embedding):  # the tied table is stored under a third name
+                places.append(Place(next(iter(sources[twin])), ((self._row(key),),)))
             elif twin or not self.names.may_be_absent(key):  # the reader finds a tied copy, or says what is missing
                 stored = next(iter(self.names.saved([key])))
                 places.append(Place(stored, ((self._row(key),),)))
@@ -139,8 +145,7 @@ class _Discovery:
         if module in self.experts and parameter in self.experts[module].parts:
             if target.operations in _MERGES:
                 return self._single_experts(module, parameter, sources)
-            if target.operations in ([], ["Transpose"]):
-                return [self._stacked_experts(module, parameter, name, target, shapes[name])]
+            return [self._stacked_experts(module, parameter, name, target, shapes[name])]
         if target.converter:
             return self._converted(sources, shapes)
         return [Place(name, ((self._row(key),),), transposed=self._is_transposed(key))]

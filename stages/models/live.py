@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,14 +16,14 @@ from pipeline.lazy import torch
 @contextmanager
 def quietly() -> Iterator[None]:
     """transformers advises on kernels and on generating, which have no part in our work."""
-    from transformers import logging
-
-    before = logging.get_verbosity()
-    logging.set_verbosity_error()
+    levels = {handler: handler.level for handler in logging.getLogger("transformers").handlers}
+    for handler in levels:
+        handler.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        logging.set_verbosity(before)
+        for handler, level in levels.items():
+            handler.setLevel(level)
 
 
 def live_config(settings: Mapping[str, Any], folder: Path, trust_remote_code: bool) -> Any:

@@ -11,8 +11,9 @@ from pipeline.errors import UserError, listed
 from pipeline.options import Count
 from pipeline.ranks import Layout, Rank
 from pipeline.store import Fact
+from stages.models.fusion import SPLIT_AXIS
 from stages.models.spec import MLP, Module, Spec
-from stages.models.table import Sizes
+from stages.models.table import Row, Sizes
 
 KERNEL_TILE = 64  # kernels for integer weights take each rank's share in tiles of this many channels
 
@@ -144,3 +145,13 @@ class Parallel:
         layout = Layout(tp, self.pp or 1, moe_tp, moe_ep)
         kept = inherited.embedding if inherited and inherited.layout == layout else None
         return Sharding(layout, self.embedding or kept)
+
+
+def rank_shape(row: Row, sizes: Sizes, layout: Layout) -> tuple[int, ...]:
+    """One rank's share of a linear layer, where an engine splits the checkpoint itself."""
+    ranks = layout.moe_tp if row.kind == "expert" else layout.tp
+    if row.part in ("k", "v"):  # with more ranks than heads, neighbours hold copies of one
+        ranks = min(ranks, sizes.kv_heads)
+    return tuple(
+        -(-length // ranks) if axis == SPLIT_AXIS.get(row.part) else length for axis, length in enumerate(row.shape)
+    )

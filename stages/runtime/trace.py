@@ -23,10 +23,11 @@ class Block:
     """The outermost module that returns just a site's output, as attention returns its last projection's."""
 
     name: str
-    length: int = 0  # of the tuple that it returns, whose other items are None; 0 for a bare tensor
+    length: int = 0  # of the sequence that it returns, whose other items are None; 0 for a bare tensor
+    kind: type = tuple
 
     def wrapped(self, output: torch.Tensor) -> Any:
-        return (output, *[None] * (self.length - 1)) if self.length else output
+        return self.kind([output, *[None] * (self.length - 1)]) if self.length else output
 
     def holds(self, name: str) -> bool:
         return name.startswith(f"{self.name}.")
@@ -97,9 +98,9 @@ def _block(site: _Call, calls: Sequence[_Call], by_name: Mapping[str, Sequence[_
     found = Block(site.name)
     for call in calls:
         if call.output == site.output and site.name.startswith(f"{call.name}.") and len(by_name[call.name]) == 1:
-            rest = call.result[1:] if isinstance(call.result, tuple) else ()
-            if first_of(call.result).shape == site.result.shape and all(item is None for item in rest):
-                found = Block(call.name, len(call.result) if isinstance(call.result, tuple) else 0)
+            items = call.result if isinstance(call.result, tuple | list) else ()
+            if first_of(call.result).shape == site.result.shape and all(item is None for item in items[1:]):
+                found = Block(call.name, len(items), type(items))
     return found
 
 

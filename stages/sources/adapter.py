@@ -59,7 +59,7 @@ def read_adapter(folder: Path) -> Adapter:
         name = key.removeprefix("base_model.model.")
         if match := _PART.fullmatch(name):
             updates[match[1]][match[2] or match[3] or match[4]] = finite(entry, key, torch.float32)
-        else:
+        elif ".original_module." not in name:  # the untrained copy of a module that was trained whole
             replacements[re.sub(r"\.(base_layer|modules_to_save)\.", ".", name)] = entry
     if halves := [module for module, parts in updates.items() if not {"A", "B"} <= parts.keys()]:
         raise UserError(f"{weights} lacks lora_A or lora_B for {halves[0]}. Save the adapter again.")

@@ -1,4 +1,5 @@
 import json
+import re
 from contextlib import suppress
 
 import pytest
@@ -81,7 +82,7 @@ def test_a_warning_comes_exactly_where_transformers_misreads_a_family(tiny, scor
     out = run("recipe=fp8", f"model.path={tiny(family)}", *scored, "quant=w8a16", "quant.group_size=64")
     theirs = divergence(loaded_by_transformers(out)(IDS).logits, pretrained(tiny(family))(IDS).logits)
     misread = theirs != pytest.approx(manifest(out)["metrics"]["kl"], rel=0.1)
-    assert misread == ("Do not load" in str(manifest(out)["warnings"])) == (family in ("granitemoe", "gpt2"))
+    assert misread == ("transformers misreads" in str(manifest(out)["warnings"])) == (family in ("granitemoe", "gpt2"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -98,8 +99,8 @@ def test_a_float_export_is_the_source_again(tiny, family):
 @pytest.mark.parametrize(
     ("family", "scheme", "exports"),
     [
-        ("llama", "quant=gptq", ["gptq", "compressed_tensors", "trtllm"]),
-        ("gpt2", "quant=gptq quant.symmetric=false", ["gptq", "trtllm", "compressed_tensors"]),
+        ("llama", "quant=gptq", ["gptq", "awq", "compressed_tensors", "trtllm"]),
+        ("gpt2", "quant=gptq quant.symmetric=false", ["awq", "gptq", "trtllm", "compressed_tensors"]),
         ("granitemoe", "quant=gptq quant.bits=3 quant.effort=fast", ["gptq", "compressed_tensors"]),
         ("mixtral", "quant=fp8_static", ["fp8", "modelopt", "compressed_tensors", "trtllm"]),
         ("gpt2", "quant=fp8_static kv=fp8", ["fp8", "compressed_tensors", "modelopt"]),
@@ -150,8 +151,19 @@ def test_gptq_rules_name_layers_as_stored_and_as_fused(tiny):
     rules = "quant.rules=[{match:*.1.mlp.*,bits:8}]", "quant.exclude=['*.0.self_attn.[qkv]_proj']"
     out = run("recipe=gptq", f"model.path={tiny()}", "quant.effort=round", *rules)
     dynamic = read_json(out / "quantize_config.json")["dynamic"]
-    assert r"-:^(model\.layers\.0\.self_attn\.q_proj|model\.layers\.0\.self_attn\.qkv_proj)$" in dynamic
-    assert dynamic[r"+:^(model\.layers\.1\.mlp\.down_proj)$"]["bits"] == 8
+
+    def rule_for(name):
+        return next((rule.get("bits", "float") for key, rule in dynamic.items() if re.match(key[2:], name)), None)
+
+    for prefix in ("model", "language_model.model"):
+        inner = (
+            "0.self_attn.q_proj",
+            "0.self_attn.qkv_proj",
+            "1.mlp.gate_up_proj",
+            "1.self_attn.q_proj",
+            "11.mlp.up_proj",
+        )
+        assert [rule_for(f"{prefix}.layers.{name}") for name in inner] == ["float", "float", 8, None, None]
     succeeds("verify", out, "--against", tiny())
 
 
@@ -215,7 +227,7 @@ def test_a_float_checkpoint_marked_fp8_is_quantized_as_it_loads(tiny, scored):
         ("llama", "quant.rules=[{match:*up_proj,bits:8}]", "which engines fuse"),
         ("llama", "quant.bits=5", "quant.bits must be 2, 3, 4 or 8"),
         ("llama", "kv=fp8", "cannot hold FP8 KV scales. Use export=compressed_tensors"),
-        ("llama", "export=fp8", "Use export=compressed_tensors or export=gptq"),
+        ("llama", "export=fp8", "Use export=compressed_tensors, export=awq or export=gptq"),
         ("llama", f"quant.desc_act=true {CT}", "cannot hold a g_idx"),
         ("llama", "quant.symmetric=false quant.zero_range=full", "export.zero_points=v2"),
         ("llama", "quant=fp8_dynamic export=fp8", "cannot hold FP8 per channel"),

@@ -260,7 +260,7 @@ def test_export_options_reach_the_config(tiny):
 
 @pytest.mark.parametrize(
     ("family", "change", "warning"),
-    [("mistral", {"sliding_window": 16}, "sliding window of 16"), ("qwen3", {"rms_norm_eps": 1e-6}, "epsilon of 1e-5")],
+    [("mistral", {"sliding_window": 16}, "sliding window"), ("qwen3", {"rms_norm_eps": 1e-6}, "epsilon of 1e-5")],
 )
 def test_what_the_format_cannot_say_is_a_warning(tiny, family, change, warning):
     assert warning in manifest(run("recipe=trtllm", f"model.path={tiny(family, **change)}"))["warnings"][0]

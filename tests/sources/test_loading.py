@@ -139,7 +139,7 @@ def test_an_index_that_names_a_wrong_file(tiny, target, message):
         ({"model_type": "t5"}, "takes only decoder-only language models"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}, "set model.trust_remote_code=true"),
         ({"model_type": "olmo3", "num_hidden_layers": 10**7}, "the limit of 200000 modules"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantized, by 'awq'"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "already quantized, by 'aqlm'"),
         ({"num_hidden_layers": 10**7}, "the limit of 200000 modules"),
     ],
 )

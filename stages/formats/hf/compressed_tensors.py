@@ -40,8 +40,6 @@ class CompressedTensors(HuggingFace):
 
     def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
         encoding, parts, bits = weight.encoding, weight.parts, weight.encoding.grid.bits
-        if "g_idx" in parts:
-            raise UserError("export=compressed_tensors cannot hold a g_idx. Use export=gptq, or quant.desc_act=false.")
         if encoding.grid == FP4:
             tensors = {"weight_packed": paired(parts["codes"])}
             if encoding.precision == "e8m0":
@@ -78,10 +76,6 @@ class CompressedTensors(HuggingFace):
             heads = [each for each in some if each.row.kind == "head"]
             targets = _targets(table, some) if number else ["Linear", *_targets(table, heads)]
             groups[f"group_{number}"] = {"targets": targets, "format": _storage(encoding), **_arguments(encoding)}
-            if encoding.grid.bits < 4:
-                to.ctx.warn("vLLM's usual kernels run 4 and 8 bits only. transformers loads this checkpoint.")
-        if len(groups) > 1:
-            to.ctx.warn("transformers misreads mixed schemes if it is given dequantize=True. Load this without it.")
         storages = {_storage(encoding) for encoding in members} or {"dense"}
         kv = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
         return {
@@ -134,6 +128,8 @@ def _targets(table: Table, linears: Sequence[ListedLinear]) -> list[str]:
     names = []
     for each in linears:
         names += each.names
+        if each.weight and each.fused_name:  # SGLang would give the fused layer the scheme of any Linear
+            names.append(each.fused_name)
         if each.row.kind == "expert":
             names.append(f"re:{experts_pattern(table, each.row)}")
         elif each.row.kind == "head" and each.weight:

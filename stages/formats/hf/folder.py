@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 from pipeline.context import Context
 from pipeline.entry import Entry, concat
 from pipeline.errors import UserError, listed
-from pipeline.files import json_bytes
 from pipeline.lazy import torch
 from pipeline.options import Positive
 from pipeline.ranks import Layout
 from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
+from stages.engines.written import Written
 from stages.formats.format import DEPARTURES, DRAFTER_SETTINGS, Destination, Format, Source, float_config
 from stages.formats.hf import rules
 from stages.formats.hf.kv import kv_names, read_kv
@@ -45,6 +45,8 @@ class HuggingFace(Format):
 
     name = "hf"
     method: ClassVar[str | None] = None  # quantization_config.quant_method
+    usual_engine: ClassVar[str] = "vllm"
+    holds_shuffled_groups: ClassVar[bool] = False
     holds_kv: ClassVar[bool] = False
     holds_head: ClassVar[bool] = False
     holds_mixed: ClassVar[bool] = False
@@ -67,16 +69,6 @@ class HuggingFace(Format):
     def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any] | None:
         """The quantization_config."""
         return None
-
-    def command(self, layout: Layout, store: Store) -> str:
-        words = [f"vllm serve DIR --tensor-parallel-size {layout.tp}"]
-        if layout.pp > 1:
-            words.append(f"--pipeline-parallel-size {layout.pp}")
-        if layout.moe_ep > 1:
-            words.append("--enable-expert-parallel")
-        if KV.get(store):
-            words.append("--kv-cache-dtype fp8")
-        return " ".join(words)
 
     def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:
         return kv_names(model.table, layer, which)[0], scale.reshape()
@@ -110,12 +102,18 @@ class HuggingFace(Format):
         if extra := {name: entry for name, entry in store.items() if name not in known}:
             to.ctx.warn(f"No engine knows {listed(extra, 'and', limit=3)}, and vLLM refuses unknown tensors.")
         write_shards(tensors | extra, self.max_shard_gb * 1e9, to)
-        for warning in rules.cautions(store):
-            to.ctx.warn(warning)
         description = self.describe(listed_linears(store), store, to)
-        to.finish(store, self.name, self.command(SERVED_LAYOUT.get(store) or Layout(), store))
         config = float_config(store) | ({"quantization_config": description} if description else {})
-        to.ctx.save(to.path("config.json"), json_bytes(config))
+        written = Written(self.name, store, SERVED_LAYOUT.get(store) or Layout(), config, tensors)
+        others = [each.name for each in _quantized_formats() if each.name != self.name and each._can_hold(store)]
+        to.finish(written, self.usual_engine, others)
+
+    def _can_hold(self, store: Store) -> bool:
+        try:
+            self._check(store)
+        except UserError:
+            return False
+        return True
 
     def _check(self, store: Store) -> None:
         encodings, kv = encodings_of(store), KV.get(store)
@@ -144,16 +142,21 @@ class HuggingFace(Format):
             )
         if model_of(store).table.head in encodings and not self.holds_head:
             raise UserError(f"export={self.name} cannot hold a quantized head. Use quant.head=false.")
+        shuffled = (isinstance(entry, Quantized) and "g_idx" in entry.parts for entry in store.values())
+        if not self.holds_shuffled_groups and any(shuffled):
+            raise UserError(f"export={self.name} cannot hold a g_idx. Use export=gptq, or quant.desc_act=false.")
         if len(distinct) > 1 and not self.holds_mixed:
             raise UserError(f"export={self.name} cannot mix {listed(distinct, 'and')}. Use export=compressed_tensors.")
+        for place in model_of(store).table.places_with(encodings):
+            joined = encodings.get(place.first) if place.experts else None
+            if joined and not (self.holds_joined_experts and joined.block == (0, 0)):
+                raise UserError(
+                    f"No engine reads this family's experts as {joined} from export={self.name}. "
+                    "Use export=trtllm, or quant=fp8_static with export=fp8."
+                )
         rules.check_layers(store)
 
     def _packed(self, place: Place, weights: list[Quantized], model: Model) -> dict[str, Entry]:
-        if place.experts and not (self.holds_joined_experts and weights[0].encoding.block == (0, 0)):
-            raise UserError(
-                f"No engine reads this family's experts as {weights[0].encoding} from export={self.name}. "
-                "Use export=trtllm, or quant=fp8_static with export=fp8."
-            )
         packed = [self.pack(weight, place.name, model) for weight in weights]
         tensors = {}
         for suffix in packed[0]:
@@ -237,8 +240,12 @@ def _floats(place: Place, tensors: Tensors, model: Model, usual: torch.dtype) ->
     return {name: finite(entry, place.tensor, dtype) for name, entry in place.cut(matrices).items()}
 
 
+def _quantized_formats() -> list[HuggingFace]:
+    return sorted((kind() for kind in HuggingFace.__subclasses__()), key=lambda each: each.name != "compressed_tensors")
+
+
 def _exports_for(encoding: Encoding) -> str:
-    names = [each.name for each in HuggingFace.__subclasses__() if each().holds(encoding)]
+    names = [each.name for each in _quantized_formats() if each.holds(encoding)]
     return (
         f"Use {listed(f'export={name}' for name in names)}."
         if names

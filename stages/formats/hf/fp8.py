@@ -13,7 +13,6 @@ from stages.formats.hf.folder import HuggingFace, quantization_of
 from stages.formats.hf.module_names import ListedLinear, float_names
 from stages.formats.hf.stored_linear import StoredLinear, tensor_name
 from stages.formats.scales import powers_of_two
-from stages.models.kv_scales import KV
 from stages.models.model import Model, model_of
 from stages.numerics.grids import FP8, Encoding
 from stages.numerics.lazy_rounding import rounded
@@ -45,8 +44,6 @@ class Fp8Folder(HuggingFace):
 
     def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
         encoding = next(each.weight.encoding for each in linears if each.weight)
-        if self.act_scale and KV.get(store):
-            to.ctx.warn("The vLLM releases that read act_scale do not read KV scales from a checkpoint.")
         floats = float_names(linears)
         config = {"quant_method": "fp8", "activation_scheme": encoding.inputs, "ignored_layers": floats}
         if encoding.group:  # transformers reads this form, and has a key of its own for the list

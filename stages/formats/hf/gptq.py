@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pipeline.entry import Entry, full
-from pipeline.errors import UserError, listed
+from pipeline.errors import UserError
 from pipeline.files import json_bytes
 from pipeline.lazy import torch
 from pipeline.store import Store
@@ -20,6 +20,7 @@ from stages.formats.hf.module_names import ListedLinear, outside_patterns
 from stages.formats.hf.stored_linear import StoredLinear
 from stages.formats.scales import scales_as
 from stages.models.model import Model, encodings_of, model_of
+from stages.models.table import Table
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.packing import per_word, words_for
 from stages.numerics.quantized import Quantized, common
@@ -32,7 +33,7 @@ class GptqFolder(HuggingFace):
     zero_points: Literal["v1", "v2"] = "v1"
 
     name = method = "gptq"
-    holds_head = holds_mixed = True
+    holds_head = holds_mixed = holds_shuffled_groups = True
 
     def holds(self, encoding: Encoding) -> bool:
         plain = encoding.grid.kind == "int" and encoding.block[0] == 1 and not encoding.inputs
@@ -73,15 +74,10 @@ class GptqFolder(HuggingFace):
         rules: dict[str, Any] = {f"-:{pattern}": {} for pattern in towers}
         for each in linears:
             if each.weight and tuple(settings[each.name].items()) != usual:
-                rules[f"+:{_pattern(each)}"] = settings[each.name]
+                rules[f"+:{_pattern(table, each)}"] = settings[each.name]
             elif not each.weight and each.row.kind != "head" and not any(re.match(t, each.name) for t in towers):
-                rules[f"-:{_pattern(each)}"] = {}
+                rules[f"-:{_pattern(table, each)}"] = {}
         config |= {"dynamic": rules} if rules else {}
-        if reasons := {reason for each in settings.values() for reason in _unserved(each)}:
-            to.ctx.warn(
-                f"Today's vLLM refuses GPTQ files with {listed(sorted(reasons))}; Aphrodite and GPTQModel read them. "
-                "export=compressed_tensors takes asymmetric grids to vLLM."
-            )
         if self.zero_points == "v1" and not all(each["sym"] for each in settings.values()):
             to.ctx.warn("GPTQModel reads asymmetric files only with export.zero_points=v2.")
         to.ctx.save(to.path("quantize_config.json"), json_bytes(config))
@@ -150,16 +146,8 @@ def _settings(weight: Quantized) -> dict[str, Any]:
     }
 
 
-def _pattern(linear: ListedLinear) -> str:
-    """vLLM matches the name that a layer has once it is fused."""
-    return "^(" + "|".join(re.escape(name) for name in (*linear.names, linear.fused_name) if name) + ")$"
-
-
-def _unserved(settings: Mapping[str, Any]) -> list[str]:
-    reasons = {
-        "2 or 3 bits": settings["bits"] < 4,
-        "an asymmetric grid": not settings["sym"],
-        "desc_act": settings["desc_act"],
-        "groups other than 32, 64 and 128": settings["group_size"] not in (-1, 32, 64, 128),
-    }
-    return [reason for reason, applies in reasons.items() if applies]
+def _pattern(table: Table, linear: ListedLinear) -> str:
+    """vLLM matches the name that a layer has once it is fused, under a prefix of its own."""
+    layers = table.layers.rpartition(".")[2]
+    names = (re.sub(rf"^.*?\.(?={layers}\.\d)", "", name) for name in (*linear.names, linear.fused_name) if name)
+    return r"^(.*\.)?(" + "|".join(map(re.escape, dict.fromkeys(names))) + ")$"

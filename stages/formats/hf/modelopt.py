@@ -11,7 +11,6 @@ from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.files import json_bytes, read_json
 from pipeline.lazy import torch
-from pipeline.ranks import Layout
 from pipeline.store import Store
 from stages.formats.format import Destination, Source
 from stages.formats.hf.folder import HuggingFace, quantization_of
@@ -40,6 +39,7 @@ def _algorithm(encoding: Encoding) -> str | None:
 @dataclass(frozen=True)
 class ModelOpt(HuggingFace):
     name = method = "modelopt"
+    usual_engine = "trtllm"
     holds_kv = True
 
     def holds(self, encoding: Encoding) -> bool:
@@ -56,11 +56,6 @@ class ModelOpt(HuggingFace):
             return {"weight": paired(parts["codes"])} | scales | tensors
         shape = weight.shape[:1] if weight.encoding.block[0] else ()
         return {"weight": parts["codes"], "weight_scale": parts["scales"].reshape(*shape)} | tensors
-
-    def command(self, layout: Layout, store: Store) -> str:
-        sizes = {"pp": layout.pp, "ep": layout.moe_ep}
-        more = "".join(f" --{name}_size {size}" for name, size in sizes.items() if size > 1)
-        return f"trtllm-serve DIR --tp_size {layout.tp}{more}"
 
     def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:
         owner = f"{model.table.attention[layer].stored}.{which}_proj"

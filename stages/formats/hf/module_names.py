@@ -58,6 +58,11 @@ def experts_pattern(table: Table, row: Row) -> str:
 
 def outside_patterns(table: Table, linears: Iterable[ListedLinear]) -> list[str]:
     """Match all that is in a float tower or drafting head, whatever a loader puts before or after its name."""
+    return [rf"(.*\.)?{re.escape(root)}\." for root in outside_roots(table, linears)]
+
+
+def outside_roots(table: Table, linears: Iterable[ListedLinear]) -> list[str]:
+    """For each such part of the model, the first word of its name that no layer of the language model has."""
     inside = {word for each in linears if each.weight or each.row.layer is not None for word in each.name.split(".")}
     outside = (
         place.name.split(".") for place in table.places if place.first.layer is None and place.first.float_reason
@@ -65,4 +70,4 @@ def outside_patterns(table: Table, linears: Iterable[ListedLinear]) -> list[str]
     roots = (
         next((word for word in words[:-1] if word not in inside and not word.isdigit()), None) for words in outside
     )
-    return [rf"(.*\.)?{re.escape(root)}\." for root in dict.fromkeys(roots) if root]
+    return [root for root in dict.fromkeys(roots) if root]

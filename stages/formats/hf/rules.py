@@ -1,14 +1,12 @@
-"""What vLLM and SGLang demand of a quantized folder, whatever its format."""
+"""What every engine demands of a quantized folder: fused layers alike, and whole groups on each rank."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator
 
 from pipeline.errors import UserError
 from pipeline.store import Store
 from stages.models.fusion import SPLIT_AXIS
 from stages.models.model import encodings_of, model_of
-from stages.models.sharding import Sharding
+from stages.models.sharding import Sharding, rank_shape
 from stages.numerics.grids import FP8
 from stages.numerics.packing import per_word
 from stages.numerics.quantized import fuse
@@ -29,14 +27,11 @@ def check_layers(store: Store) -> None:
 
 def misfit(store: Store, sharding: Sharding) -> str | None:
     sizes, layout = model_of(store).table.sizes, sharding.layout
-    kinds = dict.fromkeys((row.part, row.kind, row.shape, each) for row, each in encodings_of(store).items())
-    for part, kind, shape, encoding in kinds:
-        ranks = (
-            layout.moe_tp if kind == "expert" else min(layout.tp, sizes.kv_heads) if part in ("k", "v") else layout.tp
-        )
-        if ranks == 1 or (axis := SPLIT_AXIS.get(part)) is None:
+    for row, encoding in encodings_of(store).items():
+        if row.expert or (share := rank_shape(row, sizes, layout)) == row.shape:
             continue
-        length = -(-shape[axis] // ranks)
+        part, axis = row.part, SPLIT_AXIS[row.part]
+        length = share[axis]
         what = f"the {part} projection, whose {length} {('outputs', 'inputs')[axis]} per rank are no multiple of"
         if length % (size := encoding.block[axis] or 1):
             fitting = [group for group in (128, 64, 32) if length % group == 0 and sizes.hidden % group == 0]
@@ -45,14 +40,3 @@ def misfit(store: Store, sharding: Sharding) -> str | None:
         if encoding.grid.kind == "int" and not encoding.inputs and length % per_word(encoding.grid.bits):
             return f"{what} the {per_word(encoding.grid.bits)} values that fill whole words"
     return None
-
-
-def cautions(store: Store) -> Iterator[str]:
-    table, encodings = model_of(store).table, encodings_of(store)
-    if any(encoding.negative for encoding in encodings.values()):
-        yield "With negative scales, vLLM's opt-in Marlin path with INT8 activations computes garbage. Keep it off."
-    if any(place.first in encodings for place in table.places if place.transposed or place.experts):
-        yield (
-            "This family's stacked experts or transposed layers are written as vLLM reads them. "
-            "Do not load the result with transformers, which skips them and computes wrong results."
-        )

@@ -60,8 +60,10 @@ def float_shapes(entries: Mapping[str, Entry]) -> Shapes:
     for name, entry in entries.items():
         module, _, suffix = name.rpartition(".")
         if suffix == "qweight":
-            order = entries.get(f"{module}.g_idx")
-            shapes[f"{module}.weight"] = (entry.shape[-1], *order.shape) if order else None
+            order = entries.get(f"{module}.g_idx")  # GPTQ has one, and AWQ packs the other axis
+            shapes[f"{module}.weight"] = (
+                (entry.shape[-1], *order.shape) if order else (8 * entry.shape[-1], entry.shape[0])
+            )
         elif suffix in ("weight", "weight_packed") and entry.dtype == torch.uint8:  # two FP4 codes in a byte
             shapes[f"{module}.weight"] = (*entry.shape[:-1], 2 * entry.shape[-1])
         elif suffix == "weight_packed":

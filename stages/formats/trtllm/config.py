@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -149,18 +149,6 @@ def rotary_type(config: Mapping[str, Any]) -> str | None:
     scaling = config.get("rotary_scaling") or {}
     kind: str | None = scaling.get("type") or scaling.get("rope_type")
     return kind
-
-
-def cautions(spec: Spec, config: Mapping[str, Any]) -> Iterator[str]:
-    if spec.sliding_window and spec.sliding_window < spec.positions:
-        yield (
-            f"Rank files cannot record this model's sliding window of {spec.sliding_window} tokens. "
-            f"Serve with max_attention_window_size={spec.sliding_window}, or longer inputs will differ."
-        )
-    if spec.qk_norm and spec.norm_eps != 1e-5:
-        yield f"TensorRT-LLM runs the q and k norms with an epsilon of 1e-5, where this model has {spec.norm_eps:g}."
-    if rotary_type(config) == "yarn":
-        yield "Whether TensorRT-LLM's engine backend applies yarn scaling in this family is unconfirmed."
 
 
 def sharding_keys(sharding: Sharding) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from pipeline.lazy import torch
 from pipeline.ranks import Layout, Rank
 from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
+from stages.engines.written import Written
 from stages.formats.format import DEPARTURES, DRAFTER_SETTINGS, DTYPES, Destination, Format, Source, float_config
 from stages.formats.trtllm import config as keys
 from stages.formats.trtllm.algorithms import SHARED, SMOOTH_QUANT, Algorithm, Kernel, PerToken, algorithm_for
@@ -191,21 +192,15 @@ class TrtLlm(Format):
         if drafter := DRAFTER_SETTINGS.get(whole):
             config |= drafter | _drafter_keys(config)
         keys.check_options(config)
-        for warning in keys.cautions(model.spec, config):
-            to.ctx.warn(warning)
         if kernel.gpu_arch == ANY and any(
             isinstance(e, Quantized) and e.original and not e.encoding.group for e in whole.values()
         ):
             to.ctx.warn(
                 f"With export.gpu_arch={ANY} the files hold float weights, which trtllm-build rounds rank by rank."
             )
-        command = "trtllm-build --checkpoint_dir DIR --output_dir engine --gemm_plugin auto"
-        if drafter:
-            command += " --speculative_decoding_mode explicit_draft_tokens"
-        to.finish(whole, self.name, command, gpu_arch=kernel.gpu_arch)
         if model.source_config:
             to.ctx.save(to.path(SOURCE_CONFIG), json_bytes(float_config(whole)))
-        to.ctx.save(to.path("config.json"), json_bytes(config))
+        to.finish(Written(self.name, whole, sharded.sharding.layout, config), "trtllm", gpu_arch=kernel.gpu_arch)
 
     def _options(self, config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         for key, needs in (

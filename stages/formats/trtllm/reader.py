@@ -18,6 +18,7 @@ from pipeline.ranks import Rank
 from pipeline.store import Store
 from pipeline.tensorfile import open_tensors
 from stages.formats.format import DRAFTER_SETTINGS, Source
+from stages.formats.scales import drop_unused_zeros
 from stages.formats.trtllm.algorithms import SHARED, SMOOTH_QUANT, Algorithm, Kernel, algorithm_named
 from stages.formats.trtllm.config import sharding_of
 from stages.formats.trtllm.layouts import architecture_named
@@ -124,7 +125,7 @@ class RankFiles:
         if spec.tied or HEAD.weight not in store:
             copies = [store[name] for name in (EMBEDDING.weight, HEAD.weight) if name in store]
             store[EMBEDDING.weight] = store[HEAD.weight] = one_of_copies(copies, "the tied embedding and head")
-        self._drop_unused_zeros(store)
+        drop_unused_zeros(store)
         self._read_kv(store, spec)
         self._read_drafter(store, model)
         ignored = ["*.kv_cache_rcp_scaling_factor", *(["*.scale_to_int"] if self.algorithm == SMOOTH_QUANT else [])]
@@ -168,18 +169,6 @@ class RankFiles:
             elif rank.tp == 0 or not (quantized and self.algorithm.adds_bias_on_every_rank):
                 found[slot.first.bias] = (Share(0, 0, shape[0], shape[0]), bias)
         return found
-
-    def _drop_unused_zeros(self, store: Store) -> None:
-        """These files store zero points for a symmetric grid too, and other formats must know which it is."""
-        weights = {
-            name: entry for name, entry in store.items() if isinstance(entry, Quantized) and "zeros" in entry.parts
-        }
-        if not any(weight.parts["zeros"].read().any() for weight in weights.values()):
-            for name, weight in weights.items():
-                encoding = replace(weight.encoding, grid=replace(weight.encoding.grid, symmetric=True))
-                store[name] = Quantized(
-                    encoding, {part: each for part, each in weight.parts.items() if part != "zeros"}
-                )
 
     def _read_kv(self, store: Store, spec: Spec) -> None:
         if not (kind := self.quantization.get("kv_cache_quant_algo")):

@@ -1,0 +1,12 @@
+"""What each engine accepts, as data with its version and source, and how to ask a real one for log-probabilities."""
+
+from typing import Literal
+
+from stages.engines.llama_cpp import LLAMA_CPP
+from stages.engines.sglang import SGLANG
+from stages.engines.transformers import TRANSFORMERS
+from stages.engines.trtllm import TRTLLM
+from stages.engines.vllm import VLLM
+
+EngineName = Literal["vllm", "sglang", "trtllm", "llama_cpp", "transformers"]
+ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, TRTLLM, LLAMA_CPP, TRANSFORMERS)}

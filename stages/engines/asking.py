@@ -1,0 +1,76 @@
+"""Starts the user's own vLLM in a process group of its own, and gets its answer."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError
+from stages.engines import vllm_question
+
+_WHERE = "Name the folder of its environment's python in --engine-path."
+
+
+def engine_python(path: Path | None) -> Path:
+    """The python in `path` or, without one, that beside the `vllm` command."""
+    if path is None:
+        if not (command := shutil.which("vllm")):
+            raise UserError(f"There is no vllm on PATH. {_WHERE}")
+        path = Path(command).parent
+    candidates = (
+        path / "python",
+        path / "bin/python",
+        path.with_name("python") if path.is_file() else path / "python3",
+    )
+    if not (python := next((each for each in candidates if each.is_file() and os.access(each, os.X_OK)), None)):
+        raise UserError(f"{path} has no python. {_WHERE}")
+    return python.absolute()
+
+
+def ask_vllm(python: Path, question: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+    """The answer has vLLM's log-probabilities, or its message under "error"."""
+    # vLLM calls programs of its environment, such as ninja.
+    variables = os.environ | vllm_question.ENVIRONMENT | {"PATH": f"{python.parent}{os.pathsep}{os.getenv('PATH', '')}"}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "question.json").write_text(json.dumps(question))
+        script = shutil.copy(vllm_question.__file__, folder)  # beside its source, our vllm.py would hide the engine
+        with (
+            (folder / "log").open("wb") as log,
+            subprocess.Popen(
+                [python, script, folder],
+                cwd=folder,
+                env=variables,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            ) as engine,
+        ):
+            try:
+                engine.wait(seconds)
+            except subprocess.TimeoutExpired:
+                raise UserError(
+                    f"vLLM gave no answer in {seconds:g} s, and was stopped. For a large model, raise --engine-timeout."
+                ) from None
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(engine.pid, signal.SIGKILL)
+        text = (folder / "log").read_text(errors="replace")
+        if not (folder / "answer.json").exists():
+            return {"error": f"it ended with code {engine.returncode}: {' '.join(text.strip().splitlines()[-2:])}"}
+        answer: dict[str, Any] = json.loads((folder / "answer.json").read_text())
+    if answer.get("is_missing"):
+        raise UserError(f"{python} cannot import vllm. {_WHERE}")
+    if "error" in answer and question["tp"] > 1:  # a worker's own message is only in the log
+        answer["error"] = next(iter(re.findall(r"\b\w+Error: .*", text)), answer["error"])
+    return answer

@@ -1,0 +1,92 @@
+"""quant_method "awq", in its GEMM layout. It is a container: any 4-bit solution in groups goes into it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.entry import Entry, full
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+from pipeline.store import Store
+from stages.formats.format import Destination, Source
+from stages.formats.hf.folder import HuggingFace, quantization_of
+from stages.formats.hf.integers import packed, unpacked
+from stages.formats.hf.module_names import ListedLinear, float_names, outside_roots
+from stages.formats.hf.stored_linear import StoredLinear
+from stages.formats.scales import drop_unused_zeros, scales_as
+from stages.models.model import Model, model_of
+from stages.numerics.grids import Encoding, Grid
+from stages.numerics.quantized import Quantized
+
+_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the outputs that a word's nibbles hold, from bit 0
+_INVERSE = [_ORDER.index(output) for output in range(8)]
+
+
+@dataclass(frozen=True)
+class AwqFolder(HuggingFace):
+    name = method = "awq"
+
+    def holds(self, encoding: Encoding) -> bool:
+        grid = encoding.grid
+        return (grid.kind, grid.bits, encoding.block[0]) == ("int", 4, 1) and encoding.group > 0 and not encoding.inputs
+
+    def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
+        if weight.shape[0] % 8:
+            raise UserError(
+                f"{name} has {weight.shape[0]} outputs, and export=awq needs a multiple of 8. "
+                "Leave it float, or use export=compressed_tensors."
+            )
+        zeros = weight.parts.get("zeros") or full(weight.parts["scales"].shape, 0, torch.int8)
+        return {
+            "qweight": packed(_reordered(weight.parts["codes"].transpose(), _ORDER), 4),
+            "qzeros": packed(_reordered(zeros.transpose(), _ORDER), 4),
+            "scales": scales_as(weight, torch.float16, name).transpose(),
+        }
+
+    def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
+        # vLLM looks for each name anywhere within its own, so a tower's root stands for all of the tower.
+        roots = [f"{root}." for root in outside_roots(model_of(store).table, linears)]
+        return {
+            "quant_method": "awq",
+            "bits": 4,
+            "group_size": next(each.weight.encoding.group for each in linears if each.weight),
+            "zero_point": True,
+            "version": "gemm",
+            "modules_to_not_convert": [*float_names(linears), *roots],
+        }
+
+    @classmethod
+    def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
+        if not linear.has("qweight"):
+            return None
+        config, (rows, columns) = quantization_of(source), linear.shape
+        bits, version = config.get("bits", config.get("w_bit")), str(config.get("version", "gemm")).lower()
+        if (bits, version) != (4, "gemm"):
+            raise UserError(
+                f"{source.folder} is AWQ of {bits} bits in the layout {version}, and only 4-bit gemm can be read. "
+                "Start from the float model."
+            )
+        group = max(config.get("group_size") or config["q_group_size"], 0)
+        encoding = Encoding(Grid("int", 4, symmetric=False), (1, group), "float16")
+        groups = encoding.scale_shape(linear.shape)[1]
+
+        def codes(suffix: str, length: int) -> Entry:
+            words = linear.take(suffix, (length, rows // 8), ("int32",))
+            return _reordered(unpacked(words, 4, rows), _INVERSE).transpose()
+
+        scales = linear.scale("scales", groups, rows).transpose()
+        return Quantized(
+            encoding, {"codes": codes("qweight", columns), "scales": scales, "zeros": codes("qzeros", groups)}
+        )
+
+    @classmethod
+    def read(cls, source: Source) -> Store:
+        drop_unused_zeros(store := super().read(source))
+        return store
+
+
+def _reordered(codes: Entry, order: list[int]) -> Entry:
+    """[rows, outputs], with each run of eight outputs in that order."""
+    return codes.map(lambda value: value.unflatten(1, (-1, 8))[:, :, order].flatten(1))
