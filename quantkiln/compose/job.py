@@ -56,7 +56,7 @@ def hydra_session(trusted: bool = True) -> Iterator[Hydra]:
     if not trusted:
         OmegaConf.register_new_resolver("oc.env", lambda name, *_: f"<environment variable {name}>", replace=True)
     try:
-        # This folder has no YAML. Hydra's plain `initialize` inspects the whole stack, which takes longer than composing.
+        # This folder has no YAML. Hydra's plain `initialize` inspects the whole stack, which is slow.
         with initialize_config_dir(str(Path(__file__).absolute().parent), job_name="run", version_base="1.3"):
             hydra = GlobalHydra.instance().hydra
             assert hydra

@@ -147,6 +147,23 @@ def test_gptq_words_by_the_formats_own_formula(tiny, data, bits, version):
     assert read_json(out / "quantize_config.json") == read_json(out / "config.json")["quantization_config"]
 
 
+@pytest.mark.parametrize("symmetric", ["true", "false"])
+def test_awq_words_by_the_formats_own_formula(tiny, symmetric):
+    job = "recipe=gptq", "quant.effort=round", f"quant.symmetric={symmetric}", f"model.path={tiny(num_hidden_layers=1)}"
+    file, name = load_file(run(*job, "export=awq") / "model.safetensors"), "model.layers.0.mlp.down_proj"
+
+    def values(words):
+        return (words[..., None] >> 4 * torch.tensor([0, 4, 1, 5, 2, 6, 3, 7]) & 15).flatten(1)
+
+    groups = torch.arange(384) // 128
+    weight = (values(file[f"{name}.qweight"]) - values(file[f"{name}.qzeros"])[groups]) * file[f"{name}.scales"][
+        groups
+    ].float()
+    assert torch.equal(weight.T, opened(run(*job, CT, output="other"))[f"{name}.weight"].read())
+    edit_json("out/config.json", quantization_config={"quant_method": "awq", "bits": 4, "version": "GEMV"})
+    assert "only 4-bit gemm" in refusal("recipe=convert", "model.path=out")
+
+
 def test_gptq_rules_name_layers_as_stored_and_as_fused(tiny):
     rules = "quant.rules=[{match:*.1.mlp.*,bits:8}]", "quant.exclude=['*.0.self_attn.[qkv]_proj']"
     out = run("recipe=gptq", f"model.path={tiny()}", "quant.effort=round", *rules)
