@@ -6,6 +6,7 @@ CT = "export=compressed_tensors"
 INT4, STATIC = "quant=gptq quant.group_size=32", "quant=fp8_static"
 ON_LLAMA = [
     f"{INT4} export=gptq",
+    f"{INT4} {CT}",
     f"{INT4} export=awq",
     f"{INT4} export=gptq quant.head=true",
     f"{INT4} export=gptq quant.rules=[{{match:*self_attn*,bits:8}}]",
@@ -37,7 +38,6 @@ ON_LLAMA = [
     "quant=none export=hf",
 ]
 ON_EVERY_FAMILY = {
-    "4 bits": f"{INT4} {CT}",
     "4 bits and the head": f"{INT4} {CT} quant.head=true",
     "FP8": f"quant=fp8_dynamic {CT}",
     "W8A8, excluding": f"quant=w8a8 {CT} quant.exclude=[EXCLUDED]",
@@ -52,8 +52,15 @@ _LATENT = {
     "head_dim": 64,
     "qk_head_dim": 192,
 }
+PROCESSOR = "HuggingFaceTB/SmolVLM-256M-Instruct"  # whose tokenizer and processor the tiny vision-language model gets
+_SEES = {
+    "image_token_id": 49190,
+    "scale_factor": 4,
+    "text_config": {"vocab_size": 49280},
+    "vision_config": {"image_size": 512, "patch_size": 16},
+}
 _EXPERTS = "*.experts.*"
-# What each excludes, and the sizes that vLLM's CPU kernels need.
+# What each excludes, and the settings that vLLM and its CPU kernels need.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("*.1.mlp.*", {"num_key_value_heads": 4}),
     "mistral": ("*.1.mlp.*", {}),
@@ -64,17 +71,17 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "mixtral": (_EXPERTS, {}),
     "granitemoe": (_EXPERTS, {}),
     "qwen3_moe": (_EXPERTS, {}),
-    "qwen3_next": (_EXPERTS, {}),
+    "qwen3_next": (_EXPERTS, {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
     "qwen3_5_text": ("*.linear_attn.*", {}),
-    "glm4_moe": (_EXPERTS, {}),
-    "deepseek_v3": (_EXPERTS, _LATENT),
+    "glm4_moe": (_EXPERTS, {"head_dim": 32}),
+    "deepseek_v3": (_EXPERTS, _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}),
     "gpt_oss": (_EXPERTS, {}),
     "gemma3_text": ("*.1.mlp.*", {}),
-    "gemma4_text": ("*.1.mlp.*", {}),
+    "gemma4_text": ("*.1.mlp.*", {"num_experts": None}),
     "phi3": ("*.1.mlp.*", {}),
     "olmo3": ("*.1.mlp.*", {}),
     "smollm3": ("*.1.mlp.*", {}),
-    "idefics3": ("*.1.mlp.*", {}),
+    "idefics3": ("*text_model.layers.1.mlp.*", _SEES),
 }
 ENGINES = ("vllm", "transformers")
 

@@ -3,20 +3,23 @@
 usage: engines.py VLLM_PYTHON [WORD ...]    With words, only the cells whose name has one, and no table is written.
 """
 
+import io
 import json
 import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stderr
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from engine_cases import ENGINES, FAMILIES, ON_EVERY_FAMILY, ON_LLAMA, keys_for
+from engine_cases import ENGINES, FAMILIES, ON_EVERY_FAMILY, ON_LLAMA, PROCESSOR, keys_for
 from families import CALIBRATION, command
+from huggingface_hub import snapshot_download
 from tiny_models import auto_class, build_tiny
 
 from stages.engines import vllm_question
@@ -51,8 +54,8 @@ def from_vllm(folder: Path, question: dict[str, Any], stand_ins: bool) -> dict[s
 
 def from_transformers(folder: Path, question: dict[str, Any], _stand_ins: bool) -> dict[str, Any]:
     try:
-        model = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder)
-        with torch.no_grad():
+        with torch.no_grad(), redirect_stderr(io.StringIO()):  # compressed-tensors draws progress bars
+            model = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder)
             top = model(input_ids=torch.tensor([question["tokens"]])).logits[0, :-1].float().log_softmax(-1).topk(TOP)
     except Exception as error:
         return {"error": repr(error)}
@@ -114,6 +117,10 @@ def main() -> None:
     cases = [case for case in dict.fromkeys(cases) if not words or any(word in " ".join(case) for word in words)]
     for family in {family for family, _ in cases}:
         build_tiny(WORK / family / "model", family, **FAMILIES[family][1])
+        if "vision_config" in FAMILIES[family][1]:
+            snapshot_download(
+                PROCESSOR, allow_patterns=["tokenizer*", "*processor_config.json"], local_dir=WORK / family / "model"
+            )
     (WORK / "data.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in CALIBRATION.tolist()))
     with multiprocessing.get_context("fork").Pool() as pool:
         results = dict(zip(cases, pool.map(tried, cases, chunksize=1), strict=True))

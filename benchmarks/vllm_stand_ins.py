@@ -20,6 +20,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     compressed_tensors_moe_wna16 as packed_experts,
 )
 from vllm.platforms import PlatformEnum
+from vllm.scalar_type import scalar_types
 
 Tensor = torch.Tensor
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight outputs lies
@@ -29,7 +30,7 @@ _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, 
 def _fields(words: Tensor, bits: int) -> Tensor:
     """The unsigned values that lie along the last axis."""
     stream = (words[..., None] >> torch.arange(32) & 1).flatten(-2)
-    return stream.unflatten(-1, (-1, bits)).float() @ torch.arange(bits).exp2()
+    return stream.unflatten(-1, (-1, bits)).float() @ torch.arange(bits).float().exp2()
 
 
 def _spread(scales: Tensor, like: Tensor) -> Tensor:
@@ -135,6 +136,9 @@ def install() -> None:
     _replace_linear(kernels.CPUInt8ScaledMMLinearKernel, _blocks, lambda x: _rounded(x, torch.int8))
     for module in (packed_experts, auto_awq, auto_gptq):
         module.select_wna16_moe_backend = lambda *_, **__: (packed_experts.WNA16MoEBackend.CPU, CPUExpertsInt4)
+    # On a CPU, vLLM refuses 8 bits before it looks for a kernel. Its rule for groups still applies.
+    check = auto_gptq.verify_marlin_supported
+    auto_gptq.verify_marlin_supported = lambda quant_type, group_size: check(scalar_types.uint4b8, group_size)
     fp8_experts.select_fp8_moe_backend = lambda *_, **__: (None, CPUExpertsInt4)
     _replace_experts(auto_awq.AutoAWQMoEMethod, _awq_experts, Tensor.float)
     _replace_experts(

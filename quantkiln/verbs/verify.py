@@ -142,7 +142,7 @@ def _check_in_engine(store: Store, folder: Path, tp: int, options: Namespace, re
     found = agreement(store, question, answer)
     result["engine"] = {"version": answer["version"], "dtype": answer["dtype"], **asdict(found)}
     result["remarks" if found.holds else "problems"].append(
-        f"The log-probabilities of vLLM {answer['version']} are {found.distance:.3g} from ours on average, "
+        f"The log-probabilities of vLLM {answer['version']} are typically {found.distance:.3g} from ours, "
         f"and {answer['dtype']} explains up to {found.allowed:.3g}."
     )
     result["checked"].append("vLLM's log-probabilities")

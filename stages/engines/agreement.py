@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from stages.data.demo_text import TEXT
 from stages.models.fused_scales import with_fused_scales
 from stages.models.kv_scales import KV
 from stages.models.model import model_of
+from stages.runtime.layer_inputs import mapped
 from stages.runtime.runner import Runner
 from stages.runtime.stream import MemoryBudget
 
@@ -23,7 +24,10 @@ SLACK = 4  # an engine rounds more of its steps than we do, and elsewhere
 
 @dataclass(frozen=True)
 class Agreement:
-    """Both are mean distances between log-probabilities, over the engine's likeliest tokens at each position."""
+    """Both are distances between the log-probabilities of the engine's likeliest tokens.
+
+    Each is the median over positions, which a token that rounding sends to another expert does not move.
+    """
 
     distance: float  # of the engine from us
     allowed: float  # from how far our own move when we compute in the engine's dtype
@@ -54,16 +58,31 @@ def agreement(store: Store, question: Mapping[str, Any], answer: Mapping[str, An
     exact, coarse = (
         _log_probabilities(scored, ids, dtype) for dtype in (torch.float32, getattr(torch, answer["dtype"]))
     )
-    places = [(position, token) for position, row in enumerate(answer["rows"]) for token, _ in row]
-    index, theirs = tuple(torch.tensor(places).T), torch.tensor([value for row in answer["rows"] for _, value in row])
-    noise = float((coarse[index] - exact[index]).abs().mean())
-    return Agreement(float((theirs - exact[index]).abs().mean()), SLACK * noise + 1e-4)
+    rows = [
+        (torch.tensor([token for token, _ in row]), torch.tensor([value for _, value in row])) for row in answer["rows"]
+    ]
+    distances = [(theirs - exact[at, tokens]).abs().mean() for at, (tokens, theirs) in enumerate(rows)]
+    noises = [(coarse[at, tokens] - exact[at, tokens]).abs().mean() for at, (tokens, _) in enumerate(rows)]
+    distance, noise = (float(torch.stack(each).median()) for each in (distances, noises))
+    return Agreement(distance, SLACK * noise + 1e-4)
 
 
 def _log_probabilities(store: Store, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """With the products, each layer's output and the logits in `dtype`."""
+    """With the products, and all that goes into or comes out of a module, in `dtype`."""
+
+    def rounded(value: Any) -> Any:
+        return (
+            value.to(dtype).to(value.dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+        )
+
+    def coarsely(forward: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+        positional, named = mapped((positional, named), rounded)
+        return mapped(((forward(*positional, **named),), {}), rounded)[0][0]
+
     runner = Runner(store, MemoryBudget(float("inf"), None, torch.device("cpu")), dtype)
     inputs = runner.embed({0: ids})
     for layer in runner.layers():
-        inputs.hidden[0] = layer.advance(inputs, 0).to(dtype).float()
-    return runner.logits(runner.head_inputs(inputs, 0).to(dtype).float()).to(dtype).float().log_softmax(-1)
+        everywhere = {name: coarsely for name, _ in layer.module.named_modules()}
+        inputs.advance(layer.index, 0, layer.run(inputs, 0, everywhere))
+    logits: torch.Tensor = rounded(runner.logits(rounded(runner.head_inputs(inputs, 0))))
+    return logits.log_softmax(-1)

@@ -6,6 +6,14 @@ from stages.engines.engine import Engine, Limit, any_layer
 
 _LIMITS = (
     Limit(
+        "misreads",
+        "ModelOpt files, whose scales it skips",
+        "Do not load it there.",
+        "quantizers/auto.py",
+        lambda _: True,
+        "modelopt",
+    ),
+    Limit(
         "refuses",
         "this format without further packages (gptqmodel and optimum)",
         "Install them.",
@@ -22,8 +30,8 @@ _LIMITS = (
         "compressed_tensors fp8",
     ),
     Limit(
-        "refuses",
-        "per-tensor FP8 in this format",
+        "misreads",
+        "per-tensor FP8 in this format, whose scales it skips",
         "Use quant=fp8_block.",
         "quantizers/quantizer_finegrained_fp8.py",
         any_layer(lambda call: call.encoding.block == (0, 0)),
@@ -31,10 +39,10 @@ _LIMITS = (
     ),
     Limit(
         "refuses",
-        "float experts beside quantized layers",
+        "float experts that are stored one by one, beside quantized layers",
         "Quantize the experts too.",
         "quantizers/quantizer_compressed_tensors.py",
-        lambda written: written.has_float_experts,
+        lambda written: written.has_float_experts and not any(place.experts for place in written.model.table.places),
         "compressed_tensors",
     ),
     Limit(
@@ -50,7 +58,7 @@ TRANSFORMERS = Engine(
     "transformers",
     "transformers",
     "5.27",
-    ("compressed_tensors", "fp8", "gptq", "awq", "hf"),
+    ("compressed_tensors", "fp8", "gptq", "awq", "modelopt", "hf"),
     _LIMITS,
     lambda _: "transformers serve DIR",
 )

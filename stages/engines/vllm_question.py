@@ -44,6 +44,7 @@ def answer(question: dict[str, Any]) -> dict[str, Any]:
             max_num_seqs=1,
             kv_cache_memory_bytes=question["kv_cache_bytes"],
             enforce_eager=True,
+            skip_mm_profiling=True,
             **options,
         )
         sampling = vllm.SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=question["top"], detokenize=False)

@@ -42,7 +42,7 @@ def test_the_same_weights_in_bfloat16_agree_and_others_do_not(tiny, out):
     assert verified(out, answer_from(out, out)).code == 0
     assert {"VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1"} <= set(Path("variables").read_text().splitlines())
     result = verified(out, answer_from(tiny(), out))  # the float model is only one rounding away
-    assert result.code == 1 and "from ours on average, and bfloat16 explains up to" in result.out
+    assert result.code == 1 and "from ours, and bfloat16 explains up to" in result.out
 
 
 def test_the_engines_own_message_is_shown(out):
@@ -84,7 +84,7 @@ def test_vllm_finds_what_only_it_misreads(shrunk):
     edit_json(out / "config.json", quantization_config=config | {"ignore": stored_only})
     succeeds("verify", out, "--against", source)
     result = command("verify", out, *VLLM)
-    assert result.code == 1 and "from ours on average" in result.out
+    assert result.code == 1 and "from ours" in result.out
 
 
 @pytest.mark.slow
