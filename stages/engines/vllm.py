@@ -7,6 +7,7 @@ from stages.engines.written import Written
 from stages.numerics.grids import FP4, FP8, INT8
 
 MARLIN_GROUPS = (0, 32, 64, 128)
+_FLOAT_HEADS = ("bloom", "dory", "falcon_h1", "gpt_oss", "mamba2", "opt", "qwen3_next", "zamba2", "zaya")
 
 
 def _command(written: Written) -> str:
@@ -20,6 +21,13 @@ def _command(written: Written) -> str:
 
 
 _LIMITS = (
+    Limit(
+        "refuses",
+        "a quantized head in this family",
+        "Use quant.head=false.",
+        "models/",
+        lambda written: written.model_type in _FLOAT_HEADS and any(call.kind == "head" for call in written.calls),
+    ),
     Limit(
         "refuses",
         "DBRX, since its release 0.35",
