@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-import shutil
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from pipeline.digest import file_digest
 from pipeline.entry import Entry
 from pipeline.files import locked
 from pipeline.lazy import torch
+from pipeline.ownership import cached_files, remove_cached_files
 from pipeline.peers import Peers
 from pipeline.tensorfile import TensorWriter, open_with_metadata
 
@@ -34,6 +34,7 @@ class CachedResult:
     folder: Path
     peers: Peers
     reused: Counter[str]
+    check_inputs: Callable[[], None]  # raises if what the key stands for has changed
 
     def get(self, name: str) -> Part | None:
         file = self.peers.by_leader(lambda: self._find(name))
@@ -52,6 +53,7 @@ class CachedResult:
         return None
 
     def _write(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any) -> str:
+        self.check_inputs()
         partial = self.folder / "partial"  # the result's lock makes this name ours
         entries = {key: Entry.of(tensor) for key, tensor in tensors.items()}
         try:
@@ -69,8 +71,8 @@ def _open(path: Path) -> Part:
 
 
 class Cache:
-    def __init__(self, root: Path, peers: Peers) -> None:
-        self.root, self.peers = root, peers
+    def __init__(self, root: Path, peers: Peers, check_inputs: Callable[[], None]) -> None:
+        self.root, self.peers, self._check_inputs = root, peers, check_inputs
         self.reused: Counter[str] = Counter()
 
     @contextmanager
@@ -80,20 +82,23 @@ class Cache:
         with ExitStack() as held:
             if self.peers.leads:
                 held.enter_context(locked(folder / "lock"))
-            yield CachedResult(folder, self.peers, self.reused)
+            yield CachedResult(folder, self.peers, self.reused, self._check_inputs)
 
 
 def contents(root: Path) -> dict[str, dict[str, int]]:
     """For each kind of result: how many there are, their parts, and their bytes."""
-    found = {}
-    for kind in sorted((root / RESULTS).glob("*")):
-        parts = list(kind.glob("*/*.safetensors"))
-        found[kind.name] = {
+    kinds = defaultdict(list)
+    for path in sorted(cached_files(root)):
+        if path.suffix == ".safetensors":
+            kinds[path.parent.parent.name].append(path)
+    return {
+        kind: {
             "results": len({part.parent for part in parts}),
             "parts": len(parts),
             "bytes": sum(part.stat().st_size for part in parts),
         }
-    return found
+        for kind, parts in kinds.items()
+    }
 
 
 def clear(root: Path) -> None:
@@ -101,6 +106,4 @@ def clear(root: Path) -> None:
     if not (root / LOCK).exists():
         return
     with locked(root / LOCK, busy=f"A run is using the cache in {root}. Clear it when that has ended."):
-        for name in (RESULTS, DIGESTS):
-            if (root / name).exists():
-                shutil.rmtree(root / name)
+        remove_cached_files(root)

@@ -48,10 +48,10 @@ class Context:
         return path
 
     def warn(self, message: str) -> None:
-        """Shown once, now and in the summary, and kept in the manifest."""
+        """Shown once, at once, and kept in the manifest."""
         if message not in self.session.report.warnings:
             self.session.report.warnings.append(message)
-            self.session.progress.say(f"Warning: {message}")
+            self.session.progress.warn(message)
 
     def save(self, name: str, content: Content) -> None:
         """Add a small file to the output: bytes, or a file to copy. Such files are written last, in this order."""

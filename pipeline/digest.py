@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
+import ast
 import json
 import os
+import site
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import xxhash
@@ -18,6 +20,7 @@ import xxhash
 from pipeline.files import write_atomically
 
 LIBRARIES = ("quantkiln", "torch", "transformers", "tokenizers", "datasets", "safetensors", "hydra-core")
+OWN_PACKAGES = ("pipeline", "stages", "quantkiln")
 SETTLED_NS = 2 * 10**9  # a younger file could change again within one tick of its clock
 
 
@@ -72,23 +75,47 @@ def library_versions() -> dict[str, str]:
 
 
 def code_digest(classes: Iterable[type]) -> str:
-    """Covers each class's whole package or, for a lone file, the file and what it imports from its own folder."""
+    """Covers each class's whole package or file, and whatever those import from outside the installed libraries."""
     homes = {base.__module__.partition(".")[0] for cls in classes for base in cls.__mro__} | {__package__}
-    files = {file for name in homes - sys.stdlib_module_names for file in _sources(name)}
+    files, pending = set[Path](), list(homes - sys.stdlib_module_names)
+    for name in pending:  # which grows
+        files.update(sources := _sources(name))
+        imported = {each for file in sources for each in _imports(file)} if name not in OWN_PACKAGES else set()
+        pending += [each for each in imported - {*pending, *OWN_PACKAGES} if _is_users(each)]
     return digest_of(sorted((file.name, _source_digest(file, stamp(file))) for file in files))
 
 
-def _sources(name: str) -> list[Path]:
-    module = sys.modules[name]
-    if hasattr(module, "__path__"):
-        folders = (walked for folder in module.__path__ for walked in os.walk(folder))
-        return [Path(folder, file) for folder, _, files in folders for file in files if file.endswith(".py")]
-    from modulefinder import ModuleFinder
+def _places(name: str) -> list[Path]:
+    """A top-level module's file, or a package's folders."""
+    spec = sys.modules[name].__spec__ if name in sys.modules else find_spec(name)
+    file = getattr(sys.modules.get(name), "__file__", None) or (spec.origin if spec and spec.has_location else None)
+    return [Path(each) for each in (spec and spec.submodule_search_locations) or ([file] if file else [])]
 
-    file = inspect.getfile(module)
-    finder = ModuleFinder([os.path.dirname(file)], excludes=[__package__])
-    finder.run_script(file)
-    return [Path(source) for found in finder.modules.values() if (source := getattr(found, "__file__", None))]
+
+def _is_users(name: str) -> bool:
+    libraries = [Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix, site.getusersitepackages())]
+    return any(not any(map(place.resolve().is_relative_to, libraries)) for place in _places(name))
+
+
+def _sources(name: str) -> list[Path]:
+    places = _places(name)
+    inside = (
+        Path(folder, file)
+        for place in places
+        for folder, _, files in os.walk(place)
+        for file in files
+        if file.endswith(".py")
+    )
+    return [*(place for place in places if place.is_file()), *inside]
+
+
+def _imports(file: Path) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError):  # what cannot be imported takes no part in a result
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield node.module.partition(".")[0]
 
 
 @cache

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.cache import LOCK
-from pipeline.digest import library_versions, stamp
+from pipeline.digest import library_versions
 from pipeline.errors import UserError, cause, is_out_of_memory, listed, refuse
 from pipeline.files import locked, write_atomically
 from pipeline.graph import Job
 from pipeline.lazy import torch
 from pipeline.manifest import FORMAT_VERSION, InputRecord, Manifest
+from pipeline.ownership import foreign_files
 from pipeline.peers import Peers
 from pipeline.plan import Plan, make_plan
 from pipeline.progress import Progress, peak_memory
@@ -34,34 +35,45 @@ class Outcome:
     fresh: bool  # or else the folder already held this very result
 
 
-def execute(job: Job, confined: bool = False) -> Outcome:
+def execute(job: Job, progress: Progress, confined: bool = False) -> Outcome:
     """`confined` leaves out the files that a stage asks for outside the output."""
     started = time.monotonic()
-    progress = Progress(quiet=not Peers.from_environment().leads)
-    with _seeded(job.config.get("seed")):
-        plan = make_plan(job, progress)
-        plan.check_paths()
-        if plan.session.awaits_download:  # everything else has been checked, so the download is worth its time
-            check_vacant(plan)
-            plan = make_plan(job, may_download=True)
-            plan.session.progress = progress
-            plan.check_paths()
+    with _seeded(job.config.get("seed")), ExitStack() as held:
+        plan = Peers.from_environment().by_all(lambda: _checked_plan(job, progress))
         session, peers = plan.session, plan.session.peers
-        refuse(session.blockers)
-        peers.connect(session.device)
-        with ExitStack() as held:
-            held.enter_context(_explained())
-            done = peers.by_leader(lambda: _claim(plan, held))
-            outcome = Outcome(session.output.path, done or _produce(plan, started), fresh=not done)
-            for path, content in session.outputs.beside.items() if peers.leads and not confined else ():
-                write_atomically(path, content)
-            return outcome
+        held.enter_context(peers.connected(session.device))
+        held.enter_context(_explained())
+        done = peers.by_leader(lambda: _claim(plan, held))
+        outcome = Outcome(session.output.path, done or _produce(plan, started), fresh=not done)
+        for warning in outcome.manifest.warnings:
+            progress.warn(warning)
+        for path, content in session.outputs.beside.items() if peers.leads and not confined else ():
+            write_atomically(path, content)
+        return outcome
+
+
+def _checked_plan(job: Job, progress: Progress) -> Plan:
+    plan = make_plan(job, progress)
+    plan.check_paths()
+    if plan.session.awaits_download:  # everything else has been checked, so the download is worth its time
+        check_vacant(plan)
+        plan = make_plan(job, progress, may_download=True)
+        plan.check_paths()
+    refuse(plan.session.blockers)
+    return plan
 
 
 def check_vacant(plan: Plan) -> Manifest | None:
     """Refuse an output that holds anything but an earlier run's result, whose manifest is returned."""
     output = plan.session.output
-    if plan.session.settings.overwrite or not output.occupied:
+    if not output.occupied:
+        return None
+    if plan.session.settings.overwrite:
+        if foreign := foreign_files(output.path):
+            raise UserError(
+                f"{output.path} holds {listed(foreign, 'and', limit=4)}, which quantkiln did not write, and "
+                "overwrite=true replaces only its own. Move that away, or choose another output."
+            )
         return None
     with suppress(UserError):
         return Manifest.read(output.path)
@@ -107,9 +119,7 @@ def _produce(plan: Plan, started: float) -> Manifest:
             background.shutdown(cancel_futures=True)
 
     def commit() -> Manifest:
-        for path in sources:
-            if stamp(path) != session.inputs.declared[path].stamp:
-                raise UserError(f"{path} changed during the run, so the result was not kept. Run again.")
+        session.inputs.refuse_changes()
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             config=plan.job.config,

@@ -17,7 +17,7 @@ JSON_LIMIT = 100_000_000  # bytes; the safetensors library allows a header the s
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with reading(path, "Restore the file, or download it again."):
+    with reading(path, "Correct or restore the file."):
         if path.stat().st_size > JSON_LIMIT:
             raise UserError(f"{path} is larger than the limit of {size(JSON_LIMIT)} for a JSON file.")
         content = json.loads(path.read_bytes())

@@ -26,6 +26,7 @@ class Job:
     files: tuple[Path, ...] = ()  # the user's files that it was composed from
     aliases: dict[str, str] = field(default_factory=dict)
     problems: tuple[str, ...] = ()  # found while composing, and reported with the graph's own
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.digest import remembered_digest, stamp
+from pipeline.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,8 @@ class Inputs:
         if path not in self._digests:
             self._digests[path] = remembered_digest(path, self.digest_folder)
         return self._digests[path]
+
+    def refuse_changes(self) -> None:
+        for path, declared in self.declared.items():
+            if declared.stamp and not (path.exists() and stamp(path) == declared.stamp):
+                raise UserError(f"{path} changed during the run, so the result was not kept. Run again.")

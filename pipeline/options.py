@@ -15,6 +15,8 @@ from pipeline.errors import UserError, cause, choices, listed
 Location = Annotated[str | None, "location"]
 """An option that only says where something is. Cache keys leave it out, as they hold the content found there."""
 
+Locations = Annotated[str | tuple[str, ...] | None, "location"]
+
 Count = Annotated[int, "positive"]
 Positive = Annotated[float, "positive"]
 
@@ -92,7 +94,7 @@ class Builder:
         self.settings |= {
             f"{key}.{name}": cls.__qualname__ if name == "_target_" else repr(arguments[name])
             for name in ("_target_", *arguments)
-            if name == "_target_" or (known[name][0] != Location and _is_plain(arguments[name]))
+            if name == "_target_" or (known[name][0] not in (Location, Locations) and _is_plain(arguments[name]))
         }
         return built
 

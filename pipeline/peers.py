@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ T = TypeVar("T")
 PATIENCE = timedelta(hours=12)  # one process may hash or write for hours while the others wait
 
 
-@dataclass(frozen=True)
+@dataclass
 class Peers:
     index: int = 0
     count: int = 1
+    _group: Any = None  # of the present job
 
     @staticmethod
     def from_environment() -> Peers:
@@ -38,14 +40,45 @@ class Peers:
             return torch.device("cpu")
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 
-    def connect(self, device: torch.device) -> None:
-        if self.count > 1 and not torch.distributed.is_initialized():
-            # NCCL needs a GPU for each process; processes that share one talk through gloo.
-            own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
-            if own_gpu:
-                torch.cuda.set_device(device)
+    def by_all(self, action: Callable[[], T]) -> T:
+        """Run something in every process, outside a job. If it fails in one, it does in all."""
+        if self.count == 1:
+            return action()
+        if not torch.distributed.is_initialized():
             with _talking():
-                torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo", timeout=PATIENCE)
+                torch.distributed.init_process_group("gloo", timeout=PATIENCE)
+        try:
+            result = action()
+        except Exception as error:
+            self.gather(cause(error))
+            raise
+        if causes := [each for each in self.gather(None) if each]:
+            raise UserError(f"Another process of this run failed: {causes[0]}.")
+        return result
+
+    @contextmanager
+    def connected(self, device: torch.device) -> Iterator[None]:
+        """A job has connections of its own. A process that fails closes them, which ends the others' waiting."""
+        if self.count == 1:
+            yield
+            return
+        # NCCL needs a GPU for each process; processes that share one talk through gloo.
+        own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+        if own_gpu:
+            torch.cuda.set_device(device)
+        with _talking():
+            self._group = torch.distributed.new_group(
+                timeout=PATIENCE, backend="cpu:gloo,cuda:nccl" if own_gpu else "gloo"
+            )
+        try:
+            yield
+        except BaseException as error:
+            for each in (error, error.__cause__):  # their frames would keep the connections open
+                traceback.clear_frames(each.__traceback__ if each else None)
+            raise
+        finally:
+            torch.distributed.destroy_process_group(self._group)
+            self._group = None
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.index :: self.count]
@@ -54,7 +87,7 @@ class Peers:
         """The sum over all processes, in place."""
         if self.count > 1:
             with _talking():
-                torch.distributed.all_reduce(tensor)
+                torch.distributed.all_reduce(tensor, group=self._group)
         return tensor
 
     def gather(self, value: T) -> list[T]:
@@ -62,7 +95,7 @@ class Peers:
             return [value]
         values: list[Any] = [None] * self.count
         with _talking():
-            torch.distributed.all_gather_object(values, value)
+            torch.distributed.all_gather_object(values, value, self._group)
         return values
 
     def by_leader(self, action: Callable[[], T]) -> T:

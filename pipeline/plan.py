@@ -100,7 +100,10 @@ def make_plan(job: Job, progress: Progress | None = None, may_download: bool = F
         steps[node.name] = _run(node, session, [steps[need] for need in node.needs])
     every = [step for runs in steps.values() for step in runs.values()]
     _refuse_lost_work(every)
-    return Plan(job, session, [step.ctx for step in every])
+    plan = Plan(job, session, [step.ctx for step in every])
+    for warning in (*job.warnings, *(text for work, text in session.report.unless_used if work not in plan.work)):
+        every[0].ctx.warn(warning)
+    return plan
 
 
 def _refuse_lost_work(steps: Sequence[_Step]) -> None:

@@ -31,14 +31,22 @@ def reset_peak_memory() -> None:
 
 
 class Progress:
-    def __init__(self, quiet: bool = False) -> None:
-        self.quiet = quiet
+    def __init__(self, quiet: bool = False, warnings_are_results: bool = False) -> None:
+        """Warnings that are results go to standard output."""
+        self.quiet, self._warnings_are_results = quiet, warnings_are_results
         self.log: Path | None = None
+        self.warned: list[str] = []
 
     def say(self, line: str) -> None:
         self.record(line)
         if not self.quiet:
             print(printable(line), file=sys.stderr, flush=True)
+
+    def warn(self, message: str) -> None:
+        if not self.quiet and message not in self.warned:
+            self.warned.append(message)
+            self.record(line := f"Warning: {message}")
+            print(printable(line), file=sys.stdout if self._warnings_are_results else sys.stderr, flush=True)
 
     def record(self, line: str) -> None:
         if self.log:

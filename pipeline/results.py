@@ -38,5 +38,7 @@ class Report:
     checkpoints: dict[str, dict[str, Any]] = field(default_factory=dict)  # by folder: what its files do not say
     commands: list[str] = field(default_factory=list)  # what to do with the result
     warnings: list[str] = field(default_factory=list)
+    unless_used: list[tuple[Work[Any], str]] = field(default_factory=list)  # warnings, if no output needs the work
+    unscored: list[str] = field(default_factory=list)  # what changes the written model, and evaluation cannot see
     notes: dict[str, Any] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)  # missed bounds: the output is kept, the exit code tells

@@ -41,4 +41,5 @@ class Session:
     @cached_property
     def cache(self) -> Cache:
         """With the cache off, results still go to disk, but among the run's scratch files."""
-        return Cache(self.settings.cache.root if self.settings.cache.enabled else self.output.scratch, self.peers)
+        root = self.settings.cache.root if self.settings.cache.enabled else self.output.scratch
+        return Cache(root, self.peers, self.inputs.refuse_changes)

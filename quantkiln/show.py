@@ -62,13 +62,29 @@ def markdown_table(header: Sequence[str], rows: Rows) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def float_lines(notes: Mapping[str, Any]) -> list[str]:
-    """What a run leaves in float, a line for each reason. Names that differ only in their numbers are shown as one."""
-    lines = []
-    for reason, names in notes.get("float", {}).items():
-        patterns = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names) if len(names) > 3 else names
-        lines.append(f"Left in float ({reason}): {listed(patterns, 'and', limit=4)}, {len(names)} in all")
-    return lines
+def layer_lines(notes: Mapping[str, Any]) -> list[str]:
+    """What a run leaves in float, a line for each reason, and what each of its rules matched."""
+    lines = [f"Left in float ({reason}): {_names(names)}" for reason, names in notes.get("float", {}).items()]
+    return lines + [f"The rule {pattern} matched {_names(names)}" for pattern, names in notes.get("rules", {}).items()]
+
+
+def _names(names: Sequence[str]) -> str:
+    """Names that differ only in their layer are shown as one, such as layers.{1,10-11}.mlp.gate."""
+    layers: dict[tuple[str, str], set[int]] = {}
+    for name in names:
+        before, *rest = re.split(r"(?<=\.)(\d+)(?=\.)", name, maxsplit=1)
+        after = re.sub(r"(?<=\.)\d+(?=\.)", "*", rest[1]) if rest else ""
+        layers.setdefault((before, after), set()).update(map(int, rest[:1]))
+    shown = (f"{before}{_ranges(numbers)}{after}" for (before, after), numbers in layers.items())
+    return f"{listed(shown, 'and', limit=4)}; {len(names)} in all"
+
+
+def _ranges(numbers: set[int]) -> str:
+    firsts, lasts = (sorted(each for each in numbers if each + step not in numbers) for step in (-1, 1))
+    text = ",".join(
+        f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True)
+    )
+    return f"{{{text}}}" if len(numbers) > 1 else text
 
 
 def engine_lines(checkpoints: Mapping[str, Mapping[str, Any]], warnings: Sequence[str]) -> list[str]:

@@ -20,6 +20,7 @@ from stages.models.fused_scales import unequal_scale_warnings, with_fused_scales
 from stages.models.kv_scales import KV
 from stages.models.model import SOURCE, is_quantized, model_of, whole_model_of
 from stages.passes.footprint import footprint
+from stages.passes.overflow import overflow
 
 ANCESTORS = 16
 
@@ -59,8 +60,6 @@ class Evaluate(Stage):
         reference, recorded = self._reference(store, ctx)
         if (kv := KV.get(store)) and kv.per_rank:
             ctx.warn("Each KV head is scored with its own scale. For the ranks' scales, evaluate the finished files.")
-        if departures := DEPARTURES.get(store):
-            ctx.warn(f"The score leaves out the {listed(departures, 'and')} of the rank files.")
         sizes = [
             (each.layers, each.hidden, each.vocab) for each in (model.table.sizes, model_of(reference).table.sizes)
         ]
@@ -75,11 +74,18 @@ class Evaluate(Stage):
         loaded = store.copy()
 
         def measure() -> dict[str, Any]:
+            unchecked = []
+            if reference == loaded and not ctx.session.report.checkpoints:
+                unchecked.append("The model is scored against itself. Name its source in evaluate.reference.")
             for path, digest in recorded.items():
                 if ctx.session.inputs.digest(path) != digest:
                     raise UserError(f"{path} has changed since the model was made from it. Set evaluate.reference.")
             calibration = SAMPLES.get(loaded)  # a Hub dataset is known by its samples alone
             used = calibration.digest() if calibration and calibration.ids in upstream(scored.values()) else None
+            if used and calibration and (share := samples.overlap_with(calibration)):
+                ctx.warn(
+                    f"{share:.0%} of the scored windows overlap the calibration samples, which flatters the score."
+                )
             with ctx.cached_result("evaluations", samples.digest(), used) as cached:
                 if not (part := cached.get("metrics")):
                     from stages.passes.scoring import score
@@ -88,12 +94,19 @@ class Evaluate(Stage):
                         "metrics", {}, [score(scored, reference, samples, ctx), unequal_scale_warnings(loaded)]
                     )
             metrics, warnings = part.notes
-            for warning in warnings:
+            unscored = [*(DEPARTURES.get(loaded) or []), *ctx.session.report.unscored]
+            doubts = unchecked + overflow(metrics["peak_activation"], model)
+            if unscored:
+                doubts.append(f"The score leaves out the {listed(dict.fromkeys(unscored), 'and')} of the rank files.")
+            for warning in (*doubts, *warnings):
                 ctx.warn(warning)
-            if options.max_kl is not None and not metrics["kl"] <= options.max_kl:
-                ctx.session.report.failures.append(
-                    f"The KL divergence is {metrics['kl']:.4g}, above evaluate.max_kl={options.max_kl}."
-                )
+            if options.max_kl is not None:
+                failures = ctx.session.report.failures
+                failures += [f"evaluate.max_kl cannot vouch for this output. {doubt}" for doubt in doubts]
+                if not metrics["kl"] <= options.max_kl:
+                    failures.append(
+                        f"The KL divergence is {metrics['kl']:.4g}, above evaluate.max_kl={options.max_kl}."
+                    )
             return dict(metrics)
 
         head = 12 * model.vocab * model.table.sizes.hidden + (1 << 28)
@@ -109,9 +122,10 @@ class Evaluate(Stage):
             return named.open(ctx, "auto", "evaluate.reference"), recorded
         for _ in range(ANCESTORS):
             model = model_of(source)
-            if "quantization_config" not in model.config and not KV.get(source) and not is_quantized(source):
+            is_float = "quantization_config" not in model.config and not KV.get(source) and not is_quantized(source)
+            manifest = Manifest.find(model.folder) if not is_float or source == store else None
+            if is_float and not manifest:  # a float output that is scored as it is has an ancestor too
                 return source, recorded
-            manifest = Manifest.find(model.folder)
             if not manifest or not isinstance(manifest.config.get("model"), dict):
                 break
             known = len(ctx.inputs)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pipeline import Context, Stage, Store, UserError
+from pipeline.files import read_json
 from pipeline.options import Count, Location
 from stages.formats import kv_scales_file
 from stages.formats.exported_scales import Metadata, rank_files, scales_by_rank
@@ -54,7 +55,7 @@ class ExtractKvScales(Stage):
         ctx.save(options.name, content)
         target = (folder if options.in_place else ctx.session.settings.output) / options.name
         if options.in_place:
-            if target.absolute() in ctx.inputs:
+            if target.absolute() in ctx.inputs or (target.exists() and "kv_cache" not in read_json(target)):
                 raise UserError(f"{target} is a part of the export. Choose another scales.name.")
             if target.exists() and not ctx.session.settings.overwrite:
                 raise UserError(f"{target} exists. Replace it with overwrite=true, or choose another scales.name.")

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline import Context, Stage, Store
-from pipeline.errors import refuse
+from pipeline.errors import UserError, refuse
 from pipeline.manifest import Manifest
 from pipeline.options import Builder, Location
-from stages.formats.checkpoint import no_weights, open_checkpoint, shapes_only
+from stages.formats.checkpoint import format_of, no_weights, open_checkpoint, shapes_only
 from stages.formats.format import Source
+from stages.formats.hf.folder import HuggingFace
 from stages.formats.statistics_files import SAVED_STATISTICS, file_name
+from stages.formats.trtllm.format import TrtLlm
 from stages.models.architecture import Architecture
 from stages.models.demo import NOTICE, demo_model
 from stages.models.live import with_text_settings
@@ -21,7 +23,8 @@ from stages.models.merging import merge_adapter, trained_vocabulary
 from stages.models.model import MODEL, SOURCE, is_tied, model_of, refuse_quantized
 from stages.sources import hub
 from stages.sources.adapter import CONFIG, WEIGHTS, Adapter, read_adapter
-from stages.sources.companions import TOKENIZER, companions_in
+from stages.sources.companions import TOKENIZER, companions_in, tokenizer_files
+from stages.sources.shards import weight_sets
 
 Dtype = Literal["auto", "float16", "bfloat16", "float32"]
 
@@ -42,6 +45,8 @@ class Checkpoint:
         """A Hub model is planned from its config first, and downloaded only once the whole job has been checked."""
         session = ctx.session
         folder = demo_model(session.settings.cache.root) if self.path is None else hub.local_folder(self.path, key)
+        if folder and self.revision:
+            ctx.warn(f"{key} is no Hub id, so model.revision had no effect.")
         later = folder is None and not session.may_download
         folder = ctx.input(folder or hub.fetched(str(self.path), self.revision, key, hub.CONFIG if later else None))
         if (folder / file_name("key")).exists() and not (folder / "config.json").exists():
@@ -49,8 +54,21 @@ class Checkpoint:
                 ctx.input(folder / file_name(kind))
             SAVED_STATISTICS.set(store := Store(), folder)
             return store
+        if (folder / CONFIG).exists() and not self.adapter:
+            raise UserError(
+                f"{folder} holds a PEFT adapter. To merge it, name it in model.adapter and its base in model.path. "
+                f"To leave it out, move {CONFIG} away."
+            )
         source = self.source(folder, dtype)
+        if len(sets := weight_sets(folder)) > 1:
+            ctx.warn(
+                f"{folder} has two sets of weights. As in transformers, {sets[0].name} counts, and not {sets[1].name}."
+            )
         store, files = (shapes_only(source), []) if later else open_checkpoint(source)
+        if self.gpu_arch and format_of(source) is not TrtLlm:
+            raise UserError(f"model.gpu_arch is for rank files, and {folder} has none. Did you mean export.gpu_arch?")
+        if self.dequantize and format_of(source) is HuggingFace:
+            ctx.warn(f"{folder} is not quantized, so model.dequantize had no effect.")
         session.awaits_download |= later
         if not files and not later:
             session.blockers.append(no_weights(folder))
@@ -106,8 +124,8 @@ def with_adapter(base: Store, source: Source, adapter: Adapter) -> Store:
         config = with_text_settings(model.config, {"vocab_size": vocab})
         shapes = {place.tensor: place.shape for place in model.table.places}
         model = replace(source.model(source.declaration(config), config, None, shapes), dtype=model.dtype)
-    if tokenizer := companions_in(adapter.folder, TOKENIZER):
-        replaced = companions_in(model.folder, TOKENIZER) if "tokenizer_config.json" in tokenizer else {}
+    if tokenizer := tokenizer_files(companions_in(adapter.folder)):
+        replaced = tokenizer_files(model.companions) if "tokenizer_config.json" in tokenizer else {}
         kept = {name: path for name, path in model.companions.items() if name not in replaced}
         model = replace(model, companions=kept | tokenizer)
     MODEL.set(store, model)
@@ -128,7 +146,7 @@ class Load(Stage):
         opened = self.model.open(ctx, self.dtype, "model.path")
         store.update(opened)
         store.facts.update(opened.facts)
-        SOURCE.set(store, opened)
+        SOURCE.set(store, opened if self.dtype == "auto" else self.model.open(ctx, "auto", "model.path"))
 
 
 def trusted_code(manifest: Manifest | None) -> dict[str, Any]:

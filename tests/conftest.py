@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -9,6 +10,7 @@ from tiny_models import build_tiny
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+gc.set_threshold(200_000)  # as the command line does
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,10 +25,11 @@ from pipeline.graph import Job, stages_of
 from pipeline.options import parameters
 from pipeline.settings import Settings
 from quantkiln.compose.keys import flattened
-from quantkiln.compose.library import GROUPS, File, Library
+from quantkiln.compose.library import BUILT_IN, GROUPS, File, Library
 from quantkiln.compose.limits import check_interpolations
 
 _COMMON = (*GROUPS, "dtype", "engine", "parallel", "evaluate")
+_OF_DATASETS = ("data.split", "data.files", "data.name")
 _ALWAYS_USED = (*parameters(Settings), "stages", "sweep", "hydra", "recipe")
 
 
@@ -93,6 +94,7 @@ def compose(overrides: Sequence[Override], library: Library | None = None) -> Co
                 attempt([each for each in overrides if each.input_line not in unknown]),
                 list(unknown.values()),
             )
+        problems += _clashes(overrides, composed, attempt, library, recipe)
         OmegaConf.set_struct(composed, False)
         parameters_of_sweeper = composed.pop("hydra").sweeper.get("params") or {}
         composed.output = (
@@ -107,7 +109,7 @@ def compose(overrides: Sequence[Override], library: Library | None = None) -> Co
     own = [file.path.absolute() for file in library.used if not file.tree.revision]
     folder = Path.cwd() if recipe.built_in else recipe.path.absolute().parent
     problems += _unused(raw, overrides, recipe)
-    job = Job(config, folder if library.trusted else None, tuple(own), _aliases(raw), tuple(problems))
+    job = Job(config, folder if library.trusted else None, tuple(own), _aliases(raw), tuple(problems), _hidden(library))
     return Composed(job, recipe, sweep)
 
 
@@ -119,6 +121,39 @@ def _unknown_presets(overrides: Sequence[Override], library: Library, recipe: Fi
             if name not in presets:
                 path = f" A folder, file or Hub id is named as {group}.path=..." if group in ("model", "data") else ""
                 yield f"{group}={name} is no preset. {choices(name, presets)}{path}"
+
+
+def _clashes(
+    overrides: Sequence[Override],
+    composed: DictConfig,
+    attempt: Callable[[Sequence[Override]], DictConfig],
+    library: Library,
+    recipe: File,
+) -> Iterator[str]:
+    """Hydra puts a recipe's own keys after the presets, so they would overrule one that the command line names."""
+    typed = {each.key_or_group for each in overrides}
+    for each in overrides:
+        group, name = each.key_or_group, str(getattr(each.value(), "text", each.value()))
+        if group not in GROUPS or not (preset := library.presets(group, recipe).get(name)):
+            continue
+        values: Any = OmegaConf.to_container(composed[group]) if composed.get(group) else {}
+        overruled = {
+            f"{group}.{key}": (value, values.get(key))
+            for key, value in preset.load().items()
+            if key != "defaults" and value not in (None, [], values.get(key)) and f"{group}.{key}" not in typed
+        }
+        if overruled and attempt([]).hydra.runtime.choices.get(group) != name:
+            for key, (wanted, found) in overruled.items():
+                yield f"{group}={name} sets {key}={wanted}, and the recipe sets {found}. Add {key}=... to say which."
+
+
+def _hidden(library: Library) -> tuple[str, ...]:
+    """The user's files that were used in place of built-in ones of the same name."""
+    built_in = {path.relative_to(path.parents[1]).with_suffix("") for path in BUILT_IN.glob("recipes/*.yaml")}
+    built_in |= {path.relative_to(path.parents[1]).with_suffix("") for path in BUILT_IN.glob("configs/*/*.yaml")}
+    own = dict.fromkeys(file.path for file in library.used if not file.built_in)
+    hiding = (path for path in own if Path(path.absolute().parent.name, path.stem) in built_in)
+    return tuple(f"{path} is used in place of the built-in {path.stem}." for path in hiding)
 
 
 def _unknown_key(override: Override, config: DictConfig) -> str | None:
@@ -158,6 +193,11 @@ def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) ->
         if section not in _COMMON and not is_read(key):
             name = key if is_read(section) else section
             yield f"{name} is a key that no stage reads. {choices(name, {*_COMMON, *_ALWAYS_USED, *read})}"
+    if Path(str(values.get("data.path"))).expanduser().is_file():
+        yield from (f"{key} selects nothing within a file. Leave it out." for key in typed if key in _OF_DATASETS)
+    if not values.get("evaluate.path"):
+        sizes = ("evaluate.samples", "evaluate.seq_len", "evaluate.column", "evaluate.separator")
+        yield from (f"{key} needs a text to score. Set evaluate.path." for key in typed if key in sizes)
     switched_on = [key for key in ("quant", "kv", "engine", "evaluate.path") if raw.get(key) or values.get(key)]
     for key in [*typed, *switched_on]:
         if key.partition(".")[0] in _COMMON and not is_read(key):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -18,6 +18,17 @@ _PATHS = re.compile(r"\+*(output|recipe|.*\.(path|dir|cache_dir|reference|separa
 
 def quoted(text: object) -> str:
     return QuotedString(str(text), Quote.single).with_quotes()
+
+
+def _paths(key: str, value: str, sweeping: bool) -> str:
+    """Quoted for Hydra. Unless the whole is a path that exists, brackets make a list and commas a sweep."""
+    if key == "output" or os.path.exists(os.path.expanduser(value)):
+        return quoted(value)
+    if key.endswith("data.path") and re.fullmatch(r"\[.*\]", value):
+        return re.sub(
+            r"""[^\[\],'"]+|(['"]).*?\1""", lambda item: item[0] if item[1] else quoted(item[0].strip()), value
+        )
+    return ",".join(map(quoted, value.split(",") if sweeping and "(" not in value[:7] else [value]))
 
 
 def parse(words: Sequence[str], sweeping: bool = False) -> list[Override]:
@@ -37,8 +48,7 @@ def parse(words: Sequence[str], sweeping: bool = False) -> list[Override]:
             and value[0] not in "'\""
             and not value.startswith("glob(")
         ):
-            several = sweeping and key != "output" and "(" not in value[:7] and not Path(value).expanduser().exists()
-            word = f"{key}={','.join(map(quoted, value.split(',') if several else [value]))}"
+            word = f"{key}={_paths(key, value, sweeping)}"
         try:
             overrides.append(override := parser.parse_overrides([word])[0])
         except (HydraException, RecursionError) as error:

@@ -47,6 +47,8 @@ def main(arguments: list[str]) -> None:
     if options.html:
         from quantkiln.page import page
 
+        if options.html.exists() and options.html.suffix.lower() not in (".html", ".htm"):
+            raise UserError(f"{options.html} exists, and is no page. Give --html a name that ends in .html.")
         write_atomically(options.html, page(header, rows, runs).encode())
     if options.json:
         print_json(runs)

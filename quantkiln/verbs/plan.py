@@ -10,7 +10,7 @@ from pipeline.executor import check_vacant
 from pipeline.plan import Plan, make_plan
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
-from quantkiln.show import engine_lines, float_lines, parser_for, print_json, print_table, say
+from quantkiln.show import engine_lines, layer_lines, parser_for, print_json, print_table, say
 
 
 def main(arguments: list[str]) -> None:
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> None:
         f"Output: {size(result['bytes'])} in {result['output']}",
         f"Costly work: {', '.join(result['work']) or 'none'}",
         f"Peak memory: about {size(result['peak_memory'])}",
-        *float_lines(result),
+        *layer_lines(result),
         *engine_lines(result["checkpoints"], result["warnings"]),
         *(f"Warning: {warning}" for warning in result["warnings"]),
     )
@@ -73,6 +73,7 @@ def described(plan: Plan) -> dict[str, Any]:
         "work": sorted({work.label for work in plan.work if work.memory}),
         "peak_memory": plan.peak_memory(),
         "float": session.report.notes.get("float", {}),
+        "rules": session.report.notes.get("rules", {}),
         "checkpoints": session.report.checkpoints,
         "warnings": warnings,
         "config": json.loads(configs[0]) if configs and isinstance(configs[0], bytes) else None,

@@ -13,6 +13,7 @@ from pipeline.errors import UserError, listed
 from pipeline.executor import execute
 from pipeline.graph import Job
 from pipeline.manifest import Manifest
+from pipeline.progress import Progress
 from quantkiln.compose.trust import foreign_code
 from quantkiln.show import parser_for, print_json, say
 
@@ -45,11 +46,12 @@ def main(arguments: list[str]) -> int:
             for key, value in old.machine.items()
             if new.machine.get(key, value) != value
         ]
-        remarks += ["The stages' code or inputs differ."] * (old.identity != new.identity and not remarks)
+        if differences and old.identity != new.identity and not remarks:
+            remarks.append("The stages' code or inputs differ.")
     if options.json:
         print_json({"identical": not differences, "differences": differences, "remarks": remarks})
     else:
-        say(*differences, *remarks, "DIFFERENT." if differences else f"Identical: all {len(old.files)} files.")
+        say(*([*differences, *remarks, "DIFFERENT."] if differences else [f"Identical: all {len(old.files)} files."]))
     return int(bool(differences))
 
 
@@ -63,7 +65,7 @@ def _again(old: Manifest, folder: Path) -> Manifest:
             "overwrite": True,
             "cache": (cache or {}) | {"enabled": False},
         }
-        outcome = execute(Job(config, Path(old.recipe_dir) if old.recipe_dir else None), confined=True)
+        outcome = execute(Job(config, Path(old.recipe_dir) if old.recipe_dir else None), Progress(), confined=True)
         return Manifest.read(outcome.folder / old.folder)
 
 

@@ -22,7 +22,7 @@ from quantkiln.compose.job import compose, hydra_session, recipe_in, words_for_h
 from quantkiln.compose.library import Library
 from quantkiln.compose.overrides import parse, quoted
 from quantkiln.compose.sweeps import Point, points
-from quantkiln.show import engine_lines, float_lines, print_table, say
+from quantkiln.show import engine_lines, layer_lines, print_table, say
 from quantkiln.verbs.list import main as show_presets
 
 SHOWN_FILES = 12
@@ -56,7 +56,7 @@ def main(arguments: list[str]) -> int:
     if flags.hydra_help or flags.cfg or flags.info:
         return _ask_hydra(parser, flags, chosen)
     if not sweeping and not (composed := compose(chosen)).sweep:
-        return _summarize(execute(composed.job))
+        return _summarize(execute(composed.job, _progress()))
     return _sweep(chosen)
 
 
@@ -75,6 +75,10 @@ def _ask_hydra(parser: Any, flags: Any, overrides: Sequence[Override]) -> int:
     return 0
 
 
+def _progress() -> Progress:
+    return Progress(quiet=not Peers.from_environment().leads, warnings_are_results=True)
+
+
 def _summarize(outcome: Outcome) -> int:
     manifest = outcome.manifest
     if Peers.from_environment().leads:
@@ -85,7 +89,7 @@ def _summarize(outcome: Outcome) -> int:
         say(*(f"  {size(file.size):>8}  {name}" for name, file in files[:SHOWN_FILES]))
         if len(files) > SHOWN_FILES:
             say(f"  and {len(files) - SHOWN_FILES} more")
-        say(*float_lines(manifest.notes), *engine_lines(manifest.checkpoints, manifest.warnings))
+        say(*layer_lines(manifest.notes), *engine_lines(manifest.checkpoints, manifest.warnings))
         if manifest.reused and outcome.fresh:
             say("Reused from the cache: " + ", ".join(f"{kind} ({count})" for kind, count in manifest.reused.items()))
         for name, metrics in ({"": manifest.metrics} if "kl" in manifest.metrics else manifest.metrics).items():
@@ -94,7 +98,7 @@ def _summarize(outcome: Outcome) -> int:
                 f"perplexity {metrics['perplexity']:.5g} (the reference has {metrics['reference_perplexity']:.5g})"
             )
         say(
-            *(f"Warning: {warning}" for warning in manifest.warnings),
+            *([f"Warnings: {len(manifest.warnings)}, above and in the manifest."] if manifest.warnings else []),
             *(f"Next: {command}" for command in manifest.commands if not manifest.failures),
         )
         for failure in manifest.failures:
@@ -108,7 +112,7 @@ def _sweep(overrides: Sequence[Override]) -> int:
     progress, states = Progress(quiet=not Peers.from_environment().leads), {}
     ready: list[tuple[int, Job]] = []
     for number, point in enumerate(every):
-        if (refusal := _refusal(point)) is not None:
+        if (refusal := _refusal_by_any(point)) is not None:
             progress.say(f"{point.name} is refused: {refusal}")
             states[number] = "refused"
         elif isinstance(point.job, Job):
@@ -120,6 +124,20 @@ def _sweep(overrides: Sequence[Override]) -> int:
     if not progress.quiet:
         print_table(["point", "state"], [(point.name, states[number]) for number, point in enumerate(every)])
     return int(any(state not in ("done", "already done") for state in states.values()))
+
+
+def _refusal_by_any(point: Point) -> str | None:
+    """All processes must go on to the same points."""
+
+    def check() -> None:
+        if (refusal := _refusal(point)) is not None:
+            raise UserError(refusal)
+
+    try:
+        Peers.from_environment().by_all(check)
+    except UserError as error:
+        return str(error)
+    return None
 
 
 def _refusal(point: Point) -> str | None:
@@ -166,7 +184,7 @@ def _run_point(jobs: list[Job], folder: str, config: Any) -> str:
     os.chdir(folder)
     reset_peak_memory()
     try:
-        outcome = execute(jobs[config.point])
+        outcome = execute(jobs[config.point], _progress())
     except Exception as error:
         Progress().say(f"Error: {explanation(error)}")
         return f"failed: {explanation(error)}"

@@ -17,7 +17,7 @@ from quantkiln.show import parser_for, print_json, say
 from stages.engines.asking import ask_vllm, engine_python
 from stages.engines.vllm import VLLM
 from stages.formats.checkpoint import format_of, no_weights, open_checkpoint
-from stages.formats.format import Format, Source
+from stages.formats.format import DEPARTURES, Format, Source
 from stages.load import Checkpoint, find_adapter, trusted_code, with_adapter
 from stages.models.fused_scales import unequal_scale_warnings
 from stages.numerics.quantized import Quantized
@@ -128,6 +128,8 @@ def _check_against(store: Store, source: Store, kind: type[Format], solved: bool
         result["remarks"].append(f"{error} Only the weights were compared.")
     comparison = compare(store, source, solved, simulation)
     result["problems"] += comparison.problems
+    if departures := DEPARTURES.get(store):
+        result["problems"].append(f"The rank files' config.json departs from the model in {listed(departures, 'and')}.")
     result["remarks"] += comparison.remarks
     result["layer_error"] = comparison.layer_error
     result["checked"].append("every layer against the source")

@@ -15,11 +15,10 @@ from typing import IO, Any
 from pipeline.errors import UserError, listed, reading
 from pipeline.tensorfile import refuse_pointer
 from stages.data.columns import Columns
+from stages.data.tables import table_records
 
 LINE = 1 << 16  # characters of a text file's line that are read at a time
 ROW_LIMIT = 200_000_000  # characters of a line that has to be parsed whole
-PREAMBLE = 20  # lines in which a table's header is looked for
-SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}
 _REMEDY = "Check that it is whole, UTF-8, and of the type that its name says."
 
 
@@ -71,9 +70,16 @@ def _open(path: Path) -> IO[str]:
     return file
 
 
-def _lines(path: Path, _: Columns) -> Iterator[str]:
+class Unfinished(str):
+    """A piece of a line of text, which the next row continues."""
+
+
+def _lines(path: Path, columns: Columns) -> Iterator[str]:
+    columns.refuse_without_columns(str(path))
     with _open(path) as file:
-        yield from iter(lambda: file.readline(LINE), "")
+        while piece := file.readline(LINE):
+            yield Unfinished(piece) if len(piece) == LINE and not piece.endswith("\n") else piece
+    yield ""
 
 
 def _whole_lines(file: IO[str], path: Path) -> Iterator[str]:
@@ -110,42 +116,13 @@ def _parsed(number: int, line: str) -> Any:
 
 
 def _table(path: Path, columns: Columns) -> Iterator[Any]:
+    def lines() -> Iterator[str]:
+        with _open(path) as file:
+            yield from _whole_lines(file, path)
+
     csv.field_size_limit(ROW_LIMIT)
-    with _open(path) as file:
-        lines = list(islice(rest := _whole_lines(file, path), PREAMBLE))
-        start, separator, at, width = _header(lines, columns, path)
-        for number, row in enumerate(
-            csv.reader(chain(lines[start + 1 :], rest), delimiter=separator, strict=separator != "\t"), 1
-        ):
-            if any(cell.strip() for cell in row[width:]):
-                raise UserError(
-                    f"Row {number} of {path} has {len(row)} fields and its header has {width}. "
-                    f"Quote text that holds the separator, or set {columns.key}.separator."
-                )
-            yield columns.of_cell(row[at]) if at < len(row) else None
-
-
-def _header(lines: list[str], columns: Columns, path: Path) -> tuple[int, str, int, int]:
-    """The first line that names the column: its number, its separator, the column's place and the table's width."""
     usual = "\t" if kind_of(path) == ".tsv" else ","
-    separators = (
-        [columns.separator.replace("tab", "\t")] if columns.separator else [*dict.fromkeys([usual, *SEPARATORS])]
-    )
-    tables = [{s: next(csv.reader([line], delimiter=s), []) for s in separators} for line in lines]
-    for number, splits in enumerate(tables):
-        fitting = {s: names for s, names in splits.items() if columns.candidates(names)}
-        if len(wide := [s for s, names in fitting.items() if len(names) > 1]) > 1:
-            raise UserError(
-                f"The fields of {path} could be separated by {listed(SEPARATORS[s] for s in wide)}. "
-                f"Choose with {columns.key}.separator."
-            )
-        for separator in wide or fitting:
-            names = fitting[separator]
-            return number, separator, names.index(columns.choose(names, str(path))), len(names)
-    first = next((splits for line, splits in zip(lines, tables, strict=True) if line.strip()), None)
-    if first is None:
-        return 0, usual, 0, 1
-    raise columns.undecided(max(first.values(), key=len), str(path))
+    return columns.of_records(table_records(lines, usual, columns, str(path)), str(path))
 
 
 def _columnar(path: Path, columns: Columns) -> Iterator[Any]:
@@ -155,13 +132,11 @@ def _columnar(path: Path, columns: Columns) -> Iterator[Any]:
     with path.open("rb") as file:
         if kind_of(path) == ".arrow":
             batches = pyarrow.ipc.open_stream(file)
-            name = columns.choose(batches.schema.names, str(path))
+            names = columns.needed(batches.schema.names, str(path))
         else:
             table = pyarrow.parquet.ParquetFile(file)
-            name = columns.choose(table.schema_arrow.names, str(path))
-            batches = table.iter_batches(256, columns=[name])
-        for batch in batches:
-            yield from batch.column(name).to_pylist()
+            batches = table.iter_batches(256, columns=(names := columns.needed(table.schema_arrow.names, str(path))))
+        yield from columns.of_records((row for batch in batches for row in batch.select(names).to_pylist()), str(path))
 
 
 _READERS: dict[str, Callable[[Path, Columns], Iterator[Any]]] = {

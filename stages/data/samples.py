@@ -14,6 +14,7 @@ from pipeline.store import Fact
 from pipeline.work import Work
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+RUN = 32  # tokens that two texts do not share by chance
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,14 @@ class Samples:
 
     def digest(self) -> str:
         return digest_of(self.ids.result())
+
+    def overlap_with(self, other: Samples) -> float:
+        """The share of these samples that have a run of tokens in common with the others."""
+        theirs = {
+            hash(tuple(ids[at : at + RUN])) for ids in other.ids.result() for at in range(0, len(ids) - RUN + 1, RUN)
+        }
+        own = self.ids.result()
+        return sum(any(hash(tuple(ids[at : at + RUN])) in theirs for at in range(len(ids))) for ids in own) / len(own)
 
     def batches(self, ctx: Context) -> dict[int, torch.Tensor]:
         """This process's share. Only samples of one length go together, so that there is never any padding."""

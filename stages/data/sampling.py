@@ -10,9 +10,11 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from pipeline.errors import UserError, reading
+from stages.data.chats import cleaned, rendered
+from stages.data.columns import Chat
+from stages.data.files import Unfinished
 
 CHARACTERS = 16  # per token: more than real text takes, so that this much of a row always fills a window
-_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class TextModel(Protocol):
@@ -42,6 +44,12 @@ class Sampler:
     def _tokenizer(self) -> Any:
         return self.model.tokenizer()
 
+    @cached_property
+    def _start(self) -> list[int]:
+        """The BOS token, if the tokenizer puts one first."""
+        first = list(self._tokenizer("a").input_ids[:1])
+        return first if first == [self._tokenizer.bos_token_id] and self.length > 1 else []
+
     def consecutive(self, prefix: Callable[[int], str]) -> list[list[int]]:
         """The first windows of one long text, of which `prefix` gives as many characters as asked."""
         needed = self.count * self.length + 64  # the last tokens of a prefix may differ from the whole text's
@@ -54,44 +62,40 @@ class Sampler:
         samples: list[list[int]] = []
         packed: list[int] = []
         for piece in self._drawn(self._pieces(rows)):
-            if isinstance(piece, str):
-                packed += self._encode(piece + "\n\n")
+            if (
+                isinstance(piece, Unfinished) and self.seed is not None
+            ):  # what follows it in the draw does not continue it
+                samples += [ids for ids in self._windows(self._encode(piece), self._start) if len(ids) == self.length]
+            elif isinstance(piece, str):
+                packed += self._encode(piece if isinstance(piece, Unfinished) else piece + "\n\n")
+            elif isinstance(piece, Chat):
+                samples.append(self._encode(rendered(piece, self._tokenizer, self.source))[: self.length])
             else:
-                samples.append((self._chat(piece) if isinstance(piece[0], dict) else piece)[: self.length])
+                samples.append(piece)
             if len(samples) + len(packed) // self.length >= self.count:
                 break
         if packed:
-            start = self._tokenizer("a").input_ids[:1]
-            samples += self._windows(
-                packed, start if start == [self._tokenizer.bos_token_id] and self.length > 1 else []
-            )
+            samples += self._windows(packed, self._start)
         return self._checked(samples[: self.count])
 
     def _pieces(self, rows: Iterable[Any]) -> Iterator[Any]:
-        """Rows without the empty ones, and none larger than a window needs."""
-        most = 4 * self.length
+        """Rows without the empty ones, and none larger than a few windows need."""
+        most, begun = CHARACTERS * self.length, ""
         for number, row in enumerate(rows, 1):
             if isinstance(row, str):
-                text = row.strip()
-                yield from (text[at : at + most].replace("\r\n", "\n") for at in range(0, len(text), most))
+                text = (begun + row if begun else row.lstrip()).replace("\r\n", "\n")
+                *whole, begun = _cut_between_words(text if isinstance(row, Unfinished) else text.rstrip(), most)
+                yield from map(Unfinished, whole)
+                if begun and not isinstance(row, Unfinished):
+                    yield begun
+                    begun = ""
             elif isinstance(row, list) and all(type(item) is int for item in row):
                 if row:
                     yield self._checked([row])[0][: self.length]
-            elif isinstance(row, list) and all(isinstance(item, dict) for item in row):
-                yield self._messages(row, number)
+            elif isinstance(row, Chat) or (isinstance(row, list) and all(isinstance(item, dict) for item in row)):
+                yield cleaned(row if isinstance(row, Chat) else Chat(row), most, f"Row {number} of {self.source}")
             elif row is not None:
                 raise UserError(f"Row {number} of {self.source} is not text, chat messages or token ids: {row!r:.60}.")
-
-    def _messages(self, row: list[dict[str, Any]], number: int) -> list[dict[str, Any]]:
-        messages, room = [], CHARACTERS * self.length
-        for message in row:
-            role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-            if not isinstance(role, str) or not isinstance(content, str | None):
-                raise UserError(f"Row {number} of {self.source} has a message without a role and a text as content.")
-            if room > 0:
-                messages.append(message | {"role": _ROLES.get(role, role), "content": (content or "")[:room]})
-                room -= len(content or "") + 1
-        return messages
 
     def _drawn(self, pieces: Iterator[Any]) -> Iterable[Any]:
         """A seeded draw in random order. It holds only as many pieces as could be needed."""
@@ -111,14 +115,6 @@ class Sampler:
         with reading(self.source, "Remove the characters that are not valid Unicode."):
             return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
-    def _chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        if not self._tokenizer.chat_template:
-            raise UserError(
-                f"{self.source} holds chat messages, but the model has no chat template. Give it plain text."
-            )
-        with reading(f"a conversation in {self.source}", "The model's chat template refuses it."):
-            return self._encode(self._tokenizer.apply_chat_template(messages, tokenize=False))
-
     def _windows(self, ids: list[int], start: list[int]) -> list[list[int]]:
         """Full windows, or the one short window that the text allows."""
         step = self.length - len(start)
@@ -135,3 +131,12 @@ class Sampler:
                     "Tokenize it with this model's tokenizer."
                 )
         return samples
+
+
+def _cut_between_words(text: str, most: int) -> Iterator[str]:
+    """Pieces of at most that many characters, and at least one. Each but the first begins at a space if it can."""
+    start = 0
+    while len(text) - start > most:
+        end = text.rfind(" ", start + most // 2, start + most)
+        yield text[start : (start := end if end > 0 else start + most)]
+    yield text[start:]

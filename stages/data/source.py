@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from glob import glob
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from pipeline.context import Context
 from pipeline.errors import UserError, cause
-from pipeline.options import Count, Location
+from pipeline.options import Count, Location, Locations
 from pipeline.work import Work
 from stages.data.columns import Columns
 from stages.data.demo_text import TEXT
@@ -21,8 +21,10 @@ from stages.data.sampling import Sampler, TextModel
 
 @dataclass(frozen=True)
 class Data:
-    path: Location = None
-    column: str | None = None
+    """The `data` options."""
+
+    path: Locations = None
+    column: str | tuple[str, ...] | None = None
     samples: Count = 128
     seq_len: Count | None = None
     shuffle: bool = True
@@ -44,58 +46,76 @@ class Data:
             raise UserError(f"{key}.seq_len={length} is more than the model's {model.positions} positions.")
         if self.separator not in (None, "tab") and len(self.separator or "") != 1:
             raise UserError(f"{key}.separator must be one character, or the word tab.")
-        files = self._local_files(ctx, key)
+        paths = self.path if isinstance(self.path, tuple) else (self.path,)
+        if not 0 < len(paths) <= self.samples:
+            raise UserError(f"{key}.path names {len(paths)} sources. Name at least one, and at most {key}.samples.")
+        if self.cache_dir and Path(self.cache_dir).expanduser().exists():
+            ctx.input(Path(self.cache_dir).expanduser())
+        sources = [(path, self._local_files(path, ctx, key)) for path in paths]
 
         def sample() -> list[list[int]]:
-            sampler = Sampler(
-                model, self.samples, length, ctx.seed if self.shuffle else None, f"{key}.path={self.path}"
-            )
-            if self.path is None:
-                return sampler.consecutive(lambda count: (TEXT * 16)[:count])
-            if len(files) == 1 and kind_of(files[0]) == ".txt" and not self.shuffle:
-                found = sampler.consecutive(lambda count: text_prefix(files[0], count))
-            else:
-                found = sampler.from_rows(self._rows(files, Columns(self.column, self.separator, key), key))
-            if len(found) < self.samples:
-                ctx.warn(
-                    f"{self.path} gives only {len(found)} of the {self.samples} samples asked for: "
-                    f"{sum(map(len, found))} tokens of {self.samples * length}. Add text, or lower {key}.samples."
-                )
-            return found
+            found = []
+            for number, (path, files) in enumerate(sources):
+                count = len(range(number, self.samples, len(sources)))
+                sampler = Sampler(model, count, length, ctx.seed if self.shuffle else None, f"{key}.path={path}")
+                found.append(self._drawn(sampler, path, files, key))
+                if path:
+                    _warn_of_poor_samples(found[-1], sampler, path, key, ctx)
+            return [ids for turn in zip_longest(*found) for ids in turn if ids]
 
         return Samples(Work(f"read {key}", sample), self.samples * length)
 
-    def _local_files(self, ctx: Context, key: str) -> list[Path]:
-        if self.cache_dir and Path(self.cache_dir).expanduser().exists():
-            ctx.input(Path(self.cache_dir).expanduser())
-        if self.path is None:
+    def _local_files(self, name: str | None, ctx: Context, key: str) -> list[Path]:
+        if name is None:
             return []
-        path = Path(self.path).expanduser()
-        if not (path.exists() or kind_of(path) or self.path.startswith((".", "/", "~")) or len(path.parts) > 2):
-            ctx.remote.append(self.path)
+        path = Path(name).expanduser()
+        if not (path.exists() or kind_of(path) or name.startswith((".", "/", "~")) or len(path.parts) > 2):
+            ctx.remote.append(name)
             for file in sorted(glob(self.files or "", recursive=True)):  # the path may name a loader, such as json
                 ctx.input(Path(file))
             return []
         files = data_files(ctx.input(path), self.files, key)
-        chosen = [file for file in files if is_of_split(file.relative_to(path), self.split)] or files
-        if len(chosen) < len(files):
+        chosen = [file for file in files if is_of_split(file.relative_to(path), self.split)]
+        # `evaluate` has no key for its split, and the default one asks for no particular files.
+        if not chosen and path.is_dir() and self.split != "train" and key == "data" and not self.files:
+            raise UserError(f"No file in {path} is named for {key}.split={self.split}. Correct it, or name a file.")
+        if 0 < len(chosen) < len(files):
             ctx.warn(f"Of the {len(files)} files in {path}, only the {len(chosen)} named for {self.split} are read.")
-        return [ctx.input(file) for file in chosen]
+        return [ctx.input(file) for file in chosen or files]
 
-    def _rows(self, files: list[Path], columns: Columns, key: str) -> Iterator[Any]:
-        for file in files:
-            yield from read_rows(file, columns)
+    def _drawn(self, sampler: Sampler, path: str | None, files: list[Path], key: str) -> list[list[int]]:
+        asked = (self.column,) if isinstance(self.column, str) else self.column or ()
+        columns = Columns(asked, self.separator, key)
+        if path is None:
+            return sampler.consecutive(lambda count: (TEXT * 16)[:count])
         if not files:
-            yield from columns.of_dataset(self._download(key), str(self.path))
+            return sampler.from_rows(columns.of_dataset(self._download(path, key), path))
+        if len(files) == 1 and kind_of(files[0]) == ".txt" and not self.shuffle:
+            columns.refuse_without_columns(path)
+            return sampler.consecutive(lambda count: text_prefix(files[0], count))
+        return sampler.from_rows(row for file in files for row in read_rows(file, columns))
 
-    def _download(self, key: str) -> Any:
+    def _download(self, path: str, key: str) -> Any:
         import datasets
 
         cache = self.cache_dir and str(Path(self.cache_dir).expanduser())
         try:
-            return datasets.load_dataset(self.path, self.name, data_files=self.files, split=self.split, cache_dir=cache)
+            return datasets.load_dataset(path, self.name, data_files=self.files, split=self.split, cache_dir=cache)
         except Exception as error:
             raise UserError(
-                f"Cannot fetch the dataset {self.path} ({cause(error)}). "
+                f"Cannot fetch the dataset {path} ({cause(error)}). "
                 f"Name a local file instead: {key}.path=my_text.txt (or .jsonl, .json, .csv, .parquet)."
             ) from error
+
+
+def _warn_of_poor_samples(found: list[list[int]], sampler: Sampler, path: str, key: str, ctx: Context) -> None:
+    if len(found) < sampler.count:
+        ctx.warn(
+            f"{path} gives only {len(found)} of the {sampler.count} samples asked for: {sum(map(len, found))} tokens "
+            f"of {sampler.count * sampler.length}. Add text, or lower {key}.samples."
+        )
+    if 2 * (distinct := len(set(map(tuple, found)))) <= len(found):
+        ctx.warn(
+            f"The samples of {path} are alike: {len(found)} of them hold {distinct} different texts. "
+            f"If they share a long beginning, such as a system prompt, raise {key}.seq_len."
+        )

@@ -17,6 +17,7 @@ from stages.models.model import model_of
 from stages.runtime.layer_inputs import mapped
 from stages.runtime.runner import Runner
 from stages.runtime.stream import MemoryBudget
+from stages.sources.companions import tokenizer_files
 
 TOKENS, TOP = 96, 10
 SLACK = 4  # an engine rounds more of its steps than we do, and elsewhere
@@ -39,7 +40,7 @@ class Agreement:
 
 def question_about(store: Store, folder: Path, tp: int) -> dict[str, Any]:
     model, sizes = model_of(store), model_of(store).table.sizes
-    has_tokenizer = any(name.startswith("tokenizer") for name in model.companions)
+    has_tokenizer = bool(tokenizer_files(model.companions))
     tokens = model.tokenizer()(TEXT)["input_ids"] if has_tokenizer else [7 * index + 3 for index in range(TOKENS)]
     return {
         "folder": str(folder.absolute()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,7 +57,13 @@ class Source:
         kind = config.get("model_type")
         family = self.architecture or next((each() for each in FAMILIES if each.model_type == kind), None)
         with reading(self.folder / "config.json", "Restore the model's own file."):
-            return Declaration(family, family.spec(config)) if family else None
+            if family is None:
+                return None
+            spec, saved = family.spec(config), str((config.get("architectures") or [""])[0])
+            # A declaration has a head that predicts tokens. A model that was saved without it has one if it is tied.
+            has_other_head = re.search(r"For(Sequence|Token)Classification$|ForQuestionAnswering$", saved)
+            is_headless = re.search(r"(?<!Head)Model$", saved) and not spec.tied
+            return None if (has_other_head or is_headless) and not self.architecture else Declaration(family, spec)
 
     def model(
         self,

@@ -24,6 +24,7 @@ Shapes = Mapping[str, tuple[int, ...] | None]
 """A checkpoint's tensors as if it were float. The shape of a packed weight is not known."""
 
 OUTSIDE = "outside the language model's layers"
+ROUTER, FLOAT32 = KEPT_FINE = ("a router", "the model keeps it in float32")
 _OLD_BUFFERS = ("*rotary_emb.inv_freq", "*position_ids", "*.attn.bias", "*.attn.masked_bias", "*attention.masked_bias")
 _MERGES = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 _STACKS: tuple[list[str], ...] = ([], ["Transpose"])
@@ -222,7 +223,7 @@ class _Discovery:
         if layer is None:
             return replace(row, kind="linear", float_reason=OUTSIDE)
         if fusion.ROUTER.search(name.removeprefix(self.layers)):
-            return replace(row, kind="router", float_reason="a router")
+            return replace(row, kind="router", float_reason=ROUTER)
         if not anatomy.is_plain_linear(module):
             return replace(
                 row,
@@ -239,7 +240,7 @@ class _Discovery:
         if fusion.GATE.fullmatch(row.name.rpartition(".")[2]) or row.shape[0] < fusion.FEWEST_OUTPUTS:
             return "a gate"
         if self.names.stays_float32(row.weight):
-            return "the model keeps it in float32"
+            return FLOAT32
         return "shared between layers" if self._twins(row.weight) else None
 
     def _fused_as(self, parent: str, part: str) -> str:

@@ -18,6 +18,7 @@ from stages.models.spec import Spec
 from stages.models.table import Row, Table
 from stages.numerics.grids import Encoding
 from stages.numerics.quantized import Quantized
+from stages.sources.companions import tokenizer_files
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,15 @@ class Model:
 
         remedy = "Put the model's tokenizer files into that folder, or give rows of token ids."
         with reading(f"the tokenizer in {self.folder}", remedy), quietly():
-            files = [path for name, path in self.companions.items() if name.startswith(("tokenizer", "vocab"))]
-            if not files:
+            if not (files := tokenizer_files(self.companions)):
                 raise ValueError("there is none")
-            return AutoTokenizer.from_pretrained(
-                files[0].parent, config=self.live_config(), trust_remote_code=self.trust_remote_code
+            folder = files.get("tokenizer_config.json", self.folder / "config.json").parent  # an adapter may bring it
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, config=self.live_config(), trust_remote_code=self.trust_remote_code
             )
+            if not tokenizer("a", add_special_tokens=False).input_ids:  # transformers makes an empty one from nothing
+                raise ValueError("it has no vocabulary")
+            return tokenizer
 
     def live_config(self) -> Any:
         settings = self.architecture.runnable(self.config) if self.declaration else self.config
@@ -99,7 +103,7 @@ class Model:
 
 
 MODEL = Fact[Model]("model", "load")
-SOURCE = Fact[Store]("source", "load")  # the store as it was loaded
+SOURCE = Fact[Store]("source", "load")  # the store as it was loaded, in the source's own dtype
 RANK = Fact[Rank]("rank", "shard")  # set once the store holds only one rank's share
 SOLVED = Fact[bool]("solved", "quantize")  # whether a solver moved the weights; absent if that is not known
 

@@ -11,7 +11,7 @@ from pipeline.context import Context
 from pipeline.store import Store
 from stages.data.samples import Samples
 from stages.passes.footprint import budget_for
-from stages.runtime.runner import Runner, checked
+from stages.runtime.runner import Runner
 
 LOGITS = 1 << 24  # at a time
 
@@ -21,14 +21,17 @@ def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dic
     runners = [Runner(reference, budget), Runner(store, budget)]
     streams = [runner.embed(batches) for runner in runners]
     sizes, tokens = runners[0].model.table.sizes, sum(map(len, samples.ids.result()))
-    errors = torch.zeros(sizes.layers, dtype=torch.float64)
+    errors, peak = torch.zeros(sizes.layers, dtype=torch.float64), 0.0
     with ctx.session.progress.track("evaluate", sizes.layers + 1) as advance:
         for layers in zip(*(runner.layers() for runner in runners), strict=True):
             index = layers[0].index
             for number, ids in batches.items():
                 exact, rounded = (layer.advance(stream, number) for layer, stream in zip(layers, streams, strict=True))
-                checked(gap := rounded - exact, index)
+                layers[0].check(exact)
+                layers[1].check(rounded)
+                gap = rounded - exact
                 errors[index] += (gap.norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)).mean().item() * ids.numel()
+            peak = max(peak, float(layers[1].peak))
             advance(1)
         sums = torch.zeros(4, dtype=torch.float64)
         for number, ids in batches.items():
@@ -47,6 +50,7 @@ def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dic
         "kl": max(divergence / tokens, 0.0),
         "top1": agreed_tokens / tokens,
         "layer_error": (peers.reduce(errors) / tokens).tolist(),
+        "peak_activation": max(peers.gather(peak)),
         "tokens": tokens,
         "text": samples.digest(),
     }

@@ -17,11 +17,12 @@ from stages.passes.expert_step import solve_experts
 from stages.passes.footprint import budget_for
 from stages.passes.layer_solutions import LayerSolutions, Task
 from stages.passes.linear_step import solve_linears
+from stages.passes.overflow import overflow
 from stages.passes.two_streams import TwoStreams
 from stages.runtime.layer import Layer
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.partial_run import PartialRun
-from stages.runtime.runner import Runner, checked
+from stages.runtime.runner import Runner
 from stages.runtime.trace import steps_of
 
 
@@ -70,8 +71,9 @@ def _solve_layer(runner: Runner, exact: Layer, streams: Sequence[LayerInputs], s
         solutions.solve([Task(members, solutions.moments(members[0].shape[1], 0))], exact.weights)
     solutions.install(quantized)
     for number in streams[0]:
-        checked(runs.quantized.finish(number), exact.index)
+        quantized.check(runs.quantized.finish(number))
         runs.finish_exact(number)
+    solutions.notes += [("overflow", warning.rstrip(".")) for warning in overflow(float(quantized.peak), runner.model)]
     quantized.close()
 
 

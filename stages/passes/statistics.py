@@ -15,6 +15,7 @@ from stages.data.samples import SAMPLES
 from stages.models.model import whole_model_of
 from stages.numerics.extremes import Extremes
 from stages.passes.footprint import budget_for, footprint
+from stages.passes.overflow import overflow
 
 HEAD_INPUT = "head"  # the name under which the last layer's statistics hold it
 
@@ -46,6 +47,11 @@ class Statistics:
         return dict(self.layers[layer].notes["readers"])
 
 
+def usable_peak(peaks: torch.Tensor) -> torch.Tensor:
+    """Where nothing was seen, 1 is a guess. Elsewhere, any grid's scale for it is above zero in float16."""
+    return peaks.where(peaks > 0, 1).clamp(min=2**-14)
+
+
 def statistics(store: Store, ctx: Context, subjects: Subjects) -> Work[Statistics]:
     """Of the model as it is in the store now."""
     store = store.copy()
@@ -57,10 +63,14 @@ def statistics(store: Store, ctx: Context, subjects: Subjects) -> Work[Statistic
             if not all(parts):
                 _observe(store, ctx, subjects, parts, cached.put)
         statistics = Statistics([part for part in parts if part])
-        peak = max(part.notes["peak"] for part in statistics.layers)
-        if peak > torch.finfo(model.dtype).max:
+        for warning in overflow(max(part.notes["peak"] for part in statistics.layers), model):
+            ctx.warn(warning)
+        inputs = ((members[0].layer or 0, members[0].name) for members in model.table.fused_sets)
+        if unseen := [name for layer, name in inputs if not statistics.absmax("input", layer, name).any()]:
+            ctx.session.report.notes["unseen"] = unseen
             ctx.warn(
-                f"Activations reach {peak:.3g}, which overflows the model's dtype when served. Use dtype=bfloat16."
+                f"{len(unseen)} layers saw no token, or only zeros (the manifest lists them), first {unseen[0]}. "
+                "Their scales are guesses: add calibration data."
             )
         return statistics
 
@@ -71,7 +81,7 @@ def statistics(store: Store, ctx: Context, subjects: Subjects) -> Work[Statistic
 def _observe(
     store: Store, ctx: Context, subjects: Subjects, parts: list[Part | None], put: Callable[..., Part]
 ) -> None:
-    from stages.runtime.runner import Runner, checked
+    from stages.runtime.runner import Runner
     from stages.runtime.trace import norm_readers
 
     runner = Runner(store, budget_for(ctx), sees_attention=subjects.attention)
@@ -85,17 +95,19 @@ def _observe(
     inputs = runner.embed(SAMPLES.require(store).batches(ctx))
     with ctx.session.progress.track("calibrate", len(parts)) as advance:
         for layer in runner.layers():
-            index, peak = layer.index, 0.0
+            index = layer.index
             with runner.trying():
                 readers = norm_readers(layer, runner.probe) if subjects.norms else {}
             wanted |= {f"output:{norm.name}" for norm in readers}
             layer.watch = None if parts[index] else watch
             for number in inputs:
-                peak = max(peak, checked(layer.advance(inputs, number), index))
+                layer.check(layer.advance(inputs, number))
                 if subjects.everything and index + 1 == len(parts):
                     watch("input", HEAD_INPUT, runner.head_inputs(inputs, number))
             if not parts[index]:
-                shares = ctx.session.peers.gather((peak, {key: each.table.cpu() for key, each in seen.items()}))
+                shares = ctx.session.peers.gather(
+                    (float(layer.peak), {key: each.table.cpu() for key, each in seen.items()})
+                )
                 merged: dict[str, Extremes] = {}
                 for _, share in shares:
                     merged |= {key: Extremes(values) | merged.get(key) for key, values in share.items()}

@@ -48,4 +48,9 @@ class AttentionIn(TorchFunctionMode):
         def cast(value: Any) -> Any:
             return value.to(self.dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
-        return function(*map(cast, args), **{name: cast(value) for name, value in (kwargs or {}).items()}).float()
+        arguments, options = list(map(cast, args)), {name: cast(value) for name, value in (kwargs or {}).items()}
+        # In float32, CUDA's only kernel for grouped queries holds every score at once.
+        if self.dtype == torch.float32 and options.pop("enable_gqa", False):
+            copies = arguments[0].shape[1] // arguments[1].shape[1]
+            arguments[1:3] = [each.repeat_interleave(copies, 1) for each in arguments[1:3]]
+        return function(*arguments, **options).float()

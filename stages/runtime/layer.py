@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from pipeline.errors import UserError
 from stages.models.anatomy import is_transposed_linear
 from stages.models.live import quietly
 from stages.models.table import Row
@@ -44,6 +45,8 @@ class Layer:
         self.index, self.name, self.dtype = index, name, dtype
         self.weights, self.others = dict(weights.linears), dict(weights.others)
         self.watch: Watch | None = None
+        self.peak = torch.zeros(())  # the largest magnitude among the outputs that were checked
+        self.tracks_products = False  # and among the inputs and outputs of its products, if the model's range is narrow
         self.module = filled_copy(empty, weights.others)
         self.rows: dict[str, list[Row]] = defaultdict(list)  # the weights of each module that has any
         for row in rows:
@@ -72,12 +75,28 @@ class Layer:
     def run(self, inputs: LayerInputs, number: int, instead: Mapping[str, Callable[..., Any]] | None = None) -> Any:
         """What the layer returns for one batch. `instead` intercepts some of its modules."""
         positional, named = inputs.call(self.index, number)
-        attention = nullcontext() if self.dtype == torch.float32 else AttentionIn(self.dtype)
+        attention = (
+            nullcontext()
+            if (self.dtype, inputs.budget.device.type) == (torch.float32, "cpu")
+            else AttentionIn(self.dtype)
+        )
         with intercepting(self.module, instead or {}), torch.no_grad(), quietly(), attention:
             return self.module(*positional, **named)
 
     def advance(self, inputs: LayerInputs, number: int) -> torch.Tensor:
         return inputs.advance(self.index, number, self.run(inputs, number))
+
+    def check(self, output: torch.Tensor) -> None:
+        self._track(output)
+        if not self.peak.isfinite():
+            raise UserError(
+                f"The activations of layer {self.index} hold NaN or infinity. Check its weights and config.json."
+            )
+
+    def _track(self, *tensors: torch.Tensor) -> None:
+        for values in tensors:
+            if values.numel():
+                self.peak = torch.stack(torch.aminmax(values)).abs().max().float().maximum(self.peak)
 
     def tap(self, attention: str, rounding: Mapping[str, Callable[[torch.Tensor], torch.Tensor]]) -> None:
         """Shows q, k and v to the watch, and rounds k and v as a quantized cache would."""
@@ -92,6 +111,8 @@ class Layer:
     def project(self, row: Row, inputs: torch.Tensor) -> torch.Tensor:
         outputs = self.weights[row](inputs, self.dtype).float()
         self._saw(row, inputs, outputs)
+        if self.tracks_products:
+            self._track(inputs, outputs)
         return outputs
 
     def project_site(self, site: str, inputs: torch.Tensor) -> torch.Tensor:

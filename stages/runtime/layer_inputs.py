@@ -13,6 +13,7 @@ from stages.runtime.modules import first_of
 from stages.runtime.stream import MemoryBudget, Stream, bytes_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional arguments and keywords
+MASK_KINDS = 4  # that one model has at most, such as full and sliding
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Output:
 @dataclass(frozen=True)
 class _Kept:
     get: Callable[[], torch.Tensor]
+
+
+def _is_mask(value: torch.Tensor) -> bool:
+    return value.ndim == 4 and value.shape[2] == value.shape[3]
 
 
 def mapped(call: Call, function: Callable[[Any], Any]) -> Call:
@@ -44,6 +49,7 @@ class LayerInputs:
         self.ids, self.budget, self.hidden = ids, budget, Stream(budget)
         self._calls: dict[int, list[Call]] = {}
         self._tensors: dict[str, _Kept] = {}  # by content: most batches have the same masks and rotary tables
+        self._masks: list[_Kept] = []
         self._carried: dict[Output, dict[int, Any]] = {}
 
     def __iter__(self) -> Iterator[int]:
@@ -58,14 +64,31 @@ class LayerInputs:
             if not isinstance(value, torch.Tensor):
                 return value
             if id(value) not in known:
-                digest = hasher()
-                digest.update(bytes_of(value))
-                if (key := f"{digest.hexdigest()} {value.shape} {value.dtype}") not in self._tensors:
-                    self._tensors[key] = _Kept(self.budget.keep(value.contiguous()))
-                known[id(value)] = self._tensors[key]
+                known[id(value)] = self._corner(value) or self._kept(value)
             return known[id(value)]
 
         self.hidden[number], self._calls[number] = hidden, [mapped(call, kept) for call in calls]
+
+    def _kept(self, value: torch.Tensor) -> _Kept:
+        digest = hasher()
+        digest.update(bytes_of(value))
+        if (key := f"{digest.hexdigest()} {value.shape} {value.dtype}") not in self._tensors:
+            self._tensors[key] = _Kept(self.budget.keep(value.contiguous()))
+            if _is_mask(value):
+                self._masks.append(self._tensors[key])
+        return self._tensors[key]
+
+    def _corner(self, mask: torch.Tensor) -> _Kept | None:
+        """The mask of a shorter sample is usually a corner of a longer one's, so the longest batch comes first."""
+        shape = mask.shape
+        for longer in self._masks[:MASK_KINDS] if _is_mask(mask) else ():
+
+            def corner(longer: _Kept = longer) -> torch.Tensor:
+                return longer.get()[:1, :, : shape[2], : shape[3]].expand(shape[0], -1, -1, -1)
+
+            if corner().dtype == mask.dtype and torch.equal(corner(), mask):
+                return _Kept(corner)
+        return None
 
     def call(self, layer: int, number: int) -> Call:
         def value_of(argument: Any) -> Any:

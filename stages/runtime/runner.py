@@ -127,6 +127,7 @@ class Runner:
     def _layer(self, index: int, weights: LayerWeights, dtype: torch.dtype, rounds_kv: bool = True) -> Layer:
         name, rows = f"{self._table.layers}.{index}", self._table.by_layer[index]
         layer = Layer(index, name, self._empty[index], rows, weights, dtype)
+        layer.tracks_products = self.model.dtype == torch.float16
         if self._taps and index in self._table.attention:
             rounding = {}
             if (kv := KV.get(self.store)) and rounds_kv:
@@ -178,11 +179,3 @@ class Runner:
             if key in self._keys and not key.startswith(f"{self._table.layers}."):
                 table = None if key in self._table.conversions or like.ndim != 2 else self._keys[key][0]
                 set_tensor(whole, key, LazyWeight(like, device, cache(partial(self._value, key, like)), table))
-
-
-def checked(hidden: torch.Tensor, layer: int) -> float:
-    """The largest magnitude in a layer's output."""
-    peak = torch.stack(torch.aminmax(hidden)).abs().max()
-    if not peak.isfinite():
-        raise UserError(f"The activations of layer {layer} hold NaN or infinity. Check its weights and config.json.")
-    return float(peak)

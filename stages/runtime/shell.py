@@ -40,7 +40,7 @@ class Shell:
     def start(self, batches: Mapping[int, torch.Tensor], budget: MemoryBudget) -> LayerInputs:
         """For batches of token ids [samples, length]."""
         inputs = LayerInputs(batches, budget)
-        for number, ids in batches.items():
+        for number, ids in sorted(batches.items(), key=lambda item: -item[1].shape[1]):
             inputs.add(number, *self._record(ids, lambda _, hidden: hidden)[:2])
         return inputs
 
@@ -95,6 +95,8 @@ class Shell:
         marker = Output(index - 1, 0)
         call = ((marker, *positional[1:]), named) if positional else ((), named | {"hidden_states": marker})
         seen.append(_Seen(index, hidden, call, result := answer(index, hidden)))
+        if self._head is None and index + 1 == len(self._layers):
+            raise Reached
         if not self._return_length:
             return result
         return result, *(Output(index, item) for item in range(1, self._return_length))

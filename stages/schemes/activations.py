@@ -20,6 +20,7 @@ class Fp8(Solvable):
     activations: Literal["dynamic", "static"] = "dynamic"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if (self.weights, self.activations) == ("block", "static"):
             raise UserError("FP8 blocks are served with dynamic activations only. Use quant.activations=dynamic.")
 

@@ -89,6 +89,9 @@ class Gptq(Solvable):
     zero_range: Literal["v1", "full"] = "v1"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.symmetric and self.zero_range != "v1":
+            raise UserError("quant.zero_range is for zero points. Leave it out, or set quant.symmetric=false.")
         if self.negative_scales and not self.symmetric:
             raise UserError(
                 "quant.negative_scales=true helps a symmetric grid only. Turn it off, or quant.symmetric on."

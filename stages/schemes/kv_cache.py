@@ -13,7 +13,7 @@ from pipeline.store import Store
 from stages.models.kv_scales import KV, KvScales, kv_scale
 from stages.models.model import model_of
 from stages.numerics.grids import FP8, INT8
-from stages.passes.statistics import Statistics
+from stages.passes.statistics import Statistics, usable_peak
 from stages.schemes.scheme import Observe
 
 
@@ -40,7 +40,7 @@ class KvCache:
             kinds = "kv" if grid == INT8 else which  # every engine with an INT8 cache has one scale for both
             shares = heads if self.per_rank else 1
             peaks = torch.cat([found.absmax("reads", layer, kind).view(shares, -1) for kind in kinds], 1).amax(1)
-            return peaks.expand(heads).clamp(min=2**-24) / grid.high
+            return usable_peak(peaks.expand(heads)) / grid.high
 
         KV.set(store, KvScales(grid, self.per_rank))
         for layer in model.table.attention:

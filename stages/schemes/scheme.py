@@ -23,11 +23,17 @@ from stages.numerics.grids import FP8, Encoding
 from stages.numerics.lazy_rounding import rounded
 from stages.numerics.quantized import Quantized
 from stages.numerics.rounding import Rounding, storable
-from stages.passes.statistics import Statistics
-from stages.schemes.selection import MISFIT, Sets, matching, misfits, record_floats
+from stages.passes.statistics import Statistics, usable_peak
+from stages.schemes.selection import MISFIT, Sets, matching, misfits, record_floats, record_rules
 from stages.schemes.solved_weights import solved_weights
 
 Effort = Literal["round", "plain", "fast", "full"]
+_PARTS = {  # of the method, by effort
+    "round": (),
+    "plain": ("bfloat16",),
+    "fast": ("bfloat16", "search", "guard", "emphasis"),
+    "full": ("bfloat16", "search", "guard", "emphasis", "drift", "residual"),
+}
 Observe = Callable[[], Work[Statistics]]
 """Asks for the statistics of the model as it was before quantization."""
 
@@ -48,6 +54,11 @@ class Quantizing(Scheme):
     def moves_weights(self) -> bool:
         """Whether a code may be another than the nearest."""
         return False
+
+    @property
+    def patterns(self) -> list[str]:
+        """Of its rules."""
+        return [rule.match for rule in getattr(self, "rules", ())]
 
     def encodings(self, model: Model) -> Sets:
         raise NotImplementedError
@@ -70,12 +81,16 @@ class Quantizing(Scheme):
         table = model.table
         if not table.fused_sets:
             raise UserError(f"quantkiln finds no linear layer to quantize in a {model.model_type}. That is our limit.")
-        excluded = {members for pattern in self.exclude for members in matching(table, pattern, "quant.exclude")}
+        matched = {f"quant.exclude {pattern}": matching(table, pattern, "quant.exclude") for pattern in self.exclude}
+        excluded = {members for each in matched.values() for members in each}
         sets = {members: each for members, each in self.encodings(model).items() if members not in excluded}
         if not sets:
             raise UserError("quant.exclude leaves nothing to quantize. Narrow it, or use quant=none.")
         uneven = misfits(sets, ctx)
-        record_floats(table, {"quant.exclude": excluded, MISFIT: uneven}, ctx)
+        record_floats(table, matched | {MISFIT: list(uneven)}, ctx)
+        record_rules(table, self.patterns, ctx)
+        if table.tied and (table.head,) in sets:
+            ctx.warn("The head was tied to the embedding. Quantized, it is stored beside it, so the output grows.")
         return {members: each for members, each in sets.items() if members not in uneven}
 
 
@@ -86,6 +101,10 @@ class Solvable(Quantizing):
     effort: Effort = "round"
     damping: Positive = 0.01
     without: tuple[Literal["search", "drift", "residual", "emphasis", "guard", "bfloat16"], ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.effort == "round" and (self.damping != Solvable.damping or self.without):
+            raise UserError("quant.damping and quant.without need the solver. Leave them out, or raise quant.effort.")
 
     @property
     def moves_weights(self) -> bool:
@@ -104,12 +123,7 @@ class Solvable(Quantizing):
                     members, rounded([store[m.weight] for m in members], Rounding(encoding)), strict=True
                 )
             }
-        tuned = {
-            "plain": (),
-            "fast": ("search", "guard", "emphasis"),
-            "full": ("search", "guard", "emphasis", "drift", "residual"),
-        }
-        parts = {"bfloat16", *tuned[self.effort]} - set(self.without)
+        parts = set(_PARTS[self.effort]) - set(self.without)
         method = Method("drift" in parts, "residual" in parts, "emphasis" in parts, "bfloat16" in parts)
         solvers = {
             members: Solver(Rounding(encoding, "search" in parts), self.damping, self.shuffles_groups, "guard" in parts)
@@ -129,7 +143,7 @@ def _add_input_scales(store: Store, observed: Work[Statistics]) -> None:
     def scale_of(rows: list[Row], encoding: Encoding) -> Entry:
         def compute(found: Statistics) -> torch.Tensor:
             peaks = [found.absmax("input", row.layer or 0, row.name).max() for row in rows]
-            scale = torch.stack(peaks).amax(0, True) / encoding.grid.high
+            scale = usable_peak(torch.stack(peaks).amax(0, True)) / encoding.grid.high
             if encoding.precision == "e4m3":
                 return storable(scale / FP8.high, "float32")
             return storable(scale, encoding.precision)

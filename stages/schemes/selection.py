@@ -77,3 +77,11 @@ def record_floats(table: Table, left_out: Mapping[str, Iterable[FusedSet]], ctx:
             names[reasons[place.first]].append(place.name)
     if names:
         ctx.session.report.notes["float"] = dict(names)
+
+
+def record_rules(table: Table, patterns: Iterable[str], ctx: Context) -> None:
+    for pattern in patterns:
+        rows = (row for members in matching(table, pattern, "quant.rules") for row in members)
+        ctx.session.report.notes.setdefault("rules", {})[pattern] = list(
+            dict.fromkeys(map(table.stored_names.get, rows))
+        )

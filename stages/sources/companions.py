@@ -1,18 +1,66 @@
-"""The files that go with a model's weights into every output."""
+"""The files that go with a model's weights into every output: all that are not known to be weights, or ours."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 TOKENIZER = (
     "tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json", "*.model", "*.tiktoken",
-    "chat_template*", "additional_chat_templates/*",
+    "tekken.json", "chat_template*", "additional_chat_templates/*",
 )  # fmt: skip
-_OTHERS = ("*processor_config.json", "generation_config.json", "*.py")
+WEIGHTS = tuple(
+    f"*.{suffix}"
+    for suffix in [
+        "safetensors",
+        "bin",
+        "pt",
+        "pth",
+        "ckpt",
+        "npz",
+        "gguf",
+        "onnx",
+        "onnx_data",
+        "h5",
+        "msgpack",
+        "ot",
+        "tflite",
+        "mlmodel",
+        "nemo",
+        "distcp",
+    ]
+)
+# These describe weights that the output does not have, or are written anew.
+_DESCRIPTIONS = (
+    "config.json", "*.index.json", "params.json", "quantkiln.json", "source_config.json", "quantize_config.json",
+    "quant_config.json", "hf_quant_config.json", "adapter_config.json", "*.quantkiln.log",
+)  # fmt: skip
 
 
-def companions_in(folder: Path, patterns: Sequence[str] = (*TOKENIZER, *_OTHERS)) -> dict[str, Path]:
-    """By their names within the folder."""
-    paths = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
-    return {str(path.relative_to(folder)): path for path in sorted(paths)}
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def companions_in(folder: Path) -> dict[str, Path]:
+    """By their names within the folder.
+
+    A subfolder with weights is another checkpoint and is left out, unless it is a module of an embedding model.
+    """
+    modules = (folder / "modules.json").read_text(errors="replace") if (folder / "modules.json").is_file() else ""
+    found: dict[str, Path] = {}
+    for place, folders, files in os.walk(folder):
+        inner = Path(place).relative_to(folder)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+        names = [name for name in sorted(files) if not name.startswith(".")]
+        if inner == Path():
+            names = [name for name in names if not matches(name.lower(), (*WEIGHTS, *_DESCRIPTIONS))]
+        elif f'"{inner}"' not in modules and any(matches(name.lower(), (*WEIGHTS, "quantkiln.json")) for name in names):
+            folders[:], names = [], []
+        found |= {str(inner / name): Path(place, name) for name in names if Path(place, name).is_file()}
+    return found
+
+
+def tokenizer_files(companions: Mapping[str, Path]) -> dict[str, Path]:
+    return {name: path for name, path in companions.items() if matches(name, TOKENIZER)}

@@ -8,9 +8,10 @@ from pathlib import Path
 from textwrap import shorten
 
 from pipeline.errors import UserError, cause
+from stages.sources.companions import WEIGHTS
 
-CONFIG = ("config.json", "source_config.json")
-_SMALL = ("*.json", "*.model", "*.tiktoken", "*.jinja", "*.py", "merges.txt", "vocab.txt")
+CONFIG = ("config.json", "source_config.json", "adapter_config.json")
+_OTHER_RUNTIMES = ("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "checkpoint-*/*")
 _WEIGHTS = (("model*.safetensors", "rank*.safetensors"), ("pytorch_model*.bin", "model.pt", "*rank*.npz"))
 
 
@@ -34,9 +35,10 @@ def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | Non
         if only:
             with disable_progress_bars():
                 return Path(snapshot_download(name, revision=revision, allow_patterns=list(only)))
+        snapshot_download(name, revision=revision, ignore_patterns=[*WEIGHTS, *_OTHER_RUNTIMES])
         for weights in _WEIGHTS:
-            patterns = [*_SMALL, *weights]
-            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            patterns = [*weights, "[0-9]_*/*"]  # an embedding model's further modules
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
             if any(any(folder.glob(pattern)) for pattern in weights):
                 break
     except GatedRepoError as error:

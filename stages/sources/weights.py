@@ -85,7 +85,10 @@ class Tensors:
 
     def take(self, name: str, shape: Sequence[int], dtypes: Sequence[str] = FLOATS) -> Entry:
         if name not in self.entries:
-            raise UserError(f"{self.source} has no tensor {name}, which its config calls for. Download it again.")
+            raise UserError(
+                f"{self.source} has no tensor {name}, which its config calls for. "
+                "Check that the config and the weights belong together."
+            )
         entry = self.entries[name]
         if entry.shape == () and all(length == 1 for length in shape):
             entry = entry.reshape(*shape)

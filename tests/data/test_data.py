@@ -8,6 +8,7 @@ from pathlib import Path
 import datasets
 import pytest
 import transformers
+import zstandard
 from support import VOCAB, command, copied, manifest, refusal, run, succeeds
 
 from pipeline.plan import make_plan
@@ -192,3 +193,110 @@ def test_a_hub_dataset_that_changes_misses_the_cache(tiny, scored, monkeypatch):
     first, edited = scored_on("org/a", ROWS, "first"), scored_on("org/a", ["z" * 99], "edited")
     assert not edited["reused"] and edited["metrics"]["kl"] != first["metrics"]["kl"]
     assert scored_on("org/b", ROWS, "other")["identity"] != first["identity"]
+
+
+def decoded(tiny, found):
+    return transformers.AutoTokenizer.from_pretrained(tiny()).batch_decode(found)
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet", "rows.csv"])
+def test_padding_is_left_out(samples, name):
+    rows = {"input_ids": [[0, 0, 5, 6], [7, 8, 9, 0]], "attention_mask": [[0, 0, 1, 1], [1, 1, 1, 0]]}
+    if name.endswith("csv"):
+        Path(name).write_text(
+            "input_ids;attention_mask\n" + "".join(f"{a};{b}\n" for a, b in zip(*rows.values(), strict=True))
+        )
+    else:
+        getattr(datasets.Dataset.from_dict(rows), "to_json" if "json" in name else "to_parquet")(name)
+    assert samples(f"data.path={name}", "data.shuffle=false") == [[5, 6], [7, 8, 9]]
+
+
+TEMPLATE = (
+    "{{ strftime_now('%Y') }}{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}{% for m in messages %}"
+    "{{ m.content }}{% for c in m.tool_calls or [] %}{% for k, v in c.function.arguments.items() %}{{ k }}={{ v }}"
+    "{% endfor %}{% endfor %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("as_text", [True, False])
+def test_text_parts_tools_and_their_calls_reach_the_template_on_a_fixed_date(tiny, samples, as_text):
+    (copied(tiny()) / "chat_template.jinja").write_text(TEMPLATE)
+    stored = json.dumps if as_text else lambda value: value
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Hot"}, {"type": "text", "text": "?"}]},
+        {
+            "role": "assistant",
+            "content": None,
+            "tool_calls": [{"function": {"name": "f", "arguments": stored({"at": 9})}}],
+        },
+    ]
+    Path("chat.jsonl").write_text(lines([{"messages": messages, "tools": stored([{"function": {"name": "f"}}])}]))
+    assert decoded(tiny, samples("data.path=chat.jsonl", model="model")) == ["2025[f]Hot?at=9"]
+
+
+def test_samples_that_are_all_one_system_prompt_are_warned_of(tiny):
+    (copied(tiny(num_hidden_layers=1)) / "chat_template.jinja").write_text(TEMPLATE)
+    Path("chat.jsonl").write_text(
+        lines({"messages": [{"role": "system", "content": "Be good. " * 9}, *c]} for c in CHATS)
+    )
+    out = run("recipe=dbrx_int8kv", "model.path=model", "data.path=chat.jsonl", "data.seq_len=32", "data.samples=8")
+    assert "are alike" in manifest(out)["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        ({"instruction": "Say it.", "input": "", "output": "It."}, []),
+        ({"completion": "It.", "prompt": "Say it."}, []),
+        ({"b": "It.", "a": "Say it."}, ["data.column=[a,b]"]),
+    ],
+)
+def test_columns_are_joined(tiny, samples, record, words):
+    Path("rows.jsonl").write_text(lines([record]))
+    assert decoded(tiny, samples("data.path=rows.jsonl", *words)) == ["Say it.\n\nIt.\n\n"]
+
+
+def test_several_sources_are_drawn_from_equally(tiny, samples):
+    Path("a.txt").write_text("a" * 9999), Path("b.jsonl").write_text(lines([{"text": "b" * 200}]))
+    assert [text[0] for text in decoded(tiny, samples("data.path=[a.txt,b.jsonl]"))] == list("ababab")
+
+
+@pytest.mark.parametrize("shuffle", ["true", "false"])
+@pytest.mark.parametrize("name", ["long.jsonl", "long.txt"])
+def test_a_long_row_is_the_text_as_it_is(tiny, samples, name, shuffle, monkeypatch):
+    monkeypatch.setattr("stages.data.files.LINE", 700)
+    text = " ".join(f"word{number}" for number in range(600))
+    Path(name).write_text(text if name.endswith("txt") else lines([{"text": text}]))
+    found = decoded(tiny, samples(f"data.path={name}", f"data.shuffle={shuffle}", "data.samples=100"))
+    assert len(found) == 100 and all(each in text + "\n\n" for each in found)
+
+
+def test_a_clear_first_row_is_the_header(tiny):
+    Path("rows.csv").write_text("id,body,kind\n1,Hot.,word\n2,It is hot.,sentence\n3,Cold.,word\n")
+    assert "to 'id', 'body' or 'kind'" in refusal("recipe=dbrx_int8kv", f"model.path={tiny()}", "data.path=rows.csv")
+
+
+def test_an_unclosed_quote_in_a_tsv_is_text(tiny, samples):
+    Path("rows.tsv").write_text('id\ttext\n1\t"Hot\n2\tCold\n')
+    assert decoded(tiny, samples("data.path=rows.tsv", "data.shuffle=false")) == ['"Hot\n\nCold\n\n']
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("data.path=texts data.split=dev", "No file in texts is named for data.split=dev"),
+        ("data.path=texts data.files=z*", "matches no data file"),
+        ("data.path=texts/a.txt data.files=z*", "selects nothing within a file"),
+        ("data.path=texts/a.txt data.split=dev", "selects nothing within a file"),
+        ("data.path=texts/a.txt data.column=body", "have no columns"),
+    ],
+)
+def test_a_key_that_selects_no_data_is_refused(tiny, words, message):
+    Path("texts").mkdir(), Path("texts/a.txt").write_text("word " * 99)
+    assert message in refusal("recipe=dbrx_int8kv", f"model.path={tiny()}", *words.split())
+
+
+def test_the_piles_compression_can_be_read(tiny, samples):
+    Path("val.jsonl.zst").write_bytes(zstandard.compress(JSONL.encode()))
+    found = samples("data.path=json", "data.files=val.jsonl.zst", "data.shuffle=false", "data.cache_dir=../downloads")
+    assert decoded(tiny, found)[0] == ROWS[0][:32]

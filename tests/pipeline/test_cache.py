@@ -1,13 +1,14 @@
 import json
 import os
 import random
+import sys
 import time
 from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
-from support import command, copied, digests, edit_json, ended, forked_run, manifest, run, succeeds
+from support import command, copied, digests, edit_json, ended, forked_run, manifest, refusal, run, succeeds
 
 from stages.passes import scoring, solving
 from stages.runtime.runner import Runner
@@ -166,3 +167,35 @@ def test_showing_and_clearing(tiny, data):
     assert json.loads(succeeds("cache", "cache.dir=kept", "--json"))["contents"]["statistics"]["parts"] == 3
     succeeds("cache", "clear", "cache.dir=kept")
     assert "holds 0 B" in succeeds("cache", "cache.dir=kept") and Path("kept/mine.txt").exists()
+
+
+def test_nothing_is_kept_from_weights_that_change_during_a_run(tiny, data, monkeypatch):
+    file, solve_layer = copied(tiny()) / "model.safetensors", solving._solve_layer
+    before, job = file.read_bytes(), ("recipe=gptq", "quant.effort=plain", "model.path=model", *data)
+
+    def rewriting(runner, layer, *rest):
+        if layer.index == 1:
+            file.write_bytes(before[:-200_000] + bytes(200_000))
+        solve_layer(runner, layer, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(solving, "_solve_layer", rewriting)
+        assert "changed during the run" in refusal(*job)
+    assert [part.name[0] for part in parts()] == ["0"]
+
+
+@pytest.mark.parametrize("stage", ["lone.py", "package/stage.py"])
+@pytest.mark.parametrize("helper", ["factors.py", "elsewhere/factors.py"])
+def test_editing_a_helper_of_a_users_stage_is_a_miss(tiny, data, stage, helper, monkeypatch):
+    for name in ("package", "elsewhere"):
+        Path(name).mkdir()
+    monkeypatch.setattr(sys, "path", [*sys.path, str(Path("elsewhere").absolute())])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path(stage).write_text("import factors\n" + STAGE.replace("* 2", "* factors.FACTOR"))
+    target = f"+stages.own={{_target_:{stage.removesuffix('.py').replace('/', '.')}.Scale,needs:[load]}}"
+    job = "recipe=dbrx_int8kv", f"model.path={tiny(num_hidden_layers=1)}", *data, target, "stages.calibrate.needs=[own]"
+    for factor in (2, 16):
+        Path(helper).write_text(f"FACTOR = {factor}")
+        assert not manifest(run(*job, output=str(factor)))["reused"]
+        for name in ("factors", "lone", "package", "package.stage"):
+            sys.modules.pop(name, None)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pipeline.progress import Progress
 from support import (
     command,
     copied,
@@ -49,11 +50,12 @@ def job(tiny):
     return "recipe=trtllm", f"model.path={tiny()}"
 
 
-def test_a_folder_that_holds_other_things_needs_overwrite(job):
+def test_a_folder_that_holds_other_things_is_refused(job):
     Path("out").mkdir()
     Path("out/notes.txt").write_text("mine")
     assert "already holds notes.txt" in command("run", *job, "output=out").err and os.listdir("out") == ["notes.txt"]
-    run(*job, "overwrite=true")
+    Path("out/notes.txt").unlink()
+    run(*job)
     assert "already holds this result" in succeeds("run", *job, "output=out")
     assert "the result of another run" in command("run", *job, "parallel.tp=2", "output=out").err
 
@@ -116,7 +118,7 @@ def rewrite_for_ever(jobs, started, atomic):
     if not atomic:
         output._exchange = lambda *_: False
     for job in jobs * 1000:
-        execute(job)
+        execute(job, Progress(quiet=True))
         started.set()
 
 
@@ -168,6 +170,26 @@ def test_running_out_of_memory_names_the_keys(job, data, monkeypatch):
     assert "Lower memory.hidden_gb" in refusal(*job, *data, "kv=int8")
 
 
+FAULTY = """
+import os
+from dataclasses import dataclass
+
+@dataclass
+class Faulty:
+    when: str
+
+    def fail(self, moment, value=None):
+        if (self.when, os.environ["RANK"]) == (moment, "1"):
+            raise ValueError("only here")
+        return value
+
+    def run(self, store, ctx):
+        self.fail("planning")
+        name = "model.layers.0.input_layernorm.weight"
+        store[name] = store[name].map(lambda value: self.fail("running", value))
+"""
+
+
 class TestTwoProcesses:
     def start(self, *words):
         with socket.socket() as probe:
@@ -198,6 +220,14 @@ class TestTwoProcesses:
         assert manifest("two")["metrics"]["kl"] == pytest.approx(
             manifest(run(*job, "device=cpu"))["metrics"]["kl"], rel=0.03
         )
+
+    def test_a_point_that_fails_in_one_process_ends_in_both_and_the_sweep_goes_on(self, tiny, data):
+        Path("faulty.py").write_text(FAULTY)
+        own = "+stages.own={_target_:faulty.Faulty,needs:[load],when:never}", "stages.calibrate.needs=[own]"
+        job = "-m", "recipe=dbrx_int8kv", f"model.path={tiny(num_hidden_layers=1)}", *data, *own, "output=sweep"
+        results = [ended(each) for each in self.start(*job, "stages.own.when=planning,running,never")]
+        assert [each.code for each in results] == [1, 1] and "Another process of this run failed" in results[0].err
+        assert [path.parent.name for path in Path("sweep").glob("*/config.json")] == ["stages.own.when-never"]
 
     @pytest.mark.parametrize("victim", [0, 1])
     def test_when_one_dies_the_other_fails_and_nothing_looks_finished(self, tiny, data, victim):

@@ -52,7 +52,7 @@ def test_symlinks_an_index_and_stale_files(tiny):
     Path("links").mkdir()
     for path in as_shards(tiny()).iterdir():
         Path("links", path.name).symlink_to(path.absolute())
-    for stale in ("model.safetensors", "model-00001-of-00009.safetensors", "consolidated.safetensors"):
+    for stale in ("model-00001-of-00009.safetensors", "consolidated.safetensors"):
         Path("links", stale).write_text("stale")
     assert ranks_of("links") == ranks_of(tiny(), "expected")
     assert not any(path.is_symlink() or "consolidated" in path.name for path in Path("out").iterdir())

@@ -16,13 +16,13 @@ from pipeline.ranks import Layout
 from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
 from stages.engines.written import Written
-from stages.formats.format import DEPARTURES, DRAFTER_SETTINGS, Destination, Format, Source, float_config
+from stages.formats.format import DEPARTURES, DRAFTER_SETTINGS, DTYPES, Destination, Format, Source, float_config
 from stages.formats.hf import rules
 from stages.formats.hf.kv import kv_names, read_kv
 from stages.formats.hf.module_names import ListedLinear, listed_linears
 from stages.formats.hf.shards import write_shards
 from stages.formats.hf.stored_linear import StoredLinear, float_shapes, tensor_name
-from stages.models.discovery import Shapes
+from stages.models.discovery import KEPT_FINE, Shapes
 from stages.models.kv_scales import KV, kv_scale, kv_scale_names
 from stages.models.model import MODEL, Model, encodings_of, is_tied, model_of, whole_model_of
 from stages.models.sharding import Parallel, Sharding
@@ -180,18 +180,18 @@ class HuggingFace(Format):
     @classmethod
     def model(cls, source: Source, shapes: Shapes | None = None) -> Model:
         config = source.config
-        return source.model(
-            source.declaration(config), config, config.get("dtype") or config.get("torch_dtype"), shapes
-        )
+        return source.model(source.declaration(config), config, _config_dtype(source), shapes)
 
     @classmethod
     def read(cls, source: Source) -> Store:
         entries = read_shards(source.folder)
         model = cls.model(source, float_shapes(entries) if cls.method else {n: e.shape for n, e in entries.items()})
         table, tensors = model.table, Tensors(_with_prefix(entries, model), source.folder)
-        embedding = tensors.entries.get(table.stored_names[table.embedding] + ".weight")
-        usual = embedding.dtype if embedding else model.dtype
-        model, store = replace(model, dtype=source.dtype_for(dtype_name(usual))), Store()
+        found = (dtype_name(entry.dtype) for entry in entries.values())
+        usual = next(
+            (name for name in (_config_dtype(source), *found) if name in DTYPES), "float32"
+        )  # as in transformers
+        model, store = replace(model, dtype=source.dtype_for(usual)), Store()
         MODEL.set(store, model)
         modules = {name.rpartition(".")[0] for name in tensors.entries}
         unstacked = {place.first for place in table.places if place.apart and place.apart[0].name in modules}
@@ -199,7 +199,7 @@ class HuggingFace(Format):
             if quantized := cls._quantized(place, tensors, source):
                 store |= place.cut(quantized)
             elif place.first is not table.head or not table.tied or place.tensor in tensors:
-                store |= _floats(place, tensors, model, usual)
+                store |= _floats(place, tensors, model, getattr(torch, str(usual)))
         if table.tied and table.head and not isinstance(head := store.get(table.head.weight), Quantized):
             shared = store[table.embedding.weight]
             shared = one_of_copies([shared, head], "the tied embedding and head") if head else shared
@@ -217,6 +217,10 @@ class HuggingFace(Format):
         return [weight for linear in linears if (weight := cls.unpack(linear, source))]
 
 
+def _config_dtype(source: Source) -> object:
+    return source.config.get("dtype") or source.config.get("torch_dtype")
+
+
 def _with_prefix(entries: Mapping[str, Entry], model: Model) -> Mapping[str, Entry]:
     """A declaration has the names of the model with its head, and some checkpoints were saved without that."""
     table, prefix = model.table, model.table.layers.rpartition(".")[0] + "."
@@ -227,16 +231,17 @@ def _with_prefix(entries: Mapping[str, Entry], model: Model) -> Mapping[str, Ent
 
 
 def _floats(place: Place, tensors: Tensors, model: Model, usual: torch.dtype) -> dict[str, Entry]:
-    """`usual` is the dtype that most of the stored weights have."""
+    """`usual` is the source's dtype."""
     first, found = place.first, tensors.entries.get(place.tensor)
     if first.kind == "buffer" and found and not dtype_name(found.dtype).startswith("float8"):  # that needs its scales
         return {first.weight: tensors.take(place.tensor, place.shape, [dtype_name(found.dtype)])}
     stored = tensors.take(place.tensor, place.shape)
     # Some models keep what is delicate, such as a router's bias or a recurrence's decay, in a finer dtype.
-    finer = stored.dtype.itemsize > usual.itemsize and not (model.declaration or first.is_quantized_by_default)
+    is_delicate = first.float_reason in KEPT_FINE or not first.weight.endswith((".weight", ".bias"))
+    finer = stored.dtype.itemsize > usual.itemsize and is_delicate and not model.declaration
     is_table = first.kind in ("embedding", "head")
     matrices = [one_of_copies([stored], place.tensor)] if is_table else place.matrices(stored)
-    dtype = stored.dtype if finer and not is_table else model.dtype
+    dtype = stored.dtype if finer else model.dtype
     return {name: finite(entry, place.tensor, dtype) for name, entry in place.cut(matrices).items()}
 
 

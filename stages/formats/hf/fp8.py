@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.entry import Entry
+from pipeline.errors import UserError
 from pipeline.store import Store
 from stages.formats.format import Destination, Source
 from stages.formats.hf.folder import HuggingFace, quantization_of
@@ -44,6 +45,8 @@ class Fp8Folder(HuggingFace):
 
     def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
         encoding = next(each.weight.encoding for each in linears if each.weight)
+        if self.act_scale and encoding.inputs != "static":
+            raise UserError("export.act_scale renames static input scales. Leave it out, or use quant=fp8_static.")
         floats = float_names(linears)
         config = {"quant_method": "fp8", "activation_scheme": encoding.inputs, "ignored_layers": floats}
         if encoding.group:  # transformers reads this form, and has a key of its own for the list

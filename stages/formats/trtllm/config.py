@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipeline.errors import UserError, listed
@@ -130,6 +130,28 @@ def _refuse_the_unsaid(spec: Spec, config: dict[str, Any]) -> None:
             f"TensorRT-LLM's {config['architecture']} cannot say this model's {listed(lost, 'and')}. "
             "Use another export."
         )
+
+
+def departures(config: Mapping[str, Any], spec: Spec) -> list[str]:
+    """Where the model that the engine builds from the config is not the one that `spec` describes."""
+    built, meant = asdict(spec_of(config)), asdict(spec)
+    unsaid = {
+        "tied",
+        "sliding_window",
+        "oddities",
+        "biased",
+        "attention_scale",
+        *([] if spec.experts else ["router_norm"]),
+    }
+    differing = [name for name in meant if name not in unsaid and not _same(built[name], meant[name])]
+    differing += [] if math.isclose(_score_factor(spec_of(config)), _score_factor(spec)) else ["attention_multiplier"]
+    return [{"rope_scaling": "rotary_scaling", "router_norm": "moe_renorm_mode"}.get(name, name) for name in differing]
+
+
+def _same(first: Any, second: Any) -> bool:
+    return (
+        math.isclose(first, second) if isinstance(first, float) and isinstance(second, float) else bool(first == second)
+    )
 
 
 def check_options(config: Mapping[str, Any]) -> None:

@@ -19,7 +19,16 @@ from pipeline.tensorfile import dtype_name
 from stages.engines.written import Written
 from stages.formats.format import DEPARTURES, DRAFTER_SETTINGS, DTYPES, Destination, Format, Source, float_config
 from stages.formats.trtllm import config as keys
-from stages.formats.trtllm.algorithms import SHARED, SMOOTH_QUANT, Algorithm, Kernel, PerToken, algorithm_for
+from stages.formats.trtllm.algorithms import (
+    SHARED,
+    SMOOTH_QUANT,
+    Algorithm,
+    Grouped,
+    Kernel,
+    PerChannel,
+    PerToken,
+    algorithm_for,
+)
 from stages.formats.trtllm.layouts import ANY, architecture_named
 from stages.formats.trtllm.names import DRAFTER, FLOAT_BY_DEFAULT, KV_SCALE, Slot, layer_name, slots
 from stages.formats.trtllm.reader import KV_GRIDS, RankFiles
@@ -139,7 +148,7 @@ class TrtLlm(Format):
             )
         kernel = self._kernel(store)
         algorithm = algorithm_for(distinct[0], kernel.gpu_arch) if distinct else Algorithm()
-        if not kernel.plugin and algorithm.name not in (None, "W8A16"):
+        if not kernel.plugin and algorithm.name not in ("W8A16", *([None] if self.weight_only_plugin is None else [])):
             raise UserError("export.weight_only_plugin=false works with 8 bits only, per channel. Use quant=w8a16.")
         if isinstance(algorithm, PerToken) and (spec.experts or spec.qk_norm or spec.clip_qkv or spec.attention_scale):
             raise UserError(
@@ -161,9 +170,15 @@ class TrtLlm(Format):
             }
         for local, layer in enumerate(sharded.sharding.layers(spec, rank)):
             scales = {which: left.pop(name) for which in "qkv" if (name := kv_scale(layer, which)) in left}
-            if scales:  # FP8 context attention quantizes Q with the same scale; without Q's, upstream's floor covers it
-                query = [scales.get("q") or full([1], 1, torch.float32)] if _kv_grid(store) == FP8 else []
-                tensors[f"{layer_name(local)}.{KV_SCALE}"] = largest([scales["k"], scales["v"], *query])
+            if _kv_grid(store) != FP8:  # only FP8 context attention rounds Q, and with this same scale
+                scales.pop("q", None)
+            elif scales and "q" not in scales:
+                to.ctx.warn(
+                    "The source has no scale for Q, so its KV scales are kept as they are. FP8 context attention may "
+                    "clip Q with them: build without --use_fp8_context_fmha, or calibrate with recipe=trtllm kv=fp8."
+                )
+            if scales:
+                tensors[f"{layer_name(local)}.{KV_SCALE}"] = largest(list(scales.values()))
         to.ctx.save_tensors(to.path(f"rank{rank.index}.safetensors"), tensors | left)
         if rank == rank.layout.ranks()[-1]:
             self._describe(sharded, to)
@@ -192,6 +207,9 @@ class TrtLlm(Format):
         if drafter := DRAFTER_SETTINGS.get(whole):
             config |= drafter | _drafter_keys(config)
         keys.check_options(config)
+        to.ctx.session.report.unscored += keys.departures(config, model.spec)
+        if self.gpu_arch and not isinstance(sharded.algorithm, PerChannel | Grouped):
+            to.ctx.warn("Only integer weights are laid out for a GPU, so export.gpu_arch had no effect.")
         if kernel.gpu_arch == ANY and any(
             isinstance(e, Quantized) and e.original and not e.encoding.group for e in whole.values()
         ):
@@ -241,12 +259,7 @@ class TrtLlm(Format):
     def read(cls, source: Source) -> Store:
         model, files = cls.model(source), RankFiles(source)
         store = files.whole(model)
-        served = keys.spec_of(source.config)
-        differs = {
-            "rotary_scaling": served.rope_scaling != model.spec.rope_scaling,
-            "moe_renorm_mode": served.experts and served.router_norm != model.spec.router_norm,
-        }
-        DEPARTURES.set(store, [key for key, departs in differs.items() if departs])
+        DEPARTURES.set(store, keys.departures(source.config, model.spec))
         _ORIGIN.set(store, _Origin(files, {name: e for name, e in store.items() if not name.startswith(DRAFTER)}))
         return store
 

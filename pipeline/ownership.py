@@ -1,0 +1,55 @@
+"""The one place that decides what may be deleted: what a record of ours says that we wrote, and nothing else."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline.errors import UserError
+from pipeline.manifest import NAME, Manifest
+
+# What overwrite=true replaces in a checkpoint that has no manifest.
+_CHECKPOINT = re.compile(
+    r"(generation_|source_|quantize_|hf_quant_|tokenizer_)?config\.json|(model(-\d+-of-\d+)?|rank\d+)\.safetensors"
+    r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt|special_tokens_map\.json"
+    r"|added_tokens\.json|chat_template\.jinja|quantkiln\.json"
+)
+# The cache's record is in its names: each has the digest of what it stands for.
+_CACHED = re.compile(r"digests/[0-9a-f]{32}|results/\w+/[0-9a-f]{32}/(lock|partial|\w+\.[0-9a-f]{32}\.safetensors)")
+
+
+def foreign_files(output: Path) -> list[str]:
+    """What an output folder holds besides one run's result. A folder with nothing of ours is named as a whole."""
+    try:
+        manifest = Manifest.read(output)
+        ours = {*manifest.files, NAME, *(f"{inner}/{NAME}" for inner in manifest.checkpoints)}
+    except UserError:
+        names = [path.name for path in output.iterdir()] if (output / "config.json").is_file() else []
+        ours = set(filter(_CHECKPOINT.fullmatch, names))
+    return list(_others(output, {Path(name) for name in ours}, Path()))
+
+
+def _others(root: Path, ours: set[Path], inner: Path) -> Iterator[str]:
+    for path in sorted((root / inner).iterdir()):
+        name, is_folder = inner / path.name, path.is_dir() and not path.is_symlink()
+        if is_folder and any(name in each.parents for each in ours):
+            yield from _others(root, ours, name)
+        elif is_folder or name not in ours:
+            yield str(name)
+
+
+def cached_files(root: Path) -> list[Path]:
+    paths = (*root.glob("digests/*"), *root.glob("results/*/*/*"))
+    return [path for path in paths if _CACHED.fullmatch(str(path.relative_to(root))) and path.is_file()]
+
+
+def remove_cached_files(root: Path) -> None:
+    """And the folders that this leaves empty."""
+    for path in cached_files(root):
+        path.unlink()
+        for folder in path.relative_to(root).parents[:-1]:
+            with suppress(OSError):
+                os.rmdir(root / folder)

@@ -1,0 +1,42 @@
+"""What a pass holds."""
+
+import pytest
+import torch
+from support import opened
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+from stages.runtime.attention import AttentionIn
+from stages.runtime.runner import Runner
+from stages.runtime.stream import MemoryBudget
+
+CPU = torch.device("cpu")
+
+
+def test_samples_of_many_lengths_share_one_mask(tiny):
+    runner = Runner(opened(tiny("mistral", sliding_window=16, num_hidden_layers=1)), MemoryBudget(1e9, None, CPU))
+    batches = {length: torch.zeros(1 + length % 2, length).long() for length in range(200, 220)}
+    inputs = runner.embed(batches)
+    masks = {length: inputs.call(0, length)[1]["attention_mask"] for length in batches}
+    assert len({mask.untyped_storage().data_ptr() for mask in masks.values()}) == 1
+    assert all(mask[-1, 0].equal(torch.ones(n, n).tril().triu(-15).bool()) for n, mask in masks.items())
+
+
+def test_grouped_queries_in_float32_reach_the_kernel_as_plain_ones():
+    class Kernel(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is scaled_dot_product_attention:
+                seen.append((args[1].shape[1], kwargs))
+            return function(*args, **kwargs or {})
+
+    seen, (q, k, v) = [], torch.randn(1, 8, 5, 4).split([4, 2, 2], 1)
+    with Kernel(), AttentionIn(torch.float32):
+        output = scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    assert seen == [(4, {})] and output.allclose(scaled_dot_product_attention(q, k, v, enable_gqa=True), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_tensor_above_2_gib_comes_back_whole(tmp_path):
+    batch = torch.zeros(2**31 + 8, dtype=torch.uint8)
+    batch[-8:] = 7
+    assert MemoryBudget(0, tmp_path, CPU).keep(batch)()[-9:].tolist() == [0] + [7] * 8
