@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from pipeline.progress import Progress
 from support import (
     command,
     copied,
@@ -31,6 +30,7 @@ from support import (
 from pipeline import output
 from pipeline.executor import execute
 from pipeline.manifest import Manifest
+from pipeline.progress import Progress
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
 
