@@ -112,7 +112,8 @@ def changes(old: Side, new: Side) -> dict[str, Any]:
     result["different"] = any(result[part] for part in ("keys", "stages", "bytes", "tensors", "values", "metrics"))
     if old.manifest and new.manifest:
         small = [name for name in _pairs(old.manifest.files, new.manifest.files) if not name.endswith(".safetensors")]
-        result["remarks"] += [f"These files differ too: {listed(small, 'and')}."] * bool(small)
+        if small:
+            result["remarks"].append(f"These files differ too: {listed(small, 'and')}.")
         if len({each.metrics["text"] for each in (old.manifest, new.manifest) if "text" in each.metrics}) > 1:
             result["remarks"].append("The metrics were taken on different text, and cannot be ranked.")
         result["different"] |= bool(small)

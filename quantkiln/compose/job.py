@@ -46,9 +46,8 @@ def recipe_in(overrides: Sequence[Override], library: Library) -> File | None:
 
 
 def words_for_hydra(overrides: Sequence[Override], recipe: str | None) -> list[str]:
-    return [f"recipe={recipe}"] * bool(recipe) + [
-        str(each.input_line) for each in overrides if each.key_or_group != "recipe"
-    ]
+    others = [str(each.input_line) for each in overrides if each.key_or_group != "recipe"]
+    return [f"recipe={recipe}", *others] if recipe else others
 
 
 @contextmanager

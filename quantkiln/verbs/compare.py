@@ -59,7 +59,8 @@ def main(arguments: list[str]) -> None:
         )
     else:
         print_table(header, rows)
-        say(*["* No other run beats it on both size and KL."] * any(run["best"] for run in runs))
+        if any(run["best"] for run in runs):
+            say("* No other run beats it on both size and KL.")
 
 
 def _runs_in(folder: Path) -> list[Path]:

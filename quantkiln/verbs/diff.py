@@ -26,7 +26,9 @@ def main(arguments: list[str]) -> int:
     else:
         for title, header, rows in _sections(result):
             rows = (
-                rows[:SHOWN] + [[f"and {len(rows) - SHOWN} more", *[""] * (len(header) - 1)]] * (len(rows) > SHOWN)
+                [*rows[:SHOWN], [f"and {len(rows) - SHOWN} more", *[""] * (len(header) - 1)]]
+                if len(rows) > SHOWN
+                else rows
                 if title == "Tensors"
                 else rows
             )
@@ -58,7 +60,8 @@ def _sections(result: dict[str, Any]) -> list[tuple[str, list[str], list[list[An
 
 def _sentences(result: dict[str, Any]) -> list[str]:
     lines = [] if result["different"] else ["No differences."]
-    lines += [f"Would run again: {', '.join(result['rerun'])}."] * bool(result["rerun"])
+    if result["rerun"]:
+        lines.append(f"Would run again: {', '.join(result['rerun'])}.")
     if values := result["values"]:
         lines.append(
             f"{len(values)} tensors hold other values: {', '.join(values[:SHOWN])}{', ...' * (len(values) > SHOWN)}"

@@ -34,7 +34,7 @@ def _write_weights(path: Path) -> None:
     spec = family.spec(MINIATURE)
     for place in declared_table(family, spec).places:
         noise = torch.randn(place.shape, generator=generator) * 0.04
-        tensors[place.tensor] = (noise + (noise.ndim == 1)).bfloat16()
+        tensors[place.tensor] = (noise + 1 if noise.ndim == 1 else noise).bfloat16()
     with closing(TensorWriter(path, {name: Entry.of(value) for name, value in tensors.items()})) as writer:
         for name, value in tensors.items():
             writer.append(name, value)

@@ -106,7 +106,7 @@ class Rounding:
                 scale = (peak.clamp(min=2**-120) / 7).log2().floor().add(1).exp2()
             else:
                 both_sides = grid.kind == "int" and not self.encoding.inputs
-                scale = storable(peak / (grid.high + 0.5 * both_sides), precision)
+                scale = storable(peak / (grid.high + 0.5 if both_sides else grid.high), precision)
             return torch.where(top > -bottom, -scale, scale) if self.encoding.negative else scale, torch.zeros_like(
                 scale
             )

@@ -92,9 +92,10 @@ def test_search_clips_large_weights_whose_inputs_hardly_count(tiny):
 def test_guard_keeps_a_starved_layer_near_plain_rounding_on_unseen_tokens(tiny):
     craft(tiny, "granite", {})
     few = torch.arange(128).view(4, -1)
+    solver = "quant.effort=fast", "quant.damping=1e-4"
     guarded, unguarded, rounded = (
-        error("mlp", IDS % 128 + 128, solved(few, [DOWN], effort, "quant.damping=1e-4", without=["search", *without]))
-        for effort, without in [("quant.effort=fast", []), ("quant.effort=fast", ["guard"]), ("quant.effort=round", [])]
+        error("mlp", IDS % 128 + 128, solved(few, [DOWN], *options, without=without))
+        for options, without in [(solver, ["search"]), (solver, ["search", "guard"]), (["quant.effort=round"], [])]
     )
     assert guarded < 1.3 * rounded and guarded < 0.7 * unguarded
 

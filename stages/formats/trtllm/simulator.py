@@ -155,7 +155,7 @@ class Simulator:
         outward = self.files.matrices(rank, f"{layer}.mlp.proj", (spec.hidden, width), count)
         total = torch.zeros_like(normed)
         for local in range(count):
-            share = (weights * (chosen == rank % layout.moe_ep * count + local)).sum(-1, keepdim=True)
+            share = weights.where(chosen == rank % layout.moe_ep * count + local, 0).sum(-1, keepdim=True)
             linear, activated = (normed @ inward[local].read().float().T).chunk(2, -1)
             total += share * ((linear * _ACTIVATIONS[spec.activation](activated)) @ outward[local].read().float().T)
         return total
