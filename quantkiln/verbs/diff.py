@@ -25,13 +25,8 @@ def main(arguments: list[str]) -> int:
         print_json(result)
     else:
         for title, header, rows in _sections(result):
-            rows = (
-                [*rows[:SHOWN], [f"and {len(rows) - SHOWN} more", *[""] * (len(header) - 1)]]
-                if len(rows) > SHOWN
-                else rows
-                if title == "Tensors"
-                else rows
-            )
+            if title == "Tensors" and len(rows) > SHOWN:
+                rows = [*rows[:SHOWN], [f"and {len(rows) - SHOWN} more", *[""] * (len(header) - 1)]]
             if rows and options.markdown:
                 say(f"#### {title}", "", markdown_table(header, rows), "")
             elif rows:

@@ -43,7 +43,7 @@ def solved(ids, steps, *options, without=()):
         "data.shuffle=false",
         "quant.group_size=null",
         f"quant.exclude={[step for step in STEPS if step not in steps]}",
-        f"quant.without={['bfloat16', *without]}",
+        f"quant.without={[] if 'quant.effort=round' in options else ['bfloat16', *without]}",
         *options,
         output=f"out{len(list(Path().glob('out*')))}",
     )
