@@ -78,7 +78,7 @@ def convert() -> None:
     for turn in range(3):
         fresh("out").mkdir()
         copies.append(bench.measure("cp", "--reflink=never", *folder.glob("*.safetensors"), bench.work / "out").seconds)
-        for words in timed + others * (turn == 0):
+        for words in timed if turn else timed + others:
             runs.setdefault(words, []).append(run(f"Granite, `{words}`", *words.split(), f"model.path={folder}"))
     floor = min(copies) + import_time("torch")
     row("Floor: `cp` of Granite, and `import torch`", f"{floor:.1f} s, of which `cp` {min(copies):.1f} s", "", "")

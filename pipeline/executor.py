@@ -145,7 +145,10 @@ def _produce(plan: Plan, started: float) -> Manifest:
             peak_memory=peak_memory(),
         )
         manifest.write(session.output.staging)
-        check_vacant(plan)  # something may have been put there since the run began
+        if check_vacant(plan):  # something may have been put there since the run began
+            raise UserError(
+                f"Another result was put into {session.output.path} during the run. Move it, and run again."
+            )
         session.output.commit()
         return manifest
 

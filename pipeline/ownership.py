@@ -1,4 +1,4 @@
-"""The one place that decides what may be deleted: what a record of ours says that we wrote, and nothing else."""
+"""The one place that decides what may be deleted: what we wrote, and a checkpoint that the user asks us to replace."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from pipeline.digest import file_digest
 from pipeline.errors import UserError
-from pipeline.manifest import NAME, Manifest
+from pipeline.manifest import NAME, FileRecord, Manifest
 
 # What overwrite=true replaces in a checkpoint that has no manifest.
 _CHECKPOINT = re.compile(
@@ -17,7 +18,7 @@ _CHECKPOINT = re.compile(
     r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt|special_tokens_map\.json"
     r"|added_tokens\.json|chat_template\.jinja|quantkiln\.json"
 )
-# The cache's record is in its names: each has the digest of what it stands for.
+# The names that the cache gives its files. Each holds a digest, so no file of a user's has one by chance.
 _CACHED = re.compile(r"digests/[0-9a-f]{32}|results/\w+/[0-9a-f]{32}/(lock|partial|\w+\.[0-9a-f]{32}\.safetensors)")
 
 
@@ -25,11 +26,19 @@ def foreign_files(output: Path) -> list[str]:
     """What an output folder holds besides one run's result. A folder with nothing of ours is named as a whole."""
     try:
         manifest = Manifest.read(output)
-        ours = {*manifest.files, NAME, *(f"{inner}/{NAME}" for inner in manifest.checkpoints)}
+        unedited = (name for name, record in manifest.files.items() if not _is_edited(output / name, record))
+        ours = {*unedited, NAME, *(f"{inner}/{NAME}" for inner in manifest.checkpoints)}
     except UserError:
         names = [path.name for path in output.iterdir()] if (output / "config.json").is_file() else []
         ours = set(filter(_CHECKPOINT.fullmatch, names))
     return list(_others(output, {Path(name) for name in ours}, Path()))
+
+
+def _is_edited(path: Path, record: FileRecord) -> bool:
+    """A README or a licence that the user changed is theirs now. A changed file of the checkpoint is damage."""
+    if _CHECKPOINT.fullmatch(path.name) or not path.is_file() or record.size > 1 << 24:
+        return False
+    return file_digest(path) != record.digest
 
 
 def _others(root: Path, ours: set[Path], inner: Path) -> Iterator[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from stages.models.kv_scales import KV
 from stages.models.model import SOURCE, is_quantized, model_of, whole_model_of
 from stages.passes.footprint import footprint
 from stages.passes.overflow import overflow
+from stages.sources.companions import WEIGHTS, matches
 
 ANCESTORS = 16
 
@@ -130,8 +133,7 @@ class Evaluate(Stage):
                 break
             known = len(ctx.inputs)
             source = _with_same_code(Checkpoint.recorded(manifest), source).open(ctx, "auto", "evaluate.reference")
-            digests = {Path(each.path).name: each.digest for each in manifest.inputs if each.stage == "load"}
-            recorded |= {path: digests[path.name] for path in ctx.inputs[known:] if path.name in digests}
+            recorded |= _recorded_digests(manifest, ctx.inputs[known:])
         raise UserError(
             "The model is quantized and does not record its source. Name the float model in evaluate.reference."
         )
@@ -143,3 +145,17 @@ def _with_same_code(checkpoint: Checkpoint, store: Store) -> Checkpoint:
     family = model.declaration.architecture if model.declaration else None
     own = None if type(family).__module__.startswith("stages.") else family
     return replace(checkpoint, architecture=own, trust_remote_code=model.trust_remote_code)
+
+
+def _recorded_digests(manifest: Manifest, paths: Sequence[Path]) -> dict[Path, str]:
+    """Of the weights and the configs. The model may have moved, so they are found by name."""
+    records = [each for each in manifest.inputs if each.stage == "load"]
+    names = Counter(Path(each.path).name for each in records)
+    digests = {each.path: each.digest for each in records}
+    digests |= {Path(each.path).name: each.digest for each in records if names[Path(each.path).name] == 1}
+    found = {
+        path: digests.get(str(path)) or digests.get(path.name)
+        for path in paths
+        if matches(path.name, (*WEIGHTS, "*config.json"))
+    }
+    return {path: digest for path, digest in found.items() if digest}

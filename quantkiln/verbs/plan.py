@@ -53,7 +53,7 @@ def described(plan: Plan) -> dict[str, Any]:
     session, stages = plan.session, dict[str, dict[str, Any]]()
     for ctx in plan.contexts:
         stage = {"name": ctx.node.name, "class": type(ctx.node.stage).__name__, "needs": ctx.node.needs, "runs": 0}
-        stages.setdefault(ctx.node.name, stage)["runs"] += not ctx.node.idle
+        stages.setdefault(ctx.node.name, stage)["runs"] += 0 if ctx.node.idle else 1
     warnings = [*session.report.warnings, *session.blockers]
     for check in (plan.check_disk, lambda: check_vacant(plan)):  # true here and now, but perhaps not where it will run
         try:

@@ -104,6 +104,8 @@ def _check(
     result["checked"].append("every tensor's name, shape and values against the format")
     if options.against:
         adapter = Checkpoint.recorded(manifest).adapter if manifest else None
+        if adapter:
+            result["remarks"].append(f"{options.against} is taken as the base, and {adapter} is merged into it.")
         source = _source(Source.at(hub.folder_of(options.against, "--against"), dequantize=True, **trusted), adapter)
         _check_against(store, source, format_of(opened), facts.get("solved") is not False, result)
     if options.python:

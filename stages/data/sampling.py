@@ -62,9 +62,8 @@ class Sampler:
         samples: list[list[int]] = []
         packed: list[int] = []
         for piece in self._drawn(self._pieces(rows)):
-            if (
-                isinstance(piece, Unfinished) and self.seed is not None
-            ):  # what follows it in the draw does not continue it
+            # In a random draw, the next piece does not continue an unfinished one.
+            if isinstance(piece, Unfinished) and self.seed is not None:
                 samples += [ids for ids in self._windows(self._encode(piece), self._start) if len(ids) == self.length]
             elif isinstance(piece, str):
                 packed += self._encode(piece if isinstance(piece, Unfinished) else piece + "\n\n")

@@ -18,6 +18,8 @@ from stages.data.files import data_files, is_of_split, kind_of, read_rows, text_
 from stages.data.samples import Samples
 from stages.data.sampling import Sampler, TextModel
 
+_SPLITS = ("train", "validation", "valid", "test")
+
 
 @dataclass(frozen=True)
 class Data:
@@ -81,6 +83,11 @@ class Data:
             raise UserError(f"No file in {path} is named for {key}.split={self.split}. Correct it, or name a file.")
         if 0 < len(chosen) < len(files):
             ctx.warn(f"Of the {len(files)} files in {path}, only the {len(chosen)} named for {self.split} are read.")
+        named = (split for split in _SPLITS for file in files if is_of_split(file.relative_to(path), split))
+        if not chosen and not self.files and (other := next(named, None)):
+            raise UserError(
+                f"{path} has files named for {other}, and none for {self.split}. Name a file in {key}.path."
+            )
         return [ctx.input(file) for file in chosen or files]
 
     def _drawn(self, sampler: Sampler, path: str | None, files: list[Path], key: str) -> list[list[int]]:

@@ -25,7 +25,7 @@ def engine_python(path: Path | None) -> Path:
     if path is None:
         if not (command := shutil.which("vllm")):
             raise UserError(f"There is no vllm on PATH. {_WHERE}")
-        path = Path(command).parent
+        path = Path(command).resolve().parent
     candidates = (
         path / "python",
         path / "bin/python",

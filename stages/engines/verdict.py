@@ -13,7 +13,7 @@ from stages.engines.written import Written
 
 
 def judge(written: Written, named: str | None, other_formats: Sequence[str], ctx: Context) -> dict[str, list[str]]:
-    """For each engine that reads the format, why it does not take the checkpoint: nothing, if it does.
+    """Each engine that reads the format, with its objections. One that has none takes the checkpoint.
 
     `other_formats` could hold the same weights. Silent misreadings are warned of, as is a checkpoint that none takes.
     """

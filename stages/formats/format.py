@@ -174,12 +174,13 @@ def float_config(store: Store) -> dict[str, Any]:
     model, dtype = model_of(store), dtype_name(model_of(store).dtype)
     untied = {"tie_word_embeddings": False} if model.table.tied and not is_tied(store) else {}
 
-    def corrected(config: dict[str, Any]) -> dict[str, Any]:
+    def corrected(source: dict[str, Any]) -> dict[str, Any]:
+        config = {key: value for key, value in source.items() if key != "quantization_config"}
         inner = {
             key: corrected(value) for key, value in config.items() if key.endswith("_config") and type(value) is dict
         }
         return config | inner | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
 
-    config = corrected({key: value for key, value in model.config.items() if key != "quantization_config"})
+    config = corrected(model.config)
     config |= {} if config.keys() & {"dtype", "torch_dtype"} else {"dtype": dtype}
     return with_text_settings(config, untied) | untied

@@ -101,7 +101,7 @@ class _Merge:
         if not rows:
             self._place(name)
         targets = self.adapter.config.get("target_parameters") or []
-        is_down = module == name and any(target.endswith("down_proj") for target in targets)
+        is_down = module == name and any(f".{name}.down_proj".endswith(f".{target}") for target in targets)
         rows = [row for row in rows if (row.part == "down") == is_down]
         count, up, down = len({row.expert for row in rows}), parts["B"], parts["A"]
         groups = [tuple(row for row in rows if row.expert == expert) for expert in range(count)]

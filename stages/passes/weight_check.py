@@ -28,7 +28,7 @@ class _Fit:
     is_nearest: bool  # every value is as near as rounding leaves it
     noise: float  # that rounding to its steps causes
     excess: float  # of the error over half a step, in the worst band
-    gain: float  # the least by which the whole must have been scaled, where 1 is not at all
+    gain: float  # the factor between the whole and the source's, as near to 1 as the errors allow
 
 
 def weight_problems(store: Store, source: Store, readers: Mapping[Row, list[Row]], solved: bool) -> Iterator[str]:

@@ -18,7 +18,7 @@ from stages.sources.weights import finite, open_weights
 CONFIG, WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _PART = re.compile(r"(.+)\.lora_(?:(?:embedding_)?([AB])(?:\.weight)?|B\.(bias)|(magnitude)_vector(?:\.weight)?)")
 _UNMERGEABLE = ("layer_replication", "alora_invocation_tokens", "trainable_token_indices", "use_qalora", "arrow_config")
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_KEEPS_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal")  # values of init_lora_weights
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def read_adapter(folder: Path) -> Adapter:
     features = [key for key in _UNMERGEABLE if config.get(key)]
     if config.get("peft_type") != "LORA":
         features.append(f"peft_type {config.get('peft_type')}")
-    if str(start := config.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
+    if str(start := config.get("init_lora_weights")).lower() not in _KEEPS_THE_BASE:
         features.append(f"init_lora_weights {start}")
     if features:
         raise UserError(

@@ -36,6 +36,7 @@ WEIGHTS = tuple(
 _DESCRIPTIONS = (
     "config.json", "*.index.json", "params.json", "quantkiln.json", "source_config.json", "quantize_config.json",
     "quant_config.json", "hf_quant_config.json", "adapter_config.json", "*.quantkiln.log",
+    "kv_cache_scales.json", "recipe.yaml",
 )  # fmt: skip
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from textwrap import shorten
 
 from pipeline.errors import UserError, cause
+from pipeline.files import read_json
 from stages.sources.companions import WEIGHTS
 
 CONFIG = ("config.json", "source_config.json", "adapter_config.json")
@@ -35,11 +36,13 @@ def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | Non
         if only:
             with disable_progress_bars():
                 return Path(snapshot_download(name, revision=revision, allow_patterns=list(only)))
-        snapshot_download(name, revision=revision, ignore_patterns=[*WEIGHTS, *_OTHER_RUNTIMES])
+        folder = Path(snapshot_download(name, revision=revision, ignore_patterns=[*WEIGHTS, *_OTHER_RUNTIMES]))
+        index = folder / "model.safetensors.index.json"
+        shards = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else []
         for weights in _WEIGHTS:
-            patterns = [*weights, "[0-9]_*/*"]  # an embedding model's further modules
+            patterns = [*weights, *shards, "[0-9]_*/*"]  # the last is for an embedding model's further modules
             folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-            if any(any(folder.glob(pattern)) for pattern in weights):
+            if any(any(folder.glob(pattern)) for pattern in (*weights, *shards)):
                 break
     except GatedRepoError as error:
         raise UserError(f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`.") from error

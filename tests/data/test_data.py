@@ -285,6 +285,7 @@ def test_an_unclosed_quote_in_a_tsv_is_text(tiny, samples):
     ("words", "message"),
     [
         ("data.path=texts data.split=dev", "No file in texts is named for data.split=dev"),
+        ("data.path=texts/a.txt evaluate.path=splits", "named for train, and none for test"),
         ("data.path=texts data.files=z*", "matches no data file"),
         ("data.path=texts/a.txt data.files=z*", "selects nothing within a file"),
         ("data.path=texts/a.txt data.split=dev", "selects nothing within a file"),
@@ -293,6 +294,7 @@ def test_an_unclosed_quote_in_a_tsv_is_text(tiny, samples):
 )
 def test_a_key_that_selects_no_data_is_refused(tiny, words, message):
     Path("texts").mkdir(), Path("texts/a.txt").write_text("word " * 99)
+    Path("splits").mkdir(), Path("splits/train.txt").write_text("word " * 99)
     assert message in refusal("recipe=dbrx_int8kv", f"model.path={tiny()}", *words.split())
 
 

@@ -225,6 +225,14 @@ def test_a_float_checkpoint_marked_fp8_is_quantized_as_it_loads(tiny, scored):
     edit_json(model / "config.json", quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"})
     assert "evaluate.reference" in refusal("recipe=evaluate", f"model.path={model}", *scored)
     loading = run("recipe=evaluate", f"model.path={model}", *scored, f"evaluate.reference={tiny()}")
+    listing = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "modules_to_not_convert": ["model.layers.0", "o_proj"],
+    }
+    edit_json(model / "config.json", quantization_config=listing)
+    rounded = [name for name, entry in opened(model).items() if isinstance(entry, Quantized)]
+    assert len(rounded) == 12 and not any(".0." in name or "o_proj" in name for name in rounded)
     ahead = run("recipe=fp8", f"model.path={tiny()}", *scored, "quant.weights=tensor", output="ahead")
     assert manifest(loading)["metrics"]["kl"] == pytest.approx(manifest(ahead)["metrics"]["kl"], rel=0.15)
 

@@ -42,7 +42,7 @@ def merged(base):
         ("gpt2", {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True, "lora_bias": True}),
         ("phi3", {"target_modules": ["qkv_proj"]}),
         ("mixtral", {"target_parameters": EXPERTS}),
-        ("qwen3_moe", {"target_parameters": EXPERTS[:1]}),
+        ("qwen3_moe", {"target_parameters": [f"0.{EXPERTS[0]}", f"1.{EXPERTS[1]}"]}),
         ("gpt_oss", {"target_parameters": EXPERTS[::-1]}),
     ],
 )
@@ -85,5 +85,5 @@ def test_what_cannot_be_merged_is_refused(tiny):
     assert "model.dequantize=true" in refusal(*job, f"model.path={run('recipe=fp8', f'model.path={tiny()}')}")
     edit_tensors("adapter/adapter_model.safetensors", lambda tensors: tensors.popitem())
     assert "lacks lora_A or lora_B" in refusal(*job, f"model.path={tiny()}")
-    edit_json("adapter/adapter_config.json", init_lora_weights="pissa")
-    assert "init_lora_weights pissa" in refusal(*job, f"model.path={tiny()}")
+    edit_json("adapter/adapter_config.json", init_lora_weights="astra")
+    assert "init_lora_weights astra" in refusal(*job, f"model.path={tiny()}")

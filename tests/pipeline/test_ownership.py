@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from support import command, copied, digests, refusal, run, succeeds
 
+from pipeline import executor
+
 
 @pytest.fixture
 def job(tiny):
@@ -45,3 +47,18 @@ def test_a_file_that_a_user_names_is_replaced_only_by_its_own_kind(tiny, data):
     assert "a part of the export" in refusal(*in_place, "scales.name=tokenizer.json")
     Path("notes.md").write_text("mine")
     assert "is no page" in command("compare", out, "--html", "notes.md").err
+
+
+def test_a_copied_readme_that_the_user_edited_is_theirs(tiny):
+    (copied(tiny(num_hidden_layers=1)) / "README.md").write_text("The float model.")
+    job = "recipe=fp8", "model.path=model", "overwrite=true"
+    run(*job), run(*job)
+    Path("out/README.md").write_text("My FP8 model.")
+    assert "holds README.md" in command("run", *job, "output=out").err
+
+
+def test_a_result_that_is_moved_there_during_the_run_is_kept(tiny, job, monkeypatch):
+    earlier, write = run(*job, output="earlier"), executor.write_tensor_files
+    monkeypatch.setattr(executor, "write_tensor_files", lambda session: earlier.rename("out") and write(session))
+    assert "during the run" in command("run", *job[:2], "quant=w8a16", "output=out").err
+    assert "float-quantized" in Path("out/config.json").read_text()

@@ -86,7 +86,7 @@ def test_a_model_with_another_head_or_none(small, data, auto):
     succeeds("verify", out, "--against", "model")
 
 
-def test_side_files_arrive_and_other_weights_do_not(small):
+def test_side_files_arrive_and_other_weights_do_not(small, scored):
     kept = ["LICENSE", "NOTICE.txt", "tekken.json", "1_Pooling/config.json", "additional_chat_templates/tools.jinja"]
     kept += ["2_Dense/model.safetensors"]
     left = ["optimizer.pt", "checkpoint-5/model.safetensors", "checkpoint-5/config.json", ".git/HEAD", "model.gguf"]
@@ -98,6 +98,7 @@ def test_side_files_arrive_and_other_weights_do_not(small):
     out = run("recipe=fp8", "model.path=model")
     assert all((out / name).read_text() == name for name in kept) and (out / "modules.json").exists()
     assert not any((out / name).exists() for name in left)
+    run("recipe=evaluate", f"model.path={out}", *scored, output="scores")
 
 
 def test_a_hub_models_side_files_are_downloaded(small, monkeypatch):

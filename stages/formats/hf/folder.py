@@ -149,7 +149,7 @@ class HuggingFace(Format):
             raise UserError(f"export={self.name} cannot mix {listed(distinct, 'and')}. Use export=compressed_tensors.")
         for place in model_of(store).table.places_with(encodings):
             joined = encodings.get(place.first) if place.experts else None
-            if joined and not (self.holds_joined_experts and joined.block == (0, 0)):
+            if joined and not (self.holds_joined_experts and joined.block == (0, 0) and place.experts == "flat"):
                 raise UserError(
                     f"No engine reads this family's experts as {joined} from export={self.name}. "
                     "Use export=trtllm, or quant=fp8_static with export=fp8."
@@ -188,9 +188,8 @@ class HuggingFace(Format):
         model = cls.model(source, float_shapes(entries) if cls.method else {n: e.shape for n, e in entries.items()})
         table, tensors = model.table, Tensors(_with_prefix(entries, model), source.folder)
         found = (dtype_name(entry.dtype) for entry in entries.values())
-        usual = next(
-            (name for name in (_config_dtype(source), *found) if name in DTYPES), "float32"
-        )  # as in transformers
+        # As in transformers: the config's dtype, or else that of the first tensor.
+        usual = next((name for name in (_config_dtype(source), *found) if name in DTYPES), "float32")
         model, store = replace(model, dtype=source.dtype_for(usual)), Store()
         MODEL.set(store, model)
         modules = {name.rpartition(".")[0] for name in tensors.entries}

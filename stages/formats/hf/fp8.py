@@ -81,13 +81,16 @@ class Fp8Folder(HuggingFace):
         if source.dequantize:
             return store
         table = model_of(store).table
-        ignored = set(config.get("ignored_layers") or config.get("modules_to_not_convert") or [])
+        ignored = {*(config.get("ignored_layers") or ()), *(config.get("modules_to_not_convert") or ())}
+
+        def is_listed(*names: object) -> bool:
+            """vLLM wants the whole name. transformers also takes its beginning or its end."""
+            return any(f".{each}." in f".{name}." for name in names for each in ignored)
+
         stored = {row: place.name for place in table.places for row in place.rows}
         rounding = Rounding(Encoding(FP8, (0, 0), "float32", "dynamic"))
         for members in table.fused_sets:
             names = [member.weight for member in members]
-            if not isinstance(store[names[0]], Quantized) and ignored.isdisjoint(
-                {stored[members[0]], members[0].module}
-            ):
+            if not isinstance(store[names[0]], Quantized) and not is_listed(stored[members[0]], members[0].module):
                 store.update(zip(names, rounded([store[name] for name in names], rounding), strict=True))
         return store

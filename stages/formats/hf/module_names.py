@@ -23,7 +23,7 @@ class ListedLinear:
 
     @property
     def names(self) -> list[str]:
-        """The stored name, and transformers' name for it or, for an expert, vLLM's name for all of its layer's."""
+        """The stored name and transformers' name. For an expert, the second is vLLM's module of all the experts."""
         other = self.name.partition(".experts.")[0] + ".experts" if ".experts." in self.name else self.row.module
         return list(dict.fromkeys([self.name, other or self.name]))
 
