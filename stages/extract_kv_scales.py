@@ -38,6 +38,8 @@ class ExtractKvScales(Stage):
         if self.path is None:
             raise UserError("Name the export whose scales you want: model.path=FOLDER.")
         options, folder = self.scales, ctx.input(hub.folder_of(self.path, "model.path", self.revision))
+        if self.revision and hub.local_folder(self.path, "model.path"):
+            ctx.warn("model.path is no Hub id, so model.revision had no effect.")
         files, metadata = rank_files(folder, options.load_format), Metadata.beside(folder)
         for path in dict.fromkeys([*files, *(path for _, path in metadata.values.values())]):
             ctx.input(path)

@@ -24,6 +24,10 @@ class SaveKvParameters(Stage):
     zero_offsets: bool = False
 
     def run(self, store: Store, ctx: Context) -> None:
+        if self.zero_offsets and not self.symmetric:
+            raise UserError(
+                "kv_params.zero_offsets is for symmetric scales. Leave it out, or set kv_params.symmetric=true."
+            )
         tables: Work[list[Table]]
         if folder := SAVED_STATISTICS.get(store):
             saved = read_kv_tables(folder)

@@ -22,6 +22,8 @@ class SaveKvScales(Stage):
 
     def run(self, store: Store, ctx: Context) -> None:
         kv_scales_file.check_name(self.name)
+        if self.parallel.embedding:
+            raise UserError(f"{self.name} does not depend on parallel.embedding. Leave it out.")
         model = whole_model_of(store)
         spec, sharding = model.spec, self.parallel.resolve(model.spec)
         if not (kv := KV.get(store)) or kv.grid != FP8:

@@ -55,6 +55,9 @@ class Data:
             ctx.input(Path(self.cache_dir).expanduser())
         sources = [(path, self._local_files(path, ctx, key)) for path in paths]
 
+        if self.separator and not any(kind_of(file) in (".csv", ".tsv") for _, files in sources for file in files):
+            raise UserError(f"{key}.separator is for .csv and .tsv files, and {key}.path has none. Leave it out.")
+
         def sample() -> list[list[int]]:
             found = []
             for number, (path, files) in enumerate(sources):

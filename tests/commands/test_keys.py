@@ -26,12 +26,14 @@ NO_PART_OF_THE_RESULT = (
 )
 # Another value, for a key that is not a switch or a number.
 OTHER = {
-    "dtype": "float16",
+    "dtype": "bfloat16",
+    "data.samples": 1,
+    "evaluate.max_kl": 0,
     "engine": "sglang",
     "model.revision": "v2",
     "model.adapter": "nowhere/",
     "model.gpu_arch": "sm80",
-    "model.architecture": "{_target_:stages.models.families.granite.Granite}",
+    "model.architecture": "{_target_:stages.models.families.mistral.Mixtral}",
     "parallel.embedding": "vocab",
     "data.path": "other.jsonl",
     "data.column": "other",
@@ -46,7 +48,7 @@ OTHER = {
     "quant.effort": "fast",
     "quant.without": "[search]",
     "quant.exclude": "[*down_proj]",
-    "quant.rules": "[{match:*down_proj,bits:8}]",
+    "quant.rules": "[{match:*down_proj,group_size:32}]",
     "quant.scale_precision": "float16",
     "quant.zero_range": "full",
     "quant.weights": "tensor",
@@ -80,13 +82,16 @@ def outcome(*words):
     "recipe", [pytest.param(each, marks=() if each == "fp8" else pytest.mark.slow) for each in RECIPES]
 )
 def test_no_key_is_ignored_in_silence(tiny, recipe):
-    model = tiny(num_hidden_layers=1, num_key_value_heads=4, intermediate_size=256)
+    model = tiny(num_hidden_layers=1, num_key_value_heads=4, intermediate_size=256, dtype=torch.float32)
     ids = torch.randint(256, (2, 8, 64), generator=torch.Generator().manual_seed(0))
     write_ids(Path("ids.jsonl"), ids[0]), write_ids(Path("other.jsonl"), ids[1]), write_drafter()
     data = ["data.path=ids.jsonl", "data.samples=4", "data.seq_len=32"]
     if recipe in ("extract_kv_scales", "reshard"):
         model = run("recipe=trtllm", "kv=fp8", f"model.path={model}", *data, output="ranks")
     extra = {
+        "convert": ["export=hf"],
+        "dbrx_int8kv": ["parallel.tp=2"],
+        "kv_scales": ["parallel.tp=2"],
         "redrafter": ["drafter.path=drafter"],
         "evaluate": ["quant=w8a16", "evaluate.path=ids.jsonl", "evaluate.seq_len=32", "evaluate.samples=4"],
     }

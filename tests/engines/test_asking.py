@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, command, edit_json, opened, read_json, run, succeeds
+from support import ROOT, command, copied, edit_json, opened, run, succeeds
 from transformers import AutoModelForCausalLM
 
 from stages.engines.agreement import question_about
@@ -76,13 +76,11 @@ def test_vllm_agrees_on_a_real_model(export):
 @pytest.mark.slow
 @needs_vllm
 def test_vllm_finds_what_only_it_misreads(shrunk):
-    source = shrunk("granitemoe")
-    out = run("recipe=fp8", "quant=w8a8", "quant.exclude=[*experts*]", f"model.path={source}")
-    (out / "quantkiln.json").unlink()
-    config = read_json(out / "config.json")["quantization_config"]
-    stored_only = [name for name in config["ignore"] if "experts" not in name]
-    edit_json(out / "config.json", quantization_config=config | {"ignore": stored_only})
-    succeeds("verify", out, "--against", source)
+    edit_json(
+        copied(shrunk("llama")) / "config.json", logit_scale=0.5
+    )  # vLLM's Llama obeys it, and transformers' does not
+    out = run("recipe=fp8", "model.path=model")
+    succeeds("verify", out, "--against", "model")
     result = command("verify", out, *VLLM)
     assert result.code == 1 and "from ours" in result.out
 
