@@ -28,6 +28,7 @@ NO_PART_OF_THE_RESULT = (
 OTHER = {
     "dtype": "bfloat16",
     "data.samples": 1,
+    "parallel.moe_tp": 4,
     "evaluate.max_kl": 0,
     "engine": "sglang",
     "model.revision": "v2",

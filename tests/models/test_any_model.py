@@ -111,6 +111,7 @@ def test_a_vision_tower_is_copied_and_transformers_loads_the_result(shrunk, text
     exact, model = (AutoModelForImageTextToText.from_pretrained(each, dtype=torch.float32) for each in ("model", out))
     tower = {name: value for name, value in exact.state_dict().items() if "vision" in name}
     assert tower and all(model.state_dict()[name].equal(value) for name, value in tower.items())
+    model(input_ids=TEST[:1]), torch.nn.Module.float(model)  # the first call decompresses, in 5.17 to bfloat16
     with torch.no_grad():
         p, q = (each(input_ids=TEST).logits.log_softmax(-1) for each in (exact, model))
     assert float((p.exp() * (p - q)).sum(-1).mean()) == pytest.approx(manifest(out)["metrics"]["kl"], rel=0.05)

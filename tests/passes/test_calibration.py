@@ -1,3 +1,4 @@
+import inspect
 import struct
 from collections import defaultdict
 from pathlib import Path
@@ -17,7 +18,10 @@ KINDS = ("inputs", "outputs", "key", "value")
 def cached(folder, ids=IDS):
     """K and V [tokens, heads, head size] of each layer, as transformers' cache holds them."""
     cache = transformers.DynamicCache()
-    pretrained(folder)(ids, cache=cache, use_cache=True)
+    model = pretrained(folder)
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    model(ids, use_cache=True, **{keyword: cache})
+    assert cache.layers
     return [[each.transpose(1, 2).flatten(0, 1) for each in (layer.keys, layer.values)] for layer in cache.layers]
 
 
