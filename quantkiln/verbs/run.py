@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from hydra.core.override_parser.types import Override
@@ -114,7 +115,7 @@ def _sweep(overrides: Sequence[Override]) -> int:
     for number, point in enumerate(every):
         if (refusal := _refusal_by_any(point)) is not None:
             progress.say(f"{point.name} is refused: {refusal}")
-            states[number] = "refused"
+            states[number] = f"refused: {shorten(refusal, 160)}"
         elif isinstance(point.job, Job):
             ready.append((number, point.job))
     progress.say(f"Planned {len(every)} points, of which {len(ready)} can run.")

@@ -27,6 +27,7 @@ class Columns:
     asked: tuple[str, ...]
     separator: str | None
     key: str
+    is_one_of_several: bool = False  # the columns may be meant for another source
 
     def candidates(self, names: Sequence[str]) -> list[tuple[str, ...]]:
         """Each choice of columns that the names allow."""
@@ -55,11 +56,13 @@ class Columns:
         asked = listed(self.asked, "and")
         problem = f"has no single column {asked}" if self.asked else "does not make clear which column to read"
         options = listed((repr(name[:40]) for name in names), limit=12)
-        return UserError(f"{source} {problem}. Set {self.key}.column to {options}, or give it a header named text.")
+        return UserError(
+            f"{source} {problem}. Set {self.key}.column to {options}, or to a list to join, or name one text."
+        )
 
     def refuse_without_columns(self, source: str) -> None:
         """A preset may name a usual column for rows that are bare text or ids."""
-        if not set(self.asked) <= set(USUAL):
+        if not self.is_one_of_several and not set(self.asked) <= set(USUAL):
             raise UserError(f"The rows of {source} have no columns. Leave {self.key}.column out.")
 
     def of_records(self, records: Iterable[Any], source: str) -> Iterator[Any]:

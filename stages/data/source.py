@@ -58,12 +58,14 @@ class Data:
         if self.separator and not any(kind_of(file) in (".csv", ".tsv") for _, files in sources for file in files):
             raise UserError(f"{key}.separator is for .csv and .tsv files, and {key}.path has none. Leave it out.")
 
+        asked = (self.column,) if isinstance(self.column, str) else self.column or ()
+
         def sample() -> list[list[int]]:
             found = []
             for number, (path, files) in enumerate(sources):
                 count = len(range(number, self.samples, len(sources)))
                 sampler = Sampler(model, count, length, ctx.seed if self.shuffle else None, f"{key}.path={path}")
-                found.append(self._drawn(sampler, path, files, key))
+                found.append(self._drawn(sampler, path, files, Columns(asked, self.separator, key, len(sources) > 1)))
                 if path:
                     _warn_of_poor_samples(found[-1], sampler, path, key, ctx)
             return [ids for turn in zip_longest(*found) for ids in turn if ids]
@@ -79,6 +81,8 @@ class Data:
             for file in sorted(glob(self.files or "", recursive=True)):  # the path may name a loader, such as json
                 ctx.input(Path(file))
             return []
+        if not path.exists() and "," in name:
+            raise UserError(f"{name} does not exist. For several sources write '{key}.path=[{name}]'; -m sweeps them.")
         files = data_files(ctx.input(path), self.files, key)
         chosen = [file for file in files if is_of_split(file.relative_to(path), self.split)]
         # `evaluate` has no key for its split, and the default one asks for no particular files.
@@ -93,13 +97,11 @@ class Data:
             )
         return [ctx.input(file) for file in chosen or files]
 
-    def _drawn(self, sampler: Sampler, path: str | None, files: list[Path], key: str) -> list[list[int]]:
-        asked = (self.column,) if isinstance(self.column, str) else self.column or ()
-        columns = Columns(asked, self.separator, key)
+    def _drawn(self, sampler: Sampler, path: str | None, files: list[Path], columns: Columns) -> list[list[int]]:
         if path is None:
             return sampler.consecutive(lambda count: (TEXT * 16)[:count])
         if not files:
-            return sampler.from_rows(columns.of_dataset(self._download(path, key), path))
+            return sampler.from_rows(columns.of_dataset(self._download(path, columns.key), path))
         if len(files) == 1 and kind_of(files[0]) == ".txt" and not self.shuffle:
             columns.refuse_without_columns(path)
             return sampler.consecutive(lambda count: text_prefix(files[0], count))

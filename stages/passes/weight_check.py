@@ -29,6 +29,7 @@ class _Fit:
     noise: float  # that rounding to its steps causes
     excess: float  # of the error over half a step, in the worst band
     gain: float  # the factor between the whole and the source's, as near to 1 as the errors allow
+    turn: float  # the tangent of the angle between the two
 
 
 def weight_problems(store: Store, source: Store, readers: Mapping[Row, list[Row]], solved: bool) -> Iterator[str]:
@@ -42,7 +43,9 @@ def weight_problems(store: Store, source: Store, readers: Mapping[Row, list[Row]
             yield f"{row.weight} is not the source's tensor, rounded."
     coarsest = max((fit.noise for fit in fits.values()), default=0)
     for row, fit in fits.items():
-        is_scaled = abs(fit.gain - 1) > min(0.15, 0.03 + coarsest)
+        # A solver shrinks a weight whose inputs have become noisy, but turns it too. A wrong scale does not.
+        growth = min(0.15, 0.03 + coarsest)
+        is_scaled = not 1 - max(growth, 0.03 + fit.turn / 2 if solved else 0) <= fit.gain <= 1 + growth
         is_solution = solved and fit.excess <= min(SOLVER_SHARE, SOLVER_NOISES * coarsest)
         if is_scaled or not (fit.is_nearest or is_solution):
             yield f"{row.weight} is not the source's tensor, rounded."
@@ -92,6 +95,7 @@ def _fit(weight: Quantized, source: torch.Tensor, factor: torch.Tensor) -> _Fit:
         noise=float((halves.sum() / 3 / size).sqrt()) if wanted.any() else 0.0,
         excess=float((beyond.clamp(min=0) / bands(squares).clamp(min=size / 1e4)).max().sqrt()),
         gain=min(max(1.0, low), high) if stored.any() and wanted.any() else 1.0,
+        turn=max(high / low - 1, 0) ** 0.5 if low > 0 else 0.0,
     )
 
 

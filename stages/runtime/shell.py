@@ -59,6 +59,8 @@ class Shell:
         }
         functions[str(self._head)] = lambda head, *_: head(head_inputs[None])
         logits: torch.Tensor = self._forward(self._probe_ids[:1], functions).logits[0]
+        if logits.shape[:-1] != head_inputs.shape[:-1]:
+            raise _NoChain("its head does not give one prediction for each token")
         return logits
 
     def _forward(self, ids: torch.Tensor, functions: Mapping[str, Callable[..., Any]]) -> Any:

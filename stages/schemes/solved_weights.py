@@ -19,6 +19,8 @@ from stages.numerics.gptq import Method, Solver
 from stages.numerics.quantized import Quantized
 from stages.passes.footprint import footprint, widest_input
 
+_ADVICE = {"starved": " Such a layer stays near plain rounding: raise data.samples."}
+
 
 def solved_weights(
     store: Store, ctx: Context, solvers: Mapping[FusedSet, Solver], method: Method
@@ -41,7 +43,8 @@ def solved_weights(
             troubles.setdefault(kind, []).append(note)
         for kind, notes in troubles.items():
             ctx.session.report.notes.setdefault(kind, []).extend(notes)
-            ctx.warn(f"{kind.capitalize()}, in {len(notes)} layers (the manifest lists them): {notes[0]}.")
+            advice = _ADVICE.get(kind, "")
+            ctx.warn(f"{kind.capitalize()}, in {len(notes)} places (the manifest lists them): {notes[0]}.{advice}")
         return done
 
     widest = widest_input(model)

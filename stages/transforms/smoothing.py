@@ -25,7 +25,7 @@ def smooth(store: Store, ctx: Context, alpha: float) -> None:
         if left := sum(not found.norm_readers(layer) for layer in range(count)):
             ctx.warn(
                 f"{left} of {count} layers were not smoothed: no norm of theirs is a plain factor that only linear "
-                "layers read. Check the result with evaluate.path."
+                "layers read. Their activations are rounded as they are."
             )
         return found
 

@@ -257,8 +257,10 @@ def test_columns_are_joined(tiny, samples, record, words):
 
 
 def test_several_sources_are_drawn_from_equally(tiny, samples):
-    Path("a.txt").write_text("a" * 9999), Path("b.jsonl").write_text(lines([{"text": "b" * 200}]))
-    assert [text[0] for text in decoded(tiny, samples("data.path=[a.txt,b.jsonl]"))] == list("ababab")
+    Path("a.txt").write_text("a" * 9999), Path("b.jsonl").write_text(lines([{"body": "b" * 200, "id": 1}]))
+    assert [text[0] for text in decoded(tiny, samples("data.path=[a.txt,b.jsonl]", "data.column=body"))] == list(
+        "ababab"
+    )
 
 
 @pytest.mark.parametrize("shuffle", ["true", "false"])

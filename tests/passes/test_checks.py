@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from families import CALIBRATION
 from safetensors.torch import load_file
-from support import command, copied, edit_json, edit_tensors, manifest, opened, read_json, run, succeeds
+from support import command, copied, edit_json, edit_tensors, manifest, opened, read_json, run, succeeds, write_ids
 
 from stages.passes.weight_check import weight_problems
 
@@ -93,6 +94,16 @@ def test_every_damage_to_the_weights_fails(small, data, seed, words):
     assert any(kinds)
     for name in (each[seed % len(each)] for each in kinds if each):
         assert problems(scaled(name, 1.25)) and problems(scaled(name, 0.75)), name
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+def test_a_weight_that_the_solver_shrank_passes(shrunk, bits):
+    source, ids = shrunk("gemma4_unified_text"), write_ids(Path("ids.jsonl"), CALIBRATION)
+    job = "recipe=gptq", f"quant.bits={bits}", "quant.group_size=32", f"data.path={ids}", "data.seq_len=48"
+    out, name = run(*job, f"model.path={source}"), "model.layers.2.self_attn.o_proj.weight"
+    stored, exact = (opened(each)[name].read().float() for each in (out, source))
+    assert (stored * exact).sum() < 0.85 * exact.square().sum()
+    succeeds("verify", out, "--against", source)
 
 
 def test_verify_needs_no_manifest_to_find_wrong_scales(small):

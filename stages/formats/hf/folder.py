@@ -108,6 +108,10 @@ class HuggingFace(Format):
         others = [each.name for each in _quantized_formats() if each.name != self.name and each._can_hold(store)]
         to.finish(written, self.usual_engine, others)
 
+    @property
+    def _other_way(self) -> str:
+        return "Or choose another quant." if self.method else "Or read it as floats, with model.dequantize=true."
+
     def _can_hold(self, store: Store) -> bool:
         try:
             self._check(store)
@@ -132,7 +136,9 @@ class HuggingFace(Format):
                     f"export={self.name} cannot hold scales that differ by rank. Quantize with recipe=trtllm."
                 )
             if not self.holds(encoding):
-                raise UserError(f"export={self.name} cannot hold {encoding}. {_exports_for(encoding)}")
+                raise UserError(
+                    f"export={self.name} cannot hold {encoding}. {_exports_for(encoding)} {self._other_way}"
+                )
         if self.method and not distinct and not (kv and self.holds_mixed and self.holds_kv):
             raise UserError(f"export={self.name} needs quantized weights. Choose a quant, or use export=hf.")
         if kv and not (self.holds_kv and kv.grid == FP8):
