@@ -1,7 +1,10 @@
 """`verify --engine`: with programs that stand in for vLLM's python and, in the slow tests, with vLLM itself."""
 
 import json
+import os
+import select
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -61,8 +64,9 @@ def test_a_missing_engine_and_a_wrong_path(out, monkeypatch):
 def test_an_engine_that_hangs_is_stopped_with_its_children(out):
     result = verified(out, "sleep 600 & echo $! > child; wait", "--engine-timeout", "0.5")
     assert result.code == 1 and "no answer in 0.5 s" in result.out
-    status = Path(f"/proc/{Path('child').read_text().strip()}/status")
-    assert not status.exists() or "zombie" in status.read_text()
+    with suppress(ProcessLookupError):  # or else it has ended, and has been reaped
+        child = os.pidfd_open(int(Path("child").read_text()))
+        assert select.select([child], [], [], 60)[0]  # the signal may still be on its way
 
 
 @pytest.mark.slow
