@@ -28,7 +28,6 @@ class Bench:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)} (default: all)")
         parser.add_argument("--work", type=Path, default=HERE.parent / ".bench", help="room for models and outputs")
-        parser.add_argument("--peer", default=HERE.parent / ".bench/peer/bin/python", help="llm-compressor's Python")
         parser.add_argument("--model", default=SMOL, help="another model for the standard workload")
         parser.add_argument(
             "--wikitext",
@@ -42,7 +41,7 @@ class Bench:
         self.valid, self.test = (options.wikitext / name for name in ("valid.txt", "test.txt"))
         if not (self.valid.is_file() and self.test.is_file()):
             parser.error(f"{options.wikitext} needs valid.txt and test.txt. Name their folder with --wikitext.")
-        self.parts, self.work, self.peer, self.model = options.parts or parts, options.work, options.peer, options.model
+        self.parts, self.work, self.model = options.parts or parts, options.work, options.model
         self.work.mkdir(parents=True, exist_ok=True)
 
     def windows(self, samples: int = 64) -> list[str]:
@@ -52,8 +51,10 @@ class Bench:
         scheme = ["recipe=gptq", "quant.group_size=64", "export=compressed_tensors"]
         return [*scheme, f"model.path={downloaded(self.model)}", *self.windows()]
 
-    def peer_gptq(self) -> list[object]:
-        return [self.peer, HERE / "peer.py", downloaded(self.model), self.work / "peer-gptq", self.valid]
+    def peer(self, name: str, model: Path, output: Path, *options: object) -> list[object]:
+        """The command of a peer that make has installed."""
+        script = HERE / "peers" / f"by_{name.replace('-', '_')}.py"
+        return [HERE.parent / ".bench" / name / "bin/python", script, model, output, self.valid, *options]
 
     def score(self, folder: Path) -> dict[str, float]:
         """Through transformers, on the standard windows of the test text."""

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from pipeline.entry import full
-from pipeline.tensorfile import TensorWriter
+from pipeline.tensorfile import TensorWriter, safetensors_container
 from stages.formats.format import Source
 from stages.formats.hf.folder import HuggingFace
 from stages.models.demo import write_byte_tokenizer
@@ -25,7 +25,7 @@ shapes = {place.tensor: place.shape for place in table.places if not (table.tied
 torch.manual_seed(0)
 noise = (0.02 * torch.randn(2 * PIECE)).bfloat16()
 entries = {name: full(shape, 0, torch.bfloat16) for name, shape in shapes.items()}
-with closing(TensorWriter(folder / "model.safetensors", entries)) as writer:
+with closing(TensorWriter(folder / "model.safetensors", safetensors_container(entries))) as writer:
     for name, shape in shapes.items():
         for first in range(0, count := math.prod(shape), PIECE):
             piece = noise.narrow(0, int(torch.randint(PIECE, ())), min(PIECE, count - first))

@@ -16,7 +16,7 @@ from pipeline.files import locked
 from pipeline.lazy import torch
 from pipeline.ownership import cached_files, remove_cached_files
 from pipeline.peers import Peers
-from pipeline.tensorfile import TensorWriter, open_with_metadata
+from pipeline.tensorfile import TensorWriter, open_with_metadata, safetensors_container
 
 RESULTS, DIGESTS, LOCK = "results", "digests", "in-use.lock"
 
@@ -57,7 +57,7 @@ class CachedResult:
         partial = self.folder / "partial"  # the result's lock makes this name ours
         entries = {key: Entry.of(tensor) for key, tensor in tensors.items()}
         try:
-            with closing(TensorWriter(partial, entries, {"notes": json.dumps(notes)})) as writer:
+            with closing(TensorWriter(partial, safetensors_container(entries, {"notes": json.dumps(notes)}))) as writer:
                 for key, tensor in tensors.items():
                     writer.append(key, tensor)
                 return partial.replace(self.folder / f"{name}.{writer.finish()}.safetensors").name

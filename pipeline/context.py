@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -17,6 +17,7 @@ from pipeline.lazy import torch
 from pipeline.ranks import Rank
 from pipeline.results import Content, TensorFile
 from pipeline.session import Session
+from pipeline.tensorfile import Container, safetensors_container
 from pipeline.work import Work
 
 
@@ -57,10 +58,15 @@ class Context:
         """Add a small file to the output: bytes, or a file to copy. Such files are written last, in this order."""
         self.session.outputs.files[self._claim(name)] = content
 
-    def save_tensors(self, name: str, tensors: Mapping[str, Entry]) -> None:
-        """Add a safetensors file to the output. The files of one pipeline stage's ranks are written together."""
+    def save_tensors(
+        self,
+        name: str,
+        tensors: Mapping[str, Entry],
+        lay_out: Callable[[Mapping[str, Entry]], Container] = safetensors_container,
+    ) -> None:
+        """Add a file of tensors to the output. The files of one pipeline stage's ranks are written together."""
         together = (self.node.name, self.rank.pp if self.rank else name)
-        self.session.outputs.tensor_files[self._claim(name)] = TensorFile(dict(tensors), together)
+        self.session.outputs.tensor_files[self._claim(name)] = TensorFile(dict(tensors), together, lay_out)
 
     def report(self, metrics: Work[dict[str, Any]]) -> None:
         self.session.outputs.reports[self.node.name], self.has_output = metrics, True

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pipeline.entry import Entry
+from pipeline.tensorfile import Container, safetensors_container
 from pipeline.work import Work
 
 Content = bytes | Path | Work[bytes]
@@ -17,6 +19,11 @@ Content = bytes | Path | Work[bytes]
 class TensorFile:
     tensors: dict[str, Entry]
     together: Hashable  # files with the same value are written side by side
+    lay_out: Callable[[Mapping[str, Entry]], Container] = safetensors_container
+
+    @cached_property
+    def container(self) -> Container:
+        return self.lay_out(self.tensors)
 
     @property
     def nbytes(self) -> int:

@@ -1,4 +1,4 @@
-"""safetensors files: read lazily, and written a piece at a time."""
+"""Files of tensors: read lazily, and written a piece at a time. The usual container is safetensors."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import math
 import mmap
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def _code_of(dtype: torch.dtype) -> str:
     return {name: code for code, name in _CODES.items()}[dtype_name(dtype)]
 
 
-class _InFile(Entry):
+class InFile(Entry):
     """Bytes of a file. A run of rows is its own mapping, so that its pages are let go as soon as it is."""
 
     __slots__ = ("offset", "path")
@@ -47,10 +48,10 @@ class _InFile(Entry):
         if axis:
             return super().narrow(axis, start, length)
         offset = self.offset + start * (self.nbytes // self.shape[0])
-        return _InFile((length, *self.shape[1:]), self.dtype, self.path, offset)
+        return InFile((length, *self.shape[1:]), self.dtype, self.path, offset)
 
     def reshape(self, *shape: int) -> Entry:
-        return _InFile(shape, self.dtype, self.path, self.offset)
+        return InFile(shape, self.dtype, self.path, self.offset)
 
 
 def _load(shape: Sequence[int], dtype: torch.dtype, path: Path, offset: int) -> torch.Tensor:
@@ -95,7 +96,7 @@ def open_with_metadata(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
                 raise ValueError(f"{name} has the unknown dtype {tensor['dtype']}")
             if not all(type(n) is int and 0 <= n < 1 << 48 for n in (*shape, start, stop)) or len(shape) > 8:
                 raise ValueError(f"{name} has an impossible shape or place")
-            entries[name] = _InFile(shape, getattr(torch, _CODES[tensor["dtype"]]), path, 8 + length + start)
+            entries[name] = InFile(shape, getattr(torch, _CODES[tensor["dtype"]]), path, 8 + length + start)
             if start != end or stop - start != entries[name].nbytes:
                 raise ValueError(f"the place of {name} does not fit its shape or its neighbours")
             end = stop
@@ -105,26 +106,37 @@ def open_with_metadata(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
         return entries, dict(metadata)
 
 
+@dataclass(frozen=True)
+class Container:
+    """The layout of a file of tensors: the header that it begins with, where each tensor starts, and where it ends."""
+
+    header: bytes
+    starts: Mapping[str, int]
+    size: int
+
+
+def safetensors_container(entries: Mapping[str, Entry], metadata: Mapping[str, str] | None = None) -> Container:
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    starts, end = {}, 0
+    # Files keep the order of arrival. Only sizes that would misalign their successors go last, widest first.
+    for name, entry in sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize if item[1].nbytes % 8 else -9):
+        starts[name], end = end, end + entry.nbytes
+        header[name] = {"dtype": _code_of(entry.dtype), "shape": entry.shape, "data_offsets": (starts[name], end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    text = len(text).to_bytes(8, "little") + text
+    return Container(text, {name: len(text) + start for name, start in starts.items()}, len(text) + end)
+
+
 class TensorWriter:
     """Writes the header at once, then takes each tensor's bytes in pieces and digests them on the way out."""
 
-    def __init__(self, path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str] | None = None) -> None:
-        header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
-        starts, end = {}, 0
-        # Files keep the order of arrival. Only sizes that would misalign their successors go last, widest first.
-        for name, entry in sorted(
-            entries.items(), key=lambda item: -item[1].dtype.itemsize if item[1].nbytes % 8 else -9
-        ):
-            starts[name], end = end, end + entry.nbytes
-            header[name] = {"dtype": _code_of(entry.dtype), "shape": entry.shape, "data_offsets": (starts[name], end)}
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        self._next = {name: 8 + len(text) + start for name, start in starts.items()}
-        self.size = 8 + len(text) + end
+    def __init__(self, path: Path, container: Container) -> None:
+        self._next, self.size = dict(container.starts), container.size
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("w+b", buffering=0)
         self._digest, self._digested = hasher(), 0
-        self._put(0, memoryview(len(text).to_bytes(8, "little") + text))
+        self._put(0, memoryview(container.header))
 
     def append(self, name: str, piece: torch.Tensor) -> None:
         # A tensor operation gives up the interpreter lock, and waiting for it again costs more than a small write.
@@ -134,6 +146,7 @@ class TensorWriter:
 
     def finish(self) -> str:
         """The file's digest."""
+        self._file.truncate(self.size)  # the last tensor may be padded
         self._file.seek(self._digested)
         while rest := self._file.read(1 << 22):
             self._digest.update(rest)

@@ -42,7 +42,7 @@ def _write_together(
     """The files advance in step, piece by piece, so that what several of them slice is computed once."""
     with ExitStack() as opened:
         writers = {
-            name: opened.enter_context(closing(TensorWriter(session.output.staging / name, file.tensors)))
+            name: opened.enter_context(closing(TensorWriter(session.output.staging / name, file.container)))
             for name, file in files.items()
         }
         columns = [

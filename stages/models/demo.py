@@ -9,7 +9,7 @@ from pipeline.digest import code_digest
 from pipeline.entry import Entry
 from pipeline.files import json_bytes, locked, write_atomically
 from pipeline.lazy import torch
-from pipeline.tensorfile import TensorWriter
+from pipeline.tensorfile import TensorWriter, safetensors_container
 from stages.models.architecture import declared_table
 from stages.models.families.dbrx import MINIATURE, Dbrx
 
@@ -35,7 +35,8 @@ def _write_weights(path: Path) -> None:
     for place in declared_table(family, spec).places:
         noise = torch.randn(place.shape, generator=generator) * 0.04
         tensors[place.tensor] = (noise + 1 if noise.ndim == 1 else noise).bfloat16()
-    with closing(TensorWriter(path, {name: Entry.of(value) for name, value in tensors.items()})) as writer:
+    container = safetensors_container({name: Entry.of(value) for name, value in tensors.items()})
+    with closing(TensorWriter(path, container)) as writer:
         for name, value in tensors.items():
             writer.append(name, value)
 

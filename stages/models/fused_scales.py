@@ -54,7 +54,9 @@ def with_one_scale(members: Sequence[Quantized]) -> list[Quantized]:
 
     def again(member: Quantized) -> Quantized:
         encoding = member.encoding
-        codes = Entry(member.shape, encoding.grid.code_dtype, lambda w, s: round_to(w, encoding, s), member, scale)
+        codes = Entry(
+            member.shape, encoding.grid.code_dtype, lambda w, s: round_to(w, encoding, {"scales": s}), member, scale
+        )
         return Quantized(encoding, member.parts | {"codes": codes, "scales": scale})
 
     return [again(member) for member in members]

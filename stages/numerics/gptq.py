@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.peers import Peers
-from stages.numerics.grids import Grid, spread
+from stages.numerics.grids import Grid
 from stages.numerics.products import add_gram, add_product, evened, mirrored
-from stages.numerics.rounding import Rounding, global_scale, peak_of
+from stages.numerics.quantized import steps_and_offsets
+from stages.numerics.rounding import Rounding, peak_of
 
 BLOCK = 32  # columns whose errors reach the others in one product
 PANEL = 256  # likewise, one level up
@@ -24,6 +25,7 @@ class Method:
     residual: bool = False  # and at closing the gap between the residual streams
     emphasis: bool = False  # weigh tokens by how much their error matters
     fast_products: bool = True  # in bfloat16, where the device has it
+    tied: bool = False  # the head's solution will be the embedding too
 
 
 class Moments:
@@ -76,15 +78,14 @@ class Solver:
 
     def solve(self, problems: Sequence[Problem], peers: Peers) -> list[Solution]:
         prepared = [self._prepare(problem) for problem in problems]
-        weights, feedback, steps, zeros = (
+        weights, feedback, steps = (
             torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
             for tensors in zip(*(each.arguments for each in prepared), strict=True)
         )
         grid, balanced = self.rounding.encoding.grid, bool(self.rounding.encoding.inputs)
         levels = torch.zeros_like(weights)
         mine = (slice(None), slice(None), slice(peers.index, None, peers.count))  # output rows are independent
-        offsets = None if grid.symmetric else zeros[mine]
-        levels[mine] = sweep(weights[mine].contiguous(), feedback, steps[mine].contiguous(), offsets, grid, balanced)
+        levels[mine] = sweep(weights[mine].contiguous(), feedback, steps[mine].contiguous(), grid, balanced)
         solutions = []
         for problem, each, solved in zip(problems, prepared, peers.reduce(levels), strict=True):
             codes = grid.encode_(solved[each.order.argsort()]).T.split([len(member) for member in problem.members])
@@ -119,18 +120,18 @@ class Solver:
         back = order.argsort()
         importance = (factor.diagonal() / factor.diagonal().max()).square()
         shuffled = self.desc_act and bool(self.rounding.encoding.group)
-        parts, steps, zeros = self._fit(
-            weight[:, order] if shuffled else weight,
-            [len(member) for member in problem.members],
-            importance if shuffled else importance[back],
-        )
+        fitted, costs = (weight[:, order], importance) if shuffled else (weight, importance[back])
+        peak, heights = peak_of(weight), [len(member) for member in problem.members]
+        parts = [self.rounding.parts(member, peak, costs) for member in fitted.split(heights)]
         if shuffled:
             parts = [each | {"g_idx": (back // self.rounding.encoding.group).int()} for each in parts]
-        else:
-            steps, zeros = steps[order], zeros[order] if zeros.numel() else zeros
-        return _Prepared(
-            (weight.T[order], (factor / factor.diagonal()).T.contiguous(), steps, zeros), order, parts, notes
-        )
+        steps = torch.empty_like(weight)
+        for each, member, own_steps in zip(parts, weight.split(heights), steps.split(heights), strict=True):
+            own_steps[:], offsets = steps_and_offsets(self.rounding.encoding, each, member.shape)
+            if offsets is not None:
+                member -= offsets
+        feedback = (factor / factor.diagonal()).T.contiguous()
+        return _Prepared((weight.T[order], feedback, steps.T[order]), order, parts, notes)
 
     def _factor(self, hessian: torch.Tensor, scarcity: float, name: str) -> tuple[torch.Tensor, float]:
         diagonal = hessian.diagonal().clone()
@@ -142,24 +143,6 @@ class Solver:
                 return lower, damping
             damping *= 10
         raise UserError(f"The Hessian of {name} cannot be factorized. Leave it float with quant.exclude.")
-
-    def _fit(
-        self, weight: torch.Tensor, heights: list[int], importance: torch.Tensor
-    ) -> tuple[list[dict[str, torch.Tensor]], torch.Tensor, torch.Tensor]:
-        """Each member's scales and zeros, and both again for every weight, as [K, N]."""
-        encoding, peak = self.rounding.encoding, peak_of(weight)
-        parts, steps, offsets = [], [], []
-        for member in weight.split(heights):
-            scales, zeros = self.rounding.fit(member, peak, importance)
-            parts.append({"scales": scales})
-            if encoding.precision == "e4m3":
-                parts[-1]["global_scale"] = global_scale(peak)
-                scales = scales * global_scale(peak)
-            steps.append(spread(scales.T, encoding.block[::-1], member.T.shape).expand(member.T.shape))
-            if not encoding.grid.symmetric:
-                parts[-1]["zeros"] = zeros.to(torch.int8)
-                offsets.append(spread(zeros.T, encoding.block[::-1], member.T.shape).expand(member.T.shape))
-        return parts, torch.cat(steps, 1), torch.cat(offsets, 1) if offsets else weight.new_empty(0, 0)
 
 
 SCARCITY = 0.25  # the share of its own diagonal that a Hessian gains, per input that each token must account for
@@ -185,7 +168,6 @@ def sweep(
     weights: torch.Tensor,
     feedback: torch.Tensor,
     steps: torch.Tensor,
-    zeros: torch.Tensor | None,
     grid: Grid,
     balanced: bool = False,
 ) -> torch.Tensor:
@@ -196,7 +178,6 @@ def sweep(
     width = weights.shape[1]
     aims, errors, levels = weights.clone(), torch.empty_like(weights), torch.empty_like(weights)
     weight_of, step_of, aim_of, error_of, level_of = (t.split(1, 1) for t in (weights, steps, aims, errors, levels))
-    zero_of = None if zeros is None else zeros.split(1, 1)
     for first in range(0, width, BLOCK):
         end, panel = min(first + BLOCK, width), first - first % PANEL
         if first == panel:
@@ -208,7 +189,6 @@ def sweep(
             exact = torch.baddbmm(aim_of[k], shares, recent).div_(step_of[k])
             if balanced:
                 exact.clamp_(min=-grid.high)
-            level = level_of[k].copy_(grid.snap_(exact if zero_of is None else exact.add_(zero_of[k])))
-            steps_taken = level if zero_of is None else level - zero_of[k]
-            torch.addcmul(weight_of[k], steps_taken, step_of[k], value=-1, out=error_of[k])
+            level = level_of[k].copy_(grid.snap_(exact))
+            torch.addcmul(weight_of[k], level, step_of[k], value=-1, out=error_of[k])
     return levels

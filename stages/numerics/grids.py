@@ -9,38 +9,48 @@ from typing import Literal
 from pipeline.lazy import torch
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
+_GRID_NAMES = {"int": "INT", "float": "FP", "unsigned": "UINT", "nonlinear": "IQ"}
 Precision = Literal["portable", "float16", "bfloat16", "float32", "e4m3", "e8m0"]
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A *level* is a grid point as a float; a *code* is its stored form: int8, float8, or an FP4 nibble in uint8."""
+    """A *level* is a grid point as a float; a *code* is its stored form: int8, float8, or a nibble in uint8."""
 
-    kind: Literal["int", "float"]
+    kind: Literal["int", "float", "unsigned", "nonlinear"]
     bits: int
     symmetric: bool = True
 
     def __str__(self) -> str:
-        return f"{'' if self.symmetric else 'asymmetric '}{'INT' if self.kind == 'int' else 'FP'}{self.bits}"
+        return f"{'' if self.symmetric else 'asymmetric '}{_GRID_NAMES[self.kind]}{self.bits}"
 
     @property
     def high(self) -> int:
-        return 2 ** (self.bits - 1) - 1 if self.kind == "int" else {8: 448, 4: 6}[self.bits]
+        if self.is_uniform:
+            return (1 << self.bits - (self.kind == "int")) - 1
+        return _IQ4[-1] if self.kind == "nonlinear" else {8: 448, 4: 6}[self.bits]
 
     @property
     def low(self) -> int:
-        return -self.high - (self.kind == "int")
+        return {"int": -self.high - 1, "float": -self.high, "unsigned": 0, "nonlinear": _IQ4[0]}[self.kind]
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.kind in ("int", "unsigned")
 
     @property
     def code_dtype(self) -> torch.dtype:
-        return torch.int8 if self.kind == "int" else {8: torch.float8_e4m3fn, 4: torch.uint8}[self.bits]
+        return torch.int8 if self.is_uniform else {8: torch.float8_e4m3fn, 4: torch.uint8}[self.bits]
 
     def snap_(self, values: torch.Tensor) -> torch.Tensor:
         """The nearest levels. May overwrite `values`."""
         values = values.clamp_(self.low, self.high)
-        if self.kind == "int":
+        if self.is_uniform:
             return values.round_()
+        if self.kind == "nonlinear":
+            return _nearest_iq4(values.device).take(values.sub_(self.low).mul_(2).long())
         if self.bits == 8:
             return self.decode(values.to(self.code_dtype))
         # E2M1 is spaced by 0.5 below 2, by 1 below 4, and by 2 above; ties go to the even code.
@@ -52,27 +62,39 @@ class Grid:
         if self == FP8:
             return values.clamp_(self.low, self.high).to(self.code_dtype)
         levels = self.snap_(values)
-        if self.kind == "int":
+        if self.is_uniform:
             return levels.to(torch.int8)
+        if self.kind == "nonlinear":
+            return torch.bucketize(levels.contiguous(), _table(self, levels.device)).to(torch.uint8)
         index = torch.bucketize(levels.abs().contiguous(), torch.tensor(_E2M1, device=levels.device))
         return (index + 8 * (levels < 0)).to(torch.uint8)
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
-        if self.kind == "int" or (self == FP8 and codes.is_cuda):
+        if self.is_uniform or (self == FP8 and codes.is_cuda):
             return codes.float()
         index = codes.contiguous().view(torch.uint8).flatten().int()
-        return _table(self.bits, codes.device).index_select(0, index).view(codes.shape)
+        return _table(self, codes.device).index_select(0, index).view(codes.shape)
 
 
 @cache
-def _table(bits: int, device: torch.device) -> torch.Tensor:
+def _table(grid: Grid, device: torch.device) -> torch.Tensor:
     """On a CPU, looking FP8 up is several times faster than casting it."""
-    if bits == 8:
+    if grid.kind == "nonlinear":
+        return torch.tensor(_IQ4, dtype=torch.float32, device=device)
+    if grid == FP8:
         return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().to(device)
     return torch.tensor([*_E2M1, *(-level for level in _E2M1)], device=device)
 
 
-INT8, FP8, FP4 = Grid("int", 8), Grid("float", 8), Grid("float", 4)
+@cache
+def _nearest_iq4(device: torch.device) -> torch.Tensor:
+    """For each half of a unit from the lowest level up. The levels are whole, so no half has two nearest ones."""
+    levels = _table(IQ4, device)
+    middles = torch.arange(IQ4.low + 0.25, IQ4.high + 0.5, 0.5, device=device)
+    return levels[(middles[:, None] - levels).abs().argmin(1)]
+
+
+INT8, FP8, FP4, IQ4 = Grid("int", 8), Grid("float", 8), Grid("float", 4), Grid("nonlinear", 4)
 
 
 @dataclass(frozen=True)
@@ -98,6 +120,18 @@ class Encoding:
     def group(self) -> int:
         return self.block[1]
 
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The parts of a quantized weight that have a value for each block."""
+        return ("scales",) if self.grid.symmetric else ("scales", "zeros")
+
+    def layout(self, shape: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and the dtype of each part of a weight."""
+        blocks = self.scale_shape(shape)
+        parts = {name: (blocks, torch.int8 if name == "zeros" else torch.float32) for name in self.parameters}
+        shared = {"global_scale": ((1,), torch.float32)} if self.precision == "e4m3" else {}
+        return {"codes": (shape, self.grid.code_dtype), **parts, **shared}
+
     def within_rank(self) -> Encoding:
         return replace(self, block=(self.block[0], 0), per_rank=False) if self.per_rank else self
 
@@ -111,6 +145,11 @@ def spread(per_block: torch.Tensor, block: tuple[int, int], shape: tuple[int, ..
         if size > 1 and per_block.shape[axis] > 1:
             per_block = per_block.repeat_interleave(size, axis).narrow(axis, 0, shape[axis])
     return per_block
+
+
+def nonzero(steps: torch.Tensor) -> torch.Tensor:
+    """Fit to divide by. With a step of zero, any level is as good as another."""
+    return steps.where(steps != 0, 1e-30)
 
 
 def in_blocks(matrix: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:

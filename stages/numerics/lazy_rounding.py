@@ -24,17 +24,21 @@ def rounded(members: Sequence[Entry], rounding: Rounding) -> list[Quantized]:
             shared["scales"] = peaks[0].map(lambda peak: rounding.fit(peak.reshape(1, 1))[0], shape=(1, 1))
 
     def one(weight: Entry) -> Quantized:
-        shape = encoding.scale_shape(weight.shape)
-        fitted = weight.map(rounding.fit, *peaks, shape=(2, *shape), dtype=torch.float32)
-        parts = {"scales": fitted.map(lambda both: both[0], shape=shape)} | shared
-        if not encoding.grid.symmetric:
-            parts["zeros"] = fitted.map(lambda both: both[1].to(torch.int8), shape=shape, dtype=torch.int8)
-        steps = parts["scales"].map(torch.mul, shared["global_scale"]) if "global_scale" in shared else parts["scales"]
-        zeros = [parts["zeros"]] if "zeros" in parts else []
-        codes = weight.map(lambda w, *rest: round_to(w, encoding, *rest), steps, *zeros, dtype=encoding.grid.code_dtype)
+        layout, names = encoding.layout(weight.shape), encoding.parameters
+        fitted = weight.map(rounding.fit, *peaks, shape=(len(names), *layout["scales"][0]), dtype=torch.float32)
+        parts = {name: _item(fitted, index).to(layout[name][1]) for index, name in enumerate(names)} | shared
+
+        def nearest(values: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+            return round_to(values, encoding, dict(zip(parts, others, strict=True)))
+
+        codes = weight.map(nearest, *parts.values(), dtype=encoding.grid.code_dtype)
         return Quantized(encoding, {"codes": codes, **parts})
 
     return [one(member) for member in members]
+
+
+def _item(stacked: Entry, index: int) -> Entry:
+    return stacked.map(lambda value: value[index], shape=stacked.shape[1:])
 
 
 def rounded_like_tensorrt(weight: Entry, encoding: Encoding) -> Quantized:

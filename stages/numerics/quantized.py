@@ -8,28 +8,41 @@ from typing import Any
 from pipeline.entry import Entry, concat, full
 from pipeline.errors import UserError
 from pipeline.lazy import torch
-from stages.numerics.grids import Encoding, spread
+from stages.numerics.grids import Encoding, nonzero, spread
+
+
+def _per_weight(encoding: Encoding, parts: Mapping[str, torch.Tensor], name: str, shape: Sequence[int]) -> torch.Tensor:
+    if "g_idx" in parts:
+        return parts[name][:, parts["g_idx"].long()]
+    return spread(parts[name], encoding.block, tuple(shape))
 
 
 def dequantize(encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
     levels = encoding.grid.decode(parts["codes"])
-
-    def each(name: str) -> torch.Tensor:
-        if "g_idx" in parts:
-            return parts[name][:, parts["g_idx"].long()]
-        return spread(parts[name], encoding.block, levels.shape)
-
     if "zeros" in parts:
-        levels -= each("zeros")
-    levels *= each("scales")
+        levels -= _per_weight(encoding, parts, "zeros", levels.shape)
+    levels *= _per_weight(encoding, parts, "scales", levels.shape)
+    if "offsets" in parts:
+        levels += _per_weight(encoding, parts, "offsets", levels.shape)
     return levels.mul_(parts["global_scale"]) if "global_scale" in parts else levels
+
+
+def steps_and_offsets(
+    encoding: Encoding, parts: Mapping[str, torch.Tensor], shape: Sequence[int]
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """A weight is its level times its step, plus its offset. Both broadcast against `shape`, and no step is zero."""
+    scales = parts["scales"] * parts.get("global_scale", 1)
+    blocks = {**parts, "scales": nonzero(scales)} | ({"offsets": -scales * parts["zeros"]} if "zeros" in parts else {})
+    offsets = _per_weight(encoding, blocks, "offsets", shape) if "offsets" in blocks else None
+    return _per_weight(encoding, blocks, "scales", shape), offsets
 
 
 class Quantized(Entry):
     """`parts` holds what the encoding needs of these:
 
     codes [N, K]; scales, float32, one per block; zeros, int8, likewise; g_idx [K], int32, each column's group;
-    global_scale [1] and input_scale [1], float32. Every scale multiplies to dequantize.
+    global_scale [1] and input_scale [1], float32. Every scale multiplies to dequantize. GGUF's blocks have offsets,
+    which are added last, and for each block the super_scales and super_offsets that its own are multiples of.
     """
 
     __slots__ = ("encoding", "original", "parts")
@@ -46,7 +59,7 @@ class Quantized(Entry):
 
     @property
     def _per_block(self) -> list[str]:
-        return [name for name in ("scales", "zeros") if name in self.parts]
+        return list(self.encoding.parameters)
 
     def map(self, function: Callable[..., torch.Tensor], *others: Any, **result: Any) -> Entry:
         raise UserError("A stage changes a weight that is already quantized. Put that stage before quantize.")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from pipeline.errors import UserError
 from pipeline.lazy import torch
-from stages.numerics.grids import FP4, FP8, Encoding, Precision, in_blocks, spread
+from stages.numerics.grids import FP4, FP8, Encoding, Precision, in_blocks, nonzero, spread
 
 CHUNK = 1 << 18  # elements: float32 temporaries of this size stay in the processor's cache
 CANDIDATES = 13
@@ -49,7 +49,7 @@ class Rounding:
     def fit(
         self, weight: torch.Tensor, peak: torch.Tensor | None = None, importance: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """[2, row blocks, column blocks]: scales, and zero points as signed levels.
+        """[parameters, row blocks, column blocks], as float32. Zero points are signed levels.
 
         `peak` is the largest magnitude in the layer's fused set, for encodings that share it. `importance` [K]
         weighs each column's squared error.
@@ -66,7 +66,14 @@ class Rounding:
         result = torch.cat(fitted, 1)
         if encoding.precision in ("portable", "float16") and result[0].abs().max() > 65504:
             raise UserError("A weight is too large for a 16-bit scale. Use quant.scale_precision=float32.")
-        return result
+        return result[: len(encoding.parameters)]
+
+    def parts(self, weight: torch.Tensor, peak: torch.Tensor, importance: torch.Tensor) -> dict[str, torch.Tensor]:
+        """All but the codes."""
+        layout = self.encoding.layout(weight.shape)
+        fitted = zip(self.encoding.parameters, self.fit(weight, peak, importance), strict=True)
+        shared = {"global_scale": global_scale(peak)} if "global_scale" in layout else {}
+        return {name: values.to(layout[name][1]) for name, values in fitted} | shared
 
     def _fit(self, blocks: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
         grid = self.encoding.grid
@@ -116,35 +123,34 @@ class Rounding:
         return scale, zero + grid.low
 
 
-def round_to(
-    weight: torch.Tensor, encoding: Encoding, scales: torch.Tensor, zeros: torch.Tensor | None = None
-) -> torch.Tensor:
-    """The nearest codes."""
+def round_to(weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """The nearest codes, given the other parts."""
     codes = torch.empty(weight.shape, dtype=encoding.grid.code_dtype, device=weight.device)
-    for rows, steps, offsets in _by_rows(weight, encoding, scales, zeros):
-        exact = weight[rows].to(torch.float32, copy=True).div_(steps)
+    blocks = {name: parts[name] for name in encoding.parameters if not name.startswith("super_")}
+    blocks["scales"] = nonzero(parts["scales"] * parts.get("global_scale", 1))
+    for rows, each in _by_rows(weight, encoding, blocks):
+        exact = weight[rows].to(torch.float32, copy=True)
+        exact = (exact.sub_(each["offsets"]) if "offsets" in each else exact).div_(each["scales"])
         if encoding.inputs and encoding.grid.kind == "int":
             exact.clamp_(min=-encoding.grid.high)  # integer kernels want a balanced range
-        codes[rows] = encoding.grid.encode_(exact if offsets is None else exact.add_(offsets))
+        codes[rows] = encoding.grid.encode_(exact.add_(each["zeros"]) if "zeros" in each else exact)
     return codes
 
 
 def round_half_away(weight: torch.Tensor, encoding: Encoding, scales: torch.Tensor) -> torch.Tensor:
     """Integer codes with ties away from zero, as C's `round` has them. A scale of zero gives zeros."""
     codes = torch.empty(weight.shape, dtype=torch.int8)
-    for rows, steps, _ in _by_rows(weight, encoding, torch.where(scales == 0, 1, scales), None):
-        exact = weight[rows].to(torch.float32, copy=True).div_(steps)
+    for rows, each in _by_rows(weight, encoding, {"scales": torch.where(scales == 0, 1, scales)}):
+        exact = weight[rows].to(torch.float32, copy=True).div_(each["scales"])
         exact.add_(exact.sign(), alpha=0.5 - 2**-25)  # a full half would carry the float just under a tie over it
         codes[rows] = exact.clamp_(encoding.grid.low, encoding.grid.high)  # the cast truncates
     return codes
 
 
 def _by_rows(
-    weight: torch.Tensor, encoding: Encoding, scales: torch.Tensor, zeros: torch.Tensor | None
-) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor | None]]:
+    weight: torch.Tensor, encoding: Encoding, blocks: Mapping[str, torch.Tensor]
+) -> Iterator[tuple[slice, dict[str, torch.Tensor]]]:
     height = encoding.block[0]
     for rows in row_chunks(weight, height or 1):
         mine = slice(rows.start // height, rows.stop // height) if height else slice(None)
-        shape = weight[rows].shape
-        offsets = None if zeros is None else spread(zeros[mine], encoding.block, shape)
-        yield rows, spread(scales[mine], encoding.block, shape), offsets
+        yield rows, {name: spread(each[mine], encoding.block, weight[rows].shape) for name, each in blocks.items()}

@@ -9,11 +9,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from pipeline.cache import Part
+from pipeline.entry import Entry
 from pipeline.peers import Peers
 from stages.models.table import FusedSet, Row
 from stages.numerics.gptq import Method, Moments, Problem, Solver
 from stages.runtime.layer import Layer
 from stages.runtime.linear import ReferenceLinear
+
+TABLE_RUN = 1 << 23  # weights
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,20 @@ class LayerSolutions:
                 self.notes += solution.notes.items()
                 for row, parts in zip(task.members, solution.members, strict=True):
                     self._found[row.name] = {name: value.cpu() for name, value in parts.items()}
+
+    def solve_table(self, row: Row, moments: Moments, weight: Entry) -> None:
+        """A weight with a row for each token is larger than a layer, so it is solved a run of rows at a time."""
+        moments.reduce(self._peers)
+        (height, width), runs = weight.shape, []
+        length = max(TABLE_RUN // width, width)
+        for first in range(0, height, length):
+            rows = weight.narrow(0, first, min(length, height - first)).read().to(self._device)
+            (solution,) = self._solvers[row].solve([Problem(row.name, [rows], moments, True)], self._peers)
+            runs.append({name: value.cpu() for name, value in solution.members[0].items()})
+        self.notes += solution.notes.items()
+        self._found[row.name] = runs[0] | {
+            name: torch.cat([run[name] for run in runs]) for name in runs[0] if name != "g_idx"
+        }
 
     def install(self, layer: Layer) -> None:
         """Gives the layer the weights that have been found since. Its activations stay as they are."""

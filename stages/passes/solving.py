@@ -50,7 +50,7 @@ def solve_model(
             parts[layer.index] = parts[layer.index] or cached.put(str(layer.index), solutions.tensors, solutions.notes)
             advance(1)
         if not parts[-1]:
-            _solve_head(runner, streams, solutions := solutions_for(None, None))
+            _solve_head(runner, streams, solutions := solutions_for(None, None), method.tied)
             parts[-1] = cached.put(str(len(parts) - 1), solutions.tensors, solutions.notes)
             advance(1)
 
@@ -77,11 +77,12 @@ def _solve_layer(runner: Runner, exact: Layer, streams: Sequence[LayerInputs], s
     quantized.close()
 
 
-def _solve_head(runner: Runner, streams: Sequence[LayerInputs], solutions: LayerSolutions) -> None:
-    (members,) = solutions.unsolved
-    width = members[0].shape[1]
-    moments = solutions.moments(width, width)
+def _solve_head(runner: Runner, streams: Sequence[LayerInputs], solutions: LayerSolutions, is_embedding: bool) -> None:
+    """A head that is the embedding too must stay near its own weights, so it does not make up for earlier errors."""
+    ((head,),) = solutions.unsolved
+    width = head.shape[1]
+    moments = solutions.moments(width, 0 if is_embedding else width)
     for number in streams[0]:
-        inputs, *exact = (runner.head_inputs(stream, number) for stream in streams)
+        inputs, *exact = (runner.head_inputs(stream, number) for stream in streams[: 1 if is_embedding else None])
         moments.add(number, inputs, exact[0] if exact else None, None)
-    solutions.solve([Task(members, moments)], runner.linears(list(members)))
+    solutions.solve_table(head, moments, runner.store[head.weight])

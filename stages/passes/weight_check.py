@@ -11,8 +11,8 @@ from pipeline.entry import Entry
 from pipeline.store import Store
 from stages.models.model import model_of
 from stages.models.table import Row
-from stages.numerics.grids import FP4, FP8, spread
-from stages.numerics.quantized import Quantized
+from stages.numerics.grids import FP8, IQ4
+from stages.numerics.quantized import Quantized, steps_and_offsets
 from stages.sources.weights import in_row_blocks
 
 BANDS = 16  # a weight is judged in this many bands of rows, and of columns, so that one rank's share stands out
@@ -101,15 +101,13 @@ def _fit(weight: Quantized, source: torch.Tensor, factor: torch.Tensor) -> _Fit:
 
 def _half_steps(weight: Quantized, values: torch.Tensor) -> torch.Tensor:
     """Half the distance between the grid's points around each value."""
-    parts, grid = weight.parts, weight.encoding.grid
-    scales = parts["scales"].read().abs() * (parts["global_scale"].read() if "global_scale" in parts else 1)
-    steps = (
-        scales[:, parts["g_idx"].read().long()]
-        if "g_idx" in parts
-        else spread(scales, weight.encoding.block, weight.shape)
-    )
-    if grid not in (FP8, FP4):
+    grid, parts = weight.encoding.grid, {name: part.read() for name, part in weight.parts.items() if name != "codes"}
+    steps = steps_and_offsets(weight.encoding, parts, weight.shape)[0].abs()
+    if grid == IQ4:  # whose levels are from 11 to 24 apart
+        return 5.5 * steps + values.abs() / 20
+    if grid.is_uniform:
         # The largest value may lie a whole step past the grid's shorter side.
-        return steps * torch.where(values.abs() > steps * grid.high, 1 if grid.symmetric else 0.5, 0.5)
+        is_lopsided = grid.kind == "int" and grid.symmetric
+        return steps * torch.where(values.abs() > steps * grid.high, 1 if is_lopsided else 0.5, 0.5)
     digits, finest = (3, 2**-9) if grid == FP8 else (1, 2**-1)
     return torch.maximum(values.abs() / 2**digits, steps * finest) / 2

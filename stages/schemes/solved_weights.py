@@ -51,7 +51,11 @@ def solved_weights(
     streams = (4 if method.drift else 2) + (2 if sizes.experts else 0)  # a model's input and one block's output, each
     matrices = 4 * (12 * widest**2 + 16 * sizes.hidden * widest)
     needs = footprint(ctx, model, samples, 4 * sizes.hidden * streams + 2 * widest, layers=2.5, extra=matrices)
-    needs["cached"] = sum(math.prod(row.shape) for row in by_row) * 9 // 8
+    needs["cached"] = sum(
+        math.prod(shape) * dtype.itemsize
+        for row, solver in by_row.items()
+        for shape, dtype in solver.rounding.encoding.layout(row.shape).values()
+    )
     work = Work("solve", solve, samples.ids, *store.values(), **needs)
 
     def read(row: Row, part: str, parts: list[Part]) -> torch.Tensor:
@@ -59,14 +63,10 @@ def solved_weights(
 
     weights = {}
     for row, solver in by_row.items():
-        encoding, shape = solver.rounding.encoding, row.shape
-        layout = {"codes": (shape, encoding.grid.code_dtype), "scales": (encoding.scale_shape(shape), torch.float32)}
-        if not encoding.grid.symmetric:
-            layout["zeros"] = (encoding.scale_shape(shape), torch.int8)
+        encoding = solver.rounding.encoding
+        layout = encoding.layout(row.shape)
         if solver.desc_act and encoding.group:
-            layout["g_idx"] = (shape[1:], torch.int32)
-        if encoding.precision == "e4m3":
-            layout["global_scale"] = ((1,), torch.float32)
+            layout["g_idx"] = (row.shape[1:], torch.int32)
         parts = {part: Entry(*form, partial(read, row, part), work) for part, form in layout.items()}
         weights[row.weight] = Quantized(encoding, parts)
     return weights

@@ -59,8 +59,8 @@ def test_a_batch_is_solved_as_its_members_are_alone():
 @pytest.mark.parametrize("grid", [Grid("int", 2), Grid("int", 3, False), Grid("int", 8), FP4], ids=str)
 def test_it_beats_rounding_on_every_grid(grid, desc_act):
     (weight, inputs), encoding = example(), Encoding(grid, (1, 32))
-    scales, zeros = Rounding(encoding).fit(weight)
-    plain = {"codes": round_to(weight, encoding, scales, zeros), "scales": scales, "zeros": zeros}
+    plain = dict(zip(encoding.parameters, Rounding(encoding).fit(weight), strict=True))
+    plain["codes"] = round_to(weight, encoding, plain)
     solved, _ = solve(problem(weight, inputs), encoding, desc_act=desc_act)
     errors = [(inputs @ (dequantize(encoding, parts) - weight).T).norm() for parts in (solved, plain)]
     assert errors[0] < 0.8 * errors[1]

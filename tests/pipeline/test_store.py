@@ -13,7 +13,7 @@ from pipeline.digest import file_digest
 from pipeline.entry import concat
 from pipeline.pull import pull
 from pipeline.store import merge
-from pipeline.tensorfile import TensorWriter, open_tensors
+from pipeline.tensorfile import TensorWriter, open_tensors, safetensors_container
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int8, torch.float8_e4m3fn, torch.int64]
 
@@ -26,7 +26,8 @@ def test_the_safetensors_library_reads_what_we_stream(forms):
     }
     path = Path("file.safetensors")
     path.unlink(missing_ok=True)
-    with closing(TensorWriter(path, {name: Entry.of(tensor) for name, tensor in tensors.items()})) as writer:
+    container = safetensors_container({name: Entry.of(tensor) for name, tensor in tensors.items()})
+    with closing(TensorWriter(path, container)) as writer:
         for name, tensor in tensors.items():
             for piece in tensor.flatten().split(3):
                 writer.append(name, piece)
