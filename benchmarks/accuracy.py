@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from common import GRANITE, QUANTKILN, Bench, downloaded, row, table
+from llama_cpp import LlamaCpp
 
 GPT2 = "openai-community/gpt2"
 GPTQ = "quant=gptq", "quant.group_size=64"
@@ -86,11 +87,16 @@ def efforts(cases: dict[str, list[str]], *names: str) -> None:
         row(what, *(f"{own_kl(*GPTQ, *words, f'quant.effort={name}'):.4f}" for name in names))
 
 
+def python_source() -> Path:
+    """The second kind of text."""
+    (path := bench.work / "code.txt").write_text(Path(argparse.__file__).read_text("utf-8"))
+    return path
+
+
 def elsewhere() -> None:
-    (code := bench.work / "code.txt").write_text(Path(argparse.__file__).read_text("utf-8"))
     chat = f"data.path={conversations(bench.valid)}", f"evaluate.path={conversations(bench.test)}"
     cases = {
-        "scored on Python source": [*short(bench.model), f"evaluate.path={code}"],
+        "scored on Python source": [*short(bench.model), f"evaluate.path={python_source()}"],
         "3 bits": [*short(bench.model), "quant.bits=3"],
         "2 calibration samples": short(bench.model, samples=2),
         "the Instruct model, on chat": [*short(f"{bench.model}-Instruct"), *chat],
@@ -109,7 +115,28 @@ def schemes() -> None:
         row("GPT-2", f"`{words}`", f"{own_kl(*short(GPT2), *words.split()):.4f}")
 
 
-PARTS = {part.__name__: part for part in (standard, method, elsewhere, families, schemes)}
+def llama_cpp_for(model: str) -> LlamaCpp:
+    name = Path(model).name
+    floats = run(f"{name}-floats", "recipe=convert", "export=gguf", f"model.path={downloaded(model)}")
+    return LlamaCpp(floats / "model.gguf", bench.work / f"{name}-llama.cpp")
+
+
+def beside_llama_quantize(judge: LlamaCpp, what: str, ours: Path, mix: str) -> None:
+    files = ours / "model.gguf", judge.quantized(mix, bench.valid)
+    scores = ([judge.kl(file, text) for file in files] for text in (bench.test, python_source()))
+    sizes = " / ".join(f"{file.stat().st_size / 1e6:.1f}" for file in files)
+    row(what, sizes, *(f"{own:.4f} / {other:.4f} = {own / other:.2f}" for own, other in scores))
+
+
+def gguf() -> None:
+    for model, mixes in {bench.model: ["Q4_0", "Q4_K_M"], GPT2: ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M"]}.items():
+        table(f"{Path(model).name}: ours / llama-quantize", "MB", "KL on WikiText", "KL on Python source")
+        judge, job = llama_cpp_for(model), ["recipe=gguf", f"model.path={downloaded(model)}", *bench.windows()]
+        for mix in mixes:
+            beside_llama_quantize(judge, mix, run("gguf", *job, f"quant.type={mix}"), mix)
+
+
+PARTS = {part.__name__: part for part in (standard, method, elsewhere, families, schemes, gguf)}
 bench = Bench(__doc__, list(PARTS))
 for part in bench.parts:
     PARTS[part]()

@@ -68,7 +68,7 @@ def outcome(engine: str, folder: Path, tp: int, is_predicted: bool) -> tuple[str
     question, ask = question_about(store, folder, tp), from_vllm if engine == "vllm" else from_transformers
     for stand_ins in (False, True) if engine == "vllm" else (False,):
         answer = ask(folder, question, stand_ins)
-        found = None if "error" in answer else agreement(store, question, answer)
+        found = None if "error" in answer else agreement(store, question | answer)
         detail = f"{found.distance:.3g} of {found.allowed:.3g}" if found else " ".join(answer["error"].split())[:200]
         if found and found.holds:
             return "**right, against the prediction**" if is_predicted else STAND_IN if stand_ins else RIGHT, detail

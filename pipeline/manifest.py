@@ -12,6 +12,7 @@ from pipeline.errors import UserError
 from pipeline.files import json_bytes, read_json
 from pipeline.options import Builder
 
+TENSOR_FILES = (".safetensors", ".gguf")
 NAME = "quantkiln.json"
 FORMAT_VERSION = 1
 

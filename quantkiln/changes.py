@@ -14,9 +14,8 @@ from pipeline.entry import Entry
 from pipeline.errors import UserError, listed
 from pipeline.graph import Job, build, needs_of, stages_of, targets_of
 from pipeline.lazy import torch
-from pipeline.manifest import NAME, Manifest
+from pipeline.manifest import NAME, TENSOR_FILES, Manifest
 from pipeline.plan import make_plan
-from pipeline.tensorfile import open_tensors
 from quantkiln.compose.job import compose
 from quantkiln.compose.keys import flattened, settings_of
 from quantkiln.compose.library import Library, Tree
@@ -38,10 +37,12 @@ class Side:
 def side(text: str, shared: Sequence[str], trusted: bool) -> Side:
     path = Path(text).expanduser()
     if (path / NAME).is_file() or (path.is_dir() and text not in Library().recipe_names()):
+        from stages.sources.weights import open_weights
+
         manifest = Manifest.read(path)
         return Side(
             manifest.config,
-            {name: open_tensors(path / name) for name in manifest.files if name.endswith(".safetensors")},
+            {name: open_weights(path / name) for name in manifest.files if name.endswith(TENSOR_FILES)},
             manifest,
         )
     first, *rest = [text] if path.is_file() else shlex.split(text) or [text]
@@ -111,7 +112,7 @@ def changes(old: Side, new: Side) -> dict[str, Any]:
     result["remarks"] = list(dict.fromkeys(each.remark for each in (old, new) if each.remark))
     result["different"] = any(result[part] for part in ("keys", "stages", "bytes", "tensors", "values", "metrics"))
     if old.manifest and new.manifest:
-        small = [name for name in _pairs(old.manifest.files, new.manifest.files) if not name.endswith(".safetensors")]
+        small = [name for name in _pairs(old.manifest.files, new.manifest.files) if not name.endswith(TENSOR_FILES)]
         if small:
             result["remarks"].append(f"These files differ too: {listed(small, 'and')}.")
         if len({each.metrics["text"] for each in (old.manifest, new.manifest) if "text" in each.metrics}) > 1:

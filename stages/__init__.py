@@ -6,6 +6,7 @@ from stages.evaluate import Evaluate, Evaluation
 from stages.export import Export
 from stages.extract_kv_scales import ExtractKvScales, Scales
 from stages.formats.format import Format
+from stages.formats.gguf.format import GgufFile
 from stages.formats.hf.awq import AwqFolder
 from stages.formats.hf.compressed_tensors import CompressedTensors
 from stages.formats.hf.folder import HuggingFace
@@ -25,6 +26,7 @@ from stages.save_kv_parameters import SaveKvParameters
 from stages.save_kv_scales import SaveKvScales
 from stages.save_statistics import SaveStatistics
 from stages.schemes.activations import W8A8, Fp8, Mxfp4, Nvfp4
+from stages.schemes.gguf import Gguf, GgufRule
 from stages.schemes.integers import Gptq, Rule, WeightOnly
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.scheme import Scheme
@@ -33,7 +35,8 @@ from stages.smooth import Smooth
 
 __all__ = [
     "W8A8", "AddDrafter", "Architecture", "AwqFolder", "Calibrate", "Checkpoint", "CompressedTensors", "Data",
-    "Evaluate", "Evaluation", "Export", "ExtractKvScales", "Format", "Fp8", "Fp8Folder", "Gptq", "GptqFolder",
+    "Evaluate", "Evaluation", "Export", "ExtractKvScales", "Format", "Fp8", "Fp8Folder", "Gguf", "GgufFile", "GgufRule",
+    "Gptq", "GptqFolder",
     "HuggingFace", "KvCache", "Llama", "Load", "LoadDrafter", "ModelOpt", "Mxfp4", "Nvfp4", "Observer", "Parallel",
     "Quantize", "Rule", "SaveKvParameters", "SaveKvScales", "SaveStatistics", "Scales", "Scheme", "Shard",
     "Smooth", "Spec", "Stored", "TrtLlm", "WeightOnly",

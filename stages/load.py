@@ -60,7 +60,7 @@ class Checkpoint:
                 f"To leave it out, move {CONFIG} away."
             )
         source = self.source(folder, dtype)
-        if len(sets := weight_sets(folder)) > 1:
+        if not source.gguf and len(sets := weight_sets(folder)) > 1:
             ctx.warn(
                 f"{folder} has two sets of weights. As in transformers, {sets[0].name} counts, and not {sets[1].name}."
             )
@@ -80,7 +80,7 @@ class Checkpoint:
             if model_of(store).table.tied and not is_tied(store):
                 ctx.warn("The adapter changes the embedding or the head, which were tied. The output holds both.")
         MODEL.set(store, model := replace(model_of(store), is_demo=self.path is None))
-        for path in (folder / "config.json", *files, *model.companions.values()):
+        for path in (source.gguf or folder / "config.json", *files, *model.companions.values()):
             ctx.input(path)
         session.report.notes.setdefault(
             "source", {"parameters": model.table.parameters, "bytes": sum(path.stat().st_size for path in files)}

@@ -10,7 +10,7 @@ from typing import Any
 
 from pipeline.errors import UserError, reading, size
 from pipeline.files import write_atomically
-from pipeline.manifest import NAME, Manifest
+from pipeline.manifest import NAME, TENSOR_FILES, Manifest
 from quantkiln.compose.keys import settings_of
 from quantkiln.show import cell, parser_for, print_json, print_table, say
 
@@ -102,7 +102,7 @@ def compared(folders: Sequence[Path]) -> list[dict[str, Any]]:
 
 def _figures(manifest: Manifest) -> dict[str, Any]:
     source, metrics = manifest.notes.get("source", {}), manifest.metrics
-    written = sum(file.size for name, file in manifest.files.items() if name.endswith(".safetensors"))
+    written = sum(file.size for name, file in manifest.files.items() if name.endswith(TENSOR_FILES))
     # A run that writes no checkpoint has scored the one that it loaded, unless it quantized that in memory.
     count = written or (None if manifest.config.get("quant") else source.get("bytes") and int(source["bytes"]))
     return {

@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     manifest = Manifest.find(options.folder)
     result: dict[str, Any] = {}
-    if not manifest or (options.folder / "config.json").exists():
+    if not manifest or "." in manifest.checkpoints:
         result = _checkpoint(
             Source.at(options.folder, **(trusted_code(manifest) if options.trust else {})), options.tensors
         )

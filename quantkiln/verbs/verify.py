@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from dataclasses import asdict
 from pathlib import Path
-from textwrap import shorten
 from typing import Any
 
 from pipeline.errors import UserError, listed
@@ -13,9 +11,9 @@ from pipeline.manifest import Manifest
 from pipeline.pull import pull
 from pipeline.store import Store
 from quantkiln.compose.trust import foreign_code
+from quantkiln.engine_checks import CHECKS, Subject
 from quantkiln.show import parser_for, print_json, say
-from stages.engines.asking import ask_vllm, engine_python
-from stages.engines.vllm import VLLM
+from stages.engines import ENGINES
 from stages.formats.checkpoint import format_of, no_weights, open_checkpoint
 from stages.formats.format import DEPARTURES, Format, Source
 from stages.load import Checkpoint, find_adapter, trusted_code, with_adapter
@@ -35,18 +33,20 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--trust", action="store_true", help="run the model's own code, and the family that the manifest names"
     )
-    parser.add_argument("--engine", choices=["vllm"], help="load it in the real engine, and compare log-probabilities")
+    parser.add_argument(
+        "--engine", choices=list(CHECKS), help="load it in the real engine, and compare log-probabilities"
+    )
     parser.add_argument(
         "--engine-path",
         type=lambda text: Path(text).expanduser(),
         metavar="BIN",
-        help="the folder of that engine's python (default: on PATH)",
+        help="the folder of that engine's python or programs (default: on PATH)",
     )
     parser.add_argument("--engine-timeout", type=float, default=1800, metavar="SECONDS", help="(default: 1800)")
     options = parser.parse_args(arguments)
     if options.engine_path and not options.engine:
-        raise UserError("--engine-path needs --engine vllm.")
-    options.python = engine_python(options.engine_path) if options.engine else None
+        raise UserError("--engine-path needs --engine vllm or llama_cpp.")
+    options.engine_check = options.engine and CHECKS[options.engine](options.engine_path, options.engine_timeout)
     manifest = Manifest.find(options.folder)
     result: dict[str, Any] = {
         "problems": manifest.damage(options.folder) if manifest else [],
@@ -102,16 +102,18 @@ def _check(
         pass
     result["remarks"] += unequal_scale_warnings(store)
     result["checked"].append("every tensor's name, shape and values against the format")
+    source = None
     if options.against:
         adapter = Checkpoint.recorded(manifest).adapter if manifest else None
         if adapter:
             result["remarks"].append(f"{options.against} is taken as the base, and {adapter} is merged into it.")
         source = _source(Source.at(hub.folder_of(options.against, "--against"), dequantize=True, **trusted), adapter)
         _check_against(store, source, format_of(opened), facts.get("solved") is not False, result)
-    if options.python:
-        if format_of(opened).name not in VLLM.formats:
-            raise UserError(f"vLLM does not read the format {format_of(opened).name}. Leave --engine out.")
-        _check_in_engine(store, folder, facts.get("tp", 1), options, result)
+    if options.engine_check:
+        engine = ENGINES[options.engine]
+        if format_of(opened).name not in engine.formats:
+            raise UserError(f"{engine.title} does not read the format {format_of(opened).name}. Leave --engine out.")
+        options.engine_check(Subject(store, files[0] if opened.gguf else folder, facts.get("tp", 1), source), result)
 
 
 def _source(given: Source, adapter: str | None) -> Store:
@@ -128,25 +130,11 @@ def _check_against(store: Store, source: Store, kind: type[Format], solved: bool
     except Unmodelled as error:
         simulation = None
         result["remarks"].append(f"{error} Only the weights were compared.")
-    comparison = compare(store, source, solved, simulation)
-    result["problems"] += comparison.problems
+    *pair, differences = kind.beside(store, source)
+    comparison = compare(pair[0], pair[1], solved, simulation)
+    result["problems"] += differences + comparison.problems
     if departures := DEPARTURES.get(store):
         result["problems"].append(f"The rank files' config.json departs from the model in {listed(departures, 'and')}.")
     result["remarks"] += comparison.remarks
     result["layer_error"] = comparison.layer_error
     result["checked"].append("every layer against the source")
-
-
-def _check_in_engine(store: Store, folder: Path, tp: int, options: Namespace, result: dict[str, Any]) -> None:
-    from stages.engines.agreement import agreement, question_about
-
-    answer = ask_vllm(options.python, question := question_about(store, folder, tp), options.engine_timeout)
-    if "error" in answer:
-        raise UserError(f"vLLM does not run it: {shorten(answer['error'], 600)}")
-    found = agreement(store, question, answer)
-    result["engine"] = {"version": answer["version"], "dtype": answer["dtype"], **asdict(found)}
-    result["remarks" if found.holds else "problems"].append(
-        f"The log-probabilities of vLLM {answer['version']} are typically {found.distance:.3g} from ours, "
-        f"and {answer['dtype']} explains up to {found.allowed:.3g}."
-    )
-    result["checked"].append("vLLM's log-probabilities")

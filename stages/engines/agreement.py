@@ -54,11 +54,13 @@ def question_about(store: Store, folder: Path, tp: int) -> dict[str, Any]:
     }
 
 
-def agreement(store: Store, question: Mapping[str, Any], answer: Mapping[str, Any]) -> Agreement:
-    ids, scored = torch.tensor([question["tokens"]]), with_fused_scales(store)
+def agreement(store: Store, answer: Mapping[str, Any]) -> Agreement:
+    """The answer has the "tokens", the engine's "dtype", and its "rows" from the position "first" on."""
+    ids, scored = torch.tensor([answer["tokens"]]), with_fused_scales(store)
     exact, coarse = (
         _log_probabilities(scored, ids, dtype) for dtype in (torch.float32, getattr(torch, answer["dtype"]))
     )
+    exact, coarse = exact[answer.get("first", 0) :], coarse[answer.get("first", 0) :]
     rows = [
         (torch.tensor([token for token, _ in row]), torch.tensor([value for _, value in row])) for row in answer["rows"]
     ]

@@ -1,4 +1,4 @@
-"""Starts the user's own vLLM in a process group of its own, and gets its answer."""
+"""Starts the user's own engine in a process group of its own, and gets vLLM's answer."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,28 @@ def engine_python(path: Path | None) -> Path:
     return python.absolute()
 
 
+def run_engine(
+    title: str, command: Sequence[str | Path], folder: Path, seconds: float, variables: Mapping[str, str] | None = None
+) -> tuple[int, str]:
+    """Its exit code, and all that it printed. Nothing that it started outlives it."""
+    with (
+        (folder / "log").open("wb") as log,
+        subprocess.Popen(
+            command, cwd=folder, env=variables, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+        ) as engine,
+    ):
+        try:
+            engine.wait(seconds)
+        except subprocess.TimeoutExpired:
+            raise UserError(
+                f"{title} gave no answer in {seconds:g} s, and was stopped. For a large model, raise --engine-timeout."
+            ) from None
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(engine.pid, signal.SIGKILL)
+    return engine.returncode, (folder / "log").read_text(errors="replace")
+
+
 def ask_vllm(python: Path, question: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     """The answer has vLLM's log-probabilities, or its message under "error"."""
     # vLLM calls programs of its environment, such as ninja.
@@ -44,30 +66,9 @@ def ask_vllm(python: Path, question: Mapping[str, Any], seconds: float) -> dict[
         folder = Path(name)
         (folder / "question.json").write_text(json.dumps(question))
         script = shutil.copy(vllm_question.__file__, folder)  # beside its source, our vllm.py would hide the engine
-        with (
-            (folder / "log").open("wb") as log,
-            subprocess.Popen(
-                [python, script, folder],
-                cwd=folder,
-                env=variables,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            ) as engine,
-        ):
-            try:
-                engine.wait(seconds)
-            except subprocess.TimeoutExpired:
-                raise UserError(
-                    f"vLLM gave no answer in {seconds:g} s, and was stopped. For a large model, raise --engine-timeout."
-                ) from None
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(engine.pid, signal.SIGKILL)
-        text = (folder / "log").read_text(errors="replace")
+        code, text = run_engine("vLLM", [python, script, folder], folder, seconds, variables)
         if not (folder / "answer.json").exists():
-            return {"error": f"it ended with code {engine.returncode}: {' '.join(text.strip().splitlines()[-2:])}"}
+            return {"error": f"it ended with code {code}: {' '.join(text.strip().splitlines()[-2:])}"}
         answer: dict[str, Any] = json.loads((folder / "answer.json").read_text())
     if answer.get("is_missing"):
         raise UserError(f"{python} cannot import vllm. {_WHERE}")

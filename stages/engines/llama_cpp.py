@@ -1,4 +1,4 @@
-"""llama.cpp. It reads GGUF alone, which quantkiln does not write."""
+"""llama.cpp. What it cannot be told about a model is refused by the GGUF format itself."""
 
 from stages.engines.engine import Engine
 

@@ -10,6 +10,7 @@ from pipeline.errors import UserError, listed, reading
 from pipeline.lazy import torch
 from pipeline.store import Store
 from stages.formats.format import Format, Source
+from stages.formats.gguf.format import GgufFile
 from stages.formats.hf.awq import AwqFolder
 from stages.formats.hf.compressed_tensors import CompressedTensors
 from stages.formats.hf.folder import HuggingFace, quantization_of
@@ -24,6 +25,7 @@ from stages.numerics.quantized import Quantized
 from stages.sources.weights import finite, in_row_blocks
 
 FORMATS: tuple[type[Format], ...] = (
+    GgufFile,
     TrtLlm,
     ModelOpt,
     GptqFolder,
@@ -78,9 +80,11 @@ def _dequantized(store: Store) -> Store:
     """The float model that a quantized one stands for. Scales for activations and the KV cache have no part in it."""
     model, scales = model_of(store), kv_scale_names(model_of(store).table)
     floats = Store({name: entry for name, entry in store.items() if name not in scales}, store.facts)
-    for name, entry in floats.items():
-        if isinstance(entry, Quantized):
-            floats[name] = finite(Entry(entry.shape, entry.dtype, entry.compute, *entry.inputs), name, model.dtype)
+    weights = {
+        entry: name for name, entry in floats.items() if isinstance(entry, Quantized)
+    }  # a tied one is there twice
+    plain = {w: finite(Entry(w.shape, w.dtype, w.compute, *w.inputs), name, model.dtype) for w, name in weights.items()}
+    floats |= {name: plain[entry] for name, entry in floats.items() if entry in plain}
     config = model.source_config and {key: each for key, each in model.config.items() if key != "quantization_config"}
     MODEL.set(floats, replace(model, source_config=config, is_packed=False))
     KV.remove(floats)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
 from pipeline.context import Context
-from pipeline.errors import UserError, reading
+from pipeline.errors import UserError, listed, reading
 from pipeline.files import json_bytes, read_json
 from pipeline.lazy import torch
 from pipeline.ranks import Rank
@@ -27,6 +27,7 @@ from stages.models.model import SOLVED, Declaration, Model, is_tied, model_of
 from stages.models.sharding import SOURCE_SHARDING, Parallel, Sharding
 from stages.passes.simulation import Simulation
 from stages.sources.companions import companions_in
+from stages.sources.gguf_file import is_gguf
 
 DTYPES = ("float16", "bfloat16", "float32")
 
@@ -46,12 +47,18 @@ class Source:
     gpu_arch: str | None = None
     trust_remote_code: bool = False
     dequantize: bool = False
+    gguf: Path | None = None  # such a file has its config within, and may be named in place of a folder
 
     @staticmethod
     def at(folder: Path, **options: Any) -> Source:
-        if not (folder / "config.json").is_file():
+        if (folder / "config.json").is_file():
+            return Source(folder, read_json(folder / "config.json"), **options)
+        files = [path for path in (folder, *sorted(folder.glob("*"))) if is_gguf(path) and path.is_file()]
+        if len(files) > 1:
+            raise UserError(f"{folder} has {listed((path.name for path in files), 'and')}. Name one of those files.")
+        if not files:
             raise UserError(f"{folder} has no config.json. Name the folder that holds the model's files.")
-        return Source(folder, read_json(folder / "config.json"), **options)
+        return Source(folder, {}, gguf=files[0], **options)
 
     def declaration(self, config: dict[str, Any]) -> Declaration | None:
         kind = config.get("model_type")
@@ -109,7 +116,8 @@ class Destination:
         verdicts = judge(written, self.engine, other_formats, self.ctx)
         for file, path in written.model.companions.items():
             self.ctx.save(self.path(file), path)
-        self.ctx.save(self.path("config.json"), json_bytes(written.config))
+        if written.config:
+            self.ctx.save(self.path("config.json"), json_bytes(written.config))
         facts |= {"solved": SOLVED.get(written.store), "tp": written.layout.tp, "engines": verdicts}
         report.checkpoints[self.path(".")] = {"format": written.format, **facts}
         takers = [ENGINES[name] for name, objections in verdicts.items() if not objections]
@@ -162,6 +170,11 @@ class Format:
     @classmethod
     def read(cls, source: Source) -> Store:
         raise NotImplementedError
+
+    @classmethod
+    def beside(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
+        """Both in terms in which they can be compared, and the differences that those terms would hide."""
+        return store, source, []
 
     @classmethod
     def simulator(cls, store: Store) -> Simulation | None:

@@ -36,6 +36,10 @@ class Row:
         return self.weight.removesuffix(".weight")
 
     @property
+    def fused_name(self) -> str:
+        return f"{self.name.rpartition('.')[0]}.{self.fused_as}" if self.fused_as else self.name
+
+    @property
     def bias(self) -> str:
         return f"{self.name}.bias"
 
@@ -204,8 +208,7 @@ class Table:
         sets = defaultdict(list)
         for row in self.rows:
             if row.is_quantized_by_default:
-                parent, _, leaf = row.name.rpartition(".")
-                sets[parent, row.fused_as or leaf].append(row)
+                sets[row.fused_name].append(row)
         return [tuple(members) for members in sets.values()]
 
     @cached_property

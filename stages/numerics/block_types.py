@@ -87,6 +87,10 @@ class BlockRounding(Rounding):
         return fitted
 
 
+def rounding_for(encoding: Encoding, search: bool) -> Rounding:
+    return BlockRounding(encoding, search) if isinstance(encoding, BlockType) else Rounding(encoding, search)
+
+
 @dataclass(frozen=True)
 class _Search:
     """A candidate is [1 or 2, rows, blocks, 1]: a scale for each block, and an offset if the type has them."""

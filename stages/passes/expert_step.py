@@ -18,7 +18,7 @@ EXPERT_BYTES = 1 << 28  # experts are solved together while their sums fit in th
 
 def solve_experts(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions) -> None:
     site = step.sites[0]
-    if step.calls == 1 and solutions.unsolved_among(set(exact.rows[site])):
+    if step.calls == 1 and solutions.unsolved_among(exact.rows[site]):
         _ExpertStep(step, runs, exact, solutions).run()
 
 
@@ -64,18 +64,17 @@ class _ExpertStep:
 
     def _solve_inward(self, experts: Sequence[int]) -> None:
         solutions, hidden = self.solutions, self.experts.down[0].shape[0]
-        tasks = {
-            expert: Task(members, solutions.moments(hidden, hidden))
-            for expert in experts
-            if solutions.is_unsolved((members := self.experts.inward[expert])[0])
-        }
+        sets = {expert: solutions.unsolved_among(self.experts.inward[expert]) for expert in experts}
+        sums = {expert: solutions.moments(hidden, hidden) for expert in experts if sets[expert]}
         for number in self.numbers:
             routing, exact = self._batch(number)
-            for expert, task in tasks.items():
+            for expert, moments in sums.items():
                 rows, weights = routing.of(expert)
                 target = None if exact is None else _exact_or_own(exact[rows], routing.tokens[rows])
-                task.moments.add(number, routing.tokens[rows], target, weights if solutions.method.emphasis else None)
-        solutions.solve(list(tasks.values()), self.exact.weights)
+                moments.add(number, routing.tokens[rows], target, weights if solutions.method.emphasis else None)
+        solutions.solve(
+            [Task(members, sums[expert]) for expert in sums for members in sets[expert]], self.exact.weights
+        )
         solutions.install(self.runs.quantized.layer)
 
     def _solve_down(self, experts: Sequence[int]) -> dict[int, Stream]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,7 +29,7 @@ class Task:
 class LayerSolutions:
     def __init__(
         self,
-        solvers: Mapping[FusedSet, Solver],
+        solvers: Mapping[Row, Solver],
         method: Method,
         peers: Peers,
         dtype: torch.dtype,
@@ -37,7 +37,7 @@ class LayerSolutions:
         cached: Part | None,
     ) -> None:
         self.method, self._peers, self._dtype, self._device = method, peers, dtype, device
-        self._sets, self._solvers = list(solvers), {row: each for members, each in solvers.items() for row in members}
+        self._solvers = solvers
         self._found: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         self._installed: set[Row] = set()
         self.notes: list[tuple[str, str]] = []
@@ -56,9 +56,12 @@ class LayerSolutions:
     def is_unsolved(self, row: Row) -> bool:
         return row in self._solvers and row.name not in self._found
 
-    def unsolved_among(self, rows: Collection[Row]) -> list[FusedSet]:
-        sets = (tuple(row for row in members if row in rows and self.is_unsolved(row)) for members in self._sets)
-        return [members for members in sets if members]
+    def unsolved_among(self, rows: Iterable[Row]) -> list[FusedSet]:
+        """Each fused set's members that have one solver."""
+        sets = defaultdict(list)
+        for row in filter(self.is_unsolved, rows):
+            sets[row.fused_name, self._solvers[row]].append(row)
+        return [tuple(members) for members in sets.values()]
 
     def moments(self, width: int, target_width: int) -> Moments:
         return Moments(width, target_width if self.method.drift else 0, self._device, self._dtype)

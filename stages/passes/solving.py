@@ -10,7 +10,7 @@ from pipeline.cache import CachedResult, Part
 from pipeline.context import Context
 from pipeline.store import Store
 from stages.data.samples import SAMPLES
-from stages.models.table import FusedSet
+from stages.models.table import Row
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.products import fast_dtype
 from stages.passes.expert_step import solve_experts
@@ -29,7 +29,7 @@ from stages.runtime.trace import steps_of
 def solve_model(
     store: Store,
     ctx: Context,
-    solvers: Mapping[FusedSet, Solver],
+    solvers: Mapping[Row, Solver],
     method: Method,
     cached: CachedResult,
     parts: list[Part | None],
@@ -40,7 +40,7 @@ def solve_model(
     streams = [runner.embed(batches) for _ in range(2 if method.drift else 1)]  # quantized, and float
 
     def solutions_for(layer: int | None, part: Part | None) -> LayerSolutions:
-        own = {members: solver for members, solver in solvers.items() if members[0].layer == layer}
+        own = {row: solver for row, solver in solvers.items() if row.layer == layer}
         return LayerSolutions(own, method, session.peers, runner.dtype, session.device, part)
 
     with session.progress.track("solve", len(parts)) as advance:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from pipeline.context import Context
 from pipeline.errors import UserError
-from stages.models.model import Model
+from pipeline.store import Store
+from stages.models.model import model_of
 from stages.numerics.grids import FP4, FP8, INT8, Encoding
 from stages.schemes.scheme import Effort, Solvable
 from stages.schemes.selection import Sets
@@ -24,14 +26,16 @@ class Fp8(Solvable):
         if (self.weights, self.activations) == ("block", "static"):
             raise UserError("FP8 blocks are served with dynamic activations only. Use quant.activations=dynamic.")
 
-    def encodings(self, model: Model) -> Sets:
-        return dict.fromkeys(model.table.fused_sets, Encoding(FP8, _BLOCKS[self.weights], inputs=self.activations))
+    def encodings(self, store: Store, ctx: Context) -> Sets:
+        return dict.fromkeys(
+            model_of(store).table.fused_sets, Encoding(FP8, _BLOCKS[self.weights], inputs=self.activations)
+        )
 
 
 @dataclass(frozen=True)
 class W8A8(Solvable):
-    def encodings(self, model: Model) -> Sets:
-        return dict.fromkeys(model.table.fused_sets, Encoding(INT8, inputs="dynamic"))
+    def encodings(self, store: Store, ctx: Context) -> Sets:
+        return dict.fromkeys(model_of(store).table.fused_sets, Encoding(INT8, inputs="dynamic"))
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,9 @@ class Nvfp4(Solvable):
     activations: bool = True
     effort: Effort = "full"
 
-    def encodings(self, model: Model) -> Sets:
+    def encodings(self, store: Store, ctx: Context) -> Sets:
         return dict.fromkeys(
-            model.table.fused_sets, Encoding(FP4, (1, 16), "e4m3", "static" if self.activations else None)
+            model_of(store).table.fused_sets, Encoding(FP4, (1, 16), "e4m3", "static" if self.activations else None)
         )
 
 
@@ -50,7 +54,7 @@ class Mxfp4(Solvable):
     activations: bool = False
     effort: Effort = "full"
 
-    def encodings(self, model: Model) -> Sets:
+    def encodings(self, store: Store, ctx: Context) -> Sets:
         return dict.fromkeys(
-            model.table.fused_sets, Encoding(FP4, (1, 32), "e8m0", "dynamic" if self.activations else None)
+            model_of(store).table.fused_sets, Encoding(FP4, (1, 32), "e8m0", "dynamic" if self.activations else None)
         )

@@ -10,7 +10,7 @@ from pipeline.context import Context
 from pipeline.errors import UserError
 from pipeline.store import Store
 from pipeline.tensorfile import dtype_name
-from stages.models.model import Model
+from stages.models.model import Model, model_of
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.lazy_rounding import rounded_like_tensorrt
 from stages.numerics.quantized import Quantized
@@ -65,7 +65,8 @@ class WeightOnly(Quantizing):
     group_size: int | None = None
     rules: tuple[Rule, ...] = ()
 
-    def encodings(self, model: Model) -> Sets:
+    def encodings(self, store: Store, ctx: Context) -> Sets:
+        model = model_of(store)
         usual = Encoding(Grid("int", self.bits), _block(self.group_size), dtype_name(model.dtype))  # type: ignore[arg-type]
         return _with_rules(model, usual, self.rules)
 
@@ -103,7 +104,8 @@ class Gptq(Solvable):
     def shuffles_groups(self) -> bool:
         return self.desc_act
 
-    def encodings(self, model: Model) -> Sets:
+    def encodings(self, store: Store, ctx: Context) -> Sets:
+        model = model_of(store)
         usual = Encoding(
             Grid("int", self.bits, self.symmetric),
             _block(self.group_size),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from pipeline.context import Context
 from pipeline.entry import Entry
@@ -15,17 +15,19 @@ from pipeline.ranks import Rank
 from pipeline.store import Store
 from pipeline.work import Work
 from stages.models.fused_scales import quantized_among
-from stages.models.model import SOLVED, Model, model_of, refuse_quantized
+from stages.models.model import SOLVED, Model, is_tied, model_of, refuse_quantized
 from stages.models.sharding import KERNEL_TILE, Sharding
-from stages.models.table import Row
+from stages.models.table import FusedSet, Row
+from stages.numerics.block_types import BlockType, rounding_for
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.grids import FP8, Encoding
 from stages.numerics.lazy_rounding import rounded
-from stages.numerics.quantized import Quantized
-from stages.numerics.rounding import Rounding, storable
+from stages.numerics.quantized import Quantized, fuse
+from stages.numerics.rounding import storable
 from stages.passes.statistics import Statistics, usable_peak
 from stages.schemes.selection import MISFIT, Sets, matching, misfits, record_floats, record_rules
 from stages.schemes.solved_weights import solved_weights
+from stages.sources.weights import in_row_blocks
 
 Effort = Literal["round", "plain", "fast", "full"]
 _PARTS = {  # of the method, by effort
@@ -60,8 +62,12 @@ class Quantizing(Scheme):
         """Of its rules."""
         return [rule.match for rule in getattr(self, "rules", ())]
 
-    def encodings(self, model: Model) -> Sets:
+    def encodings(self, store: Store, ctx: Context) -> Sets:
         raise NotImplementedError
+
+    def matching(self, store: Store, pattern: str, key: str) -> list[FusedSet]:
+        """The keys of `encodings` that a glob names."""
+        return matching(model_of(store).table, pattern, key)
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Quantized]:
         raise NotImplementedError
@@ -69,7 +75,7 @@ class Quantizing(Scheme):
     def apply(self, store: Store, ctx: Context, ranks: Sharding | None, observe: Observe) -> None:
         refuse_quantized(store, "would be rounded twice")
         model = model_of(store)
-        sets = self._chosen(model, ctx)
+        sets = self._chosen(store, ctx)
         if ranks:
             sets = {members: _per_rank(encoding, model, members[0], ranks) for members, encoding in sets.items()}
         store.update(self.quantize(store.copy(), ctx, sets))
@@ -77,19 +83,19 @@ class Quantizing(Scheme):
         if any(encoding.inputs == "static" for encoding in sets.values()):
             _add_input_scales(store, observe())
 
-    def _chosen(self, model: Model, ctx: Context) -> Sets:
-        table = model.table
+    def _chosen(self, store: Store, ctx: Context) -> Sets:
+        model, table = model_of(store), model_of(store).table
         if not table.fused_sets:
             raise UserError(f"quantkiln finds no linear layer to quantize in a {model.model_type}. That is our limit.")
-        matched = {f"quant.exclude {pattern}": matching(table, pattern, "quant.exclude") for pattern in self.exclude}
+        matched = {f"quant.exclude {each}": self.matching(store, each, "quant.exclude") for each in self.exclude}
         excluded = {members for each in matched.values() for members in each}
-        sets = {members: each for members, each in self.encodings(model).items() if members not in excluded}
+        sets = {members: each for members, each in self.encodings(store, ctx).items() if members not in excluded}
         if not sets:
             raise UserError("quant.exclude leaves nothing to quantize. Narrow it, or use quant=none.")
         uneven = misfits(sets, ctx)
         record_floats(table, matched | {MISFIT: list(uneven)}, ctx)
-        record_rules(table, self.patterns, ctx)
-        if table.tied and (table.head,) in sets:
+        record_rules(table, {each: self.matching(store, each, "quant.rules") for each in self.patterns}, ctx)
+        if is_tied(store) and (table.head,) in sets:
             ctx.warn("The head was tied to the embedding. Quantized, it is stored beside it, so the output grows.")
         return {members: each for members, each in sets.items() if members not in uneven}
 
@@ -115,19 +121,41 @@ class Solvable(Quantizing):
         return False
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Quantized]:
-        if self.effort == "round":
-            return {
-                member.weight: weight
-                for members, encoding in sets.items()
-                for member, weight in zip(
-                    members, rounded([store[m.weight] for m in members], Rounding(encoding)), strict=True
-                )
-            }
+        """An embedding that is the head too is solved as the head, the more delicate use. One by itself is rounded."""
+        table, sets = model_of(store).table, dict(sets)
+        embedding = sets.pop((table.embedding,), None)
+        head = table.head if embedding and is_tied(store) and (table.head,) not in sets else None
+        if head and embedding:
+            sets[(head,)] = embedding
+        found = self._rounded(store, sets) if self.effort == "round" else self._solved(store, ctx, sets, bool(head))
+        if embedding:
+            own = (
+                {table.embedding.weight: found[head.weight]}
+                if head
+                else self._rounded(store, {(table.embedding,): embedding})
+            )
+            found |= own
+        return found
+
+    def _rounded(self, store: Store, sets: Sets) -> dict[str, Quantized]:
+        found: dict[str, Quantized] = {}
+        for members, encoding in sets.items():
+            rounding = rounding_for(encoding, search=isinstance(encoding, BlockType))  # as llama-quantize does
+            if members[0].layer is None and encoding.block[0] == 1:  # a table is larger than a layer
+                (row,) = members
+                weights: list[Any] = [fuse(rounded(in_row_blocks(store[row.weight]), rounding), row.name)]
+            else:
+                weights = rounded([store[member.weight] for member in members], rounding)
+            found |= {member.weight: weight for member, weight in zip(members, weights, strict=True)}
+        return found
+
+    def _solved(self, store: Store, ctx: Context, sets: Sets, tied: bool) -> dict[str, Quantized]:
         parts = set(_PARTS[self.effort]) - set(self.without)
-        method = Method("drift" in parts, "residual" in parts, "emphasis" in parts, "bfloat16" in parts)
+        method = Method("drift" in parts, "residual" in parts, "emphasis" in parts, "bfloat16" in parts, tied=tied)
         solvers = {
-            members: Solver(Rounding(encoding, "search" in parts), self.damping, self.shuffles_groups, "guard" in parts)
-            for members, encoding in sets.items()
+            row: Solver(rounding_for(each, "search" in parts), self.damping, self.shuffles_groups, "guard" in parts)
+            for members, each in sets.items()
+            for row in members
         }
         return solved_weights(store, ctx, solvers, method)
 

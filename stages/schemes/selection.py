@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from pipeline.context import Context
 from pipeline.errors import UserError, listed, refuse
 from stages.models.table import FusedSet, Row, Table
+from stages.numerics.block_types import BlockType
 from stages.numerics.grids import Encoding
 
 Sets = Mapping[FusedSet, Encoding]
@@ -52,10 +53,11 @@ def misfits(sets: Sets, ctx: Context) -> set[FusedSet]:
     problems: dict[int, tuple[str, str]] = {}
     for (first, *_), encoding in uneven.items():
         nearest = min(fitting, key=lambda group: abs(group - encoding.group), default="null")
-        remedy = f"quant.group_size={nearest} fits." if encoding.grid.kind == "int" else "Use another quant."
+        has_group_size = encoding.grid.kind == "int" and not isinstance(encoding, BlockType)
+        remedy = f"quant.group_size={nearest} fits." if has_group_size else "Use another quant."
         cause = f"Groups of {encoding.group} do not divide the {first.shape[1]} inputs of {first.name}."
         problems.setdefault(encoding.group, (cause, remedy))
-    share = _weight_count(found) / _weight_count(sets)
+    share = weight_count(found) / weight_count(sets)
     if share > 0.5:
         refuse(f"{cause} {remedy}" for cause, remedy in problems.values())
     for cause, remedy in problems.values():
@@ -63,7 +65,7 @@ def misfits(sets: Sets, ctx: Context) -> set[FusedSet]:
     return found
 
 
-def _weight_count(sets: Iterable[FusedSet]) -> int:
+def weight_count(sets: Iterable[FusedSet]) -> int:
     return sum(math.prod(row.shape) for members in sets for row in members)
 
 
@@ -79,9 +81,9 @@ def record_floats(table: Table, left_out: Mapping[str, Iterable[FusedSet]], ctx:
         ctx.session.report.notes["float"] = dict(names)
 
 
-def record_rules(table: Table, patterns: Iterable[str], ctx: Context) -> None:
-    for pattern in patterns:
-        rows = (row for members in matching(table, pattern, "quant.rules") for row in members)
+def record_rules(table: Table, matched: Mapping[str, Iterable[FusedSet]], ctx: Context) -> None:
+    for pattern, sets in matched.items():
+        rows = (row for members in sets for row in members)
         ctx.session.report.notes.setdefault("rules", {})[pattern] = list(
             dict.fromkeys(map(table.stored_names.get, rows))
         )

@@ -14,7 +14,7 @@ from pipeline.store import Store
 from pipeline.work import Work
 from stages.data.samples import SAMPLES
 from stages.models.model import model_of
-from stages.models.table import FusedSet, Row
+from stages.models.table import Row
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.quantized import Quantized
 from stages.passes.footprint import footprint, widest_input
@@ -22,16 +22,14 @@ from stages.passes.footprint import footprint, widest_input
 _ADVICE = {"starved": " Such a layer stays near plain rounding: raise data.samples."}
 
 
-def solved_weights(
-    store: Store, ctx: Context, solvers: Mapping[FusedSet, Solver], method: Method
-) -> dict[str, Quantized]:
+def solved_weights(store: Store, ctx: Context, solvers: Mapping[Row, Solver], method: Method) -> dict[str, Quantized]:
     model, samples = model_of(store), SAMPLES.require(store)
-    sizes, by_row = model.table.sizes, {row: solver for members, solver in solvers.items() for row in members}
+    sizes = model.table.sizes
 
     def solve() -> list[Part]:
-        settings = [(row.name, solver) for row, solver in by_row.items()]
+        settings = [(row.name, solver) for row, solver in solvers.items()]
         with ctx.cached_result("solutions", samples.digest(), settings, method) as cached:
-            count = sizes.layers + 1 if model.table.head in by_row else sizes.layers
+            count = sizes.layers + 1 if model.table.head in solvers else sizes.layers
             parts = [cached.get(str(index)) for index in range(count)]
             if not all(parts):
                 from stages.passes.solving import solve_model
@@ -53,7 +51,7 @@ def solved_weights(
     needs = footprint(ctx, model, samples, 4 * sizes.hidden * streams + 2 * widest, layers=2.5, extra=matrices)
     needs["cached"] = sum(
         math.prod(shape) * dtype.itemsize
-        for row, solver in by_row.items()
+        for row, solver in solvers.items()
         for shape, dtype in solver.rounding.encoding.layout(row.shape).values()
     )
     work = Work("solve", solve, samples.ids, *store.values(), **needs)
@@ -62,7 +60,7 @@ def solved_weights(
         return parts[-1 if row.layer is None else row.layer].tensors[f"{row.name}.{part}"].read()
 
     weights = {}
-    for row, solver in by_row.items():
+    for row, solver in solvers.items():
         encoding = solver.rounding.encoding
         layout = encoding.layout(row.shape)
         if solver.desc_act and encoding.group:

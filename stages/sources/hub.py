@@ -9,9 +9,10 @@ from textwrap import shorten
 
 from pipeline.errors import UserError, cause
 from pipeline.files import read_json
-from stages.sources.companions import WEIGHTS
+from stages.sources.companions import TOKENIZER, WEIGHTS
+from stages.sources.gguf_file import is_gguf
 
-CONFIG = ("config.json", "source_config.json", "adapter_config.json")
+CONFIG = ("config.json", "source_config.json", "adapter_config.json", "generation_config.json", *TOKENIZER)
 _OTHER_RUNTIMES = ("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "checkpoint-*/*")
 _WEIGHTS = (("model*.safetensors", "rank*.safetensors"), ("pytorch_model*.bin", "model.pt", "*rank*.npz"))
 
@@ -19,7 +20,7 @@ _WEIGHTS = (("model*.safetensors", "rank*.safetensors"), ("pytorch_model*.bin", 
 def local_folder(name: str, key: str) -> Path | None:
     """None if the name can only be a Hub id."""
     path = Path(name).expanduser()
-    if path.is_file():
+    if path.is_file() and not is_gguf(path):
         raise UserError(f"{key}={name} is a file. Name the folder that holds it.")
     if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
         raise UserError(f"{key}={name} does not exist. Check the path; a relative one starts at {Path.cwd()}.")

@@ -14,6 +14,7 @@ from pipeline.errors import UserError, listed, reading
 from pipeline.lazy import torch
 from pipeline.tensorfile import dtype_name, open_tensors, refuse_pointer
 from stages.numerics.quantized import common
+from stages.sources.gguf_file import open_gguf
 
 BLOCK = 1 << 22  # elements of a large table that are handled at a time
 FLOATS = ("float32", "bfloat16", "float16", "float64")
@@ -21,10 +22,8 @@ _DAMAGED = "It is damaged: download it again."
 
 
 def open_weights(path: Path) -> dict[str, Entry]:
-    suffix = path.suffix.lower()
-    return (
-        open_tensors(path) if suffix == ".safetensors" else _open_npz(path) if suffix == ".npz" else _open_pickle(path)
-    )
+    openers = {".safetensors": open_tensors, ".npz": _open_npz, ".gguf": lambda path: open_gguf(path)[0]}
+    return openers.get(path.suffix.lower(), _open_pickle)(path)
 
 
 def load_pickle(path: Path) -> dict[str, object]:

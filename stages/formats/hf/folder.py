@@ -27,6 +27,7 @@ from stages.models.kv_scales import KV, kv_scale, kv_scale_names
 from stages.models.model import MODEL, Model, encodings_of, is_tied, model_of, whole_model_of
 from stages.models.sharding import Parallel, Sharding
 from stages.models.table import Place
+from stages.numerics.block_types import BlockType
 from stages.numerics.grids import FP8, Encoding
 from stages.numerics.quantized import Quantized, largest
 from stages.sources.shards import read_shards, weight_files
@@ -135,6 +136,8 @@ class HuggingFace(Format):
                 raise UserError(
                     f"export={self.name} cannot hold scales that differ by rank. Quantize with recipe=trtllm."
                 )
+            if isinstance(encoding, BlockType):
+                raise UserError(f"export={self.name} cannot hold {encoding}. Use export=gguf. {self._other_way}")
             if not self.holds(encoding):
                 raise UserError(
                     f"export={self.name} cannot hold {encoding}. {_exports_for(encoding)} {self._other_way}"

@@ -1,0 +1,82 @@
+"""What `verify --engine` does with each real engine. A check is made first, so that a wrong path is refused at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.store import Store
+from stages.engines.asking import ask_vllm, engine_python
+from stages.engines.llama_cpp_programs import AWKWARD_TEXT, LlamaCpp
+from stages.formats.gguf.vocabulary import trained_tokenizer
+from stages.models.model import is_quantized, model_of
+from stages.sources.companions import tokenizer_files
+from stages.sources.gguf_file import open_gguf
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Subject:
+    store: Store
+    path: Path  # that the engine is given
+    tp: int
+    source: Store | None
+
+
+def _in_vllm(python: Path, seconds: float, subject: Subject, result: Result) -> None:
+    from stages.engines.agreement import question_about
+
+    answer = ask_vllm(python, question := question_about(subject.store, subject.path, subject.tp), seconds)
+    if "error" in answer:
+        raise UserError(f"vLLM does not run it: {shorten(answer['error'], 600)}")
+    _judge("vLLM", subject.store, question | answer, result)
+
+
+def _in_llama_cpp(engine: LlamaCpp, subject: Subject, result: Result) -> None:
+    from stages.engines.agreement import TOKENS, TOP
+
+    model = model_of(subject.store)
+    answer = engine.answer(subject.path, min(TOKENS, model.positions), TOP)
+    if (metadata := open_gguf(subject.path)[1]).get("tokenizer.ggml.add_bos_token"):
+        answer["tokens"][0] = metadata["tokenizer.ggml.bos_token_id"]  # as the model saw them
+    # Its kernels round activations to 8 bits or to the weights' dtype, and its activation functions to float16.
+    is_coarse = is_quantized(subject.store) or model.dtype.itemsize == 2
+    _judge("llama.cpp", subject.store, answer | {"dtype": "bfloat16" if is_coarse else "float16"}, result)
+    owner = model_of(subject.source or subject.store)
+    if not tokenizer_files(owner.companions):
+        result["remarks"].append("There is no tokenizer to compare token ids with. Name its model in --against.")
+        return
+    tokenizer = trained_tokenizer(owner)
+    specials = [token for token in tokenizer.all_special_tokens if tokenizer.convert_tokens_to_ids(token) < model.vocab]
+    text = AWKWARD_TEXT + "".join(specials[:20])
+    ours, theirs = tokenizer(text).input_ids, engine.token_ids(subject.path, text)
+    if ours != theirs:
+        same = next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), -1)
+        result["problems"].append(
+            f"llama.cpp gives other token ids than the tokenizer, from {tokenizer.decode(ours[same:][:4])!r} on."
+        )
+    result["checked"].append("llama.cpp's token ids")
+
+
+def _judge(title: str, store: Store, answer: dict[str, Any], result: Result) -> None:
+    from stages.engines.agreement import agreement
+
+    found, name = agreement(store, answer), f"{title} {answer.get('version', '')}".strip()
+    result["engine"] = {key: answer[key] for key in ("version", "dtype") if key in answer} | asdict(found)
+    result["remarks" if found.holds else "problems"].append(
+        f"The log-probabilities of {name} are typically {found.distance:.3g} from ours, "
+        f"and {answer['dtype']} explains up to {found.allowed:.3g}."
+    )
+    result["checked"].append(f"{title}'s log-probabilities")
+
+
+CHECKS: dict[str, Callable[[Path | None, float], Callable[[Subject, Result], None]]] = {
+    "vllm": lambda path, seconds: partial(_in_vllm, engine_python(path), seconds),
+    "llama_cpp": lambda path, seconds: partial(_in_llama_cpp, LlamaCpp.at(path, seconds)),
+}

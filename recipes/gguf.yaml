@@ -1,0 +1,7 @@
+# One GGUF file, solved on calibration data, for llama.cpp and Ollama.
+#   run recipe=gguf model.path=MODEL data.path=TEXT
+defaults:
+  - base
+  - override /quant: gguf
+  - override /export: gguf
+  - _self_

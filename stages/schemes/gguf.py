@@ -1,0 +1,79 @@
+"""llama.cpp's block types, in its mixes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from pipeline.context import Context
+from pipeline.errors import UserError
+from pipeline.store import Fact, Store
+from stages.models.gguf_families import can_be_quantized, gguf_places, role_of
+from stages.models.model import is_tied, model_of
+from stages.models.table import FusedSet, Place
+from stages.numerics.block_types import BLOCK_TYPES, SUPER_BLOCK, BlockType, TypeName
+from stages.schemes.gguf_mixes import Mix, fitting, type_in_mix
+from stages.schemes.scheme import Effort, Solvable
+from stages.schemes.selection import Sets, weight_count
+
+MIX = Fact[str]("gguf_mix", "quantize")
+
+
+@dataclass(frozen=True)
+class GgufRule:
+    """Another block type for the tensors that a glob matches, by GGUF's names or the source's. Later rules win."""
+
+    match: str
+    type: TypeName
+
+
+@dataclass(frozen=True)
+class Gguf(Solvable):
+    type: Mix = "Q4_K_M"
+    rules: tuple[GgufRule, ...] = ()
+    effort: Effort = "full"
+
+    def encodings(self, store: Store, ctx: Context) -> Sets:
+        MIX.set(store, self.type)
+        ruled = {
+            members: BLOCK_TYPES[rule.type]
+            for rule in self.rules
+            for members in self.matching(store, rule.match, "quant.rules")
+        }
+        for (first, *_), kind in ruled.items():
+            if (other := fitting(kind, first.shape[1])) != kind:
+                raise UserError(
+                    f"quant.rules: {kind} needs a multiple of {SUPER_BLOCK} inputs, and {first.name} has "
+                    f"{first.shape[1]}. Use {other}."
+                )
+        wanted = {members: self._in_mix(place, store) for place in _matrices(store) for members in place.groups}
+        wanted |= ruled
+        sets = {members: fitting(kind, members[0].shape[1]) for members, kind in wanted.items()}
+        if fallen := [members for members in sets if sets[members] != wanted[members]]:
+            last, share = fallen[-1], weight_count(fallen) / weight_count(sets)
+            ctx.warn(
+                f"{share:.0%} of the weights have rows that are no multiple of {SUPER_BLOCK} "
+                f"long. As in llama-quantize they get a larger type, such as {sets[last]} for {wanted[last]}."
+            )
+        return sets
+
+    def matching(self, store: Store, pattern: str, key: str) -> list[FusedSet]:
+        """Nothing is fused but what is one tensor of the file."""
+        table, found = model_of(store).table, list[FusedSet]()
+        for place in _matrices(store):
+            names = {place.tensor, place.name, *(n for row in place.rows for n in (row.name, table.stored_names[row]))}
+            found += place.groups if any(fnmatchcase(name, pattern) for name in names) else ()
+        if not found:
+            raise UserError(
+                f"{key}: {pattern!r} matches no matrix. Patterns cover whole names, such as blk.0.attn_output"
+                f"{', and a tied head is token_embd' * is_tied(store)}."
+            )
+        return found
+
+    def _in_mix(self, place: Place, store: Store) -> BlockType:
+        role = "output" if role_of(place) == "token_embd" and is_tied(store) else role_of(place)
+        return type_in_mix(self.type, role, place.first.layer or 0, model_of(store).table.sizes, self.moves_weights)
+
+
+def _matrices(store: Store) -> list[Place]:
+    return list(filter(can_be_quantized, gguf_places(model_of(store), is_tied(store))))

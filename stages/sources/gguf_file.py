@@ -1,0 +1,136 @@
+"""The GGUF container: typed keys, and tensors that are floats or blocks of bytes."""
+
+from __future__ import annotations
+
+import math
+import struct
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pipeline.entry import Entry
+from pipeline.errors import UserError, reading, size
+from pipeline.files import JSON_LIMIT
+from pipeline.lazy import torch
+from pipeline.tensorfile import Container, InFile, dtype_name, refuse_pointer
+
+Metadata = dict[str, Any]
+ALIGNMENT = 32
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # struct's codes, by type
+_U32, _STRING, _ARRAY, _U64 = 4, 8, 9, 10
+
+
+def is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf"
+
+
+class Blocks(Entry):
+    """The bytes of a quantized tensor: uint8 [..., rows, bytes of a row]."""
+
+    __slots__ = ("stored", "type")
+
+    def __init__(self, type: str, stored: Entry) -> None:
+        super().__init__(stored.shape, torch.uint8, lambda value: value, stored)
+        self.type, self.stored = type, stored
+
+    def pieces(self) -> list[Entry]:
+        return self.stored.pieces()
+
+    def describe(self) -> str:
+        return f"{self.type} {list(weight_shape(self))}"
+
+
+def type_of(entry: Entry) -> str:
+    floats = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+    return entry.type if isinstance(entry, Blocks) else floats[dtype_name(entry.dtype)]
+
+
+def weight_shape(entry: Entry) -> tuple[int, ...]:
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[type_of(entry)]
+    return gguf.quant_shape_from_byte_shape(entry.shape, kind) if isinstance(entry, Blocks) else entry.shape
+
+
+def gguf_container(metadata: Metadata, entries: Mapping[str, Entry]) -> Container:
+    import gguf
+
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(path := Path(folder, "header"), metadata["general.architecture"])
+        for key, value in list(metadata.items())[1:]:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+        for name, entry in entries.items():
+            stored = gguf.GGMLQuantizationType[type_of(entry)]
+            writer.add_tensor_info(name, weight_shape(entry), None, entry.nbytes, stored)  # type: ignore[arg-type]
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        header = path.read_bytes()
+    header += bytes(-len(header) % ALIGNMENT)
+    starts, end = {}, len(header)
+    for name, entry in entries.items():
+        starts[name], end = end, end + entry.nbytes + -entry.nbytes % ALIGNMENT
+    return Container(header, starts, end)
+
+
+def open_gguf(path: Path) -> tuple[dict[str, Entry], Metadata]:
+    """Reads and checks the header only. The package's reader takes a minute for a large vocabulary."""
+    import gguf
+
+    with reading(path, "It is damaged or not GGUF: download it again."), path.open("rb") as file:
+        refuse_pointer(path)
+        header = _Header(file)
+        if header.take(4) != b"GGUF" or header.value(_U32) not in (2, 3):
+            raise ValueError("it does not begin as a little-endian GGUF file of version 2 or 3 does")
+        tensors, keys = header.numbers(_U64, 2)
+        metadata = {header.value(_STRING): header.value(header.value(_U32)) for _ in range(keys)}
+        if metadata.get("split.count", 1) > 1:
+            raise UserError(f"{path} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
+        listed = [
+            (header.value(_STRING), header.numbers(_U64, header.value(_U32)), header.value(_U32), header.value(_U64))
+            for _ in range(tensors)
+        ]
+        start, total = file.tell() + -file.tell() % metadata.get("general.alignment", ALIGNMENT), path.stat().st_size
+        entries: dict[str, Entry] = {}
+        for name, lengths, number, offset in listed:
+            kind, shape = gguf.GGMLQuantizationType(number), lengths[::-1]
+            if name in entries or not 0 < len(shape) < 5 or not math.prod(shape):
+                raise ValueError(f"{name} is listed twice, or has an impossible shape")
+            if kind.name in FLOAT_TYPES:
+                entries[name] = InFile(shape, getattr(torch, FLOAT_TYPES[kind.name]), path, start + offset)
+            else:
+                stored = InFile(gguf.quant_shape_to_byte_shape(shape, kind), torch.uint8, path, start + offset)
+                entries[name] = Blocks(kind.name, stored)
+            if start + offset + entries[name].nbytes > total:
+                raise ValueError(f"it is cut off before the end of {name}")
+        return entries, metadata
+
+
+class _Header:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._room = file, JSON_LIMIT
+
+    def take(self, count: int) -> bytes:
+        self._room -= count
+        if self._room < 0:
+            raise ValueError(f"its header is over the limit of {size(JSON_LIMIT)}")
+        if len(data := self._file.read(count)) < count:
+            raise ValueError("it is cut off inside its header")
+        return data
+
+    def numbers(self, kind: int, count: int) -> tuple[Any, ...]:
+        code = _NUMBERS[kind]
+        data = self.take(count * struct.calcsize(code))
+        return struct.unpack(f"<{count}{code}", data)
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+        if kind != _ARRAY:
+            return self.numbers(kind, 1)[0]
+        kind, count = self.value(_U32), self.value(_U64)
+        return [self.value(kind) for _ in range(count)] if kind == _STRING else list(self.numbers(kind, count))
