@@ -21,7 +21,8 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     rows = inputs.flatten(0, -2)
-    if not rows.is_cpu or not len(rows) or not torch.backends.mkldnn.is_available():
+    is_native = rows.is_cpu and rows.dtype in (torch.float32, fast_dtype(rows.device))
+    if not is_native or not len(rows) or not torch.backends.mkldnn.is_available():
         return torch.nn.functional.linear(inputs, weight, bias)
     # oneDNN uses the full vector width on every x86 processor, which the default BLAS does not.
     outputs = torch.ops.mkldnn._linear_pointwise(evened(rows).contiguous(), weight.contiguous(), bias, "none", [], "")

@@ -4,6 +4,7 @@ import torch
 from pipeline.peers import Peers
 from stages.numerics.gptq import Moments, Problem, Solver
 from stages.numerics.grids import FP4, Encoding, Grid, spread
+from stages.numerics.products import linear
 from stages.numerics.quantized import dequantize
 from stages.numerics.rounding import Rounding, round_to
 
@@ -87,3 +88,9 @@ def test_troubles_are_handled_and_named():
     broken = problem(weight, inputs)
     broken.moments.gram[0, 0, 1] = 1.5 * broken.moments.gram[0].diag().mean()
     assert "needed a damping of" in solve(broken)[1]["failed factorization"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_product_runs_in_a_dtype_that_the_processor_may_lack(dtype):
+    inputs, weight = torch.eye(4, dtype=dtype), torch.arange(12, dtype=dtype).view(3, 4)
+    assert torch.equal(linear(inputs, weight), weight.T)

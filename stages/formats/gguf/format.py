@@ -115,7 +115,8 @@ class GgufFile(Format):
             if not can_be_quantized(place):  # float32 does not show how a dtype, or an added one, has rounded them
                 there_and_back = Tensors({place.tensor: stored_tensor(place, source)}, model.folder)
                 source |= read_tensor(place, there_and_back, model, None)
-                renamed |= {row.weight: renamed[row.weight].to(torch.bfloat16) for row in place.rows}
+                for each in (renamed, source):
+                    each |= {row.weight: each[row.weight].to(torch.bfloat16) for row in place.rows}
         return renamed, source, list(_key_problems(_KEYS.require(store), model))
 
 
