@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from pipeline.cache import CachedResult
 from pipeline.digest import digest_of, library_versions
@@ -14,11 +14,14 @@ from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.graph import Node
 from pipeline.lazy import torch
+from pipeline.progress import Progress
 from pipeline.ranks import Rank
-from pipeline.results import Content, TensorFile
+from pipeline.results import Content, Outputs, Report, TensorFile
 from pipeline.session import Session
 from pipeline.tensorfile import Container, safetensors_container
 from pipeline.work import Work
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class Context:
     rank: Rank | None = None
     inputs: list[Path] = field(default_factory=list)
     remote: list[str] = field(default_factory=list)  # names of inputs whose content is unknown until it is fetched
+    changes: tuple[str, ...] = ()
     has_output: bool = False
     _identity: str | None = None
 
@@ -71,6 +75,23 @@ class Context:
     def report(self, metrics: Work[dict[str, Any]]) -> None:
         self.session.outputs.reports[self.node.name], self.has_output = metrics, True
 
+    def decided(self, work: Work[T], meanwhile: Callable[[], T]) -> T:
+        """A result that the shapes of the output depend on. A run finds it first, and then plans again."""
+        if self.node.name not in self.session.decisions:
+            self.session.undecided[self.node.name] = work
+            return meanwhile()
+        decision: T = self.session.decisions[self.node.name]
+        return decision
+
+    def on_trial(self) -> Context:
+        """Whatever is declared or warned of through this one stays in a session of its own."""
+        session = replace(self.session, progress=Progress(quiet=True), outputs=Outputs(), report=Report())
+        return replace(self, session=session)
+
+    def after(self, change: str) -> Context:
+        """For the results that depend on the incoming store as this stage has changed it so far."""
+        return replace(self, changes=(*self.changes, change))
+
     def cached_result(self, kind: str, *options: object) -> AbstractContextManager[CachedResult]:
         """The cache's place for a result of this stage that depends on the incoming store and on `options`."""
         machine = (self.session.device.type, torch.get_num_threads(), self.session.peers.count, library_versions())
@@ -85,7 +106,7 @@ class Context:
     def _origin(self) -> str:
         files = [self.session.inputs.digest(path) for path in self.inputs]
         before = [need.identity() for need in self.needs]
-        return digest_of(before, self.node.code, files, self.remote, self.seed, self.rank)
+        return digest_of(before, self.node.code, files, self.remote, self.changes, self.seed, self.rank)
 
     def _claim(self, name: str) -> str:
         path = PurePosixPath(name)

@@ -44,7 +44,7 @@ def execute(job: Job, progress: Progress, confined: bool = False) -> Outcome:
         held.enter_context(peers.connected(session.device))
         held.enter_context(_explained())
         done = peers.by_leader(lambda: _claim(plan, held))
-        outcome = Outcome(session.output.path, done or _produce(plan, started), fresh=not done)
+        outcome = Outcome(session.output.path, done or _produce(_decided(plan), started), fresh=not done)
         for warning in outcome.manifest.warnings:
             progress.warn(warning)
         for path, content in session.outputs.beside.items() if peers.leads and not confined else ():
@@ -100,6 +100,14 @@ def _claim(plan: Plan, held: ExitStack) -> Manifest | None:
         held.enter_context(locked(session.cache.root / LOCK, shared=True))
     held.enter_context(_logged(session))
     return None
+
+
+def _decided(plan: Plan) -> Plan:
+    while (before := plan.session).undecided:
+        name, work = next(iter(before.undecided.items()))
+        plan = make_plan(plan.job, before.progress, before.may_download, before.decisions | {name: work.result()})
+        plan.session.cache.reused.update(before.cache.reused)
+    return plan
 
 
 def _produce(plan: Plan, started: float) -> Manifest:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -52,7 +52,7 @@ class Plan:
             for p in entry.pieces()
         ]
         later = [content for content in session.outputs.files.values() if isinstance(content, Work)]
-        return upstream([*pieces, *later, *session.outputs.reports.values()])
+        return upstream([*pieces, *later, *session.outputs.reports.values(), *session.undecided.values()])
 
     @cached_property
     def work(self) -> list[Work[Any]]:
@@ -92,9 +92,18 @@ class Plan:
                 )
 
 
-def make_plan(job: Job, progress: Progress | None = None, may_download: bool = False) -> Plan:
+def make_plan(
+    job: Job, progress: Progress | None = None, may_download: bool = False, decisions: Mapping[str, Any] | None = None
+) -> Plan:
     settings, nodes = build(job)
-    session = Session(settings, Peers.from_environment(), progress or Progress(quiet=True), may_download)
+    session = Session(
+        settings,
+        Peers.from_environment(),
+        progress or Progress(quiet=True),
+        may_download,
+        job.config,
+        dict(decisions or {}),
+    )
     steps: dict[str, dict[Rank | None, _Step]] = {}
     for node in nodes:
         steps[node.name] = _run(node, session, [steps[need] for need in node.needs])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from pipeline.cache import DIGESTS, Cache
 from pipeline.inputs import Inputs
@@ -13,6 +14,7 @@ from pipeline.peers import Peers
 from pipeline.progress import Progress
 from pipeline.results import Outputs, Report
 from pipeline.settings import Settings
+from pipeline.work import Work
 
 
 @dataclass
@@ -21,6 +23,9 @@ class Session:
     peers: Peers
     progress: Progress
     may_download: bool
+    config: dict[str, Any] = field(default_factory=dict)  # the job's
+    decisions: dict[str, Any] = field(default_factory=dict)  # by stage: results that this plan was made with
+    undecided: dict[str, Work[Any]] = field(default_factory=dict)  # and the work that will give those still open
     awaits_download: bool = False  # a stage planned without files that a run will fetch
     blockers: list[str] = field(default_factory=list)  # why the job can be planned, but not run
     outputs: Outputs = field(default_factory=Outputs)

@@ -63,8 +63,11 @@ def markdown_table(header: Sequence[str], rows: Rows) -> str:
 
 
 def layer_lines(notes: Mapping[str, Any]) -> list[str]:
-    """What a run leaves in float, a line for each reason, and what each of its rules matched."""
+    """What a run leaves in float, a line for each reason, what it rotates, and what its budget or rules give."""
     lines = [f"Left in float ({reason}): {_names(names)}" for reason, names in notes.get("float", {}).items()]
+    lines += [f"Rotated: {rotated}" for rotated in [notes.get("rotated")] if rotated]
+    if choices := notes.get("chosen"):
+        return lines + [f"Chosen for the budget, {encoding}: {_names(names)}" for encoding, names in choices.items()]
     return lines + [f"The rule {pattern} matched {_names(names)}" for pattern, names in notes.get("rules", {}).items()]
 
 

@@ -5,6 +5,7 @@ from stages.data.source import Data
 from stages.evaluate import Evaluate, Evaluation
 from stages.export import Export
 from stages.extract_kv_scales import ExtractKvScales, Scales
+from stages.fit import Budget, Fit, Fitted
 from stages.formats.format import Format
 from stages.formats.gguf.format import GgufFile
 from stages.formats.hf.awq import AwqFolder
@@ -22,6 +23,7 @@ from stages.models.spec import Spec
 from stages.observer import Observer
 from stages.quantize import Quantize
 from stages.redrafter import AddDrafter, LoadDrafter
+from stages.rotate import Rotate
 from stages.save_kv_parameters import SaveKvParameters
 from stages.save_kv_scales import SaveKvScales
 from stages.save_statistics import SaveStatistics
@@ -34,10 +36,51 @@ from stages.shard import Shard
 from stages.smooth import Smooth
 
 __all__ = [
-    "W8A8", "AddDrafter", "Architecture", "AwqFolder", "Calibrate", "Checkpoint", "CompressedTensors", "Data",
-    "Evaluate", "Evaluation", "Export", "ExtractKvScales", "Format", "Fp8", "Fp8Folder", "Gguf", "GgufFile", "GgufRule",
-    "Gptq", "GptqFolder",
-    "HuggingFace", "KvCache", "Llama", "Load", "LoadDrafter", "ModelOpt", "Mxfp4", "Nvfp4", "Observer", "Parallel",
-    "Quantize", "Rule", "SaveKvParameters", "SaveKvScales", "SaveStatistics", "Scales", "Scheme", "Shard",
-    "Smooth", "Spec", "Stored", "TrtLlm", "WeightOnly",
+    "W8A8",
+    "AddDrafter",
+    "Architecture",
+    "AwqFolder",
+    "Budget",
+    "Calibrate",
+    "Checkpoint",
+    "CompressedTensors",
+    "Data",
+    "Evaluate",
+    "Evaluation",
+    "Export",
+    "ExtractKvScales",
+    "Fit",
+    "Fitted",
+    "Format",
+    "Fp8",
+    "Fp8Folder",
+    "Gguf",
+    "GgufFile",
+    "GgufRule",
+    "Gptq",
+    "GptqFolder",
+    "HuggingFace",
+    "KvCache",
+    "Llama",
+    "Load",
+    "LoadDrafter",
+    "ModelOpt",
+    "Mxfp4",
+    "Nvfp4",
+    "Observer",
+    "Parallel",
+    "Quantize",
+    "Rotate",
+    "Rule",
+    "SaveKvParameters",
+    "SaveKvScales",
+    "SaveStatistics",
+    "Scales",
+    "Scheme",
+    "Shard",
+    "Smooth",
+    "Spec",
+    "Stored",
+    "TrtLlm",
+    "WeightOnly",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ from stages.models.sharding import Parallel
 from stages.passes.statistics import Subjects, statistics
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.scheme import Scheme
+from stages.transforms.rotation import rotate
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Quantize(Stage):
     per_rank: Parallel | None = None
 
     def run(self, store: Store, ctx: Context) -> None:
+        if self.weights.rotation != "none":
+            ctx = rotate(store, ctx, self.weights.rotation)
         model, before = whole_model_of(store), store.copy()
         observe = cache(lambda: statistics(before, ctx, Subjects(attention=self.kv.dtype is not None)))
         self.weights.apply(store, ctx, self.per_rank.resolve(model.spec) if self.per_rank else None, observe)

@@ -74,6 +74,7 @@ def described(plan: Plan) -> dict[str, Any]:
         "peak_memory": plan.peak_memory(),
         "float": session.report.notes.get("float", {}),
         "rules": session.report.notes.get("rules", {}),
+        "rotated": session.report.notes.get("rotated"),
         "checkpoints": session.report.checkpoints,
         "warnings": warnings,
         "config": json.loads(configs[0]) if configs and isinstance(configs[0], bytes) else None,

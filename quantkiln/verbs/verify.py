@@ -21,6 +21,7 @@ from stages.models.fused_scales import unequal_scale_warnings
 from stages.numerics.quantized import Quantized
 from stages.passes.simulation import Unmodelled
 from stages.sources import hub
+from stages.transforms.rotation import as_rotated_as
 
 SHOWN = 12
 
@@ -130,8 +131,10 @@ def _check_against(store: Store, source: Store, kind: type[Format], solved: bool
     except Unmodelled as error:
         simulation = None
         result["remarks"].append(f"{error} Only the weights were compared.")
-    *pair, differences = kind.beside(store, source)
-    comparison = compare(pair[0], pair[1], solved, simulation)
+    own, source, differences = kind.beside(store, source)
+    if (expected := as_rotated_as(own, source)) is not source:
+        result["remarks"].append("The weights are rotated, and were compared with the source's, rotated alike.")
+    comparison = compare(own, expected, solved, simulation)
     result["problems"] += differences + comparison.problems
     if departures := DEPARTURES.get(store):
         result["problems"].append(f"The rank files' config.json departs from the model in {listed(departures, 'and')}.")

@@ -46,8 +46,15 @@ def _lacks_quantized_head(written: Written) -> bool:
 
 _LIMITS = (
     Limit(
+        "misreads",
+        "a packed embedding, which it drops",
+        "Use quant.embedding=null.",
+        "SGLang's pull request 36137",
+        lambda written: written.has_packed_embedding,
+    ),
+    Limit(
         "refuses",
-        "integers of 2 or 3 bits",
+        "integers of other than 4 or 8 bits",
         "Use quant.bits=4.",
         "Q/marlin_utils.py",
         any_layer(lambda call: call.is_weight_only_int and call.encoding.grid.bits not in (4, 8)),

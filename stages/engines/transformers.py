@@ -6,6 +6,13 @@ from stages.engines.engine import Engine, Limit, any_layer
 
 _LIMITS = (
     Limit(
+        "refuses",
+        "a packed embedding",
+        "Use quant.embedding=null.",
+        "modeling_utils.py",
+        lambda written: written.has_packed_embedding,
+    ),
+    Limit(
         "misreads",
         "ModelOpt files, whose scales it skips",
         "Do not load it there.",

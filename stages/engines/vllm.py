@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from stages.engines.engine import Engine, Limit, above_one, any_layer, flags
 from stages.engines.written import Written
+from stages.models.model import is_tied
 from stages.numerics.grids import FP4, FP8, INT8
 
 MARLIN_GROUPS = (0, 32, 64, 128)
@@ -21,6 +22,13 @@ def _command(written: Written) -> str:
 
 
 _LIMITS = (
+    Limit(
+        "refuses",
+        "a packed embedding that is tied to the head",
+        "Untie it with quant.head=true, or use quant.embedding=null.",
+        "vLLM's pull request 45535",
+        lambda written: written.has_packed_embedding and is_tied(written.store),
+    ),
     Limit(
         "refuses",
         "a quantized head in this family",

@@ -55,6 +55,10 @@ class Written:
     def has_kv_scales(self) -> bool:
         return KV.get(self.store) is not None
 
+    @property
+    def has_packed_embedding(self) -> bool:
+        return isinstance(self.store[self.model.table.embedding.weight], Quantized)
+
     @cached_property
     def calls(self) -> list[KernelCall]:
         """Each distinct one."""

@@ -12,6 +12,7 @@ from stages.numerics.grids import Grid
 from stages.numerics.products import add_gram, add_product, evened, mirrored
 from stages.numerics.quantized import steps_and_offsets
 from stages.numerics.rounding import Rounding, peak_of
+from stages.numerics.row_stages import in_row_stages
 
 BLOCK = 32  # columns whose errors reach the others in one product
 PANEL = 256  # likewise, one level up
@@ -25,7 +26,13 @@ class Method:
     residual: bool = False  # and at closing the gap between the residual streams
     emphasis: bool = False  # weigh tokens by how much their error matters
     fast_products: bool = True  # in bfloat16, where the device has it
+    across_rows: bool = False  # later outputs make up for the errors of earlier ones, by their gradients
+    gradient_emphasis: bool = False  # a token matters by its gradient
     tied: bool = False  # the head's solution will be the embedding too
+
+    @property
+    def needs_sensitivity(self) -> bool:
+        return self.across_rows or self.gradient_emphasis
 
 
 class Moments:
@@ -61,6 +68,7 @@ class Problem:
     members: Sequence[torch.Tensor]  # float weights [N, K] that share the input
     moments: Moments
     target_is_input: bool  # T is the float model's input, or else the wanted output
+    output_moments: Sequence[torch.Tensor] = ()  # of each member's gradients: [runs, length, length]
 
 
 @dataclass(frozen=True)
@@ -78,16 +86,22 @@ class Solver:
 
     def solve(self, problems: Sequence[Problem], peers: Peers) -> list[Solution]:
         prepared = [self._prepare(problem) for problem in problems]
-        weights, feedback, steps = (
-            torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
-            for tensors in zip(*(each.arguments for each in prepared), strict=True)
-        )
+        weights, feedback, steps = map(_stacked, zip(*(each.arguments for each in prepared), strict=True))
         grid, balanced = self.rounding.encoding.grid, bool(self.rounding.encoding.inputs)
-        levels = torch.zeros_like(weights)
-        mine = (slice(None), slice(None), slice(peers.index, None, peers.count))  # output rows are independent
-        levels[mine] = sweep(weights[mine].contiguous(), feedback, steps[mine].contiguous(), grid, balanced)
+
+        def levels_for(weights: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+            levels = torch.zeros_like(weights)
+            mine = (..., slice(peers.index, None, peers.count))  # the rows of one sweep are independent
+            levels[mine] = sweep(weights[mine].contiguous(), feedback, steps[mine].contiguous(), grid, balanced)
+            return peers.reduce(levels)
+
+        if problems[0].output_moments:
+            moments = [_stacked(each) for each in zip(*(problem.output_moments for problem in problems), strict=True)]
+            levels = in_row_stages(weights, steps, moments, levels_for)
+        else:
+            levels = levels_for(weights, steps)
         solutions = []
-        for problem, each, solved in zip(problems, prepared, peers.reduce(levels), strict=True):
+        for problem, each, solved in zip(problems, prepared, levels, strict=True):
             codes = grid.encode_(solved[each.order.argsort()]).T.split([len(member) for member in problem.members])
             members = [parts | {"codes": rows.contiguous()} for parts, rows in zip(each.parts, codes, strict=True)]
             solutions.append(Solution(members, each.notes))
@@ -107,7 +121,7 @@ class Solver:
             notes["dead channels"] = f"{problem.name} has {dead} inputs that were always zero, and rounded plainly"
         rising = hessian.diagonal().argsort(stable=True)
         scarcity = SCARCITY * width / max(tokens, 1) if self.guarded else 0.0
-        lower, damping = self._factor(hessian[rising][:, rising], min(scarcity, 1.0), problem.name)
+        lower, damping = damped_factor(hessian[rising][:, rising], self.damping, min(scarcity, 1.0), problem.name)
         if damping != self.damping:
             notes["failed factorization"] = f"{problem.name} needed a damping of {damping:g}"
         if problem.moments.cross.numel():
@@ -133,17 +147,6 @@ class Solver:
         feedback = (factor / factor.diagonal()).T.contiguous()
         return _Prepared((weight.T[order], feedback, steps.T[order]), order, parts, notes)
 
-    def _factor(self, hessian: torch.Tensor, scarcity: float, name: str) -> tuple[torch.Tensor, float]:
-        diagonal = hessian.diagonal().clone()
-        mean, damping = float(diagonal.mean()) or 1.0, self.damping
-        while damping < 1e4:
-            hessian.diagonal().copy_(diagonal * (1 + scarcity) + damping * mean)
-            lower, failed = torch.linalg.cholesky_ex(hessian)
-            if not failed:
-                return lower, damping
-            damping *= 10
-        raise UserError(f"The Hessian of {name} cannot be factorized. Leave it float with quant.exclude.")
-
 
 SCARCITY = 0.25  # the share of its own diagonal that a Hessian gains, per input that each token must account for
 
@@ -154,6 +157,35 @@ class _Prepared:
     order: torch.Tensor
     parts: list[dict[str, torch.Tensor]]
     notes: dict[str, str]
+
+
+def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(list(tensors)) if len(tensors) > 1 else tensors[0][None]
+
+
+def column_costs(hessian: torch.Tensor, is_solved: bool, scarcity: float = 0) -> torch.Tensor:
+    """Of a squared rounding error in each column: its pivot for a solver, and its diagonal for plain rounding."""
+    if not is_solved:
+        return hessian.diagonal().clone()
+    rising = hessian.diagonal().argsort(stable=True)
+    return (
+        damped_factor(hessian[rising][:, rising], Solver.damping, scarcity, "a layer")[0]
+        .diagonal()
+        .square()[rising.argsort()]
+    )
+
+
+def damped_factor(hessian: torch.Tensor, damping: float, scarcity: float, name: str) -> tuple[torch.Tensor, float]:
+    """The lower Cholesky factor, and the damping that it took. Overwrites the diagonal."""
+    diagonal = hessian.diagonal().clone()
+    mean = float(diagonal.mean()) or 1.0
+    while damping < 1e4:
+        hessian.diagonal().copy_(diagonal * (1 + scarcity) + damping * mean)
+        lower, failed = torch.linalg.cholesky_ex(hessian)
+        if not failed:
+            return lower, damping
+        damping *= 10
+    raise UserError(f"The Hessian of {name} cannot be factorized. Leave it float with quant.exclude.")
 
 
 def _correction(pulls: torch.Tensor, lower: torch.Tensor) -> torch.Tensor:

@@ -32,6 +32,7 @@ class _ExpertStep:
         self.routes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.tokens, self.exact_tokens, self.gaps, self.totals = (Stream(self.budget) for _ in range(4))
         self.emphasis: dict[int, torch.Tensor | None] = {}
+        self.gradients: dict[int, torch.Tensor | None] = {}
 
     def run(self) -> None:
         for number in self.numbers:
@@ -52,6 +53,7 @@ class _ExpertStep:
         self.tokens[number], self.routes[number] = routing.tokens, (routing.chosen, routing.weights)
         self.totals[number] = torch.zeros_like(arguments[0], memory_format=torch.contiguous_format)
         self.emphasis[number] = None if self.experts.has_output_norm else runs.emphasis(self.step, number, method)
+        self.gradients[number] = self.solutions.token_emphasis(self.exact.index, (), number, len(routing.tokens))
         if runs.exact:
             self.exact_tokens[number] = runs.exact.arguments_of(self.step, number)[0][0].flatten(0, -2)
             if not self.experts.has_output_norm and (gap := runs.gap(self.step, number, method)) is not None:
@@ -71,7 +73,7 @@ class _ExpertStep:
             for expert, moments in sums.items():
                 rows, weights = routing.of(expert)
                 target = None if exact is None else _exact_or_own(exact[rows], routing.tokens[rows])
-                moments.add(number, routing.tokens[rows], target, weights if solutions.method.emphasis else None)
+                moments.add(number, routing.tokens[rows], target, self._emphasis(rows, weights, self.gradients[number]))
         solutions.solve(
             [Task(members, sums[expert]) for expert in sums for members in sets[expert]], self.exact.weights
         )
@@ -97,7 +99,9 @@ class _ExpertStep:
                 if exact is not None:
                     target = self._exact_product(expert, _exact_or_own(exact[rows], routing.tokens[rows]))
                     target = target if gap is None else target + gap[rows] * weights
-                tasks[expert].moments.add(number, inputs, target, self._emphasis(number, rows, weights))
+                tasks[expert].moments.add(
+                    number, inputs, target, self._emphasis(rows, weights, self.gradients[number], self.emphasis[number])
+                )
         solutions.solve(list(tasks.values()), self.exact.weights)
         solutions.install(self.runs.quantized.layer)
         return activated
@@ -108,11 +112,13 @@ class _ExpertStep:
         output = self.exact.project(row, self.exact_experts.activated(expert, tokens))
         return output - self.exact.weights[row].parts.get("bias", 0)
 
-    def _emphasis(self, number: int, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor | None:
+    def _emphasis(
+        self, rows: torch.Tensor, weights: torch.Tensor, *of_tokens: torch.Tensor | None
+    ) -> torch.Tensor | None:
+        """The routing weights, times the first of the tokens' own factors that is known."""
         if not self.solutions.method.emphasis:
             return None
-        of_stream = self.emphasis[number]
-        return weights if of_stream is None else weights * of_stream[rows]
+        return next((weights * each[rows] for each in of_tokens if each is not None), weights)
 
     def _add_outputs(self, activated: dict[int, Stream]) -> None:
         for number in self.numbers:

@@ -7,9 +7,16 @@ import math
 from pipeline.context import Context
 from stages.data.samples import BATCH_TOKENS, Samples
 from stages.models.model import Model
+from stages.models.table import Row
 from stages.runtime.stream import MemoryBudget
 
 LIBRARY_BYTES = 330_000_000  # transformers and a tokenizer
+_LONGEST_RUN = {"linear": 1024, "expert": 128}  # an expert sees too few tokens to tell more
+
+
+def run_length(row: Row) -> int:
+    """Outputs are related to each other in runs of this many. All with all would take more room than the weights."""
+    return max(size for size in range(1, _LONGEST_RUN.get(row.kind, 1) + 1) if row.shape[0] % size == 0)
 
 
 def budget_for(ctx: Context) -> MemoryBudget:

@@ -13,6 +13,7 @@ from pipeline.entry import Entry
 from pipeline.peers import Peers
 from stages.models.table import FusedSet, Row
 from stages.numerics.gptq import Method, Moments, Problem, Solver
+from stages.passes.sensitivity import Sensitivity
 from stages.runtime.layer import Layer
 from stages.runtime.linear import ReferenceLinear
 
@@ -35,7 +36,9 @@ class LayerSolutions:
         dtype: torch.dtype,
         device: torch.device,
         cached: Part | None,
+        sensitivity: Sensitivity | None = None,
     ) -> None:
+        self.sensitivity = sensitivity
         self.method, self._peers, self._dtype, self._device = method, peers, dtype, device
         self._solvers = solvers
         self._found: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -74,14 +77,25 @@ class LayerSolutions:
         for task in tasks:
             batches[self._solvers[task.members[0]], tuple(row.shape for row in task.members)].append(task)
         for (solver, _), batch in batches.items():
-            problems = [
-                Problem(t.members[0].name, [weights[row].weight for row in t.members], t.moments, t.target_is_input)
-                for t in batch
-            ]
+            problems = [self._problem(task, weights) for task in batch]
             for task, solution in zip(batch, solver.solve(problems, self._peers), strict=True):
                 self.notes += solution.notes.items()
                 for row, parts in zip(task.members, solution.members, strict=True):
                     self._found[row.name] = {name: value.cpu() for name, value in parts.items()}
+
+    def _problem(self, task: Task, weights: Mapping[Row, ReferenceLinear]) -> Problem:
+        known = self.sensitivity if self.method.across_rows else None
+        outputs = [known.output_moments(row).to(self._device) for row in task.members] if known else []
+        members = [weights[row].weight for row in task.members]
+        return Problem(task.members[0].name, members, task.moments, task.target_is_input, outputs)
+
+    def token_emphasis(self, layer: int, rows: Sequence[Row], batch: int, tokens: int) -> torch.Tensor | None:
+        """[tokens, 1]: by the gradients at some rows' outputs or, without any, at the layer's."""
+        if not (self.sensitivity and self.method.gradient_emphasis):
+            return None
+        squares = self.sensitivity.of_tokens(layer, rows, batch)
+        # The root of what the theory asks for, so that a few tokens do not decide. A routed layer sees other tokens.
+        return squares[:, None].to(self._device) ** 0.25 if len(squares) == tokens else None
 
     def solve_table(self, row: Row, moments: Moments, weight: Entry) -> None:
         """A weight with a row for each token is larger than a layer, so it is solved a run of rows at a time."""

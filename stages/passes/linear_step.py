@@ -30,7 +30,10 @@ def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSo
             runs.exact.keep_output(step.sites[0], number, output)
             target = output.flatten(0, -2) if bias is None else output.flatten(0, -2) - bias
             targets = [target if gap is None else target + gap]
-        emphasis = runs.emphasis(step, number, method)
+        emphasis = None
+        if step.calls == len(calls) == 1:
+            emphasis = solutions.token_emphasis(exact.index, sum(sets, ()), number, calls[0].shape[:-1].numel())
+        emphasis = runs.emphasis(step, number, method) if emphasis is None else emphasis
         for inputs, aim in zip(calls, targets, strict=True):
             moments.add(number, inputs.flatten(0, -2), None if aim is None else aim.flatten(0, -2), emphasis)
         if is_last:

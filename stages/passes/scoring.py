@@ -10,6 +10,7 @@ import torch
 from pipeline.context import Context
 from pipeline.store import Store
 from stages.data.samples import Samples
+from stages.numerics.rotation import turned
 from stages.passes.footprint import budget_for
 from stages.runtime.runner import Runner
 
@@ -22,6 +23,8 @@ def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dic
     streams = [runner.embed(batches) for runner in runners]
     sizes, tokens = runners[0].model.table.sizes, sum(map(len, samples.ids.result()))
     errors, peak = torch.zeros(sizes.layers, dtype=torch.float64), 0.0
+    exact, rounded = (runner.probe.hidden[0] for runner in runners)
+    is_turned = (rounded - turned(exact)).norm() < (rounded - exact).norm()  # the stream has been rotated
     with ctx.session.progress.track("evaluate", sizes.layers + 1) as advance:
         for layers in zip(*(runner.layers() for runner in runners), strict=True):
             index = layers[0].index
@@ -29,7 +32,7 @@ def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dic
                 exact, rounded = (layer.advance(stream, number) for layer, stream in zip(layers, streams, strict=True))
                 layers[0].check(exact)
                 layers[1].check(rounded)
-                gap = rounded - exact
+                gap = rounded - (turned(exact) if is_turned else exact)
                 errors[index] += (gap.norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)).mean().item() * ids.numel()
             peak = max(peak, float(layers[1].peak))
             advance(1)

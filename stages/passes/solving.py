@@ -18,6 +18,7 @@ from stages.passes.footprint import budget_for
 from stages.passes.layer_solutions import LayerSolutions, Task
 from stages.passes.linear_step import solve_linears
 from stages.passes.overflow import overflow
+from stages.passes.sensitivity import Sensitivity
 from stages.passes.two_streams import TwoStreams
 from stages.runtime.layer import Layer
 from stages.runtime.layer_inputs import LayerInputs
@@ -33,6 +34,7 @@ def solve_model(
     method: Method,
     cached: CachedResult,
     parts: list[Part | None],
+    sensitivity: Sensitivity | None,
 ) -> None:
     """Fills `parts`: one for each layer and, if it has a solver, one for the head. Those present are replayed."""
     session, batches = ctx.session, SAMPLES.require(store).batches(ctx)
@@ -41,7 +43,7 @@ def solve_model(
 
     def solutions_for(layer: int | None, part: Part | None) -> LayerSolutions:
         own = {row: solver for row, solver in solvers.items() if row.layer == layer}
-        return LayerSolutions(own, method, session.peers, runner.dtype, session.device, part)
+        return LayerSolutions(own, method, session.peers, runner.dtype, session.device, part, sensitivity)
 
     with session.progress.track("solve", len(parts)) as advance:
         for layer in runner.layers():

@@ -16,6 +16,7 @@ from pipeline.errors import UserError
 from stages.models.anatomy import is_transposed_linear
 from stages.models.live import quietly
 from stages.models.table import Row
+from stages.numerics.products import linear
 from stages.runtime.attention import AttentionIn, install_tap
 from stages.runtime.experts import Experts
 from stages.runtime.layer_inputs import LayerInputs
@@ -25,6 +26,8 @@ from stages.runtime.modules import intercepting, set_tensor
 
 Watch = Callable[[str, str, torch.Tensor], None]
 """Is shown [tokens, *channels] of a row's "input" or "output", or of the q, k or v that attention "reads"."""
+GradientWatch = Callable[[Row, torch.Tensor, torch.Tensor], None]
+"""Is shown a linear layer's inputs, and the gradients at its outputs."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Layer:
         self.index, self.name, self.dtype = index, name, dtype
         self.weights, self.others = dict(weights.linears), dict(weights.others)
         self.watch: Watch | None = None
+        self.watch_gradients: GradientWatch | None = None
         self.peak = torch.zeros(())  # the largest magnitude among the outputs that were checked
         self.tracks_products = False  # and among the inputs and outputs of its products, if the model's range is narrow
         self.module = filled_copy(empty, weights.others)
@@ -80,7 +84,7 @@ class Layer:
             if (self.dtype, inputs.budget.device.type) == (torch.float32, "cpu")
             else AttentionIn(self.dtype)
         )
-        with intercepting(self.module, instead or {}), torch.no_grad(), quietly(), attention:
+        with intercepting(self.module, instead or {}), quietly(), attention:
             return self.module(*positional, **named)
 
     def advance(self, inputs: LayerInputs, number: int) -> torch.Tensor:
@@ -109,6 +113,8 @@ class Layer:
         install_tap(self.module.get_submodule(self.inner(attention)), seen)
 
     def project(self, row: Row, inputs: torch.Tensor) -> torch.Tensor:
+        if inputs.requires_grad:
+            return torch.as_tensor(_Projection.apply(inputs, self, row))
         outputs = self.weights[row](inputs, self.dtype).float()
         self._saw(row, inputs, outputs)
         if self.tracks_products:
@@ -132,6 +138,23 @@ class Layer:
         if self.watch and inputs.ndim > 1 and outputs.ndim > 1:
             self.watch("input", row.name, inputs.flatten(0, -2))
             self.watch("output", row.name, outputs.flatten(0, -2))
+
+
+class _Projection(torch.autograd.Function):
+    """A linear layer that can be differentiated by its inputs, without keeping its weight widened."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, layer: Layer, row: Row) -> torch.Tensor:
+        ctx.inputs, ctx.layer, ctx.row = inputs.detach(), layer, row
+        return layer.project(row, ctx.inputs).clone()  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, *outputs: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        (gradients,), layer = outputs, ctx.layer
+        if layer.watch_gradients:
+            layer.watch_gradients(ctx.row, ctx.inputs, gradients)
+        weight = layer.weights[ctx.row].weight.T
+        return linear(gradients.to(layer.dtype), weight.to(layer.dtype)).float(), None, None
 
 
 def filled_copy(empty: Any, tensors: Mapping[str, torch.Tensor]) -> Any:

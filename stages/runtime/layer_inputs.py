@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +55,12 @@ class LayerInputs:
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.ids)
+
+    def copy(self) -> LayerInputs:
+        """Stays at the present layer while this one goes on."""
+        kept = copy.copy(self)
+        kept.hidden, kept._carried = self.hidden.copy(), {key: dict(each) for key, each in self._carried.items()}
+        return kept
 
     def add(self, number: int, hidden: torch.Tensor, calls: Sequence[Call]) -> None:
         known: dict[int, _Kept] = {}

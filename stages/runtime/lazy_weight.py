@@ -33,12 +33,12 @@ class LazyWeight(torch.Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function is torch.ops.aten.embedding.default and isinstance(weight := args[0], cls) and weight.table:
             wanted, places = args[1].unique(return_inverse=True)
-            return _rows(weight.table, wanted.cpu()).to(weight.device, weight.dtype)[places]
+            return rows_of(weight.table, wanted.cpu()).to(weight.device, weight.dtype)[places]
         args, kwargs = tree_map_only(cls, lambda weight: weight.load(), (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
-def _rows(table: Entry, wanted: torch.Tensor) -> torch.Tensor:
+def rows_of(table: Entry, wanted: torch.Tensor) -> torch.Tensor:
     """Sorted rows of a table."""
     found, step = [], max(1, TABLE_BLOCK // table.shape[1])
     for block in (wanted // step).unique().tolist():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
@@ -22,7 +22,7 @@ from stages.models.table import Row
 from stages.numerics.quantized import Quantized
 from stages.runtime.layer import Layer, LayerWeights
 from stages.runtime.layer_inputs import LayerInputs
-from stages.runtime.lazy_weight import LazyWeight
+from stages.runtime.lazy_weight import LazyWeight, rows_of
 from stages.runtime.linear import ReferenceLinear, on_grid
 from stages.runtime.modules import set_tensor
 from stages.runtime.self_check import check_layer
@@ -89,6 +89,10 @@ class Runner:
                 self.probe.advance(index, 0, probed)
                 layer.close()
 
+    def layer(self, index: int) -> Layer:
+        """Again, out of turn. The caller closes it."""
+        return self._layer(index, self._read(index), self.dtype)
+
     def twin(self, layer: Layer) -> Layer:
         """The same layer again, whose weights can be changed apart."""
         return self._layer(layer.index, LayerWeights(layer.weights, layer.others), self.dtype)
@@ -97,9 +101,16 @@ class Runner:
         with self.trying():
             return self._shell.head_inputs(inputs, number)
 
-    def logits(self, head_inputs: torch.Tensor) -> torch.Tensor:
+    def logits(self, head_inputs: torch.Tensor, watch: Callable[[torch.Tensor], object] = id) -> torch.Tensor:
         with self.trying():
-            return self._shell.logits(head_inputs)
+            return self._shell.logits(head_inputs, watch)
+
+    def embedding_multiplier(self) -> float:
+        """The factor between the embedding's rows and the first hidden states."""
+        ids = self.probe.ids[0]
+        rows = rows_of(self.store[self._table.embedding.weight], torch.arange(int(ids.max()) + 1))[ids].float()
+        hidden = self.embed({0: ids}).hidden[0].cpu()
+        return float((hidden * rows).sum() / rows.square().sum().clamp(min=1e-30)) if hidden.shape == rows.shape else 1
 
     def linears(self, rows: list[Row]) -> dict[Row, ReferenceLinear]:
         wanted, encodings = {}, {}

@@ -52,19 +52,25 @@ class Shell:
             raise _NoChain("it has no head that predicts tokens")
         return found.flatten(0, -2)
 
-    def logits(self, head_inputs: torch.Tensor) -> torch.Tensor:
-        """For any number of tokens, with whatever scale or cap the model puts after its head."""
+    def logits(self, head_inputs: torch.Tensor, watch: Callable[[torch.Tensor], object]) -> torch.Tensor:
+        """For any number of tokens, with whatever scale or cap the model puts after its head. `watch` is shown what
+        the head itself gives."""
+
+        def at_head(head: Callable[..., torch.Tensor], *_: Any) -> torch.Tensor:
+            watch(products := head(head_inputs[None]))
+            return products
+
         functions: dict[str, Callable[..., Any]] = {
             name: partial(self._answer, index, lambda _, hidden: hidden, []) for index, name in enumerate(self._layers)
         }
-        functions[str(self._head)] = lambda head, *_: head(head_inputs[None])
+        functions[str(self._head)] = at_head
         logits: torch.Tensor = self._forward(self._probe_ids[:1], functions).logits[0]
         if logits.shape[:-1] != head_inputs.shape[:-1]:
             raise _NoChain("its head does not give one prediction for each token")
         return logits
 
     def _forward(self, ids: torch.Tensor, functions: Mapping[str, Callable[..., Any]]) -> Any:
-        with intercepting(self._model, functions), torch.no_grad(), quietly():
+        with intercepting(self._model, functions), quietly():
             return self._model(input_ids=ids.to(self._device), use_cache=False, return_dict=True)
 
     def _record(self, ids: torch.Tensor, answer: Answer) -> tuple[torch.Tensor, list[Call], torch.Tensor | None]:

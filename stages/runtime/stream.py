@@ -23,7 +23,7 @@ class MemoryBudget:
 
     def keep(self, batch: torch.Tensor) -> Callable[[], torch.Tensor]:
         """A function that gives the batch back. Dropping that function frees the memory or the file."""
-        if batch.nbytes > self.free:
+        if batch.nbytes > self.free and not batch.requires_grad:
             return self._spill(batch)
 
         def held() -> torch.Tensor:
@@ -71,6 +71,11 @@ class Stream:
     def __setitem__(self, number: int, batch: torch.Tensor) -> None:
         self.discard(number)
         self._batches[number] = self.budget.keep(batch)
+
+    def copy(self) -> Stream:
+        other = Stream(self.budget)
+        other._batches = dict(self._batches)
+        return other
 
     def get(self, number: int) -> torch.Tensor | None:
         return self._batches[number]() if number in self._batches else None

@@ -13,7 +13,7 @@ from stages.models.model import is_tied, model_of
 from stages.models.table import FusedSet, Place
 from stages.numerics.block_types import BLOCK_TYPES, SUPER_BLOCK, BlockType, TypeName
 from stages.schemes.gguf_mixes import Mix, fitting, type_in_mix
-from stages.schemes.scheme import Effort, Solvable
+from stages.schemes.scheme import Effort, Rotating
 from stages.schemes.selection import Sets, weight_count
 
 MIX = Fact[str]("gguf_mix", "quantize")
@@ -28,7 +28,7 @@ class GgufRule:
 
 
 @dataclass(frozen=True)
-class Gguf(Solvable):
+class Gguf(Rotating):
     type: Mix = "Q4_K_M"
     rules: tuple[GgufRule, ...] = ()
     effort: Effort = "full"

@@ -14,10 +14,10 @@ from stages.models.model import Model, model_of
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.lazy_rounding import rounded_like_tensorrt
 from stages.numerics.quantized import Quantized
-from stages.schemes.scheme import Effort, Quantizing, Solvable
+from stages.schemes.scheme import Effort, Quantizing, Rotating
 from stages.schemes.selection import Sets, matching
 
-Bits = Literal[2, 3, 4, 8]
+Bits = Literal[2, 3, 4, 5, 6, 7, 8]
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,20 @@ class Rule:
     match: str
     bits: Bits | None = None
     group_size: int | None = None  # -1 for one scale per channel
+    symmetric: bool | None = None
 
 
-def _with_rules(model: Model, usual: Encoding, rules: Sequence[Rule], head: bool = False) -> Sets:
+def _with_rules(
+    model: Model, usual: Encoding, rules: Sequence[Rule], head: bool = False, embedding: int | None = None
+) -> Sets:
     table = model.table
     sets = dict.fromkeys(table.fused_sets, usual)
     if head:
         if table.head is None:
             raise UserError(f"{model.folder} has no head to quantize. Use quant.head=false.")
         sets[(table.head,)] = usual
+    if embedding:
+        sets[(table.embedding,)] = replace(usual, grid=replace(usual.grid, bits=embedding))
     for rule in rules:
         matched = [members for members in matching(table, rule.match, "quant.rules") if members in sets]
         if not matched:
@@ -43,9 +48,9 @@ def _with_rules(model: Model, usual: Encoding, rules: Sequence[Rule], head: bool
         for members in matched:
             encoding = sets[members]
             block = encoding.block if rule.group_size is None else _block(rule.group_size)
-            sets[members] = replace(
-                encoding, grid=replace(encoding.grid, bits=rule.bits or encoding.grid.bits), block=block
-            )
+            symmetric = encoding.grid.symmetric if rule.symmetric is None else rule.symmetric
+            grid = Grid("int", rule.bits or encoding.grid.bits, symmetric)
+            sets[members] = replace(encoding, grid=grid, block=block, negative=encoding.negative and symmetric)
     return sets
 
 
@@ -66,6 +71,8 @@ class WeightOnly(Quantizing):
     rules: tuple[Rule, ...] = ()
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
+        if any(rule.symmetric is False or rule.bits in (5, 6, 7) for rule in self.rules):
+            raise UserError("quant.rules: zero points, and 5 to 7 bits, need quant=gptq.")
         model = model_of(store)
         usual = Encoding(Grid("int", self.bits), _block(self.group_size), dtype_name(model.dtype))  # type: ignore[arg-type]
         return _with_rules(model, usual, self.rules)
@@ -77,7 +84,7 @@ class WeightOnly(Quantizing):
 
 
 @dataclass(frozen=True)
-class Gptq(Solvable):
+class Gptq(Rotating):
     bits: Bits = 4
     group_size: int | None = 128
     symmetric: bool = True
@@ -88,6 +95,7 @@ class Gptq(Solvable):
     negative_scales: bool = False
     scale_precision: Literal["portable", "float16", "bfloat16", "float32"] = "portable"
     zero_range: Literal["v1", "full"] = "v1"
+    embedding: Bits | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,4 +121,4 @@ class Gptq(Solvable):
             negative=self.negative_scales,
             least_zero=int(self.symmetric or self.zero_range == "v1"),
         )
-        return _with_rules(model, usual, self.rules, self.head)
+        return _with_rules(model, usual, self.rules, self.head, self.embedding)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pipeline.context import Context
@@ -28,13 +28,15 @@ from stages.passes.statistics import Statistics, usable_peak
 from stages.schemes.selection import MISFIT, Sets, matching, misfits, record_floats, record_rules
 from stages.schemes.solved_weights import solved_weights
 from stages.sources.weights import in_row_blocks
+from stages.transforms.rotation import Rotation
 
-Effort = Literal["round", "plain", "fast", "full"]
+Effort = Literal["round", "plain", "fast", "full", "best"]
 _PARTS = {  # of the method, by effort
     "round": (),
     "plain": ("bfloat16",),
     "fast": ("bfloat16", "search", "guard", "emphasis"),
     "full": ("bfloat16", "search", "guard", "emphasis", "drift", "residual"),
+    "best": ("bfloat16", "search", "guard", "emphasis", "drift", "residual", "rows", "tokens"),
 }
 Observe = Callable[[], Work[Statistics]]
 """Asks for the statistics of the model as it was before quantization."""
@@ -43,6 +45,11 @@ Observe = Callable[[], Work[Statistics]]
 @dataclass(frozen=True)
 class Scheme:
     """Leaves the weights as they are."""
+
+    @property
+    def rotation(self) -> Rotation:
+        """That is to come before it."""
+        return "none"
 
     def apply(self, store: Store, ctx: Context, ranks: Sharding | None, observe: Observe) -> None:
         """`ranks` asks for scales per rank's share, where a layer is split along its inputs."""
@@ -106,7 +113,7 @@ class Solvable(Quantizing):
 
     effort: Effort = "round"
     damping: Positive = 0.01
-    without: tuple[Literal["search", "drift", "residual", "emphasis", "guard", "bfloat16"], ...] = ()
+    without: tuple[Literal["search", "drift", "residual", "emphasis", "guard", "bfloat16", "rows", "tokens"], ...] = ()
 
     def __post_init__(self) -> None:
         if self.effort == "round" and (self.damping != Solvable.damping or self.without):
@@ -121,43 +128,71 @@ class Solvable(Quantizing):
         return False
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Quantized]:
-        """An embedding that is the head too is solved as the head, the more delicate use. One by itself is rounded."""
-        table, sets = model_of(store).table, dict(sets)
-        embedding = sets.pop((table.embedding,), None)
-        head = table.head if embedding and is_tied(store) and (table.head,) not in sets else None
-        if head and embedding:
-            sets[(head,)] = embedding
-        found = self._rounded(store, sets) if self.effort == "round" else self._solved(store, ctx, sets, bool(head))
-        if embedding:
-            own = (
-                {table.embedding.weight: found[head.weight]}
-                if head
-                else self._rounded(store, {(table.embedding,): embedding})
-            )
-            found |= own
-        return found
-
-    def _rounded(self, store: Store, sets: Sets) -> dict[str, Quantized]:
-        found: dict[str, Quantized] = {}
-        for members, encoding in sets.items():
-            rounding = rounding_for(encoding, search=isinstance(encoding, BlockType))  # as llama-quantize does
-            if members[0].layer is None and encoding.block[0] == 1:  # a table is larger than a layer
-                (row,) = members
-                weights: list[Any] = [fuse(rounded(in_row_blocks(store[row.weight]), rounding), row.name)]
-            else:
-                weights = rounded([store[member.weight] for member in members], rounding)
-            found |= {member.weight: weight for member, weight in zip(members, weights, strict=True)}
-        return found
+        if self.effort == "round":
+            return rounded_weights(store, sets)
+        sets, shared = _as_stored(store, sets)
+        embedding: Sets = {members: each for members, each in sets.items() if members[0].kind == "embedding"}
+        others = {members: each for members, each in sets.items() if members not in embedding}
+        found = self._solved(store, ctx, others, bool(shared)) | _rounded(store, embedding, search=True)
+        return found | {name: found[same] for name, same in shared.items()}
 
     def _solved(self, store: Store, ctx: Context, sets: Sets, tied: bool) -> dict[str, Quantized]:
         parts = set(_PARTS[self.effort]) - set(self.without)
-        method = Method("drift" in parts, "residual" in parts, "emphasis" in parts, "bfloat16" in parts, tied=tied)
+        method = Method(
+            "drift" in parts,
+            "residual" in parts,
+            "emphasis" in parts,
+            "bfloat16" in parts,
+            "rows" in parts,
+            "tokens" in parts,
+            tied,
+        )
         solvers = {
             row: Solver(rounding_for(each, "search" in parts), self.damping, self.shuffles_groups, "guard" in parts)
             for members, each in sets.items()
             for row in members
         }
         return solved_weights(store, ctx, solvers, method)
+
+
+@dataclass(frozen=True)
+class Rotating(Solvable):
+    """A scheme that gains from rotation. Without `rotate`, the best effort takes whichever is free."""
+
+    rotate: Rotation | None = field(default=None, kw_only=True)
+
+    @property
+    def rotation(self) -> Rotation:
+        return self.rotate or ("auto" if self.effort == "best" else "none")
+
+
+def rounded_weights(store: Store, sets: Sets) -> dict[str, Quantized]:
+    sets, shared = _as_stored(store, sets)
+    found = _rounded(store, sets, search=False)
+    return found | {name: found[same] for name, same in shared.items()}
+
+
+def _rounded(store: Store, sets: Sets, search: bool) -> dict[str, Quantized]:
+    """Block types always get searched scales, as in llama-quantize."""
+    found: dict[str, Quantized] = {}
+    for members, encoding in sets.items():
+        rounding = rounding_for(encoding, search or isinstance(encoding, BlockType))
+        if members[0].layer is None and encoding.block[0] == 1:  # a table is larger than a layer
+            (row,) = members
+            weights: list[Any] = [fuse(rounded(in_row_blocks(store[row.weight]), rounding), row.name)]
+        else:
+            weights = rounded([store[member.weight] for member in members], rounding)
+        found |= {member.weight: weight for member, weight in zip(members, weights, strict=True)}
+    return found
+
+
+def _as_stored(store: Store, sets: Sets) -> tuple[Sets, dict[str, str]]:
+    """An embedding that stays tied is quantized as the head, its more delicate use. Also gives that alias, if any."""
+    head, embedding = model_of(store).table.head, model_of(store).table.embedding
+    if not (head and is_tied(store)) or (head,) in sets or (embedding,) not in sets:
+        return sets, {}
+    as_head: Sets = {(head,) if members == (embedding,) else members: each for members, each in sets.items()}
+    return as_head, {embedding.weight: head.weight}
 
 
 def _per_rank(encoding: Encoding, model: Model, row: Row, ranks: Sharding) -> Encoding:

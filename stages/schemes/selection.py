@@ -18,18 +18,21 @@ MISFIT = "its inputs do not fill whole groups"
 
 
 def matching(table: Table, pattern: str, key: str) -> list[FusedSet]:
-    """The fused sets that a glob names, by the store's names or by the files' own."""
+    """The fused sets that a glob names, by the store's names or by the files' own. Or the one with that fused name."""
     matched = {
         row
         for place in table.places
         for row in place.rows
-        if (row.is_linear or row.float_reason)
-        and any(fnmatchcase(name, pattern) for name in (row.name, row.weight, place.name, table.stored_names[row]))
+        if (row.is_linear or row.float_reason or row is table.embedding)
+        and (
+            row.fused_name == pattern
+            or any(fnmatchcase(name, pattern) for name in (row.name, row.weight, place.name, table.stored_names[row]))
+        )
     }
     if not matched:
         example = table.stored_names[table.fused_sets[-1][0]]
         raise UserError(f"{key}: {pattern!r} matches no linear layer. Patterns cover whole names, such as {example}.")
-    every = [*table.fused_sets, *([(table.head,)] if table.head else [])]
+    every = [*table.fused_sets, *((row,) for row in (table.head, table.embedding) if row)]
     sets = [members for members in every if matched.intersection(members)]
     for members in sets:
         if left := [member.name for member in members if member not in matched]:

@@ -18,6 +18,7 @@ from stages.models.table import Row
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.quantized import Quantized
 from stages.passes.footprint import footprint, widest_input
+from stages.passes.sensitivity import sensitivity
 
 _ADVICE = {"starved": " Such a layer stays near plain rounding: raise data.samples."}
 
@@ -25,6 +26,7 @@ _ADVICE = {"starved": " Such a layer stays near plain rounding: raise data.sampl
 def solved_weights(store: Store, ctx: Context, solvers: Mapping[Row, Solver], method: Method) -> dict[str, Quantized]:
     model, samples = model_of(store), SAMPLES.require(store)
     sizes = model.table.sizes
+    measured = [sensitivity(store, ctx)] if method.needs_sensitivity else []
 
     def solve() -> list[Part]:
         settings = [(row.name, solver) for row, solver in solvers.items()]
@@ -34,7 +36,9 @@ def solved_weights(store: Store, ctx: Context, solvers: Mapping[Row, Solver], me
             if not all(parts):
                 from stages.passes.solving import solve_model
 
-                solve_model(store, ctx, solvers, method, cached, parts)
+                solve_model(
+                    store, ctx, solvers, method, cached, parts, next((each.result() for each in measured), None)
+                )
         done = [part for part in parts if part]
         troubles: dict[str, list[str]] = {}
         for kind, note in (note for part in done for note in part.notes):
@@ -54,7 +58,7 @@ def solved_weights(store: Store, ctx: Context, solvers: Mapping[Row, Solver], me
         for row, solver in solvers.items()
         for shape, dtype in solver.rounding.encoding.layout(row.shape).values()
     )
-    work = Work("solve", solve, samples.ids, *store.values(), **needs)
+    work = Work("solve", solve, samples.ids, *measured, *store.values(), **needs)
 
     def read(row: Row, part: str, parts: list[Part]) -> torch.Tensor:
         return parts[-1 if row.layer is None else row.layer].tensors[f"{row.name}.{part}"].read()

@@ -101,7 +101,7 @@ def test_real_tokenizers_give_transformers_ids(engine, name):
     file = run(*FLOAT, f"model.path={model}") / "model.gguf"
     text = TEXT + AWKWARD_TEXT + " ".join(tokenizer.all_special_tokens)
     assert engine.token_ids(file, text) == Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
-    # transformers leaves out SmolLM2's cut before digits, which shows after two spaces and before other scripts' digits.
+    # transformers leaves out SmolLM2's cut before digits, which shows after two spaces and in other scripts.
     text = text.replace("  1", " 1").replace(" \u0661", "\u0661")
     assert engine.token_ids(file, text) == tokenizer(text).input_ids
 

@@ -20,7 +20,7 @@ from stages.formats.hf.nibbles import paired, unpaired
 from stages.formats.hf.stored_linear import StoredLinear, tensor_name
 from stages.formats.scales import powers_of_two, scales_as
 from stages.models.kv_scales import KV
-from stages.models.model import Model, model_of
+from stages.models.model import Model, is_tied, model_of
 from stages.models.table import Table
 from stages.numerics.grids import FP4, FP8, Encoding, Grid
 from stages.numerics.packing import words_for
@@ -33,7 +33,7 @@ _SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 class CompressedTensors(HuggingFace):
     name = "compressed_tensors"
     method = "compressed-tensors"
-    holds_kv = holds_head = holds_mixed = True
+    holds_kv = holds_head = holds_embedding = holds_mixed = True
 
     def holds(self, encoding: Encoding) -> bool:
         return True
@@ -67,16 +67,20 @@ class CompressedTensors(HuggingFace):
 
     def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
         table, members = model_of(store).table, dict[Encoding, list[ListedLinear]]()
+        linears = [each for each in linears if not (each.weight and each.row is table.head and is_tied(store))]
         for each in linears:
             if each.weight:
                 members.setdefault(each.weight.encoding, []).append(each)
-        groups = {}
+        groups: dict[str, dict[str, Any]] = {}
         for number, (encoding, some) in enumerate(sorted(members.items(), key=lambda item: -len(item[1]))):
             # vLLM's head is no Linear, so it has to be named.
             heads = [each for each in some if each.row.kind == "head"]
             targets = _targets(table, some) if number else ["Linear", *_targets(table, heads)]
             groups[f"group_{number}"] = {"targets": targets, "format": _storage(encoding), **_arguments(encoding)}
-        storages = {_storage(encoding) for encoding in members} or {"dense"}
+        if isinstance(embedding := store[table.embedding.weight], Quantized):  # vLLM finds it by its class alone
+            form = {"targets": ["Embedding"], "format": _storage(embedding.encoding)}
+            groups[f"group_{len(groups)}"] = form | _arguments(embedding.encoding)
+        storages = {group["format"] for group in groups.values()} or {"dense"}
         kv = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
         return {
             "quant_method": self.method,
@@ -163,11 +167,11 @@ def _arguments(encoding: Encoding) -> dict[str, Any]:
 
 def _encoding(linear: StoredLinear, config: Mapping[str, Any]) -> Encoding:
     """The reverse of `_arguments`, for the group that names the layer most exactly."""
-    name = linear.place.name
+    name, kind = linear.place.name, "Linear" if linear.place.first.is_linear else "Embedding"
 
     def exactness(group: Mapping[str, Any]) -> int:
         matched = any(target.startswith("re:") and re.match(target[3:], name) for target in group["targets"])
-        return 3 if name in group["targets"] else 2 if matched else "Linear" in group["targets"]
+        return 3 if name in group["targets"] else 2 if matched else kind in group["targets"]
 
     group = max(config["config_groups"].values(), key=exactness)
     weights, inputs = group["weights"], group.get("input_activations")

@@ -50,6 +50,7 @@ class HuggingFace(Format):
     holds_shuffled_groups: ClassVar[bool] = False
     holds_kv: ClassVar[bool] = False
     holds_head: ClassVar[bool] = False
+    holds_embedding: ClassVar[bool] = False
     holds_mixed: ClassVar[bool] = False
     holds_joined_experts: ClassVar[bool] = False
 
@@ -92,10 +93,12 @@ class HuggingFace(Format):
         self._check(store)
         table, tensors = model.table, dict[str, Entry]()
         for place in table.places_with(encodings_of(store)):
+            if place.first is table.head and is_tied(store):
+                continue
             matrices = place.fused(store)
             if quantized := [matrix for matrix in matrices if isinstance(matrix, Quantized)]:
                 tensors |= self._packed(place, quantized, model)
-            elif place.first is not table.head or not is_tied(store):
+            else:
                 tensors[place.tensor] = place.joined(matrices)
         for layer in table.attention if KV.get(store) else ():
             tensors.update(self.kv_tensor(model, layer, each, largest([store[kv_scale(layer, each)]])) for each in "kv")
@@ -149,6 +152,8 @@ class HuggingFace(Format):
             raise UserError(
                 f"export={self.name} cannot hold {kv.grid} KV scales. Use export={remedy}, or make it with kv=none."
             )
+        if model_of(store).table.embedding in encodings and not self.holds_embedding:
+            raise UserError(f"export={self.name} cannot hold a quantized embedding. Use export=compressed_tensors.")
         if model_of(store).table.head in encodings and not self.holds_head:
             raise UserError(f"export={self.name} cannot hold a quantized head. Use quant.head=false.")
         shuffled = (isinstance(entry, Quantized) and "g_idx" in entry.parts for entry in store.values())
@@ -219,7 +224,7 @@ class HuggingFace(Format):
     @classmethod
     def _quantized(cls, place: Place, tensors: Tensors, source: Source) -> list[Quantized]:
         """One for each of the place's groups, or none."""
-        if not (cls.method and place.first.is_linear):
+        if not (cls.method and (place.first.is_linear or place.first.part == "embedding")):
             return []
         linears = (StoredLinear(tensors, place, index) for index in range(len(place.groups)))
         return [weight for linear in linears if (weight := cls.unpack(linear, source))]

@@ -140,6 +140,8 @@ class TrtLlm(Format):
     def _algorithm(self, store: Store) -> Algorithm:
         spec, encodings = model_of(store).spec, encodings_of(store)
         distinct = list(dict.fromkeys(encoding.within_rank() for encoding in dict.fromkeys(encodings.values())))
+        if model_of(store).table.embedding in encodings:
+            raise UserError("export=trtllm keeps the embedding float. Use quant.embedding=null.")
         if model_of(store).table.head in encodings:
             raise UserError("export=trtllm keeps the head float. Use quant.head=false.")
         if len(distinct) > 1:

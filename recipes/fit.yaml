@@ -1,0 +1,19 @@
+# The most accurate checkpoint under a size, as compressed_tensors or, with export=gguf, for llama.cpp.
+#   run recipe=fit model.path=MODEL data.path=TEXT budget.bits=6
+defaults:
+  - base
+  - override /quant: fit
+  - override /export: compressed_tensors
+  - _self_
+
+budget:
+  gb: null  # The most gigabytes (10^9 bytes) that the weight files may take.
+  bits: null  # Or the most bits for each weight of the source, counting all that is in those files.
+
+stages:
+  quantize:
+    _target_: stages.Fit
+    budget: ${budget}
+    format: ${export}
+    parallel: ${parallel}
+    engine: ${oc.select:engine,null}

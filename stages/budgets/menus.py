@@ -1,0 +1,115 @@
+"""What a budget can choose from in each format, and how a choice is said as ordinary keys of `quant`."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, get_args
+
+from pipeline.store import Store
+from stages.formats.gguf.blocks import row_bytes
+from stages.models.gguf_families import can_be_quantized, gguf_places
+from stages.models.model import is_tied, model_of
+from stages.models.table import FusedSet, Row
+from stages.numerics.block_types import BLOCK_TYPES, BlockType
+from stages.numerics.grids import Encoding, Grid
+from stages.numerics.packing import words_for
+from stages.schemes.gguf_mixes import Mix
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What gets one encoding."""
+
+    pattern: str  # that names it in a rule
+    sets: tuple[FusedSet, ...]
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for members in self.sets for row in members]
+
+    def fits(self, encoding: Encoding) -> bool:
+        length = encoding.length if isinstance(encoding, BlockType) else encoding.group or 1
+        return not any(members[0].shape[1] % length for members in self.sets)
+
+
+Choice = Mapping[Unit, Encoding | None]  # None is float
+
+
+@dataclass(frozen=True)
+class Menu:
+    units: Callable[[Store], list[Unit]]
+    encodings: Sequence[Encoding]
+    bytes_of: Callable[[Any, tuple[int, ...], int], int]  # of a weight, given the bytes of one of the model's floats
+    keys: Callable[[Choice], dict[str, Any]]
+    may_keep_tables_float: bool
+
+
+def _integer_units(store: Store) -> list[Unit]:
+    table = model_of(store).table
+    found: dict[str, list[FusedSet]] = defaultdict(list)
+    tables = [(row,) for row in (table.embedding, table.head) if row and not (row is table.head and is_tied(store))]
+    for members in (*table.fused_sets, *tables):
+        first = members[0]
+        found[
+            f"{first.name.partition('.experts.')[0]}.experts.*" if first.kind == "expert" else first.fused_name
+        ].append(members)
+    return [Unit(pattern, tuple(sets)) for pattern, sets in found.items()]
+
+
+def _integer_bytes(encoding: Encoding, shape: tuple[int, ...], float_bytes: int) -> int:
+    (rows, columns), groups, bits = shape, encoding.scale_shape(shape)[1], encoding.grid.bits
+    zeros = 0 if encoding.grid.symmetric else 4 * words_for(rows, bits) * groups
+    return 4 * rows * words_for(columns, bits) + rows * groups * float_bytes + zeros
+
+
+def _integer_keys(choice: Choice) -> dict[str, Any]:
+    def settings(encoding: Encoding) -> dict[str, Any]:
+        return {"bits": encoding.grid.bits, "group_size": encoding.group or -1, "symmetric": encoding.grid.symmetric}
+
+    chosen = {unit: encoding for unit, encoding in choice.items() if encoding}
+    usual = Counter(chosen.values()).most_common(1)[0][0]
+    tables = {unit.rows[0].kind: each.grid.bits for unit, each in chosen.items() if unit.rows[0].layer is None}
+    rules = [{"match": unit.pattern, **settings(each)} for unit, each in chosen.items() if each != usual]
+    ends = {"head": "head" in tables, "embedding": tables.get("embedding")}
+    return {"_target_": "stages.Gptq", **settings(usual), **ends, "rules": rules}
+
+
+def _gguf_units(store: Store) -> list[Unit]:
+    found: dict[str, list[FusedSet]] = defaultdict(list)
+    for place in filter(can_be_quantized, gguf_places(model_of(store), is_tied(store))):
+        found[f"blk.{place.first.layer}.*_exps" if place.experts else place.name].extend(place.groups)
+    return [Unit(pattern, tuple(sets)) for pattern, sets in found.items()]
+
+
+def _gguf_keys(choice: Choice) -> dict[str, Any]:
+    """The mix only labels the file, as every tensor has a rule."""
+    counts = Counter[str]()
+    for unit, kind in choice.items():
+        counts[str(kind)] += sum(math.prod(row.shape) for row in unit.rows)
+    label = next(mix for mix in get_args(Mix) if mix.startswith(counts.most_common(1)[0][0]))
+    rules = [{"match": unit.pattern, "type": str(kind)} for unit, kind in choice.items()]
+    return {"_target_": "stages.Gguf", "type": label, "rules": rules}
+
+
+# Engines have kernels for zero points at 4 bits only.
+_GRIDS = [*(Grid("int", bits) for bits in range(2, 9)), Grid("int", 4, symmetric=False)]
+MENUS = {
+    "compressed_tensors": Menu(
+        _integer_units,
+        [Encoding(grid, (1, group)) for grid, group in product(_GRIDS, (0, 128, 64, 32))],
+        _integer_bytes,
+        _integer_keys,
+        may_keep_tables_float=True,
+    ),
+    "gguf": Menu(
+        _gguf_units,
+        list(BLOCK_TYPES.values()),
+        lambda kind, shape, _: shape[0] * row_bytes(kind, shape[1]),
+        _gguf_keys,
+        may_keep_tables_float=False,
+    ),
+}

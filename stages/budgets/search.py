@@ -1,0 +1,148 @@
+"""The options that a format and its engines leave for one model, and the best choice among them under a size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pipeline.context import Context
+from pipeline.errors import UserError
+from pipeline.store import Store
+from pipeline.work import Work
+from stages.budgets.menus import MENUS, Choice, Menu, Unit
+from stages.data.samples import SAMPLES
+from stages.formats.format import Destination, Format
+from stages.models.model import is_tied, model_of
+from stages.models.sharding import Parallel
+from stages.models.table import Row
+from stages.numerics.grids import Encoding
+from stages.numerics.knapsack import cheapest
+from stages.passes.sensitivity import sensitivity
+from stages.schemes.scheme import rounded_weights
+
+Costs = Mapping[str, Sequence[float]]  # by unit's pattern: the KL for each of its options
+
+
+@dataclass(frozen=True)
+class Trial:
+    size: int  # of the weight files
+    takers: set[str]  # the engines that load them
+
+
+@dataclass(frozen=True)
+class Search:
+    store: Store  # with all that the output will hold, and float weights
+    ctx: Context
+    format: Format
+    parallel: Parallel
+    engine: str | None
+    excluded: Collection[Row]
+
+    @property
+    def menu(self) -> Menu:
+        return MENUS[self.format.name]
+
+    @cached_property
+    def options(self) -> dict[Unit, list[Encoding | None]]:
+        """Each encoding is tried on the whole model, and then on each table."""
+        menu, units = self.menu, self.menu.units(self.store)
+        units = [
+            u for u in units if not any(row in self.excluded for row in u.rows) and any(map(u.fits, menu.encodings))
+        ]
+        if not menu.may_keep_tables_float:  # its one engine takes all that it holds
+            return {unit: [*filter(unit.fits, menu.encodings)] for unit in units}
+        layers = [unit for unit in units if unit.rows[0].layer is not None]
+        four_bits = [each for each in menu.encodings if each.grid.bits == 4 and each.grid.symmetric]
+        usual = dict.fromkeys(layers, four_bits[0])
+        readers = {self.engine} if self.engine else self.tried(usual).takers
+
+        def is_allowed(some: Sequence[Unit], encoding: Encoding) -> bool:
+            try:
+                return readers <= self.tried(usual | {unit: encoding for unit in some if unit.fits(encoding)}).takers
+            except UserError:
+                return False
+
+        allowed = [each for each in menu.encodings if is_allowed(layers, each)] or four_bits[:1]
+        tables = {unit: is_allowed([unit], four_bits[0]) for unit in units if unit not in layers}
+        found: dict[Unit, list[Encoding | None]] = {unit: [*filter(unit.fits, allowed)] for unit in layers}
+        return found | {unit: [None, *filter(unit.fits, allowed)] for unit in tables if tables[unit]}
+
+    def tried(self, choice: Choice) -> Trial:
+        """Plans the output, and reads no weight."""
+        store, ctx = self.store.copy(), self.ctx.on_trial()
+        store |= rounded_weights(
+            store, {members: each for unit, each in choice.items() if each for members in unit.sets}
+        )
+        self.format.shard(store, ctx, self.parallel)
+        self.format.write(store, Destination(ctx, "."))
+        verdicts = ctx.session.report.checkpoints["."]["engines"]
+        size = sum(file.container.size for file in ctx.session.outputs.tensor_files.values())
+        return Trial(size, {name for name, objections in verdicts.items() if not objections})
+
+    @cached_property
+    def smallest(self) -> int:
+        return self.tried(self._within(self.guessed_costs, 0)).size
+
+    def best(self, costs: Costs, limit: float) -> Choice:
+        """Headers and what stays float take some room, which only planning the files tells to the byte."""
+        room = limit - self.smallest + self._bytes(self._within(costs, 0))
+        while (excess := self.tried(choice := self._within(costs, room)).size - limit) > 0:
+            room = min(room, self._bytes(choice)) - excess
+        return choice
+
+    def predicted(self, costs: Costs, choice: Choice) -> float:
+        return sum(costs[unit.pattern][self.options[unit].index(each)] for unit, each in choice.items())
+
+    @property
+    def guessed_costs(self) -> Costs:
+        """For a plan: as if all weights mattered alike."""
+        return {
+            unit.pattern: [_count(unit) * 4 ** (-8 * self._bytes({unit: each}) / _count(unit)) for each in options]
+            for unit, options in self.options.items()
+        }
+
+    def measured_costs(self, across_rows: bool, on: Search | None = None) -> Work[Costs]:
+        """With `on`, from the weights and the sensitivity of that form of the model."""
+        store, ctx, table = (on or self).store, (on or self).ctx, model_of(self.store).table
+        known, samples = sensitivity(store, ctx), SAMPLES.require(store)
+
+        def of(unit: Unit, options: Sequence[Encoding | None]) -> list[float]:
+            from stages.passes.rounding_costs import rounding_costs
+
+            is_head_too = unit.rows == [table.embedding] and is_tied(self.store)
+            rows = [*unit.rows, *([table.head] if is_head_too and table.head else [])]
+            costs = iter(rounding_costs(store, known.result(), rows, [each for each in options if each], across_rows))
+            return [next(costs) if each else 0.0 for each in options]
+
+        def measure() -> Costs:
+            asked = [(unit.pattern, options) for unit, options in self.options.items()]
+            with ctx.cached_result("costs", samples.digest(), asked, across_rows, is_tied(self.store)) as cached:
+                if not (part := cached.get("costs")):
+                    part = cached.put(
+                        "costs", {}, {unit.pattern: of(unit, each) for unit, each in self.options.items()}
+                    )
+            return dict(part.notes)
+
+        return Work("costs", measure, known)
+
+    def _within(self, costs: Costs, room: float) -> Choice:
+        items = [
+            [(self._bytes({unit: each}), cost) for each, cost in zip(options, costs[unit.pattern], strict=True)]
+            for unit, options in self.options.items()
+        ]
+        chosen = cheapest(items, room)
+        return {unit: options[index] for (unit, options), index in zip(self.options.items(), chosen, strict=True)}
+
+    def _bytes(self, choice: Choice) -> int:
+        width = model_of(self.store).dtype.itemsize
+        return sum(
+            self.menu.bytes_of(each, row.shape, width) if each else math.prod(row.shape) * width
+            for unit, each in choice.items()
+            for row in unit.rows
+        )
+
+
+def _count(unit: Unit) -> int:
+    return sum(math.prod(row.shape) for row in unit.rows)

@@ -1,0 +1,136 @@
+"""The pass that measures sensitivity. It keeps each layer's input, and differentiates a layer at a time going back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+
+from pipeline.cache import CachedResult, Part
+from pipeline.context import Context
+from pipeline.peers import Peers
+from pipeline.store import Store
+from stages.data.samples import SAMPLES
+from stages.models.table import Row
+from stages.numerics.gptq import column_costs
+from stages.numerics.products import add_gram, evened, fast_dtype, mirrored
+from stages.passes.footprint import budget_for, run_length
+from stages.passes.scoring import LOGITS
+from stages.runtime.layer_inputs import LayerInputs
+from stages.runtime.modules import first_of
+from stages.runtime.runner import Runner
+from stages.runtime.stream import Stream
+
+
+@torch.enable_grad()  # type: ignore[no-untyped-call]
+def measure_gradients(store: Store, ctx: Context, cached: CachedResult, parts: list[Part | None]) -> None:
+    """Fills `parts`: one for each layer, and one for the embedding and the head."""
+    session, samples = ctx.session, SAMPLES.require(store)
+    runner = Runner(store, budget_for(ctx), fast_dtype(session.device))
+    table, tokens = runner.model.table, sum(map(len, samples.ids.result()))
+    inputs, kept, gradients = runner.embed(samples.batches(ctx)), [], Stream(runner.budget)
+    ends = _Sums([[row] for row in (table.embedding, table.head) if row], runner)
+    with session.progress.track("sensitivity", 2 * table.sizes.layers + 1) as advance:
+        for layer in runner.layers():
+            kept.append(inputs.copy())
+            for number in inputs:
+                layer.check(layer.advance(inputs, number))
+            advance(1)
+        for number in inputs:
+            gradients[number] = _from_predictions(runner, inputs, number, ends, ctx.seed)
+        advance(1)
+        for index in reversed(range(table.sizes.layers)):
+            layer, inputs = runner.layer(index), kept.pop()
+            sums = _Sums([rows for rows in table.input_sets if rows[0].layer == index], runner)
+            for number in inputs:
+                sums.of_tokens[f"stream.tokens{number}"] = gradients[number].square().sum(-1).flatten().cpu()
+                layer.watch_gradients = None if parts[index] else partial(sums.add, number)
+                inputs.hidden[number] = hidden = inputs.hidden[number].detach().requires_grad_()
+                with runner.trying():
+                    (gradients[number],) = torch.autograd.grad(
+                        first_of(layer.run(inputs, number)), hidden, gradients[number]
+                    )
+                inputs.hidden.discard(number)
+            parts[index] = parts[index] or cached.put(str(index), sums.tensors(session.peers, tokens))
+            layer.close()
+            advance(1)
+    multiplier = runner.embedding_multiplier()
+    for number, ids in inputs.ids.items():
+        ends.add_lookups(table.embedding, ids, gradients[number] * multiplier)
+    parts[-1] = parts[-1] or cached.put(str(table.sizes.layers), ends.tensors(session.peers, tokens))
+
+
+def _from_predictions(runner: Runner, inputs: LayerInputs, number: int, ends: _Sums, seed: int) -> torch.Tensor:
+    """The gradient at the last layer's output of a random loss, whose second moment is the KL's curvature.
+
+    The loss is the sum over the vocabulary of sqrt(p) log(p), each with a random sign and sqrt(p) held fixed. It has
+    the same moment as a label drawn from p, with far less noise.
+    """
+    head, generator = runner.model.table.head, torch.Generator(runner.budget.device).manual_seed(seed + number)
+    assert head
+    inputs.hidden[number] = final = inputs.hidden[number].detach().requires_grad_()
+    states, found = runner.head_inputs(inputs, number), []
+    for some in states.detach().split(max(64, LOGITS // runner.model.vocab)):
+        products: list[torch.Tensor] = []
+        logits = runner.logits(some.requires_grad_(), products.append)
+        chances = logits.detach().softmax(-1)
+        signs = torch.randint(2, chances.shape, generator=generator, dtype=torch.int8, device=chances.device)
+        pull = chances.sqrt().mul_(signs.mul_(2).sub_(1))
+        pull.addcmul_(chances, pull.sum(-1, keepdim=True), value=-1)
+        at_inputs, at_outputs = torch.autograd.grad(logits, [some, *products], pull)
+        ends.add(number, head, some.detach(), at_outputs)
+        found.append(at_inputs)
+    inputs.hidden.discard(number)
+    return torch.autograd.grad(states, final, torch.cat(found))[0]
+
+
+class _Sums:
+    """G for each row, and H for each set. A token counts in either by its squared length in the other."""
+
+    def __init__(self, sets: Sequence[Sequence[Row]], runner: Runner) -> None:
+        zeros, self._dtype = partial(torch.zeros, device=runner.budget.device), runner.dtype
+        rows = [row for members in sets for row in members]
+        self._sets = sets
+        self._outputs = {row: zeros(row.shape[0] // (size := run_length(row)), size, size) for row in rows}
+        shared = {members[0]: zeros(members[0].shape[1], members[0].shape[1]) for members in sets}
+        # The gradients of a fused set's first member stand for all.
+        self._inputs = {
+            row: shared[rows[0]]
+            for rows in sets
+            for row in rows
+            if row is rows[0] or (row.expert and row.part == rows[0].part)
+        }
+        self.of_tokens: dict[str, torch.Tensor] = {}
+
+    def add(self, number: int, row: Row, inputs: torch.Tensor, gradients: torch.Tensor) -> None:
+        if row not in self._outputs:
+            return
+        inputs, gradients = inputs.flatten(0, -2).float(), gradients.flatten(0, -2)
+        lengths, total = gradients.norm(dim=-1, keepdim=True), self._outputs[row]
+        if row.kind == "linear":
+            self.of_tokens[f"{row.name}.tokens{number}"] = lengths.square().flatten().cpu()
+        if row in self._inputs:
+            add_gram(self._inputs[row], evened(inputs * lengths), self._dtype)
+        if total.shape[1] == 1:
+            total += (inputs.square().sum(-1) @ gradients.square()).view_as(total)
+            return
+        weighted = evened(gradients * inputs.norm(dim=-1, keepdim=True))
+        for moments, run in zip(total, weighted.chunk(len(total), 1), strict=True):
+            add_gram(moments, run, self._dtype)
+
+    def add_lookups(self, row: Row, ids: torch.Tensor, gradients: torch.Tensor) -> None:
+        """An embedding is a linear layer turned round: a token picks a row, and the gradient runs along it."""
+        gradients = gradients.flatten(0, -2)
+        add_gram(self._inputs[row], evened(gradients), self._dtype)
+        self._outputs[row].view(-1).index_add_(0, ids.flatten().to(gradients.device), gradients.square().sum(-1))
+
+    def tensors(self, peers: Peers, tokens: int) -> Mapping[str, torch.Tensor]:
+        found = {name: value for share in peers.gather(self.of_tokens) for name, value in share.items()}
+        for members in self._sets:
+            moments = mirrored(peers.reduce(self._inputs[members[0]]))
+            costs = column_costs(moments / moments.trace().clamp(min=1e-30), is_solved=members[0].kind != "embedding")
+            for row in members:
+                found[f"{row.name}.outputs"] = mirrored(peers.reduce(self._outputs[row])).cpu() / tokens
+                found[f"{row.name}.inputs"] = costs.cpu()
+        return found

@@ -1,0 +1,23 @@
+"""Whether two stores compute the same, on the runner's short probe batch."""
+
+from __future__ import annotations
+
+import torch
+
+from pipeline.context import Context
+from pipeline.store import Store
+from stages.passes.footprint import budget_for
+from stages.runtime.runner import Runner
+
+
+def logit_gap(store: Store, other: Store, ctx: Context) -> float:
+    """Relative to the logits' spread, at the third worst token: rounding can send one to another expert."""
+    first, second = (_logits(each, ctx) for each in (store, other))
+    return float(((second - first).std(-1) / first.std(-1)).nan_to_num(1.0).topk(3).values[-1])
+
+
+def _logits(store: Store, ctx: Context) -> torch.Tensor:
+    runner = Runner(store, budget_for(ctx))
+    for _ in runner.layers():  # each takes the probe along
+        pass
+    return runner.logits(runner.head_inputs(runner.probe, 0)).clamp(min=-1e4)

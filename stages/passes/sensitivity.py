@@ -1,0 +1,66 @@
+"""How much an error in each linear layer's output moves the model's predictions: the result, and the request for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeline.cache import Part
+from pipeline.context import Context
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+from pipeline.store import Store
+from pipeline.work import Work
+from stages.data.samples import SAMPLES
+from stages.models.model import whole_model_of
+from stages.models.table import Row
+from stages.passes.footprint import footprint, run_length, widest_input
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """An error E in a weight costs a KL of about tr(G E H E') / 2 a token.
+
+    G is the second moment of the gradients at the layer's outputs, and H that of its inputs.
+    """
+
+    parts: Sequence[Part]  # one for each layer, and one for the embedding and the head
+
+    def output_moments(self, row: Row) -> torch.Tensor:
+        """The diagonal blocks of G: [runs, length, length]."""
+        return self._read(row.layer, f"{row.name}.outputs")
+
+    def input_costs(self, row: Row) -> torch.Tensor:
+        """[inputs]: what is left of H's diagonal for a solver, which makes up for each column in later ones."""
+        return self._read(row.layer, f"{row.name}.inputs")
+
+    def of_tokens(self, layer: int, rows: Sequence[Row], batch: int) -> torch.Tensor:
+        """[tokens]: the squared length of the gradient at some rows' outputs or, without any, at the layer's."""
+        names = [f"{row.name}.tokens{batch}" for row in rows] or [f"stream.tokens{batch}"]
+        found = [self._read(layer, name) for name in names if name in self.parts[layer].tensors]
+        return torch.stack(found).sum(0) if found else torch.empty(0)
+
+    def _read(self, layer: int | None, name: str) -> torch.Tensor:
+        return self.parts[-1 if layer is None else layer].tensors[name].read()
+
+
+def sensitivity(store: Store, ctx: Context) -> Work[Sensitivity]:
+    model, samples = whole_model_of(store), SAMPLES.require(store)
+    sizes = model.table.sizes
+    if model.table.head is None:
+        raise UserError(f"{model.folder} has no head, so it has no predictions to aim at. Use quant.effort=full.")
+
+    def measure() -> Sensitivity:
+        with ctx.cached_result("sensitivities", samples.digest()) as cached:
+            parts = [cached.get(str(index)) for index in range(sizes.layers + 1)]
+            if not all(parts):
+                from stages.passes.gradients import measure_gradients
+
+                measure_gradients(store, ctx, cached, parts)
+        return Sensitivity([part for part in parts if part])
+
+    extra = 8 * (math.prod(model.table.head.shape) + 3 * widest_input(model) ** 2) + (1 << 29)
+    needs = footprint(ctx, model, samples, 4 * sizes.hidden * (sizes.layers + 2), layers=2, extra=extra)
+    kept = sum(4 * row.shape[0] * run_length(row) for members in model.table.fused_sets for row in members)
+    return Work("sensitivity", measure, samples.ids, *store.values(), cached=kept, **needs)

@@ -1,0 +1,16 @@
+"""The rotate stage."""
+
+from dataclasses import dataclass
+
+from pipeline import Context, Stage, Store
+from stages.transforms.rotation import Rotation, rotate
+
+
+@dataclass(frozen=True)
+class Rotate(Stage):
+    """Turns each head's values, and the residual stream, within the weights. The float model computes what it did."""
+
+    what: Rotation = "auto"
+
+    def run(self, store: Store, ctx: Context) -> None:
+        rotate(store, ctx, self.what)

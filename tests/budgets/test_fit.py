@@ -1,0 +1,119 @@
+"""recipe=fit, and the bits and the embedding that it chooses among."""
+
+import json
+import re
+from itertools import product
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import (
+    IDS,
+    command,
+    copied,
+    digests,
+    divergence,
+    edit_tensors,
+    manifest,
+    opened,
+    pretrained,
+    refusal,
+    relative,
+    run,
+    succeeds,
+)
+
+from stages.numerics.knapsack import cheapest
+
+SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 128}
+PACKED = "recipe=gptq", "export=compressed_tensors"
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.glob("model.*"))
+
+
+@given(st.lists(st.floats(0.01, 100), min_size=1, max_size=4), st.integers(0, 14))
+def test_the_choice_is_the_best_of_all_where_steps_are_equal(weights, spare):
+    items = [[(bits, weight / 4**bits) for bits in range(2, 6)] for weight in weights]
+    room = 2 * len(items) + spare
+    chosen = [options[index] for options, index in zip(items, cheapest(items, room), strict=True)]
+    least = min(sum(cost for _, cost in each) for each in product(*items) if sum(size for size, _ in each) <= room)
+    assert sum(size for size, _ in chosen) <= room
+    assert sum(cost for _, cost in chosen) == pytest.approx(least)
+
+
+def test_a_budget_spends_its_bytes_where_they_matter_and_saves_its_choice(tiny, data):
+    model = copied(tiny(**SMALL))
+    edit_tensors(model / "model.safetensors", lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"].mul_(0.01))
+    uniform = run(*PACKED, f"model.path={model}", "quant.effort=fast", *data, output="uniform")
+    job = "recipe=fit", f"model.path={model}", "quant.effort=fast", "engine=transformers", *data
+    fitted = run(*job, f"budget.gb={size_of(uniform) / 1e9}")
+    assert 0.98 * size_of(uniform) < size_of(fitted) <= size_of(uniform)
+    assert opened(fitted)["model.layers.1.mlp.gate_proj.weight"].encoding.grid.bits == 2
+    own, plain = (divergence(pretrained(each)(IDS).logits, pretrained(model)(IDS).logits) for each in (fitted, uniform))
+    assert own < 0.7 * plain
+    again = run(f"recipe={fitted}/recipe.yaml", "cache.enabled=false", output="again")
+    assert digests(again).items() <= digests(fitted).items()
+    assert "budget" not in manifest(again)["config"]
+    assert manifest(run(*job, "budget.bits=7", output="second"))["reused"] == {"costs": 1}
+
+
+def test_a_gguf_budget_gives_a_layers_experts_one_type(tiny, data):
+    model = tiny("granitemoe", num_hidden_layers=1)
+    fitted = run("recipe=fit", "export=gguf", f"model.path={model}", "budget.bits=4", *data)
+    assert 3.8 < json.loads(succeeds("inspect", fitted, "--json"))["bits_per_weight"] <= 4
+    assert len({entry.encoding for name, entry in opened(fitted).items() if "experts" in name}) == 1
+    assert digests(run(f"recipe={fitted}/recipe.yaml", output="again"))["model.gguf"] == digests(fitted)["model.gguf"]
+    succeeds("verify", fitted, "--against", model)
+
+
+def test_a_budget_that_nothing_meets_names_the_smallest_that_each_engine_allows(tiny):
+    def least(*words):
+        job = "plan", "recipe=fit", f"model.path={tiny(**SMALL)}", *words
+        found = re.search(r"budget.bits=([\d.]*\d)", command(*job, "budget.bits=1").err)[1]
+        succeeds(*job, f"budget.bits={found}")
+        assert command(*job, f"budget.bits={float(found) - 0.02}").code == 1
+        return float(found)
+
+    # SGLang has no 2 bits, and only vLLM loads a packed embedding.
+    assert least() == least("engine=sglang") > least("engine=transformers") > least("engine=vllm")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("recipe=fit", "budget.gb or as budget.bits"),
+        ("recipe=fit budget.gb=1 budget.bits=4", "only as one of them"),
+        ("recipe=fit budget.gb=1 export=gptq", "export=compressed_tensors or export=gguf"),
+        ("recipe=gptq quant=fit", "Use recipe=fit"),
+        ("recipe=gptq quant.bits=5", "Use export=compressed_tensors"),
+        ("recipe=gptq quant.embedding=8", "cannot hold a quantized embedding"),
+        ("recipe=gptq quant.embedding=8 export=trtllm export.gpu_arch=sm80", "keeps the embedding float"),
+        ("recipe=gptq quant.embedding=8 export=compressed_tensors engine=vllm", "tied to the head"),
+        ("recipe=gptq quant.embedding=8 export=compressed_tensors engine=sglang", "which it drops"),
+        ("recipe=gptq quant.embedding=8 export=compressed_tensors engine=transformers", "refuses a packed embedding"),
+    ],
+)
+def test_refusals(tiny, data, words, message):
+    assert message in refusal(*words.split(), f"model.path={tiny('qwen2')}", *data)
+
+
+@pytest.mark.parametrize("bits", [5, 6, 7])
+def test_transformers_reads_the_odd_widths(tiny, bits):
+    output = run(*PACKED, "quant.effort=round", f"quant.bits={bits}", f"model.path={tiny(**SMALL)}")
+    floats = run(
+        "recipe=convert", "export=hf", f"model.path={output}", "model.dequantize=true", "dtype=float32", output="floats"
+    )
+    assert relative(pretrained(output)(IDS).logits, pretrained(floats)(IDS).logits) < 0.02
+    assert relative(pretrained(floats)(IDS).logits, pretrained(tiny(**SMALL))(IDS).logits) < 6 / 2**bits
+
+
+@pytest.mark.parametrize(("family", "words"), [("llama", ()), ("qwen2", ()), ("qwen2", ("quant.head=true",))])
+def test_a_packed_embedding_reads_back(tiny, data, family, words):
+    model = tiny(family, **SMALL)
+    output = run(*PACKED, "quant.embedding=6", "quant.effort=fast", f"model.path={model}", *words, *data)
+    store = opened(output)
+    assert store["model.embed_tokens.weight"].encoding.grid.bits == 6
+    assert (store["lm_head.weight"] is store["model.embed_tokens.weight"]) == (family == "qwen2" and not words)
+    succeeds("verify", output, "--against", model)

@@ -1,0 +1,60 @@
+"""Rotated models, run by transformers."""
+
+import pytest
+import torch
+from support import IDS, command, manifest, opened, pretrained, read_json, refusal, relative, run, succeeds
+
+SMALL = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 64}
+VALUES, EMBEDDING = "model.layers.0.self_attn.v_proj.weight", "model.embed_tokens.weight"
+
+
+def changed(output, source):
+    return {
+        name
+        for name, entry in opened(source).items()
+        if relative(opened(output)[name].read().float(), entry.read().float()) > 0.1
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "what", "turns_stream"),
+    [("granite", "auto", True), ("mixtral", "auto", True), ("qwen2", "auto", False), ("qwen2", "stream", True)],
+)
+def test_the_float_model_computes_what_it_did(tiny, scored, family, what, turns_stream):
+    source = tiny(family, **SMALL)
+    output = run("recipe=rotate", f"rotate.what={what}", f"model.path={source}", "dtype=float32", *scored)
+    assert relative(pretrained(output)(IDS).logits, pretrained(source)(IDS).logits) < 1e-4
+    assert changed(output, source) & {VALUES, EMBEDDING} == ({VALUES, EMBEDDING} if turns_stream else {VALUES})
+    assert read_json(output / "config.json")["tie_word_embeddings"] == (not turns_stream)
+    assert max(manifest(output)["metrics"]["layer_error"]) < 1e-4
+    assert "rotated alike" in succeeds("verify", output, "--against", source)
+
+
+def test_plan_shows_what_untying_costs(tiny):
+    job = "plan", "recipe=gptq", "quant.effort=best", f"model.path={tiny('qwen2')}"
+    assert "Rotated: each head's values\n" in succeeds(*job)
+    assert "unties the head and adds 66,304 weights" in succeeds(*job, "quant.rotate=stream")
+
+
+def test_a_rotation_that_the_probe_rejects_is_left_out_or_refused(shrunk):
+    source = shrunk("gemma", tie_word_embeddings=False)  # it has Llama's names, but its norms add one
+    output = run("recipe=rotate", f"model.path={source}", "dtype=float32")
+    assert "so that was left out" in manifest(output)["warnings"][0]
+    assert manifest(output)["notes"]["rotated"] == "each head's values"
+    assert relative(pretrained(output)(IDS).logits, pretrained(source)(IDS).logits) < 1e-4
+    assert "would change what this gemma computes" in refusal(
+        "recipe=rotate", "rotate.what=stream", f"model.path={source}"
+    )
+
+
+def test_a_stream_with_layer_norms_is_refused_while_planning(tiny):
+    assert "cannot rotate" in command("plan", "recipe=rotate", "rotate.what=stream", f"model.path={tiny('gpt2')}").err
+
+
+def test_scales_of_the_kv_cache_are_those_of_the_rotated_values(tiny, data):
+    job = "recipe=gptq", "quant.effort=round", "quant.group_size=32", "export=compressed_tensors", "kv=fp8", *data
+    rotated = run("recipe=rotate", f"model.path={tiny(**SMALL)}", output="rotated")
+    run(*job, f"model.path={tiny(**SMALL)}", output="plain")  # its statistics are in the cache now
+    inside = opened(run(*job, f"model.path={tiny(**SMALL)}", "quant.rotate=auto", output="inside"))
+    before = opened(run(*job, f"model.path={rotated}", output="before"))
+    assert all(torch.equal(entry.read(), before[name].read()) for name, entry in inside.items())
