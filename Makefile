@@ -56,6 +56,11 @@ accuracy: install .bench/llm-compressor/installed .bench/auto-round/installed .b
 		| .engines/vllm/bin/uv pip install --quiet --python .engines/vllm --constraint constraints.txt --requirements -
 	touch $@
 
+# Triton comes with torch on a GPU. Its interpreter runs our kernel on a CPU.
+.engines/triton/installed: | install
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .engines/triton triton
+	touch $@
+
 # The oldest transformers that pyproject.toml allows, to be put before the installed one.
 .engines/transformers/installed: pyproject.toml | install
 	$(BIN)/pip install --quiet --upgrade --target .engines/transformers transformers==5.17.0

@@ -30,5 +30,6 @@ with closing(TensorWriter(folder / "model.safetensors", safetensors_container(en
         for first in range(0, count := math.prod(shape), PIECE):
             piece = noise.narrow(0, int(torch.randint(PIECE, ())), min(PIECE, count - first))
             writer.append(name, piece + 1 if len(shape) == 1 else piece)
+    writer.finish()
 write_byte_tokenizer(folder)
 (folder / "config.json").write_text(json.dumps(config))

@@ -15,6 +15,7 @@ from pipeline.digest import digest_of, library_versions
 from pipeline.entry import Entry, upstream
 from pipeline.errors import UserError, refuse, size
 from pipeline.graph import Job, Node, build
+from pipeline.lazy import torch
 from pipeline.peers import Peers
 from pipeline.progress import Progress
 from pipeline.pull import TASK_BYTES
@@ -24,6 +25,7 @@ from pipeline.store import Store, merge
 from pipeline.work import Lazy, Work
 
 INTERPRETER_BYTES = 270_000_000  # Python with torch imported
+CUDA_BYTES = 1_000_000_000  # of the host's memory, for CUDA's libraries
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +67,9 @@ class Plan:
         """An estimate: the costliest work, or the tensors that are in flight while writing."""
         largest = max((math.prod(node.shape) for node in self._nodes if isinstance(node, Entry)), default=0)
         writing = (self.session.settings.workers + 1) * (3 * largest + 2 * TASK_BYTES)
-        return INTERPRETER_BYTES + max([writing, *(work.memory for work in self.work)])
+        device, most = self.session.settings.device, max((work.memory for work in self.work), default=0)
+        uses_cuda = most and (device == "cuda" or (device == "auto" and torch.cuda.is_available()))
+        return INTERPRETER_BYTES + (CUDA_BYTES if uses_cuda else 0) + max(writing, most)
 
     def identity(self) -> str:
         return digest_of([ctx.identity() for ctx in self.contexts], library_versions())

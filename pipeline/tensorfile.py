@@ -19,6 +19,7 @@ from pipeline.files import JSON_LIMIT
 from pipeline.lazy import torch
 
 MAP_FROM = 1 << 19  # smaller tensors are copied: every mapping holds a file descriptor
+GATHERED_BYTES, GATHERED_PIECES = 2 << 20, 32  # of one write
 _CODES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2", "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8",
@@ -129,23 +130,32 @@ def safetensors_container(entries: Mapping[str, Entry], metadata: Mapping[str, s
 
 
 class TensorWriter:
-    """Writes the header at once, then takes each tensor's bytes in pieces and digests them on the way out."""
+    """Takes each tensor's bytes in pieces. Those that follow each other are written together, and digested then."""
 
     def __init__(self, path: Path, container: Container) -> None:
         self._next, self.size = dict(container.starts), container.size
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("w+b", buffering=0)
         self._digest, self._digested = hasher(), 0
-        self._put(0, memoryview(container.header))
+        # What waits to be written lies between `_start` and `_end`. The tensors keep their memory alive.
+        self._waiting, self._tensors = [memoryview(container.header)], list[torch.Tensor]()
+        self._start, self._end = 0, len(container.header)
 
     def append(self, name: str, piece: torch.Tensor) -> None:
+        if self._next[name] != self._end:
+            self._flush()
+            self._start = self._end = self._next[name]
         # A tensor operation gives up the interpreter lock, and waiting for it again costs more than a small write.
         piece = piece if piece.is_cpu and piece.is_contiguous() else piece.cpu().contiguous()
-        self._put(self._next[name], memoryview((ctypes.c_char * piece.nbytes).from_address(piece.data_ptr())))
-        self._next[name] += piece.nbytes
+        self._waiting.append(memoryview((ctypes.c_char * piece.nbytes).from_address(piece.data_ptr())))
+        self._tensors.append(piece)
+        self._next[name] = self._end = self._end + piece.nbytes
+        if self._end - self._start >= GATHERED_BYTES or len(self._waiting) >= GATHERED_PIECES:
+            self._flush()
 
     def finish(self) -> str:
         """The file's digest."""
+        self._flush()
         self._file.truncate(self.size)  # the last tensor may be padded
         self._file.seek(self._digested)
         while rest := self._file.read(1 << 22):
@@ -155,10 +165,15 @@ class TensorWriter:
     def close(self) -> None:
         self._file.close()
 
-    def _put(self, offset: int, data: memoryview) -> None:
-        if offset == self._digested:
-            self._digest.update(data)
-            self._digested += len(data)
-        while data:
-            count = os.pwrite(self._file.fileno(), data, offset)
-            data, offset = data[count:], offset + count
+    def _flush(self) -> None:
+        waiting = self._waiting
+        if self._start == self._digested:
+            self._digested = self._end
+            for data in waiting:
+                self._digest.update(data)
+        while self._start < self._end:
+            self._start += (count := os.pwritev(self._file.fileno(), waiting, self._start))
+            while waiting and count >= len(waiting[0]):
+                count -= len(waiting.pop(0))
+            waiting[:1] = [data[count:] for data in waiting[:1]]
+        self._waiting, self._tensors = [], []

@@ -8,14 +8,11 @@ from dataclasses import dataclass
 from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.peers import Peers
-from stages.numerics.grids import Grid
 from stages.numerics.products import add_gram, add_product, evened, mirrored
 from stages.numerics.quantized import steps_and_offsets
-from stages.numerics.rounding import Rounding, peak_of
+from stages.numerics.rounding import Rounding, peak_of, row_chunks
 from stages.numerics.row_stages import in_row_stages
-
-BLOCK = 32  # columns whose errors reach the others in one product
-PANEL = 256  # likewise, one level up
+from stages.numerics.sweep import block_routine, sweep
 
 
 @dataclass(frozen=True)
@@ -88,11 +85,15 @@ class Solver:
         prepared = [self._prepare(problem) for problem in problems]
         weights, feedback, steps = map(_stacked, zip(*(each.arguments for each in prepared), strict=True))
         grid, balanced = self.rounding.encoding.grid, bool(self.rounding.encoding.inputs)
+        routine, trouble = block_routine(weights.device, grid)
 
         def levels_for(weights: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
-            levels = torch.zeros_like(weights)
             mine = (..., slice(peers.index, None, peers.count))  # the rows of one sweep are independent
-            levels[mine] = sweep(weights[mine].contiguous(), feedback, steps[mine].contiguous(), grid, balanced)
+            own = sweep(weights[mine].contiguous(), feedback, steps[mine].contiguous(), grid, balanced, routine)
+            if peers.count == 1:
+                return own
+            levels = torch.zeros_like(weights)
+            levels[mine] = own
             return peers.reduce(levels)
 
         if problems[0].output_moments:
@@ -102,26 +103,26 @@ class Solver:
             levels = levels_for(weights, steps)
         solutions = []
         for problem, each, solved in zip(problems, prepared, levels, strict=True):
-            codes = grid.encode_(solved[each.order.argsort()]).T.split([len(member) for member in problem.members])
+            codes = grid.encode_(solved)[each.order.argsort()].T.split([len(member) for member in problem.members])
             members = [parts | {"codes": rows.contiguous()} for parts, rows in zip(each.parts, codes, strict=True)]
-            solutions.append(Solution(members, each.notes))
+            solutions.append(Solution(members, each.notes | ({"slow sweep": trouble} if trouble else {})))
         return solutions
 
     def _prepare(self, problem: Problem) -> _Prepared:
         weight = torch.cat(list(problem.members)).float()
         folds = mirrored(problem.moments.gram)
-        hessian, notes = folds.sum(0), {}
-        if not hessian.diagonal().isfinite().all():
+        diagonal, notes = folds.diagonal(dim1=1, dim2=2).sum(0), {}
+        if not diagonal.isfinite().all():
             raise UserError(f"The input of {problem.name} holds NaN or infinity. Check the weights before it.")
         tokens, width = int(problem.moments.tokens), weight.shape[1]
         if tokens < width:
             rounded = "" if tokens else ", so it was rounded plainly"
             notes["starved"] = f"{problem.name} saw {tokens} tokens for {width} inputs{rounded}"
-        if tokens and (dead := int((hessian.diagonal() == 0).sum())):
+        if tokens and (dead := int((diagonal == 0).sum())):
             notes["dead channels"] = f"{problem.name} has {dead} inputs that were always zero, and rounded plainly"
-        rising = hessian.diagonal().argsort(stable=True)
+        rising = diagonal.argsort(stable=True)
         scarcity = SCARCITY * width / max(tokens, 1) if self.guarded else 0.0
-        lower, damping = damped_factor(hessian[rising][:, rising], self.damping, min(scarcity, 1.0), problem.name)
+        lower, damping = damped_factor(_summed_in_order(folds, rising), self.damping, min(scarcity, 1.0), problem.name)
         if damping != self.damping:
             notes["failed factorization"] = f"{problem.name} needed a damping of {damping:g}"
         if problem.moments.cross.numel():
@@ -131,6 +132,7 @@ class Solver:
 
         # From here on columns are in processing order, the most important first. H = R R' with R upper triangular.
         order, factor = rising.flip(0), lower.flip(0, 1)
+        del lower  # for wide layers these matrices are most of the memory
         back = order.argsort()
         importance = (factor.diagonal() / factor.diagonal().max()).square()
         shuffled = self.desc_act and bool(self.rounding.encoding.group)
@@ -144,8 +146,8 @@ class Solver:
             own_steps[:], offsets = steps_and_offsets(self.rounding.encoding, each, member.shape)
             if offsets is not None:
                 member -= offsets
-        feedback = (factor / factor.diagonal()).T.contiguous()
-        return _Prepared((weight.T[order], feedback, steps.T[order]), order, parts, notes)
+        feedback = factor.div_(factor.diagonal().clone()).T.contiguous()
+        return _Prepared((_columns(weight, order), feedback, _columns(steps, order)), order, parts, notes)
 
 
 SCARCITY = 0.25  # the share of its own diagonal that a Hessian gains, per input that each token must account for
@@ -161,6 +163,21 @@ class _Prepared:
 
 def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.stack(list(tensors)) if len(tensors) > 1 else tensors[0][None]
+
+
+def _summed_in_order(folds: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    total = torch.empty_like(folds[0])
+    for rows in row_chunks(total):
+        torch.index_select(folds[:, order[rows]].sum(0), 1, order, out=total[rows])
+    return total
+
+
+def _columns(matrix: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """[K, N] from [N, K], a few rows at a time, so that the transposing stays in the processor's cache."""
+    result = matrix.new_empty(matrix.shape[::-1])
+    for rows in row_chunks(matrix, 16):
+        result[:, rows] = matrix[rows].index_select(1, order).T
+    return result
 
 
 def column_costs(hessian: torch.Tensor, is_solved: bool, scarcity: float = 0) -> torch.Tensor:
@@ -194,33 +211,3 @@ def _correction(pulls: torch.Tensor, lower: torch.Tensor) -> torch.Tensor:
     both = first + second
     trust = (4 * (first * second).sum() / both.square().sum().clamp(min=1e-30)).clamp(0, 1)
     return torch.linalg.solve_triangular(lower, both * trust, upper=False, left=False)
-
-
-def sweep(
-    weights: torch.Tensor,
-    feedback: torch.Tensor,
-    steps: torch.Tensor,
-    grid: Grid,
-    balanced: bool = False,
-) -> torch.Tensor:
-    """Levels for weights [B, K, N], a column k at a time, each after making up for the errors of those before it.
-
-    `feedback` [B, K, K] is lower triangular: the share of column i's error that column k takes is at [k, i].
-    """
-    width = weights.shape[1]
-    aims, errors, levels = weights.clone(), torch.empty_like(weights), torch.empty_like(weights)
-    weight_of, step_of, aim_of, error_of, level_of = (t.split(1, 1) for t in (weights, steps, aims, errors, levels))
-    for first in range(0, width, BLOCK):
-        end, panel = min(first + BLOCK, width), first - first % PANEL
-        if first == panel:
-            aims[:, first : first + PANEL] += feedback[:, first : first + PANEL, :first] @ errors[:, :first]
-        else:
-            aims[:, first:end] += feedback[:, first:end, panel:first] @ errors[:, panel:first]
-        recent = errors[:, first:end].zero_()
-        for k, shares in enumerate(feedback[:, first:end, first:end].split(1, 1), first):
-            exact = torch.baddbmm(aim_of[k], shares, recent).div_(step_of[k])
-            if balanced:
-                exact.clamp_(min=-grid.high)
-            level = level_of[k].copy_(grid.snap_(exact))
-            torch.addcmul(weight_of[k], level, step_of[k], value=-1, out=error_of[k])
-    return levels

@@ -62,4 +62,10 @@ def add_gram(total: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> Non
 
 
 def mirrored(upper: torch.Tensor) -> torch.Tensor:
-    return upper.triu().add_(upper.triu(1).mT)
+    """Fills the lower triangle in place, a strip at a time, as a whole transpose would leave the processor's cache."""
+    for first in range(0, upper.shape[-1], STRIP):
+        strip, later = slice(first, first + STRIP), slice(first + STRIP, None)
+        corner = upper[..., strip, strip]
+        corner.copy_(corner.triu() + corner.triu(1).mT)
+        upper[..., later, strip] = upper[..., strip, later].mT
+    return upper

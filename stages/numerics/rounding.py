@@ -14,13 +14,16 @@ CANDIDATES = 13
 
 
 def row_chunks(matrix: torch.Tensor, multiple: int = 1) -> Iterator[slice]:
-    budget = CHUNK << 8 if matrix.is_cuda else CHUNK
+    budget = CHUNK << 6 if matrix.is_cuda else CHUNK
     step = max(1, budget // (matrix.shape[1] * multiple)) * multiple
     return (slice(first, first + step) for first in range(0, len(matrix), step))
 
 
 def peak_of(values: torch.Tensor, *axes: int) -> torch.Tensor:
-    """The largest magnitude as float32, without a copy of the values."""
+    """The largest magnitude, as float32."""
+    if values.dtype in (torch.bfloat16, torch.float16) and values.numel() <= CHUNK << 3:
+        # Without their sign, floats are in the order of their bits, and integers are compared faster.
+        return (values.view(torch.int16) & 0x7FFF).amax(axes).view(values.dtype).float()
     return torch.maximum(values.amax(axes), -values.amin(axes)).float().abs()
 
 
@@ -77,6 +80,9 @@ class Rounding:
 
     def _fit(self, blocks: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
         grid = self.encoding.grid
+        if not self.search and grid.symmetric and not self.encoding.negative:
+            peak = peak_of(blocks, 1, 3)
+            return torch.stack(self._candidate(-peak, peak, 1.0))
         top = blocks.amax((1, 3), keepdim=True).float().clamp(min=0)
         bottom = blocks.amin((1, 3), keepdim=True).float().clamp(max=0)
         if not self.search or self.encoding.block == (0, 0):
@@ -84,11 +90,12 @@ class Rounding:
         shrinks = self._shrinks(blocks.shape[3]).to(blocks.device).view(-1, 1, 1, 1, 1)
         scales, zeros = self._candidate(bottom, top, shrinks)
         blocks, costs = blocks.float(), []
-        for scale, zero in zip(scales, zeros, strict=True):
+        together = len(scales) if blocks.is_cuda else 1  # a GPU wants few launches, and a CPU what fits its cache
+        for scale, zero in zip(scales.split(together), zeros.split(together), strict=True):
             exact = blocks / scale if grid.symmetric else (blocks / scale).add_(zero)
             error = grid.snap_(exact.clone()).sub_(exact).square_()
-            costs.append((error if importance is None else error.mul_(importance)).sum((1, 3), keepdim=True))
-        best = (torch.stack(costs) * scales.square()).argmin(0, keepdim=True)
+            costs.append((error if importance is None else error.mul_(importance)).sum((2, 4), keepdim=True))
+        best = (torch.cat(costs) * scales.square()).argmin(0, keepdim=True)
         return torch.cat([scales.gather(0, best), zeros.gather(0, best)])[:, :, 0, :, 0]
 
     def _shrinks(self, columns: int) -> torch.Tensor:

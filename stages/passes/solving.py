@@ -48,7 +48,8 @@ def solve_model(
     with session.progress.track("solve", len(parts)) as advance:
         for layer in runner.layers():
             solutions = solutions_for(layer.index, parts[layer.index])
-            _solve_layer(runner, layer, streams, solutions)
+            # The last layer's output serves only a head, or the warning that float16 would overflow.
+            _solve_layer(runner, layer, streams, solutions, layer.index + 1 < len(parts) or layer.tracks_products)
             parts[layer.index] = parts[layer.index] or cached.put(str(layer.index), solutions.tensors, solutions.notes)
             advance(1)
         if not parts[-1]:
@@ -57,7 +58,9 @@ def solve_model(
             advance(1)
 
 
-def _solve_layer(runner: Runner, exact: Layer, streams: Sequence[LayerInputs], solutions: LayerSolutions) -> None:
+def _solve_layer(
+    runner: Runner, exact: Layer, streams: Sequence[LayerInputs], solutions: LayerSolutions, goes_on: bool
+) -> None:
     """Takes the streams through a layer. Its twin gets the quantized weights as they are found."""
     with runner.trying():
         steps = steps_of(exact, runner.probe) if solutions.unsolved else []
@@ -72,7 +75,7 @@ def _solve_layer(runner: Runner, exact: Layer, streams: Sequence[LayerInputs], s
     for members in solutions.unsolved:  # never called, so there is nothing to solve them on
         solutions.solve([Task(members, solutions.moments(members[0].shape[1], 0))], exact.weights)
     solutions.install(quantized)
-    for number in streams[0]:
+    for number in streams[0] if goes_on else ():
         quantized.check(runs.quantized.finish(number))
         runs.finish_exact(number)
     solutions.notes += [("overflow", warning.rstrip(".")) for warning in overflow(float(quantized.peak), runner.model)]

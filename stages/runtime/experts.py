@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,8 +20,15 @@ class Routing:
 
     def of(self, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The numbers of the expert's tokens, and their weights [its tokens, 1]."""
-        rows, slots = torch.where(self.chosen == expert)
-        return rows, self.weights[rows, slots, None]
+        places = self.by_expert.get(expert, self.chosen.new_empty(0, dtype=torch.int64))
+        return places // self.chosen.shape[1], self.weights.reshape(-1, 1)[places]
+
+    @cached_property
+    def by_expert(self) -> dict[int, torch.Tensor]:
+        """Places in the flattened choices, for each expert that has any. So a GPU is waited for once, not for each."""
+        experts, places = self.chosen.flatten().sort(stable=True)
+        found, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
+        return {expert: each for expert, each in zip(found, places.split(counts), strict=True) if expert >= 0}
 
 
 class Experts:
@@ -38,7 +46,7 @@ class Experts:
     def __call__(self, hidden: torch.Tensor, *positional: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
         routing = self.routing(hidden, *positional, *named.values())
         total = torch.zeros_like(routing.tokens)
-        for expert in routing.chosen[routing.chosen >= 0].unique().tolist():
+        for expert in routing.by_expert:
             rows, weights = routing.of(expert)
             total.index_add_(0, rows, self.output(expert, self.activated(expert, routing.tokens[rows])) * weights)
         return total.view_as(hidden)
