@@ -39,6 +39,7 @@ seed: 0  # For the draw of samples.
 cache:
   dir: null  # null is quantkiln under $XDG_CACHE_HOME or ~/.cache.
   enabled: true  # Keep statistics, solved layers and evaluations for later runs.
+  max_gb: 100  # After each run, the least recently used results are dropped until the rest fit in this.
 memory:
   hidden_gb: 4  # Hidden states past this many gigabytes go to disk, beside the output.
 sweep: null  # Keys and lists of values to sweep, such as {quant.bits: [3, 4]}.

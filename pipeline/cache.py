@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pipeline.digest import file_digest
 from pipeline.entry import Entry
+from pipeline.errors import UserError
 from pipeline.files import locked
 from pipeline.lazy import torch
 from pipeline.ownership import cached_files, remove_cached_files
@@ -19,6 +20,7 @@ from pipeline.peers import Peers
 from pipeline.tensorfile import TensorWriter, open_with_metadata, safetensors_container
 
 RESULTS, DIGESTS, LOCK = "results", "digests", "in-use.lock"
+_USERS = "users"  # each job that uses a result holds a lock on this file, and its time is that of the last use
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Cache:
     def __init__(self, root: Path, peers: Peers, check_inputs: Callable[[], None]) -> None:
         self.root, self.peers, self._check_inputs = root, peers, check_inputs
         self.reused: Counter[str] = Counter()
+        self.in_use = ExitStack()  # results are read until the job ends, and that closes this
 
     @contextmanager
     def cached_result(self, kind: str, key: str) -> Iterator[CachedResult]:
@@ -81,6 +84,8 @@ class Cache:
         folder = self.root / RESULTS / kind / self.peers.gather(key)[0]
         with ExitStack() as held:
             if self.peers.leads:
+                self.in_use.enter_context(locked(folder / _USERS, shared=True))
+                (folder / _USERS).touch()
                 held.enter_context(locked(folder / "lock"))
             yield CachedResult(folder, self.peers, self.reused, self._check_inputs)
 
@@ -99,6 +104,25 @@ def contents(root: Path) -> dict[str, dict[str, int]]:
         }
         for kind, parts in kinds.items()
     }
+
+
+def trim(root: Path, limit: float) -> None:
+    """Drops the least recently used results until the rest fit in `limit` bytes, but none that a job is using."""
+    parts, sizes, last_uses = defaultdict(list), Counter[Path](), dict[Path, int]()
+    for path in cached_files(root):
+        with suppress(FileNotFoundError):  # another run may be trimming too
+            status, folder = path.stat(), path.parent
+            last_uses[folder] = max(status.st_mtime_ns, last_uses.get(folder, 0))
+            if folder.name != DIGESTS and status.st_size:
+                parts[folder].append(path)
+                sizes[folder] += status.st_size
+    total = sizes.total()
+    for folder in sorted(parts, key=last_uses.__getitem__):
+        if total > limit:
+            with suppress(UserError), locked(folder / _USERS, busy="A job is using it."):
+                for path in parts[folder]:
+                    path.unlink(missing_ok=True)
+                total -= sizes[folder]
 
 
 def clear(root: Path) -> None:

@@ -97,6 +97,11 @@ class Context:
         machine = (self.session.device.type, torch.get_num_threads(), self.session.peers.count, library_versions())
         return self.session.cache.cached_result(kind, digest_of(self._origin(), options, machine))
 
+    def outline(self, *options: object) -> str:
+        """Like the key of `cached_result`, for a plan: files count by their place, so that none is read."""
+        before = [(need.outline(), need.node.options) for need in self.needs]
+        return digest_of(before, self.inputs, self.remote, self.changes, self.seed, self.rank, options)
+
     def identity(self) -> str:
         """Stands for the store as this stage leaves it."""
         if self._identity is None:

@@ -80,7 +80,9 @@ def code_digest(classes: Iterable[type]) -> str:
     files, pending = set[Path](), list(homes - sys.stdlib_module_names)
     for name in pending:  # which grows
         files.update(sources := _sources(name))
-        imported = {each for file in sources for each in _imports(file)} if name not in OWN_PACKAGES else set()
+        imported = (
+            {each for file in sources for each in imports_in(file.read_bytes())} if name not in OWN_PACKAGES else set()
+        )
         pending += [each for each in imported - {*pending, *OWN_PACKAGES} if _is_users(each)]
     return digest_of(sorted((file.name, _source_digest(file, stamp(file))) for file in files))
 
@@ -109,9 +111,9 @@ def _sources(name: str) -> list[Path]:
     return [*(place for place in places if place.is_file()), *inside]
 
 
-def _imports(file: Path) -> Iterator[str]:
+def imports_in(source: bytes) -> Iterator[str]:
     with suppress(SyntaxError, ValueError):  # what cannot be imported takes no part in a result
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
                 yield from (alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

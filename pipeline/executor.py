@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.cache import LOCK
+from pipeline.cache import LOCK, trim
 from pipeline.digest import library_versions
 from pipeline.errors import UserError, cause, is_out_of_memory, listed, refuse
 from pipeline.files import locked, write_atomically
 from pipeline.graph import Job
 from pipeline.lazy import torch
 from pipeline.manifest import FORMAT_VERSION, InputRecord, Manifest
+from pipeline.own_code import Disk, stages_code
 from pipeline.ownership import foreign_files
 from pipeline.peers import Peers
 from pipeline.plan import Plan, make_plan
@@ -38,13 +39,17 @@ class Outcome:
 def execute(job: Job, progress: Progress, confined: bool = False) -> Outcome:
     """`confined` leaves out the files that a stage asks for outside the output."""
     started = time.monotonic()
-    with _seeded(job.config.get("seed")), ExitStack() as held:
+    with seeded(job.config.get("seed")), ExitStack() as held:
         plan = Peers.from_environment().by_all(lambda: _checked_plan(job, progress))
         session, peers = plan.session, plan.session.peers
         held.enter_context(peers.connected(session.device))
         held.enter_context(_explained())
         done = peers.by_leader(lambda: _claim(plan, held))
+        held.enter_context(session.cache.in_use)
         outcome = Outcome(session.output.path, done or _produce(_decided(plan), started), fresh=not done)
+        session.cache.in_use.close()
+        if peers.leads and not done and session.settings.cache.enabled:
+            trim(session.cache.root, session.settings.cache.max_gb * 1e9)
         for warning in outcome.manifest.warnings:
             progress.warn(warning)
         for path, content in session.outputs.beside.items() if peers.leads and not confined else ():
@@ -106,7 +111,7 @@ def _decided(plan: Plan) -> Plan:
     while (before := plan.session).undecided:
         name, work = next(iter(before.undecided.items()))
         plan = make_plan(plan.job, before.progress, before.may_download, before.decisions | {name: work.result()})
-        plan.session.cache.reused.update(before.cache.reused)
+        plan.session.cache = before.cache
     return plan
 
 
@@ -146,7 +151,7 @@ def _produce(plan: Plan, started: float) -> Manifest:
             metrics=_metrics(reports),
             commands=session.report.commands,
             warnings=session.report.warnings,
-            notes=session.report.notes,
+            notes=session.report.notes | ({"code": code} if (code := _own_code(plan.job)) else {}),
             failures=session.report.failures,
             reused=dict(session.cache.reused),
             seconds=round(time.monotonic() - started, 2),
@@ -163,13 +168,17 @@ def _produce(plan: Plan, started: float) -> Manifest:
     return session.peers.by_leader(commit)
 
 
+def _own_code(job: Job) -> dict[str, dict[str, str]]:
+    return stages_code(job.config, job.folder, Disk()) if job.folder else {}
+
+
 def _metrics(reports: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """One stage's figures stand alone; those of several go under the stages' names."""
     return next(iter(reports.values())) if len(reports) == 1 else reports
 
 
 @contextmanager
-def _seeded(seed: object) -> Iterator[None]:
+def seeded(seed: object) -> Iterator[None]:
     """Stages that use the global generators get the recipe's seed, and the caller gets its state back."""
     state = random.getstate()
     try:

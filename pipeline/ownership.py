@@ -19,7 +19,9 @@ _CHECKPOINT = re.compile(
     r"|added_tokens\.json|chat_template\.jinja|quantkiln\.json|model\.gguf"
 )
 # The names that the cache gives its files. Each holds a digest, so no file of a user's has one by chance.
-_CACHED = re.compile(r"digests/[0-9a-f]{32}|results/\w+/[0-9a-f]{32}/(lock|partial|\w+\.[0-9a-f]{32}\.safetensors)")
+_CACHED = re.compile(
+    r"digests/[0-9a-f]{32}|results/\w+/[0-9a-f]{32}/(lock|users|partial|\w+\.[0-9a-f]{32}\.safetensors)"
+)
 
 
 def foreign_files(output: Path) -> list[str]:

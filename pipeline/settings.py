@@ -12,6 +12,7 @@ from pipeline.options import Count, Positive
 class CacheSettings:
     dir: Path | None = None
     enabled: bool = True
+    max_gb: Positive = 100.0
 
     @property
     def root(self) -> Path:

@@ -27,9 +27,11 @@ class Work(Generic[T]):
         memory: int = 0,
         disk: int = 0,
         cached: int = 0,
+        key: Callable[[], str] | None = None,
     ) -> None:
         self.label, self.compute, self.inputs = label, compute, inputs
         self.memory, self.disk, self.cached = memory, disk, cached  # estimates in bytes; `disk` is for scratch files
+        self.key = key  # gives the same in plans that would share the result through the cache
         self._lock = threading.RLock()
         self._result: list[T] = []
 

@@ -1,10 +1,23 @@
-"""The command line. Nothing in this package is a public API."""
+"""The command line, and the same jobs from Python. What this file exports is public; the rest is internal."""
 
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from quantkiln.api import BoundMissed, Plan, Result, UserError, plan, run
+
+__all__ = ["BoundMissed", "Plan", "Result", "UserError", "plan", "run"]
 HOME = Path(__file__).parent
+
+
+def __getattr__(name: str) -> object:
+    """Hydra is imported only when a recipe is to be composed."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("quantkiln.api"), name)
 
 
 class _OwnPackages:

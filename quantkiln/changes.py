@@ -2,101 +2,42 @@
 
 from __future__ import annotations
 
-import os
-import shlex
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.digest import file_digest
 from pipeline.entry import Entry
 from pipeline.errors import UserError, listed
-from pipeline.graph import Job, build, needs_of, stages_of, targets_of
+from pipeline.graph import needs_of, stages_of
 from pipeline.lazy import torch
-from pipeline.manifest import NAME, TENSOR_FILES, Manifest
-from pipeline.plan import make_plan
-from quantkiln.compose.job import compose
+from pipeline.manifest import TENSOR_FILES
 from quantkiln.compose.keys import flattened, settings_of
-from quantkiln.compose.library import Library, Tree
-from quantkiln.compose.overrides import parse, quoted
-from quantkiln.compose.trust import foreign_code
-
-
-@dataclass
-class Side:
-    config: dict[str, Any]
-    files: dict[str, dict[str, Entry]] | None = None  # each file's tensors, if they are known
-    manifest: Manifest | None = None
-    idle: set[str] = field(default_factory=set)
-    code: dict[str, bytes] = field(default_factory=dict)  # the files of the user's own classes, by target
-    refusal: str | None = None
-    remark: str | None = None
-
-
-def side(text: str, shared: Sequence[str], trusted: bool) -> Side:
-    path = Path(text).expanduser()
-    if (path / NAME).is_file() or (path.is_dir() and text not in Library().recipe_names()):
-        from stages.sources.weights import open_weights
-
-        manifest = Manifest.read(path)
-        return Side(
-            manifest.config,
-            {name: open_weights(path / name) for name in manifest.files if name.endswith(TENSOR_FILES)},
-            manifest,
-        )
-    first, *rest = [text] if path.is_file() else shlex.split(text) or [text]
-    tree = Tree()
-    if "=" not in first or Path(first).is_file():
-        revision, colon, file = first.partition(":")
-        if colon and not Path(first).exists():
-            tree, first = _at_revision(revision, file)
-        first = f"recipe={quoted(first)}"
-    composed = compose(parse([first, *shared, *rest]), Library(tree, trusted))
-    found = Side(composed.job.config | ({"sweep": composed.sweep} if composed.sweep else {}))
-    foreign = foreign_code(found.config)
-    folder = Path() if composed.recipe.built_in else composed.recipe.path.parent
-    for target in foreign:
-        with suppress(OSError, UserError):  # it may be an installed package's
-            found.code[target] = tree.read(folder / f"{target.rpartition('.')[0].replace('.', '/').lstrip('/')}.py")
-    if foreign and not trusted:
-        found.remark = f"Not planned, as that would run {listed(foreign, 'and')}. If you trust that code, add --trust."
-    else:
-        _plan(found, composed.job)
-    return found
-
-
-def _at_revision(revision: str, file: str) -> tuple[Tree, str]:
-    """As in git, a path starts at the repository's root unless it starts with a dot."""
-    if not revision or revision.startswith("-"):
-        raise UserError(f"{revision!r} is no git revision. Write a side as REV:path, such as HEAD~1:recipes/mine.yaml.")
-    tree = Tree(revision)
-    return tree, file if file.startswith(("./", "../")) or not Path(file).suffix else os.path.normpath(
-        tree.root() / file
-    )
-
-
-def _plan(found: Side, job: Job) -> None:
-    try:
-        found.idle = {node.name for node in build(job)[1] if node.idle}
-        if flattened(job.config).get("model.path") is None:
-            found.remark = "Add model.path=... to see what follows for the tensors."
-        else:
-            found.files = {name: file.tensors for name, file in make_plan(job).session.outputs.tensor_files.items()}
-    except UserError as error:
-        found.refusal = str(error)
+from quantkiln.sides import Side
 
 
 def changes(old: Side, new: Side) -> dict[str, Any]:
+    if old.is_absent and new.is_absent:
+        raise UserError("Neither side's recipe exists. Check the paths.")
     keys = _pairs(settings_of(old.config), settings_of(new.config))
     keys.pop("output", None)  # where a result lies is no part of it
     stages = {
         name: "changed" if len(pair) == 2 else "added" if "new" in pair else "removed"
         for name, pair in _pairs(stages_of(old.config), stages_of(new.config)).items()
     }
-    edited = {target for target, pair in _pairs(old.code, new.code).items() if len(pair) == 2}
-    stages |= {name: "code changed" for name, spec in stages_of(new.config).items() if edited & {*targets_of(spec)}}
-    result: dict[str, Any] = {"keys": keys, "stages": stages, "rerun": _rerun(new, stages, "seed" in keys)}
+    inputs = _changed_inputs(old, new)
+    code = {name: list(_pairs(*pair.values())) for name, pair in _pairs(old.code, new.code).items() if len(pair) == 2}
+    stages = dict.fromkeys(inputs.values(), "input changed") | stages | dict.fromkeys(code, "code changed")
+    result: dict[str, Any] = {
+        "recipe": "new" if old.is_absent else "deleted" if new.is_absent else None,
+        "keys": keys,
+        "stages": stages,
+        "inputs": list(map(str, inputs)),
+        "code": list(dict.fromkeys(file for files in code.values() for file in files)),
+        "rerun": [] if new.is_absent else _rerun(new, stages, "seed" in keys or old.is_absent),
+        "size": {which: _bytes(each) for which, each in (("old", old), ("new", new)) if each.files is not None},
+        "engines": {which: _takers(each) for which, each in (("old", old), ("new", new)) if each.checkpoints},
+    }
     result |= {"bytes": {}, "tensors": {}, "values": [], "metrics": {}}
     if old.files is not None and new.files is not None:
         result["bytes"] = _pairs(
@@ -110,7 +51,9 @@ def changes(old: Side, new: Side) -> dict[str, Any]:
             result["metrics"] = _pairs(*(_numbers(manifest.metrics) for manifest in (old.manifest, new.manifest)))
     result["refused"] = {which: each.refusal for which, each in (("old", old), ("new", new)) if each.refusal}
     result["remarks"] = list(dict.fromkeys(each.remark for each in (old, new) if each.remark))
-    result["different"] = any(result[part] for part in ("keys", "stages", "bytes", "tensors", "values", "metrics"))
+    result["different"] = any(
+        result[part] for part in ("recipe", "keys", "stages", "bytes", "tensors", "values", "metrics")
+    )
     if old.manifest and new.manifest:
         small = [name for name in _pairs(old.manifest.files, new.manifest.files) if not name.endswith(TENSOR_FILES)]
         if small:
@@ -119,6 +62,39 @@ def changes(old: Side, new: Side) -> dict[str, Any]:
             result["remarks"].append("The metrics were taken on different text, and cannot be ranked.")
         result["different"] |= bool(small)
     return result
+
+
+def _changed_inputs(old: Side, new: Side) -> dict[Path, str]:
+    """Files that both sides read under one path, and that differ. Two recipes on disk read the very same."""
+    if not any(each.manifest or each.tree.revision for each in (old, new)):
+        return {}
+
+    def version(each: Side, path: Path) -> str | None:
+        """None for the file on disk, which is not read unless the other side has another."""
+        return each.recorded.get(path) or (
+            each.tree.digest(path) if each.tree.revision and each.tree.listing(path) else None
+        )
+
+    found: dict[Path, str] = {}
+    for path in sorted(old.inputs.keys() & new.inputs.keys()):
+        if any(versions := [version(each, path) for each in (old, new)]):
+            before, after = (each or (file_digest(path) if path.is_file() else None) for each in versions)
+            found |= {path: new.inputs[path]} if before != after else {}
+    alike = {name for name, spec in stages_of(old.config).items() if stages_of(new.config).get(name) == spec}
+    known = {*old.inputs.values()} & {*new.inputs.values()} & alike  # a folder that has gained or lost a file
+    either = old.inputs | new.inputs
+    return found | {
+        path: either[path] for path in sorted(old.inputs.keys() ^ new.inputs.keys()) if either[path] in known
+    }
+
+
+def _bytes(side: Side) -> int:
+    return sum(entry.nbytes for tensors in (side.files or {}).values() for entry in tensors.values())
+
+
+def _takers(side: Side) -> list[str]:
+    verdicts = (verdict for facts in side.checkpoints.values() for verdict in facts.get("engines", {}).items())
+    return sorted({name for name, objections in verdicts if not objections})
 
 
 def _pairs(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

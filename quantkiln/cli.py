@@ -22,6 +22,7 @@ VERBS = {
     "inspect": "what a checkpoint holds",
     "verify": "whether a checkpoint is whole, obeys its format, and matches its source",
     "compare": "finished runs side by side",
+    "package": "make a folder ready to upload, with a model card and no local path",
     "replay": "run an output's manifest again, and compare the bytes",
     "cache": "show or clear the cache",
 }

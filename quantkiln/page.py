@@ -48,6 +48,7 @@ def plots(runs: Sequence[dict[str, Any]]) -> Figure:
         if run["bytes"] and run["kl"] is not None:
             point = (run["bytes"] / 1e6, run["kl"])
             trade.scatter(*point, s=70, edgecolor=colour, facecolor=colour if run["best"] else "white")
+            trade.errorbar(*point, yerr=run["kl_error"], color=colour, zorder=0)
             trade.annotate(str(number), point, xytext=(7, 3), textcoords="offset points")
         if run["layer_error"]:
             depth.plot(run["layer_error"], color=colour, label=str(number))

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pipeline.errors import listed
+from pipeline.errors import listed, size
 from pipeline.progress import printable
 from quantkiln.cli import VERBS
 
@@ -35,6 +35,10 @@ def print_json(result: Any) -> None:
 
 def cell(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def size_change(count: int) -> str:
+    return f"{'-' if count < 0 else '+'}{size(abs(count))}"
 
 
 def print_table(header: Sequence[str], rows: Rows) -> None:
@@ -64,14 +68,16 @@ def markdown_table(header: Sequence[str], rows: Rows) -> str:
 
 def layer_lines(notes: Mapping[str, Any]) -> list[str]:
     """What a run leaves in float, a line for each reason, what it rotates, and what its budget or rules give."""
-    lines = [f"Left in float ({reason}): {_names(names)}" for reason, names in notes.get("float", {}).items()]
+    lines = [f"Left in float ({reason}): {by_layers(names)}" for reason, names in notes.get("float", {}).items()]
     lines += [f"Rotated: {rotated}" for rotated in [notes.get("rotated")] if rotated]
     if choices := notes.get("chosen"):
-        return lines + [f"Chosen for the budget, {encoding}: {_names(names)}" for encoding, names in choices.items()]
-    return lines + [f"The rule {pattern} matched {_names(names)}" for pattern, names in notes.get("rules", {}).items()]
+        return lines + [f"Chosen for the budget, {encoding}: {by_layers(names)}" for encoding, names in choices.items()]
+    return lines + [
+        f"The rule {pattern} matched {by_layers(names)}" for pattern, names in notes.get("rules", {}).items()
+    ]
 
 
-def _names(names: Sequence[str]) -> str:
+def by_layers(names: Sequence[str]) -> str:
     """Names that differ only in their layer are shown as one, such as layers.{1,10-11}.mlp.gate."""
     layers: dict[tuple[str, str], set[int]] = {}
     for name in names:

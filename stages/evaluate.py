@@ -114,7 +114,17 @@ class Evaluate(Stage):
 
         head = 12 * model.vocab * model.table.sizes.hidden + (1 << 28)
         needs = footprint(ctx, model, samples, per_token=8 * model.table.sizes.hidden, layers=2, extra=head)
-        ctx.report(Work("evaluate", measure, samples.ids, *scored.values(), *reference.values(), **needs))
+        ctx.report(
+            Work(
+                "evaluate",
+                measure,
+                samples.ids,
+                *scored.values(),
+                *reference.values(),
+                key=lambda: ctx.outline(data),
+                **needs,
+            )
+        )
 
     def _reference(self, store: Store, ctx: Context) -> tuple[Store, dict[Path, str]]:
         """The one that is named, or else the nearest float ancestor, with the digests that its files once had."""

@@ -227,3 +227,12 @@ def edit_tensors(path, change):
     change(tensors)
     os.remove(path)
     save_file(tensors, path, {"format": "pt"})
+
+
+def commit():
+    for words in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "edit"],
+    ):
+        subprocess.run(["git", *words], check=True, capture_output=True)

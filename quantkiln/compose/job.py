@@ -5,28 +5,24 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra import initialize_config_dir
-from hydra._internal.hydra import Hydra
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from omegaconf.resolvers import oc
 
 from pipeline.errors import UserError, choices, refuse
 from pipeline.graph import Job, stages_of
 from pipeline.options import parameters
 from pipeline.settings import Settings
+from quantkiln.compose.hydra_session import hydra_session
 from quantkiln.compose.keys import flattened
 from quantkiln.compose.library import BUILT_IN, GROUPS, File, Library
 from quantkiln.compose.limits import check_interpolations
+from quantkiln.compose.overrides import typed
 
 _COMMON = (*GROUPS, "dtype", "engine", "parallel", "evaluate")
 _OF_DATASETS = ("data.split", "data.files", "data.name")
@@ -50,32 +46,14 @@ def words_for_hydra(overrides: Sequence[Override], recipe: str | None) -> list[s
     return [f"recipe={recipe}", *others] if recipe else others
 
 
-@contextmanager
-def hydra_session(trusted: bool = True) -> Iterator[Hydra]:
-    """Hydra over the ConfigStore, with its errors made short."""
-    if not trusted:
-        OmegaConf.register_new_resolver("oc.env", lambda name, *_: f"<environment variable {name}>", replace=True)
-    try:
-        # This folder has no YAML. Hydra's plain `initialize` inspects the whole stack, which is slow.
-        with initialize_config_dir(str(Path(__file__).absolute().parent), job_name="run", version_base="1.3"):
-            hydra = GlobalHydra.instance().hydra
-            assert hydra
-            yield hydra
-    except (HydraException, OmegaConfBaseException) as error:
-        lines = f"{error}\n{error.__cause__ or ''}".partition("Config search path")[0].partition("    object_type")[0]
-        raise UserError(f"The recipe does not compose: {' '.join(lines.split())[:500]}") from error
-    finally:
-        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
-
-
 def compose(overrides: Sequence[Override], library: Library | None = None) -> Composed:
     library = library or Library()
     recipe = recipe_in(overrides, library)
     if recipe is None:
         raise UserError("Name a recipe, as in `run recipe=dbrx_int8kv`. `quantkiln list` shows them all.")
-    name, problems = library.register(recipe, str([each.input_line for each in overrides])), list[str]()
-    refuse(_unknown_presets(overrides, library, recipe))
     with hydra_session(library.trusted) as hydra:
+        name, problems = library.register(recipe, str([each.input_line for each in overrides])), list[str]()
+        refuse(_unknown_presets(overrides, library, recipe))
 
         def attempt(chosen: Sequence[Override]) -> DictConfig:
             return hydra.compose_config(
@@ -130,7 +108,7 @@ def _clashes(
     recipe: File,
 ) -> Iterator[str]:
     """Hydra puts a recipe's own keys after the presets, so they would overrule one that the command line names."""
-    typed = {each.key_or_group for each in overrides}
+    given = {each.key_or_group for each in overrides}
     for each in overrides:
         group, name = each.key_or_group, str(getattr(each.value(), "text", each.value()))
         if group not in GROUPS or not (preset := library.presets(group, recipe).get(name)):
@@ -139,7 +117,7 @@ def _clashes(
         overruled = {
             f"{group}.{key}": (value, values.get(key))
             for key, value in preset.load().items()
-            if key != "defaults" and value not in (None, [], values.get(key)) and f"{group}.{key}" not in typed
+            if key != "defaults" and value not in (None, [], values.get(key)) and f"{group}.{key}" not in given
         }
         if overruled and attempt([]).hydra.runtime.choices.get(group) != name:
             for key, (wanted, found) in overruled.items():
@@ -183,7 +161,7 @@ def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) ->
     def is_read(key: str) -> bool:
         return any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in (*read, *_ALWAYS_USED))
 
-    typed = [
+    given = [
         each.key_or_group for each in overrides if not each.is_delete() and not each.key_or_group.startswith("hydra")
     ]
     values = flattened(raw)
@@ -193,12 +171,12 @@ def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) ->
             name = key if is_read(section) else section
             yield f"{name} is a key that no stage reads. {choices(name, {*_COMMON, *_ALWAYS_USED, *read})}"
     if Path(str(values.get("data.path"))).expanduser().is_file():
-        yield from (f"{key} selects nothing within a file. Leave it out." for key in typed if key in _OF_DATASETS)
+        yield from (f"{key} selects nothing within a file. Leave it out." for key in given if key in _OF_DATASETS)
     if not values.get("evaluate.path"):
         sizes = ("evaluate.samples", "evaluate.seq_len", "evaluate.column", "evaluate.separator")
-        yield from (f"{key} needs a text to score. Set evaluate.path." for key in typed if key in sizes)
+        yield from (f"{key} needs a text to score. Set evaluate.path." for key in given if key in sizes)
     switched_on = [key for key in ("quant", "kv", "engine", "evaluate.path") if raw.get(key) or values.get(key)]
-    for key in [*typed, *switched_on]:
+    for key in [*given, *switched_on]:
         if key.partition(".")[0] in _COMMON and not is_read(key):
             yield f"{key} has no effect in recipe={recipe.path.stem}, where no stage reads it. Leave it out."
 
@@ -218,19 +196,4 @@ def _declared(sweep: Any) -> Iterator[str]:
     ):
         raise UserError("sweep must map keys to lists of values, such as {quant.bits: [3, 4]}.")
     for key, values in (sweep or {}).items():
-        yield f"{key}={','.join(map(_typed, values))}"
-
-
-def _typed(value: Any) -> str:
-    """As it would be typed in an override."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_typed(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(_typed, value))}]"
-    plain = (
-        isinstance(value, str)
-        and value.isidentifier()
-        and value.isascii()
-        and value.lower() not in ("null", "true", "false")
-    )
-    return value if plain else json.dumps(value, ensure_ascii=False)
+        yield f"{key}={','.join(map(typed, values))}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import subprocess
@@ -11,7 +12,9 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
+from pipeline.digest import hasher
 from pipeline.errors import UserError, choices
+from pipeline.own_code import Disk
 from quantkiln import HOME
 from quantkiln.compose.limits import DEPTH, FILE_BYTES, load_yaml
 
@@ -21,7 +24,7 @@ SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
-class Tree:
+class Tree(Disk):
     """The files on disk or, with a revision, as git has them there."""
 
     revision: str | None = None
@@ -46,6 +49,28 @@ class Tree:
             return self._git("cat-file", "blob", f"{self.revision}:./{path}", most=FILE_BYTES + 1)
         with path.open("rb") as file:
             return file.read(FILE_BYTES + 1)
+
+    def listing(self, path: Path) -> list[Path]:
+        """The file, or those in the folder. A revision has none outside its repository."""
+        if not self.revision:
+            return super().listing(path)
+        if not path.resolve().is_relative_to(self.root().resolve()):
+            return []
+        names = self._git(
+            "--literal-pathspecs", "ls-tree", "-r", "-z", "--name-only", self.revision, "--", os.path.relpath(path)
+        )
+        return [Path(os.fsdecode(name)) for name in names.split(b"\0") if name]
+
+    def source(self, path: Path) -> bytes:
+        return self._git("cat-file", "blob", f"{self.revision}:./{path}") if self.revision else super().source(path)
+
+    def digest(self, path: Path) -> str:
+        """Of the file as a checkout would have it, so with Git LFS and line endings applied."""
+        if not self.revision:
+            return super().digest(path)
+        command = ["git", "cat-file", "--filters", f"{self.revision}:./{path}"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as git:
+            return hashlib.file_digest(git.stdout, hasher).hexdigest()  # type: ignore[call-overload]
 
     def _git(self, *arguments: str, most: int = -1) -> bytes:
         with subprocess.Popen(["git", *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as git:
@@ -112,13 +137,11 @@ class Library:
         return dict(sorted(found.items()))
 
     def register(self, recipe: File | None, overrides: str = "", everything: bool = False) -> str | None:
-        """Fills Hydra's store, and returns the name under which the recipe is in it.
+        """Fills the store of a `hydra_session`, and returns the name under which the recipe is in it.
 
         Loading takes most of a short command's time, so a preset that nothing mentions is left out.
         """
         store, names = ConfigStore.instance(), dict[File, str]()
-        for group in ("recipe", *GROUPS):
-            store.repo.pop(group, None)
         store.store("config", self._content(self._primary(recipe)))
         for file in self.recipe_names().values() if everything else ():
             self._register(file, names, ())

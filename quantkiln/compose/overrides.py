@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Real
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -18,6 +19,23 @@ _PATHS = re.compile(r"\+*(output|recipe|.*\.(path|dir|cache_dir|reference|separa
 
 def quoted(text: object) -> str:
     return QuotedString(str(text), Quote.single).with_quotes()
+
+
+def typed(value: object) -> str:
+    """As it would be typed in an override."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{typed(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, str | os.PathLike):
+        text = os.fspath(value)
+        is_plain = (
+            text.isidentifier() and text.isascii() and text.lower() not in ("null", "true", "false", "inf", "nan")
+        )
+        return text if is_plain else quoted(text)
+    if isinstance(value, Sequence):
+        return f"[{','.join(map(typed, value))}]"
+    if not isinstance(value, Real | None):
+        raise UserError(f"A {type(value).__name__} is no value for a key. Give text, a number, a list or a mapping.")
+    return "null" if value is None else str(value).lower()
 
 
 def _paths(key: str, value: str, sweeping: bool) -> str:

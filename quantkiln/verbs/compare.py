@@ -4,23 +4,57 @@ from __future__ import annotations
 
 import csv
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UserError, reading, size
+from pipeline.errors import UserError, choices, size
 from pipeline.files import write_atomically
-from pipeline.manifest import NAME, TENSOR_FILES, Manifest
-from quantkiln.compose.keys import settings_of
-from quantkiln.show import cell, parser_for, print_json, print_table, say
+from pipeline.manifest import NAME
+from quantkiln.ranking import Run, compared
+from quantkiln.show import cell, markdown, markdown_table, parser_for, print_json, print_table, say, size_change
 
-FIGURES = {
-    "bytes": ("size", size),
-    "bits_per_weight": ("bits/weight", "{:.2f}".format),
-    "kl": ("KL", "{:.4g}".format),
-    "perplexity": ("perplexity", "{:.5g}".format),
-    "seconds": ("time", "{:.1f} s".format),
-    "peak_memory": ("memory", size),
+_CSV = (
+    "bytes",
+    "bits_per_weight",
+    "kl",
+    "perplexity",
+    "seconds",
+    "peak_memory",
+    "best",
+    "kl_error",
+    "kl_p99",
+    "top1",
+    "failed",
+)
+_CSV_CHANGES = ("bytes_change", "kl_change", "kl_change_error")
+
+
+def _shown(key: str, form: Callable[[Any], str]) -> Callable[[Run], str]:
+    return lambda run: "" if run[key] is None else form(run[key])
+
+
+def _with_error(key: str, form: str) -> Callable[[Run], str]:
+    return lambda run: _shown(key, form.format)(run) + _shown(f"{key}_error", " ± {:.2g}".format)(run)
+
+
+_COLUMNS = {
+    "size": _shown("bytes", size),
+    "bits/weight": _shown("bits_per_weight", "{:.2f}".format),
+    "KL": _with_error("kl", "{:.4g}"),
+    "KL 99%": _shown("kl_p99", "{:.3g}".format),
+    "top-1": _shown("top1", "{:.1%}".format),
+    "perplexity": _shown("perplexity", "{:.5g}".format),
+    "time": _shown("seconds", "{:.1f} s".format),
+    "memory": _shown("peak_memory", size),
+}
+_CHANGES: dict[str, Callable[[Run], str]] = {
+    "size change": lambda run: "" if run["baseline"] else _shown("bytes_change", size_change)(run),
+    "KL change": lambda run: (
+        "baseline"
+        if run["baseline"]
+        else _with_error("kl_change", "{:+.3g}")(run) + " (noise)" * bool(run["within_noise"])
+    ),
 }
 
 
@@ -29,18 +63,23 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "folders", nargs="+", type=lambda text: Path(text).expanduser(), help="outputs, or a sweep's folder"
     )
+    parser.add_argument("--baseline", metavar="RUN", help="show differences from this output, or run of the table")
     parser.add_argument("--csv", action="store_true", help="print CSV")
+    parser.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write one self-contained page with plots")
     options = parser.parse_args(arguments)
-    runs = compared([run for folder in options.folders for run in _runs_in(folder)])
+    folders, baseline = [run for folder in options.folders for run in _runs_in(folder)], None
+    if options.baseline:
+        folders, baseline = _with_baseline(folders, options.baseline)
+    runs, columns = compared(folders, baseline), _COLUMNS | (_CHANGES if options.baseline else {})
     keys = list(runs[0]["settings"])
-    header = ["run", *keys, *(title for title, _ in FIGURES.values()), "best"]
+    header = ["run", *keys, *columns, "best"]
     rows = [
         [
             run["name"],
             *(cell(value) for value in run["settings"].values()),
-            *("" if run[key] is None else show(run[key]) for key, (_, show) in FIGURES.items()),  # type: ignore[operator]
-            "*" * run["best"] + " (failed its bound)" * run["failed"],
+            *(show(run) for show in columns.values()),
+            "*" * run["best"] + "(failed its bound)" * run["failed"],
         ]
         for run in runs
     ]
@@ -53,14 +92,22 @@ def main(arguments: list[str]) -> None:
     if options.json:
         print_json(runs)
     elif options.csv:
-        plain = [[run["name"], *run["settings"].values(), *(run[key] for key in FIGURES), run["best"]] for run in runs]
-        csv.writer(sys.stdout).writerows(
-            [_inert(value) for value in row] for row in [["run", *keys, *FIGURES, "best"], *plain]
-        )
+        figures = (*_CSV, *(_CSV_CHANGES if options.baseline else ()))
+        plain = [[run["name"], *run["settings"].values(), *(run[key] for key in figures)] for run in runs]
+        csv.writer(sys.stdout).writerows(map(_inert, row) for row in [["run", *keys, *figures], *plain])
+    elif options.markdown:
+        say(markdown_table(header, rows), *(f"\n{markdown(line)}" for line in _legend(runs)))
     else:
         print_table(header, rows)
-        if any(run["best"] for run in runs):
-            say("* No other run beats it on both size and KL.")
+        say(*_legend(runs))
+
+
+def _legend(runs: Sequence[Run]) -> Iterator[str]:
+    if frontier := sorted((run["bytes"], run["kl"]) for run in runs if run["best"]):
+        points = "; ".join(f"{size(count)} at {kl:.3g}" for count, kl in frontier)
+        yield f"* No other run beats it on both size and KL. The frontier: {points}."
+    if any(run["kl_error"] is not None for run in runs):
+        yield "± is one standard error over the scored windows. A difference of less than two, paired, is noise."
 
 
 def _runs_in(folder: Path) -> list[Path]:
@@ -68,52 +115,15 @@ def _runs_in(folder: Path) -> list[Path]:
     return inner or [folder]
 
 
-def compared(folders: Sequence[Path]) -> list[dict[str, Any]]:
-    manifests = [Manifest.read(folder) for folder in folders]
-    scored = {
-        str(each.metrics["text"]): folder
-        for folder, each in zip(folders, manifests, strict=True)
-        if "text" in each.metrics
-    }
-    if len(scored) > 1:
-        first, second, *_ = scored.values()
-        raise UserError(
-            f"{first} and {second} were scored on different text, so they cannot be ranked. Evaluate them alike."
-        )
-    settings = [settings_of(manifest.config) for manifest in manifests]
-    keys = [
-        key for key in dict.fromkeys(key for each in settings for key in each) if key not in ("output", "overwrite")
-    ]
-    differing = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
-    unique = len({folder.resolve().name for folder in folders}) == len(folders)
-    runs = []
-    for folder, manifest, own in zip(folders, manifests, settings, strict=True):
-        with reading(folder / NAME, "Restore it, or run the recipe again."):
-            name = folder.resolve().name if unique else str(folder)
-            runs.append({"name": name, "settings": {key: own.get(key) for key in differing}, **_figures(manifest)})
-    ranked = [(run["bytes"], run["kl"]) for run in runs if run["bytes"] and run["kl"] is not None]
-    for run in runs:
-        own_point = (run["bytes"], run["kl"])
-        run["best"] = own_point in ranked and not any(
-            p != own_point and p[0] <= own_point[0] and p[1] <= own_point[1] for p in ranked
-        )
-    return runs
-
-
-def _figures(manifest: Manifest) -> dict[str, Any]:
-    source, metrics = manifest.notes.get("source", {}), manifest.metrics
-    written = sum(file.size for name, file in manifest.files.items() if name.endswith(TENSOR_FILES))
-    # A run that writes no checkpoint has scored the one that it loaded, unless it quantized that in memory.
-    count = written or (None if manifest.config.get("quant") else source.get("bytes") and int(source["bytes"]))
-    return {
-        "bytes": count,
-        "bits_per_weight": 8 * count / source["parameters"] if count and source else None,
-        **{key: float(metrics[key]) if key in metrics else None for key in ("kl", "perplexity", "top1")},
-        "failed": bool(manifest.failures),
-        "seconds": manifest.seconds,
-        "peak_memory": manifest.peak_memory,
-        "layer_error": [float(error) for error in metrics.get("layer_error", [])],
-    }
+def _with_baseline(folders: list[Path], text: str) -> tuple[list[Path], int]:
+    """And its place among them. An output that is not among them comes first."""
+    path, names = Path(text).expanduser(), [folder.resolve().name for folder in folders]
+    if (path / NAME).is_file():
+        places = [folder.resolve() for folder in folders]
+        return (folders, places.index(path.resolve())) if path.resolve() in places else ([path, *folders], 0)
+    if names.count(text) != 1:
+        raise UserError(f"--baseline {text} is no output, and not the name of one run. {choices(text, set(names))}")
+    return folders, names.index(text)
 
 
 def _inert(value: object) -> str:

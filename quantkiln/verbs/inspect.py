@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> None:
         return
     tensors, files = result.pop("tensors", {}), result.pop("files", {})
     result["metrics"] = {
-        key: value for key, value in result.get("metrics", {}).items() if key not in ("layer_error", "text")
+        key: value for key, value in result.get("metrics", {}).items() if key not in ("layer_error", "windows", "text")
     }
     rows = [(key.replace("_", " "), item) for key, value in result.items() if value for item in _lines(value)]
     print_table(["", ""], [*rows, *((name, size(count)) for name, count in files.items())])

@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
-import json
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
 
-from pipeline.errors import UserError, size
-from pipeline.executor import check_vacant
-from pipeline.plan import Plan, make_plan
+from pipeline.errors import UserError, listed, size
+from quantkiln.api import Plan, plan_job
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
+from quantkiln.compose.sweeps import Point, points
 from quantkiln.show import engine_lines, layer_lines, parser_for, print_json, print_table, say
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str]) -> int:
     parser = parser_for("plan")
-    parser.usage = "quantkiln plan recipe=NAME [KEY=VALUE ...] [--config] [--json]"
+    parser.usage = "quantkiln plan [-m] recipe=NAME [KEY=VALUE ...] [--config] [--json]"
     parser.add_argument("--config", action="store_true", help="print the config.json that would be written")
+    parser.add_argument("-m", "--multirun", action="store_true", help="plan each point of a sweep, in one table")
     options, words = parser.parse_known_args(arguments)
+    if options.multirun:
+        if options.config:
+            raise UserError("--config is for one point. Leave -m out, or use --json.")
+        overrides = [each for each in parse(words, sweeping=True) if not each.key_or_group.startswith("hydra")]
+        return _sweep(points(overrides), options.json)
     composed = compose(parse(words))
-    plan = make_plan(composed.job)
-    plan.check_paths()
-    result = described(plan)
+    result = asdict(plan_job(composed.job))
     if composed.sweep:
-        result["warnings"].append(f"The recipe sweeps {' '.join(composed.sweep)}. This is its plan without the sweep.")
+        result["warnings"].append(
+            f"The recipe sweeps {' '.join(composed.sweep)}. This is its plan without the sweep. -m plans that."
+        )
     if options.config and result["config"] is None:
         raise UserError("This recipe writes no config.json.")
     if options.json or options.config:
         print_json(result["config"] if options.config else result)
-        return
+        return 0
     print_table(
         ["stage", "class", "needs", "runs"],
         [[s["name"], s["class"], ", ".join(s["needs"]), s["runs"]] for s in result["stages"]],
@@ -47,35 +54,41 @@ def main(arguments: list[str]) -> None:
         *engine_lines(result["checkpoints"], result["warnings"]),
         *(f"Warning: {warning}" for warning in result["warnings"]),
     )
+    return 0
 
 
-def described(plan: Plan) -> dict[str, Any]:
-    session, stages = plan.session, dict[str, dict[str, Any]]()
-    for ctx in plan.contexts:
-        stage = {"name": ctx.node.name, "class": type(ctx.node.stage).__name__, "needs": ctx.node.needs, "runs": 0}
-        stages.setdefault(ctx.node.name, stage)["runs"] += 0 if ctx.node.idle else 1
-    warnings = [*session.report.warnings, *session.blockers]
-    for check in (plan.check_disk, lambda: check_vacant(plan)):  # true here and now, but perhaps not where it will run
+def _sweep(every: Sequence[Point], as_json: bool) -> int:
+    plans, refusals = dict[int, Plan](), dict[int, str]()
+    for number, point in enumerate(every, 1):
         try:
-            check()
+            if isinstance(point.job, UserError):
+                raise point.job
+            plans[number] = plan_job(point.job)
         except UserError as error:
-            warnings.append(str(error))
-    configs = [content for name, content in session.outputs.files.items() if name.rpartition("/")[2] == "config.json"]
-    return {
-        "stages": list(stages.values()),
-        "files": {
-            name: {"tensors": len(file.tensors), "bytes": file.nbytes}
-            for name, file in session.outputs.tensor_files.items()
-        },
-        "small_files": list(session.outputs.files),
-        "output": session.output.path,
-        "bytes": plan.output_bytes(),
-        "work": sorted({work.label for work in plan.work if work.memory}),
-        "peak_memory": plan.peak_memory(),
-        "float": session.report.notes.get("float", {}),
-        "rules": session.report.notes.get("rules", {}),
-        "rotated": session.report.notes.get("rotated"),
-        "checkpoints": session.report.checkpoints,
-        "warnings": warnings,
-        "config": json.loads(configs[0]) if configs and isinstance(configs[0], bytes) else None,
-    }
+            refusals[number] = str(error)
+    users = defaultdict(list)
+    for number, plan in plans.items():
+        for label, keys in plan.work_keys.items():
+            for key in keys:
+                users[label, key].append(number)
+    results, rows = list[dict[str, object]](), []
+    for number, point in enumerate(every, 1):
+        if number in refusals:
+            results.append({"name": point.name, "refused": refusals[number]})
+            rows.append([number, point.name, "", "", "", f"refused: {' '.join(refusals[number].split())}"])
+            continue
+        plan = plans[number]
+        shared = {
+            label: [each for each in some if each != number]
+            for (label, _), some in users.items()
+            if number in some and len(some) > 1
+        }
+        results.append({"name": point.name, "shared": shared, **asdict(plan)})
+        sharing = "; ".join(f"{label} with {listed(others, 'and')}" for label, others in shared.items())
+        rows.append([number, point.name, size(plan.bytes), size(plan.peak_memory), ", ".join(plan.work), sharing])
+    if as_json:
+        print_json(results)
+    else:
+        print_table(["#", "point", "size", "memory", "costly work", "shared"], rows)
+        say(*dict.fromkeys(f"Warning: {warning}" for plan in plans.values() for warning in plan.warnings))
+    return int(bool(refusals))

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import chdir
 from pathlib import Path
+from typing import Any
 
 from pipeline.digest import file_digest, library_versions
 from pipeline.errors import UserError, listed
 from pipeline.executor import execute
 from pipeline.graph import Job
-from pipeline.manifest import Manifest
+from pipeline.manifest import InputRecord, Manifest
+from pipeline.plan import make_plan
 from pipeline.progress import Progress
+from pipeline.recipe_file import with_keys
+from quantkiln.compose.keys import flattened
+from quantkiln.compose.overrides import parse
 from quantkiln.compose.trust import foreign_code
 from quantkiln.show import parser_for, print_json, say
 
@@ -24,22 +30,19 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--trust", action="store_true", help="run code that the manifest names and quantkiln does not ship"
     )
-    options = parser.parse_args(arguments)
+    parser.add_argument("places", nargs="*", help="where the inputs are now, such as data.path=FILE")
+    options = parser.parse_intermixed_args(arguments)
     old = Manifest.read(options.folder)
-    if (foreign := foreign_code(old.config)) and not options.trust:
+    config = with_keys(old.config, {each.key_or_group: _from_here(each.value()) for each in parse(options.places)})
+    if (foreign := foreign_code(config)) and not options.trust:
         raise UserError(f"This manifest would run {listed(foreign, 'and')}. If you trust that code, add --trust.")
     remarks = [
         f"The library {name} was {old.libraries.get(name)}, and is {version}."
         for name, version in library_versions().items()
         if old.libraries.get(name) != version
     ]
-    differences = [
-        f"The input {record.path} has changed."
-        for record in old.inputs
-        if Path(record.path).is_file() and file_digest(Path(record.path)) != record.digest
-    ]
-    if not differences:  # or else hours of work would only confirm it
-        new = _again(old, options.folder)
+    new, differences = _again(old, config, options.folder)
+    if new:
         differences = [*_differences(old, new), *(f"On disk, {each}" for each in old.damage(options.folder))]
         remarks += [
             f"The {key} differ: {value}, then {new.machine[key]}."
@@ -55,27 +58,48 @@ def main(arguments: list[str]) -> int:
     return int(bool(differences))
 
 
-def _again(old: Manifest, folder: Path) -> Manifest:
+def _from_here(value: Any) -> Any:
+    """The run starts in its own working folder."""
+    if isinstance(value, list):
+        return list(map(_from_here, value))
+    return (
+        os.path.abspath(value) if isinstance(value, str) and glob.glob(value) + glob.glob(glob.escape(value)) else value
+    )
+
+
+def _again(old: Manifest, config: dict[str, Any], folder: Path) -> tuple[Manifest | None, list[str]]:
+    """Or else the inputs that have changed, which hours of work would only confirm."""
     beside = folder.parent if os.access(folder.parent, os.W_OK) else None
     start = old.working_dir if Path(old.working_dir).is_dir() else "."
     with tempfile.TemporaryDirectory(prefix=".replay-", dir=beside) as scratch, chdir(start):
         cache = old.config.get("cache") if isinstance(old.config.get("cache"), dict) else None
-        config = old.config | {
+        config = config | {
             "output": f"{scratch}/out",
             "overwrite": True,
             "cache": (cache or {}) | {"enabled": False},
         }
-        outcome = execute(Job(config, Path(old.recipe_dir) if old.recipe_dir else None), Progress(), confined=True)
-        return Manifest.read(outcome.folder / old.folder)
+        job = Job(config, Path(old.recipe_dir or ".").absolute())
+        try:
+            inputs = make_plan(job).session.inputs.declared
+        except UserError as error:
+            raise UserError(f"{error} To say where an input is now, add its key, as in data.path=FILE.") from error
+        files = [
+            InputRecord(each.stage, str(path), 0, file_digest(path)) for path, each in inputs.items() if path.is_file()
+        ]
+        if changed := list(_changed_inputs(old, files)):
+            return None, changed
+        return Manifest.read(execute(job, Progress(), confined=True).folder / old.folder), []
+
+
+def _changed_inputs(old: Manifest, inputs: Sequence[InputRecord]) -> Iterator[str]:
+    before = {(record.stage, record.digest) for record in old.inputs}
+    return (f"The input {record.path} has changed." for record in inputs if (record.stage, record.digest) not in before)
 
 
 def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
-    before = {(record.stage, record.digest) for record in old.inputs}
-    yield from (
-        f"The input {record.path} has changed." for record in new.inputs if (record.stage, record.digest) not in before
-    )
-    for name in sorted(old.files.keys() | new.files.keys()):
+    yield from _changed_inputs(old, new.inputs)
+    for name in sorted((old.files.keys() | new.files.keys()) - set(old.notes.get("packaged", ()))):
         if old.files.get(name) != new.files.get(name):
             yield f"The output {name} differs."
-    if old.metrics != new.metrics:
+    if not flattened(old.metrics).items() <= flattened(new.metrics).items():  # later releases measure more
         yield "The metrics differ."

@@ -13,13 +13,15 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 
 from pipeline.errors import UserError, size
-from pipeline.executor import Outcome, execute, finished
+from pipeline.executor import finished
 from pipeline.graph import Job
 from pipeline.peers import Peers
 from pipeline.plan import make_plan
 from pipeline.progress import Progress, reset_peak_memory
+from quantkiln.api import BoundMissed, Result, run_job
 from quantkiln.cli import explanation
-from quantkiln.compose.job import compose, hydra_session, recipe_in, words_for_hydra
+from quantkiln.compose.hydra_session import hydra_session
+from quantkiln.compose.job import compose, recipe_in, words_for_hydra
 from quantkiln.compose.library import Library
 from quantkiln.compose.overrides import parse, quoted
 from quantkiln.compose.sweeps import Point, points
@@ -48,8 +50,12 @@ def main(arguments: list[str]) -> int:
         parse([word for word in arguments if word not in ("-m", "--multirun")])
     sweeping = flags.multirun or "hydra.mode=MULTIRUN" in overrides
     chosen = parse([*overrides, *flags.overrides], sweeping)
-    if flags.config_path or flags.config_name or flags.config_dir or flags.shell_completion or flags.experimental_rerun:
+    if flags.config_path or flags.config_name or flags.config_dir or flags.experimental_rerun:
         raise UserError("That flag of Hydra's does not apply. Name a file as recipe=FILE; presets go in ./configs.")
+    if flags.shell_completion:
+        raise UserError(
+            "Hydra's tab completion does not know recipes. `quantkiln list` and `--cfg job` show the names."
+        )
     if flags.help:  # Hydra's own takes seconds to list the groups
         say(USAGE)
         show_presets([])
@@ -57,7 +63,7 @@ def main(arguments: list[str]) -> int:
     if flags.hydra_help or flags.cfg or flags.info:
         return _ask_hydra(parser, flags, chosen)
     if not sweeping and not (composed := compose(chosen)).sweep:
-        return _summarize(execute(composed.job, _progress()))
+        return int(bool(_run(composed.job).manifest.failures))
     return _sweep(chosen)
 
 
@@ -65,8 +71,8 @@ def _ask_hydra(parser: Any, flags: Any, overrides: Sequence[Override]) -> int:
     library = Library()
     if recipe := recipe_in(overrides, library):
         compose(overrides)  # for its limits and messages
-    flags.overrides = words_for_hydra(overrides, library.register(recipe, everything=True))
     with hydra_session() as hydra:
+        flags.overrides = words_for_hydra(overrides, library.register(recipe, everything=True))
         if flags.hydra_help:
             hydra.hydra_help("config", parser, flags)
         elif flags.cfg:
@@ -76,26 +82,32 @@ def _ask_hydra(parser: Any, flags: Any, overrides: Sequence[Override]) -> int:
     return 0
 
 
-def _progress() -> Progress:
-    return Progress(quiet=not Peers.from_environment().leads, warnings_are_results=True)
+def _run(job: Job) -> Result:
+    try:
+        result = run_job(job, Progress(quiet=not Peers.from_environment().leads, warnings_are_results=True))
+    except BoundMissed as missed:
+        result = missed.result
+    _summarize(result)
+    return result
 
 
-def _summarize(outcome: Outcome) -> int:
+def _summarize(outcome: Result) -> None:
     manifest = outcome.manifest
     if Peers.from_environment().leads:
         total, memory = size(sum(file.size for file in manifest.files.values())), size(manifest.peak_memory)
         took = f"{len(manifest.files)} files, {total}, in {manifest.seconds:.1f} s with {memory} of memory"
-        say(f"Wrote {outcome.folder}: {took}." if outcome.fresh else f"{outcome.folder} already holds this result.")
+        say(f"Wrote {outcome.output}: {took}." if outcome.is_fresh else f"{outcome.output} already holds this result.")
         files = sorted(manifest.files.items(), key=lambda item: -item[1].size)
         say(*(f"  {size(file.size):>8}  {name}" for name, file in files[:SHOWN_FILES]))
         if len(files) > SHOWN_FILES:
             say(f"  and {len(files) - SHOWN_FILES} more")
         say(*layer_lines(manifest.notes), *engine_lines(manifest.checkpoints, manifest.warnings))
-        if manifest.reused and outcome.fresh:
+        if manifest.reused and outcome.is_fresh:
             say("Reused from the cache: " + ", ".join(f"{kind} ({count})" for kind, count in manifest.reused.items()))
         for name, metrics in ({"": manifest.metrics} if "kl" in manifest.metrics else manifest.metrics).items():
+            tail = f" (99% of tokens under {metrics['kl_p99']:.3g})" if "kl_p99" in metrics else ""
             say(
-                f"{name and name + ': '}KL {metrics['kl']:.4g}, top-1 agreement {metrics['top1']:.1%}, "
+                f"{name and name + ': '}KL {metrics['kl']:.4g}{tail}, top-1 agreement {metrics['top1']:.1%}, "
                 f"perplexity {metrics['perplexity']:.5g} (the reference has {metrics['reference_perplexity']:.5g})"
             )
         say(
@@ -104,7 +116,6 @@ def _summarize(outcome: Outcome) -> int:
         )
         for failure in manifest.failures:
             print(f"Error: {failure}", file=sys.stderr)
-    return int(bool(manifest.failures))
 
 
 def _sweep(overrides: Sequence[Override]) -> int:
@@ -169,8 +180,8 @@ def _launch(jobs: list[Job], overrides: Sequence[Override], for_hydra: Sequence[
         "hydra/job_logging=none",
         "hydra/hydra_logging=none",
     ]
-    words = words_for_hydra(for_hydra, library.register(recipe_in(fixed, library)))
     with hydra_session() as hydra:
+        words = words_for_hydra(for_hydra, library.register(recipe_in(fixed, library)))
         config = hydra.compose_config("config", [*ours, *words], RunMode.MULTIRUN)
         context = HydraContext(hydra.config_loader, Callbacks(config))
         task = partial(_run_point, jobs, os.getcwd())
@@ -185,8 +196,8 @@ def _run_point(jobs: list[Job], folder: str, config: Any) -> str:
     os.chdir(folder)
     reset_peak_memory()
     try:
-        outcome = execute(jobs[config.point], _progress())
+        outcome = _run(jobs[config.point])
     except Exception as error:
         Progress().say(f"Error: {explanation(error)}")
         return f"failed: {explanation(error)}"
-    return "failed its bound" if _summarize(outcome) else "done" if outcome.fresh else "already done"
+    return "failed its bound" if outcome.manifest.failures else "done" if outcome.is_fresh else "already done"

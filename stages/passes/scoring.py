@@ -36,32 +36,41 @@ def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dic
                 errors[index] += (gap.norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)).mean().item() * ids.numel()
             peak = max(peak, float(layers[1].peak))
             advance(1)
-        sums = torch.zeros(4, dtype=torch.float64)
+        sums, by_batch = torch.zeros(4, dtype=torch.float64), {}
         for number, ids in batches.items():
             following = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-1).flatten().to(budget.device)
             ends = [runner.head_inputs(stream, number) for runner, stream in zip(runners, streams, strict=True)]
             chunks = (each.split(max(64, LOGITS // sizes.vocab)) for each in (*ends, following))
+            by_token = []
             for *rows, labels in zip(*chunks, strict=True):
                 p, q = (runner.logits(each).log_softmax(-1) for runner, each in zip(runners, rows, strict=True))
-                sums += _sums(p, q, labels)
+                totals, divergences = _sums(p, q, labels)
+                sums += totals
+                by_token.append(divergences)
+            by_batch[number] = torch.cat(by_token).view(ids.shape)
         advance(1)
     reference_loss, loss, agreed_tokens, divergence = peers.reduce(sums).tolist()
+    gathered = {number: each for share in peers.gather(by_batch) for number, each in share.items()}
+    windows = [window for number in sorted(gathered) for window in gathered[number]]
     predicted = max(1, tokens - len(samples.ids.result()))
     return {
         "perplexity": math.exp(min(loss / predicted, 700)),
         "reference_perplexity": math.exp(min(reference_loss / predicted, 700)),
         "kl": max(divergence / tokens, 0.0),
+        "kl_p99": max(float(torch.cat(windows).kthvalue(math.ceil(0.99 * tokens)).values), 0.0),
         "top1": agreed_tokens / tokens,
         "layer_error": (peers.reduce(errors) / tokens).tolist(),
         "peak_activation": max(peers.gather(peak)),
         "tokens": tokens,
+        "windows": [[len(window), float(window.mean())] for window in windows],  # tokens and KL
         "text": samples.digest(),
     }
 
 
-def _sums(p: torch.Tensor, q: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """Both losses, the agreeing predictions and KL(p || q), from log-probabilities that it overwrites."""
+def _sums(p: torch.Tensor, q: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both losses, the agreeing predictions and KL(p || q); and that KL for each token. Overwrites p and q."""
     losses = [torch.nn.functional.nll_loss(each, labels, ignore_index=-1, reduction="sum") for each in (p, q)]
     agreed = (p.argmax(-1) == q.argmax(-1)).sum()
     gaps = q.clamp_(min=-1e30).sub_(p.clamp_(min=-1e30))  # some models rule tokens out with minus infinity
-    return torch.stack([*losses, agreed, gaps.mul_(p.exp_()).sum().neg()]).cpu()
+    gaps.mul_(p.exp_())
+    return torch.stack([*losses, agreed, gaps.sum().neg()]).cpu(), gaps.sum(-1).neg().cpu()

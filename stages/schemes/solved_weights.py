@@ -27,9 +27,9 @@ def solved_weights(store: Store, ctx: Context, solvers: Mapping[Row, Solver], me
     model, samples = model_of(store), SAMPLES.require(store)
     sizes = model.table.sizes
     measured = [sensitivity(store, ctx)] if method.needs_sensitivity else []
+    settings = [(row.name, solver) for row, solver in solvers.items()]
 
     def solve() -> list[Part]:
-        settings = [(row.name, solver) for row, solver in solvers.items()]
         with ctx.cached_result("solutions", samples.digest(), settings, method) as cached:
             count = sizes.layers + 1 if model.table.head in solvers else sizes.layers
             parts = [cached.get(str(index)) for index in range(count)]
@@ -58,7 +58,9 @@ def solved_weights(store: Store, ctx: Context, solvers: Mapping[Row, Solver], me
         for row, solver in solvers.items()
         for shape, dtype in solver.rounding.encoding.layout(row.shape).values()
     )
-    work = Work("solve", solve, samples.ids, *measured, *store.values(), **needs)
+    work = Work(
+        "solve", solve, samples.ids, *measured, *store.values(), key=lambda: ctx.outline(settings, method), **needs
+    )
 
     def read(row: Row, part: str, parts: list[Part]) -> torch.Tensor:
         return parts[-1 if row.layer is None else row.layer].tensors[f"{row.name}.{part}"].read()

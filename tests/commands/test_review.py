@@ -1,24 +1,29 @@
 import csv
 import io
 import json
-import subprocess
+import operator
+import statistics
+import sys
 from pathlib import Path
 
 import pytest
-from support import command, copied, edit_tensors, run, succeeds
+from support import (
+    IDS,
+    command,
+    commit,
+    copied,
+    edit_json,
+    edit_tensors,
+    manifest,
+    pretrained,
+    run,
+    succeeds,
+    write_ids,
+)
 
 
 def diff(*words):
     return json.loads(succeeds("diff", *words, "--json"))
-
-
-def commit():
-    for words in (
-        ["init"],
-        ["add", "."],
-        ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "edit"],
-    ):
-        subprocess.run(["git", *words], check=True, capture_output=True)
 
 
 def test_a_commit_to_a_parent_or_a_preset_shows_in_the_child(tiny, monkeypatch):
@@ -92,6 +97,18 @@ class TestCompare:
         page = Path("page.html").read_text()
         assert "<svg" in page and "<script" not in page and "src=" not in page
 
+    def test_errors_are_paired_and_a_failed_run_is_never_best(self, sweep):
+        command("run", *sweep, "quant.bits=2", "evaluate.max_kl=0.001", "output=sweep/failed")
+        run(*sweep, "quant.negative_scales=true", output="sweep/negative")
+        failed, negative, plain, *_ = json.loads(succeeds("compare", "sweep", "--json", "--baseline", "sweep/negative"))
+        assert failed["failed"] and not failed["best"] and failed["bytes"] < plain["bytes"]
+        own, other = ([kl for _, kl in each["windows"]] for each in (plain, negative))
+        assert plain["kl_error"] == pytest.approx(statistics.stdev(own) / 8**0.5)
+        assert plain["kl_change_error"] == pytest.approx(statistics.stdev(map(operator.sub, own, other)) / 8**0.5)
+        assert plain["kl_change"] == pytest.approx(statistics.mean(own) - statistics.mean(other), rel=1e-3)
+        text = succeeds("compare", "sweep", "--markdown", "--baseline", "negative")
+        assert text.startswith("| run | ") and "| baseline |" in text and "The frontier: " in text
+
     def test_scores_on_different_text_are_not_ranked(self, sweep):
         run(*sweep, "evaluate.samples=2")
         assert "scored on different text" in command("compare", "sweep", "out").err
@@ -120,3 +137,74 @@ def test_an_edit_to_a_stages_file_is_a_change():
         Path(folder, "mine.yaml").write_text("defaults: [fp8, _self_]\nstages: {own: {_target_: own.Own}}")
     result = command("diff", "old/mine.yaml", "new/mine.yaml", "--exit-code", "--json")
     assert result.code == 1 and json.loads(result.out)["stages"] == {"own": "code changed"}
+
+
+def test_noise_is_not_ranked(tiny, scored):
+    output = run("recipe=fp8", f"model.path={tiny()}", *scored)
+    for name, kls in {"a": [1, 3, 1, 3], "noisier": [3, 1, 3, 1.4], "worse": [1.1, 3.1, 1.1, 3.11]}.items():
+        metrics = {"kl": sum(kls) / 4, "windows": [[64, kl] for kl in kls]}
+        edit_json(copied(output, f"sweep/{name}") / "quantkiln.json", metrics=metrics)
+    assert [each["best"] for each in json.loads(succeeds("compare", "sweep", "--json"))] == [True, True, False]
+
+
+def test_the_tail_of_the_kl_is_what_transformers_gives(tiny, scored):
+    output = run("recipe=gptq", "quant.effort=round", "export=compressed_tensors", f"model.path={tiny()}", *scored)
+    p, q = (pretrained(each)(IDS).logits.log_softmax(-1) for each in (tiny(), output))
+    kl, metrics = (p.exp() * (p - q)).sum(-1), manifest(output)["metrics"]
+    assert metrics["kl_p99"] == pytest.approx(float(kl.quantile(0.99, interpolation="higher")), rel=0.02)
+    assert [value for _, value in metrics["windows"]] == pytest.approx(kl.mean(1).tolist(), rel=0.02)
+
+
+def test_a_text_with_other_content_or_an_imported_file_is_a_change(tiny, monkeypatch):
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    Path("reviewed_stage.py").write_text("import reviewed_helper\nclass Own:\n    def run(self, store, ctx): ...\n")
+    Path("reviewed_helper.py").write_text("SHARE = 1\n")
+    keys = {"model": {"path": str(tiny())}, "data": {"path": "ids.jsonl", "samples": 2, "seq_len": 64}}
+    stages = {"own": {"_target_": "reviewed_stage.Own"}}
+    Path("mine.yaml").write_text(
+        json.dumps({"defaults": ["fp8", {"override /kv": "fp8"}, "_self_"], **keys, "stages": stages})
+    )
+    write_ids(Path("ids.jsonl"))
+    commit()
+    sides = run("recipe=mine.yaml"), "HEAD:mine.yaml"
+    for words in ([], ["--trust"]):
+        assert not any(diff(side, "mine.yaml", *words)["different"] for side in sides)
+    write_ids(Path("ids.jsonl"), IDS.flip(0))
+    Path("reviewed_helper.py").write_text("SHARE = 2\n")
+    for side in sides:
+        result = diff(side, "mine.yaml")
+        assert (result["inputs"], result["code"]) == (["ids.jsonl"], ["reviewed_helper.py"])
+        assert {"calibrate", "quantize", "own"} <= set(result["rerun"])
+    assert not diff(*sides)["different"]
+
+
+def test_markdown_leads_with_consequences_and_takes_new_and_deleted_recipes(tiny):
+    Path("old.yaml").write_text("defaults: [gptq, _self_]\n")
+    commit()
+    Path("old.yaml").rename("new.yaml")
+    model = f"model.path={tiny()}"
+    lines = succeeds("diff", "gptq", "gptq quant.bits=3", model, "--markdown").splitlines()
+    assert [line.split(":")[0] for line in lines[:3]] == ["- Size", "- Loads in", "- Would run again"]
+    assert "sglang and vllm before, no engine after" in lines[1]
+    assert sum("up_proj.qweight" in line for line in lines) == 1
+    assert succeeds("diff", "HEAD:new.yaml", "new.yaml", model, "--markdown").startswith("- The recipe is new.\n- Size")
+    assert diff("HEAD:old.yaml", "old.yaml")["recipe"] == "deleted"
+    assert "Neither side" in command("diff", "HEAD:none.yaml", "none.yaml").err
+    refused = command("diff", "gptq", "gptq quant.group_size=100", model, "--markdown")
+    assert refused.code and refused.out.startswith("- The new side is refused")
+
+
+def test_plan_has_a_row_for_each_point(tiny, data):
+    words = (
+        "plan",
+        "-m",
+        "recipe=gptq",
+        f"model.path={tiny()}",
+        *data,
+        "quant.bits=4,5",
+        "export=gptq,compressed_tensors",
+    )
+    points = json.loads((result := command(*words, "--json")).out)
+    assert [each.get("shared") for each in points] == [{"solve": [2]}, {"solve": [1]}, None, {}]
+    assert result.code == 1 and "cannot hold INT5" in points[2]["refused"]
+    assert "solve with 2" in command(*words).out.splitlines()[1]

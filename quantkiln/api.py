@@ -1,0 +1,125 @@
+"""Running and planning recipes from Python. The command line does the same through these functions."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.executor import check_vacant, execute, seeded
+from pipeline.graph import Job
+from pipeline.manifest import Manifest
+from pipeline.plan import make_plan
+from pipeline.progress import Progress
+from quantkiln.compose.job import compose
+from quantkiln.compose.overrides import parse, typed
+
+Recipe = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Result:
+    output: Path
+    metrics: dict[str, Any]  # empty without evaluate.path
+    warnings: list[str]
+    manifest: Manifest
+    is_fresh: bool  # or else the output already held this very result
+
+
+class BoundMissed(UserError):
+    """The output is whole and kept, but it missed a bound such as evaluate.max_kl."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return " ".join(self.result.manifest.failures)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run would do. `quantkiln plan --json` prints these fields."""
+
+    stages: list[dict[str, Any]]
+    files: dict[str, dict[str, int]]  # the number of tensors in each file of them, and their bytes
+    small_files: list[str]
+    output: Path
+    bytes: int
+    work: list[str]  # the costly passes
+    work_keys: dict[str, list[str]]  # plans with the same key for a pass share its result
+    peak_memory: int
+    float: dict[str, list[str]]  # the layers that stay so, by reason
+    rules: dict[str, list[str]]
+    rotated: str | None
+    checkpoints: dict[str, dict[str, Any]]
+    warnings: list[str]
+    config: dict[str, Any] | None  # the config.json that would be written
+
+
+def run(recipe: Recipe, overrides: Mapping[str, object] | None = None, *, quiet: bool = False) -> Result:
+    """Runs a recipe, by name or file, with keys as the command line has them. Progress goes to standard error."""
+    return run_job(_job(recipe, overrides or {}), Progress(quiet))
+
+
+def plan(recipe: Recipe, overrides: Mapping[str, object] | None = None) -> Plan:
+    """Checks all that can be known without reading a weight, and writes no output."""
+    return plan_job(_job(recipe, overrides or {}))
+
+
+def _job(recipe: Recipe, overrides: Mapping[str, object]) -> Job:
+    composed = compose(parse([f"{key}={typed(value)}" for key, value in {"recipe": recipe, **overrides}.items()]))
+    if left := [word for word in composed.sweep if word.partition("=")[0] not in overrides]:
+        raise UserError(
+            f"The recipe sweeps {' '.join(left)}. Give each of those keys one value, and call it in a loop."
+        )
+    return composed.job
+
+
+def run_job(job: Job, progress: Progress) -> Result:
+    outcome = execute(job, progress)
+    manifest = outcome.manifest
+    result = Result(outcome.folder, manifest.metrics, manifest.warnings, manifest, outcome.fresh)
+    if manifest.failures:
+        raise BoundMissed(result)
+    return result
+
+
+def plan_job(job: Job) -> Plan:
+    with seeded(job.config.get("seed")):
+        planned = make_plan(job)
+    planned.check_paths()
+    session, stages = planned.session, dict[str, dict[str, Any]]()
+    for ctx in planned.contexts:
+        stage = {"name": ctx.node.name, "class": type(ctx.node.stage).__name__, "needs": ctx.node.needs, "runs": 0}
+        stages.setdefault(ctx.node.name, stage)["runs"] += 0 if ctx.node.idle else 1
+    outputs, notes, warnings = session.outputs, session.report.notes, [*session.report.warnings, *session.blockers]
+    for check in (planned.check_disk, lambda: check_vacant(planned)):  # true here, but perhaps not where it will run
+        try:
+            check()
+        except UserError as error:
+            warnings.append(str(error))
+    configs = [content for name, content in outputs.files.items() if name.rpartition("/")[2] == "config.json"]
+    labels = sorted({work.label for work in planned.work if work.memory})
+    return Plan(
+        stages=list(stages.values()),
+        files={
+            name: {"tensors": len(file.tensors), "bytes": file.nbytes} for name, file in outputs.tensor_files.items()
+        },
+        small_files=list(outputs.files),
+        output=session.output.path,
+        bytes=planned.output_bytes(),
+        work=labels,
+        work_keys={label: sorted({w.key() for w in planned.work if w.label == label and w.key}) for label in labels},
+        peak_memory=planned.peak_memory(),
+        float=notes.get("float", {}),
+        rules=notes.get("rules", {}),
+        rotated=notes.get("rotated"),
+        checkpoints=session.report.checkpoints,
+        warnings=warnings,
+        config=json.loads(configs[0]) if configs and isinstance(configs[0], bytes) else None,
+    )

@@ -1,0 +1,1 @@
+"""What `quantkiln package` makes of an output."""

@@ -1,0 +1,110 @@
+"""The model card. It says what the manifest and the files show, and nothing else."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData
+
+from pipeline.errors import listed, size
+from pipeline.manifest import Manifest
+from pipeline.progress import printable
+from pipeline.recipe_file import RECIPE
+from quantkiln.compose.keys import flattened
+from quantkiln.compose.overrides import typed
+from quantkiln.ranking import figures
+from quantkiln.show import markdown, markdown_table
+from stages.engines import ENGINES
+
+INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_INPUT_KEYS = ("model.path", "model.adapter", "data.path", "evaluate.path", "evaluate.reference")
+
+
+@dataclass(frozen=True)
+class Origin:
+    base_model: str | None
+    metadata: Mapping[str, Any]  # those of `INHERITED` that the source's card has
+    notices: list[str]  # files of the package
+
+
+def model_card(manifest: Manifest, origin: Origin, layers: Mapping[str, str]) -> bytes:
+    """`layers` says what is quantized, and how."""
+    facts, scores = manifest.checkpoints["."], figures(manifest)
+    relation: dict[str, Any] = {"base_model_relation": "quantized"} if layers else {}
+    data = ModelCardData(base_model=origin.base_model, tags=["quantkiln"], **origin.metadata, **relation)
+    source = markdown(origin.base_model or flattened(manifest.config).get("model.path") or "a generated model")
+    bits = f", {scores['bits_per_weight']:.2f} bits for each weight" if scores["bits_per_weight"] else ""
+    rows = [
+        ["Format", facts["format"]],
+        *(["Scheme", f"{name}: {what}"] for name, what in layers.items()),
+        ["Size", size(scores["bytes"] or 0) + bits],
+    ]
+    parts = [
+        f"# {source}, {'quantized' if layers else 'converted'} by quantkiln",
+        markdown_table(["", ""], rows),
+        "## Accuracy",
+        *_accuracy(manifest, scores),
+        *(["## Serving", *_serving(manifest)] if manifest.commands else []),
+        *(
+            ["## Warnings of the run", "\n".join(f"- {markdown(each)}" for each in manifest.warnings)]
+            if manifest.warnings
+            else []
+        ),
+        "## Making it again",
+        *_again(manifest),
+        *(
+            ["## Licence", f"The source's terms apply: see {markdown(listed(origin.notices, 'and'))}."]
+            if origin.notices
+            else []
+        ),
+    ]
+    return str(ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n\n".join(parts) + "\n")).encode()
+
+
+def _accuracy(manifest: Manifest, scores: Mapping[str, Any]) -> Iterator[str]:
+    if scores["kl"] is None:
+        yield "The run that made this checkpoint did not measure it."
+        return
+    metrics, keys = manifest.metrics, flattened(manifest.config)
+    error = "" if scores["kl_error"] is None else f" ± {scores['kl_error']:.2g} (one standard error)"
+    rows = [
+        ["KL divergence, mean", f"{scores['kl']:.4g}{error}"],
+        *([["KL divergence, 99th percentile", f"{scores['kl_p99']:.3g}"]] if scores["kl_p99"] is not None else []),
+        ["Top-1 agreement", f"{scores['top1']:.1%}"],
+        ["Perplexity", f"{scores['perplexity']:.5g}, where the reference has {metrics['reference_perplexity']:.5g}"],
+    ]
+    yield markdown_table(["", ""], rows)
+    yield (
+        f"Measured against {markdown(keys.get('evaluate.reference') or 'the float source')} on {metrics['tokens']:,} "
+        f"tokens of {markdown(keys.get('evaluate.path'))}. KL is in nats for each token. quantkiln ran both models "
+        "itself, in float32, with weights, activations and the KV cache rounded as they are served. "
+        "No engine took part."
+    )
+
+
+def _serving(manifest: Manifest) -> Iterator[str]:
+    yield "In the folder of these files:"
+    yield "\n".join(map(_code, manifest.commands))
+    verdicts = manifest.checkpoints["."].get("engines", {})
+    if takers := [ENGINES[name].title for name, objections in verdicts.items() if not objections]:
+        yield f"The files keep to the known limits of {listed(takers, 'and')}. They were not loaded there."
+
+
+def _again(manifest: Manifest) -> Iterator[str]:
+    keys = flattened(manifest.config)
+    given = {key: value for key in _INPUT_KEYS if (value := keys.get(key))}
+    places = [f"{key}={typed(value) if isinstance(value, list) else value}" for key, value in given.items()]
+    yield "Put in the inputs' places on your machine. The second command also compares the bytes."
+    yield "\n".join(
+        _code(shlex.join([*words, *places]))
+        for words in (["run", f"recipe={RECIPE}", "output=../again"], ["quantkiln", "replay", "."])
+    )
+    yield "quantkiln.json has each input's digest, and the versions and the machine that the bytes can depend on."
+
+
+def _code(command: str) -> str:
+    """An indented block, which no text within can end."""
+    return "    " + " ".join(printable(command).splitlines())

@@ -1,0 +1,94 @@
+"""Finished runs as figures, and which of them no other beats by more than noise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError, reading
+from pipeline.manifest import NAME, TENSOR_FILES, Manifest
+from quantkiln.compose.keys import settings_of
+
+Run = dict[str, Any]
+Windows = Sequence[Sequence[float]]  # the tokens and the mean KL of each
+CLEAR = 2  # standard errors
+
+
+def compared(folders: Sequence[Path], baseline: int | None = None) -> list[Run]:
+    manifests = [Manifest.read(folder) for folder in folders]
+    scored = {
+        str(each.metrics["text"]): at for at, each in zip(folders, manifests, strict=True) if "text" in each.metrics
+    }
+    if len(scored) > 1:
+        first, second, *_ = scored.values()
+        raise UserError(
+            f"{first} and {second} were scored on different text, so they cannot be ranked. Evaluate them alike."
+        )
+    settings = [settings_of(manifest.config) for manifest in manifests]
+    keys = dict.fromkeys(key for each in settings for key in each if key not in ("output", "overwrite"))
+    differing = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+    unique = len({folder.resolve().name for folder in folders}) == len(folders)
+    runs = []
+    for folder, manifest, own in zip(folders, manifests, settings, strict=True):
+        with reading(folder / NAME, "Restore it, or run the recipe again."):
+            name = folder.resolve().name if unique else str(folder)
+            runs.append({"name": name, "settings": {key: own.get(key) for key in differing}, **figures(manifest)})
+    ranked = [run for run in runs if run["bytes"] and run["kl"] is not None and not run["failed"]]
+    for run in runs:
+        run["best"] = any(run is each for each in ranked) and not any(_beats(other, run) for other in ranked)
+        run |= {} if baseline is None else _differences(run, runs[baseline])
+    return runs
+
+
+def figures(manifest: Manifest) -> Run:
+    source, metrics = manifest.notes.get("source", {}), manifest.metrics
+    written = sum(file.size for name, file in manifest.files.items() if name.endswith(TENSOR_FILES))
+    # A run that writes no checkpoint has scored the one that it loaded, unless it quantized that in memory.
+    count = written or (None if manifest.config.get("quant") else source.get("bytes") and int(source["bytes"]))
+    windows = [(int(tokens), float(kl)) for tokens, kl in metrics.get("windows", [])]
+    return {
+        "bytes": count,
+        "bits_per_weight": 8 * count / source["parameters"] if count and source else None,
+        **{key: float(metrics[key]) if key in metrics else None for key in ("kl", "kl_p99", "perplexity", "top1")},
+        "kl_error": standard_error(windows),
+        "failed": bool(manifest.failures),
+        "seconds": manifest.seconds,
+        "peak_memory": manifest.peak_memory,
+        "layer_error": [float(error) for error in metrics.get("layer_error", [])],
+        "windows": windows,
+    }
+
+
+def standard_error(windows: Windows) -> float | None:
+    """Of the mean over tokens. Tokens of one window are alike, so the windows are what counts as drawn."""
+    if (count := len(windows)) < 2:
+        return None
+    total = sum(tokens for tokens, _ in windows)
+    mean = sum(tokens * kl for tokens, kl in windows) / total
+    return math.sqrt(sum((tokens * (kl - mean)) ** 2 for tokens, kl in windows) * count / (count - 1)) / total
+
+
+def _paired_error(run: Run, other: Run) -> float | None:
+    """Of the difference. A hard window is hard for both, so it is smaller than either's own."""
+    pairs = zip(run["windows"], other["windows"], strict=False)
+    return standard_error([(tokens, kl - other_kl) for (tokens, kl), (_, other_kl) in pairs])
+
+
+def _beats(run: Run, other: Run) -> bool:
+    if run["bytes"] != other["bytes"]:
+        return bool(run["bytes"] < other["bytes"] and run["kl"] <= other["kl"])
+    return bool(other["kl"] - run["kl"] > CLEAR * (_paired_error(run, other) or 0))
+
+
+def _differences(run: Run, baseline: Run) -> Run:
+    changes = {key: None if None in (run[key], baseline[key]) else run[key] - baseline[key] for key in ("bytes", "kl")}
+    error = _paired_error(run, baseline)
+    return {
+        "baseline": run is baseline,
+        "bytes_change": changes["bytes"],
+        "kl_change": changes["kl"],
+        "kl_change_error": error,
+        "within_noise": None if error is None else abs(run["kl"] - baseline["kl"]) <= CLEAR * error,
+    }

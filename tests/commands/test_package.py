@@ -1,0 +1,125 @@
+import getpass
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import transformers
+from huggingface_hub import ModelCard
+from support import IDS, command, commit, copied, digests, edit_json, manifest, pretrained, run, succeeds, write_ids
+
+from stages.data.demo_text import TEXT
+
+SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
+
+
+def assert_private(folder, *places):
+    for path in folder.rglob("*"):
+        content = path.read_bytes()
+        assert not [place for place in (Path.home(), Path.cwd().parent, *places) if f"{place}/".encode() in content], (
+            path
+        )
+        if path.name in ("quantkiln.json", "recipe.yaml", "README.md", "config.json"):
+            assert getpass.getuser().encode() not in content, path
+
+
+@pytest.fixture
+def source(tiny, monkeypatch):
+    """As the Hub's cache has it."""
+    monkeypatch.setenv("LOGNAME", "someone")
+    folder = copied(tiny(**SMALL), "my hub/models--org--base/snapshots/0123abc").absolute()
+    (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\nThe source's card.")
+    (folder / "LICENSE").write_text("Its terms.")
+    (folder / "training.log").write_text(f"Saved to {Path.home()}/runs")
+    edit_json(folder / "config.json", _name_or_path="/mnt/someone/base")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "job", ["recipe=gptq export=compressed_tensors quant.group_size=32", "recipe=fit export=gguf budget.bits=8"]
+)
+def test_a_package_is_private_whole_and_can_be_made_again(source, job):
+    text = write_ids(Path("someone's <b>ids|.jsonl")).absolute()
+    texts = [f"{key}.{each}" for key in ("data", "evaluate") for each in (f"path={text}", "samples=8", "seq_len=64")]
+    output = run(*job.split(), f"model.path={source}", *texts, output=Path("someone/out").absolute())
+    before = {path: path.read_bytes() for path in output.iterdir()}
+    package = Path("package")
+    assert "training.log holds a local path" in succeeds("package", output, package)
+    assert before == {path: path.read_bytes() for path in output.iterdir()}
+    assert_private(package, "/mnt")
+    assert (package / "LICENSE").read_text() == "Its terms."
+    card = ModelCard.load(package / "README.md")
+    assert (card.data.base_model, card.data.base_model_relation, card.data.license) == (
+        "org/base",
+        "quantized",
+        "apache-2.0",
+    )
+    assert f"| KL divergence, mean | {manifest(output)['metrics']['kl']:.4g} ±" in card.text
+    assert r"512 tokens of user's &lt;b&gt;ids\|.jsonl" in card.text
+    assert any(line in card.text for line in ("    vllm serve . ", "    llama-server --model ./model.gguf"))
+    assert manifest(package)["config"]["model"]["revision"] == "0123abc"
+    succeeds("verify", package, "--against", source)
+    places = f"model.path={source}", f"data.path={shutil.copy(text, 'moved.jsonl')}", "evaluate.path=moved.jsonl"
+    assert "Identical" in succeeds("replay", package, *places)
+    again = run(f"recipe={package}/recipe.yaml", *places, output="again")
+    (weights,) = [name for name in digests(again) if name.startswith("model.")]
+    assert digests(again)[weights] == digests(package)[weights]
+    write_ids(Path("moved.jsonl"), IDS.flip(0))
+    assert "moved.jsonl has changed" in command("replay", package, *places).out
+
+
+def test_a_card_claims_nothing_that_is_not_known(tiny):
+    told = succeeds("package", run("recipe=fp8", f"model.path={tiny(**SMALL)}"), "package")
+    card = ModelCard.load("package/README.md")
+    assert "--license" in told and "--base-model" in told
+    assert (card.data.base_model, card.data.license) == (None, None)
+    assert "did not measure" in card.text and "KL" not in card.text
+    succeeds("package", "out", "named", "--base-model", "a/b", "--license", "mit")
+    assert ModelCard.load("named/README.md").data.license == "mit"
+
+
+def test_what_is_not_fit_to_publish_is_refused(tiny, scored):
+    job = "recipe=fp8", f"model.path={tiny(**SMALL)}"
+    command("run", *job, *scored, "evaluate.max_kl=0", "output=missed")
+    assert "missed its bound" in command("package", "missed", "package").err
+    run(*job)
+    assert "is not empty" in command("package", "out", "missed").err
+    assert "lies inside the input" in command("package", "out", "out/package").err
+    Path("out/config.json").write_text("{}")
+    assert "config.json has 2 bytes" in command("package", "out", "package").err
+    assert not Path("package").exists()
+
+
+@pytest.mark.slow
+def test_the_whole_way_from_a_sweep_to_a_package():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    Path("recipes").mkdir()
+    Path("calibration.txt").write_text(TEXT * 8)
+    Path("held_out.txt").write_text(" ".join(reversed(TEXT.split("."))) * 4)
+    recipe = {
+        "defaults": ["gptq", {"override /export": "compressed_tensors"}, "_self_"],
+        "model": {"path": name},
+        "data": {"path": "calibration.txt", "samples": 4, "seq_len": 128},
+        "quant": {"effort": "fast", "group_size": 64, "bits": 3},
+        "evaluate": {"path": "held_out.txt", "samples": 4, "seq_len": 64, "max_kl": 0.2},
+    }
+    Path("recipes/prod.yaml").write_text(json.dumps(recipe))
+    commit()
+    assert command("run", "-m", "recipe=prod", "quant.bits=3,8", "output=sweep").code == 1
+    runs = json.loads(succeeds("compare", "sweep", "--baseline", "quant.bits-3", "--json"))
+    assert [(each["failed"], each["best"]) for each in runs] == [(True, False), (False, True)]
+    recipe["quant"]["bits"] = 8
+    Path("recipes/prod.yaml").write_text(json.dumps(recipe))
+    review = succeeds("diff", "HEAD:recipes/prod.yaml", "recipes/prod.yaml", "--markdown")
+    assert review.startswith("- Size: ") and "| quant.bits | 3 | 8 |" in review
+    succeeds("package", "sweep/quant.bits-8", "package")
+    assert_private(Path("package"))
+    assert (
+        ModelCard.load("package/README.md").data.to_dict().items()
+        >= {"base_model": name, "license": "apache-2.0"}.items()
+    )
+    succeeds("verify", "package", "--against", name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("package")
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    assert "Paris" in tokenizer.decode(pretrained("package").generate(**asked, max_new_tokens=12, do_sample=False)[0])
