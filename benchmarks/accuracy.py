@@ -2,10 +2,14 @@
 
 import argparse
 import json
+import os
 import re
+import shutil
+import sys
 from pathlib import Path
 
-from common import GRANITE, QUANTKILN, Bench, downloaded, row, table
+from common import GRANITE, HERE, QUANTKILN, Bench, downloaded, row, table
+from frontier import draw, keep_point
 from llama_cpp import LlamaCpp
 
 GPT2 = "openai-community/gpt2"
@@ -24,26 +28,56 @@ def own_kl(*words: object) -> float:
     return float(json.loads(manifest.read_text())["metrics"]["kl"])
 
 
-def scored_row(what: str, folder: Path, *more: object) -> None:
-    scores = bench.score(folder)
-    row(what, f"{scores['kl']:.4f}", f"{scores['perplexity']:.2f}", f"{scores['bytes'] / 1e6:.0f} MB", *more)
+def seconds_of(folder: Path) -> float:
+    return float(json.loads((folder / "quantkiln.json").read_text())["seconds"])
+
+
+def by_peer(name: str, *options: object) -> tuple[Path, float]:
+    """Its checkpoint and its seconds, both kept for the next time."""
+    output, timed = bench.work / f"by-{name}", bench.work / f"by-{name}.seconds"
+    if not timed.exists():
+        timed.write_text(str(bench.measure(*bench.peer(name, downloaded(bench.model), output, *options)).seconds))
+    folder = next(output.rglob("config.json")).parent
+    if name == "gptqmodel":  # transformers reads its files only with its own kernels; this changes no value
+        folder = run("converted", "recipe=convert", f"model.path={folder}")
+    return folder, float(timed.read_text())
+
+
+def peers() -> None:
+    table("Checkpoint", "KL", "KL on Python source", "Perplexity", "Size", "Time")
+    made = {
+        "llm-compressor": by_peer("llm-compressor"),
+        "GPTQModel": by_peer("gptqmodel"),
+        "AutoRound": by_peer("auto-round", "--steps", os.getenv("AUTO_ROUND_STEPS", "200")),
+    }
+    for effort in ("full", "best"):
+        made[effort] = (folder := run(effort, *bench.standard(), f"quant.effort={effort}")), seconds_of(folder)
+    for what, (folder, seconds) in made.items():
+        scores, code = bench.score(folder), bench.score(folder, python_source())
+        size = scores["bytes"]
+        row(
+            what,
+            f"{scores['kl']:.4f}",
+            f"{code['kl']:.4f}",
+            f"{scores['perplexity']:.2f}",
+            f"{size / 1e6:.1f} MB",
+            f"{seconds:.0f} s",
+        )
+        keep_point(bench.work, what, size, scores["kl"])
 
 
 def standard() -> None:
-    table("Checkpoint", "KL", "Perplexity", "Size", "KL by `evaluate`")
-    if not (bench.work / "peer-gptq/config.json").exists():
-        bench.measure(*bench.peer_gptq())
+    table("Checkpoint", "KL", "KL by `evaluate`")
     model = downloaded(bench.model)
     fp8 = ["recipe=fp8", f"model.path={model}"]
     folders = {
-        "llm-compressor 0.15.0, GPTQ": bench.work / "peer-gptq",
         "`recipe=gptq`": run("full", *bench.standard()),
         "`recipe=fp8`": run("fp8", *fp8),
         "`recipe=fp8 quant=fp8_static kv=fp8`": run("static", *fp8, "quant=fp8_static", "kv=fp8", *bench.windows()),
     }
     for what, folder in folders.items():
         kl = own_kl(f"model.path={folder}", f"evaluate.path={bench.test}", f"evaluate.reference={model}")
-        scored_row(what, folder, f"{kl:.4f}")
+        row(what, f"{bench.score(folder)['kl']:.4f}", f"{kl:.4f}")
 
 
 def short(model: str, samples: int = 16, windows: int = 8) -> list[str]:
@@ -65,6 +99,52 @@ def method() -> None:
     }
     for what, words in steps.items():
         row(what, f"{own_kl(*GPTQ, *short(bench.model), *words):.4f}")
+
+
+def best() -> None:
+    table("Method", "KL")
+    steps = {
+        "`full` + caution": ["quant.rotate=none", "quant.without=[tokens,rows]"],
+        "+ tokens": ["quant.rotate=none", "quant.without=[rows]"],
+        "+ rows": ["quant.rotate=none"],
+        "+ rotated values (`quant.effort=best`)": [],
+        "`best` at 3 bits": ["quant.bits=3"],
+    }
+    for what, words in steps.items():
+        row(what, f"{own_kl(*GPTQ, *short(bench.model), 'quant.effort=best', *words):.4f}")
+
+
+def untied() -> None:
+    """The same model, saved as one whose head is a tensor of its own. Its stream can be rotated at no cost."""
+    folder = bench.work / "untied"
+    if not folder.exists():
+        bench.measure(sys.executable, HERE / "untied.py", downloaded(bench.model), folder)
+    scores = bench.score(run("untied-best", *bench.standard(), f"model.path={folder}", "quant.effort=best"))
+    table("Checkpoint", "KL")
+    row("`best`, with the head untied", f"{scores['kl']:.4f}")
+
+
+def budgets() -> None:
+    table("Windows", "Uniform bits", "Its size", "Its KL", "Size by `fit`", "KL by `fit`", "Ratio")
+    for samples, bits in ((64, 4), (16, 3), (16, 4), (16, 5)):
+        job = (
+            "export=compressed_tensors",
+            "quant.effort=best",
+            f"model.path={downloaded(bench.model)}",
+            *bench.windows(samples),
+        )
+        uniform = bench.score(run("uniform", "recipe=gptq", "quant.group_size=64", f"quant.bits={bits}", *job))
+        fitted = bench.score(
+            run("fitted", "recipe=fit", f"budget.gb={0.114 if bits == 4 else uniform['bytes'] / 1e9}", *job)
+        )
+        cells = (cell for each in (uniform, fitted) for cell in (f"{each['bytes'] / 1e6:.1f} MB", f"{each['kl']:.4f}"))
+        row(samples, bits, *cells, f"{fitted['kl'] / uniform['kl']:.2f}")
+        keep_point(bench.work, f"fit, {samples} windows", fitted["bytes"], fitted["kl"])
+        keep_point(bench.work, "best" if samples == 64 else "best, 16 windows", uniform["bytes"], uniform["kl"])
+
+
+def plot() -> None:
+    draw(bench.work, HERE.parent / "docs/frontier.png")
 
 
 def conversations(text: Path) -> Path:
@@ -89,8 +169,8 @@ def efforts(cases: dict[str, list[str]], *names: str) -> None:
 
 def python_source() -> Path:
     """The second kind of text."""
-    (path := bench.work / "code.txt").write_text(Path(argparse.__file__).read_text("utf-8"))
-    return path
+    path = bench.work / "code.txt"
+    return path if path.exists() else Path(shutil.copy(argparse.__file__, path))
 
 
 def elsewhere() -> None:
@@ -105,7 +185,7 @@ def elsewhere() -> None:
 
 
 def families() -> None:
-    efforts({"GPT-2": short(GPT2), "Granite, 32 experts": short(GRANITE, 8, 4)}, "round", "plain", "full")
+    efforts({"GPT-2": short(GPT2), "Granite, 32 experts": short(GRANITE, 8, 4)}, "round", "plain", "full", "best")
 
 
 def schemes() -> None:
@@ -136,7 +216,19 @@ def gguf() -> None:
             beside_llama_quantize(judge, mix, run("gguf", *job, f"quant.type={mix}"), mix)
 
 
-PARTS = {part.__name__: part for part in (standard, method, elsewhere, families, schemes, gguf)}
+def gguf_budget() -> None:
+    table("Ours / llama-quantize's Q4_K_M", "MB", "KL on WikiText", "KL on Python source")
+    job = "recipe=fit", "export=gguf", f"model.path={downloaded(bench.model)}", *bench.windows()
+    beside_llama_quantize(
+        llama_cpp_for(bench.model), "`budget.gb=0.1055`", run("gguf-fitted", *job, "budget.gb=0.1055"), "Q4_K_M"
+    )
+
+
+PARTS = {
+    part.__name__: part
+    for part in (peers, standard, method, best, untied, elsewhere, families, schemes, budgets, gguf, gguf_budget, plot)
+}
 bench = Bench(__doc__, list(PARTS))
-for part in bench.parts:
-    PARTS[part]()
+if __name__ == "__main__":
+    for part in bench.parts:
+        PARTS[part]()

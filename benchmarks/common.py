@@ -56,9 +56,9 @@ class Bench:
         script = HERE / "peers" / f"by_{name.replace('-', '_')}.py"
         return [HERE.parent / ".bench" / name / "bin/python", script, model, output, self.valid, *options]
 
-    def score(self, folder: Path) -> dict[str, float]:
+    def score(self, folder: Path, text: Path | None = None) -> dict[str, float]:
         """Through transformers, on the standard windows of the test text."""
-        arguments = downloaded(self.model), folder, self.test, self.work
+        arguments = downloaded(self.model), folder, text or self.test, self.work
         scores: dict[str, float] = json.loads(output_of(sys.executable, HERE / "score.py", *arguments))
         return scores
 

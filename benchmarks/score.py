@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WINDOWS, SEQ_LEN = 32, 512
@@ -43,5 +44,9 @@ for window, p in zip(windows, torch.load(saved, weights_only=True, mmap=True), s
     q = log_probabilities(model, window)
     kl += float((p.exp() * (p - q)).sum(-1).mean()) / WINDOWS
     loss += float(torch.nn.functional.nll_loss(q[:-1], window[1:])) / WINDOWS
-size = sum(file.stat().st_size for file in Path(checkpoint).glob("*.safetensors"))
+size = 0
+for file in Path(checkpoint).glob("*.safetensors"):
+    # A peer that computes in float32 also saves its floats so. They count as the source's 16 bits.
+    wide = sum(tensor.nbytes for tensor in load_file(file).values() if tensor.dtype == torch.float32)
+    size += file.stat().st_size - wide // 2
 print(json.dumps({"kl": kl, "perplexity": torch.tensor(loss).exp().item(), "bytes": size}))

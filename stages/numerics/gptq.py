@@ -80,6 +80,7 @@ class Solver:
     damping: float = 0.01  # of the Hessian's mean diagonal
     desc_act: bool = False  # groups follow the processing order
     guarded: bool = True  # damp further where tokens are few
+    cautious: bool = False  # and for text that is unlike the samples
 
     def solve(self, problems: Sequence[Problem], peers: Peers) -> list[Solution]:
         prepared = [self._prepare(problem) for problem in problems]
@@ -121,8 +122,8 @@ class Solver:
         if tokens and (dead := int((diagonal == 0).sum())):
             notes["dead channels"] = f"{problem.name} has {dead} inputs that were always zero, and rounded plainly"
         rising = diagonal.argsort(stable=True)
-        scarcity = SCARCITY * width / max(tokens, 1) if self.guarded else 0.0
-        lower, damping = damped_factor(_summed_in_order(folds, rising), self.damping, min(scarcity, 1.0), problem.name)
+        doubt = (SCARCITY * width / max(tokens, 1) if self.guarded else 0.0) + (CAUTION if self.cautious else 0.0)
+        lower, damping = damped_factor(_summed_in_order(folds, rising), self.damping, min(doubt, 1.0), problem.name)
         if damping != self.damping:
             notes["failed factorization"] = f"{problem.name} needed a damping of {damping:g}"
         if problem.moments.cross.numel():
@@ -151,6 +152,7 @@ class Solver:
 
 
 SCARCITY = 0.25  # the share of its own diagonal that a Hessian gains, per input that each token must account for
+CAUTION = 0.2  # and that it gains whatever the tokens
 
 
 @dataclass(frozen=True)
@@ -180,24 +182,24 @@ def _columns(matrix: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def column_costs(hessian: torch.Tensor, is_solved: bool, scarcity: float = 0) -> torch.Tensor:
+def column_costs(hessian: torch.Tensor, is_solved: bool, doubt: float = 0) -> torch.Tensor:
     """Of a squared rounding error in each column: its pivot for a solver, and its diagonal for plain rounding."""
     if not is_solved:
         return hessian.diagonal().clone()
     rising = hessian.diagonal().argsort(stable=True)
     return (
-        damped_factor(hessian[rising][:, rising], Solver.damping, scarcity, "a layer")[0]
+        damped_factor(hessian[rising][:, rising], Solver.damping, doubt, "a layer")[0]
         .diagonal()
         .square()[rising.argsort()]
     )
 
 
-def damped_factor(hessian: torch.Tensor, damping: float, scarcity: float, name: str) -> tuple[torch.Tensor, float]:
-    """The lower Cholesky factor, and the damping that it took. Overwrites the diagonal."""
+def damped_factor(hessian: torch.Tensor, damping: float, doubt: float, name: str) -> tuple[torch.Tensor, float]:
+    """The lower Cholesky factor, and the damping that it took. Overwrites the diagonal, which grows by `doubt` too."""
     diagonal = hessian.diagonal().clone()
     mean = float(diagonal.mean()) or 1.0
     while damping < 1e4:
-        hessian.diagonal().copy_(diagonal * (1 + scarcity) + damping * mean)
+        hessian.diagonal().copy_(diagonal * (1 + doubt) + damping * mean)
         lower, failed = torch.linalg.cholesky_ex(hessian)
         if not failed:
             return lower, damping

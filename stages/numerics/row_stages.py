@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from pipeline.lazy import torch
 
-STAGES = 16
-OWN_DAMPING, MEAN_DAMPING = 0.1, 0.01  # the shares of its own diagonal, and of the mean one, that G gains
+STAGES = 8
+OWN_DAMPING, MEAN_DAMPING = 0.3, 0.01  # the shares of its own diagonal, and of the mean one, that G gains
 
 
 def in_row_stages(

@@ -13,7 +13,7 @@ from pipeline.peers import Peers
 from pipeline.store import Store
 from stages.data.samples import SAMPLES
 from stages.models.table import Row
-from stages.numerics.gptq import column_costs
+from stages.numerics.gptq import CAUTION, column_costs
 from stages.numerics.products import add_gram, evened, fast_dtype, mirrored
 from stages.passes.footprint import budget_for, run_length
 from stages.passes.scoring import LOGITS
@@ -129,7 +129,7 @@ class _Sums:
         found = {name: value for share in peers.gather(self.of_tokens) for name, value in share.items()}
         for members in self._sets:
             moments = mirrored(peers.reduce(self._inputs[members[0]]))
-            costs = column_costs(moments / moments.trace().clamp(min=1e-30), is_solved=members[0].kind != "embedding")
+            costs = column_costs(moments / moments.trace().clamp(min=1e-30), members[0].kind != "embedding", CAUTION)
             for row in members:
                 found[f"{row.name}.outputs"] = mirrored(peers.reduce(self._outputs[row])).cpu() / tokens
                 found[f"{row.name}.inputs"] = costs.cpu()

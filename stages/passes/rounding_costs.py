@@ -48,7 +48,7 @@ def rounding_costs(
 def _row_costs(known: Sensitivity, row: Row, across_rows: bool) -> torch.Tensor:
     moments = known.output_moments(row)
     if across_rows and row.kind == "linear":
-        return torch.cat([column_costs(run, is_solved=True, scarcity=OWN_DAMPING) for run in moments])
+        return torch.cat([column_costs(run, is_solved=True, doubt=OWN_DAMPING) for run in moments])
     return moments.diagonal(dim1=1, dim2=2).flatten()
 
 

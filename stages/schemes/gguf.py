@@ -33,6 +33,11 @@ class Gguf(Rotating):
     rules: tuple[GgufRule, ...] = ()
     effort: Effort = "full"
 
+    @property
+    def parts(self) -> set[str]:
+        """These files are passed on, and meet text of every kind."""
+        return super().parts | ({"caution"} if self.effort != "plain" else set())
+
     def encodings(self, store: Store, ctx: Context) -> Sets:
         MIX.set(store, self.type)
         ruled = {

@@ -36,7 +36,7 @@ _PARTS = {  # of the method, by effort
     "plain": ("bfloat16",),
     "fast": ("bfloat16", "search", "guard", "emphasis"),
     "full": ("bfloat16", "search", "guard", "emphasis", "drift", "residual"),
-    "best": ("bfloat16", "search", "guard", "emphasis", "drift", "residual", "rows", "tokens"),
+    "best": ("bfloat16", "search", "guard", "emphasis", "drift", "residual", "caution", "rows", "tokens"),
 }
 Observe = Callable[[], Work[Statistics]]
 """Asks for the statistics of the model as it was before quantization."""
@@ -113,7 +113,9 @@ class Solvable(Quantizing):
 
     effort: Effort = "round"
     damping: Positive = 0.01
-    without: tuple[Literal["search", "drift", "residual", "emphasis", "guard", "bfloat16", "rows", "tokens"], ...] = ()
+    without: tuple[
+        Literal["search", "drift", "residual", "emphasis", "guard", "bfloat16", "caution", "rows", "tokens"], ...
+    ] = ()
 
     def __post_init__(self) -> None:
         if self.effort == "round" and (self.damping != Solvable.damping or self.without):
@@ -122,6 +124,10 @@ class Solvable(Quantizing):
     @property
     def moves_weights(self) -> bool:
         return self.effort != "round"
+
+    @property
+    def parts(self) -> set[str]:
+        return set(_PARTS[self.effort])
 
     @property
     def shuffles_groups(self) -> bool:
@@ -137,7 +143,7 @@ class Solvable(Quantizing):
         return found | {name: found[same] for name, same in shared.items()}
 
     def _solved(self, store: Store, ctx: Context, sets: Sets, tied: bool) -> dict[str, Quantized]:
-        parts = set(_PARTS[self.effort]) - set(self.without)
+        parts = self.parts - set(self.without)
         method = Method(
             "drift" in parts,
             "residual" in parts,
@@ -148,7 +154,13 @@ class Solvable(Quantizing):
             tied,
         )
         solvers = {
-            row: Solver(rounding_for(each, "search" in parts), self.damping, self.shuffles_groups, "guard" in parts)
+            row: Solver(
+                rounding_for(each, "search" in parts),
+                self.damping,
+                self.shuffles_groups,
+                "guard" in parts,
+                "caution" in parts,
+            )
             for members, each in sets.items()
             for row in members
         }

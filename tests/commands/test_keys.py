@@ -68,6 +68,12 @@ OTHER = {
     "scales.name": "other.json",
     "scales.model_type": "other",
     "smooth.alpha": 0.9,
+    "quant.rotate": "values",
+    "quant.embedding": 8,
+    "quant.type": "Q8_0",
+    "rotate.what": "values",
+    "budget.gb": 1,
+    "budget.bits": 9,
 }
 
 
@@ -91,6 +97,7 @@ def test_no_key_is_ignored_in_silence(tiny, recipe):
         model = run("recipe=trtllm", "kv=fp8", f"model.path={model}", *data, output="ranks")
     extra = {
         "convert": ["export=hf"],
+        "fit": ["budget.bits=6"],
         "dbrx_int8kv": ["parallel.tp=2"],
         "kv_scales": ["parallel.tp=2"],
         "redrafter": ["drafter.path=drafter"],
