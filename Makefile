@@ -56,6 +56,10 @@ accuracy: install .bench/llm-compressor/installed .bench/auto-round/installed .b
 		| .engines/vllm/bin/uv pip install --quiet --python .engines/vllm --constraint constraints.txt --requirements -
 	touch $@
 
+.engines/actionlint/installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.engines/actionlint --channel conda-forge actionlint
+	touch $@
+
 # Triton comes with torch on a GPU. Its interpreter runs our kernel on a CPU.
 .engines/triton/installed: | install
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .engines/triton triton

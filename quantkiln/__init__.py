@@ -17,6 +17,9 @@ def __getattr__(name: str) -> object:
     """Hydra is imported only when a recipe is to be composed."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for package in ("pipeline", "stages"):
+        if package in sys.modules and Path(sys.modules[package].__file__ or "").parent != HOME.parent / package:
+            raise ImportError(f"quantkiln needs the name {package}, which {sys.modules[package]} has. Rename that one.")
     return getattr(import_module("quantkiln.api"), name)
 
 

@@ -14,6 +14,7 @@ from quantkiln.compose.keys import settings_of
 Run = dict[str, Any]
 Windows = Sequence[Sequence[float]]  # the tokens and the mean KL of each
 CLEAR = 2  # standard errors
+SAME_SIZE = 1e-3  # headers alone differ by as much
 
 
 def compared(folders: Sequence[Path], baseline: int | None = None) -> list[Run]:
@@ -77,9 +78,10 @@ def _paired_error(run: Run, other: Run) -> float | None:
 
 
 def _beats(run: Run, other: Run) -> bool:
-    if run["bytes"] != other["bytes"]:
-        return bool(run["bytes"] < other["bytes"] and run["kl"] <= other["kl"])
-    return bool(other["kl"] - run["kl"] > CLEAR * (_paired_error(run, other) or 0))
+    noise = CLEAR * (_paired_error(run, other) or 0)
+    if math.isclose(run["bytes"], other["bytes"], rel_tol=SAME_SIZE):
+        return bool(other["kl"] - run["kl"] > noise)
+    return bool(run["bytes"] < other["bytes"] and run["kl"] <= other["kl"] + noise)
 
 
 def _differences(run: Run, baseline: Run) -> Run:

@@ -18,7 +18,6 @@ from stages.engines import EngineName
 from stages.formats.format import Format
 from stages.models.model import encodings_of, is_tied, refuse_quantized, whole_model_of
 from stages.models.sharding import Parallel
-from stages.passes.statistics import Subjects, statistics
 from stages.quantize import Quantize
 from stages.schemes.gguf import Gguf
 from stages.schemes.integers import Gptq
@@ -95,40 +94,26 @@ class Fit(Stage):
     def _search(self, store: Store, ctx: Context, rotation: Rotation) -> Search:
         """Its warnings are left to the run that follows the choice."""
         store, scheme = store.copy(), Gguf() if self.format.name == "gguf" else Gptq()
-        quiet = ctx.on_trial()
-        changes = rotate(store, quiet, rotation).changes
-        self.kv.apply(store, lambda: statistics(store, quiet, Subjects(attention=True)))
+        ctx = replace(ctx, changes=rotate(store, ctx.on_trial(), rotation).changes)
         excluded = {
             row
             for pattern in self.weights.exclude
             for members in scheme.matching(store, pattern, "quant.exclude")
             for row in members
         }
-        return Search(store, replace(ctx, changes=changes), self.format, self.parallel, self.engine, excluded)
+        across_rows = "rows" in self.weights.parts
+        return Search(store, ctx, self.format, self.kv, self.parallel, self.engine, excluded, across_rows)
 
     def _decision(self, store: Store, ctx: Context, search: Search, limit: int) -> Work[dict[str, Any]]:
-        """A tied model's stream is rotated if that pays for the head that it adds."""
-        store, across_rows = store.copy(), self.weights.effort == "best" and "rows" not in self.weights.without
-        costs = search.measured_costs(across_rows)
+        store, costs = store.copy(), search.measured_costs()
 
         def decide() -> dict[str, Any]:
             choice = search.best(costs.result(), limit)
-            keys, kl = self._keys(search, choice), search.predicted(costs.result(), choice)
-            if self.weights.rotation != "auto" or not is_tied(store) or "stream" not in possible_rotations(store):
-                return keys
-            if (untied := self._search(store, ctx, "stream")).smallest > limit:
-                return keys
-            hoped = untied.measured_costs(across_rows, on=search).result()  # from the measurement that there is
-            if ROTATION_GAIN * untied.predicted(hoped, untied.best(hoped, limit)) >= kl:
-                return keys
-            try:
-                measured = untied.measured_costs(across_rows).result()
-            except ChangedByRotation:
-                return keys
-            choice = untied.best(measured, limit)
-            return (
-                self._keys(untied, choice) | {"rotate": "stream"} if untied.predicted(measured, choice) < kl else keys
-            )
+            if self.weights.rotation == "auto" and is_tied(store) and "stream" in possible_rotations(store):
+                untied = self._search(store, ctx, "stream")
+                if better := _better_choice(untied, search, limit, search.predicted(costs.result(), choice)):
+                    return self._keys(untied, better) | {"rotate": "stream"}
+            return self._keys(search, choice)
 
         return Work("budget", decide, costs)
 
@@ -148,3 +133,18 @@ class Fit(Stage):
         stages = config["stages"] | {ctx.node.name: {"_target_": "stages.Quantize", **own, "weights": keys}}
         title = "What a budget chose. It gives the same weights without the search."
         ctx.save(RECIPE, recipe_text(config | {"quant": keys, "stages": stages}, title))
+
+
+def _better_choice(untied: Search, tied: Search, limit: int, kl: float) -> Choice | None:
+    """If a rotated stream pays for the head that it adds. It is measured only if the tied model's figures give hope."""
+    if untied.smallest > limit:
+        return None
+    estimated = untied.measured_costs(on=tied).result()
+    if ROTATION_GAIN * untied.predicted(estimated, untied.best(estimated, limit)) >= kl:
+        return None
+    try:
+        costs = untied.measured_costs().result()
+    except ChangedByRotation:
+        return None
+    choice = untied.best(costs, limit)
+    return choice if untied.predicted(costs, choice) < kl else None

@@ -12,6 +12,7 @@ from stages.models.kv_scales import KV, kv_scale
 from stages.models.model import whole_model_of
 from stages.models.sharding import Parallel
 from stages.numerics.grids import FP8
+from stages.transforms.rotation import ROTATED
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class SaveKvScales(Stage):
         spec, sharding = model.spec, self.parallel.resolve(model.spec)
         if not (kv := KV.get(store)) or kv.grid != FP8:
             raise UserError(f"{self.name} holds FP8 scales. Use kv=fp8.")
+        if ROTATED.get(store):
+            raise UserError(f"{self.name} would hold the scales of rotated values. Use quant.rotate=none.")
         own_type = model.architecture.model_type
         if self.model_type not in (None, own_type):
             ctx.warn(f"The model's type is {own_type}. Given {self.model_type}, an engine serves it with scales of 1.")

@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def test_the_commands_work(page, placeholders):
     ran = 0
     for language, title, text in BLOCK.findall(page.read_text()):
         if title:
-            Path(title).parent.mkdir(exist_ok=True)
+            Path(title).parent.mkdir(parents=True, exist_ok=True)
             Path(title).write_text(text)
         elif language == "python":
             exec(text, {})
@@ -61,6 +62,13 @@ def test_the_example_stage_prunes_what_it_says(placeholders):
     tensors = load_file("outputs/pruned/model.safetensors")
     zeros = [(tensors[f"model.layers.1.mlp.{name}_proj.weight"].float() == 0).float().mean() for name in ("down", "up")]
     assert zeros == pytest.approx([0.5, 0], abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_workflow_passes_actionlint():
+    subprocess.run(["make", ".engines/actionlint/installed"], cwd=ROOT, check=True, capture_output=True)
+    (text,) = [text for _, title, text in BLOCK.findall((ROOT / "docs/sweeps.md").read_text()) if "workflows" in title]
+    subprocess.run([ROOT / ".engines/actionlint/bin/actionlint", "-"], input=text, text=True, check=True)
 
 
 def test_the_page_of_keys_is_current():

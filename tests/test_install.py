@@ -1,5 +1,7 @@
 """Each installs into a new environment, and so takes minutes."""
 
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +18,11 @@ def wheel():
 
 
 @pytest.mark.parametrize("source", [wheel, lambda: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
-def test_the_bare_recipe_runs_from_an_empty_folder(source):
+def test_the_readmes_first_commands_work_from_an_empty_folder(source):
     programs = environment(Path("../environment"), source())
     subprocess.run([programs / "run", "recipe=dbrx_int8kv"], check=True)
     subprocess.run([programs / "quantkiln", "verify", "outputs/dbrx_int8kv"], check=True)
+    block = re.search(r"```sh\n(run .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    for program, *words in (shlex.split(line, comments=True) for line in block.splitlines()):
+        subprocess.run([programs / program, *words], check=True)
     assert Path("outputs/dbrx_int8kv/rank0.safetensors").stat().st_size > 10**6

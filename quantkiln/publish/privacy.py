@@ -30,10 +30,7 @@ class Privacy:
 
     def manifest(self) -> Manifest:
         old, config = self._manifest, self.scrubbed(self._manifest.config)
-        loaded = (hub_model(record.path) for record in old.inputs if record.stage == "load")
-        model = config.get("model") or {}
-        if (hub := next(loaded, None)) and model.get("path") == hub[0] and "revision" in model:
-            config = with_keys(config, {"model.revision": hub[1]})
+        config = with_keys(config, {"model.revision": self.revision}) if self.revision else config
         output = re.escape(shlex.quote(str(Path(str(old.config.get("output"))).expanduser() / old.folder)))
         return replace(
             old,
@@ -48,23 +45,33 @@ class Privacy:
             notes=self.scrubbed(old.notes),
         )
 
-    def scrubbed(self, value: Any, key: str = "", by_key_only: bool = False) -> Any:
+    @cached_property
+    def revision(self) -> str | None:
+        """Of the model, if that was read from the Hub's cache."""
+        loaded = (hub_model(record.path) for record in self._manifest.inputs if record.stage == "load")
+        hub, model = next(loaded, None), self.scrubbed(self._manifest.config.get("model") or {})
+        return hub[1] if hub and model.get("path") == hub[0] and "revision" in model else None
+
+    def scrubbed(self, value: Any, key: str = "") -> Any:
         """A local place becomes its last name, or the Hub id that it stands for."""
         if isinstance(value, dict):
-            return {name: self.scrubbed(item, str(name), by_key_only) for name, item in value.items()}
+            return {name: self.scrubbed(item, str(name)) for name, item in value.items()}
         if isinstance(value, list):
-            return [self.scrubbed(item, key, by_key_only) for item in value]
-        if not isinstance(value, str):
+            return [self.scrubbed(item, key) for item in value]
+        if not isinstance(value, str) or not self._is_place(value, key):
             return value
-        is_rooted = value.startswith(("/", "~", "./", "../"))
-        if not _PLACE_KEY.search(key):
-            return self._name(value) if is_rooted and not by_key_only and value.count("/") > 1 else value
-        if (hub := hub_model(value)) and value.rstrip("/").endswith(hub[1]):
-            return hub[0]
-        return self._name(value) if is_rooted or key in ("output", "dir") or self._was_read(value) else value
+        hub = hub_model(value)
+        return hub[0] if hub and value.rstrip("/").endswith(hub[1]) else self._name(value)
 
     def finds_place_in(self, content: bytes) -> bool:
-        return any(f"{place}/".encode() in content for place in self._places)
+        """One of the run's own, or any that goes through a folder of the user's name. The end of a URL is none."""
+        places = "|".join([*map(re.escape, self._places), rf"(/[\w.-]+)*/{re.escape(getpass.getuser())}"])
+        return bool(re.search(rf"(?<![\w./:-])({places})/".encode(), content))
+
+    def _is_place(self, value: str, key: str) -> bool:
+        if _PLACE_KEY.search(key):
+            return value.startswith(("/", "~", "./", "../")) or key in ("output", "dir") or self._was_read(value)
+        return "token" not in key and key != "content" and bool(re.fullmatch(r"~?(/[\w.][^/\n]*){2,}/?", value))
 
     @cached_property
     def _places(self) -> list[str]:

@@ -98,14 +98,17 @@ def _private_files(
         content = (folder / name).read_bytes()
         if name == RECIPE:
             title = content.decode().partition("\n")[0].removeprefix("# ")
-            written[name] = content = as_yaml(privacy.scrubbed(yaml.safe_load(content)), title)
+            recipe = privacy.scrubbed(yaml.safe_load(content))
+            if privacy.revision:
+                recipe["model"]["revision"] = privacy.revision
+            written[name] = content = as_yaml(recipe, title)
         elif name.endswith(("config.json", "_map.json")):
             settings = read_json(folder / name)
-            if (public := privacy.scrubbed(settings, by_key_only=True)) != settings:
+            if (public := privacy.scrubbed(settings)) != settings:
                 written[name] = content = json_bytes(public)
         # A vocabulary has tokens that look like paths.
         if privacy.finds_place_in(content) and not (matches(name, TOKENIZER) and "config" not in name):
-            if name.endswith("config.json") or name == RECIPE or _NOTICE.search(name):
+            if name.endswith(("config.json", ".py")) or name == RECIPE or _NOTICE.search(name):
                 raise UserError(f"{folder / name} holds a local path. Take it out of the source, and run again.")
             warn(f"{name} holds a local path, and is left out.")
             left_out.append(name)

@@ -20,6 +20,8 @@ from stages.models.table import Row
 from stages.numerics.grids import Encoding
 from stages.numerics.knapsack import cheapest
 from stages.passes.sensitivity import sensitivity
+from stages.passes.statistics import Subjects, statistics
+from stages.schemes.kv_cache import KvCache
 from stages.schemes.scheme import rounded_weights
 
 Costs = Mapping[str, Sequence[float]]  # by unit's pattern: the KL for each of its options
@@ -33,12 +35,14 @@ class Trial:
 
 @dataclass(frozen=True)
 class Search:
-    store: Store  # with all that the output will hold, and float weights
+    store: Store  # the float model
     ctx: Context
     format: Format
+    kv: KvCache
     parallel: Parallel
     engine: str | None
     excluded: Collection[Row]
+    across_rows: bool  # the solver will carry errors along rows too
 
     @property
     def menu(self) -> Menu:
@@ -65,9 +69,10 @@ class Search:
                 return False
 
         allowed = [each for each in menu.encodings if is_allowed(layers, each)] or four_bits[:1]
-        tables = {unit: is_allowed([unit], four_bits[0]) for unit in units if unit not in layers}
+        tables = [unit for unit in units if unit not in layers and readers and is_allowed([unit], four_bits[0])]
+        symmetric = [each for each in allowed if each.grid.symmetric]  # vLLM looks rows up without zero points
         found: dict[Unit, list[Encoding | None]] = {unit: [*filter(unit.fits, allowed)] for unit in layers}
-        return found | {unit: [None, *filter(unit.fits, allowed)] for unit in tables if tables[unit]}
+        return found | {unit: [None, *filter(unit.fits, symmetric)] for unit in tables}
 
     def tried(self, choice: Choice) -> Trial:
         """Plans the output, and reads no weight."""
@@ -75,6 +80,7 @@ class Search:
         store |= rounded_weights(
             store, {members: each for unit, each in choice.items() if each for members in unit.sets}
         )
+        self.kv.apply(store, lambda: statistics(self.store, ctx, Subjects(attention=True)))
         self.format.shard(store, ctx, self.parallel)
         self.format.write(store, Destination(ctx, "."))
         verdicts = ctx.session.report.checkpoints["."]["engines"]
@@ -103,7 +109,7 @@ class Search:
             for unit, options in self.options.items()
         }
 
-    def measured_costs(self, across_rows: bool, on: Search | None = None) -> Work[Costs]:
+    def measured_costs(self, on: Search | None = None) -> Work[Costs]:
         """With `on`, from the weights and the sensitivity of that form of the model."""
         store, ctx, table = (on or self).store, (on or self).ctx, model_of(self.store).table
         known, samples = sensitivity(store, ctx), SAMPLES.require(store)
@@ -113,12 +119,14 @@ class Search:
 
             is_head_too = unit.rows == [table.embedding] and is_tied(self.store)
             rows = [*unit.rows, *([table.head] if is_head_too and table.head else [])]
-            costs = iter(rounding_costs(store, known.result(), rows, [each for each in options if each], across_rows))
+            costs = iter(
+                rounding_costs(store, known.result(), rows, [each for each in options if each], self.across_rows)
+            )
             return [next(costs) if each else 0.0 for each in options]
 
         def measure() -> Costs:
             asked = [(unit.pattern, options) for unit, options in self.options.items()]
-            with ctx.cached_result("costs", samples.digest(), asked, across_rows, is_tied(self.store)) as cached:
+            with ctx.cached_result("costs", samples.digest(), asked, self.across_rows, is_tied(self.store)) as cached:
                 if not (part := cached.get("costs")):
                     part = cached.put(
                         "costs", {}, {unit.pattern: of(unit, each) for unit, each in self.options.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stages.engines.engine import Engine, Limit, above_one, any_layer, flags
 from stages.engines.written import Written
-from stages.models.model import is_tied
+from stages.models.model import encodings_of, is_tied
 from stages.numerics.grids import FP4, FP8, INT8
 
 MARLIN_GROUPS = (0, 32, 64, 128)
@@ -22,6 +22,15 @@ def _command(written: Written) -> str:
 
 
 _LIMITS = (
+    Limit(
+        "refuses",
+        "zero points in a packed embedding",
+        "Give the embedding a rule with symmetric: true.",
+        "Q/compressed_tensors/",
+        lambda written: any(
+            row.kind == "embedding" and not each.grid.symmetric for row, each in encodings_of(written.store).items()
+        ),
+    ),
     Limit(
         "refuses",
         "a packed embedding that is tied to the head",

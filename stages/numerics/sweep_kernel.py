@@ -23,7 +23,7 @@ def _block(  # type: ignore[no-untyped-def]  # Triton reads annotations as its o
     held = tl.load(aims + places[None, :] + column[:, None] * outputs, mask=is_there, other=0.0)
     shares = feedback + batch * feedback_batch_stride + column * feedback_stride
     for k in range(COLUMNS):
-        at, is_real = places + k * outputs, is_output & (k < columns)
+        at, is_real = places + k * outputs, is_output & (tl.full([TILE], k, tl.int32) < columns)
         step = tl.load(steps + at, mask=is_real, other=1.0)
         aim = tl.sum(tl.where(column[:, None] == k, held, 0.0), 0)
         level = tl.minimum(tl.maximum(tl.floor(aim / step + 0.5), low), high)

@@ -90,17 +90,13 @@ class _Sums:
 
     def __init__(self, sets: Sequence[Sequence[Row]], runner: Runner) -> None:
         zeros, self._dtype = partial(torch.zeros, device=runner.budget.device), runner.dtype
-        rows = [row for members in sets for row in members]
-        self._sets = sets
-        self._outputs = {row: zeros(row.shape[0] // (size := run_length(row)), size, size) for row in rows}
-        shared = {members[0]: zeros(members[0].shape[1], members[0].shape[1]) for members in sets}
-        # The gradients of a fused set's first member stand for all.
-        self._inputs = {
-            row: shared[rows[0]]
-            for rows in sets
-            for row in rows
-            if row is rows[0] or (row.expert and row.part == rows[0].part)
-        }
+        self._sets, self._outputs, self._inputs = sets, dict[Row, torch.Tensor](), dict[Row, torch.Tensor]()
+        for rows in sets:
+            first = rows[0]
+            self._outputs |= {row: zeros(row.shape[0] // (size := run_length(row)), size, size) for row in rows}
+            # A fused set's first member stands for all, and a layer's experts add to one H.
+            adding = [row for row in rows if row is first or (row.expert and row.part == first.part)]
+            self._inputs |= dict.fromkeys(adding, zeros(first.shape[1], first.shape[1]))
         self.of_tokens: dict[str, torch.Tensor] = {}
 
     def add(self, number: int, row: Row, inputs: torch.Tensor, gradients: torch.Tensor) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -60,11 +61,16 @@ def _config_problems(model: Model, source: Model) -> list[str]:
         return [
             f"Its config gives the model's {name} as {own.get(name)}, and the source's as {expected.get(name)}."
             for name in {**expected, **own}
-            if own.get(name) != expected.get(name) and not _INERT.search(name)
+            if _public(own.get(name)) != _public(expected.get(name)) and not _INERT.search(name)
         ]
 
     declared = differences(asdict(model.spec), asdict(source.spec)) if model.declaration and source.declaration else []
     return declared or differences(*(dict(_flattened(each.live_config().to_dict())) for each in (model, source)))
+
+
+def _public(value: Any) -> Any:
+    """Of a local path, a package keeps only the last name."""
+    return PurePath(value).name if isinstance(value, str) and value.startswith("/") else value
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

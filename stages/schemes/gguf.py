@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from pipeline.context import Context
 from pipeline.errors import UserError
 from pipeline.store import Fact, Store
 from stages.models.gguf_families import can_be_quantized, gguf_places, role_of
-from stages.models.model import is_tied, model_of
+from stages.models.model import Model, is_tied, model_of
 from stages.models.table import FusedSet, Place
 from stages.numerics.block_types import BLOCK_TYPES, SUPER_BLOCK, BlockType, TypeName
 from stages.schemes.gguf_mixes import Mix, fitting, type_in_mix
@@ -36,7 +37,7 @@ class Gguf(Rotating):
     @property
     def parts(self) -> set[str]:
         """These files are passed on, and meet text of every kind."""
-        return super().parts | ({"caution"} if self.effort != "plain" else set())
+        return super().parts | (set() if self.effort == "plain" else {"caution"} - set(self.without))
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
         MIX.set(store, self.type)
@@ -51,7 +52,8 @@ class Gguf(Rotating):
                     f"quant.rules: {kind} needs a multiple of {SUPER_BLOCK} inputs, and {first.name} has "
                     f"{first.shape[1]}. Use {other}."
                 )
-        wanted = {members: self._in_mix(place, store) for place in _matrices(store) for members in place.groups}
+        places = _named_matrices(model_of(store), is_tied(store))
+        wanted = {members: self._in_mix(place, store) for place in places for members in place.groups}
         wanted |= ruled
         sets = {members: fitting(kind, members[0].shape[1]) for members, kind in wanted.items()}
         if fallen := [members for members in sets if sets[members] != wanted[members]]:
@@ -64,10 +66,12 @@ class Gguf(Rotating):
 
     def matching(self, store: Store, pattern: str, key: str) -> list[FusedSet]:
         """Nothing is fused but what is one tensor of the file."""
-        table, found = model_of(store).table, list[FusedSet]()
-        for place in _matrices(store):
-            names = {place.tensor, place.name, *(n for row in place.rows for n in (row.name, table.stored_names[row]))}
-            found += place.groups if any(fnmatchcase(name, pattern) for name in names) else ()
+        found = [
+            members
+            for place, names in _named_matrices(model_of(store), is_tied(store)).items()
+            if any(fnmatchcase(name, pattern) for name in (names[:2] if pattern.startswith("blk.") else names))
+            for members in place.groups
+        ]
         if not found:
             raise UserError(
                 f"{key}: {pattern!r} matches no matrix. Patterns cover whole names, such as blk.0.attn_output"
@@ -80,5 +84,14 @@ class Gguf(Rotating):
         return type_in_mix(self.type, role, place.first.layer or 0, model_of(store).table.sizes, self.moves_weights)
 
 
-def _matrices(store: Store) -> list[Place]:
-    return list(filter(can_be_quantized, gguf_places(model_of(store), is_tied(store))))
+@lru_cache(maxsize=1)  # a budget's recipe has a rule for each
+def _named_matrices(model: Model, tied: bool) -> dict[Place, list[str]]:
+    """GGUF's two names first, and then the source's."""
+    return {
+        place: [
+            place.tensor,
+            place.name,
+            *{name for row in place.rows for name in (row.name, model.table.stored_names[row])},
+        ]
+        for place in filter(can_be_quantized, gguf_places(model, tied))
+    }

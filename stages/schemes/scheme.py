@@ -127,7 +127,7 @@ class Solvable(Quantizing):
 
     @property
     def parts(self) -> set[str]:
-        return set(_PARTS[self.effort])
+        return set(_PARTS[self.effort]) - set(self.without)
 
     @property
     def shuffles_groups(self) -> bool:
@@ -143,15 +143,15 @@ class Solvable(Quantizing):
         return found | {name: found[same] for name, same in shared.items()}
 
     def _solved(self, store: Store, ctx: Context, sets: Sets, tied: bool) -> dict[str, Quantized]:
-        parts = self.parts - set(self.without)
+        parts = self.parts
         method = Method(
-            "drift" in parts,
-            "residual" in parts,
-            "emphasis" in parts,
-            "bfloat16" in parts,
-            "rows" in parts,
-            "tokens" in parts,
-            tied,
+            drift="drift" in parts,
+            residual="residual" in parts,
+            emphasis="emphasis" in parts,
+            fast_products="bfloat16" in parts,
+            across_rows="rows" in parts,
+            gradient_emphasis="tokens" in parts,
+            tied=tied,
         )
         solvers = {
             row: Solver(

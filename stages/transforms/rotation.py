@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +12,14 @@ from pipeline.context import Context
 from pipeline.entry import Entry, concat
 from pipeline.errors import UserError
 from pipeline.lazy import torch
+from pipeline.manifest import Manifest
 from pipeline.store import Fact, Store
 from pipeline.work import Work
+from stages.models.kv_scales import KV
 from stages.models.model import is_tied, model_of, refuse_quantized, whole_model_of
 from stages.models.table import Row, Table
 from stages.numerics.rotation import turned
+from stages.passes.footprint import LIBRARY_BYTES
 from stages.sources.weights import finite, in_row_blocks
 
 Rotation = Literal["auto", "none", "values", "stream"]
@@ -40,6 +44,12 @@ class _Change:
     norm: str | None = None  # whose weight is the second argument
 
 
+def has_rotated_stream(store: Store) -> bool:
+    """In this run, or in the one that made the checkpoint."""
+    earlier = Manifest.find(model_of(store).folder)
+    return ROTATED.get(store) == "stream" or bool(earlier and _WORDS["stream"] in earlier.notes.get("rotated", ""))
+
+
 def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
     """Only running the model shows whether it stays the same, so every tensor that might change waits for that."""
     refuse_quantized(store, "its codes cannot be rotated")
@@ -47,8 +57,10 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
     if asked != "auto" and asked not in (*kinds, "none"):
         raise UserError(f"quantkiln cannot rotate {_WORDS[asked]} in a {model.model_type}. Ask for auto instead.")
     kinds = [kind for kind in kinds if kind == asked or (asked == "auto" and (kind == "values" or not is_tied(store)))]
-    if not kinds or ROTATED.get(store):
+    if not kinds or ROTATED.get(store) in (*kinds, "stream"):
         return ctx
+    if ROTATED.get(store) or KV.get(store):
+        raise UserError("A rotation comes after another, or after KV scales. Rotate once, before anything else.")
     before, notes = store.copy(), ctx.session.report.notes
 
     def probed() -> str:
@@ -64,7 +76,9 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
             notes["rotated"] = _WORDS["none" if kind == kinds[-1] else kinds[-1]]
         return "none"
 
-    verdict = Work("rotate", probed, *before.values())
+    layer = sum(math.prod(row.shape) for row in model.table.by_layer[0])
+    memory = LIBRARY_BYTES + 4 * (layer + 2 * model.vocab * model.table.sizes.hidden)
+    verdict = Work("rotate", probed, *before.values(), memory=memory)
     options = {kind: rotated(before, kind) for kind in kinds} | {"none": before}
     for name, entry in options[kinds[0]].items():
         if entry is not before[name]:
@@ -78,7 +92,10 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
 
 def possible_rotations(store: Store) -> list[str]:
     """By the names of the model's tensors, the most thorough first."""
-    table = model_of(store).table
+    model, table = model_of(store), model_of(store).table
+    # Clipped values do not commute with a rotation, and the short probe may never reach the clip.
+    if model.spec.clip_qkv if model.declaration else model.config.get("clip_qkv"):
+        return []
     found = {"stream": _stream_changes(table), "values": list(_value_changes(table))}
     return [kind for kind, changes in found.items() if changes and table.head]
 

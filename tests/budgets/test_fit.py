@@ -117,3 +117,27 @@ def test_a_packed_embedding_reads_back(tiny, data, family, words):
     assert store["model.embed_tokens.weight"].encoding.grid.bits == 6
     assert (store["lm_head.weight"] is store["model.embed_tokens.weight"]) == (family == "qwen2" and not words)
     succeeds("verify", output, "--against", model)
+
+
+def test_kv_scales_have_no_part_in_the_measurement(tiny, data):
+    job = "recipe=fit", f"model.path={tiny(**SMALL)}", "quant.effort=plain", "engine=vllm", "budget.bits=5", *data
+    with_kv, without = run(*job, "kv=fp8", "cache.enabled=false", output="kv"), run(*job)
+    name = "model.layers.0.self_attn.k_proj.weight"
+    assert opened(with_kv)[name].encoding.grid.bits == opened(without)[name].encoding.grid.bits > 2
+
+
+@pytest.mark.slow
+def test_a_budget_unties_a_small_head_to_rotate_a_stream_with_outliers(tiny, data):
+    model = copied(tiny("qwen2", num_hidden_layers=1, hidden_size=128, intermediate_size=2048))
+
+    def with_outliers(tensors):
+        for name in (name for name in tensors if re.search("(q|k|v|gate|up)_proj.weight", name)):
+            tensors[name][:, ::32] *= 30
+        for name in (name for name in tensors if "layernorm" in name):
+            tensors[name][::32] /= 30
+
+    edit_tensors(model / "model.safetensors", with_outliers)
+    output = run("recipe=fit", "export=gguf", f"model.path={model}", "budget.bits=6", *data)
+    assert "unties the head" in manifest(output)["notes"]["rotated"]
+    assert "rotate: stream" in (output / "recipe.yaml").read_text()
+    succeeds("verify", output, "--against", model)

@@ -31,7 +31,8 @@ def source(tiny, monkeypatch):
     (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\nThe source's card.")
     (folder / "LICENSE").write_text("Its terms.")
     (folder / "training.log").write_text(f"Saved to {Path.home()}/runs")
-    edit_json(folder / "config.json", _name_or_path="/mnt/someone/base")
+    edit_json(folder / "config.json", _name_or_path="/mnt/someone/base", vision_tower="/mnt/models/clip")
+    (folder / "modeling.py").write_text(f"# https://example.org{Path.home()}/page")
     return folder
 
 
@@ -46,7 +47,9 @@ def test_a_package_is_private_whole_and_can_be_made_again(source, job):
     package = Path("package")
     assert "training.log holds a local path" in succeeds("package", output, package)
     assert before == {path: path.read_bytes() for path in output.iterdir()}
+    (package / "modeling.py").rename("kept.py")
     assert_private(package, "/mnt")
+    Path("kept.py").rename(package / "modeling.py")
     assert (package / "LICENSE").read_text() == "Its terms."
     card = ModelCard.load(package / "README.md")
     assert (card.data.base_model, card.data.base_model_relation, card.data.license) == (
@@ -58,6 +61,7 @@ def test_a_package_is_private_whole_and_can_be_made_again(source, job):
     assert r"512 tokens of user's &lt;b&gt;ids\|.jsonl" in card.text
     assert any(line in card.text for line in ("    vllm serve . ", "    llama-server --model ./model.gguf"))
     assert manifest(package)["config"]["model"]["revision"] == "0123abc"
+    assert "revision: 0123abc" in (package / "recipe.yaml").read_text()
     succeeds("verify", package, "--against", source)
     places = f"model.path={source}", f"data.path={shutil.copy(text, 'moved.jsonl')}", "evaluate.path=moved.jsonl"
     assert "Identical" in succeeds("replay", package, *places)

@@ -250,7 +250,7 @@ def test_a_float_checkpoint_marked_fp8_is_quantized_as_it_loads(tiny, scored):
         ("llama", "quant.exclude=[*nothing]", "matches no linear layer"),
         ("llama", "quant.exclude=[*k_proj]", "which engines fuse"),
         ("llama", "quant.rules=[{match:*up_proj,bits:8}]", "which engines fuse"),
-        ("llama", "quant.bits=5", "quant.bits must be 2, 3, 4 or 8"),
+        ("llama", "quant.bits=9", "quant.bits must be 2, 3, 4, 5, 6, 7 or 8"),
         ("llama", "kv=fp8", "cannot hold FP8 KV scales. Use export=compressed_tensors"),
         ("llama", "export=fp8", "Use export=compressed_tensors, export=awq or export=gptq"),
         ("llama", f"quant.desc_act=true {CT}", "cannot hold a g_idx"),

@@ -1,8 +1,10 @@
 """What the best effort adds: gradients against autograd through transformers, and the solver that uses them."""
 
+from pathlib import Path
+
 import pytest
 import torch
-from support import IDS, manifest, pretrained, relative, run, succeeds
+from support import IDS, manifest, pretrained, relative, run, succeeds, write_ids
 
 from pipeline.plan import make_plan
 from quantkiln.compose.job import compose
@@ -10,10 +12,11 @@ from quantkiln.compose.overrides import parse
 from stages.numerics.row_stages import in_row_stages
 
 
-def test_gradients_have_the_moments_that_the_whole_model_gives(tiny, data):
+def test_gradients_have_the_moments_that_the_whole_model_gives(tiny):
     """The reference draws labels from the predictions, so both sides are estimates of one curvature."""
     folder = tiny("granite", num_hidden_layers=2, hidden_size=64, intermediate_size=64)
     words = ["recipe=gptq", "quant.group_size=32", "quant.effort=best", "quant.rotate=none", f"model.path={folder}"]
+    data = f"data.path={write_ids(Path('ids.jsonl'), IDS.repeat(16, 1))}", "data.samples=128", "data.seq_len=64"
     plan = make_plan(compose(parse([*words, *data])).job)
     known = next(work for work in plan.work if work.label == "sensitivity").result()
     model, generator = pretrained(folder).requires_grad_(True), torch.Generator().manual_seed(0)
@@ -33,10 +36,10 @@ def test_gradients_have_the_moments_that_the_whole_model_gives(tiny, data):
             expected[name] += weighted.T @ weighted / 16 / IDS.numel()
     found = {name: entry for part in known.parts for name, entry in part.tensors.items()}
     for name in names[:2]:
-        assert relative(found[f"{name}.outputs"].read()[0], expected[name].detach()) < 0.5
+        assert relative(found[f"{name}.outputs"].read()[0], expected[name].detach()) < 0.25
     for name in names:
         total = found[f"{name}.outputs"].read().diagonal(dim1=1, dim2=2).sum()
-        assert float(total) == pytest.approx(float(expected[name].detach().trace()), rel=0.2)
+        assert float(total) == pytest.approx(float(expected[name].detach().trace()), rel=0.1)
 
 
 def test_later_rows_make_up_for_earlier_ones():
@@ -57,6 +60,6 @@ def test_later_rows_make_up_for_earlier_ones():
 def test_best_is_ahead_of_full_and_verifies(tiny, data, scored, family):
     model = tiny(family, num_hidden_layers=2, hidden_size=64, intermediate_size=64)
     job = "recipe=gptq", "quant.group_size=32", f"model.path={model}", *data, *scored
-    full, best = run(*job, output="full"), run(*job, "quant.effort=best")
+    full, best = run(*job, output="full"), run(*job, "quant.effort=best", "quant.without=[caution]")
     assert manifest(best)["metrics"]["kl"] < 0.95 * manifest(full)["metrics"]["kl"]
     succeeds("verify", best, "--against", model)

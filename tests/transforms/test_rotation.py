@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from support import IDS, command, manifest, opened, pretrained, read_json, refusal, relative, run, succeeds
+from support import (
+    IDS,
+    command,
+    manifest,
+    opened,
+    pretrained,
+    read_json,
+    refusal,
+    relative,
+    run,
+    succeeds,
+    write_drafter,
+)
 
 SMALL = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 64}
 VALUES, EMBEDDING = "model.layers.0.self_attn.v_proj.weight", "model.embed_tokens.weight"
@@ -58,3 +70,17 @@ def test_scales_of_the_kv_cache_are_those_of_the_rotated_values(tiny, data):
     inside = opened(run(*job, f"model.path={tiny(**SMALL)}", "quant.rotate=auto", output="inside"))
     before = opened(run(*job, f"model.path={rotated}", output="before"))
     assert all(torch.equal(entry.read(), before[name].read()) for name, entry in inside.items())
+
+
+def test_values_that_are_clipped_are_not_rotated(tiny):
+    assert "cannot rotate" in command("plan", "recipe=rotate", "rotate.what=values", f"model.path={tiny('dbrx')}").err
+
+
+def test_what_is_made_for_the_unrotated_model_is_refused(tiny, data):
+    write_drafter()
+    best = f"model.path={tiny()}", "quant=gptq", "quant.effort=best", *data
+    assert "quant.rotate=values" in refusal("recipe=redrafter", "drafter.path=drafter", *best)
+    assert "quant.rotate=none" in refusal("recipe=kv_scales", *best)
+    assert "Rotate once" in refusal("recipe=rotate", "rotate.what=values", *best, "quant.rotate=stream")
+    run("recipe=rotate", f"model.path={tiny()}")
+    assert "which is rotated" in refusal("recipe=redrafter", "drafter.path=drafter", "model.path=out")

@@ -56,9 +56,10 @@ def _tokens(description: Mapping[str, Any], count: int, warn: Warn) -> tuple[lis
 
     merging = description["model"]
     found = {number: (text, TokenType.NORMAL) for text, number in merging["vocab"].items()}
-    for added in description["added_tokens"]:
+    for added in description["added_tokens"]:  # llama.cpp matches and prints these as they are, so with real spaces
         is_control = added["special"] or re.fullmatch(r"<\|.*\|>", added["content"])
-        found[added["id"]] = added["content"], TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+        plain = added["content"].replace("\u2581", " " if merging.get("byte_fallback") else "\u2581")
+        found[added["id"]] = (added["content"], TokenType.CONTROL) if is_control else (plain, TokenType.USER_DEFINED)
     if merging.get("byte_fallback"):
         kinds = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | {merging["unk_token"]: TokenType.UNKNOWN}
         found = {number: (text, kinds.get(text, kind)) for number, (text, kind) in found.items()}
