@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from common import GRANITE, HERE, QUANTKILN, Bench, downloaded, row, table
@@ -105,9 +106,9 @@ def best() -> None:
     table("Method", "KL")
     steps = {
         "`full` + caution": ["quant.rotate=none", "quant.without=[tokens,rows]"],
-        "+ tokens": ["quant.rotate=none", "quant.without=[rows]"],
-        "+ rows": ["quant.rotate=none"],
-        "+ rotated values (`quant.effort=best`)": [],
+        "+ rotated values": ["quant.without=[tokens,rows]"],
+        "+ tokens": ["quant.without=[rows]"],
+        "+ rows (`quant.effort=best`)": [],
         "`best` at 3 bits": ["quant.bits=3"],
     }
     for what, words in steps.items():
@@ -124,18 +125,18 @@ def untied() -> None:
     row("`best`, with the head untied", f"{scores['kl']:.4f}")
 
 
-def budgets() -> None:
+def budgets(cases: Sequence[tuple[int, int]] = ((64, 4), (16, 3), (16, 5))) -> None:
     table("Windows", "Uniform bits", "Its size", "Its KL", "Size by `fit`", "KL by `fit`", "Ratio")
-    for samples, bits in ((64, 4), (16, 3), (16, 4), (16, 5)):
+    for samples, bits in cases:
         job = (
             "export=compressed_tensors",
             "quant.effort=best",
             f"model.path={downloaded(bench.model)}",
             *bench.windows(samples),
         )
-        uniform = bench.score(run("uniform", "recipe=gptq", "quant.group_size=64", f"quant.bits={bits}", *job))
+        uniform = bench.score(run(f"uniform-{bits}", "recipe=gptq", "quant.group_size=64", f"quant.bits={bits}", *job))
         fitted = bench.score(
-            run("fitted", "recipe=fit", f"budget.gb={0.114 if bits == 4 else uniform['bytes'] / 1e9}", *job)
+            run(f"fitted-{bits}", "recipe=fit", f"budget.gb={0.114 if bits == 4 else uniform['bytes'] / 1e9}", *job)
         )
         cells = (cell for each in (uniform, fitted) for cell in (f"{each['bytes'] / 1e6:.1f} MB", f"{each['kl']:.4f}"))
         row(samples, bits, *cells, f"{fitted['kl'] / uniform['kl']:.2f}")
