@@ -18,6 +18,7 @@ from pipeline.progress import Progress
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse, typed
 
+GUESSED = "The encodings are a guess that meets the budget. A run measures the model, and may choose others."
 Recipe = str | os.PathLike[str]
 
 
@@ -72,6 +73,8 @@ def plan(recipe: Recipe, overrides: Mapping[str, object] | None = None) -> Plan:
 
 
 def _job(recipe: Recipe, overrides: Mapping[str, object]) -> Job:
+    if not isinstance(overrides, Mapping):
+        raise UserError('Give the keys as a mapping, such as {"model.path": "my-model"}.')
     composed = compose(parse([f"{key}={typed(value)}" for key, value in {"recipe": recipe, **overrides}.items()]))
     if left := [word for word in composed.sweep if word.partition("=")[0] not in overrides]:
         raise UserError(
@@ -98,6 +101,7 @@ def plan_job(job: Job) -> Plan:
         stage = {"name": ctx.node.name, "class": type(ctx.node.stage).__name__, "needs": ctx.node.needs, "runs": 0}
         stages.setdefault(ctx.node.name, stage)["runs"] += 0 if ctx.node.idle else 1
     outputs, notes, warnings = session.outputs, session.report.notes, [*session.report.warnings, *session.blockers]
+    warnings += [GUESSED] if session.undecided else []
     for check in (planned.check_disk, lambda: check_vacant(planned)):  # true here, but perhaps not where it will run
         try:
             check()

@@ -20,6 +20,7 @@ def changes(old: Side, new: Side) -> dict[str, Any]:
     if old.is_absent and new.is_absent:
         raise UserError("Neither side's recipe exists. Check the paths.")
     keys = _pairs(settings_of(old.config), settings_of(new.config))
+    keys = {key: pair for key, pair in keys.items() if not (old.is_absent and "new" not in pair)}
     keys.pop("output", None)  # where a result lies is no part of it
     stages = {
         name: "changed" if len(pair) == 2 else "added" if "new" in pair else "removed"
@@ -46,6 +47,8 @@ def changes(old: Side, new: Side) -> dict[str, Any]:
         result["tensors"] = _pairs(
             *({name: entry.describe() for name, entry in _by_name(files).items()} for files in (old.files, new.files))
         )
+        if old.is_guessed or new.is_guessed:
+            result["tensors"] = {}
         if old.manifest and new.manifest:
             result["values"] = _other_values(old.files, new.files)
             result["metrics"] = _pairs(*(_numbers(manifest.metrics) for manifest in (old.manifest, new.manifest)))

@@ -14,6 +14,7 @@ from pipeline.errors import listed, size
 from pipeline.progress import printable
 from quantkiln.cli import VERBS
 
+SHOWN_RULES = 12
 Rows = Iterable[Sequence[object]]
 
 
@@ -72,6 +73,8 @@ def layer_lines(notes: Mapping[str, Any]) -> list[str]:
     lines += [f"Rotated: {rotated}" for rotated in [notes.get("rotated")] if rotated]
     if choices := notes.get("chosen"):
         return lines + [f"Chosen for the budget, {encoding}: {by_layers(names)}" for encoding, names in choices.items()]
+    if len(notes.get("rules", {})) > SHOWN_RULES:
+        return [*lines, f"There are {len(notes['rules'])} rules. The manifest has what each matched."]
     return lines + [
         f"The rule {pattern} matched {by_layers(names)}" for pattern, names in notes.get("rules", {}).items()
     ]
@@ -85,7 +88,7 @@ def by_layers(names: Sequence[str]) -> str:
         after = re.sub(r"(?<=\.)\d+(?=\.)", "*", rest[1]) if rest else ""
         layers.setdefault((before, after), set()).update(map(int, rest[:1]))
     shown = (f"{before}{_ranges(numbers)}{after}" for (before, after), numbers in layers.items())
-    return f"{listed(shown, 'and', limit=4)}; {len(names)} in all"
+    return listed(shown, "and", limit=4) + (f"; {len(names)} in all" if len(names) != 1 else "")
 
 
 def _ranges(numbers: set[int]) -> str:

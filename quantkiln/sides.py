@@ -34,6 +34,7 @@ class Side:
     code: dict[str, dict[str, str]] = field(default_factory=dict)  # by stage: the digests of the user's modules
     inputs: dict[Path, str] = field(default_factory=dict)  # the files that it reads, each with its stage
     recorded: dict[Path, str] = field(default_factory=dict)  # their digests, for an output
+    is_guessed: bool = False  # a budget has yet to choose its tensors
     refusal: str | None = None
     remark: str | None = None
 
@@ -116,6 +117,7 @@ def _plan(found: Side, job: Job) -> None:
         else:
             session = make_plan(job).session
             found.files = {name: file.tensors for name, file in session.outputs.tensor_files.items()}
+            found.is_guessed = bool(session.undecided)
             found.checkpoints = session.report.checkpoints
             files = (path for path in session.inputs.declared if path.is_file())
             found.inputs = {_short(path, Path.cwd()): session.inputs.declared[path].stage for path in files}

@@ -71,11 +71,11 @@ class Fit(Stage):
     def run(self, store: Store, ctx: Context) -> None:
         refuse_quantized(store, "would be rounded twice")
         model, search = whole_model_of(store), self._search(store, ctx, self.weights.rotation)
-        limit = self.budget.limit(model.table.parameters)
+        limit = self.budget.limit(parameters := self.format.parameters(model))
         if search.smallest > limit:
             least, bits = (
                 math.ceil(search.smallest / 1e5) / 1e4,
-                math.ceil(800 * search.smallest / model.table.parameters) / 100,
+                math.ceil(800 * search.smallest / parameters) / 100,
             )
             other = "" if self.engine or self.format.name == "gguf" else " Naming an engine may allow less."
             raise UserError(

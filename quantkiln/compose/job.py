@@ -149,6 +149,8 @@ def _unknown_key(override: Override, config: DictConfig) -> str | None:
                 else []
             )
             hint = choices(prefix + step, known) if known else f"Choose a preset of {steps[0]} that has it."
+            if steps[0] == "budget" and not depth:
+                return f"{override.key_or_group} is a key of recipe=fit, which takes export=gguf too."
             return f"{override.key_or_group} is no key of this recipe. {hint} A + in front adds a new key."
         node = node[step]
     return None

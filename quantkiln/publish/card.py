@@ -36,13 +36,18 @@ def model_card(manifest: Manifest, origin: Origin, layers: Mapping[str, str]) ->
     relation: dict[str, Any] = {"base_model_relation": "quantized"} if layers else {}
     if adapter := flattened(manifest.config).get("model.adapter"):
         relation = {"base_model_relation": "finetune"}
-    data = ModelCardData(base_model=origin.base_model, tags=["quantkiln"], **origin.metadata, **relation)
+    data = ModelCardData(
+        base_model=origin.base_model,
+        tags=["quantkiln", facts["format"].replace("_", "-")],
+        **origin.metadata,
+        **relation,
+    )
     source = markdown(origin.base_model or flattened(manifest.config).get("model.path") or "a generated model")
     bits = f", {scores['bits_per_weight']:.2f} bits for each weight" if scores["bits_per_weight"] else ""
     rows = [
         *([["Merged adapter", adapter]] if adapter else []),
         ["Format", facts["format"]],
-        *(["Scheme", f"{name}: {what}"] for name, what in layers.items()),
+        ["Scheme", "; ".join(f"{name} ({what})" for name, what in layers.items()) or "float"],
         ["Size", size(scores["bytes"] or 0) + bits],
     ]
     parts = [

@@ -70,6 +70,22 @@ def _consequence(what: str, sides: dict[str, Any], show: Callable[[Any], str]) -
         yield f"{what}: {show(value)}, {'as before' if len(sides) == 2 else f'on the {which} side'}."
 
 
+def _by_rule(key: str, old: Any, new: Any) -> list[list[Any]]:
+    """A list of rules as a row for each pattern that changed. A change of their order alone is shown whole."""
+    sides = [
+        side
+        for side in (old, new)
+        if isinstance(side, list) and all(isinstance(r, dict) and "match" in r for r in side)
+    ]
+    if len(sides) < 2:
+        return [[key, old, new]]
+    before, after = (
+        {str(rule["match"]): {k: v for k, v in rule.items() if k != "match"} for rule in side} for side in sides
+    )
+    changed = (match for match in before | after if before.get(match) != after.get(match))
+    return [[f"{key}: {m}", before.get(m, "(absent)"), after.get(m, "(absent)")] for m in changed] or [[key, old, new]]
+
+
 def _tables(result: dict[str, Any]) -> list[tuple[str, list[str], list[list[Any]]]]:
     def rows(name: str, show: Any = lambda value: value) -> list[list[Any]]:
         return [
@@ -83,7 +99,7 @@ def _tables(result: dict[str, Any]) -> list[tuple[str, list[str], list[list[Any]
     tensors = [[by_layers(names), *forms] for (_, *forms), names in alike.items()]
     tensors[SHOWN:] = [[f"and {len(tensors) - SHOWN} more", "", ""]] * (len(tensors) > SHOWN)
     tables = [
-        ("Keys", ["key", "old", "new"], rows("keys")),
+        ("Keys", ["key", "old", "new"], [each for row in rows("keys") for each in _by_rule(*row)]),
         ("Files", ["file", "old", "new"], rows("bytes", size) if len(result["bytes"]) > 1 else []),
         ("Tensors", ["tensor", "old", "new"], tensors),
         ("Metrics", ["metric", "old", "new"], rows("metrics", "{:.5g}".format)),

@@ -147,5 +147,5 @@ def _layers(folder: Path, manifest: Manifest, trusted: bool) -> dict[str, str]:
     options = {"gpu_arch": manifest.checkpoints["."].get("gpu_arch"), **(trusted_code(manifest) if trusted else {})}
     store, _ = open_checkpoint(Source.at(folder, **options))
     counts = Counter(map(str, {store[row.weight]: encoding for row, encoding in encodings_of(store).items()}.values()))
-    layers = {name: f"{count} matrices" for name, count in counts.most_common()}
+    layers = {name: f"{count} {'matrix' if count == 1 else 'matrices'}" for name, count in counts.most_common()}
     return layers | ({"KV cache": str(kv.grid)} if (kv := KV.get(store)) else {})

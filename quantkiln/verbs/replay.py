@@ -54,7 +54,13 @@ def main(arguments: list[str]) -> int:
     if options.json:
         print_json({"identical": not differences, "differences": differences, "remarks": remarks})
     else:
-        say(*([*differences, *remarks, "DIFFERENT."] if differences else [f"Identical: all {len(old.files)} files."]))
+        say(
+            *(
+                [*differences, *remarks, "DIFFERENT."]
+                if differences
+                else [f"Identical: all {len(old.files.keys() - old.notes.get('packaged', ()))} files."]
+            )
+        )
     return int(bool(differences))
 
 

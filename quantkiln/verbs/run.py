@@ -95,7 +95,8 @@ def _summarize(outcome: Result) -> None:
     manifest = outcome.manifest
     if Peers.from_environment().leads:
         total, memory = size(sum(file.size for file in manifest.files.values())), size(manifest.peak_memory)
-        took = f"{len(manifest.files)} files, {total}, in {manifest.seconds:.1f} s with {memory} of memory"
+        what = f"{len(manifest.files)} files, {total}" if manifest.files else "the manifest"
+        took = f"{what}, in {manifest.seconds:.1f} s with {memory} of memory"
         say(f"Wrote {outcome.output}: {took}." if outcome.is_fresh else f"{outcome.output} already holds this result.")
         files = sorted(manifest.files.items(), key=lambda item: -item[1].size)
         say(*(f"  {size(file.size):>8}  {name}" for name, file in files[:SHOWN_FILES]))

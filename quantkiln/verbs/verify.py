@@ -28,7 +28,7 @@ SHOWN = 12
 
 def main(arguments: list[str]) -> int:
     parser = parser_for("verify")
-    parser.add_argument("folder", type=lambda text: Path(text).expanduser())
+    parser.add_argument("folder", type=lambda text: hub.with_its_folder(Path(text).expanduser()))
     parser.add_argument("--against", metavar="MODEL", help="the float model: a folder or a Hub id")
     parser.add_argument("--gpu-arch", help="the GPU that rank files are laid out for, if they have no manifest")
     parser.add_argument(
@@ -105,6 +105,8 @@ def _check(
     result["checked"].append("every tensor's name, shape and values against the format")
     source = None
     if options.against:
+        if Path(options.against).exists() and hub.with_its_folder(Path(options.against)).samefile(folder):
+            result["remarks"].append("It is compared with itself, which shows nothing. Name its source in --against.")
         adapter = Checkpoint.recorded(manifest).adapter if manifest else None
         if adapter:
             result["remarks"].append(f"{options.against} is taken as the base, and {adapter} is merged into it.")

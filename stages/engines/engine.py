@@ -38,7 +38,11 @@ class Engine:
 
     def limits_on(self, written: Written) -> list[Limit]:
         if written.format not in self.formats:
-            return [Limit("refuses", f"export={written.format}", "Choose another engine or export.", "", bool)]
+            return [
+                Limit(
+                    "refuses", f"export={written.format}", f"Use export={self.formats[0]}, or another engine.", "", bool
+                )
+            ]
         own = (limit for limit in self.limits if not limit.formats or written.format in limit.formats.split())
         return [limit for limit in own if limit.applies(written)]
 

@@ -142,6 +142,10 @@ class Format:
         """What cannot be split so, worded to follow "cannot split"."""
         return None
 
+    def parameters(self, model: Model) -> int:
+        """How many of the source's weights it keeps."""
+        return model.table.parameters
+
     def ranks(self, store: Store, parallel: Parallel) -> list[Rank]:
         return []
 

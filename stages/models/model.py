@@ -82,6 +82,8 @@ class Model:
         from transformers import AutoTokenizer
 
         remedy = "Put the model's tokenizer files into that folder, or give rows of token ids."
+        if self.folder.is_file():
+            remedy = "A GGUF file's own is not read. Name a folder with the file and the model's tokenizer."
         with reading(f"the tokenizer in {self.folder}", remedy), quietly():
             if not (files := tokenizer_files(self.companions)):
                 raise ValueError("there is none")

@@ -73,8 +73,11 @@ class Gguf(Rotating):
             for members in place.groups
         ]
         if not found:
+            example = next(
+                place.name for place in _named_matrices(model_of(store), is_tied(store)) if role_of(place) == "ffn_down"
+            )
             raise UserError(
-                f"{key}: {pattern!r} matches no matrix. Patterns cover whole names, such as blk.0.attn_output"
+                f"{key}: {pattern!r} matches no matrix. Patterns cover whole names, such as {example}"
                 f"{', and a tied head is token_embd' * is_tied(store)}."
             )
         return found

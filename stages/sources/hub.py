@@ -9,6 +9,7 @@ from textwrap import shorten
 
 from pipeline.errors import UserError, cause
 from pipeline.files import read_json
+from pipeline.manifest import Manifest
 from stages.sources.companions import TOKENIZER, WEIGHTS
 from stages.sources.gguf_file import is_gguf
 
@@ -24,7 +25,13 @@ def local_folder(name: str, key: str) -> Path | None:
         raise UserError(f"{key}={name} is a file. Name the folder that holds it.")
     if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
         raise UserError(f"{key}={name} does not exist. Check the path; a relative one starts at {Path.cwd()}.")
-    return path if path.exists() else None
+    return with_its_folder(path) if path.exists() else None
+
+
+def with_its_folder(path: Path) -> Path:
+    """A GGUF file of ours stands for its output, which has its tokenizer and its manifest."""
+    manifest = Manifest.find(path.parent) if is_gguf(path) and path.is_file() else None
+    return path.parent if manifest and path.name in manifest.files else path
 
 
 def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | None = None) -> Path:

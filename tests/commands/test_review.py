@@ -208,3 +208,11 @@ def test_plan_has_a_row_for_each_point(tiny, data):
     assert [each.get("shared") for each in points] == [{"solve": [2]}, {"solve": [1]}, None, {}]
     assert result.code == 1 and "cannot hold INT5" in points[2]["refused"]
     assert "solve with 2" in command(*words).out.splitlines()[1]
+
+
+def test_rules_are_shown_one_by_one_and_a_budgets_guess_is_not(tiny):
+    sides = (f"gptq quant.rules=[{{match:a,bits:8}},{{match:b,bits:{bits}}}]" for bits in (2, 3))
+    text = succeeds("diff", *sides, "--markdown")
+    assert '| quant.rules: b | {"bits": 2} | {"bits": 3} |' in text and "rules: a" not in text
+    result = diff("fit budget.bits=6", "fit budget.bits=7", f"model.path={tiny(num_hidden_layers=1)}")
+    assert result["size"]["old"] < result["size"]["new"] and not result["tensors"]

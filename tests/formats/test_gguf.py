@@ -1,5 +1,6 @@
 """GGUF files, read by the gguf package and by ourselves. tests/engines/test_llama_cpp.py has the real engine."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,10 +8,24 @@ import gguf
 import pytest
 import torch
 from gguf_models import MODELS, TOKENIZER_VOCAB, gguf_model, write_tokenizer
-from support import IDS, command, copied, edit_json, manifest, opened, pretrained, refusal, relative, run, succeeds
+from support import (
+    IDS,
+    command,
+    copied,
+    edit_json,
+    manifest,
+    opened,
+    pretrained,
+    read_json,
+    refusal,
+    relative,
+    run,
+    succeeds,
+)
 
 from pipeline.entry import Entry
 from stages.formats.gguf.blocks import packed, row_bytes, unpacked
+from stages.models.demo import write_byte_tokenizer
 from stages.numerics.block_types import BLOCK_TYPES, BlockRounding
 from stages.numerics.lazy_rounding import rounded
 
@@ -173,3 +188,15 @@ def test_the_tokenizer_is_carried_over(kind):
 def test_a_way_of_cutting_text_that_llama_cpp_lacks_is_refused():
     model = write_tokenizer(gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), "words")
     assert "cuts text by \\w+, which llama.cpp cannot do" in refusal(*FLOAT, f"model.path={model}")
+
+
+def test_a_vision_tower_is_left_out_and_does_not_count(shrunk):
+    model = copied(shrunk("gemma3"))
+    text = read_json(model / "config.json")["text_config"]
+    edit_json(model / "config.json", text_config=text | {"query_pre_attn_scalar": text["head_dim"]})
+    write_byte_tokenizer(model)
+    output = run(*ROUNDED, f"model.path={model}")
+    notes, inspected = manifest(output)["notes"], json.loads(succeeds("inspect", output, "--json"))
+    assert notes["source"]["parameters"] == inspected["parameters"]
+    assert "vision" not in str(notes) and "leaves out" in str(manifest(output)["warnings"])
+    assert "the digests of" in succeeds("verify", output / "model.gguf", "--against", model)

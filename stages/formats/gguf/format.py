@@ -44,6 +44,9 @@ class GgufFile(Format):
 
     # Writing.
 
+    def parameters(self, model: Model) -> int:
+        return sum(math.prod(place.shape) for place in gguf_places(model, model.table.tied))
+
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
         if parallel.embedding or self.sharding(store, parallel).layout != Layout():
             raise UserError("With export=gguf, llama.cpp splits the one file over devices itself. Leave parallel out.")
@@ -59,6 +62,7 @@ class GgufFile(Format):
             if name not in written and entry is not store[model.table.embedding.weight]
         ]:
             warn(f"The file holds the language model alone. It leaves out {listed(left, 'and', limit=3)}.")
+            self._forget(left, model, to.ctx.session.report.notes)
         settings = settings_for(model, warn)
         tensors = {name: Entry.of(torch.tensor(settings.pop(name))) for name in rope.TENSORS if name in settings}
         tensors |= {place.tensor: stored_tensor(place, store) for place in places}
@@ -71,6 +75,15 @@ class GgufFile(Format):
         }
         to.ctx.save_tensors(to.path(FILE), tensors, partial(gguf_container, metadata))
         to.finish(Written(self.name, store, Layout()), "llama_cpp")
+
+    def _forget(self, left: list[str], model: Model, notes: dict[str, Any]) -> None:
+        """What is left out is not left in float, and does not count in the bits for each weight."""
+        gone = {place.name for place in model.table.places if place.first.weight in left}
+        floats = {
+            reason: [name for name in names if name not in gone] for reason, names in notes.get("float", {}).items()
+        }
+        notes["float"] = {reason: names for reason, names in floats.items() if names}
+        notes.setdefault("source", {})["parameters"] = self.parameters(model)
 
     # Reading.
 
@@ -132,7 +145,7 @@ def _check(store: Store, ctx: Context) -> None:
                 "Quantize the float model with recipe=gguf."
             )
         if (kind.grid.bits, kind.group) != (weight.encoding.grid.bits, weight.encoding.group):
-            ctx.warn(f"{weight.encoding} is stored as {kind}: exactly, but in more bytes. recipe=gguf would use them.")
+            ctx.warn(f"{weight.encoding} is stored as {kind}: exactly, but in more bytes. Consider recipe=gguf.")
 
 
 def _file_type(mix: str | None, tensors: dict[str, Entry]) -> int:

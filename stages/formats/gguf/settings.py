@@ -52,11 +52,11 @@ def _window_settings(config: Any, settings: Metadata) -> Metadata:
     """Gemma 3's."""
     kinds, local = config.layer_types, config.rope_parameters["sliding_attention"]
     period = kinds.index("full_attention") + 1 if "full_attention" in kinds else max(6, len(kinds) + 1)
+    scalar, assumed = config.query_pre_attn_scalar, _query_scalar(settings)
     unsaid = {
         "irregular layer_types": kinds != _layer_types(len(kinds), period),
         "scaled RoPE in sliding layers": local.get("rope_type", "default") != "default",
-        f"a query_pre_attn_scalar but {_query_scalar(settings)}": config.query_pre_attn_scalar
-        != _query_scalar(settings),
+        f"query_pre_attn_scalar={scalar}, where llama.cpp takes {assumed},": scalar != assumed,
     }
     refuse(f"GGUF cannot say {what} for a gemma3. Use another export." for what, is_so in unsaid.items() if is_so)
     if period == 1:
