@@ -12,7 +12,7 @@ from stages.models.demo import write_byte_tokenizer
 
 WORK, PAGE = HERE.parent / ".engines/work/gguf", HERE.parent / "docs/engines.md"
 START, END = "<!-- llama.cpp -->\n", "<!-- end of llama.cpp -->\n"
-WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}  # so that K types apply
+WIDE = {"hidden_size": 256, "intermediate_size": 256}  # so that K types apply
 GEMMA = {"query_pre_attn_scalar": 32, "head_dim": 32}
 FAMILIES = {
     **dict.fromkeys(("llama", "mistral", "mixtral", "qwen2", "qwen3", "granite", "granitemoe", "phi3"), WIDE),
