@@ -79,7 +79,7 @@ def write_tokenizer(folder, kind):
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*first, last])
     if is_piece or kind == "llama-bpe":
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ["<think>", *["\u2581" * 5] * is_piece]])
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ["<think>", *["\u2581zq\u2581"] * is_piece]])
     description = json.loads(tokenizer.to_str())
     description["added_tokens"] = [each for each in description["added_tokens"] if "0x" not in each["content"]]
     description["model"] |= {"byte_fallback": is_piece, "unk_token": "<unk>", "ignore_merges": kind == "llama-bpe"}

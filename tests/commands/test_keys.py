@@ -73,7 +73,7 @@ OTHER = {
     "quant.type": "Q8_0",
     "rotate.what": "values",
     "budget.gb": 1,
-    "budget.bits": 9,
+    "budget.bits": 10,
 }
 
 
@@ -97,14 +97,14 @@ def test_no_key_is_ignored_in_silence(tiny, recipe):
         model = run("recipe=trtllm", "kv=fp8", f"model.path={model}", *data, output="ranks")
     extra = {
         "convert": ["export=hf"],
-        "fit": ["budget.bits=6"],
+        "fit": ["budget.bits=8.5"],
         "dbrx_int8kv": ["parallel.tp=2"],
         "kv_scales": ["parallel.tp=2"],
         "redrafter": ["drafter.path=drafter"],
         "evaluate": ["quant=w8a16", "evaluate.path=ids.jsonl", "evaluate.seq_len=32", "evaluate.samples=4"],
     }
     job = [f"recipe={recipe}", f"model.path={model}", *extra.get(recipe, [])]
-    if json.loads(succeeds("plan", *job, "--json"))["work"] not in ([], ["evaluate"]):
+    if set(json.loads(succeeds("plan", *job, "--json"))["work"]) - {"evaluate", "rotate"}:
         job += data
     usual, ignored = outcome(*job), []
     assert isinstance(usual, list), usual

@@ -105,7 +105,7 @@ def test_the_whole_way_from_a_sweep_to_a_package():
         "model": {"path": name},
         "data": {"path": "calibration.txt", "samples": 4, "seq_len": 128},
         "quant": {"effort": "fast", "group_size": 64, "bits": 3},
-        "evaluate": {"path": "held_out.txt", "samples": 4, "seq_len": 64, "max_kl": 0.2},
+        "evaluate": {"path": "held_out.txt", "samples": 4, "seq_len": 64, "max_kl": 0.02},
     }
     Path("recipes/prod.yaml").write_text(json.dumps(recipe))
     commit()

@@ -182,7 +182,7 @@ def test_the_tokenizer_is_carried_over(kind):
     assert keys["chat_template"] == "{{ messages }}"
     types = dict(zip(keys["tokens"], keys["token_type"], strict=True))
     assert [types[token] for token in ("a", "<|end|>", "<think>", f"[PAD{TOKENIZER_VOCAB - 1}]")] == [1, 3, 4, 5]
-    assert (" " * 5 in types) == (kind == "sentencepiece")
+    assert types.get("\u2581zq\u2581") == (1 if kind == "sentencepiece" else None)  # so that it prints as spaces
 
 
 def test_a_way_of_cutting_text_that_llama_cpp_lacks_is_refused():

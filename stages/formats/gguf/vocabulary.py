@@ -56,10 +56,14 @@ def _tokens(description: Mapping[str, Any], count: int, warn: Warn) -> tuple[lis
 
     merging = description["model"]
     found = {number: (text, TokenType.NORMAL) for text, number in merging["vocab"].items()}
-    for added in description["added_tokens"]:  # llama.cpp matches and prints these as they are, so with real spaces
-        is_control = added["special"] or re.fullmatch(r"<\|.*\|>", added["content"])
-        plain = added["content"].replace("\u2581", " " if merging.get("byte_fallback") else "\u2581")
-        found[added["id"]] = (added["content"], TokenType.CONTROL) if is_control else (plain, TokenType.USER_DEFINED)
+    for added in description["added_tokens"]:
+        text, has_spaces = added["content"], merging.get("byte_fallback") and "\u2581" in added["content"]
+        if added["special"] or re.fullmatch(r"<\|.*\|>", text):
+            found[added["id"]] = text, TokenType.CONTROL
+        elif has_spaces and not added["normalized"]:  # plain text reaches it by merges alone, as Gemma's runs of spaces
+            found[added["id"]] = text, TokenType.NORMAL
+        else:  # llama.cpp matches and prints these as they are, so with real spaces
+            found[added["id"]] = text.replace("\u2581", " ") if has_spaces else text, TokenType.USER_DEFINED
     if merging.get("byte_fallback"):
         kinds = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | {merging["unk_token"]: TokenType.UNKNOWN}
         found = {number: (text, kinds.get(text, kind)) for number, (text, kind) in found.items()}
