@@ -136,7 +136,7 @@ _LIMITS = (
         "computes garbage from negative scales on its opt-in Marlin path with INT8 activations",
         "Keep that off.",
         "vLLM's issue 48905",
-        any_layer(lambda call: call.encoding.negative),
+        any_layer(lambda call: call.encoding.negative and call.encoding.grid.bits >= 4),
     ),
     Limit(
         "note",

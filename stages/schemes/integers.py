@@ -92,7 +92,7 @@ class Gptq(Rotating):
     head: bool = False
     rules: tuple[Rule, ...] = ()
     effort: Effort = "full"
-    negative_scales: bool = False
+    negative_scales: bool | None = None
     scale_precision: Literal["portable", "float16", "bfloat16", "float32"] = "portable"
     zero_range: Literal["v1", "full"] = "v1"
     embedding: Bits | None = None
@@ -118,7 +118,13 @@ class Gptq(Rotating):
             Grid("int", self.bits, self.symmetric),
             _block(self.group_size),
             self.scale_precision,
-            negative=self.negative_scales,
+            negative=bool(self.negative_scales),
             least_zero=int(self.symmetric or self.zero_range == "v1"),
         )
-        return _with_rules(model, usual, self.rules, self.head, self.embedding)
+        sets = _with_rules(model, usual, self.rules, self.head, self.embedding)
+        if self.negative_scales is None and self.effort == "best" and self.bits < 4:
+            # They gain the most on a coarse grid, and the kernel that they break has none under 4 bits.
+            return {
+                key: replace(each, negative=each.grid.symmetric and each.grid.bits < 4) for key, each in sets.items()
+            }
+        return sets

@@ -69,6 +69,7 @@ OTHER = {
     "scales.model_type": "other",
     "smooth.alpha": 0.9,
     "quant.rotate": "values",
+    "quant.negative_scales": "true",
     "quant.embedding": 8,
     "quant.type": "Q8_0",
     "rotate.what": "values",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import IDS, manifest, pretrained, relative, run, succeeds, write_ids
+from support import IDS, manifest, opened, pretrained, relative, run, succeeds, write_ids
 
 from pipeline.plan import make_plan
 from quantkiln.compose.job import compose
@@ -63,3 +63,11 @@ def test_best_is_ahead_of_full_and_verifies(tiny, data, scored, family):
     full, best = run(*job, output="full"), run(*job, "quant.effort=best", "quant.without=[caution]")
     assert manifest(best)["metrics"]["kl"] < 0.95 * manifest(full)["metrics"]["kl"]
     succeeds("verify", best, "--against", model)
+
+
+def test_best_has_negative_scales_only_under_four_bits(tiny, data):
+    model = tiny("qwen2", num_hidden_layers=2, hidden_size=64, intermediate_size=64)
+    job = "recipe=gptq", "quant.group_size=32", "quant.effort=best", "quant.bits=3", f"model.path={model}", *data
+    store = opened(run(*job, "quant.rules=[{match:*down_proj,bits:4}]"))
+    lowest = [store[f"model.layers.0.mlp.{name}_proj.weight"].parts["scales"].read().min() for name in ("up", "down")]
+    assert lowest[0] < 0 < lowest[1]
