@@ -88,7 +88,7 @@ def by_layers(names: Sequence[str]) -> str:
         after = re.sub(r"(?<=\.)\d+(?=\.)", "*", rest[1]) if rest else ""
         layers.setdefault((before, after), set()).update(map(int, rest[:1]))
     shown = (f"{before}{_ranges(numbers)}{after}" for (before, after), numbers in layers.items())
-    return listed(shown, "and", limit=4) + (f"; {len(names)} in all" if len(names) != 1 else "")
+    return f"{listed(shown, 'and', limit=4)}; {len(names)} in all"
 
 
 def _ranges(numbers: set[int]) -> str:
