@@ -68,6 +68,6 @@ def test_best_is_ahead_of_full_and_verifies(tiny, data, scored, family):
 def test_best_has_negative_scales_only_under_four_bits(tiny, data):
     model = tiny("qwen2", num_hidden_layers=2, hidden_size=64, intermediate_size=64)
     job = "recipe=gptq", "quant.group_size=32", "quant.effort=best", "quant.bits=3", f"model.path={model}", *data
-    store = opened(run(*job, "quant.rules=[{match:*down_proj,bits:4}]"))
+    store = opened(run(*job, "export=compressed_tensors", "quant.rules=[{match:*down_proj,bits:4}]"))
     lowest = [store[f"model.layers.0.mlp.{name}_proj.weight"].parts["scales"].read().min() for name in ("up", "down")]
     assert lowest[0] < 0 < lowest[1]
