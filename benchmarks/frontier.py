@@ -25,6 +25,7 @@ def draw(work: Path, picture: Path) -> None:
         axes.plot(sizes, kls, marker="o" if is_ours else "X", label=f"quantkiln {name}" if is_ours else name)
     axes.set(title="SmolLM2-135M as compressed-tensors", xlabel="size (MB)", ylabel="KL divergence", yscale="log")
     axes.set_yticks([0.01, 0.02, 0.05, 0.1, 0.2], ["0.01", "0.02", "0.05", "0.1", "0.2"])
+    axes.minorticks_off()
     axes.grid(color="0.9")
     axes.legend()
     figure.savefig(picture, dpi=110)
