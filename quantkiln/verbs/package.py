@@ -107,7 +107,8 @@ def _private_files(
             if (public := privacy.scrubbed(settings)) != settings:
                 written[name] = content = json_bytes(public)
         # A vocabulary has tokens that look like paths.
-        if privacy.finds_place_in(content) and not (matches(name, TOKENIZER) and "config" not in name):
+        is_vocabulary = matches(name, TOKENIZER) and "config" not in name
+        if not is_vocabulary and privacy.finds_place_in(content):
             if name.endswith(("config.json", ".py")) or name == RECIPE or _NOTICE.search(name):
                 raise UserError(f"{folder / name} holds a local path. Take it out of the source, and run again.")
             warn(f"{name} holds a local path, and is left out.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from stages.numerics.block_types import BLOCK_TYPES, BlockType
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.packing import words_for
 from stages.schemes.gguf_mixes import Mix
+from stages.schemes.selection import weight_count
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _gguf_keys(choice: Choice) -> dict[str, Any]:
     """The mix only labels the file, as every tensor has a rule."""
     counts = Counter[str]()
     for unit, kind in choice.items():
-        counts[str(kind)] += sum(math.prod(row.shape) for row in unit.rows)
+        counts[str(kind)] += weight_count(unit.sets)
     label = next(mix for mix in get_args(Mix) if mix.startswith(counts.most_common(1)[0][0]))
     rules = [{"match": unit.pattern, "type": str(kind)} for unit, kind in choice.items()]
     return {"_target_": "stages.Gguf", "type": label, "rules": rules}

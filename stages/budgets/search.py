@@ -23,6 +23,7 @@ from stages.passes.sensitivity import sensitivity
 from stages.passes.statistics import Subjects, statistics
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.scheme import rounded_weights
+from stages.schemes.selection import weight_count
 
 Costs = Mapping[str, Sequence[float]]  # by unit's pattern: the KL for each of its options
 
@@ -104,10 +105,11 @@ class Search:
     @property
     def guessed_costs(self) -> Costs:
         """For a plan: as if all weights mattered alike."""
-        return {
-            unit.pattern: [_count(unit) * 4 ** (-8 * self._bytes({unit: each}) / _count(unit)) for each in options]
-            for unit, options in self.options.items()
-        }
+        costs = {}
+        for unit, options in self.options.items():
+            count = weight_count(unit.sets)
+            costs[unit.pattern] = [count * 4 ** (-8 * self._bytes({unit: each}) / count) for each in options]
+        return costs
 
     def measured_costs(self, on: Search | None = None) -> Work[Costs]:
         """With `on`, from the weights and the sensitivity of that form of the model."""
@@ -150,7 +152,3 @@ class Search:
             for unit, each in choice.items()
             for row in unit.rows
         )
-
-
-def _count(unit: Unit) -> int:
-    return sum(math.prod(row.shape) for row in unit.rows)

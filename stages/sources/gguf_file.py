@@ -78,7 +78,7 @@ def gguf_container(metadata: Metadata, entries: Mapping[str, Entry]) -> Containe
 
 
 def open_gguf(path: Path) -> tuple[dict[str, Entry], Metadata]:
-    """Reads and checks the header only. The package's reader takes a minute for a large vocabulary."""
+    """Reads and checks the header only. Unlike the package's reader, it limits the header's size."""
     import gguf
 
     with reading(path, "It is damaged or not GGUF: download it again."), path.open("rb") as file:
