@@ -33,7 +33,7 @@ PEER_gptqmodel = gptqmodel==7.6.0
 
 .bench/%/installed: constraints.txt
 	$(PYTHON) -m venv .bench/$*
-	.bench/$*/bin/pip install --quiet --no-compile --constraint constraints.txt torch $(PEER_$*)
+	.bench/$*/bin/pip install --quiet --constraint constraints.txt torch $(PEER_$*)
 	touch $@
 
 bench: install .bench/llm-compressor/installed

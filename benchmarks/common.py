@@ -43,6 +43,7 @@ class Bench:
             parser.error(f"{options.wikitext} needs valid.txt and test.txt. Name their folder with --wikitext.")
         self.parts, self.work, self.model = options.parts or parts, options.work, options.model
         self.work.mkdir(parents=True, exist_ok=True)
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # no side is to pay for compiling its source at each start
 
     def windows(self, samples: int = 64) -> list[str]:
         return [f"data.path={self.valid}", f"data.samples={samples}", "data.seq_len=512", "data.shuffle=false"]

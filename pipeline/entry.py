@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
+from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.pull import pull
 from pipeline.work import Lazy, Work
+
+MOST_SHARES = 64  # that are cut in one go
 
 
 class Entry:
     """A tensor that `compute` makes from the values of `inputs`. It must not modify them."""
 
-    __slots__ = ("compute", "dtype", "inputs", "shape")
+    __slots__ = ("_cut", "compute", "dtype", "inputs", "shape")
 
     def __init__(
-        self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[..., torch.Tensor], *inputs: Entry | Work[Any]
+        self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[..., torch.Tensor], *inputs: Lazy
     ) -> None:
         self.shape, self.dtype, self.compute, self.inputs = tuple(shape), dtype, compute, inputs
+        self._cut: weakref.ref[_Cut] | None = None
 
     @staticmethod
     def of(value: torch.Tensor) -> Entry:
@@ -35,6 +41,15 @@ class Entry:
     def read(self) -> torch.Tensor:
         """Compute the value now. A stage calls this only inside lazy functions, as `plan` has no weights."""
         return next(pull([self]))
+
+    def evaluate(self, *values: Any) -> torch.Tensor:
+        result = self.compute(*values)
+        if result.shape != self.shape or result.dtype != self.dtype:
+            raise UserError(
+                f"A stage promised {self.dtype} {list(self.shape)} and made {result.dtype} {list(result.shape)}. "
+                "Give map() the shape= and dtype= of its result."
+            )
+        return result
 
     def map(
         self,
@@ -57,7 +72,12 @@ class Entry:
         if length == self.shape[axis]:
             return self
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
-        return Entry(shape, self.dtype, lambda value: value.narrow(axis, start, length), self)
+        if not length or start % length or self.shape[axis] > MOST_SHARES * length or self.shape[axis] % length:
+            return Entry(shape, self.dtype, lambda value: value.narrow(axis, start, length), self)
+        cut = self._cut and self._cut()
+        if not cut or (cut.axis, cut.length) != (axis, length):
+            self._cut = weakref.ref(cut := _Cut(self, axis, length))
+        return Entry(shape, self.dtype, itemgetter(start // length), cut)
 
     def reshape(self, *shape: int) -> Entry:
         return self if shape == self.shape else _Reshaped(shape, self.dtype, lambda value: value.reshape(shape), self)
@@ -68,6 +88,18 @@ class Entry:
     def pieces(self) -> list[Entry]:
         """Entries whose bytes, one after another, are this one's. A writer holds only one of them at a time."""
         return [self]
+
+
+class _Cut:
+    """An entry's equal shares, made for all ranks in one call. Threads would queue for the interpreter after each."""
+
+    __slots__ = ("__weakref__", "axis", "inputs", "length")
+
+    def __init__(self, whole: Entry, axis: int, length: int) -> None:
+        self.inputs, self.axis, self.length = (whole,), axis, length
+
+    def evaluate(self, whole: torch.Tensor) -> Sequence[torch.Tensor]:
+        return torch.split_copy(whole, self.length, self.axis) if self.axis else whole.split(self.length)
 
 
 class _Reshaped(Entry):

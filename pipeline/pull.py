@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
-from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.work import Lazy, Work
 
@@ -17,10 +16,6 @@ TASK_BYTES = 8 << 20  # small entries travel to a thread together
 
 class LazyTensor(Lazy, Protocol):
     """What pulling needs of an `Entry`."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    compute: Callable[..., torch.Tensor]
 
     @property
     def nbytes(self) -> int: ...
@@ -33,7 +28,7 @@ class _Shared:
 
     def __init__(self, uses: int) -> None:
         self.lock, self.uses = threading.Lock(), uses
-        self.value: torch.Tensor | None = None
+        self.value: Any = None
 
 
 def finish_work(entries: Sequence[LazyTensor]) -> dict[Lazy, int]:
@@ -59,23 +54,14 @@ def pull(entries: Sequence[LazyTensor], workers: int = 1) -> Generator[torch.Ten
     """The entries' values, contiguous and in order. With several workers, a few tasks run ahead of the caller."""
     shared = {node: _Shared(count) for node, count in finish_work(entries).items() if count > 1}
 
-    def compute(entry: LazyTensor) -> torch.Tensor:
-        result = entry.compute(*[value(node) for node in entry.inputs])
-        if result.shape != entry.shape or result.dtype != entry.dtype:
-            raise UserError(
-                f"A stage promised {entry.dtype} {list(entry.shape)} and made {result.dtype} {list(result.shape)}. "
-                "Give map() the shape= and dtype= of its result."
-            )
-        return result
-
     def value(node: Any) -> Any:
         if isinstance(node, Work):
             return node.result()
         slot = shared.get(node)
         if slot is None:
-            return compute(node)
+            return node.evaluate(*map(value, node.inputs))
         with slot.lock:
-            result = compute(node) if slot.value is None else slot.value
+            result = node.evaluate(*map(value, node.inputs)) if slot.value is None else slot.value
             slot.uses -= 1
             slot.value = result if slot.uses else None
         return result

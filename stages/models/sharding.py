@@ -48,14 +48,14 @@ class Sharding:
         first = rank.tp * spec.kv_heads // self.layout.tp
         return range(first, first + max(1, spec.kv_heads // self.layout.tp))
 
+    def outer_modules(self, spec: Spec, rank: Rank) -> list[Module]:
+        stage = {"embedding": 0, "positions": 0, "norm": self.layout.pp - 1, "head": self.layout.pp - 1}
+        return [Module(role) for role in spec.by_role[None] if stage[role] == rank.pp]
+
     def modules(self, spec: Spec, rank: Rank) -> list[Module]:
         layers, experts = set(self.layers(spec, rank)), {None, *self.experts(spec, rank)}
-        stage = {"embedding": 0, "positions": 0, "norm": self.layout.pp - 1, "head": self.layout.pp - 1}
-        return [
-            module
-            for module in spec.modules
-            if (module.layer in layers or stage.get(module.role) == rank.pp) and module.expert in experts
-        ]
+        outer = self.outer_modules(spec, rank)
+        return [each for each in spec.modules if (each.layer in layers and each.expert in experts) or each in outer]
 
     def share(self, spec: Spec, role: str, rank: Rank, ffn_multiple: int = 1) -> Share:
         """A dense MLP is padded until each rank's width is a multiple of `ffn_multiple`."""

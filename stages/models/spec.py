@@ -128,6 +128,14 @@ class Spec:
         inner = [module for layer in range(self.layers) for module in self.modules_of(layer)]
         return [EMBEDDING, *([] if self.rope_theta else [POSITIONS]), *inner, NORM, HEAD]
 
+    @cached_property
+    def by_role(self) -> dict[int | None, dict[str, list[Module]]]:
+        """For each layer: a role's module, or one for each expert."""
+        found: dict[int | None, dict[str, list[Module]]] = {}
+        for module in self.modules:
+            found.setdefault(module.layer, {}).setdefault(module.role, []).append(module)
+        return found
+
     def shape(self, role: str) -> tuple[int, ...]:
         """Linear weights are [outputs, inputs]."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size

@@ -57,17 +57,18 @@ class Grid:
         spacing = values.abs().mul_(0.5).floor_().clamp_(max=2).exp2_().mul_(0.5)
         return values.div_(spacing).round_().mul_(spacing)
 
-    def encode_(self, values: torch.Tensor) -> torch.Tensor:
+    def encode_(self, values: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """The nearest codes. May overwrite `values`."""
-        if self == FP8:
-            return values.clamp_(self.low, self.high).to(self.code_dtype)
+        out = torch.empty_like(values, dtype=self.code_dtype) if out is None else out
+        if self == FP8:  # on a CPU, the cast itself is known to saturate
+            return out.copy_(values if values.is_cpu else values.clamp_(self.low, self.high))
         levels = self.snap_(values)
         if self.is_uniform:
-            return levels.to(torch.int8)
+            return out.copy_(levels)
+        table = _table(self, levels.device)
         if self.kind == "nonlinear":
-            return torch.bucketize(levels.contiguous(), _table(self, levels.device)).to(torch.uint8)
-        index = torch.bucketize(levels.abs().contiguous(), torch.tensor(_E2M1, device=levels.device))
-        return (index + 8 * (levels < 0)).to(torch.uint8)
+            return out.copy_(torch.bucketize(levels.contiguous(), table))
+        return out.copy_(torch.bucketize(levels.abs().contiguous(), table[: len(_E2M1)]) + 8 * (levels < 0))
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         if self.is_uniform or (self == FP8 and codes.is_cuda):

@@ -140,7 +140,7 @@ def round_to(weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch
         exact = (exact.sub_(each["offsets"]) if "offsets" in each else exact).div_(each["scales"])
         if encoding.inputs and encoding.grid.kind == "int":
             exact.clamp_(min=-encoding.grid.high)  # integer kernels want a balanced range
-        codes[rows] = encoding.grid.encode_(exact.add_(each["zeros"]) if "zeros" in each else exact)
+        encoding.grid.encode_(exact.add_(each["zeros"]) if "zeros" in each else exact, codes[rows])
     return codes
 
 

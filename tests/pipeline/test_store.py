@@ -67,3 +67,19 @@ def test_branches_merge_unless_they_change_the_same_name():
     assert merge(base, [Store({"x": b, "y": a}), Store({"x": a, "z": c})]) == {"x": b, "z": c}
     with pytest.raises(UserError, match="both change x"):
         merge(base, [Store({"x": b}), Store({"x": c})])
+
+
+@given(st.integers(0, 1), st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12)), min_size=1, max_size=8))
+def test_any_cuts_of_one_entry_are_those_of_its_tensor(axis, ends):
+    tensor = torch.arange(144).view(12, 12)
+    whole, spans = Entry.of(tensor), [(min(each), max(each) - min(each)) for each in ends]
+    for value, span in zip(pull([whole.narrow(axis, *span) for span in spans]), spans, strict=True):
+        assert torch.equal(value, tensor.narrow(axis, *span))
+
+
+def test_the_shares_of_all_ranks_are_copied_in_one_call():
+    whole = Entry.of(torch.arange(64).view(4, 16))
+    with torch.profiler.profile() as profile:
+        shares = list(pull([whole.narrow(1, 2 * rank, 2) for rank in range(8)]))
+    assert torch.equal(torch.cat(shares, 1), whole.read())
+    assert sum(event.cpu_parent is None for event in profile.events()) == 1

@@ -67,16 +67,16 @@ def layer_name(local: int) -> str:
 
 
 def slots(spec: Spec, sharding: Sharding, rank: Rank) -> Iterator[Slot]:
-    mine = set(sharding.modules(spec, rank))
-    yield from (Slot(name, ((Module(role),),)) for role, name in _OUTER.items() if Module(role) in mine)
+    outer = sharding.outer_modules(spec, rank)
+    yield from (Slot(name, ((Module(role),),)) for role, name in _OUTER.items() if Module(role) in outer)
     if spec.experts:  # here the activated half comes second
         mlp = {"mlp.router": "router", "mlp.fc": "up gate", "mlp.proj": "down"}
     else:  # fc is the activated projection, which Hugging Face calls the gate
         mlp = ({"mlp.fc": "gate", "mlp.gate": "up"} if spec.gated else {"mlp.fc": "up"}) | {"mlp.proj": "down"}
     for local, layer in enumerate(sharding.layers(spec, rank)):
-        for name, roles in (_ATTENTION | mlp).items():
-            groups = [
-                tuple(Module(role, layer, e) for role in roles.split()) for e in (None, *sharding.experts(spec, rank))
-            ]
-            if present := tuple(group for group in groups if group[0] in mine):
-                yield Slot(f"{layer_name(local)}.{name}", present)
+        for name, words in (_ATTENTION | mlp).items():
+            if (roles := words.split())[0] in spec.by_role[layer]:
+                groups = tuple(zip(*(spec.by_role[layer][role] for role in roles), strict=True))
+                if groups[0][0].expert is not None:
+                    groups = tuple(groups[expert] for expert in sharding.experts(spec, rank))
+                yield Slot(f"{layer_name(local)}.{name}", groups)
