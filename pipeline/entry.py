@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from operator import itemgetter
 from typing import Any
 
@@ -99,7 +100,8 @@ class _Cut:
         self.inputs, self.axis, self.length = (whole,), axis, length
 
     def evaluate(self, whole: torch.Tensor) -> Sequence[torch.Tensor]:
-        return torch.split_copy(whole, self.length, self.axis) if self.axis else whole.split(self.length)
+        split: Callable[..., Any] = torch.split_copy if self.axis else torch.split  # runs of rows need no copy
+        return tuple(split(whole, self.length, self.axis))
 
 
 class _Reshaped(Entry):
@@ -142,6 +144,7 @@ class _Joined(Entry):
 def concat(parts: Sequence[Entry], axis: int = 0) -> Entry:
     if len(parts) == 1:
         return parts[0]
+    parts = _in_one_dtype(parts)
     if axis == 0:
         return _Joined(parts)
     shape = list(parts[0].shape)
@@ -150,8 +153,14 @@ def concat(parts: Sequence[Entry], axis: int = 0) -> Entry:
 
 
 def stack(parts: Sequence[Entry]) -> Entry:
-    shape = (len(parts), *parts[0].shape)
+    parts, shape = _in_one_dtype(parts), (len(parts), *parts[0].shape)
     return _Reshaped(shape, parts[0].dtype, lambda *values: torch.stack(values), *parts)
+
+
+def _in_one_dtype(parts: Sequence[Entry]) -> Sequence[Entry]:
+    """The one that torch would join them in. A writer takes the parts' own bytes."""
+    dtypes = {part.dtype for part in parts}
+    return parts if len(dtypes) == 1 else [part.to(reduce(torch.promote_types, dtypes)) for part in parts]
 
 
 def full(shape: Sequence[int], value: float, dtype: torch.dtype) -> Entry:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Literal
@@ -10,7 +10,7 @@ from typing import Literal
 from pipeline.errors import UserError
 from pipeline.lazy import torch
 from stages.numerics.grids import IQ4, Encoding, Grid, nonzero
-from stages.numerics.rounding import Rounding, row_chunks
+from stages.numerics.rounding import Rounding, max_among, row_chunks
 
 TypeName = Literal["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 SUPER_BLOCK = 256
@@ -72,8 +72,12 @@ BLOCK_TYPES = {
 class BlockRounding(Rounding):
     encoding: BlockType
 
-    def fit(
-        self, weight: torch.Tensor, peak: torch.Tensor | None = None, importance: torch.Tensor | None = None
+    def check(self, parts: Sequence[Mapping[str, torch.Tensor]]) -> None:
+        if not max_among(parts, self.encoding.parameters).isfinite():
+            raise UserError(f"A weight is too large for the 16-bit scales of {self.encoding}. Leave it float.")
+
+    def _unchecked(
+        self, weight: torch.Tensor, peak: torch.Tensor | None, importance: torch.Tensor | None
     ) -> torch.Tensor:
         group = self.encoding.group
         costs = weight.new_ones(group, dtype=torch.float32) if importance is None else importance.view(-1, group)
@@ -81,10 +85,7 @@ class BlockRounding(Rounding):
             _Search(self.encoding, weight[rows].float().unflatten(1, (-1, group)), costs, self.search)
             for rows in row_chunks(weight)
         )
-        fitted = torch.cat([search.parameters() for search in searches], 1)
-        if not fitted.isfinite().all():
-            raise UserError(f"A weight is too large for the 16-bit scales of {self.encoding}. Leave it float.")
-        return fitted
+        return torch.cat([search.parameters() for search in searches], 1)
 
 
 def rounding_for(encoding: Encoding, search: bool) -> Rounding:

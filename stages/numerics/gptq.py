@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.peers import Peers
-from stages.numerics.products import add_gram, add_product, evened, mirrored
+from stages.numerics.hessian import DAMPING, Factors, Hessian, Moments
+from stages.numerics.products import mirrored
 from stages.numerics.quantized import steps_and_offsets
 from stages.numerics.rounding import Rounding, peak_of, row_chunks
 from stages.numerics.row_stages import in_row_stages
@@ -32,33 +33,6 @@ class Method:
         return self.across_rows or self.gradient_emphasis
 
 
-class Moments:
-    """Sums over tokens: Z'Z of a layer's inputs and, if it has a target T, T'Z.
-
-    With a target they are kept in two folds, whose agreement tells how much of a correction is more than noise.
-    """
-
-    def __init__(self, width: int, target_width: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.gram = torch.zeros(2 if target_width else 1, width, width, device=device)
-        self.cross = torch.zeros(2, target_width, width, device=device)
-        self.tokens = torch.zeros(1, dtype=torch.int64, device=device)
-        self.dtype = dtype
-
-    def add(self, fold: int, inputs: torch.Tensor, target: torch.Tensor | None, emphasis: torch.Tensor | None) -> None:
-        """inputs [tokens, K], target [tokens, target width], emphasis [tokens, 1]: a factor on each token's error."""
-        self.tokens += len(inputs)
-        inputs = evened(inputs.float() if emphasis is None else inputs * emphasis)
-        add_gram(self.gram[fold % len(self.gram)], inputs, self.dtype)
-        if target is not None:
-            target = evened(target.float() if emphasis is None else target * emphasis)
-            add_product(self.cross[fold % 2], target, inputs, self.dtype)
-
-    def reduce(self, peers: Peers) -> None:
-        for total in (self.gram, self.cross, self.tokens):
-            if total.numel():
-                peers.reduce(total)
-
-
 @dataclass(frozen=True)
 class Problem:
     name: str
@@ -77,14 +51,23 @@ class Solution:
 @dataclass(frozen=True)
 class Solver:
     rounding: Rounding
-    damping: float = 0.01  # of the Hessian's mean diagonal
+    damping: float = DAMPING  # of the Hessian's mean diagonal
     desc_act: bool = False  # groups follow the processing order
     guarded: bool = True  # damp further where tokens are few
     cautious: bool = False  # and for text that is unlike the samples
 
     def solve(self, problems: Sequence[Problem], peers: Peers) -> list[Solution]:
-        prepared = [self._prepare(problem) for problem in problems]
-        weights, feedback, steps = map(_stacked, zip(*(each.arguments for each in prepared), strict=True))
+        """The device is waited for a few times for the batch, and never for one of its problems."""
+        hessians = [self._hessian(problem) for problem in problems]
+        notes = _troubles(problems, hessians)
+        factors = Factors.of(hessians, self.damping)
+        for problem, own, damping in zip(problems, notes, factors.dampings, strict=True):
+            if damping != self.damping:
+                own["failed factorization"] = f"{problem.name} needed a damping of {damping:g}"
+        prepared = [self._prepare(*each) for each in zip(problems, factors.rising, factors.lower, strict=True)]
+        self.rounding.check([parts for each in prepared for parts in each.parts])
+        weights, steps = _stacked([each.weights for each in prepared]), _stacked([each.steps for each in prepared])
+        feedback = factors.into_feedback()
         grid, balanced = self.rounding.encoding.grid, bool(self.rounding.encoding.inputs)
         routine, trouble = block_routine(weights.device, grid)
 
@@ -103,39 +86,27 @@ class Solver:
         else:
             levels = levels_for(weights, steps)
         solutions = []
-        for problem, each, solved in zip(problems, prepared, levels, strict=True):
+        for problem, each, solved, own in zip(problems, prepared, levels, notes, strict=True):
             codes = grid.encode_(solved)[each.order.argsort()].T.split([len(member) for member in problem.members])
             members = [parts | {"codes": rows.contiguous()} for parts, rows in zip(each.parts, codes, strict=True)]
-            solutions.append(Solution(members, each.notes | ({"slow sweep": trouble} if trouble else {})))
+            solutions.append(Solution(members, own | ({"slow sweep": trouble} if trouble else {})))
         return solutions
 
-    def _prepare(self, problem: Problem) -> _Prepared:
-        weight = torch.cat(list(problem.members)).float()
-        folds = mirrored(problem.moments.gram)
-        diagonal, notes = folds.diagonal(dim1=1, dim2=2).sum(0), {}
-        if not diagonal.isfinite().all():
-            raise UserError(f"The input of {problem.name} holds NaN or infinity. Check the weights before it.")
-        tokens, width = int(problem.moments.tokens), weight.shape[1]
-        if tokens < width:
-            rounded = "" if tokens else ", so it was rounded plainly"
-            notes["starved"] = f"{problem.name} saw {tokens} tokens for {width} inputs{rounded}"
-        if tokens and (dead := int((diagonal == 0).sum())):
-            notes["dead channels"] = f"{problem.name} has {dead} inputs that were always zero, and rounded plainly"
-        rising = diagonal.argsort(stable=True)
-        doubt = (SCARCITY * width / max(tokens, 1) if self.guarded else 0.0) + (CAUTION if self.cautious else 0.0)
-        lower, damping = damped_factor(_summed_in_order(folds, rising), self.damping, min(doubt, 1.0), problem.name)
-        if damping != self.damping:
-            notes["failed factorization"] = f"{problem.name} needed a damping of {damping:g}"
-        if problem.moments.cross.numel():
-            cross = problem.moments.cross
+    def _hessian(self, problem: Problem) -> Hessian:
+        folds, tokens = mirrored(problem.moments.gram), max(problem.moments.tokens, 1)
+        doubt = (SCARCITY * folds.shape[1] / tokens if self.guarded else 0.0) + (CAUTION if self.cautious else 0.0)
+        return Hessian(problem.name, folds, min(doubt, 1.0))
+
+    def _prepare(self, problem: Problem, rising: torch.Tensor, lower: torch.Tensor) -> _Prepared:
+        weight, folds, cross = torch.cat(list(problem.members)).float(), problem.moments.gram, problem.moments.cross
+        if cross.numel():
             pulls = weight @ (cross - folds) if problem.target_is_input else cross - weight @ folds
             weight[:, rising] += _correction(pulls[:, :, rising], lower)
+            del pulls
 
-        # From here on columns are in processing order, the most important first. H = R R' with R upper triangular.
-        order, factor = rising.flip(0), lower.flip(0, 1)
-        del lower  # for wide layers these matrices are most of the memory
-        back = order.argsort()
-        importance = (factor.diagonal() / factor.diagonal().max()).square()
+        # From here on columns are in processing order, the most important first.
+        order, pivots = rising.flip(0), lower.diagonal().flip(0)
+        back, importance = order.argsort(), (pivots / pivots.max()).square()
         shuffled = self.desc_act and bool(self.rounding.encoding.group)
         fitted, costs = (weight[:, order], importance) if shuffled else (weight, importance[back])
         peak, heights = peak_of(weight), [len(member) for member in problem.members]
@@ -147,8 +118,7 @@ class Solver:
             own_steps[:], offsets = steps_and_offsets(self.rounding.encoding, each, member.shape)
             if offsets is not None:
                 member -= offsets
-        feedback = factor.div_(factor.diagonal().clone()).T.contiguous()
-        return _Prepared((_columns(weight, order), feedback, _columns(steps, order)), order, parts, notes)
+        return _Prepared(_columns(weight, order), _columns(steps, order), order, parts)
 
 
 SCARCITY = 0.25  # the share of its own diagonal that a Hessian gains, per input that each token must account for
@@ -157,21 +127,29 @@ CAUTION = 0.2  # and that it gains whatever the tokens
 
 @dataclass(frozen=True)
 class _Prepared:
-    arguments: tuple[torch.Tensor, ...]  # of `sweep`
+    weights: torch.Tensor  # [K, N], as `sweep` takes them
+    steps: torch.Tensor
     order: torch.Tensor
     parts: list[dict[str, torch.Tensor]]
-    notes: dict[str, str]
+
+
+def _troubles(problems: Sequence[Problem], hessians: Sequence[Hessian]) -> list[dict[str, str]]:
+    found = []
+    for problem, diagonal in zip(problems, torch.stack([each.diagonal for each in hessians]).cpu(), strict=True):
+        if not diagonal.isfinite().all():
+            raise UserError(f"The input of {problem.name} holds NaN or infinity. Check the weights before it.")
+        tokens, width, notes = problem.moments.tokens, len(diagonal), {}
+        if tokens < width:
+            rounded = "" if tokens else ", so it was rounded plainly"
+            notes["starved"] = f"{problem.name} saw {tokens} tokens for {width} inputs{rounded}"
+        if tokens and (dead := int((diagonal == 0).sum())):
+            notes["dead channels"] = f"{problem.name} has {dead} inputs that were always zero, and rounded plainly"
+        found.append(notes)
+    return found
 
 
 def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.stack(list(tensors)) if len(tensors) > 1 else tensors[0][None]
-
-
-def _summed_in_order(folds: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
-    total = torch.empty_like(folds[0])
-    for rows in row_chunks(total):
-        torch.index_select(folds[:, order[rows]].sum(0), 1, order, out=total[rows])
-    return total
 
 
 def _columns(matrix: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
@@ -180,31 +158,6 @@ def _columns(matrix: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
     for rows in row_chunks(matrix, 16):
         result[:, rows] = matrix[rows].index_select(1, order).T
     return result
-
-
-def column_costs(hessian: torch.Tensor, is_solved: bool, doubt: float = 0) -> torch.Tensor:
-    """Of a squared rounding error in each column: its pivot for a solver, and its diagonal for plain rounding."""
-    if not is_solved:
-        return hessian.diagonal().clone()
-    rising = hessian.diagonal().argsort(stable=True)
-    return (
-        damped_factor(hessian[rising][:, rising], Solver.damping, doubt, "a layer")[0]
-        .diagonal()
-        .square()[rising.argsort()]
-    )
-
-
-def damped_factor(hessian: torch.Tensor, damping: float, doubt: float, name: str) -> tuple[torch.Tensor, float]:
-    """The lower Cholesky factor, and the damping that it took. Overwrites the diagonal, which grows by `doubt` too."""
-    diagonal = hessian.diagonal().clone()
-    mean = float(diagonal.mean()) or 1.0
-    while damping < 1e4:
-        hessian.diagonal().copy_(diagonal * (1 + doubt) + damping * mean)
-        lower, failed = torch.linalg.cholesky_ex(hessian)
-        if not failed:
-            return lower, damping
-        damping *= 10
-    raise UserError(f"The Hessian of {name} cannot be factorized. Leave it float with quant.exclude.")
 
 
 def _correction(pulls: torch.Tensor, lower: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.entry import Entry, concat, full
 from pipeline.errors import UserError
 from pipeline.lazy import torch
-from stages.numerics.grids import Encoding, nonzero, spread
+from stages.numerics.grids import Encoding, in_blocks, nonzero, spread
 
 
 def _per_weight(encoding: Encoding, parts: Mapping[str, torch.Tensor], name: str, shape: Sequence[int]) -> torch.Tensor:
@@ -18,13 +18,13 @@ def _per_weight(encoding: Encoding, parts: Mapping[str, torch.Tensor], name: str
 
 
 def dequantize(encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    levels = encoding.grid.decode(parts["codes"])
-    if "zeros" in parts:
-        levels -= _per_weight(encoding, parts, "zeros", levels.shape)
-    levels *= _per_weight(encoding, parts, "scales", levels.shape)
-    if "offsets" in parts:
-        levels += _per_weight(encoding, parts, "offsets", levels.shape)
-    return levels.mul_(parts["global_scale"]) if "global_scale" in parts else levels
+    (rows, columns), is_shuffled = parts["codes"].shape, "g_idx" in parts
+    blocks = in_blocks(encoding.grid.decode(parts["codes"]), (1, 1) if is_shuffled else encoding.block)
+    for name, apply in (("zeros", blocks.sub_), ("scales", blocks.mul_), ("offsets", blocks.add_)):
+        if name in parts:
+            apply((parts[name][:, parts["g_idx"].long()] if is_shuffled else parts[name])[:, None, :, None])
+    weight = blocks.flatten(2).flatten(0, 1)[:rows, :columns].contiguous()
+    return weight.mul_(parts["global_scale"]) if "global_scale" in parts else weight
 
 
 def steps_and_offsets(

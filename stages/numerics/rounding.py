@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline.errors import UserError
@@ -25,6 +25,11 @@ def peak_of(values: torch.Tensor, *axes: int) -> torch.Tensor:
         # Without their sign, floats are in the order of their bits, and integers are compared faster.
         return (values.view(torch.int16) & 0x7FFF).amax(axes).view(values.dtype).float()
     return torch.maximum(values.amax(axes), -values.amin(axes)).float().abs()
+
+
+def max_among(parts: Sequence[Mapping[str, torch.Tensor]], names: Sequence[str]) -> torch.Tensor:
+    """The largest magnitude in the named parts of some weights."""
+    return torch.stack([each[name].abs().max() for each in parts for name in names]).max()
 
 
 def storable(scales: torch.Tensor, precision: Precision) -> torch.Tensor:
@@ -57,6 +62,18 @@ class Rounding:
         `peak` is the largest magnitude in the layer's fused set, for encodings that share it. `importance` [K]
         weighs each column's squared error.
         """
+        fitted = self._unchecked(weight, peak, importance)
+        self.check([dict(zip(self.encoding.parameters, fitted, strict=True))])
+        return fitted
+
+    def check(self, parts: Sequence[Mapping[str, torch.Tensor]]) -> None:
+        """Refuses weights whose scales cannot be stored."""
+        if self.encoding.precision in ("portable", "float16") and max_among(parts, ["scales"]) > 65504:
+            raise UserError("A weight is too large for a 16-bit scale. Use quant.scale_precision=float32.")
+
+    def _unchecked(
+        self, weight: torch.Tensor, peak: torch.Tensor | None, importance: torch.Tensor | None
+    ) -> torch.Tensor:
         encoding = self.encoding
         outer = global_scale(peak) if peak is not None and encoding.precision == "e4m3" else None
         if peak is not None and encoding.block == (0, 0):
@@ -66,15 +83,12 @@ class Rounding:
         for rows in row_chunks(weight, encoding.block[0] or 1) if self.search else [slice(None)]:
             blocks = in_blocks(weight[rows], encoding.block)
             fitted.append(self._fit(blocks if outer is None else blocks / outer, weights))
-        result = torch.cat(fitted, 1)
-        if encoding.precision in ("portable", "float16") and result[0].abs().max() > 65504:
-            raise UserError("A weight is too large for a 16-bit scale. Use quant.scale_precision=float32.")
-        return result[: len(encoding.parameters)]
+        return torch.cat(fitted, 1)[: len(encoding.parameters)]
 
     def parts(self, weight: torch.Tensor, peak: torch.Tensor, importance: torch.Tensor) -> dict[str, torch.Tensor]:
-        """All but the codes."""
+        """All but the codes. The caller checks them, many at a time, as that waits for the device."""
         layout = self.encoding.layout(weight.shape)
-        fitted = zip(self.encoding.parameters, self.fit(weight, peak, importance), strict=True)
+        fitted = zip(self.encoding.parameters, self._unchecked(weight, peak, importance), strict=True)
         shared = {"global_scale": global_scale(peak)} if "global_scale" in layout else {}
         return {name: values.to(layout[name][1]) for name, values in fitted} | shared
 
@@ -87,7 +101,7 @@ class Rounding:
         bottom = blocks.amin((1, 3), keepdim=True).float().clamp(max=0)
         if not self.search or self.encoding.block == (0, 0):
             return torch.stack(self._candidate(bottom, top, 1.0))[:, :, 0, :, 0]
-        shrinks = self._shrinks(blocks.shape[3]).to(blocks.device).view(-1, 1, 1, 1, 1)
+        shrinks = self._shrinks(blocks.shape[3], blocks.device).view(-1, 1, 1, 1, 1)
         scales, zeros = self._candidate(bottom, top, shrinks)
         blocks, costs = blocks.float(), []
         together = len(scales) if blocks.is_cuda else 1  # a GPU wants few launches, and a CPU what fits its cache
@@ -98,16 +112,16 @@ class Rounding:
         best = (torch.cat(costs) * scales.square()).argmin(0, keepdim=True)
         return torch.cat([scales.gather(0, best), zeros.gather(0, best)])[:, :, 0, :, 0]
 
-    def _shrinks(self, columns: int) -> torch.Tensor:
+    def _shrinks(self, columns: int, device: torch.device) -> torch.Tensor:
         """Factors on the scale that just covers a block. Long blocks have further outliers, and gain from more."""
         grid = self.encoding.grid
         if self.encoding.precision == "e8m0":
-            return torch.tensor([1.0, 0.5, 2.0])
+            return torch.tensor([1.0, 0.5, 2.0], device=device)
         if grid.kind == "float":
-            return torch.linspace(0.8, 1.5, CANDIDATES)
+            return torch.linspace(0.8, 1.5, CANDIDATES, device=device)
         reach = grid.high + 0.5
         return reach / torch.linspace(
-            grid.high, reach + (2.5 if columns <= 256 else max(4, min(reach, 16))), CANDIDATES
+            grid.high, reach + (2.5 if columns <= 256 else max(4, min(reach, 16))), CANDIDATES, device=device
         )
 
     def _candidate(

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
+from stages.passes.footprint import experts_together
 from stages.passes.layer_solutions import LayerSolutions, Task
 from stages.passes.two_streams import TwoStreams
 from stages.runtime.experts import Routing
 from stages.runtime.layer import Layer
 from stages.runtime.stream import Stream
 from stages.runtime.trace import Step
-
-EXPERT_BYTES = 1 << 28  # experts are solved together while their sums fit in this
 
 
 def solve_experts(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions) -> None:
@@ -29,7 +28,7 @@ class _ExpertStep:
         self.experts, self.exact_experts = runs.quantized.layer.experts[self.site], exact.experts[self.site]
         self.budget = runs.quantized.inputs.budget
         # By batch. All but the routes are [tokens, hidden].
-        self.routes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.routes: dict[int, Routing] = {}
         self.tokens, self.exact_tokens, self.gaps, self.totals = (Stream(self.budget) for _ in range(4))
         self.emphasis: dict[int, torch.Tensor | None] = {}
         self.gradients: dict[int, torch.Tensor | None] = {}
@@ -38,7 +37,7 @@ class _ExpertStep:
         for number in self.numbers:
             self._gather(number)
         count, (hidden, width) = len(self.experts.down), self.experts.down[0].shape
-        together = max(1, EXPERT_BYTES // (16 * (hidden + width) ** 2))
+        together = experts_together(hidden, width, self.budget.device.type)
         for first in range(0, count, together):
             some = range(first, min(first + together, count))
             self._solve_inward(some)
@@ -49,31 +48,31 @@ class _ExpertStep:
     def _gather(self, number: int) -> None:
         runs, method = self.runs, self.solutions.method
         (arguments,) = runs.quantized.arguments_of(self.step, number)
-        routing = self.experts.routing(*arguments)
-        self.tokens[number], self.routes[number] = routing.tokens, (routing.chosen, routing.weights)
+        self.tokens[number] = tokens = arguments[0].flatten(0, -2)
+        self.routes[number] = routing = self.experts.routing(tokens, *arguments[1:])
         self.totals[number] = torch.zeros_like(arguments[0], memory_format=torch.contiguous_format)
         self.emphasis[number] = None if self.experts.has_output_norm else runs.emphasis(self.step, number, method)
-        self.gradients[number] = self.solutions.token_emphasis(self.exact.index, (), number, len(routing.tokens))
+        self.gradients[number] = self.solutions.token_emphasis(self.exact.index, (), number, len(tokens))
         if runs.exact:
             self.exact_tokens[number] = runs.exact.arguments_of(self.step, number)[0][0].flatten(0, -2)
             if not self.experts.has_output_norm and (gap := runs.gap(self.step, number, method)) is not None:
                 # An expert takes this times its weight: the least shares whose routed sum closes the gap.
                 self.gaps[number] = gap / routing.weights.square().sum(1, keepdim=True).clamp(min=1e-12)
 
-    def _batch(self, number: int) -> tuple[Routing, torch.Tensor | None]:
-        exact = self.exact_tokens.get(number)
-        return Routing(self.tokens[number], *self.routes[number]), exact
+    def _batch(self, number: int) -> tuple[Routing, torch.Tensor, torch.Tensor | None]:
+        return self.routes[number], self.tokens[number], self.exact_tokens.get(number)
 
     def _solve_inward(self, experts: Sequence[int]) -> None:
         solutions, hidden = self.solutions, self.experts.down[0].shape[0]
         sets = {expert: solutions.unsolved_among(self.experts.inward[expert]) for expert in experts}
         sums = {expert: solutions.moments(hidden, hidden) for expert in experts if sets[expert]}
         for number in self.numbers:
-            routing, exact = self._batch(number)
+            routing, tokens, exact = self._batch(number)
             for expert, moments in sums.items():
                 rows, weights = routing.of(expert)
-                target = None if exact is None else _exact_or_own(exact[rows], routing.tokens[rows])
-                moments.add(number, routing.tokens[rows], target, self._emphasis(rows, weights, self.gradients[number]))
+                inputs = tokens.index_select(0, rows)
+                target = None if exact is None else _exact_or_own(exact.index_select(0, rows), inputs)
+                moments.add(number, inputs, target, self._emphasis(rows, weights, self.gradients[number]))
         solutions.solve(
             [Task(members, sums[expert]) for expert in sums for members in sets[expert]], self.exact.weights
         )
@@ -89,15 +88,16 @@ class _ExpertStep:
         }
         activated = {expert: Stream(self.budget) for expert in experts}
         for number in self.numbers:
-            (routing, exact), gap = self._batch(number), self.gaps.get(number)
+            (routing, tokens, exact), gap = self._batch(number), self.gaps.get(number)
             for expert in experts:
                 rows, weights = routing.of(expert)
-                activated[expert][number] = inputs = self.experts.activated(expert, routing.tokens[rows])
+                own = tokens.index_select(0, rows)
+                activated[expert][number] = inputs = self.experts.activated(expert, own)
                 if expert not in tasks:
                     continue
                 target = None
                 if exact is not None:
-                    target = self._exact_product(expert, _exact_or_own(exact[rows], routing.tokens[rows]))
+                    target = self._exact_product(expert, _exact_or_own(exact.index_select(0, rows), own))
                     target = target if gap is None else target + gap[rows] * weights
                 tasks[expert].moments.add(
                     number, inputs, target, self._emphasis(rows, weights, self.gradients[number], self.emphasis[number])
@@ -123,10 +123,9 @@ class _ExpertStep:
     def _add_outputs(self, activated: dict[int, Stream]) -> None:
         for number in self.numbers:
             total = self.totals[number]
-            routing = Routing(total.flatten(0, -2), *self.routes[number])
             for expert, stream in activated.items():
-                rows, weights = routing.of(expert)
-                routing.tokens.index_add_(0, rows, self.experts.output(expert, stream.pop(number)) * weights)
+                rows, weights = self.routes[number].of(expert)
+                total.flatten(0, -2).index_add_(0, rows, self.experts.output(expert, stream.pop(number)) * weights)
             self.totals[number] = total
 
 

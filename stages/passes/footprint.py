@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from itertools import starmap
+from operator import itemgetter
 
 from pipeline.context import Context
 from stages.data.samples import BATCH_TOKENS, Samples
@@ -11,12 +13,18 @@ from stages.models.table import Row
 from stages.runtime.stream import MemoryBudget
 
 LIBRARY_BYTES = 330_000_000  # transformers and a tokenizer
+EXPERT_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31}
 _LONGEST_RUN = {"linear": 1024, "expert": 128}  # an expert sees too few tokens to tell more
 
 
 def run_length(row: Row) -> int:
     """Outputs are related to each other in runs of this many. All with all would take more room than the weights."""
     return max(size for size in range(1, _LONGEST_RUN.get(row.kind, 1) + 1) if row.shape[0] % size == 0)
+
+
+def experts_together(hidden: int, width: int, device: str) -> int:
+    """As many experts are solved in one batch as their sums fit in EXPERT_BYTES."""
+    return max(1, EXPERT_BYTES[device] // (16 * (hidden + width) ** 2))
 
 
 def budget_for(ctx: Context) -> MemoryBudget:
@@ -29,12 +37,34 @@ def widest_input(model: Model) -> int:
 
 
 def footprint(
-    ctx: Context, model: Model, samples: Samples, per_token: int, layers: float, extra: int = 0
+    ctx: Context, model: Model, samples: Samples, per_token: int, layers: float, extra: int = 0, between: int = 0
 ) -> dict[str, int]:
-    """Bytes of memory and of disk for a pass that holds `layers` layers, and `per_token` bytes of hidden states."""
+    """Bytes of memory and of disk for a pass that holds `layers` layers, and `per_token` bytes of hidden states.
+
+    `extra` bytes are held throughout, and `between` only while no batch is being run.
+    """
     table, states, widest = model.table, samples.most_tokens * per_token, widest_input(model)
     held = min(states, int(ctx.session.settings.memory.hidden_gb * 1e9))
     layer = max(sum(math.prod(row.shape) for row in table.by_layer[index]) for index in range(table.sizes.layers))
     batch = 4 * BATCH_TOKENS["cpu"] * 6 * (table.sizes.hidden + widest) + 8 * table.sizes.hidden * widest
-    memory = LIBRARY_BYTES + held + layers * layer * model.dtype.itemsize + batch + extra
+    memory = LIBRARY_BYTES + held + layers * layer * model.dtype.itemsize + extra + max(batch, between)
     return {"memory": int(memory), "disk": states - held}
+
+
+def solver_footprint(ctx: Context, model: Model, samples: Samples, drift: bool) -> dict[str, int]:
+    """The costliest step decides. It holds its sums, and then a factor and some float32 copies of its weights."""
+    sizes = model.table.sizes
+    together = min(sizes.experts, experts_together(sizes.hidden, sizes.ffn, "cpu"))
+    streams = (4 if drift else 2) + (3 if sizes.experts else 0)  # a model's input and one block's output, each
+    per_token = 4 * sizes.hidden * streams + (6 if drift else 4) * widest_input(model)
+
+    def of_step(outputs: int, inputs: int, count: int) -> dict[str, int]:
+        sums = 2 * inputs + 2 * min(outputs, inputs) if drift else inputs
+        solving = inputs + (9 if drift else 5) * outputs
+        return footprint(ctx, model, samples, per_token, 1.5, *(4 * count * inputs * each for each in (sums, solving)))
+
+    steps = {
+        (sum(row.shape[0] for row in rows), rows[0].shape[1], together if rows[0].kind == "expert" else 1)
+        for rows in model.table.fused_sets
+    }
+    return max(starmap(of_step, steps or {(sizes.hidden, sizes.hidden, 1)}), key=itemgetter("memory"))

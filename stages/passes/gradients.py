@@ -13,7 +13,8 @@ from pipeline.peers import Peers
 from pipeline.store import Store
 from stages.data.samples import SAMPLES
 from stages.models.table import Row
-from stages.numerics.gptq import CAUTION, column_costs
+from stages.numerics.gptq import CAUTION
+from stages.numerics.hessian import column_costs
 from stages.numerics.products import add_gram, evened, fast_dtype, mirrored
 from stages.passes.footprint import budget_for, run_length
 from stages.passes.scoring import LOGITS
@@ -35,7 +36,8 @@ def measure_gradients(store: Store, ctx: Context, cached: CachedResult, parts: l
         for layer in runner.layers():
             kept.append(inputs.copy())
             for number in inputs:
-                layer.check(layer.advance(inputs, number))
+                layer.track(layer.advance(inputs, number))
+            layer.check()
             advance(1)
         for number in inputs:
             gradients[number] = _from_predictions(runner, inputs, number, ends, ctx.seed)

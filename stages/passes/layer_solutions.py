@@ -12,7 +12,8 @@ from pipeline.cache import Part
 from pipeline.entry import Entry
 from pipeline.peers import Peers
 from stages.models.table import FusedSet, Row
-from stages.numerics.gptq import Method, Moments, Problem, Solver
+from stages.numerics.gptq import Method, Problem, Solver
+from stages.numerics.hessian import Moments
 from stages.passes.sensitivity import Sensitivity
 from stages.runtime.layer import Layer
 from stages.runtime.linear import ReferenceLinear
@@ -81,7 +82,7 @@ class LayerSolutions:
             for task, solution in zip(batch, solver.solve(problems, self._peers), strict=True):
                 self.notes += solution.notes.items()
                 for row, parts in zip(task.members, solution.members, strict=True):
-                    self._found[row.name] = {name: value.cpu() for name, value in parts.items()}
+                    self._found[row.name] = parts
 
     def _problem(self, task: Task, weights: Mapping[Row, ReferenceLinear]) -> Problem:
         known = self.sensitivity if self.method.across_rows else None

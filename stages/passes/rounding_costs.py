@@ -10,8 +10,8 @@ import torch
 from pipeline.store import Store
 from stages.models.table import Row
 from stages.numerics.block_types import rounding_for
-from stages.numerics.gptq import column_costs
 from stages.numerics.grids import Encoding
+from stages.numerics.hessian import column_costs
 from stages.numerics.quantized import dequantize
 from stages.numerics.rounding import peak_of, round_to
 from stages.numerics.row_stages import OWN_DAMPING

@@ -22,7 +22,7 @@ def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dic
     runners = [Runner(reference, budget), Runner(store, budget)]
     streams = [runner.embed(batches) for runner in runners]
     sizes, tokens = runners[0].model.table.sizes, sum(map(len, samples.ids.result()))
-    errors, peak = torch.zeros(sizes.layers, dtype=torch.float64), 0.0
+    errors, peak = torch.zeros(sizes.layers, dtype=torch.float64, device=budget.device), 0.0
     exact, rounded = (runner.probe.hidden[0] for runner in runners)
     is_turned = (rounded - turned(exact)).norm() < (rounded - exact).norm()  # the stream has been rotated
     with ctx.session.progress.track("evaluate", sizes.layers + 1) as advance:
@@ -30,10 +30,12 @@ def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dic
             index = layers[0].index
             for number, ids in batches.items():
                 exact, rounded = (layer.advance(stream, number) for layer, stream in zip(layers, streams, strict=True))
-                layers[0].check(exact)
-                layers[1].check(rounded)
+                layers[0].track(exact)
+                layers[1].track(rounded)
                 gap = rounded - (turned(exact) if is_turned else exact)
-                errors[index] += (gap.norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)).mean().item() * ids.numel()
+                errors[index] += (gap.norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)).mean().double() * ids.numel()
+            for layer in layers:
+                layer.check()
             peak = max(peak, float(layers[1].peak))
             advance(1)
         sums, by_batch = torch.zeros(4, dtype=torch.float64), {}

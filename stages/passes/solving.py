@@ -76,8 +76,9 @@ def _solve_layer(
         solutions.solve([Task(members, solutions.moments(members[0].shape[1], 0))], exact.weights)
     solutions.install(quantized)
     for number in streams[0] if goes_on else ():
-        quantized.check(runs.quantized.finish(number))
+        quantized.track(runs.quantized.finish(number))
         runs.finish_exact(number)
+    quantized.check()
     solutions.notes += [("overflow", warning.rstrip(".")) for warning in overflow(float(quantized.peak), runner.model)]
     quantized.close()
 

@@ -101,9 +101,10 @@ def _observe(
             wanted |= {f"output:{norm.name}" for norm in readers}
             layer.watch = None if parts[index] else watch
             for number in inputs:
-                layer.check(layer.advance(inputs, number))
+                layer.track(layer.advance(inputs, number))
                 if subjects.everything and index + 1 == len(parts):
                     watch("input", HEAD_INPUT, runner.head_inputs(inputs, number))
+            layer.check()
             if not parts[index]:
                 shares = ctx.session.peers.gather(
                     (float(layer.peak), {key: each.table.cpu() for key, each in seen.items()})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from stages.models.table import FusedSet, Row
 
 @dataclass(frozen=True)
 class Routing:
-    tokens: torch.Tensor  # [tokens, hidden]
     chosen: torch.Tensor  # [tokens, top k]; -1 for no expert
     weights: torch.Tensor  # [tokens, top k]
+    count: int  # of experts
 
     def of(self, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The numbers of the expert's tokens, and their weights [its tokens, 1]."""
@@ -27,8 +28,8 @@ class Routing:
     def by_expert(self) -> dict[int, torch.Tensor]:
         """Places in the flattened choices, for each expert that has any. So a GPU is waited for once, not for each."""
         experts, places = self.chosen.flatten().sort(stable=True)
-        found, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
-        return {expert: each for expert, each in zip(found, places.split(counts), strict=True) if expert >= 0}
+        starts = torch.searchsorted(experts, torch.arange(self.count + 1, device=experts.device)).tolist()
+        return {expert: places[start:end] for expert, (start, end) in enumerate(pairwise(starts)) if start < end}
 
 
 class Experts:
@@ -44,21 +45,20 @@ class Experts:
         self.down: list[Row] = [each["down"] for each in parts]
 
     def __call__(self, hidden: torch.Tensor, *positional: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
-        routing = self.routing(hidden, *positional, *named.values())
-        total = torch.zeros_like(routing.tokens)
+        tokens = hidden.flatten(0, -2)
+        routing, total = self.routing(tokens, *positional, *named.values()), torch.zeros_like(tokens)
         for expert in routing.by_expert:
             rows, weights = routing.of(expert)
-            total.index_add_(0, rows, self.output(expert, self.activated(expert, routing.tokens[rows])) * weights)
+            total.index_add_(0, rows, self.output(expert, self.activated(expert, tokens[rows])) * weights)
         return total.view_as(hidden)
 
-    def routing(self, hidden: torch.Tensor, *choices: torch.Tensor) -> Routing:
-        """Without choices, `hidden` has a copy of every token for each expert, which is zero unless it is routed."""
-        tokens = hidden.flatten(0, -2)
+    def routing(self, tokens: torch.Tensor, *choices: torch.Tensor) -> Routing:
+        """Without choices, there is a copy of every token for each expert, which is zero unless it is routed."""
         if choices:
             chosen, weights = (each.reshape(len(tokens), -1) for each in choices)
-            return Routing(tokens, chosen, weights.float())
+            return Routing(chosen, weights.float(), len(self.down))
         owners = torch.arange(len(tokens), device=tokens.device)[:, None] // (len(tokens) // len(self.down))
-        return Routing(tokens, owners.where(tokens.any(1, keepdim=True), -1), torch.ones_like(tokens[:, :1]))
+        return Routing(owners.where(tokens.any(1, keepdim=True), -1), torch.ones_like(tokens[:, :1]), len(self.down))
 
     def activated(self, expert: int, tokens: torch.Tensor) -> torch.Tensor:
         """The input of the expert's down projection."""

@@ -49,7 +49,7 @@ class Layer:
         self.weights, self.others = dict(weights.linears), dict(weights.others)
         self.watch: Watch | None = None
         self.watch_gradients: GradientWatch | None = None
-        self.peak = torch.zeros(())  # the largest magnitude among the outputs that were checked
+        self.peak = torch.zeros(())  # the largest magnitude among the outputs that were tracked
         self.tracks_products = False  # and among the inputs and outputs of its products, if the model's range is narrow
         self.module = filled_copy(empty, weights.others)
         self.rows: dict[str, list[Row]] = defaultdict(list)  # the weights of each module that has any
@@ -90,14 +90,14 @@ class Layer:
     def advance(self, inputs: LayerInputs, number: int) -> torch.Tensor:
         return inputs.advance(self.index, number, self.run(inputs, number))
 
-    def check(self, output: torch.Tensor) -> None:
-        self._track(output)
+    def check(self) -> None:
+        """Of what has been tracked. This waits for the device, so it comes after the last batch."""
         if not self.peak.isfinite():
             raise UserError(
                 f"The activations of layer {self.index} hold NaN or infinity. Check its weights and config.json."
             )
 
-    def _track(self, *tensors: torch.Tensor) -> None:
+    def track(self, *tensors: torch.Tensor) -> None:
         for values in tensors:
             if values.numel():
                 self.peak = torch.stack(torch.aminmax(values)).abs().max().float().maximum(self.peak)
@@ -118,7 +118,7 @@ class Layer:
         outputs = self.weights[row](inputs, self.dtype).float()
         self._saw(row, inputs, outputs)
         if self.tracks_products:
-            self._track(inputs, outputs)
+            self.track(inputs, outputs)
         return outputs
 
     def project_site(self, site: str, inputs: torch.Tensor) -> torch.Tensor:

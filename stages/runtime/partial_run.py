@@ -71,7 +71,9 @@ class PartialRun:
         return self.inputs.advance(self.layer.index, number, output)
 
     def _replays(self, sites: Sequence[str], keeping: Sequence[str], number: int) -> dict[str, Callable[..., Any]]:
-        return {self._blocks[site].name: partial(self._replay, site, site in keeping, number) for site in sites}
+        replays = {self._blocks[site].name: partial(self._replay, site, site in keeping, number) for site in sites}
+        known = [self._blocks[site] for site in sites if number in self._outputs[site] or number in self._inputs[site]]
+        return {block.feeder: _skipped for block in known if block.feeder} | replays
 
     def _replay(
         self, site: str, keep: bool, number: int, forward: Callable[..., Any], *positional: Any, **named: Any
@@ -85,3 +87,7 @@ class PartialRun:
         if keep:
             self.keep_output(site, number, output.clone())
         return self._blocks[site].wrapped(output)
+
+
+def _skipped(_forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
+    return hidden

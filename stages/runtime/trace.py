@@ -25,6 +25,7 @@ class Block:
     name: str
     length: int = 0  # of the sequence that it returns, whose other items are None; 0 for a bare tensor
     kind: type = tuple
+    feeder: str | None = None  # the norm whose output nothing but this block reads
 
     def wrapped(self, output: torch.Tensor) -> Any:
         return self.kind([output, *[None] * (self.length - 1)]) if self.length else output
@@ -86,6 +87,9 @@ def steps_of(layer: Layer, probe: LayerInputs) -> list[Step]:
     for sites in groups.values():
         count = len(by_name[sites[0]])
         blocks = {site: _block(by_name[site][0], calls, by_name) for site in sites} if count == 1 else {}
+        if len(blocks) == 1:
+            block = blocks[sites[0]]
+            blocks[sites[0]] = replace(block, feeder=_feeder(layer, probe, block, held[sites[0]][0], by_name))
         writes = len(sites) == count == 1 and by_name[sites[0]][0].result.numel() == output.numel()
         steps.append(
             Step(tuple(sites), count, blocks, _multiplier(layer, probe, sites[0], held, output) if writes else 0)
@@ -102,6 +106,25 @@ def _block(site: _Call, calls: Sequence[_Call], by_name: Mapping[str, Sequence[_
             if first_of(call.result).shape == site.result.shape and all(item is None for item in items[1:]):
                 found = Block(call.name, len(items), type(items))
     return found
+
+
+def _feeder(
+    layer: Layer, probe: LayerInputs, block: Block, values: Any, by_name: Mapping[str, Sequence[_Call]]
+) -> str | None:
+    """The norm before the block, if NaN in place of its output changes nothing while the block's output is held."""
+    norms = (name for name, rows in layer.rows.items() if len(rows[0].shape) == 1 and len(by_name.get(name, ())) == 1)
+    if not (norm := next((name for name in norms if by_name[name][0].output == by_name[block.name][0].input), None)):
+        return None
+    held = {block.name: lambda *_, **__: block.wrapped(values.clone())}
+    spoilt = {norm: lambda _, hidden: torch.full_like(hidden, torch.nan)}
+    peak = layer.peak
+    try:
+        torch.testing.assert_close(layer.run(probe, 0, held | spoilt), layer.run(probe, 0, held), rtol=0, atol=0)
+    except Exception:  # also if the norm takes more than the hidden states, or NaN upsets another reader
+        return None
+    finally:
+        layer.peak = peak
+    return norm
 
 
 def _multiplier(

@@ -17,7 +17,7 @@ from stages.models.model import model_of
 from stages.models.table import Row
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.quantized import Quantized
-from stages.passes.footprint import footprint, widest_input
+from stages.passes.footprint import solver_footprint
 from stages.passes.sensitivity import sensitivity
 
 _ADVICE = {"starved": " Such a layer stays near plain rounding: raise data.samples."}
@@ -49,10 +49,7 @@ def solved_weights(store: Store, ctx: Context, solvers: Mapping[Row, Solver], me
             ctx.warn(f"{kind.capitalize()}, in {len(notes)} places (the manifest lists them): {notes[0]}.{advice}")
         return done
 
-    widest = widest_input(model)
-    streams = (4 if method.drift else 2) + (2 if sizes.experts else 0)  # a model's input and one block's output, each
-    matrices = 4 * (12 * widest**2 + 16 * sizes.hidden * widest)
-    needs = footprint(ctx, model, samples, 4 * sizes.hidden * streams + 2 * widest, layers=2.5, extra=matrices)
+    needs = solver_footprint(ctx, model, samples, method.drift)
     needs["cached"] = sum(
         math.prod(shape) * dtype.itemsize
         for row, solver in solvers.items()

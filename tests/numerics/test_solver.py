@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from pipeline.peers import Peers
-from stages.numerics.gptq import Moments, Problem, Solver
+from stages.numerics.gptq import Problem, Solver
 from stages.numerics.grids import FP4, Encoding, Grid, spread
+from stages.numerics.hessian import Moments
 from stages.numerics.products import linear
 from stages.numerics.quantized import dequantize
 from stages.numerics.rounding import Rounding, round_to

@@ -62,16 +62,3 @@ def test_evaluation_sees_the_kv_cache_and_a_bound_sets_the_exit_code(tiny, data,
         result = command("run", *job, "kv=int8", "evaluate.max_kl=1e-9", "output=bounded")
         assert result.code == 1 and "above evaluate.max_kl" in result.err and Path("bounded/config.json").exists()
     assert "Next:" not in result.out and "failed its bound" in command("compare", "bounded").out
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(
-    "scheme",
-    ["quant=gptq", "quant=fp8_static kv=fp8", "quant=nvfp4", "quant=gptq quant.symmetric=false quant.head=true"],
-)
-@pytest.mark.parametrize("family", ["gpt2", "granitemoe"])
-def test_a_gpu_scores_what_the_cpu_does(tiny, data, scored, family, scheme):
-    job = "recipe=evaluate", f"model.path={tiny(family)}", *data, *scored, *scheme.split()
-    spilling = kl(*job, "device=cuda", "memory.hidden_gb=0.0003", output="gpu")
-    assert spilling == pytest.approx(kl(*job, "device=cpu", output="cpu"), rel=0.15)
-    assert manifest("gpu")["machine"]["device"] == "cuda"

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from pipeline import Entry, Store, UserError
 from pipeline.digest import file_digest
-from pipeline.entry import concat
+from pipeline.entry import concat, stack
 from pipeline.pull import pull
 from pipeline.store import merge
 from pipeline.tensorfile import TensorWriter, open_tensors, safetensors_container
@@ -83,3 +83,11 @@ def test_the_shares_of_all_ranks_are_copied_in_one_call():
         shares = list(pull([whole.narrow(1, 2 * rank, 2) for rank in range(8)]))
     assert torch.equal(torch.cat(shares, 1), whole.read())
     assert sum(event.cpu_parent is None for event in profile.events()) == 1
+
+
+@pytest.mark.parametrize(("join", "plain"), [(concat, torch.cat), (stack, torch.stack)])
+def test_parts_of_two_dtypes_are_joined_in_the_wider(join, plain):
+    parts = [torch.tensor([1.5, 2]).bfloat16(), torch.tensor([1 + 2**-20, 3])]
+    joined = join(list(map(Entry.of, parts)))
+    assert {piece.dtype for piece in (joined, *joined.pieces())} == {torch.float32}
+    assert torch.equal(joined.read(), plain(parts))

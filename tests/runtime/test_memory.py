@@ -1,8 +1,11 @@
 """What a pass holds."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
-from support import opened
+from support import opened, succeeds
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
@@ -40,3 +43,13 @@ def test_a_tensor_above_2_gib_comes_back_whole(tmp_path):
     batch = torch.zeros(2**31 + 8, dtype=torch.uint8)
     batch[-8:] = 7
     assert MemoryBudget(0, tmp_path, CPU).keep(batch)()[-9:].tolist() == [0] + [7] * 8
+
+
+def test_plan_gives_the_memory_of_a_wide_layer_as_the_benchmark_measured_it(ids_file):
+    Path("wide").mkdir()
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 259, "dtype": "bfloat16", **sizes}
+    Path("wide/config.json").write_text(json.dumps(config))
+    job = "recipe=gptq", "quant.effort=fast", "model.path=wide", f"data.path={ids_file}"
+    planned = json.loads(succeeds("plan", *job, "data.samples=16", "data.seq_len=512", "--json"))["peak_memory"]
+    assert planned == pytest.approx(4.4e9, rel=0.25)

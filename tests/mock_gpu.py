@@ -1,0 +1,141 @@
+"""A stand-in for a GPU. Its tensors are the CPU's, but say that they are on CUDA, and refuse to mix with the others.
+
+It shows a tensor on the wrong side, and each wait for the device. It says nothing of CUDA's own kernels or of speed.
+"""
+
+import threading
+import traceback
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from pipeline.peers import Peers
+from stages.runtime.lazy_weight import LazyWeight
+
+CUDA = torch.device("cuda", 99)  # no real one, so that nothing which is cached by device is shared with it
+CPU, PLAIN = torch.device("cpu"), torch._C.TensorBase
+WAITING = {"_local_scalar_dense", "equal", "nonzero", "_unique2", "unique_consecutive", "_linalg_check_errors"}
+waits = Counter()  # by the function of ours that waited. A copy in either direction is one, too.
+
+
+def is_there(value):
+    return isinstance(value, torch.Tensor) and getattr(value.untyped_storage(), "on_gpu", False)
+
+
+def placed(tensor, on_gpu=True):
+    tensor.untyped_storage().on_gpu = on_gpu
+    return tensor
+
+
+def names_cuda(device):
+    return device is not None and torch.device(device).type == "cuda"
+
+
+def wait():
+    if threading.current_thread() is threading.main_thread():
+        codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+        waits[next((code.co_qualname for code in codes if "/stages/" in code.co_filename), "")] += 1
+
+
+class Factories(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        on_gpu = names_cuda(kwargs.get("device")) and function is not torch._C._nn._parse_to
+        if on_gpu and function is torch.as_tensor:
+            return function(*args, **kwargs | {"device": None}).to(CUDA)
+        if function is torch.nn.functional.one_hot and is_there(args[0]):  # it makes its zeros out of our sight
+            return placed(function(placed(args[0].clone(), False), *args[1:], **kwargs))
+        result = function(*args, **kwargs | {"device": CPU} if on_gpu else kwargs)
+        if function is PLAIN.new_tensor and "device" not in kwargs:
+            on_gpu = is_there(args[0])
+        if on_gpu and function in (torch.tensor, PLAIN.new_tensor):
+            wait()
+        return placed(result) if on_gpu and isinstance(result, torch.Tensor) else result
+
+
+class Operations(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if LazyWeight in types:
+            return NotImplemented
+        name, kwargs = function.overloadpacket.__name__, kwargs or {}
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        if not any(map(is_there, tensors)):
+            return function(*args, **kwargs)
+        if any(each.ndim and not is_there(each) for each in tensors) or function._schema.is_mutable:
+            self.check_sides(name, args, tensors)
+        if name in WAITING:
+            wait()
+        if function is torch.ops.aten.mm.dtype:  # which only CUDA has
+            return placed(args[0].float() @ args[1].float())
+        result = function(*args, **kwargs)
+        for each in () if name == "copy_" else tree_leaves(result):
+            if isinstance(each, torch.Tensor):
+                placed(each)
+        return result
+
+    @staticmethod
+    def check_sides(name, args, tensors):
+        """The host's scalars may join in, and its indices are copied."""
+        strays = [
+            each for each in tensors if not is_there(each) and (each.ndim or (each is args[0] and name[-1] == "_"))
+        ]
+        if strays and (name == "copy_" or (name in ("index", "index_put_") and is_there(args[0]))):
+            wait()
+        elif strays:
+            raise AssertionError(f"{name} was given tensors of both devices")
+
+
+def to(self, *args, copy=False, **kwargs):
+    device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
+    if args and isinstance(args[0], torch.Tensor):
+        device = args[0].device
+    if device is not None and device.type == "meta":
+        return PLAIN.to(self, *args, **kwargs)
+    if device is None or names_cuda(device) == is_there(self):
+        return PLAIN.to(self, dtype or self.dtype, copy=copy)
+    wait()
+    return placed(PLAIN.to(self, dtype or self.dtype, copy=True), names_cuda(device))
+
+
+def numpy(self, **kwargs):
+    assert not is_there(self), "numpy was given a tensor of the GPU"
+    return PLAIN.numpy(self, **kwargs)
+
+
+def tolist(self):
+    return PLAIN.tolist(to(self, CPU))
+
+
+def lazy_weight(cls, shape, dtype, device):
+    return placed(PLAIN._make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU), names_cuda(device))
+
+
+class HostGenerator(torch.Generator):
+    def __new__(cls, device=None):
+        return super().__new__(cls)
+
+
+@contextmanager
+def mock_gpu():
+    """Within it, `device=cuda` is the stand-in."""
+    attributes = {
+        "device": property(lambda self: CUDA if is_there(self) else PLAIN.device.__get__(self)),
+        "is_cuda": property(is_there),
+        "is_cpu": property(lambda self: self.device == CPU),
+        "cpu": lambda self: to(self, CPU),
+        "_make_wrapper_subclass": staticmethod(lazy_weight),
+        **{function.__name__: function for function in (to, numpy, tolist)},
+    }
+    waits.clear()
+    with pytest.MonkeyPatch.context() as patch, Factories(), Operations():
+        for name, value in attributes.items():
+            patch.setattr(torch.Tensor, name, value)
+        patch.setattr(Peers, "device", lambda _, asked: CPU if asked == "cpu" else CUDA)
+        patch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+        patch.setattr(torch, "Generator", HostGenerator)
+        yield waits

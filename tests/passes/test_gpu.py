@@ -1,0 +1,56 @@
+"""The passes on a GPU if there is one, and else on a stand-in for it."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from mock_gpu import CUDA, mock_gpu
+from support import manifest, run
+
+SLOW = pytest.mark.slow
+
+
+def test_the_stand_in_refuses_mixed_devices_and_counts_waits():
+    with mock_gpu() as waits:
+        there = torch.ones(3, device=CUDA) * torch.tensor(2)
+        with pytest.raises(AssertionError, match="both devices"):
+            there + torch.ones(3)
+        assert there.is_cuda and not waits
+        assert (float(there.sum()), there.cpu().is_cuda, waits.total()) == (6, False, 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        ("gpt2", "quant=gptq quant.effort=best quant.symmetric=false quant.head=true"),
+        ("granitemoe", "quant=fp8_static quant.effort=full kv=fp8"),
+        pytest.param("granitemoe", "quant=gptq quant.effort=best", marks=SLOW),
+        pytest.param("granitemoe", "quant=nvfp4", marks=SLOW),
+        pytest.param("llama", "quant=mxfp4 quant.effort=fast", marks=SLOW),
+        pytest.param("llama", "quant=gptq quant.desc_act=true kv=int8", marks=SLOW),
+    ],
+)
+def test_a_gpu_scores_what_the_cpu_does(tiny, data, scored, family, scheme):
+    job = "recipe=evaluate", f"model.path={tiny(family, num_hidden_layers=1)}", *data, *scored, *scheme.split()
+    with nullcontext() if torch.cuda.is_available() else mock_gpu():
+        spilling = manifest(run(*job, "device=cuda", "memory.hidden_gb=0.0003", output="gpu"))
+    assert spilling["machine"]["device"] == "cuda"
+    assert spilling["metrics"]["kl"] == pytest.approx(manifest(run(*job, "device=cpu"))["metrics"]["kl"], rel=0.15)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the stand-in counts waits")
+def test_the_solver_waits_no_more_often_for_more_batches_or_experts(tiny, data):
+    def waits(samples, experts):
+        model = tiny("mixtral", num_hidden_layers=2, hidden_size=64, intermediate_size=64, num_local_experts=experts)
+        job = "recipe=gptq", "quant.group_size=32", "export=compressed_tensors", f"model.path={model}", *data
+        with mock_gpu() as counts:
+            run(*job, f"data.samples={samples}", "device=cuda", output=f"out{samples}")
+        # Reading weights, embedding samples, storing solutions, and running transformers' own experts once.
+        needed = ("Runner.", "Shell.", "LazyWeight.", "bytes_of", "solve_model", "check_layer")
+        return {name: count for name, count in counts.items() if not name.startswith(needed)}
+
+    waits(1, 2)  # which makes what is made only once
+    few, many = waits(2, 2), waits(4, 6)
+    # The number of each expert's tokens is a shape. It is fetched once for each batch, layer and stream.
+    assert many.pop("Routing.by_expert") - few.pop("Routing.by_expert") <= 2 * 2 * 2
+    assert few == many and "Factors.of.<locals>.failures" in few

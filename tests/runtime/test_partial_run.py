@@ -1,0 +1,38 @@
+from collections import Counter
+
+import pytest
+import torch
+from support import opened, pretrained
+
+from stages.runtime.partial_run import PartialRun
+from stages.runtime.runner import Runner
+from stages.runtime.stream import MemoryBudget
+from stages.runtime.trace import steps_of
+
+IDS = torch.arange(3, 35).view(2, 16)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "feeders"),
+    [("llama", ["input_layernorm", "post_attention_layernorm"]), ("cohere", [])],  # Cohere's blocks share one norm
+)
+def test_step_by_step_a_layer_gives_its_output_and_repeats_no_product(shrunk, model_type, feeders):
+    runner = Runner(opened(shrunk(model_type)), MemoryBudget(1e9, None, torch.device("cpu")))
+    layer, calls = runner.layer(0), Counter()
+    steps = steps_of(layer, runner.probe)
+    assert [block.feeder for step in steps for block in step.blocks.values() if block.feeder] == feeders
+
+    def counted(name, forward):
+        return lambda *arguments: calls.update([name]) or forward(*arguments)
+
+    for name in feeders:
+        norm = layer.module.get_submodule(name)
+        norm.forward = counted(name, norm.forward)
+    layer.watch = lambda kind, name, _: calls.update([name] if kind == "input" and name.endswith("proj") else [])
+    partial_run = PartialRun(layer, runner.embed({0: IDS}), steps)
+    for step in steps:
+        partial_run.arguments_of(step, 0)
+    expected = pretrained(shrunk(model_type))(IDS, output_hidden_states=True).hidden_states[1]
+    assert torch.allclose(partial_run.finish(0), expected, atol=1e-4)
+    assert [calls.pop(name) for name in feeders] == [2] * len(feeders)  # once for each step of its own block
+    assert list(calls.values()) == [1] * 7
