@@ -4,7 +4,7 @@ import torch
 from pipeline.peers import Peers
 from stages.numerics.gptq import Problem, Solver
 from stages.numerics.grids import FP4, Encoding, Grid, spread
-from stages.numerics.hessian import Moments
+from stages.numerics.hessian import Factors, Hessian, Moments
 from stages.numerics.products import linear
 from stages.numerics.quantized import dequantize
 from stages.numerics.rounding import Rounding, round_to
@@ -95,3 +95,17 @@ def test_troubles_are_handled_and_named():
 def test_a_product_runs_in_a_dtype_that_the_processor_may_lack(dtype):
     inputs, weight = torch.eye(4, dtype=dtype), torch.arange(12, dtype=dtype).view(3, 4)
     assert torch.equal(linear(inputs, weight), weight.T)
+
+
+def test_factors_of_a_batch_become_feedback_in_place_and_only_the_failed_one_is_damped_further():
+    width = 1025  # odd, and more than one run of rows
+    inputs = torch.randn(2, 2 * width, width, generator=torch.Generator().manual_seed(0))
+    grams = inputs.mT @ inputs
+    grams[1, 0, 1] = grams[1, 1, 0] = 1.5 * grams[1].diag().mean()
+    factors = Factors.of([Hessian("layer", gram[None], 0) for gram in grams], 0.01)
+    assert factors.dampings == [0.01, 1]
+    each = zip(grams, factors.rising.flip(1), factors.dampings, factors.into_feedback(), strict=True)
+    for gram, order, damping, feedback in each:
+        damped = gram[order][:, order].double() + damping * gram.diag().mean() * torch.eye(width)
+        upper = torch.linalg.cholesky(damped.inverse(), upper=True)  # as the published algorithm has it
+        assert torch.allclose(feedback.double(), (upper / upper.diag()[:, None]).inverse().T, atol=1e-4)
