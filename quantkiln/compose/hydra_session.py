@@ -10,6 +10,7 @@ from hydra import initialize_config_dir
 from hydra._internal.hydra import Hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
@@ -24,6 +25,7 @@ from pipeline.errors import UserError
 @contextmanager
 def hydra_session(trusted: bool = True) -> Iterator[Hydra]:
     """Hydra over a ConfigStore that has only its own configs, with its errors made short."""
+    Plugins.instance()  # made inside a session, it would be dropped with it, and the next would scan for plugins again
     store = ConfigStore.instance()
     own = {name: each for name, each in store.repo.items() if name.startswith(("hydra", "_dummy"))}
     theirs = (GlobalHydra, JobRuntime, VersionBase)  # new ones are made when they are asked for

@@ -184,6 +184,8 @@ class Runner:
         for key, buffer in list(whole.named_buffers(remove_duplicate=False)):
             if key not in self._keys and buffer.is_meta:
                 set_tensor(whole, key, torch.zeros_like(buffer, device=device))
+        for parameter in whole.parameters():
+            parameter._is_hf_initialized = True  # as transformers marks what it has loaded, so that it is passed over
         with quietly(), torch.random.fork_rng(devices=[]):
             whole.initialize_weights()
         for key, like in whole.state_dict().items():
