@@ -6,7 +6,7 @@ from functools import cache
 
 from pipeline.lazy import torch
 
-STRIP = 192  # columns; narrower strips skip more of a symmetric product, but run slower
+STRIP, GPU_STRIP = 192, 2048  # columns; narrower strips skip more of a symmetric product, but run slower
 
 
 @cache
@@ -55,8 +55,8 @@ def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, dt
 
 def add_gram(total: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> None:
     """total += rows' rows, for the upper triangle only."""
-    width = rows.shape[1]
-    strip = width if total.is_cuda else max(STRIP, width // 8)
+    width, rows = rows.shape[1], rows.to(dtype) if total.is_cuda else rows
+    strip = max(GPU_STRIP if total.is_cuda else STRIP, width // 8)
     for first in range(0, width, strip):
         add_product(total[first : first + strip, first:], rows[:, first : first + strip], rows[:, first:], dtype)
 

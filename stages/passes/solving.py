@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
@@ -45,13 +46,24 @@ def solve_model(
         own = {row: solver for row, solver in solvers.items() if row.layer == layer}
         return LayerSolutions(own, method, session.peers, runner.dtype, session.device, part, sensitivity)
 
-    with session.progress.track("solve", len(parts)) as advance:
+    storing: dict[int, Future[Part]] = {}
+
+    def finish_storing() -> None:
+        for index in list(storing):
+            parts[index] = storing.pop(index).result()
+
+    with session.progress.track("solve", len(parts)) as advance, ThreadPoolExecutor(1) as writer:
         for layer in runner.layers():
-            solutions = solutions_for(layer.index, parts[layer.index])
+            solutions = solutions_for(index := layer.index, parts[index])
             # The last layer's output serves only a head, or the warning that float16 would overflow.
-            _solve_layer(runner, layer, streams, solutions, layer.index + 1 < len(parts) or layer.tracks_products)
-            parts[layer.index] = parts[layer.index] or cached.put(str(layer.index), solutions.tensors, solutions.notes)
+            _solve_layer(runner, layer, streams, solutions, index + 1 < len(parts) or layer.tracks_products)
+            finish_storing()
+            if not parts[index]:  # it is stored while the next is solved
+                storing[index] = writer.submit(cached.put, str(index), solutions.tensors, solutions.notes)
+            if session.peers.count > 1:  # storing is a step that all processes take together
+                finish_storing()
             advance(1)
+        finish_storing()
         if not parts[-1]:
             _solve_head(runner, streams, solutions := solutions_for(None, None), method.tied)
             parts[-1] = cached.put(str(len(parts) - 1), solutions.tensors, solutions.notes)

@@ -7,6 +7,8 @@ import torch
 from mock_gpu import CUDA, mock_gpu
 from support import manifest, run
 
+from stages.numerics.products import add_gram, mirrored
+
 SLOW = pytest.mark.slow
 
 
@@ -45,8 +47,8 @@ def test_the_solver_waits_no_more_often_for_more_batches_or_experts(tiny, data):
         job = "recipe=gptq", "quant.group_size=32", "export=compressed_tensors", f"model.path={model}", *data
         with mock_gpu() as counts:
             run(*job, f"data.samples={samples}", "device=cuda", output=f"out{samples}")
-        # Reading weights, embedding samples, storing solutions, and running transformers' own experts once.
-        needed = ("Runner.", "Shell.", "LazyWeight.", "bytes_of", "solve_model", "check_layer")
+        # Reading weights, embedding samples, and running transformers' own experts once.
+        needed = ("Runner.", "Shell.", "LazyWeight.", "bytes_of", "check_layer")
         return {name: count for name, count in counts.items() if not name.startswith(needed)}
 
     waits(1, 2)  # which makes what is made only once
@@ -54,3 +56,13 @@ def test_the_solver_waits_no_more_often_for_more_batches_or_experts(tiny, data):
     # The number of each expert's tokens is a shape. It is fetched once for each batch, layer and stream.
     assert many.pop("Routing.by_expert") - few.pop("Routing.by_expert") <= 2 * 2 * 2
     assert few == many and "Factors.of.<locals>.failures" in few
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gpu_sums_a_wide_hessian_in_strips(dtype):
+    rows = torch.randn(16, 2100, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    with nullcontext() if torch.cuda.is_available() else mock_gpu():
+        device = "cuda" if torch.cuda.is_available() else CUDA
+        add_gram(total := torch.zeros(2100, 2100, device=device), rows.to(device), dtype)
+        assert not total[2048:, :2048].any()
+        assert torch.allclose(mirrored(total).cpu(), rows.T @ rows, atol=1e-4)
