@@ -9,9 +9,9 @@ from functools import reduce
 from operator import itemgetter
 from typing import Any
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, listed
 from pipeline.lazy import torch
-from pipeline.pull import pull
+from pipeline.pull import TASK_BYTES, pull
 from pipeline.work import Lazy, Work
 
 MOST_SHARES = 64  # that are cut in one go
@@ -73,7 +73,8 @@ class Entry:
         if length == self.shape[axis]:
             return self
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
-        if not length or start % length or self.shape[axis] > MOST_SHARES * length or self.shape[axis] % length:
+        is_share = 0 < self.shape[axis] <= MOST_SHARES * length and not (start % length or self.shape[axis] % length)
+        if not is_share or self.nbytes > TASK_BYTES:  # for a large one, an unwanted copy costs more than the calls
             return Entry(shape, self.dtype, lambda value: value.narrow(axis, start, length), self)
         cut = self._cut and self._cut()
         if not cut or (cut.axis, cut.length) != (axis, length):
@@ -92,7 +93,7 @@ class Entry:
 
 
 class _Cut:
-    """An entry's equal shares, made for all ranks in one call. Threads would queue for the interpreter after each."""
+    """A small entry's equal shares, all made in one call: threads queue for the interpreter after each."""
 
     __slots__ = ("__weakref__", "axis", "inputs", "length")
 
@@ -160,7 +161,14 @@ def stack(parts: Sequence[Entry]) -> Entry:
 def _in_one_dtype(parts: Sequence[Entry]) -> Sequence[Entry]:
     """The one that torch would join them in. A writer takes the parts' own bytes."""
     dtypes = {part.dtype for part in parts}
-    return parts if len(dtypes) == 1 else [part.to(reduce(torch.promote_types, dtypes)) for part in parts]
+    if len(dtypes) == 1:
+        return parts
+    try:
+        widest = reduce(torch.promote_types, dtypes)
+    except RuntimeError as error:
+        names = listed(sorted(map(str, dtypes)), "and")
+        raise UserError(f"Tensors of {names} cannot be joined. Give them one dtype with to().") from error
+    return [part.to(widest) for part in parts]
 
 
 def full(shape: Sequence[int], value: float, dtype: torch.dtype) -> Entry:

@@ -1,6 +1,7 @@
 """A stand-in for a GPU. Its tensors are the CPU's, but say that they are on CUDA, and refuse to mix with the others.
 
 It shows a tensor on the wrong side, and each wait for the device. It says nothing of CUDA's own kernels or of speed.
+Operations are watched in the calling thread only, and a raw pointer into a tensor is not guarded.
 """
 
 import threading
@@ -19,7 +20,10 @@ from stages.runtime.lazy_weight import LazyWeight
 
 CUDA = torch.device("cuda", 99)  # no real one, so that nothing which is cached by device is shared with it
 CPU, PLAIN = torch.device("cpu"), torch._C.TensorBase
-WAITING = {"_local_scalar_dense", "equal", "nonzero", "_unique2", "unique_consecutive", "_linalg_check_errors"}
+WAITING = {
+    "_local_scalar_dense", "equal", "nonzero", "_unique2", "unique_consecutive", "_linalg_check_errors", "bincount",
+    "masked_select",
+}  # fmt: skip
 waits = Counter()  # by the function of ours that waited. A copy in either direction is one, too.
 
 
@@ -68,7 +72,7 @@ class Operations(TorchDispatchMode):
             return function(*args, **kwargs)
         if any(each.ndim and not is_there(each) for each in tensors) or function._schema.is_mutable:
             self.check_sides(name, args, tensors)
-        if name in WAITING:
+        if name in WAITING or (name == "index" and any(each.dtype == torch.bool for each in tensors[1:])):
             wait()
         if function is torch.ops.aten.mm.dtype:  # which only CUDA has
             return placed(args[0].float() @ args[1].float())

@@ -64,7 +64,9 @@ class Solver:
         for problem, own, damping in zip(problems, notes, factors.dampings, strict=True):
             if damping != self.damping:
                 own["failed factorization"] = f"{problem.name} needed a damping of {damping:g}"
-        prepared = [self._prepare(*each) for each in zip(problems, factors.rising, factors.lower, strict=True)]
+        prepared = [
+            self._prepare(*each) for each in zip(problems, hessians, factors.rising, factors.lower, strict=True)
+        ]
         self.rounding.check([parts for each in prepared for parts in each.parts])
         weights, steps = _stacked([each.weights for each in prepared]), _stacked([each.steps for each in prepared])
         feedback = factors.into_feedback()
@@ -97,8 +99,8 @@ class Solver:
         doubt = (SCARCITY * folds.shape[1] / tokens if self.guarded else 0.0) + (CAUTION if self.cautious else 0.0)
         return Hessian(problem.name, folds, min(doubt, 1.0))
 
-    def _prepare(self, problem: Problem, rising: torch.Tensor, lower: torch.Tensor) -> _Prepared:
-        weight, folds, cross = torch.cat(list(problem.members)).float(), problem.moments.gram, problem.moments.cross
+    def _prepare(self, problem: Problem, hessian: Hessian, rising: torch.Tensor, lower: torch.Tensor) -> _Prepared:
+        weight, folds, cross = torch.cat(list(problem.members)).float(), hessian.folds, problem.moments.cross
         if cross.numel():
             pulls = weight @ (cross - folds) if problem.target_is_input else cross - weight @ folds
             weight[:, rising] += _correction(pulls[:, :, rising], lower)

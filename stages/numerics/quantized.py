@@ -11,18 +11,17 @@ from pipeline.lazy import torch
 from stages.numerics.grids import Encoding, in_blocks, nonzero, spread
 
 
-def _per_weight(encoding: Encoding, parts: Mapping[str, torch.Tensor], name: str, shape: Sequence[int]) -> torch.Tensor:
-    if "g_idx" in parts:
-        return parts[name][:, parts["g_idx"].long()]
-    return spread(parts[name], encoding.block, tuple(shape))
+def _by_column(parts: Mapping[str, torch.Tensor], per_block: torch.Tensor) -> torch.Tensor:
+    """With a g_idx, each column is a block of its own."""
+    return per_block[:, parts["g_idx"].long()] if "g_idx" in parts else per_block
 
 
 def dequantize(encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    (rows, columns), is_shuffled = parts["codes"].shape, "g_idx" in parts
-    blocks = in_blocks(encoding.grid.decode(parts["codes"]), (1, 1) if is_shuffled else encoding.block)
+    rows, columns = parts["codes"].shape
+    blocks = in_blocks(encoding.grid.decode(parts["codes"]), (1, 1) if "g_idx" in parts else encoding.block)
     for name, apply in (("zeros", blocks.sub_), ("scales", blocks.mul_), ("offsets", blocks.add_)):
         if name in parts:
-            apply((parts[name][:, parts["g_idx"].long()] if is_shuffled else parts[name])[:, None, :, None])
+            apply(_by_column(parts, parts[name])[:, None, :, None])
     weight = blocks.flatten(2).flatten(0, 1)[:rows, :columns].contiguous()
     return weight.mul_(parts["global_scale"]) if "global_scale" in parts else weight
 
@@ -32,9 +31,12 @@ def steps_and_offsets(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """A weight is its level times its step, plus its offset. Both broadcast against `shape`, and no step is zero."""
     scales = parts["scales"] * parts.get("global_scale", 1)
-    blocks = {**parts, "scales": nonzero(scales)} | ({"offsets": -scales * parts["zeros"]} if "zeros" in parts else {})
-    offsets = _per_weight(encoding, blocks, "offsets", shape) if "offsets" in blocks else None
-    return _per_weight(encoding, blocks, "scales", shape), offsets
+    offsets = -scales * parts["zeros"] if "zeros" in parts else parts.get("offsets")
+
+    def per_weight(per_block: torch.Tensor) -> torch.Tensor:
+        return spread(_by_column(parts, per_block), (1, 1) if "g_idx" in parts else encoding.block, tuple(shape))
+
+    return per_weight(nonzero(scales)), None if offsets is None else per_weight(offsets)
 
 
 class Quantized(Entry):

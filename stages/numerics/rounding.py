@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from pipeline.errors import UserError
 from pipeline.lazy import torch
@@ -101,7 +102,7 @@ class Rounding:
         bottom = blocks.amin((1, 3), keepdim=True).float().clamp(max=0)
         if not self.search or self.encoding.block == (0, 0):
             return torch.stack(self._candidate(bottom, top, 1.0))[:, :, 0, :, 0]
-        shrinks = self._shrinks(blocks.shape[3], blocks.device).view(-1, 1, 1, 1, 1)
+        shrinks = _shrinks(self.encoding, blocks.shape[3], blocks.device)
         scales, zeros = self._candidate(bottom, top, shrinks)
         blocks, costs = blocks.float(), []
         together = len(scales) if blocks.is_cuda else 1  # a GPU wants few launches, and a CPU what fits its cache
@@ -111,18 +112,6 @@ class Rounding:
             costs.append((error if importance is None else error.mul_(importance)).sum((2, 4), keepdim=True))
         best = (torch.cat(costs) * scales.square()).argmin(0, keepdim=True)
         return torch.cat([scales.gather(0, best), zeros.gather(0, best)])[:, :, 0, :, 0]
-
-    def _shrinks(self, columns: int, device: torch.device) -> torch.Tensor:
-        """Factors on the scale that just covers a block. Long blocks have further outliers, and gain from more."""
-        grid = self.encoding.grid
-        if self.encoding.precision == "e8m0":
-            return torch.tensor([1.0, 0.5, 2.0], device=device)
-        if grid.kind == "float":
-            return torch.linspace(0.8, 1.5, CANDIDATES, device=device)
-        reach = grid.high + 0.5
-        return reach / torch.linspace(
-            grid.high, reach + (2.5 if columns <= 256 else max(4, min(reach, 16))), CANDIDATES, device=device
-        )
 
     def _candidate(
         self, bottom: torch.Tensor, top: torch.Tensor, shrink: torch.Tensor | float
@@ -142,6 +131,21 @@ class Rounding:
         scale = storable(torch.maximum((top - bottom) / steps, top / (steps - least)) * shrink, precision)
         zero = (-bottom * shrink / scale).round().clamp(least, steps)
         return scale, zero + grid.low
+
+
+@cache
+def _shrinks(encoding: Encoding, columns: int, device: torch.device) -> torch.Tensor:
+    """Factors on the scale that just covers a block. Long blocks have further outliers, and gain from more."""
+    grid = encoding.grid
+    if encoding.precision == "e8m0":
+        factors = torch.tensor([1.0, 0.5, 2.0])
+    elif grid.kind == "float":
+        factors = torch.linspace(0.8, 1.5, CANDIDATES)
+    else:
+        reach = grid.high + 0.5
+        beyond = 2.5 if columns <= 256 else max(4, min(reach, 16))
+        factors = reach / torch.linspace(grid.high, reach + beyond, CANDIDATES)
+    return factors.to(device).view(-1, 1, 1, 1, 1)
 
 
 def round_to(weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:

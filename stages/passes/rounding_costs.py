@@ -53,5 +53,7 @@ def _row_costs(known: Sensitivity, row: Row, across_rows: bool) -> torch.Tensor:
 
 
 def _squared_errors(weight: torch.Tensor, encoding: Encoding, columns: torch.Tensor) -> torch.Tensor:
-    parts = rounding_for(encoding, search=True).parts(weight, peak_of(weight), columns / columns.max() + 1e-12)
+    rounding = rounding_for(encoding, search=True)
+    parts = rounding.parts(weight, peak_of(weight), columns / columns.max() + 1e-12)
+    rounding.check([parts])
     return (dequantize(encoding, parts | {"codes": round_to(weight, encoding, parts)}) - weight).square()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -46,27 +46,25 @@ def solve_model(
         own = {row: solver for row, solver in solvers.items() if row.layer == layer}
         return LayerSolutions(own, method, session.peers, runner.dtype, session.device, part, sensitivity)
 
-    storing: dict[int, Future[Part]] = {}
-
-    def finish_storing() -> None:
-        for index in list(storing):
-            parts[index] = storing.pop(index).result()
+    def keep(index: int, solutions: LayerSolutions) -> None:
+        parts[index] = parts[index] or cached.put(str(index), solutions.tensors, solutions.notes)
 
     with session.progress.track("solve", len(parts)) as advance, ThreadPoolExecutor(1) as writer:
+        keeping = writer.submit(lambda: None)
         for layer in runner.layers():
-            solutions = solutions_for(index := layer.index, parts[index])
+            solutions = solutions_for(layer.index, parts[layer.index])
             # The last layer's output serves only a head, or the warning that float16 would overflow.
-            _solve_layer(runner, layer, streams, solutions, index + 1 < len(parts) or layer.tracks_products)
-            finish_storing()
-            if not parts[index]:  # it is stored while the next is solved
-                storing[index] = writer.submit(cached.put, str(index), solutions.tensors, solutions.notes)
-            if session.peers.count > 1:  # storing is a step that all processes take together
-                finish_storing()
+            _solve_layer(runner, layer, streams, solutions, layer.index + 1 < len(parts) or layer.tracks_products)
+            keeping.result()
+            if session.peers.count == 1:  # while the next is solved. Several processes must store in step
+                keeping = writer.submit(keep, layer.index, solutions)
+            else:
+                keep(layer.index, solutions)
             advance(1)
-        finish_storing()
+        keeping.result()
         if not parts[-1]:
             _solve_head(runner, streams, solutions := solutions_for(None, None), method.tied)
-            parts[-1] = cached.put(str(len(parts) - 1), solutions.tensors, solutions.notes)
+            keep(len(parts) - 1, solutions)
             advance(1)
 
 

@@ -14,7 +14,7 @@ from stages.runtime.layer import Layer
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.modules import Reached, first_of
 from stages.runtime.stream import Stream
-from stages.runtime.trace import Step
+from stages.runtime.trace import Step, skipped
 
 
 class PartialRun:
@@ -73,7 +73,7 @@ class PartialRun:
     def _replays(self, sites: Sequence[str], keeping: Sequence[str], number: int) -> dict[str, Callable[..., Any]]:
         replays = {self._blocks[site].name: partial(self._replay, site, site in keeping, number) for site in sites}
         known = [self._blocks[site] for site in sites if number in self._outputs[site] or number in self._inputs[site]]
-        return {block.feeder: _skipped for block in known if block.feeder} | replays
+        return {block.feeder: skipped for block in known if block.feeder} | replays
 
     def _replay(
         self, site: str, keep: bool, number: int, forward: Callable[..., Any], *positional: Any, **named: Any
@@ -87,7 +87,3 @@ class PartialRun:
         if keep:
             self.keep_output(site, number, output.clone())
         return self._blocks[site].wrapped(output)
-
-
-def _skipped(_forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
-    return hidden

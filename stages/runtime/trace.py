@@ -108,6 +108,11 @@ def _block(site: _Call, calls: Sequence[_Call], by_name: Mapping[str, Sequence[_
     return found
 
 
+def skipped(_forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
+    """In place of a norm's output that nothing will read. If something does after all, the run fails on the NaN."""
+    return hidden.new_full((), torch.nan).expand_as(hidden)
+
+
 def _feeder(
     layer: Layer, probe: LayerInputs, block: Block, values: Any, by_name: Mapping[str, Sequence[_Call]]
 ) -> str | None:
@@ -116,10 +121,11 @@ def _feeder(
     if not (norm := next((name for name in norms if by_name[name][0].output == by_name[block.name][0].input), None)):
         return None
     held = {block.name: lambda *_, **__: block.wrapped(values.clone())}
-    spoilt = {norm: lambda _, hidden: torch.full_like(hidden, torch.nan)}
     peak = layer.peak
     try:
-        torch.testing.assert_close(layer.run(probe, 0, held | spoilt), layer.run(probe, 0, held), rtol=0, atol=0)
+        torch.testing.assert_close(
+            layer.run(probe, 0, held | {norm: skipped}), layer.run(probe, 0, held), rtol=0, atol=0
+        )
     except Exception:  # also if the norm takes more than the hidden states, or NaN upsets another reader
         return None
     finally:

@@ -78,3 +78,7 @@ def test_fused_members_with_different_scales_are_rounded_again_to_the_largest():
     again, kept = with_one_scale([small, large])
     assert torch.equal(again.read(), (small.read() / scale).to(torch.float8_e4m3fn).float() * scale)
     assert torch.equal(kept.read(), large.read()) and not torch.equal(again.read(), small.read())
+
+
+def test_fp8_saturates():
+    assert FP8.decode(FP8.encode_(torch.tensor([1e4, 465, -1e30]))).tolist() == [448, 448, -448]

@@ -102,9 +102,10 @@ def test_factors_of_a_batch_become_feedback_in_place_and_only_the_failed_one_is_
     inputs = torch.randn(2, 2 * width, width, generator=torch.Generator().manual_seed(0))
     grams = inputs.mT @ inputs
     grams[1, 0, 1] = grams[1, 1, 0] = 1.5 * grams[1].diag().mean()
-    factors = Factors.of([Hessian("layer", gram[None], 0) for gram in grams], 0.01)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    factors = Factors.of([Hessian("layer", gram[None].to(device), 0) for gram in grams], 0.01)
     assert factors.dampings == [0.01, 1]
-    each = zip(grams, factors.rising.flip(1), factors.dampings, factors.into_feedback(), strict=True)
+    each = zip(grams, factors.rising.flip(1).cpu(), factors.dampings, factors.into_feedback().cpu(), strict=True)
     for gram, order, damping, feedback in each:
         damped = gram[order][:, order].double() + damping * gram.diag().mean() * torch.eye(width)
         upper = torch.linalg.cholesky(damped.inverse(), upper=True)  # as the published algorithm has it

@@ -33,7 +33,7 @@ def test_the_stand_in_refuses_mixed_devices_and_counts_waits():
     ],
 )
 def test_a_gpu_scores_what_the_cpu_does(tiny, data, scored, family, scheme):
-    job = "recipe=evaluate", f"model.path={tiny(family, num_hidden_layers=1)}", *data, *scored, *scheme.split()
+    job = "recipe=evaluate", f"model.path={tiny(family, num_hidden_layers=2)}", *data, *scored, *scheme.split()
     with nullcontext() if torch.cuda.is_available() else mock_gpu():
         spilling = manifest(run(*job, "device=cuda", "memory.hidden_gb=0.0003", output="gpu"))
     assert spilling["machine"]["device"] == "cuda"

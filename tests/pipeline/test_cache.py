@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import random
@@ -10,6 +11,7 @@ import pytest
 import torch
 from support import command, copied, digests, edit_json, ended, forked_run, manifest, refusal, run, succeeds
 
+from pipeline.cache import CachedResult
 from stages.passes import scoring, solving
 from stages.runtime.runner import Runner
 
@@ -175,6 +177,8 @@ def test_nothing_is_kept_from_weights_that_change_during_a_run(tiny, data, monke
 
     def rewriting(runner, layer, *rest):
         if layer.index == 1:
+            while not parts():  # the first layer is being stored meanwhile
+                time.sleep(0.01)
             file.write_bytes(before[:-200_000] + bytes(200_000))
         solve_layer(runner, layer, *rest)
 
@@ -199,3 +203,17 @@ def test_editing_a_helper_of_a_users_stage_is_a_miss(tiny, data, stage, helper, 
         assert not manifest(run(*job, output=str(factor)))["reused"]
         for name in ("factors", "lone", "package", "package.stage"):
             sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("failing", ["0", "2"])
+def test_a_layer_that_cannot_be_stored_stops_the_run(tiny, data, monkeypatch, failing):
+    write = CachedResult._write
+
+    def on_a_full_disk(self, name, *rest):
+        if name == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(self, name, *rest)
+
+    monkeypatch.setattr(CachedResult, "_write", on_a_full_disk)
+    assert "The disk is full" in refusal("recipe=gptq", "quant.effort=plain", f"model.path={tiny()}", *data)
+    assert len(parts()) == int(failing)

@@ -91,3 +91,14 @@ def test_parts_of_two_dtypes_are_joined_in_the_wider(join, plain):
     joined = join(list(map(Entry.of, parts)))
     assert {piece.dtype for piece in (joined, *joined.pieces())} == {torch.float32}
     assert torch.equal(joined.read(), plain(parts))
+
+
+def test_parts_without_a_common_dtype_are_refused():
+    with pytest.raises(UserError, match="cannot be joined"):
+        concat([Entry.of(torch.ones(2)), Entry.of(torch.ones(2).to(torch.float8_e4m3fn))])
+
+
+def test_a_share_of_a_large_entry_copies_no_other():
+    whole, seen = torch.zeros(2048, 2048), []
+    Entry.of(whole).narrow(1, 0, 256).map(lambda share: seen.append(share.data_ptr()) or share).read()
+    assert seen == [whole.data_ptr()]
