@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -86,9 +87,25 @@ def arithmetic(config: dict[str, Any], tokens: int, effort: str) -> float:
 def race(name: str, model: Path, samples: int, length: int, group: int, targets: dict[str, float]) -> None:
     """On a GPU the imports take as long as the work, so both sides' are left out."""
     command = bench.peer(
-        "llm-compressor", model, fresh("by-peer"), "--samples", samples, "--seq-len", length, "--group-size", group
+        "llm-compressor",
+        model,
+        bench.work / "by-peer",
+        "--samples",
+        samples,
+        "--seq-len",
+        length,
+        "--group-size",
+        group,
     )
-    peer, is_scored = bench.measure(*command), name == "Standard"
+    job = "recipe=gptq", "export=compressed_tensors", f"quant.group_size={group}", f"model.path={model}"
+    job += (*bench.windows(samples), f"data.seq_len={length}")
+    labels, runs = {effort: f"{name}: `quant.effort={effort}`" for effort in targets}, defaultdict(list)
+    for _ in range(2):  # in turns, as a shared machine's speed drifts
+        fresh("by-peer")
+        runs["peer"].append(bench.measure(*command))
+        for effort, what in labels.items():
+            runs[effort].append(run(what, *job, f"quant.effort={effort}", name=effort))
+    peer, is_scored = min(runs["peer"]), name == "Standard"
     imports = import_time("llmcompressor", command[0]) if HAS_GPU else 0.0
     peer_kl = bench.score(bench.work / "by-peer")["kl"] if is_scored else None
     row(
@@ -97,10 +114,8 @@ def race(name: str, model: Path, samples: int, length: int, group: int, targets:
         "",
         "",
     )
-    job = "recipe=gptq", "export=compressed_tensors", f"quant.group_size={group}", f"model.path={model}"
     for effort, factor in targets.items():
-        what = f"{name}: `quant.effort={effort}`"
-        ours = run(what, *job, *bench.windows(samples), f"data.seq_len={length}", f"quant.effort={effort}", name=effort)
+        what, ours = labels[effort], min(runs[effort])
         seconds = ours.seconds - (import_time("transformers.models.llama.modeling_llama") if HAS_GPU else 0)
         ratio, config = (peer.seconds - imports) / seconds, json.loads((model / "config.json").read_text())
         share = arithmetic(config, samples * length, effort) / rate() / seconds

@@ -19,7 +19,7 @@ def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSo
     aims_at_output = len(rows) == step.calls == 1 and (bool(step.multiplier) or outputs <= width)
     is_last = len(solutions.unsolved) == len(sets)
     moments = solutions.moments(width, outputs if aims_at_output else width)
-    for number in runs.quantized.inputs:
+    for number in runs.batches():
         calls = [arguments[0] for arguments in runs.quantized.arguments_of(step, number)]
         targets: list[torch.Tensor | None] = [None] * len(calls)
         if runs.exact:

@@ -25,7 +25,7 @@ from stages.runtime.layer import Layer
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.partial_run import PartialRun
 from stages.runtime.runner import Runner
-from stages.runtime.trace import steps_of
+from stages.runtime.trace import steps_of, works_in_place
 
 
 def solve_model(
@@ -74,7 +74,8 @@ def _solve_layer(
     """Takes the streams through a layer. Its twin gets the quantized weights as they are found."""
     with runner.trying():
         steps = steps_of(exact, runner.probe) if solutions.unsolved else []
-    quantized = runner.twin(exact)
+        quantized = runner.twin(exact)
+        exact.works_in_place = quantized.works_in_place = works_in_place(exact, runner.probe)
     solutions.install(quantized)
     runs = TwoStreams(
         *(PartialRun(layer, each, steps) for layer, each in zip((quantized, exact), streams, strict=False))
@@ -85,7 +86,7 @@ def _solve_layer(
     for members in solutions.unsolved:  # never called, so there is nothing to solve them on
         solutions.solve([Task(members, solutions.moments(members[0].shape[1], 0))], exact.weights)
     solutions.install(quantized)
-    for number in streams[0] if goes_on else ():
+    for number in runs.batches() if goes_on else ():
         quantized.track(runs.quantized.finish(number))
         runs.finish_exact(number)
     quantized.check()

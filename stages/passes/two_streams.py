@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +18,12 @@ class TwoStreams:
     quantized: PartialRun
     exact: PartialRun | None = None  # only if the method aims at the float model's outputs
     _finished: set[int] = field(default_factory=set, kw_only=True)
+
+    def batches(self) -> Iterator[int]:
+        """Their numbers, for a loop in which no weight changes."""
+        exact = self.exact.layer.for_many_batches() if self.exact else nullcontext()
+        with self.quantized.layer.for_many_batches(), exact:
+            yield from self.quantized.inputs
 
     def emphasis(self, step: Step, number: int, method: Method) -> torch.Tensor | None:
         """[tokens, 1]. Every reader of the stream normalizes it, so an error counts relative to its token's length."""

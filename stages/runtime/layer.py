@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -51,6 +51,8 @@ class Layer:
         self.watch_gradients: GradientWatch | None = None
         self.peak = torch.zeros(())  # the largest magnitude among the outputs that were tracked
         self.tracks_products = False  # and among the inputs and outputs of its products, if the model's range is narrow
+        self.works_in_place = True  # so that it needs a copy of whatever is kept, unless a trace shows otherwise
+        self._widened: dict[Row, ReferenceLinear] | None = None
         self.module = filled_copy(empty, weights.others)
         self.rows: dict[str, list[Row]] = defaultdict(list)  # the weights of each module that has any
         for row in rows:
@@ -76,9 +78,18 @@ class Layer:
         """The stand-ins refer back to this object, so it would otherwise wait for the garbage collector."""
         self.__dict__.clear()
 
+    @contextmanager
+    def for_many_batches(self) -> Iterator[None]:
+        """Meanwhile the weights must not change. Each is widened once, but for experts', which are too many."""
+        self._widened = {}
+        try:
+            yield
+        finally:
+            self._widened = None
+
     def run(self, inputs: LayerInputs, number: int, instead: Mapping[str, Callable[..., Any]] | None = None) -> Any:
         """What the layer returns for one batch. `instead` intercepts some of its modules."""
-        positional, named = inputs.call(self.index, number)
+        positional, named = inputs.call(self.index, number, self.works_in_place)
         attention = (
             nullcontext()
             if (self.dtype, inputs.budget.device.type) == (torch.float32, "cpu")
@@ -115,7 +126,10 @@ class Layer:
     def project(self, row: Row, inputs: torch.Tensor) -> torch.Tensor:
         if inputs.requires_grad:
             return torch.as_tensor(_Projection.apply(inputs, self, row))
-        outputs = self.weights[row](inputs, self.dtype).float()
+        weight = self.weights[row]
+        if self._widened is not None and row.kind == "linear":
+            weight = self._widened[row] = self._widened.get(row) or weight.widened(self.dtype)
+        outputs = weight(inputs, self.dtype).float()
         self._saw(row, inputs, outputs)
         if self.tracks_products:
             self.track(inputs, outputs)

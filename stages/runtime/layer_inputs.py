@@ -97,10 +97,12 @@ class LayerInputs:
                 return _Kept(corner)
         return None
 
-    def call(self, layer: int, number: int) -> Call:
+    def call(self, layer: int, number: int, copies_hidden: bool = True) -> Call:
         def value_of(argument: Any) -> Any:
-            if isinstance(argument, Output):  # some layers work in place
-                return self._carried[argument][number] if argument.item else self.hidden[number].clone()
+            if isinstance(argument, Output) and argument.item:
+                return self._carried[argument][number]
+            if isinstance(argument, Output):
+                return self.hidden[number].clone() if copies_hidden else self.hidden[number]
             return argument.get() if isinstance(argument, _Kept) else argument
 
         return mapped(self._calls[number][layer], value_of)

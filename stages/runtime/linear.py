@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.lazy import torch
 from stages.numerics.grids import Encoding, Grid, in_blocks
@@ -14,7 +14,7 @@ from stages.numerics.rounding import Rounding, peak_of, storable
 
 @dataclass(frozen=True)
 class ReferenceLinear:
-    """Keeps the weight as it is stored and widens it for each call, which costs little beside the product."""
+    """Keeps the weight as it is stored, and widens it for each call."""
 
     parts: Mapping[str, torch.Tensor]  # a Quantized's parts, or "weight"; and "bias"
     encoding: Encoding | None = None
@@ -22,7 +22,12 @@ class ReferenceLinear:
 
     @property
     def weight(self) -> torch.Tensor:
-        return dequantize(self.encoding, self.parts) if self.encoding else self.parts["weight"]
+        if self.encoding and "weight" not in self.parts:
+            return dequantize(self.encoding, self.parts)
+        return self.parts["weight"]
+
+    def widened(self, dtype: torch.dtype) -> ReferenceLinear:
+        return replace(self, parts={**self.parts, "weight": self.weight.to(dtype)})
 
     def __call__(self, inputs: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         dtype = dtype or inputs.dtype

@@ -79,11 +79,14 @@ class PartialRun:
         self, site: str, keep: bool, number: int, forward: Callable[..., Any], *positional: Any, **named: Any
     ) -> Any:
         if number in self._outputs[site]:
-            return self._blocks[site].wrapped(self._outputs[site][number].clone())  # some layers work in place
+            return self._blocks[site].wrapped(self._apart(self._outputs[site][number]))
         if number in self._inputs[site]:
             output = self.layer.project_site(site, self._inputs[site][number])
         else:
             output = first_of(forward(*positional, **named))
         if keep:
-            self.keep_output(site, number, output.clone())
+            self.keep_output(site, number, self._apart(output))
         return self._blocks[site].wrapped(output)
+
+    def _apart(self, kept: torch.Tensor) -> torch.Tensor:
+        return kept.clone() if self.layer.works_in_place else kept

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from stages.models.table import Row
 from stages.runtime.layer import Layer
@@ -71,6 +72,20 @@ def _calls(layer: Layer, probe: LayerInputs) -> tuple[list[_Call], torch.Tensor]
     names = [name for name, _ in layer.module.named_modules() if name]
     output = first_of(layer.run(probe, 0, {name: partial(record, name) for name in names}))
     return calls, output
+
+
+def works_in_place(layer: Layer, probe: LayerInputs) -> bool:
+    """Whether anything overwrites the layer's input, or what one of its modules has returned."""
+    versions: list[tuple[torch.Tensor, int]] = []
+
+    def record(forward: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+        versions.extend((each, each._version) for each in (*positional, *named.values()) if torch.is_tensor(each))
+        result = forward(*positional, **named)
+        versions.extend((each, each._version) for each in tree_leaves(result) if torch.is_tensor(each))
+        return result
+
+    layer.run(probe, 0, {name: record for name, _ in layer.module.named_modules()})
+    return any(tensor._version != version for tensor, version in versions)
 
 
 def steps_of(layer: Layer, probe: LayerInputs) -> list[Step]:
