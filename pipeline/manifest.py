@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.digest import digest_of, file_digest
 from pipeline.errors import UserError
-from pipeline.files import json_bytes, read_json
+from pipeline.files import json_bytes, read_json, write_atomically
 from pipeline.options import Builder
 
 TENSOR_FILES = (".safetensors", ".gguf")
@@ -81,7 +81,7 @@ class Manifest:
             prefix = f"{inner}/"
             files = {name.removeprefix(prefix): file for name, file in self.files.items() if name.startswith(prefix)}
             replace(self, folder=inner, files=files, checkpoints={".": self.checkpoints[inner]}).write(folder / inner)
-        (folder / NAME).write_bytes(json_bytes(asdict(replace(self, seal=self._seal()))))
+        write_atomically(folder / NAME, json_bytes(asdict(replace(self, seal=self._seal()))))
 
     def damage(self, folder: Path) -> list[str]:
         """How the files differ from what was written. Reads every byte."""

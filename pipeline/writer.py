@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pipeline.digest import file_digest
 from pipeline.entry import Entry
+from pipeline.files import write_atomically
 from pipeline.manifest import FileRecord
 from pipeline.pull import finish_work, pull
 from pipeline.results import TensorFile
@@ -78,6 +79,5 @@ def small_files(session: Session) -> dict[str, bytes]:
 
 def write_small_files(folder: Path, contents: dict[str, bytes]) -> dict[str, FileRecord]:
     for name, content in contents.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+        write_atomically(folder / name, content)
     return {name: FileRecord(len(content), file_digest(folder / name)) for name, content in contents.items()}

@@ -146,6 +146,18 @@ def test_twenty_kills_leave_the_old_output_or_the_new(job, atomic):
     assert os.listdir() == ["out"]
 
 
+def test_a_kill_within_a_write_leaves_no_part_of_a_description(job, monkeypatch):
+    write, named_too_early = Path.write_bytes, []
+
+    def in_two_steps(path, content):
+        write(path, b"")
+        named_too_early.extend(each.name for each in Path().rglob("*.json") if not each.stat().st_size)
+        return write(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", in_two_steps)
+    assert (run(*job) / "config.json").exists() and not named_too_early
+
+
 @pytest.mark.parametrize("name", ["rank0.safetensors", "tokenizer.json", "quantkiln.json"])
 def test_verify_finds_one_flipped_byte(job, name):
     path = run(*job) / name
