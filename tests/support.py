@@ -28,6 +28,7 @@ SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference folder is absent")
 VOCAB = 259  # odd, so that every split pads it
 IDS = torch.randint(VOCAB, (8, 64), generator=torch.Generator().manual_seed(1))
+MANY = torch.randint(VOCAB, (32, 64), generator=torch.Generator().manual_seed(2))
 
 _DENSE = {
     "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 3, "num_attention_heads": 8,

@@ -2,9 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import IDS, VOCAB, command, copied, edit_tensors, manifest, opened, pretrained, relative, run, write_ids
-
-MANY = torch.randint(VOCAB, (32, 64), generator=torch.Generator().manual_seed(2))
+from support import IDS, MANY, command, copied, edit_tensors, manifest, opened, pretrained, relative, run, write_ids
 
 
 def kl(*words, output):

@@ -1,11 +1,12 @@
 """The passes on a GPU if there is one, and else on a stand-in for it."""
 
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
 from mock_gpu import CUDA, mock_gpu
-from support import VOCAB, manifest, run, write_ids
+from support import MANY, manifest, run, write_ids
 
 from stages.numerics.products import add_gram, mirrored
 
@@ -32,11 +33,9 @@ def test_the_stand_in_refuses_mixed_devices_and_counts_waits():
         pytest.param("llama", "quant=gptq quant.desc_act=true kv=int8", marks=SLOW),
     ],
 )
-def test_a_gpu_scores_what_the_cpu_does(tiny, data, tmp_path, family, scheme):
+def test_a_gpu_scores_what_the_cpu_does(tiny, data, family, scheme):
     # The devices may multiply in different dtypes. On the few calibration tokens, that alone moves a KL by a sixth.
-    held_out = torch.randint(VOCAB, (32, 64), generator=torch.Generator().manual_seed(2))
-    path = write_ids(tmp_path / "held_out.jsonl", held_out)
-    scored = f"evaluate.path={path}", "evaluate.samples=32", "evaluate.seq_len=64"
+    scored = f"evaluate.path={write_ids(Path('held_out.jsonl'), MANY)}", "evaluate.samples=32", "evaluate.seq_len=64"
     job = "recipe=evaluate", f"model.path={tiny(family, num_hidden_layers=2)}", *data, *scored, *scheme.split()
     with nullcontext() if torch.cuda.is_available() else mock_gpu():
         spilling = manifest(run(*job, "device=cuda", "memory.hidden_gb=0.0003", output="gpu"))
