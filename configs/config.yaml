@@ -25,13 +25,14 @@ parallel:
   embedding: null  # Split the embedding by vocab or hidden. null keeps it whole on every rank.
 
 evaluate:
-  path: null  # A text to score on, read as with data.shuffle=false. Giving one turns evaluation on.
-  samples: 32  # Windows to score.
+  enabled: auto  # true, false, or auto: score where the run calibrates, or where path, reference or max_kl is given.
+  path: null  # Your texts to score on: a file, a folder or a list, each file a kind, read as with data.shuffle=false. null, or mixed in a list, is the shipped kinds.
+  samples: null  # Windows to score of each kind. null is 32 of yours, and 3,072 tokens of each shipped one.
   seq_len: null  # Tokens in each. null is 512, or the model's context if that is shorter.
   column: null  # As data.column.
   separator: null  # As data.separator.
   reference: null  # The float model. null is the source, found through the manifest if the model is quantized.
-  max_kl: null  # Exit with an error, keeping the output, if the KL divergence is above this.
+  max_kl: null  # Exit with an error, keeping the output, if any kind's KL divergence is above this.
 
 device: auto  # auto, cpu or cuda: where calibration, solving and evaluation run.
 workers: 2  # Threads that read and convert tensors while others are written.

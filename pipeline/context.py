@@ -33,9 +33,11 @@ class Context:
     needs: Sequence[Context]
     rank: Rank | None = None
     inputs: list[Path] = field(default_factory=list)
-    remote: list[str] = field(default_factory=list)  # names of inputs whose content is unknown until it is fetched
+    remote: list[str] = field(default_factory=list)  # inputs that are none of the user's files, by name or by digest
     changes: tuple[str, ...] = ()
     has_output: bool = False
+    is_idle: bool = False  # a stage may say that, in this job, it does nothing
+    changed_later: list[str] = field(default_factory=list)  # stages that go on to change the tensors it reports on
     _identity: str | None = None
 
     @property
@@ -72,8 +74,17 @@ class Context:
         together = (self.node.name, self.rank.pp if self.rank else name)
         self.session.outputs.tensor_files[self._claim(name)] = TensorFile(dict(tensors), together, lay_out)
 
-    def report(self, metrics: Work[dict[str, Any]]) -> None:
-        self.session.outputs.reports[self.node.name], self.has_output = metrics, True
+    def report(self, metrics: Work[dict[str, Any]], is_asked_for: bool = True) -> None:
+        """Figures that nobody asked for do not count as an output, for which a stage's work would be worth doing."""
+        self.session.outputs.reports[self.node.name] = metrics
+        self.has_output |= is_asked_for
+
+    def first_that_plans(self, options: Sequence[T]) -> T:
+        """If a stage that follows from this one refuses the job, it is planned again with the next option."""
+        number = self.session.fallbacks.get(self.node.name, 0)
+        if number + 1 < len(options):
+            self.session.can_fall_back.add(self.node.name)
+        return options[number]
 
     def decided(self, work: Work[T], meanwhile: Callable[[], T]) -> T:
         """A result that the shapes of the output depend on. A run finds it first, and then plans again."""
@@ -99,14 +110,17 @@ class Context:
 
     def outline(self, *options: object) -> str:
         """Like the key of `cached_result`, for a plan: files count by their place, so that none is read."""
-        before = [(need.outline(), need.node.options) for need in self.needs]
+        before = [(need.outline(), need._options()) for need in self.needs]
         return digest_of(before, self.inputs, self.remote, self.changes, self.seed, self.rank, options)
 
     def identity(self) -> str:
         """Stands for the store as this stage leaves it."""
         if self._identity is None:
-            self._identity = digest_of(self._origin(), self.node.options)
+            self._identity = digest_of(self._origin(), self._options())
         return self._identity
+
+    def _options(self) -> tuple[str, int]:
+        return self.node.options, self.session.fallbacks.get(self.node.name, 0)
 
     def _origin(self) -> str:
         files = [self.session.inputs.digest(path) for path in self.inputs]

@@ -174,6 +174,7 @@ def _own_code(job: Job) -> dict[str, dict[str, str]]:
 
 def _metrics(reports: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """One stage's figures stand alone; those of several go under the stages' names."""
+    reports = {name: figures for name, figures in reports.items() if figures}
     return next(iter(reports.values())) if len(reports) == 1 else reports
 
 

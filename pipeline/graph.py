@@ -43,11 +43,6 @@ class Node:
     def code(self) -> str:
         return code_digest(self.classes)
 
-    @property
-    def idle(self) -> bool:
-        """A stage may say that, with its options, it does nothing."""
-        return bool(getattr(self.stage, "idle", False))
-
 
 def stages_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The recipe's stages, without those that were dropped by setting them to null."""

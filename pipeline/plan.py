@@ -100,19 +100,24 @@ def make_plan(
     job: Job, progress: Progress | None = None, may_download: bool = False, decisions: Mapping[str, Any] | None = None
 ) -> Plan:
     settings, nodes = build(job)
-    session = Session(
-        settings,
-        Peers.from_environment(),
-        progress or Progress(quiet=True),
-        may_download,
-        job.config,
-        dict(decisions or {}),
-    )
-    steps: dict[str, dict[Rank | None, _Step]] = {}
-    for node in nodes:
-        steps[node.name] = _run(node, session, [steps[need] for need in node.needs])
+    peers, progress = Peers.from_environment(), progress or Progress(quiet=True)
+    fallbacks, refusals = dict[str, int](), dict[int, UserError]()
+    while True:
+        session = Session(settings, peers, progress, may_download, job.config, dict(decisions or {}), {}, fallbacks)
+        steps: dict[str, dict[Rank | None, _Step]] = {}
+        try:
+            for node in nodes:
+                steps[node.name] = _run(node, session, [steps[need] for need in node.needs])
+            break
+        except UserError as error:
+            refusals.setdefault(len(steps), error)
+            before = (past for need in node.needs for step in steps[need].values() for past in (*step.history, step))
+            if not (names := [each.ctx.node.name for each in before if each.ctx.node.name in session.can_fall_back]):
+                raise refusals[max(refusals)]  # noqa: B904 (that of the plan which came furthest, with its own cause)
+            fallbacks[names[-1]] = fallbacks.get(names[-1], 0) + 1
     every = [step for runs in steps.values() for step in runs.values()]
     _refuse_lost_work(every)
+    _note_later_changes(every, session)
     plan = Plan(job, session, [step.ctx for step in every])
     for warning in (*job.warnings, *(text for work, text in session.report.unless_used if work not in plan.work)):
         every[0].ctx.warn(warning)
@@ -122,12 +127,28 @@ def make_plan(
 def _refuse_lost_work(steps: Sequence[_Step]) -> None:
     useful = {past.ctx.node.name for step in steps if step.ctx.has_output for past in (*step.history, step)}
     if not useful:
-        raise UserError("The recipe writes nothing. Add an export stage, or give evaluate.path a text to score.")
+        raise UserError("The recipe writes nothing. Add an export stage, or set evaluate.enabled=true.")
     refuse(
         f"stages.{step.ctx.node.name} changes tensors that no output uses. Name it in the needs of a later stage."
         for step in steps
         if step.ctx.node.name not in useful and step.store != step.received
     )
+
+
+def _note_later_changes(steps: Sequence[_Step], session: Session) -> None:
+    """A stage that splits the tensors among ranks leaves the model as it is, and so does one that only adds some."""
+    reporting = [step for step in steps if step.ctx.node.name in session.outputs.reports]
+    covered = {past for step in reporting for past in step.history}
+    changing = [
+        step
+        for step in (steps if reporting else ())
+        if step not in covered
+        and not hasattr(step.ctx.node.stage, "ranks")
+        and any(step.store.get(name) is not entry for name, entry in step.received.items())
+    ]
+    for step in reporting:
+        names = (later.ctx.node.name for later in changing if set(step.history) <= set(later.history))
+        step.ctx.changed_later += dict.fromkeys(names)
 
 
 def _run(node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]) -> dict[Rank | None, _Step]:
@@ -149,8 +170,7 @@ def _run(node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]
         ranks = node.stage.ranks(whole.store, whole.ctx)
     steps = {rank: start(rank) for rank in ranks or [None]}
     for step in steps.values():
-        if not node.idle:
-            node.stage.run(step.store, step.ctx)
+        node.stage.run(step.store, step.ctx)
         if strays := [name for name, entry in step.store.items() if not isinstance(entry, Entry)]:
             raise UserError(f"stages.{node.name} stored {strays[0]}, which is no Entry. Wrap a tensor in Entry.of().")
     return steps

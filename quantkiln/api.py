@@ -18,14 +18,14 @@ from pipeline.progress import Progress
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse, typed
 
-GUESSED = "The encodings are a guess that meets the budget. A run measures the model, and may choose others."
+GUESSED = "The encodings are a guess. A run measures the model, and then chooses those that meet the budget."
 Recipe = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class Result:
     output: Path
-    metrics: dict[str, Any]  # empty without evaluate.path
+    metrics: dict[str, Any]  # empty if the run was not scored
     warnings: list[str]
     manifest: Manifest
     is_fresh: bool  # or else the output already held this very result
@@ -57,6 +57,7 @@ class Plan:
     float: dict[str, list[str]]  # the layers that stay so, by reason
     rules: dict[str, list[str]]
     rotated: str | None
+    group_size: int | None  # that `auto` came to
     checkpoints: dict[str, dict[str, Any]]
     warnings: list[str]
     config: dict[str, Any] | None  # the config.json that would be written
@@ -99,7 +100,7 @@ def plan_job(job: Job) -> Plan:
     session, stages = planned.session, dict[str, dict[str, Any]]()
     for ctx in planned.contexts:
         stage = {"name": ctx.node.name, "class": type(ctx.node.stage).__name__, "needs": ctx.node.needs, "runs": 0}
-        stages.setdefault(ctx.node.name, stage)["runs"] += 0 if ctx.node.idle else 1
+        stages.setdefault(ctx.node.name, stage)["runs"] += 0 if ctx.is_idle else 1
     outputs, notes, warnings = session.outputs, session.report.notes, [*session.report.warnings, *session.blockers]
     warnings += [GUESSED] if session.undecided else []
     for check in (planned.check_disk, lambda: check_vacant(planned)):  # true here, but perhaps not where it will run
@@ -123,6 +124,7 @@ def plan_job(job: Job) -> Plan:
         float=notes.get("float", {}),
         rules=notes.get("rules", {}),
         rotated=notes.get("rotated"),
+        group_size=notes.get("group_size"),
         checkpoints=session.report.checkpoints,
         warnings=warnings,
         config=json.loads(configs[0]) if configs and isinstance(configs[0], bytes) else None,

@@ -12,19 +12,27 @@ from matplotlib.ticker import LogFormatter, MaxNLocator
 
 _STYLE = """
 body { font: 15px system-ui, sans-serif; margin: 2rem; color: #222; background: white }
-table { border-collapse: collapse } th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #ddd }
+table { border-collapse: collapse; margin-bottom: 1.5rem }
+th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #ddd }
 svg { max-width: 100%; height: auto; margin-top: 1.5rem }
 """
+Table = tuple[Sequence[str], Sequence[Sequence[str]]]  # its header and its rows
 
 
-def page(header: Sequence[str], rows: Sequence[Sequence[str]], runs: Sequence[dict[str, Any]]) -> str:
+def page(tables: Sequence[Table], notes: Sequence[str], runs: Sequence[dict[str, Any]]) -> str:
+    """The first table has a row for each run."""
+
     def row(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+        return "<tr>" + "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in cells) + "</tr>\n"
 
-    table = "\n".join(
-        [row("th", ["#", *header]), *(row("td", [number, *cells]) for number, cells in enumerate(rows, 1))]
+    (header, rows), *others = tables
+    numbered = ["#", *header], [[str(number), *cells] for number, cells in enumerate(rows, 1)]
+    text = "".join(
+        f"<table>{row('th', names)}{''.join(row('td', cells) for cells in body)}</table>\n"
+        for names, body in (numbered, *others)
     )
-    picture = "<p>No run was evaluated, so there is nothing to plot. Set evaluate.path.</p>"
+    text += "".join(f"<p>{html.escape(note)}</p>\n" for note in notes)
+    picture = "<p>No run was evaluated, so there is nothing to plot. Set evaluate.enabled=true.</p>"
     if any(run["kl"] is not None for run in runs):
         buffer = io.StringIO()
         plots(runs).savefig(buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
@@ -32,8 +40,7 @@ def page(header: Sequence[str], rows: Sequence[Sequence[str]], runs: Sequence[di
     return (
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         f"<title>quantkiln compare</title><style>{_STYLE}</style>\n"
-        f"<h1>Runs compared</h1>\n<table>{table}</table>\n"
-        f"<p>* No other run beats it on both size and KL.</p>\n{picture}</html>\n"
+        f"<h1>Runs compared</h1>\n{text}{picture}</html>\n"
     )
 
 

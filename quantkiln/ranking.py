@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError, reading
 from pipeline.manifest import NAME, TENSOR_FILES, Manifest
 from quantkiln.compose.keys import settings_of
+from stages.passes.scores import kinds_of, standard_error
 
 Run = dict[str, Any]
-Windows = Sequence[Sequence[float]]  # the tokens and the mean KL of each
 CLEAR = 2  # standard errors
 SAME_SIZE = 1e-3  # headers alone differ by as much
 
 
 def compared(folders: Sequence[Path], baseline: int | None = None) -> list[Run]:
     manifests = [Manifest.read(folder) for folder in folders]
+    settings = [settings_of(manifest.config) for manifest in manifests]
     scored = {
         str(each.metrics["text"]): at for at, each in zip(folders, manifests, strict=True) if "text" in each.metrics
     }
-    if len(scored) > 1:
+    # Models cut the shipped text into other tokens. They are listed together, and each is ranked among its own.
+    if len(scored) > 1 and any(each.get("evaluate.path") for each in settings):
         first, second, *_ = scored.values()
         raise UserError(
             f"{first} and {second} were scored on different text, so they cannot be ranked. Evaluate them alike."
         )
-    settings = [settings_of(manifest.config) for manifest in manifests]
     keys = dict.fromkeys(key for each in settings for key in each if key not in ("output", "overwrite"))
     differing = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
     unique = len({folder.resolve().name for folder in folders}) == len(folders)
@@ -48,36 +49,38 @@ def figures(manifest: Manifest) -> Run:
     written = sum(file.size for name, file in manifest.files.items() if name.endswith(TENSOR_FILES))
     # A run that writes no checkpoint has scored the one that it loaded, unless it quantized that in memory.
     count = written or (None if manifest.config.get("quant") else source.get("bytes") and int(source["bytes"]))
-    windows = [(int(tokens), float(kl)) for tokens, kl in metrics.get("windows", [])]
+    kinds = {kind: _scores(each) for kind, each in kinds_of(metrics).items()}
     return {
         "bytes": count,
         "bits_per_weight": 8 * count / source["parameters"] if count and source else None,
-        **{key: float(metrics[key]) if key in metrics else None for key in ("kl", "kl_p99", "perplexity", "top1")},
-        "kl_error": standard_error(windows),
+        **_scores(metrics),
+        "kl_error": standard_error([each["windows"] for each in kinds.values()]),
+        "kinds": kinds,
+        "text": metrics.get("text"),
         "failed": bool(manifest.failures),
         "seconds": manifest.seconds,
         "peak_memory": manifest.peak_memory,
         "layer_error": [float(error) for error in metrics.get("layer_error", [])],
-        "windows": windows,
     }
 
 
-def standard_error(windows: Windows) -> float | None:
-    """Of the mean over tokens. Tokens of one window are alike, so the windows are what counts as drawn."""
-    if (count := len(windows)) < 2:
-        return None
-    total = sum(tokens for tokens, _ in windows)
-    mean = sum(tokens * kl for tokens, kl in windows) / total
-    return math.sqrt(sum((tokens * (kl - mean)) ** 2 for tokens, kl in windows) * count / (count - 1)) / total
+def _scores(metrics: Mapping[str, Any]) -> Run:
+    windows = [(int(tokens), float(kl)) for tokens, kl in metrics.get("windows", [])]
+    keys = ("kl", "kl_p99", "kl_p999", "perplexity", "reference_perplexity", "top1")
+    found: Run = {key: float(metrics[key]) if key in metrics else None for key in keys}
+    return found | {"kl_error": standard_error([windows]), "windows": windows}
 
 
 def _paired_error(run: Run, other: Run) -> float | None:
     """Of the difference. A hard window is hard for both, so it is smaller than either's own."""
-    pairs = zip(run["windows"], other["windows"], strict=False)
-    return standard_error([(tokens, kl - other_kl) for (tokens, kl), (_, other_kl) in pairs])
+    kinds = zip(run["kinds"].values(), other["kinds"].values(), strict=False)
+    pairs = (zip(own["windows"], theirs["windows"], strict=False) for own, theirs in kinds)
+    return standard_error([[(tokens, kl - other_kl) for (tokens, kl), (_, other_kl) in each] for each in pairs])
 
 
 def _beats(run: Run, other: Run) -> bool:
+    if run["text"] != other["text"]:
+        return False
     noise = CLEAR * (_paired_error(run, other) or 0)
     if math.isclose(run["bytes"], other["bytes"], rel_tol=SAME_SIZE):
         return bool(other["kl"] - run["kl"] > noise)
@@ -86,7 +89,7 @@ def _beats(run: Run, other: Run) -> bool:
 
 def _differences(run: Run, baseline: Run) -> Run:
     changes = {key: None if None in (run[key], baseline[key]) else run[key] - baseline[key] for key in ("bytes", "kl")}
-    error = _paired_error(run, baseline)
+    error = _paired_error(run, baseline) if run["text"] == baseline["text"] else None
     return {
         "baseline": run is baseline,
         "bytes_change": changes["bytes"],

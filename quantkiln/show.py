@@ -68,9 +68,10 @@ def markdown_table(header: Sequence[str], rows: Rows) -> str:
 
 
 def layer_lines(notes: Mapping[str, Any]) -> list[str]:
-    """What a run leaves in float, a line for each reason, what it rotates, and what its budget or rules give."""
+    """What a run leaves in float and why, what it rotates, its groups, and what its budget or rules give."""
     lines = [f"Left in float ({reason}): {by_layers(names)}" for reason, names in notes.get("float", {}).items()]
     lines += [f"Rotated: {rotated}" for rotated in [notes.get("rotated")] if rotated]
+    lines += [f"Group size: {group}, the largest that fits" for group in [notes.get("group_size")] if group]
     if choices := notes.get("chosen"):
         return lines + [f"Chosen for the budget, {encoding}: {by_layers(names)}" for encoding, names in choices.items()]
     if len(notes.get("rules", {})) > SHOWN_RULES:

@@ -111,11 +111,12 @@ def _at_revision(revision: str, file: str) -> tuple[Tree, str]:
 
 def _plan(found: Side, job: Job) -> None:
     try:
-        found.idle = {node.name for node in build(job)[1] if node.idle}
+        build(job)
         if flattened(job.config).get("model.path") is None:
             found.remark = "Add model.path=... to see what follows for the tensors."
         else:
-            session = make_plan(job).session
+            session = (plan := make_plan(job)).session
+            found.idle = {ctx.node.name for ctx in plan.contexts if ctx.is_idle}
             found.files = {name: file.tensors for name, file in session.outputs.tensor_files.items()}
             found.is_guessed = bool(session.undecided)
             found.checkpoints = session.report.checkpoints

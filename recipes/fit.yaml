@@ -1,5 +1,5 @@
-# The most accurate checkpoint under a size, as compressed_tensors or, with export=gguf, for llama.cpp.
-#   run recipe=fit model.path=MODEL data.path=TEXT budget.bits=6
+# The most accurate checkpoint under a size, or the smallest under a KL, as compressed_tensors or, with export=gguf, for llama.cpp.
+#   run recipe=fit model.path=MODEL budget.bits=6
 defaults:
   - base
   - override /quant: fit
@@ -9,6 +9,7 @@ defaults:
 budget:
   gb: null  # The most gigabytes (10^9 bytes) that the weight files may take.
   bits: null  # Or the most bits for each weight of the source, counting all that is in those files.
+  kl: null  # Or the most KL divergence on the worst kind of text, for the smallest checkpoint that scores under it.
 
 stages:
   quantize:
@@ -17,3 +18,4 @@ stages:
     format: ${export}
     parallel: ${parallel}
     engine: ${oc.select:engine,null}
+    evaluate: ${evaluate}

@@ -1,5 +1,5 @@
 # One GGUF file, solved on calibration data, for llama.cpp and Ollama.
-#   run recipe=gguf model.path=MODEL data.path=TEXT
+#   run recipe=gguf model.path=MODEL
 defaults:
   - base
   - override /quant: gguf

@@ -1,5 +1,5 @@
 # 4-bit weights, solved on calibration data, for vLLM and SGLang.
-#   run recipe=gptq model.path=MODEL data.path=TEXT
+#   run recipe=gptq model.path=MODEL
 defaults:
   - base
   - override /quant: gptq

@@ -1,5 +1,5 @@
 # kv_cache_scales.json for SGLang, by calibrating a float model.
-#   run recipe=kv_scales model.path=MODEL data.path=TEXT parallel.tp=2
+#   run recipe=kv_scales model.path=MODEL parallel.tp=2
 defaults:
   - base
   - override /kv: fp8

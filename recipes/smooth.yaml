@@ -1,5 +1,5 @@
 # SmoothQuant before any scheme. By itself, it writes the smoothed float model.
-#   run recipe=smooth model.path=MODEL data.path=TEXT
+#   run recipe=smooth model.path=MODEL
 defaults:
   - base
   - override /export: hf

@@ -1,8 +1,9 @@
 """The stages, and the classes that their options name. What this file exports is public; the rest is internal."""
 
 from stages.calibrate import Calibrate
-from stages.data.source import Data
-from stages.evaluate import Evaluate, Evaluation
+from stages.data.calibration import Data
+from stages.data.evaluation import Evaluation
+from stages.evaluate import Evaluate
 from stages.export import Export
 from stages.extract_kv_scales import ExtractKvScales, Scales
 from stages.fit import Budget, Fit, Fitted

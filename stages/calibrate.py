@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from pipeline import Context, Stage, Store
 from pipeline.errors import listed
 from pipeline.options import Count
+from stages.data.calibration import Data
 from stages.data.samples import SAMPLES
-from stages.data.source import Data
 from stages.formats.statistics_files import SAVED_STATISTICS
 from stages.models.model import whole_model_of
 
@@ -20,7 +20,7 @@ class Calibrate(Stage):
 
     def run(self, store: Store, ctx: Context) -> None:
         if not SAVED_STATISTICS.get(store):
-            SAMPLES.set(store, samples := self.data.plan(whole_model_of(store), ctx, "data", self.usual_seq_len))
+            SAMPLES.set(store, samples := self.data.plan(whole_model_of(store), ctx, self.usual_seq_len))
             if given := [f"data.{key}" for key, value in asdict(self.data).items() if value != getattr(Data, key)]:
                 warning = f"Nothing in this job is calibrated, so {listed(given, 'and')} had no effect."
-                ctx.session.report.unless_used.append((samples.ids, warning))
+                ctx.session.report.unless_used.append((samples.drawn, warning))

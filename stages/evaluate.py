@@ -2,170 +2,149 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from pipeline import Context, Stage, Store, UserError
 from pipeline.entry import upstream
 from pipeline.errors import listed
-from pipeline.manifest import Manifest
-from pipeline.options import Count, Location
 from pipeline.work import Work
-from stages.data.samples import SAMPLES
-from stages.data.source import Data
+from stages.data.evaluation import Evaluation
+from stages.data.samples import MEASURED, SAMPLES, Samples
 from stages.formats.format import DEPARTURES
-from stages.load import Checkpoint
 from stages.models.fused_scales import unequal_scale_warnings, with_fused_scales
 from stages.models.kv_scales import KV
-from stages.models.model import SOURCE, is_quantized, model_of, whole_model_of
+from stages.models.model import SOURCE, whole_model_of
 from stages.passes.footprint import footprint
 from stages.passes.overflow import overflow
-from stages.sources.companions import WEIGHTS, matches
+from stages.passes.scores import worst_kind
+from stages.reference import Reference, is_float
 
-ANCESTORS = 16
+Metrics = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """The `evaluate` options."""
+class Scoring:
+    """What a model is scored on, and against."""
 
-    path: Location = None
-    samples: Count = 32
-    seq_len: Count | None = None
-    column: str | None = None
-    separator: str | None = None
-    reference: Location = None
-    max_kl: float | None = None
+    samples: Samples
+    reference: Reference
+    ctx: Context
 
-    def __post_init__(self) -> None:
-        if self.path is None and (self.reference or self.max_kl is not None):
-            raise UserError("evaluate.reference and evaluate.max_kl need a text to score. Set evaluate.path.")
-        if self.seq_len == 1:
-            raise UserError("evaluate.seq_len must be 2 or more, so that there is a token to predict.")
+    @staticmethod
+    def plan(options: Evaluation, store: Store, ctx: Context) -> Scoring:
+        if (model := whole_model_of(store)).table.head is None:
+            raise UserError(f"{model.folder} has no head, so it has no predictions to score.")
+        reference = Reference.of(store, options.reference, ctx)
+        return Scoring(options.plan(whole_model_of(reference.store), ctx), reference, ctx)
+
+    def measure(self, store: Store, *key: object) -> tuple[Metrics, list[str]]:
+        """With warnings. `key` says how the store differs from the one that the stage was given."""
+        self.reference.refuse_changes(self.ctx)
+        kinds, calibration = [each.kind for each in self.samples.drawn.result()], _calibration_of(store)
+        used = calibration and calibration.digest()  # a Hub dataset is known by its samples alone
+        with self.ctx.cached_result("evaluations", self.samples.digest(), kinds, used, *key) as cached:
+            if not (part := cached.get("metrics")):
+                from stages.passes.scoring import score
+
+                metrics = score(with_fused_scales(store), self.reference.store, self.samples, self.ctx)
+                part = cached.put("metrics", {}, [metrics, unequal_scale_warnings(store)])
+        return dict(part.notes[0]), part.notes[1]
 
 
 @dataclass(frozen=True)
 class Evaluate(Stage):
-    """Scores the model as it will be served against its float source. Idle without a text."""
+    """Scores the model as it will be served against its float source, on each kind of text."""
 
     options: Evaluation
 
-    @property
-    def idle(self) -> bool:
-        return self.options.path is None
-
     def run(self, store: Store, ctx: Context) -> None:
         options = self.options
-        model, scored = whole_model_of(store), with_fused_scales(store)
-        reference, recorded = self._reference(store, ctx)
+        is_wanted = options.is_asked_for or (options.enabled == "auto" and _calibration_of(store))
+        if is_wanted and not options.is_asked_for and (obstacle := _obstacle(store)):
+            ctx.warn(f"The result is not scored. {obstacle}")
+        elif is_wanted:
+            ctx.report(self._work(store.copy(), ctx), options.is_asked_for)
+            return
+        elif options.enabled == "auto" and options != Evaluation():
+            ctx.warn("Nothing in this job is scored, so the keys of evaluate had no effect. Add evaluate.enabled=true.")
+        ctx.is_idle = True
+
+    def _work(self, store: Store, ctx: Context) -> Work[Metrics]:
+        model, scoring = whole_model_of(store), Scoring.plan(self.options, store, ctx)
+        samples, reference = scoring.samples, scoring.reference.store
         if (kv := KV.get(store)) and kv.per_rank:
             ctx.warn("Each KV head is scored with its own scale. For the ranks' scales, evaluate the finished files.")
-        sizes = [
-            (each.layers, each.hidden, each.vocab) for each in (model.table.sizes, model_of(reference).table.sizes)
-        ]
-        if sizes[0] != sizes[1]:
-            raise UserError(
-                f"{model_of(reference).folder} has other sizes than the model. Set evaluate.reference to its source."
-            )
-        data = Data(
-            options.path, options.column, options.samples, options.seq_len, False, options.separator, split="test"
-        )
-        samples = data.plan(model_of(reference), ctx, "evaluate")
-        loaded = store.copy()
 
-        def measure() -> dict[str, Any]:
-            unchecked = []
-            if reference == loaded and not ctx.session.report.checkpoints:
-                unchecked.append("The model is scored against itself. Name its source in evaluate.reference.")
-            for path, digest in recorded.items():
-                if ctx.session.inputs.digest(path) != digest:
-                    raise UserError(f"{path} has changed since the model was made from it. Set evaluate.reference.")
-            calibration = SAMPLES.get(loaded)  # a Hub dataset is known by its samples alone
-            used = calibration.digest() if calibration and calibration.ids in upstream(scored.values()) else None
-            if used and calibration and (share := samples.overlap_with(calibration)):
+        def give_up(error: UserError) -> Metrics:
+            if self.options.is_asked_for:
+                raise error
+            ctx.warn(f"The result is not scored. {error}")
+            return {}
+
+        def measure() -> Metrics:
+            from stages.runtime.runner import CannotRun
+
+            try:
+                samples.drawn.result()  # which takes a tokenizer, and a job on token ids may have none
+            except UserError as error:
+                return give_up(error)
+            try:
+                metrics, warnings = scoring.measure(store)
+            except CannotRun as error:
+                return give_up(error)
+            calibration = _calibration_of(store) if self.options.path else None
+            if calibration and (share := samples.overlap_with(calibration)):
                 ctx.warn(
                     f"{share:.0%} of the scored windows overlap the calibration samples, which flatters the score."
                 )
-            with ctx.cached_result("evaluations", samples.digest(), used) as cached:
-                if not (part := cached.get("metrics")):
-                    from stages.passes.scoring import score
-
-                    part = cached.put(
-                        "metrics", {}, [score(scored, reference, samples, ctx), unequal_scale_warnings(loaded)]
-                    )
-            metrics, warnings = part.notes
-            unscored = [*(DEPARTURES.get(loaded) or []), *ctx.session.report.unscored]
-            doubts = unchecked + overflow(metrics["peak_activation"], model)
-            if unscored:
-                doubts.append(f"The score leaves out the {listed(dict.fromkeys(unscored), 'and')} of the rank files.")
-            for warning in (*doubts, *warnings):
+            gaps = _gaps(store, reference, ctx) + overflow(metrics["peak_activation"], model)
+            for warning in (*gaps, *warnings):
                 ctx.warn(warning)
-            if options.max_kl is not None:
-                failures = ctx.session.report.failures
-                failures += [f"evaluate.max_kl cannot vouch for this output. {doubt}" for doubt in doubts]
-                if not metrics["kl"] <= options.max_kl:
-                    failures.append(
-                        f"The KL divergence is {metrics['kl']:.4g}, above evaluate.max_kl={options.max_kl}."
-                    )
-            return dict(metrics)
+            if (bound := self.options.max_kl) is not None:
+                failures, (kind, kl) = ctx.session.report.failures, worst_kind(metrics)
+                failures += [f"evaluate.max_kl cannot vouch for this output. {gap}" for gap in gaps]
+                if not kl <= bound:
+                    failures.append(f"The KL divergence on {kind} is {kl:.4g}, above evaluate.max_kl={bound}.")
+            return metrics
 
         head = 12 * model.vocab * model.table.sizes.hidden + (1 << 28)
         needs = footprint(ctx, model, samples, per_token=8 * model.table.sizes.hidden, layers=2, extra=head)
-        ctx.report(
-            Work(
-                "evaluate",
-                measure,
-                samples.ids,
-                *scored.values(),
-                *reference.values(),
-                key=lambda: ctx.outline(data),
-                **needs,
-            )
-        )
-
-    def _reference(self, store: Store, ctx: Context) -> tuple[Store, dict[Path, str]]:
-        """The one that is named, or else the nearest float ancestor, with the digests that its files once had."""
-        source = SOURCE.require(store)
-        recorded: dict[Path, str] = {}
-        if self.options.reference:
-            named = _with_same_code(Checkpoint(self.options.reference), source)
-            return named.open(ctx, "auto", "evaluate.reference"), recorded
-        for _ in range(ANCESTORS):
-            model = model_of(source)
-            is_float = "quantization_config" not in model.config and not KV.get(source) and not is_quantized(source)
-            manifest = Manifest.find(model.folder) if not is_float or source == store else None
-            if is_float and not manifest:  # a float output that is scored as it is has an ancestor too
-                return source, recorded
-            if not manifest or not isinstance(manifest.config.get("model"), dict):
-                break
-            known = len(ctx.inputs)
-            source = _with_same_code(Checkpoint.recorded(manifest), source).open(ctx, "auto", "evaluate.reference")
-            recorded |= _recorded_digests(manifest, ctx.inputs[known:])
-        raise UserError(
-            "The model is quantized and does not record its source. Name the float model in evaluate.reference."
+        text = replace(self.options, max_kl=None, enabled=True)
+        return Work(
+            "evaluate",
+            measure,
+            samples.drawn,
+            *store.values(),
+            *reference.values(),
+            key=lambda: ctx.outline(text),
+            **needs,
         )
 
 
-def _with_same_code(checkpoint: Checkpoint, store: Store) -> Checkpoint:
-    """A family that a user declared is not found by its model_type, and neither is remote code."""
-    model = model_of(store)
-    family = model.declaration.architecture if model.declaration else None
-    own = None if type(family).__module__.startswith("stages.") else family
-    return replace(checkpoint, architecture=own, trust_remote_code=model.trust_remote_code)
+def _calibration_of(store: Store) -> Samples | None:
+    """The samples, if they have had a part in the store's tensors."""
+    samples = SAMPLES.get(store)
+    return samples if samples and (MEASURED.get(store) or samples.drawn in upstream(store.values())) else None
 
 
-def _recorded_digests(manifest: Manifest, paths: Sequence[Path]) -> dict[Path, str]:
-    """Of the weights and the configs. The model may have moved, so they are found by name."""
-    records = [each for each in manifest.inputs if each.stage == "load"]
-    names = Counter(Path(each.path).name for each in records)
-    digests = {each.path: each.digest for each in records}
-    digests |= {Path(each.path).name: each.digest for each in records if names[Path(each.path).name] == 1}
-    found = {
-        path: digests.get(str(path)) or digests.get(path.name)
-        for path in paths
-        if matches(path.name, (*WEIGHTS, "*config.json"))
-    }
-    return {path: digest for path, digest in found.items() if digest}
+def _obstacle(store: Store) -> str | None:
+    """To a score that nobody asked for, which must neither fail the job nor fetch another model."""
+    if whole_model_of(store).table.head is None:
+        return "The model has no head that predicts tokens."
+    if not is_float(SOURCE.require(store)):
+        return "Its source is quantized already. Name the float model in evaluate.reference."
+    return None
+
+
+def _gaps(store: Store, reference: Store, ctx: Context) -> list[str]:
+    """Why the score may not be that of what is written."""
+    report, gaps = ctx.session.report, []
+    if reference == store and not report.checkpoints:
+        gaps.append("The model is scored against itself. Name its source in evaluate.reference.")
+    if unscored := [*(DEPARTURES.get(store) or []), *report.unscored]:
+        gaps.append(f"The score leaves out the {listed(dict.fromkeys(unscored), 'and')} of the rank files.")
+    if ctx.changed_later:
+        later = listed((f"stages.{name}" for name in ctx.changed_later), "and")
+        gaps.append(f"The score leaves out what {later} changes. Score the finished files with recipe=evaluate.")
+    return gaps

@@ -5,19 +5,25 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from pipeline import Context, Stage, Store, UserError
-from pipeline.errors import listed, refuse
+from pipeline.errors import listed, refuse, size
 from pipeline.options import Builder, Positive
 from pipeline.recipe_file import RECIPE, recipe_text
 from pipeline.work import Work
 from stages.budgets.menus import MENUS, Choice
-from stages.budgets.search import Search
+from stages.budgets.quality import USUAL_RATIO, attempts_at
+from stages.budgets.search import Costs, Search
+from stages.data.evaluation import Evaluation
+from stages.data.samples import MEASURED
 from stages.engines import EngineName
+from stages.evaluate import Scoring
 from stages.formats.format import Format
 from stages.models.model import encodings_of, is_tied, refuse_quantized, whole_model_of
 from stages.models.sharding import Parallel
+from stages.passes.scores import worst_kind
 from stages.quantize import Quantize
 from stages.schemes.gguf import Gguf
 from stages.schemes.integers import Gptq
@@ -26,21 +32,29 @@ from stages.schemes.scheme import Effort, Rotating, Scheme
 from stages.transforms.rotation import ChangedByRotation, Rotation, possible_rotations, rotate
 
 ROTATION_GAIN = 0.8  # the share of the KL that a rotated stream leaves at best
+GUESSED_BITS = 5  # for each weight, in the plan of a budget.kl
 
 
 @dataclass(frozen=True)
 class Budget:
-    """For the weight files: gigabytes of 10^9 bytes, or bits for each of the source's weights."""
+    """The weight files' size, in gigabytes of 10^9 bytes or in bits for each weight; or the worst kind's KL."""
 
     gb: Positive | None = None
     bits: Positive | None = None
+    kl: Positive | None = None
 
     def __post_init__(self) -> None:
-        if (self.gb is None) == (self.bits is None):
-            raise UserError("Give the size as budget.gb or as budget.bits, and only as one of them.")
+        if [self.gb, self.bits, self.kl].count(None) != 2:
+            raise UserError("Give the budget as budget.kl, as budget.gb or as budget.bits, and only as one of them.")
 
-    def limit(self, parameters: int) -> int:
-        return round(self.gb * 1e9) if self.gb else int((self.bits or 0) * parameters / 8)
+
+@dataclass(frozen=True)
+class Candidates:
+    """A search, what its options were measured to cost, and the keys of `quant` that give its form of the model."""
+
+    search: Search
+    costs: Costs
+    keys: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -55,7 +69,7 @@ class Fitted(Rotating):
 
 @dataclass(frozen=True)
 class Fit(Stage):
-    """Quantizes as accurately as a size allows, and saves its choice as a recipe of plain rules."""
+    """Quantizes as accurately as a size allows or as small as a KL does, and saves its choice as plain rules."""
 
     weights: Fitted
     budget: Budget
@@ -63,33 +77,50 @@ class Fit(Stage):
     kv: KvCache = KvCache()
     parallel: Parallel = Parallel()
     engine: EngineName | None = None
+    evaluate: Evaluation = Evaluation()  # what budget.kl is scored on
 
     def __post_init__(self) -> None:
         if self.format.name not in MENUS:
             raise UserError(f"A budget mixes encodings, which needs {listed(f'export={name}' for name in MENUS)}.")
+        if self.budget.kl and self.evaluate.enabled is False:
+            raise UserError("budget.kl needs a score. Leave out evaluate.enabled=false.")
 
     def run(self, store: Store, ctx: Context) -> None:
         refuse_quantized(store, "would be rounded twice")
-        model, search = whole_model_of(store), self._search(store, ctx, self.weights.rotation)
-        limit = self.budget.limit(parameters := self.format.parameters(model))
+        search, floats = self._search(store, ctx, self.weights.rotation), store.copy()
+        costs, parameters = search.measured_costs(), self.format.parameters(whole_model_of(store))
+        if bound := self.budget.kl:
+            # The text that is scored has no part in the measurements and solutions, so it stays out of their keys.
+            scoring = Scoring.plan(self.evaluate, floats, replace(ctx, inputs=[], remote=[]))
+            limit = max(search.smallest, GUESSED_BITS * parameters // 8)
+            decide = partial(self._for_quality, floats, ctx, search, costs, bound, scoring)
+        else:
+            limit = self._limit(search, parameters)
+            decide = partial(self._for_size, floats, ctx, search, costs, limit)
+        guessed = Candidates(search, search.guessed_costs, {})
+        keys = ctx.decided(
+            Work("budget", decide, costs), lambda: self._keys(guessed, search.best(guessed.costs, limit))
+        )
+        self._quantize(store, ctx, keys)
+        MEASURED.set(store, True)
+        self._record(store, ctx, keys)
+
+    def _limit(self, search: Search, parameters: int) -> int:
+        limit = round(self.budget.gb * 1e9) if self.budget.gb else int((self.budget.bits or 0) * parameters / 8)
         if search.smallest > limit:
-            least, bits = (
-                math.ceil(search.smallest / 1e5) / 1e4,
-                math.ceil(800 * search.smallest / parameters) / 100,
-            )
+            least, bits = math.ceil(search.smallest / 1e5) / 1e4, math.ceil(800 * search.smallest / parameters) / 100
             other = "" if self.engine or self.format.name == "gguf" else " Naming an engine may allow less."
             raise UserError(
                 f"Nothing meets the budget: the smallest export={self.format.name} of this model takes "
                 f"{search.smallest:,} bytes. Use at least budget.gb={least:g} or budget.bits={bits:g}.{other}"
             )
-        decision = self._decision(store, ctx, search, limit)
-        keys = ctx.decided(decision, lambda: self._keys(search, search.best(search.guessed_costs, limit)))
-        builder = Builder()
-        options = {key: value for key, value in keys.items() if key != "_target_"}
+        return limit
+
+    def _quantize(self, store: Store, ctx: Context, keys: dict[str, Any]) -> None:
+        builder, options = Builder(), {key: value for key, value in keys.items() if key != "_target_"}
         scheme: Scheme = builder.instance(Gguf if self.format.name == "gguf" else Gptq, options, "quant")
         refuse(builder.problems)
         Quantize(scheme, self.kv).run(store, ctx)
-        self._record(store, ctx, keys)
 
     def _search(self, store: Store, ctx: Context, rotation: Rotation) -> Search:
         """Its warnings are left to the run that follows the choice."""
@@ -104,23 +135,56 @@ class Fit(Stage):
         across_rows = "rows" in self.weights.parts
         return Search(store, ctx, self.format, self.kv, self.parallel, self.engine, excluded, across_rows)
 
-    def _decision(self, store: Store, ctx: Context, search: Search, limit: int) -> Work[dict[str, Any]]:
-        store, costs = store.copy(), search.measured_costs()
+    def _for_size(self, store: Store, ctx: Context, search: Search, costs: Work[Costs], limit: int) -> dict[str, Any]:
+        found = self._candidates(store, ctx, Candidates(search, costs.result(), {}), limit)
+        return self._keys(found, found.search.best(found.costs, limit))
 
-        def decide() -> dict[str, Any]:
-            choice = search.best(costs.result(), limit)
-            if self.weights.rotation == "auto" and is_tied(store) and "stream" in possible_rotations(store):
-                untied = self._search(store, ctx, "stream")
-                if better := _better_choice(untied, search, limit, search.predicted(costs.result(), choice)):
-                    return self._keys(untied, better) | {"rotate": "stream"}
-            return self._keys(search, choice)
+    def _for_quality(
+        self, store: Store, ctx: Context, search: Search, costs: Work[Costs], bound: float, scoring: Scoring
+    ) -> dict[str, Any]:
+        """The solutions are cached, so the run that follows the choice does not solve it again."""
+        scoring.samples.drawn.result()  # a bad text is refused before the long work
+        likely = search.tried(search.smallest_under(costs.result(), bound / USUAL_RATIO)).size
+        found, progress = (
+            self._candidates(store, ctx, Candidates(search, costs.result(), {}), likely),
+            ctx.session.progress,
+        )
 
-        return Work("budget", decide, costs)
+        def choose(kl: float) -> tuple[Choice, float]:
+            choice = found.search.smallest_under(found.costs, kl)
+            return choice, found.search.predicted(found.costs, choice)
 
-    def _keys(self, search: Search, choice: Choice) -> dict[str, Any]:
+        def size_of(choice: Choice) -> int:
+            return found.search.tried(choice).size
+
+        def score(choice: Choice) -> float:
+            keys, trial = self._keys(found, choice), store.copy()
+            self._quantize(trial, ctx, keys)
+            kind, kl = worst_kind(scoring.measure(trial, keys, self.kv)[0])
+            progress.say(f"budget: {size(size_of(choice))} scores a KL of {kl:.4g} on its worst kind, {kind}")
+            return kl
+
+        attempts = attempts_at(bound, choose, score)
+        if not (met := [each.choice for each in attempts if each.scored <= bound]):
+            best = min(attempts, key=lambda each: each.scored)
+            raise UserError(
+                f"Nothing that was tried meets budget.kl={bound:g}. The best, of {size(size_of(best.choice))}, "
+                f"scores {best.scored:.4g} on its worst kind. Raise budget.kl above that, or serve the float model."
+            )
+        return self._keys(found, min(met, key=size_of))
+
+    def _candidates(self, store: Store, ctx: Context, tied: Candidates, limit: int) -> Candidates:
+        """Those of a rotated stream instead, if that pays for the head that it adds."""
+        if self.weights.rotation == "auto" and is_tied(store) and "stream" in possible_rotations(store):
+            untied = self._search(store, ctx, "stream")
+            if costs := _costs_if_better(untied, tied, limit):
+                return Candidates(untied, costs, {"rotate": "stream"})
+        return tied
+
+    def _keys(self, found: Candidates, choice: Choice) -> dict[str, Any]:
         own = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self.weights).items()}
-        chosen = search.menu.keys(choice)
-        return {"_target_": chosen["_target_"]} | own | chosen
+        chosen = found.search.menu.keys(choice)
+        return {"_target_": chosen["_target_"]} | own | chosen | found.keys
 
     def _record(self, store: Store, ctx: Context, keys: dict[str, Any]) -> None:
         config, notes, names = ctx.session.config, ctx.session.report.notes, whole_model_of(store).table.stored_names
@@ -135,16 +199,19 @@ class Fit(Stage):
         ctx.save(RECIPE, recipe_text(config | {"quant": keys, "stages": stages}, title))
 
 
-def _better_choice(untied: Search, tied: Search, limit: int, kl: float) -> Choice | None:
-    """If a rotated stream pays for the head that it adds. It is measured only if the tied model's figures give hope."""
+def _costs_if_better(untied: Search, tied: Candidates, limit: int) -> Costs | None:
+    """They are measured only if the tied model's figures give hope."""
+
+    def kl_of(search: Search, costs: Costs) -> float:
+        return search.predicted(costs, search.best(costs, limit))
+
     if untied.smallest > limit:
         return None
-    estimated = untied.measured_costs(on=tied).result()
-    if ROTATION_GAIN * untied.predicted(estimated, untied.best(estimated, limit)) >= kl:
+    kl = kl_of(tied.search, tied.costs)
+    if ROTATION_GAIN * kl_of(untied, untied.measured_costs(on=tied.search).result()) >= kl:
         return None
     try:
         costs = untied.measured_costs().result()
     except ChangedByRotation:
         return None
-    choice = untied.best(costs, limit)
-    return choice if untied.predicted(costs, choice) < kl else None
+    return costs if kl_of(untied, costs) < kl else None

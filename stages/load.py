@@ -79,7 +79,7 @@ class Checkpoint:
             store = with_adapter(store, source, adapter)
             if model_of(store).table.tied and not is_tied(store):
                 ctx.warn("The adapter changes the embedding or the head, which were tied. The output holds both.")
-        MODEL.set(store, model := replace(model_of(store), is_demo=self.path is None))
+        model = model_of(store)
         for path in (source.gguf or folder / "config.json", *files, *model.companions.values()):
             ctx.input(path)
         session.report.notes.setdefault(

@@ -25,6 +25,18 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
 
 
+@pytest.fixture
+def default_scores():
+    """A test that takes this fixture scores as much of the shipped text as a user does."""
+
+
+@pytest.fixture(autouse=True)
+def brief_scores(request, monkeypatch):
+    """Hundreds of runs score themselves in passing, and one window of each kind shows that they can."""
+    if "default_scores" not in request.fixturenames:
+        monkeypatch.setattr("stages.data.shipped.SCORED_TOKENS", 1)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a small random model that transformers saved. Shared: copy it before changing it."""

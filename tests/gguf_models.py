@@ -7,7 +7,7 @@ import torch
 from support import build_model
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from stages.data.demo_text import TEXT
+from stages.data.shipped import some_prose
 from stages.engines.llama_cpp_programs import AWKWARD_TEXT
 
 _SMALL = {
@@ -69,7 +69,7 @@ def write_tokenizer(folder, kind):
     alphabet = [] if is_piece else pre_tokenizers.ByteLevel.alphabet()
     options = {"special_tokens": specials, "initial_alphabet": alphabet, "max_token_length": 4, "show_progress": False}
     trainer = trainers.BpeTrainer(vocab_size=TOKENIZER_VOCAB - 8, **options)
-    tokenizer.train_from_iterator([TEXT, *[AWKWARD_TEXT[: 90 if is_piece else None]] * 5], trainer)
+    tokenizer.train_from_iterator([some_prose(), *[AWKWARD_TEXT[: 90 if is_piece else None]] * 5], trainer)
     if is_piece:
         tokenizer.pre_tokenizer = None
     else:

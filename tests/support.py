@@ -16,7 +16,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from pipeline.plan import make_plan
 from quantkiln.cli import dispatch
+from quantkiln.compose.job import compose
+from quantkiln.compose.overrides import parse
 from stages.formats.checkpoint import open_checkpoint
 from stages.formats.format import Source
 from stages.formats.trtllm.reader import RankFiles
@@ -138,6 +141,15 @@ def succeeds(*words):
 def run(*words, output="out"):
     succeeds("run", *words, f"output={output}")
     return Path(output)
+
+
+def planned(model, *words):
+    return make_plan(compose(parse(["recipe=dbrx_int8kv", f"model.path={model}", *words])).job)
+
+
+def drawn(model, *words, key="data"):
+    """The samples that a job would calibrate on or, with the key `evaluate`, score on."""
+    return next(work for work in planned(model, *words).work if work.label == f"read {key}").result()
 
 
 def refusal(*words):

@@ -13,16 +13,17 @@ from safetensors.torch import load_file
 from support import ROOT, build_model, succeeds, write_drafter
 
 from quantkiln.compose.old_flags import FLAGS, WITHOUT_KEY
-from stages.data.demo_text import TEXT
+from stages.data.shipped import some_prose
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE)
 
 
 @pytest.fixture
 def placeholders(tiny, monkeypatch):
     llama = tiny(num_key_value_heads=4, num_hidden_layers=2, intermediate_size=256)
-    models = {"MODEL": llama, "HuggingFaceTB/SmolLM2-135M": llama, "databricks/dbrx-instruct": tiny("dbrx")}
+    models = {"MODEL": llama, "databricks/dbrx-instruct": tiny("dbrx")}
+    models |= dict.fromkeys(["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"], llama)
     for name, folder in models.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(folder)
@@ -31,7 +32,7 @@ def placeholders(tiny, monkeypatch):
     write_drafter()
     os.rename("drafter", "DRAFTER")
     for name in ("calibration.txt", "held_out.txt"):
-        Path(name).write_text(TEXT)
+        Path(name).write_text(some_prose())
     monkeypatch.setattr(sys, "path", sys.path.copy())
     yield
     sys.modules.pop("prune", None)

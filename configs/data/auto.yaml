@@ -1,5 +1,5 @@
-# cnn_dailymail, unless data.path names something else. The miniature model has a short text of its own.
-path: null  # A file (txt, jsonl, json, csv, tsv, parquet; gzipped or not), a folder of them, or a Hub dataset. A list of them is drawn from equally.
+# The shipped text, unless data.path names something else.
+path: null  # A file (txt, jsonl, json, csv, tsv, parquet; gzipped or not), a folder of them, a Hub dataset, or mixed for the shipped text. A list of them is drawn from equally.
 column: null  # The column of text, chat messages or token ids. null finds the usual names. A list of them is joined into one example.
 samples: 128  # Samples to calibrate on.
 seq_len: null  # Tokens in each. null is 512 (2048 for statistics files), or the model's context if that is shorter.

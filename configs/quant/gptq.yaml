@@ -3,7 +3,7 @@ defaults: [_solvable, _self_]
 _target_: stages.Gptq
 effort: full
 bits: 4  # From 2 to 8. export=gptq holds 2, 3, 4 and 8.
-group_size: 128  # Inputs that share a scale. null or -1 is one scale per channel.
+group_size: auto  # Inputs that share a scale. auto is the largest of 128, 64 and 32 that the model, the layout and the engine take. null or -1 is one scale per channel.
 symmetric: true  # false adds zero points.
 desc_act: false  # Groups follow the order of importance, with a g_idx that few engines still load.
 head: false  # Quantize the head too, which unties it.

@@ -174,10 +174,9 @@ def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) ->
             yield f"{name} is a key that no stage reads. {choices(name, {*_COMMON, *_ALWAYS_USED, *read})}"
     if Path(str(values.get("data.path"))).expanduser().is_file():
         yield from (f"{key} selects nothing within a file. Leave it out." for key in given if key in _OF_DATASETS)
-    if not values.get("evaluate.path"):
-        sizes = ("evaluate.samples", "evaluate.seq_len", "evaluate.column", "evaluate.separator")
-        yield from (f"{key} needs a text to score. Set evaluate.path." for key in given if key in sizes)
-    switched_on = [key for key in ("quant", "kv", "engine", "evaluate.path") if raw.get(key) or values.get(key)]
+    switched_on = [
+        key for key in ("quant", "kv", "engine", "evaluate.path", "evaluate.max_kl") if raw.get(key) or values.get(key)
+    ]
     for key in [*given, *switched_on]:
         if key.partition(".")[0] in _COMMON and not is_read(key):
             yield f"{key} has no effect in recipe={recipe.path.stem}, where no stage reads it. Leave it out."

@@ -42,7 +42,7 @@ def _paths(key: str, value: str, sweeping: bool) -> str:
     """Quoted for Hydra. Unless the whole is a path that exists, brackets make a list and commas a sweep."""
     if key == "output" or os.path.exists(os.path.expanduser(value)):
         return quoted(value)
-    if key.endswith("data.path") and re.fullmatch(r"\[.*\]", value):
+    if key.endswith(("data.path", "evaluate.path", "options.path")) and re.fullmatch(r"\[.*\]", value):
         return re.sub(
             r"""[^\[\],'"]+|(['"]).*?\1""", lambda item: item[0] if item[1] else quoted(item[0].strip()), value
         )

@@ -15,11 +15,14 @@ from pipeline.progress import printable
 from pipeline.recipe_file import RECIPE
 from quantkiln.compose.keys import flattened
 from quantkiln.compose.overrides import typed
+from quantkiln.quality import HEADER, meaning, score_rows
 from quantkiln.ranking import figures
 from quantkiln.show import markdown, markdown_table
+from stages.data.shipped import MIXED
 from stages.engines import ENGINES
 
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_SHIPPED = "the model-written text that quantkiln holds out from calibration"
 _INPUT_KEYS = ("model.path", "model.adapter", "data.path", "evaluate.path", "evaluate.reference")
 
 
@@ -77,17 +80,15 @@ def _accuracy(manifest: Manifest, scores: Mapping[str, Any]) -> Iterator[str]:
         yield "The run that made this checkpoint did not measure it."
         return
     metrics, keys = manifest.metrics, flattened(manifest.config)
-    error = "" if scores["kl_error"] is None else f" ± {scores['kl_error']:.2g} (one standard error)"
-    rows = [
-        ["KL divergence, mean", f"{scores['kl']:.4g}{error}"],
-        *([["KL divergence, 99th percentile", f"{scores['kl_p99']:.3g}"]] if scores["kl_p99"] is not None else []),
-        ["Top-1 agreement", f"{scores['top1']:.1%}"],
-        ["Perplexity", f"{scores['perplexity']:.5g}, where the reference has {metrics['reference_perplexity']:.5g}"],
-    ]
-    yield markdown_table(["", ""], rows)
+    yield markdown_table(HEADER, score_rows(scores))
+    yield markdown(meaning(scores))
+    paths = keys.get("evaluate.path") or MIXED
+    names = [_SHIPPED if each == MIXED else markdown(each) for each in (paths if isinstance(paths, list) else [paths])]
     yield (
         f"Measured against {markdown(keys.get('evaluate.reference') or 'the float source')} on {metrics['tokens']:,} "
-        f"tokens of {markdown(keys.get('evaluate.path'))}. KL is in nats for each token. quantkiln ran both models "
+        f"tokens of {listed(names, 'and')}. Of a chat, only the assistant's tokens count. KL is the divergence in nats "
+        "for each token, ± one standard error, and top-1 is how often both models like the same next token best. "
+        "quantkiln ran both models "
         "itself, in float32, with weights, activations and the KV cache rounded as they are served. "
         "No engine took part."
     )

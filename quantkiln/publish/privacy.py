@@ -43,6 +43,7 @@ class Privacy:
             ],
             warnings=list(map(self._sentence, old.warnings)),
             notes=self.scrubbed(old.notes),
+            metrics=self._with_kinds_renamed(old.metrics),
         )
 
     @cached_property
@@ -67,6 +68,13 @@ class Privacy:
         """One of the run's own, or any that goes through a folder of the user's name. The end of a URL is none."""
         places = "|".join([*map(re.escape, self._places), rf"(/[\w.-]+)*/{re.escape(getpass.getuser())}"])
         return bool(re.search(rf"(?<![\w./:-])({places})/".encode(), content))
+
+    def _with_kinds_renamed(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """A kind has the name of its file."""
+        if "kl" not in metrics:
+            return {stage: self._with_kinds_renamed(each) for stage, each in metrics.items()}
+        kinds = {self._name(kind): figures for kind, figures in metrics.get("kinds", {}).items()}
+        return metrics | ({"kinds": kinds} if kinds else {})
 
     def _is_place(self, value: str, key: str) -> bool:
         if _PLACE_KEY.search(key):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import csv
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError, choices, size
 from pipeline.files import write_atomically
 from pipeline.manifest import NAME
+from quantkiln.quality import HEADER, meaning, score_rows, with_error
 from quantkiln.ranking import Run, compared
 from quantkiln.show import cell, markdown, markdown_table, parser_for, print_json, print_table, say, size_change
 
@@ -26,7 +28,9 @@ _CSV = (
     "kl_p99",
     "top1",
     "failed",
+    "kl_p999",
 )
+_CSV_OF_KINDS = ("kl", "kl_error", "kl_p999", "top1")
 _CSV_CHANGES = ("bytes_change", "kl_change", "kl_change_error")
 
 
@@ -35,14 +39,14 @@ def _shown(key: str, form: Callable[[Any], str]) -> Callable[[Run], str]:
 
 
 def _with_error(key: str, form: str) -> Callable[[Run], str]:
-    return lambda run: _shown(key, form.format)(run) + _shown(f"{key}_error", " ± {:.2g}".format)(run)
+    return lambda run: "" if run[key] is None else with_error(run[key], run[f"{key}_error"], form)
 
 
 _COLUMNS = {
     "size": _shown("bytes", size),
     "bits/weight": _shown("bits_per_weight", "{:.2f}".format),
     "KL": _with_error("kl", "{:.4g}"),
-    "KL 99%": _shown("kl_p99", "{:.3g}".format),
+    "KL 99.9%": _shown("kl_p999", "{:.3g}".format),
     "top-1": _shown("top1", "{:.1%}".format),
     "perplexity": _shown("perplexity", "{:.5g}".format),
     "time": _shown("seconds", "{:.1f} s".format),
@@ -83,29 +87,50 @@ def main(arguments: list[str]) -> None:
         ]
         for run in runs
     ]
+    scored = [run for run in runs if run["kinds"]]
+    by_kind = [[run["name"], *row] for run in scored for row in score_rows(run)[: len(run["kinds"])]]
+    tables = [(header, rows), *([(["run", *HEADER], by_kind)] if len(by_kind) > len(scored) else [])]
+    notes = [*(f"{run['name']}: {meaning(run)}" for run in scored), *_legend(runs)]
     if options.html:
         from quantkiln.page import page
 
         if options.html.exists() and options.html.suffix.lower() not in (".html", ".htm"):
             raise UserError(f"{options.html} exists, and is no page. Give --html a name that ends in .html.")
-        write_atomically(options.html, page(header, rows, runs).encode())
+        write_atomically(options.html, page(tables, notes, runs).encode())
     if options.json:
         print_json(runs)
     elif options.csv:
-        figures = (*_CSV, *(_CSV_CHANGES if options.baseline else ()))
-        plain = [[run["name"], *run["settings"].values(), *(run[key] for key in figures)] for run in runs]
-        csv.writer(sys.stdout).writerows(map(_inert, row) for row in [["run", *keys, *figures], *plain])
+        _print_csv(runs, (*_CSV, *(_CSV_CHANGES if options.baseline else ())))
     elif options.markdown:
-        say(markdown_table(header, rows), *(f"\n{markdown(line)}" for line in _legend(runs)))
+        say("\n\n".join([*starmap(markdown_table, tables), *map(markdown, notes)]))
     else:
-        print_table(header, rows)
-        say(*_legend(runs))
+        for table in tables:
+            print_table(*table)
+            say("")
+        say(*notes)
+
+
+def _print_csv(runs: Sequence[Run], figures: Sequence[str]) -> None:
+    of_kinds = list(product(dict.fromkeys(kind for run in runs for kind in run["kinds"]), _CSV_OF_KINDS))
+    header = ["run", *runs[0]["settings"], *figures, *map(".".join, of_kinds)]
+    rows = [
+        [
+            run["name"],
+            *run["settings"].values(),
+            *(run[key] for key in figures),
+            *(run["kinds"].get(kind, {}).get(key) for kind, key in of_kinds),
+        ]
+        for run in runs
+    ]
+    csv.writer(sys.stdout).writerows(map(_inert, row) for row in [header, *rows])
 
 
 def _legend(runs: Sequence[Run]) -> Iterator[str]:
     if frontier := sorted((run["bytes"], run["kl"]) for run in runs if run["best"]):
         points = "; ".join(f"{size(count)} at {kl:.3g}" for count, kl in frontier)
         yield f"* No other run beats it on both size and KL. The frontier: {points}."
+    if len({run["text"] for run in runs} - {None}) > 1:
+        yield "Not all were scored on the same tokens. A run is ranked only among those that were."
     if any(run["kl_error"] is not None for run in runs):
         yield "± is one standard error over the scored windows. A difference of less than two, paired, is noise."
 

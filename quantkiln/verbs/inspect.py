@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.errors import size
 from pipeline.manifest import Manifest
 from pipeline.tensorfile import dtype_name
+from quantkiln.quality import print_scores
 from quantkiln.show import parser_for, print_json, print_table, say
 from stages.formats.checkpoint import format_of, open_checkpoint
 from stages.formats.format import Source
@@ -43,11 +44,10 @@ def main(arguments: list[str]) -> None:
         print_json(result)
         return
     tensors, files = result.pop("tensors", {}), result.pop("files", {})
-    result["metrics"] = {
-        key: value for key, value in result.get("metrics", {}).items() if key not in ("layer_error", "windows", "text")
-    }
+    metrics = result.pop("metrics", {})
     rows = [(key.replace("_", " "), item) for key, value in result.items() if value for item in _lines(value)]
     print_table(["", ""], [*rows, *((name, size(count)) for name, count in files.items())])
+    print_scores(metrics)
     for file, each in tensors.items():
         say("", file)
         print_table(["", ""], each.items())

@@ -23,12 +23,12 @@ from pipeline.writer import write_small_files
 from quantkiln.publish.card import INHERITED, Origin, model_card
 from quantkiln.publish.privacy import Privacy, hub_model
 from quantkiln.show import parser_for, print_json, say
-from stages.evaluate import ANCESTORS
 from stages.formats.checkpoint import open_checkpoint
 from stages.formats.format import Source
 from stages.load import trusted_code
 from stages.models.kv_scales import KV
 from stages.models.model import encodings_of
+from stages.reference import ANCESTORS
 from stages.sources.companions import TOKENIZER, matches
 
 CARD, SOURCE_CARD = "README.md", "README.source.md"

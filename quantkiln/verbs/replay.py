@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,6 @@ from pipeline.manifest import InputRecord, Manifest
 from pipeline.plan import make_plan
 from pipeline.progress import Progress
 from pipeline.recipe_file import with_keys
-from quantkiln.compose.keys import flattened
 from quantkiln.compose.overrides import parse
 from quantkiln.compose.trust import foreign_code
 from quantkiln.show import parser_for, print_json, say
@@ -107,5 +107,17 @@ def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
     for name in sorted((old.files.keys() | new.files.keys()) - set(old.notes.get("packaged", ()))):
         if old.files.get(name) != new.files.get(name):
             yield f"The output {name} differs."
-    if not flattened(old.metrics).items() <= flattened(new.metrics).items():  # later releases measure more
+    if not _agree(old.metrics, new.metrics):
         yield "The metrics differ."
+
+
+def _agree(old: Any, new: Any) -> bool:
+    """Later releases measure more, and may sum in another order. Kinds are named for files, which may have moved."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        pairs = ((value, new.get(key), key == "kinds") for key, value in old.items())
+        return all(
+            _agree([*a.values()], [*(b or {}).values()]) if is_kinds else _agree(a, b) for a, b, is_kinds in pairs
+        )
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_agree, old, new))
+    return math.isclose(old, new, rel_tol=1e-5) if type(old) is type(new) is float else bool(old == new)

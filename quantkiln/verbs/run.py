@@ -25,6 +25,7 @@ from quantkiln.compose.job import compose, recipe_in, words_for_hydra
 from quantkiln.compose.library import Library
 from quantkiln.compose.overrides import parse, quoted
 from quantkiln.compose.sweeps import Point, points
+from quantkiln.quality import print_scores
 from quantkiln.show import engine_lines, layer_lines, print_table, say
 from quantkiln.verbs.list import main as show_presets
 
@@ -105,12 +106,7 @@ def _summarize(outcome: Result) -> None:
         say(*layer_lines(manifest.notes), *engine_lines(manifest.checkpoints, manifest.warnings))
         if manifest.reused and outcome.is_fresh:
             say("Reused from the cache: " + ", ".join(f"{kind} ({count})" for kind, count in manifest.reused.items()))
-        for name, metrics in ({"": manifest.metrics} if "kl" in manifest.metrics else manifest.metrics).items():
-            tail = f" (99% of tokens under {metrics['kl_p99']:.3g})" if "kl_p99" in metrics else ""
-            say(
-                f"{name and name + ': '}KL {metrics['kl']:.4g}{tail}, top-1 agreement {metrics['top1']:.1%}, "
-                f"perplexity {metrics['perplexity']:.5g} (the reference has {metrics['reference_perplexity']:.5g})"
-            )
+        print_scores(manifest.metrics)
         say(
             *([f"Warnings: {len(manifest.warnings)}, above and in the manifest."] if manifest.warnings else []),
             *(f"Next: {command}" for command in manifest.commands if not manifest.failures),

@@ -99,6 +99,16 @@ class Search:
             room = min(room, self._bytes(choice)) - excess
         return choice
 
+    def smallest_under(self, costs: Costs, kl: float) -> Choice:
+        """Whose predicted KL is at most that or, if none's is, the most accurate."""
+        low, high = (self._bytes(self._within(costs, room)) for room in (0, math.inf))
+        while high - low > high // 2000:
+            middle = (low + high) // 2
+            low, high = (
+                (low, middle) if self.predicted(costs, self._within(costs, middle)) <= kl else (middle + 1, high)
+            )
+        return self._within(costs, high)
+
     def predicted(self, costs: Costs, choice: Choice) -> float:
         return sum(costs[unit.pattern][self.options[unit].index(each)] for unit, each in choice.items())
 

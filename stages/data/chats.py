@@ -1,19 +1,17 @@
-"""Conversations, as the served model would see them through its chat template."""
+"""Conversations in the form that chat templates expect, and in the plainer forms that some of them need."""
 
 from __future__ import annotations
 
 import json
-import re
 from contextlib import suppress
-from datetime import datetime
+from itertools import groupby
 from typing import Any
 
-from pipeline.errors import UserError, reading
+from pipeline.errors import UserError
 from stages.data.columns import Chat
 
 _ROLES = {"human": "user", "gpt": "assistant"}
-_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_TODAY = datetime(2025, 1, 1)  # for templates that print the date: the bytes must not depend on the day of the run
+_TURN = 16  # characters that a turn takes besides its text
 
 
 def cleaned(chat: Chat, room: int, where: str) -> Chat:
@@ -27,8 +25,13 @@ def cleaned(chat: Chat, room: int, where: str) -> Chat:
             rest = {key: value for key, value in message.items() if value is not None}  # tables fill gaps with null
             calls = {"tool_calls": _parsed(rest["tool_calls"])} if "tool_calls" in rest else {}
             messages.append(rest | calls | {"role": _ROLES.get(role, role), "content": content[:room]})
-            room -= len(content) + 1
+            room -= len(content) + _TURN
     return Chat(messages, _parsed(chat.tools) or None)
+
+
+def length_of(chat: Chat) -> int:
+    """In characters, roughly."""
+    return sum(len(message["content"]) + _TURN for message in chat.messages)
 
 
 def _text(content: Any) -> str | None:
@@ -49,11 +52,30 @@ def _parsed(value: Any, is_json: bool = True) -> Any:
     return [_parsed(each, False) for each in value] if isinstance(value, list) else value
 
 
-def rendered(chat: Chat, tokenizer: Any, source: str) -> str:
-    if not tokenizer.chat_template:
-        raise UserError(f"{source} holds chat messages, but the model has no chat template. Give it plain text.")
-    with reading(f"a conversation in {source}", "The model's chat template refuses it."):
-        template = _NOW.sub(
-            lambda call: json.dumps(_TODAY.strftime(call[2])), tokenizer.get_chat_template(tools=chat.tools)
-        )
-        return str(tokenizer.apply_chat_template(chat.messages, chat.tools, chat_template=template, tokenize=False))
+def without_tools(chat: Chat) -> Chat:
+    """Tools are listed in the system prompt, a call is JSON in the assistant's text, and the user gives its result."""
+
+    def as_json(value: Any) -> str:
+        bare = value.get("function", value) if isinstance(value, dict) else value
+        return json.dumps(bare, ensure_ascii=False, default=str)
+
+    def as_lines(values: Any) -> list[str]:
+        return list(map(as_json, values if isinstance(values, list) else [values]))
+
+    turns = [("system", "\n".join(["You can call these tools:", *as_lines(chat.tools)]))] if chat.tools else []
+    for message in chat.messages:
+        role = message["role"] if message["role"] in ("system", "assistant") else "user"
+        turns += [(role, text) for text in (message["content"], *as_lines(message.get("tool_calls", []))) if text]
+    return _merged(turns)
+
+
+def without_system(chat: Chat) -> Chat:
+    """The user says what the system prompt did. Tools become text too."""
+    messages = without_tools(chat).messages
+    return _merged([("assistant" if each["role"] == "assistant" else "user", each["content"]) for each in messages])
+
+
+def _merged(turns: list[tuple[str, str]]) -> Chat:
+    """Many templates want the roles to alternate."""
+    runs = groupby(turns, key=lambda turn: turn[0])
+    return Chat([{"role": role, "content": "\n\n".join(text for _, text in run)} for role, run in runs])

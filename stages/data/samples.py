@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pipeline.context import Context
@@ -18,37 +18,65 @@ RUN = 32  # tokens that two texts do not share by chance
 
 
 @dataclass(frozen=True)
+class Sample:
+    ids: list[int]
+    scored: list[bool]  # for each position, whether what it predicts counts in a score. In a chat, the assistant's
+    kind: str = ""
+
+    @staticmethod
+    def of(ids: list[int]) -> Sample:
+        return Sample(ids, [True] * len(ids))
+
+    @staticmethod
+    def joined(parts: Sequence[Sample]) -> Sample:
+        return Sample([n for part in parts for n in part.ids], [flag for part in parts for flag in part.scored])
+
+    def runs(self, step: int) -> Iterator[int]:
+        """Hashes of its runs of tokens, but for those that every chat may have, such as a system prompt."""
+        starts = range(0, len(self.ids) - RUN + 1, step)
+        return (hash(tuple(self.ids[at : at + RUN])) for at in starts if all(self.scored[at : at + RUN]))
+
+
+@dataclass(frozen=True)
 class Samples:
-    ids: Work[list[list[int]]]
+    drawn: Work[list[Sample]]
     most_tokens: int
 
+    @property
+    def tokens(self) -> int:
+        return sum(len(sample.ids) for sample in self.drawn.result())
+
     def digest(self) -> str:
-        return digest_of(self.ids.result())
+        return digest_of([each.ids if all(each.scored) else (each.ids, each.scored) for each in self.drawn.result()])
 
     def overlap_with(self, other: Samples) -> float:
         """The share of these samples that have a run of tokens in common with the others."""
-        theirs = {
-            hash(tuple(ids[at : at + RUN])) for ids in other.ids.result() for at in range(0, len(ids) - RUN + 1, RUN)
-        }
-        own = self.ids.result()
-        return sum(any(hash(tuple(ids[at : at + RUN])) in theirs for at in range(len(ids))) for ids in own) / len(own)
+        theirs, own = {run for sample in other.drawn.result() for run in sample.runs(RUN)}, self.drawn.result()
+        return sum(not theirs.isdisjoint(sample.runs(1)) for sample in own) / len(own)
+
+    def members(self, ctx: Context) -> dict[int, list[int]]:
+        """This process's batches, each as the places of its samples."""
+        batches = batched([len(each.ids) for each in self.drawn.result()], BATCH_TOKENS[ctx.session.device.type])
+        return dict(ctx.session.peers.share(list(enumerate(batches))))
 
     def batches(self, ctx: Context) -> dict[int, torch.Tensor]:
-        """This process's share. Only samples of one length go together, so that there is never any padding."""
-        batches = batched(self.ids.result(), BATCH_TOKENS[ctx.session.device.type])
-        return dict(ctx.session.peers.share(list(enumerate(batches))))
+        """This process's batches, each as token ids [samples, length]."""
+        drawn = self.drawn.result()
+        return {number: torch.tensor([drawn[at].ids for at in places]) for number, places in self.members(ctx).items()}
 
 
 SAMPLES = Fact[Samples]("samples", "calibrate")
+MEASURED = Fact[bool]("measured", "quantize")  # the samples decided the encodings, whatever gave the values
 
 
-def batched(samples: Sequence[list[int]], tokens: int) -> list[torch.Tensor]:
+def batched(lengths: Sequence[int], tokens: int) -> list[list[int]]:
+    """Only samples of one length go together, so that there is never any padding."""
     by_length = defaultdict(list)
-    for sample in samples:
-        by_length[len(sample)].append(sample)
-    quarter = math.ceil(len(samples) / 4)  # the solver compares folds, and processes want a batch each
-    return [
-        batch
-        for length, alike in by_length.items()
-        for batch in torch.tensor(alike).split(max(1, min(tokens // length, quarter)))
-    ]
+    for place, length in enumerate(lengths):
+        by_length[length].append(place)
+    quarter = math.ceil(len(lengths) / 4)  # the solver compares folds, and processes want a batch each
+    batches = []
+    for length, alike in by_length.items():
+        size = max(1, min(tokens // length, quarter))
+        batches += [alike[first : first + size] for first in range(0, len(alike), size)]
+    return batches

@@ -1,20 +1,23 @@
-"""Rows to samples. Text is packed into full windows; a conversation or a row of ids is a sample of its own."""
+"""Rows to samples. Text and conversations are packed into full windows; a row of ids is a sample of its own."""
 
 from __future__ import annotations
 
 import heapq
 import random
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import Any, Protocol
 
 from pipeline.errors import UserError, reading
-from stages.data.chats import cleaned, rendered
+from stages.data.chats import cleaned, length_of
 from stages.data.columns import Chat
 from stages.data.files import Unfinished
+from stages.data.samples import Sample
+from stages.data.templates import shared_length, transcript
 
 CHARACTERS = 16  # per token: more than real text takes, so that this much of a row always fills a window
+MOST_OVERFLOW = 16  # times the tokens that are asked for: no more chats are read in the hope of a useful beginning
 
 
 class TextModel(Protocol):
@@ -26,56 +29,80 @@ class TextModel(Protocol):
     @property
     def positions(self) -> int: ...
 
-    @property
-    def is_demo(self) -> bool: ...
-
     def tokenizer(self) -> Any: ...
 
 
 @dataclass(frozen=True)
 class Sampler:
-    model: TextModel
+    tokenizer: Callable[[], Any]
+    vocab: int
     count: int
     length: int
-    seed: int | None  # None keeps the rows' order
-    source: str
+    seed: int | None = None  # None keeps the rows' order
+    source: str = ""
+    is_for_scoring: bool = False  # so that a window in which nothing is scored is of no use
+    changes: dict[str, None] = field(default_factory=dict)  # what had to be done to chats, in sentences
 
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return self.model.tokenizer()
+    @staticmethod
+    def of(model: TextModel, count: int, length: int | None, usual_length: int, key: str) -> Sampler:
+        """Its copies share a tokenizer, which is loaded when the first needs it."""
+        if length and length > model.positions:
+            raise UserError(f"{key}.seq_len={length} is more than the model's {model.positions} positions.")
+        return Sampler(cache(model.tokenizer), model.vocab, count, length or min(usual_length, model.positions))
 
     @cached_property
     def _start(self) -> list[int]:
         """The BOS token, if the tokenizer puts one first."""
-        first = list(self._tokenizer("a").input_ids[:1])
-        return first if first == [self._tokenizer.bos_token_id] and self.length > 1 else []
+        first = list(self.tokenizer()("a").input_ids[:1])
+        return first if first == [self.tokenizer().bos_token_id] and self.length > 1 else []
 
-    def consecutive(self, prefix: Callable[[int], str]) -> list[list[int]]:
+    def consecutive(self, prefix: Callable[[int], str]) -> list[Sample]:
         """The first windows of one long text, of which `prefix` gives as many characters as asked."""
         needed = self.count * self.length + 64  # the last tokens of a prefix may differ from the whole text's
         characters = 5 * needed
         while len(ids := self._encode(text := prefix(characters))) < needed and len(text) == characters:
             characters *= 2
-        return self._checked(self._windows(ids if text.strip() else [], []))
+        windows = self._windows(Sample.of(ids if text.strip() else []), with_bos=False)
+        return self._checked(self._full(windows) or windows)
 
-    def from_rows(self, rows: Iterable[Any]) -> list[list[int]]:
-        samples: list[list[int]] = []
-        packed: list[int] = []
+    def from_rows(self, rows: Iterable[Any]) -> list[Sample]:
+        """A served model meets a chat from its start, so what overflows a window is used only if the rows run out.
+
+        The last window is then short.
+        """
+        samples: list[Sample] = []
+        begun, overflow = Sample.of([]), list[Sample]()
         for piece in self._drawn(self._pieces(rows)):
-            # In a random draw, the next piece does not continue an unfinished one.
-            if isinstance(piece, Unfinished) and self.seed is not None:
-                samples += [ids for ids in self._windows(self._encode(piece), self._start) if len(ids) == self.length]
-            elif isinstance(piece, str):
-                packed += self._encode(piece if isinstance(piece, Unfinished) else piece + "\n\n")
-            elif isinstance(piece, Chat):
-                samples.append(self._encode(rendered(piece, self._tokenizer, self.source))[: self.length])
-            else:
+            if isinstance(piece, Sample):
                 samples.append(piece)
-            if len(samples) + len(packed) // self.length >= self.count:
+            # In a random draw, the next piece does not continue an unfinished one.
+            elif isinstance(piece, Unfinished) and self.seed is not None:
+                samples += self._full(self._windows(Sample.of(self._encode(piece))))
+            else:
+                windows = self._windows(Sample.joined([begun, self._tokens(piece)]))
+                if isinstance(piece, Chat):
+                    windows, overflow = windows[:1], overflow + windows[1:]
+                begun = windows.pop() if windows and len(windows[-1].ids) < self.length else Sample.of([])
+                samples += filter(self._is_useful, windows)
+            spare = sum(len(each.ids) for each in overflow) / self.length
+            if len(samples) >= self.count or spare > MOST_OVERFLOW * self.count:
                 break
-        if packed:
-            samples += self._windows(packed, self._start)
-        return self._checked(samples[: self.count])
+        left = self._windows(Sample.joined([begun, *overflow]))
+        return self._checked([*samples, *filter(self._is_useful, left)])
+
+    def _tokens(self, piece: str | Chat) -> Sample:
+        if isinstance(piece, str):
+            return Sample.of(self._encode(piece if isinstance(piece, Unfinished) else piece + "\n\n"))
+        chat = transcript(piece, self.tokenizer())
+        self.changes.update({chat.change: None} if chat.change else {})
+        ids = self._encode(chat.text)
+
+        def tokens_before(character: int) -> int:
+            return shared_length(ids, self._encode(chat.text[:character]))
+
+        # A position predicts the next token. The one after an answer ends the turn, which is the assistant's doing too.
+        answers = {at for start, end in chat.answers for at in range(tokens_before(start) - 1, tokens_before(end))}
+        return Sample(ids, [at in answers for at in range(len(ids))])
 
     def _pieces(self, rows: Iterable[Any]) -> Iterator[Any]:
         """Rows without the empty ones, and none larger than a few windows need."""
@@ -90,7 +117,7 @@ class Sampler:
                     begun = ""
             elif isinstance(row, list) and all(type(item) is int for item in row):
                 if row:
-                    yield self._checked([row])[0][: self.length]
+                    yield Sample.of(self._checked([Sample.of(row)])[0].ids[: self.length])
             elif isinstance(row, Chat) or (isinstance(row, list) and all(isinstance(item, dict) for item in row)):
                 yield cleaned(row if isinstance(row, Chat) else Chat(row), most, f"Row {number} of {self.source}")
             elif row is not None:
@@ -103,7 +130,7 @@ class Sampler:
         draw, kept, window = random.Random(self.seed), list[tuple[float, int, int, Any]](), CHARACTERS * self.length
         held, enough = 0, self.count * window
         for index, piece in enumerate(pieces):
-            worth = len(piece) if isinstance(piece, str) else window
+            worth = window if isinstance(piece, Sample) else len(piece) if isinstance(piece, str) else length_of(piece)
             heapq.heappush(kept, (draw.random(), index, worth, piece))
             held += worth
             while held - kept[0][2] >= enough:
@@ -112,21 +139,34 @@ class Sampler:
 
     def _encode(self, text: str) -> list[int]:
         with reading(self.source, "Remove the characters that are not valid Unicode."):
-            return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+            return list(self.tokenizer()(text, add_special_tokens=False, verbose=False).input_ids)
 
-    def _windows(self, ids: list[int], start: list[int]) -> list[list[int]]:
-        """Full windows, or the one short window that the text allows."""
-        step = self.length - len(start)
-        firsts = range(0, max(len(ids) - step, 0) + 1, step)[: self.count]
-        return [start + ids[first : first + step] for first in firsts if ids]
+    def _windows(self, tokens: Sample, with_bos: bool = True) -> list[Sample]:
+        """The last may be short. A chat may bring the BOS token itself."""
+        windows, first, start = [], 0, self._start if with_bos and tokens.ids else []
+        while first < len(tokens.ids):
+            lead = [] if tokens.ids[first : first + 1] == start else start
+            part = slice(first, first + self.length - len(lead))
+            windows.append(
+                Sample(lead + tokens.ids[part], [all(tokens.scored[part])] * len(lead) + tokens.scored[part])
+            )
+            first = part.stop
+        return windows
 
-    def _checked(self, samples: list[list[int]]) -> list[list[int]]:
-        if not samples:
-            raise UserError(f"{self.source} holds no text. Give a file with text, chat messages or token ids.")
-        for extreme in (min(map(min, samples)), max(map(max, samples))):
-            if not 0 <= extreme < self.model.vocab:
+    def _full(self, windows: list[Sample]) -> list[Sample]:
+        return [window for window in windows if len(window.ids) == self.length]
+
+    def _is_useful(self, window: Sample) -> bool:
+        return any(window.scored) if self.is_for_scoring else bool(window.ids)
+
+    def _checked(self, samples: list[Sample]) -> list[Sample]:
+        if not (samples := samples[: self.count]):
+            what = "text to score, which in a chat is the assistant's" if self.is_for_scoring else "text"
+            raise UserError(f"{self.source} holds no {what}. Give a file with text, chat messages or token ids.")
+        for extreme in (min(min(each.ids) for each in samples), max(max(each.ids) for each in samples)):
+            if not 0 <= extreme < self.vocab:
                 raise UserError(
-                    f"{self.source} gives the token id {extreme}, outside the vocabulary of {self.model.vocab}. "
+                    f"{self.source} gives the token id {extreme}, outside the vocabulary of {self.vocab}. "
                     "Tokenize it with this model's tokenizer."
                 )
         return samples

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pipeline.store import Store
-from stages.data.demo_text import TEXT
+from stages.data.shipped import some_prose
 from stages.models.fused_scales import with_fused_scales
 from stages.models.kv_scales import KV
 from stages.models.model import model_of
@@ -41,7 +41,9 @@ class Agreement:
 def question_about(store: Store, folder: Path, tp: int) -> dict[str, Any]:
     model, sizes = model_of(store), model_of(store).table.sizes
     has_tokenizer = bool(tokenizer_files(model.companions))
-    tokens = model.tokenizer()(TEXT)["input_ids"] if has_tokenizer else [7 * index + 3 for index in range(TOKENS)]
+    tokens = (
+        model.tokenizer()(some_prose())["input_ids"] if has_tokenizer else [7 * index + 3 for index in range(TOKENS)]
+    )
     return {
         "folder": str(folder.absolute()),
         "tokens": [token % model.vocab for token in tokens[: min(TOKENS, model.positions - 1)]],

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
-from stages.data.demo_text import TEXT
+from stages.data.shipped import some_prose
 from stages.engines.asking import run_engine
 
 # What tokenizers cut differently: digits, runs of spaces, contractions, and other scripts.
@@ -57,7 +57,7 @@ class LlamaCpp:
                 "--no-warmup",
             ]
             window = ["--ctx-size", str(length), "--batch-size", str(length), "--kl-divergence-base", "logits"]
-            self._run("llama-perplexity", model, TEXT * 4, Path(name), *exact, *window)
+            self._run("llama-perplexity", model, some_prose(), Path(name), *exact, *window)
             data = Path(name, "logits").read_bytes()
         length, vocab, _, *tokens = numpy.frombuffer(data, "<i4", 3 + length, offset=8).tolist()
         form = numpy.dtype([("scale", "<f4"), ("base", "<f4"), ("codes", "<u2", vocab + vocab % 2)])

@@ -36,7 +36,6 @@ class Model:
     source_config: dict[str, Any] | None  # Hugging Face's; rank files of other tools come without one
     companions: Mapping[str, Path] = field(default_factory=dict)  # the tokenizer's files and the like, by name
     trust_remote_code: bool = False
-    is_demo: bool = False
     is_packed: bool = False  # its config calls it quantized, and its files are not there to say how
 
     @property

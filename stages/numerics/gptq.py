@@ -165,6 +165,9 @@ def _columns(matrix: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
 def _correction(pulls: torch.Tensor, lower: torch.Tensor) -> torch.Tensor:
     """The least-squares step toward the target, shrunk to the share of it that both folds [2, N, K] agree on."""
     first, second = torch.linalg.solve_triangular(lower.T, pulls.flatten(0, 1), upper=True, left=False).chunk(2)
-    both = first + second
-    trust = (4 * (first * second).sum() / both.square().sum().clamp(min=1e-30)).clamp(0, 1)
-    return torch.linalg.solve_triangular(lower, both * trust, upper=False, left=False)
+    return torch.linalg.solve_triangular(lower, (first + second) * _trust(first, second), upper=False, left=False)
+
+
+def _trust(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """1 if the two steps are the same, and 0 if they are unrelated."""
+    return (4 * (first * second).sum() / (first + second).square().sum().clamp(min=1e-30)).clamp(0, 1)

@@ -29,7 +29,7 @@ def measure_gradients(store: Store, ctx: Context, cached: CachedResult, parts: l
     """Fills `parts`: one for each layer, and one for the embedding and the head."""
     session, samples = ctx.session, SAMPLES.require(store)
     runner = Runner(store, budget_for(ctx), fast_dtype(session.device))
-    table, tokens = runner.model.table, sum(map(len, samples.ids.result()))
+    table, tokens = runner.model.table, samples.tokens
     inputs, kept, gradients = runner.embed(samples.batches(ctx)), [], Stream(runner.budget)
     ends = _Sums([[row] for row in (table.embedding, table.head) if row], runner)
     with session.progress.track("sensitivity", 2 * table.sizes.layers + 1) as advance:

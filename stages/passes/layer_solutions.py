@@ -19,6 +19,7 @@ from stages.runtime.layer import Layer
 from stages.runtime.linear import ReferenceLinear
 
 TABLE_RUN = 1 << 23  # weights
+TOKEN_POWER = 0.25  # half of what the theory asks for, so that a few tokens do not decide
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ class LayerSolutions:
         if not (self.sensitivity and self.method.gradient_emphasis):
             return None
         squares = self.sensitivity.of_tokens(layer, rows, batch)
-        # The root of what the theory asks for, so that a few tokens do not decide. A routed layer sees other tokens.
-        return squares[:, None].to(self._device) ** 0.25 if len(squares) == tokens else None
+        # A routed layer sees other tokens.
+        return squares[:, None].to(self._device) ** TOKEN_POWER if len(squares) == tokens else None
 
     def solve_table(self, row: Row, moments: Moments, weight: Entry) -> None:
         """A weight with a row for each token is larger than a layer, so it is solved a run of rows at a time."""

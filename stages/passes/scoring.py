@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from pipeline.context import Context
 from pipeline.store import Store
-from stages.data.samples import Samples
+from stages.data.samples import Sample, Samples
 from stages.numerics.rotation import turned
+from stages.numerics.rounding import row_chunks
 from stages.passes.footprint import budget_for
+from stages.passes.scores import WindowScore, metrics_of
 from stages.runtime.runner import Runner
 
 LOGITS = 1 << 24  # at a time
@@ -21,58 +23,60 @@ def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dic
     budget, batches, peers = budget_for(ctx), samples.batches(ctx), ctx.session.peers
     runners = [Runner(reference, budget), Runner(store, budget)]
     streams = [runner.embed(batches) for runner in runners]
-    sizes, tokens = runners[0].model.table.sizes, sum(map(len, samples.ids.result()))
+    sizes = runners[0].model.table.sizes
     errors, peak = torch.zeros(sizes.layers, dtype=torch.float64, device=budget.device), 0.0
     exact, rounded = (runner.probe.hidden[0] for runner in runners)
     is_turned = (rounded - turned(exact)).norm() < (rounded - exact).norm()  # the stream has been rotated
     with ctx.session.progress.track("evaluate", sizes.layers + 1) as advance:
         for layers in zip(*(runner.layers() for runner in runners), strict=True):
             index = layers[0].index
-            for number, ids in batches.items():
-                exact, rounded = (layer.advance(stream, number) for layer, stream in zip(layers, streams, strict=True))
-                layers[0].track(exact)
-                layers[1].track(rounded)
-                gap = rounded - (turned(exact) if is_turned else exact)
-                errors[index] += (gap.norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)).mean().double() * ids.numel()
+            with layers[0].for_many_batches(), layers[1].for_many_batches():
+                for number, ids in batches.items():
+                    exact, rounded = (layer.advance(each, number) for layer, each in zip(layers, streams, strict=True))
+                    layers[0].track(exact)
+                    layers[1].track(rounded)
+                    gap = rounded - (turned(exact) if is_turned else exact)
+                    relative = gap.norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)
+                    errors[index] += relative.mean().double() * ids.numel()
             for layer in layers:
                 layer.check()
             peak = max(peak, float(layers[1].peak))
             advance(1)
-        sums, by_batch = torch.zeros(4, dtype=torch.float64), {}
-        for number, ids in batches.items():
-            following = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-1).flatten().to(budget.device)
+        windows: dict[int, WindowScore] = {}
+        for number, places in samples.members(ctx).items():
             ends = [runner.head_inputs(stream, number) for runner, stream in zip(runners, streams, strict=True)]
-            chunks = (each.split(max(64, LOGITS // sizes.vocab)) for each in (*ends, following))
-            by_token = []
-            for *rows, labels in zip(*chunks, strict=True):
-                p, q = (runner.logits(each).log_softmax(-1) for runner, each in zip(runners, rows, strict=True))
-                totals, divergences = _sums(p, q, labels)
-                sums += totals
-                by_token.append(divergences)
-            by_batch[number] = torch.cat(by_token).view(ids.shape)
+            members = [samples.drawn.result()[place] for place in places]
+            windows.update(zip(places, _window_scores(runners, ends, members), strict=True))
         advance(1)
-    reference_loss, loss, agreed_tokens, divergence = peers.reduce(sums).tolist()
-    gathered = {number: each for share in peers.gather(by_batch) for number, each in share.items()}
-    windows = [window for number in sorted(gathered) for window in gathered[number]]
-    predicted = max(1, tokens - len(samples.ids.result()))
-    return {
-        "perplexity": math.exp(min(loss / predicted, 700)),
-        "reference_perplexity": math.exp(min(reference_loss / predicted, 700)),
-        "kl": max(divergence / tokens, 0.0),
-        "kl_p99": max(float(torch.cat(windows).kthvalue(math.ceil(0.99 * tokens)).values), 0.0),
-        "top1": agreed_tokens / tokens,
-        "layer_error": (peers.reduce(errors) / tokens).tolist(),
+    windows = {place: each for share in peers.gather(windows) for place, each in share.items()}
+    return metrics_of([windows[place] for place in sorted(windows)]) | {
+        "layer_error": (peers.reduce(errors) / samples.tokens).tolist(),
         "peak_activation": max(peers.gather(peak)),
-        "tokens": tokens,
-        "windows": [[len(window), float(window.mean())] for window in windows],  # tokens and KL
         "text": samples.digest(),
     }
 
 
-def _sums(p: torch.Tensor, q: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Both losses, the agreeing predictions and KL(p || q); and that KL for each token. Overwrites p and q."""
-    losses = [torch.nn.functional.nll_loss(each, labels, ignore_index=-1, reduction="sum") for each in (p, q)]
-    agreed = (p.argmax(-1) == q.argmax(-1)).sum()
+def _window_scores(
+    runners: Sequence[Runner], head_inputs: Sequence[torch.Tensor], members: Sequence[Sample]
+) -> Iterator[WindowScore]:
+    """For the samples of one batch. Only scored positions go through the head."""
+    device, step = head_inputs[0].device, max(64, LOGITS // runners[0].model.vocab)
+    scored = torch.tensor([each.scored for each in members], device=device).flatten()
+    following = torch.tensor([[*each.ids[1:], -1] for each in members], device=device).flatten()
+    by_token = []
+    for *rows, labels in zip(*(each[scored].split(step) for each in (*head_inputs, following)), strict=True):
+        p, q = (runner.logits(each) for runner, each in zip(runners, rows, strict=True))
+        by_token += [_token_scores(p[some], q[some], labels[some]) for some in row_chunks(p)]
+    by_sample = torch.cat(by_token, 1).cpu().double().split([sum(each.scored) for each in members], 1)
+    for sample, (divergences, *others) in zip(members, by_sample, strict=True):
+        agreed, predicted, loss, reference_loss = (float(each.sum()) for each in others)
+        yield WindowScore(sample.kind, divergences.tolist(), int(agreed), int(predicted), loss, reference_loss)
+
+
+def _token_scores(p: torch.Tensor, q: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """[5, tokens] from both models' logits, in the order of WindowScore's fields: KL(p || q) comes first."""
+    p, q = p.log_softmax(-1), q.log_softmax(-1)
+    losses = [torch.nn.functional.nll_loss(each, labels, ignore_index=-1, reduction="none") for each in (q, p)]
+    agreed = p.argmax(-1) == q.argmax(-1)
     gaps = q.clamp_(min=-1e30).sub_(p.clamp_(min=-1e30))  # some models rule tokens out with minus infinity
-    gaps.mul_(p.exp_())
-    return torch.stack([*losses, agreed, gaps.sum().neg()]).cpu(), gaps.sum(-1).neg().cpu()
+    return torch.stack([0 - gaps.mul_(p.exp_()).sum(-1), agreed, labels >= 0, *losses])

@@ -63,4 +63,4 @@ def sensitivity(store: Store, ctx: Context) -> Work[Sensitivity]:
     extra = 8 * (math.prod(model.table.head.shape) + 3 * widest_input(model) ** 2) + (1 << 29)
     needs = footprint(ctx, model, samples, 4 * sizes.hidden * (sizes.layers + 2), layers=2, extra=extra)
     kept = sum(4 * row.shape[0] * run_length(row) for members in model.table.fused_sets for row in members)
-    return Work("sensitivity", measure, samples.ids, *store.values(), cached=kept, key=lambda: ctx.outline(), **needs)
+    return Work("sensitivity", measure, samples.drawn, *store.values(), cached=kept, key=lambda: ctx.outline(), **needs)

@@ -75,7 +75,7 @@ def statistics(store: Store, ctx: Context, subjects: Subjects) -> Work[Statistic
         return statistics
 
     needs = footprint(ctx, model, samples, per_token=4 * model.table.sizes.hidden, layers=1.5)
-    return Work("calibrate", gather, samples.ids, *store.values(), key=lambda: ctx.outline(subjects), **needs)
+    return Work("calibrate", gather, samples.drawn, *store.values(), key=lambda: ctx.outline(subjects), **needs)
 
 
 def _observe(

@@ -34,11 +34,6 @@ class Gguf(Rotating):
     rules: tuple[GgufRule, ...] = ()
     effort: Effort = "full"
 
-    @property
-    def parts(self) -> set[str]:
-        """These files are passed on, and meet text of every kind."""
-        return super().parts | (set() if self.effort == "plain" else {"caution"} - set(self.without))
-
     def encodings(self, store: Store, ctx: Context) -> Sets:
         MIX.set(store, self.type)
         ruled = {

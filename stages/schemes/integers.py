@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,9 +15,11 @@ from stages.numerics.grids import Encoding, Grid
 from stages.numerics.lazy_rounding import rounded_like_tensorrt
 from stages.numerics.quantized import Quantized
 from stages.schemes.scheme import Effort, Quantizing, Rotating
-from stages.schemes.selection import Sets, matching
+from stages.schemes.selection import Sets, matching, uneven_sets, weight_count
 
 Bits = Literal[2, 3, 4, 5, 6, 7, 8]
+GroupSize = int | Literal["auto"] | None
+USUAL_GROUPS = (128, 64, 32)  # that engines have kernels for
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,14 @@ class Rule:
 
 
 def _with_rules(
-    model: Model, usual: Encoding, rules: Sequence[Rule], head: bool = False, embedding: int | None = None
+    model: Model,
+    usual: Encoding,
+    group: int | None,
+    rules: Sequence[Rule],
+    head: bool = False,
+    embedding: int | None = None,
 ) -> Sets:
-    table = model.table
+    table, usual = model.table, replace(usual, block=_block(group))
     sets = dict.fromkeys(table.fused_sets, usual)
     if head:
         if table.head is None:
@@ -54,10 +61,22 @@ def _with_rules(
     return sets
 
 
+def _in_groups(scheme: WeightOnly | Gptq, sets_with: Callable[[int | None], Sets], store: Store, ctx: Context) -> Sets:
+    """`auto` is the largest group that leaves the fewest weights float, and that the stages after this one take."""
+    if scheme.group_size != "auto":
+        return sets_with(scheme.group_size)
+    excluded = {members for each in scheme.exclude for members in scheme.matching(store, each, "quant.exclude")}
+    options = {group: sets_with(group) for group in USUAL_GROUPS}
+    left = {group: weight_count(uneven_sets(sets).keys() - excluded) for group, sets in options.items()}
+    group = ctx.first_that_plans([group for group in options if left[group] == min(left.values())])
+    ctx.session.report.notes["group_size"] = group
+    return options[group]
+
+
 def _block(group_size: int | None) -> tuple[int, int]:
     if group_size is not None and group_size <= 0 and group_size != -1:
         raise UserError(
-            f"quant.group_size must be above zero, or null or -1 for one scale per channel, not {group_size}."
+            f"quant.group_size must be auto, above zero, or null or -1 for one scale per channel, not {group_size}."
         )
     return 1, max(group_size or 0, 0)
 
@@ -67,15 +86,15 @@ class WeightOnly(Quantizing):
     """TensorRT-LLM's W8A16 and W4A16."""
 
     bits: Literal[4, 8] = 8
-    group_size: int | None = None
+    group_size: GroupSize = None
     rules: tuple[Rule, ...] = ()
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
         if any(rule.symmetric is False or rule.bits in (5, 6, 7) for rule in self.rules):
             raise UserError("quant.rules: zero points, and 5 to 7 bits, need quant=gptq.")
         model = model_of(store)
-        usual = Encoding(Grid("int", self.bits), _block(self.group_size), dtype_name(model.dtype))  # type: ignore[arg-type]
-        return _with_rules(model, usual, self.rules)
+        usual = Encoding(Grid("int", self.bits), precision=dtype_name(model.dtype))  # type: ignore[arg-type]
+        return _in_groups(self, lambda group: _with_rules(model, usual, group, self.rules), store, ctx)
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Quantized]:
         return {
@@ -86,7 +105,7 @@ class WeightOnly(Quantizing):
 @dataclass(frozen=True)
 class Gptq(Rotating):
     bits: Bits = 4
-    group_size: int | None = 128
+    group_size: GroupSize = "auto"
     symmetric: bool = True
     desc_act: bool = False
     head: bool = False
@@ -116,12 +135,13 @@ class Gptq(Rotating):
         model = model_of(store)
         usual = Encoding(
             Grid("int", self.bits, self.symmetric),
-            _block(self.group_size),
-            self.scale_precision,
+            precision=self.scale_precision,
             negative=bool(self.negative_scales),
             least_zero=int(self.symmetric or self.zero_range == "v1"),
         )
-        sets = _with_rules(model, usual, self.rules, self.head, self.embedding)
+        sets = _in_groups(
+            self, lambda group: _with_rules(model, usual, group, self.rules, self.head, self.embedding), store, ctx
+        )
         if self.negative_scales is None and self.effort == "best" and self.bits < 4:
             # They gain the most on a coarse grid, and the kernel that they break has none under 4 bits.
             return {

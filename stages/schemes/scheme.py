@@ -34,9 +34,9 @@ Effort = Literal["round", "plain", "fast", "full", "best"]
 _PARTS = {  # of the method, by effort
     "round": (),
     "plain": ("bfloat16",),
-    "fast": ("bfloat16", "search", "guard", "emphasis"),
-    "full": ("bfloat16", "search", "guard", "emphasis", "drift", "residual"),
-    "best": ("bfloat16", "search", "guard", "emphasis", "drift", "residual", "caution", "rows", "tokens"),
+    "fast": ("bfloat16", "search", "guard", "caution", "emphasis"),
+    "full": ("bfloat16", "search", "guard", "caution", "emphasis", "drift", "residual"),
+    "best": ("bfloat16", "search", "guard", "caution", "emphasis", "drift", "residual", "rows", "tokens"),
 }
 Observe = Callable[[], Work[Statistics]]
 """Asks for the statistics of the model as it was before quantization."""

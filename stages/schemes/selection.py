@@ -42,13 +42,18 @@ def matching(table: Table, pattern: str, key: str) -> list[FusedSet]:
     return sets
 
 
-def misfits(sets: Sets, ctx: Context) -> set[FusedSet]:
-    """The sets that stay float because groups do not divide them. If that is most of the model, it is an error."""
-    uneven = {
+def uneven_sets(sets: Sets) -> Sets:
+    """Those whose inputs do not fill whole groups."""
+    return {
         members: encoding
         for members, encoding in sets.items()
         if encoding.block[0] == 1 and encoding.group and members[0].shape[1] % encoding.group
     }
+
+
+def misfits(sets: Sets, ctx: Context) -> set[FusedSet]:
+    """The sets that stay float because groups do not divide them. If that is most of the model, it is an error."""
+    uneven = uneven_sets(sets)
     experts = {members[0].live for members in uneven if members[0].kind == "expert"}  # engines run them as one
     found = {members for members in sets if members in uneven or members[0].live in experts}
     widths = {members[0].shape[1] for members in sets}

@@ -56,7 +56,7 @@ def solved_weights(store: Store, ctx: Context, solvers: Mapping[Row, Solver], me
         for shape, dtype in solver.rounding.encoding.layout(row.shape).values()
     )
     work = Work(
-        "solve", solve, samples.ids, *measured, *store.values(), key=lambda: ctx.outline(settings, method), **needs
+        "solve", solve, samples.drawn, *measured, *store.values(), key=lambda: ctx.outline(settings, method), **needs
     )
 
     def read(row: Row, part: str, parts: list[Part]) -> torch.Tensor:

@@ -75,6 +75,7 @@ OTHER = {
     "rotate.what": "values",
     "budget.gb": 1,
     "budget.bits": 10,
+    "budget.kl": 1,
 }
 
 
@@ -109,11 +110,12 @@ def test_no_key_is_ignored_in_silence(tiny, recipe):
         job += data
     usual, ignored = outcome(*job), []
     assert isinstance(usual, list), usual
+    others = OTHER | {"evaluate.enabled": not manifest("out")["metrics"]}
     for key, value in flattened(compose(parse(job)).job.config).items():
         if not f"{key}.".startswith(tuple(f"{each}." for each in NO_PART_OF_THE_RESULT)) and "_target_" not in key:
             other = (
-                OTHER[key]
-                if key in OTHER or isinstance(value, str | list)
+                others[key]
+                if key in others or isinstance(value, str | list)
                 else not value
                 if isinstance(value, bool)
                 else 2 * (value or 1)

@@ -8,7 +8,7 @@ import transformers
 from huggingface_hub import ModelCard
 from support import IDS, command, commit, copied, digests, edit_json, manifest, pretrained, run, succeeds, write_ids
 
-from stages.data.demo_text import TEXT
+from stages.data.shipped import some_prose
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 
@@ -57,7 +57,7 @@ def test_a_package_is_private_whole_and_can_be_made_again(source, job):
         "quantized",
         "apache-2.0",
     )
-    assert f"| KL divergence, mean | {manifest(output)['metrics']['kl']:.4g} ±" in card.text
+    assert rf"| user's &lt;b&gt;ids\| | {manifest(output)['metrics']['kl']:.3g} ±" in card.text
     assert r"512 tokens of user's &lt;b&gt;ids\|.jsonl" in card.text
     assert any(line in card.text for line in ("    vllm serve . ", "    llama-server --model ./model.gguf"))
     assert manifest(package)["config"]["model"]["revision"] == "0123abc"
@@ -98,8 +98,8 @@ def test_what_is_not_fit_to_publish_is_refused(tiny, scored):
 def test_the_whole_way_from_a_sweep_to_a_package():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     Path("recipes").mkdir()
-    Path("calibration.txt").write_text(TEXT * 8)
-    Path("held_out.txt").write_text(" ".join(reversed(TEXT.split("."))) * 4)
+    Path("calibration.txt").write_text(some_prose() * 8)
+    Path("held_out.txt").write_text(" ".join(reversed(some_prose().split("."))) * 4)
     recipe = {
         "defaults": ["gptq", {"override /export": "compressed_tensors"}, "_self_"],
         "model": {"path": name},

@@ -37,7 +37,8 @@ def test_a_commit_to_a_parent_or_a_preset_shows_in_the_child(tiny, monkeypatch):
     Path("recipes/parent.yaml").write_text(parent % 8)
     commit()
     result = diff("HEAD~1:recipes/child.yaml", "HEAD:recipes/child.yaml")
-    assert result["keys"] == {"quant.bits": {"old": 4, "new": 8}} and result["rerun"] == ["quantize", "shard", "export"]
+    assert result["keys"] == {"quant.bits": {"old": 4, "new": 8}}
+    assert result["rerun"] == ["quantize", "shard", "export", "evaluate"]
     assert result["tensors"]["model.layers.0.mlp.up_proj.qweight"] == {
         "old": "int32 [32, 384]",
         "new": "int32 [64, 384]",
@@ -114,10 +115,10 @@ class TestCompare:
         assert "scored on different text" in command("compare", "sweep", "out").err
 
 
-def test_a_users_text_stays_text(tiny):
+def test_a_users_text_stays_text(tiny, data):
     values = ["<b>x", "=1+1", "[red]a|b\x1b[0m"]
     for number, value in enumerate(values):
-        run("recipe=fp8", f"model.path={tiny()}", f"data.column='{value}'", output=f"sweep/{number}")
+        run("recipe=fp8", f"model.path={tiny()}", *data, f"data.column='{value}'", output=f"sweep/{number}")
     terminal = succeeds("compare", "sweep", "--html", "page.html")
     assert "<b>x" in terminal and "=1+1" in terminal and "[red]a|b\\x1b[0m" in terminal
     assert "&lt;b&gt;x" in Path("page.html").read_text() and "<b>" not in Path("page.html").read_text()
@@ -142,7 +143,7 @@ def test_an_edit_to_a_stages_file_is_a_change():
 def test_noise_is_not_ranked(tiny, scored):
     output = run("recipe=fp8", f"model.path={tiny()}", *scored)
     for name, kls in {"a": [1, 3, 1, 3], "noisier": [3, 1, 3, 1.4], "worse": [1.1, 3.1, 1.1, 3.11]}.items():
-        metrics = {"kl": sum(kls) / 4, "windows": [[64, kl] for kl in kls]}
+        metrics = manifest(output)["metrics"] | {"kl": sum(kls) / 4, "windows": [[64, kl] for kl in kls], "kinds": {}}
         edit_json(copied(output, f"sweep/{name}") / "quantkiln.json", metrics=metrics)
     assert [each["best"] for each in json.loads(succeeds("compare", "sweep", "--json"))] == [True, True, False]
 
@@ -205,7 +206,12 @@ def test_plan_has_a_row_for_each_point(tiny, data):
         "export=gptq,compressed_tensors",
     )
     points = json.loads((result := command(*words, "--json")).out)
-    assert [each.get("shared") for each in points] == [{"solve": [2]}, {"solve": [1]}, None, {}]
+    assert [each.get("shared") for each in points] == [
+        {"solve": [2], "evaluate": [2]},
+        {"solve": [1], "evaluate": [1]},
+        None,
+        {},
+    ]
     assert result.code == 1 and "cannot hold INT5" in points[2]["refused"]
     assert "solve with 2" in command(*words).out.splitlines()[1]
 

@@ -63,7 +63,7 @@ stages:
         ("recipe=trtllm parallel.tp=1,2", "Add -m"),
         ("recipe=gptq quant.exclude=[a(]", "Quote the value"),
         ("recipe=reshard quant=w8a16", "quant has no effect in recipe=reshard"),
-        ("recipe=evaluate", "give evaluate.path"),
+        ("recipe=evaluate evaluate.enabled=false", "set evaluate.enabled=true"),
         ("recipe=trtllm model.path=./nowhere", "does not exist"),
         ("recipe=trtllm dtype=${nothing}", "does not compose"),
     ],

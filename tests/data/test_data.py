@@ -9,11 +9,7 @@ import datasets
 import pytest
 import transformers
 import zstandard
-from support import VOCAB, command, copied, manifest, refusal, run, succeeds
-
-from pipeline.plan import make_plan
-from quantkiln.compose.job import compose
-from quantkiln.compose.overrides import parse
+from support import VOCAB, command, copied, drawn, manifest, refusal, run, succeeds
 
 ROWS = [f'Row {n}, with a comma; a semicolon, "quotes" and é: ' + "word " * (n % 7) + "end." for n in range(40)]
 CHATS = [[{"role": "user", "content": row}, {"role": "assistant", "content": "Yes."}] for row in ROWS]
@@ -22,10 +18,7 @@ CHATS = [[{"role": "user", "content": row}, {"role": "assistant", "content": "Ye
 @pytest.fixture
 def samples(tiny):
     def read(*words, model=None):
-        job = compose(
-            parse(["recipe=dbrx_int8kv", f"model.path={model or tiny()}", "data.samples=6", "data.seq_len=32", *words])
-        ).job
-        return next(work for work in make_plan(job).work if work.label == "read data").result()
+        return [each.ids for each in drawn(model or tiny(), "data.samples=6", "data.seq_len=32", *words)]
 
     return read
 
@@ -110,21 +103,22 @@ def test_without_shuffle_a_text_file_is_cut_into_consecutive_windows(tiny, sampl
     assert samples("data.path=text.txt", "data.shuffle=false") == [ids[32 * n : 32 * n + 32] for n in range(6)]
 
 
-def test_a_users_model_gets_cnn_dailymail_and_planning_fetches_nothing(tiny, monkeypatch):
+def test_planning_fetches_no_dataset(tiny, monkeypatch):
     def offline(path, *_, **__):
         raise ConnectionError(f"cannot reach {path}")
 
     monkeypatch.setattr(datasets, "load_dataset", offline)
-    succeeds("plan", "recipe=dbrx_int8kv", f"model.path={tiny()}")
-    run("recipe=trtllm", f"model.path={tiny()}")
-    message = refusal("recipe=dbrx_int8kv", f"model.path={tiny()}")
+    job = f"model.path={tiny()}", "data=cnn_dailymail"
+    succeeds("plan", "recipe=dbrx_int8kv", *job)
+    run("recipe=trtllm", *job)
+    message = refusal("recipe=dbrx_int8kv", *job)
     assert "abisee/cnn_dailymail" in message and "data.path=my_text.txt" in message
 
 
 def test_too_little_text_is_said_with_the_counts(tiny):
     Path("short.txt").write_text("x" * 70)
     out = run("recipe=dbrx_int8kv", f"model.path={tiny()}", "data.path=short.txt", "data.seq_len=32", "data.samples=5")
-    assert "only 2 of the 5 samples asked for: 64 tokens of 160" in manifest(out)["warnings"][0]
+    assert "only 3 of the 5 samples asked for: 72 tokens of 160" in manifest(out)["warnings"][0]
 
 
 @pytest.mark.parametrize("shuffle", ["true", "false"])
@@ -151,7 +145,7 @@ def test_one_huge_row_costs_no_more_than_its_windows(samples, shuffle):
         ("ragged.csv", "id,text\n1,one, two\n", "Row 1 of"),
         ("cut.jsonl", JSONL[:-9], "line 40 is not JSON"),
         ("numbers.jsonl", lines([{"text": 1.5}] * 2), "is not text, chat messages or token ids"),
-        ("chat.jsonl", lines({"messages": chat} for chat in CHATS), "no chat template"),
+        ("chat.jsonl", lines([{"messages": [{"content": "Hot?"}]}]), "without a role"),
         ("latin.txt", "é".encode("latin-1") * 99, "UTF-8"),
         ("sheet.xlsx", "x", "Give a file of type"),
     ],
@@ -236,9 +230,8 @@ def test_text_parts_tools_and_their_calls_reach_the_template_on_a_fixed_date(tin
 
 def test_samples_that_are_all_one_system_prompt_are_warned_of(tiny):
     (copied(tiny(num_hidden_layers=1)) / "chat_template.jinja").write_text(TEMPLATE)
-    Path("chat.jsonl").write_text(
-        lines({"messages": [{"role": "system", "content": "Be good. " * 9}, *c]} for c in CHATS)
-    )
+    prompt = {"role": "system", "content": "Be good." * 99}  # longer than what is kept of a chat
+    Path("chat.jsonl").write_text(lines({"messages": [prompt, *chat]} for chat in CHATS))
     out = run("recipe=dbrx_int8kv", "model.path=model", "data.path=chat.jsonl", "data.seq_len=32", "data.samples=8")
     assert "are alike" in manifest(out)["warnings"][0]
 

@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 from support import ROOT, command, pretrained, run, succeeds
 from tokenizers import Tokenizer
 
-from stages.data.demo_text import TEXT
+from stages.data.shipped import some_prose
 from stages.engines.llama_cpp_programs import AWKWARD_TEXT, LlamaCpp
 from stages.schemes.gguf_mixes import Mix
 
@@ -86,7 +86,10 @@ def test_verify_sees_a_file_that_llama_cpp_computes_or_cuts_otherwise(engine, mo
 @pytest.mark.parametrize("kind", TOKENIZERS)
 def test_each_kind_of_tokenizer_gives_transformers_ids(engine, kind):
     model = write_tokenizer(gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), kind)
-    file, text = run(*FLOAT, f"model.path={model}") / "model.gguf", f"{TEXT}<|end|>a <think> b{AWKWARD_TEXT}</s>"
+    file, text = (
+        run(*FLOAT, f"model.path={model}") / "model.gguf",
+        f"{some_prose()}<|end|>a <think> b{AWKWARD_TEXT}</s>",
+    )
     expected = transformers.PreTrainedTokenizerFast.from_pretrained(model)(text).input_ids
     assert engine.token_ids(file, text) == expected
 
@@ -99,7 +102,7 @@ def test_real_tokenizers_give_transformers_ids(engine, name):
     for path in Path(folder).glob("tokenizer*"):
         (model / path.name).write_bytes(path.read_bytes())
     file = run(*FLOAT, f"model.path={model}") / "model.gguf"
-    text = TEXT + AWKWARD_TEXT + " ".join(tokenizer.all_special_tokens)
+    text = some_prose() + AWKWARD_TEXT + " ".join(tokenizer.all_special_tokens)
     assert engine.token_ids(file, text) == Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
     # transformers leaves out SmolLM2's cut before digits, which shows after two spaces and in other scripts.
     text = text.replace("  1", " 1").replace(" \u0661", "\u0661")

@@ -246,7 +246,11 @@ def test_a_float_checkpoint_marked_fp8_is_quantized_as_it_loads(tiny, scored):
             "Groups of 96 do not divide the 256 inputs of model.layers.0.self_attn.q_proj",
         ),
         ("llama", "quant.group_size=192", "quant.group_size=128 fits"),
-        ("llama", "parallel.tp=2", "groups of 128 (quant.group_size=64 fits). This model allows tp 1."),
+        (
+            "llama",
+            "parallel.tp=2 quant.group_size=128",
+            "groups of 128 (quant.group_size=64 fits). This model allows tp 1.",
+        ),
         ("llama", "quant.exclude=[*nothing]", "matches no linear layer"),
         ("llama", "quant.exclude=[*k_proj]", "which engines fuse"),
         ("llama", "quant.rules=[{match:*up_proj,bits:8}]", "which engines fuse"),

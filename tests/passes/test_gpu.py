@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from mock_gpu import CUDA, mock_gpu
-from support import MANY, manifest, run, write_ids
+from support import VOCAB, manifest, run, write_ids
 
 from stages.numerics.products import add_gram, mirrored
 
@@ -35,7 +35,9 @@ def test_the_stand_in_refuses_mixed_devices_and_counts_waits():
 )
 def test_a_gpu_scores_what_the_cpu_does(tiny, data, family, scheme):
     # The devices may multiply in different dtypes. On the few calibration tokens, that alone moves a KL by a sixth.
-    scored = f"evaluate.path={write_ids(Path('held_out.jsonl'), MANY)}", "evaluate.samples=32", "evaluate.seq_len=64"
+    # With experts, the few tokens whose routing flips decide the KL, so it takes many to settle.
+    held_out = torch.randint(VOCAB, (96, 64), generator=torch.Generator().manual_seed(2))
+    scored = f"evaluate.path={write_ids(Path('held_out.jsonl'), held_out)}", "evaluate.samples=96"
     job = "recipe=evaluate", f"model.path={tiny(family, num_hidden_layers=2)}", *data, *scored, *scheme.split()
     with nullcontext() if torch.cuda.is_available() else mock_gpu():
         spilling = manifest(run(*job, "device=cuda", "memory.hidden_gb=0.0003", output="gpu"))
@@ -49,7 +51,7 @@ def test_the_solver_waits_no_more_often_for_more_batches_or_experts(tiny, data):
         model = tiny("mixtral", num_hidden_layers=2, hidden_size=64, intermediate_size=64, num_local_experts=experts)
         job = "recipe=gptq", "quant.group_size=32", "export=compressed_tensors", f"model.path={model}", *data
         with mock_gpu() as counts:
-            run(*job, f"data.samples={samples}", "device=cuda", output=f"out{samples}")
+            run(*job, f"data.samples={samples}", "device=cuda", "evaluate.enabled=false", output=f"out{samples}")
         # Reading weights, embedding samples, and running transformers' own experts once.
         needed = ("Runner.", "Shell.", "LazyWeight.", "bytes_of", "check_layer")
         return {name: count for name, count in counts.items() if not name.startswith(needed)}

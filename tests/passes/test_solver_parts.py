@@ -31,8 +31,9 @@ def craft(tiny, family, factors, **changes):
     edit_tensors(copied(tiny(family, **SMALL | changes)) / "model.safetensors", change)
 
 
-def solved(ids, steps, *options, without=()):
-    """The weights of ./model after calibration on `ids`. Other steps stay float."""
+def solved(ids, steps, *options, without=(), caution=False):
+    """The weights of ./model after calibration on `ids`. Other steps stay float. Caution would blur each part."""
+    without = without if caution else ["caution", *without]
     out = run(
         "recipe=gptq",
         "model.path=model",
@@ -41,6 +42,7 @@ def solved(ids, steps, *options, without=()):
         f"data.samples={len(ids)}",
         f"data.seq_len={ids.shape[1]}",
         "data.shuffle=false",
+        "evaluate.enabled=false",
         "quant.group_size=null",
         f"quant.exclude={[step for step in STEPS if step not in steps]}",
         f"quant.without={[] if 'quant.effort=round' in options else ['bfloat16', *without]}",
@@ -98,6 +100,17 @@ def test_guard_keeps_a_starved_layer_near_plain_rounding_on_unseen_tokens(tiny):
         for options, without in [(solver, ["search"]), (solver, ["search", "guard"]), (["quant.effort=round"], [])]
     )
     assert guarded < 1.3 * rounded and guarded < 0.7 * unguarded
+
+
+@pytest.mark.parametrize("effort", ["fast", "full"])
+def test_caution_keeps_the_error_small_on_tokens_that_an_ample_but_narrow_text_lacks(tiny, effort):
+    craft(tiny, "granite", {})
+    narrow, options = torch.arange(32).repeat(64, 4), (f"quant.effort={effort}", "quant.damping=1e-4")
+    cautious, bold = (
+        error("mlp", IDS % 128 + 128, solved(narrow, [GATE_UP], *options, without=["guard"], caution=each))
+        for each in (True, False)
+    )
+    assert cautious < 0.9 * bold
 
 
 def test_guard_costs_little_where_tokens_are_ample(tiny):

@@ -45,7 +45,8 @@ def test_a_sweep_over_tp_calibrates_once(tiny, data, counted):
     out = succeeds(
         "run", "-m", "recipe=dbrx_int8kv", f"model.path={tiny()}", *data, "parallel.tp=1,2,4", "output=sweep"
     )
-    assert counted == {"embed": 1} and out.count("Reused from the cache: statistics (3)") == 2
+    assert counted == {"embed": 3, "score": 1}  # once to calibrate, and once for each side of the score
+    assert out.count("Reused from the cache: evaluations (1), statistics (3)") == 2
     assert sorted(os.listdir("sweep")) == ["parallel.tp-1", "parallel.tp-2", "parallel.tp-4"]
 
 
@@ -82,7 +83,7 @@ def test_bytes_do_not_depend_on_workers_or_the_cache_and_random_state_is_kept(ti
     for part in parts()[1::3]:
         part.write_bytes(part.read_bytes()[:-4] + b"oops")
     assert digests(run(*job, output="damaged")) == cold
-    assert manifest("damaged")["reused"] == {"solutions": 2, "statistics": 2}
+    assert manifest("damaged")["reused"] == {"solutions": 2, "statistics": 2, "evaluations": 1}
 
 
 def flip_last_byte(path):

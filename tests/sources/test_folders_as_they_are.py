@@ -25,7 +25,7 @@ from support import (
     succeeds,
 )
 
-from stages.data.demo_text import TEXT
+from stages.data.shipped import some_prose
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def test_a_hub_models_side_files_are_downloaded(small, monkeypatch):
 def test_sentencepiece_as_the_only_tokenizer(small):
     for path in copied(small).glob("tokenizer*"):
         path.unlink()
-    Path("text.txt").write_text(TEXT)
+    Path("text.txt").write_text(some_prose())
     job = "recipe=dbrx_int8kv", "model.path=model", "data.path=text.txt", "data.seq_len=32", "data.samples=2"
     assert "there is none" in refusal(*job)
     sentencepiece.SentencePieceTrainer.train(
@@ -134,6 +134,6 @@ def test_tekken_as_the_only_tokenizer(tiny):
     special = [{"rank": n, "token_str": text, "is_control": True} for n, text in enumerate(["<unk>", "<s>", "</s>"])]
     config = {"pattern": r"\s*\S+", "default_vocab_size": 259, "default_num_special_tokens": 3, "version": "v3"}
     Path("model/tekken.json").write_text(json.dumps({"config": config, "vocab": ranks, "special_tokens": special}))
-    Path("text.txt").write_text(TEXT)
+    Path("text.txt").write_text(some_prose())
     out = run("recipe=dbrx_int8kv", "model.path=model", "data.path=text.txt", "data.seq_len=32", "data.samples=2")
     assert read_json(out / "tekken.json")["config"] == config

@@ -1,0 +1,99 @@
+"""The `evaluate` options, and the kinds of text that they name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Literal
+
+from pipeline.context import Context
+from pipeline.errors import UserError, listed
+from pipeline.options import Count, Location, Locations
+from pipeline.work import Work
+from stages.data import shipped
+from stages.data.files import kind_of
+from stages.data.samples import Sample, Samples
+from stages.data.sampling import Sampler, TextModel
+from stages.data.source import Selection, Source, sources, warn_of_exhausted_corpus, warn_of_poor_samples
+
+USUAL_SAMPLES, USUAL_LENGTH = 32, 512  # of a user's text
+MOST_KINDS = 64
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The `evaluate` options."""
+
+    path: Locations = None
+    samples: Count | None = None
+    seq_len: Count | None = None
+    column: str | None = None
+    separator: str | None = None
+    reference: Location = None
+    max_kl: float | None = None
+    enabled: bool | Literal["auto"] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.enabled is False and self.max_kl is not None:
+            raise UserError("evaluate.max_kl needs a score. Leave it out, or leave out evaluate.enabled=false.")
+        if self.seq_len == 1:
+            raise UserError("evaluate.seq_len must be 2 or more, so that there is a token to predict.")
+
+    @property
+    def is_asked_for(self) -> bool:
+        """As against a score that a run takes of its own accord."""
+        implied = self.path is not None or self.reference is not None or self.max_kl is not None
+        return implied if self.enabled == "auto" else self.enabled
+
+    def plan(self, model: TextModel, ctx: Context) -> Samples:
+        """Checks what it can without reading any data."""
+        usual = Sampler.of(model, self.samples or USUAL_SAMPLES, self.seq_len, USUAL_LENGTH, "evaluate")
+        kinds = _kinds(sources(self.path, self.column, self.separator, Selection("test"), ctx, "evaluate"))
+        of_shipped = self.samples or math.ceil(shipped.SCORED_TOKENS / usual.length)
+        counts = {kind: usual.count if source else of_shipped for kind, source in kinds.items()}
+        ctx.remote += [shipped.digest(shipped.HELD_OUT)] if None in kinds.values() else []
+
+        def draw() -> list[Sample]:
+            found = {}
+            for kind, source in kinds.items():
+                name = f"evaluate.path={source.path if source else shipped.MIXED}"
+                sampler = replace(usual, count=counts[kind], source=name, is_for_scoring=True, changes={})
+                found[kind] = source.draw(sampler) if source else shipped.held_out_samples(sampler, kind)
+                if source:
+                    warn_of_poor_samples(found[kind], sampler, source.path, ctx, "evaluate")
+            short = [kind for kind, source in kinds.items() if not source and len(found[kind]) < (self.samples or 0)]
+            if short:
+                used = [sample for kind in short for sample in found[kind]]
+                warn_of_exhausted_corpus(used, listed(short, "and"), ctx, "evaluate")
+            return [replace(sample, kind=kind) for kind, some in found.items() for sample in some]
+
+        return Samples(Work("read evaluate", draw), sum(counts.values()) * usual.length)
+
+
+def _kinds(named: list[Source | None]) -> dict[str, Source | None]:
+    kinds: dict[str, Source | None] = {}
+    for kind, source in chain.from_iterable(map(_by_file, named)):
+        if kind in kinds:
+            raise UserError(
+                f"evaluate.path has two texts named {kind}, and each is scored under its name. Rename or drop one."
+            )
+        kinds[kind] = source
+    if len(kinds) > MOST_KINDS:
+        raise UserError(
+            f"evaluate.path has {len(kinds)} files, and each is scored by itself. Join them into at most {MOST_KINDS}."
+        )
+    return kinds
+
+
+def _by_file(source: Source | None) -> Iterator[tuple[str, Source | None]]:
+    if source is None:
+        yield from dict.fromkeys(shipped.SHARES).items()
+    elif not source.files or kind_of(source.files[0]) == ".arrow":  # one dataset, on the Hub or saved from it
+        yield Path(source.path).absolute().name, source
+    else:
+        for file in source.files:
+            stem = file.name[: file.name.lower().rindex(kind_of(file) or "")]
+            yield stem, replace(source, path=str(file), files=[file])

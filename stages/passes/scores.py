@@ -1,0 +1,73 @@
+"""From the scores of tokens to the figures of each kind of text, and of all kinds together."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+Windows = Sequence[Sequence[float]]  # the scored tokens and the mean KL of each
+
+
+class WindowScore(NamedTuple):
+    kind: str
+    divergences: list[float]  # for each scored token
+    agreed: int  # tokens for which both models like the same next one best
+    predicted: int  # tokens whose next one is known
+    loss: float  # summed over those
+    reference_loss: float
+
+
+def metrics_of(windows: Sequence[WindowScore]) -> dict[str, Any]:
+    """Every kind counts alike in the means, however many tokens it has."""
+    by_kind = defaultdict(list)
+    for window in windows:
+        by_kind[window.kind].append(window)
+    kinds = {kind: _figures(some) for kind, some in by_kind.items()}
+    means = {key: fmean(each[key] for each in kinds.values()) for key in ("kl", "top1")}
+    for key in ("perplexity", "reference_perplexity"):
+        means[key] = math.exp(fmean(math.log(each[key]) for each in kinds.values()))
+    error = standard_error([each["windows"] for each in kinds.values()])
+    return _figures(windows) | means | {"kl_error": error, "kinds": kinds}
+
+
+def _figures(windows: Sequence[WindowScore]) -> dict[str, Any]:
+    divergences = sorted(each for window in windows for each in window.divergences)
+    tokens, predicted = len(divergences), max(1, sum(window.predicted for window in windows))
+    means = [[len(window.divergences), fmean(window.divergences)] for window in windows]
+    return {
+        "perplexity": math.exp(min(sum(window.loss for window in windows) / predicted, 700)),
+        "reference_perplexity": math.exp(min(sum(window.reference_loss for window in windows) / predicted, 700)),
+        "kl": max(fmean(divergences), 0.0),
+        "kl_error": standard_error([means]),
+        "kl_p99": max(divergences[math.ceil(0.99 * tokens) - 1], 0.0),
+        "kl_p999": max(divergences[math.ceil(0.999 * tokens) - 1], 0.0),
+        "top1": sum(window.agreed for window in windows) / tokens,
+        "tokens": tokens,
+        "windows": means,
+    }
+
+
+def standard_error(kinds: Sequence[Windows]) -> float | None:
+    """Of the mean of the kinds' means. Tokens of one window are alike, so the windows are what counts as drawn."""
+    if min(map(len, kinds), default=0) < 2:
+        return None
+    variance = 0.0
+    for windows in kinds:
+        count, total = len(windows), sum(tokens for tokens, _ in windows)
+        mean = sum(tokens * kl for tokens, kl in windows) / total
+        variance += sum((tokens * (kl - mean) / total) ** 2 for tokens, kl in windows) * count / (count - 1)
+    return math.sqrt(variance) / len(kinds)
+
+
+def kinds_of(metrics: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """A manifest without kinds was scored on one text."""
+    return dict(metrics.get("kinds") or ({"text": metrics} if "kl" in metrics else {}))
+
+
+def worst_kind(metrics: Mapping[str, Any]) -> tuple[str, float]:
+    """And its KL. One that is not a number is the worst."""
+    scores = ((kind, float(each["kl"])) for kind, each in kinds_of(metrics).items())
+    return max(scores, key=lambda score: (math.isnan(score[1]), score[1]))
