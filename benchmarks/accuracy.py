@@ -3,17 +3,19 @@
 import argparse
 import json
 import os
-import re
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
-from common import GRANITE, HERE, QUANTKILN, Bench, downloaded, row, table
+from common import GRANITE, HERE, QUANTKILN, Bench, downloaded, output_of, row, table
 from frontier import draw, keep_point
 from llama_cpp import LlamaCpp
 
-GPT2 = "openai-community/gpt2"
+INSTRUCT, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
+KINDS = {"answers": "Own answers", "code": "Code", "languages": "Languages", "prose": "WikiText"}
 GPTQ = "quant=gptq", "quant.group_size=64"
 
 
@@ -25,46 +27,95 @@ def run(name: str, *words: object) -> Path:
 
 
 def own_kl(*words: object) -> float:
-    manifest = run("scored", "recipe=evaluate", *words) / "quantkiln.json"
+    manifest = run("scored", "recipe=evaluate", *words, "evaluate.enabled=true") / "quantkiln.json"
     return float(json.loads(manifest.read_text())["metrics"]["kl"])
 
 
-def seconds_of(folder: Path) -> float:
-    return float(json.loads((folder / "quantkiln.json").read_text())["seconds"])
+def outside_texts(purpose: str = "reported") -> list[Path]:
+    folder, declarations = bench.work / "outside", HERE.parent / ".bench/udhr/declaration"
+    if not (folder / "tuning").exists():
+        bench.measure(sys.executable, HERE / "outside_texts.py", downloaded(INSTRUCT), bench.test, declarations, folder)
+    return [folder / purpose / f"{kind}.json" for kind in KINDS]
 
 
-def by_peer(name: str, *options: object) -> tuple[Path, float]:
-    """Its checkpoint and its seconds, both kept for the next time."""
-    output, timed = bench.work / f"by-{name}", bench.work / f"by-{name}.seconds"
-    if not timed.exists():
-        timed.write_text(str(bench.measure(*bench.peer(name, downloaded(bench.model), output, *options)).seconds))
+def shipped_samples(model: str, count: int) -> Path:
+    folder = bench.work / f"{Path(model).name}-samples-{count}"
+    if not folder.exists():
+        bench.measure(sys.executable, HERE / "shipped_samples.py", downloaded(model), count, folder)
+    return folder
+
+
+def by_peer(name: str, *options: object) -> Path:
+    """Its checkpoint, which is kept for the next time."""
+    output, job = bench.work / f"by-{name}", (shipped_samples(INSTRUCT, 32) / "mixed.json", "--samples", 32, *options)
+    if not any(output.rglob("config.json")):
+        bench.measure(*bench.peer(name, downloaded(INSTRUCT), output, *job))
     folder = next(output.rglob("config.json")).parent
     if name == "gptqmodel":  # transformers reads its files only with its own kernels; this changes no value
-        folder = run("converted", "recipe=convert", f"model.path={folder}")
-    return folder, float(timed.read_text())
+        return run("converted", "recipe=convert", f"model.path={folder}")
+    return folder
+
+
+def by_kind(what: str, checkpoint: Path) -> None:
+    scores = bench.score(checkpoint, *outside_texts(), model=INSTRUCT)
+    row(what, f"{scores['bytes'] / 1e6:.1f}", *(f"{scores[kind]:.4f}" for kind in (*KINDS, "kl")))
+    keep_point(bench.work, what.replace("`", ""), scores["bytes"], scores["kl"])
+
+
+def four_bits() -> None:
+    table("4 bits in groups of 64", "MB", *KINDS.values(), "Mean")
+    job = "recipe=gptq", "export=compressed_tensors", f"model.path={downloaded(INSTRUCT)}"
+    by_kind("`recipe=gptq data.samples=32`", run("mixed-32", *job, "data.samples=32"))
+    by_kind(
+        "`recipe=gptq data.samples=32 quant.effort=best`",
+        run("mixed-best", *job, "data.samples=32", "quant.effort=best"),
+    )
+    by_kind("`recipe=gptq`", run("mixed-128", *job))
+    by_kind(
+        "`recipe=gptq` on 32 windows of WikiText, no caution",
+        run("narrow", *job, *bench.windows(32), "quant.without=[caution]"),
+    )
 
 
 def peers() -> None:
-    table("Checkpoint", "KL", "KL on Python source", "Perplexity", "Size", "Time")
-    made = {
-        "llm-compressor": by_peer("llm-compressor"),
-        "GPTQModel": by_peer("gptqmodel"),
-        "AutoRound": by_peer("auto-round", "--steps", os.getenv("AUTO_ROUND_STEPS", "200")),
+    table("4 bits in groups of 64", "MB", *KINDS.values(), "Mean")
+    steps = os.getenv("AUTO_ROUND_STEPS", "200")
+    by_kind("llm-compressor", by_peer("llm-compressor"))
+    by_kind("GPTQModel", by_peer("gptqmodel"))
+    by_kind(f"AutoRound, {steps} steps", by_peer("auto-round", "--steps", steps))
+
+
+def q4_k_m() -> None:
+    table("Q4_K_M", "MB", *KINDS.values(), "Mean")
+    judge, job = llama_cpp_for(INSTRUCT), ("recipe=gguf", f"model.path={downloaded(INSTRUCT)}")
+    files = {
+        "`recipe=gguf`": run("mixed-gguf", *job) / "model.gguf",
+        "llama-quantize": judge.quantized("Q4_K_M", shipped_samples(INSTRUCT, 128) / "mixed.txt", 128),
     }
-    for effort in ("full", "best"):
-        made[effort] = (folder := run(effort, *bench.standard(), f"quant.effort={effort}")), seconds_of(folder)
-    for what, (folder, seconds) in made.items():
-        scores, code = bench.score(folder), bench.score(folder, python_source())
-        size = scores["bytes"]
-        row(
-            what,
-            f"{scores['kl']:.4f}",
-            f"{code['kl']:.4f}",
-            f"{scores['perplexity']:.2f}",
-            f"{size / 1e6:.1f} MB",
-            f"{seconds:.0f} s",
-        )
-        keep_point(bench.work, what, size, scores["kl"])
+    for what, file in files.items():
+        by_kind(what, file)
+    for what, file in files.items():
+        kls = [judge.kl(file, text.with_suffix(".txt")) for text in outside_texts()]
+        row(f"{what}, in llama.cpp", "", *(f"{kl:.4f}" for kl in (*kls, fmean(kls))))
+
+
+def quality() -> None:
+    """The worst kind is found by the run, and its windows are given to llama.cpp as text."""
+    table("`budget.kl`", "MB", "Worst kind", "Its KL by the run", "By llama-perplexity", "Of the bound")
+    judge, texts = llama_cpp_for(DISTILGPT2), shipped_samples(DISTILGPT2, 32)
+    job = "recipe=fit", "export=gguf", f"model.path={downloaded(DISTILGPT2)}", "data.samples=32"
+    for bound in (0.01, 0.05):
+        folder = run(f"quality-{bound}", *job, f"budget.kl={bound}")
+        kinds = json.loads((folder / "quantkiln.json").read_text())["metrics"]["kinds"]
+        worst, file = max(kinds, key=lambda kind: kinds[kind]["kl"]), folder / "model.gguf"
+        kl = judge.kl(file, texts / f"{worst}.txt")
+        figures = (f"{each:.4f}" for each in (kinds[worst]["kl"], kl))
+        row(bound, f"{file.stat().st_size / 1e6:.1f}", worst, *figures, f"{kl / bound:.2f}")
+
+
+def defaults() -> None:
+    texts = outside_texts("tuning")[0].parent
+    print(output_of(sys.executable, HERE / "defaults.py", downloaded(INSTRUCT), texts, bench.work / "defaults"))
 
 
 def standard() -> None:
@@ -73,6 +124,7 @@ def standard() -> None:
     fp8 = ["recipe=fp8", f"model.path={model}"]
     folders = {
         "`recipe=gptq`": run("full", *bench.standard()),
+        "`recipe=gptq quant.effort=best`": run("best", *bench.standard(), "quant.effort=best"),
         "`recipe=fp8`": run("fp8", *fp8),
         "`recipe=fp8 quant=fp8_static kv=fp8`": run("static", *fp8, "quant=fp8_static", "kv=fp8", *bench.windows()),
     }
@@ -92,27 +144,19 @@ def method() -> None:
     steps = {
         "plain rounding (`quant.effort=round`)": ["quant.effort=round"],
         "GPTQ (`quant.effort=plain`)": ["quant.effort=plain"],
-        "+ search": ["quant.effort=fast", "quant.without=[guard,emphasis]"],
-        "+ guard and emphasis (`quant.effort=fast`)": ["quant.effort=fast"],
-        "+ drift": ["quant.without=[residual]"],
-        "+ residual (`quant.effort=full`, the default)": [],
-        "+ `quant.negative_scales=true`": ["quant.negative_scales=true"],
+        "+ search": ["quant.effort=fast", "quant.without=[guard,emphasis,caution]"],
+        "+ guard and emphasis": ["quant.effort=fast", "quant.without=[caution]"],
+        "+ drift": ["quant.without=[residual,caution]"],
+        "+ residual": ["quant.without=[caution]"],
+        "+ caution (`quant.effort=full`, the default)": [],
+        "+ rotated values": ["quant.rotate=values"],
+        "+ tokens": ["quant.effort=best", "quant.without=[rows]"],
+        "+ rows (`quant.effort=best`)": ["quant.effort=best"],
+        "`best` at 3 bits": ["quant.effort=best", "quant.bits=3"],
+        "up to residual, with `quant.negative_scales=true`": ["quant.without=[caution]", "quant.negative_scales=true"],
     }
     for what, words in steps.items():
         row(what, f"{own_kl(*GPTQ, *short(bench.model), *words):.4f}")
-
-
-def best() -> None:
-    table("Method", "KL")
-    steps = {
-        "`full` + caution": ["quant.rotate=none", "quant.without=[tokens,rows]"],
-        "+ rotated values": ["quant.without=[tokens,rows]"],
-        "+ tokens": ["quant.without=[rows]"],
-        "+ rows (`quant.effort=best`)": [],
-        "`best` at 3 bits": ["quant.bits=3"],
-    }
-    for what, words in steps.items():
-        row(what, f"{own_kl(*GPTQ, *short(bench.model), 'quant.effort=best', *words):.4f}")
 
 
 def untied() -> None:
@@ -140,32 +184,10 @@ def budgets(cases: Sequence[tuple[int, int]] = ((64, 4), (16, 3), (16, 5))) -> N
         )
         cells = (cell for each in (uniform, fitted) for cell in (f"{each['bytes'] / 1e6:.1f} MB", f"{each['kl']:.4f}"))
         row(samples, bits, *cells, f"{fitted['kl'] / uniform['kl']:.2f}")
-        keep_point(bench.work, f"fit, {samples} windows", fitted["bytes"], fitted["kl"])
-        keep_point(bench.work, "best" if samples == 64 else "best, 16 windows", uniform["bytes"], uniform["kl"])
 
 
 def plot() -> None:
     draw(bench.work, HERE.parent / "docs/frontier.png")
-
-
-def conversations(text: Path) -> Path:
-    """Each article's paragraphs, as the answers to a user who asks about its title."""
-    articles = re.split(r"^ = ([^=\n]+) = $", text.read_text("utf-8"), flags=re.MULTILINE)[1:]
-    rows = []
-    for title, body in zip(articles[::2], articles[1::2], strict=True):
-        paragraphs = [line.strip() for line in body.splitlines() if len(line) > 400][:6]
-        questions = [f"What do you know about {title}?", "Go on.", *["Tell me more, please."] * 4]
-        turns = [turn for pair in zip(questions, paragraphs, strict=False) for turn in pair]
-        rows.append([{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)])
-    path = bench.work / f"chat-{text.stem}.jsonl"
-    path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in rows if messages))
-    return path
-
-
-def efforts(cases: dict[str, list[str]], *names: str) -> None:
-    table("Case", *(f"`{name}`" for name in names))
-    for what, words in cases.items():
-        row(what, *(f"{own_kl(*GPTQ, *words, f'quant.effort={name}'):.4f}" for name in names))
 
 
 def python_source() -> Path:
@@ -174,19 +196,16 @@ def python_source() -> Path:
     return path if path.exists() else Path(shutil.copy(argparse.__file__, path))
 
 
-def elsewhere() -> None:
-    chat = f"data.path={conversations(bench.valid)}", f"evaluate.path={conversations(bench.test)}"
-    cases = {
-        "scored on Python source": [*short(bench.model), f"evaluate.path={python_source()}"],
-        "3 bits": [*short(bench.model), "quant.bits=3"],
-        "2 calibration samples": short(bench.model, samples=2),
-        "the Instruct model, on chat": [*short(f"{bench.model}-Instruct"), *chat],
-    }
-    efforts(cases, "plain", "full")
-
-
 def families() -> None:
-    efforts({"GPT-2": short(GPT2), "Granite, 32 experts": short(GRANITE, 8, 4)}, "round", "plain", "full", "best")
+    efforts = {
+        "`round`": ["quant.effort=round"],
+        "`plain`": ["quant.effort=plain"],
+        "`full`, no caution": ["quant.without=[caution]"],
+        "`best`": ["quant.effort=best"],
+    }
+    table("Case", *efforts)
+    for what, job in {"GPT-2": short(GPT2), "Granite, 32 experts": short(GRANITE, 8, 4)}.items():
+        row(what, *(f"{own_kl(*GPTQ, *job, *words):.4f}" for words in efforts.values()))
 
 
 def schemes() -> None:
@@ -227,7 +246,22 @@ def gguf_budget() -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (peers, standard, method, best, untied, elsewhere, families, schemes, budgets, gguf, gguf_budget, plot)
+    for part in (
+        four_bits,
+        peers,
+        q4_k_m,
+        quality,
+        defaults,
+        standard,
+        method,
+        untied,
+        families,
+        schemes,
+        budgets,
+        gguf,
+        gguf_budget,
+        plot,
+    )
 }
 bench = Bench(__doc__, list(PARTS))
 if __name__ == "__main__":

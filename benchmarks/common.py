@@ -46,20 +46,22 @@ class Bench:
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # no side is to pay for compiling its source at each start
 
     def windows(self, samples: int = 64) -> list[str]:
-        return [f"data.path={self.valid}", f"data.samples={samples}", "data.seq_len=512", "data.shuffle=false"]
+        """Of WikiText. The run does not score itself, as its peers do not."""
+        data = [f"data.path={self.valid}", f"data.samples={samples}", "data.seq_len=512", "data.shuffle=false"]
+        return [*data, "evaluate.enabled=false"]
 
     def standard(self) -> list[str]:
         scheme = ["recipe=gptq", "quant.group_size=64", "export=compressed_tensors"]
         return [*scheme, f"model.path={downloaded(self.model)}", *self.windows()]
 
-    def peer(self, name: str, model: Path, output: Path, *options: object) -> list[object]:
+    def peer(self, name: str, model: Path, output: Path, text: Path, *options: object) -> list[object]:
         """The command of a peer that make has installed."""
         script = HERE / "peers" / f"by_{name.replace('-', '_')}.py"
-        return [HERE.parent / ".bench" / name / "bin/python", script, model, output, self.valid, *options]
+        return [HERE.parent / ".bench" / name / "bin/python", script, model, output, text, *options]
 
-    def score(self, folder: Path, text: Path | None = None) -> dict[str, float]:
-        """Through transformers, on the standard windows of the test text."""
-        arguments = downloaded(self.model), folder, text or self.test, self.work
+    def score(self, checkpoint: Path, *texts: Path, model: str | None = None) -> dict[str, float]:
+        """Through transformers. Without texts, on the standard windows of the test text."""
+        arguments = downloaded(model or self.model), checkpoint, self.work, *(texts or [self.test])
         scores: dict[str, float] = json.loads(output_of(sys.executable, HERE / "score.py", *arguments))
         return scores
 

@@ -22,12 +22,13 @@ class LlamaCpp:
     floats: Path  # the model as a GGUF file
     folder: Path  # for what is made of it, which is kept for the next time
 
-    def quantized(self, mix: str, text: Path) -> Path:
-        """With an importance matrix from the first 64 windows of the text, the head's inputs included."""
+    def quantized(self, mix: str, text: Path, windows: int = 64) -> Path:
+        """With an importance matrix from the first windows of the text, the head's inputs included."""
         self.folder.mkdir(exist_ok=True)
         matrix, file = self.folder / "importance.gguf", self.folder / f"{mix}.gguf"
         if not matrix.exists():
-            self._read("llama-imatrix", self.floats, text, 64, "--no-ppl", "--process-output", "-o", matrix)
+            flags = "--no-ppl", "--process-output", "--parse-special"
+            self._read("llama-imatrix", self.floats, text, windows, *flags, "-o", matrix)
         if not file.exists():
             call("llama-quantize", "--imatrix", matrix, self.floats, file, mix, THREADS)
         return file

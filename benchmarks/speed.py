@@ -87,7 +87,7 @@ def arithmetic(config: dict[str, Any], tokens: int, effort: str) -> float:
 def race(name: str, model: Path, samples: int, length: int, group: int, targets: dict[str, float]) -> None:
     """On a GPU the imports take as long as the work, so both sides' are left out."""
     options = "--samples", samples, "--seq-len", length, "--group-size", group
-    command = bench.peer("llm-compressor", model, bench.work / "by-peer", *options)
+    command = bench.peer("llm-compressor", model, bench.work / "by-peer", bench.valid, *options)
     job = "recipe=gptq", "export=compressed_tensors", f"quant.group_size={group}", f"model.path={model}"
     job += (*bench.windows(samples), f"data.seq_len={length}")
     labels, runs = {effort: f"{name}: `quant.effort={effort}`" for effort in targets}, defaultdict(list)

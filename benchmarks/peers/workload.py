@@ -1,6 +1,7 @@
 """The arguments that every peer's script takes. Run each with the interpreter of that peer's own environment."""
 
 import argparse
+import json
 from pathlib import Path
 
 import torch
@@ -20,5 +21,6 @@ has_bfloat16 = torch.cuda.is_available() or torch.cpu.get_capabilities().get("av
 dtype = torch.bfloat16 if has_bfloat16 else torch.float32
 
 tokenizer = AutoTokenizer.from_pretrained(options.source)
-ids = tokenizer(Path(options.text).read_text(encoding="utf-8"), add_special_tokens=False, verbose=False).input_ids
-windows = torch.tensor(ids[: options.samples * options.seq_len]).view(options.samples, options.seq_len)
+text = Path(options.text).read_text(encoding="utf-8")
+ids = json.loads(text) if options.text.endswith(".json") else tokenizer(text, add_special_tokens=False).input_ids
+windows = torch.tensor(ids).flatten()[: options.samples * options.seq_len].view(options.samples, options.seq_len)
