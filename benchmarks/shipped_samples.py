@@ -18,7 +18,7 @@ from stages.data.sampling import Sampler
 model, count, folder = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
 tokenizer = AutoTokenizer.from_pretrained(model)
 sampler = Sampler(lambda: tokenizer, len(tokenizer), count, 512, seed=0)
-scoring = replace(sampler, count=shipped.SCORED_TOKENS // 512, is_for_scoring=True)
+scoring = replace(sampler, count=shipped.usual_scored_samples(512), is_for_scoring=True)
 texts = {kind: shipped.held_out_samples(scoring, kind) for kind in shipped.SHARES}
 folder.mkdir()
 for name, samples in (texts | {shipped.MIXED: shipped.calibration_samples(sampler)}).items():

@@ -38,6 +38,7 @@ class Context:
     has_output: bool = False
     is_idle: bool = False  # a stage may say that, in this job, it does nothing
     changed_later: list[str] = field(default_factory=list)  # stages that go on to change the tensors it reports on
+    _asides: list[Context] = field(default_factory=list)
     _identity: str | None = None
 
     @property
@@ -99,6 +100,11 @@ class Context:
         session = replace(self.session, progress=Progress(quiet=True), outputs=Outputs(), report=Report())
         return replace(self, session=session)
 
+    def aside(self) -> Context:
+        """For inputs that the outgoing store depends on, though the results that this context caches do not."""
+        self._asides.append(aside := replace(self, inputs=[], remote=[], _asides=[]))
+        return aside
+
     def after(self, change: str) -> Context:
         """For the results that depend on the incoming store as this stage has changed it so far."""
         return replace(self, changes=(*self.changes, change))
@@ -110,13 +116,13 @@ class Context:
 
     def outline(self, *options: object) -> str:
         """Like the key of `cached_result`, for a plan: files count by their place, so that none is read."""
-        before = [(need.outline(), need._options()) for need in self.needs]
+        before = [(need.outline(), need._options(), [each.outline() for each in need._asides]) for need in self.needs]
         return digest_of(before, self.inputs, self.remote, self.changes, self.seed, self.rank, options)
 
     def identity(self) -> str:
         """Stands for the store as this stage leaves it."""
         if self._identity is None:
-            self._identity = digest_of(self._origin(), self._options())
+            self._identity = digest_of(self._origin(), self._options(), [each._origin() for each in self._asides])
         return self._identity
 
     def _options(self) -> tuple[str, int]:

@@ -218,6 +218,7 @@ def _explained() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise UserError(
-            "Out of memory. Lower memory.hidden_gb, data.seq_len, evaluate.seq_len or workers; "
+            "Out of memory. Lower memory.hidden_gb, data.seq_len, evaluate.seq_len or workers, or set "
+            "evaluate.enabled=false; "
             "if one layer does not fit the GPU, use device=cpu."
         ) from error

@@ -100,21 +100,24 @@ def make_plan(
     job: Job, progress: Progress | None = None, may_download: bool = False, decisions: Mapping[str, Any] | None = None
 ) -> Plan:
     settings, nodes = build(job)
-    peers, progress = Peers.from_environment(), progress or Progress(quiet=True)
-    fallbacks, refusals = dict[str, int](), dict[int, UserError]()
+    peers, fallbacks, refusals = Peers.from_environment(), dict[str, int](), dict[int, UserError]()
     while True:
-        session = Session(settings, peers, progress, may_download, job.config, dict(decisions or {}), {}, fallbacks)
-        steps: dict[str, dict[Rank | None, _Step]] = {}
+        # Warnings wait until it is known which plan holds.
+        session = Session(settings, peers, Progress(quiet=True), may_download, job.config, dict(decisions or {}))
+        session.fallbacks, steps = fallbacks, dict[str, dict[Rank | None, _Step]]()
         try:
             for node in nodes:
                 steps[node.name] = _run(node, session, [steps[need] for need in node.needs])
             break
         except UserError as error:
             refusals.setdefault(len(steps), error)
-            before = (past for need in node.needs for step in steps[need].values() for past in (*step.history, step))
-            if not (names := [each.ctx.node.name for each in before if each.ctx.node.name in session.can_fall_back]):
-                raise refusals[max(refusals)]  # noqa: B904 (that of the plan which came furthest, with its own cause)
-            fallbacks[names[-1]] = fallbacks.get(names[-1], 0) + 1
+        before = (past for need in node.needs for step in steps[need].values() for past in (*step.history, step))
+        if not (names := [each.ctx.node.name for each in before if each.ctx.node.name in session.can_fall_back]):
+            raise refusals[max(refusals)]  # of the plan that came furthest
+        fallbacks[names[-1]] = fallbacks.get(names[-1], 0) + 1
+    session.progress = progress or session.progress
+    for warning in session.report.warnings:
+        session.progress.warn(warning)
     every = [step for runs in steps.values() for step in runs.values()]
     _refuse_lost_work(every)
     _note_later_changes(every, session)

@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.errors import UserError, reading
 from pipeline.manifest import NAME, TENSOR_FILES, Manifest
 from quantkiln.compose.keys import settings_of
+from stages.data.shipped import MIXED
 from stages.passes.scores import kinds_of, standard_error
 
 Run = dict[str, Any]
@@ -24,7 +25,10 @@ def compared(folders: Sequence[Path], baseline: int | None = None) -> list[Run]:
         str(each.metrics["text"]): at for at, each in zip(folders, manifests, strict=True) if "text" in each.metrics
     }
     # Models cut the shipped text into other tokens. They are listed together, and each is ranked among its own.
-    if len(scored) > 1 and any(each.get("evaluate.path") for each in settings):
+    asked = {
+        tuple(str(each.get(f"evaluate.{key}") or MIXED) for key in ("path", "samples", "seq_len")) for each in settings
+    }
+    if len(scored) > 1 and (len(asked) > 1 or asked.pop()[0] != MIXED):
         first, second, *_ = scored.values()
         raise UserError(
             f"{first} and {second} were scored on different text, so they cannot be ranked. Evaluate them alike."
@@ -89,11 +93,12 @@ def _beats(run: Run, other: Run) -> bool:
 
 def _differences(run: Run, baseline: Run) -> Run:
     changes = {key: None if None in (run[key], baseline[key]) else run[key] - baseline[key] for key in ("bytes", "kl")}
-    error = _paired_error(run, baseline) if run["text"] == baseline["text"] else None
+    is_comparable = run["text"] == baseline["text"]
+    error = _paired_error(run, baseline) if is_comparable else None
     return {
         "baseline": run is baseline,
         "bytes_change": changes["bytes"],
-        "kl_change": changes["kl"],
+        "kl_change": changes["kl"] if is_comparable else None,
         "kl_change_error": error,
         "within_noise": None if error is None else abs(run["kl"] - baseline["kl"]) <= CLEAR * error,
     }

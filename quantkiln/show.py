@@ -71,7 +71,7 @@ def layer_lines(notes: Mapping[str, Any]) -> list[str]:
     """What a run leaves in float and why, what it rotates, its groups, and what its budget or rules give."""
     lines = [f"Left in float ({reason}): {by_layers(names)}" for reason, names in notes.get("float", {}).items()]
     lines += [f"Rotated: {rotated}" for rotated in [notes.get("rotated")] if rotated]
-    lines += [f"Group size: {group}, the largest that fits" for group in [notes.get("group_size")] if group]
+    lines += [f"Group size: {group}" for group in [notes.get("group_size")] if group]
     if choices := notes.get("chosen"):
         return lines + [f"Chosen for the budget, {encoding}: {by_layers(names)}" for encoding, names in choices.items()]
     if len(notes.get("rules", {})) > SHOWN_RULES:

@@ -32,10 +32,11 @@ class Scoring:
     ctx: Context
 
     @staticmethod
-    def plan(options: Evaluation, store: Store, ctx: Context) -> Scoring:
+    def plan(options: Evaluation, store: Store, ctx: Context, is_final: bool = True) -> Scoring:
+        """Without `is_final`, what will be scored is still to be made from the store."""
         if (model := whole_model_of(store)).table.head is None:
             raise UserError(f"{model.folder} has no head, so it has no predictions to score.")
-        reference = Reference.of(store, options.reference, ctx)
+        reference = Reference.of(store, options.reference, ctx, is_final and store == SOURCE.require(store))
         return Scoring(options.plan(whole_model_of(reference.store), ctx), reference, ctx)
 
     def measure(self, store: Store, *key: object) -> tuple[Metrics, list[str]]:
@@ -73,8 +74,6 @@ class Evaluate(Stage):
     def _work(self, store: Store, ctx: Context) -> Work[Metrics]:
         model, scoring = whole_model_of(store), Scoring.plan(self.options, store, ctx)
         samples, reference = scoring.samples, scoring.reference.store
-        if (kv := KV.get(store)) and kv.per_rank:
-            ctx.warn("Each KV head is scored with its own scale. For the ranks' scales, evaluate the finished files.")
 
         def give_up(error: UserError) -> Metrics:
             if self.options.is_asked_for:
@@ -97,6 +96,10 @@ class Evaluate(Stage):
             if calibration and (share := samples.overlap_with(calibration)):
                 ctx.warn(
                     f"{share:.0%} of the scored windows overlap the calibration samples, which flatters the score."
+                )
+            if (kv := KV.get(store)) and kv.per_rank and (self.options.is_asked_for or ctx.session.report.checkpoints):
+                ctx.warn(
+                    "Each KV head is scored with its own scale. For the ranks' scales, evaluate the finished files."
                 )
             gaps = _gaps(store, reference, ctx) + overflow(metrics["peak_activation"], model)
             for warning in (*gaps, *warnings):

@@ -91,7 +91,7 @@ class Fit(Stage):
         costs, parameters = search.measured_costs(), self.format.parameters(whole_model_of(store))
         if bound := self.budget.kl:
             # The text that is scored has no part in the measurements and solutions, so it stays out of their keys.
-            scoring = Scoring.plan(self.evaluate, floats, replace(ctx, inputs=[], remote=[]))
+            scoring = Scoring.plan(self.evaluate, floats, ctx.aside(), is_final=False)
             limit = max(search.smallest, GUESSED_BITS * parameters // 8)
             decide = partial(self._for_quality, floats, ctx, search, costs, bound, scoring)
         else:

@@ -23,13 +23,13 @@ class Reference:
     recorded: dict[Path, str]  # the digests that its files had when the model was made from it
 
     @staticmethod
-    def of(store: Store, named: str | None, ctx: Context) -> Reference:
+    def of(store: Store, named: str | None, ctx: Context, is_as_loaded: bool) -> Reference:
         """The one that is named, or else the nearest float ancestor."""
         if named:
             checkpoint = _with_same_code(Checkpoint(named), SOURCE.require(store))
             found = Reference(checkpoint.open(ctx, "auto", "evaluate.reference"), {})
         else:
-            found = _float_ancestor(store, ctx)
+            found = _float_ancestor(store, ctx, is_as_loaded)
         own, other = (model_of(each).table.sizes for each in (store, found.store))
         if (own.layers, own.hidden, own.vocab) != (other.layers, other.hidden, other.vocab):
             raise UserError(
@@ -47,11 +47,11 @@ def is_float(store: Store) -> bool:
     return "quantization_config" not in model_of(store).config and not KV.get(store) and not is_quantized(store)
 
 
-def _float_ancestor(store: Store, ctx: Context) -> Reference:
+def _float_ancestor(store: Store, ctx: Context, is_as_loaded: bool) -> Reference:
     source, recorded = SOURCE.require(store), dict[Path, str]()
-    for _ in range(ANCESTORS):
+    for generation in range(ANCESTORS):
         model = model_of(source)
-        manifest = Manifest.find(model.folder) if not is_float(source) or source == store else None
+        manifest = Manifest.find(model.folder) if not is_float(source) or (is_as_loaded and not generation) else None
         if is_float(source) and not manifest:  # a float output that is scored as it is has an ancestor too
             return Reference(source, recorded)
         if not manifest or not isinstance(manifest.config.get("model"), dict):

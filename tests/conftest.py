@@ -34,7 +34,7 @@ def default_scores():
 def brief_scores(request, monkeypatch):
     """Hundreds of runs score themselves in passing, and one window of each kind shows that they can."""
     if "default_scores" not in request.fixturenames:
-        monkeypatch.setattr("stages.data.shipped.SCORED_TOKENS", 1)
+        monkeypatch.setattr("stages.data.shipped.usual_scored_samples", lambda _: 1)
 
 
 @pytest.fixture(scope="session")

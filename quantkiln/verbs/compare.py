@@ -126,11 +126,11 @@ def _print_csv(runs: Sequence[Run], figures: Sequence[str]) -> None:
 
 
 def _legend(runs: Sequence[Run]) -> Iterator[str]:
-    if frontier := sorted((run["bytes"], run["kl"]) for run in runs if run["best"]):
+    if len({run["text"] for run in runs} - {None}) > 1:
+        yield "* No other run on the same tokens beats it on both size and KL. These runs have different tokenizers."
+    elif frontier := sorted((run["bytes"], run["kl"]) for run in runs if run["best"]):
         points = "; ".join(f"{size(count)} at {kl:.3g}" for count, kl in frontier)
         yield f"* No other run beats it on both size and KL. The frontier: {points}."
-    if len({run["text"] for run in runs} - {None}) > 1:
-        yield "Not all were scored on the same tokens. A run is ranked only among those that were."
     if any(run["kl_error"] is not None for run in runs):
         yield "± is one standard error over the scored windows. A difference of less than two, paired, is noise."
 

@@ -12,6 +12,7 @@ T = TypeVar("T")
 SOLVES = 3
 USUAL_RATIO = 1.5  # of the worst kind's KL to the predicted one, which is a mean over the calibration text
 AIM, NEAR_ENOUGH, LAST_AIM = 0.93, 0.85, 0.7  # shares of the bound
+FLAT = 0.5  # a power under which the score hardly follows the prediction
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,13 @@ def attempts_at(
 
 
 def _prediction_for(kl: float, made: Sequence[Attempt[T]]) -> float:
-    """What to ask of the prediction so as to score `kl`: along a line through the attempts, in logarithms."""
-    points = [(math.log(each.predicted), math.log(each.scored)) for each in made if each.predicted > 0 < each.scored]
-    if not points:
+    """What to ask of the prediction so as to score `kl`, by a power law through the attempts."""
+    usable = (each for each in made if each.predicted > 0 < each.scored)
+    if not (by_distance := sorted(usable, key=lambda each: abs(math.log(each.scored / kl)))):
         return kl / USUAL_RATIO
-    (x, y), *others = sorted(points, key=lambda point: abs(point[1] - math.log(kl)))
-    slope = next(((y - other_y) / (x - other_x) for other_x, other_y in others if other_x != x), 1.0)
-    return math.exp(x + (math.log(kl) - y) / min(max(slope, 0.25), 2))  # noise can give any slope
+    near, far, power = by_distance[0], by_distance[-1], 1.0
+    if near.predicted != far.predicted:
+        power = math.log(near.scored / far.scored) / math.log(near.predicted / far.predicted)
+    if 0 < power < FLAT and kl < near.scored:  # a straight line sees an error that no choice removes, as a KV cache's
+        return near.predicted + (kl - near.scored) * (near.predicted - far.predicted) / (near.scored - far.scored)
+    return float(near.predicted * (kl / near.scored) ** (1 / min(max(power, FLAT), 2)))  # noise can give any power

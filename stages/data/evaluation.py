@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -52,7 +51,7 @@ class Evaluation:
         """Checks what it can without reading any data."""
         usual = Sampler.of(model, self.samples or USUAL_SAMPLES, self.seq_len, USUAL_LENGTH, "evaluate")
         kinds = _kinds(sources(self.path, self.column, self.separator, Selection("test"), ctx, "evaluate"))
-        of_shipped = self.samples or math.ceil(shipped.SCORED_TOKENS / usual.length)
+        of_shipped = self.samples or shipped.usual_scored_samples(usual.length)
         counts = {kind: usual.count if source else of_shipped for kind, source in kinds.items()}
         ctx.remote += [shipped.digest(shipped.HELD_OUT)] if None in kinds.values() else []
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -59,6 +60,11 @@ def _beginnings_first(pieces: Sequence[str | Chat], size: float) -> Iterator[str
             rests.append(rest)
         yield piece
     yield from rests
+
+
+def usual_scored_samples(length: int) -> int:
+    """Of each kind. It takes two to tell a standard error."""
+    return max(2, math.ceil(SCORED_TOKENS / length))
 
 
 def held_out_samples(sampler: Sampler, kind: str) -> list[Sample]:

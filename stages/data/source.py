@@ -75,7 +75,7 @@ def sources(
     if path and MIXED in paths and Path(MIXED).exists():
         raise UserError(
             f"{key}.path={MIXED} is the shipped text, and ./{MIXED} exists too. "
-            f"Write ./{MIXED} for that one, or move it away."
+            f"Write ./{MIXED} for that one. For the shipped text alone, name no {key}.path or preset."
         )
     if separator not in (None, "tab") and len(separator or "") != 1:
         raise UserError(f"{key}.separator must be one character, or the word tab.")
@@ -101,6 +101,8 @@ def _local_files(name: str, selection: Selection, ctx: Context, key: str) -> lis
     if not path.exists() and "," in name:
         raise UserError(f"{name} does not exist. For several sources write '{key}.path=[{name}]'; -m sweeps them.")
     files = data_files(ctx.input(path), selection.files, key)
+    if key == "evaluate" and not all(any(is_of_split(file.relative_to(path), s) for s in _SPLITS) for file in files):
+        return [ctx.input(file) for file in files]  # kinds of text, and not the splits of a dataset
     chosen = [file for file in files if is_of_split(file.relative_to(path), split)]
     # `evaluate` has no key for its split, and the default one asks for no particular files.
     if not chosen and path.is_dir() and split != "train" and key == "data" and not selection.files:

@@ -76,8 +76,10 @@ def _answers(chat: Chat, text: str, render: Render) -> Iterator[tuple[int, int]]
     """A turn lies where the text changes if that turn does. That holds for any template."""
     for index, message in enumerate(chat.messages):
         if message["role"] == "assistant":
-            other = render(
-                replace(chat, messages=[*chat.messages[:index], _marked(message), *chat.messages[index + 1 :]])
+            before, after = chat.messages[:index], chat.messages[index + 1 :]
+            turns = {"role": "assistant", "content": _MARK}, _marked(message)  # a tool's result may need its call
+            other = next(
+                filter(None, (render(replace(chat, messages=[*before, turn, *after])) for turn in turns)), None
             )
             if other and other != text:
                 start = shared_length(text, other)

@@ -52,13 +52,14 @@ def _figures(windows: Sequence[WindowScore]) -> dict[str, Any]:
 
 def standard_error(kinds: Sequence[Windows]) -> float | None:
     """Of the mean of the kinds' means. Tokens of one window are alike, so the windows are what counts as drawn."""
-    if min(map(len, kinds), default=0) < 2:
+    if max(map(len, kinds), default=0) < 2:
         return None
     variance = 0.0
     for windows in kinds:
         count, total = len(windows), sum(tokens for tokens, _ in windows)
         mean = sum(tokens * kl for tokens, kl in windows) / total
-        variance += sum((tokens * (kl - mean) / total) ** 2 for tokens, kl in windows) * count / (count - 1)
+        squares = sum((tokens * (kl - mean) / total) ** 2 for tokens, kl in windows)
+        variance += squares * count / (count - 1) if count > 1 else mean**2  # one window may be off by all of itself
     return math.sqrt(variance) / len(kinds)
 
 

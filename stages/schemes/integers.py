@@ -68,7 +68,7 @@ def _in_groups(scheme: WeightOnly | Gptq, sets_with: Callable[[int | None], Sets
     excluded = {members for each in scheme.exclude for members in scheme.matching(store, each, "quant.exclude")}
     options = {group: sets_with(group) for group in USUAL_GROUPS}
     left = {group: weight_count(uneven_sets(sets).keys() - excluded) for group, sets in options.items()}
-    group = ctx.first_that_plans([group for group in options if left[group] == min(left.values())])
+    group = ctx.first_that_plans(sorted(options, key=left.__getitem__))
     ctx.session.report.notes["group_size"] = group
     return options[group]
 

@@ -1,12 +1,13 @@
 """budget.kl: the smallest checkpoint that scores under a bound."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import IDS, MANY, command, digests, divergence, manifest, pretrained, refusal, run, write_ids
+from support import IDS, MANY, command, copied, digests, divergence, manifest, pretrained, refusal, run, write_ids
 
 from stages.budgets.quality import attempts_at
 
@@ -27,6 +28,11 @@ def test_a_miss_by_a_hair_goes_on_to_the_next_choice_and_the_last_choice_ends_th
 
     assert [each.scored for each in attempts_at(1, choose, {0.6: 1.001, 0.3: 0.5}.get)] == [1.001, 0.5]
     assert [each.scored for each in attempts_at(0.01, choose, {0.3: 0.5}.get)] == [0.5]
+
+
+def test_an_error_that_no_choice_removes_does_not_hide_a_bound_that_can_be_met():
+    attempts = attempts_at(1, lambda kl: (max(kl, 0.01),) * 2, lambda predicted: 0.95 + 1.5 * predicted)
+    assert attempts[-1].scored <= 1
 
 
 @pytest.fixture
@@ -54,3 +60,12 @@ def test_a_bound_that_nothing_meets_gives_the_best_figure(job):
     metrics = manifest(run(*job, f"budget.kl={1.01 * best}", "cache.enabled=false"))["metrics"]
     assert max(each["kl"] for each in metrics["kinds"].values()) <= 1.01 * best
     assert "needs a score" in refusal(*job, "budget.kl=1", "evaluate.enabled=false")
+
+
+def test_the_text_that_decides_is_part_of_the_result_and_a_float_source_is_the_reference(tiny, job):
+    run("recipe=convert", "export=hf", f"model.path={copied(tiny(**SMALL))}", output="floats")
+    shutil.rmtree("model")
+    words = *job, "model.path=floats", "budget.kl=0.01", "stages.evaluate=null"
+    run(*words)
+    write_ids(Path("texts/few.jsonl"), IDS)
+    assert "the result of another run" in command("run", *words, "output=out").err

@@ -12,6 +12,7 @@ from support import IDS, MANY, command, copied, drawn, manifest, pretrained, ref
 
 from quantkiln.quality import meaning
 from stages.data.shipped import SHARES
+from stages.passes.scores import standard_error
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128}
 PACKED = "recipe=gptq", "export=compressed_tensors"
@@ -26,13 +27,13 @@ def by_token(folder, source, ids):
 @pytest.fixture
 def texts():
     Path("texts").mkdir()
-    kinds = {"long": MANY, "short": IDS[:3, :20] % 7}
+    kinds = {"long": MANY, "unit_test": IDS[:3, :20] % 7}
     for name, ids in kinds.items():
         write_ids(Path(f"texts/{name}.jsonl"), ids)
     return kinds
 
 
-@pytest.mark.parametrize("path", ["texts", "[texts/long.jsonl,texts/short.jsonl]"])
+@pytest.mark.parametrize("path", ["texts", "[texts/long.jsonl,texts/unit_test.jsonl]"])
 def test_each_file_is_a_kind_with_transformers_figures(tiny, texts, path):
     model = tiny(**SMALL, dtype=torch.float32)
     out = run(*PACKED, "quant.effort=round", f"model.path={model}", f"evaluate.path={path}")
@@ -82,6 +83,30 @@ def test_chats_are_packed_and_scored_on_the_assistants_tokens(tiny):
     assert (metrics["tokens"], metrics["kl"]) == (len(expected), pytest.approx(float(expected.mean()), rel=1e-3))
     windows = drawn(model, "evaluate.path=chat.jsonl", "evaluate.seq_len=32", key="evaluate")
     assert all(any(each.scored) for each in windows) and len(windows) < len(ids) / 32
+
+
+def test_a_tool_call_is_the_assistants_from_its_start_to_the_end_of_the_turn(tiny):
+    calls = "{% for c in m.tool_calls or [] %}call {{ c.function | tojson }};{% endfor %}"
+    model = copied(tiny(**SMALL))
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}" + calls + "${% endfor %}"
+    )
+    call = {"function": {"name": "heat", "arguments": {"to": 900}}}
+    chat = [
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": "ok"},
+    ]
+    Path("chat.jsonl").write_text(json.dumps({"messages": chat}))
+    (sample,) = drawn(model, "evaluate.path=chat.jsonl", key="evaluate")
+    predicted = [token for token, is_scored in zip(sample.ids[1:], sample.scored, strict=False) if is_scored]
+    assert (
+        transformers.AutoTokenizer.from_pretrained(model).decode(predicted) == f"call {json.dumps(call['function'])};$"
+    )
+
+
+def test_one_short_text_does_not_hide_the_noise():
+    assert standard_error([[(8, 1), (8, 3)], [(8, 0.5)]]) == pytest.approx((1 + 0.25) ** 0.5 / 2)
 
 
 def test_a_run_on_the_users_text_is_scored_on_the_shipped_kinds_and_shows_them_everywhere(tiny, data):
@@ -166,6 +191,8 @@ def test_models_with_other_tokens_are_listed_together_and_ranked_apart(tiny, dat
         ),
     )
     assert [each["best"] for each in json.loads(succeeds("compare", "one", "two", "--json"))] == [True, True]
+    run(*job, f"model.path={tiny(**SMALL)}", "evaluate.seq_len=32", output="shorter")
+    assert "different text" in command("compare", "one", "shorter").err
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ PACKED = "recipe=gptq", "export=compressed_tensors"
         (96, "quant.exclude=[*down_proj]", 128),
         (96, "quant.rules=[{match:*down_proj,group_size:32}] export=compressed_tensors", 128),
         (104, "", 128),  # which none divides
+        (96, "export=trtllm export.gpu_arch=sm80", 128),  # which has no groups of 32
         (384, "parallel.tp=2", 64),
         (384, "parallel.tp=4", 32),
         (384, "export=trtllm export.gpu_arch=sm80", 128),
