@@ -15,6 +15,12 @@ from llama_cpp import LlamaCpp
 
 INSTRUCT, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
+AUTO_ROUND_STEPS = os.getenv("AUTO_ROUND_STEPS", "200")
+PEERS = {
+    "llm-compressor": "llm-compressor",
+    "GPTQModel": "gptqmodel",
+    f"AutoRound, {AUTO_ROUND_STEPS} steps": "auto-round",
+}
 KINDS = {"answers": "Own answers", "code": "Code", "languages": "Languages", "prose": "WikiText"}
 GPTQ = "quant=gptq", "quant.group_size=64"
 
@@ -45,11 +51,11 @@ def shipped_samples(model: str, count: int) -> Path:
     return folder
 
 
-def by_peer(name: str, *options: object) -> Path:
+def by_peer(name: str, model: str, text: Path, samples: int) -> Path:
     """Its checkpoint, which is kept for the next time."""
-    output, job = bench.work / f"by-{name}", (shipped_samples(INSTRUCT, 32) / "mixed.json", "--samples", 32, *options)
+    output, options = bench.work / f"by-{name}-{text.stem}", ("--samples", samples, "--steps", AUTO_ROUND_STEPS)
     if not any(output.rglob("config.json")):
-        bench.measure(*bench.peer(name, downloaded(INSTRUCT), output, *job))
+        bench.measure(*bench.peer(name, downloaded(model), output, text, *options))
     folder = next(output.rglob("config.json")).parent
     if name == "gptqmodel":  # transformers reads its files only with its own kernels; this changes no value
         return run("converted", "recipe=convert", f"model.path={folder}")
@@ -67,11 +73,6 @@ def four_bits() -> None:
     job = "recipe=gptq", "export=compressed_tensors", f"model.path={downloaded(INSTRUCT)}"
     by_kind("`recipe=gptq data.samples=32`", run("mixed-32", *job, "data.samples=32"))
     by_kind(
-        "`recipe=gptq data.samples=32 quant.effort=best`",
-        run("mixed-best", *job, "data.samples=32", "quant.effort=best"),
-    )
-    by_kind("`recipe=gptq`", run("mixed-128", *job))
-    by_kind(
         "`recipe=gptq` on 32 windows of WikiText, no caution",
         run("narrow", *job, *bench.windows(32), "quant.without=[caution]"),
     )
@@ -79,10 +80,8 @@ def four_bits() -> None:
 
 def peers() -> None:
     table("4 bits in groups of 64", "MB", *KINDS.values(), "Mean")
-    steps = os.getenv("AUTO_ROUND_STEPS", "200")
-    by_kind("llm-compressor", by_peer("llm-compressor"))
-    by_kind("GPTQModel", by_peer("gptqmodel"))
-    by_kind(f"AutoRound, {steps} steps", by_peer("auto-round", "--steps", steps))
+    for what, name in PEERS.items():
+        by_kind(what, by_peer(name, INSTRUCT, shipped_samples(INSTRUCT, 32) / "mixed.json", 32))
 
 
 def q4_k_m() -> None:
@@ -123,7 +122,7 @@ def standard() -> None:
     model = downloaded(bench.model)
     fp8 = ["recipe=fp8", f"model.path={model}"]
     folders = {
-        "`recipe=gptq`": run("full", *bench.standard()),
+        "`recipe=gptq`, no caution": run("full", *bench.standard(), "quant.without=[caution]"),
         "`recipe=gptq quant.effort=best`": run("best", *bench.standard(), "quant.effort=best"),
         "`recipe=fp8`": run("fp8", *fp8),
         "`recipe=fp8 quant=fp8_static kv=fp8`": run("static", *fp8, "quant=fp8_static", "kv=fp8", *bench.windows()),
@@ -131,6 +130,8 @@ def standard() -> None:
     for what, folder in folders.items():
         kl = own_kl(f"model.path={folder}", f"evaluate.path={bench.test}", f"evaluate.reference={model}")
         row(what, f"{bench.score(folder)['kl']:.4f}", f"{kl:.4f}")
+    for what, name in PEERS.items():
+        row(what, f"{bench.score(by_peer(name, bench.model, bench.valid, 64))['kl']:.4f}", "")
 
 
 def short(model: str, samples: int = 16, windows: int = 8) -> list[str]:

@@ -27,7 +27,7 @@ parallel:
 evaluate:
   enabled: auto  # true, false, or auto: score where the run calibrates, or where path, reference or max_kl is given.
   path: null  # Your texts to score on: a file, a folder or a list, each file a kind, read as with data.shuffle=false. null, or mixed in a list, is the shipped kinds.
-  samples: null  # Windows to score of each kind. null is 32 of yours, and 3,072 tokens of each shipped one.
+  samples: null  # Windows to score of each kind. null is 32 of yours, and 2,560 tokens of each shipped one.
   seq_len: null  # Tokens in each. null is 512, or the model's context if that is shorter.
   column: null  # As data.column.
   separator: null  # As data.separator.

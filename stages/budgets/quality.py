@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 SOLVES = 3
-USUAL_RATIO = 1.5  # of the worst kind's KL to the predicted one, which is a mean over the calibration text
+USUAL_RATIO = 1.5  # of the worst kind's KL to the prediction, before any is known. A high guess makes a safe first try
 AIM, NEAR_ENOUGH, LAST_AIM = 0.93, 0.85, 0.7  # shares of the bound
 FLAT = 0.5  # a power under which the score hardly follows the prediction
 

@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.errors import UserError
 from stages.data.columns import Chat
 
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _TURN = 16  # characters that a turn takes besides its text
 
 
@@ -21,6 +21,7 @@ def cleaned(chat: Chat, room: int, where: str) -> Chat:
         role, content = message.get("role", message.get("from")), _text(message.get("content", message.get("value")))
         if not isinstance(role, str) or content is None:
             raise UserError(f"{where} has a message without a role and a text as content.")
+        role = role.strip().lower()
         if room > 0:
             rest = {key: value for key, value in message.items() if value is not None}  # tables fill gaps with null
             calls = {"tool_calls": _parsed(rest["tool_calls"])} if "tool_calls" in rest else {}

@@ -19,7 +19,7 @@ from stages.data.sampling import Sampler
 MIXED = "mixed"  # its name in a list of paths
 CALIBRATION, HELD_OUT = (Path(__file__).with_name("corpus") / part for part in ("calibration", "held_out"))
 SHARES = {"chat": 0.35, "code": 0.15, "languages": 0.3, "math": 0.05, "prose": 0.15}  # of the calibration samples
-SCORED_TOKENS = 3072  # of each kind, unless a number of samples is asked for
+SCORED_TOKENS = 2560  # of each kind, unless a number of samples is asked for
 BYTES_PER_TOKEN, SHORTEST_EXCERPT = 4, 256
 _PAUSE = re.compile(r"\n|[.!?] |[。।]")  # the end of a line or of a sentence
 

@@ -88,7 +88,7 @@ def test_a_small_draw_has_a_little_of_many_languages(tiny):
 def test_a_score_takes_as_many_tokens_of_each_kind_whatever_the_context(tiny, default_scores):
     for length in (64, 256):
         samples = drawn(tiny(), f"evaluate.seq_len={length}", key="evaluate")
-        assert Counter(sample.kind for sample in samples) == dict.fromkeys(SHARES, 3072 // length)
+        assert Counter(sample.kind for sample in samples) == dict.fromkeys(SHARES, 2560 // length)
 
 
 def test_the_users_text_joins_it(tiny):

@@ -85,6 +85,14 @@ def test_chats_are_packed_and_scored_on_the_assistants_tokens(tiny):
     assert all(any(each.scored) for each in windows) and len(windows) < len(ids) / 32
 
 
+@pytest.mark.parametrize("roles", [("User", "ASSISTANT"), (" user", "assistant "), ("Human", "GPT"), ("user", "model")])
+def test_roles_as_people_type_them(tiny, roles):
+    (copied(tiny(**SMALL)) / "chat_template.jinja").write_text(MARKED)
+    for name, each in {"clean": ("user", "assistant"), "typed": roles}.items():
+        Path(f"{name}.jsonl").write_text(json.dumps({"messages": [{"role": role, "content": "Hot"} for role in each]}))
+    assert drawn("model", "data.path=typed.jsonl") == drawn("model", "data.path=clean.jsonl")
+
+
 def test_a_tool_call_is_the_assistants_from_its_start_to_the_end_of_the_turn(tiny):
     calls = "{% for c in m.tool_calls or [] %}call {{ c.function | tojson }};{% endfor %}"
     model = copied(tiny(**SMALL))
