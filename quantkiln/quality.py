@@ -36,7 +36,7 @@ def score_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
             f"{figures['perplexity']:.4g}",
             f"{figures['reference_perplexity']:.4g}",
         ]
-        for kind, figures in (kinds if len(kinds) == 1 else [*kinds, ("all", metrics)])
+        for kind, figures in (kinds if len(kinds) == 1 else [*kinds, ("(all)", metrics)])
     ]
 
 
@@ -45,8 +45,8 @@ def meaning(metrics: Mapping[str, Any]) -> str:
     verdict = next((words for bound, words in _SIZES if kl < bound), _SIZES[-1][1])
     where = f"On {kind}, its worst kind of text," if len(kinds) > 1 else "On this text,"
     return (
-        f"{where} it picks another next token than the original {1 - kinds[kind]['top1']:.1%} of the time: "
-        f"an error of this size is {verdict}."
+        f"{where} it picks another next token than the original {1 - kinds[kind]['top1']:.1%} of the time, "
+        f"and as a rule of thumb its KL of {kl:.2g} is {verdict}."
     )
 
 

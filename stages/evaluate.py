@@ -93,9 +93,9 @@ class Evaluate(Stage):
             except CannotRun as error:
                 return give_up(error)
             calibration = _calibration_of(store) if self.options.path else None
-            if calibration and (share := samples.overlap_with(calibration)):
+            for kind, share in samples.overlap_with(calibration).items() if calibration else ():
                 ctx.warn(
-                    f"{share:.0%} of the scored windows overlap the calibration samples, which flatters the score."
+                    f"{share:.0%} of the scored windows overlap the calibration samples in {kind}, which flatters it."
                 )
             if (kv := KV.get(store)) and kv.per_rank and (self.options.is_asked_for or ctx.session.report.checkpoints):
                 ctx.warn(

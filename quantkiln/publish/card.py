@@ -22,7 +22,7 @@ from stages.data.shipped import MIXED
 from stages.engines import ENGINES
 
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
-_SHIPPED = "the model-written text that quantkiln holds out from calibration"
+_SHIPPED = "quantkiln's held-out, model-written text"
 _INPUT_KEYS = ("model.path", "model.adapter", "data.path", "evaluate.path", "evaluate.reference")
 
 

@@ -130,7 +130,7 @@ def _legend(runs: Sequence[Run]) -> Iterator[str]:
         yield "* No other run on the same tokens beats it on both size and KL. These runs have different tokenizers."
     elif frontier := sorted((run["bytes"], run["kl"]) for run in runs if run["best"]):
         points = "; ".join(f"{size(count)} at {kl:.3g}" for count, kl in frontier)
-        yield f"* No other run beats it on both size and KL. The frontier: {points}."
+        yield f"* No other run beats it on both size and KL, noise aside. The frontier: {points}."
     if any(run["kl_error"] is not None for run in runs):
         yield "± is one standard error over the scored windows. A difference of less than two, paired, is noise."
 

@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> None:
         result |= manifest.checkpoints.get(".", {}) | {
             "files": {name: file.size for name, file in manifest.files.items()}
         }
-        result |= {key: getattr(manifest, key) for key in ("metrics", "warnings", "commands")}
+        result |= {key: getattr(manifest, key) for key in ("metrics", "failures", "warnings", "commands")}
     if options.json:
         print_json(result)
         return

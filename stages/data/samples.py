@@ -49,10 +49,12 @@ class Samples:
     def digest(self) -> str:
         return digest_of([each.ids if all(each.scored) else (each.ids, each.scored) for each in self.drawn.result()])
 
-    def overlap_with(self, other: Samples) -> float:
-        """The share of these samples that have a run of tokens in common with the others."""
-        theirs, own = {run for sample in other.drawn.result() for run in sample.runs(RUN)}, self.drawn.result()
-        return sum(not theirs.isdisjoint(sample.runs(1)) for sample in own) / len(own)
+    def overlap_with(self, other: Samples) -> dict[str, float]:
+        """For each kind, the share of its samples that have a run of tokens in common with the others."""
+        theirs, overlaps = {run for sample in other.drawn.result() for run in sample.runs(RUN)}, defaultdict(list)
+        for sample in self.drawn.result():
+            overlaps[sample.kind].append(not theirs.isdisjoint(sample.runs(1)))
+        return {kind: sum(each) / len(each) for kind, each in overlaps.items() if any(each)}
 
     def members(self, ctx: Context) -> dict[int, list[int]]:
         """This process's batches, each as the places of its samples."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.context import Context
-from pipeline.errors import UserError, cause
+from pipeline.errors import UserError, cause, listed
 from stages.data.columns import Columns
 from stages.data.files import data_files, is_of_split, kind_of, read_rows, text_prefix
 from stages.data.samples import Sample
@@ -102,6 +102,9 @@ def _local_files(name: str, selection: Selection, ctx: Context, key: str) -> lis
         raise UserError(f"{name} does not exist. For several sources write '{key}.path=[{name}]'; -m sweeps them.")
     files = data_files(ctx.input(path), selection.files, key)
     if key == "evaluate" and not all(any(is_of_split(file.relative_to(path), s) for s in _SPLITS) for file in files):
+        others = [each.name for each in sorted(path.glob("[!.]*")) if each.is_file() and not kind_of(each)]
+        if others:
+            ctx.warn(f"Not scored, as their types are not read: {listed(others, 'and')} in {path}. Save text as .txt.")
         return [ctx.input(file) for file in files]  # kinds of text, and not the splits of a dataset
     chosen = [file for file in files if is_of_split(file.relative_to(path), split)]
     # `evaluate` has no key for its split, and the default one asks for no particular files.

@@ -54,7 +54,16 @@ def test_the_bound_is_on_the_worst_kind(tiny, texts):
     name, worst = max(((name, each["kl"]) for name, each in metrics["kinds"].items()), key=lambda item: item[1])
     result = command("run", *job, f"evaluate.max_kl={(metrics['kl'] + worst) / 2}", "output=between")
     assert result.code == 1 and f"on {name} is" in result.err
+    assert f"on {name} is" in succeeds("inspect", "between")
     run(*job, f"evaluate.max_kl={1.01 * worst}", output="above")
+
+
+def test_a_file_that_is_flattered_or_not_scored_is_named(tiny, texts):
+    Path("texts/notes.md").write_text("word")
+    job = *PACKED, f"model.path={tiny(**SMALL)}", "data.path=texts/long.jsonl", "data.samples=8", "evaluate.path=texts"
+    warnings = " ".join(manifest(run(*job))["warnings"])
+    assert "25% of the scored windows overlap the calibration samples in long," in warnings
+    assert "in unit_test" not in warnings and "notes.md" in warnings
 
 
 # transformers marks the assistant's tokens itself if a template says where they are.
