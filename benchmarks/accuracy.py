@@ -7,7 +7,6 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
 from common import GRANITE, HERE, QUANTKILN, Bench, downloaded, output_of, row, table
 from frontier import draw, keep_point
@@ -93,9 +92,6 @@ def q4_k_m() -> None:
     }
     for what, file in files.items():
         by_kind(what, file)
-    for what, file in files.items():
-        kls = [judge.kl(file, text.with_suffix(".txt")) for text in outside_texts()]
-        row(f"{what}, in llama.cpp", "", *(f"{kl:.4f}" for kl in (*kls, fmean(kls))))
 
 
 def quality() -> None:

@@ -3,8 +3,7 @@
 usage: outside_texts.py MODEL WIKITEXT_TEST DECLARATIONS FOLDER
 
 It writes two sets that share no text: FOLDER/reported for the tables, and FOLDER/tuning for choosing defaults. Each
-kind is a JSON list of samples, and a sample is its token ids with the first position that is scored. Beside
-it is the same as plain text, for llama.cpp.
+kind is a JSON list of samples, and a sample is its token ids with the first position that is scored.
 """
 
 import html
@@ -123,5 +122,3 @@ for name, count in WINDOWS.items():
     (folder / name).mkdir(parents=True, exist_ok=True)
     for kind, samples in kinds.items():
         (folder / name / f"{kind}.json").write_text(json.dumps(samples))
-        text = "\n\n".join(tokenizer.decode(ids, skip_special_tokens=True) for ids, _ in samples)
-        (folder / name / f"{kind}.txt").write_text(text, "utf-8")
