@@ -41,7 +41,7 @@ class Privacy:
             commands=[
                 self._sentence(re.sub(rf"(?<= ){output}(?=[/ ]|$)", ".", each, count=1)) for each in old.commands
             ],
-            warnings=list(map(self._sentence, old.warnings)),
+            warnings=[_without_user(self._sentence(each)) for each in old.warnings],  # which may name a kind of text
             notes=self.scrubbed(old.notes),
             metrics=self._with_kinds_renamed(old.metrics),
         )
@@ -92,10 +92,14 @@ class Privacy:
         return first != self._start and any(Path(record.path).is_relative_to(first) for record in self._manifest.inputs)
 
     def _name(self, path: str) -> str:
-        users = "|".join(re.escape(name) for name in (getpass.getuser(), Path.home().name) if name)
-        return re.sub(rf"(?i)(?<![a-z])({users})(?![a-z])", "user", Path(path).name or "folder")
+        return _without_user(Path(path).name or "folder")
 
     def _sentence(self, text: str) -> str:
         for place in self._places:  # which may hold spaces
             text = text.replace(place, f"/{self._name(place)}")
         return _ABSOLUTE.sub(lambda found: self._name(found[0]), text)
+
+
+def _without_user(text: str) -> str:
+    users = "|".join(re.escape(name) for name in (getpass.getuser(), Path.home().name) if name)
+    return re.sub(rf"(?i)(?<![a-z])({users})(?![a-z])", "user", text)
