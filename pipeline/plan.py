@@ -146,7 +146,7 @@ def _note_later_changes(steps: Sequence[_Step], session: Session) -> None:
         step
         for step in (steps if reporting else ())
         if step not in covered
-        and not hasattr(step.ctx.node.stage, "ranks")
+        and (step.ctx.rank is None or any(need.rank is not None for need in step.ctx.needs))
         and any(step.store.get(name) is not entry for name, entry in step.received.items())
     ]
     for step in reporting:

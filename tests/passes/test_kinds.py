@@ -187,7 +187,7 @@ def test_a_score_that_nobody_asked_for_never_costs_the_checkpoint(tiny, data):
 
 def test_a_score_does_not_vouch_for_a_later_stage_nor_excuse_a_lost_one(tiny, data):
     Path("halving.py").write_text(
-        "class Halve:\n    def run(self, store, ctx):\n"
+        "from pipeline import Stage\n\nclass Halve(Stage):\n    def run(self, store, ctx):\n"
         "        store['model.norm.weight'] = store['model.norm.weight'].map(lambda weight: weight / 2)\n"
     )
     job = f"model.path={tiny(**SMALL)}", *data, *BRIEF
@@ -195,6 +195,7 @@ def test_a_score_does_not_vouch_for_a_later_stage_nor_excuse_a_lost_one(tiny, da
     Path("later.yaml").write_text(f"defaults: [gptq, _self_]\n{stages}\n")
     result = command("run", "recipe=later.yaml", *job, "evaluate.max_kl=99")
     assert result.code == 1 and "leaves out what stages.halve changes" in result.err
+    run("recipe=dbrx_int8kv", "parallel.tp=2", *job, "evaluate.max_kl=99", output="split")
     assert "no output uses" in refusal("recipe=gptq", "export=hf", "stages.shard.needs=[load]", *job)
 
 
