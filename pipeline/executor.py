@@ -219,6 +219,5 @@ def _explained() -> Iterator[None]:
             raise
         raise UserError(
             "Out of memory. Lower memory.hidden_gb, data.seq_len, evaluate.seq_len or workers, or set "
-            "evaluate.enabled=false; "
-            "if one layer does not fit the GPU, use device=cpu."
+            "evaluate.enabled=false; if one layer does not fit the GPU, use device=cpu."
         ) from error

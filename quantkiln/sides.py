@@ -111,8 +111,8 @@ def _at_revision(revision: str, file: str) -> tuple[Tree, str]:
 
 def _plan(found: Side, job: Job) -> None:
     try:
-        build(job)
         if flattened(job.config).get("model.path") is None:
+            build(job)  # for its refusals
             found.remark = "Add model.path=... to see what follows for the tensors."
         else:
             session = (plan := make_plan(job)).session

@@ -60,16 +60,23 @@ class Evaluate(Stage):
     options: Evaluation
 
     def run(self, store: Store, ctx: Context) -> None:
-        options = self.options
-        is_wanted = options.is_asked_for or (options.enabled == "auto" and _calibration_of(store))
-        if is_wanted and not options.is_asked_for and (obstacle := _obstacle(store)):
+        ctx.is_idle = not self._will_score(store, ctx)
+        if not ctx.is_idle:
+            ctx.report(self._work(store.copy(), ctx), self.options.is_asked_for)
+
+    def _will_score(self, store: Store, ctx: Context) -> bool:
+        """Warns where the user may have expected a score."""
+        if self.options.is_asked_for or self.options.enabled is False:
+            return self.options.is_asked_for
+        if not _calibration_of(store):
+            if self.options != Evaluation():
+                ctx.warn(
+                    "Nothing in this job is scored, so the keys of evaluate had no effect. Add evaluate.enabled=true."
+                )
+            return False
+        if obstacle := _obstacle(store):
             ctx.warn(f"The result is not scored. {obstacle}")
-        elif is_wanted:
-            ctx.report(self._work(store.copy(), ctx), options.is_asked_for)
-            return
-        elif options.enabled == "auto" and options != Evaluation():
-            ctx.warn("Nothing in this job is scored, so the keys of evaluate had no effect. Add evaluate.enabled=true.")
-        ctx.is_idle = True
+        return not obstacle
 
     def _work(self, store: Store, ctx: Context) -> Work[Metrics]:
         model, scoring = whole_model_of(store), Scoring.plan(self.options, store, ctx)

@@ -145,10 +145,7 @@ class Fit(Stage):
         """The solutions are cached, so the run that follows the choice does not solve it again."""
         scoring.samples.drawn.result()  # a bad text is refused before the long work
         likely = search.tried(search.smallest_under(costs.result(), bound / USUAL_RATIO)).size
-        found, progress = (
-            self._candidates(store, ctx, Candidates(search, costs.result(), {}), likely),
-            ctx.session.progress,
-        )
+        found = self._candidates(store, ctx, Candidates(search, costs.result(), {}), likely)
 
         def choose(kl: float) -> tuple[Choice, float]:
             choice = found.search.smallest_under(found.costs, kl)
@@ -161,7 +158,9 @@ class Fit(Stage):
             keys, trial = self._keys(found, choice), store.copy()
             self._quantize(trial, ctx, keys)
             kind, kl = worst_kind(scoring.measure(trial, keys, self.kv)[0])
-            progress.say(f"budget: {size(size_of(choice))} scores a KL of {kl:.4g} on its worst kind, {kind}")
+            ctx.session.progress.say(
+                f"budget: {size(size_of(choice))} scores a KL of {kl:.4g} on its worst kind, {kind}"
+            )
             return kl
 
         attempts = attempts_at(bound, choose, score)
