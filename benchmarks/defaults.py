@@ -31,7 +31,7 @@ def shares(*values: float) -> AbstractContextManager[object]:
 TRIALS = {
     "the defaults": ({}, nullcontext()),
     "no caution": ({"quant.without": ["caution"]}, nullcontext()),
-    "caution 0.5": ({}, patch.object(gptq, "CAUTION", 0.5)),
+    "caution 0.5": ({}, patch.object(gptq, "RELATIVE_DAMPING", 0.5)),
     "damping 0.1": ({"quant.damping": 0.1}, nullcontext()),
     "drift not shrunk": ({}, patch.object(gptq, "_trust", lambda *_: 1)),
     "no emphasis": ({"quant.without": ["emphasis"]}, nullcontext()),

@@ -3,7 +3,7 @@
 from typing import Any
 
 CT = "export=compressed_tensors"
-INT4, STATIC = "quant=gptq quant.group_size=32", "quant=fp8_static"
+INT4, STATIC, FLOAT = "quant=gptq quant.group_size=32", "quant=fp8_static", "quant=none export=hf"
 ON_LLAMA = [
     f"{INT4} export=gptq",
     f"{INT4} {CT}",
@@ -16,7 +16,10 @@ ON_LLAMA = [
     f"{INT4} {CT} quant.symmetric=false",
     f"{INT4} export=gptq quant.desc_act=true",
     f"{INT4} export=gptq quant.bits=3",
-    f"{INT4} {CT} quant.bits=3",
+    *(f"{INT4} {CT} quant.bits={bits}" for bits in (2, 3, 5, 6, 7)),
+    *(f"{INT4} {CT} quant.head=true quant.embedding={bits}" for bits in (4, 6, 8)),
+    f"{INT4} {CT} quant.rotate=stream",
+    "recipe=fit budget.bits=7",
     f"{INT4} {CT} quant.negative_scales=true",
     "quant=gptq quant.group_size=16 export=gptq",
     f"quant=w8a16 {CT}",
@@ -34,11 +37,12 @@ ON_LLAMA = [
     f"quant=nvfp4 {CT}",
     "quant=nvfp4 export=modelopt",
     f"quant=mxfp4 {CT}",
-    f"{INT4} export=gptq parallel.tp=2",
-    "quant=none export=hf",
+    f"quant=fp8_dynamic {CT} parallel.tp=2",
+    FLOAT,
 ]
 ON_EVERY_FAMILY = {
     "4 bits and the head": f"{INT4} {CT} quant.head=true",
+    "4 bits and both tables": f"{INT4} {CT} quant.head=true quant.embedding=4",
     "FP8": f"quant=fp8_dynamic {CT}",
     "W8A8, excluding": f"quant=w8a8 {CT} quant.exclude=[EXCLUDED]",
     "`gptq`, excluding": f"{INT4} export=gptq quant.exclude=[EXCLUDED]",
@@ -53,10 +57,10 @@ _LATENT = {
     "qk_head_dim": 192,
 }
 PROCESSOR = "HuggingFaceTB/SmolVLM-256M-Instruct"  # whose tokenizer and processor the tiny vision-language model gets
-_SEES = {
+SEES = {
     "image_token_id": 49190,
     "scale_factor": 4,
-    "text_config": {"vocab_size": 49280},
+    "text_config": {"vocab_size": 49280, "num_key_value_heads": 4},
     "vision_config": {"image_size": 512, "patch_size": 16},
 }
 _EXPERTS = "*.experts.*"
@@ -76,12 +80,13 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "glm4_moe": (_EXPERTS, {"head_dim": 32}),
     "deepseek_v3": (_EXPERTS, _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}),
     "gpt_oss": (_EXPERTS, {}),
+    "llama4_text": (_EXPERTS, {"attention_chunk_size": 128}),
     "gemma3_text": ("*.1.mlp.*", {}),
     "gemma4_text": ("*.1.mlp.*", {"num_experts": None}),
     "phi3": ("*.1.mlp.*", {}),
     "olmo3": ("*.1.mlp.*", {}),
     "smollm3": ("*.1.mlp.*", {}),
-    "idefics3": ("*text_model.layers.1.mlp.*", _SEES),
+    "idefics3": ("*text_model.layers.1.mlp.*", SEES),
 }
 ENGINES = ("vllm", "transformers")
 

@@ -35,7 +35,7 @@ def cell(family: str, keys: str) -> str:
     if not code:
         code, text = command(f"verify {output} --against {model} --engine llama_cpp --engine-path {PROGRAMS}")
     print(f"{family} {keys}: {text.strip()}", flush=True)
-    return "**fault**" if code else "right"
+    return "**fault**" if code else "loads"
 
 
 WORK.mkdir(parents=True, exist_ok=True)

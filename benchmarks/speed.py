@@ -12,6 +12,8 @@ from typing import Any
 
 from common import GRANITE, HERE, QUANTKILN, Bench, Measure, downloaded, output_of, row, table
 
+from stages.models.manifests import read_manifest
+
 GIB = 2**30
 DBRX_LAYER = {
     "model_type": "dbrx", "d_model": 6144, "n_heads": 48, "n_layers": 1, "max_seq_len": 32768, "vocab_size": 100352,
@@ -135,7 +137,7 @@ def experts() -> None:
         model = random_model(name, GRANITE_LAYERS | config)
         run(f"GPTQ, two {name} layers, {samples} samples", "recipe=gptq", model, *bench.windows(samples))
         seconds = float(re.findall(r"solve: done in ([\d.]+)", (bench.work / "last.log").read_text())[0])
-        return seconds / json.loads((bench.work / "out/quantkiln.json").read_text())["notes"]["source"]["parameters"]
+        return seconds / read_manifest(bench.work / "out").checkpoints["."]["parameters"]
 
     routed = seconds_per_weight("granitemoe", {"num_local_experts": 32, "num_experts_per_tok": 8}, 32)
     for samples, what in ((32, "on the same samples"), (8, "that sees as many tokens as an expert")):
@@ -160,13 +162,19 @@ def convert() -> None:
     copies, runs = [], dict[str, list[Measure]]()
     for turn in range(3):
         fresh("out").mkdir()
-        copies.append(bench.measure("cp", "--reflink=never", *folder.glob("*.safetensors"), bench.work / "out").seconds)
+        copy = bench.measure("cp", "--reflink=never", *folder.glob("*.safetensors"), bench.work / "out")
+        copies.append(copy.seconds + bench.measure("sync", *(bench.work / "out").iterdir()).seconds)
         for words in timed if turn else timed + others:
             runs.setdefault(words, []).append(run(f"Granite, `{words}`", *words.split(), f"model.path={folder}"))
     floor = min(copies) + import_time("torch")
-    row("Floor: `cp` of Granite, and `import torch`", f"{floor:.1f} s, of which `cp` {min(copies):.1f} s", "", "")
+    row(
+        "Floor: `cp` and `sync` of Granite, and `import torch`",
+        f"{floor:.1f} s, {min(copies):.1f} s without torch",
+        "",
+        "",
+    )
     best = {words: min(each).seconds for words, each in runs.items()}
-    bases = [(floor, "the floor", 1.5), (floor, "the floor", 1.5), (best[timed[0]], "tp 1", 1.2)]
+    bases = [(floor, "the floor", 1.1), (floor, "the floor", 1.5), (best[timed[0]], "tp 1", 1.2)]
     for words, (base, name, most) in zip(timed, bases, strict=True):
         ratio = best[words] / base
         verdict(f"Granite, `{words}`", f"{ratio:.2f}x {name} ({best[words]:.1f} s)", f"{most}x", ratio <= most)

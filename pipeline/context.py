@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -28,7 +29,7 @@ T = TypeVar("T")
 class Context:
     """`rank`, `seed`, `input`, `warn`, `save` and `save_tensors` are public. The rest serves the built-in stages."""
 
-    session: Session
+    _session: Session
     node: Node
     needs: Sequence[Context]
     rank: Rank | None = None
@@ -41,29 +42,50 @@ class Context:
     _asides: list[Context] = field(default_factory=list)
     _identity: str | None = None
 
+    def __post_init__(self) -> None:
+        session = self._session
+        self.settings, self.seed, self.recipe = session.settings, session.settings.seed, session.config
+        self.peers, self.digest = session.peers, session.inputs.digest
+        self.report, self.outputs = session.report, session.outputs  # of the whole run, so far
+
     @property
-    def seed(self) -> int:
-        return self.session.settings.seed
+    def device(self) -> torch.device:
+        return self._session.device
+
+    @property
+    def progress(self) -> Progress:
+        return self._session.progress
+
+    @property
+    def scratch(self) -> Path:
+        return self._session.output.scratch
+
+    def may_download(self) -> bool:
+        """If not, the stage plans without the files, and a run plans again once the rest of the job is checked."""
+        self._session.awaits_download |= not self._session.may_download
+        return self._session.may_download
 
     def input(self, path: Path) -> Path:
         """Declare a file that the stage reads, or a folder that it reads from: it is protected, and a file's
         content goes into cache keys and the manifest. Options of type `Path` are declared for you."""
         if not path.exists():
             raise UserError(f"{path} does not exist. Check the path; a relative one starts at {Path.cwd()}.")
-        self.session.inputs.add(path.absolute(), self.node.name)
+        self._session.inputs.add(path.absolute(), self.node.name)
         if path.is_file():
             self.inputs.append(path.absolute())
         return path
 
-    def warn(self, message: str) -> None:
-        """Shown once, at once, and kept in the manifest."""
-        if message not in self.session.report.warnings:
-            self.session.report.warnings.append(message)
-            self.session.progress.warn(message)
+    def warn(self, message: str, details: Mapping[str, list[str]] | None = None) -> None:
+        """Shown once, at once, and kept in the manifest. The details are only listed there."""
+        if message not in self.report.warnings:
+            self.report.warnings.append(message)
+            self.progress.warn(message)
+            for kind, items in (details or {}).items():
+                self.report.details.setdefault(kind, []).extend(items)
 
     def save(self, name: str, content: Content) -> None:
         """Add a small file to the output: bytes, or a file to copy. Such files are written last, in this order."""
-        self.session.outputs.files[self._claim(name)] = content
+        self.outputs.files[self._claim(name)] = content
 
     def save_tensors(
         self,
@@ -73,32 +95,36 @@ class Context:
     ) -> None:
         """Add a file of tensors to the output. The files of one pipeline stage's ranks are written together."""
         together = (self.node.name, self.rank.pp if self.rank else name)
-        self.session.outputs.tensor_files[self._claim(name)] = TensorFile(dict(tensors), together, lay_out)
+        self.outputs.tensor_files[self._claim(name)] = TensorFile(dict(tensors), together, lay_out)
 
-    def report(self, metrics: Work[dict[str, Any]], is_asked_for: bool = True) -> None:
+    def score(self, metrics: Work[dict[str, Any]], is_asked_for: bool = True) -> None:
         """Figures that nobody asked for do not count as an output, for which a stage's work would be worth doing."""
-        self.session.outputs.reports[self.node.name] = metrics
+        self.outputs.reports[self.node.name] = metrics
         self.has_output |= is_asked_for
 
     def first_that_plans(self, options: Sequence[T]) -> T:
         """If a stage that follows from this one refuses the job, it is planned again with the next option."""
-        number = self.session.fallbacks.get(self.node.name, 0)
+        number = self._session.fallbacks.get(self.node.name, 0)
         if number + 1 < len(options):
-            self.session.can_fall_back.add(self.node.name)
+            self._session.can_fall_back.add(self.node.name)
         return options[number]
 
-    def decided(self, work: Work[T], meanwhile: Callable[[], T]) -> T:
+    def decided(self, work: Work[T], meanwhile: Callable[[], T], *key: object) -> T:
         """A result that the shapes of the output depend on. A run finds it first, and then plans again."""
-        if self.node.name not in self.session.decisions:
-            self.session.undecided[self.node.name] = work
+        session, name = self._session, digest_of(self.node.name, work.label, key)
+        if name not in session.decisions and not session.is_deciding:
+            session.undecided.setdefault(name, work)
             return meanwhile()
-        decision: T = self.session.decisions[self.node.name]
+        if name not in session.decisions:  # the work of another decision has come upon this one
+            session.decisions[name] = work.result()
+        decision: T = session.decisions[name]
         return decision
 
     def on_trial(self) -> Context:
         """Whatever is declared or warned of through this one stays in a session of its own."""
-        session = replace(self.session, progress=Progress(quiet=True), outputs=Outputs(), report=Report())
-        return replace(self, session=session)
+        session = copy(self._session)
+        session.progress, session.outputs, session.report = Progress(quiet=True), Outputs(), Report()
+        return replace(self, _session=session)
 
     def aside(self) -> Context:
         """For inputs that the outgoing store depends on, though the results that this context caches do not."""
@@ -111,8 +137,8 @@ class Context:
 
     def cached_result(self, kind: str, *options: object) -> AbstractContextManager[CachedResult]:
         """The cache's place for a result of this stage that depends on the incoming store and on `options`."""
-        machine = (self.session.device.type, torch.get_num_threads(), self.session.peers.count, library_versions())
-        return self.session.cache.cached_result(kind, digest_of(self._origin(), options, machine))
+        machine = (self.device.type, torch.get_num_threads(), self.peers.count, library_versions())
+        return self._session.cache.cached_result(kind, digest_of(self._origin(), options, machine))
 
     def outline(self, *options: object) -> str:
         """Like the key of `cached_result`, for a plan: files count by their place, so that none is read."""
@@ -126,10 +152,10 @@ class Context:
         return self._identity
 
     def _options(self) -> tuple[str, int]:
-        return self.node.options, self.session.fallbacks.get(self.node.name, 0)
+        return self.node.options, self._session.fallbacks.get(self.node.name, 0)
 
     def _origin(self) -> str:
-        files = [self.session.inputs.digest(path) for path in self.inputs]
+        files = [(self._session.inputs.name(path), self.digest(path)) for path in self.inputs]
         before = [need.identity() for need in self.needs]
         return digest_of(before, self.node.code, files, self.remote, self.changes, self.seed, self.rank)
 
@@ -137,7 +163,7 @@ class Context:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts:
             raise UserError(f"stages.{self.node.name} would write {name}, outside the output. Use a relative name.")
-        if str(path) in self.session.outputs.files or str(path) in self.session.outputs.tensor_files:
+        if str(path) in self.outputs.files or str(path) in self.outputs.tensor_files:
             raise UserError(f"{path} would be written twice. Give stages.{self.node.name} its own folder or file name.")
         self.has_output = True
         return str(path)

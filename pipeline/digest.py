@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
+import hashlib
 import json
-import os
 import site
 import sys
 import time
@@ -34,11 +34,8 @@ def digest_of(*parts: object) -> str:
 
 
 def file_digest(path: Path) -> str:
-    state, buffer = hasher(), memoryview(bytearray(4 << 20))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            state.update(buffer[:count])
-    return state.hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, hasher).hexdigest()  # type: ignore[arg-type]
 
 
 def stamp(path: Path) -> tuple[int, ...]:
@@ -100,15 +97,7 @@ def _is_users(name: str) -> bool:
 
 
 def _sources(name: str) -> list[Path]:
-    places = _places(name)
-    inside = (
-        Path(folder, file)
-        for place in places
-        for folder, _, files in os.walk(place)
-        for file in files
-        if file.endswith(".py")
-    )
-    return [*(place for place in places if place.is_file()), *inside]
+    return [file for place in _places(name) for file in ([place] if place.is_file() else place.rglob("*.py"))]
 
 
 def imports_in(source: bytes) -> Iterator[str]:

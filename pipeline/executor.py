@@ -64,7 +64,7 @@ def _checked_plan(job: Job, progress: Progress) -> Plan:
         check_vacant(plan)
         plan = make_plan(job, progress, may_download=True)
         plan.check_paths()
-    refuse(plan.session.blockers)
+    refuse(plan.session.report.blockers)
     return plan
 
 
@@ -110,15 +110,17 @@ def _claim(plan: Plan, held: ExitStack) -> Manifest | None:
 def _decided(plan: Plan) -> Plan:
     while (before := plan.session).undecided:
         name, work = next(iter(before.undecided.items()))
-        plan = make_plan(plan.job, before.progress, before.may_download, before.decisions | {name: work.result()})
+        before.is_deciding = True
+        before.decisions[name] = work.result()
+        plan = make_plan(plan.job, before.progress, before.may_download, before.decisions)
         plan.session.cache = before.cache
     return plan
 
 
 def _produce(plan: Plan, started: float) -> Manifest:
-    session = plan.session
+    session, peers = plan.session, plan.session.peers
     with ThreadPoolExecutor(1) as background:
-        sources = [path for path, source in session.inputs.declared.items() if source.stamp and session.peers.leads]
+        sources = [path for path, source in session.inputs.declared.items() if source.stamp and peers.leads]
         digests = [background.submit(session.inputs.digest, path) for path in sources]
         try:
             contents = small_files(session)
@@ -133,17 +135,14 @@ def _produce(plan: Plan, started: float) -> Manifest:
 
     def commit() -> Manifest:
         session.inputs.refuse_changes()
+        code = plan.job.folder and stages_code(plan.job.config, plan.job.folder, Disk())
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             config=plan.job.config,
             identity=plan.identity(),
             inputs=inputs,
             libraries=library_versions(),
-            machine={
-                "device": session.device.type,
-                "threads": torch.get_num_threads(),
-                "processes": session.peers.count,
-            },
+            machine={"device": session.device.type, "threads": torch.get_num_threads(), "processes": peers.count},
             files=files | write_small_files(session.output.staging, contents),
             working_dir=str(Path.cwd()),
             recipe_dir=str(plan.job.folder) if plan.job.folder else None,
@@ -151,7 +150,7 @@ def _produce(plan: Plan, started: float) -> Manifest:
             metrics=_metrics(reports),
             commands=session.report.commands,
             warnings=session.report.warnings,
-            notes=session.report.notes | ({"code": code} if (code := _own_code(plan.job)) else {}),
+            notes=session.report.details | ({"code": code} if code else {}),
             failures=session.report.failures,
             reused=dict(session.cache.reused),
             seconds=round(time.monotonic() - started, 2),
@@ -165,11 +164,7 @@ def _produce(plan: Plan, started: float) -> Manifest:
         session.output.commit()
         return manifest
 
-    return session.peers.by_leader(commit)
-
-
-def _own_code(job: Job) -> dict[str, dict[str, str]]:
-    return stages_code(job.config, job.folder, Disk()) if job.folder else {}
+    return peers.by_leader(commit)
 
 
 def _metrics(reports: dict[str, dict[str, Any]]) -> dict[str, Any]:

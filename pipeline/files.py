@@ -11,7 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UserError, reading, size
+from rich.filesize import decimal as size
+
+from pipeline.errors import UserError, reading
 
 JSON_LIMIT = 100_000_000  # bytes; the safetensors library allows a header the same
 
@@ -30,11 +32,21 @@ def json_bytes(content: Any) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
 
 
+def flush(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, has reached the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.write_bytes(content)
+        flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

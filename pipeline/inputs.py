@@ -29,6 +29,10 @@ class Inputs:
             self._digests[path] = remembered_digest(path, self.digest_folder)
         return self._digests[path]
 
+    def name(self, path: Path) -> str:
+        """Within the folder that it was read from. It decides how a file is read, and what it is taken for."""
+        return str(path.relative_to(next((each for each in path.parents if each in self.declared), path.parent)))
+
     def refuse_changes(self) -> None:
         for path, declared in self.declared.items():
             if declared.stamp and not (path.exists() and stamp(path) == declared.stamp):

@@ -71,21 +71,17 @@ class Manifest:
                 raise UserError(f"{path} names {name!r}, a file outside its folder. Run the recipe again.")
         return manifest
 
-    @staticmethod
-    def find(folder: Path) -> Manifest | None:
-        return Manifest.read(folder) if (folder / NAME).exists() else None
-
     def write(self, folder: Path) -> None:
         """Each checkpoint in a subfolder gets a copy about itself, so that it can be moved alone."""
         for inner in self.checkpoints.keys() - {"."}:
             prefix = f"{inner}/"
             files = {name.removeprefix(prefix): file for name, file in self.files.items() if name.startswith(prefix)}
             replace(self, folder=inner, files=files, checkpoints={".": self.checkpoints[inner]}).write(folder / inner)
-        write_atomically(folder / NAME, json_bytes(asdict(replace(self, seal=self._seal()))))
+        write_atomically(folder / NAME, json_bytes(asdict(self.sealed())))
 
     def damage(self, folder: Path) -> list[str]:
         """How the files differ from what was written. Reads every byte."""
-        found = [f"{NAME} has changed since it was written."] if self.seal and self.seal != self._seal() else []
+        found = [f"{NAME} has changed since it was written."] if self.seal != self.sealed().seal else []
         for name, record in self.files.items():
             path = folder / name
             if not path.is_file():
@@ -96,5 +92,5 @@ class Manifest:
                 found.append(f"{name} has changed since it was written: its digest differs.")
         return found
 
-    def _seal(self) -> str:
-        return digest_of(json.loads(json_bytes(asdict(replace(self, seal="")))))
+    def sealed(self) -> Manifest:
+        return replace(self, seal=digest_of(json.loads(json_bytes(asdict(replace(self, seal=""))))))

@@ -119,7 +119,7 @@ class Builder:
                     return choice
         elif (origin or hint) in (list, tuple, Sequence):
             items = [value] if isinstance(value, str) else value
-            if isinstance(items, list):
+            if isinstance(items, list | tuple):
                 each = arguments[0] if arguments else Any
                 converted = [self._convert(item, each, f"{key}.{i}") for i, item in enumerate(items)]
                 return converted if (origin or hint) is list else tuple(converted)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pipeline.errors import UserError
-from pipeline.files import locked
+from pipeline.files import flush, locked
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -55,11 +55,15 @@ class Output:
                 lock.unlink()
 
     def commit(self) -> None:
+        """The old output is deleted after this, so a power cut must find the new one on the disk."""
+        for path in (*self.staging.rglob("*"), self.staging):
+            flush(path)
         if not self.occupied:
             self.staging.replace(self.path)
         elif not _exchange(self.staging, self.path):
             self.path.rename(self._old)  # if the run dies here, the next one puts it back
             self.staging.rename(self.path)
+        flush(self.path.parent)
 
     def _tidy(self) -> None:
         if not self._work.exists():

@@ -10,10 +10,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal as size
+
 from pipeline.context import Context
 from pipeline.digest import digest_of, library_versions
 from pipeline.entry import Entry, upstream
-from pipeline.errors import UserError, refuse, size
+from pipeline.errors import UserError, refuse
 from pipeline.graph import Job, Node, build
 from pipeline.lazy import torch
 from pipeline.peers import Peers
@@ -47,12 +49,8 @@ class Plan:
     @cached_property
     def _nodes(self) -> list[Lazy]:
         session = self.session
-        pieces = [
-            p
-            for file in session.outputs.tensor_files.values()
-            for entry in file.tensors.values()
-            for p in entry.pieces()
-        ]
+        entries = (entry for file in session.outputs.tensor_files.values() for entry in file.tensors.values())
+        pieces = [piece for entry in entries for piece in entry.pieces()]
         later = [content for content in session.outputs.files.values() if isinstance(content, Work)]
         return upstream([*pieces, *later, *session.outputs.reports.values(), *session.undecided.values()])
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
-from pipeline.errors import size
+from rich.filesize import decimal as size
 
 LINE_EVERY = 10.0  # seconds
 

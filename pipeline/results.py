@@ -46,6 +46,7 @@ class Report:
     commands: list[str] = field(default_factory=list)  # what to do with the result
     warnings: list[str] = field(default_factory=list)
     unless_used: list[tuple[Work[Any], str]] = field(default_factory=list)  # warnings, if no output needs the work
-    unscored: list[str] = field(default_factory=list)  # what changes the written model, and evaluation cannot see
-    notes: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, list[str]] = field(default_factory=dict)  # what warnings only count
+    blockers: list[str] = field(default_factory=list)  # why the job can be planned, but not run
+    guesses: list[str] = field(default_factory=list)  # what a plan only guesses at, and a run finds out
     failures: list[str] = field(default_factory=list)  # missed bounds: the output is kept, the exit code tells

@@ -24,12 +24,12 @@ class Session:
     progress: Progress
     may_download: bool
     config: dict[str, Any] = field(default_factory=dict)  # the job's
-    decisions: dict[str, Any] = field(default_factory=dict)  # by stage: results that this plan was made with
+    decisions: dict[str, Any] = field(default_factory=dict)  # the results that this plan was made with
     undecided: dict[str, Work[Any]] = field(default_factory=dict)  # and the work that will give those still open
+    is_deciding: bool = False  # such work is running
     fallbacks: dict[str, int] = field(default_factory=dict)  # by stage: how many of its options could not be planned
     can_fall_back: set[str] = field(default_factory=set)  # the stages that have further options
     awaits_download: bool = False  # a stage planned without files that a run will fetch
-    blockers: list[str] = field(default_factory=list)  # why the job can be planned, but not run
     outputs: Outputs = field(default_factory=Outputs)
     report: Report = field(default_factory=Report)
 

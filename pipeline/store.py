@@ -31,11 +31,6 @@ class Store(dict[str, Entry]):
             raise UserError(f"The pattern {pattern!r} matches no tensor.{example}")
         return names
 
-    def fact(self, name: str, stage: str) -> Any:
-        if name not in self.facts:
-            raise UserError(f"A stage found no {name}. Put a {stage} stage before it, and name that in its needs.")
-        return self.facts[name]
-
     def __missing__(self, name: str) -> Entry:
         raise UserError(f"The store has no tensor {name}. Check the name, and the needs of the stage that asks for it.")
 
@@ -57,12 +52,15 @@ class Fact(Generic[T]):
         return store.facts.get(self.name)
 
     def require(self, store: Store) -> T:
-        value: T = store.fact(self.name, self.stage)
+        if (value := self.get(store)) is None:
+            raise UserError(
+                f"A stage found no {self.name}. Put a {self.stage} stage before it, and name that in its needs."
+            )
         return value
 
 
 def merge(base: Store, branches: Sequence[Store]) -> Store:
-    """Apply what each branch changed since `base`. Two different changes to one name are an error."""
+    """Apply what each branch changed since `base`. Two changes to one name are an error, unless they can merge."""
     return Store(_merge(base, branches), _merge(base.facts, [branch.facts for branch in branches]))
 
 
@@ -71,6 +69,9 @@ def _merge(base: Mapping[str, Any], branches: Sequence[Mapping[str, Any]]) -> di
     for branch in branches:
         for name in (*branch, *base):
             value = branch.get(name)
-            if value is not base.get(name) and changes.setdefault(name, value) is not value:
+            if value is base.get(name) or changes.setdefault(name, value) is value:
+                continue
+            if not hasattr(value, "merged"):
                 raise UserError(f"Two branches of the graph both change {name}. Make one of them need the other.")
+            changes[name] = changes[name].merged(value, base.get(name))
     return {name: value for name, value in {**base, **changes}.items() if value is not None}

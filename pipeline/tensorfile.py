@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from rich.filesize import decimal as size
+
 from pipeline.digest import hasher
 from pipeline.entry import Entry
-from pipeline.errors import UserError, reading, size
+from pipeline.errors import UserError, reading
 from pipeline.files import JSON_LIMIT
 from pipeline.lazy import torch
 
@@ -166,7 +168,7 @@ class TensorWriter:
         self._file.close()
 
     def _flush(self) -> None:
-        waiting = self._waiting
+        waiting, first = self._waiting, self._start
         if self._start == self._digested:
             self._digested = self._end
             for data in waiting:
@@ -176,4 +178,6 @@ class TensorWriter:
             while waiting and count >= len(waiting[0]):
                 count -= len(waiting.pop(0))
             waiting[:1] = [data[count:] for data in waiting[:1]]
+        # This advice makes Linux start to write the pages out, so that little is left for the flush at the end.
+        os.posix_fadvise(self._file.fileno(), first, self._end - first, os.POSIX_FADV_DONTNEED)
         self._waiting, self._tensors = [], []

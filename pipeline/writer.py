@@ -50,13 +50,8 @@ def _write_together(
             [[(writers[name], key, piece) for piece in entry.pieces()] for key, entry in file.tensors.items()]
             for name, file in files.items()
         ]
-        order: list[tuple[TensorWriter, str, Entry]] = [
-            item
-            for tensors in zip_longest(*columns, fillvalue=[])
-            for row in zip_longest(*tensors)
-            for item in row
-            if item
-        ]
+        steps = (step for tensors in zip_longest(*columns, fillvalue=[]) for step in zip_longest(*tensors))
+        order: list[tuple[TensorWriter, str, Entry]] = [item for step in steps for item in step if item]
         values = pull([piece for _, _, piece in order], session.settings.workers)
         opened.callback(values.close)
         for (writer, key, _), value in zip(order, values, strict=True):
@@ -67,14 +62,8 @@ def _write_together(
 
 def small_files(session: Session) -> dict[str, bytes]:
     """Their contents. All processes call this, as computing one may take them all."""
-    return {
-        name: content.result()
-        if isinstance(content, Work)
-        else content.read_bytes()
-        if isinstance(content, Path)
-        else content
-        for name, content in session.outputs.files.items()
-    }
+    files = {name: each.result() if isinstance(each, Work) else each for name, each in session.outputs.files.items()}
+    return {name: each.read_bytes() if isinstance(each, Path) else each for name, each in files.items()}
 
 
 def write_small_files(folder: Path, contents: dict[str, bytes]) -> dict[str, FileRecord]:

@@ -18,7 +18,6 @@ from pipeline.progress import Progress
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse, typed
 
-GUESSED = "The encodings are a guess. A run measures the model, and then chooses those that meet the budget."
 Recipe = str | os.PathLike[str]
 
 
@@ -54,11 +53,7 @@ class Plan:
     work: list[str]  # the costly passes
     work_keys: dict[str, list[str]]  # plans with the same key for a pass share its result
     peak_memory: int
-    float: dict[str, list[str]]  # the layers that stay so, by reason
-    rules: dict[str, list[str]]
-    rotated: str | None
-    group_size: int | None  # that `auto` came to
-    checkpoints: dict[str, dict[str, Any]]
+    checkpoints: dict[str, dict[str, Any]]  # by folder: the format, the engines' answers and the provenance
     warnings: list[str]
     config: dict[str, Any] | None  # the config.json that would be written
 
@@ -76,7 +71,8 @@ def plan(recipe: Recipe, overrides: Mapping[str, object] | None = None) -> Plan:
 def _job(recipe: Recipe, overrides: Mapping[str, object]) -> Job:
     if not isinstance(overrides, Mapping):
         raise UserError('Give the keys as a mapping, such as {"model.path": "my-model"}.')
-    composed = compose(parse([f"{key}={typed(value)}" for key, value in {"recipe": recipe, **overrides}.items()]))
+    keys = {"recipe": os.fspath(recipe), **overrides}
+    composed = compose(parse([f"{key}={typed(value)}" for key, value in keys.items()]))
     if left := [word for word in composed.sweep if word.partition("=")[0] not in overrides]:
         raise UserError(
             f"The recipe sweeps {' '.join(left)}. Give each of those keys one value, and call it in a loop."
@@ -101,8 +97,8 @@ def plan_job(job: Job) -> Plan:
     for ctx in planned.contexts:
         stage = {"name": ctx.node.name, "class": type(ctx.node.stage).__name__, "needs": ctx.node.needs, "runs": 0}
         stages.setdefault(ctx.node.name, stage)["runs"] += 0 if ctx.is_idle else 1
-    outputs, notes, warnings = session.outputs, session.report.notes, [*session.report.warnings, *session.blockers]
-    warnings += [GUESSED] if session.undecided else []
+    outputs, report = session.outputs, session.report
+    warnings = [*report.warnings, *report.blockers, *report.guesses]
     for check in (planned.check_disk, lambda: check_vacant(planned)):  # true here, but perhaps not where it will run
         try:
             check()
@@ -112,19 +108,13 @@ def plan_job(job: Job) -> Plan:
     labels = sorted({work.label for work in planned.work if work.memory})
     return Plan(
         stages=list(stages.values()),
-        files={
-            name: {"tensors": len(file.tensors), "bytes": file.nbytes} for name, file in outputs.tensor_files.items()
-        },
+        files={name: {"tensors": len(f.tensors), "bytes": f.nbytes} for name, f in outputs.tensor_files.items()},
         small_files=list(outputs.files),
         output=session.output.path,
         bytes=planned.output_bytes(),
         work=labels,
         work_keys={label: sorted({w.key() for w in planned.work if w.label == label and w.key}) for label in labels},
         peak_memory=planned.peak_memory(),
-        float=notes.get("float", {}),
-        rules=notes.get("rules", {}),
-        rotated=notes.get("rotated"),
-        group_size=notes.get("group_size"),
         checkpoints=session.report.checkpoints,
         warnings=warnings,
         config=json.loads(configs[0]) if configs and isinstance(configs[0], bytes) else None,

@@ -96,8 +96,9 @@ def _bytes(side: Side) -> int:
 
 
 def _takers(side: Side) -> list[str]:
-    verdicts = (verdict for facts in side.checkpoints.values() for verdict in facts.get("engines", {}).items())
-    return sorted({name for name, objections in verdicts if not objections})
+    from stages.engines.verdict import loaders
+
+    return sorted({name for facts in side.checkpoints.values() for name in loaders(facts["engines"])})
 
 
 def _pairs(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -1,10 +1,8 @@
-"""The entry points: picks the verb, and turns whatever stops it into a few lines and an exit code."""
+"""Picks the verb, and turns whatever stops it into a few lines and an exit code."""
 
 from __future__ import annotations
 
-import gc
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -26,22 +24,6 @@ VERBS = {
     "replay": "run an output's manifest again, and compare the bytes",
     "cache": "show or clear the cache",
 }
-
-
-def main() -> None:
-    _as_process(sys.argv[1:])
-
-
-def run() -> None:
-    _as_process(["run", *sys.argv[1:]])
-
-
-def _as_process(arguments: Sequence[str]) -> None:
-    gc.set_threshold(200_000)  # importing torch and planning make many objects and no garbage
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    code = dispatch(arguments)
-    gc.freeze()
-    sys.exit(code)
 
 
 def dispatch(arguments: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantkiln.show import print_table, say
-from stages.passes.scores import kinds_of, worst_kind
+from stages.passes.scores import worst_kind
 
 HEADER = ("text", "KL", "99.9% under", "top-1", "perplexity", "the original's")
 # Rules of thumb, each for the KLs under its bound. docs/checks.md says what lies in each.
@@ -26,12 +26,12 @@ def with_error(kl: float, error: float | None, form: str = "{:.3g}") -> str:
 
 def score_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
     """Under `HEADER`. Several kinds are followed by their mean."""
-    kinds = list(kinds_of(metrics).items())
+    kinds = list(metrics["kinds"].items())
     return [
         [
             kind,
-            with_error(figures["kl"], figures.get("kl_error")),
-            "" if figures.get("kl_p999") is None else f"{figures['kl_p999']:.3g}",
+            with_error(figures["kl"], figures["kl_error"]),
+            "" if figures["kl_p999"] is None else f"{figures['kl_p999']:.3g}",
             f"{figures['top1']:.1%}",
             f"{figures['perplexity']:.4g}",
             f"{figures['reference_perplexity']:.4g}",
@@ -41,7 +41,7 @@ def score_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
 
 
 def meaning(metrics: Mapping[str, Any]) -> str:
-    (kind, kl), kinds = worst_kind(metrics), kinds_of(metrics)
+    (kind, kl), kinds = worst_kind(metrics), metrics["kinds"]
     verdict = next((words for bound, words in _SIZES if kl < bound), _SIZES[-1][1])
     where = f"On {kind}, its worst kind of text," if len(kinds) > 1 else "On this text,"
     return (

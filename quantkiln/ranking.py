@@ -11,7 +11,8 @@ from pipeline.errors import UserError, reading
 from pipeline.manifest import NAME, TENSOR_FILES, Manifest
 from quantkiln.compose.keys import settings_of
 from stages.data.shipped import MIXED
-from stages.passes.scores import kinds_of, standard_error
+from stages.models.manifests import read_manifest
+from stages.passes.scores import standard_error
 
 Run = dict[str, Any]
 CLEAR = 2  # standard errors
@@ -19,7 +20,7 @@ SAME_SIZE = 1e-3  # headers alone differ by as much
 
 
 def compared(folders: Sequence[Path], baseline: int | None = None) -> list[Run]:
-    manifests = [Manifest.read(folder) for folder in folders]
+    manifests = [read_manifest(folder) for folder in folders]
     settings = [settings_of(manifest.config) for manifest in manifests]
     scored = {
         str(each.metrics["text"]): at for at, each in zip(folders, manifests, strict=True) if "text" in each.metrics
@@ -49,14 +50,16 @@ def compared(folders: Sequence[Path], baseline: int | None = None) -> list[Run]:
 
 
 def figures(manifest: Manifest) -> Run:
-    source, metrics = manifest.notes.get("source", {}), manifest.metrics
-    written = sum(file.size for name, file in manifest.files.items() if name.endswith(TENSOR_FILES))
-    # A run that writes no checkpoint has scored the one that it loaded, unless it quantized that in memory.
-    count = written or (None if manifest.config.get("quant") else source.get("bytes") and int(source["bytes"]))
-    kinds = {kind: _scores(each) for kind, each in kinds_of(metrics).items()}
+    metrics, checkpoints = manifest.metrics, manifest.checkpoints.values()
+    # A run that writes no checkpoint has scored the one that it loaded.
+    count = sum(file.size for name, file in manifest.files.items() if name.endswith(TENSOR_FILES)) or metrics.get(
+        "bytes"
+    )
+    parameters = sum(facts["parameters"] for facts in checkpoints) or metrics.get("parameters")
+    kinds = {kind: _scores(each) for kind, each in metrics.get("kinds", {}).items()}
     return {
         "bytes": count,
-        "bits_per_weight": 8 * count / source["parameters"] if count and source else None,
+        "bits_per_weight": 8 * count / parameters if count and parameters else None,
         **_scores(metrics),
         "kl_error": standard_error([each["windows"] for each in kinds.values()]),
         "kinds": kinds,
@@ -71,7 +74,7 @@ def figures(manifest: Manifest) -> Run:
 def _scores(metrics: Mapping[str, Any]) -> Run:
     windows = [(int(tokens), float(kl)) for tokens, kl in metrics.get("windows", [])]
     keys = ("kl", "kl_p99", "kl_p999", "perplexity", "reference_perplexity", "top1")
-    found: Run = {key: float(metrics[key]) if key in metrics else None for key in keys}
+    found: Run = {key: None if metrics.get(key) is None else float(metrics[key]) for key in keys}
     return found | {"kl_error": standard_error([windows]), "windows": windows}
 
 

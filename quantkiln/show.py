@@ -7,10 +7,13 @@ import html
 import json
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from pipeline.errors import listed, size
+from rich.filesize import decimal as size
+
+from pipeline.errors import listed
 from pipeline.progress import printable
 from quantkiln.cli import VERBS
 
@@ -18,10 +21,16 @@ SHOWN_RULES = 12
 Rows = Iterable[Sequence[object]]
 
 
-def parser_for(verb: str, results: bool = True) -> argparse.ArgumentParser:
+def as_path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def parser_for(verb: str, results: bool = True, opens_models: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"quantkiln {verb}", description=VERBS[verb], allow_abbrev=False)
     if results:
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    if opens_models:
+        parser.add_argument("--trust", action="store_true", help="run the model's own code, and its declared family")
     return parser
 
 
@@ -67,18 +76,31 @@ def markdown_table(header: Sequence[str], rows: Rows) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def layer_lines(notes: Mapping[str, Any]) -> list[str]:
-    """What a run leaves in float and why, what it rotates, its groups, and what its budget or rules give."""
-    lines = [f"Left in float ({reason}): {by_layers(names)}" for reason, names in notes.get("float", {}).items()]
-    lines += [f"Rotated: {rotated}" for rotated in [notes.get("rotated")] if rotated]
-    lines += [f"Group size: {group}" for group in [notes.get("group_size")] if group]
-    if choices := notes.get("chosen"):
-        return lines + [f"Chosen for the budget, {encoding}: {by_layers(names)}" for encoding, names in choices.items()]
-    if len(notes.get("rules", {})) > SHOWN_RULES:
-        return [*lines, f"There are {len(notes['rules'])} rules. The manifest has what each matched."]
-    return lines + [
-        f"The rule {pattern} matched {by_layers(names)}" for pattern, names in notes.get("rules", {}).items()
-    ]
+def checkpoint_lines(checkpoints: Mapping[str, Mapping[str, Any]], warnings: Sequence[str]) -> Iterator[str]:
+    """What was done to each, which engines load it, and why the others that read its format may not."""
+    from stages.engines import ENGINES
+    from stages.engines.verdict import FAILS, LOADS, UNKNOWN, loaders
+    from stages.models.manifests import recorded
+    from stages.models.provenance import ROTATED
+
+    for folder, facts in checkpoints.items():
+        done, verdicts = recorded(facts), facts["engines"]
+        yield from [f"In {folder}:"] if folder != "." else []
+        yield from (f"Left in float ({reason}): {by_layers(names)}" for reason, names in done.floats.items())
+        if done.rotation:
+            untied = f", which unties the head and adds {done.untied:,} weights" if done.untied else ""
+            yield f"Rotated: {ROTATED[done.rotation]}{untied}"
+        yield from [f"Group size: {done.group_size}"] if done.group_size else []
+        yield from (f"Chosen for the budget, {each}: {by_layers(names)}" for each, names in done.budgeted.items())
+        if len(done.rules) > SHOWN_RULES:
+            yield f"There are {len(done.rules)} rules. The manifest has what each matched."
+        else:
+            yield from (f"The rule {pattern} matched {by_layers(names)}" for pattern, names in done.rules.items())
+        for answer, title in ((LOADS, "Loads in"), (FAILS, "Does not load in"), (UNKNOWN, "Not known to load in")):
+            if names := loaders(verdicts, answer):
+                yield f"{title}: {listed((ENGINES[name].title for name in names), 'and')}"
+                reasons = (reason for name in names for reason in verdicts[name]["reasons"][:1])
+                yield from (f"  {reason}" for reason in reasons if reason not in " ".join(warnings))
 
 
 def by_layers(names: Sequence[str]) -> str:
@@ -98,18 +120,3 @@ def _ranges(numbers: set[int]) -> str:
         f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True)
     )
     return f"{{{text}}}" if len(numbers) > 1 else text
-
-
-def engine_lines(checkpoints: Mapping[str, Mapping[str, Any]], warnings: Sequence[str]) -> list[str]:
-    """Which engines take each checkpoint, and why the others that read its format do not."""
-    from stages.engines import ENGINES
-
-    lines = []
-    for folder, facts in checkpoints.items():
-        verdicts, where = facts.get("engines", {}), "" if folder == "." else f" ({folder})"
-        if takers := [ENGINES[name].title for name, objections in verdicts.items() if not objections]:
-            lines.append(f"Loads in{where}: {listed(takers, 'and')}")
-        lines += [
-            f"  {objections[0]}" for objections in verdicts.values() if objections and objections[0] not in warnings
-        ]
-    return lines

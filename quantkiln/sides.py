@@ -67,9 +67,10 @@ def side(text: str, shared: Sequence[str], trusted: bool) -> Side:
 
 
 def _output(folder: Path) -> Side:
+    from stages.models.manifests import read_manifest
     from stages.sources.weights import open_weights
 
-    manifest = Manifest.read(folder)
+    manifest = read_manifest(folder)
     records = {_short(Path(each.path), Path(manifest.working_dir)): each for each in manifest.inputs}
     return Side(
         manifest.config,
@@ -103,10 +104,8 @@ def _at_revision(revision: str, file: str) -> tuple[Tree, str]:
     """As in git, a path starts at the repository's root unless it starts with a dot."""
     if not revision or revision.startswith("-"):
         raise UserError(f"{revision!r} is no git revision. Write a side as REV:path, such as HEAD~1:recipes/mine.yaml.")
-    tree = Tree(revision)
-    return tree, file if file.startswith(("./", "../")) or not Path(file).suffix else os.path.normpath(
-        tree.root() / file
-    )
+    tree, is_as_typed = Tree(revision), file.startswith(("./", "../")) or not Path(file).suffix
+    return tree, file if is_as_typed else os.path.normpath(tree.root() / file)
 
 
 def _plan(found: Side, job: Job) -> None:
@@ -118,7 +117,7 @@ def _plan(found: Side, job: Job) -> None:
             session = (plan := make_plan(job)).session
             found.idle = {ctx.node.name for ctx in plan.contexts if ctx.is_idle}
             found.files = {name: file.tensors for name, file in session.outputs.tensor_files.items()}
-            found.is_guessed = bool(session.undecided)
+            found.is_guessed = bool(session.report.guesses)
             found.checkpoints = session.report.checkpoints
             files = (path for path in session.inputs.declared if path.is_file())
             found.inputs = {_short(path, Path.cwd()): session.inputs.declared[path].stage for path in files}

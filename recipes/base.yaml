@@ -5,5 +5,5 @@ stages:
   calibrate: {_target_: stages.Calibrate, needs: [load], data: "${data}"}
   quantize:  {_target_: stages.Quantize, needs: [calibrate], weights: "${quant}", kv: "${kv}"}
   shard:     {_target_: stages.Shard, needs: [quantize], format: "${export}", parallel: "${parallel}"}
-  export:    {_target_: stages.Export, needs: [shard], format: "${export}", engine: "${oc.select:engine,null}"}
+  export:    {_target_: stages.Export, needs: [shard], format: "${export}", engine: "${engine}"}
   evaluate:  {_target_: stages.Evaluate, needs: [quantize], options: "${evaluate}"}

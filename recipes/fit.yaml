@@ -17,5 +17,5 @@ stages:
     budget: ${budget}
     format: ${export}
     parallel: ${parallel}
-    engine: ${oc.select:engine,null}
+    engine: ${engine}
     evaluate: ${evaluate}

@@ -5,8 +5,8 @@ from stages.data.calibration import Data
 from stages.data.evaluation import Evaluation
 from stages.evaluate import Evaluate
 from stages.export import Export
-from stages.extract_kv_scales import ExtractKvScales, Scales
-from stages.fit import Budget, Fit, Fitted
+from stages.extract_kv_scales import ExtractKvScales
+from stages.fit import Fit, Fitted
 from stages.formats.format import Format
 from stages.formats.gguf.format import GgufFile
 from stages.formats.hf.awq import AwqFolder
@@ -19,6 +19,7 @@ from stages.formats.trtllm.format import TrtLlm
 from stages.load import Checkpoint, Load
 from stages.models.architecture import Architecture, Stored
 from stages.models.families.llama import Llama
+from stages.models.model import change_model
 from stages.models.sharding import Parallel
 from stages.models.spec import Spec
 from stages.observer import Observer
@@ -29,59 +30,17 @@ from stages.save_kv_parameters import SaveKvParameters
 from stages.save_kv_scales import SaveKvScales
 from stages.save_statistics import SaveStatistics
 from stages.schemes.activations import W8A8, Fp8, Mxfp4, Nvfp4
-from stages.schemes.gguf import Gguf, GgufRule
-from stages.schemes.integers import Gptq, Rule, WeightOnly
+from stages.schemes.gguf import Gguf
+from stages.schemes.integers import Gptq, WeightOnly
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.scheme import Scheme
 from stages.shard import Shard
 from stages.smooth import Smooth
 
 __all__ = [
-    "W8A8",
-    "AddDrafter",
-    "Architecture",
-    "AwqFolder",
-    "Budget",
-    "Calibrate",
-    "Checkpoint",
-    "CompressedTensors",
-    "Data",
-    "Evaluate",
-    "Evaluation",
-    "Export",
-    "ExtractKvScales",
-    "Fit",
-    "Fitted",
-    "Format",
-    "Fp8",
-    "Fp8Folder",
-    "Gguf",
-    "GgufFile",
-    "GgufRule",
-    "Gptq",
-    "GptqFolder",
-    "HuggingFace",
-    "KvCache",
-    "Llama",
-    "Load",
-    "LoadDrafter",
-    "ModelOpt",
-    "Mxfp4",
-    "Nvfp4",
-    "Observer",
-    "Parallel",
-    "Quantize",
-    "Rotate",
-    "Rule",
-    "SaveKvParameters",
-    "SaveKvScales",
-    "SaveStatistics",
-    "Scales",
-    "Scheme",
-    "Shard",
-    "Smooth",
-    "Spec",
-    "Stored",
-    "TrtLlm",
-    "WeightOnly",
+    "W8A8", "AddDrafter", "Architecture", "AwqFolder", "Calibrate", "Checkpoint", "CompressedTensors", "Data",
+    "Evaluate", "Evaluation", "Export", "ExtractKvScales", "Fit", "Fitted", "Format", "Fp8", "Fp8Folder", "Gguf",
+    "GgufFile", "Gptq", "GptqFolder", "HuggingFace", "KvCache", "Llama", "Load", "LoadDrafter", "ModelOpt", "Mxfp4",
+    "Nvfp4", "Observer", "Parallel", "Quantize", "Rotate", "SaveKvParameters", "SaveKvScales", "SaveStatistics",
+    "Scheme", "Shard", "Smooth", "Spec", "Stored", "TrtLlm", "WeightOnly", "change_model",
 ]  # fmt: skip

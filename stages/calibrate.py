@@ -23,4 +23,4 @@ class Calibrate(Stage):
             SAMPLES.set(store, samples := self.data.plan(whole_model_of(store), ctx, self.usual_seq_len))
             if given := [f"data.{key}" for key, value in asdict(self.data).items() if value != getattr(Data, key)]:
                 warning = f"Nothing in this job is calibrated, so {listed(given, 'and')} had no effect."
-                ctx.session.report.unless_used.append((samples.drawn, warning))
+                ctx.report.unless_used.append((samples.drawn, warning))

@@ -11,10 +11,11 @@ from pipeline.errors import listed
 from pipeline.work import Work
 from stages.data.evaluation import Evaluation
 from stages.data.samples import MEASURED, SAMPLES, Samples
-from stages.formats.format import DEPARTURES
 from stages.models.fused_scales import unequal_scale_warnings, with_fused_scales
 from stages.models.kv_scales import KV
+from stages.models.manifests import recorded
 from stages.models.model import SOURCE, whole_model_of
+from stages.models.provenance import provenance_of
 from stages.passes.footprint import footprint
 from stages.passes.overflow import overflow
 from stages.passes.scores import worst_kind
@@ -62,7 +63,7 @@ class Evaluate(Stage):
     def run(self, store: Store, ctx: Context) -> None:
         ctx.is_idle = not self._will_score(store, ctx)
         if not ctx.is_idle:
-            ctx.report(self._work(store.copy(), ctx), self.options.is_asked_for)
+            ctx.score(self._work(store.copy(), ctx), self.options.is_asked_for)
 
     def _will_score(self, store: Store, ctx: Context) -> bool:
         """Warns where the user may have expected a score."""
@@ -104,7 +105,7 @@ class Evaluate(Stage):
                 ctx.warn(
                     f"{share:.0%} of the scored windows overlap the calibration samples in {kind}, which flatters it."
                 )
-            if (kv := KV.get(store)) and kv.per_rank and (self.options.is_asked_for or ctx.session.report.checkpoints):
+            if (kv := KV.get(store)) and kv.per_rank and (self.options.is_asked_for or ctx.report.checkpoints):
                 ctx.warn(
                     "Each KV head is scored with its own scale. For the ranks' scales, evaluate the finished files."
                 )
@@ -112,24 +113,19 @@ class Evaluate(Stage):
             for warning in (*gaps, *warnings):
                 ctx.warn(warning)
             if (bound := self.options.max_kl) is not None:
-                failures, (kind, kl) = ctx.session.report.failures, worst_kind(metrics)
+                failures, (kind, kl) = ctx.report.failures, worst_kind(metrics)
                 failures += [f"evaluate.max_kl cannot vouch for this output. {gap}" for gap in gaps]
                 if not kl <= bound:
                     failures.append(f"The KL divergence on {kind} is {kl:.4g}, above evaluate.max_kl={bound}.")
-            return metrics
+            is_as_loaded = store == SOURCE.require(store)  # so that the size of its files is that of what was scored
+            stored = sum(path.stat().st_size for path in model.files) if is_as_loaded else None
+            return metrics | {"parameters": model.table.parameters, "bytes": stored}
 
         head = 12 * model.vocab * model.table.sizes.hidden + (1 << 28)
         needs = footprint(ctx, model, samples, per_token=8 * model.table.sizes.hidden, layers=2, extra=head)
         text = replace(self.options, max_kl=None, enabled=True)
-        return Work(
-            "evaluate",
-            measure,
-            samples.drawn,
-            *store.values(),
-            *reference.values(),
-            key=lambda: ctx.outline(text),
-            **needs,
-        )
+        inputs = *store.values(), *reference.values()
+        return Work("evaluate", measure, samples.drawn, *inputs, key=lambda: ctx.outline(text), **needs)
 
 
 def _calibration_of(store: Store) -> Samples | None:
@@ -149,10 +145,11 @@ def _obstacle(store: Store) -> str | None:
 
 def _gaps(store: Store, reference: Store, ctx: Context) -> list[str]:
     """Why the score may not be that of what is written."""
-    report, gaps = ctx.session.report, []
+    report, gaps = ctx.report, []
     if reference == store and not report.checkpoints:
         gaps.append("The model is scored against itself. Name its source in evaluate.reference.")
-    if unscored := [*(DEPARTURES.get(store) or []), *report.unscored]:
+    written = (recorded(facts) for facts in report.checkpoints.values())
+    if unscored := [option for each in (provenance_of(store), *written) for option in each.departures]:
         gaps.append(f"The score leaves out the {listed(dict.fromkeys(unscored), 'and')} of the rank files.")
     if ctx.changed_later:
         later = listed((f"stages.{name}" for name in ctx.changed_later), "and")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pipeline import Context, Stage, Store
 from stages.engines import EngineName
 from stages.formats.format import Destination, Format
+from stages.formats.writing import write_checkpoint
 
 
 @dataclass(frozen=True)
@@ -16,4 +17,4 @@ class Export(Stage):
     engine: EngineName | None = None  # what this engine would refuse or misread is refused while planning
 
     def run(self, store: Store, ctx: Context) -> None:
-        self.format.write(store, Destination(ctx, self.folder, self.engine))
+        write_checkpoint(self.format, store, Destination(ctx, self.folder), self.engine)

@@ -8,6 +8,7 @@ from typing import Literal
 from pipeline import Context, Stage, Store, UserError
 from pipeline.files import read_json
 from pipeline.options import Count, Location
+from stages.engines.sglang import announce_kv_file
 from stages.formats import kv_scales_file
 from stages.formats.exported_scales import Metadata, rank_files, scales_by_rank
 from stages.numerics.grids import FP8, INT8
@@ -55,11 +56,11 @@ class ExtractKvScales(Stage):
         model_type = metadata.model_type(options.model_type)
         content = kv_scales_file.as_bytes(model_type, scales)
         ctx.save(options.name, content)
-        target = (folder if options.in_place else ctx.session.settings.output) / options.name
+        target = (folder if options.in_place else ctx.settings.output) / options.name
         if options.in_place:
             if target.absolute() in ctx.inputs or (target.exists() and "kv_cache" not in read_json(target)):
                 raise UserError(f"{target} is a part of the export. Choose another scales.name.")
-            if target.exists() and not ctx.session.settings.overwrite:
+            if target.exists() and not ctx.settings.overwrite:
                 raise UserError(f"{target} exists. Replace it with overwrite=true, or choose another scales.name.")
-            ctx.session.outputs.beside[target] = content
-        kv_scales_file.announce(ctx, target, len(scales), model_type)
+            ctx.outputs.beside[target] = content
+        announce_kv_file(ctx, target, len(scales), model_type)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
+from rich.filesize import decimal as size
+
 from pipeline import Context, Stage, Store, UserError
-from pipeline.errors import listed, refuse, size
+from pipeline.errors import listed, refuse
 from pipeline.options import Builder, Positive
 from pipeline.recipe_file import RECIPE, recipe_text
 from pipeline.work import Work
@@ -18,20 +21,21 @@ from stages.budgets.quality import USUAL_RATIO, attempts_at
 from stages.budgets.search import Costs, Search
 from stages.data.evaluation import Evaluation
 from stages.data.samples import MEASURED
-from stages.engines import EngineName
+from stages.engines import ENGINES, EngineName
 from stages.evaluate import Scoring
 from stages.formats.format import Format
 from stages.models.model import encodings_of, is_tied, refuse_quantized, whole_model_of
+from stages.models.provenance import record
 from stages.models.sharding import Parallel
+from stages.models.table import FusedSet
 from stages.passes.scores import worst_kind
 from stages.quantize import Quantize
-from stages.schemes.gguf import Gguf
-from stages.schemes.integers import Gptq
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.scheme import Effort, Rotating, Scheme
 from stages.transforms.rotation import ChangedByRotation, Rotation, possible_rotations, rotate
 
 ROTATION_GAIN = 0.8  # the share of the KL that a rotated stream leaves at best
+GUESSED = "The encodings are a guess. A run measures the model, and then chooses those that meet the budget."
 GUESSED_BITS = 5  # for each weight, in the plan of a budget.kl
 
 
@@ -97,10 +101,12 @@ class Fit(Stage):
         else:
             limit = self._limit(search, parameters)
             decide = partial(self._for_size, floats, ctx, search, costs, limit)
-        guessed = Candidates(search, search.guessed_costs, {})
-        keys = ctx.decided(
-            Work("budget", decide, costs), lambda: self._keys(guessed, search.best(guessed.costs, limit))
-        )
+
+        def guess() -> dict[str, Any]:
+            ctx.report.guesses.append(GUESSED)
+            return self._keys(Candidates(search, search.guessed_costs, {}), search.best(search.guessed_costs, limit))
+
+        keys = ctx.decided(Work("budget", decide, costs), guess)
         self._quantize(store, ctx, keys)
         MEASURED.set(store, True)
         self._record(store, ctx, keys)
@@ -109,7 +115,8 @@ class Fit(Stage):
         limit = round(self.budget.gb * 1e9) if self.budget.gb else int((self.budget.bits or 0) * parameters / 8)
         if search.smallest > limit:
             least, bits = math.ceil(search.smallest / 1e5) / 1e4, math.ceil(800 * search.smallest / parameters) / 100
-            other = "" if self.engine or self.format.name == "gguf" else " Naming an engine may allow less."
+            readers = [engine for engine in ENGINES.values() if self.format.name in engine.formats]
+            other = " Naming an engine may allow less." * (not self.engine and len(readers) > 1)
             raise UserError(
                 f"Nothing meets the budget: the smallest export={self.format.name} of this model takes "
                 f"{search.smallest:,} bytes. Use at least budget.gb={least:g} or budget.bits={bits:g}.{other}"
@@ -117,22 +124,15 @@ class Fit(Stage):
         return limit
 
     def _quantize(self, store: Store, ctx: Context, keys: dict[str, Any]) -> None:
-        builder, options = Builder(), {key: value for key, value in keys.items() if key != "_target_"}
-        scheme: Scheme = builder.instance(Gguf if self.format.name == "gguf" else Gptq, options, "quant")
+        scheme: Scheme = (builder := Builder()).instance(MENUS[self.format.name].scheme, keys, "quant")
         refuse(builder.problems)
         Quantize(scheme, self.kv).run(store, ctx)
 
     def _search(self, store: Store, ctx: Context, rotation: Rotation) -> Search:
         """Its warnings are left to the run that follows the choice."""
-        store, scheme = store.copy(), Gguf() if self.format.name == "gguf" else Gptq()
+        store, scheme = store.copy(), MENUS[self.format.name].scheme(exclude=self.weights.exclude)
         ctx = replace(ctx, changes=rotate(store, ctx.on_trial(), rotation).changes)
-        excluded = {
-            row
-            for pattern in self.weights.exclude
-            for members in scheme.matching(store, pattern, "quant.exclude")
-            for row in members
-        }
-        across_rows = "rows" in self.weights.parts
+        excluded, across_rows = set[FusedSet]().union(*scheme.left_out(store).values()), "rows" in self.weights.parts
         return Search(store, ctx, self.format, self.kv, self.parallel, self.engine, excluded, across_rows)
 
     def _for_size(self, store: Store, ctx: Context, search: Search, costs: Work[Costs], limit: int) -> dict[str, Any]:
@@ -158,9 +158,7 @@ class Fit(Stage):
             keys, trial = self._keys(found, choice), store.copy()
             self._quantize(trial, ctx, keys)
             kind, kl = worst_kind(scoring.measure(trial, keys, self.kv)[0])
-            ctx.session.progress.say(
-                f"budget: {size(size_of(choice))} scores a KL of {kl:.4g} on its worst kind, {kind}"
-            )
+            ctx.progress.say(f"budget: {size(size_of(choice))} scores a KL of {kl:.4g} on its worst kind, {kind}")
             return kl
 
         attempts = attempts_at(bound, choose, score)
@@ -175,23 +173,22 @@ class Fit(Stage):
     def _candidates(self, store: Store, ctx: Context, tied: Candidates, limit: int) -> Candidates:
         """Those of a rotated stream instead, if that pays for the head that it adds."""
         if self.weights.rotation == "auto" and is_tied(store) and "stream" in possible_rotations(store):
-            untied = self._search(store, ctx, "stream")
-            if costs := _costs_if_better(untied, tied, limit):
-                return Candidates(untied, costs, {"rotate": "stream"})
+            with suppress(ChangedByRotation):
+                if costs := _costs_if_better(untied := self._search(store, ctx, "stream"), tied, limit):
+                    return Candidates(untied, costs, {"rotate": "stream"})
         return tied
 
     def _keys(self, found: Candidates, choice: Choice) -> dict[str, Any]:
         own = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self.weights).items()}
-        chosen = found.search.menu.keys(choice)
-        return {"_target_": chosen["_target_"]} | own | chosen | found.keys
+        return own | found.search.menu.keys(choice) | found.keys
 
     def _record(self, store: Store, ctx: Context, keys: dict[str, Any]) -> None:
-        config, notes, names = ctx.session.config, ctx.session.report.notes, whole_model_of(store).table.stored_names
+        config, names = ctx.recipe, whole_model_of(store).table.stored_names
         chosen: dict[str, dict[str, None]] = defaultdict(dict)
-        for row, encoding in encodings_of(store).items():
-            chosen[str(encoding)][names[row]] = None
-        notes.pop("rules", None)
-        notes["chosen"] = {encoding: list(each) for encoding, each in sorted(chosen.items())}
+        for info, encoding in encodings_of(store).items():
+            chosen[str(encoding)][names[info]] = None
+        record(store, rules={}, budgeted={encoding: list(each) for encoding, each in sorted(chosen.items())})
+        keys = {"_target_": f"stages.{MENUS[self.format.name].scheme.__name__}"} | keys
         own = {key: value for key, value in config["stages"][ctx.node.name].items() if key in ("needs", "kv")}
         stages = config["stages"] | {ctx.node.name: {"_target_": "stages.Quantize", **own, "weights": keys}}
         title = "What a budget chose. It gives the same weights without the search."
@@ -209,8 +206,5 @@ def _costs_if_better(untied: Search, tied: Candidates, limit: int) -> Costs | No
     kl = kl_of(tied.search, tied.costs)
     if ROTATION_GAIN * kl_of(untied, untied.measured_costs(on=tied.search).result()) >= kl:
         return None
-    try:
-        costs = untied.measured_costs().result()
-    except ChangedByRotation:
-        return None
+    costs = untied.measured_costs().result()
     return costs if kl_of(untied, costs) < kl else None

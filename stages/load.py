@@ -11,19 +11,19 @@ from pipeline import Context, Stage, Store
 from pipeline.errors import UserError, refuse
 from pipeline.manifest import Manifest
 from pipeline.options import Builder, Location
-from stages.formats.checkpoint import format_of, no_weights, open_checkpoint, shapes_only
+from stages.formats.checkpoint import format_of, no_weights, open_checkpoint
 from stages.formats.format import Source
 from stages.formats.hf.folder import HuggingFace
 from stages.formats.statistics_files import SAVED_STATISTICS, file_name
 from stages.formats.trtllm.format import TrtLlm
 from stages.models.architecture import Architecture
 from stages.models.demo import NOTICE, demo_model
-from stages.models.live import with_text_settings
 from stages.models.merging import merge_adapter, trained_vocabulary
-from stages.models.model import MODEL, SOURCE, is_tied, model_of, refuse_quantized
+from stages.models.model import MODEL, SOURCE, change_model, is_tied, model_of, refuse_quantized
+from stages.models.provenance import provenance_of, record
 from stages.sources import hub
 from stages.sources.adapter import CONFIG, WEIGHTS, Adapter, read_adapter
-from stages.sources.companions import TOKENIZER, companions_in, tokenizer_files
+from stages.sources.companions import TOKENIZER, companions_in, is_linked_out, tokenizer_files
 from stages.sources.shards import weight_sets
 
 Dtype = Literal["auto", "float16", "bfloat16", "float32"]
@@ -43,12 +43,12 @@ class Checkpoint:
 
     def open(self, ctx: Context, dtype: str, key: str) -> Store:
         """A Hub model is planned from its config first, and downloaded only once the whole job has been checked."""
-        session = ctx.session
-        folder = demo_model(session.settings.cache.root) if self.path is None else hub.local_folder(self.path, key)
+        folder = demo_model(ctx.settings.cache.root) if self.path is None else hub.local_folder(self.path, key)
         if folder and self.revision:
             ctx.warn(f"{key} is no Hub id, so model.revision had no effect.")
-        later = folder is None and not session.may_download
-        folder = ctx.input(folder or hub.fetched(str(self.path), self.revision, key, hub.CONFIG if later else None))
+        later = folder is None and not ctx.may_download()
+        first = [*hub.CONFIG, *["*.py"] * self.trust_remote_code] if later else None
+        folder = ctx.input(folder or hub.fetched(str(self.path), self.revision, key, first))
         if (folder / file_name("key")).exists() and not (folder / "config.json").exists():
             for kind in ("key", "value"):
                 ctx.input(folder / file_name(kind))
@@ -59,56 +59,44 @@ class Checkpoint:
                 f"{folder} holds a PEFT adapter. To merge it, name it in model.adapter and its base in model.path. "
                 f"To leave it out, move {CONFIG} away."
             )
-        source = self.source(folder, dtype)
+        options = self.architecture, self.gpu_arch, self.trust_remote_code, self.dequantize
+        source = Source.at(folder, dtype, *options)
         if not source.gguf and len(sets := weight_sets(folder)) > 1:
             ctx.warn(
                 f"{folder} has two sets of weights. As in transformers, {sets[0].name} counts, and not {sets[1].name}."
             )
-        store, files = (shapes_only(source), []) if later else open_checkpoint(source)
+        store = open_checkpoint(source, with_weights=not later)
         if self.gpu_arch and format_of(source) is not TrtLlm:
             raise UserError(f"model.gpu_arch is for rank files, and {folder} has none. Did you mean export.gpu_arch?")
         if self.dequantize and format_of(source) is HuggingFace:
             ctx.warn(f"{folder} is not quantized, so model.dequantize had no effect.")
-        session.awaits_download |= later
-        if not files and not later:
-            session.blockers.append(no_weights(folder))
+        if not model_of(store).files and not later:
+            ctx.report.blockers.append(no_weights(folder))
         if self.adapter:
             adapter = find_adapter(self.adapter)
             for path in (adapter.folder, *adapter.files):
                 ctx.input(path)
-            store = with_adapter(store, source, adapter)
+            store = with_adapter(store, adapter, hub.located(self.adapter, Path.cwd()))
             if model_of(store).table.tied and not is_tied(store):
                 ctx.warn("The adapter changes the embedding or the head, which were tied. The output holds both.")
-        model = model_of(store)
-        for path in (source.gguf or folder / "config.json", *files, *model.companions.values()):
+        model, before = model_of(store), provenance_of(store)
+        for path in (source.gguf or folder / "config.json", *model.files, *model.companions.values()):
             ctx.input(path)
-        session.report.notes.setdefault(
-            "source", {"parameters": model.table.parameters, "bytes": sum(path.stat().st_size for path in files)}
+        linked = sorted(
+            {*before.linked, *(name for name, path in model.companions.items() if is_linked_out(name, path))}
         )
+        record(store, source=(hub.hub_model(folder.absolute()) or [before.source])[0], linked=tuple(linked))
         return store
-
-    def source(self, folder: Path, dtype: str = "auto") -> Source:
-        return Source.at(
-            folder,
-            dtype=dtype,
-            architecture=self.architecture,
-            gpu_arch=self.gpu_arch,
-            trust_remote_code=self.trust_remote_code,
-            dequantize=self.dequantize,
-        )
 
     @staticmethod
     def recorded(manifest: Manifest) -> Checkpoint:
         """What a finished run read, without any of the user's code."""
         settings = manifest.config.get("model")
         settings = settings if isinstance(settings, dict) else {}
-
-        def located(key: str) -> str | None:
-            local = (name := settings.get(key)) and Path(manifest.working_dir) / Path(str(name)).expanduser()
-            return str(local) if local and local.exists() else name
-
-        dequantize = bool(settings.get("dequantize"))
-        return Checkpoint(located("path"), settings.get("revision"), adapter=located("adapter"), dequantize=dequantize)
+        path, adapter = (
+            settings.get(key) and hub.located(settings[key], Path(manifest.working_dir)) for key in ("path", "adapter")
+        )
+        return Checkpoint(path, settings.get("revision"), adapter=adapter, dequantize=bool(settings.get("dequantize")))
 
 
 def find_adapter(name: str) -> Adapter:
@@ -116,19 +104,24 @@ def find_adapter(name: str) -> Adapter:
     return read_adapter(hub.local_folder(name, key) or hub.fetched(name, None, key, [CONFIG, *WEIGHTS, *TOKENIZER]))
 
 
-def with_adapter(base: Store, source: Source, adapter: Adapter) -> Store:
+def with_adapter(base: Store, adapter: Adapter, name: str) -> Store:
     """With the vocabulary and the tokenizer that it was trained with."""
     refuse_quantized(base, "an adapter is merged into floats")
-    store, model = base.copy(), model_of(base)
-    if (vocab := trained_vocabulary(adapter, model.table)) != model.vocab:
-        config = with_text_settings(model.config, {"vocab_size": vocab})
-        shapes = {place.tensor: place.shape for place in model.table.places}
-        model = replace(source.model(source.declaration(config), config, None, shapes), dtype=model.dtype)
+    store, before = base.copy(), provenance_of(base)
+    trained_on = Path(str(adapter.config.get("base_model_name_or_path")))
+    if before.transform and trained_on.resolve() != model_of(base).folder.resolve():
+        raise UserError(
+            f"{model_of(base).folder} is {before.transform}, and {adapter.folder} was trained on {trained_on}, "
+            "so they do not fit. Name the adapter's own base in model.path."
+        )
+    if (vocab := trained_vocabulary(adapter, model_of(base).table)) != model_of(base).vocab:
+        change_model(store, vocab_size=vocab)
+    record(store, adapters=(*before.adapters, name))
+    model = model_of(store)
     if tokenizer := tokenizer_files(companions_in(adapter.folder)):
         replaced = tokenizer_files(model.companions) if "tokenizer_config.json" in tokenizer else {}
         kept = {name: path for name, path in model.companions.items() if name not in replaced}
-        model = replace(model, companions=kept | tokenizer)
-    MODEL.set(store, model)
+        MODEL.set(store, replace(model, companions=kept | tokenizer))
     merge_adapter(store, adapter)
     return store
 

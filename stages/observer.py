@@ -56,11 +56,8 @@ class Observer:
             raise UserError("Call observe() inside `with Observer(model) as observer:`.")
         ids, mask = (batch["input_ids"], batch.get("attention_mask")) if isinstance(batch, Mapping) else (batch, None)
         ids = torch.atleast_2d(ids).to(next(self._model.parameters()).device)
-        rows = (
-            [ids]
-            if mask is None
-            else [row[kept.bool().to(row.device)][None] for row, kept in zip(ids, torch.atleast_2d(mask), strict=True)]
-        )
+        kept = None if mask is None else torch.atleast_2d(mask).bool().to(ids.device)
+        rows = [ids] if kept is None else [row[each][None] for row, each in zip(ids, kept, strict=True)]
         # Hooks exist only during this call, so nothing else that runs the model, another observer included, is seen.
         with ExitStack() as undo, torch.no_grad():
             for module in self._model.modules():

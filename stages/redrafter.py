@@ -9,9 +9,9 @@ from pipeline.options import Count, Location
 from stages.formats.drafter import Drafter, drafter_files, read_drafter
 from stages.formats.format import DRAFTER_SETTINGS
 from stages.models.model import whole_model_of
+from stages.models.provenance import provenance_of
 from stages.sources import hub
 from stages.sources.weights import finite
-from stages.transforms.rotation import has_rotated_stream
 
 LOADED_DRAFTER = Fact[Drafter]("loaded_drafter", "load_drafter")
 
@@ -40,7 +40,7 @@ class AddDrafter(Stage):
         drafter = LOADED_DRAFTER.require(store)
         if DRAFTER_SETTINGS.get(store):
             raise UserError(f"{model.folder} has a drafter already. Name its base in model.path.")
-        if has_rotated_stream(store):
+        if provenance_of(store).rotation == "stream":
             raise UserError("The drafter reads the base's residual stream, which is rotated. Use quant.rotate=values.")
         for what, own, base in (
             ("hidden size", drafter.hidden, model.spec.hidden),

@@ -11,6 +11,7 @@ from pipeline import Context, Store, UserError
 from pipeline.manifest import Manifest
 from stages.load import Checkpoint
 from stages.models.kv_scales import KV
+from stages.models.manifests import find_manifest
 from stages.models.model import SOURCE, is_quantized, model_of
 from stages.sources.companions import WEIGHTS, matches
 
@@ -39,7 +40,7 @@ class Reference:
 
     def refuse_changes(self, ctx: Context) -> None:
         for path, digest in self.recorded.items():
-            if ctx.session.inputs.digest(path) != digest:
+            if ctx.digest(path) != digest:
                 raise UserError(f"{path} has changed since the model was made from it. Set evaluate.reference.")
 
 
@@ -51,7 +52,7 @@ def _float_ancestor(store: Store, ctx: Context, is_as_loaded: bool) -> Reference
     source, recorded = SOURCE.require(store), dict[Path, str]()
     for generation in range(ANCESTORS):
         model = model_of(source)
-        manifest = Manifest.find(model.folder) if not is_float(source) or (is_as_loaded and not generation) else None
+        manifest = find_manifest(model.folder) if not is_float(source) or (is_as_loaded and not generation) else None
         if is_float(source) and not manifest:  # a float output that is scored as it is has an ancestor too
             return Reference(source, recorded)
         if not manifest or not isinstance(manifest.config.get("model"), dict):

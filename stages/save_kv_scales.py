@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pipeline import Context, Stage, Store, UserError
 from pipeline.ranks import Rank
 from pipeline.work import Work
+from stages.engines.sglang import announce_kv_file
 from stages.formats import kv_scales_file
 from stages.models.kv_scales import KV, kv_scale
-from stages.models.model import whole_model_of
+from stages.models.model import SOURCE, whole_model_of
+from stages.models.provenance import provenance_of
 from stages.models.sharding import Parallel
 from stages.numerics.grids import FP8
-from stages.transforms.rotation import ROTATED
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class SaveKvScales(Stage):
         spec, sharding = model.spec, self.parallel.resolve(model.spec)
         if not (kv := KV.get(store)) or kv.grid != FP8:
             raise UserError(f"{self.name} holds FP8 scales. Use kv=fp8.")
-        if ROTATED.get(store):
+        if provenance_of(store).rotation != provenance_of(SOURCE.require(store)).rotation:
             raise UserError(f"{self.name} would hold the scales of rotated values. Use quant.rotate=none.")
         own_type = model.architecture.model_type
         if self.model_type not in (None, own_type):
@@ -43,4 +44,4 @@ class SaveKvScales(Stage):
             return kv_scales_file.as_bytes(self.model_type or own_type, scales)
 
         ctx.save(self.name, Work("tabulate", content, *(scale for pair in layers for scale in pair)))
-        kv_scales_file.announce(ctx, ctx.session.settings.output / self.name, sharding.layout.tp, own_type)
+        announce_kv_file(ctx, ctx.settings.output / self.name, sharding.layout.tp, own_type)

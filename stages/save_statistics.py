@@ -10,8 +10,7 @@ from pipeline.lazy import torch
 from pipeline.work import Work
 from stages.formats.statistics_files import KINDS, Table, as_bytes, file_name, table_of
 from stages.models.model import Model, whole_model_of
-from stages.models.spec import NORM
-from stages.models.table import Row
+from stages.models.table import WeightInfo
 from stages.numerics.extremes import Extremes
 from stages.passes.statistics import HEAD_INPUT, Statistics, Subjects, statistics
 
@@ -39,18 +38,18 @@ def named_table(kind: str, model: Model, observed: Statistics) -> Table:
         layers = {f"{table.layers}.{layer}": observed.get("reads", layer, kind[0]) for layer in table.attention}
         return table_of(kind, {name: each for name, each in layers.items() if each})
 
-    def extremes(row: Row) -> Extremes | None:
-        if row.weight == NORM.weight:
+    def extremes(info: WeightInfo) -> Extremes | None:
+        if info.part == "norm":
             return observed.get("input", table.sizes.layers - 1, HEAD_INPUT)
-        return None if row.layer is None else observed.get(kind.removesuffix("s"), row.layer, row.name)
+        return None if info.layer is None else observed.get(kind.removesuffix("s"), info.layer, info.name)
 
     norms: dict[str, Extremes] = {}
     linears: dict[str, Extremes] = {}
-    for place in table.places_with(set(table.rows)):
-        for group in place.groups:
-            name = place.name if len(place.groups) == 1 else f"{place.name}.{group[0].expert}"
+    for stored in table.stored_with(set(table.weights)):
+        for group in stored.groups:
+            name = stored.name if len(stored.groups) == 1 else f"{stored.name}.{group[0].expert}"
             is_norm = len(group[0].shape) == 1
-            parts = [extremes(row) for row in (group if kind == "outputs" else group[:1])]
+            parts = [extremes(info) for info in (group if kind == "outputs" else group[:1])]
             if all(parts) and (kind == "outputs" or not is_norm):
                 (norms if is_norm else linears)[name] = Extremes(torch.cat([part.table for part in parts if part], 1))
     return table_of(kind, norms | linears)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pipeline import Context, Stage, Store
 from pipeline.ranks import Rank
 from stages.formats.format import Format
+from stages.formats.writing import check_held
 from stages.models.sharding import Parallel
 
 
@@ -17,6 +18,7 @@ class Shard(Stage):
     parallel: Parallel = Parallel()
 
     def ranks(self, store: Store, ctx: Context) -> Sequence[Rank]:
+        check_held(self.format, store)
         return self.format.ranks(store, self.parallel)
 
     def run(self, store: Store, ctx: Context) -> None:

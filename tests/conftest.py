@@ -23,6 +23,7 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # thousands of small outputs need not reach the disk
 
 
 @pytest.fixture

@@ -93,6 +93,22 @@ def write_drafter(
     return tensors
 
 
+def write_adapter(base, vocab=None, **options):
+    """PEFT's model, with random values in all that it trains, saved as ./adapter. `base` is a folder or a model."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    model = pretrained(base) if isinstance(base, Path) else base
+    if vocab:
+        model.resize_token_embeddings(vocab, mean_resizing=False)
+    model = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": ["q_proj"]} | options))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained("adapter")
+    return model.eval().requires_grad_(False)
+
+
 def write_ids(path, ids=IDS):
     path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist()))
     return path
@@ -107,7 +123,7 @@ def engine(folder):
 
 
 def opened(folder):
-    return open_checkpoint(Source.at(Path(folder)))[0]
+    return open_checkpoint(Source.at(Path(folder)))
 
 
 def relative(values, expected):
@@ -221,6 +237,14 @@ def read_json(path):
 
 def manifest(folder):
     return read_json(Path(folder) / "quantkiln.json")
+
+
+def provenance(folder):
+    return manifest(folder)["checkpoints"]["."]["provenance"]
+
+
+def answers(folder):
+    return {name: each["answer"] for name, each in manifest(folder)["checkpoints"]["."]["engines"].items()}
 
 
 def digests(folder):

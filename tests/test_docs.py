@@ -35,13 +35,29 @@ def placeholders(tiny, monkeypatch):
         Path(name).write_text(some_prose())
     monkeypatch.setattr(sys, "path", sys.path.copy())
     yield
-    sys.modules.pop("prune", None)
+    for name in ("prune", "narrow"):
+        sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.stem)
 def test_the_commands_work(page, placeholders):
+    assert followed(page.read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [str(page.relative_to(ROOT)) for page in PAGES])
+@pytest.mark.parametrize("release", ["39fba6e", "9d0d84a"])
+def test_the_commands_of_each_release_work(release, name, placeholders):
+    text = subprocess.run(["git", "show", f"{release}:{name}"], cwd=ROOT, capture_output=True, text=True).stdout
+    if "```sh" not in text:
+        pytest.skip("that release has no commands there")
+    assert followed(text)
+
+
+def followed(page):
+    """How many commands it has."""
     ran = 0
-    for language, title, text in BLOCK.findall(page.read_text()):
+    for language, title, text in BLOCK.findall(page):
         if title:
             Path(title).parent.mkdir(parents=True, exist_ok=True)
             Path(title).write_text(text)
@@ -51,7 +67,7 @@ def test_the_commands_work(page, placeholders):
             if (words := shlex.split(line, comments=True)) and words[0] in ("run", "quantkiln"):
                 succeeds(*words[words[0] == "quantkiln" :])
                 ran += 1
-    assert ran
+    return ran
 
 
 def test_the_example_stage_prunes_what_it_says(placeholders):

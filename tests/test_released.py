@@ -1,31 +1,49 @@
-"""Outputs that the first release wrote, with manifest format 1. They must open, verify and evaluate for good."""
+"""Outputs that each release wrote, with manifest format 1. They must open, verify and evaluate for good."""
 
 import json
 from importlib import import_module
 
 import pytest
-from support import ROOT, manifest, run, succeeds
+from support import ROOT, command, manifest, run, succeeds, write_adapter
 
 import pipeline
 import stages
 
-RELEASED = ROOT / "tests/released"
+RELEASED, SOURCE = ROOT / "tests/released", ROOT / "tests/released/source"
+OUTPUTS = sorted(path.parent for path in RELEASED.glob("*/*/quantkiln.json"))
 NAMES = {
-    pipeline: "Context Entry Rank Stage Store UserError",
-    stages: "W8A8 AddDrafter Architecture Calibrate CompressedTensors Evaluate Export ExtractKvScales Fp8 Fp8Folder "
-    "Gptq GptqFolder HuggingFace Llama Load LoadDrafter ModelOpt Mxfp4 Nvfp4 Observer Quantize SaveKvParameters "
-    "SaveKvScales SaveStatistics Shard Smooth Spec Stored TrtLlm WeightOnly",
+    pipeline: "Context Entry Fact Rank Stage Store UserError",
+    stages: "W8A8 AddDrafter Architecture AwqFolder Calibrate Checkpoint CompressedTensors Data Evaluate Evaluation "
+    "Export ExtractKvScales Fit Fitted Format Fp8 Fp8Folder Gguf GgufFile Gptq GptqFolder HuggingFace KvCache Llama "
+    "Load LoadDrafter ModelOpt Mxfp4 Nvfp4 Observer Parallel Quantize Rotate SaveKvParameters SaveKvScales "
+    "SaveStatistics Scheme Shard Smooth Spec Stored TrtLlm WeightOnly",
 }
 
 
-@pytest.mark.parametrize("name", ["gptq", "fp8_kv", "ranks"])
-def test_an_output_opens_verifies_and_scores_what_it_did(name):
-    folder, source = RELEASED / name, RELEASED / "source"
-    assert json.loads(succeeds("inspect", folder, "--json"))["quantized_layers"]
-    assert "OK" in succeeds("verify", folder, "--against", source)
+@pytest.mark.parametrize("folder", OUTPUTS, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
+def test_an_output_opens_verifies_and_scores_what_it_did(folder):
+    assert json.loads(succeeds("inspect", folder, "--json"))["quantized_layers"] or folder.name == "rotated"
+    assert "OK" in succeeds("verify", folder, "--against", SOURCE)
     text = f"evaluate.path={RELEASED / 'ids.jsonl'}", "evaluate.samples=4", "evaluate.seq_len=32"
-    scored = run("recipe=evaluate", f"model.path={folder}", f"evaluate.reference={source}", *text)
+    scored = run("recipe=evaluate", f"model.path={folder}", f"evaluate.reference={SOURCE}", *text)
     assert manifest(scored)["metrics"]["kl"] == pytest.approx(manifest(folder)["metrics"]["kl"], rel=0.01)
+    old, new = json.loads(succeeds("compare", folder, scored, "--json"))
+    assert old["bits_per_weight"] == pytest.approx(new["bits_per_weight"], rel=0.02)
+    if folder.name != "package":
+        succeeds("package", folder, "package")
+        succeeds("verify", "package")
+
+
+def test_what_was_done_to_an_older_output_is_known():
+    def done(name):
+        return json.loads(succeeds("inspect", RELEASED / name, "--json"))["provenance"]
+
+    assert (done("9d0d84a/rotated")["rotation"], done("9d0d84a/gguf")["rotation"]) == ("stream", None)
+    assert done("9d0d84a/fit")["budgeted"] and done("39fba6e/gptq")["solved"]
+    assert done("9d0d84a/package")["smoothed"] and "quant.exclude *.1.mlp.*" in done("9d0d84a/package")["floats"]
+    write_adapter(SOURCE)
+    converted = run("recipe=convert", "export=hf", f"model.path={RELEASED / '9d0d84a/rotated'}")
+    assert "is rotated" in command("plan", "recipe=fp8", f"model.path={converted}", "model.adapter=adapter").err
 
 
 @pytest.mark.parametrize("package", NAMES, ids=lambda package: package.__name__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -47,7 +48,5 @@ def hydra_session(trusted: bool = True) -> Iterator[Hydra]:
                 assert hydra
                 yield hydra
         except (HydraException, OmegaConfBaseException) as error:
-            lines = f"{error}\n{error.__cause__ or ''}".partition("Config search path")[0].partition("    object_type")[
-                0
-            ]
+            lines = re.split("Config search path|    object_type", f"{error}\n{error.__cause__ or ''}")[0]
             raise UserError(f"The recipe does not compose: {' '.join(lines.split())[:500]}") from error

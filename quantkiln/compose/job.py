@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.errors import UserError, choices, refuse
+from pipeline.errors import UserError, choices, listed, refuse
 from pipeline.graph import Job, stages_of
 from pipeline.options import parameters
 from pipeline.settings import Settings
@@ -66,23 +66,21 @@ def compose(overrides: Sequence[Override], library: Library | None = None) -> Co
             known = attempt(
                 [each for each in overrides if each.key_or_group in GROUPS or each.is_add() or each.is_force_add()]
             )
-            unknown = {each.input_line: problem for each in overrides if (problem := _unknown_key(each, known))}
-            composed, problems = (
-                attempt([each for each in overrides if each.input_line not in unknown]),
-                list(unknown.values()),
-            )
+            unknown = {
+                each.input_line: problem for each in overrides if (problem := _unknown_key(each, known, library))
+            }
+            composed = attempt([each for each in overrides if each.input_line not in unknown])
+            problems += unknown.values()
         problems += _clashes(overrides, composed, attempt, library, recipe)
         OmegaConf.set_struct(composed, False)
         parameters_of_sweeper = composed.pop("hydra").sweeper.get("params") or {}
-        composed.output = (
-            composed.get("output") if composed.get("output") is not None else f"outputs/{recipe.path.stem}"
-        )
         raw: Any = OmegaConf.to_container(composed)
         check_interpolations(raw)
         config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    sweep = [f"{key}={values}" for key, values in parameters_of_sweeper.items()] + list(
-        _declared(config.pop("sweep", None))
-    )
+    if config.get("output") is None:
+        config["output"] = f"outputs/{recipe.path.stem}"
+    sweep = [f"{key}={values}" for key, values in parameters_of_sweeper.items()]
+    sweep += _declared(config.pop("sweep", None))
     own = [file.path.absolute() for file in library.used if not file.tree.revision]
     folder = Path.cwd() if recipe.built_in else recipe.path.absolute().parent
     problems += _unused(raw, overrides, recipe)
@@ -133,26 +131,24 @@ def _hidden(library: Library) -> tuple[str, ...]:
     return tuple(f"{path} is used in place of the built-in {path.stem}." for path in hiding)
 
 
-def _unknown_key(override: Override, config: DictConfig) -> str | None:
-    if override.is_add() or override.is_force_add() or override.key_or_group.startswith(("hydra", "recipe")):
+def _unknown_key(override: Override, config: DictConfig, library: Library) -> str | None:
+    key = override.key_or_group
+    if override.is_add() or override.is_force_add() or key.startswith(("hydra", "recipe")):
         return None
     node: Any = OmegaConf.to_container(config)
-    steps = override.key_or_group.split(".")
-    for depth, step in enumerate(steps):
+    prefix, section = "", key.partition(".")[0]
+    for step in key.split("."):
         if isinstance(node, list):
             return None
-        if not isinstance(node, dict) or step not in node:
-            prefix = "".join(f"{each}." for each in steps[:depth])
-            known = (
-                [f"{prefix}{key}" for key in node if not key.startswith(("_", "hydra"))]
-                if isinstance(node, dict)
-                else []
-            )
-            hint = choices(prefix + step, known) if known else f"Choose a preset of {steps[0]} that has it."
-            if steps[0] == "budget" and not depth:
-                return f"{override.key_or_group} is a key of recipe=fit, which takes export=gguf too."
-            return f"{override.key_or_group} is no key of this recipe. {hint} A + in front adds a new key."
-        node = node[step]
+        names = list(node) if isinstance(node, dict) else []
+        if step not in names:
+            built_in = {} if prefix else library.recipes()[-1]
+            if owners := [f"recipe={name}" for name, file in built_in.items() if section in file.load()]:
+                return f"{key} is a key of {listed(owners)}."
+            known = [prefix + name for name in names if not name.startswith(("_", "hydra"))]
+            hint = choices(prefix + step, known) if known else f"Choose a preset of {section} that has it."
+            return f"{key} is no key of this recipe. {hint} A + in front adds a new key."
+        node, prefix = node[step], f"{prefix}{step}."
     return None
 
 
@@ -187,7 +183,7 @@ def _aliases(raw: dict[str, Any]) -> dict[str, str]:
         f"stages.{name}.{option}": match[1]
         for name, spec in stages_of(raw).items()
         for option, value in (spec.items() if isinstance(spec, dict) else ())
-        if isinstance(value, str) and (match := re.fullmatch(r"\$\{(?:oc\.select:)?([\w.]+)(?:,null)?\}", value))
+        if isinstance(value, str) and (match := re.fullmatch(r"\$\{([\w.]+)\}", value))
     }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.graph import stages_of
+from pipeline.recipe_file import references
 
 
 def flattened(node: Any, prefix: str = "") -> dict[str, Any]:
@@ -16,14 +17,8 @@ def flattened(node: Any, prefix: str = "") -> dict[str, Any]:
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """Without the stages' options that only repeat a top-level key."""
-
-    def repeats(option: str, value: Any) -> bool:
-        return value in config.values() if isinstance(value, dict) else option in config and config[option] == value
-
-    stages = {
-        name: {option: value for option, value in spec.items() if not repeats(option, value)}
-        if isinstance(spec, dict)
-        else spec
-        for name, spec in stages_of(config).items()
-    }
+    stages, repeated = stages_of(config), references(config)
+    for name, spec in stages.items():
+        if isinstance(spec, dict):
+            stages[name] = {option: value for option, value in spec.items() if (name, option) not in repeated}
     return flattened({**config, "stages": stages})

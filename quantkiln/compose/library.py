@@ -17,6 +17,7 @@ from pipeline.errors import UserError, choices
 from pipeline.own_code import Disk
 from quantkiln import HOME
 from quantkiln.compose.limits import DEPTH, FILE_BYTES, load_yaml
+from quantkiln.compose.overrides import typed
 
 BUILT_IN = HOME if (HOME / "recipes").is_dir() else HOME.parent  # in a wheel, or in a checkout
 GROUPS = ("model", "data", "quant", "kv", "export")
@@ -32,10 +33,8 @@ class Tree(Disk):
     def files(self, folder: Path) -> dict[str, Path]:
         """The folder's YAML files by name."""
         if self.revision:
-            paths = [
-                Path(name)
-                for name in self._git("ls-tree", "-z", "--name-only", self.revision, f"{folder}/").decode().split("\0")
-            ]
+            names = self._git("ls-tree", "-z", "--name-only", self.revision, f"{folder}/")
+            paths = list(map(Path, names.decode().split("\0")))
         else:
             paths = sorted(folder.iterdir()) if folder.is_dir() else []
         return {path.stem: folder / path.name for path in reversed(paths) if path.suffix.lower() in SUFFIXES}
@@ -113,9 +112,8 @@ class Library:
 
     def recipes(self, beside: Path | None = None) -> list[dict[str, File]]:
         """By name, in the order in which they are looked for."""
-        folders = [(self.tree, folder) for folder in (beside, Path("recipes")) if folder] + [
-            (Tree(), BUILT_IN / "recipes")
-        ]
+        own = [(self.tree, folder) for folder in (beside, Path("recipes")) if folder]
+        folders = [*own, (Tree(), BUILT_IN / "recipes")]
         return [{name: File(tree, path) for name, path in tree.files(folder).items()} for tree, folder in folders]
 
     def recipe_names(self) -> dict[str, File]:
@@ -160,11 +158,7 @@ class Library:
             raise UserError(f"{file.path} inherits through more than the limit of {DEPTH} recipes.")
         if file not in names:
             name = re.sub(r"[^A-Za-z0-9_]", "_", file.path.stem)
-            name = (
-                name
-                if name[0].isalpha() and name.lower() not in ("null", "true", "false", "inf", "nan")
-                else f"_{name}"
-            )
+            name = name if name[0].isalpha() and typed(name) == name else f"_{name}"  # or Hydra reads another type
             while name in names.values():
                 name += "_"
             names[file], content = name, self._content(file)
@@ -207,9 +201,7 @@ class Library:
         self.used.append(file)
         self._defaults += str(content.get("defaults"))
         if not self.trusted and isinstance(hydra := content.pop("hydra", None), dict) and "sweeper" in hydra:
-            content["hydra"] = {
-                "sweeper": hydra["sweeper"]
-            }  # Hydra's other keys can import packages and read variables
+            content["hydra"] = {"sweeper": hydra["sweeper"]}  # its other keys can import packages and read variables
         return content
 
 

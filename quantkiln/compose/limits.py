@@ -9,8 +9,9 @@ from typing import Any
 
 import yaml
 from omegaconf._utils import get_yaml_loader
+from rich.filesize import decimal as size
 
-from pipeline.errors import UserError, reading, size
+from pipeline.errors import UserError, reading
 
 FILE_BYTES, DEPTH, VALUES = 256_000, 32, 20_000
 _REFERENCE = re.compile(r"\$\{\s*(?:[\w.]+:\s*)?(\.*)([\w.\[\]-]+)")

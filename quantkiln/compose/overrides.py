@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from numbers import Real
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -12,9 +13,10 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from pipeline.errors import UserError, refuse
+from pipeline.recipe_file import escaped
 from quantkiln.compose.old_flags import replacement
 
-_PATHS = re.compile(r"\+*(output|recipe|.*\.(path|dir|cache_dir|reference|separator))")
+_PATHS = re.compile(r"\+*(output|recipe|.*\.(path|dir|cache_dir|reference|adapter|separator))")
 
 
 def quoted(text: object) -> str:
@@ -26,7 +28,7 @@ def typed(value: object) -> str:
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{key}:{typed(item)}" for key, item in value.items()) + "}"
     if isinstance(value, str | os.PathLike):
-        text = os.fspath(value)
+        text = value if isinstance(value, str) else escaped(os.fspath(value))  # only text may interpolate
         is_plain = (
             text.isidentifier() and text.isascii() and text.lower() not in ("null", "true", "false", "inf", "nan")
         )
@@ -40,7 +42,9 @@ def typed(value: object) -> str:
 
 def _paths(key: str, value: str, sweeping: bool) -> str:
     """Quoted for Hydra. Unless the whole is a path that exists, brackets make a list and commas a sweep."""
-    if key == "output" or os.path.exists(os.path.expanduser(value)):
+    if os.path.exists(os.path.expanduser(value)):
+        return quoted(value if key == "recipe" else escaped(value))
+    if key == "output":
         return quoted(value)
     if key.endswith(("data.path", "evaluate.path", "options.path")) and re.fullmatch(r"\[.*\]", value):
         return re.sub(
@@ -50,22 +54,14 @@ def _paths(key: str, value: str, sweeping: bool) -> str:
 
 
 def parse(words: Sequence[str], sweeping: bool = False) -> list[Override]:
-    refuse(
-        replacement(word, following)
-        for word, following in zip(words, [*words[1:], ""], strict=False)
-        if word.startswith("-")
-    )
+    refuse(replacement(word, following) for word, following in pairwise([*words, ""]) if word.startswith("-"))
     parser, overrides = OverridesParser.create(), []
     for word in words:
         key, equals, value = word.partition("=")
         if not equals and not word.startswith("~"):
             raise UserError(f"{word} is not KEY=VALUE. A recipe is named as recipe={word}; quote a path with spaces.")
-        if (
-            _PATHS.fullmatch(key)
-            and value not in ("", "null")
-            and value[0] not in "'\""
-            and not value.startswith("glob(")
-        ):
+        is_path = _PATHS.fullmatch(key) or value.startswith(("./", "../", "/", "~/"))
+        if is_path and value not in ("", "null") and not value.startswith(("'", '"', "glob(")):
             word = f"{key}={_paths(key, value, sweeping)}"
         try:
             overrides.append(override := parser.parse_overrides([word])[0])

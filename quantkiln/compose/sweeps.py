@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, product
+from itertools import compress, islice, product
 from pathlib import Path
 
 from hydra.core.override_parser.types import Glob, Override
@@ -44,11 +44,8 @@ def points(overrides: Sequence[Override]) -> list[Point]:
             name = _name([*varied, *more_varied])
             try:
                 job = compose([*fixed, *more]).job if more else composed.job
-                found.append(
-                    Point(
-                        name, replace(job, config=job.config | {"output": str(Path(str(job.config["output"])) / name)})
-                    )
-                )
+                output = Path(str(job.config["output"])) / name
+                found.append(Point(name, replace(job, config=job.config | {"output": str(output)})))
             except UserError as error:
                 found.append(Point(name, error))
     return found
@@ -60,13 +57,8 @@ def _combinations(overrides: Sequence[Override], others: int = 1) -> list[tuple[
     if others * math.prod(map(len, choices)) > POINT_LIMIT:
         raise UserError(f"The sweep has more than the limit of {POINT_LIMIT} points. Split it into several.")
     parsed = {word: parse([word])[0] for words in choices for word in words}
-    return [
-        (
-            [parsed[word] for word in words],
-            [word for word, each in zip(words, overrides, strict=True) if each.is_sweep_override()],
-        )
-        for words in product(*choices)
-    ]
+    swept = [each.is_sweep_override() for each in overrides]
+    return [([parsed[word] for word in words], list(compress(words, swept))) for words in product(*choices)]
 
 
 def _words(override: Override) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import getpass
 import re
 import shlex
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,30 +13,29 @@ from typing import Any
 
 from pipeline.manifest import Manifest
 from pipeline.recipe_file import with_keys
+from stages.sources.hub import hub_model
 
-_IN_HUB_CACHE = re.compile(r"/models--([\w.-]+)/snapshots/(\w+)")
 _PLACE_KEY = re.compile(r"(^|_)(path|dir|file|reference|adapter|output)$")
 _ABSOLUTE = re.compile(r"""(?<![^\s='"(\[])~?/[^\s'"]*[^\s'".,:]""")
-
-
-def hub_model(path: str) -> tuple[str, str] | None:
-    """The id and the revision of a file or folder in the Hub's cache."""
-    found = _IN_HUB_CACHE.search(path)
-    return (found[1].replace("--", "/"), found[2]) if found else None
 
 
 class Privacy:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest, self._start = manifest, Path(manifest.working_dir)
 
-    def manifest(self) -> Manifest:
+    def manifest(self, left_out: Collection[str]) -> Manifest:
         old, config = self._manifest, self.scrubbed(self._manifest.config)
         config = with_keys(config, {"model.revision": self.revision}) if self.revision else config
         output = re.escape(shlex.quote(str(Path(str(old.config.get("output"))).expanduser() / old.folder)))
+        hidden = {old.files[name].digest for name in left_out}  # their digests stay, so that replay knows them
+        names = {each.path: "left out" if each.digest in hidden else self._name(each.path) for each in old.inputs}
+        facts, done = old.checkpoints["."], old.checkpoints["."]["provenance"]
+        adapters = [self.scrubbed(each, "adapter") for each in done["adapters"]]
         return replace(
             old,
             config=config,
-            inputs=[replace(each, path=f"<{each.stage}>/{self._name(each.path)}") for each in old.inputs],
+            inputs=[replace(each, path=f"<{each.stage}>/{names[each.path]}") for each in old.inputs],
+            checkpoints={".": facts | {"provenance": done | {"adapters": adapters, "linked": []}}},
             working_dir=".",
             recipe_dir=None,
             commands=[
@@ -55,6 +55,10 @@ class Privacy:
 
     def scrubbed(self, value: Any, key: str = "") -> Any:
         """A local place becomes its last name, or the Hub id that it stands for."""
+        if key in ("id2label", "added_tokens_decoder", "prompts") or key.endswith(
+            ("token", "tokens")
+        ):  # text that only looks like a place
+            return value
         if isinstance(value, dict):
             return {name: self.scrubbed(item, str(name)) for name, item in value.items()}
         if isinstance(value, list):
@@ -73,13 +77,12 @@ class Privacy:
         """A kind has the name of its file."""
         if "kl" not in metrics:
             return {stage: self._with_kinds_renamed(each) for stage, each in metrics.items()}
-        kinds = {self._name(kind): figures for kind, figures in metrics.get("kinds", {}).items()}
-        return metrics | ({"kinds": kinds} if kinds else {})
+        return metrics | {"kinds": {self._name(kind): figures for kind, figures in metrics["kinds"].items()}}
 
     def _is_place(self, value: str, key: str) -> bool:
         if _PLACE_KEY.search(key):
             return value.startswith(("/", "~", "./", "../")) or key in ("output", "dir") or self._was_read(value)
-        return "token" not in key and key != "content" and bool(re.fullmatch(r"~?(/[\w.][^/\n]*){2,}/?", value))
+        return bool(re.fullmatch(r"~?(/[\w.][^/\n]*){2,}/?", value))
 
     @cached_property
     def _places(self) -> list[str]:

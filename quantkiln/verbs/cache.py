@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from rich.filesize import decimal as size
+
 from pipeline.cache import clear, contents
-from pipeline.errors import UserError, size
+from pipeline.errors import UserError
 from pipeline.settings import CacheSettings
 from quantkiln.show import parser_for, print_json, print_table, say
 

@@ -9,29 +9,27 @@ from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UserError, choices, size
+from rich.filesize import decimal as size
+
+from pipeline.errors import UserError, choices
 from pipeline.files import write_atomically
 from pipeline.manifest import NAME
 from quantkiln.quality import HEADER, meaning, score_rows, with_error
 from quantkiln.ranking import Run, compared
-from quantkiln.show import cell, markdown, markdown_table, parser_for, print_json, print_table, say, size_change
-
-_CSV = (
-    "bytes",
-    "bits_per_weight",
-    "kl",
-    "perplexity",
-    "seconds",
-    "peak_memory",
-    "best",
-    "kl_error",
-    "kl_p99",
-    "top1",
-    "failed",
-    "kl_p999",
+from quantkiln.show import (
+    as_path,
+    cell,
+    markdown,
+    markdown_table,
+    parser_for,
+    print_json,
+    print_table,
+    say,
+    size_change,
 )
-_CSV_OF_KINDS = ("kl", "kl_error", "kl_p999", "top1")
-_CSV_CHANGES = ("bytes_change", "kl_change", "kl_change_error")
+
+_CSV = "bytes bits_per_weight kl perplexity seconds peak_memory best kl_error kl_p99 top1 failed kl_p999"
+_CSV_OF_KINDS, _CSV_CHANGES = ("kl", "kl_error", "kl_p999", "top1"), ("bytes_change", "kl_change", "kl_change_error")
 
 
 def _shown(key: str, form: Callable[[Any], str]) -> Callable[[Run], str]:
@@ -64,9 +62,7 @@ _CHANGES: dict[str, Callable[[Run], str]] = {
 
 def main(arguments: list[str]) -> None:
     parser = parser_for("compare")
-    parser.add_argument(
-        "folders", nargs="+", type=lambda text: Path(text).expanduser(), help="outputs, or a sweep's folder"
-    )
+    parser.add_argument("folders", nargs="+", type=as_path, help="outputs, or a sweep's folder")
     parser.add_argument("--baseline", metavar="RUN", help="show differences from this output, or run of the table")
     parser.add_argument("--csv", action="store_true", help="print CSV")
     parser.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
@@ -78,15 +74,10 @@ def main(arguments: list[str]) -> None:
     runs, columns = compared(folders, baseline), _COLUMNS | (_CHANGES if options.baseline else {})
     keys = list(runs[0]["settings"])
     header = ["run", *keys, *columns, "best"]
-    rows = [
-        [
-            run["name"],
-            *(cell(value) for value in run["settings"].values()),
-            *(show(run) for show in columns.values()),
-            "*" * run["best"] + "(failed its bound)" * run["failed"],
-        ]
-        for run in runs
-    ]
+    rows = []
+    for run in runs:
+        shown = [*map(cell, run["settings"].values()), *(show(run) for show in columns.values())]
+        rows.append([run["name"], *shown, "*" * run["best"] + "(failed its bound)" * run["failed"]])
     scored = [run for run in runs if run["kinds"]]
     by_kind = [[run["name"], *row] for run in scored for row in score_rows(run)[: len(run["kinds"])]]
     tables = [(header, rows), *([(["run", *HEADER], by_kind)] if len(by_kind) > len(scored) else [])]
@@ -100,7 +91,7 @@ def main(arguments: list[str]) -> None:
     if options.json:
         print_json(runs)
     elif options.csv:
-        _print_csv(runs, (*_CSV, *(_CSV_CHANGES if options.baseline else ())))
+        _print_csv(runs, (*_CSV.split(), *(_CSV_CHANGES if options.baseline else ())))
     elif options.markdown:
         say("\n\n".join([*starmap(markdown_table, tables), *map(markdown, notes)]))
     else:
@@ -112,17 +103,11 @@ def main(arguments: list[str]) -> None:
 
 def _print_csv(runs: Sequence[Run], figures: Sequence[str]) -> None:
     of_kinds = list(product(dict.fromkeys(kind for run in runs for kind in run["kinds"]), _CSV_OF_KINDS))
-    header = ["run", *runs[0]["settings"], *figures, *map(".".join, of_kinds)]
-    rows = [
-        [
-            run["name"],
-            *run["settings"].values(),
-            *(run[key] for key in figures),
-            *(run["kinds"].get(kind, {}).get(key) for kind, key in of_kinds),
-        ]
-        for run in runs
-    ]
-    csv.writer(sys.stdout).writerows(map(_inert, row) for row in [header, *rows])
+    rows = [["run", *runs[0]["settings"], *figures, *map(".".join, of_kinds)]]
+    for run in runs:
+        by_kind = (run["kinds"].get(kind, {}).get(key) for kind, key in of_kinds)
+        rows.append([run["name"], *run["settings"].values(), *(run[key] for key in figures), *by_kind])
+    csv.writer(sys.stdout).writerows(map(_inert, row) for row in rows)
 
 
 def _legend(runs: Sequence[Run]) -> Iterator[str]:

@@ -7,7 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pipeline.errors import listed, size
+from rich.filesize import decimal as size
+
+from pipeline.errors import listed
 from quantkiln.changes import changes
 from quantkiln.show import by_layers, markdown, markdown_table, parser_for, print_json, print_table, say, size_change
 from quantkiln.sides import side
@@ -72,16 +74,9 @@ def _consequence(what: str, sides: dict[str, Any], show: Callable[[Any], str]) -
 
 def _by_rule(key: str, old: Any, new: Any) -> list[list[Any]]:
     """A list of rules as a row for each pattern that changed. A change of their order alone is shown whole."""
-    sides = [
-        side
-        for side in (old, new)
-        if isinstance(side, list) and all(isinstance(r, dict) and "match" in r for r in side)
-    ]
-    if len(sides) < 2:
+    if not all(isinstance(side, list) and all(type(r) is dict and "match" in r for r in side) for side in (old, new)):
         return [[key, old, new]]
-    before, after = (
-        {str(rule["match"]): {k: v for k, v in rule.items() if k != "match"} for rule in side} for side in sides
-    )
+    before, after = ({str(r["match"]): {k: r[k] for k in r if k != "match"} for r in side} for side in (old, new))
     changed = (match for match in before | after if before.get(match) != after.get(match))
     return [[f"{key}: {m}", before.get(m, "(absent)"), after.get(m, "(absent)")] for m in changed] or [[key, old, new]]
 

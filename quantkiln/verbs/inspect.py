@@ -4,49 +4,46 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from pipeline.errors import size
-from pipeline.manifest import Manifest
+from rich.filesize import decimal as size
+
 from pipeline.tensorfile import dtype_name
 from quantkiln.quality import print_scores
-from quantkiln.show import parser_for, print_json, print_table, say
+from quantkiln.show import as_path, checkpoint_lines, parser_for, print_json, print_table, say
 from stages.formats.checkpoint import format_of, open_checkpoint
 from stages.formats.format import Source
 from stages.load import trusted_code
 from stages.models.kv_scales import KV
+from stages.models.manifests import find_manifest
 from stages.models.model import encodings_of, model_of
 from stages.models.sharding import SOURCE_SHARDING
 from stages.sources.weights import open_weights
 
 
 def main(arguments: list[str]) -> None:
-    parser = parser_for("inspect")
-    parser.add_argument("folder", type=lambda text: Path(text).expanduser())
+    parser = parser_for("inspect", opens_models=True)
+    parser.add_argument("folder", type=as_path)
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
-    parser.add_argument(
-        "--trust", action="store_true", help="run the model's own code, and the family that the manifest names"
-    )
     options = parser.parse_args(arguments)
-    manifest = Manifest.find(options.folder)
+    manifest = find_manifest(options.folder)
     result: dict[str, Any] = {}
     if not manifest or "." in manifest.checkpoints:
         result = _checkpoint(
             Source.at(options.folder, **(trusted_code(manifest) if options.trust else {})), options.tensors
         )
     if manifest:
-        result |= manifest.checkpoints.get(".", {}) | {
-            "files": {name: file.size for name, file in manifest.files.items()}
-        }
+        sizes = {name: file.size for name, file in manifest.files.items()}
+        result = manifest.checkpoints.get(".", {}) | result | {"files": sizes}
         result |= {key: getattr(manifest, key) for key in ("metrics", "failures", "warnings", "commands")}
     if options.json:
         print_json(result)
         return
     tensors, files = result.pop("tensors", {}), result.pop("files", {})
-    metrics = result.pop("metrics", {})
+    metrics, result = result.pop("metrics", {}), result | {"engines": None, "provenance": None}
     rows = [(key.replace("_", " "), item) for key, value in result.items() if value for item in _lines(value)]
     print_table(["", ""], [*rows, *((name, size(count)) for name, count in files.items())])
+    say(*checkpoint_lines(manifest.checkpoints, manifest.warnings) if manifest else ())
     print_scores(metrics)
     for file, each in tensors.items():
         say("", file)
@@ -54,18 +51,14 @@ def main(arguments: list[str]) -> None:
 
 
 def _lines(value: Any) -> list[Any]:
-    return (
-        [f"{key}: {item}" for key, item in value.items()]
-        if isinstance(value, dict)
-        else value
-        if isinstance(value, list)
-        else [value]
-    )
+    if isinstance(value, dict):
+        return [f"{key}: {item}" for key, item in value.items()]
+    return value if isinstance(value, list) else [value]
 
 
 def _checkpoint(source: Source, with_tensors: bool) -> dict[str, Any]:
-    store, files = open_checkpoint(source)
-    model, sharding = model_of(store), SOURCE_SHARDING.get(store)
+    store = open_checkpoint(source)
+    model, files, sharding = model_of(store), model_of(store).files, SOURCE_SHARDING.get(store)
     weights = [path for path in files if path.suffix != ".json"]
     result = {
         "format": format_of(source).name,

@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from pipeline.errors import UserError, listed, size
+from rich.filesize import decimal as size
+
+from pipeline.errors import UserError, listed
 from quantkiln.api import Plan, plan_job
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
 from quantkiln.compose.sweeps import Point, points
-from quantkiln.show import engine_lines, layer_lines, parser_for, print_json, print_table, say
+from quantkiln.show import checkpoint_lines, parser_for, print_json, print_table, say
 
 
 def main(arguments: list[str]) -> int:
@@ -50,8 +52,7 @@ def main(arguments: list[str]) -> int:
         f"Output: {size(result['bytes'])} in {result['output']}",
         f"Costly work: {', '.join(result['work']) or 'none'}",
         f"Peak memory: about {size(result['peak_memory'])}",
-        *layer_lines(result),
-        *engine_lines(result["checkpoints"], result["warnings"]),
+        *checkpoint_lines(result["checkpoints"], result["warnings"]),
         *(f"Warning: {warning}" for warning in result["warnings"]),
     )
     return 0

@@ -11,6 +11,8 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
+from omegaconf import ListConfig, OmegaConf
+
 from pipeline.digest import file_digest, library_versions
 from pipeline.errors import UserError, listed
 from pipeline.executor import execute
@@ -33,7 +35,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("places", nargs="*", help="where the inputs are now, such as data.path=FILE")
     options = parser.parse_intermixed_args(arguments)
     old = Manifest.read(options.folder)
-    config = with_keys(old.config, {each.key_or_group: _from_here(each.value()) for each in parse(options.places)})
+    given: Any = OmegaConf.create({each.key_or_group: each.value() for each in parse(options.places)})
+    config = with_keys(old.config, {key: _from_here(value) for key, value in given.items()})
     if (foreign := foreign_code(config)) and not options.trust:
         raise UserError(f"This manifest would run {listed(foreign, 'and')}. If you trust that code, add --trust.")
     remarks = [
@@ -54,23 +57,17 @@ def main(arguments: list[str]) -> int:
     if options.json:
         print_json({"identical": not differences, "differences": differences, "remarks": remarks})
     else:
-        say(
-            *(
-                [*differences, *remarks, "DIFFERENT."]
-                if differences
-                else [f"Identical: all {len(old.files.keys() - old.notes.get('packaged', ()))} files."]
-            )
-        )
+        count = len(old.files.keys() - old.notes.get("packaged", ()))
+        say(*([*differences, *remarks, "DIFFERENT."] if differences else [f"Identical: all {count} files."]))
     return int(bool(differences))
 
 
 def _from_here(value: Any) -> Any:
     """The run starts in its own working folder."""
-    if isinstance(value, list):
+    if isinstance(value, ListConfig):
         return list(map(_from_here, value))
-    return (
-        os.path.abspath(value) if isinstance(value, str) and glob.glob(value) + glob.glob(glob.escape(value)) else value
-    )
+    is_here = isinstance(value, str) and glob.glob(value) + glob.glob(glob.escape(value))
+    return os.path.abspath(value) if is_here else value
 
 
 def _again(old: Manifest, config: dict[str, Any], folder: Path) -> tuple[Manifest | None, list[str]]:
@@ -78,12 +75,8 @@ def _again(old: Manifest, config: dict[str, Any], folder: Path) -> tuple[Manifes
     beside = folder.parent if os.access(folder.parent, os.W_OK) else None
     start = old.working_dir if Path(old.working_dir).is_dir() else "."
     with tempfile.TemporaryDirectory(prefix=".replay-", dir=beside) as scratch, chdir(start):
-        cache = old.config.get("cache") if isinstance(old.config.get("cache"), dict) else None
-        config = config | {
-            "output": f"{scratch}/out",
-            "overwrite": True,
-            "cache": (cache or {}) | {"enabled": False},
-        }
+        config = config | {"output": f"{scratch}/out", "overwrite": True}
+        config["cache"] = {**(config.get("cache") or {}), "enabled": False}
         job = Job(config, Path(old.recipe_dir or ".").absolute())
         try:
             inputs = make_plan(job).session.inputs.declared
@@ -104,7 +97,8 @@ def _changed_inputs(old: Manifest, inputs: Sequence[InputRecord]) -> Iterator[st
 
 def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
     yield from _changed_inputs(old, new.inputs)
-    for name in sorted((old.files.keys() | new.files.keys()) - set(old.notes.get("packaged", ()))):
+    packaged = old.notes.get("packaged")  # the files that `package` wrote. It also leaves some out
+    for name in sorted(old.files.keys() - set(packaged) if packaged else old.files | new.files):
         if old.files.get(name) != new.files.get(name):
             yield f"The output {name} differs."
     if not _agree(old.metrics, new.metrics):

@@ -11,8 +11,9 @@ from textwrap import shorten
 from typing import Any
 
 from hydra.core.override_parser.types import Override
+from rich.filesize import decimal as size
 
-from pipeline.errors import UserError, size
+from pipeline.errors import UserError
 from pipeline.executor import finished
 from pipeline.graph import Job
 from pipeline.peers import Peers
@@ -26,7 +27,7 @@ from quantkiln.compose.library import Library
 from quantkiln.compose.overrides import parse, quoted
 from quantkiln.compose.sweeps import Point, points
 from quantkiln.quality import print_scores
-from quantkiln.show import engine_lines, layer_lines, print_table, say
+from quantkiln.show import checkpoint_lines, print_table, say
 from quantkiln.verbs.list import main as show_presets
 
 SHOWN_FILES = 12
@@ -75,6 +76,7 @@ def _ask_hydra(parser: Any, flags: Any, overrides: Sequence[Override]) -> int:
     with hydra_session() as hydra:
         flags.overrides = words_for_hydra(overrides, library.register(recipe, everything=True))
         if flags.hydra_help:
+            flags.overrides = []  # it is composed without our config, which alone has these keys
             hydra.hydra_help("config", parser, flags)
         elif flags.cfg:
             hydra.show_cfg("config", flags.overrides, flags.cfg, flags.package, flags.resolve)
@@ -103,7 +105,7 @@ def _summarize(outcome: Result) -> None:
         say(*(f"  {size(file.size):>8}  {name}" for name, file in files[:SHOWN_FILES]))
         if len(files) > SHOWN_FILES:
             say(f"  and {len(files) - SHOWN_FILES} more")
-        say(*layer_lines(manifest.notes), *engine_lines(manifest.checkpoints, manifest.warnings))
+        say(*checkpoint_lines(manifest.checkpoints, manifest.warnings))
         if manifest.reused and outcome.is_fresh:
             say("Reused from the cache: " + ", ".join(f"{kind} ({count})" for kind, count in manifest.reused.items()))
         print_scores(manifest.metrics)
@@ -159,7 +161,7 @@ def _refusal(point: Point) -> str | None:
             finished(plan)
     except Exception as error:
         return explanation(error)
-    return next(iter(plan.session.blockers), None)
+    return next(iter(plan.session.report.blockers), None)
 
 
 def _launch(jobs: list[Job], overrides: Sequence[Override], for_hydra: Sequence[Override]) -> list[str]:

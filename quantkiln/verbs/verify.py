@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,18 @@ from pipeline.errors import UserError, listed
 from pipeline.manifest import Manifest
 from pipeline.pull import pull
 from pipeline.store import Store
+from pipeline.tensorfile import dtype_name
 from quantkiln.compose.trust import foreign_code
 from quantkiln.engine_checks import CHECKS, Subject
-from quantkiln.show import parser_for, print_json, say
+from quantkiln.show import as_path, parser_for, print_json, say
 from stages.engines import ENGINES
 from stages.formats.checkpoint import format_of, no_weights, open_checkpoint
-from stages.formats.format import DEPARTURES, Format, Source
-from stages.load import Checkpoint, find_adapter, trusted_code, with_adapter
+from stages.formats.format import Format, Source
+from stages.load import find_adapter, trusted_code, with_adapter
 from stages.models.fused_scales import unequal_scale_warnings
+from stages.models.manifests import find_manifest
+from stages.models.model import model_of
+from stages.models.provenance import ROTATED, provenance_of
 from stages.numerics.quantized import Quantized
 from stages.passes.simulation import Unmodelled
 from stages.sources import hub
@@ -27,34 +32,21 @@ SHOWN = 12
 
 
 def main(arguments: list[str]) -> int:
-    parser = parser_for("verify")
+    parser = parser_for("verify", opens_models=True)
     parser.add_argument("folder", type=lambda text: hub.with_its_folder(Path(text).expanduser()))
     parser.add_argument("--against", metavar="MODEL", help="the float model: a folder or a Hub id")
     parser.add_argument("--gpu-arch", help="the GPU that rank files are laid out for, if they have no manifest")
-    parser.add_argument(
-        "--trust", action="store_true", help="run the model's own code, and the family that the manifest names"
-    )
-    parser.add_argument(
-        "--engine", choices=list(CHECKS), help="load it in the real engine, and compare log-probabilities"
-    )
-    parser.add_argument(
-        "--engine-path",
-        type=lambda text: Path(text).expanduser(),
-        metavar="BIN",
-        help="the folder of that engine's python or programs (default: on PATH)",
-    )
+    parser.add_argument("--engine", choices=list(CHECKS), help="load it there, and compare log-probabilities")
+    parser.add_argument("--engine-path", type=as_path, metavar="BIN", help="the folder of its python or programs")
     parser.add_argument("--engine-timeout", type=float, default=1800, metavar="SECONDS", help="(default: 1800)")
     options = parser.parse_args(arguments)
     if options.engine_path and not options.engine:
         raise UserError("--engine-path needs --engine vllm or llama_cpp.")
     options.engine_check = options.engine and CHECKS[options.engine](options.engine_path, options.engine_timeout)
-    manifest = Manifest.find(options.folder)
-    result: dict[str, Any] = {
-        "problems": manifest.damage(options.folder) if manifest else [],
-        "remarks": [],
-        "checked": [],
-    }
+    manifest = find_manifest(options.folder)
+    result: dict[str, Any] = {"problems": [], "remarks": [], "checked": []}
     if manifest:
+        result["problems"] += manifest.damage(options.folder)
         result["checked"].append(f"the digests of {len(manifest.files)} files")
     else:
         result["remarks"].append("There is no manifest, so a changed byte would go unnoticed.")
@@ -76,11 +68,8 @@ def main(arguments: list[str]) -> int:
         say(*result["remarks"], *(f"Problem: {problem}" for problem in problems[:SHOWN]))
         if errors := result.get("layer_error"):
             say(f"On random tokens, rounding moves a layer's output by {min(errors):.2%} to {max(errors):.2%}.")
-        say(
-            f"FAILED, with {len(problems)} problems."
-            if problems
-            else f"OK: checked {listed(result['checked'], 'and')}."
-        )
+        checked = listed(result["checked"], "and")
+        say(f"FAILED, with {len(problems)} problems." if problems else f"OK: checked {checked}.")
     return int(bool(problems))
 
 
@@ -91,15 +80,11 @@ def _check(
     gpu_arch = options.gpu_arch or facts.get("gpu_arch")
     # Any layout reads back as codes of the right shape, so only a comparison needs the true one.
     opened = Source.at(folder, gpu_arch=gpu_arch or (None if options.against else "sm80"), **trusted)
-    store, files = open_checkpoint(opened)
-    if not files:
+    store = open_checkpoint(opened)
+    if not (files := model_of(store).files):
         raise UserError(no_weights(folder))
-    parts = [
-        part
-        for entry in store.values()
-        for part in (entry.parts.values() if isinstance(entry, Quantized) else entry.pieces())
-    ]
-    for _ in pull(list(dict.fromkeys(parts))):  # the readers refuse what is not finite, or not consistent
+    parts = (each.parts.values() if isinstance(each, Quantized) else each.pieces() for each in store.values())
+    for _ in pull(list(dict.fromkeys(chain(*parts)))):  # the readers refuse what is not finite, or not consistent
         pass
     result["remarks"] += unequal_scale_warnings(store)
     result["checked"].append("every tensor's name, shape and values against the format")
@@ -107,11 +92,15 @@ def _check(
     if options.against:
         if Path(options.against).exists() and hub.with_its_folder(Path(options.against)).samefile(folder):
             result["remarks"].append("It is compared with itself, which shows nothing. Name its source in --against.")
-        adapter = Checkpoint.recorded(manifest).adapter if manifest else None
-        if adapter:
+        # As the run read it: as floats of its dtype, and with the same adapters.
+        given = hub.folder_of(options.against, "--against")
+        dtype = facts.get("dtype", dtype_name(model_of(store).dtype))
+        source = open_checkpoint(Source.at(given, dtype, dequantize=True, **trusted))
+        for adapter in provenance_of(store).adapters[len(provenance_of(source).adapters) :]:
             result["remarks"].append(f"{options.against} is taken as the base, and {adapter} is merged into it.")
-        source = _source(Source.at(hub.folder_of(options.against, "--against"), dequantize=True, **trusted), adapter)
-        _check_against(store, source, format_of(opened), facts.get("solved") is not False, result)
+            source = with_adapter(source, find_adapter(adapter), adapter)
+        rotations = [provenance_of(store).rotation] if manifest else list(ROTATED)
+        _check_against(store, source, format_of(opened), rotations, result)
     if options.engine_check:
         engine = ENGINES[options.engine]
         if format_of(opened).name not in engine.formats:
@@ -119,13 +108,9 @@ def _check(
         options.engine_check(Subject(store, files[0] if opened.gguf else folder, facts.get("tp", 1), source), result)
 
 
-def _source(given: Source, adapter: str | None) -> Store:
-    """As the run read it: as floats, and with the same adapter."""
-    source, _ = open_checkpoint(given)
-    return with_adapter(source, given, find_adapter(adapter)) if adapter else source
-
-
-def _check_against(store: Store, source: Store, kind: type[Format], solved: bool, result: dict[str, Any]) -> None:
+def _check_against(
+    store: Store, source: Store, kind: type[Format], rotations: list[Any], result: dict[str, Any]
+) -> None:
     from stages.passes.verification import compare
 
     try:
@@ -133,12 +118,12 @@ def _check_against(store: Store, source: Store, kind: type[Format], solved: bool
     except Unmodelled as error:
         simulation = None
         result["remarks"].append(f"{error} Only the weights were compared.")
-    own, source, differences = kind.beside(store, source)
-    if (expected := as_rotated_as(own, source)) is not source:
+    own, source, differences = kind.align_with_source(store, source)
+    if (expected := as_rotated_as(own, source, rotations)) is not source:
         result["remarks"].append("The weights are rotated, and were compared with the source's, rotated alike.")
-    comparison = compare(own, expected, solved, simulation)
+    comparison = compare(own, expected, provenance_of(store).solved is not False, simulation)
     result["problems"] += differences + comparison.problems
-    if departures := DEPARTURES.get(store):
+    if departures := provenance_of(store).departures:
         result["problems"].append(f"The rank files' config.json departs from the model in {listed(departures, 'and')}.")
     result["remarks"] += comparison.remarks
     result["layer_error"] = comparison.layer_error

@@ -10,13 +10,16 @@ from typing import Any, get_args
 
 from pipeline.store import Store
 from stages.formats.gguf.blocks import row_bytes
-from stages.models.gguf_families import can_be_quantized, gguf_places
+from stages.models.gguf_families import can_be_quantized, gguf_tensors
 from stages.models.model import is_tied, model_of
-from stages.models.table import FusedSet, Row
+from stages.models.table import FusedSet, WeightInfo
 from stages.numerics.block_types import BLOCK_TYPES, BlockType
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.packing import words_for
+from stages.schemes.gguf import Gguf
 from stages.schemes.gguf_mixes import Mix
+from stages.schemes.integers import Gptq
+from stages.schemes.scheme import Rotating
 from stages.schemes.selection import weight_count
 
 
@@ -28,8 +31,8 @@ class Unit:
     sets: tuple[FusedSet, ...]
 
     @property
-    def rows(self) -> list[Row]:
-        return [row for members in self.sets for row in members]
+    def weights(self) -> list[WeightInfo]:
+        return [info for members in self.sets for info in members]
 
     def fits(self, encoding: Encoding) -> bool:
         length = encoding.length if isinstance(encoding, BlockType) else encoding.group or 1
@@ -41,6 +44,7 @@ Choice = Mapping[Unit, Encoding | None]  # None is float
 
 @dataclass(frozen=True)
 class Menu:
+    scheme: type[Rotating]
     units: Callable[[Store], list[Unit]]
     encodings: Sequence[Encoding]
     bytes_of: Callable[[Any, tuple[int, ...], int], int]  # of a weight, given the bytes of one of the model's floats
@@ -51,7 +55,7 @@ class Menu:
 def _integer_units(store: Store) -> list[Unit]:
     table = model_of(store).table
     found: dict[str, list[FusedSet]] = defaultdict(list)
-    tables = [(row,) for row in (table.embedding, table.head) if row and not (row is table.head and is_tied(store))]
+    tables = [(info,) for info in (table.embedding, table.head) if info and not (info is table.head and is_tied(store))]
     for members in (*table.fused_sets, *tables):
         first = members[0]
         found[
@@ -72,16 +76,16 @@ def _integer_keys(choice: Choice) -> dict[str, Any]:
 
     chosen = {unit: encoding for unit, encoding in choice.items() if encoding}
     usual = Counter(chosen.values()).most_common(1)[0][0]
-    tables = {unit.rows[0].kind: each.grid.bits for unit, each in chosen.items() if unit.rows[0].layer is None}
+    tables = {unit.weights[0].kind: each.grid.bits for unit, each in chosen.items() if unit.weights[0].layer is None}
     rules = [{"match": unit.pattern, **settings(each)} for unit, each in chosen.items() if each != usual]
     ends = {"head": "head" in tables, "embedding": tables.get("embedding")}
-    return {"_target_": "stages.Gptq", **settings(usual), **ends, "rules": rules}
+    return {**settings(usual), **ends, "rules": rules}
 
 
 def _gguf_units(store: Store) -> list[Unit]:
     found: dict[str, list[FusedSet]] = defaultdict(list)
-    for place in filter(can_be_quantized, gguf_places(model_of(store), is_tied(store))):
-        found[f"blk.{place.first.layer}.*_exps" if place.experts else place.name].extend(place.groups)
+    for stored in filter(can_be_quantized, gguf_tensors(model_of(store), is_tied(store))):
+        found[f"blk.{stored.first.layer}.*_exps" if stored.experts else stored.name].extend(stored.groups)
     return [Unit(pattern, tuple(sets)) for pattern, sets in found.items()]
 
 
@@ -92,13 +96,14 @@ def _gguf_keys(choice: Choice) -> dict[str, Any]:
         counts[str(kind)] += weight_count(unit.sets)
     label = next(mix for mix in get_args(Mix) if mix.startswith(counts.most_common(1)[0][0]))
     rules = [{"match": unit.pattern, "type": str(kind)} for unit, kind in choice.items()]
-    return {"_target_": "stages.Gguf", "type": label, "rules": rules}
+    return {"type": label, "rules": rules}
 
 
-# Engines have kernels for zero points at 4 bits only.
+# Each option is measured on every layer, so zero points are offered only where they are usual.
 _GRIDS = [*(Grid("int", bits) for bits in range(2, 9)), Grid("int", 4, symmetric=False)]
 MENUS = {
     "compressed_tensors": Menu(
+        Gptq,
         _integer_units,
         [Encoding(grid, (1, group)) for grid, group in product(_GRIDS, (0, 128, 64, 32))],
         _integer_bytes,
@@ -106,6 +111,7 @@ MENUS = {
         may_keep_tables_float=True,
     ),
     "gguf": Menu(
+        Gguf,
         _gguf_units,
         list(BLOCK_TYPES.values()),
         lambda kind, shape, _: shape[0] * row_bytes(kind, shape[1]),

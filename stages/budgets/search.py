@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from pipeline.context import Context
@@ -13,11 +13,15 @@ from pipeline.store import Store
 from pipeline.work import Work
 from stages.budgets.menus import MENUS, Choice, Menu, Unit
 from stages.data.samples import SAMPLES
+from stages.engines import ENGINES
+from stages.engines.names import form_of, kind_of
+from stages.engines.verdict import loaders
 from stages.formats.format import Destination, Format
+from stages.formats.writing import write_checkpoint
 from stages.models.model import is_tied, model_of
 from stages.models.sharding import Parallel
-from stages.models.table import Row
-from stages.numerics.grids import Encoding
+from stages.models.table import FusedSet
+from stages.numerics.grids import Encoding, Grid
 from stages.numerics.knapsack import cheapest
 from stages.passes.sensitivity import sensitivity
 from stages.passes.statistics import Subjects, statistics
@@ -31,7 +35,7 @@ Costs = Mapping[str, Sequence[float]]  # by unit's pattern: the KL for each of i
 @dataclass(frozen=True)
 class Trial:
     size: int  # of the weight files
-    takers: set[str]  # the engines that load them
+    loaders: set[str]  # the engines that are known to load them
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Search:
     kv: KvCache
     parallel: Parallel
     engine: str | None
-    excluded: Collection[Row]
+    excluded: Collection[FusedSet]
     across_rows: bool  # the solver will carry errors along rows too
 
     @property
@@ -51,29 +55,45 @@ class Search:
 
     @cached_property
     def options(self) -> dict[Unit, list[Encoding | None]]:
-        """Each encoding is tried on the whole model, and then on each table."""
-        menu, units = self.menu, self.menu.units(self.store)
+        """What the named engine is known to load or, without one, each engine that loads the usual 4 bits."""
+        menu, model = self.menu, model_of(self.store)
         units = [
-            u for u in units if not any(row in self.excluded for row in u.rows) and any(map(u.fits, menu.encodings))
+            u for u in menu.units(self.store) if u.sets[0] not in self.excluded and any(map(u.fits, menu.encodings))
         ]
-        if not menu.may_keep_tables_float:  # its one engine takes all that it holds
+        if not menu.may_keep_tables_float:  # its engines take all that it holds
             return {unit: [*filter(unit.fits, menu.encodings)] for unit in units}
-        layers = [unit for unit in units if unit.rows[0].layer is not None]
-        four_bits = [each for each in menu.encodings if each.grid.bits == 4 and each.grid.symmetric]
-        usual = dict.fromkeys(layers, four_bits[0])
-        readers = {self.engine} if self.engine else self.tried(usual).takers
+        kinds = {info: kind_of(stored) for stored in model.table.stored for info in stored.weights}
+        layers = [unit for unit in units if unit.weights[0].layer is not None]
+        four_bits = [each for each in menu.encodings if each.grid == Grid("int", 4)]
+        usual: dict[Unit, Encoding] = {u: next(filter(u.fits, [*four_bits[:0:-1], four_bits[0]])) for u in layers}
+        readers = self.tried(usual).loaders & {self.engine} if self.engine else self.tried(usual).loaders
 
-        def is_allowed(some: Sequence[Unit], encoding: Encoding) -> bool:
+        def is_known(unit: Unit, encoding: Encoding) -> bool:
+            part = self.format.name, kinds[unit.weights[0]], form_of(encoding), model.text_type
+            return unit.fits(encoding) and all(ENGINES[name].knows(*part) for name in readers)
+
+        def loading(some: Sequence[Unit], encoding: Encoding) -> set[str]:
+            """Limits depend on shapes and on the other layers, which only planning the files tells."""
             try:
-                return readers <= self.tried(usual | {unit: encoding for unit in some if unit.fits(encoding)}).takers
+                changes = {unit: encoding for unit in some if is_known(unit, encoding)}
+                return readers & self.tried(usual | changes).loaders if changes else set()
             except UserError:
-                return False
+                return set()
 
-        allowed = [each for each in menu.encodings if is_allowed(layers, each)] or four_bits[:1]
-        tables = [unit for unit in units if unit not in layers and readers and is_allowed([unit], four_bits[0])]
-        symmetric = [each for each in allowed if each.grid.symmetric]  # vLLM looks rows up without zero points
-        found: dict[Unit, list[Encoding | None]] = {unit: [*filter(unit.fits, allowed)] for unit in layers}
-        return found | {unit: [None, *filter(unit.fits, symmetric)] for unit in tables}
+        if not readers:  # nothing is known, so all that is offered is the usual
+            return {unit: [each] for unit, each in usual.items()}
+        allowed = [each for each in menu.encodings if loading(layers, each) == readers]
+        if len(experts := [unit for unit in layers if unit.weights[0].kind == "expert"]) > 1:
+            if mixing := loading(experts[:1], replace(usual[experts[0]], grid=Grid("int", 8))):
+                readers = mixing
+            else:
+                together = Unit("*.experts.*", tuple(members for unit in experts for members in unit.sets))
+                layers = [*(unit for unit in layers if unit not in experts), together]
+        found: dict[Unit, list[Encoding | None]] = {
+            unit: [each for each in allowed if is_known(unit, each)] or [usual[unit]] for unit in layers
+        }
+        tables = [unit for unit in units if unit not in usual and loading([unit], four_bits[0]) == readers]
+        return found | {unit: [None, *(each for each in allowed if is_known(unit, each))] for unit in tables}
 
     def tried(self, choice: Choice) -> Trial:
         """Plans the output, and reads no weight."""
@@ -83,10 +103,8 @@ class Search:
         )
         self.kv.apply(store, lambda: statistics(self.store, ctx, Subjects(attention=True)))
         self.format.shard(store, ctx, self.parallel)
-        self.format.write(store, Destination(ctx, "."))
-        verdicts = ctx.session.report.checkpoints["."]["engines"]
-        size = sum(file.container.size for file in ctx.session.outputs.tensor_files.values())
-        return Trial(size, {name for name, objections in verdicts.items() if not objections})
+        verdicts = write_checkpoint(self.format, store, Destination(ctx, "."), None)
+        return Trial(sum(file.container.size for file in ctx.outputs.tensor_files.values()), set(loaders(verdicts)))
 
     @cached_property
     def smallest(self) -> int:
@@ -129,10 +147,10 @@ class Search:
         def of(unit: Unit, options: Sequence[Encoding | None]) -> list[float]:
             from stages.passes.rounding_costs import rounding_costs
 
-            is_head_too = unit.rows == [table.embedding] and is_tied(self.store)
-            rows = [*unit.rows, *([table.head] if is_head_too and table.head else [])]
+            is_head_too = unit.weights == [table.embedding] and is_tied(self.store)
+            infos = [*unit.weights, *([table.head] if is_head_too and table.head else [])]
             costs = iter(
-                rounding_costs(store, known.result(), rows, [each for each in options if each], self.across_rows)
+                rounding_costs(store, known.result(), infos, [each for each in options if each], self.across_rows)
             )
             return [next(costs) if each else 0.0 for each in options]
 
@@ -158,7 +176,7 @@ class Search:
     def _bytes(self, choice: Choice) -> int:
         width = model_of(self.store).dtype.itemsize
         return sum(
-            self.menu.bytes_of(each, row.shape, width) if each else math.prod(row.shape) * width
+            self.menu.bytes_of(each, info.shape, width) if each else math.prod(info.shape) * width
             for unit, each in choice.items()
-            for row in unit.rows
+            for info in unit.weights
         )

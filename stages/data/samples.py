@@ -58,8 +58,8 @@ class Samples:
 
     def members(self, ctx: Context) -> dict[int, list[int]]:
         """This process's batches, each as the places of its samples."""
-        batches = batched([len(each.ids) for each in self.drawn.result()], BATCH_TOKENS[ctx.session.device.type])
-        return dict(ctx.session.peers.share(list(enumerate(batches))))
+        batches = batched([len(each.ids) for each in self.drawn.result()], BATCH_TOKENS[ctx.device.type])
+        return dict(ctx.peers.share(list(enumerate(batches))))
 
     def batches(self, ctx: Context) -> dict[int, torch.Tensor]:
         """This process's batches, each as token ids [samples, length]."""

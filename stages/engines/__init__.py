@@ -1,4 +1,4 @@
-"""What each engine accepts, as data with its version and source, and how to ask a real one for log-probabilities."""
+"""What each engine is known to load, with the evidence, and how to ask a real one for log-probabilities."""
 
 from typing import Literal
 

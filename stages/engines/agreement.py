@@ -14,9 +14,9 @@ from stages.data.shipped import some_prose
 from stages.models.fused_scales import with_fused_scales
 from stages.models.kv_scales import KV
 from stages.models.model import model_of
+from stages.runtime.hidden_states import MemoryBudget
 from stages.runtime.layer_inputs import mapped
 from stages.runtime.runner import Runner
-from stages.runtime.stream import MemoryBudget
 from stages.sources.companions import tokenizer_files
 
 TOKENS, TOP = 96, 10

@@ -26,11 +26,7 @@ def engine_python(path: Path | None) -> Path:
         if not (command := shutil.which("vllm")):
             raise UserError(f"There is no vllm on PATH. {_WHERE}")
         path = Path(command).resolve().parent
-    candidates = (
-        path / "python",
-        path / "bin/python",
-        path.with_name("python") if path.is_file() else path / "python3",
-    )
+    candidates = (path / "python", path / "bin/python", path.parent / "python" if path.is_file() else path / "python3")
     if not (python := next((each for each in candidates if each.is_file() and os.access(each, os.X_OK)), None)):
         raise UserError(f"{path} has no python. {_WHERE}")
     return python.absolute()

@@ -1,5 +1,9 @@
-"""llama.cpp. What it cannot be told about a model is refused by the GGUF format itself."""
+"""llama.cpp, build 9222."""
 
-from stages.engines.engine import Engine
+from stages.engines.engine import Engine, Known
+from stages.models.gguf_families import GGUF_FAMILIES
 
-LLAMA_CPP = Engine("llama_cpp", "llama.cpp", "b9222", ("gguf",), (), lambda _: "llama-server --model DIR/model.gguf")
+_FAMILIES = " ".join(name for family in GGUF_FAMILIES for name in family.model_types)
+_KNOWN = (Known("run", "gguf", "*", "*", _FAMILIES),)
+
+LLAMA_CPP = Engine("llama_cpp", "llama.cpp", _KNOWN, (), lambda _: "llama-server --model DIR/model.gguf")

@@ -45,19 +45,9 @@ class LlamaCpp:
         import numpy
 
         with tempfile.TemporaryDirectory() as name:
-            exact = [
-                "--flash-attn",
-                "off",
-                "--cache-type-k",
-                "f32",
-                "--cache-type-v",
-                "f32",
-                "--chunks",
-                "1",
-                "--no-warmup",
-            ]
-            window = ["--ctx-size", str(length), "--batch-size", str(length), "--kl-divergence-base", "logits"]
-            self._run("llama-perplexity", model, some_prose(), Path(name), *exact, *window)
+            exact = "--flash-attn off --cache-type-k f32 --cache-type-v f32 --chunks 1 --no-warmup"
+            window = f"--ctx-size {length} --batch-size {length} --kl-divergence-base logits"
+            self._run("llama-perplexity", model, some_prose(), Path(name), *exact.split(), *window.split())
             data = Path(name, "logits").read_bytes()
         length, vocab, _, *tokens = numpy.frombuffer(data, "<i4", 3 + length, offset=8).tolist()
         form = numpy.dtype([("scale", "<f4"), ("base", "<f4"), ("codes", "<u2", vocab + vocab % 2)])

@@ -1,30 +1,38 @@
-"""SGLang, on CUDA. Sources are under sglang/srt/, and Q/ is layers/quantization/."""
+"""SGLang 1.0.1, on CUDA. Sources are under sglang/srt/, and Q/ is layers/quantization/."""
 
 from __future__ import annotations
 
-from stages.engines.engine import Engine, Limit, above_one, any_layer, flags
-from stages.engines.vllm import MARLIN_GROUPS
-from stages.engines.written import KernelCall, Written
-from stages.numerics.grids import FP4, FP8, INT8
+import shlex
 
-_LLAMAS = ("llama", "mistral")
-# The families that read kv_cache_scales.json, from models/.
-KV_FILE_FAMILIES = (
-    *_LLAMAS,
-    "qwen2",
-    "qwen3",
-    "opt",
-    "glm4",
-    "solar",
-    "hunyuan",
-    "mimo",
-    "mimo_v2",
-    "arcee",
-    "apertus",
+from pipeline.context import Context
+from pipeline.errors import listed
+from stages.engines.checkpoint_view import CheckpointView, KernelCall
+from stages.engines.engine import Engine, Known, Limit, above_one, flags
+from stages.engines.names import CT, EXPERTS, FOLDERS, FP8_BLOCKS, FP8_DYNAMIC, FP8_STATIC, FP8_TENSOR, LINEAR, W8A8
+from stages.engines.vllm import FP8_EXPERTS
+
+# From models/: the families that build the head with the quantization config, and those that read kv_cache_scales.json.
+_HEADS = """afmoe apertus arcee deepseek_v[23] deepseek_v32 ernie4_5_moe exaone exaone4 exaone_moe falcon_h1 gemma3_text
+    gemma4_text glm4 glm4_moe glm4_moe_lite glm_moe_dsa gptj granite granitemoe granitemoehybrid hunyuan_v1_*
+    kimi_linear laguna lfm2 lfm2_moe llama longcat_flash mimo_v2_flash minimax_m2 ministral3 mistral nemotron_h olmo
+    olmo2 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_5_text qwen3_5_moe_text qwen3_moe qwen3_next starcoder2"""
+_FLOAT_HEADS = "dbrx gpt2 gpt_oss mamba2 minicpm3 mixtral opt stablelm"
+_OTHERS = """cohere cohere2 gemma gemma2 gemma3 gemma3n gemma4 glm4v glm4v_moe gpt_bigcode llama4 llama4_text llava
+    mistral3 qwen2_vl qwen2_5_vl qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe"""
+_KV_FILES = "llama mistral qwen2 qwen3 opt glm4 solar hunyuan mimo mimo_v2 arcee apertus"
+_MARLIN, _FP8 = "int[48]/group/float int4z/group/float", f"{FP8_DYNAMIC} {FP8_STATIC} {FP8_TENSOR} {FP8_BLOCKS}"
+
+_KNOWN = (
+    Known("source", FOLDERS, "model", families=f"{_HEADS} {_FLOAT_HEADS} {_OTHERS}"),
+    Known("source", FOLDERS, LINEAR, f"{_MARLIN} int[48]/channel/float {_FP8} {W8A8} nvfp4/*/static"),
+    Known("source", FOLDERS, "expert", f"{_MARLIN} {_FP8} nvfp4/*/static mxfp4/*/float"),
+    Known("source", FOLDERS, "unstacked", f"{_MARLIN} {_FP8}", "llama4_text qwen3_5_moe_text qwen3_vl_moe_text"),
+    Known("source", f"{CT} gptq", "head", f"{_MARLIN} int[48]/channel/float", _HEADS),
+    Known("source", FOLDERS, "kv", "FP8", "llama mistral"),
 )
 
 
-def _command(written: Written) -> str:
+def _command(written: CheckpointView) -> str:
     layout = written.layout
     return "python -m sglang.launch_server --model-path DIR" + flags(
         tp=layout.tp,
@@ -34,118 +42,50 @@ def _command(written: Written) -> str:
     )
 
 
+def announce_kv_file(ctx: Context, path: object, tp: int, model_type: str) -> None:
+    if model_type not in _KV_FILES.split():
+        ctx.warn(f"SGLang reads this file for {listed(_KV_FILES.split(), 'and', limit=20)}, and not for {model_type}.")
+    options = flags(tp=tp, kv_cache_dtype="fp8_e4m3", quantization_param_path=shlex.quote(str(path)))
+    ctx.report.commands.append(f"python -m sglang.launch_server --model-path MODEL{options}")
+
+
 def _misses_padded_tiles(call: KernelCall) -> bool:
     """Outputs are padded to 64, and then one side of a tile must be 128 long."""
-    fits = not call.inputs % 64 and not (call.inputs % 128 and -(-call.outputs // 64) % 2)
-    return call.is_weight_only_int and call.kind != "expert" and not fits
+    return bool(call.inputs % 64 or (call.inputs % 128 and -(-call.outputs // 64) % 2))
 
 
-def _lacks_quantized_head(written: Written) -> bool:
-    return written.model_type in ("mixtral", "dbrx", "gpt2") and any(call.kind == "head" for call in written.calls)
-
-
+# fmt: off
 _LIMITS = (
-    Limit(
-        "misreads",
-        "a packed embedding, which it drops",
-        "Use quant.embedding=null.",
-        "SGLang's pull request 36137",
-        lambda written: written.has_packed_embedding,
-    ),
-    Limit(
-        "refuses",
-        "integers of other than 4 or 8 bits",
-        "Use quant.bits=4.",
-        "Q/marlin_utils.py",
-        any_layer(lambda call: call.is_weight_only_int and call.encoding.grid.bits not in (4, 8)),
-    ),
-    Limit(
-        "refuses",
-        "groups other than 32, 64 and 128",
-        "Use quant.group_size=128, 64 or 32.",
-        "Q/marlin_utils.py",
-        any_layer(lambda call: call.is_weight_only_int and call.encoding.group not in MARLIN_GROUPS),
-        "gptq compressed_tensors",
-    ),
-    Limit(
-        "refuses",
-        "zero points in GPTQ files",
-        "Use quant.symmetric=true.",
-        "Q/gptq/gptq.py",
-        any_layer(lambda call: not call.encoding.grid.symmetric),
-        "gptq",
-    ),
-    Limit(
-        "refuses",
-        "GPTQ layers unless each rank has a multiple of 128 inputs and 64 outputs",
-        "Lower parallel.tp, or use recipe=fp8.",
-        "Q/marlin_utils.py",
-        any_layer(lambda call: call.kind == "linear" and (call.inputs % 128 or call.outputs % 64)),
-        "gptq",
-    ),
-    Limit(
-        "refuses",
-        "integer layers whose share on a rank does not fill Marlin's tiles",
-        "Lower parallel.tp, or use recipe=fp8.",
-        "Q/compressed_tensors/schemes/compressed_tensors_wNa16.py",
-        any_layer(_misses_padded_tiles),
-        "compressed_tensors",
-    ),
-    Limit(
-        "refuses",
-        "float experts in GPTQ files",
-        "Quantize the experts too.",
-        "Q/gptq/gptq.py",
-        lambda written: written.has_float_experts,
-        "gptq",
-    ),
-    Limit(
-        "refuses",
-        "W8A8 experts",
-        "Use recipe=fp8, or 'quant.exclude=[*experts*]'.",
-        "Q/compressed_tensors/compressed_tensors.py",
-        any_layer(lambda call: call.is_w8a8 and call.kind == "expert"),
-    ),
-    Limit("refuses", "a quantized head in this family", "Use quant.head=false.", "models/", _lacks_quantized_head),
-    Limit(
-        "refuses",
-        "ModelOpt files other than static FP8 and NVFP4",
-        "Use quant=fp8_static.",
-        "Q/modelopt_quant.py",
-        any_layer(lambda call: call.encoding.grid != FP4 and call.encoding.inputs != "static"),
-        "modelopt",
-    ),
-    Limit(
-        "misreads",
-        "FP8 blocks of Llama and Mistral, whose scales it skips",
-        "Use quant=fp8_dynamic.",
-        "models/llama.py",
-        lambda written: written.model_type in _LLAMAS and any(call.encoding.block[0] > 1 for call in written.calls),
-        "fp8",
-    ),
-    Limit(
-        "misreads",
-        "this family's KV scales, which it drops",
-        "Use kv=none.",
-        "model_loader/weight_utils.py",
-        lambda written: written.has_kv_scales and written.model_type in ("qwen2", "qwen3", "mixtral", "granitemoe"),
-    ),
-    Limit(
-        "refuses",
-        "this family's KV scales",
-        "Use kv=none.",
-        "model_loader/weight_utils.py",
-        lambda written: written.has_kv_scales and written.model_type in ("granite", "gpt2"),
-    ),
-    Limit(
-        "note",
-        "may lack a kernel for 8 bits with zero points",
-        "Use quant.symmetric=true.",
-        "Q/marlin_utils.py",
-        any_layer(lambda call: call.encoding.grid.bits == 8 and call.encoding.grid not in (INT8, FP8)),
-    ),
+    FP8_EXPERTS,
+    Limit("misreads", "a packed embedding, which it drops", "Use quant.embedding=null.",
+          "SGLang's pull request 36137", kinds="embedding"),
+    Limit("refuses", "integers of other than 4 or 8 bits", "Use quant.bits=4.",
+          "Q/marlin_utils.py", forms="int[23567]*"),
+    Limit("refuses", "groups other than 32, 64 and 128", "Use quant.group_size=auto.",
+          "Q/marlin_utils.py", f"gptq {CT}", forms="int*/other/*"),
+    Limit("refuses", "zero points in GPTQ files", "Use quant.symmetric=true.",
+          "Q/gptq/gptq.py", "gptq", forms="int?z/*"),
+    Limit("refuses", "GPTQ layers unless each rank has a multiple of 128 inputs and 64 outputs",
+          "Lower parallel.tp, or use recipe=fp8.",
+          "Q/marlin_utils.py", "gptq", kinds=LINEAR, layer=lambda call: call.inputs % 128 or call.outputs % 64),
+    Limit("refuses", "integer layers whose share on a rank does not fill Marlin's tiles",
+          "Lower parallel.tp, or use recipe=fp8.",
+          "Q/compressed_tensors/", CT, kinds=f"{LINEAR} head", forms="int*/float", layer=_misses_padded_tiles),
+    Limit("refuses", "float experts in GPTQ files", "Quantize the experts too.",
+          "Q/gptq/gptq.py", "gptq", whole=lambda written: written.has_float_experts),
+    Limit("refuses", "W8A8 experts", "Use recipe=fp8, or 'quant.exclude=[*experts*]'.",
+          "Q/compressed_tensors/", kinds=EXPERTS, forms=W8A8),
+    Limit("refuses", "a quantized head in this family", "Use quant.head=false.",
+          "models/", families=_FLOAT_HEADS, kinds="head"),
+    Limit("refuses", "ModelOpt files other than static FP8 and NVFP4", "Use quant=fp8_static.",
+          "Q/modelopt_quant.py", "modelopt", forms="*/dynamic */float"),
+    Limit("misreads", "FP8 blocks of Llama and Mistral, whose scales it skips", "Use quant=fp8_dynamic.",
+          "models/llama.py", "fp8", "llama mistral", forms=FP8_BLOCKS),
+    Limit("misreads", "this family's KV scales, which it drops", "Use kv=none.", "model_loader/weight_utils.py",
+          families="qwen2 qwen3 mixtral granitemoe", whole=lambda written: written.has_kv_scales),
+    Limit("refuses", "this family's KV scales", "Use kv=none.", "model_loader/weight_utils.py",
+          families="granite gpt2", whole=lambda written: written.has_kv_scales),
 )
+# fmt: on
 
-SGLANG = Engine(
-    "sglang", "SGLang", "1.0.1", ("compressed_tensors", "gptq", "awq", "fp8", "modelopt", "hf"), _LIMITS, _command
-)
+SGLANG = Engine("sglang", "SGLang", _KNOWN, _LIMITS, _command)

@@ -2,38 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from pipeline.context import Context
 from pipeline.errors import listed, refuse
 from stages.engines import ENGINES
+from stages.engines.checkpoint_view import CheckpointView
 from stages.engines.engine import Engine, Limit
-from stages.engines.written import Written
+
+LOADS, FAILS, UNKNOWN = "loads", "does not load", "not known"
+Verdicts = dict[str, dict[str, Any]]  # by engine: the "answer", and the "reasons" for any but the first
+_OBJECTIONS = ("refuses", "misreads")
 
 
-def judge(written: Written, named: str | None, other_formats: Sequence[str], ctx: Context) -> dict[str, list[str]]:
-    """Each engine that reads the format, with its objections. One that has none takes the checkpoint.
+def loaders(verdicts: Verdicts, answer: str = LOADS) -> list[str]:
+    return [name for name, verdict in verdicts.items() if verdict["answer"] == answer]
 
-    `other_formats` could hold the same weights. Silent misreadings are warned of, as is a checkpoint that none takes.
-    """
+
+def judge(written: CheckpointView, named: str | None, formats: Callable[[], Sequence[str]], ctx: Context) -> Verdicts:
+    """Of each engine that reads the format. `formats` could hold the same weights."""
 
     def explained(engine: Engine, limit: Limit) -> str:
+        others = (replace(written, format=name, config={}, tensors=()) for name in formats() if name != written.format)
         better = [
-            name
-            for name in other_formats
-            if not engine.objections(replace(written, format=name, config={}, tensors=()))
+            f"export={each.format}" for each in others if not engine.limits_on(each, *_OBJECTIONS, "may not load")
         ]
-        nearest = f"Use {listed(f'export={name}' for name in better)}."
-        return f"{limit.sentence(engine)} {nearest if better and limit.outcome != 'note' else limit.remedy}".strip()
+        remedy = f"Use {listed(better)}." if better else limit.remedy
+        return f"{engine.title} {limit.outcome} {limit.what}. {remedy}".strip()
 
-    if named:
-        refuse(f"engine={named}: {explained(ENGINES[named], limit)}" for limit in ENGINES[named].objections(written))
-    engines = [ENGINES[named]] if named else [each for each in ENGINES.values() if written.format in each.formats]
-    is_taken = any(not engine.objections(written) for engine in engines)
-    for engine in engines:
-        objections = engine.objections(written)
-        for limit in objections or engine.limits_on(written):
-            if limit.outcome != "refuses" or not is_taken:
-                ctx.warn(explained(engine, limit))
-    return {engine.name: [explained(engine, limit) for limit in engine.objections(written)] for engine in engines}
+    verdicts: Verdicts = {}
+    for engine in [ENGINES[named]] if named else [each for each in ENGINES.values() if written.format in each.formats]:
+        objections, doubts = engine.limits_on(written, *_OBJECTIONS), engine.limits_on(written, "may not load")
+        reasons = [explained(engine, limit) for limit in objections or doubts]
+        verdicts[engine.name] = {"answer": FAILS if objections else UNKNOWN if doubts else LOADS, "reasons": reasons}
+        refuse(f"engine={named}: {reason}" for reason in reasons if named and objections)
+        for note in () if objections else engine.limits_on(written, "note"):
+            ctx.warn(f"{engine.title} {note.what}. {note.remedy}".strip())
+    if not loaders(verdicts):
+        ctx.warn(" ".join(["No engine is known to load this.", *(each["reasons"][0] for each in verdicts.values())]))
+    return verdicts

@@ -1,17 +1,46 @@
-"""vLLM, on CUDA. Sources are under vllm/model_executor/, and Q/ is layers/quantization/."""
+"""vLLM 0.35, on CUDA. Sources are under vllm/model_executor/, and Q/ is layers/quantization/."""
 
 from __future__ import annotations
 
-from stages.engines.engine import Engine, Limit, above_one, any_layer, flags
-from stages.engines.written import Written
-from stages.models.model import encodings_of, is_tied
-from stages.numerics.grids import FP4, FP8, INT8
+from stages.engines.checkpoint_view import CheckpointView
+from stages.engines.engine import Engine, Known, Limit, above_one, flags
+from stages.engines.names import CT, EXPERTS, FOLDERS, FP8_BLOCKS, FP8_DYNAMIC, FP8_STATIC, FP8_TENSOR, LINEAR, W8A8
+from stages.models.model import is_tied
 
-MARLIN_GROUPS = (0, 32, 64, 128)
-_FLOAT_HEADS = ("bloom", "dory", "falcon_h1", "gpt_oss", "mamba2", "opt", "qwen3_next", "zamba2", "zaya")
+_RUN = """llama mistral mixtral qwen2 qwen3 qwen3_moe qwen3_next granite granitemoe gpt2 glm4_moe gpt_oss gemma3_text
+    gemma4_text phi3 olmo3 smollm3 idefics3"""
+# From models/: the families that give the quantization config to the embedding and the head, to the head, to neither.
+_EMBEDDINGS = """apertus arcee deepseek_v[23] ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe gemma gemma[34]_text glm
+    glm4 glm4_moe_lite gpt2 gpt_bigcode gpt_neox gptj granite granitemoeshared hunyuan_v1_* jais2 laguna llama
+    llama4_text mimo_v2_flash minimax_m2 ministral3 mistral nemotron_h olmo olmo[23e] phi phi3 qwen[23] qwen[23]_moe
+    qwen3_vl_text qwen3_vl_moe_text seed_oss smollm3 stablelm starcoder2"""
+_HEADS = """afmoe falcon glm4_moe granitemoe granitemoehybrid kimi_linear lfm2 lfm2_moe longcat_flash mixtral nemotron
+    olmo_hybrid qwen3_5_text qwen3_5_moe_text"""
+_FLOAT_HEADS = "bloom deepseek_v4 dory falcon_h1 gpt_oss mamba2 opt qwen3_next zamba2 zaya"
+_NO_HEADS = "cohere cohere2 cohere2_moe gemma2 gemma3n_text"  # the embedding is always used for it
+_OTHERS = """aria cohere2_vision deepseek_v32 gemma3 gemma3n gemma4 glm4v glm4v_moe glm_moe_dsa internvl lfm2_vl llama4
+    llava llava_next llava_onevision minicpm3 mistral3 paligemma qwen2_vl qwen2_5_vl qwen3_5 qwen3_5_moe qwen3_vl
+    qwen3_vl_moe smolvlm"""
+# Those whose float experts are stacked, and whose loader also takes them one by one.
+_UNSTACKING = "granitemoe granitemoehybrid granitemoeshared llama4_text qwen3_5_moe_text qwen3_vl_moe_text gemma4_text"
+_INTEGERS, _FLOATS = "int?/group/float int?/channel/float int4z/group/float", f"{FP8_DYNAMIC} {FP8_STATIC} {FP8_BLOCKS}"
+_EXPERTS = f"int?/group/float int4z/group/float {_FLOATS} {FP8_TENSOR} {W8A8} nvfp4/* mxfp4/*"
+
+_KNOWN = (
+    Known("run", FOLDERS, "model", families=_RUN),
+    Known("source", FOLDERS, "model", families=f"{_EMBEDDINGS} {_HEADS} {_FLOAT_HEADS} {_NO_HEADS} {_OTHERS}"),
+    Known("run", f"{CT} gptq awq", LINEAR, _INTEGERS),
+    Known("run", f"{CT} fp8 modelopt", LINEAR, f"{_FLOATS} {FP8_TENSOR} {W8A8} nvfp4/*/static mxfp4/*"),
+    Known("source", CT, LINEAR, "int8z/group/float int4z/channel/float float8/channel/static nvfp4/*/float"),
+    Known("run", f"{CT} gptq", "head", _INTEGERS, f"{_EMBEDDINGS} {_HEADS}"),
+    Known("run", CT, "embedding", "int[248]/group/float int[248]/channel/float", _EMBEDDINGS),
+    Known("source", f"{CT} fp8 modelopt", "kv", "FP8"),
+    Known("run", FOLDERS, "expert", _EXPERTS),
+    Known("run", FOLDERS, "unstacked", _EXPERTS, _UNSTACKING),
+)
 
 
-def _command(written: Written) -> str:
+def _command(written: CheckpointView) -> str:
     layout = written.layout
     return "vllm serve DIR" + flags(
         tensor_parallel_size=layout.tp,
@@ -21,146 +50,51 @@ def _command(written: Written) -> str:
     )
 
 
+# fmt: off
+FP8_EXPERTS = Limit(
+    "refuses", "FP8 experts unless scales are static and per tensor, or dynamic and finer", "Use quant=fp8_dynamic.",
+    "Q/compressed_tensors/", CT, kinds=EXPERTS, forms=f"{FP8_TENSOR} float8/channel/static")
 _LIMITS = (
-    Limit(
-        "refuses",
-        "zero points in a packed embedding",
-        "Give the embedding a rule with symmetric: true.",
-        "Q/compressed_tensors/",
-        lambda written: any(
-            row.kind == "embedding" and not each.grid.symmetric for row, each in encodings_of(written.store).items()
-        ),
-    ),
-    Limit(
-        "refuses",
-        "a packed embedding that is tied to the head",
-        "Untie it with quant.head=true, or use quant.embedding=null.",
-        "vLLM's pull request 45535",
-        lambda written: written.has_packed_embedding and is_tied(written.store),
-    ),
-    Limit(
-        "refuses",
-        "a quantized head in this family",
-        "Use quant.head=false.",
-        "models/",
-        lambda written: written.model_type in _FLOAT_HEADS and any(call.kind == "head" for call in written.calls),
-    ),
-    Limit(
-        "refuses",
-        "DBRX, since its release 0.35",
-        "Serve it with vLLM 0.34, or use export=trtllm.",
-        "models/registry.py",
-        lambda written: written.model_type == "dbrx",
-    ),
-    Limit(
-        "misreads",
-        "gpt-oss with quantized experts, whose tensors it skips",
-        "Use 'quant.exclude=[*experts*]'.",
-        "models/gpt_oss.py",
-        lambda written: written.model_type == "gpt_oss" and any(call.kind == "expert" for call in written.calls),
-    ),
-    Limit(
-        "refuses",
-        "GPTQ files of 2 or 3 bits",
-        "Use quant.bits=4.",
-        "Q/auto_gptq.py",
-        any_layer(lambda call: call.encoding.grid.bits < 4),
-        "gptq",
-    ),
-    Limit(
-        "refuses",
-        "zero points in GPTQ files",
-        "Use quant.symmetric=true.",
-        "Q/auto_gptq.py",
-        any_layer(lambda call: not call.encoding.grid.symmetric),
-        "gptq",
-    ),
-    Limit(
-        "refuses",
-        "desc_act",
-        "Use quant.desc_act=false: columns are still solved in that order.",
-        "Q/auto_gptq.py",
-        any_layer(lambda call: call.shuffled),
-        "gptq",
-    ),
-    Limit(
-        "refuses",
-        "GPTQ groups other than 32, 64 and 128",
-        "Use quant.group_size=128, 64 or 32.",
-        "Q/utils/marlin_utils.py",
-        any_layer(lambda call: call.encoding.group not in MARLIN_GROUPS),
-        "gptq",
-    ),
-    Limit(
-        "refuses",
-        "ModelOpt's W8A16",
-        "Use export=compressed_tensors.",
-        "Q/modelopt.py",
-        any_layer(lambda call: call.encoding.grid == INT8),
-        "modelopt",
-    ),
-    Limit(
-        "misreads",
-        "ModelOpt's per-tensor FP8 without input scales",
-        "Use quant=fp8_static.",
-        "Q/modelopt.py",
-        any_layer(lambda call: call.encoding.block == (0, 0) and call.encoding.inputs == "dynamic"),
-        "modelopt",
-    ),
-    Limit(
-        "refuses",
-        "input scales under the name act_scale, which only 0.4 read",
-        "Use export.act_scale=false.",
-        "Q/fp8.py",
-        lambda written: any(name.endswith("act_scale") for name in written.tensors),
-        "fp8",
-    ),
-    Limit(
-        "note",
-        "has no Marlin kernel for these integers, and whether its fallback takes them is unconfirmed",
-        "Marlin runs 4 bits and symmetric 8 bits, in groups of 32, 64 or 128.",
-        "kernels/linear/mixed_precision/",
-        any_layer(
-            lambda call: (
-                call.is_weight_only_int
-                and (
-                    call.encoding.group not in MARLIN_GROUPS
-                    or not (call.encoding.grid.bits == 4 or call.encoding.grid == INT8)
-                )
-            )
-        ),
-        "compressed_tensors awq",
-    ),
-    Limit(
-        "note",
-        "computes garbage from negative scales on its opt-in Marlin path with INT8 activations",
-        "Keep that off.",
-        "vLLM's issue 48905",
-        any_layer(lambda call: call.encoding.negative and call.encoding.grid.bits >= 4),
-    ),
-    Limit(
-        "note",
-        "rounds FP8 blocks again where it uses DeepGEMM, on Hopper and later",
-        "VLLM_USE_DEEP_GEMM_E8M0=0 keeps them as they are.",
-        "Q/utils/fp8_utils.py",
-        any_layer(lambda call: call.encoding.grid == FP8 and call.encoding.block[0] > 1),
-    ),
-    Limit(
-        "note",
-        "picks a kernel for W8A8 that Blackwell GPUs lack",
-        "For those, use recipe=fp8.",
-        "kernels/linear/scaled_mm/cutlass.py",
-        any_layer(lambda call: call.is_w8a8),
-    ),
-    Limit(
-        "note",
-        "rounds MXFP4's activations to 4 bits on Blackwell, which this run's score leaves out",
-        "For those GPUs, use quant.activations=true.",
-        "kernels/linear/mxfp4/flashinfer.py",
-        any_layer(
-            lambda call: call.encoding.grid == FP4 and call.encoding.precision == "e8m0" and not call.encoding.inputs
-        ),
-    ),
+    FP8_EXPERTS,
+    Limit("refuses", "a packed embedding with zero points, or of other than 2, 4 or 8 bits", "Use quant.embedding=4.",
+          "Q/compressed_tensors/", kinds="embedding", forms="int?z/* int[3567]/*"),
+    Limit("refuses", "a packed embedding that is tied to the head", "Untie it with quant.head=true.",
+          "vLLM's pull request 45535", kinds="embedding", whole=lambda written: is_tied(written.store)),
+    Limit("refuses", "a packed embedding in this family", "Use quant.embedding=null.",
+          "models/", families=f"{_HEADS} {_FLOAT_HEADS} {_NO_HEADS}", kinds="embedding"),
+    Limit("refuses", "a quantized head in this family", "Use quant.head=false.",
+          "models/", families=_FLOAT_HEADS, kinds="head"),
+    Limit("misreads", "a head of its own in this family, as it uses the embedding", "Keep the two tied.",
+          "models/", families=_NO_HEADS, whole=lambda written: written.model.table.head and not is_tied(written.store)),
+    Limit("refuses", "DBRX, since its release 0.35", "Serve it with vLLM 0.34, or use export=trtllm.",
+          "models/registry.py", families="dbrx"),
+    Limit("misreads", "gpt-oss with quantized experts, whose tensors it skips", "Use 'quant.exclude=[*experts*]'.",
+          "models/gpt_oss.py", families="gpt_oss", kinds=EXPERTS),
+    Limit("refuses", "integer experts with a scale for each channel, but on Marlin", "Use quant.group_size=auto.",
+          "Q/compressed_tensors/", kinds=EXPERTS, forms="int[23567]*/channel/float"),
+    Limit("refuses", "GPTQ files of 2 or 3 bits", "Use quant.bits=4.", "Q/auto_gptq.py", "gptq", forms="int[23]*"),
+    Limit("refuses", "zero points in GPTQ files", "Use quant.symmetric=true.",
+          "Q/auto_gptq.py", "gptq", forms="int?z/*"),
+    Limit("refuses", "desc_act", "Use quant.desc_act=false: columns are still solved in that order.",
+          "Q/auto_gptq.py", "gptq", layer=lambda call: call.shuffled),
+    Limit("refuses", "GPTQ groups other than 32, 64 and 128", "Use quant.group_size=auto.",
+          "Q/utils/marlin_utils.py", "gptq", forms="*/other/*"),
+    Limit("refuses", "ModelOpt's W8A16", "Use export=compressed_tensors.", "Q/modelopt.py", "modelopt", forms="int8/*"),
+    Limit("misreads", "ModelOpt's per-tensor FP8 without input scales", "Use quant=fp8_static.",
+          "Q/modelopt.py", "modelopt", forms=FP8_TENSOR),
+    Limit("refuses", "ModelOpt's experts with a scale for each channel", "Use quant=fp8_static.",
+          "Q/modelopt.py", "modelopt", kinds=EXPERTS, forms=FP8_DYNAMIC),
+    Limit("refuses", "input scales under the name act_scale, which only 0.4 read", "Use export.act_scale=false.",
+          "Q/fp8.py", "fp8", whole=lambda written: any(name.endswith("act_scale") for name in written.tensors)),
+    Limit("note", "computes garbage from negative scales on its opt-in Marlin path with INT8 inputs", "Keep that off.",
+          "vLLM's issue 48905", layer=lambda call: call.encoding.negative and call.encoding.grid.bits >= 4),
+    Limit("note", "rounds FP8 blocks again where it uses DeepGEMM, on Hopper and later",
+          "VLLM_USE_DEEP_GEMM_E8M0=0 keeps them as they are.", "Q/utils/fp8_utils.py", forms=FP8_BLOCKS),
+    Limit("note", "picks a kernel for W8A8 that Blackwell GPUs lack", "For those, use recipe=fp8.",
+          "kernels/linear/scaled_mm/cutlass.py", forms=W8A8),
+    Limit("note", "rounds MXFP4's activations to 4 bits on Blackwell, which this run's score leaves out",
+          "For those GPUs, use quant.activations=true.", "kernels/linear/mxfp4/flashinfer.py", forms="mxfp4/*/float"),
 )
+# fmt: on
 
-VLLM = Engine("vllm", "vLLM", "0.35", ("compressed_tensors", "gptq", "awq", "fp8", "modelopt", "hf"), _LIMITS, _command)
+VLLM = Engine("vllm", "vLLM", _KNOWN, _LIMITS, _command)

@@ -35,6 +35,7 @@ def answer(question: dict[str, Any]) -> dict[str, Any]:
         options = {"gpu_memory_utilization": 0.1} if current_platform.is_cpu() else {}
         model = vllm.LLM(
             question["folder"],
+            runner="generate",  # also for an embedding model that has a head
             tensor_parallel_size=tp,
             distributed_executor_backend="mp" if tp > 1 else "uni",
             kv_cache_dtype="fp8" if question["has_kv_scales"] else "auto",

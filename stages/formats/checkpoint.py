@@ -1,4 +1,4 @@
-"""Opens a checkpoint of any format."""
+"""The list of formats, and opening a checkpoint of any of them."""
 
 from __future__ import annotations
 
@@ -20,21 +20,16 @@ from stages.formats.hf.modelopt import ModelOpt
 from stages.formats.hf.mxfp4 import Mxfp4Folder
 from stages.formats.trtllm.format import TrtLlm
 from stages.models.kv_scales import KV, kv_scale_names
+from stages.models.manifests import find_manifest, recorded
 from stages.models.model import MODEL, model_of
+from stages.models.provenance import PROVENANCE, provenance_of
 from stages.numerics.quantized import Quantized
 from stages.sources.weights import finite, in_row_blocks
 
+# A source belongs to the first that claims it.
 FORMATS: tuple[type[Format], ...] = (
-    GgufFile,
-    TrtLlm,
-    ModelOpt,
-    GptqFolder,
-    AwqFolder,
-    Fp8Folder,
-    CompressedTensors,
-    Mxfp4Folder,
-    HuggingFace,
-)
+    GgufFile, TrtLlm, CompressedTensors, GptqFolder, AwqFolder, Fp8Folder, ModelOpt, Mxfp4Folder, HuggingFace,
+)  # fmt: skip
 
 
 def format_of(source: Source) -> type[Format]:
@@ -48,45 +43,46 @@ def format_of(source: Source) -> type[Format]:
     return found
 
 
-def open_checkpoint(source: Source) -> tuple[Store, list[Path]]:
-    """The store, and the weight files behind it. Without any, the store has the shapes that the config gives."""
-    kind = format_of(source)
+def open_checkpoint(source: Source, with_weights: bool = True) -> Store:
+    """Without weight files, the store has the shapes that the config gives."""
+    kind, manifest = format_of(source), find_manifest(source.folder)
     with reading(source.folder, "Its config does not follow its format."):
-        if not (files := kind.files(source)):
-            return shapes_only(source), files
-        store = kind.read(source)
-    return _dequantized(store) if source.dequantize else store, files
+        files = kind.files(source) if with_weights else []
+        store = kind.read(source) if files else _shapes_only(source)
+    MODEL.set(store, replace(model_of(store), files=tuple(files)))
+    if manifest and "." in manifest.checkpoints:  # what the files themselves show holds over what it says
+        PROVENANCE.set(store, replace(recorded(manifest.checkpoints["."]), departures=provenance_of(store).departures))
+    return _dequantized(store) if source.dequantize else store
 
 
-def shapes_only(source: Source) -> Store:
+def _shapes_only(source: Source) -> Store:
     def absent() -> torch.Tensor:
         raise UserError(no_weights(source.folder))
 
     with reading(source.folder / "config.json", "Restore the checkpoint's own file."):
         model = format_of(source).model(source)
     table, quantization = model.table, quantization_of(source)
-    store = Store({row.weight: Entry(row.shape, model.dtype, absent) for row in table.rows})
+    store = Store({info.weight: Entry(info.shape, model.dtype, absent) for info in table.weights})
     MODEL.set(store, replace(model, is_packed=bool(quantization and quantization.get("config_groups") != {})))
-    for row in table.rows:
-        if row.kind in ("embedding", "head"):  # in blocks, as readers give them, for a true estimate of memory
-            blocks = in_row_blocks(store[row.weight])
-            store[row.weight] = concat([Entry(block.shape, model.dtype, absent) for block in blocks])
+    for info in table.weights:
+        if info.kind in ("embedding", "head"):  # in blocks, as readers give them, for a true estimate of memory
+            blocks = in_row_blocks(store[info.weight])
+            store[info.weight] = concat([Entry(block.shape, model.dtype, absent) for block in blocks])
     if table.tied and table.head:
         store[table.head.weight] = store[table.embedding.weight]
-    return _dequantized(store) if source.dequantize else store
+    return store
 
 
 def _dequantized(store: Store) -> Store:
     """The float model that a quantized one stands for. Scales for activations and the KV cache have no part in it."""
     model, scales = model_of(store), kv_scale_names(model_of(store).table)
     floats = Store({name: entry for name, entry in store.items() if name not in scales}, store.facts)
-    weights = {
-        entry: name for name, entry in floats.items() if isinstance(entry, Quantized)
-    }  # a tied one is there twice
+    weights = {entry: name for name, entry in floats.items() if isinstance(entry, Quantized)}  # a tied one only once
     plain = {w: finite(Entry(w.shape, w.dtype, w.compute, *w.inputs), name, model.dtype) for w, name in weights.items()}
     floats |= {name: plain[entry] for name, entry in floats.items() if entry in plain}
     config = model.source_config and {key: each for key, each in model.config.items() if key != "quantization_config"}
     MODEL.set(floats, replace(model, source_config=config, is_packed=False))
+    PROVENANCE.set(floats, provenance_of(store).as_floats())
     KV.remove(floats)
     return floats
 

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from pipeline.errors import UserError, listed, reading
 from pipeline.files import read_json
 from pipeline.ranks import Layout
+from pipeline.recipe_file import escaped
 from stages.models.families import FAMILIES
 from stages.sources.weights import open_weights
 
@@ -69,21 +72,13 @@ class Metadata:
 
 
 def _statements(content: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    layers, sections = content.get("layers"), {path.partition(".")[0] for paths in _KEYS.values() for path in paths}
+    part = {key: content.get(key) for key in sections} | {"layers": layers[:1] if isinstance(layers, list) else None}
+    tree = OmegaConf.create(escaped(part))
     for what, paths in _KEYS.items():
-        for path in paths:
-            node: Any = content
-            for step in path.split("."):
-                node = (
-                    node[0]
-                    if step == "0" and isinstance(node, list) and node
-                    else node.get(step)
-                    if isinstance(node, dict)
-                    else None
-                )
-            if node is not None:
-                yield what, node
-    if isinstance(content.get("layers"), list) and content.get("pipeline_parallel", 1) == 1:
-        yield "number of layers", len(content["layers"])
+        yield from ((what, value) for path in paths if (value := OmegaConf.select(tree, path)) is not None)
+    if isinstance(layers, list) and content.get("pipeline_parallel", 1) == 1:
+        yield "number of layers", len(layers)
 
 
 def rank_files(folder: Path, load_format: str) -> list[Path]:

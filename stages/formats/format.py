@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import re
-import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
 from pipeline.context import Context
 from pipeline.errors import UserError, listed, reading
-from pipeline.files import json_bytes, read_json
+from pipeline.files import read_json
 from pipeline.lazy import torch
 from pipeline.ranks import Rank
 from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
-from stages.engines import ENGINES
-from stages.engines.verdict import judge
-from stages.engines.written import Written
-from stages.models.architecture import Architecture, declared_table
-from stages.models.discovery import Shapes, check_size, discovered_table
+from stages.engines.checkpoint_view import CheckpointView
+from stages.models.architecture import Architecture
+from stages.models.discovery import Shapes
 from stages.models.families import FAMILIES
-from stages.models.live import empty_model, live_config, with_text_settings
-from stages.models.model import SOLVED, Declaration, Model, is_tied, model_of
+from stages.models.live import with_text_settings
+from stages.models.model import Declaration, Model, is_tied, model_of, table_for
+from stages.models.provenance import provenance_of
 from stages.models.sharding import SOURCE_SHARDING, Parallel, Sharding
 from stages.passes.simulation import Simulation
 from stages.sources.companions import companions_in
 from stages.sources.gguf_file import is_gguf
 
 DTYPES = ("float16", "bfloat16", "float32")
-
-# What a store can have that only rank files hold.
 DRAFTER_SETTINGS = Fact[dict[str, Any]]("drafter", "add_drafter")
-DEPARTURES = Fact[list[str]]("departures", "load")  # options by which loaded rank files depart from their model
 
 
 @dataclass(frozen=True)
@@ -50,15 +44,15 @@ class Source:
     gguf: Path | None = None  # such a file has its config within, and may be named in place of a folder
 
     @staticmethod
-    def at(folder: Path, **options: Any) -> Source:
+    def at(folder: Path, *given: Any, **options: Any) -> Source:
         if (folder / "config.json").is_file():
-            return Source(folder, read_json(folder / "config.json"), **options)
+            return Source(folder, read_json(folder / "config.json"), *given, **options)
         files = [path for path in (folder, *sorted(folder.glob("*"))) if is_gguf(path) and path.is_file()]
         if len(files) > 1:
             raise UserError(f"{folder} has {listed((path.name for path in files), 'and')}. Name one of those files.")
         if not files:
             raise UserError(f"{folder} has no config.json. Name the folder that holds the model's files.")
-        return Source(folder, {}, gguf=files[0], **options)
+        return replace(Source(folder, {}, *given, **options), gguf=files[0])
 
     def declaration(self, config: dict[str, Any]) -> Declaration | None:
         kind = config.get("model_type")
@@ -79,19 +73,10 @@ class Source:
         stored: object,
         shapes: Shapes | None = None,
     ) -> Model:
-        """`stored` is the dtype that the weights have. Without a declaration, transformers tells what the model is."""
-        if declaration:
-            table = declared_table(declaration.architecture, declaration.spec)
-        else:
-            with reading(self.folder / "config.json", "Restore the model's own file."):
-                check_size(settings := config or {})
-            live = live_config(settings, self.folder, self.trust_remote_code)
-            empty = empty_model(live, self.folder, self.trust_remote_code, as_saved=True)
-            table = discovered_table(empty, shapes, self.folder)
-        companions = companions_in(self.folder)
-        return Model(
-            table, declaration, self.dtype_for(stored), self.folder, config, companions, self.trust_remote_code
-        )
+        """`stored` is the dtype that the weights have."""
+        folder, trusted = self.folder, self.trust_remote_code
+        table = table_for(declaration, config or {}, folder, trusted, shapes)
+        return Model(table, declaration, self.dtype_for(stored), folder, config, companions_in(folder), trusted)
 
     def dtype_for(self, stored: object) -> torch.dtype:
         name = next((name for name in (self.dtype, stored) if name in DTYPES), "float32")
@@ -105,32 +90,25 @@ class Destination:
 
     ctx: Context
     folder: str
-    engine: str | None = None  # that must take it
 
     def path(self, name: str) -> str:
         return str(PurePosixPath(self.folder) / name)
-
-    def finish(self, written: Written, usual_engine: str, other_formats: Sequence[str] = (), **facts: Any) -> None:
-        """Adds the tokenizer and the config, and tells the manifest what was written and which engines take it."""
-        report, place = self.ctx.session.report, shlex.quote(str(self.ctx.session.settings.output / self.folder))
-        verdicts = judge(written, self.engine, other_formats, self.ctx)
-        for file, path in written.model.companions.items():
-            self.ctx.save(self.path(file), path)
-        if written.config:
-            self.ctx.save(self.path("config.json"), json_bytes(written.config))
-        facts |= {"solved": SOLVED.get(written.store), "tp": written.layout.tp, "engines": verdicts}
-        report.checkpoints[self.path(".")] = {"format": written.format, **facts}
-        takers = [ENGINES[name] for name, objections in verdicts.items() if not objections]
-        takers.sort(key=lambda engine: engine.name != usual_engine)
-        report.commands += [engine.command(written).replace("DIR", place) for engine in takers[:1]]
 
 
 class Format:
     """The `export` options, and the writer and reader that they belong to."""
 
     name: ClassVar[str]
+    usual_engine: ClassVar[str]
 
     # Writing.
+
+    def check(self, store: Store) -> None:
+        """Refuses what the format cannot hold. Most have no place for what is particular to rank files."""
+        if DRAFTER_SETTINGS.get(store):
+            raise UserError(f"export={self.name} cannot hold a drafter.")
+        if departures := provenance_of(store).departures:
+            raise UserError(f"export={self.name} would lose the {listed(departures, 'and')} of the rank files.")
 
     def sharding(self, store: Store, parallel: Parallel) -> Sharding:
         """The layout asked for or, if the engine's rules refuse it, an error that names those that fit."""
@@ -152,7 +130,8 @@ class Format:
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
         raise NotImplementedError
 
-    def write(self, store: Store, to: Destination) -> None:
+    def write(self, store: Store, to: Destination) -> CheckpointView | None:
+        """The weight files. Of several ranks, only the last one gives the view of the whole."""
         raise NotImplementedError
 
     # Reading.
@@ -176,7 +155,7 @@ class Format:
         raise NotImplementedError
 
     @classmethod
-    def beside(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
+    def align_with_source(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
         """Both in terms in which they can be compared, and the differences that those terms would hide."""
         return store, source, []
 
@@ -187,12 +166,14 @@ class Format:
 
 
 def float_config(store: Store) -> dict[str, Any]:
-    """The source's config, true to the store's dtype and head, and silent on quantization."""
+    """The source's config, true to the store's dtype and head, and silent on how its weights were stored."""
     model, dtype = model_of(store), dtype_name(model_of(store).dtype)
     untied = {"tie_word_embeddings": False} if model.table.tied and not is_tied(store) else {}
 
     def corrected(source: dict[str, Any]) -> dict[str, Any]:
-        config = {key: value for key, value in source.items() if key != "quantization_config"}
+        config = {
+            key: value for key, value in source.items() if key not in ("quantization_config", "transformers_weights")
+        }
         inner = {
             key: corrected(value) for key, value in config.items() if key.endswith("_config") and type(value) is dict
         }

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pipeline.context import Context
-from pipeline.errors import UserError, listed, refuse
+from pipeline.errors import UserError, refuse
 from pipeline.files import json_bytes
-from stages.engines.sglang import KV_FILE_FAMILIES
 
 NAME, DTYPE = "kv_cache_scales.json", "float8_e4m3fn"
 
@@ -41,13 +38,3 @@ def violations(content: Mapping[str, Any]) -> Iterator[str]:
             yield f"The KV scales of rank {rank} do not cover every layer."
         if not all(isinstance(scale, float) and 0 < scale < math.inf for scale in layers.values()):
             yield f"A KV scale of rank {rank} is not a positive finite number."
-
-
-def announce(ctx: Context, path: object, tp: int, model_type: str) -> None:
-    if model_type not in KV_FILE_FAMILIES:
-        ctx.warn(f"SGLang reads this file for {listed(KV_FILE_FAMILIES, 'and', limit=20)}, and not for {model_type}.")
-
-    ctx.session.report.commands.append(
-        f"python -m sglang.launch_server --model-path MODEL --tp {tp} --kv-cache-dtype fp8_e4m3 "
-        f"--quantization-param-path {shlex.quote(str(path))}"
-    )

@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any, ClassVar, Literal
 
 from stages.models.fusion import FUSED
-from stages.models.spec import MLP, PROJECTIONS, Module, Spec
-from stages.models.table import Attention, Kind, Place, Row, Sizes, Table
+from stages.models.spec import MLP, PROJECTIONS, Spec, store_name
+from stages.models.table import Attention, Kind, StoredTensor, Table, WeightInfo
 
 _KINDS: dict[str, Kind] = {"embedding": "embedding", "positions": "embedding", "head": "head", "router": "router"}
 _FUSED_AS = {part: name for name, parts in FUSED.items() for part in parts}
@@ -51,51 +51,48 @@ class Architecture:
 
 def declared_table(family: Architecture, spec: Spec) -> Table:
     """In the store, the tensors of every declared family have Llama's names."""
-    outer = [stored for stored in family.outside if stored.roles != "positions" or not spec.rope_theta]
-    early = [stored for stored in outer if stored.roles in ("embedding", "positions")]
-    places = list(_places(family, spec, None, early))
+    early = [each for each in family.outside if each.roles in ("embedding", "positions")]
+    stored_tensors = list(_stored(family, spec, None, early))
     for layer in range(spec.layers):
-        places += _places(family, spec, layer, family.inside)
-    places += _places(family, spec, None, [stored for stored in outer if stored not in early])
+        stored_tensors += _stored(family, spec, layer, family.inside)
+    stored_tensors += _stored(family, spec, None, [each for each in family.outside if each not in early])
     names = [f"{family.layers}.{layer}.{family.attention}" for layer in range(spec.layers)]
-    sizes = Sizes(
-        spec.layers, spec.hidden, spec.heads, spec.kv_heads, spec.ffn, spec.experts, spec.vocab, spec.positions
-    )
     attention = {layer: Attention(name, name) for layer, name in enumerate(names)}
-    return Table(places, sizes, family.layers, spec.tied, attention, family.ignored)
+    return Table(stored_tensors, spec, family.layers, spec.tied, attention, family.ignored)
 
 
-def _places(family: Architecture, spec: Spec, layer: int | None, declared: Sequence[Stored]) -> Iterator[Place]:
+def _stored(family: Architecture, spec: Spec, layer: int | None, modules: Sequence[Stored]) -> Iterator[StoredTensor]:
     prefix = "" if layer is None else f"{family.layers}.{layer}."
-    present = {module.role for module in spec.modules_of(layer)} if layer is not None else None
-    live = {role: prefix + (each.live or each.name) for each in declared for role in each.roles.split()}
+    live = {role: prefix + (each.live or each.name) for each in modules for role in each.roles.split()}
 
     @cache
-    def row(role: str, expert: int | None) -> Row:
+    def info(role: str, expert: int | None) -> WeightInfo:
         kind = "expert" if expert is not None else "linear" if role in PROJECTIONS else _KINDS.get(role, "other")
         key = f"{live[role]}.weight" if expert is None else f"{prefix}{family.mlp}.experts"
         reason = "a router" if kind == "router" else None
-        weight = Module(role, layer, expert).weight
-        return Row(weight, spec.shape(role), kind, key, layer, expert, role, _FUSED_AS.get(role, ""), reason)
+        weight = store_name(role, layer, expert)
+        return WeightInfo(weight, spec.shape(role), kind, key, layer, expert, role, _FUSED_AS.get(role, ""), reason)
 
-    def weights(stored: Stored) -> list[Place]:
-        roles, name = stored.roles.split(), prefix + stored.name + ("" if stored.bare else ".weight")
-        if present is not None and roles[0] not in present:
+    def weights(declared: Stored) -> list[StoredTensor]:
+        roles, name = declared.roles.split(), prefix + declared.name + ("" if declared.bare else ".weight")
+        if not spec.has(roles[0]):
             return []
         experts = range(spec.experts) if spec.experts and roles[0] in MLP else [None]
-        groups = tuple(tuple(row(role, expert) for role in roles) for expert in experts)
-        if not stored.experts:
-            return [Place(name.format(expert=group[0].expert), (group,), stored.transposed) for group in groups]
-        apart = [place for each in family.unstacked if each.roles.split()[0] in roles for place in weights(each)]
-        return [Place(name, groups, stored.transposed, stored.experts, apart=tuple(apart))]
+        groups = tuple(tuple(info(role, expert) for role in roles) for expert in experts)
+        if not declared.experts:
+            return [
+                StoredTensor(name.format(expert=group[0].expert), (group,), declared.transposed) for group in groups
+            ]
+        apart = [stored for each in family.unstacked if each.roles.split()[0] in roles for stored in weights(each)]
+        return [StoredTensor(name, groups, declared.transposed, declared.experts, apart=tuple(apart))]
 
-    def bias_of(weight: Row) -> Row:
+    def bias_of(weight: WeightInfo) -> WeightInfo:
         key = None if weight.kind == "expert" else f"{weight.module}.bias"
-        return Row(weight.bias, weight.shape[:1], "other", key, layer)
+        return WeightInfo(weight.bias, weight.shape[:1], "other", key, layer)
 
-    for stored in declared:
-        for place in weights(stored):
-            yield place
-            if place.first.part in spec.biased:
-                groups = tuple(tuple(map(bias_of, group)) for group in place.groups)
-                yield replace(place, tensor=f"{place.name}.bias", groups=groups, transposed=False, apart=())
+    for declared in modules:
+        for stored in weights(declared):
+            yield stored
+            if stored.first.part in spec.biased:
+                groups = tuple(tuple(map(bias_of, group)) for group in stored.groups)
+                yield replace(stored, tensor=f"{stored.name}.bias", groups=groups, transposed=False, apart=())

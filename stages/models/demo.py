@@ -32,9 +32,9 @@ def demo_model(cache: Path) -> Path:
 def _write_weights(path: Path) -> None:
     family, generator, tensors = Dbrx(), torch.Generator().manual_seed(0), {}
     spec = family.spec(MINIATURE)
-    for place in declared_table(family, spec).places:
-        noise = torch.randn(place.shape, generator=generator) * 0.04
-        tensors[place.tensor] = (noise + 1 if noise.ndim == 1 else noise).bfloat16()
+    for stored in declared_table(family, spec).stored:
+        noise = torch.randn(stored.shape, generator=generator) * 0.04
+        tensors[stored.tensor] = (noise + 1 if noise.ndim == 1 else noise).bfloat16()
     container = safetensors_container({name: Entry.of(value) for name, value in tensors.items()})
     with closing(TensorWriter(path, container)) as writer:
         for name, value in tensors.items():

@@ -18,7 +18,7 @@ from pipeline.errors import UserError
 from pipeline.lazy import torch
 from stages.models import anatomy, fusion
 from stages.models.stored_names import StoredNames, Target
-from stages.models.table import MODULE_LIMIT, Attention, Conversion, Kind, Place, Row, Sizes, Table
+from stages.models.table import MODULE_LIMIT, Attention, Conversion, Kind, Sizes, StoredTensor, Table, WeightInfo
 
 Shapes = Mapping[str, tuple[int, ...] | None]
 """A checkpoint's tensors as if it were float. The shape of a packed weight is not known."""
@@ -77,7 +77,9 @@ class _Discovery:
             if next(iter(targets.values())).operations not in (*_MERGES, *_STACKS):
                 self.experts.pop(key.rpartition(".")[0], None)
         tied = self.head is not None and self.embedding in (self.ties.get(self.head), self._tied_to(self.head))
-        places = [place for key in state if key in sources for place in self._places(key, sources[key], shapes)]
+        stored_tensors = [
+            stored for key in state if key in sources for stored in self._stored(key, sources[key], shapes)
+        ]
         ties = {}
         for key in state:
             if key in sources or key in self.conversions:
@@ -86,13 +88,22 @@ class _Discovery:
             if twin and key not in (self.head, self.embedding):
                 ties[key] = twin
             elif twin and twin not in (self.head, self.embedding):  # the tied table is stored under a third name
-                places.append(Place(next(iter(sources[twin])), ((self._row(key),),)))
+                stored_tensors.append(StoredTensor(next(iter(sources[twin])), ((self._info(key),),)))
             elif twin or not self.names.may_be_absent(key):  # the reader finds a tied copy, or says what is missing
-                stored = next(iter(self.names.saved([key])))
-                places.append(Place(stored, ((self._row(key),),)))
-        places += [_copied(name, shape, OUTSIDE) for name, shape in unused.items() if shape is not None]
-        sizes = self._sizes(places)
-        return Table(places, sizes, self.layers, tied, self._attention(places), _OLD_BUFFERS, ties, self.conversions)
+                in_file = next(iter(self.names.saved([key])))
+                stored_tensors.append(StoredTensor(in_file, ((self._info(key),),)))
+        stored_tensors += [_copied(name, shape, OUTSIDE) for name, shape in unused.items() if shape is not None]
+        sizes = self._sizes(stored_tensors)
+        return Table(
+            stored_tensors,
+            sizes,
+            self.layers,
+            tied,
+            self._attention(stored_tensors),
+            _OLD_BUFFERS,
+            ties,
+            self.conversions,
+        )
 
     def _weight_key(self, module: Any) -> str | None:
         keys = (f"{name}.weight" for name, each in self.modules.items() if each is module)
@@ -120,7 +131,7 @@ class _Discovery:
         config = self.model.config.get_text_config()
         return vars(config) | {alias: vars(config).get(own) for alias, own in config.attribute_map.items()}
 
-    # Places.
+    # Stored tensors.
 
     def _restacked(self, shapes: Shapes) -> Shapes:
         """Experts that were taken apart to be quantized, under the names that they have as floats."""
@@ -140,7 +151,7 @@ class _Discovery:
         saved = self.names.saved(f"{module}.{parameter}" for parameter in self.experts[module].parts)
         return {stored_layer + name.partition(f".{index}.")[2]: shape for name, shape in saved.items()}
 
-    def _places(self, key: str, sources: Mapping[str, Target], shapes: Shapes) -> list[Place]:
+    def _stored(self, key: str, sources: Mapping[str, Target], shapes: Shapes) -> list[StoredTensor]:
         module, _, parameter = key.rpartition(".")
         name, target = next(iter(sources.items()))
         if module in self.experts and parameter in self.experts[module].parts:
@@ -149,43 +160,45 @@ class _Discovery:
             return [self._stacked_experts(module, parameter, name, target, shapes[name])]
         if target.converter:
             return self._converted(sources, shapes)
-        return [Place(name, ((self._row(key),),), transposed=self._is_transposed(key))]
+        return [StoredTensor(name, ((self._info(key),),), transposed=self._is_transposed(key))]
 
-    def _expert_row(self, module: str, expert: int, part: str) -> Row:
+    def _expert_info(self, module: str, expert: int, part: str) -> WeightInfo:
         layout, name = self.experts[module], f"{module}.{expert}.{part}_proj.weight"
         fused_as = "" if part == "down" else "gate_up_proj"
-        return Row(name, layout.shape(part), "expert", module, self._layer_of(module), expert, part, fused_as)
+        return WeightInfo(name, layout.shape(part), "expert", module, self._layer_of(module), expert, part, fused_as)
 
-    def _single_experts(self, module: str, parameter: str, sources: Mapping[str, Target]) -> list[Place]:
+    def _single_experts(self, module: str, parameter: str, sources: Mapping[str, Target]) -> list[StoredTensor]:
         layout = self.experts[module]
         examples = {target.converter.source_patterns.index(target.pattern): name for name, target in sources.items()}
-        places = []
+        stored_tensors = []
         for expert in range(layout.count):
             for position, part in enumerate(layout.parts[parameter]):
                 example = examples.get(position, f"{module}.0.{part}_proj.weight")
                 name = re.sub(r"(.*\.)\d+\.", rf"\g<1>{expert}.", example, count=1)
-                places.append(Place(name, ((self._expert_row(module, expert, part),),)))
-        return places
+                stored_tensors.append(StoredTensor(name, ((self._expert_info(module, expert, part),),)))
+        return stored_tensors
 
     def _stacked_experts(
         self, module: str, parameter: str, name: str, target: Target, shape: tuple[int, ...] | None
-    ) -> Place:
+    ) -> StoredTensor:
         layout, layer = self.experts[module], self._layer_of(module)
         parts = layout.parts[parameter]
         groups = tuple(
-            tuple(self._expert_row(module, expert, part) for part in parts) for expert in range(layout.count)
+            tuple(self._expert_info(module, expert, part) for part in parts) for expert in range(layout.count)
         )
-        turned = bool(target.converter)
-        if turned and target.converter.operations[0].check_dims:
-            turned = shape != self.names.state[target.key].shape
+        is_flipped = bool(target.converter)
+        if is_flipped and target.converter.operations[0].check_dims:
+            is_flipped = shape != self.names.state[target.key].shape
         stored_layer = name.partition(f".{layer}.")[0]
         apart = tuple(
-            Place(stored_layer + row.weight.removeprefix(self.layers), ((row,),)) for group in groups for row in group
+            StoredTensor(stored_layer + info.weight.removeprefix(self.layers), ((info,),))
+            for group in groups
+            for info in group
         )
         interleaved = layout.interleaved and len(parts) > 1
-        return Place(name, groups, layout.transposed != turned, "stacked", interleaved, apart)
+        return StoredTensor(name, groups, layout.transposed != is_flipped, "stacked", interleaved, apart)
 
-    def _converted(self, sources: Mapping[str, Target], shapes: Shapes) -> list[Place]:
+    def _converted(self, sources: Mapping[str, Target], shapes: Shapes) -> list[StoredTensor]:
         """Tensors whose values transformers moves are stored and kept as they are."""
         order = sorted(sources, key=lambda name: [each.zfill(9) for each in name.split(".")])
         targets = [sources[name] for name in order]
@@ -201,47 +214,44 @@ class _Discovery:
         layer, reason = self._layer_of(targets[0].key), "transformers rearranges it while loading"
         return [_copied(name, shape, OUTSIDE if layer is None else reason, layer) for name, shape in known.items()]
 
-    # Rows.
+    # Weights.
 
     def _is_transposed(self, key: str) -> bool:
         return key.endswith(".weight") and anatomy.is_transposed_linear(self.modules[key.rpartition(".")[0]])
 
-    def _row(self, key: str) -> Row:
+    def _info(self, key: str) -> WeightInfo:
         name, _, parameter = key.rpartition(".")
         module, shape, layer = self.modules[name], tuple(self.names.state[key].shape), self._layer_of(key)
-        row = Row(key, shape[::-1] if self._is_transposed(key) else shape, "other", key, layer)
+        info = WeightInfo(key, shape[::-1] if self._is_transposed(key) else shape, "other", key, layer)
         if key not in self.parameters:
-            return replace(row, kind="buffer")
+            return replace(info, kind="buffer")
         if key == self.embedding or (parameter == "weight" and isinstance(module, torch.nn.Embedding)):
-            return replace(row, kind="embedding", part="embedding" if key == self.embedding else "")
+            return replace(info, kind="embedding", part="embedding" if key == self.embedding else "")
         if key == self.head:
-            return replace(row, kind="head", part="head")
+            return replace(info, kind="head", part="head")
         if parameter != "weight" or len(shape) != 2:
             unusual = layer is not None and len(shape) > 2 and math.prod(sorted(shape)[-2:]) > 1024
             reason = "a convolution" if "conv" in type(module).__name__.lower() else "not a linear layer"
-            return replace(row, float_reason=reason if unusual or (len(shape) > 2 and "conv" in name) else None)
+            return replace(info, float_reason=reason if unusual or (len(shape) > 2 and "conv" in name) else None)
         if layer is None:
-            return replace(row, kind="linear", float_reason=OUTSIDE)
+            return replace(info, kind="linear", float_reason=OUTSIDE)
         if fusion.ROUTER.search(name.removeprefix(self.layers)):
-            return replace(row, kind="router", float_reason=ROUTER)
+            return replace(info, kind="router", float_reason=ROUTER)
         if not anatomy.is_plain_linear(module):
-            return replace(
-                row,
-                kind="router" if isinstance(module, torch.nn.Linear) else "other",
-                float_reason="not a linear layer",
-            )
+            kind: Kind = "router" if isinstance(module, torch.nn.Linear) else "other"
+            return replace(info, kind=kind, float_reason="not a linear layer")
         parent, _, leaf = name.rpartition(".")
         part = fusion.PART_OF.get(leaf, leaf)
         return replace(
-            row, kind="linear", part=part, fused_as=self._fused_as(parent, part), float_reason=self._float_reason(row)
+            info, kind="linear", part=part, fused_as=self._fused_as(parent, part), float_reason=self._float_reason(info)
         )
 
-    def _float_reason(self, row: Row) -> str | None:
-        if fusion.GATE.fullmatch(row.name.rpartition(".")[2]) or row.shape[0] < fusion.FEWEST_OUTPUTS:
+    def _float_reason(self, info: WeightInfo) -> str | None:
+        if fusion.GATE.fullmatch(info.name.rpartition(".")[2]) or info.shape[0] < fusion.FEWEST_OUTPUTS:
             return "a gate"
-        if self.names.stays_float32(row.weight):
+        if self.names.stays_float32(info.weight):
             return FLOAT32
-        return "shared between layers" if self._twins(row.weight) else None
+        return "shared between layers" if self._twins(info.weight) else None
 
     def _fused_as(self, parent: str, part: str) -> str:
         children = self.modules[parent].named_children()
@@ -253,15 +263,19 @@ class _Discovery:
 
     # The model as a whole.
 
-    def _attention(self, places: list[Place]) -> dict[int, Attention]:
-        stored = {place.first.module.rpartition(".")[0]: place.name for place in places if place.first.module}
+    def _attention(self, stored_tensors: list[StoredTensor]) -> dict[int, Attention]:
+        in_file = {
+            stored.first.module.rpartition(".")[0]: stored.name for stored in stored_tensors if stored.first.module
+        }
         return {
-            layer: Attention(stored[name].rpartition(".")[0], name)
+            layer: Attention(in_file[name].rpartition(".")[0], name)
             for name, module in self.modules.items()
-            if (layer := self._layer_of(name)) is not None and name in stored and anatomy.caches_keys_and_values(module)
+            if (layer := self._layer_of(name)) is not None
+            and name in in_file
+            and anatomy.caches_keys_and_values(module)
         }
 
-    def _sizes(self, places: list[Place]) -> Sizes:
+    def _sizes(self, stored_tensors: list[StoredTensor]) -> Sizes:
         if self.embedding is None:
             raise UserError(f"quantkiln finds no embedding table in {self.folder}. That is a limit of ours.")
         settings, (vocab, width) = self._text_settings(), self.names.state[self.embedding].shape
@@ -269,19 +283,22 @@ class _Discovery:
         def count(*keys: str, otherwise: int) -> int:
             return next((value for key in keys if type(value := settings.get(key)) is int and value > 0), otherwise)
 
-        heads = count("num_attention_heads", otherwise=1)
+        heads, hidden = count("num_attention_heads", otherwise=1), count("hidden_size", otherwise=width)
         return Sizes(
             layers=len(self.modules[self.layers]),
-            hidden=count("hidden_size", otherwise=width),
+            hidden=hidden,
             heads=heads,
             kv_heads=count("num_key_value_heads", otherwise=heads),
-            ffn=math.gcd(*{place.first.shape[1] for place in places if place.first.part == "down"}),
+            head_size=count("head_dim", otherwise=hidden // heads),
+            ffn=math.gcd(*{stored.first.shape[1] for stored in stored_tensors if stored.first.part == "down"}),
             experts=max((each.count for each in self.experts.values()), default=0),
             vocab=vocab,
             positions=count("max_position_embeddings", "max_target_positions", "max_seq_len", otherwise=1 << 24),
         )
 
 
-def _copied(name: str, shape: tuple[int, ...], reason: str, layer: int | None = None) -> Place:
+def _copied(name: str, shape: tuple[int, ...], reason: str, layer: int | None = None) -> StoredTensor:
     kind: Kind = "linear" if len(shape) == 2 and name.endswith(".weight") else "buffer"
-    return Place(name, ((Row(name, shape, kind, layer=layer, float_reason=reason if len(shape) > 1 else None),),))
+    return StoredTensor(
+        name, ((WeightInfo(name, shape, kind, layer=layer, float_reason=reason if len(shape) > 1 else None),),)
+    )

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pipeline.entry import Entry
 from pipeline.store import Store
 from stages.models.model import model_of
-from stages.models.table import Row
+from stages.models.table import WeightInfo
 from stages.numerics.quantized import Quantized, largest
 from stages.numerics.rounding import round_to
 
 
-def quantized_among(store: Store, rows: Sequence[Row]) -> dict[str, Quantized]:
-    return {row.weight: entry for row in rows if isinstance(entry := store[row.weight], Quantized)}
+def quantized_among(store: Store, infos: Sequence[WeightInfo]) -> dict[str, Quantized]:
+    return {info.weight: entry for info in infos if isinstance(entry := store[info.weight], Quantized)}
 
 
 def with_fused_scales(store: Store) -> Store:
@@ -22,8 +22,8 @@ def with_fused_scales(store: Store) -> Store:
     for members in table.fused_sets:
         if weights := quantized_among(loaded, members):
             loaded.update(zip(weights, with_one_scale(list(weights.values())), strict=True))
-    for rows in table.input_sets:
-        if static := {name: w for name, w in quantized_among(loaded, rows).items() if "input_scale" in w.parts}:
+    for infos in table.input_sets:
+        if static := {name: w for name, w in quantized_among(loaded, infos).items() if "input_scale" in w.parts}:
             scale = largest([weight.parts["input_scale"] for weight in static.values()])
             loaded |= {name: Quantized(w.encoding, w.parts | {"input_scale": scale}) for name, w in static.items()}
     return loaded
@@ -32,17 +32,17 @@ def with_fused_scales(store: Store) -> Store:
 def unequal_scale_warnings(store: Store) -> list[str]:
     """Where the stored scales are not those that will be used. Reads the scales."""
     table, found = model_of(store).table, []
-    checks = [("input_scale", rows, "takes the largest") for rows in table.input_sets]
+    checks = [("input_scale", infos, "takes the largest") for infos in table.input_sets]
     checks += [("scales", list(members), "rounds them again to the largest") for members in table.fused_sets]
     checks += [("global_scale", list(members), "computes wrong results") for members in table.fused_sets]
     told = set()
-    for part, rows, outcome in checks:
-        weights = [w for w in quantized_among(store, rows).values() if part in w.parts]
+    for part, infos, outcome in checks:
+        weights = [w for w in quantized_among(store, infos).values() if part in w.parts]
         scales = {w.parts[part] for w in weights if part != "scales" or w.encoding.block == (0, 0)}
         if part not in told and len(scales) > 1 and len({scale.read().item() for scale in scales}) > 1:
             told.add(part)
             what = "weight scales" if part == "scales" else part.replace("_", " ") + "s"
-            found.append(f"Layers that are fused have unequal {what}, first at {rows[0].name}: vLLM {outcome}.")
+            found.append(f"Layers that are fused have unequal {what}, first at {infos[0].name}: vLLM {outcome}.")
     return found
 
 

@@ -1,4 +1,4 @@
-"""The families that llama.cpp runs, and the tensors that a GGUF file makes of a model's rows."""
+"""The families that llama.cpp runs, and the tensors that a GGUF file makes of a model's weights."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from pipeline.errors import UserError, listed
 from stages.models.model import Model
-from stages.models.table import Place, Row
+from stages.models.table import StoredTensor, WeightInfo
 
 _DENSE = {
     "block_count": "num_hidden_layers",
@@ -104,32 +104,32 @@ def gguf_family(model: Model) -> GgufFamily:
     return family
 
 
-def gguf_places(model: Model, is_tied: bool) -> list[Place]:
+def gguf_tensors(model: Model, is_tied: bool) -> list[StoredTensor]:
     """Weights are [outputs, inputs], experts are stacked, and a tied head is left out. So is a vision tower."""
     import gguf
 
     number = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}[gguf_family(model).architecture]
     names = gguf.get_tensor_name_map(number, model.table.sizes.layers)
-    found: dict[str, dict[int | None, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    for place in model.table.places:
-        for row in place.rows:
-            own = re.sub(r"language_model\.|(?<=experts\.)\d+\.", "", row.weight)
-            name = names.get_name(own, (".weight", ".bias")) or names.get_name(place.tensor, (".weight", ".bias"))
-            if name and not (is_tied and row is model.table.head):
-                found[name][row.expert].append(row)
-            elif not name and row.layer is not None:
-                raise UserError(f"llama.cpp has no place for {place.tensor} in this family. Use another export.")
+    found: dict[str, dict[int | None, list[WeightInfo]]] = defaultdict(lambda: defaultdict(list))
+    for stored in model.table.stored:
+        for info in stored.weights:
+            own = re.sub(r"language_model\.|(?<=experts\.)\d+\.", "", info.weight)
+            name = names.get_name(own, (".weight", ".bias")) or names.get_name(stored.tensor, (".weight", ".bias"))
+            if name and not (is_tied and info is model.table.head):
+                found[name][info.expert].append(info)
+            elif not name and info.layer is not None:
+                raise UserError(f"llama.cpp has no place for {stored.tensor} in this family. Use another export.")
     return [
-        Place(name, tuple(map(tuple, groups.values())), experts=None if None in groups else "stacked")
+        StoredTensor(name, tuple(map(tuple, groups.values())), experts=None if None in groups else "stacked")
         for name, groups in found.items()
     ]
 
 
-def role_of(place: Place) -> str:
+def role_of(stored: StoredTensor) -> str:
     """Such as attn_v or token_embd."""
-    return place.tensor.split(".")[-2].removesuffix("_exps")
+    return stored.tensor.split(".")[-2].removesuffix("_exps")
 
 
-def can_be_quantized(place: Place) -> bool:
+def can_be_quantized(stored: StoredTensor) -> bool:
     """llama.cpp wants all others as float32."""
-    return len(place.first.shape) == 2 and role_of(place) not in ("ffn_gate_inp", "position_embd")
+    return len(stored.first.shape) == 2 and role_of(stored) not in ("ffn_gate_inp", "position_embd")

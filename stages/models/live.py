@@ -44,7 +44,8 @@ def live_config(settings: Mapping[str, Any], folder: Path, trust_remote_code: bo
                 "If you trust it, set model.trust_remote_code=true, or give inspect and verify --trust."
             )
         else:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+            own_class = type(AutoConfig.from_pretrained(folder, trust_remote_code=True))
+            config = own_class.from_dict({**settings, "_name_or_path": str(folder)})
     vars(config).pop("quantization_config", None)
     return config
 

@@ -1,21 +1,23 @@
-"""The fact that a load stage leaves in the store: which model its tensors belong to."""
+"""Which model a store's tensors belong to, how that is changed, and the check that the two agree."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError, listed, reading
 from pipeline.lazy import torch
-from pipeline.ranks import Rank
 from pipeline.store import Fact, Store
-from stages.models.architecture import Architecture
+from stages.models.architecture import Architecture, declared_table
+from stages.models.discovery import Shapes, check_size, discovered_table
 from stages.models.families import FAMILIES
-from stages.models.live import empty_model, live_config, quietly
+from stages.models.kv_scales import kv_scale_names
+from stages.models.live import empty_model, live_config, quietly, with_text_settings
 from stages.models.spec import Spec
-from stages.models.table import Row, Table
+from stages.models.table import Table, WeightInfo
 from stages.numerics.grids import Encoding
 from stages.numerics.quantized import Quantized
 from stages.sources.companions import tokenizer_files
@@ -36,6 +38,7 @@ class Model:
     source_config: dict[str, Any] | None  # Hugging Face's; rank files of other tools come without one
     companions: Mapping[str, Path] = field(default_factory=dict)  # the tokenizer's files and the like, by name
     trust_remote_code: bool = False
+    files: tuple[Path, ...] = ()  # that hold or describe its weights; none if the folder has only a config
     is_packed: bool = False  # its config calls it quantized, and its files are not there to say how
 
     @property
@@ -50,6 +53,16 @@ class Model:
     @property
     def model_type(self) -> str:
         return self.declaration.architecture.model_type if self.declaration else str(self.config["model_type"])
+
+    @property
+    def text_type(self) -> str:
+        """That of the language model within."""
+        return str(((self.source_config or {}).get("text_config") or {}).get("model_type", self.model_type))
+
+    @property
+    def was_saved_with_head(self) -> bool:
+        """A tied model that was saved as its base class has a head here, though its users read the hidden states."""
+        return not re.search(r"(?<!Head)Model$", str(((self.source_config or {}).get("architectures") or [""])[0]))
 
     @property
     def vocab(self) -> int:
@@ -105,8 +118,7 @@ class Model:
 
 MODEL = Fact[Model]("model", "load")
 SOURCE = Fact[Store]("source", "load")  # the store as it was loaded, in the source's own dtype
-RANK = Fact[Rank]("rank", "shard")  # set once the store holds only one rank's share
-SOLVED = Fact[bool]("solved", "quantize")  # whether a solver moved the weights; absent if that is not known
+RANK_SHAPES = Fact[Shapes]("rank", "shard")  # set once the store holds only one rank's share
 
 
 def model_of(store: Store) -> Model:
@@ -114,14 +126,56 @@ def model_of(store: Store) -> Model:
 
 
 def whole_model_of(store: Store) -> Model:
-    if RANK.get(store):
+    if RANK_SHAPES.get(store):
         raise UserError("A stage that works on the whole model comes after shard. Name an earlier stage in its needs.")
+    refuse_mismatch(store)
     return model_of(store)
 
 
-def encodings_of(store: Store) -> dict[Row, Encoding]:
-    weights = ((row, store.get(row.weight)) for row in model_of(store).table.rows)
-    return {row: weight.encoding for row, weight in weights if isinstance(weight, Quantized)}
+def table_for(
+    declaration: Declaration | None, config: Mapping[str, Any], folder: Path, trusted: bool, shapes: Shapes | None
+) -> Table:
+    """Without a declaration, transformers tells what the model is."""
+    if declaration:
+        return declared_table(declaration.architecture, declaration.spec)
+    with reading(folder / "config.json", "Restore the model's own file."):
+        check_size(config)
+    empty = empty_model(live_config(config, folder, trusted), folder, trusted, as_saved=True)
+    return discovered_table(empty, shapes, folder)
+
+
+def change_model(store: Store, **settings: Any) -> None:
+    """Gives keys of the language model's config other values. The caller makes the tensors fit."""
+    model = model_of(store)
+    config, declaration = with_text_settings(model.config, settings), model.declaration
+    with reading(f"the config with {listed(settings, 'and')} changed", "Check the values."):
+        declaration = declaration and replace(declaration, spec=declaration.architecture.spec(config))
+    shapes = {stored.tensor: stored.shape for stored in model.table.stored}
+    table = table_for(declaration, config, model.folder, model.trust_remote_code, shapes)
+    MODEL.set(store, replace(model, table=table, declaration=declaration, source_config=config))
+
+
+def refuse_mismatch(store: Store) -> None:
+    """Holds the tensors against what the config says of them, which is all that a loader will know."""
+    for name, shape in (RANK_SHAPES.get(store) or model_of(store).table.shapes).items():
+        if name not in store or store[name].shape != shape:
+            found = f"is {list(store[name].shape)}" if name in store else "is gone"
+            raise UserError(
+                f"After a stage's change, {name} {found}, and the model's config calls for {list(shape or ())}. "
+                "Have that stage say what the model has become with stages.change_model, before quantize."
+            )
+
+
+def unknown_tensors(store: Store) -> list[str]:
+    """Those that are no part of the model, such as a drafter's."""
+    table = model_of(store).table
+    scales = kv_scale_names(table)
+    return [name for name in store if name not in table.shapes and name not in scales]
+
+
+def encodings_of(store: Store) -> dict[WeightInfo, Encoding]:
+    weights = ((info, store.get(info.weight)) for info in model_of(store).table.weights)
+    return {info: weight.encoding for info, weight in weights if isinstance(weight, Quantized)}
 
 
 def is_tied(store: Store) -> bool:

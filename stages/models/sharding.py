@@ -12,8 +12,8 @@ from pipeline.options import Count
 from pipeline.ranks import Layout, Rank
 from pipeline.store import Fact
 from stages.models.fusion import SPLIT_AXIS
-from stages.models.spec import MLP, Module, Spec
-from stages.models.table import Row, Sizes
+from stages.models.spec import MLP, Spec
+from stages.models.table import Sizes, WeightInfo
 
 KERNEL_TILE = 64  # kernels for integer weights take each rank's share in tiles of this many channels
 
@@ -43,19 +43,10 @@ class Sharding:
         count = spec.experts // self.layout.moe_ep
         return range(rank.moe_ep * count, (rank.moe_ep + 1) * count)
 
-    def kv_heads(self, spec: Spec | Sizes, rank: Rank) -> range:
+    def kv_heads(self, spec: Sizes, rank: Rank) -> range:
         """With more ranks than heads, neighbours hold copies of one."""
         first = rank.tp * spec.kv_heads // self.layout.tp
         return range(first, first + max(1, spec.kv_heads // self.layout.tp))
-
-    def outer_modules(self, spec: Spec, rank: Rank) -> list[Module]:
-        stage = {"embedding": 0, "positions": 0, "norm": self.layout.pp - 1, "head": self.layout.pp - 1}
-        return [Module(role) for role in spec.by_role[None] if stage[role] == rank.pp]
-
-    def modules(self, spec: Spec, rank: Rank) -> list[Module]:
-        layers, experts = set(self.layers(spec, rank)), {None, *self.experts(spec, rank)}
-        outer = self.outer_modules(spec, rank)
-        return [each for each in spec.modules if (each.layer in layers and each.expert in experts) or each in outer]
 
     def share(self, spec: Spec, role: str, rank: Rank, ffn_multiple: int = 1) -> Share:
         """A dense MLP is padded until each rank's width is a multiple of `ffn_multiple`."""
@@ -63,7 +54,7 @@ class Sharding:
         if role in ("k", "v"):
             heads = self.kv_heads(spec, rank)
             return Share(0, heads.start * spec.head_size, len(heads) * spec.head_size, shape[0])
-        axis = {"q": 0, "gate": 0, "up": 0, "head": 0, "out": 1, "down": 1}.get(role)
+        axis = 0 if role == "head" else SPLIT_AXIS.get(role)
         if role in ("embedding", "positions") and self.embedding:
             axis = 0 if self.embedding == "vocab" else 1
         if axis is None:
@@ -73,7 +64,7 @@ class Sharding:
         total = rounded_up(shape[axis], parts * (ffn_multiple if role in MLP and not spec.experts else 1))
         return Share(axis, index * total // parts, total // parts, total)
 
-    def misfit(self, spec: Spec | Sizes) -> str | None:
+    def misfit(self, spec: Sizes) -> str | None:
         tp, moe_tp, moe_ep = self.layout.tp, self.layout.moe_tp, self.layout.moe_ep
         rules = [
             (spec.heads % tp, f"{spec.heads} attention heads"),
@@ -100,7 +91,7 @@ class Parallel:
 
     def resolve(
         self,
-        spec: Spec | Sizes,
+        spec: Sizes,
         inherited: Sharding | None = None,
         misfit: Callable[[Sharding], str | None] = lambda _: None,
     ) -> Sharding:
@@ -129,7 +120,7 @@ class Parallel:
         allows = f"This model allows {', or '.join(advice)}." if advice else "No tp fits: choose another quant."
         raise UserError(f"parallel.tp={layout.tp}{experts} cannot split {problem}. {allows}")
 
-    def _sharding(self, spec: Spec | Sizes, inherited: Sharding | None) -> Sharding:
+    def _sharding(self, spec: Sizes, inherited: Sharding | None) -> Sharding:
         if inherited and not (self.tp or (self.moe_tp and self.moe_ep)):  # what is not given stays as it was
             old, embedding = inherited.layout, self.embedding or inherited.embedding
             experts = self.moe_ep or (None if self.moe_tp else old.moe_ep)
@@ -147,11 +138,11 @@ class Parallel:
         return Sharding(layout, self.embedding or kept)
 
 
-def rank_shape(row: Row, sizes: Sizes, layout: Layout) -> tuple[int, ...]:
+def rank_shape(info: WeightInfo, sizes: Sizes, layout: Layout) -> tuple[int, ...]:
     """One rank's share of a linear layer, where an engine splits the checkpoint itself."""
-    ranks = layout.moe_tp if row.kind == "expert" else layout.tp
-    if row.part in ("k", "v"):  # with more ranks than heads, neighbours hold copies of one
+    ranks = layout.moe_tp if info.kind == "expert" else layout.tp
+    if info.part in ("k", "v"):  # with more ranks than heads, neighbours hold copies of one
         ranks = min(ranks, sizes.kv_heads)
     return tuple(
-        -(-length // ranks) if axis == SPLIT_AXIS.get(row.part) else length for axis, length in enumerate(row.shape)
+        -(-length // ranks) if axis == SPLIT_AXIS.get(info.part) else length for axis, length in enumerate(info.shape)
     )

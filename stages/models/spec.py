@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from stages.models.table import MODULE_LIMIT
+from stages.models.table import MODULE_LIMIT, Sizes
 
 TOP_ROLES = {
     "embedding": "model.embed_tokens",
@@ -34,48 +32,15 @@ FUSED = (("q", "k", "v"), ("out",), ("gate", "up"), ("down",))  # engines run ea
 PROJECTIONS = tuple(role for roles in FUSED for role in roles)
 
 
-class Module(NamedTuple):
-    role: str
-    layer: int | None = None
-    expert: int | None = None
-
-    @property
-    def name(self) -> str:
-        if self.layer is None:
-            return TOP_ROLES[self.role]
-        inner = LAYER_ROLES[self.role]
-        if self.expert is not None:
-            inner = inner.replace("mlp.", f"mlp.experts.{self.expert}.")
-        return f"model.layers.{self.layer}.{inner}"
-
-    @property
-    def weight(self) -> str:
-        return _weight_name(self)
-
-    @property
-    def bias(self) -> str:
-        return f"{self.name}.bias"
-
-
-@cache  # every rank asks for every expert's, several times
-def _weight_name(module: Module) -> str:
-    return f"{module.name}.weight"
-
-
-EMBEDDING, POSITIONS, NORM, HEAD = map(Module, TOP_ROLES)
+def store_name(role: str, layer: int | None = None, expert: int | None = None) -> str:
+    if layer is None:
+        return f"{TOP_ROLES[role]}.weight"
+    inner = LAYER_ROLES[role] if expert is None else LAYER_ROLES[role].replace("mlp.", f"mlp.experts.{expert}.")
+    return f"model.layers.{layer}.{inner}.weight"
 
 
 @dataclass(frozen=True)
-class Spec:
-    hidden: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    ffn: int  # of one expert, if there are any
-    vocab: int
-    positions: int
-    experts: int = 0
+class Spec(Sizes):
     top_k: int = 0
     router_norm: float | None = 1.0  # the chosen experts' weights are divided by this norm of them
     activation: str = "silu"
@@ -111,30 +76,9 @@ class Spec:
         if self.layers * (10 + 3 * self.experts) > MODULE_LIMIT:
             raise ValueError(f"it describes more than the limit of {MODULE_LIMIT} modules")
 
-    def modules_of(self, layer: int) -> Iterator[Module]:
-        absent = {
-            "q_norm": not self.qk_norm,
-            "k_norm": not self.qk_norm,
-            "router": not self.experts,
-            "gate": not self.gated,
-        }
-        roles = [role for role in LAYER_ROLES if not absent.get(role)]
-        yield from (Module(role, layer) for role in roles if role not in MLP)
-        for expert in range(self.experts) or [None]:
-            yield from (Module(role, layer, expert) for role in roles if role in MLP)
-
-    @cached_property
-    def modules(self) -> list[Module]:
-        inner = [module for layer in range(self.layers) for module in self.modules_of(layer)]
-        return [EMBEDDING, *([] if self.rope_theta else [POSITIONS]), *inner, NORM, HEAD]
-
-    @cached_property
-    def by_role(self) -> dict[int | None, dict[str, list[Module]]]:
-        """For each layer: a role's module, or one for each expert."""
-        found: dict[int | None, dict[str, list[Module]]] = {}
-        for module in self.modules:
-            found.setdefault(module.layer, {}).setdefault(module.role, []).append(module)
-        return found
+    def has(self, role: str) -> bool:
+        optional = {"q_norm": self.qk_norm, "k_norm": self.qk_norm, "router": self.experts, "gate": self.gated}
+        return not self.rope_theta if role == "positions" else bool(optional.get(role, True))
 
     def shape(self, role: str) -> tuple[int, ...]:
         """Linear weights are [outputs, inputs]."""
@@ -146,11 +90,3 @@ class Spec:
         if role in ("out", "down"):
             return self.hidden, queries if role == "out" else self.ffn
         return (self.head_size if role in ("q_norm", "k_norm") else self.hidden,)
-
-    def tensors_of(self, module: Module) -> dict[str, tuple[int, ...]]:
-        shape = self.shape(module.role)
-        return {module.weight: shape} | ({module.bias: shape[:1]} if module.role in self.biased else {})
-
-    @cached_property
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        return {name: shape for module in self.modules for name, shape in self.tensors_of(module).items()}

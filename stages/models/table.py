@@ -18,8 +18,8 @@ MODULE_LIMIT = 200_000
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Row:
-    """One tensor of the store. A linear layer's weight is [outputs, inputs], and each expert has rows of its own."""
+class WeightInfo:
+    """One tensor of the store. A linear layer's weight is [outputs, inputs], and each expert has its own."""
 
     weight: str  # its name in the store
     shape: tuple[int, ...]
@@ -57,37 +57,37 @@ class Row:
         return self.kind in ("linear", "expert") and self.float_reason is None
 
 
-FusedSet = tuple[Row, ...]
+FusedSet = tuple[WeightInfo, ...]
 
 
 @dataclass(frozen=True)
-class Place:
-    """One tensor of a float checkpoint, and the rows that it holds: one group of them, or one for each expert."""
+class StoredTensor:
+    """One tensor of a float checkpoint, and the weights that it holds: one group of them, or one for each expert."""
 
     tensor: str
-    groups: tuple[tuple[Row, ...], ...]
+    groups: tuple[tuple[WeightInfo, ...], ...]
     transposed: bool = False  # [inputs, outputs]
     experts: Literal["stacked", "flat"] | None = None  # all in one [E, N, K] or [E*N, K]
     interleaved: bool = False  # the outputs of a group's members alternate
-    apart: tuple[Place, ...] = ()  # the tensors that stacked experts become once they are quantized
+    apart: tuple[StoredTensor, ...] = ()  # the tensors that stacked experts become once they are quantized
 
     @property
     def name(self) -> str:
         return self.tensor.removesuffix(".weight")
 
     @property
-    def first(self) -> Row:
+    def first(self) -> WeightInfo:
         return self.groups[0][0]
 
     @property
-    def rows(self) -> list[Row]:
-        return [row for group in self.groups for row in group]
+    def weights(self) -> list[WeightInfo]:
+        return [info for group in self.groups for info in group]
 
     @property
     def matrix_shape(self) -> tuple[int, ...]:
         """Of one group, outputs first."""
         group = self.groups[0]
-        return (sum(row.shape[0] for row in group), *group[0].shape[1:]) if len(group) > 1 else group[0].shape
+        return (sum(info.shape[0] for info in group), *group[0].shape[1:]) if len(group) > 1 else group[0].shape
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,20 +118,20 @@ class Place:
         return stack(parts) if self.experts == "stacked" else concat(parts)
 
     def cut(self, matrices: Sequence[Entry]) -> dict[str, Entry]:
-        """Each row's part of its group's matrix."""
+        """Each weight's part of its group's matrix."""
         found = {}
         for group, matrix in zip(self.groups, matrices, strict=True):
             if self.interleaved:
                 matrix = _regrouped(matrix, group[0].shape[0])
             start = 0
-            for row in group:
-                found[row.weight] = matrix.narrow(0, start, row.shape[0]) if len(group) > 1 else matrix
-                start += math.prod(row.shape[:1])
+            for info in group:
+                found[info.weight] = matrix.narrow(0, start, info.shape[0]) if len(group) > 1 else matrix
+                start += math.prod(info.shape[:1])
         return found
 
     def fused(self, store: Mapping[str, Entry]) -> list[Entry]:
         """The reverse of `cut`."""
-        matrices = [fuse([store[row.weight] for row in group], self.name) for group in self.groups]
+        matrices = [fuse([store[info.weight] for info in group], self.name) for group in self.groups]
         return [_regrouped(each, len(self.groups[0])) for each in matrices] if self.interleaved else matrices
 
 
@@ -146,14 +146,15 @@ def _regrouped(matrix: Entry, runs: int) -> Entry:
 class Sizes:
     """What limits samples and parallel layouts."""
 
-    layers: int
     hidden: int
+    layers: int
     heads: int
     kv_heads: int
+    head_size: int
     ffn: int  # of one expert, if there are any
-    experts: int
     vocab: int
     positions: int
+    experts: int = 0
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ class Conversion:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    places: Sequence[Place]  # in the order of the files
+    stored: Sequence[StoredTensor]  # in the order of the files
     sizes: Sizes
     layers: str  # the list of decoder layers, in transformers
     tied: bool  # the config makes the head and the embedding one tensor
@@ -184,52 +185,64 @@ class Table:
     conversions: Mapping[str, Conversion] = field(default_factory=dict)  # by key of transformers
 
     @cached_property
-    def rows(self) -> list[Row]:
-        return [row for place in self.places for row in place.rows]
+    def weights(self) -> list[WeightInfo]:
+        return [info for stored in self.stored for info in stored.weights]
 
     @cached_property
-    def by_layer(self) -> Mapping[int | None, list[Row]]:
+    def by_layer(self) -> Mapping[int | None, list[WeightInfo]]:
         found = defaultdict(list)
-        for row in self.rows:
-            found[row.layer].append(row)
+        for info in self.weights:
+            found[info.layer].append(info)
         return found
 
     @cached_property
-    def embedding(self) -> Row:
-        return next(row for row in self.by_layer[None] if row.part == "embedding")
+    def by_part(self) -> Mapping[tuple[int | None, str], list[WeightInfo]]:
+        """For a layer and a part: its one weight, or one for each expert."""
+        found = defaultdict(list)
+        for info in self.weights:
+            found[info.layer, info.part].append(info)
+        return dict(found)
 
     @cached_property
-    def head(self) -> Row | None:
-        return next((row for row in self.by_layer[None] if row.kind == "head"), None)
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {info.weight: info.shape for info in self.weights}
+
+    @cached_property
+    def embedding(self) -> WeightInfo:
+        return self.by_part[None, "embedding"][0]
+
+    @cached_property
+    def head(self) -> WeightInfo | None:
+        return next((info for info in self.by_layer[None] if info.kind == "head"), None)
 
     @cached_property
     def fused_sets(self) -> list[FusedSet]:
         """The layers that schemes take by default. Engines run each set as one layer, so it gets one scheme."""
         sets = defaultdict(list)
-        for row in self.rows:
-            if row.is_quantized_by_default:
-                sets[row.fused_name].append(row)
+        for info in self.weights:
+            if info.is_quantized_by_default:
+                sets[info.fused_name].append(info)
         return [tuple(members) for members in sets.values()]
 
     @cached_property
-    def input_sets(self) -> list[list[Row]]:
+    def input_sets(self) -> list[list[WeightInfo]]:
         """The layers that get one static input scale: a fused set, taken over all the experts of a module."""
-        sets: dict[object, list[Row]] = defaultdict(list)
+        sets: dict[object, list[WeightInfo]] = defaultdict(list)
         for members in self.fused_sets:
             first = members[0]
             sets[(first.live, first.part) if first.kind == "expert" else first.weight].extend(members)
         return list(sets.values())
 
     @cached_property
-    def stored_names(self) -> dict[Row, str]:
-        """What the files call each row's module, with experts apart where they can be."""
-        return {row: place.name for place in self.places_with(set(self.rows)) for row in place.rows}
+    def stored_names(self) -> dict[WeightInfo, str]:
+        """What the files call each weight's module, with experts apart where they can be."""
+        return {info: stored.name for stored in self.stored_with(set(self.weights)) for info in stored.weights}
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(row.shape) for row in self.rows if row is not self.head or not self.tied)
+        return sum(math.prod(info.shape) for info in self.weights if info is not self.head or not self.tied)
 
-    def places_with(self, quantized: Container[Row]) -> Iterator[Place]:
-        """The tensors of a checkpoint in which those rows are quantized."""
-        for place in self.places:
-            yield from place.apart if place.apart and place.first in quantized else (place,)
+    def stored_with(self, quantized: Container[WeightInfo]) -> Iterator[StoredTensor]:
+        """The tensors of a checkpoint in which those weights are quantized."""
+        for stored in self.stored:
+            yield from stored.apart if stored.apart and stored.first in quantized else (stored,)

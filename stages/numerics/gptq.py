@@ -96,8 +96,8 @@ class Solver:
 
     def _hessian(self, problem: Problem) -> Hessian:
         folds, tokens = mirrored(problem.moments.gram), max(problem.moments.tokens, 1)
-        doubt = (SCARCITY * folds.shape[1] / tokens if self.guarded else 0.0) + (CAUTION if self.cautious else 0.0)
-        return Hessian(problem.name, folds, min(doubt, 1.0))
+        damping = DAMPING_PER_MISSING_TOKEN * folds.shape[1] / tokens if self.guarded else 0.0
+        return Hessian(problem.name, folds, min(damping + (RELATIVE_DAMPING if self.cautious else 0.0), 1.0))
 
     def _prepare(self, problem: Problem, hessian: Hessian, rising: torch.Tensor, lower: torch.Tensor) -> _Prepared:
         weight, folds, cross = torch.cat(list(problem.members)).float(), hessian.folds, problem.moments.cross
@@ -123,8 +123,8 @@ class Solver:
         return _Prepared(_columns(weight, order), _columns(steps, order), order, parts)
 
 
-SCARCITY = 0.25  # the share of its own diagonal that a Hessian gains, per input that each token must account for
-CAUTION = 0.2  # and that it gains whatever the tokens
+# The share of its own diagonal that a Hessian gains for each input that a token must account for, and in any case.
+DAMPING_PER_MISSING_TOKEN, RELATIVE_DAMPING = 0.25, 0.2
 
 
 @dataclass(frozen=True)

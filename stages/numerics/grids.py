@@ -122,6 +122,11 @@ class Encoding:
         return self.block[1]
 
     @property
+    def is_plain_integer(self) -> bool:
+        """Integers with scales along each row, and float activations. A subclass stores its scales in its own way."""
+        return type(self) is Encoding and self.grid.kind == "int" and self.block[0] == 1 and not self.inputs
+
+    @property
     def parameters(self) -> tuple[str, ...]:
         """The parts of a quantized weight that have a value for each block."""
         return ("scales",) if self.grid.symmetric else ("scales", "zeros")

@@ -45,7 +45,7 @@ class Moments:
 class Hessian:
     name: str
     folds: torch.Tensor  # [folds, K, K], each symmetric
-    doubt: float  # the share of its own diagonal that it gains
+    relative_damping: float  # the share of its own diagonal that it gains
 
     @property
     def diagonal(self) -> torch.Tensor:
@@ -56,7 +56,7 @@ class Hessian:
             torch.index_select(self.folds[:, order[rows]].sum(0), 1, order, out=out[rows])
         diagonal = out.diagonal().clone()
         mean = diagonal.mean().double()
-        out.diagonal().copy_(diagonal * (1 + self.doubt) + damping * mean.where(mean != 0, 1))
+        out.diagonal().copy_(diagonal * (1 + self.relative_damping) + damping * mean.where(mean != 0, 1))
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,9 @@ class Factors:
         return self.lower.mT.div_(self.lower.diagonal(dim1=1, dim2=2)[:, :, None].clone())
 
 
-def column_costs(hessian: torch.Tensor, is_solved: bool, doubt: float = 0) -> torch.Tensor:
+def column_costs(hessian: torch.Tensor, is_solved: bool, relative_damping: float = 0) -> torch.Tensor:
     """Of a squared rounding error in each column: its pivot for a solver, and its diagonal for plain rounding."""
     if not is_solved:
         return hessian.diagonal().clone()
-    factors = Factors.of([Hessian("a layer", hessian[None], doubt)], DAMPING)
+    factors = Factors.of([Hessian("a layer", hessian[None], relative_damping)], DAMPING)
     return factors.lower[0].diagonal().square()[factors.rising[0].argsort()]

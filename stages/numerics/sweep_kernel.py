@@ -46,14 +46,6 @@ def fused_block(
     batches, columns, outputs = weights.shape
     tensors, strides = (weights, feedback, steps, aims, errors), (weights.stride(0), *feedback.stride()[:2])
     if outputs:
+        limits = float(low), float(grid.high), triton.next_power_of_2(columns), TILE
         with torch.cuda.device_of(weights):
-            _block[triton.cdiv(outputs, TILE), batches](
-                *tensors,
-                columns,
-                outputs,
-                *strides,
-                float(low),
-                float(grid.high),
-                triton.next_power_of_2(columns),
-                TILE,
-            )
+            _block[triton.cdiv(outputs, TILE), batches](*tensors, columns, outputs, *strides, *limits)

@@ -10,14 +10,14 @@ from stages.passes.footprint import experts_together
 from stages.passes.layer_solutions import LayerSolutions, Task
 from stages.passes.two_streams import TwoStreams
 from stages.runtime.experts import Routing
+from stages.runtime.hidden_states import HiddenStates
 from stages.runtime.layer import Layer
-from stages.runtime.stream import Stream
 from stages.runtime.trace import Step
 
 
 def solve_experts(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions) -> None:
     site = step.sites[0]
-    if step.calls == 1 and solutions.unsolved_among(exact.rows[site]):
+    if step.calls == 1 and solutions.unsolved_among(exact.infos[site]):
         _ExpertStep(step, runs, exact, solutions).run()
 
 
@@ -29,7 +29,7 @@ class _ExpertStep:
         self.budget = runs.quantized.inputs.budget
         # By batch. All but the routes are [tokens, hidden].
         self.routes: dict[int, Routing] = {}
-        self.tokens, self.exact_tokens, self.gaps, self.totals = (Stream(self.budget) for _ in range(4))
+        self.tokens, self.exact_tokens, self.gaps, self.totals = (HiddenStates(self.budget) for _ in range(4))
         self.emphasis: dict[int, torch.Tensor | None] = {}
         self.gradients: dict[int, torch.Tensor | None] = {}
 
@@ -78,15 +78,15 @@ class _ExpertStep:
         )
         solutions.install(self.runs.quantized.layer)
 
-    def _solve_down(self, experts: Sequence[int]) -> dict[int, Stream]:
+    def _solve_down(self, experts: Sequence[int]) -> dict[int, HiddenStates]:
         """Returns each expert's inputs of its down projection."""
         solutions, (hidden, width) = self.solutions, self.experts.down[0].shape
         tasks = {
-            expert: Task((row,), solutions.moments(width, hidden), target_is_input=False)
+            expert: Task((info,), solutions.moments(width, hidden), target_is_input=False)
             for expert in experts
-            if solutions.is_unsolved(row := self.experts.down[expert])
+            if solutions.is_unsolved(info := self.experts.down[expert])
         }
-        activated = {expert: Stream(self.budget) for expert in experts}
+        activated = {expert: HiddenStates(self.budget) for expert in experts}
         for number in self.numbers:
             (routing, tokens, exact), gap = self._batch(number), self.gaps.get(number)
             for expert in experts:
@@ -108,9 +108,9 @@ class _ExpertStep:
 
     def _exact_product(self, expert: int, tokens: torch.Tensor) -> torch.Tensor:
         """The float down projection's output, without its bias."""
-        row = self.exact_experts.down[expert]
-        output = self.exact.project(row, self.exact_experts.activated(expert, tokens))
-        return output - self.exact.weights[row].parts.get("bias", 0)
+        info = self.exact_experts.down[expert]
+        output = self.exact.project(info, self.exact_experts.activated(expert, tokens))
+        return output - self.exact.weights[info].parts.get("bias", 0)
 
     def _emphasis(
         self, rows: torch.Tensor, weights: torch.Tensor, *of_tokens: torch.Tensor | None
@@ -120,7 +120,7 @@ class _ExpertStep:
             return None
         return next((weights * each[rows] for each in of_tokens if each is not None), weights)
 
-    def _add_outputs(self, activated: dict[int, Stream]) -> None:
+    def _add_outputs(self, activated: dict[int, HiddenStates]) -> None:
         for number in self.numbers:
             total = self.totals[number]
             for expert, stream in activated.items():

@@ -9,17 +9,17 @@ from operator import itemgetter
 from pipeline.context import Context
 from stages.data.samples import BATCH_TOKENS, Samples
 from stages.models.model import Model
-from stages.models.table import Row
-from stages.runtime.stream import MemoryBudget
+from stages.models.table import WeightInfo
+from stages.runtime.hidden_states import MemoryBudget
 
 LIBRARY_BYTES = 330_000_000  # transformers and a tokenizer
 EXPERT_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31}
 _LONGEST_RUN = {"linear": 1024, "expert": 128}  # an expert sees too few tokens to tell more
 
 
-def run_length(row: Row) -> int:
+def run_length(info: WeightInfo) -> int:
     """Outputs are related to each other in runs of this many. All with all would take more room than the weights."""
-    return max(size for size in range(1, _LONGEST_RUN.get(row.kind, 1) + 1) if row.shape[0] % size == 0)
+    return max(size for size in range(1, _LONGEST_RUN.get(info.kind, 1) + 1) if info.shape[0] % size == 0)
 
 
 def experts_together(hidden: int, width: int, device: str) -> int:
@@ -28,8 +28,7 @@ def experts_together(hidden: int, width: int, device: str) -> int:
 
 
 def budget_for(ctx: Context) -> MemoryBudget:
-    session = ctx.session
-    return MemoryBudget(session.settings.memory.hidden_gb * 1e9, session.output.scratch, session.device)
+    return MemoryBudget(ctx.settings.memory.hidden_gb * 1e9, ctx.scratch, ctx.device)
 
 
 def widest_input(model: Model) -> int:
@@ -44,8 +43,8 @@ def footprint(
     `extra` bytes are held throughout, and `between` only while no batch is being run.
     """
     table, states, widest = model.table, samples.most_tokens * per_token, widest_input(model)
-    held = min(states, int(ctx.session.settings.memory.hidden_gb * 1e9))
-    layer = max(sum(math.prod(row.shape) for row in table.by_layer[index]) for index in range(table.sizes.layers))
+    held = min(states, int(ctx.settings.memory.hidden_gb * 1e9))
+    layer = max(sum(math.prod(info.shape) for info in table.by_layer[index]) for index in range(table.sizes.layers))
     batch = 4 * BATCH_TOKENS["cpu"] * 6 * (table.sizes.hidden + widest) + 8 * table.sizes.hidden * widest
     memory = LIBRARY_BYTES + held + layers * layer * model.dtype.itemsize + extra + max(batch, between)
     return {"memory": int(memory), "disk": states - held}
@@ -64,7 +63,7 @@ def solver_footprint(ctx: Context, model: Model, samples: Samples, drift: bool) 
         return footprint(ctx, model, samples, per_token, 1.5, *(4 * count * inputs * each for each in (sums, solving)))
 
     steps = {
-        (sum(row.shape[0] for row in rows), rows[0].shape[1], together if rows[0].kind == "expert" else 1)
-        for rows in model.table.fused_sets
+        (sum(info.shape[0] for info in infos), infos[0].shape[1], together if infos[0].kind == "expert" else 1)
+        for infos in model.table.fused_sets
     }
     return max(starmap(of_step, steps or {(sizes.hidden, sizes.hidden, 1)}), key=itemgetter("memory"))

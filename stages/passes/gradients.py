@@ -12,27 +12,27 @@ from pipeline.context import Context
 from pipeline.peers import Peers
 from pipeline.store import Store
 from stages.data.samples import SAMPLES
-from stages.models.table import Row
-from stages.numerics.gptq import CAUTION
+from stages.models.table import WeightInfo
+from stages.numerics.gptq import RELATIVE_DAMPING
 from stages.numerics.hessian import column_costs
 from stages.numerics.products import add_gram, evened, fast_dtype, mirrored
 from stages.passes.footprint import budget_for, run_length
 from stages.passes.scoring import LOGITS
+from stages.runtime.hidden_states import HiddenStates
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.modules import first_of
 from stages.runtime.runner import Runner
-from stages.runtime.stream import Stream
 
 
 @torch.enable_grad()  # type: ignore[no-untyped-call]
 def measure_gradients(store: Store, ctx: Context, cached: CachedResult, parts: list[Part | None]) -> None:
     """Fills `parts`: one for each layer, and one for the embedding and the head."""
-    session, samples = ctx.session, SAMPLES.require(store)
-    runner = Runner(store, budget_for(ctx), fast_dtype(session.device))
+    samples = SAMPLES.require(store)
+    runner = Runner(store, budget_for(ctx), fast_dtype(ctx.device))
     table, tokens = runner.model.table, samples.tokens
-    inputs, kept, gradients = runner.embed(samples.batches(ctx)), [], Stream(runner.budget)
-    ends = _Sums([[row] for row in (table.embedding, table.head) if row], runner)
-    with session.progress.track("sensitivity", 2 * table.sizes.layers + 1) as advance:
+    inputs, kept, gradients = runner.embed(samples.batches(ctx)), [], HiddenStates(runner.budget)
+    ends = _Sums([[info] for info in (table.embedding, table.head) if info], runner)
+    with ctx.progress.track("sensitivity", 2 * table.sizes.layers + 1) as advance:
         for layer in runner.layers():
             kept.append(inputs.copy())
             for number in inputs:
@@ -44,7 +44,7 @@ def measure_gradients(store: Store, ctx: Context, cached: CachedResult, parts: l
         advance(1)
         for index in reversed(range(table.sizes.layers)):
             layer, inputs = runner.layer(index), kept.pop()
-            sums = _Sums([rows for rows in table.input_sets if rows[0].layer == index], runner)
+            sums = _Sums([infos for infos in table.input_sets if infos[0].layer == index], runner)
             for number in inputs:
                 sums.of_tokens[f"stream.tokens{number}"] = gradients[number].square().sum(-1).flatten().cpu()
                 layer.watch_gradients = None if parts[index] else partial(sums.add, number)
@@ -54,13 +54,13 @@ def measure_gradients(store: Store, ctx: Context, cached: CachedResult, parts: l
                         first_of(layer.run(inputs, number)), hidden, gradients[number]
                     )
                 inputs.hidden.discard(number)
-            parts[index] = parts[index] or cached.put(str(index), sums.tensors(session.peers, tokens))
+            parts[index] = parts[index] or cached.put(str(index), sums.tensors(ctx.peers, tokens))
             layer.close()
             advance(1)
     multiplier = runner.embedding_multiplier()
     for number, ids in inputs.ids.items():
         ends.add_lookups(table.embedding, ids, gradients[number] * multiplier)
-    parts[-1] = parts[-1] or cached.put(str(table.sizes.layers), ends.tensors(session.peers, tokens))
+    parts[-1] = parts[-1] or cached.put(str(table.sizes.layers), ends.tensors(ctx.peers, tokens))
 
 
 def _from_predictions(runner: Runner, inputs: LayerInputs, number: int, ends: _Sums, seed: int) -> torch.Tensor:
@@ -88,28 +88,29 @@ def _from_predictions(runner: Runner, inputs: LayerInputs, number: int, ends: _S
 
 
 class _Sums:
-    """G for each row, and H for each set. A token counts in either by its squared length in the other."""
+    """G for each weight, and H for each set. A token counts in either by its squared length in the other."""
 
-    def __init__(self, sets: Sequence[Sequence[Row]], runner: Runner) -> None:
+    def __init__(self, sets: Sequence[Sequence[WeightInfo]], runner: Runner) -> None:
         zeros, self._dtype = partial(torch.zeros, device=runner.budget.device), runner.dtype
-        self._sets, self._outputs, self._inputs = sets, dict[Row, torch.Tensor](), dict[Row, torch.Tensor]()
-        for rows in sets:
-            first = rows[0]
-            self._outputs |= {row: zeros(row.shape[0] // (size := run_length(row)), size, size) for row in rows}
+        self._sets = sets
+        self._outputs, self._inputs = dict[WeightInfo, torch.Tensor](), dict[WeightInfo, torch.Tensor]()
+        for infos in sets:
+            first = infos[0]
+            self._outputs |= {info: zeros(info.shape[0] // (size := run_length(info)), size, size) for info in infos}
             # A fused set's first member stands for all, and a layer's experts add to one H.
-            adding = [row for row in rows if row is first or (row.expert and row.part == first.part)]
+            adding = [info for info in infos if info is first or (info.expert and info.part == first.part)]
             self._inputs |= dict.fromkeys(adding, zeros(first.shape[1], first.shape[1]))
         self.of_tokens: dict[str, torch.Tensor] = {}
 
-    def add(self, number: int, row: Row, inputs: torch.Tensor, gradients: torch.Tensor) -> None:
-        if row not in self._outputs:
+    def add(self, number: int, info: WeightInfo, inputs: torch.Tensor, gradients: torch.Tensor) -> None:
+        if info not in self._outputs:
             return
         inputs, gradients = inputs.flatten(0, -2).float(), gradients.flatten(0, -2)
-        lengths, total = gradients.norm(dim=-1, keepdim=True), self._outputs[row]
-        if row.kind == "linear":
-            self.of_tokens[f"{row.name}.tokens{number}"] = lengths.square().flatten().cpu()
-        if row in self._inputs:
-            add_gram(self._inputs[row], evened(inputs * lengths), self._dtype)
+        lengths, total = gradients.norm(dim=-1, keepdim=True), self._outputs[info]
+        if info.kind == "linear":
+            self.of_tokens[f"{info.name}.tokens{number}"] = lengths.square().flatten().cpu()
+        if info in self._inputs:
+            add_gram(self._inputs[info], evened(inputs * lengths), self._dtype)
         if total.shape[1] == 1:
             total += (inputs.square().sum(-1) @ gradients.square()).view_as(total)
             return
@@ -117,18 +118,20 @@ class _Sums:
         for moments, run in zip(total, weighted.chunk(len(total), 1), strict=True):
             add_gram(moments, run, self._dtype)
 
-    def add_lookups(self, row: Row, ids: torch.Tensor, gradients: torch.Tensor) -> None:
+    def add_lookups(self, info: WeightInfo, ids: torch.Tensor, gradients: torch.Tensor) -> None:
         """An embedding is a linear layer turned round: a token picks a row, and the gradient runs along it."""
         gradients = gradients.flatten(0, -2)
-        add_gram(self._inputs[row], evened(gradients), self._dtype)
-        self._outputs[row].view(-1).index_add_(0, ids.flatten().to(gradients.device), gradients.square().sum(-1))
+        add_gram(self._inputs[info], evened(gradients), self._dtype)
+        self._outputs[info].view(-1).index_add_(0, ids.flatten().to(gradients.device), gradients.square().sum(-1))
 
     def tensors(self, peers: Peers, tokens: int) -> Mapping[str, torch.Tensor]:
         found = {name: value for share in peers.gather(self.of_tokens) for name, value in share.items()}
         for members in self._sets:
             moments = mirrored(peers.reduce(self._inputs[members[0]]))
-            costs = column_costs(moments / moments.trace().clamp(min=1e-30), members[0].kind != "embedding", CAUTION)
-            for row in members:
-                found[f"{row.name}.outputs"] = mirrored(peers.reduce(self._outputs[row])).cpu() / tokens
-                found[f"{row.name}.inputs"] = costs.cpu()
+            costs = column_costs(
+                moments / moments.trace().clamp(min=1e-30), members[0].kind != "embedding", RELATIVE_DAMPING
+            )
+            for info in members:
+                found[f"{info.name}.outputs"] = mirrored(peers.reduce(self._outputs[info])).cpu() / tokens
+                found[f"{info.name}.inputs"] = costs.cpu()
         return found

@@ -11,12 +11,12 @@ from stages.runtime.trace import Step
 
 
 def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions) -> None:
-    rows = [row for site in step.sites for row in exact.rows[site]]
-    if not (sets := solutions.unsolved_among(rows)):
+    infos = [info for site in step.sites for info in exact.infos[site]]
+    if not (sets := solutions.unsolved_among(infos)):
         return
-    (outputs, width), method = rows[0].shape, solutions.method
+    (outputs, width), method = infos[0].shape, solutions.method
     # The float model's outputs are the target where they are needed or narrower. Its inputs say the same otherwise.
-    aims_at_output = len(rows) == step.calls == 1 and (bool(step.multiplier) or outputs <= width)
+    aims_at_output = len(infos) == step.calls == 1 and (bool(step.multiplier) or outputs <= width)
     is_last = len(solutions.unsolved) == len(sets)
     moments = solutions.moments(width, outputs if aims_at_output else width)
     for number in runs.batches():
@@ -25,8 +25,8 @@ def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSo
         if runs.exact:
             targets = [arguments[0] for arguments in runs.exact.arguments_of(step, number)]
         if runs.exact and aims_at_output and targets:
-            output = exact.project(rows[0], torch.as_tensor(targets[0]))
-            gap, bias = runs.gap(step, number, method), exact.weights[rows[0]].parts.get("bias")
+            output = exact.project(infos[0], torch.as_tensor(targets[0]))
+            gap, bias = runs.gap(step, number, method), exact.weights[infos[0]].parts.get("bias")
             runs.exact.keep_output(step.sites[0], number, output)
             target = output.flatten(0, -2) if bias is None else output.flatten(0, -2) - bias
             targets = [target if gap is None else target + gap]

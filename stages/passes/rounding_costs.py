@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from pipeline.store import Store
-from stages.models.table import Row
+from stages.models.table import WeightInfo
 from stages.numerics.block_types import rounding_for
 from stages.numerics.grids import Encoding
 from stages.numerics.hessian import column_costs
@@ -22,33 +22,29 @@ SAMPLED_ROWS = 32
 
 
 def rounding_costs(
-    store: Store, known: Sensitivity, rows: Sequence[Row], encodings: Sequence[Encoding], across_rows: bool
+    store: Store, known: Sensitivity, infos: Sequence[WeightInfo], encodings: Sequence[Encoding], across_rows: bool
 ) -> list[float]:
     """Summed over some weights. A sample of their rows is rounded, each drawn as often as it matters."""
     totals = torch.zeros(len(encodings), dtype=torch.float64)
     alike = defaultdict(list)
-    for row in rows:
-        alike[row.part if row.kind == "expert" else row.name].append(row)  # a layer's experts are sampled together
+    for info in infos:
+        alike[info.part if info.kind == "expert" else info.name].append(info)  # a layer's experts are sampled together
     for members in alike.values():
-        shares = torch.cat([_row_costs(known, row, across_rows) for row in members]).double()
+        shares = torch.cat([_row_costs(known, info, across_rows) for info in members]).double()
         marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * shares.sum()
         drawn, height = torch.searchsorted(shares.cumsum(0), marks).clamp(max=len(shares) - 1), members[0].shape[0]
-        sample = torch.cat(
-            [
-                rows_of(store[members[index].weight], drawn[drawn // height == index] % height)
-                for index in (drawn // height).unique().tolist()
-            ]
-        ).float()
+        by_member = {index: drawn[drawn // height == index] % height for index in (drawn // height).unique().tolist()}
+        sample = torch.cat([rows_of(store[members[index].weight], rows) for index, rows in by_member.items()]).float()
         columns = known.input_costs(members[0])
         errors = torch.stack([_squared_errors(sample, encoding, columns) @ columns for encoding in encodings])
         totals += errors.mean(1) * shares.sum() / 2
     return totals.tolist()
 
 
-def _row_costs(known: Sensitivity, row: Row, across_rows: bool) -> torch.Tensor:
-    moments = known.output_moments(row)
-    if across_rows and row.kind == "linear":
-        return torch.cat([column_costs(run, is_solved=True, doubt=OWN_DAMPING) for run in moments])
+def _row_costs(known: Sensitivity, info: WeightInfo, across_rows: bool) -> torch.Tensor:
+    moments = known.output_moments(info)
+    if across_rows and info.kind == "linear":
+        return torch.cat([column_costs(run, is_solved=True, relative_damping=OWN_DAMPING) for run in moments])
     return moments.diagonal(dim1=1, dim2=2).flatten()
 
 

@@ -63,12 +63,7 @@ def standard_error(kinds: Sequence[Windows]) -> float | None:
     return math.sqrt(variance) / len(kinds)
 
 
-def kinds_of(metrics: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    """A manifest without kinds was scored on one text."""
-    return dict(metrics.get("kinds") or ({"text": metrics} if "kl" in metrics else {}))
-
-
 def worst_kind(metrics: Mapping[str, Any]) -> tuple[str, float]:
     """And its KL. One that is not a number is the worst."""
-    scores = ((kind, float(each["kl"])) for kind, each in kinds_of(metrics).items())
+    scores = ((kind, float(each["kl"])) for kind, each in metrics["kinds"].items())
     return max(scores, key=lambda score: (math.isnan(score[1]), score[1]))

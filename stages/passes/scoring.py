@@ -10,7 +10,7 @@ import torch
 from pipeline.context import Context
 from pipeline.store import Store
 from stages.data.samples import Sample, Samples
-from stages.numerics.rotation import turned
+from stages.numerics.rotation import rotate_vectors
 from stages.numerics.rounding import row_chunks
 from stages.passes.footprint import budget_for
 from stages.passes.scores import WindowScore, metrics_of
@@ -20,14 +20,14 @@ LOGITS = 1 << 24  # at a time
 
 
 def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dict[str, Any]:
-    budget, batches, peers = budget_for(ctx), samples.batches(ctx), ctx.session.peers
+    budget, batches, peers = budget_for(ctx), samples.batches(ctx), ctx.peers
     runners = [Runner(reference, budget), Runner(store, budget)]
     streams = [runner.embed(batches) for runner in runners]
     sizes = runners[0].model.table.sizes
     errors, peak = torch.zeros(sizes.layers, dtype=torch.float64, device=budget.device), 0.0
     exact, rounded = (runner.probe.hidden[0] for runner in runners)
-    is_turned = (rounded - turned(exact)).norm() < (rounded - exact).norm()  # the stream has been rotated
-    with ctx.session.progress.track("evaluate", sizes.layers + 1) as advance:
+    is_rotated = (rounded - rotate_vectors(exact)).norm() < (rounded - exact).norm()  # with or without a manifest
+    with ctx.progress.track("evaluate", sizes.layers + 1) as advance:
         for layers in zip(*(runner.layers() for runner in runners), strict=True):
             index = layers[0].index
             with layers[0].for_many_batches(), layers[1].for_many_batches():
@@ -35,7 +35,7 @@ def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dic
                     exact, rounded = (layer.advance(each, number) for layer, each in zip(layers, streams, strict=True))
                     layers[0].track(exact)
                     layers[1].track(rounded)
-                    gap = rounded - (turned(exact) if is_turned else exact)
+                    gap = rounded - (rotate_vectors(exact) if is_rotated else exact)
                     relative = gap.norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)
                     errors[index] += relative.mean().double() * ids.numel()
             for layer in layers:
@@ -43,13 +43,13 @@ def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dic
             peak = max(peak, float(layers[1].peak))
             advance(1)
         windows: dict[int, WindowScore] = {}
-        for number, places in samples.members(ctx).items():
+        for number, stored_tensors in samples.members(ctx).items():
             ends = [runner.head_inputs(stream, number) for runner, stream in zip(runners, streams, strict=True)]
-            members = [samples.drawn.result()[place] for place in places]
-            windows.update(zip(places, _window_scores(runners, ends, members), strict=True))
+            members = [samples.drawn.result()[stored] for stored in stored_tensors]
+            windows.update(zip(stored_tensors, _window_scores(runners, ends, members), strict=True))
         advance(1)
-    windows = {place: each for share in peers.gather(windows) for place, each in share.items()}
-    return metrics_of([windows[place] for place in sorted(windows)]) | {
+    windows = {stored: each for share in peers.gather(windows) for stored, each in share.items()}
+    return metrics_of([windows[number] for number in sorted(windows)]) | {
         "layer_error": (peers.reduce(errors) / samples.tokens).tolist(),
         "peak_activation": max(peers.gather(peak)),
         "text": samples.digest(),

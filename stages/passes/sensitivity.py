@@ -14,7 +14,7 @@ from pipeline.store import Store
 from pipeline.work import Work
 from stages.data.samples import SAMPLES
 from stages.models.model import whole_model_of
-from stages.models.table import Row
+from stages.models.table import WeightInfo
 from stages.passes.footprint import footprint, run_length, widest_input
 
 
@@ -27,17 +27,17 @@ class Sensitivity:
 
     parts: Sequence[Part]  # one for each layer, and one for the embedding and the head
 
-    def output_moments(self, row: Row) -> torch.Tensor:
+    def output_moments(self, info: WeightInfo) -> torch.Tensor:
         """The diagonal blocks of G: [runs, length, length]."""
-        return self._read(row.layer, f"{row.name}.outputs")
+        return self._read(info.layer, f"{info.name}.outputs")
 
-    def input_costs(self, row: Row) -> torch.Tensor:
+    def input_costs(self, info: WeightInfo) -> torch.Tensor:
         """[inputs]: what is left of H's diagonal for a solver, which makes up for each column in later ones."""
-        return self._read(row.layer, f"{row.name}.inputs")
+        return self._read(info.layer, f"{info.name}.inputs")
 
-    def of_tokens(self, layer: int, rows: Sequence[Row], batch: int) -> torch.Tensor:
-        """[tokens]: the squared length of the gradient at some rows' outputs or, without any, at the layer's."""
-        names = [f"{row.name}.tokens{batch}" for row in rows] or [f"stream.tokens{batch}"]
+    def of_tokens(self, layer: int, infos: Sequence[WeightInfo], batch: int) -> torch.Tensor:
+        """[tokens]: the squared length of the gradient at some layers' outputs or, without any, at the layer's."""
+        names = [f"{info.name}.tokens{batch}" for info in infos] or [f"stream.tokens{batch}"]
         found = [self._read(layer, name) for name in names if name in self.parts[layer].tensors]
         return torch.stack(found).sum(0) if found else torch.empty(0)
 
@@ -62,5 +62,5 @@ def sensitivity(store: Store, ctx: Context) -> Work[Sensitivity]:
 
     extra = 8 * (math.prod(model.table.head.shape) + 3 * widest_input(model) ** 2) + (1 << 29)
     needs = footprint(ctx, model, samples, 4 * sizes.hidden * (sizes.layers + 2), layers=2, extra=extra)
-    kept = sum(4 * row.shape[0] * run_length(row) for members in model.table.fused_sets for row in members)
+    kept = sum(4 * info.shape[0] * run_length(info) for members in model.table.fused_sets for info in members)
     return Work("sensitivity", measure, samples.drawn, *store.values(), cached=kept, key=lambda: ctx.outline(), **needs)

@@ -11,7 +11,7 @@ from pipeline.cache import CachedResult, Part
 from pipeline.context import Context
 from pipeline.store import Store
 from stages.data.samples import SAMPLES
-from stages.models.table import Row
+from stages.models.table import WeightInfo
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.products import fast_dtype
 from stages.passes.expert_step import solve_experts
@@ -31,32 +31,32 @@ from stages.runtime.trace import steps_of, works_in_place
 def solve_model(
     store: Store,
     ctx: Context,
-    solvers: Mapping[Row, Solver],
+    solvers: Mapping[WeightInfo, Solver],
     method: Method,
     cached: CachedResult,
     parts: list[Part | None],
     sensitivity: Sensitivity | None,
 ) -> None:
     """Fills `parts`: one for each layer and, if it has a solver, one for the head. Those present are replayed."""
-    session, batches = ctx.session, SAMPLES.require(store).batches(ctx)
-    runner = Runner(store, budget_for(ctx), fast_dtype(session.device) if method.fast_products else torch.float32)
+    batches = SAMPLES.require(store).batches(ctx)
+    runner = Runner(store, budget_for(ctx), fast_dtype(ctx.device) if method.fast_products else torch.float32)
     streams = [runner.embed(batches) for _ in range(2 if method.drift else 1)]  # quantized, and float
 
     def solutions_for(layer: int | None, part: Part | None) -> LayerSolutions:
-        own = {row: solver for row, solver in solvers.items() if row.layer == layer}
-        return LayerSolutions(own, method, session.peers, runner.dtype, session.device, part, sensitivity)
+        own = {info: solver for info, solver in solvers.items() if info.layer == layer}
+        return LayerSolutions(own, method, ctx.peers, runner.dtype, ctx.device, part, sensitivity)
 
     def keep(index: int, solutions: LayerSolutions) -> None:
         parts[index] = parts[index] or cached.put(str(index), solutions.tensors, solutions.notes)
 
-    with session.progress.track("solve", len(parts)) as advance, ThreadPoolExecutor(1) as writer:
+    with ctx.progress.track("solve", len(parts)) as advance, ThreadPoolExecutor(1) as writer:
         keeping = writer.submit(lambda: None)
         for layer in runner.layers():
             solutions = solutions_for(layer.index, parts[layer.index])
             # The last layer's output serves only a head, or the warning that float16 would overflow.
             _solve_layer(runner, layer, streams, solutions, layer.index + 1 < len(parts) or layer.tracks_products)
             keeping.result()
-            if session.peers.count == 1:  # while the next is solved. Several processes must store in step
+            if ctx.peers.count == 1:  # while the next is solved. Several processes must store in step
                 keeping = writer.submit(keep, layer.index, solutions)
             else:
                 keep(layer.index, solutions)

@@ -25,7 +25,7 @@ class Subjects:
     """What is observed besides the input of each fused set."""
 
     attention: bool = False  # q, k and v as attention reads them
-    norms: bool = False  # the outputs of the norms that can be smoothed, and which rows read them
+    norms: bool = False  # the outputs of the norms that can be smoothed, and which layers read them
     everything: bool = False  # all inputs and outputs, with their means
 
 
@@ -43,7 +43,7 @@ class Statistics:
         return torch.zeros(1) if found is None else found.absmax
 
     def norm_readers(self, layer: int) -> dict[str, list[str]]:
-        """By the names of rows."""
+        """By the names of weights."""
         return dict(self.layers[layer].notes["readers"])
 
 
@@ -67,10 +67,10 @@ def statistics(store: Store, ctx: Context, subjects: Subjects) -> Work[Statistic
             ctx.warn(warning)
         inputs = ((members[0].layer or 0, members[0].name) for members in model.table.fused_sets)
         if unseen := [name for layer, name in inputs if not statistics.absmax("input", layer, name).any()]:
-            ctx.session.report.notes["unseen"] = unseen
             ctx.warn(
                 f"{len(unseen)} layers saw no token, or only zeros (the manifest lists them), first {unseen[0]}. "
-                "Their scales are guesses: add calibration data."
+                "Their scales are guesses: add calibration data.",
+                {"unseen": unseen},
             )
         return statistics
 
@@ -93,7 +93,7 @@ def _observe(
             seen[key] = Extremes.of(values, subjects.everything) | seen.get(key)
 
     inputs = runner.embed(SAMPLES.require(store).batches(ctx))
-    with ctx.session.progress.track("calibrate", len(parts)) as advance:
+    with ctx.progress.track("calibrate", len(parts)) as advance:
         for layer in runner.layers():
             index = layer.index
             with runner.trying():
@@ -106,9 +106,7 @@ def _observe(
                     watch("input", HEAD_INPUT, runner.head_inputs(inputs, number))
             layer.check()
             if not parts[index]:
-                shares = ctx.session.peers.gather(
-                    (float(layer.peak), {key: each.table.cpu() for key, each in seen.items()})
-                )
+                shares = ctx.peers.gather((float(layer.peak), {key: each.table.cpu() for key, each in seen.items()}))
                 merged: dict[str, Extremes] = {}
                 for _, share in shares:
                     merged |= {key: Extremes(values) | merged.get(key) for key, values in share.items()}
@@ -118,7 +116,7 @@ def _observe(
                     )
                 notes = {
                     "peak": max(peak for peak, _ in shares),
-                    "readers": {norm.name: [row.name for row in rows] for norm, rows in readers.items()},
+                    "readers": {norm.name: [info.name for info in infos] for norm, infos in readers.items()},
                 }
                 parts[index] = put(str(index), {key: each.table for key, each in merged.items()}, notes)
             seen.clear()

@@ -13,19 +13,19 @@ import torch
 from pipeline.store import Store
 from stages.models.fused_scales import with_fused_scales
 from stages.models.model import MODEL, Model, model_of
-from stages.models.table import Row
+from stages.models.table import WeightInfo
 from stages.passes.simulation import Simulation
 from stages.passes.weight_check import weight_problems
+from stages.runtime.hidden_states import MemoryBudget
 from stages.runtime.layer import Layer
 from stages.runtime.modules import first_of
 from stages.runtime.runner import CannotRun, Runner
-from stages.runtime.stream import MemoryBudget
 from stages.runtime.trace import norm_readers
 
 SIMULATION_TOLERANCE = 0.02
 # Settings that change nothing of what a model computes. The tie shows in the tensors: quantizing the head undoes it.
 _INERT = re.compile(
-    r"dtype|version|_name_or_path|use_cache|(bos|eos|pad)_token_id|tie_word_embeddings|tied|initializer"
+    r"dtype|version|_name_or_path|use_cache|(bos|eos|pad)_token_id|tie_word_embeddings|tied|initializer|transformers_"
 )
 
 
@@ -39,13 +39,12 @@ class Comparison:
 def compare(store: Store, source: Store, solved: bool, simulation: Simulation | None) -> Comparison:
     """Each weight must be a rounding of the source's, and a simulation must agree with transformers."""
     result, models = Comparison(), (model_of(store), model_of(source))
-    shapes = [{row.weight: row.shape for row in model.table.rows} for model in models]
-    if shapes[0] != shapes[1]:
+    if models[0].table.shapes != models[1].table.shapes:
         result.problems.append("The two models have different tensors or shapes. Is this the checkpoint's source?")
         return result
     if models[0].source_config:
         result.problems += _config_problems(*models)
-    readers: dict[Row, list[Row]] = {}
+    readers: dict[WeightInfo, list[WeightInfo]] = {}
     try:
         readers = _run_side_by_side(store, source, simulation, result)
     except CannotRun:
@@ -62,6 +61,7 @@ def _config_problems(model: Model, source: Model) -> list[str]:
             f"Its config gives the model's {name} as {own.get(name)}, and the source's as {expected.get(name)}."
             for name in {**expected, **own}
             if _public(own.get(name)) != _public(expected.get(name)) and not _INERT.search(name)
+            if name in own or "'" not in repr(expected[name])  # a package leaves out text that no loader reads
         ]
 
     declared = differences(asdict(model.spec), asdict(source.spec)) if model.declaration and source.declaration else []
@@ -80,7 +80,7 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
 
 def _run_side_by_side(
     store: Store, source: Store, simulation: Simulation | None, result: Comparison
-) -> dict[Row, list[Row]]:
+) -> dict[WeightInfo, list[WeightInfo]]:
     """Gives every layer the source's inputs. Returns the norms that could have been smoothed, with their readers."""
     # transformers runs both with the source's config, so a config.json that misdescribes the model is caught.
     MODEL.set(own := Store(with_fused_scales(store)), model := model_of(source))
@@ -89,7 +89,7 @@ def _run_side_by_side(
     window = model.spec.sliding_window if simulation else None  # rank files cannot say it
     shape = (2, min(48, model.positions, window or 48))
     ids = torch.randint(model.vocab, shape, generator=torch.Generator().manual_seed(0))
-    inputs, readers = exact.embed({0: ids}), dict[Row, list[Row]]()
+    inputs, readers = exact.embed({0: ids}), dict[WeightInfo, list[WeightInfo]]()
 
     def check(what: str, computed: torch.Tensor, expected: torch.Tensor) -> None:
         if not (error := _typical_error(computed, expected)) <= SIMULATION_TOLERANCE:
@@ -107,8 +107,10 @@ def _run_side_by_side(
             readers |= norm_readers(exact_layer, exact.probe)
             hidden, added = inputs.hidden[0], added_by(layer)
         if simulation:  # which leaves activations float
-            for row, linear in layer.weights.items():
-                layer.weights[row] = replace(linear, encoding=linear.encoding and replace(linear.encoding, inputs=None))
+            for info, linear in layer.weights.items():
+                layer.weights[info] = replace(
+                    linear, encoding=linear.encoding and replace(linear.encoding, inputs=None)
+                )
             check(f"layer {layer.index}", simulation.layer(layer.index, hidden) - hidden, added_by(layer))
         result.layer_error.append(_typical_error(added, exact_layer.advance(inputs, 0) - hidden))
     if simulation:

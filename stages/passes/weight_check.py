@@ -10,7 +10,7 @@ import torch
 from pipeline.entry import Entry
 from pipeline.store import Store
 from stages.models.model import model_of
-from stages.models.table import Row
+from stages.models.table import WeightInfo
 from stages.numerics.grids import FP8, IQ4
 from stages.numerics.quantized import Quantized, steps_and_offsets
 from stages.sources.weights import in_row_blocks
@@ -32,32 +32,36 @@ class _Fit:
     turn: float  # the tangent of the angle between the two
 
 
-def weight_problems(store: Store, source: Store, readers: Mapping[Row, list[Row]], solved: bool) -> Iterator[str]:
-    """`readers` are the rows that smoothing may have moved a norm's factors into."""
+def weight_problems(
+    store: Store, source: Store, readers: Mapping[WeightInfo, list[WeightInfo]], solved: bool
+) -> Iterator[str]:
+    """`readers` are the weights that smoothing may have moved a norm's factors into."""
     factors, fits = _smoothing_factors(store, source, readers), {}
-    for row in model_of(source).table.rows:
-        entry, factor = store[row.weight], factors.get(row.weight, torch.ones(()))
+    for info in model_of(source).table.weights:
+        entry, factor = store[info.weight], factors.get(info.weight, torch.ones(()))
         if isinstance(entry, Quantized):
-            fits[row] = _fit(entry, source[row.weight].read().float(), factor)
-        elif not _is_copy(entry, source[row.weight], factor):
-            yield f"{row.weight} is not the source's tensor, rounded."
+            fits[info] = _fit(entry, source[info.weight].read().float(), factor)
+        elif not _is_copy(entry, source[info.weight], factor):
+            yield f"{info.weight} is not the source's tensor, rounded."
     coarsest = max((fit.noise for fit in fits.values()), default=0)
-    for row, fit in fits.items():
+    for info, fit in fits.items():
         # A solver shrinks a weight whose inputs have become noisy, but turns it too. A wrong scale does not.
         growth = min(0.15, 0.03 + coarsest)
         is_scaled = not 1 - max(growth, 0.03 + fit.turn / 2 if solved else 0) <= fit.gain <= 1 + growth
         is_solution = solved and fit.excess <= min(SOLVER_SHARE, SOLVER_NOISES * coarsest)
         if is_scaled or not (fit.is_nearest or is_solution):
-            yield f"{row.weight} is not the source's tensor, rounded."
+            yield f"{info.weight} is not the source's tensor, rounded."
 
 
-def _smoothing_factors(store: Store, source: Store, readers: Mapping[Row, list[Row]]) -> dict[str, torch.Tensor]:
+def _smoothing_factors(
+    store: Store, source: Store, readers: Mapping[WeightInfo, list[WeightInfo]]
+) -> dict[str, torch.Tensor]:
     """Powers of two, by channel. NaN where a norm's weight is zero, so that nothing can be known."""
     factors: dict[str, torch.Tensor] = {}
-    for norm, rows in readers.items():
+    for norm, infos in readers.items():
         before, after = source[norm.weight].read().float(), store[norm.weight].read().float()
         each = (before / after).abs().clamp(2**-6, 2**10).log2().round().exp2()
-        factors |= {norm.weight: 1 / each, norm.bias: 1 / each} | {row.weight: each for row in rows}
+        factors |= {norm.weight: 1 / each, norm.bias: 1 / each} | {info.weight: each for info in infos}
     return factors
 
 

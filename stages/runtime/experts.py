@@ -1,4 +1,4 @@
-"""Routed experts, computed one at a time from the store's rows."""
+"""Routed experts, computed one at a time from the store's weights."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from stages.models.table import FusedSet, Row
+from stages.models.table import FusedSet, WeightInfo
 
 
 @dataclass(frozen=True)
@@ -21,28 +21,32 @@ class Routing:
 
     def of(self, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The numbers of the expert's tokens, and their weights [its tokens, 1]."""
-        places = self.by_expert.get(expert, self.chosen.new_empty(0, dtype=torch.int64))
-        return places // self.chosen.shape[1], self.weights.reshape(-1, 1)[places]
+        stored_tensors = self.by_expert.get(expert, self.chosen.new_empty(0, dtype=torch.int64))
+        return stored_tensors // self.chosen.shape[1], self.weights.reshape(-1, 1)[stored_tensors]
 
     @cached_property
     def by_expert(self) -> dict[int, torch.Tensor]:
         """Places in the flattened choices, for each expert that has any. So a GPU is waited for once, not for each."""
-        experts, places = self.chosen.flatten().sort(stable=True)
+        experts, stored_tensors = self.chosen.flatten().sort(stable=True)
         starts = torch.searchsorted(experts, torch.arange(self.count + 1, device=experts.device)).tolist()
-        return {expert: places[start:end] for expert, (start, end) in enumerate(pairwise(starts)) if start < end}
+        return {
+            expert: stored_tensors[start:end] for expert, (start, end) in enumerate(pairwise(starts)) if start < end
+        }
 
 
 class Experts:
     """Stands in for the forward pass of a module of experts, and keeps that module's activation and norm."""
 
-    def __init__(self, module: Any, rows: Iterable[Row], project: Callable[[Row, torch.Tensor], torch.Tensor]) -> None:
+    def __init__(
+        self, module: Any, infos: Iterable[WeightInfo], project: Callable[[WeightInfo, torch.Tensor], torch.Tensor]
+    ) -> None:
         self._module, self._project = module, project
-        by_expert: dict[int | None, dict[str, Row]] = {}
-        for row in rows:
-            by_expert.setdefault(row.expert, {})[row.part] = row
+        by_expert: dict[int | None, dict[str, WeightInfo]] = {}
+        for info in infos:
+            by_expert.setdefault(info.expert, {})[info.part] = info
         parts = [by_expert[expert] for expert in range(len(by_expert))]
         self.inward: list[FusedSet] = [tuple(each[part] for part in ("gate", "up") if part in each) for each in parts]
-        self.down: list[Row] = [each["down"] for each in parts]
+        self.down: list[WeightInfo] = [each["down"] for each in parts]
 
     def __call__(self, hidden: torch.Tensor, *positional: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
         tokens = hidden.flatten(0, -2)
@@ -62,7 +66,7 @@ class Experts:
 
     def activated(self, expert: int, tokens: torch.Tensor) -> torch.Tensor:
         """The input of the expert's down projection."""
-        module, outputs = self._module, [self._project(row, tokens) for row in self.inward[expert]]
+        module, outputs = self._module, [self._project(info, tokens) for info in self.inward[expert]]
         if len(outputs) == 1:
             return self._activation(self._biased(outputs[0], "up_proj_bias", expert))
         if not hasattr(module, "_apply_gate"):

@@ -15,7 +15,7 @@ import torch
 from pipeline.errors import UserError
 from stages.models.anatomy import is_transposed_linear
 from stages.models.live import quietly
-from stages.models.table import Row
+from stages.models.table import WeightInfo
 from stages.numerics.products import linear
 from stages.runtime.attention import AttentionIn, install_tap
 from stages.runtime.experts import Experts
@@ -25,14 +25,14 @@ from stages.runtime.linear import ReferenceLinear
 from stages.runtime.modules import intercepting, set_tensor
 
 Watch = Callable[[str, str, torch.Tensor], None]
-"""Is shown [tokens, *channels] of a row's "input" or "output", or of the q, k or v that attention "reads"."""
-GradientWatch = Callable[[Row, torch.Tensor, torch.Tensor], None]
+"""Is shown [tokens, *channels] of a weight's "input" or "output", or of the q, k or v that attention "reads"."""
+GradientWatch = Callable[[WeightInfo, torch.Tensor, torch.Tensor], None]
 """Is shown a linear layer's inputs, and the gradients at its outputs."""
 
 
 @dataclass(frozen=True)
 class LayerWeights:
-    linears: Mapping[Row, ReferenceLinear]
+    linears: Mapping[WeightInfo, ReferenceLinear]
     others: Mapping[str, torch.Tensor]  # by key within the layer
 
 
@@ -43,7 +43,7 @@ class Layer:
     """
 
     def __init__(
-        self, index: int, name: str, empty: Any, rows: Sequence[Row], weights: LayerWeights, dtype: torch.dtype
+        self, index: int, name: str, empty: Any, infos: Sequence[WeightInfo], weights: LayerWeights, dtype: torch.dtype
     ) -> None:
         self.index, self.name, self.dtype = index, name, dtype
         self.weights, self.others = dict(weights.linears), dict(weights.others)
@@ -52,15 +52,15 @@ class Layer:
         self.peak = torch.zeros(())  # the largest magnitude among the outputs that were tracked
         self.tracks_products = False  # and among the inputs and outputs of its products, if the model's range is narrow
         self.works_in_place = True  # so that it needs a copy of whatever is kept, unless a trace shows otherwise
-        self._widened: dict[Row, ReferenceLinear] | None = None
+        self._widened: dict[WeightInfo, ReferenceLinear] | None = None
         self.module = filled_copy(empty, weights.others)
-        self.rows: dict[str, list[Row]] = defaultdict(list)  # the weights of each module that has any
-        for row in rows:
-            if row.module and row.weight.endswith(".weight"):
-                self.rows[self.inner(row.module)].append(row)
-        self.sites = [site for site, each in self.rows.items() if each[0] in self.weights]
+        self.infos: dict[str, list[WeightInfo]] = defaultdict(list)  # the weights of each module that has any
+        for info in infos:
+            if info.module and info.weight.endswith(".weight"):
+                self.infos[self.inner(info.module)].append(info)
+        self.sites = [site for site, each in self.infos.items() if each[0] in self.weights]
         self.experts: dict[str, Experts] = {}
-        for site, each in self.rows.items():
+        for site, each in self.infos.items():
             module = self.module.get_submodule(site)
             if each[0].kind == "expert":
                 module.forward = self.experts[site] = Experts(module, each, self.project)
@@ -90,11 +90,8 @@ class Layer:
     def run(self, inputs: LayerInputs, number: int, instead: Mapping[str, Callable[..., Any]] | None = None) -> Any:
         """What the layer returns for one batch. `instead` intercepts some of its modules."""
         positional, named = inputs.call(self.index, number, self.works_in_place)
-        attention = (
-            nullcontext()
-            if (self.dtype, inputs.budget.device.type) == (torch.float32, "cpu")
-            else AttentionIn(self.dtype)
-        )
+        is_plain = (self.dtype, inputs.budget.device.type) == (torch.float32, "cpu")
+        attention = nullcontext() if is_plain else AttentionIn(self.dtype)
         with intercepting(self.module, instead or {}), quietly(), attention:
             return self.module(*positional, **named)
 
@@ -123,51 +120,51 @@ class Layer:
 
         install_tap(self.module.get_submodule(self.inner(attention)), seen)
 
-    def project(self, row: Row, inputs: torch.Tensor) -> torch.Tensor:
+    def project(self, info: WeightInfo, inputs: torch.Tensor) -> torch.Tensor:
         if inputs.requires_grad:
-            return torch.as_tensor(_Projection.apply(inputs, self, row))
-        weight = self.weights[row]
-        if self._widened is not None and row.kind == "linear":
-            weight = self._widened[row] = self._widened.get(row) or weight.widened(self.dtype)
+            return torch.as_tensor(_Projection.apply(inputs, self, info))
+        weight = self.weights[info]
+        if self._widened is not None and info.kind == "linear":
+            weight = self._widened[info] = self._widened.get(info) or weight.widened(self.dtype)
         outputs = weight(inputs, self.dtype).float()
-        self._saw(row, inputs, outputs)
+        self._saw(info, inputs, outputs)
         if self.tracks_products:
             self.track(inputs, outputs)
         return outputs
 
     def project_site(self, site: str, inputs: torch.Tensor) -> torch.Tensor:
-        outputs = [self.project(row, inputs) for row in self.rows[site]]
+        outputs = [self.project(info, inputs) for info in self.infos[site]]
         return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
     def site_weight(self, site: str) -> torch.Tensor:
         """As transformers holds it, for the few models that use a weight without calling its module."""
-        weight = torch.cat([self.weights[row].weight.float() for row in self.rows[site]])
+        weight = torch.cat([self.weights[info].weight.float() for info in self.infos[site]])
         return weight.T if is_transposed_linear(self.module.get_submodule(site)) else weight
 
-    def _saw_module(self, row: Row, _module: Any, inputs: tuple[Any, ...], outputs: Any) -> None:
+    def _saw_module(self, info: WeightInfo, _module: Any, inputs: tuple[Any, ...], outputs: Any) -> None:
         if inputs and isinstance(outputs, torch.Tensor):  # a router that is no linear layer returns a tuple
-            self._saw(row, inputs[0], outputs)
+            self._saw(info, inputs[0], outputs)
 
-    def _saw(self, row: Row, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
+    def _saw(self, info: WeightInfo, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
         if self.watch and inputs.ndim > 1 and outputs.ndim > 1:
-            self.watch("input", row.name, inputs.flatten(0, -2))
-            self.watch("output", row.name, outputs.flatten(0, -2))
+            self.watch("input", info.name, inputs.flatten(0, -2))
+            self.watch("output", info.name, outputs.flatten(0, -2))
 
 
 class _Projection(torch.autograd.Function):
     """A linear layer that can be differentiated by its inputs, without keeping its weight widened."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: torch.Tensor, layer: Layer, row: Row) -> torch.Tensor:
-        ctx.inputs, ctx.layer, ctx.row = inputs.detach(), layer, row
-        return layer.project(row, ctx.inputs).clone()  # type: ignore[no-any-return]
+    def forward(ctx: Any, inputs: torch.Tensor, layer: Layer, info: WeightInfo) -> torch.Tensor:
+        ctx.inputs, ctx.layer, ctx.info = inputs.detach(), layer, info
+        return layer.project(info, ctx.inputs).clone()  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, *outputs: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         (gradients,), layer = outputs, ctx.layer
         if layer.watch_gradients:
-            layer.watch_gradients(ctx.row, ctx.inputs, gradients)
-        weight = layer.weights[ctx.row].weight.T
+            layer.watch_gradients(ctx.info, ctx.inputs, gradients)
+        weight = layer.weights[ctx.info].weight.T
         return linear(gradients.to(layer.dtype), weight.to(layer.dtype)).float(), None, None
 
 

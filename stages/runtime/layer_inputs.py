@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from pipeline.digest import hasher
+from stages.runtime.hidden_states import HiddenStates, MemoryBudget, bytes_of
 from stages.runtime.modules import first_of
-from stages.runtime.stream import MemoryBudget, Stream, bytes_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional arguments and keywords
 MASK_KINDS = 4  # that one model has at most, such as full and sliding
@@ -47,7 +47,7 @@ class LayerInputs:
     """The hidden states before the present layer, and every layer's other arguments."""
 
     def __init__(self, ids: Mapping[int, torch.Tensor], budget: MemoryBudget) -> None:
-        self.ids, self.budget, self.hidden = ids, budget, Stream(budget)
+        self.ids, self.budget, self.hidden = ids, budget, HiddenStates(budget)
         self._calls: dict[int, list[Call]] = {}
         self._tensors: dict[str, _Kept] = {}  # by content: most batches have the same masks and rotary tables
         self._masks: list[_Kept] = []

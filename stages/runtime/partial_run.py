@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from stages.runtime.hidden_states import HiddenStates
 from stages.runtime.layer import Layer
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.modules import Reached, first_of
-from stages.runtime.stream import Stream
 from stages.runtime.trace import Step, skipped
 
 
@@ -26,8 +26,10 @@ class PartialRun:
     def __init__(self, layer: Layer, inputs: LayerInputs, steps: Sequence[Step]) -> None:
         self.layer, self.inputs, self._steps = layer, inputs, steps
         self._blocks = {site: block for step in steps for site, block in step.blocks.items()}
-        self._outputs: dict[str, Stream] = defaultdict(lambda: Stream(inputs.budget))  # by site
-        self._inputs: dict[str, Stream] = defaultdict(lambda: Stream(inputs.budget))  # of a block's last site
+        self._outputs: dict[str, HiddenStates] = defaultdict(lambda: HiddenStates(inputs.budget))  # by site
+        self._inputs: dict[str, HiddenStates] = defaultdict(
+            lambda: HiddenStates(inputs.budget)
+        )  # of a block's last site
 
     def arguments_of(self, step: Step, number: int) -> list[tuple[torch.Tensor, ...]]:
         """What the step's sites are called with, for each of their calls."""

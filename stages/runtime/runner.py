@@ -18,16 +18,16 @@ from stages.models.anatomy import is_transposed_linear
 from stages.models.kv_scales import KV, kv_scale
 from stages.models.live import quietly
 from stages.models.model import whole_model_of
-from stages.models.table import Row
+from stages.models.table import WeightInfo
 from stages.numerics.quantized import Quantized
+from stages.runtime.hidden_states import MemoryBudget
 from stages.runtime.layer import Layer, LayerWeights
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.lazy_weight import LazyWeight, rows_of
 from stages.runtime.linear import ReferenceLinear, on_grid
 from stages.runtime.modules import set_tensor
+from stages.runtime.outer_model import OuterModel
 from stages.runtime.self_check import check_layer
-from stages.runtime.shell import Shell
-from stages.runtime.stream import MemoryBudget
 
 PROBE_SHAPE = (2, 12)  # samples and tokens of the batch that shows how a layer is built
 
@@ -53,9 +53,9 @@ class Runner:
         ids = ids[:, : self.model.positions] % self.model.vocab
         with self.trying():
             self._fill_outside()
-            self._shell = Shell(self._whole, self._table.layers, budget.device, ids)
+            self._outer = OuterModel(self._whole, self._table.layers, budget.device, ids)
             # A short batch that goes through each layer before the real ones do.
-            self.probe = self._shell.start({0: ids}, MemoryBudget(float("inf"), None, budget.device))
+            self.probe = self._outer.start({0: ids}, MemoryBudget(float("inf"), None, budget.device))
 
     @contextmanager
     def trying(self) -> Iterator[None]:
@@ -73,7 +73,7 @@ class Runner:
     def embed(self, batches: Mapping[int, torch.Tensor]) -> LayerInputs:
         """The first layer's inputs for token ids [samples, length]."""
         with self.trying():
-            return self._shell.start(batches, self.budget)
+            return self._outer.start(batches, self.budget)
 
     def layers(self) -> Iterator[Layer]:
         """Each is closed when the next is asked for. For a GPU, the next one is read meanwhile."""
@@ -99,30 +99,32 @@ class Runner:
 
     def head_inputs(self, inputs: LayerInputs, number: int) -> torch.Tensor:
         with self.trying():
-            return self._shell.head_inputs(inputs, number)
+            return self._outer.head_inputs(inputs, number)
 
     def logits(self, head_inputs: torch.Tensor, watch: Callable[[torch.Tensor], object] = id) -> torch.Tensor:
         with self.trying():
-            return self._shell.logits(head_inputs, watch)
+            return self._outer.logits(head_inputs, watch)
 
     def embedding_multiplier(self) -> float:
         """The factor between the embedding's rows and the first hidden states."""
         ids = self.probe.ids[0]
-        rows = rows_of(self.store[self._table.embedding.weight], torch.arange(int(ids.max()) + 1))[ids].float()
+        infos = rows_of(self.store[self._table.embedding.weight], torch.arange(int(ids.max()) + 1))[ids].float()
         hidden = self.embed({0: ids}).hidden[0].cpu()
-        return float((hidden * rows).sum() / rows.square().sum().clamp(min=1e-30)) if hidden.shape == rows.shape else 1
+        return (
+            float((hidden * infos).sum() / infos.square().sum().clamp(min=1e-30)) if hidden.shape == infos.shape else 1
+        )
 
-    def linears(self, rows: list[Row]) -> dict[Row, ReferenceLinear]:
+    def linears(self, infos: list[WeightInfo]) -> dict[WeightInfo, ReferenceLinear]:
         wanted, encodings = {}, {}
-        for row in rows:
-            weight = self.store[row.weight]
+        for info in infos:
+            weight = self.store[info.weight]
             parts = weight.parts if isinstance(weight, Quantized) else {"weight": weight}
-            wanted[row] = parts | ({"bias": self.store[row.bias]} if row.bias in self.store else {})
-            encodings[row] = weight.encoding if isinstance(weight, Quantized) else None
+            wanted[info] = parts | ({"bias": self.store[info.bias]} if info.bias in self.store else {})
+            encodings[info] = weight.encoding if isinstance(weight, Quantized) else None
         values = pull([entry for parts in wanted.values() for entry in parts.values()])
         return {
-            row: ReferenceLinear({name: next(values).to(self.budget.device) for name in parts}, encodings[row])
-            for row, parts in wanted.items()
+            info: ReferenceLinear({name: next(values).to(self.budget.device) for name in parts}, encodings[info])
+            for info, parts in wanted.items()
         }
 
     def _checked_layer(self, index: int, weights: LayerWeights) -> Layer:
@@ -136,8 +138,8 @@ class Runner:
             return self._layer(index, weights, self.dtype)
 
     def _layer(self, index: int, weights: LayerWeights, dtype: torch.dtype, rounds_kv: bool = True) -> Layer:
-        name, rows = f"{self._table.layers}.{index}", self._table.by_layer[index]
-        layer = Layer(index, name, self._empty[index], rows, weights, dtype)
+        name, infos = f"{self._table.layers}.{index}", self._table.by_layer[index]
+        layer = Layer(index, name, self._empty[index], infos, weights, dtype)
         layer.tracks_products = self.model.dtype == torch.float16
         if self._taps and index in self._table.attention:
             rounding = {}
@@ -150,21 +152,21 @@ class Runner:
         return layer
 
     def _read(self, index: int) -> LayerWeights:
-        rows = [row for row in self._table.by_layer[index] if row.kind in ("linear", "expert") and row.live]
-        prefix, ours = f"{self._table.layers}.{index}.", {row.live for row in rows}
+        infos = [info for info in self._table.by_layer[index] if info.kind in ("linear", "expert") and info.live]
+        prefix, ours = f"{self._table.layers}.{index}.", {info.live for info in infos}
         others = {
             key: self._value(prefix + key, like)
             for key, like in self._empty[index].state_dict().items()
             if prefix + key in self._keys and prefix + key not in ours
         }
-        return LayerWeights(self.linears(rows), others)
+        return LayerWeights(self.linears(infos), others)
 
     def _entries_by_key(self) -> dict[str, list[Entry]]:
         """The store's tensors by their keys in transformers. A fused one has several."""
         keys = defaultdict(list)
-        for row in self._table.rows:
-            if row.live and row.kind != "expert":
-                keys[row.live].append(self.store[row.weight])
+        for info in self._table.weights:
+            if info.live and info.kind != "expert":
+                keys[info.live].append(self.store[info.weight])
         keys.update({key: [self.store[name]] for key, name in self._table.ties.items()})
         keys.update({key: [self.store[name] for name in c.sources] for key, c in self._table.conversions.items()})
         return dict(keys)

@@ -31,8 +31,8 @@ def check_layer(layer: Layer, empty: Any, probe: LayerInputs) -> None:
             device = probe.budget.device
             set_tensor(module, "weight", LazyWeight(module.weight, device, partial(layer.site_weight, site)))
             continue
-        first = {row.part: layer.weights[row] for row in layer.rows[site] if row.expert == 0}
-        layer.weights |= {row: first[row.part] for row in layer.rows[site]}
+        first = {info.part: layer.weights[info] for info in layer.infos[site] if info.expert == 0}
+        layer.weights |= {info: first[info.part] for info in layer.infos[site]}
         if not (layout := expert_layout(module)):  # only a declaration says where its weights go
             module.forward = layer.experts[site]
             continue

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from stages.models.table import Row
+from stages.models.table import WeightInfo
 from stages.runtime.layer import Layer
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.modules import first_of
@@ -132,7 +132,9 @@ def _feeder(
     layer: Layer, probe: LayerInputs, block: Block, values: Any, by_name: Mapping[str, Sequence[_Call]]
 ) -> str | None:
     """The norm before the block, if NaN in place of its output changes nothing while the block's output is held."""
-    norms = (name for name, rows in layer.rows.items() if len(rows[0].shape) == 1 and len(by_name.get(name, ())) == 1)
+    norms = (
+        name for name, infos in layer.infos.items() if len(infos[0].shape) == 1 and len(by_name.get(name, ())) == 1
+    )
     if not (norm := next((name for name in norms if by_name[name][0].output == by_name[block.name][0].input), None)):
         return None
     held = {block.name: lambda *_, **__: block.wrapped(values.clone())}
@@ -163,7 +165,7 @@ def _multiplier(
     return float(f"{multiplier:.5g}") if proportional else 0.0
 
 
-def norm_readers(layer: Layer, probe: LayerInputs) -> dict[Row, list[Row]]:
+def norm_readers(layer: Layer, probe: LayerInputs) -> dict[WeightInfo, list[WeightInfo]]:
     """The norms whose weights can be divided by a factor per channel if the weights that read them are multiplied.
 
     That is tried: it fails where something else reads the norm, or where the norm multiplies by one plus its weight.
@@ -171,28 +173,32 @@ def norm_readers(layer: Layer, probe: LayerInputs) -> dict[Row, list[Row]]:
     calls, output = _calls(layer, probe)
     found = {}
     for norm in calls:
-        rows = layer.rows.get(norm.name, [])
-        if len(rows) != 1 or len(rows[0].shape) != 1:
+        infos = layer.infos.get(norm.name, [])
+        if len(infos) != 1 or len(infos[0].shape) != 1:
             continue
-        names = [call.name for call in calls if call.input == norm.output and call.name in layer.rows]
-        candidates = [row for name in dict.fromkeys(names) for row in layer.rows[name]]
-        readers = [row for row in candidates if row.is_linear and row.shape[1:] == rows[0].shape]
-        readers = [row for row in readers if row.kind != "expert" or row.part != "down"]
+        names = [call.name for call in calls if call.input == norm.output and call.name in layer.infos]
+        candidates = [info for name in dict.fromkeys(names) for info in layer.infos[name]]
+        readers = [info for info in candidates if info.is_linear and info.shape[1:] == infos[0].shape]
+        readers = [info for info in readers if info.kind != "expert" or info.part != "down"]
         if readers and _absorb_factors(layer, probe, norm.name, readers, output):
-            found[rows[0]] = readers
+            found[infos[0]] = readers
     layer.run(probe, 0)
     return found
 
 
-def _absorb_factors(layer: Layer, probe: LayerInputs, norm: str, readers: Sequence[Row], output: torch.Tensor) -> bool:
+def _absorb_factors(
+    layer: Layer, probe: LayerInputs, norm: str, readers: Sequence[WeightInfo], output: torch.Tensor
+) -> bool:
     factors = torch.arange(readers[0].shape[1], device=output.device).remainder(3).add(1).exp2()
     module = layer.module.get_submodule(norm)
     changes = [(module._parameters, name, 1 / factors) for name in ("weight", "bias") if name in module._parameters]
-    for row in readers:
-        if row not in layer.weights:
-            changes.append((layer.module.get_submodule(layer.inner(str(row.module)))._parameters, "weight", factors))
+    for info in readers:
+        if info not in layer.weights:
+            changes.append((layer.module.get_submodule(layer.inner(str(info.module)))._parameters, "weight", factors))
     before, weights = [(owner, name, owner[name]) for owner, name, _ in changes], layer.weights
-    layer.weights = weights | {row: replace(weights[row], input_factors=factors) for row in readers if row in weights}
+    layer.weights = weights | {
+        info: replace(weights[info], input_factors=factors) for info in readers if info in weights
+    }
     for owner, name, factor in changes:
         owner[name] = None if owner[name] is None else owner[name] * factor
     try:

@@ -8,16 +8,15 @@ from functools import lru_cache
 
 from pipeline.context import Context
 from pipeline.errors import UserError
-from pipeline.store import Fact, Store
-from stages.models.gguf_families import can_be_quantized, gguf_places, role_of
+from pipeline.store import Store
+from stages.models.gguf_families import can_be_quantized, gguf_tensors, role_of
 from stages.models.model import Model, is_tied, model_of
-from stages.models.table import FusedSet, Place
+from stages.models.provenance import record
+from stages.models.table import FusedSet, StoredTensor
 from stages.numerics.block_types import BLOCK_TYPES, SUPER_BLOCK, BlockType, TypeName
 from stages.schemes.gguf_mixes import Mix, fitting, type_in_mix
 from stages.schemes.scheme import Effort, Rotating
 from stages.schemes.selection import Sets, weight_count
-
-MIX = Fact[str]("gguf_mix", "quantize")
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Gguf(Rotating):
     effort: Effort = "full"
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
-        MIX.set(store, self.type)
+        record(store, mix=self.type)
         ruled = {
             members: BLOCK_TYPES[rule.type]
             for rule in self.rules
@@ -47,8 +46,8 @@ class Gguf(Rotating):
                     f"quant.rules: {kind} needs a multiple of {SUPER_BLOCK} inputs, and {first.name} has "
                     f"{first.shape[1]}. Use {other}."
                 )
-        places = _named_matrices(model_of(store), is_tied(store))
-        wanted = {members: self._in_mix(place, store) for place in places for members in place.groups}
+        stored_tensors = _named_matrices(model_of(store), is_tied(store))
+        wanted = {members: self._in_mix(stored, store) for stored in stored_tensors for members in stored.groups}
         wanted |= ruled
         sets = {members: fitting(kind, members[0].shape[1]) for members, kind in wanted.items()}
         if fallen := [members for members in sets if sets[members] != wanted[members]]:
@@ -63,13 +62,15 @@ class Gguf(Rotating):
         """Nothing is fused but what is one tensor of the file."""
         found = [
             members
-            for place, names in _named_matrices(model_of(store), is_tied(store)).items()
+            for stored, names in _named_matrices(model_of(store), is_tied(store)).items()
             if any(fnmatchcase(name, pattern) for name in (names[:2] if pattern.startswith("blk.") else names))
-            for members in place.groups
+            for members in stored.groups
         ]
         if not found:
             example = next(
-                place.name for place in _named_matrices(model_of(store), is_tied(store)) if role_of(place) == "ffn_down"
+                stored.name
+                for stored in _named_matrices(model_of(store), is_tied(store))
+                if role_of(stored) == "ffn_down"
             )
             raise UserError(
                 f"{key}: {pattern!r} matches no matrix. Patterns cover whole names, such as {example}"
@@ -77,19 +78,19 @@ class Gguf(Rotating):
             )
         return found
 
-    def _in_mix(self, place: Place, store: Store) -> BlockType:
-        role = "output" if role_of(place) == "token_embd" and is_tied(store) else role_of(place)
-        return type_in_mix(self.type, role, place.first.layer or 0, model_of(store).table.sizes, self.moves_weights)
+    def _in_mix(self, stored: StoredTensor, store: Store) -> BlockType:
+        role = "output" if role_of(stored) == "token_embd" and is_tied(store) else role_of(stored)
+        return type_in_mix(self.type, role, stored.first.layer or 0, model_of(store).table.sizes, self.moves_weights)
 
 
 @lru_cache(maxsize=1)  # a budget's recipe has a rule for each
-def _named_matrices(model: Model, tied: bool) -> dict[Place, list[str]]:
+def _named_matrices(model: Model, tied: bool) -> dict[StoredTensor, list[str]]:
     """GGUF's two names first, and then the source's."""
     return {
-        place: [
-            place.tensor,
-            place.name,
-            *{name for row in place.rows for name in (row.name, model.table.stored_names[row])},
+        stored: [
+            stored.tensor,
+            stored.name,
+            *{name for info in stored.weights for name in (info.name, model.table.stored_names[info])},
         ]
-        for place in filter(can_be_quantized, gguf_places(model, tied))
+        for stored in filter(can_be_quantized, gguf_tensors(model, tied))
     }

@@ -10,7 +10,9 @@ from pipeline.context import Context
 from pipeline.errors import UserError
 from pipeline.store import Store
 from pipeline.tensorfile import dtype_name
+from stages.engines.names import USUAL_GROUPS
 from stages.models.model import Model, model_of
+from stages.models.provenance import record
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.lazy_rounding import rounded_like_tensorrt
 from stages.numerics.quantized import Quantized
@@ -19,7 +21,6 @@ from stages.schemes.selection import Sets, matching, uneven_sets, weight_count
 
 Bits = Literal[2, 3, 4, 5, 6, 7, 8]
 GroupSize = int | Literal["auto"] | None
-USUAL_GROUPS = (128, 64, 32)  # that engines have kernels for
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,10 @@ def _in_groups(scheme: WeightOnly | Gptq, sets_with: Callable[[int | None], Sets
     """`auto` is the largest group that leaves the fewest weights float, and that the stages after this one take."""
     if scheme.group_size != "auto":
         return sets_with(scheme.group_size)
-    excluded = {members for each in scheme.exclude for members in scheme.matching(store, each, "quant.exclude")}
     options = {group: sets_with(group) for group in USUAL_GROUPS}
-    left = {group: weight_count(uneven_sets(sets).keys() - excluded) for group, sets in options.items()}
-    group = ctx.first_that_plans(sorted(options, key=left.__getitem__))
-    ctx.session.report.notes["group_size"] = group
+    excluded = scheme.left_out(store).values()
+    left = {group: weight_count(set(uneven_sets(sets)).difference(*excluded)) for group, sets in options.items()}
+    record(store, group_size=(group := ctx.first_that_plans(sorted(options, key=left.__getitem__))))
     return options[group]
 
 

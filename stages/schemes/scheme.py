@@ -15,9 +15,10 @@ from pipeline.ranks import Rank
 from pipeline.store import Store
 from pipeline.work import Work
 from stages.models.fused_scales import quantized_among
-from stages.models.model import SOLVED, Model, is_tied, model_of, refuse_quantized
+from stages.models.model import Model, is_tied, model_of, refuse_quantized
+from stages.models.provenance import record
 from stages.models.sharding import KERNEL_TILE, Sharding
-from stages.models.table import FusedSet, Row
+from stages.models.table import FusedSet, WeightInfo
 from stages.numerics.block_types import BlockType, rounding_for
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.grids import FP8, Encoding
@@ -25,7 +26,7 @@ from stages.numerics.lazy_rounding import rounded
 from stages.numerics.quantized import Quantized, fuse
 from stages.numerics.rounding import storable
 from stages.passes.statistics import Statistics, usable_peak
-from stages.schemes.selection import MISFIT, Sets, matching, misfits, record_floats, record_rules
+from stages.schemes.selection import UNLOADABLE, Sets, matching, misfits, record_selection, unloadable_experts
 from stages.schemes.solved_weights import solved_weights
 from stages.sources.weights import in_row_blocks
 from stages.transforms.rotation import Rotation
@@ -64,17 +65,17 @@ class Quantizing(Scheme):
         """Whether a code may be another than the nearest."""
         return False
 
-    @property
-    def patterns(self) -> list[str]:
-        """Of its rules."""
-        return [rule.match for rule in getattr(self, "rules", ())]
-
     def encodings(self, store: Store, ctx: Context) -> Sets:
         raise NotImplementedError
 
     def matching(self, store: Store, pattern: str, key: str) -> list[FusedSet]:
         """The keys of `encodings` that a glob names."""
         return matching(model_of(store).table, pattern, key)
+
+    def left_out(self, store: Store) -> dict[str, set[FusedSet]]:
+        """What stays float whatever the encoding, by reason."""
+        excluded = {f"quant.exclude {each}": {*self.matching(store, each, "quant.exclude")} for each in self.exclude}
+        return {UNLOADABLE: unloadable_experts(model_of(store)).difference(*excluded.values())} | excluded
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Quantized]:
         raise NotImplementedError
@@ -86,7 +87,7 @@ class Quantizing(Scheme):
         if ranks:
             sets = {members: _per_rank(encoding, model, members[0], ranks) for members, encoding in sets.items()}
         store.update(self.quantize(store.copy(), ctx, sets))
-        SOLVED.set(store, self.moves_weights)
+        record(store, solved=self.moves_weights)
         if any(encoding.inputs == "static" for encoding in sets.values()):
             _add_input_scales(store, observe())
 
@@ -94,14 +95,15 @@ class Quantizing(Scheme):
         model, table = model_of(store), model_of(store).table
         if not table.fused_sets:
             raise UserError(f"quantkiln finds no linear layer to quantize in a {model.model_type}. That is our limit.")
-        matched = {f"quant.exclude {each}": self.matching(store, each, "quant.exclude") for each in self.exclude}
-        excluded = {members for each in matched.values() for members in each}
+        excluded = set[FusedSet]().union(*(left_out := self.left_out(store)).values())
         sets = {members: each for members, each in self.encodings(store, ctx).items() if members not in excluded}
         if not sets:
             raise UserError("quant.exclude leaves nothing to quantize. Narrow it, or use quant=none.")
         uneven = misfits(sets, ctx)
-        record_floats(table, matched | {MISFIT: list(uneven)}, ctx)
-        record_rules(table, {each: self.matching(store, each, "quant.rules") for each in self.patterns}, ctx)
+        rules = {rule.match: self.matching(store, rule.match, "quant.rules") for rule in getattr(self, "rules", ())}
+        record_selection(store, rules, left_out, uneven)
+        if left_out[UNLOADABLE]:
+            ctx.warn(f"This family's experts, which are most of its weights, stay float: {UNLOADABLE}.")
         if is_tied(store) and (table.head,) in sets:
             ctx.warn("The head was tied to the embedding. Quantized, it is stored beside it, so the output grows.")
         return {members: each for members, each in sets.items() if members not in uneven}
@@ -153,17 +155,9 @@ class Solvable(Quantizing):
             gradient_emphasis="tokens" in parts,
             tied=tied,
         )
-        solvers = {
-            row: Solver(
-                rounding_for(each, "search" in parts),
-                self.damping,
-                self.shuffles_groups,
-                "guard" in parts,
-                "caution" in parts,
-            )
-            for members, each in sets.items()
-            for row in members
-        }
+        options = self.damping, self.shuffles_groups, "guard" in parts, "caution" in parts
+        solver_of = {each: Solver(rounding_for(each, "search" in parts), *options) for each in sets.values()}
+        solvers = {info: solver_of[each] for members, each in sets.items() for info in members}
         return solved_weights(store, ctx, solvers, method)
 
 
@@ -190,8 +184,8 @@ def _rounded(store: Store, sets: Sets, search: bool) -> dict[str, Quantized]:
     for members, encoding in sets.items():
         rounding = rounding_for(encoding, search or isinstance(encoding, BlockType))
         if members[0].layer is None and encoding.block[0] == 1:  # a table is larger than a layer
-            (row,) = members
-            weights: list[Any] = [fuse(rounded(in_row_blocks(store[row.weight]), rounding), row.name)]
+            (info,) = members
+            weights: list[Any] = [fuse(rounded(in_row_blocks(store[info.weight]), rounding), info.name)]
         else:
             weights = rounded([store[member.weight] for member in members], rounding)
         found |= {member.weight: weight for member, weight in zip(members, weights, strict=True)}
@@ -207,17 +201,17 @@ def _as_stored(store: Store, sets: Sets) -> tuple[Sets, dict[str, str]]:
     return as_head, {embedding.weight: head.weight}
 
 
-def _per_rank(encoding: Encoding, model: Model, row: Row, ranks: Sharding) -> Encoding:
-    share = ranks.share(model.spec, row.part, Rank(0, ranks.layout), 1 if encoding.inputs else KERNEL_TILE)
+def _per_rank(encoding: Encoding, model: Model, info: WeightInfo, ranks: Sharding) -> Encoding:
+    share = ranks.share(model.spec, info.part, Rank(0, ranks.layout), 1 if encoding.inputs else KERNEL_TILE)
     if encoding.block != (1, 0) or not share.axis or share.length == share.total:
         return encoding
     return replace(encoding, block=(1, share.length), per_rank=True)
 
 
 def _add_input_scales(store: Store, observed: Work[Statistics]) -> None:
-    def scale_of(rows: list[Row], encoding: Encoding) -> Entry:
+    def scale_of(infos: list[WeightInfo], encoding: Encoding) -> Entry:
         def compute(found: Statistics) -> torch.Tensor:
-            peaks = [found.absmax("input", row.layer or 0, row.name).max() for row in rows]
+            peaks = [found.absmax("input", info.layer or 0, info.name).max() for info in infos]
             scale = usable_peak(torch.stack(peaks).amax(0, True)) / encoding.grid.high
             if encoding.precision == "e4m3":
                 return storable(scale / FP8.high, "float32")
@@ -225,7 +219,7 @@ def _add_input_scales(store: Store, observed: Work[Statistics]) -> None:
 
         return Entry([1], torch.float32, compute, observed)
 
-    for rows in model_of(store).table.input_sets:
-        if weights := quantized_among(store, rows):
-            scale = scale_of(rows, next(iter(weights.values())).encoding)
+    for infos in model_of(store).table.input_sets:
+        if weights := quantized_among(store, infos):
+            scale = scale_of(infos, next(iter(weights.values())).encoding)
             store |= {name: Quantized(w.encoding, w.parts | {"input_scale": scale}) for name, w in weights.items()}

@@ -9,30 +9,37 @@ from fnmatch import fnmatchcase
 
 from pipeline.context import Context
 from pipeline.errors import UserError, listed, refuse
-from stages.models.table import FusedSet, Row, Table
+from pipeline.store import Store
+from stages.engines import ENGINES
+from stages.models.model import Model, model_of
+from stages.models.provenance import record
+from stages.models.table import FusedSet, Table
 from stages.numerics.block_types import BlockType
 from stages.numerics.grids import Encoding
 
 Sets = Mapping[FusedSet, Encoding]
-MISFIT = "its inputs do not fill whole groups"
+Groups = Mapping[str, Iterable[FusedSet]]
+MISFIT, UNLOADABLE = "its inputs do not fill whole groups", "no engine is known to load them quantized"
 
 
 def matching(table: Table, pattern: str, key: str) -> list[FusedSet]:
     """The fused sets that a glob names, by the store's names or by the files' own. Or the one with that fused name."""
     matched = {
-        row
-        for place in table.places
-        for row in place.rows
-        if (row.is_linear or row.float_reason or row is table.embedding)
+        info
+        for stored in table.stored
+        for info in stored.weights
+        if (info.is_linear or info.float_reason or info is table.embedding)
         and (
-            row.fused_name == pattern
-            or any(fnmatchcase(name, pattern) for name in (row.name, row.weight, place.name, table.stored_names[row]))
+            info.fused_name == pattern
+            or any(
+                fnmatchcase(name, pattern) for name in (info.name, info.weight, stored.name, table.stored_names[info])
+            )
         )
     }
     if not matched:
         example = table.stored_names[table.fused_sets[-1][0]]
         raise UserError(f"{key}: {pattern!r} matches no linear layer. Patterns cover whole names, such as {example}.")
-    every = [*table.fused_sets, *((row,) for row in (table.head, table.embedding) if row)]
+    every = [*table.fused_sets, *((info,) for info in (table.head, table.embedding) if info)]
     sets = [members for members in every if matched.intersection(members)]
     for members in sets:
         if left := [member.name for member in members if member not in matched]:
@@ -74,24 +81,22 @@ def misfits(sets: Sets, ctx: Context) -> set[FusedSet]:
 
 
 def weight_count(sets: Iterable[FusedSet]) -> int:
-    return sum(math.prod(row.shape) for members in sets for row in members)
+    return sum(math.prod(info.shape) for members in sets for info in members)
 
 
-def record_floats(table: Table, left_out: Mapping[str, Iterable[FusedSet]], ctx: Context) -> None:
-    """For the summary and the manifest: the files' names of the matrices that stay float, by reason."""
-    reasons: dict[Row, str] = {row: row.float_reason for row in table.rows if row.float_reason}
-    reasons |= {row: reason for reason, sets in left_out.items() for members in sets for row in members}
-    names = defaultdict(list)
-    for place in table.places:
-        if place.first in reasons:
-            names[reasons[place.first]].append(place.name)
-    if names:
-        ctx.session.report.notes["float"] = dict(names)
+def unloadable_experts(model: Model) -> set[FusedSet]:
+    """Experts that would be taken out of their stack, in a family for which no engine is known to load them so."""
+    is_known = any(engine.knows(None, "unstacked", "int4/group/float", model.text_type) for engine in ENGINES.values())
+    stacked = {info for stored in model.table.stored if stored.apart and not is_known for info in stored.weights}
+    return {members for members in model.table.fused_sets if members[0] in stacked}
 
 
-def record_rules(table: Table, matched: Mapping[str, Iterable[FusedSet]], ctx: Context) -> None:
-    for pattern, sets in matched.items():
-        rows = (row for members in sets for row in members)
-        ctx.session.report.notes.setdefault("rules", {})[pattern] = list(
-            dict.fromkeys(map(table.stored_names.get, rows))
-        )
+def record_selection(store: Store, rules: Groups, left_out: Groups, uneven: Iterable[FusedSet]) -> None:
+    """What each rule matched, and why the matrices that stay float do so."""
+    table, floats = model_of(store).table, defaultdict(list)
+    reasons = {info: why for why, sets in {**left_out, MISFIT: uneven}.items() for members in sets for info in members}
+    for stored in table.stored:
+        if reason := reasons.get(stored.first, stored.first.float_reason):
+            floats[reason].append(stored.name)
+    matched = {rule: {table.stored_names[info]: 0 for each in sets for info in each} for rule, sets in rules.items()}
+    record(store, floats=dict(floats), rules={rule: list(names) for rule, names in matched.items()})

@@ -14,7 +14,7 @@ from pipeline.store import Store
 from pipeline.work import Work
 from stages.data.samples import SAMPLES
 from stages.models.model import model_of
-from stages.models.table import Row
+from stages.models.table import WeightInfo
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.quantized import Quantized
 from stages.passes.footprint import solver_footprint
@@ -23,11 +23,13 @@ from stages.passes.sensitivity import sensitivity
 _ADVICE = {"starved": " Such a layer stays near plain rounding: raise data.samples."}
 
 
-def solved_weights(store: Store, ctx: Context, solvers: Mapping[Row, Solver], method: Method) -> dict[str, Quantized]:
+def solved_weights(
+    store: Store, ctx: Context, solvers: Mapping[WeightInfo, Solver], method: Method
+) -> dict[str, Quantized]:
     model, samples = model_of(store), SAMPLES.require(store)
     sizes = model.table.sizes
     measured = [sensitivity(store, ctx)] if method.needs_sensitivity else []
-    settings = [(row.name, solver) for row, solver in solvers.items()]
+    settings = [(info.name, solver) for info, solver in solvers.items()]
 
     def solve() -> list[Part]:
         with ctx.cached_result("solutions", samples.digest(), settings, method) as cached:
@@ -44,30 +46,29 @@ def solved_weights(store: Store, ctx: Context, solvers: Mapping[Row, Solver], me
         for kind, note in (note for part in done for note in part.notes):
             troubles.setdefault(kind, []).append(note)
         for kind, notes in troubles.items():
-            ctx.session.report.notes.setdefault(kind, []).extend(notes)
-            advice = _ADVICE.get(kind, "")
-            ctx.warn(f"{kind.capitalize()}, in {len(notes)} places (the manifest lists them): {notes[0]}.{advice}")
+            where, advice = f"in {len(notes)} places (the manifest lists them)", _ADVICE.get(kind, "")
+            ctx.warn(f"{kind.capitalize()}, {where}: {notes[0]}.{advice}", {kind: notes})
         return done
 
     needs = solver_footprint(ctx, model, samples, method.drift)
     needs["cached"] = sum(
         math.prod(shape) * dtype.itemsize
-        for row, solver in solvers.items()
-        for shape, dtype in solver.rounding.encoding.layout(row.shape).values()
+        for info, solver in solvers.items()
+        for shape, dtype in solver.rounding.encoding.layout(info.shape).values()
     )
     work = Work(
         "solve", solve, samples.drawn, *measured, *store.values(), key=lambda: ctx.outline(settings, method), **needs
     )
 
-    def read(row: Row, part: str, parts: list[Part]) -> torch.Tensor:
-        return parts[-1 if row.layer is None else row.layer].tensors[f"{row.name}.{part}"].read()
+    def read(info: WeightInfo, part: str, parts: list[Part]) -> torch.Tensor:
+        return parts[-1 if info.layer is None else info.layer].tensors[f"{info.name}.{part}"].read()
 
     weights = {}
-    for row, solver in solvers.items():
+    for info, solver in solvers.items():
         encoding = solver.rounding.encoding
-        layout = encoding.layout(row.shape)
+        layout = encoding.layout(info.shape)
         if solver.desc_act and encoding.group:
-            layout["g_idx"] = (row.shape[1:], torch.int32)
-        parts = {part: Entry(*form, partial(read, row, part), work) for part, form in layout.items()}
-        weights[row.weight] = Quantized(encoding, parts)
+            layout["g_idx"] = (info.shape[1:], torch.int32)
+        parts = {part: Entry(*form, partial(read, info, part), work) for part, form in layout.items()}
+        weights[info.weight] = Quantized(encoding, parts)
     return weights

@@ -11,27 +11,10 @@ TOKENIZER = (
     "tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json", "*.model", "*.tiktoken",
     "tekken.json", "chat_template*", "additional_chat_templates/*",
 )  # fmt: skip
-WEIGHTS = tuple(
-    f"*.{suffix}"
-    for suffix in [
-        "safetensors",
-        "bin",
-        "pt",
-        "pth",
-        "ckpt",
-        "npz",
-        "gguf",
-        "onnx",
-        "onnx_data",
-        "h5",
-        "msgpack",
-        "ot",
-        "tflite",
-        "mlmodel",
-        "nemo",
-        "distcp",
-    ]
-)
+WEIGHTS = (
+    "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.npz", "*.gguf", "*.onnx", "*.onnx_data", "*.h5",
+    "*.msgpack", "*.ot", "*.tflite", "*.mlmodel", "*.nemo", "*.distcp",
+)  # fmt: skip
 # These describe weights that the output does not have, or are written anew.
 _DESCRIPTIONS = (
     "config.json", "*.index.json", "params.json", "quantkiln.json", "source_config.json", "quantize_config.json",
@@ -65,3 +48,10 @@ def companions_in(folder: Path) -> dict[str, Path]:
 
 def tokenizer_files(companions: Mapping[str, Path]) -> dict[str, Path]:
     return {name: path for name, path in companions.items() if matches(name, TOKENIZER)}
+
+
+def is_linked_out(name: str, path: Path) -> bool:
+    """Whether a companion is a link that leaves its folder. Those of the Hub's cache all lead to its blobs."""
+    folder, target = path.parents[name.count("/")].resolve(), path.resolve()
+    is_blob = target.parent.name == "blobs" and target.parent.parent.name.startswith("models--")
+    return not (target.is_relative_to(folder) or is_blob)

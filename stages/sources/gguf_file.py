@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from rich.filesize import decimal as size
+
 from pipeline.entry import Entry
-from pipeline.errors import UserError, reading, size
+from pipeline.errors import UserError, reading
 from pipeline.files import JSON_LIMIT
 from pipeline.lazy import torch
 from pipeline.tensorfile import Container, InFile, dtype_name, refuse_pointer

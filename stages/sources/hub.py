@@ -9,11 +9,11 @@ from textwrap import shorten
 
 from pipeline.errors import UserError, cause
 from pipeline.files import read_json
-from pipeline.manifest import Manifest
+from pipeline.manifest import NAME, Manifest
 from stages.sources.companions import TOKENIZER, WEIGHTS
 from stages.sources.gguf_file import is_gguf
 
-CONFIG = ("config.json", "source_config.json", "adapter_config.json", "generation_config.json", *TOKENIZER)
+CONFIG = ("config.json", "source_config.json", "adapter_config.json", "generation_config.json", NAME, *TOKENIZER)
 _OTHER_RUNTIMES = ("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "checkpoint-*/*")
 _WEIGHTS = (("model*.safetensors", "rank*.safetensors"), ("pytorch_model*.bin", "model.pt", "*rank*.npz"))
 
@@ -30,8 +30,19 @@ def local_folder(name: str, key: str) -> Path | None:
 
 def with_its_folder(path: Path) -> Path:
     """A GGUF file of ours stands for its output, which has its tokenizer and its manifest."""
-    manifest = Manifest.find(path.parent) if is_gguf(path) and path.is_file() else None
-    return path.parent if manifest and path.name in manifest.files else path
+    is_ours = is_gguf(path) and path.is_file() and (path.parent / NAME).exists()
+    return path.parent if is_ours and path.name in Manifest.read(path.parent).files else path
+
+
+def located(name: object, start: Path) -> str:
+    """So that a local folder is found from anywhere. A Hub id stays as it is."""
+    return str(path if (path := start / Path(str(name)).expanduser()).exists() else name)
+
+
+def hub_model(path: object) -> tuple[str, str] | None:
+    """The id and the revision of a file or folder in the Hub's cache."""
+    found = re.search(r"/models--([\w.-]+)/snapshots/(\w+)", str(path))
+    return (found[1].replace("--", "/"), found[2]) if found else None
 
 
 def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | None = None) -> Path:

@@ -19,7 +19,8 @@ _WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|_orig_mod\.)+|_(orig_mod
 def weight_sets(folder: Path) -> list[Path]:
     """Each whole file or index that the folder has. transformers loads the first."""
     named = read_json(folder / "config.json").get("transformers_weights")
-    names = dict.fromkeys([_inside(named, folder / "config.json")] if named else _IN_ORDER)
+    is_file = str(named).endswith((".safetensors", ".json", ".bin"))  # or else it keeps transformers out
+    names = [_inside(str(named), folder / "config.json")] if is_file else _IN_ORDER
     return [folder / name for name in names if (folder / name).exists()]
 
 

@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from pipeline.context import Context
-from pipeline.entry import Entry, concat
+from pipeline.entry import concat
 from pipeline.errors import UserError
 from pipeline.lazy import torch
-from pipeline.manifest import Manifest
-from pipeline.store import Fact, Store
+from pipeline.store import Store
 from pipeline.work import Work
 from stages.models.kv_scales import KV
-from stages.models.model import is_tied, model_of, refuse_quantized, whole_model_of
-from stages.models.table import Row, Table
-from stages.numerics.rotation import turned
+from stages.models.model import is_tied, model_of, refuse_quantized, unknown_tensors, whole_model_of
+from stages.models.provenance import ROTATED, provenance_of, record
+from stages.models.table import Table, WeightInfo
+from stages.numerics.rotation import rotate_vectors
 from stages.passes.footprint import LIBRARY_BYTES
 from stages.sources.weights import finite, in_row_blocks
 
 Rotation = Literal["auto", "none", "values", "stream"]
 """The stream's comes with that of the values. Auto is whichever is free."""
 
-ROTATED = Fact[str]("rotated", "rotate")
 _NORMS = ("input_layernorm", "post_attention_layernorm")  # before attention, and before the MLP
-_WORDS = {"stream": "the residual stream and each head's values", "values": "each head's values", "none": "nothing"}
 TOLERANCE = 1e-3  # of the logits' spread; both sides run in float32
 
 
@@ -44,50 +42,39 @@ class _Change:
     norm: str | None = None  # whose weight is the second argument
 
 
-def has_rotated_stream(store: Store) -> bool:
-    """In this run, or in the one that made the checkpoint."""
-    earlier = Manifest.find(model_of(store).folder)
-    return ROTATED.get(store) == "stream" or bool(earlier and _WORDS["stream"] in earlier.notes.get("rotated", ""))
-
-
 def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
-    """Only running the model shows whether it stays the same, so every tensor that might change waits for that."""
+    """Only running the model shows whether it stays the same. A plan supposes so, and a run finds out first."""
     refuse_quantized(store, "its codes cannot be rotated")
-    model, kinds = whole_model_of(store), possible_rotations(store)
-    if asked != "auto" and asked not in (*kinds, "none"):
-        raise UserError(f"quantkiln cannot rotate {_WORDS[asked]} in a {model.model_type}. Ask for auto instead.")
-    kinds = [kind for kind in kinds if kind == asked or (asked == "auto" and (kind == "values" or not is_tied(store)))]
-    if not kinds or ROTATED.get(store) in (*kinds, "stream"):
+    model, done = whole_model_of(store), provenance_of(store).rotation
+    if asked in ("none", done) or done == "stream" or (done and asked == "auto"):
         return ctx
-    if ROTATED.get(store) or KV.get(store):
+    kinds = possible_rotations(store)
+    if asked != "auto" and asked not in kinds:
+        raise UserError(f"quantkiln cannot rotate {ROTATED[asked]} in a {model.model_type}. Ask for auto instead.")
+    kinds = [kind for kind in kinds if kind == asked or (asked == "auto" and (kind == "values" or not is_tied(store)))]
+    if not kinds:
+        return ctx
+    if done or KV.get(store):
         raise UserError("A rotation comes after another, or after KV scales. Rotate once, before anything else.")
-    before, notes = store.copy(), ctx.session.report.notes
+    before, head = store.copy(), model.vocab * model.table.sizes.hidden
 
-    def probed() -> str:
+    def probed() -> str | None:
         from stages.passes.sameness import logit_gap
 
-        for kind in kinds:
-            if logit_gap(before, rotated(before, kind, torch.float32), ctx) <= TOLERANCE:
-                return kind
-            problem = f"Rotating {_WORDS[kind]} would change what this {model.model_type} computes"
-            if asked != "auto":
-                raise ChangedByRotation(f"{problem}. Ask for auto instead.")
-            ctx.warn(f"{problem}, so that was left out.")
-            notes["rotated"] = _WORDS["none" if kind == kinds[-1] else kinds[-1]]
-        return "none"
+        gaps = ((kind, logit_gap(before, rotated(before, kind, torch.float32), ctx)) for kind in kinds)
+        return next((kind for kind, gap in gaps if gap <= TOLERANCE), None)
 
-    layer = sum(math.prod(row.shape) for row in model.table.by_layer[0])
-    memory = LIBRARY_BYTES + 4 * (layer + 2 * model.vocab * model.table.sizes.hidden)
-    verdict = Work("rotate", probed, *before.values(), memory=memory)
-    options = {kind: rotated(before, kind) for kind in kinds} | {"none": before}
-    for name, entry in options[kinds[0]].items():
-        if entry is not before[name]:
-            store[name] = _chosen({kind: each[name] for kind, each in options.items()}, verdict)
-    ROTATED.set(store, kinds[0])
-    notes["rotated"] = _WORDS[kinds[0]]
-    if is_tied(before) and not is_tied(store) and model.table.head:
-        notes["rotated"] += f", which unties the head and adds {model.vocab * model.table.sizes.hidden:,} weights"
-    return ctx.after(f"rotate {kinds}")
+    memory = LIBRARY_BYTES + 4 * (sum(math.prod(info.shape) for info in model.table.by_layer[0]) + 2 * head)
+    kind = ctx.decided(Work("rotate", probed, *before.values(), memory=memory), lambda: kinds[0], kinds)
+    if kind != kinds[0]:
+        problem = f"Rotating {ROTATED[kinds[0]]} would change what this {model.model_type} computes"
+        if asked != "auto":
+            raise ChangedByRotation(f"{problem}. Ask for auto instead.")
+        ctx.warn(f"{problem}, so that was left out.")
+    if kind:
+        store.update(rotated(before, kind))
+        record(store, rotation=kind, untied=head if is_tied(before) and not is_tied(store) else 0)
+    return ctx.after(f"rotate {kind}")
 
 
 def possible_rotations(store: Store) -> list[str]:
@@ -96,14 +83,16 @@ def possible_rotations(store: Store) -> list[str]:
     # Clipped values do not commute with a rotation, and the short probe may never reach the clip.
     if model.spec.clip_qkv if model.declaration else model.config.get("clip_qkv"):
         return []
-    found = {"stream": _stream_changes(table), "values": list(_value_changes(table))}
+    # Whatever reads the last hidden state, as an embedding model's pooling does, would get it rotated.
+    is_read = "modules.json" in model.companions or unknown_tensors(store) or not model.was_saved_with_head
+    found = {"stream": not is_read and _stream_changes(table), "values": list(_value_changes(table))}
     return [kind for kind, changes in found.items() if changes and table.head]
 
 
 def rotated(store: Store, kind: str, dtype: torch.dtype | None = None) -> Store:
     table, result = model_of(store).table, store.copy()
     changes = [*_value_changes(table), *(_stream_changes(table) if kind == "stream" else ())]
-    tables = {row.weight for row in (table.embedding, table.head) if row}
+    tables = {info.weight for info in (table.embedding, table.head) if info}
     for change in changes:
         entry, norms = result[change.name], [store[change.norm]] if change.norm else []
         blocks = in_row_blocks(entry) if change.name in tables else [entry]
@@ -113,41 +102,29 @@ def rotated(store: Store, kind: str, dtype: torch.dtype | None = None) -> Store:
     return result
 
 
-def as_rotated_as(store: Store, source: Store) -> Store:
-    """The source, with whichever rotation brings it nearest to the store."""
+def as_rotated_as(store: Store, source: Store, kinds: Sequence[str | None]) -> Store:
+    """The source as it is, or with one of those rotations: whichever is nearest to the store."""
     table = model_of(source).table
-    rows = [table.embedding, *[row for row in table.rows if row.part == "v"][:1]]
-    if any(row.weight not in store or store[row.weight].shape != row.shape for row in rows):
+    infos = [table.embedding, *[info for info in table.weights if info.part == "v"][:1]]
+    if any(info.weight not in store or store[info.weight].shape != info.shape for info in infos):
         return source
 
     def distance(other: Store) -> float:
         pairs = (
-            [each[row.weight].narrow(0, 0, min(256, row.shape[0])).read().float() for each in (store, other)]
-            for row in rows
+            [each[info.weight].narrow(0, 0, min(256, info.shape[0])).read().float() for each in (store, other)]
+            for info in infos
         )
         return sum(1 - float(torch.cosine_similarity(own.flatten(), theirs.flatten(), 0)) for own, theirs in pairs)
 
-    return min([source, *(rotated(source, kind, torch.float32) for kind in possible_rotations(source))], key=distance)
-
-
-def _chosen(options: Mapping[str, Entry], verdict: Work[str]) -> Entry:
-    """Only the option that the verdict names is computed, and a table still a block at a time."""
-
-    def read(start: int, length: int, kind: str) -> torch.Tensor:
-        return options[kind].narrow(0, start, length).read()
-
-    blocks, start = [], 0
-    for block in next(iter(options.values())).pieces():
-        blocks.append(Entry(block.shape, block.dtype, partial(read, start, block.shape[0]), verdict))
-        start += block.shape[0]
-    return concat(blocks)
+    possible = (rotated(source, kind, torch.float32) for kind in possible_rotations(source) if kind in kinds)
+    return min([source, *possible], key=distance)
 
 
 def _value_changes(table: Table) -> Iterator[_Change]:
     """Attention only mixes a head's values over tokens, so the output projection can turn them back."""
-    names = {row.weight for row in table.rows}
+    names = {info.weight for info in table.weights}
     for layer in range(table.sizes.layers):
-        parts = {row.part: row for row in table.by_layer[layer] if row.kind == "linear"}
+        parts = {info.part: info for info in table.by_layer[layer] if info.kind == "linear"}
         if not (parts.keys() >= {"v", "out"}) or parts["v"].shape[0] % table.sizes.kv_heads:
             continue
         size = parts["v"].shape[0] // table.sizes.kv_heads
@@ -161,31 +138,36 @@ def _value_changes(table: Table) -> Iterator[_Change]:
 
 
 def _by_heads(size: int, axis: int, values: torch.Tensor) -> torch.Tensor:
-    return turned(values.transpose(axis, -1).unflatten(-1, (-1, size))).flatten(-2).transpose(axis, -1)
+    return rotate_vectors(values.transpose(axis, -1).unflatten(-1, (-1, size))).flatten(-2).transpose(axis, -1)
 
 
 def _stream_changes(table: Table) -> list[_Change]:
     """An RMS norm without weights commutes with a rotation, so its weights go into the layers that read it."""
-    names, hidden = {row.weight for row in table.rows}, table.sizes.hidden
+    names, hidden = {info.weight for info in table.weights}, table.sizes.hidden
     final = f"{table.layers.rpartition('.')[0]}.norm.weight"
-    outside = {row.weight for row in table.by_layer[None]}
+    outside = {info.weight for info in table.by_layer[None]}
     if not table.head or outside != {table.embedding.weight, final, table.head.weight}:
         return []
-    changes = [_Change(table.embedding.weight, turned), *_folded(final, [table.head])]
+    changes = [_Change(table.embedding.weight, rotate_vectors), *_folded(final, [table.head])]
     for layer in range(table.sizes.layers):
-        rows = table.by_layer[layer]
-        norms = [row.weight for row in rows if row.shape == (hidden,) and "layernorm" in row.name]
+        infos = table.by_layer[layer]
+        norms = [info.weight for info in infos if info.shape == (hidden,) and "layernorm" in info.name]
         if sorted(name.split(".")[-2] for name in norms) != list(_NORMS):
             return []
-        writers = [row for row in rows if row.is_linear and row.part in ("out", "down")]
-        readers = [row for row in rows if row.is_linear and row.part not in ("out", "down") and row.shape[1] == hidden]
-        changes += _folded(min(norms), [row for row in readers if "attn" in row.name])
-        changes += _folded(max(norms), [row for row in readers if "attn" not in row.name])
-        changes += [_Change(row.weight, partial(_by_heads, hidden, 0)) for row in writers if row.shape[0] == hidden]
-        changes += [_Change(row.bias, turned) for row in writers if row.bias in names]
+        writers = [info for info in infos if info.is_linear and info.part in ("out", "down")]
+        readers = [
+            info for info in infos if info.is_linear and info.part not in ("out", "down") and info.shape[1] == hidden
+        ]
+        changes += _folded(min(norms), [info for info in readers if "attn" in info.name])
+        changes += _folded(max(norms), [info for info in readers if "attn" not in info.name])
+        changes += [_Change(info.weight, partial(_by_heads, hidden, 0)) for info in writers if info.shape[0] == hidden]
+        changes += [_Change(info.bias, rotate_vectors) for info in writers if info.bias in names]
     return changes
 
 
-def _folded(norm: str, readers: Sequence[Row]) -> list[_Change]:
+def _folded(norm: str, readers: Sequence[WeightInfo]) -> list[_Change]:
     ones = _Change(norm, lambda weight: torch.ones_like(weight, dtype=torch.float32))
-    return [ones, *(_Change(row.weight, lambda weight, gains: turned(weight.float() * gains), norm) for row in readers)]
+    return [
+        ones,
+        *(_Change(info.weight, lambda weight, gains: rotate_vectors(weight.float() * gains), norm) for info in readers),
+    ]

@@ -12,6 +12,7 @@ from pipeline.lazy import torch
 from pipeline.store import Store
 from pipeline.work import Work
 from stages.models.model import whole_model_of
+from stages.models.provenance import record
 from stages.numerics.rounding import peak_of
 from stages.passes.statistics import Statistics, Subjects, statistics
 
@@ -29,10 +30,11 @@ def smooth(store: Store, ctx: Context, alpha: float) -> None:
             )
         return found
 
+    record(store, smoothed=True)
     found = Work("smooth", checked, observed)
     for layer in range(table.sizes.layers):
-        rows = [row for row in table.by_layer[layer] if row.live and (row.is_linear or len(row.shape) == 1)]
-        weights = {row.weight: store[row.weight] for row in rows}
+        infos = [info for info in table.by_layer[layer] if info.live and (info.is_linear or len(info.shape) == 1)]
+        weights = {info.weight: store[info.weight] for info in infos}
         factors = Work("smooth", partial(_factors, weights, found, layer, alpha), found, *weights.values())
         store |= {name: entry.map(partial(_scaled, name), factors) for name, entry in weights.items()}
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     IDS,
+    answers,
     command,
     copied,
     digests,
@@ -17,12 +18,14 @@ from support import (
     manifest,
     opened,
     pretrained,
+    provenance,
     refusal,
     relative,
     run,
     succeeds,
 )
 
+from stages.budgets.search import Search
 from stages.numerics.knapsack import cheapest
 
 SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 128}
@@ -87,7 +90,7 @@ def test_a_budget_that_nothing_meets_names_the_smallest_that_each_engine_allows(
         ("recipe=fit budget.gb=1 budget.bits=4", "only as one of them"),
         ("recipe=fit budget.gb=1 export=gptq", "export=compressed_tensors or export=gguf"),
         ("recipe=gptq quant=fit", "Use recipe=fit"),
-        ("recipe=gptq quant.bits=5", "Use export=compressed_tensors"),
+        ("recipe=gptq quant.bits=5", "export=compressed_tensors would hold it"),
         ("recipe=gptq quant.embedding=8", "cannot hold a quantized embedding"),
         ("recipe=gptq quant.embedding=8 export=trtllm export.gpu_arch=sm80", "keeps the embedding float"),
         ("recipe=gptq quant.embedding=8 export=compressed_tensors engine=vllm", "tied to the head"),
@@ -138,6 +141,26 @@ def test_a_budget_unties_a_small_head_to_rotate_a_stream_with_outliers(tiny, dat
 
     edit_tensors(model / "model.safetensors", with_outliers)
     output = run("recipe=fit", "export=gguf", f"model.path={model}", "budget.bits=6", *data)
-    assert "unties the head" in manifest(output)["notes"]["rotated"]
+    assert provenance(output)["untied"]
     assert "rotate: stream" in (output / "recipe.yaml").read_text()
     succeeds("verify", output, "--against", model)
+
+
+@pytest.mark.parametrize("bits", [5.5, 7.5])
+def test_a_budget_on_experts_loads_in_transformers_with_the_reported_kl(shrunk, data, scored, bits):
+    model = shrunk("qwen3_moe")
+    job = "recipe=fit", f"model.path={model}", "quant.effort=fast", "engine=transformers", f"budget.bits={bits}"
+    output = run(*job, *data, *scored)
+    theirs = divergence(pretrained(output)(IDS).logits, pretrained(model)(IDS).logits)
+    assert theirs == pytest.approx(manifest(output)["metrics"]["kl"], rel=0.05)
+    assert len(provenance(output)["budgeted"]) > 1 and answers(output) == {"transformers": "loads"}
+
+
+@pytest.mark.parametrize(("family", "packs"), [("qwen3_moe", True), ("mixtral", False)])
+def test_a_budget_offers_only_what_the_engine_is_known_to_load(shrunk, family, packs, monkeypatch):
+    searches, smallest = [], Search.smallest.func
+    monkeypatch.setattr(Search, "smallest", property(lambda self: searches.append(self) or smallest(self)))
+    succeeds("plan", "recipe=fit", f"model.path={shrunk(family)}", "engine=vllm", "budget.bits=9")
+    offered = {unit.weights[0].kind: [*filter(None, each)] for unit, each in searches[0].options.items()}
+    assert all(each.group for each in offered["expert"]) and not all(each.group for each in offered["linear"])
+    assert {each.grid.bits for each in offered.get("embedding", ())} == ({2, 4, 8} if packs else set())

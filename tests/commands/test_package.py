@@ -6,9 +6,23 @@ from pathlib import Path
 import pytest
 import transformers
 from huggingface_hub import ModelCard
-from support import IDS, command, commit, copied, digests, edit_json, manifest, pretrained, run, succeeds, write_ids
+from support import (
+    IDS,
+    command,
+    commit,
+    copied,
+    digests,
+    edit_json,
+    manifest,
+    pretrained,
+    read_json,
+    run,
+    succeeds,
+    write_ids,
+)
 
 from stages.data.shipped import some_prose
+from stages.models.demo import write_byte_tokenizer
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 
@@ -32,7 +46,6 @@ def source(tiny, monkeypatch):
     (folder / "LICENSE").write_text("Its terms.")
     (folder / "training.log").write_text(f"Saved to {Path.home()}/runs")
     edit_json(folder / "config.json", _name_or_path="/mnt/someone/base", vision_tower="/mnt/models/clip")
-    (folder / "modeling.py").write_text(f"# https://example.org{Path.home()}/page")
     return folder
 
 
@@ -45,11 +58,9 @@ def test_a_package_is_private_whole_and_can_be_made_again(source, job):
     output = run(*job.split(), f"model.path={source}", *texts, output=Path("someone/out").absolute())
     before = {path: path.read_bytes() for path in output.iterdir()}
     package = Path("package")
-    assert "training.log holds a local path" in succeeds("package", output, package)
+    assert "no loader is known to need them: training.log" in succeeds("package", output, package)
     assert before == {path: path.read_bytes() for path in output.iterdir()}
-    (package / "modeling.py").rename("kept.py")
     assert_private(package, "/mnt")
-    Path("kept.py").rename(package / "modeling.py")
     assert (package / "LICENSE").read_text() == "Its terms."
     card = ModelCard.load(package / "README.md")
     assert (card.data.base_model, card.data.base_model_relation, card.data.license) == (
@@ -70,6 +81,44 @@ def test_a_package_is_private_whole_and_can_be_made_again(source, job):
     assert digests(again)[weights] == digests(package)[weights]
     write_ids(Path("moved.jsonl"), IDS.flip(0))
     assert "moved.jsonl has changed" in command("replay", package, *places).out
+
+
+def test_only_what_a_loader_or_a_licence_needs_is_published(tiny):
+    model = copied(tiny(**SMALL))
+    private = ["train.jsonl", "wandb/run/output.log", "training_args.json", "train.py", "vocab_notes.txt", "README.md"]
+    public = {"LICENSE.txt": "terms", "own.py": "from .helper import x", "helper.py": "x = config.own_kind"}
+    for name, text in (dict.fromkeys(private, '{"output_dir": "/srv/client/run1"}') | public).items():
+        (model / name).parent.mkdir(parents=True, exist_ok=True)
+        (model / name).write_text(text)
+    Path("key").write_text("client")
+    (model / "NOTICE").symlink_to(Path("key").absolute())
+    labels = {"0": "/sports/tennis", "1": "/arts/music/jazz"}
+    kept = {"id2label": labels, "own_kind": "wide", "own_count": 3, "auto_map": {"AutoModel": "own.Model"}}
+    secrets = {"command": "train.py --data /srv/client/train.jsonl", "log": {"url": "file:///srv/client"}}
+    edit_json(model / "config.json", **kept, **secrets)
+    for name in ("tokenizer_config.json", "generation_config.json"):
+        edit_json(model / name, hub_token="client", **secrets)
+    converted = run("recipe=convert", "export=hf", f"model.path={model}", output="converted")
+    told = succeeds("package", run("recipe=fp8", f"model.path={converted}"), "package")
+    assert all(name in told for name in (*private, "NOTICE", "config.json: command", "log.url"))
+    files = {path.name: path.read_bytes() for path in Path("package").iterdir()}
+    assert not [name for name, content in files.items() if b"client" in content or b"train.jsonl" in content]
+    assert public.keys() <= files.keys() and kept.items() <= read_json("package/config.json").items()
+    succeeds("verify", "package", "--against", model)
+    assert "Identical" in succeeds("replay", "package", f"model.path={converted}")
+
+
+def test_a_card_is_true_to_what_was_done(shrunk):
+    model = copied(shrunk("gemma3"), "models--org--base/snapshots/0123abc")
+    text = read_json(model / "config.json")["text_config"]
+    edit_json(model / "config.json", text_config=text | {"query_pre_attn_scalar": text["head_dim"]})
+    write_byte_tokenizer(model)
+    (model / "README.md").write_text("---\nlanguage: [no, en]\npipeline_tag: image-text-to-text\n---\n")
+    rotated = run("recipe=rotate", f"model.path={model}", output="rotated")
+    succeeds("package", run("recipe=gguf", "quant.effort=round", f"model.path={rotated}"), "package")
+    card = ModelCard.load("package/README.md")
+    assert (card.data.language, card.data.pipeline_tag) == (["no", "en"], "text-generation")
+    assert card.data.base_model == "org/base" and "rotated, so adapters made for the source do not fit" in card.text
 
 
 def test_a_card_claims_nothing_that_is_not_known(tiny):

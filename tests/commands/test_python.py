@@ -61,4 +61,19 @@ def test_importing_it_brings_no_torch():
 
 
 def test_hydras_own_help():
-    assert "--multirun" in succeeds("run", "--hydra-help")
+    assert "--multirun" in succeeds("run", "recipe=fp8", "--hydra-help")
+
+
+@pytest.mark.parametrize("name", ["a${seed}", r"b\${seed}", "c${"])
+def test_a_path_is_literal(tiny, name):
+    Path(f"{name}.model").symlink_to(tiny())
+    assert quantkiln.run("fp8", {"model.path": Path(f"{name}.model"), "output": Path(name)}).output.name == name
+    assert "Identical" in succeeds("replay", name, f"model.path={name}.model")
+    assert quantkiln.plan("fp8", {"model.path": tiny(), "output": "text${seed}"}).output.name == "text0"
+
+
+def test_a_program_keeps_its_own_modules_and_is_told_of_a_clash():
+    Path("pipeline.py").write_text("MINE = True")
+    program = "import quantkiln, pipeline; print(pipeline.MINE); quantkiln.run"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ended.stdout == "True\n" and f"needs the name pipeline, which {Path.cwd()}/pipeline.py has" in ended.stderr

@@ -143,7 +143,8 @@ def test_an_edit_to_a_stages_file_is_a_change():
 def test_noise_is_not_ranked(tiny, scored):
     output = run("recipe=fp8", f"model.path={tiny()}", *scored)
     for name, kls in {"a": [1, 3, 1, 3], "noisier": [3, 1, 3, 1.4], "worse": [1.1, 3.1, 1.1, 3.11]}.items():
-        metrics = manifest(output)["metrics"] | {"kl": sum(kls) / 4, "windows": [[64, kl] for kl in kls], "kinds": {}}
+        metrics = manifest(output)["metrics"] | {"kl": sum(kls) / 4, "windows": [[64, kl] for kl in kls]}
+        metrics |= {"kinds": {"ids": metrics | {"kinds": None}}}
         edit_json(copied(output, f"sweep/{name}") / "quantkiln.json", metrics=metrics)
     assert [each["best"] for each in json.loads(succeeds("compare", "sweep", "--json"))] == [True, True, False]
 

@@ -1,14 +1,14 @@
 """What planning predicts of each engine."""
 
-import json
 import re
 
 import pytest
 from engine_cases import ENGINES, FAMILIES, ON_EVERY_FAMILY, ON_LLAMA, keys_for
-from support import ROOT, command, manifest, run, succeeds
+from support import ROOT, command, copied, edit_json, manifest, run, succeeds
 from tiny_models import tiny_config
 
-from pipeline.plan import make_plan
+import quantkiln
+from quantkiln.api import plan_job
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
 
@@ -32,6 +32,18 @@ ROUNDED = "recipe=gptq", "quant.effort=round"
         ("mixtral", "engine=sglang quant.exclude=[*experts*]", "float experts in GPTQ files"),
         ("llama", "engine=transformers", "further packages (gptqmodel and optimum). Use export=compressed_tensors."),
         ("gpt2", "engine=transformers export=compressed_tensors", "transformers misreads"),
+        (
+            "mixtral",
+            "engine=transformers export=compressed_tensors quant.rules=[{match:*experts*,symmetric:false}]",
+            "refuses experts with zero points",
+        ),
+        (
+            "mixtral",
+            "engine=transformers export=compressed_tensors quant.rules=[{match:*.1.block*experts*,bits:8}]",
+            "misreads experts whose layers differ",
+        ),
+        ("mixtral", "engine=vllm export=compressed_tensors quant.bits=3 quant.group_size=-1", "for each channel"),
+        ("mixtral", "engine=vllm export=compressed_tensors quant.embedding=4", "a packed embedding in this family"),
         ("llama", "engine=trtllm", "TensorRT-LLM refuses export=gptq"),
         ("llama", "engine=llama_cpp", "llama.cpp refuses export=gptq"),
         ("llama", "engine=vllm export=trtllm export.gpu_arch=sm80", "vLLM refuses export=trtllm"),
@@ -55,6 +67,52 @@ def test_an_output_that_no_engine_takes_is_warned_of_and_gets_no_command(tiny):
     assert "vLLM refuses GPTQ files of 2 or 3 bits" in written["warnings"][0] and not written["commands"]
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_fp8_experts_with_one_dynamic_scale_go_into_the_fp8_format(tiny, engine):
+    job = "plan", "recipe=fp8", "quant.weights=tensor", f"model.path={tiny('mixtral')}", f"engine={engine}"
+    assert "Use export=fp8" in command(*job).err
+    assert "Loads in" in succeeds(*job, "export=fp8")
+
+
+def planned(family, keys, **settings):
+    config = tiny_config(family, **settings)
+    config.dtype = "bfloat16"
+    config.save_pretrained("model")
+    recipe = [] if "recipe=" in keys else ["recipe=base"]
+    return plan_job(compose(parse([*recipe, "model.path=model", *keys.split()])).job)
+
+
+def test_what_nobody_has_tried_is_not_known(tiny):
+    verdicts = planned("xglm", "recipe=fp8").checkpoints["."]["engines"]
+    assert [verdicts[name]["answer"] for name in ("vllm", "transformers")] == ["not known", "loads"]
+    named = planned("xglm", "recipe=fp8 engine=vllm")
+    assert named.warnings[0] == "No engine is known to load this. vLLM may not load a xglm."
+    summary = succeeds("plan", *ROUNDED, f"model.path={tiny()}", "quant.group_size=16", "export=compressed_tensors")
+    assert "Loads in: transformers\n" in summary and "Not known to load in: vLLM\n" in summary
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("recipe", ["fp8", "gptq", "w8a8", "fit budget.bits=15"])
+def test_a_default_job_loads_and_is_not_warned_of_as_misread(family, recipe):
+    plan = planned(family, f"recipe={recipe}")
+    assert plan.checkpoints["."]["engines"]["vllm"]["answer"] == "loads"
+    assert "misread" not in str(plan.warnings)
+    assert ("stay float: no engine" in str(plan.warnings)) == (family == "gpt_oss")
+
+
+def test_configs_name_what_loaders_would_take_for_quantized(shrunk):
+    def is_ignored(name, plan):
+        return any(re.match(each[3:], name) for each in plan.config["quantization_config"]["ignore"] if ":" in each)
+
+    packed = planned("gemma4_text", "recipe=gptq export=compressed_tensors quant.embedding=4 quant.head=true")
+    assert is_ignored("model.embed_tokens_per_layer", packed) and not is_ignored("model.embed_tokens", packed)
+    sees = planned("mistral3", "recipe=fp8 quant=fp8_static export=fp8")
+    assert "vision_tower" in sees.config["quantization_config"]["ignored_layers"]
+    drafting = copied(shrunk("glm4_moe"), "drafting")
+    edit_json(drafting / "config.json", num_hidden_layers=3, num_nextn_predict_layers=1)
+    assert is_ignored("model.decoder.self_attn.o_proj", quantkiln.plan("fp8", {"model.path": drafting}))
+
+
 def seen():
     """The cells of the table in docs/engines.md, by family and keys."""
     table = (ROOT / "docs/engines.md").read_text().partition("<!-- make engines -->")[2].partition("<!-- end -->")[0]
@@ -69,13 +127,8 @@ def seen():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_predictions_are_what_the_engines_were_seen_to_do(family):
-    config = tiny_config(family, **FAMILIES[family][1])
-    config.dtype = "bfloat16"
-    config.save_pretrained("model")
+def test_answers_are_what_the_engines_were_seen_to_do(family):
     for keys, cells in ((keys, cells) for (own, keys), cells in seen().items() if own == family):
-        job = compose(parse(["recipe=base", "model.path=model", "data.seq_len=48", *keys.split()])).job
-        verdicts = make_plan(job).session.report.checkpoints["."]["engines"]
+        verdicts = planned(family, keys, **FAMILIES[family][1]).checkpoints["."]["engines"]
         for engine, cell in zip(ENGINES, cells, strict=True):
-            assert cell in ("right", "stand-in", "predicted", "not here")
-            assert bool(verdicts.get(engine, True)) == (cell == "predicted"), (keys, engine, json.dumps(verdicts))
+            assert cell.removesuffix("¹") in (verdicts[engine]["answer"], "not known"), (keys, engine, verdicts)

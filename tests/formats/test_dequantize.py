@@ -86,3 +86,10 @@ def test_int4_is_what_compressed_tensors_unpacks(shrunk):
     out = run(*scheme, f"model.path={shrunk('glm4_moe')}")
     tensors, (expected, _) = as_floats(out), unpacked(out)
     assert tensors.keys() == expected.keys() and all(tensors[n].equal(t.float()) for n, t in expected.items())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_floats_of_a_finer_dtype_pass_verify_against_their_quantized_source(tiny, dtype):
+    source = run("recipe=fp8", f"model.path={tiny()}", output="source")
+    job = "recipe=convert", "export=hf", "model.dequantize=true", f"dtype={dtype}"
+    succeeds("verify", run(*job, f"model.path={source}"), "--against", source)

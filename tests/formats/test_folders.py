@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from support import (
     FAMILIES,
     IDS,
+    answers,
     command,
     copied,
     digests,
@@ -78,11 +79,16 @@ def test_transformers_reads_fp8_blocks(tiny):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "granite", "mixtral", "granitemoe", "gpt2"])
-def test_a_warning_comes_exactly_where_transformers_misreads_a_family(tiny, scored, family):
+def test_transformers_is_stopped_exactly_where_it_would_misread_a_family(tiny, scored, family):
     out = run("recipe=fp8", f"model.path={tiny(family)}", *scored, "quant=w8a16", "quant.group_size=64")
+    if is_stopped := answers(out)["transformers"] == "does not load":
+        with pytest.raises(ValueError, match="Do not load this in transformers"):
+            pretrained(out)
+        succeeds("verify", out, "--against", tiny(family))
+        edit_json(out / "config.json", transformers_weights=None)
     theirs = divergence(loaded_by_transformers(out)(IDS).logits, pretrained(tiny(family))(IDS).logits)
     misread = theirs != pytest.approx(manifest(out)["metrics"]["kl"], rel=0.1)
-    assert misread == ("transformers misreads" in str(manifest(out)["warnings"])) == (family in ("granitemoe", "gpt2"))
+    assert misread == is_stopped == (family in ("granitemoe", "gpt2")) and not manifest(out)["warnings"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -255,18 +261,18 @@ def test_a_float_checkpoint_marked_fp8_is_quantized_as_it_loads(tiny, scored):
         ("llama", "quant.exclude=[*k_proj]", "which engines fuse"),
         ("llama", "quant.rules=[{match:*up_proj,bits:8}]", "which engines fuse"),
         ("llama", "quant.bits=9", "quant.bits must be 2, 3, 4, 5, 6, 7 or 8"),
-        ("llama", "kv=fp8", "cannot hold FP8 KV scales. Use export=compressed_tensors"),
-        ("llama", "export=fp8", "Use export=compressed_tensors, export=awq or export=gptq"),
+        ("llama", "kv=fp8", "cannot hold FP8 KV scales. Make it with kv=none. export=compressed_tensors would"),
+        ("llama", "export=fp8", "export=compressed_tensors, export=gptq and export=awq would hold it"),
         ("llama", f"quant.desc_act=true {CT}", "cannot hold a g_idx"),
         ("llama", "quant.symmetric=false quant.zero_range=full", "export.zero_points=v2"),
         ("llama", "quant=fp8_dynamic export=fp8", "cannot hold FP8 per channel"),
         ("llama", "quant=fp8_block export=fp8", "blocks of 128 rows"),
-        ("llama", "quant=none", "needs quantized weights"),
+        ("llama", "quant=none", "cannot hold a float model"),
         ("mixtral", "quant.exclude=[*experts.1.*]", "Quantize all their projections alike"),
-        ("dbrx", "quant.bits=4", "Use export=trtllm"),
-        ("mixtral", f"quant=fp8_static quant.weights=channel {CT}", "Use quant.weights=tensor"),
+        ("dbrx", "quant.bits=4", "export=trtllm would hold it"),
+        ("mixtral", f"quant=fp8_static quant.weights=channel {CT} engine=vllm", "refuses FP8 experts unless"),
         ("llama", f"quant.scale_precision=float32 {CT}", "would be rounded when stored as bfloat16"),
-        ("llama", f"kv=fp8 kv.per_rank=true {CT}", "one KV scale for all ranks"),
+        ("llama", f"kv=fp8 kv.per_rank=true {CT}", "a KV scale for each rank"),
     ],
 )
 def test_refusals_come_while_planning(tiny, family, options, message):

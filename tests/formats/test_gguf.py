@@ -130,7 +130,7 @@ def test_an_integer_solution_is_held_exactly(tiny, words, kind):
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 8}}, "", "own beta_fast"),
         ("llama", {}, "kv=fp8", "cannot hold KV scales"),
         ("llama", {}, "parallel.tp=2", "Leave parallel out"),
-        ("llama", {}, "export=compressed_tensors", "Use export=gguf"),
+        ("llama", {}, "export=compressed_tensors", "export=gguf would hold it"),
         ("llama", {}, "quant=fp8_dynamic", "No block type of GGUF holds FP8"),
         ("llama", {}, "quant.rules=[{match:'*ffn_down',type:Q4_K}]", "has 384. Use Q5_0"),
         ("llama", {}, "quant.rules=[{match:'ffn_down',type:Q4_K}]", "matches no matrix"),
@@ -196,7 +196,7 @@ def test_a_vision_tower_is_left_out_and_does_not_count(shrunk):
     edit_json(model / "config.json", text_config=text | {"query_pre_attn_scalar": text["head_dim"]})
     write_byte_tokenizer(model)
     output = run(*ROUNDED, f"model.path={model}")
-    notes, inspected = manifest(output)["notes"], json.loads(succeeds("inspect", output, "--json"))
-    assert notes["source"]["parameters"] == inspected["parameters"]
-    assert "vision" not in str(notes) and "leaves out" in str(manifest(output)["warnings"])
+    facts, inspected = manifest(output)["checkpoints"]["."], json.loads(succeeds("inspect", output, "--json"))
+    assert facts["parameters"] == inspected["parameters"]
+    assert "vision" not in str(facts["provenance"]["floats"]) and "leaves out" in str(manifest(output)["warnings"])
     assert "the digests of" in succeeds("verify", output / "model.gguf", "--against", model)

@@ -18,6 +18,7 @@ from support import (
     edit_tensors,
     manifest,
     needs_shared,
+    provenance,
     read_json,
     refusal,
     run,
@@ -78,7 +79,7 @@ def test_routers_gates_and_convolutions_stay_float_and_are_listed(shrunk):
 def test_a_layer_that_groups_do_not_divide_stays_float(shrunk):
     out = run(*GPTQ, "quant.group_size=64", "quant.effort=round", f"model.path={shrunk('deepseek_v3')}")
     name = "model.layers.0.self_attn.kv_b_proj"  # 32 inputs
-    assert name in manifest(out)["notes"]["float"]["its inputs do not fill whole groups"]
+    assert name in provenance(out)["floats"]["its inputs do not fill whole groups"]
     assert name in read_json(out / "config.json")["quantization_config"]["ignore"]
     assert "quant.group_size=32 fits" in manifest(out)["warnings"][0]
 
@@ -139,7 +140,8 @@ def test_verify_compares_the_weights_and_the_config(shrunk):
 def test_a_config_alone_is_planned():
     AutoConfig.for_model("qwen3_moe", num_hidden_layers=2, dtype="bfloat16").save_pretrained("model")
     plan = json.loads(succeeds("plan", "recipe=gptq", "model.path=model", "--json"))
-    assert plan["float"] == {"a router": ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]}
+    floats = plan["checkpoints"]["."]["provenance"]["floats"]
+    assert floats == {"a router": ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]}
     assert plan["bytes"] == pytest.approx(2 * 2 * 151936 * 2048 + 2 * 128 * 3 * 768 * 2048 * 0.53, rel=0.02)
 
 

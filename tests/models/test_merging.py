@@ -2,28 +2,29 @@
 
 from pathlib import Path
 
+import pairs
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
-from support import IDS, edit_json, edit_tensors, manifest, pretrained, read_json, refusal, relative, run, succeeds
+import transformers
+from support import (
+    IDS,
+    command,
+    edit_json,
+    edit_tensors,
+    manifest,
+    pretrained,
+    provenance,
+    read_json,
+    refusal,
+    relative,
+    run,
+    succeeds,
+    write_adapter,
+)
 
 from stages.models.demo import write_byte_tokenizer
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-
-
-def adapted(base, vocab=None, **options):
-    """PEFT's model, with random values in all that it trains, saved as ./adapter."""
-    torch.manual_seed(0)
-    model = pretrained(base)
-    if vocab:
-        model.resize_token_embeddings(vocab, mean_resizing=False)
-    model = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": ["q_proj"]} | options))
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn_like(parameter)
-    model.save_pretrained("adapter")
-    return model.eval().requires_grad_(False)
 
 
 def merged(base):
@@ -48,13 +49,13 @@ def merged(base):
 )
 def test_a_merged_adapter_gives_the_logits_of_pefts_merge(shrunk, model_type, options):
     base = shrunk(model_type)
-    expected = adapted(base, **options).merge_and_unload()(IDS[:2]).logits
+    expected = write_adapter(base, **options).merge_and_unload()(IDS[:2]).logits
     assert relative(pretrained(base)(IDS[:2]).logits, expected) > 0.01
     assert relative(pretrained(merged(base))(IDS[:2]).logits, expected) < 1e-4
 
 
 def test_a_changed_embedding_leaves_its_tied_head_as_it_was_in_training(tiny):
-    expected = adapted(tiny("qwen2"), target_modules=["embed_tokens"])(IDS[:2]).logits
+    expected = write_adapter(tiny("qwen2"), target_modules=["embed_tokens"])(IDS[:2]).logits
     out = merged(tiny("qwen2"))
     assert relative(pretrained(out)(IDS[:2]).logits, expected) < 1e-4
     assert "which were tied" in manifest(out)["warnings"][0]
@@ -62,7 +63,7 @@ def test_a_changed_embedding_leaves_its_tied_head_as_it_was_in_training(tiny):
 
 @pytest.mark.parametrize("model_type", ["llama", "olmo3"])
 def test_added_tokens_come_with_their_tokenizer(shrunk, model_type):
-    model = adapted(shrunk(model_type), vocab=330, modules_to_save=["embed_tokens", "lm_head"])
+    model = write_adapter(shrunk(model_type), vocab=330, modules_to_save=["embed_tokens", "lm_head"])
     write_byte_tokenizer(Path("adapter"))
     out = merged(shrunk(model_type))
     assert relative(pretrained(out)(IDS[:2] + 70).logits, model(IDS[:2] + 70).logits) < 1e-4
@@ -70,7 +71,7 @@ def test_added_tokens_come_with_their_tokenizer(shrunk, model_type):
 
 
 def test_an_output_is_checked_against_the_merged_model(tiny, scored):
-    adapted(tiny(), lora_alpha=64)
+    write_adapter(tiny(), lora_alpha=64)
     out = run("recipe=fp8", f"model.path={tiny()}", "model.adapter=adapter", *scored)
     succeeds("verify", out, "--against", tiny())
     again = run("recipe=evaluate", f"model.path={out}", *scored, output="again")
@@ -78,7 +79,7 @@ def test_an_output_is_checked_against_the_merged_model(tiny, scored):
 
 
 def test_what_cannot_be_merged_is_refused(tiny):
-    adapted(tiny())
+    write_adapter(tiny())
     job = "recipe=fp8", "model.adapter=adapter"
     assert "where the model needs" in refusal(*job, f"model.path={tiny('qwen3')}")
     assert "which the model does not have" in refusal(*job, f"model.path={tiny('gpt2')}")
@@ -87,3 +88,91 @@ def test_what_cannot_be_merged_is_refused(tiny):
     assert "lacks lora_A or lora_B" in refusal(*job, f"model.path={tiny()}")
     edit_json("adapter/adapter_config.json", init_lora_weights="astra")
     assert "init_lora_weights astra" in refusal(*job, f"model.path={tiny()}")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "lost"),
+    [
+        ("llama", {}, "layers.2."),
+        ("llama", {"target_modules": r".*\.(q|up)_proj"}, "layers.0.mlp"),
+        ("llama", {"target_modules": "all-linear", "exclude_modules": ["k_proj"]}, "down_proj"),
+        ("llama", {"layers_to_transform": [1, 3], "layers_pattern": "layers"}, "layers.3."),
+        ("llama", {"modules_to_save": ["lm_head"]}, "lm_head"),
+        ("llama", {"modules_to_save": ["input_layernorm"]}, "layers.1.input"),
+        ("llama", {"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens"),
+        ("llama", {"trainable_token_indices": [3, 4]}, "trainable_tokens"),
+        ("qwen3_moe", {"target_parameters": EXPERTS}, "layers.1.mlp.experts.base_layer"),
+    ],
+)
+def test_an_adapter_that_lacks_what_its_config_trains_is_refused(shrunk, model_type, options, lost):
+    write_adapter(shrunk(model_type), **options)
+    job = "plan", "recipe=fp8", f"model.path={shrunk(model_type)}", "model.adapter=adapter"
+    succeeds(*job)
+    edit_tensors("adapter/adapter_model.safetensors", lambda each: [each.pop(k) for k in list(each) if lost in k])
+    assert "Save the adapter again" in command(*job).err
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("tied", "vocab", "options"),
+    [
+        (False, None, {"trainable_token_indices": [5, 9]}),
+        (False, None, {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [7, 9]}}),
+        (True, None, {"trainable_token_indices": [5, 9]}),
+        (True, 330, {"trainable_token_indices": list(range(320, 330))}),
+        (False, 330, {"trainable_token_indices": list(range(320, 330))}),
+        (True, 330, {}),
+        (True, 330, {"modules_to_save": ["embed_tokens"]}),
+        (True, None, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        (True, 330, {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True}),
+    ],
+)
+def test_each_way_of_saving_new_tokens_gives_the_logits_of_the_trained_model(shrunk, tied, vocab, options):
+    base, ids = shrunk("llama", tie_word_embeddings=tied), torch.arange(vocab or 320).view(10, -1)
+    expected = write_adapter(base, vocab, **options)(ids).logits
+    assert relative(pretrained(merged(base))(ids).logits, expected) < 1e-4
+
+
+def test_an_adapter_of_the_text_only_class_fits_the_whole_model(shrunk):
+    base = shrunk("gemma3", tie_word_embeddings=False)
+    whole = pairs.loaded(base, dtype=torch.float32)
+    text = transformers.Gemma3ForCausalLM(whole.config.text_config)
+    text.model, text.lm_head = whole.model.language_model, whole.lm_head
+    expected = write_adapter(text, modules_to_save=["embed_tokens", "lm_head"])(IDS[:2]).logits
+    assert relative(pairs.loaded(merged(base))(IDS[:2]).logits, expected) < 1e-4
+
+
+def test_an_adapter_under_a_towers_older_names_is_merged(shrunk):
+    def as_before(tensors):
+        for key in list(tensors):
+            old = key.replace(".model.model.", ".model.").replace("language_model.", "language_model.model.")
+            tensors[old.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(key)
+
+    expected = write_adapter(pairs.loaded(shrunk("gemma3"), dtype=torch.float32)).merge_and_unload().state_dict()
+    edit_tensors("adapter/adapter_model.safetensors", as_before)
+    found = pairs.loaded(merged(shrunk("gemma3"))).state_dict()
+    assert all(torch.allclose(found[key], each, atol=1e-6) for key, each in expected.items())
+
+
+@pytest.mark.parametrize(("recipe", "word"), [("rotate", "rotated"), ("smooth", "smoothed")])
+def test_an_adapter_fits_a_transformed_model_only_if_it_was_trained_on_that(tiny, data, recipe, word):
+    base = tiny(num_hidden_layers=1)
+    first = run(
+        f"recipe={recipe}", f"model.path={base}", *data * (recipe == "smooth"), "evaluate.enabled=false", output="first"
+    )
+    second = run("recipe=convert", "export=hf", f"model.path={first}", output="second")
+    write_adapter(base)
+    for each in (first, second):
+        assert f"is {word}" in refusal("recipe=fp8", f"model.path={each}", "model.adapter=adapter")
+    expected = write_adapter(second)(IDS[:2]).logits
+    assert relative(pretrained(merged(second))(IDS[:2]).logits, expected) < 1e-4
+
+
+def test_a_merged_adapter_is_known_to_the_outputs_of_its_output(tiny):
+    write_adapter(tiny(), lora_alpha=64)
+    Path("adapter").rename("lr=1e-4")
+    first = run("recipe=convert", "export=hf", "dtype=float32", f"model.path={tiny()}", "model.adapter=./lr=1e-4")
+    second = run("recipe=fp8", f"model.path={first}", output="second")
+    assert provenance(second)["adapters"] == [str(Path("lr=1e-4").absolute())]
+    for output, source in ((first, tiny()), (second, tiny()), (second, first)):
+        succeeds("verify", output, "--against", source)

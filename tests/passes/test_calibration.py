@@ -178,7 +178,7 @@ class TestObserver:
 
 
 def test_hidden_states_that_spill_give_the_same_bytes(tiny, data, monkeypatch):
-    from stages.runtime.stream import MemoryBudget
+    from stages.runtime.hidden_states import MemoryBudget
 
     spilled, spill = [], MemoryBudget._spill
     monkeypatch.setattr(MemoryBudget, "_spill", lambda budget, batch: spilled.append(1) or spill(budget, batch))

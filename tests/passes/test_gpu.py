@@ -53,7 +53,7 @@ def test_the_solver_waits_no_more_often_for_more_batches_or_experts(tiny, data):
         with mock_gpu() as counts:
             run(*job, f"data.samples={samples}", "device=cuda", "evaluate.enabled=false", output=f"out{samples}")
         # Reading weights, embedding samples, and running transformers' own experts once.
-        needed = ("Runner.", "Shell.", "LazyWeight.", "bytes_of", "check_layer")
+        needed = ("Runner.", "OuterModel.", "LazyWeight.", "bytes_of", "check_layer")
         return {name: count for name, count in counts.items() if not name.startswith(needed)}
 
     waits(1, 2)  # which makes what is made only once

@@ -169,7 +169,7 @@ def test_showing_and_clearing(tiny, data):
     Path("kept/mine.txt").write_text("not the cache's")
     assert json.loads(succeeds("cache", "cache.dir=kept", "--json"))["contents"]["statistics"]["parts"] == 3
     succeeds("cache", "clear", "cache.dir=kept")
-    assert "holds 0 B" in succeeds("cache", "cache.dir=kept") and Path("kept/mine.txt").exists()
+    assert "holds 0 bytes" in succeeds("cache", "cache.dir=kept") and Path("kept/mine.txt").exists()
 
 
 def test_nothing_is_kept_from_weights_that_change_during_a_run(tiny, data, monkeypatch):
@@ -218,3 +218,11 @@ def test_a_layer_that_cannot_be_stored_stops_the_run(tiny, data, monkeypatch, fa
     monkeypatch.setattr(CachedResult, "_write", on_a_full_disk)
     assert "The disk is full" in refusal("recipe=gptq", "quant.effort=plain", f"model.path={tiny()}", *data)
     assert len(parts()) == int(failing)
+
+
+def test_a_file_under_another_name_is_another_input(tiny):
+    Path("t.txt").write_text("".join(f'{{"text": "{index} pots were fired"}}\n' for index in range(40)))
+    job = "recipe=fp8", "quant=fp8_static", f"model.path={tiny()}", "data.seq_len=16", "evaluate.enabled=false"
+    run(*job, "data.path=t.txt")
+    Path("t.txt").rename("t.jsonl")
+    assert "the result of another run" in command("run", *job, "data.path=t.jsonl", "output=out").err

@@ -75,7 +75,7 @@ def test_an_output_never_is_or_holds_an_input(tiny, ids_file, target):
 
 def test_free_disk_is_checked_before_the_work(job, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(10, 9, 1000))
-    assert "which has 1 kB free" in refusal(*job) and "1 kB free" in succeeds("plan", *job)
+    assert "which has 1.0 kB free" in refusal(*job) and "1.0 kB free" in succeeds("plan", *job)
 
 
 def test_a_full_disk_keeps_the_old_output_and_the_log(job):
@@ -253,3 +253,17 @@ class TestTwoProcesses:
         both[victim].join()
         survivor = ended(both[1 - victim])
         assert survivor.code == 1 and "Lost another process" in survivor.err and not list(Path().rglob("config.json"))
+
+
+def test_the_new_output_is_on_the_disk_before_the_old_one_goes(tiny, monkeypatch):
+    job = "recipe=fp8", f"model.path={tiny()}", "overwrite=true"
+    old, flushed = (run(*job, "quant=w8a16") / "model.safetensors").stat().st_ino, {}
+
+    def fsync(descriptor):
+        has_old = any(path.stat().st_ino == old for path in Path().rglob("model.safetensors"))
+        flushed[os.fstat(descriptor).st_ino] = has_old, Path("out/model.safetensors").stat().st_ino == old
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    output = run(*job)
+    assert {flushed.get(path.stat().st_ino) for path in (output, *output.iterdir())} == {(True, True)}
+    assert flushed[Path().stat().st_ino] == (True, False)

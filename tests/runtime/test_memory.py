@@ -10,8 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from stages.runtime.attention import AttentionIn
+from stages.runtime.hidden_states import MemoryBudget
 from stages.runtime.runner import Runner
-from stages.runtime.stream import MemoryBudget
 
 CPU = torch.device("cpu")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from support import opened, pretrained
 
+from stages.runtime.hidden_states import MemoryBudget
 from stages.runtime.partial_run import PartialRun
 from stages.runtime.runner import Runner
-from stages.runtime.stream import MemoryBudget
 from stages.runtime.trace import steps_of, works_in_place
 
 IDS = torch.arange(3, 35).view(2, 16)

@@ -26,10 +26,9 @@ PACKED = "recipe=gptq", "export=compressed_tensors"
 def test_it_is_the_largest_that_fits(tiny, ffn, words, group):
     job = "plan", "recipe=gptq", f"model.path={tiny(intermediate_size=ffn)}", *words.split()
     plan = json.loads(succeeds(*job, "--json"))
-    assert plan["group_size"] == group
-    assert plan | {"group_size": None, "work_keys": 0} == json.loads(
-        succeeds(*job, f"quant.group_size={group}", "--json")
-    ) | {"work_keys": 0}
+    given = json.loads(succeeds(*job, f"quant.group_size={group}", "--json"))
+    assert [each["checkpoints"]["."]["provenance"].pop("group_size") for each in (plan, given)] == [group, None]
+    assert plan | {"work_keys": 0} == given | {"work_keys": 0}
 
 
 def test_a_refusal_is_of_what_no_group_mends(tiny):

@@ -1,10 +1,13 @@
 import json
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -113,7 +116,7 @@ def test_activations_that_overflow(tiny, data, recipe):
         (lambda content: content[:-1000], "cut off"),
         (lambda content: content[:100], "cut off inside its header"),
         (lambda content: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
-        (lambda content: (2**40).to_bytes(8, "little") + content[8:], "over the limit of 100 MB"),
+        (lambda content: (2**40).to_bytes(8, "little") + content[8:], "over the limit of 100.0 MB"),
     ],
 )
 def test_damaged_files(tiny, damage, message):
@@ -247,3 +250,25 @@ def test_damaged_headers_give_only_clean_errors(tiny):
         assert_clean("verify", "model")
 
     check()
+
+
+def test_a_hub_models_own_code_is_fetched_before_it_is_planned(tiny, monkeypatch):
+    model = copied(tiny(num_hidden_layers=1), "remote")
+    (model / "own.py").write_text(
+        "import transformers\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_json(model / "config.json", model_type="own", auto_map=classes, architectures=["OwnForCausalLM"])
+
+    def download(name, revision=None, **patterns):
+        Path("snapshot").mkdir(exist_ok=True)
+        for file in filter_repo_objects(os.listdir(model), **patterns):
+            shutil.copy(model / file, "snapshot")
+        return str(Path("snapshot").absolute())
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute()))
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    assert (run("recipe=fp8", "model.path=org/own", "model.trust_remote_code=true") / "own.py").exists()

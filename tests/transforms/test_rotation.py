@@ -1,13 +1,19 @@
 """Rotated models, run by transformers."""
 
+from pathlib import Path
+
+import pairs
 import pytest
 import torch
 from support import (
     IDS,
     command,
+    copied,
+    edit_json,
     manifest,
     opened,
     pretrained,
+    provenance,
     read_json,
     refusal,
     relative,
@@ -52,7 +58,7 @@ def test_a_rotation_that_the_probe_rejects_is_left_out_or_refused(shrunk):
     source = shrunk("gemma", tie_word_embeddings=False)  # it has Llama's names, but its norms add one
     output = run("recipe=rotate", f"model.path={source}", "dtype=float32")
     assert "so that was left out" in manifest(output)["warnings"][0]
-    assert manifest(output)["notes"]["rotated"] == "each head's values"
+    assert provenance(output)["rotation"] == "values"
     assert relative(pretrained(output)(IDS).logits, pretrained(source)(IDS).logits) < 1e-4
     assert "would change what this gemma computes" in refusal(
         "recipe=rotate", "rotate.what=stream", f"model.path={source}"
@@ -84,3 +90,14 @@ def test_what_is_made_for_the_unrotated_model_is_refused(tiny, data):
     assert "Rotate once" in refusal("recipe=rotate", "rotate.what=values", *best, "quant.rotate=stream")
     run("recipe=rotate", f"model.path={tiny()}")
     assert "which is rotated" in refusal("recipe=redrafter", "drafter.path=drafter", "model.path=out")
+
+
+def test_a_model_whose_last_hidden_state_is_read_keeps_its_stream(tiny, data):
+    source = pairs.build_trait(Path("model"), "embedding")
+    job = "recipe=gptq", "quant.effort=best", "quant.bits=8", "export=compressed_tensors", "evaluate.enabled=false"
+    output = run(*job, f"model.path={source}", *data)
+    own, exact = (pretrained(each)(IDS, output_hidden_states=True).hidden_states[-1] for each in (output, source))
+    assert relative(own, exact) < 0.05 and provenance(output)["rotation"] == "values"
+    edit_json(copied(tiny("qwen2"), "bare") / "config.json", architectures=["Qwen2Model"])
+    for each in (source, "bare"):
+        assert "cannot rotate" in command("plan", "recipe=rotate", "rotate.what=stream", f"model.path={each}").err

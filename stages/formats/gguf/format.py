@@ -17,18 +17,18 @@ from pipeline.lazy import torch
 from pipeline.ranks import Layout
 from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
-from stages.engines.written import Written
-from stages.formats.format import DEPARTURES, DRAFTER_SETTINGS, Destination, Format, Source
+from stages.engines.checkpoint_view import CheckpointView
+from stages.formats.format import Destination, Format, Source
 from stages.formats.gguf import rope
 from stages.formats.gguf.settings import config_for, settings_for, settings_in
 from stages.formats.gguf.tensors import exact_type, read_tensor, stored_tensor
 from stages.formats.gguf.vocabulary import vocabulary
-from stages.models.gguf_families import can_be_quantized, gguf_family, gguf_places
+from stages.models.gguf_families import can_be_quantized, gguf_family, gguf_tensors
 from stages.models.kv_scales import KV
 from stages.models.model import MODEL, Model, is_tied, model_of, whole_model_of
+from stages.models.provenance import provenance_of, record
 from stages.models.sharding import Parallel
 from stages.numerics.quantized import Quantized
-from stages.schemes.gguf import MIX
 from stages.sources.companions import tokenizer_files
 from stages.sources.gguf_file import Metadata, gguf_container, open_gguf, type_of, weight_shape
 from stages.sources.weights import Tensors
@@ -41,49 +41,54 @@ _COMPARED = tuple(f"tokenizer.ggml.{key}" for key in ("tokens", "add_bos_token")
 @dataclass(frozen=True)
 class GgufFile(Format):
     name = "gguf"
+    usual_engine = "llama_cpp"
 
     # Writing.
 
     def parameters(self, model: Model) -> int:
-        return sum(math.prod(place.shape) for place in gguf_places(model, model.table.tied))
+        return sum(math.prod(stored.shape) for stored in gguf_tensors(model, model.table.tied))
 
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
         if parallel.embedding or self.sharding(store, parallel).layout != Layout():
             raise UserError("With export=gguf, llama.cpp splits the one file over devices itself. Leave parallel out.")
 
-    def write(self, store: Store, to: Destination) -> None:
-        model, warn = whole_model_of(store), to.ctx.warn
-        architecture, places = gguf_family(model).architecture, gguf_places(model, is_tied(store))
-        _check(store, to.ctx)
-        written = {row.weight for place in places for row in place.rows}
-        if left := [
-            name
-            for name, entry in store.items()
-            if name not in written and entry is not store[model.table.embedding.weight]
-        ]:
+    def check(self, store: Store) -> None:
+        super().check(store)
+        gguf_family(model_of(store))
+        if KV.get(store):
+            raise UserError("export=gguf cannot hold KV scales. Use kv=none, and llama.cpp's --cache-type-k.")
+        for weight in _distinct_weights(store):
+            if not exact_type(weight):
+                raise UserError(
+                    f"No block type of GGUF holds {weight.encoding}{' with a g_idx' * ('g_idx' in weight.parts)} "
+                    "exactly. Quantize the float model with recipe=gguf."
+                )
+
+    def write(self, store: Store, to: Destination) -> CheckpointView:
+        model, warn, store = whole_model_of(store), to.ctx.warn, store.copy()
+        architecture, stored_tensors = gguf_family(model).architecture, gguf_tensors(model, is_tied(store))
+        for weight in _distinct_weights(store):
+            kind, encoding = exact_type(weight), weight.encoding
+            if kind and (kind.grid.bits, kind.group) != (encoding.grid.bits, encoding.group):
+                warn(f"{encoding} is stored as {kind}: exactly, but in more bytes. Consider recipe=gguf.")
+        written = {store[info.weight] for stored in stored_tensors for info in stored.weights}
+        if left := [name for name, entry in store.items() if entry not in written]:
             warn(f"The file holds the language model alone. It leaves out {listed(left, 'and', limit=3)}.")
-            self._forget(left, model, to.ctx.session.report.notes)
+            gone = {stored.name for stored in model.table.stored if store[stored.first.weight] not in written}
+            floats = {why: [n for n in names if n not in gone] for why, names in provenance_of(store).floats.items()}
+            record(store, left_out=tuple(left), floats={why: names for why, names in floats.items() if names})
         settings = settings_for(model, warn)
         tensors = {name: Entry.of(torch.tensor(settings.pop(name))) for name in rope.TENSORS if name in settings}
-        tensors |= {place.tensor: stored_tensor(place, store) for place in places}
+        tensors |= {stored.tensor: stored_tensor(stored, store) for stored in stored_tensors}
         metadata = {
             "general.architecture": architecture,
-            "general.file_type": _file_type(MIX.get(store), tensors),
+            "general.file_type": _file_type(provenance_of(store).mix, tensors),
             "general.quantization_version": 2,
             **{f"{architecture}.{key}": value for key, value in settings.items()},
             **vocabulary(model, warn),
         }
         to.ctx.save_tensors(to.path(FILE), tensors, partial(gguf_container, metadata))
-        to.finish(Written(self.name, store, Layout()), "llama_cpp")
-
-    def _forget(self, left: list[str], model: Model, notes: dict[str, Any]) -> None:
-        """What is left out is not left in float, and does not count in the bits for each weight."""
-        gone = {place.name for place in model.table.places if place.first.weight in left}
-        floats = {
-            reason: [name for name in names if name not in gone] for reason, names in notes.get("float", {}).items()
-        }
-        notes["float"] = {reason: names for reason, names in floats.items() if names}
-        notes.setdefault("source", {})["parameters"] = self.parameters(model)
+        return CheckpointView(self.name, store, Layout())
 
     # Reading.
 
@@ -104,8 +109,8 @@ class GgufFile(Format):
         model = source.model(source.declaration(config), config, next(narrow, "float32"))
         model = replace(model, source_config=config | {"dtype": dtype_name(model.dtype)})
         store, tensors, table = Store(), Tensors(entries, file), model.table
-        for place in gguf_places(model, table.tied):
-            store |= read_tensor(place, tensors, model, None if source.dtype == "auto" else model.dtype)
+        for stored in gguf_tensors(model, table.tied):
+            store |= read_tensor(stored, tensors, model, None if source.dtype == "auto" else model.dtype)
         if table.tied and table.head:
             store[table.head.weight] = store[table.embedding.weight]
         tensors.finish(rope.TENSORS)
@@ -114,38 +119,31 @@ class GgufFile(Format):
         return store
 
     @classmethod
-    def beside(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
+    def align_with_source(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
         """Settings are compared in the file's terms, and its tensors take the names that the source has for them."""
         model, own, source = model_of(source), model_of(store), source.copy()
-        places, stored = (gguf_places(each, is_tied=False) for each in (model, own))
-        by_name = {place.tensor: place for place in stored}
-        if {place.tensor: place.shape for place in places} != {name: each.shape for name, each in by_name.items()}:
+        stored_tensors, in_file = (gguf_tensors(each, is_tied=False) for each in (model, own))
+        by_name = {stored.tensor: stored for stored in in_file}
+        if {stored.tensor: stored.shape for stored in stored_tensors} != {
+            name: each.shape for name, each in by_name.items()
+        }:
             return store, source, []
         renamed = source.copy()
-        for place in places:
-            found = by_name[place.tensor].rows
-            renamed |= {row.weight: store[other.weight] for row, other in zip(place.rows, found, strict=True)}
-            if not can_be_quantized(place):  # float32 does not show how a dtype, or an added one, has rounded them
-                there_and_back = Tensors({place.tensor: stored_tensor(place, source)}, model.folder)
-                source |= read_tensor(place, there_and_back, model, None)
+        for stored in stored_tensors:
+            found = by_name[stored.tensor].weights
+            renamed |= {info.weight: store[other.weight] for info, other in zip(stored.weights, found, strict=True)}
+            if not can_be_quantized(stored):  # float32 does not show how a dtype, or an added one, has rounded them
+                there_and_back = Tensors({stored.tensor: stored_tensor(stored, source)}, model.folder)
+                source |= read_tensor(stored, there_and_back, model, None)
                 for each in (renamed, source):
-                    each |= {row.weight: each[row.weight].to(torch.bfloat16) for row in place.rows}
+                    each |= {info.weight: each[info.weight].to(torch.bfloat16) for info in stored.weights}
         return renamed, source, list(_key_problems(_KEYS.require(store), model))
 
 
-def _check(store: Store, ctx: Context) -> None:
-    if DRAFTER_SETTINGS.get(store) or DEPARTURES.get(store):
-        raise UserError("export=gguf would lose what only rank files hold, such as a drafter. Use export=trtllm.")
-    if KV.get(store):
-        raise UserError("export=gguf cannot hold KV scales. Use kv=none, and llama.cpp's --cache-type-k.")
-    for weight in {(w.encoding, w.shape[1]): w for w in store.values() if isinstance(w, Quantized)}.values():
-        if not (kind := exact_type(weight)):
-            raise UserError(
-                f"No block type of GGUF holds {weight.encoding}{' with a g_idx' * ('g_idx' in weight.parts)} exactly. "
-                "Quantize the float model with recipe=gguf."
-            )
-        if (kind.grid.bits, kind.group) != (weight.encoding.grid.bits, weight.encoding.group):
-            ctx.warn(f"{weight.encoding} is stored as {kind}: exactly, but in more bytes. Consider recipe=gguf.")
+def _distinct_weights(store: Store) -> list[Quantized]:
+    return list(
+        {(each.encoding, each.shape[1]): each for each in store.values() if isinstance(each, Quantized)}.values()
+    )
 
 
 def _file_type(mix: str | None, tensors: dict[str, Entry]) -> int:

@@ -24,8 +24,8 @@ def rope_settings(
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     kind, base = parameters.get("rope_type", "default"), float(parameters["rope_theta"])
-    turned = int(head_size * parameters.get("partial_rotary_factor", 1))
-    settings: Metadata = {"rope.freq_base": base, "rope.dimension_count": turned}
+    rotary_dims = int(head_size * parameters.get("partial_rotary_factor", 1))
+    settings: Metadata = {"rope.freq_base": base, "rope.dimension_count": rotary_dims}
     unusual = [key for key, usual in _USUAL_YARN.items() if parameters.get(key) not in (None, usual)]
     if kind == "dynamic":
         warn(f"GGUF has no dynamic RoPE. Past {config.max_position_embeddings} tokens, llama.cpp computes otherwise.")
@@ -38,7 +38,7 @@ def rope_settings(
     if kind in ("yarn", "longrope"):
         settings["rope.scaling.original_context_length"] = parameters[_ORIGINAL]
     if kind == "llama3":
-        plain = base ** -(torch.arange(0, turned, 2, dtype=torch.float64) / turned)
+        plain = base ** -(torch.arange(0, rotary_dims, 2, dtype=torch.float64) / rotary_dims)
         settings[FREQUENCIES] = (plain / ROPE_INIT_FUNCTIONS[kind](config)[0]).tolist()
     if kind == "longrope":
         settings["rope.scaling.attn_factor"] = float(ROPE_INIT_FUNCTIONS[kind](config)[1])

@@ -10,7 +10,7 @@ from stages.formats.gguf.blocks import packed, unpacked
 from stages.formats.scales import scales_as
 from stages.models.gguf_families import can_be_quantized, gguf_family, role_of
 from stages.models.model import Model, model_of
-from stages.models.table import Place
+from stages.models.table import StoredTensor
 from stages.numerics.block_types import BLOCK_TYPES, BlockType
 from stages.numerics.grids import Encoding, spread
 from stages.numerics.quantized import Quantized, fuse
@@ -30,54 +30,54 @@ def exact_type(weight: Quantized) -> BlockType | None:
     return next((kind for kind in kinds if kind.grid.bits >= grid.bits + (not grid.symmetric)), None)
 
 
-def stored_tensor(place: Place, store: Store) -> Entry:
-    model, matrices = model_of(store), place.fused(store)
-    if not can_be_quantized(place):
+def stored_tensor(stored: StoredTensor, store: Store) -> Entry:
+    model, matrices = model_of(store), stored.fused(store)
+    if not can_be_quantized(stored):
         if isinstance(matrices[0], Quantized):
-            raise UserError(f"export=gguf cannot hold a quantized {place.tensor}. Start from the float model.")
-        values = _paired(place, model, matrices[0].to(torch.float32))
-        return values.map(lambda value: value + 1) if _adds_one(place, model) else values
+            raise UserError(f"export=gguf cannot hold a quantized {stored.tensor}. Start from the float model.")
+        values = _paired(stored, model, matrices[0].to(torch.float32))
+        return values.map(lambda value: value + 1) if _adds_one(stored, model) else values
     kinds = {exact_type(each) if isinstance(each, Quantized) else None for each in matrices}
     if len(kinds) > 1:
-        raise UserError(f"GGUF stores the experts in {place.tensor} as one. Quantize them alike.")
+        raise UserError(f"GGUF stores the experts in {stored.tensor} as one. Quantize them alike.")
     if not (kind := kinds.pop()):
-        return place.joined([_paired(place, model, matrix) for matrix in matrices])
-    rows = [_paired(place, model, _packed(kind, each, place)) for each in matrices if isinstance(each, Quantized)]
-    return Blocks(kind.name, stack(rows) if place.experts else rows[0])
+        return stored.joined([_paired(stored, model, matrix) for matrix in matrices])
+    rows = [_paired(stored, model, _packed(kind, each, stored)) for each in matrices if isinstance(each, Quantized)]
+    return Blocks(kind.name, stack(rows) if stored.experts else rows[0])
 
 
-def read_tensor(place: Place, tensors: Tensors, model: Model, dtype: torch.dtype | None) -> dict[str, Entry]:
-    """The place's rows. Floats keep the dtype that they are stored in, unless one is given."""
-    found = tensors.entries.get(place.tensor)
+def read_tensor(stored: StoredTensor, tensors: Tensors, model: Model, dtype: torch.dtype | None) -> dict[str, Entry]:
+    """Its weights. Floats keep the dtype that they are stored in, unless one is given."""
+    found = tensors.entries.get(stored.tensor)
     if not isinstance(found, Blocks):
-        stored = tensors.take(place.tensor, place.shape)
-        matrices = [_paired(place, model, matrix, back=True) for matrix in place.matrices(stored)]
-        if _adds_one(place, model):
+        in_file = tensors.take(stored.tensor, stored.shape)
+        matrices = [_paired(stored, model, matrix, back=True) for matrix in stored.matrices(in_file)]
+        if _adds_one(stored, model):
             matrices = [matrix.map(lambda value: value - 1) for matrix in matrices]
-        matrices = [concat(_pieces(place, matrix)) for matrix in matrices]
-        return place.cut([finite(matrix, place.tensor, dtype or stored.dtype) for matrix in matrices])
+        matrices = [concat(_pieces(stored, matrix)) for matrix in matrices]
+        return stored.cut([finite(matrix, stored.tensor, dtype or in_file.dtype) for matrix in matrices])
     if found.type not in BLOCK_TYPES:
         raise UserError(
-            f"{tensors.source} has {place.tensor} as {found.type}, which quantkiln cannot read. "
+            f"{tensors.source} has {stored.tensor} as {found.type}, which quantkiln cannot read. "
             f"It reads floats and {listed(BLOCK_TYPES, 'and', limit=20)}."
         )
-    tensors.take(place.tensor, found.shape if weight_shape(found) == place.shape else place.shape, ("uint8",))
-    rows = [_paired(place, model, matrix, back=True) for matrix in place.matrices(found.stored)]
+    tensors.take(stored.tensor, found.shape if weight_shape(found) == stored.shape else stored.shape, ("uint8",))
+    rows = [_paired(stored, model, matrix, back=True) for matrix in stored.matrices(found.stored)]
     kind = BLOCK_TYPES[found.type]
-    return place.cut(
-        [fuse([unpacked(kind, piece, place.tensor) for piece in _pieces(place, each)], place.name) for each in rows]
+    return stored.cut(
+        [fuse([unpacked(kind, piece, stored.tensor) for piece in _pieces(stored, each)], stored.name) for each in rows]
     )
 
 
-def _pieces(place: Place, matrix: Entry) -> list[Entry]:
+def _pieces(stored: StoredTensor, matrix: Entry) -> list[Entry]:
     """A table is larger than a layer."""
-    return in_row_blocks(matrix) if place.first.layer is None and len(matrix.shape) == 2 else [matrix]
+    return in_row_blocks(matrix) if stored.first.layer is None and len(matrix.shape) == 2 else [matrix]
 
 
-def _packed(kind: BlockType, weight: Quantized, place: Place) -> Entry:
+def _packed(kind: BlockType, weight: Quantized, stored: StoredTensor) -> Entry:
     if weight.encoding != kind:
-        weight = _as_type(kind, weight, place.name)
-    return concat([packed(kind, piece.parts) for piece in _pieces(place, weight) if isinstance(piece, Quantized)])
+        weight = _as_type(kind, weight, stored.name)
+    return concat([packed(kind, piece.parts) for piece in _pieces(stored, weight) if isinstance(piece, Quantized)])
 
 
 def _as_type(kind: BlockType, weight: Quantized, name: str) -> Quantized:
@@ -93,13 +93,13 @@ def _as_type(kind: BlockType, weight: Quantized, name: str) -> Quantized:
     return Quantized(kind, {"codes": codes, "scales": scales})
 
 
-def _adds_one(place: Place, model: Model) -> bool:
-    return gguf_family(model).norms_add_one and role_of(place).endswith("norm")
+def _adds_one(stored: StoredTensor, model: Model) -> bool:
+    return gguf_family(model).norms_add_one and role_of(stored).endswith("norm")
 
 
-def _paired(place: Place, model: Model, rows: Entry, back: bool = False) -> Entry:
+def _paired(stored: StoredTensor, model: Model, rows: Entry, back: bool = False) -> Entry:
     """Puts the two rows that RoPE turns together side by side. Whole rows move, so they may be packed already."""
-    heads = {"attn_q": model.table.sizes.heads, "attn_k": model.table.sizes.kv_heads}.get(role_of(place))
+    heads = {"attn_q": model.table.sizes.heads, "attn_k": model.table.sizes.kv_heads}.get(role_of(stored))
     if not (heads and gguf_family(model).pairs_adjacent):
         return rows
     split = (heads, -1, 2) if back else (heads, 2, -1)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.errors import listed
 from pipeline.files import read_json
-from stages.formats.gguf.splitting import byte_level_name, check_sentencepiece, lacking
+from stages.formats.gguf.pretokenizers import byte_level_name, check_sentencepiece, lacking
 from stages.models.model import Model
 from stages.sources.gguf_file import Metadata
 

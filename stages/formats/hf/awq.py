@@ -11,8 +11,8 @@ from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.store import Store
 from stages.formats.format import Destination, Source
+from stages.formats.hf.codes import packed, unpacked
 from stages.formats.hf.folder import HuggingFace, quantization_of
-from stages.formats.hf.integers import packed, unpacked
 from stages.formats.hf.module_names import ListedLinear, float_names, outside_roots
 from stages.formats.hf.stored_linear import StoredLinear
 from stages.formats.scales import drop_unused_zeros, scales_as
@@ -29,8 +29,7 @@ class AwqFolder(HuggingFace):
     name = method = "awq"
 
     def holds(self, encoding: Encoding) -> bool:
-        grid = encoding.grid
-        return (grid.kind, grid.bits, encoding.block[0]) == ("int", 4, 1) and encoding.group > 0 and not encoding.inputs
+        return encoding.is_plain_integer and encoding.grid.bits == 4 and encoding.group > 0
 
     def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
         if weight.shape[0] % 8:

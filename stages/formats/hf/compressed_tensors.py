@@ -13,10 +13,9 @@ from pipeline.lazy import torch
 from pipeline.store import Store
 from pipeline.tensorfile import dtype_name
 from stages.formats.format import Destination, Source
+from stages.formats.hf.codes import packed, paired, unpacked, unpaired
 from stages.formats.hf.folder import HuggingFace, quantization_of
-from stages.formats.hf.integers import packed, unpacked
 from stages.formats.hf.module_names import ListedLinear, experts_pattern, outside_patterns
-from stages.formats.hf.nibbles import paired, unpaired
 from stages.formats.hf.stored_linear import StoredLinear, tensor_name
 from stages.formats.scales import powers_of_two, scales_as
 from stages.models.kv_scales import KV
@@ -33,10 +32,10 @@ _SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 class CompressedTensors(HuggingFace):
     name = "compressed_tensors"
     method = "compressed-tensors"
-    holds_kv = holds_head = holds_embedding = holds_mixed = True
+    extras = ("kv", "head", "embedding", "mixed")
 
     def holds(self, encoding: Encoding) -> bool:
-        return True
+        return encoding.is_plain_integer or encoding.grid in (FP8, FP4) or bool(encoding.inputs)
 
     def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
         encoding, parts, bits = weight.encoding, weight.parts, weight.encoding.grid.bits
@@ -66,20 +65,23 @@ class CompressedTensors(HuggingFace):
         return super().kv_tensor(model, layer, which, scale)[0], scale
 
     def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
-        table, members = model_of(store).table, dict[Encoding, list[ListedLinear]]()
-        linears = [each for each in linears if not (each.weight and each.row is table.head and is_tied(store))]
+        table, members = model_of(store).table, dict[tuple[Encoding, bool], list[ListedLinear]]()
+        linears = [each for each in linears if not (each.weight and each.info is table.head and is_tied(store))]
+        is_mixed = len({each.weight.encoding for each in linears if each.weight}) > 1
         for each in linears:
-            if each.weight:
-                members.setdefault(each.weight.encoding, []).append(each)
+            if each.weight:  # transformers takes the first group that names experts for all of them
+                members.setdefault((each.weight.encoding, is_mixed and each.info.kind == "expert"), []).append(each)
         groups: dict[str, dict[str, Any]] = {}
-        for number, (encoding, some) in enumerate(sorted(members.items(), key=lambda item: -len(item[1]))):
-            # vLLM's head is no Linear, so it has to be named.
-            heads = [each for each in some if each.row.kind == "head"]
-            targets = _targets(table, some) if number else ["Linear", *_targets(table, heads)]
-            groups[f"group_{number}"] = {"targets": targets, "format": _storage(encoding), **_arguments(encoding)}
+        for (encoding, are_experts), some in sorted(members.items(), key=lambda item: (item[0][1], -len(item[1]))):
+            heads = [each for each in some if each.info.kind == "head"]  # vLLM's is no Linear, so it has to be named
+            targets = _targets(table, some) if groups or are_experts else ["Linear", *_targets(table, heads)]
+            groups[f"group_{len(groups)}"] = {"targets": targets, "format": _storage(encoding), **_arguments(encoding)}
+        other_tables: list[str] = []
         if isinstance(embedding := store[table.embedding.weight], Quantized):  # vLLM finds it by its class alone
             form = {"targets": ["Embedding"], "format": _storage(embedding.encoding)}
             groups[f"group_{len(groups)}"] = form | _arguments(embedding.encoding)
+            others = (info for info in table.weights if info.kind == "embedding" and info is not table.embedding)
+            other_tables = [rf"(.*\.)?{re.escape(table.stored_names[info].rpartition('.')[2])}$" for info in others]
         storages = {group["format"] for group in groups.values()} or {"dense"}
         kv = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
         return {
@@ -89,7 +91,7 @@ class CompressedTensors(HuggingFace):
             "config_groups": groups,
             "ignore": [
                 *_targets(table, [each for each in linears if not each.weight]),
-                *(f"re:{pattern}" for pattern in outside_patterns(table, linears)),
+                *(f"re:{pattern}" for pattern in (*outside_patterns(table, linears), *other_tables)),
             ],
             "kv_cache_scheme": kv if KV.get(store) else None,
         }
@@ -134,9 +136,9 @@ def _targets(table: Table, linears: Sequence[ListedLinear]) -> list[str]:
         names += each.names
         if each.weight and each.fused_name:  # SGLang would give the fused layer the scheme of any Linear
             names.append(each.fused_name)
-        if each.row.kind == "expert":
-            names.append(f"re:{experts_pattern(table, each.row)}")
-        elif each.row.kind == "head" and each.weight:
+        if each.info.kind == "expert":
+            names.append(f"re:{experts_pattern(table, each.info)}")
+        elif each.info.kind == "head" and each.weight:
             names.append(r"re:.*lm_head$")
     return list(dict.fromkeys(names))
 
@@ -167,7 +169,7 @@ def _arguments(encoding: Encoding) -> dict[str, Any]:
 
 def _encoding(linear: StoredLinear, config: Mapping[str, Any]) -> Encoding:
     """The reverse of `_arguments`, for the group that names the layer most exactly."""
-    name, kind = linear.place.name, "Linear" if linear.place.first.is_linear else "Embedding"
+    name, kind = linear.stored.name, "Linear" if linear.stored.first.is_linear else "Embedding"
 
     def exactness(group: Mapping[str, Any]) -> int:
         matched = any(target.startswith("re:") and re.match(target[3:], name) for target in group["targets"])
@@ -183,7 +185,7 @@ def _encoding(linear: StoredLinear, config: Mapping[str, Any]) -> Encoding:
         weights["strategy"] != "tensor",
         max(weights.get("group_size") or 0, 0),
     )
-    precision: Any = dtype_name(linear.tensors.entries[tensor_name(linear.place, "weight_scale")].dtype)
+    precision: Any = dtype_name(linear.tensors.entries[tensor_name(linear.stored, "weight_scale")].dtype)
     precision = {"float8_e4m3fn": "e4m3", "uint8": "e8m0"}.get(precision, precision)
     return Encoding(
         grid, (int(rows), columns), precision, inputs and ("dynamic" if inputs["dynamic"] is True else "static")

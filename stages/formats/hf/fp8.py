@@ -11,7 +11,7 @@ from pipeline.errors import UserError
 from pipeline.store import Store
 from stages.formats.format import Destination, Source
 from stages.formats.hf.folder import HuggingFace, quantization_of
-from stages.formats.hf.module_names import ListedLinear, float_names
+from stages.formats.hf.module_names import ListedLinear, float_names, outside_roots
 from stages.formats.hf.stored_linear import StoredLinear, tensor_name
 from stages.formats.scales import powers_of_two
 from stages.models.model import Model, model_of
@@ -28,7 +28,7 @@ class Fp8Folder(HuggingFace):
     act_scale: bool = False
 
     name = method = "fp8"
-    holds_kv = holds_joined_experts = True
+    extras = ("kv", "joined")
 
     def holds(self, encoding: Encoding) -> bool:
         forms = (((0, 0), "static"), ((0, 0), "dynamic"), ((128, 128), "dynamic"))
@@ -47,7 +47,7 @@ class Fp8Folder(HuggingFace):
         encoding = next(each.weight.encoding for each in linears if each.weight)
         if self.act_scale and encoding.inputs != "static":
             raise UserError("export.act_scale renames static input scales. Leave it out, or use quant=fp8_static.")
-        floats = float_names(linears)
+        floats = [*float_names(linears), *outside_roots(model_of(store).table, linears)]  # SGLang takes a root for all
         config = {"quant_method": "fp8", "activation_scheme": encoding.inputs, "ignored_layers": floats}
         if encoding.group:  # transformers reads this form, and has a key of its own for the list
             return config | {"weight_block_size": list(encoding.block), "modules_to_not_convert": floats}
@@ -60,7 +60,7 @@ class Fp8Folder(HuggingFace):
             rows, columns = config["weight_block_size"]
             encoding = Encoding(FP8, (rows, columns), "float32", "dynamic")
             shape = encoding.scale_shape(linear.shape)
-            if linear.tensors.entries[tensor_name(linear.place, "weight_scale_inv")].dtype.itemsize == 1:
+            if linear.tensors.entries[tensor_name(linear.stored, "weight_scale_inv")].dtype.itemsize == 1:
                 parts = {"scales": powers_of_two(linear.take("weight_scale_inv", shape, ("uint8", "float8_e8m0fnu")))}
             else:
                 parts = {"scales": linear.scale("weight_scale_inv", *shape)}
@@ -87,10 +87,10 @@ class Fp8Folder(HuggingFace):
             """vLLM wants the whole name. transformers also takes its beginning or its end."""
             return any(f".{each}." in f".{name}." for name in names for each in ignored)
 
-        stored = {row: place.name for place in table.places for row in place.rows}
+        in_file = {info: stored.name for stored in table.stored for info in stored.weights}
         rounding = Rounding(Encoding(FP8, (0, 0), "float32", "dynamic"))
         for members in table.fused_sets:
             names = [member.weight for member in members]
-            if not isinstance(store[names[0]], Quantized) and not is_listed(stored[members[0]], members[0].module):
+            if not isinstance(store[names[0]], Quantized) and not is_listed(in_file[members[0]], members[0].module):
                 store.update(zip(names, rounded([store[name] for name in names], rounding), strict=True))
         return store

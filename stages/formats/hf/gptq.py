@@ -14,8 +14,8 @@ from pipeline.files import json_bytes
 from pipeline.lazy import torch
 from pipeline.store import Store
 from stages.formats.format import Destination, Source
+from stages.formats.hf.codes import packed, unpacked
 from stages.formats.hf.folder import HuggingFace, quantization_of
-from stages.formats.hf.integers import packed, unpacked
 from stages.formats.hf.module_names import ListedLinear, outside_patterns
 from stages.formats.hf.stored_linear import StoredLinear
 from stages.formats.scales import scales_as
@@ -33,11 +33,10 @@ class GptqFolder(HuggingFace):
     zero_points: Literal["v1", "v2"] = "v1"
 
     name = method = "gptq"
-    holds_head = holds_mixed = holds_shuffled_groups = True
+    extras = ("head", "mixed", "g_idx")
 
     def holds(self, encoding: Encoding) -> bool:
-        plain = encoding.grid.kind == "int" and encoding.block[0] == 1 and not encoding.inputs
-        return plain and encoding.grid.bits in BITS
+        return encoding.is_plain_integer and encoding.grid.bits in BITS
 
     def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
         encoding, bits, scales = weight.encoding, weight.encoding.grid.bits, weight.parts["scales"]
@@ -75,7 +74,7 @@ class GptqFolder(HuggingFace):
         for each in linears:
             if each.weight and tuple(settings[each.name].items()) != usual:
                 rules[f"+:{_pattern(table, each)}"] = settings[each.name]
-            elif not each.weight and each.row.kind != "head" and not any(re.match(t, each.name) for t in towers):
+            elif not each.weight and each.info.kind != "head" and not any(re.match(t, each.name) for t in towers):
                 rules[f"-:{_pattern(table, each)}"] = {}
         config |= {"dynamic": rules} if rules else {}
         if self.zero_points == "v1" and not all(each["sym"] for each in settings.values()):
@@ -87,7 +86,7 @@ class GptqFolder(HuggingFace):
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
         if not linear.has("qweight"):
             return None
-        config, name, (rows, columns) = quantization_of(source), linear.place.name, linear.shape
+        config, name, (rows, columns) = quantization_of(source), linear.stored.name, linear.shape
         rules = (config.get("dynamic") or {}).items()
         config |= next((rule for pattern, rule in rules if re.match(pattern.removeprefix("+:"), name)), {})
         bits, group = config["bits"], max(config["group_size"], 0)

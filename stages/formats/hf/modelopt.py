@@ -13,9 +13,9 @@ from pipeline.files import json_bytes, read_json
 from pipeline.lazy import torch
 from pipeline.store import Store
 from stages.formats.format import Destination, Source
+from stages.formats.hf.codes import paired, unpaired
 from stages.formats.hf.folder import HuggingFace, quantization_of
 from stages.formats.hf.module_names import ListedLinear, float_names
-from stages.formats.hf.nibbles import paired, unpaired
 from stages.formats.hf.stored_linear import StoredLinear
 from stages.models.kv_scales import KV
 from stages.models.model import Model
@@ -40,7 +40,7 @@ def _algorithm(encoding: Encoding) -> str | None:
 class ModelOpt(HuggingFace):
     name = method = "modelopt"
     usual_engine = "trtllm"
-    holds_kv = True
+    extras = ("kv",)
 
     def holds(self, encoding: Encoding) -> bool:
         return _algorithm(encoding) is not None
@@ -59,7 +59,7 @@ class ModelOpt(HuggingFace):
 
     def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:
         owner = f"{model.table.attention[layer].stored}.{which}_proj"
-        if any(model.table.stored_names[row] == owner for row in model.table.by_layer[layer]):
+        if any(model.table.stored_names[info] == owner for info in model.table.by_layer[layer]):
             return f"{owner}.{which}_scale", scale.reshape()
         return super().kv_tensor(model, layer, which, scale)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from pipeline.entry import Entry
 from stages.formats.format import Source
+from stages.formats.hf.codes import unpaired
 from stages.formats.hf.folder import HuggingFace
-from stages.formats.hf.nibbles import unpaired
 from stages.formats.hf.stored_linear import StoredLinear
 from stages.formats.scales import powers_of_two
 from stages.numerics.grids import FP4, Encoding
@@ -24,12 +24,12 @@ class Mxfp4Folder(HuggingFace):
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
         if not linear.has("weight_blocks"):
             return None
-        (rows, columns), place = linear.shape, linear.place
+        (rows, columns), stored = linear.shape, linear.stored
 
         def take(suffix: str, *inner: int) -> Entry:
             """Outputs come first here, though the float tensor is transposed."""
-            shape = (len(place.groups), rows, columns // GROUP, *inner)
-            return linear.tensors.take(f"{place.tensor}_{suffix}", shape, ("uint8",)).narrow(0, linear.expert, 1)
+            shape = (len(stored.groups), rows, columns // GROUP, *inner)
+            return linear.tensors.take(f"{stored.tensor}_{suffix}", shape, ("uint8",)).narrow(0, linear.expert, 1)
 
         codes = unpaired(take("blocks", GROUP // 2).reshape(rows, columns // 2))
         exponents = take("scales").reshape(rows, columns // GROUP)

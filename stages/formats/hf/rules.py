@@ -7,7 +7,6 @@ from pipeline.store import Store
 from stages.models.fusion import SPLIT_AXIS
 from stages.models.model import encodings_of, model_of
 from stages.models.sharding import Sharding, rank_shape
-from stages.numerics.grids import FP8
 from stages.numerics.packing import per_word
 from stages.numerics.quantized import fuse
 
@@ -17,20 +16,17 @@ def check_layers(store: Store) -> None:
     for members in table.fused_sets:
         if members[0].expert in (None, 0):
             fuse([store[member.weight] for member in members], f"the layer that {members[0].name} belongs to")
-    for encoding in {each for row, each in encodings.items() if row.kind == "expert"}:
-        if (encoding.grid, encoding.inputs) == (FP8, "static") and encoding.block != (0, 0):
-            raise UserError("With static activations, FP8 experts need one scale per tensor. Use quant.weights=tensor.")
-    for layer, rows in table.by_layer.items():
-        if len({encodings.get(row) for row in rows if row.kind == "expert"}) > 1:
+    for layer, infos in table.by_layer.items():
+        if len({encodings.get(info) for info in infos if info.kind == "expert"}) > 1:
             raise UserError(f"Engines run the experts of layer {layer} as one. Quantize all their projections alike.")
 
 
 def misfit(store: Store, sharding: Sharding) -> str | None:
     sizes, layout = model_of(store).table.sizes, sharding.layout
-    for row, encoding in encodings_of(store).items():
-        if row.expert or (share := rank_shape(row, sizes, layout)) == row.shape:
+    for info, encoding in encodings_of(store).items():
+        if info.expert or (share := rank_shape(info, sizes, layout)) == info.shape:
             continue
-        part, axis = row.part, SPLIT_AXIS[row.part]
+        part, axis = info.part, SPLIT_AXIS[info.part]
         length = share[axis]
         what = f"the {part} projection, whose {length} {('outputs', 'inputs')[axis]} per rank are no multiple of"
         if length % (size := encoding.block[axis] or 1):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pipeline.entry import Entry
 from pipeline.lazy import torch
 from stages.models.discovery import Shapes
-from stages.models.table import Place
+from stages.models.table import StoredTensor
 from stages.sources.weights import FLOATS, Tensors, finite
 
 _PARAMETER = re.compile(
@@ -18,12 +18,12 @@ _PARAMETER = re.compile(
 )
 
 
-def tensor_name(place: Place, suffix: str) -> str:
+def tensor_name(stored: StoredTensor, suffix: str) -> str:
     if suffix == "weight":
-        return place.tensor
-    if place.experts == "stacked":  # the parameter's own name stands where "weight" would
-        return place.tensor + suffix.removeprefix("weight")
-    return f"{place.name}{'_' if place.name == place.tensor else '.'}{suffix}"
+        return stored.tensor
+    if stored.experts == "stacked":  # the parameter's own name stands where "weight" would
+        return stored.tensor + suffix.removeprefix("weight")
+    return f"{stored.name}{'_' if stored.name == stored.tensor else '.'}{suffix}"
 
 
 @dataclass(frozen=True)
@@ -31,27 +31,27 @@ class StoredLinear:
     """One linear layer of a folder that is being read."""
 
     tensors: Tensors
-    place: Place
-    expert: int  # its number among those that the place holds
+    stored: StoredTensor
+    expert: int  # its number among those that the tensor holds
 
     @property
     def shape(self) -> tuple[int, ...]:
         """[N, K]"""
-        return self.place.matrix_shape
+        return self.stored.matrix_shape
 
     def has(self, suffix: str) -> bool:
-        return tensor_name(self.place, suffix) in self.tensors
+        return tensor_name(self.stored, suffix) in self.tensors
 
     def take(self, suffix: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> Entry:
-        place, name, count = self.place, tensor_name(self.place, suffix), len(self.place.groups)
-        if suffix == "weight" or place.experts == "stacked":  # laid out as the float weight is
-            return place.matrix(self.tensors.take(name, place.stored_shape(shape), dtypes), self.expert)
-        if place.experts:
+        stored, name, count = self.stored, tensor_name(self.stored, suffix), len(self.stored.groups)
+        if suffix == "weight" or stored.experts == "stacked":  # laid out as the float weight is
+            return stored.matrix(self.tensors.take(name, stored.stored_shape(shape), dtypes), self.expert)
+        if stored.experts:
             return self.tensors.take(name, (count,), dtypes).narrow(0, self.expert, 1)
         return self.tensors.take(name, shape, dtypes)
 
     def scale(self, suffix: str, *shape: int) -> Entry:
-        return finite(self.take(suffix, shape), tensor_name(self.place, suffix), torch.float32)
+        return finite(self.take(suffix, shape), tensor_name(self.stored, suffix), torch.float32)
 
 
 def float_shapes(entries: Mapping[str, Entry]) -> Shapes:

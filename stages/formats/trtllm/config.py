@@ -34,14 +34,8 @@ class EngineClass:
 
 
 def _qwen(kind: str) -> EngineClass:
-    fixed = {"qwen_type": kind, "seq_length": 8192}
-    return EngineClass(
-        {"attn_bias": _QKV, "mlp_bias": MLP},
-        fixed,
-        {"attn_bias": True},
-        qk_norm=kind == "qwen3",
-        drafter="ReDrafterForQWenLM",
-    )
+    biases, fixed = {"attn_bias": _QKV, "mlp_bias": MLP}, {"qwen_type": kind, "seq_length": 8192}
+    return EngineClass(biases, fixed, {"attn_bias": True}, qk_norm=kind == "qwen3", drafter="ReDrafterForQWenLM")
 
 
 _GPT = EngineClass(
@@ -132,26 +126,18 @@ def _refuse_the_unsaid(spec: Spec, config: dict[str, Any]) -> None:
         )
 
 
-def departures(config: Mapping[str, Any], spec: Spec) -> list[str]:
+def departures(config: Mapping[str, Any], spec: Spec) -> tuple[str, ...]:
     """Where the model that the engine builds from the config is not the one that `spec` describes."""
     built, meant = asdict(spec_of(config)), asdict(spec)
-    unsaid = {
-        "tied",
-        "sliding_window",
-        "oddities",
-        "biased",
-        "attention_scale",
-        *([] if spec.experts else ["router_norm"]),
-    }
+    unsaid = ["tied", "sliding_window", "oddities", "biased", "attention_scale", *["router_norm"] * (not spec.experts)]
     differing = [name for name in meant if name not in unsaid and not _same(built[name], meant[name])]
     differing += [] if math.isclose(_score_factor(spec_of(config)), _score_factor(spec)) else ["attention_multiplier"]
-    return [{"rope_scaling": "rotary_scaling", "router_norm": "moe_renorm_mode"}.get(name, name) for name in differing]
+    options = {"rope_scaling": "rotary_scaling", "router_norm": "moe_renorm_mode"}
+    return tuple(options.get(name, name) for name in differing)
 
 
 def _same(first: Any, second: Any) -> bool:
-    return (
-        math.isclose(first, second) if isinstance(first, float) and isinstance(second, float) else bool(first == second)
-    )
+    return math.isclose(first, second) if type(first) is type(second) is float else bool(first == second)
 
 
 def check_options(config: Mapping[str, Any]) -> None:
@@ -202,6 +188,7 @@ def spec_of(config: Mapping[str, Any]) -> Spec:
     config = {**engine.defaults, **{key: value for key, value in config.items() if value is not None}}
     hidden, heads, moe = config["hidden_size"], config["num_attention_heads"], config.get("moe") or {}
     head_size, activation = config.get("head_size", hidden // heads), config.get("hidden_act", "gelu")
+    has_rope = config.get("position_embedding_type", "learned_absolute") != "learned_absolute"
     factors = config if engine.multipliers else {}
     return Spec(
         hidden=hidden,
@@ -221,15 +208,11 @@ def spec_of(config: Mapping[str, Any]) -> Spec:
         norm_eps=config.get("norm_epsilon", 1e-5),
         biased=tuple(role for key, roles in engine.biases.items() if config.get(key) for role in roles),
         qk_norm=engine.qk_norm,
-        rope_theta=None
-        if config.get("position_embedding_type", "learned_absolute") == "learned_absolute"
-        else config.get("rotary_base", 1e4),
+        rope_theta=config.get("rotary_base", 1e4) if has_rope else None,
         rope_scaling=config.get("rotary_scaling"),
         clip_qkv=config.get("clip_qkv") if engine.clips else None,
         embedding_multiplier=factors.get("embedding_multiplier", 1.0),
         residual_multiplier=factors.get("residual_multiplier", 1.0),
-        attention_scale=factors["attention_multiplier"] / math.sqrt(head_size)
-        if "attention_multiplier" in factors
-        else None,
+        attention_scale=factors.get("attention_multiplier", 0) / math.sqrt(head_size) or None,
         logits_divisor=1 / factors.get("output_multiplier_scale", 1.0),
     )

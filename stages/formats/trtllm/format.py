@@ -16,8 +16,8 @@ from pipeline.lazy import torch
 from pipeline.ranks import Layout, Rank
 from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
-from stages.engines.written import Written
-from stages.formats.format import DEPARTURES, DRAFTER_SETTINGS, DTYPES, Destination, Format, Source, float_config
+from stages.engines.checkpoint_view import CheckpointView
+from stages.formats.format import DRAFTER_SETTINGS, DTYPES, Destination, Format, Source, float_config
 from stages.formats.trtllm import config as keys
 from stages.formats.trtllm.algorithms import (
     SHARED,
@@ -30,16 +30,18 @@ from stages.formats.trtllm.algorithms import (
     algorithm_for,
 )
 from stages.formats.trtllm.layouts import ANY, architecture_named
-from stages.formats.trtllm.names import DRAFTER, FLOAT_BY_DEFAULT, KV_SCALE, Slot, layer_name, slots
+from stages.formats.trtllm.names import DRAFTER, FLOAT_BY_DEFAULT, KV_SCALE, layer_name, quantized_as, rank_file_tensors
 from stages.formats.trtllm.reader import KV_GRIDS, RankFiles
 from stages.formats.trtllm.slices import other_tensors, rank_tensors, refuse_merged_scales
 from stages.models.families import FAMILIES
 from stages.models.kv_scales import KV, kv_scale
-from stages.models.model import RANK, Declaration, Model, encodings_of, model_of
+from stages.models.model import RANK_SHAPES, Declaration, Model, encodings_of, model_of
+from stages.models.provenance import record
 from stages.models.sharding import Parallel, Sharding
-from stages.models.spec import FUSED, MLP, Spec
+from stages.models.spec import FUSED, MLP
+from stages.models.table import StoredTensor
 from stages.numerics.grids import FP8, Grid
-from stages.numerics.quantized import Quantized, fuse, largest
+from stages.numerics.quantized import Quantized, largest
 from stages.passes.simulation import Simulation
 
 SOURCE_CONFIG = "source_config.json"
@@ -79,7 +81,7 @@ class TrtLlm(Format):
     dense_context_fmha: bool | None = None
     weight_only_plugin: bool | None = None
 
-    name = "trtllm"
+    name = usual_engine = "trtllm"
 
     def __post_init__(self) -> None:
         if self.gpu_arch:
@@ -95,7 +97,7 @@ class TrtLlm(Format):
         for name, entry in store.items() if DRAFTER_SETTINGS.get(store) else ():
             if name.startswith(DRAFTER) and "lm_head" not in name and entry.shape[0] % tp:
                 return f"the {entry.shape[0]} rows of {name}"
-        multiple, quantized = self._algorithm(store).multiple, {row.part for row in encodings_of(store)}
+        multiple, quantized = self._algorithm(store).multiple, {info.part for info in encodings_of(store)}
         for roles in FUSED:
             if quantized.isdisjoint(roles):
                 continue
@@ -110,7 +112,7 @@ class TrtLlm(Format):
 
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
         assert ctx.rank
-        whole, model, origin = store.copy(), model_of(store), _ORIGIN.get(store)
+        whole, origin = store.copy(), _ORIGIN.get(store)
         sharding, kernel = self.sharding(store, parallel), self._kernel(store)
         if DRAFTER_SETTINGS.get(store) and sharding.layout.pp > 1:
             raise UserError("A drafter needs the embedding and the last layer on one rank. Use parallel.pp=1.")
@@ -124,12 +126,15 @@ class TrtLlm(Format):
         if origin and unchanged:
             tensors = origin.files.tensors[ctx.rank.index].entries
         else:
-            tensors = rank_tensors(store, model.spec, sharding, ctx.rank, algorithm)
+            tensors = rank_tensors(store, sharding, ctx.rank, algorithm)
             refuse_merged_scales(tensors)
         store.clear()
-        store.update(tensors | other_tensors(whole, model.spec, ctx.rank))
+        store.update(tensors | other_tensors(whole, ctx.rank))
         _SHARDED.set(store, _Sharded(whole, sharding, algorithm, kernel, unchanged))
-        RANK.set(store, ctx.rank)
+        RANK_SHAPES.set(store, {name: entry.shape for name, entry in tensors.items()})
+
+    def check(self, store: Store) -> None:
+        replace(self, gpu_arch=self.gpu_arch or ANY)._algorithm(store)
 
     def _kernel(self, store: Store) -> Kernel:
         origin = _ORIGIN.get(store)
@@ -145,9 +150,7 @@ class TrtLlm(Format):
         if model_of(store).table.head in encodings:
             raise UserError("export=trtllm keeps the head float. Use quant.head=false.")
         if len(distinct) > 1:
-            raise UserError(
-                f"export=trtllm cannot mix {listed(distinct, 'and')}. Drop quant.rules, or use export=gptq."
-            )
+            raise UserError(f"export=trtllm cannot mix {listed(distinct, 'and')}. Drop quant.rules.")
         kernel = self._kernel(store)
         algorithm = algorithm_for(distinct[0], kernel.gpu_arch) if distinct else Algorithm()
         if not kernel.plugin and algorithm.name not in ("W8A16", *([None] if self.weight_only_plugin is None else [])):
@@ -155,20 +158,20 @@ class TrtLlm(Format):
         if isinstance(algorithm, PerToken) and (spec.experts or spec.qk_norm or spec.clip_qkv or spec.attention_scale):
             raise UserError(
                 f"TensorRT-LLM's {algorithm.name} has no experts, q/k norm, clipping or attention scale, "
-                "and this model needs some. Use quant=fp8_static, or export=compressed_tensors."
+                "and this model needs some. Use quant=fp8_static."
             )
         return algorithm
 
     # Writing.
 
-    def write(self, store: Store, to: Destination) -> None:
+    def write(self, store: Store, to: Destination) -> CheckpointView | None:
         sharded = _SHARDED.require(store)
         rank, spec = to.ctx.rank, model_of(store).spec
         assert rank
         left, tensors = dict(store), dict[str, Entry]()
-        for slot in () if sharded.unchanged else slots(spec, sharded.sharding, rank):
+        for stored in () if sharded.unchanged else rank_file_tensors(model_of(store), sharded.sharding, rank):
             tensors |= {
-                f"{slot.name}.{suffix}": entry for suffix, entry in _slot_tensors(slot, left, sharded, rank).items()
+                f"{stored.name}.{suffix}": entry for suffix, entry in _packed(stored, left, sharded, rank).items()
             }
         for local, layer in enumerate(sharded.sharding.layers(spec, rank)):
             scales = {which: left.pop(name) for which in "qkv" if (name := kv_scale(layer, which)) in left}
@@ -182,11 +185,10 @@ class TrtLlm(Format):
             if scales:
                 tensors[f"{layer_name(local)}.{KV_SCALE}"] = largest(list(scales.values()))
         to.ctx.save_tensors(to.path(f"rank{rank.index}.safetensors"), tensors | left)
-        if rank == rank.layout.ranks()[-1]:
-            self._describe(sharded, to)
+        return self._described(sharded, to) if rank == rank.layout.ranks()[-1] else None
 
-    def _describe(self, sharded: _Sharded, to: Destination) -> None:
-        whole, kernel, model = sharded.whole, sharded.kernel, model_of(sharded.whole)
+    def _described(self, sharded: _Sharded, to: Destination) -> CheckpointView:
+        whole, kernel, model = sharded.whole.copy(), sharded.kernel, model_of(sharded.whole)
         origin = _ORIGIN.get(whole)
         config = dict(origin.files.config) if origin else keys.model_keys(model.spec, model.architecture.served_as)
         if not sharded.unchanged:
@@ -197,19 +199,16 @@ class TrtLlm(Format):
                 "kv_cache_quant_algo": kv,
                 **sharded.algorithm.settings(),
             }
-            if sharded.algorithm.name and (floats := _float_layers(whole, model.spec, sharded.sharding.layout)):
+            if sharded.algorithm.name and (floats := _float_layers(whole, sharded.sharding.layout)):
                 quantization["exclude_modules"] = [*FLOAT_BY_DEFAULT, *floats]
-            config |= {
-                "dtype": dtype_name(model.dtype),
-                "quantization": quantization,
-                **keys.sharding_keys(sharded.sharding),
-            }
+            config |= {"dtype": dtype_name(model.dtype), "quantization": quantization}
+            config |= keys.sharding_keys(sharded.sharding)
             config["disable_weight_only_quant_plugin"] = not kernel.plugin
         config |= dict(self._options(config))
         if drafter := DRAFTER_SETTINGS.get(whole):
             config |= drafter | _drafter_keys(config)
         keys.check_options(config)
-        to.ctx.session.report.unscored += keys.departures(config, model.spec)
+        record(whole, departures=keys.departures(config, model.spec))
         if self.gpu_arch and not isinstance(sharded.algorithm, PerChannel | Grouped):
             to.ctx.warn("Only integer weights are laid out for a GPU, so export.gpu_arch had no effect.")
         if kernel.gpu_arch == ANY and any(
@@ -220,15 +219,11 @@ class TrtLlm(Format):
             )
         if model.source_config:
             to.ctx.save(to.path(SOURCE_CONFIG), json_bytes(float_config(whole)))
-        to.finish(Written(self.name, whole, sharded.sharding.layout, config), "trtllm", gpu_arch=kernel.gpu_arch)
+        return CheckpointView(self.name, whole, sharded.sharding.layout, config, gpu_arch=kernel.gpu_arch)
 
     def _options(self, config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        for key, needs in (
-            ("logits_dtype", "dtype"),
-            ("dense_context_fmha", "dtype"),
-            ("rotary_scaling", "rotary_base"),
-            ("moe_renorm_mode", "moe"),
-        ):
+        needed = {"logits_dtype": "dtype", "dense_context_fmha": "dtype", "rotary_scaling": "rotary_base"}
+        for key, needs in (needed | {"moe_renorm_mode": "moe"}).items():
             if (value := getattr(self, key)) is None:
                 continue
             if not config.get(needs):
@@ -261,7 +256,7 @@ class TrtLlm(Format):
     def read(cls, source: Source) -> Store:
         model, files = cls.model(source), RankFiles(source)
         store = files.whole(model)
-        DEPARTURES.set(store, keys.departures(source.config, model.spec))
+        record(store, departures=keys.departures(source.config, model.spec))
         _ORIGIN.set(store, _Origin(files, {name: e for name, e in store.items() if not name.startswith(DRAFTER)}))
         return store
 
@@ -276,37 +271,37 @@ def _kv_grid(store: Store) -> Grid | None:
     return kv.grid if (kv := KV.get(store)) else None
 
 
-def _slot_tensors(slot: Slot, left: dict[str, Entry], sharded: _Sharded, rank: Rank) -> dict[str, Entry]:
+def _packed(stored: StoredTensor, left: dict[str, Entry], sharded: _Sharded, rank: Rank) -> dict[str, Entry]:
     """By suffix. Takes what it uses out of `left`."""
     algorithm = sharded.algorithm
-    matrices = [fuse([left.pop(module.weight) for module in group], slot.name) for group in slot.groups]
+    matrices = stored.fused({info.weight: left.pop(info.weight) for info in stored.weights})
     quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
-    kernel = replace(sharded.kernel, experts=slot.experts, name=slot.name)
+    kernel = replace(sharded.kernel, experts=bool(stored.experts), name=stored.name)
     if quantized and len(quantized) < len(matrices):
-        raise UserError(f"TensorRT-LLM quantizes all the experts of {slot.name}, or none. Change quant.exclude.")
-    dtype = torch.float32 if slot.first.role == "router" else kernel.dtype
+        raise UserError(f"TensorRT-LLM quantizes all the experts of {stored.name}, or none. Change quant.exclude.")
+    dtype = torch.float32 if stored.first.part == "router" else kernel.dtype
     packed = [algorithm.pack(each, kernel) for each in quantized] or [{"weight": each.to(dtype)} for each in matrices]
     tensors = packed[0]
-    if slot.experts:
+    if stored.experts:
         tensors = {
             suffix: (largest if suffix == SHARED else stack)([each[suffix] for each in packed]) for suffix in tensors
         }
-    if slot.first.bias in left:
-        tensors["bias"] = bias = concat([left.pop(module.bias) for module in slot.groups[0]])
-        if quantized and algorithm.adds_bias_on_every_rank and slot.first.role in ("out", "down") and rank.tp:
+    if stored.first.bias in left:
+        tensors["bias"] = bias = concat([left.pop(info.bias) for info in stored.groups[0]])
+        if quantized and algorithm.adds_bias_on_every_rank and stored.first.part in ("out", "down") and rank.tp:
             tensors["bias"] = full(bias.shape, 0, bias.dtype)
-    if algorithm == SMOOTH_QUANT and slot.first.role in ("attention_norm", "mlp_norm"):
+    if algorithm == SMOOTH_QUANT and stored.first.part in ("attention_norm", "mlp_norm"):
         tensors["scale_to_int"] = full([1], 1, torch.float32)
     return tensors
 
 
-def _float_layers(whole: Store, spec: Spec, layout: Layout) -> list[str]:
+def _float_layers(whole: Store, layout: Layout) -> list[str]:
     """Patterns for the projections that stay float. They use each pipeline stage's own layer numbers."""
     states = defaultdict(set)
     for rank in layout.ranks()[:: layout.tp]:
-        for slot in slots(spec, Sharding(layout), rank):
-            if slot.projects:
-                states[slot.quantized_as].add(isinstance(whole[slot.first.weight], Quantized))
+        for stored in rank_file_tensors(model_of(whole), Sharding(layout), rank):
+            if stored.first.is_quantized_by_default:
+                states[quantized_as(stored)].add(isinstance(whole[stored.first.weight], Quantized))
     if mixed := [name for name, each in states.items() if len(each) > 1]:
         raise UserError(
             f"TensorRT-LLM cannot leave a part of {mixed[0]} float: it treats a layer's experts alike, and the same "

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from pipeline.ranks import Rank
+from stages.models.model import Model
 from stages.models.sharding import Sharding
-from stages.models.spec import PROJECTIONS, Module, Spec
+from stages.models.table import StoredTensor
 
-FLOAT_BY_DEFAULT = (
-    "*lm_head",
-    "*router",
-    "*vocab_embedding",
-    "*position_embedding",
-    "*block_embedding",
-    "*shared_expert_gate",
-)
+_TABLES = ("*vocab_embedding", "*position_embedding", "*block_embedding")
+FLOAT_BY_DEFAULT = ("*lm_head", "*router", *_TABLES, "*shared_expert_gate")
 KV_SCALE = "attention.kv_cache_scaling_factor"
 DRAFTER = "drafter."
 
@@ -37,46 +31,31 @@ _ATTENTION = {
 }
 
 
-@dataclass(frozen=True)
-class Slot:
-    """A module of a rank file, and the store's modules whose rows it holds: one group, or one for each expert."""
-
-    name: str
-    groups: tuple[tuple[Module, ...], ...]
-
-    @property
-    def first(self) -> Module:
-        return self.groups[0][0]
-
-    @property
-    def experts(self) -> bool:
-        return self.first.expert is not None
-
-    @property
-    def projects(self) -> bool:
-        return self.first.role in PROJECTIONS
-
-    @property
-    def quantized_as(self) -> str:
-        """The name that exclude_modules is matched against."""
-        return self.name.rpartition(".")[0] if self.experts else self.name
+def quantized_as(stored: StoredTensor) -> str:
+    """The name that exclude_modules is matched against."""
+    return stored.name.rpartition(".")[0] if stored.experts else stored.name
 
 
 def layer_name(local: int) -> str:
     return f"transformer.layers.{local}"
 
 
-def slots(spec: Spec, sharding: Sharding, rank: Rank) -> Iterator[Slot]:
-    outer = sharding.outer_modules(spec, rank)
-    yield from (Slot(name, ((Module(role),),)) for role, name in _OUTER.items() if Module(role) in outer)
+def rank_file_tensors(model: Model, sharding: Sharding, rank: Rank) -> Iterator[StoredTensor]:
+    """The weights of a rank's file, each with those of the store that it holds a share of."""
+    spec, parts = model.spec, model.table.by_part
+    for role, name in _OUTER.items():
+        if spec.has(role) and rank.pp == (sharding.layout.pp - 1 if role in ("norm", "head") else 0):
+            yield StoredTensor(f"{name}.weight", (tuple(parts[None, role]),))
     if spec.experts:  # here the activated half comes second
         mlp = {"mlp.router": "router", "mlp.fc": "up gate", "mlp.proj": "down"}
     else:  # fc is the activated projection, which Hugging Face calls the gate
         mlp = ({"mlp.fc": "gate", "mlp.gate": "up"} if spec.gated else {"mlp.fc": "up"}) | {"mlp.proj": "down"}
     for local, layer in enumerate(sharding.layers(spec, rank)):
         for name, words in (_ATTENTION | mlp).items():
-            if (roles := words.split())[0] in spec.by_role[layer]:
-                groups = tuple(zip(*(spec.by_role[layer][role] for role in roles), strict=True))
-                if groups[0][0].expert is not None:
+            if spec.has((roles := words.split())[0]):
+                groups = tuple(zip(*(parts[layer, role] for role in roles), strict=True))
+                if is_stacked := groups[0][0].kind == "expert":
                     groups = tuple(groups[expert] for expert in sharding.experts(spec, rank))
-                yield Slot(f"{layer_name(local)}.{name}", groups)
+                yield StoredTensor(
+                    f"{layer_name(local)}.{name}.weight", groups, experts="stacked" if is_stacked else None
+                )

@@ -13,7 +13,6 @@ from typing import Any
 from pipeline.entry import Entry, concat
 from pipeline.errors import UserError
 from pipeline.lazy import torch
-from pipeline.manifest import Manifest
 from pipeline.ranks import Rank
 from pipeline.store import Store
 from pipeline.tensorfile import open_tensors
@@ -22,12 +21,14 @@ from stages.formats.scales import drop_unused_zeros
 from stages.formats.trtllm.algorithms import SHARED, SMOOTH_QUANT, Algorithm, Kernel, algorithm_named
 from stages.formats.trtllm.config import sharding_of
 from stages.formats.trtllm.layouts import architecture_named
-from stages.formats.trtllm.names import DRAFTER, FLOAT_BY_DEFAULT, KV_SCALE, Slot, layer_name, slots
+from stages.formats.trtllm.names import DRAFTER, FLOAT_BY_DEFAULT, KV_SCALE, layer_name, quantized_as, rank_file_tensors
 from stages.formats.trtllm.slices import joined
 from stages.models.kv_scales import KV, KvScales, kv_scale
+from stages.models.manifests import find_manifest
 from stages.models.model import MODEL, Model
 from stages.models.sharding import SOURCE_SHARDING, Sharding, Share
-from stages.models.spec import EMBEDDING, HEAD, Module, Spec
+from stages.models.spec import Spec, store_name
+from stages.models.table import StoredTensor, WeightInfo
 from stages.numerics.grids import FP8, INT8
 from stages.numerics.quantized import Quantized
 from stages.sources.weights import FLOATS, Tensors, finite, one_of_copies
@@ -57,7 +58,7 @@ class RankFiles:
 
     @cached_property
     def kernel(self) -> Kernel:
-        manifest = Manifest.find(self.source.folder)
+        manifest = find_manifest(self.source.folder)
         recorded = manifest.checkpoints.get(".", {}).get("gpu_arch") if manifest else None
         given = self.source.gpu_arch and architecture_named(self.source.gpu_arch, "model.gpu_arch")
         if given and recorded and given != recorded:
@@ -112,19 +113,20 @@ class RankFiles:
         if problem := self.sharding.misfit(spec):
             raise UserError(f"The mapping in {self.source.folder / 'config.json'} cannot split {problem}.")
         for rank in self.sharding.layout.ranks():
-            for slot in slots(spec, self.sharding, rank):
-                for name, piece in self._pieces(slot, rank, spec).items():
+            for stored in rank_file_tensors(model, self.sharding, rank):
+                for name, piece in self._pieces(stored, rank, spec).items():
                     pieces[name].append(piece)
         store = Store()
         MODEL.set(store, model)
         SOURCE_SHARDING.set(store, self.sharding)
-        for name, shape in spec.tensors.items():
+        for name, shape in model.table.shapes.items():
             if each := pieces[name]:
                 whole = joined(each, shape[each[0][0].axis], name)
                 store[name] = whole if isinstance(whole, Quantized) else finite(whole, name, model.dtype)
-        if spec.tied or HEAD.weight not in store:
-            copies = [store[name] for name in (EMBEDDING.weight, HEAD.weight) if name in store]
-            store[EMBEDDING.weight] = store[HEAD.weight] = one_of_copies(copies, "the tied embedding and head")
+        tables = [store_name("embedding"), store_name("head")]
+        if spec.tied or tables[1] not in store:
+            copies = [store[name] for name in tables if name in store]
+            store |= dict.fromkeys(tables, one_of_copies(copies, "the tied embedding and head"))
         drop_unused_zeros(store)
         self._read_kv(store, spec)
         self._read_drafter(store, model)
@@ -133,24 +135,28 @@ class RankFiles:
             tensors.finish(ignored)
         return store
 
-    def _pieces(self, slot: Slot, rank: Rank, spec: Spec) -> dict[str, tuple[Share, Entry]]:
-        tensors, quantized = self.tensors[rank.index], slot.projects and self.quantizes(slot.quantized_as)
+    def _pieces(self, stored: StoredTensor, rank: Rank, spec: Spec) -> dict[str, tuple[Share, Entry]]:
+        tensors, quantized = (
+            self.tensors[rank.index],
+            stored.first.is_quantized_by_default and self.quantizes(quantized_as(stored)),
+        )
         shares = [
-            self.sharding.share(spec, m.role, rank, self.algorithm.multiple if quantized else 1) for m in slot.groups[0]
+            self.sharding.share(spec, m.part, rank, self.algorithm.multiple if quantized else 1)
+            for m in stored.groups[0]
         ]
-        shape = list(spec.shape(slot.first.role))
+        shape = list(spec.shape(stored.first.part))
         shape[shares[0].axis] = sum(share.length for share in shares)
-        if slot.projects:
+        if stored.first.is_quantized_by_default:
             matrices = self.matrices(
-                rank.index, slot.name, (shape[0], shape[1]), len(slot.groups) if slot.experts else 0
+                rank.index, stored.name, (shape[0], shape[1]), len(stored.groups) if stored.experts else 0
             )
-        elif slot.first == HEAD and f"{slot.name}.weight" not in tensors and self.sharding.layout.ranks() == [rank]:
+        elif stored.first.kind == "head" and stored.tensor not in tensors and self.sharding.layout.ranks() == [rank]:
             return {}
         else:
-            dtype = "float32" if slot.first.role == "router" else self.config["dtype"]
-            matrices = [tensors.take(f"{slot.name}.weight", shape, (dtype,))]
+            dtype = "float32" if stored.first.part == "router" else self.config["dtype"]
+            matrices = [tensors.take(stored.tensor, shape, (dtype,))]
 
-        def apart(entry: Entry, modules: Sequence[Module]) -> list[tuple[Module, Share, Entry]]:
+        def apart(entry: Entry, modules: Sequence[WeightInfo]) -> list[tuple[WeightInfo, Share, Entry]]:
             starts = [sum(share.length for share in shares[:index]) for index in range(len(shares))]
             return [
                 (module, share, entry if len(shares) == 1 else entry.narrow(0, start, share.length))
@@ -159,15 +165,15 @@ class RankFiles:
 
         found = {
             m.weight: (s, e)
-            for group, matrix in zip(slot.groups, matrices, strict=True)
+            for group, matrix in zip(stored.groups, matrices, strict=True)
             for m, s, e in apart(matrix, group)
         }
-        if slot.first.role in spec.biased:
-            bias = tensors.take(f"{slot.name}.bias", shape[:1], (self.config["dtype"],))
+        if stored.first.part in spec.biased:
+            bias = tensors.take(f"{stored.name}.bias", shape[:1], (self.config["dtype"],))
             if not shares[0].axis:
-                found |= {module.bias: (share, entry) for module, share, entry in apart(bias, slot.groups[0])}
+                found |= {module.bias: (share, entry) for module, share, entry in apart(bias, stored.groups[0])}
             elif rank.tp == 0 or not (quantized and self.algorithm.adds_bias_on_every_rank):
-                found[slot.first.bias] = (Share(0, 0, shape[0], shape[0]), bias)
+                found[stored.first.bias] = (Share(0, 0, shape[0], shape[0]), bias)
         return found
 
     def _read_kv(self, store: Store, spec: Spec) -> None:

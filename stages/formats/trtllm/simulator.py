@@ -29,15 +29,11 @@ class Simulator:
 
     def __init__(self, files: RankFiles) -> None:
         self.files, self.spec, self.layout = files, spec_of(files.config), files.sharding.layout
-        if self.spec.activation not in _ACTIVATIONS or rotary_type(files.config) not in (
-            None,
-            "linear",
-            "dynamic",
-            "llama3",
-        ):
+        is_modelled = rotary_type(files.config) in (None, "linear", "dynamic", "llama3")
+        if self.spec.activation not in _ACTIVATIONS or not is_modelled:
             raise Unmodelled("The CPU reader does not model this activation or rotary scaling.")
         each, spare = divmod(self.spec.layers, self.layout.pp)
-        self.places = [(stage, local) for stage in range(self.layout.pp) for local in range(each + (stage < spare))]
+        self.positions = [(stage, local) for stage in range(self.layout.pp) for local in range(each + (stage < spare))]
 
     def logits(self, ids: torch.Tensor) -> torch.Tensor:
         hidden = self.embed(ids)
@@ -52,7 +48,7 @@ class Simulator:
         return hidden + self._look_up("transformer.position_embedding", torch.arange(ids.shape[1]))
 
     def layer(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
-        stage, local = self.places[index]
+        stage, local = self.positions[index]
         ranks, name = self._ranks(stage), f"transformer.layers.{local}"
         halves = [("input_layernorm", self._attention, "attention.dense")]
         halves.append(("post_layernorm", self._experts if self.spec.experts else self._mlp, "mlp.proj"))
@@ -67,10 +63,8 @@ class Simulator:
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
         shares = []
         for rank in self._ranks(self.layout.pp - 1):
-            normed, table = (
-                self._norm(rank, "transformer.ln_f", hidden),
-                self.files.tensors[rank].entries["lm_head.weight"],
-            )
+            normed = self._norm(rank, "transformer.ln_f", hidden)
+            table = self.files.tensors[rank].entries["lm_head.weight"]
             shares += [normed @ rows.float().T for rows in table.read().split(4096)]
         return torch.cat(shares, -1)[..., : self.spec.vocab] / self.spec.logits_divisor
 
@@ -131,8 +125,8 @@ class Simulator:
             kept = (turns - scaling["low_freq_factor"]) / (scaling["high_freq_factor"] - scaling["low_freq_factor"])
             speeds = torch.lerp(speeds / scaling["factor"], speeds, kept.clamp(0, 1))
         angles = torch.arange(heads.shape[2])[:, None] * speeds
-        turned = torch.complex(*heads.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
-        return torch.cat([turned.real, turned.imag], -1)
+        rotated = torch.complex(*heads.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+        return torch.cat([rotated.real, rotated.imag], -1)
 
     def _mlp(self, rank: int, layer: str, normed: torch.Tensor) -> torch.Tensor:
         def inward(name: str) -> torch.Tensor:

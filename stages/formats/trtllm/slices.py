@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 from pipeline.entry import Entry, concat
 from pipeline.errors import UserError
@@ -11,10 +12,10 @@ from pipeline.lazy import torch
 from pipeline.ranks import Rank
 from pipeline.store import Store
 from stages.formats.trtllm.algorithms import Algorithm
-from stages.formats.trtllm.names import DRAFTER
+from stages.formats.trtllm.names import DRAFTER, rank_file_tensors
 from stages.models.kv_scales import kv_scale
+from stages.models.model import model_of, unknown_tensors
 from stages.models.sharding import Sharding, Share, rounded_up
-from stages.models.spec import Spec
 from stages.numerics.quantized import Quantized, common, fuse, pad
 from stages.sources.weights import one_of_copies
 
@@ -23,20 +24,15 @@ def _cut(entry: Entry, share: Share) -> Entry:
     return pad(entry, share.axis, share.total).narrow(share.axis, share.start, share.length)
 
 
-def rank_tensors(store: Store, spec: Spec, sharding: Sharding, rank: Rank, algorithm: Algorithm) -> dict[str, Entry]:
+def rank_tensors(store: Store, sharding: Sharding, rank: Rank, algorithm: Algorithm) -> dict[str, Entry]:
     """The rank's layers, experts and slices, under the names that they have in the whole model."""
-    tensors, shares = {}, dict[tuple[str, bool], Share]()
-    for module in sharding.modules(spec, rank):
-        weight = store[module.weight]
-        quantized = isinstance(weight, Quantized)
-        if (module.role, quantized) not in shares:
-            shares[module.role, quantized] = sharding.share(
-                spec, module.role, rank, algorithm.multiple if quantized else 1
-            )
-        share = shares[module.role, quantized]
-        tensors[module.weight] = _cut(weight, share)
-        if module.role in spec.biased:
-            tensors[module.bias] = store[module.bias] if share.axis else _cut(store[module.bias], share)
+    tensors, spec = {}, model_of(store).spec
+    share_of = cache(partial(sharding.share, spec, rank=rank))
+    for info in (info for stored in rank_file_tensors(model_of(store), sharding, rank) for info in stored.weights):
+        share = share_of(info.part, ffn_multiple=algorithm.multiple if isinstance(store[info.weight], Quantized) else 1)
+        tensors[info.weight] = _cut(store[info.weight], share)
+        if info.part in spec.biased:
+            tensors[info.bias] = store[info.bias] if share.axis else _cut(store[info.bias], share)
     heads = sharding.kv_heads(spec, rank)
     for layer in sharding.layers(spec, rank):
         names = [name for which in "qkv" if (name := kv_scale(layer, which)) in store]
@@ -44,10 +40,9 @@ def rank_tensors(store: Store, spec: Spec, sharding: Sharding, rank: Rank, algor
     return tensors
 
 
-def other_tensors(store: Store, spec: Spec, rank: Rank) -> dict[str, Entry]:
+def other_tensors(store: Store, rank: Rank) -> dict[str, Entry]:
     """A drafter's tensors are all split by rows. Those that a user's stage added go to every rank."""
-    scales = {kv_scale(layer, which) for layer in range(spec.layers) for which in "qkv"}
-    tensors = {name: entry for name, entry in store.items() if name not in spec.tensors and name not in scales}
+    tensors = {name: store[name] for name in unknown_tensors(store)}
     for name, entry in tensors.items():
         if name.startswith(DRAFTER):
             total = rounded_up(entry.shape[0], rank.layout.tp)

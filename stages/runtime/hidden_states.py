@@ -52,7 +52,7 @@ class MemoryBudget:
         return spilled
 
 
-class Stream:
+class HiddenStates:
     """This process's batches, each under its number among all processes' batches."""
 
     def __init__(self, budget: MemoryBudget) -> None:
@@ -72,8 +72,8 @@ class Stream:
         self.discard(number)
         self._batches[number] = self.budget.keep(batch)
 
-    def copy(self) -> Stream:
-        other = Stream(self.budget)
+    def copy(self) -> HiddenStates:
+        other = HiddenStates(self.budget)
         other._batches = dict(self._batches)
         return other
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from stages.models.live import quietly
+from stages.runtime.hidden_states import MemoryBudget
 from stages.runtime.layer_inputs import Call, LayerInputs, Output, mapped
 from stages.runtime.modules import Reached, intercepting
-from stages.runtime.stream import MemoryBudget
 
 Answer = Callable[[int, torch.Tensor], torch.Tensor]
 """From a layer's number and its input to the hidden states that it is to return."""
@@ -21,7 +21,7 @@ Answer = Callable[[int, torch.Tensor], torch.Tensor]
 _RETURN_LENGTHS = (0, 2, 3, 4, 1)  # of the tuple that layers return; 0 is a bare tensor
 
 
-class Shell:
+class OuterModel:
     def __init__(self, model: Any, layers: str, device: torch.device, probe_ids: torch.Tensor) -> None:
         """Raises ValueError if the model's forward pass is not a chain of its layers."""
         self._model, self._device, self._probe_ids = model, device, probe_ids

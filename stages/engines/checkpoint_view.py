@@ -1,0 +1,63 @@
+"""A checkpoint that is about to be written, in the terms that engines are described in."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from pipeline.ranks import Layout
+from pipeline.store import Store
+from stages.engines.names import kind_of
+from stages.models.kv_scales import KV
+from stages.models.model import Model, model_of
+from stages.models.sharding import rank_shape
+from stages.numerics.grids import Encoding
+from stages.numerics.quantized import Quantized
+
+
+class KernelCall(NamedTuple):
+    """A quantized layer as one rank runs it, fused with its siblings."""
+
+    encoding: Encoding
+    kind: str  # as `kind_of` gives it
+    outputs: int
+    inputs: int
+    shuffled: bool  # its groups follow a g_idx
+
+
+@dataclass(frozen=True)
+class CheckpointView:
+    format: str
+    store: Store
+    layout: Layout
+    config: Mapping[str, Any] = field(default_factory=dict)  # its config.json
+    tensors: Collection[str] = ()  # the names in its weight files
+    gpu_arch: str | None = None  # that they are laid out for
+
+    @property
+    def model(self) -> Model:
+        return model_of(self.store)
+
+    @property
+    def has_kv_scales(self) -> bool:
+        return KV.get(self.store) is not None
+
+    @cached_property
+    def calls(self) -> list[KernelCall]:
+        """Each distinct one."""
+        table, found = self.model.table, []
+        kinds = {info: kind_of(stored) for stored in table.stored for info in stored.groups[0]}
+        for members in (*table.fused_sets, *((info,) for info in (table.head, table.embedding) if info)):
+            if members[0].expert in (None, 0) and isinstance(weight := self.store[members[0].weight], Quantized):
+                shapes = [rank_shape(info, table.sizes, self.layout) for info in members]
+                outputs, shuffled = sum(shape[0] for shape in shapes), "g_idx" in weight.parts
+                found.append(KernelCall(weight.encoding, kinds[members[0]], outputs, shapes[0][1], shuffled))
+        return list(dict.fromkeys(found))
+
+    @cached_property
+    def has_float_experts(self) -> bool:
+        """Beside layers that are quantized."""
+        infos = (info for info in self.model.table.weights if info.expert == 0)
+        return bool(self.calls) and any(not isinstance(self.store[info.weight], Quantized) for info in infos)

@@ -1,0 +1,66 @@
+"""Writes a checkpoint of any format, and records what it is and which engines load it."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import asdict
+from functools import cache, partial
+
+from pipeline.errors import UserError, listed
+from pipeline.files import json_bytes
+from pipeline.store import Store
+from pipeline.tensorfile import dtype_name
+from stages.engines import ENGINES
+from stages.engines.transformers import guard
+from stages.engines.verdict import UNKNOWN, Verdicts, judge, loaders
+from stages.formats.checkpoint import FORMATS
+from stages.formats.format import Destination, Format
+from stages.models.model import RANK_SHAPES, refuse_mismatch
+from stages.models.provenance import provenance_of
+
+
+def check_held(format: Format, store: Store) -> None:
+    """Refuses a store that belies its config, or that the format cannot hold, and names the formats that can."""
+    refuse_mismatch(store)
+    if not RANK_SHAPES.get(store) and (refusal := _refusal(format, store)):
+        others = [f"export={name}" for name in _holders(store) if name != format.name]
+        raise UserError(f"{refusal} {listed(others, 'and')} would hold it." if others else refusal)
+
+
+def write_checkpoint(format: Format, store: Store, to: Destination, engine: str | None) -> Verdicts:
+    """What `engine` would refuse or misread is refused."""
+    check_held(format, store)
+    if not (written := format.write(store, to)):
+        return {}
+    ctx, model = to.ctx, written.model
+    verdicts = judge(written, engine, cache(partial(_holders, written.store)), ctx)
+    for name, path in model.companions.items():
+        ctx.save(to.path(name), path)
+    if written.config:
+        ctx.save(to.path("config.json"), json_bytes({**written.config, **guard(written)}))
+    ctx.report.checkpoints[to.path(".")] = {
+        "format": format.name,
+        "dtype": dtype_name(model.dtype),
+        "parameters": format.parameters(model),
+        "tp": written.layout.tp,
+        **({"gpu_arch": written.gpu_arch} if written.gpu_arch else {}),
+        "engines": verdicts,
+        "provenance": asdict(provenance_of(written.store)),
+    }
+    likely = loaders(verdicts) or loaders(verdicts, UNKNOWN)
+    for name in sorted(likely, key=lambda name: name != format.usual_engine)[:1]:
+        place = shlex.quote(str(ctx.settings.output / to.folder))
+        ctx.report.commands.append(ENGINES[name].command(written).replace("DIR", place))
+    return verdicts
+
+
+def _refusal(format: Format, store: Store) -> str | None:
+    try:
+        format.check(store)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _holders(store: Store) -> list[str]:
+    return [kind.name for kind in FORMATS if not _refusal(kind(), store)]

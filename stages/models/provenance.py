@@ -1,0 +1,58 @@
+"""What has been done to the weights in a store."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from pipeline.store import Fact, Store
+
+Names = dict[str, list[str]]  # of modules, as the files have them
+ROTATED: dict[Any, str] = {"stream": "the residual stream and each head's values", "values": "each head's values"}
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """The stage that does a thing records it. It is saved with each checkpoint, and `load` reads it back."""
+
+    source: str | None = None  # the Hub id of the first model in the line
+    adapters: tuple[str, ...] = ()  # that were merged, in order
+    rotation: Literal["values", "stream"] | None = None  # the stream's comes with that of the values
+    untied: int = 0  # the weights of the head that the rotation added
+    smoothed: bool = False
+    solved: bool | None = None  # whether a solver moved the weights; None if that is not known
+    mix: str | None = None  # of block types
+    group_size: int | None = None  # that `auto` came to
+    rules: Names = field(default_factory=dict)  # by pattern
+    budgeted: Names = field(default_factory=dict)  # by the encoding that a budget chose
+    floats: Names = field(default_factory=dict)  # by the reason why they stay so
+    left_out: tuple[str, ...] = ()  # tensors that a format had no place for
+    departures: tuple[str, ...] = ()  # options by which rank files compute something else than their model
+    linked: tuple[str, ...] = ()  # files that came through a link out of the model's folder
+
+    @property
+    def transform(self) -> str | None:
+        """After which the model computes what it did, but its source's adapters no longer fit its weights."""
+        return "rotated" if self.rotation else "smoothed" if self.smoothed else None
+
+    def as_floats(self) -> Provenance:
+        return replace(self, solved=None, mix=None, group_size=None, rules={}, budgeted={}, floats={})
+
+    def merged(self, other: Provenance, base: Provenance) -> Provenance:
+        """Of two branches that each changed other tensors."""
+        changes = {name: value for name, value in vars(other).items() if value != getattr(base, name)}
+        floats = set().union(*other.floats.values())
+        if self.solved is not None and other.solved is not None:
+            changes["floats"] = {why: kept for why, names in self.floats.items() if (kept := sorted(floats & {*names}))}
+        return replace(replace(self, **changes), solved=self.solved or other.solved, rules=self.rules | other.rules)
+
+
+PROVENANCE = Fact[Provenance]("provenance", "load")
+
+
+def provenance_of(store: Store) -> Provenance:
+    return PROVENANCE.get(store) or Provenance()
+
+
+def record(store: Store, **done: Any) -> None:
+    PROVENANCE.set(store, replace(provenance_of(store), **done))
