@@ -25,7 +25,7 @@ from stages.engines import ENGINES, EngineName
 from stages.evaluate import Scoring
 from stages.formats.format import Format
 from stages.models.model import encodings_of, is_tied, refuse_quantized, whole_model_of
-from stages.models.provenance import record
+from stages.models.provenance import provenance_of, record
 from stages.models.sharding import Parallel
 from stages.models.table import FusedSet
 from stages.passes.scores import worst_kind
@@ -172,7 +172,8 @@ class Fit(Stage):
 
     def _candidates(self, store: Store, ctx: Context, tied: Candidates, limit: int) -> Candidates:
         """Those of a rotated stream instead, if that pays for the head that it adds."""
-        if self.weights.rotation == "auto" and is_tied(store) and "stream" in possible_rotations(store):
+        may_rotate = self.weights.rotation == "auto" and not provenance_of(store).rotation
+        if may_rotate and is_tied(store) and "stream" in possible_rotations(store):
             with suppress(ChangedByRotation):
                 if costs := _costs_if_better(untied := self._search(store, ctx, "stream"), tied, limit):
                     return Candidates(untied, costs, {"rotate": "stream"})

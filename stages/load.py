@@ -108,11 +108,12 @@ def with_adapter(base: Store, adapter: Adapter, name: str) -> Store:
     """With the vocabulary and the tokenizer that it was trained with."""
     refuse_quantized(base, "an adapter is merged into floats")
     store, before = base.copy(), provenance_of(base)
-    trained_on = Path(str(adapter.config.get("base_model_name_or_path")))
-    if before.transform and trained_on.resolve() != model_of(base).folder.resolve():
+    trained_on, folder = str(adapter.config.get("base_model_name_or_path")), model_of(base).folder
+    places = [(start / trained_on).resolve() for start in (Path(), *adapter.folder.resolve().parents)]
+    if before.transform and folder.resolve() not in places and trained_on != (hub.hub_model(folder) or [""])[0]:
         raise UserError(
-            f"{model_of(base).folder} is {before.transform}, and {adapter.folder} was trained on {trained_on}, "
-            "so they do not fit. Name the adapter's own base in model.path."
+            f"{folder} is {before.transform}, and {adapter.folder} was trained on {trained_on}, so they do not fit. "
+            f"Name the adapter's own base in model.path or, if that is this model, correct its {CONFIG}."
         )
     if (vocab := trained_vocabulary(adapter, model_of(base).table)) != model_of(base).vocab:
         change_model(store, vocab_size=vocab)

@@ -14,26 +14,32 @@ from pipeline.files import read_json
 from pipeline.manifest import Manifest
 
 NOTICE = re.compile(
-    r"(licen[cs]e|notice|copying|use_policy)([-_.](apache|mit|model|code|weights))?(\.(txt|md|pdf))?", re.I
+    r"((model|third_party)_)?(licen[cs]e|notices?|copying|use_policy)"
+    r"([-_.](apache|mit|model|code|weights|llama|deepseek|gemma|qwen))?(\.(txt|md|pdf))?",
+    re.I,
 )
 CONFIGS = re.compile(
     r"(|source_|generation_|tokenizer_|(video_)?(pre)?processor_|sentence_bert_)config\.json"
     r"|config_sentence_transformers\.json|special_tokens_map\.json"
 )
 _FILES = re.compile(
-    r"[^/]+\.(safetensors|gguf|model|tiktoken)|model\.safetensors\.index\.json|(quantize|hf_quant)_config\.json"
+    r"[^/]+\.(safetensors|gguf|model(\.v\d+)?|tiktoken)|model\.safetensors\.index\.json|(quantize|hf_quant)_config\.json"
     r"|(tokenizer|vocab|added_tokens|tekken|chat_template|modules|kv_cache_scales)\.json|(vocab|merges)\.txt"
     r"|(chat_template|additional_chat_templates/[^/]+)\.jinja|recipe\.yaml"
 )
 # Keys whose text is read by a tokenizer, a processor or an engine, and that no config class of transformers declares.
 _TEXT_KEYS = re.compile(
-    r"\w+_(tokens?|class|type|side|version|dtype|template|act|activation|variant|format|mode|method|func|strategy)"
-    r"|auto_map|(base_model_)?architectures?|quantization(_config)?|(rope|rotary)_(scaling|parameters)|dtype|type"
-    r"|added_tokens_decoder|model_input_names|errors|backend|response_schema|transformers_weights|stop_strings"
-    r"|cache_implementation|prompts|default_prompt_name|similarity_fn_name|activation_function|layer_types"
-    r"|id2label|label2id|hybrid_override_pattern|layers_block_type"
+    r"chat_template|auto_map|(base_model_)?architectures?|quantization(_config)?|(rope|rotary)_(scaling|parameters)"
+    r"|added_tokens_decoder|response_schema|transformers_weights|stop_strings|prompts|(query|document)_prefix"
+    r"|modality_config|id2label|label2id|hybrid_override_pattern"
 )
-_SECRETS = re.compile(r"(\w+_)?(hf|hub|auth|api|access|wandb|github)_token")
+# These name one choice among several, so they hold words: no path, and no sentence.
+_WORD_KEYS = re.compile(
+    r"\w+_(class|type|side|version|dtype|act|activation|variant|format|mode|method|func|strategy|lang|task|pool)"
+    r"|d?type|model_input_names|errors|backend|language|cache_implementation|activation_function|layer_types"
+    r"|(default_prompt|similarity_fn|module_output)_name|attention_layers"
+)
+_TOKEN_KEYS = re.compile(r"(?!(\w+_)?(hf|huggingface|hub|auth|api|access|wandb|gh|github)_token)\w+_tokens?")
 
 
 @dataclass
@@ -71,13 +77,13 @@ class Allowed:
         """A number or a switch gives nothing away, and an engine may read any."""
         kept = {}
         for key, value in settings.items():
-            is_read = (key in declared or _TEXT_KEYS.fullmatch(key)) and not _SECRETS.fullmatch(key)
-            is_section = (
-                isinstance(value, dict) and key != "quantization_config" and (key.endswith("_config") or not is_read)
-            )
-            if is_section and key.isidentifier():
+            is_token = re.match("tokenizer|special|.*processor", prefix) and _TOKEN_KEYS.fullmatch(key)
+            is_word = _WORD_KEYS.fullmatch(key) and all(re.fullmatch(r"[\w.+-]*", each) for each in _texts(value))
+            is_read = key in declared or _TEXT_KEYS.fullmatch(key) or is_token or is_word
+            is_section = isinstance(value, dict) and (key.endswith("_config") or not is_read)
+            if is_section and re.fullmatch(r"\w+", key) and not _TEXT_KEYS.fullmatch(key):
                 kept[key] = self._known(value, declared, f"{prefix}{key}.")
-            elif is_read or (re.fullmatch(r"\w+", key) and '"' not in json.dumps(value)):
+            elif is_read or (re.fullmatch(r"\w+", key) and not _texts(value)):
                 kept[key] = value
             else:
                 self.dropped.append(prefix + key)
@@ -91,6 +97,10 @@ class Allowed:
 
     def _text(self, name: str) -> str:
         return (self.folder / name).read_text(errors="replace")
+
+
+def _texts(value: Any) -> list[str]:
+    return re.findall(r'"((?:[^"\\]|\\.)*)"', json.dumps(value))
 
 
 def _declared(settings: Mapping[str, Any]) -> Iterator[str]:

@@ -30,6 +30,7 @@ from stages.load import trusted_code
 from stages.models.kv_scales import KV
 from stages.models.manifests import read_manifest, recorded
 from stages.models.model import encodings_of
+from stages.sources.companions import TOKENIZER, matches
 
 CARD, SOURCE_CARD = "README.md", "README.source.md"
 
@@ -91,7 +92,10 @@ def _public_files(
     """The output's files that are published, and those that get other content or another name."""
     allowed, done, written = Allowed(folder, manifest), recorded(manifest.checkpoints["."]), {}
     if linked := [name for name in allowed.files() if name in done.linked]:
-        warn(f"Left out, as links out of the model's folder: {listed(linked, 'and')}. Copy in what is to be public.")
+        problem = f"{listed(linked, 'and')} came through links out of the model's folder"
+        if any(matches(name, TOKENIZER) for name in linked):
+            raise UserError(f"{problem}, and are not published. Copy them into that folder, and run again.")
+        warn(f"{problem}, so they are left out. Copy in what is to be public, and run again.")
     names = [name for name in allowed.files() if name not in linked]
     for name in names:
         if name == RECIPE:
@@ -106,7 +110,9 @@ def _public_files(
         is_searched = name.endswith(("config.json", ".py", ".yaml")) or NOTICE.fullmatch(name)
         if is_searched and privacy.finds_place_in(written.get(name) or (folder / name).read_bytes()):
             raise UserError(f"{folder / name} holds a local path. Take it out of the source, and run again.")
-    if done.source and CARD in manifest.files:  # it is public already, and a trainer's own card names its data
+    if (
+        done.source and CARD in manifest.files.keys() - done.linked
+    ):  # it is public already, and a trainer's own card names its data
         written[SOURCE_CARD] = (folder / CARD).read_bytes()
     others = [name for name in manifest.files if name not in (*names, *linked, *[CARD] * (SOURCE_CARD in written))]
     for what, left_out in (("files", others), ("keys", allowed.dropped)):

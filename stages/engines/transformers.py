@@ -10,8 +10,15 @@ _KNOWN = (
     Known("run", FOLDERS, "model"),  # the module table is made from its own classes
     Known("run", CT, "linear head kv"),
     Known("run", CT, "expert", "int?/*/float float8/channel/* float8/tensor/* mxfp4/*"),
+    Known("run", CT, "unstacked", "int?/*/float float8/channel/*", "llama4_text"),
     Known("run", "fp8", "linear expert", FP8_BLOCKS),
 )
+
+
+def _unstacks(written: CheckpointView) -> bool:
+    """Whether it expects experts one by one, even float ones, though the family has them stacked."""
+    return (written.format, written.model.text_type) == (CT, "llama4_text")
+
 
 # fmt: off
 _LIMITS = (
@@ -20,7 +27,10 @@ _LIMITS = (
     Limit("refuses", "this format without further packages (gptqmodel and optimum)", "Install them.",
           "quantizers/", "gptq awq"),
     Limit("misreads", "this family's quantized experts or transposed layers, which it skips", "",
-          "conversion_mapping.py", f"{CT} fp8", kinds="transposed unstacked joined"),
+          "conversion_mapping.py", f"{CT} fp8", kinds="transposed unstacked joined",
+          whole=lambda written: not _unstacks(written)),
+    Limit("misreads", "this family's float experts beside quantized layers", "Quantize the experts too.",
+          "quantizers/base.py", whole=lambda written: _unstacks(written) and written.has_float_experts),
     Limit("misreads", "per-tensor FP8 in this format, whose scales it skips", "Use quant=fp8_block.",
           "quantizers/quantizer_finegrained_fp8.py", "fp8", forms="*/tensor/*"),
     Limit("misreads", "experts whose layers differ in their encoding", "Give all experts one rule.",

@@ -98,13 +98,14 @@ class _Merge:
         return any(f".{_bare(experts)}.{parameter}".endswith(f".{_bare(target)}") for target in targets)
 
     def _merge_tokens(self, module: str, ids: list[int], values: Entry, was_tied: bool) -> None:
-        """PEFT gives a tied head the same rows."""
+        """PEFT gives a tied head the same rows, unless it has its own."""
         info = self._stored(f"{module}.weight").first
         self._check_shape(module, values.shape, (len(ids), info.shape[1]))
         self._check_shape(module, (max(info.shape[0], max(ids) + 1), info.shape[1]), info.shape)
         values = finite(values, module, self.store[info.weight].dtype)
         merged = self.store[info.weight].map(lambda table, new: table.index_copy(0, torch.tensor(ids), new), values)
-        tied = [self.table.head] if was_tied and info is self.table.embedding else []
+        is_shared = was_tied and info is self.table.embedding and len(self.adapter.tokens) == 1
+        tied = [self.table.head] if is_shared else []
         self.store |= {each.weight: merged for each in (info, *tied) if each}
 
     def _stored(self, key: str) -> StoredTensor:

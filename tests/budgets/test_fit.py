@@ -164,3 +164,9 @@ def test_a_budget_offers_only_what_the_engine_is_known_to_load(shrunk, family, p
     offered = {unit.weights[0].kind: [*filter(None, each)] for unit, each in searches[0].options.items()}
     assert all(each.group for each in offered["expert"]) and not all(each.group for each in offered["linear"])
     assert {each.grid.bits for each in offered.get("embedding", ())} == ({2, 4, 8} if packs else set())
+
+
+def test_a_rotated_output_takes_a_budget(tiny, data):
+    rotated = run("recipe=rotate", f"model.path={tiny('qwen2', tie_word_embeddings=True)}", output="rotated")
+    output = run("recipe=fit", "budget.bits=9", "evaluate.enabled=false", f"model.path={rotated}", *data)
+    assert manifest(output)["checkpoints"]["."]["provenance"]["rotation"]

@@ -21,6 +21,7 @@ from support import (
     write_ids,
 )
 
+from quantkiln.publish.allowed import Allowed
 from stages.data.shipped import some_prose
 from stages.models.demo import write_byte_tokenizer
 
@@ -95,7 +96,8 @@ def test_only_what_a_loader_or_a_licence_needs_is_published(tiny):
     labels = {"0": "/sports/tennis", "1": "/arts/music/jazz"}
     kept = {"id2label": labels, "own_kind": "wide", "own_count": 3, "auto_map": {"AutoModel": "own.Model"}}
     secrets = {"command": "train.py --data /srv/client/train.jsonl", "log": {"url": "file:///srv/client"}}
-    edit_json(model / "config.json", **kept, **secrets)
+    secrets |= {"gh_token": "client", "run_mode": "train.py --data /srv/client", "log_format": "file:///srv/client"}
+    edit_json(model / "config.json", **kept, **secrets, my_token="client", train_config={"prompt_template": "a client"})
     for name in ("tokenizer_config.json", "generation_config.json"):
         edit_json(model / name, hub_token="client", **secrets)
     converted = run("recipe=convert", "export=hf", f"model.path={model}", output="converted")
@@ -106,6 +108,24 @@ def test_only_what_a_loader_or_a_licence_needs_is_published(tiny):
     assert public.keys() <= files.keys() and kept.items() <= read_json("package/config.json").items()
     succeeds("verify", "package", "--against", model)
     assert "Identical" in succeeds("replay", "package", f"model.path={converted}")
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma4", "gemma4_text", "gpt_neo", "nemotron_h", "qwen3_5", "mistral3"]
+)
+def test_a_config_as_transformers_saves_it_loses_no_key(family):
+    transformers.CONFIG_MAPPING[family]().save_pretrained("model")
+    assert Allowed(Path("model"), None).keys("config.json", []) == read_json("model/config.json")
+
+
+def test_a_linked_tokenizer_stops_the_package_until_it_is_copied_in(tiny):
+    file = copied(tiny(**SMALL)) / "tokenizer.json"
+    file.symlink_to(file.rename("elsewhere.json").absolute())
+    job = "recipe=convert", "export=hf", "model.path=model", "overwrite=true"
+    assert "tokenizer.json came through links" in command("package", run(*job), "package").err
+    Path("elsewhere.json").replace(file)
+    succeeds("package", run(*job), "package")
+    assert Path("package/tokenizer.json").exists()
 
 
 def test_a_card_is_true_to_what_was_done(shrunk):

@@ -119,6 +119,7 @@ def test_an_adapter_that_lacks_what_its_config_trains_is_refused(shrunk, model_t
         (False, None, {"trainable_token_indices": [5, 9]}),
         (False, None, {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [7, 9]}}),
         (True, None, {"trainable_token_indices": [5, 9]}),
+        (True, None, {"trainable_token_indices": {"embed_tokens": [3, 4], "lm_head": [5, 6]}}),
         (True, 330, {"trainable_token_indices": list(range(320, 330))}),
         (False, 330, {"trainable_token_indices": list(range(320, 330))}),
         (True, 330, {}),
