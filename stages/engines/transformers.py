@@ -36,7 +36,7 @@ _LIMITS = (
     Limit("misreads", "experts whose layers differ in their encoding", "Give all experts one rule.",
           "integrations/compressed_tensors.py", CT,
           whole=lambda written: len({call.encoding for call in written.calls if call.kind == "expert"}) > 1),
-    Limit("refuses", "experts as W8A8 or NVFP4", "Use quant=fp8_dynamic or quant=gptq.",
+    Limit("misreads", "experts as W8A8 or NVFP4, where it does not fail", "Use quant=fp8_dynamic or quant=gptq.",
           "integrations/compressed_tensors.py", CT, kinds="expert", forms=f"{W8A8} nvfp4/*"),
     Limit("refuses", "experts with zero points or in FP8 blocks", "Use quant.symmetric=true, or quant=fp8_dynamic.",
           "integrations/compressed_tensors.py", CT, kinds="expert", forms=f"int?z/* {FP8_BLOCKS}"),

@@ -177,3 +177,14 @@ def test_experts_close_the_gap_in_shares_that_follow_their_router_weights(tiny):
     share = routed[:, :1] / routed.square().sum(1, keepdim=True)
     assert left < 0.05 * gap
     assert relative(first, share * seen["mlp"][0]) < 0.02
+
+
+def test_tokens_with_large_gradients_get_the_smaller_errors(tiny):
+    # A short stream is magnified by the last norm, so an error in it moves the predictions most.
+    craft(tiny, "granite", {EMBEDDING: torch.where(torch.arange(VOCAB) < 8, 1, 100)[:, None]})
+    ids, off = torch.arange(256)[:, None], ["guard", "emphasis", "rows"]
+    weighted, even = (
+        error("stream", ids[:8], solved(ids, [DOWN], "quant.effort=best", "quant.rotate=none", without=without))
+        for without in (off, [*off, "tokens"])
+    )
+    assert weighted < 0.7 * even
