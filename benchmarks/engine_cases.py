@@ -80,7 +80,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "glm4_moe": (_EXPERTS, {"head_dim": 32}),
     "deepseek_v3": (_EXPERTS, _LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}),
     "gpt_oss": (_EXPERTS, {}),
-    "llama4_text": (_EXPERTS, {"attention_chunk_size": 128}),
+    "llama4_text": (_EXPERTS, {"attention_chunk_size": 128, "num_experts_per_tok": 1}),
     "gemma3_text": ("*.1.mlp.*", {}),
     "gemma4_text": ("*.1.mlp.*", {"num_experts": None}),
     "phi3": ("*.1.mlp.*", {}),

@@ -1,6 +1,6 @@
 """Has vLLM, transformers and llama.cpp judge tiny checkpoints, and writes the tables in docs/engines.md.
 
-usage: engines.py VLLM_PYTHON [WORD ...]    With words, only the cells whose name has one, and no table is written.
+usage: engines.py VLLM_PYTHON [WORD ...]    With words, only the cells whose name has one, and those never tried.
 """
 
 import json
@@ -31,6 +31,7 @@ from stages.formats.format import Source
 
 HERE = Path(__file__).resolve().parent
 WORK, PAGE = HERE.parent / ".engines/work", HERE.parent / "docs/engines.md"
+RESULTS = WORK / "results.json"
 START, END = "<!-- make engines -->\n", "<!-- end -->\n"
 STAND_IN, REFUSED = f"{LOADS}¹", "refused while planning"
 Cell = tuple[str, str]  # what planning said, and what the engine did
@@ -161,12 +162,9 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     cases = [(family, FLOAT) for family in FAMILIES] + [("llama", keys) for keys in ON_LLAMA]
     cases += [(family, keys_for(family, column)) for family in FAMILIES for column in ON_EVERY_FAMILY]
-    words = sys.argv[2:]
-    cases = [
-        each
-        for each in dict.fromkeys([*cases, *pairs.cases()])
-        if not words or any(w in ", ".join(each) for w in words)
-    ]
+    every, words = list(dict.fromkeys([*cases, *pairs.cases()])), sys.argv[2:]
+    known = json.loads(RESULTS.read_text()) if words and RESULTS.exists() else {}
+    cases = [each for each in every if " ".join(each) not in known or any(w in " ".join(each) for w in words)]
     for name in {each[0] for each in cases}:
         if name in FAMILIES:
             folder = build_tiny(WORK / name / "model", name, **FAMILIES[name][1])
@@ -176,11 +174,13 @@ def main() -> None:
             with_processor(folder)
     (WORK / "data.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in CALIBRATION.tolist()))
     with multiprocessing.get_context("fork").Pool() as pool:
-        results = dict(zip(cases, pool.map(tried, cases, chunksize=1), strict=True))
-    if not words:
-        before, _, rest = PAGE.read_text().partition(START)
-        PAGE.write_text(before + START + (text := tables(results)) + END + rest.partition(END)[2])
-        sys.exit("Some cells are faults." if "**" in text else 0)
+        for case, found in zip(cases, pool.imap(tried, cases), strict=True):
+            known[" ".join(case)] = found
+            RESULTS.write_text(json.dumps(known))
+    text = tables({each: {name: tuple(cell) for name, cell in known[" ".join(each)].items()} for each in every})
+    before, _, rest = PAGE.read_text().partition(START)
+    PAGE.write_text(before + START + text + END + rest.partition(END)[2])
+    sys.exit("Some cells are faults." if "**" in text else 0)
 
 
 if __name__ == "__main__":

@@ -160,8 +160,10 @@ def fault_in_transformers(case: Case, output: Path, reference: Path) -> str | No
     models = [loaded(each, dtype=torch.float32) for each in (reference, output)]
     if case.format == "fp8":  # without a GPU, it decodes them to bfloat16
         models[1].to(torch.float32)
-    exact, own = (model(IDS, output_hidden_states=True) for model in models)
-    p, q = exact.logits.log_softmax(-1), own.logits.log_softmax(-1)
+    exact = models[0](IDS, output_hidden_states=True)
+    with torch.autocast("cpu", enabled="FP4" in case.scheme):  # and these always
+        own = models[1](IDS, output_hidden_states=True)
+    p, q = exact.logits.log_softmax(-1), own.logits.float().log_softmax(-1)
     theirs = float((p.exp() * (p - q)).sum(-1).mean())
     # It leaves the activations of experts float, and without a GPU those of the fp8 format too.
     is_finer = "quant=fp8" in SCHEMES[case.scheme][0] and (case.format == "fp8" or case.trait in ("experts", "hybrid"))

@@ -87,9 +87,10 @@ def _replace_experts(method: Any, weight: Callable[[Any, Any, str], Tensor]) -> 
         total = torch.zeros(x.shape)
         matrices = zip(weight(self, layer, "w13"), weight(self, layer, "w2"), strict=True)
         for expert, (inward, down) in enumerate(matrices):
-            gate, up = (x.float() @ inward.T).chunk(2, -1)
             share = topk_weights.where(topk_ids == expert, 0).sum(-1, keepdim=True)
-            total += share * ((functional.silu(gate) * up) @ down.T)
+            before, after = (share, 1) if layer.apply_router_weight_on_input else (1, share)
+            gate, up = (before * x.float() @ inward.T).chunk(2, -1)
+            total += after * ((functional.silu(gate) * up) @ down.T)
         return total.to(x.dtype)
 
     method.apply, method.is_monolithic = apply, False

@@ -13,10 +13,11 @@ from pipeline.errors import UserError
 from pipeline.store import Store
 from stages.engines.asking import ask_vllm, engine_python
 from stages.engines.llama_cpp_programs import AWKWARD_TEXT, LlamaCpp
+from stages.engines.ollama_server import Ollama
+from stages.formats.gguf.container import open_gguf
 from stages.formats.gguf.vocabulary import trained_tokenizer
 from stages.models.model import is_quantized, model_of
 from stages.sources.companions import tokenizer_files
-from stages.sources.gguf_file import open_gguf
 
 Result = dict[str, Any]
 
@@ -24,7 +25,7 @@ Result = dict[str, Any]
 @dataclass(frozen=True)
 class Subject:
     store: Store
-    path: Path  # that the engine is given
+    path: Path  # its folder, or the file that was named
     tp: int
     source: Store | None
 
@@ -42,8 +43,8 @@ def _in_llama_cpp(engine: LlamaCpp, subject: Subject, result: Result) -> None:
     from stages.engines.agreement import TOKENS, TOP
 
     model = model_of(subject.store)
-    answer = engine.answer(subject.path, min(TOKENS, model.positions), TOP)
-    if (metadata := open_gguf(subject.path)[1]).get("tokenizer.ggml.add_bos_token"):
+    answer = engine.answer(file := model.files[0], min(TOKENS, model.positions), TOP)
+    if (metadata := open_gguf(file)[1]).get("tokenizer.ggml.add_bos_token"):
         answer["tokens"][0] = metadata["tokenizer.ggml.bos_token_id"]  # as the model saw them
     # Its kernels round activations to 8 bits or to the weights' dtype, and its activation functions to float16.
     is_coarse = is_quantized(subject.store) or model.dtype.itemsize == 2
@@ -54,14 +55,25 @@ def _in_llama_cpp(engine: LlamaCpp, subject: Subject, result: Result) -> None:
         return
     tokenizer = trained_tokenizer(owner)
     specials = [token for token in tokenizer.all_special_tokens if tokenizer.convert_tokens_to_ids(token) < model.vocab]
-    text = AWKWARD_TEXT + "".join(specials[:20])
-    ours, theirs = tokenizer(text).input_ids, engine.token_ids(subject.path, text)
+    text = AWKWARD_TEXT + "".join(specials[:20]) + "."
+    ours, theirs = tokenizer(text).input_ids, engine.token_ids(file, text)
+    if ours[-1] == tokenizer("a").input_ids[-1] and not metadata.get("tokenizer.ggml.add_eos_token"):
+        ours.pop()
     if ours != theirs:
         same = next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), -1)
         result["problems"].append(
             f"llama.cpp gives other token ids than the tokenizer, from {tokenizer.decode(ours[same:][:4])!r} on."
         )
     result["checked"].append("llama.cpp's token ids")
+
+
+def _in_ollama(engine: Ollama, subject: Subject, result: Result) -> None:
+    from stages.engines.agreement import TOKENS, TOP
+
+    model = model_of(subject.store)
+    tokenizer = trained_tokenizer(model_of(subject.source or subject.store))
+    answer = engine.answer(model.files[0], tokenizer, min(TOKENS, model.positions // 2), TOP)
+    _judge("Ollama", subject.store, answer | {"dtype": "bfloat16"}, result)
 
 
 def _judge(title: str, store: Store, answer: dict[str, Any], result: Result) -> None:
@@ -79,4 +91,5 @@ def _judge(title: str, store: Store, answer: dict[str, Any], result: Result) -> 
 CHECKS: dict[str, Callable[[Path | None, float], Callable[[Subject, Result], None]]] = {
     "vllm": lambda path, seconds: partial(_in_vllm, engine_python(path), seconds),
     "llama_cpp": lambda path, seconds: partial(_in_llama_cpp, LlamaCpp.at(path, seconds)),
+    "ollama": lambda path, seconds: partial(_in_ollama, Ollama.at(path, seconds)),
 }

@@ -67,14 +67,14 @@ def side(text: str, shared: Sequence[str], trusted: bool) -> Side:
 
 
 def _output(folder: Path) -> Side:
+    from stages.formats.checkpoint import tensors_in
     from stages.models.manifests import read_manifest
-    from stages.sources.weights import open_weights
 
     manifest = read_manifest(folder)
     records = {_short(Path(each.path), Path(manifest.working_dir)): each for each in manifest.inputs}
     return Side(
         manifest.config,
-        files={name: open_weights(folder / name) for name in manifest.files if name.endswith(TENSOR_FILES)},
+        files={name: tensors_in(folder / name) for name in manifest.files if name.endswith(TENSOR_FILES)},
         checkpoints=manifest.checkpoints,
         manifest=manifest,
         code=manifest.notes.get("code", {}),

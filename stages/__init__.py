@@ -9,6 +9,7 @@ from stages.extract_kv_scales import ExtractKvScales
 from stages.fit import Fit, Fitted
 from stages.formats.format import Format
 from stages.formats.gguf.format import GgufFile
+from stages.formats.gguf.scheme import Gguf
 from stages.formats.hf.awq import AwqFolder
 from stages.formats.hf.compressed_tensors import CompressedTensors
 from stages.formats.hf.folder import HuggingFace
@@ -30,7 +31,6 @@ from stages.save_kv_parameters import SaveKvParameters
 from stages.save_kv_scales import SaveKvScales
 from stages.save_statistics import SaveStatistics
 from stages.schemes.activations import W8A8, Fp8, Mxfp4, Nvfp4
-from stages.schemes.gguf import Gguf
 from stages.schemes.integers import Gptq, WeightOnly
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.scheme import Scheme

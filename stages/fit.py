@@ -16,13 +16,13 @@ from pipeline.errors import listed, refuse
 from pipeline.options import Builder, Positive
 from pipeline.recipe_file import RECIPE, recipe_text
 from pipeline.work import Work
-from stages.budgets.menus import MENUS, Choice
 from stages.budgets.quality import USUAL_RATIO, attempts_at
 from stages.budgets.search import Costs, Search
 from stages.data.evaluation import Evaluation
 from stages.data.samples import MEASURED
 from stages.engines import ENGINES, EngineName
 from stages.evaluate import Scoring
+from stages.formats.checkpoint import FORMATS
 from stages.formats.format import Format
 from stages.models.model import encodings_of, is_tied, refuse_quantized, whole_model_of
 from stages.models.provenance import provenance_of, record
@@ -31,6 +31,7 @@ from stages.models.table import FusedSet
 from stages.passes.scores import worst_kind
 from stages.quantize import Quantize
 from stages.schemes.kv_cache import KvCache
+from stages.schemes.menu import Choice, Menu
 from stages.schemes.scheme import Effort, Rotating, Scheme
 from stages.transforms.rotation import ChangedByRotation, Rotation, possible_rotations, rotate
 
@@ -84,10 +85,16 @@ class Fit(Stage):
     evaluate: Evaluation = Evaluation()  # what budget.kl is scored on
 
     def __post_init__(self) -> None:
-        if self.format.name not in MENUS:
-            raise UserError(f"A budget mixes encodings, which needs {listed(f'export={name}' for name in MENUS)}.")
+        self.menu  # noqa: B018
         if self.budget.kl and self.evaluate.enabled is False:
             raise UserError("budget.kl needs a score. Leave out evaluate.enabled=false.")
+
+    @property
+    def menu(self) -> Menu:
+        if not self.format.menu:
+            mixing = listed(f"export={each.name}" for each in FORMATS if each.menu)
+            raise UserError(f"A budget mixes encodings, which needs {mixing}.")
+        return self.format.menu
 
     def run(self, store: Store, ctx: Context) -> None:
         refuse_quantized(store, "would be rounded twice")
@@ -124,16 +131,16 @@ class Fit(Stage):
         return limit
 
     def _quantize(self, store: Store, ctx: Context, keys: dict[str, Any]) -> None:
-        scheme: Scheme = (builder := Builder()).instance(MENUS[self.format.name].scheme, keys, "quant")
+        scheme: Scheme = (builder := Builder()).instance(self.menu.scheme, keys, "quant")
         refuse(builder.problems)
         Quantize(scheme, self.kv).run(store, ctx)
 
     def _search(self, store: Store, ctx: Context, rotation: Rotation) -> Search:
         """Its warnings are left to the run that follows the choice."""
-        store, scheme = store.copy(), MENUS[self.format.name].scheme(exclude=self.weights.exclude)
+        store, scheme = store.copy(), self.menu.scheme(exclude=self.weights.exclude)
         ctx = replace(ctx, changes=rotate(store, ctx.on_trial(), rotation).changes)
         excluded, across_rows = set[FusedSet]().union(*scheme.left_out(store).values()), "rows" in self.weights.parts
-        return Search(store, ctx, self.format, self.kv, self.parallel, self.engine, excluded, across_rows)
+        return Search(store, ctx, self.format, self.menu, self.kv, self.parallel, self.engine, excluded, across_rows)
 
     def _for_size(self, store: Store, ctx: Context, search: Search, costs: Work[Costs], limit: int) -> dict[str, Any]:
         found = self._candidates(store, ctx, Candidates(search, costs.result(), {}), limit)
@@ -189,7 +196,7 @@ class Fit(Stage):
         for info, encoding in encodings_of(store).items():
             chosen[str(encoding)][names[info]] = None
         record(store, rules={}, budgeted={encoding: list(each) for encoding, each in sorted(chosen.items())})
-        keys = {"_target_": f"stages.{MENUS[self.format.name].scheme.__name__}"} | keys
+        keys = {"_target_": f"stages.{self.menu.scheme.__name__}"} | keys
         own = {key: value for key, value in config["stages"][ctx.node.name].items() if key in ("needs", "kv")}
         stages = config["stages"] | {ctx.node.name: {"_target_": "stages.Quantize", **own, "weights": keys}}
         title = "What a budget chose. It gives the same weights without the search."

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline import Context, Stage, Store
-from pipeline.errors import UserError, refuse
+from pipeline.errors import UserError, listed, refuse
 from pipeline.manifest import Manifest
 from pipeline.options import Builder, Location
 from stages.formats.checkpoint import format_of, no_weights, open_checkpoint
@@ -61,7 +61,7 @@ class Checkpoint:
             )
         options = self.architecture, self.gpu_arch, self.trust_remote_code, self.dequantize
         source = Source.at(folder, dtype, *options)
-        if not source.gguf and len(sets := weight_sets(folder)) > 1:
+        if source.config and len(sets := weight_sets(folder)) > 1:
             ctx.warn(
                 f"{folder} has two sets of weights. As in transformers, {sets[0].name} counts, and not {sets[1].name}."
             )
@@ -70,6 +70,8 @@ class Checkpoint:
             raise UserError(f"model.gpu_arch is for rank files, and {folder} has none. Did you mean export.gpu_arch?")
         if self.dequantize and format_of(source) is HuggingFace:
             ctx.warn(f"{folder} is not quantized, so model.dequantize had no effect.")
+        if unread := model_of(store).unread:
+            ctx.warn(f"Of {folder}, only the language model is read, and not {listed(unread, 'or')}.")
         if not model_of(store).files and not later:
             ctx.report.blockers.append(no_weights(folder))
         if self.adapter:
@@ -80,7 +82,7 @@ class Checkpoint:
             if model_of(store).table.tied and not is_tied(store):
                 ctx.warn("The adapter changes the embedding or the head, which were tied. The output holds both.")
         model, before = model_of(store), provenance_of(store)
-        for path in (source.gguf or folder / "config.json", *model.files, *model.companions.values()):
+        for path in (*[folder / "config.json"] * bool(source.config), *model.files, *model.companions.values()):
             ctx.input(path)
         linked = sorted(
             {*before.linked, *(name for name, path in model.companions.items() if is_linked_out(name, path))}

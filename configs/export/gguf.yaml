@@ -1,2 +1,5 @@
 # model.gguf, for llama.cpp and Ollama. Holds floats, quant=gguf, and integer weights in groups of 32 or a multiple.
 _target_: stages.GgufFile
+max_shard_gb: null  # With export=gguf, null writes one file. A size splits it as llama.cpp does.
+model_name: null  # What apps call the model. By default, the name in the source's Hub id.
+vision: true  # Write a vision model's tower as mmproj.gguf.

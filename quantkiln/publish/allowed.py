@@ -25,7 +25,7 @@ CONFIGS = re.compile(
 _FILES = re.compile(
     r"[^/]+\.(safetensors|gguf|model(\.v\d+)?|tiktoken)|model\.safetensors\.index\.json|(quantize|hf_quant)_config\.json"
     r"|(tokenizer|vocab|added_tokens|tekken|chat_template|modules|kv_cache_scales)\.json|(vocab|merges)\.txt"
-    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja|recipe\.yaml"
+    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja|recipe\.yaml|Modelfile"
 )
 # Keys whose text is read by a tokenizer, a processor or an engine, and that no config class of transformers declares.
 _TEXT_KEYS = re.compile(

@@ -11,14 +11,13 @@ from rich.filesize import decimal as size
 from pipeline.tensorfile import dtype_name
 from quantkiln.quality import print_scores
 from quantkiln.show import as_path, checkpoint_lines, parser_for, print_json, print_table, say
-from stages.formats.checkpoint import format_of, open_checkpoint
+from stages.formats.checkpoint import format_of, open_checkpoint, tensors_in
 from stages.formats.format import Source
 from stages.load import trusted_code
 from stages.models.kv_scales import KV
 from stages.models.manifests import find_manifest
 from stages.models.model import encodings_of, model_of
 from stages.models.sharding import SOURCE_SHARDING
-from stages.sources.weights import open_weights
 
 
 def main(arguments: list[str]) -> None:
@@ -74,6 +73,6 @@ def _checkpoint(source: Source, with_tensors: bool) -> dict[str, Any]:
     }
     if with_tensors:
         result["tensors"] = {
-            path.name: {name: entry.describe() for name, entry in open_weights(path).items()} for path in weights
+            path.name: {name: entry.describe() for name, entry in tensors_in(path).items()} for path in weights
         }
     return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import shutil
 from collections import Counter
@@ -11,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from rich.filesize import decimal as size
 
-from pipeline.errors import UserError, listed, reading, refuse
+from pipeline.errors import UserError, listed, refuse
 from pipeline.files import json_bytes, read_json
 from pipeline.manifest import Manifest
 from pipeline.output import Output
@@ -30,7 +30,7 @@ from stages.load import trusted_code
 from stages.models.kv_scales import KV
 from stages.models.manifests import read_manifest, recorded
 from stages.models.model import encodings_of
-from stages.sources.companions import TOKENIZER, matches
+from stages.sources.companions import TOKENIZER, card_metadata, matches
 
 CARD, SOURCE_CARD = "README.md", "README.source.md"
 
@@ -123,12 +123,11 @@ def _public_files(
 
 def _origin(folder: Path, manifest: Manifest, options: Any, files: list[str], warn: Callable[[str], None]) -> Origin:
     done = recorded(manifest.checkpoints["."])
-    with reading(folder / CARD, "Correct the metadata at the top of the source's model card."):
-        top = CARD in manifest.files and REGEX_YAML_BLOCK.search((folder / CARD).read_text("utf-8-sig"))
-        card = (top and yaml.load(top[2], yaml.BaseLoader)) or {}  # all as text: the language "no" is Norwegian
-        metadata = {key: card[key] for key in INHERITED if card.get(key) not in (None, "", "null")}
+    card = card_metadata(folder / CARD if CARD in manifest.files else None)
+    metadata = {key: card[key] for key in INHERITED if key in card}
     metadata |= {"license": options.license} if options.license else {}
-    metadata |= {"pipeline_tag": "text-generation"} if done.left_out and "pipeline_tag" in metadata else {}
+    is_blind = any(re.search("vis(ion|ual)", name) for name in done.left_out) and "mmproj.gguf" not in files
+    metadata |= {"pipeline_tag": "text-generation"} if is_blind and "pipeline_tag" in metadata else {}
     if "license" not in metadata:
         warn("The source's model card names no licence, so this one has none. Name it with --license.")
     if not (base_model := options.base_model or done.source):

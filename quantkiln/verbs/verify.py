@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--engine-timeout", type=float, default=1800, metavar="SECONDS", help="(default: 1800)")
     options = parser.parse_args(arguments)
     if options.engine_path and not options.engine:
-        raise UserError("--engine-path needs --engine vllm or llama_cpp.")
+        raise UserError(f"--engine-path needs --engine {listed(CHECKS)}.")
     options.engine_check = options.engine and CHECKS[options.engine](options.engine_path, options.engine_timeout)
     manifest = find_manifest(options.folder)
     result: dict[str, Any] = {"problems": [], "remarks": [], "checked": []}
@@ -81,7 +81,7 @@ def _check(
     # Any layout reads back as codes of the right shape, so only a comparison needs the true one.
     opened = Source.at(folder, gpu_arch=gpu_arch or (None if options.against else "sm80"), **trusted)
     store = open_checkpoint(opened)
-    if not (files := model_of(store).files):
+    if not model_of(store).files:
         raise UserError(no_weights(folder))
     parts = (each.parts.values() if isinstance(each, Quantized) else each.pieces() for each in store.values())
     for _ in pull(list(dict.fromkeys(chain(*parts)))):  # the readers refuse what is not finite, or not consistent
@@ -105,7 +105,7 @@ def _check(
         engine = ENGINES[options.engine]
         if format_of(opened).name not in engine.formats:
             raise UserError(f"{engine.title} does not read the format {format_of(opened).name}. Leave --engine out.")
-        options.engine_check(Subject(store, files[0] if opened.gguf else folder, facts.get("tp", 1), source), result)
+        options.engine_check(Subject(store, folder, facts.get("tp", 1), source), result)
 
 
 def _check_against(

@@ -11,7 +11,6 @@ from pipeline.context import Context
 from pipeline.errors import UserError
 from pipeline.store import Store
 from pipeline.work import Work
-from stages.budgets.menus import MENUS, Choice, Menu, Unit
 from stages.data.samples import SAMPLES
 from stages.engines import ENGINES
 from stages.engines.names import form_of, kind_of
@@ -26,7 +25,7 @@ from stages.numerics.knapsack import cheapest
 from stages.passes.sensitivity import sensitivity
 from stages.passes.statistics import Subjects, statistics
 from stages.schemes.kv_cache import KvCache
-from stages.schemes.scheme import rounded_weights
+from stages.schemes.menu import Choice, Menu, Unit
 from stages.schemes.selection import weight_count
 
 Costs = Mapping[str, Sequence[float]]  # by unit's pattern: the KL for each of its options
@@ -43,15 +42,12 @@ class Search:
     store: Store  # the float model
     ctx: Context
     format: Format
+    menu: Menu
     kv: KvCache
     parallel: Parallel
     engine: str | None
     excluded: Collection[FusedSet]
     across_rows: bool  # the solver will carry errors along rows too
-
-    @property
-    def menu(self) -> Menu:
-        return MENUS[self.format.name]
 
     @cached_property
     def options(self) -> dict[Unit, list[Encoding | None]]:
@@ -61,7 +57,7 @@ class Search:
             u for u in menu.units(self.store) if u.sets[0] not in self.excluded and any(map(u.fits, menu.encodings))
         ]
         if not menu.may_keep_tables_float:  # its engines take all that it holds
-            return {unit: [*filter(unit.fits, menu.encodings)] for unit in units}
+            return {unit: _offered(unit, [*filter(unit.fits, menu.encodings)]) for unit in units}
         kinds = {info: kind_of(stored) for stored in model.table.stored for info in stored.weights}
         layers = [unit for unit in units if unit.weights[0].layer is not None]
         four_bits = [each for each in menu.encodings if each.grid == Grid("int", 4)]
@@ -98,9 +94,8 @@ class Search:
     def tried(self, choice: Choice) -> Trial:
         """Plans the output, and reads no weight."""
         store, ctx = self.store.copy(), self.ctx.on_trial()
-        store |= rounded_weights(
-            store, {members: each for unit, each in choice.items() if each for members in unit.sets}
-        )
+        sets = {members: each for unit, each in choice.items() if each for members in unit.sets}
+        store |= self.menu.plain.quantize(store.copy(), ctx, sets)
         self.kv.apply(store, lambda: statistics(self.store, ctx, Subjects(attention=True)))
         self.format.shard(store, ctx, self.parallel)
         verdicts = write_checkpoint(self.format, store, Destination(ctx, "."), None)
@@ -147,6 +142,8 @@ class Search:
         def of(unit: Unit, options: Sequence[Encoding | None]) -> list[float]:
             from stages.passes.rounding_costs import rounding_costs
 
+            if len(options) == 1 and not unit.is_measured:
+                return [0.0]
             is_head_too = unit.weights == [table.embedding] and is_tied(self.store)
             infos = [*unit.weights, *([table.head] if is_head_too and table.head else [])]
             costs = iter(
@@ -180,3 +177,10 @@ class Search:
             for unit, each in choice.items()
             for info in unit.weights
         )
+
+
+def _offered(unit: Unit, fitting: Sequence[Encoding]) -> list[Encoding | None]:
+    """What cannot be measured gets the finest encoding or, if it is a table and so large, the finest under 8 bits."""
+    if unit.is_measured:
+        return [*fitting]
+    return [[each for each in fitting if each.grid.bits < 8 or unit.weights[0].kind != "embedding"][-1]]

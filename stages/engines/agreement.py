@@ -63,11 +63,9 @@ def agreement(store: Store, answer: Mapping[str, Any]) -> Agreement:
         _log_probabilities(scored, ids, dtype) for dtype in (torch.float32, getattr(torch, answer["dtype"]))
     )
     exact, coarse = exact[answer.get("first", 0) :], coarse[answer.get("first", 0) :]
-    rows = [
-        (torch.tensor([token for token, _ in row]), torch.tensor([value for _, value in row])) for row in answer["rows"]
-    ]
-    distances = [(theirs - exact[at, tokens]).abs().mean() for at, (tokens, theirs) in enumerate(rows)]
-    noises = [(coarse[at, tokens] - exact[at, tokens]).abs().mean() for at, (tokens, _) in enumerate(rows)]
+    rows = {at: [*map(torch.tensor, zip(*row, strict=True))] for at, row in enumerate(answer["rows"]) if row}
+    distances = [(theirs - exact[at, tokens]).abs().mean() for at, (tokens, theirs) in rows.items()]
+    noises = [(coarse[at, tokens] - exact[at, tokens]).abs().mean() for at, (tokens, _) in rows.items()]
     distance, noise = (float(torch.stack(each).median()) for each in (distances, noises))
     return Agreement(distance, SLACK * noise + 1e-4)
 

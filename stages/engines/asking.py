@@ -9,8 +9,8 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +32,11 @@ def engine_python(path: Path | None) -> Path:
     return python.absolute()
 
 
-def run_engine(
-    title: str, command: Sequence[str | Path], folder: Path, seconds: float, variables: Mapping[str, str] | None = None
-) -> tuple[int, str]:
-    """Its exit code, and all that it printed. Nothing that it started outlives it."""
+@contextmanager
+def started(
+    command: Sequence[str | Path], folder: Path, variables: Mapping[str, str] | None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """What it prints goes to the file "log" in the folder. Nothing that it starts outlives it."""
     with (
         (folder / "log").open("wb") as log,
         subprocess.Popen(
@@ -43,14 +44,23 @@ def run_engine(
         ) as engine,
     ):
         try:
+            yield engine
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(engine.pid, signal.SIGKILL)
+
+
+def run_engine(
+    title: str, command: Sequence[str | Path], folder: Path, seconds: float, variables: Mapping[str, str] | None = None
+) -> tuple[int, str]:
+    """Its exit code, and all that it printed."""
+    with started(command, folder, variables) as engine:
+        try:
             engine.wait(seconds)
         except subprocess.TimeoutExpired:
             raise UserError(
                 f"{title} gave no answer in {seconds:g} s, and was stopped. For a large model, raise --engine-timeout."
             ) from None
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(engine.pid, signal.SIGKILL)
     return engine.returncode, (folder / "log").read_text(errors="replace")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ class CheckpointView:
     config: Mapping[str, Any] = field(default_factory=dict)  # its config.json
     tensors: Collection[str] = ()  # the names in its weight files
     gpu_arch: str | None = None  # that they are laid out for
+    files: Sequence[str] = ()  # of weights, where an engine is given those and not the folder
 
     @property
     def model(self) -> Model:

@@ -1,9 +1,12 @@
-"""llama.cpp, build 9222."""
+"""llama.cpp, build 9222. The format refuses what it would not run."""
 
+from stages.engines.checkpoint_view import CheckpointView
 from stages.engines.engine import Engine, Known
-from stages.models.gguf_families import GGUF_FAMILIES
 
-_FAMILIES = " ".join(name for family in GGUF_FAMILIES for name in family.model_types)
-_KNOWN = (Known("run", "gguf", "*", "*", _FAMILIES),)
 
-LLAMA_CPP = Engine("llama_cpp", "llama.cpp", _KNOWN, (), lambda _: "llama-server --model DIR/model.gguf")
+def _command(written: CheckpointView) -> str:
+    pictures = (f" --mmproj DIR/{name}" for name in written.files if name.startswith("mmproj"))
+    return f"llama-server --model DIR/{next(iter(written.files))}{''.join(pictures)}"
+
+
+LLAMA_CPP = Engine("llama_cpp", "llama.cpp", (Known("run", "gguf", "*"),), (), _command)

@@ -24,7 +24,7 @@ from stages.models.manifests import find_manifest, recorded
 from stages.models.model import MODEL, model_of
 from stages.models.provenance import PROVENANCE, provenance_of
 from stages.numerics.quantized import Quantized
-from stages.sources.weights import finite, in_row_blocks
+from stages.sources.weights import finite, in_row_blocks, open_weights
 
 # A source belongs to the first that claims it.
 FORMATS: tuple[type[Format], ...] = (
@@ -33,6 +33,8 @@ FORMATS: tuple[type[Format], ...] = (
 
 
 def format_of(source: Source) -> type[Format]:
+    if not ((source.folder / "config.json").is_file() or FORMATS[0].claims(source)):
+        raise UserError(f"{source.folder} has no config.json. Name the folder that holds the model's files.")
     with reading(source.folder / "config.json", "Restore the checkpoint's own file."):
         found = next((each for each in FORMATS if each.claims(source)), None)
         if found is None:
@@ -55,15 +57,24 @@ def open_checkpoint(source: Source, with_weights: bool = True) -> Store:
     return _dequantized(store) if source.dequantize else store
 
 
+def tensors_in(file: Path) -> dict[str, Entry]:
+    return next((found for each in FORMATS if (found := each.tensors_in(file))), None) or open_weights(file)
+
+
 def _shapes_only(source: Source) -> Store:
     def absent() -> torch.Tensor:
         raise UserError(no_weights(source.folder))
 
     with reading(source.folder / "config.json", "Restore the checkpoint's own file."):
-        model = format_of(source).model(source)
+        model = (kind := format_of(source)).model(source)
     table, quantization = model.table, quantization_of(source)
     store = Store({info.weight: Entry(info.shape, model.dtype, absent) for info in table.weights})
-    MODEL.set(store, replace(model, is_packed=bool(quantization and quantization.get("config_groups") != {})))
+    published = {info: each for info in table.weights if (each := kind.published(source, info))}
+    is_packed = bool(quantization and quantization.get("config_groups") != {}) and not published
+    MODEL.set(store, replace(model, is_packed=is_packed))
+    for info, encoding in published.items():
+        parts = {name: Entry(*form, absent) for name, form in encoding.layout(info.shape).items()}
+        store[info.weight] = Quantized(encoding, parts)
     for info in table.weights:
         if info.kind in ("embedding", "head"):  # in blocks, as readers give them, for a true estimate of memory
             blocks = in_row_blocks(store[info.weight])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
 from pipeline.context import Context
+from pipeline.entry import Entry
 from pipeline.errors import UserError, listed, reading
 from pipeline.files import read_json
 from pipeline.lazy import torch
@@ -22,9 +23,11 @@ from stages.models.live import with_text_settings
 from stages.models.model import Declaration, Model, is_tied, model_of, table_for
 from stages.models.provenance import provenance_of
 from stages.models.sharding import SOURCE_SHARDING, Parallel, Sharding
+from stages.models.table import WeightInfo
+from stages.numerics.grids import Encoding
 from stages.passes.simulation import Simulation
+from stages.schemes.menu import Menu
 from stages.sources.companions import companions_in
-from stages.sources.gguf_file import is_gguf
 
 DTYPES = ("float16", "bfloat16", "float32")
 DRAFTER_SETTINGS = Fact[dict[str, Any]]("drafter", "add_drafter")
@@ -41,18 +44,12 @@ class Source:
     gpu_arch: str | None = None
     trust_remote_code: bool = False
     dequantize: bool = False
-    gguf: Path | None = None  # such a file has its config within, and may be named in place of a folder
 
     @staticmethod
     def at(folder: Path, *given: Any, **options: Any) -> Source:
-        if (folder / "config.json").is_file():
-            return Source(folder, read_json(folder / "config.json"), *given, **options)
-        files = [path for path in (folder, *sorted(folder.glob("*"))) if is_gguf(path) and path.is_file()]
-        if len(files) > 1:
-            raise UserError(f"{folder} has {listed((path.name for path in files), 'and')}. Name one of those files.")
-        if not files:
-            raise UserError(f"{folder} has no config.json. Name the folder that holds the model's files.")
-        return replace(Source(folder, {}, *given, **options), gguf=files[0])
+        """A format whose files have their config within needs no config.json, and one of them may be named."""
+        file = folder / "config.json"
+        return Source(folder, read_json(file) if file.is_file() else {}, *given, **options)
 
     def declaration(self, config: dict[str, Any]) -> Declaration | None:
         kind = config.get("model_type")
@@ -100,6 +97,7 @@ class Format:
 
     name: ClassVar[str]
     usual_engine: ClassVar[str]
+    menu: ClassVar[Menu | None] = None  # for a budget
 
     # Writing.
 
@@ -144,6 +142,16 @@ class Format:
     def files(cls, source: Source) -> list[Path]:
         """The weight files, and any others that describe them. None at all if the folder has only its config."""
         raise NotImplementedError
+
+    @classmethod
+    def tensors_in(cls, file: Path) -> dict[str, Entry] | None:
+        """Of a file whose container is this format's own."""
+        return None
+
+    @classmethod
+    def published(cls, source: Source, info: WeightInfo) -> Encoding | None:
+        """How a weight is stored, where the config alone tells that."""
+        return None
 
     @classmethod
     def model(cls, source: Source) -> Model:

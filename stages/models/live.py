@@ -12,6 +12,8 @@ from typing import Any
 from pipeline.errors import UserError, reading
 from pipeline.lazy import torch
 
+SAME_AS = {"kimi_k2": "deepseek_v3"}  # these bring code of their own, which computes the same
+
 
 @contextmanager
 def quietly() -> Iterator[None]:
@@ -30,9 +32,10 @@ def live_config(settings: Mapping[str, Any], folder: Path, trust_remote_code: bo
     from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
     with reading(folder / "config.json", "Restore the model's own file."), quietly():
-        kind = settings["model_type"]
+        kind = SAME_AS.get(settings["model_type"], settings["model_type"])
         if kind in CONFIG_MAPPING:
-            config = CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(settings), object_hook=_special_float))
+            text = json.dumps({**settings, "model_type": kind})
+            config = CONFIG_MAPPING[kind].from_dict(json.loads(text, object_hook=_special_float))
         elif "auto_map" not in settings:
             raise UserError(
                 f"{folder} has the model_type {kind!r}, which transformers {__version__} does not know. "

@@ -15,9 +15,10 @@ from stages.models.architecture import Architecture, declared_table
 from stages.models.discovery import Shapes, check_size, discovered_table
 from stages.models.families import FAMILIES
 from stages.models.kv_scales import kv_scale_names
-from stages.models.live import empty_model, live_config, quietly, with_text_settings
+from stages.models.live import SAME_AS, empty_model, live_config, quietly, with_text_settings
 from stages.models.spec import Spec
 from stages.models.table import Table, WeightInfo
+from stages.models.tokenizers import load_tokenizer
 from stages.numerics.grids import Encoding
 from stages.numerics.quantized import Quantized
 from stages.sources.companions import tokenizer_files
@@ -40,6 +41,7 @@ class Model:
     trust_remote_code: bool = False
     files: tuple[Path, ...] = ()  # that hold or describe its weights; none if the folder has only a config
     is_packed: bool = False  # its config calls it quantized, and its files are not there to say how
+    unread: tuple[str, ...] = ()  # parts of its checkpoint that the store lacks
 
     @property
     def config(self) -> dict[str, Any]:
@@ -57,7 +59,8 @@ class Model:
     @property
     def text_type(self) -> str:
         """That of the language model within."""
-        return str(((self.source_config or {}).get("text_config") or {}).get("model_type", self.model_type))
+        kind = str(((self.source_config or {}).get("text_config") or {}).get("model_type", self.model_type))
+        return SAME_AS.get(kind, kind)
 
     @property
     def was_saved_with_head(self) -> bool:
@@ -91,21 +94,11 @@ class Model:
         return self.declaration
 
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        remedy = "Put the model's tokenizer files into that folder, or give rows of token ids."
-        if self.folder.is_file():
-            remedy = "A GGUF file's own is not read. Name a folder with the file and the model's tokenizer."
+        remedy = "Put the model's tokenizer files into a folder with it, or give rows of token ids."
         with reading(f"the tokenizer in {self.folder}", remedy), quietly():
             if not (files := tokenizer_files(self.companions)):
                 raise ValueError("there is none")
-            folder = files.get("tokenizer_config.json", self.folder / "config.json").parent  # an adapter may bring it
-            tokenizer = AutoTokenizer.from_pretrained(
-                folder, config=self.live_config(), trust_remote_code=self.trust_remote_code
-            )
-            if not tokenizer("a", add_special_tokens=False).input_ids:  # transformers makes an empty one from nothing
-                raise ValueError("it has no vocabulary")
-            return tokenizer
+            return load_tokenizer(files, self.live_config(), self.trust_remote_code)
 
     def live_config(self) -> Any:
         settings = self.architecture.runnable(self.config) if self.declaration else self.config
@@ -185,6 +178,12 @@ def is_tied(store: Store) -> bool:
 
 def is_quantized(store: Store) -> bool:
     return model_of(store).is_packed or any(isinstance(entry, Quantized) for entry in store.values())
+
+
+def published_experts(store: Store) -> dict[WeightInfo, Encoding]:
+    """The experts of a model in which nothing else is quantized, as the largest are published."""
+    encodings = encodings_of(store)
+    return encodings if all(info.kind == "expert" for info in encodings) else {}
 
 
 def refuse_quantized(store: Store, consequence: str) -> None:

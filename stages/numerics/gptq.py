@@ -55,6 +55,11 @@ class Solver:
     desc_act: bool = False  # groups follow the processing order
     guarded: bool = True  # damp further where tokens are few
     cautious: bool = False  # and for text that is unlike the samples
+    columns: tuple[int, ...] = ()  # groups follow this order
+
+    @property
+    def is_shuffled(self) -> bool:
+        return bool((self.desc_act or self.columns) and self.rounding.encoding.group)
 
     def solve(self, problems: Sequence[Problem], peers: Peers) -> list[Solution]:
         """The device is waited for a few times for the batch, and never for one of its problems."""
@@ -109,12 +114,12 @@ class Solver:
         # From here on columns are in processing order, the most important first.
         order, pivots = rising.flip(0), lower.diagonal().flip(0)
         back, importance = order.argsort(), (pivots / pivots.max()).square()
-        shuffled = self.desc_act and bool(self.rounding.encoding.group)
-        fitted, costs = (weight[:, order], importance) if shuffled else (weight, importance[back])
+        grouped = order.new_tensor(self.columns) if self.columns else order if self.is_shuffled else slice(None)
+        fitted, costs = weight[:, grouped], importance[back][grouped]
         peak, heights = peak_of(weight), [len(member) for member in problem.members]
         parts = [self.rounding.parts(member, peak, costs) for member in fitted.split(heights)]
-        if shuffled:
-            parts = [each | {"g_idx": (back // self.rounding.encoding.group).int()} for each in parts]
+        if isinstance(grouped, torch.Tensor):
+            parts = [each | {"g_idx": (grouped.argsort() // self.rounding.encoding.group).int()} for each in parts]
         steps = torch.empty_like(weight)
         for each, member, own_steps in zip(parts, weight.split(heights), steps.split(heights), strict=True):
             own_steps[:], offsets = steps_and_offsets(self.rounding.encoding, each, member.shape)

@@ -43,8 +43,8 @@ class Quantized(Entry):
     """`parts` holds what the encoding needs of these:
 
     codes [N, K]; scales, float32, one per block; zeros, int8, likewise; g_idx [K], int32, each column's group;
-    global_scale [1] and input_scale [1], float32. Every scale multiplies to dequantize. GGUF's blocks have offsets,
-    which are added last, and for each block the super_scales and super_offsets that its own are multiples of.
+    global_scale [1] and input_scale [1], float32. Every scale multiplies to dequantize. Some have offsets, which are
+    added last, and for each block the super_scales and super_offsets that its own are multiples of.
     """
 
     __slots__ = ("encoding", "original", "parts")
@@ -88,6 +88,21 @@ class Quantized(Entry):
         parts = self.parts | {"codes": pad(self.parts["codes"], axis, length)}
         parts |= {name: pad(parts[name], axis, blocks) for name in self._per_block}
         return Quantized(self.encoding, parts, self.original and pad(self.original, axis, length))
+
+
+class Rearranged(Entry):
+    """A weight that is quantized in the layout of a target, where its blocks are none of its own rows'."""
+
+    __slots__ = ("tensors",)
+
+    def __init__(self, value: Entry, tensors: Mapping[str, tuple[Entry, Callable[[Entry], Entry]]]) -> None:
+        """`tensors` are the target's, each with the function that makes it of a float weight."""
+        super().__init__(value.shape, value.dtype, lambda each: each, value)
+        self.tensors = tensors
+
+    def each(self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> Entry:
+        """A cast, or a check."""
+        return Rearranged(super().each(elementwise, dtype), self.tensors)
 
 
 def pad(entry: Entry, axis: int, length: int) -> Entry:

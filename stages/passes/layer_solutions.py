@@ -86,7 +86,7 @@ class LayerSolutions:
                     self._found[info.name] = parts
 
     def _problem(self, task: Task, weights: Mapping[WeightInfo, ReferenceLinear]) -> Problem:
-        known = self.sensitivity if self.method.across_rows else None
+        known = self.sensitivity if self.method.across_rows and task.members[0].float_reason is None else None
         outputs = [known.output_moments(info).to(self._device) for info in task.members] if known else []
         members = [weights[info].weight for info in task.members]
         return Problem(task.members[0].name, members, task.moments, task.target_is_input, outputs)

@@ -12,7 +12,7 @@ from pipeline.store import Store
 from stages.models.model import model_of
 from stages.models.table import WeightInfo
 from stages.numerics.grids import FP8, IQ4
-from stages.numerics.quantized import Quantized, steps_and_offsets
+from stages.numerics.quantized import Quantized, Rearranged, steps_and_offsets
 from stages.sources.weights import in_row_blocks
 
 BANDS = 16  # a weight is judged in this many bands of rows, and of columns, so that one rank's share stands out
@@ -36,15 +36,18 @@ def weight_problems(
     store: Store, source: Store, readers: Mapping[WeightInfo, list[WeightInfo]], solved: bool
 ) -> Iterator[str]:
     """`readers` are the weights that smoothing may have moved a norm's factors into."""
-    factors, fits = _smoothing_factors(store, source, readers), {}
+    factors, fits = _smoothing_factors(store, source, readers), []
     for info in model_of(source).table.weights:
-        entry, factor = store[info.weight], factors.get(info.weight, torch.ones(()))
-        if isinstance(entry, Quantized):
-            fits[info] = _fit(entry, source[info.weight].read().float(), factor)
-        elif not _is_copy(entry, source[info.weight], factor):
-            yield f"{info.weight} is not the source's tensor, rounded."
-    coarsest = max((fit.noise for fit in fits.values()), default=0)
-    for info, fit in fits.items():
+        own, wanted, factor = store[info.weight], source[info.weight], factors.get(info.weight, torch.ones(()))
+        pairs = [(each, forth(wanted)) for each, forth in own.tensors.values()] if isinstance(own, Rearranged) else []
+        factor = torch.ones(()) if pairs else factor
+        for entry, expected in pairs or [(own, wanted)]:
+            if isinstance(entry, Quantized):
+                fits.append((info, _fit(entry, expected.read().float(), factor)))
+            elif not _is_copy(entry.reshape(*expected.shape), expected, factor):
+                yield f"{info.weight} is not the source's tensor, rounded."
+    coarsest = max((fit.noise for _, fit in fits), default=0)
+    for info, fit in fits:
         # A solver shrinks a weight whose inputs have become noisy, but turns it too. A wrong scale does not.
         growth = min(0.15, 0.03 + coarsest)
         is_scaled = not 1 - max(growth, 0.03 + fit.turn / 2 if solved else 0) <= fit.gain <= 1 + growth

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from pipeline.ranks import Rank
 from pipeline.store import Store
 from pipeline.work import Work
 from stages.models.fused_scales import quantized_among
-from stages.models.model import Model, is_tied, model_of, refuse_quantized
+from stages.models.model import Model, is_tied, model_of, published_experts, refuse_quantized
 from stages.models.provenance import record
 from stages.models.sharding import KERNEL_TILE, Sharding
 from stages.models.table import FusedSet, WeightInfo
@@ -26,9 +26,10 @@ from stages.numerics.lazy_rounding import rounded
 from stages.numerics.quantized import Quantized, fuse
 from stages.numerics.rounding import storable
 from stages.passes.statistics import Statistics, usable_peak
-from stages.schemes.selection import UNLOADABLE, Sets, matching, misfits, record_selection, unloadable_experts
+from stages.schemes.selection import KEPT, UNLOADABLE, Sets, matching, misfits, record_selection, unloadable_experts
 from stages.schemes.solved_weights import solved_weights
 from stages.sources.weights import in_row_blocks
+from stages.targets.transforms import Pick
 from stages.transforms.rotation import Rotation
 
 Effort = Literal["round", "plain", "fast", "full", "best"]
@@ -75,13 +76,16 @@ class Quantizing(Scheme):
     def left_out(self, store: Store) -> dict[str, set[FusedSet]]:
         """What stays float whatever the encoding, by reason."""
         excluded = {f"quant.exclude {each}": {*self.matching(store, each, "quant.exclude")} for each in self.exclude}
-        return {UNLOADABLE: unloadable_experts(model_of(store)).difference(*excluded.values())} | excluded
+        model, published = model_of(store), published_experts(store)
+        kept = {members for members in model.table.fused_sets if members[0] in published}
+        return {UNLOADABLE: unloadable_experts(model).difference(kept, *excluded.values())} | excluded | {KEPT: kept}
 
-    def quantize(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Quantized]:
+    def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
         raise NotImplementedError
 
     def apply(self, store: Store, ctx: Context, ranks: Sharding | None, observe: Observe) -> None:
-        refuse_quantized(store, "would be rounded twice")
+        if not published_experts(store):
+            refuse_quantized(store, "would be rounded twice")
         model = model_of(store)
         sets = self._chosen(store, ctx)
         if ranks:
@@ -101,7 +105,7 @@ class Quantizing(Scheme):
             raise UserError("quant.exclude leaves nothing to quantize. Narrow it, or use quant=none.")
         uneven = misfits(sets, ctx)
         rules = {rule.match: self.matching(store, rule.match, "quant.rules") for rule in getattr(self, "rules", ())}
-        record_selection(store, rules, left_out, uneven)
+        record_selection(store, rules, left_out, uneven, sets)
         if left_out[UNLOADABLE]:
             ctx.warn(f"This family's experts, which are most of its weights, stay float: {UNLOADABLE}.")
         if is_tied(store) and (table.head,) in sets:
@@ -135,13 +139,21 @@ class Solvable(Quantizing):
     def shuffles_groups(self) -> bool:
         return False
 
-    def quantize(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Quantized]:
-        if self.effort == "round":
-            return rounded_weights(store, sets)
+    def column_orders(self, store: Store) -> Mapping[WeightInfo, Pick]:
+        """For the weights whose groups are to be made of columns in another order."""
+        return {}
+
+    def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
+        """What is no product within the model that transformers runs, such as an embedding, can only be rounded."""
         sets, shared = _as_stored(store, sets)
-        embedding: Sets = {members: each for members, each in sets.items() if members[0].kind == "embedding"}
-        others = {members: each for members, each in sets.items() if members not in embedding}
-        found = self._solved(store, ctx, others, bool(shared)) | _rounded(store, embedding, search=True)
+        solved = {
+            members: each
+            for members, each in sets.items()
+            if self.moves_weights and members[0].is_linear and members[0].live
+        }
+        others = {members: each for members, each in sets.items() if members not in solved}
+        found = _rounded(store, others, self.moves_weights, self.column_orders(store))
+        found |= self._solved(store, ctx, solved, bool(shared)) if solved else {}
         return found | {name: found[same] for name, same in shared.items()}
 
     def _solved(self, store: Store, ctx: Context, sets: Sets, tied: bool) -> dict[str, Quantized]:
@@ -158,6 +170,8 @@ class Solvable(Quantizing):
         options = self.damping, self.shuffles_groups, "guard" in parts, "caution" in parts
         solver_of = {each: Solver(rounding_for(each, "search" in parts), *options) for each in sets.values()}
         solvers = {info: solver_of[each] for members, each in sets.items() for info in members}
+        orders = self.column_orders(store)
+        solvers |= {info: replace(solvers[info], columns=orders[info].order) for info in orders if info in solvers}
         return solved_weights(store, ctx, solvers, method)
 
 
@@ -172,22 +186,18 @@ class Rotating(Solvable):
         return self.rotate or ("auto" if self.effort == "best" else "none")
 
 
-def rounded_weights(store: Store, sets: Sets) -> dict[str, Quantized]:
-    sets, shared = _as_stored(store, sets)
-    found = _rounded(store, sets, search=False)
-    return found | {name: found[same] for name, same in shared.items()}
-
-
-def _rounded(store: Store, sets: Sets, search: bool) -> dict[str, Quantized]:
+def _rounded(store: Store, sets: Sets, search: bool, orders: Mapping[WeightInfo, Pick]) -> dict[str, Any]:
     """Block types always get searched scales, as in llama-quantize."""
-    found: dict[str, Quantized] = {}
+    found: dict[str, Any] = {}
     for members, encoding in sets.items():
-        rounding = rounding_for(encoding, search or isinstance(encoding, BlockType))
-        if members[0].layer is None and encoding.block[0] == 1:  # a table is larger than a layer
-            (info,) = members
-            weights: list[Any] = [fuse(rounded(in_row_blocks(store[info.weight]), rounding), info.name)]
+        rounding, first = rounding_for(encoding, search or isinstance(encoding, BlockType)), members[0]
+        weights: Sequence[Entry] = [store[member.weight] for member in members]
+        if first.layer is None and encoding.block[0] == 1:  # a table is larger than a layer
+            weights = [fuse(rounded(in_row_blocks(weights[0]), rounding), first.name)]
+        elif order := orders.get(first):
+            weights = [order.back(each, each.shape) for each in rounded([*map(order.forth, weights)], rounding)]
         else:
-            weights = rounded([store[member.weight] for member in members], rounding)
+            weights = rounded(weights, rounding)
         found |= {member.weight: weight for member, weight in zip(members, weights, strict=True)}
     return found
 

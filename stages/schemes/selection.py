@@ -20,6 +20,7 @@ from stages.numerics.grids import Encoding
 Sets = Mapping[FusedSet, Encoding]
 Groups = Mapping[str, Iterable[FusedSet]]
 MISFIT, UNLOADABLE = "its inputs do not fill whole groups", "no engine is known to load them quantized"
+KEPT = "they are quantized already"
 
 
 def matching(table: Table, pattern: str, key: str) -> list[FusedSet]:
@@ -91,12 +92,13 @@ def unloadable_experts(model: Model) -> set[FusedSet]:
     return {members for members in model.table.fused_sets if members[0] in stacked}
 
 
-def record_selection(store: Store, rules: Groups, left_out: Groups, uneven: Iterable[FusedSet]) -> None:
+def record_selection(store: Store, rules: Groups, left_out: Groups, uneven: Iterable[FusedSet], taken: Sets) -> None:
     """What each rule matched, and why the matrices that stay float do so."""
     table, floats = model_of(store).table, defaultdict(list)
-    reasons = {info: why for why, sets in {**left_out, MISFIT: uneven}.items() for members in sets for info in members}
+    groups = {"": taken, **left_out, MISFIT: uneven}
+    reasons = {info: why for why, sets in groups.items() for members in sets for info in members}
     for stored in table.stored:
-        if reason := reasons.get(stored.first, stored.first.float_reason):
+        if (reason := reasons.get(stored.first, stored.first.float_reason)) and reason != KEPT:
             floats[reason].append(stored.name)
     matched = {rule: {table.stored_names[info]: 0 for each in sets for info in each} for rule, sets in rules.items()}
     record(store, floats=dict(floats), rules={rule: list(names) for rule, names in matched.items()})

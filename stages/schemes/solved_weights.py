@@ -67,7 +67,7 @@ def solved_weights(
     for info, solver in solvers.items():
         encoding = solver.rounding.encoding
         layout = encoding.layout(info.shape)
-        if solver.desc_act and encoding.group:
+        if solver.is_shuffled:
             layout["g_idx"] = (info.shape[1:], torch.int32)
         parts = {part: Entry(*form, partial(read, info, part), work) for part, form in layout.items()}
         weights[info.weight] = Quantized(encoding, parts)

@@ -6,20 +6,24 @@ import os
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
+
+from pipeline.errors import reading
 
 TOKENIZER = (
     "tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json", "*.model", "*.tiktoken",
     "tekken.json", "chat_template*", "additional_chat_templates/*",
 )  # fmt: skip
+WHOLE_MODELS = ("*.gguf",)  # these need no other file
 WEIGHTS = (
-    "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.npz", "*.gguf", "*.onnx", "*.onnx_data", "*.h5",
+    "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.npz", *WHOLE_MODELS, "*.onnx", "*.onnx_data", "*.h5",
     "*.msgpack", "*.ot", "*.tflite", "*.mlmodel", "*.nemo", "*.distcp",
 )  # fmt: skip
 # These describe weights that the output does not have, or are written anew.
 _DESCRIPTIONS = (
     "config.json", "*.index.json", "params.json", "quantkiln.json", "source_config.json", "quantize_config.json",
     "quant_config.json", "hf_quant_config.json", "adapter_config.json", "*.quantkiln.log",
-    "kv_cache_scales.json", "recipe.yaml",
+    "kv_cache_scales.json", "recipe.yaml", "modelfile",
 )  # fmt: skip
 
 
@@ -55,3 +59,14 @@ def is_linked_out(name: str, path: Path) -> bool:
     folder, target = path.parents[name.count("/")].resolve(), path.resolve()
     is_blob = target.parent.name == "blobs" and target.parent.parent.name.startswith("models--")
     return not (target.is_relative_to(folder) or is_blob)
+
+
+def card_metadata(card: Path | None) -> dict[str, Any]:
+    """What stands at the top of a model card, all as text: the language "no" is Norwegian."""
+    import yaml
+    from huggingface_hub.repocard import REGEX_YAML_BLOCK
+
+    with reading(card, "Correct the metadata at the top of the source's model card."):
+        top = card and REGEX_YAML_BLOCK.search(card.read_text("utf-8-sig"))
+        found = (top and yaml.load(top[2], yaml.BaseLoader)) or {}
+        return {key: value for key, value in found.items() if value not in ("", "null")}

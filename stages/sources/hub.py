@@ -10,8 +10,7 @@ from textwrap import shorten
 from pipeline.errors import UserError, cause
 from pipeline.files import read_json
 from pipeline.manifest import NAME, Manifest
-from stages.sources.companions import TOKENIZER, WEIGHTS
-from stages.sources.gguf_file import is_gguf
+from stages.sources.companions import TOKENIZER, WEIGHTS, WHOLE_MODELS, matches
 
 CONFIG = ("config.json", "source_config.json", "adapter_config.json", "generation_config.json", NAME, *TOKENIZER)
 _OTHER_RUNTIMES = ("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "checkpoint-*/*")
@@ -21,7 +20,7 @@ _WEIGHTS = (("model*.safetensors", "rank*.safetensors"), ("pytorch_model*.bin", 
 def local_folder(name: str, key: str) -> Path | None:
     """None if the name can only be a Hub id."""
     path = Path(name).expanduser()
-    if path.is_file() and not is_gguf(path):
+    if path.is_file() and not matches(path.name.lower(), WHOLE_MODELS):
         raise UserError(f"{key}={name} is a file. Name the folder that holds it.")
     if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
         raise UserError(f"{key}={name} does not exist. Check the path; a relative one starts at {Path.cwd()}.")
@@ -29,8 +28,8 @@ def local_folder(name: str, key: str) -> Path | None:
 
 
 def with_its_folder(path: Path) -> Path:
-    """A GGUF file of ours stands for its output, which has its tokenizer and its manifest."""
-    is_ours = is_gguf(path) and path.is_file() and (path.parent / NAME).exists()
+    """A file of ours stands for its output, which has its tokenizer and its manifest."""
+    is_ours = matches(path.name.lower(), WHOLE_MODELS) and path.is_file() and (path.parent / NAME).exists()
     return path.parent if is_ours and path.name in Manifest.read(path.parent).files else path
 
 

@@ -14,7 +14,6 @@ from pipeline.errors import UserError, listed, reading
 from pipeline.lazy import torch
 from pipeline.tensorfile import dtype_name, open_tensors, refuse_pointer
 from stages.numerics.quantized import common
-from stages.sources.gguf_file import open_gguf
 
 BLOCK = 1 << 22  # elements of a large table that are handled at a time
 FLOATS = ("float32", "bfloat16", "float16", "float64")
@@ -22,7 +21,7 @@ _DAMAGED = "It is damaged: download it again."
 
 
 def open_weights(path: Path) -> dict[str, Entry]:
-    openers = {".safetensors": open_tensors, ".npz": _open_npz, ".gguf": lambda path: open_gguf(path)[0]}
+    openers = {".safetensors": open_tensors, ".npz": _open_npz}
     return openers.get(path.suffix.lower(), _open_pickle)(path)
 
 

@@ -110,9 +110,7 @@ def test_only_what_a_loader_or_a_licence_needs_is_published(tiny):
     assert "Identical" in succeeds("replay", "package", f"model.path={converted}")
 
 
-@pytest.mark.parametrize(
-    "family", ["gemma4", "gemma4_text", "gpt_neo", "nemotron_h", "qwen3_5", "mistral3"]
-)
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_text", "gpt_neo", "nemotron_h", "qwen3_5", "mistral3"])
 def test_a_config_as_transformers_saves_it_loses_no_key(family):
     transformers.CONFIG_MAPPING[family]().save_pretrained("model")
     assert Allowed(Path("model"), None).keys("config.json", []) == read_json("model/config.json")

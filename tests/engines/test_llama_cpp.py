@@ -1,24 +1,47 @@
 """GGUF files in the real llama.cpp, which `make engines` installs."""
 
+import json
+import os
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import get_args
 
 import gguf
+import numpy
 import pytest
 import torch
 import transformers
-from gguf_models import MODELS, TOKENIZER_VOCAB, TOKENIZERS, gguf_model, write_tokenizer
+from gguf_models import (
+    FINGERPRINTS,
+    MODELS,
+    TOKENIZER_VOCAB,
+    TOKENIZERS,
+    TOWERS,
+    embedding_model,
+    ending_its_texts,
+    fingerprint,
+    gguf_model,
+    published_gpt_oss,
+    vision_model,
+    with_drafter,
+    write_kimi_tokenizer,
+    write_sentencepiece,
+    write_tokenizer,
+)
 from huggingface_hub import snapshot_download
-from support import ROOT, command, pretrained, run, succeeds
+from PIL import Image, ImageDraw
+from support import ROOT, command, edit_json, pretrained, read_json, relative, run, succeeds
 from tokenizers import Tokenizer
 
 from stages.data.shipped import some_prose
 from stages.engines.llama_cpp_programs import AWKWARD_TEXT, LlamaCpp
-from stages.schemes.gguf_mixes import Mix
+from stages.formats.gguf.mixes import Mix
 
 pytestmark = pytest.mark.slow
 FLOAT = "recipe=convert", "export=gguf"
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -41,24 +64,39 @@ def types_in(file):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_float_file_gives_transformers_log_probabilities(engine, name):
-    model = gguf_model(name)
-    answer = engine.answer(run(*FLOAT, f"model.path={model}") / "model.gguf", 96, 20)
-    for module in (reference := pretrained(model)).modules():
+def confirm(name, file):
+    if os.getenv("UPDATE_FINGERPRINTS"):
+        FINGERPRINTS.write_text(json.dumps(read_json(FINGERPRINTS) | {name: fingerprint(file)}).replace("],", "],\n"))
+    assert fingerprint(file) == pytest.approx(read_json(FINGERPRINTS)[name], abs=0.01)
+
+
+def gaps(engine, file, model):
+    """Between llama.cpp's log-probabilities and transformers', sorted, in units of the spread of the logits."""
+    answer = engine.answer(file, 96, 20)
+    for module in (reference := pretrained(model) if isinstance(model, Path) else model).modules():
         if "GELU" in type(module).__name__:  # which llama.cpp looks up in a table of float16
             module.forward = lambda values, exact=module.forward: exact(values.half().float()).half().float()
     expected = reference(torch.tensor([answer["tokens"]])).logits[0, answer["first"] :].log_softmax(-1)
-    gaps = [abs(value - expected[at, token]) for at, row in enumerate(answer["rows"]) for token, value in row]
-    assert len(gaps) == 47 * 20
-    assert max(gaps) < 2e-3
-    assert sorted(gaps)[len(gaps) // 2] < 2e-4
+    found = [abs(value - expected[at, token]) for at, row in enumerate(answer["rows"]) for token, value in row]
+    assert len(found) == 47 * 20
+    return torch.stack(found).sort().values / expected.std(-1).mean()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_float_file_gives_transformers_log_probabilities(engine, name):
+    model = gguf_model(name)
+    file = run(*FLOAT, f"model.path={model}") / "model.gguf"
+    found = gaps(engine, file, model)
+    assert found.max() < 0.01 and found.median() < 0.001
+    confirm(name, file)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_solved_file_runs_as_we_run_it(engine, data, name):
     model = gguf_model(name)
-    succeeds("verify", run("recipe=gguf", f"model.path={model}", *data), "--against", model, *in_engine(engine))
+    output = run("recipe=gguf", "quant.type=Q8_0", "evaluate.enabled=false", f"model.path={model}", *data)
+    succeeds("verify", output, "--against", model, *in_engine(engine))
+    assert gaps(engine, output / "model.gguf", model).square().mean().sqrt() < 0.1
 
 
 @pytest.mark.parametrize("mix", get_args(Mix))
@@ -74,12 +112,152 @@ def test_each_mix_has_llama_quantizes_types_and_we_read_its_file(engine, tiny, m
         succeeds("verify", ours, "--against", model, *in_engine(engine))
 
 
+@pytest.mark.parametrize("name", [name for name in MODELS if "," not in name][11:])
+def test_each_family_has_llama_quantizes_types_and_we_read_its_file(engine, name):
+    model = gguf_model(name, hidden_size=256, **{"mamba_d_head": 128} if name == "granite4" else {})
+    call(engine, "llama-quantize", run(*FLOAT, f"model.path={model}") / "model.gguf", "theirs.gguf", "Q4_K_M", 1)
+    job = "recipe=gguf", "quant.effort=round", "evaluate.enabled=false", f"model.path={model}"
+    ours, theirs = types_in(run(*job, output="ours") / "model.gguf"), types_in("theirs.gguf")
+    assert ours.keys() == theirs.keys()
+    other = {key for key in ours if ours[key] != theirs[key] and (ours[key], theirs[key]) != ("F32", "F16")}
+    assert not other or (name == "qwen3_next" and all("attn_gate" in key for key in other))
+    succeeds("verify", "theirs.gguf", "--against", model)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "glm4_moe"])
+def test_a_layer_that_drafts_goes_in(engine, data, name):
+    model = with_drafter(gguf_model(name))
+    output = run("recipe=gguf", "quant.type=Q8_0", "evaluate.enabled=false", f"model.path={model}", *data)
+    assert types_in(output / "model.gguf")["blk.2.nextn.eh_proj.weight"] == "Q8_0"
+    succeeds("verify", output, "--against", model, *in_engine(engine))
+
+
+def test_gpt_osss_published_experts_are_carried_over(engine, data):
+    folder, model = published_gpt_oss()
+    assert gaps(engine, run(*FLOAT, f"model.path={folder}", output="same") / "model.gguf", model).median() < 0.02
+    output = run("recipe=gguf", f"model.path={folder}", *data)
+    succeeds("verify", output, "--against", folder, *in_engine(engine))
+
+
+def test_a_split_file_loads_and_we_read_llama_cpps_own(engine):
+    model = gguf_model("mixtral")
+    output = run(*FLOAT, f"model.path={model}", "export.max_shard_gb=0.0003")
+    files = sorted(output.glob("*.gguf"))
+    assert len(files) > 2
+    assert gaps(engine, files[0], model).max() < 0.01
+    call(engine, "llama-gguf-split", "--merge", files[0], "whole.gguf")
+    call(engine, "llama-gguf-split", "--split-max-tensors", 9, "whole.gguf", "theirs")
+    succeeds("verify", sorted(Path().glob("theirs-*"))[1], "--against", model)
+
+
+def picture(side):
+    return (
+        (torch.rand(side // 4, side // 4, 3, generator=torch.Generator().manual_seed(0)) * 255)
+        .byte()
+        .repeat_interleave(4, 0)
+        .repeat_interleave(4, 1)
+    )
+
+
+def seen_by(model, pixels):
+    """The embeddings that transformers gives the language model for a picture."""
+    kind, table = model.config.model_type, model.get_input_embeddings().weight
+    values = ((pixels / 255 - torch.tensor([0.4, 0.5, 0.6])) / torch.tensor([0.2, 0.3, 0.25])).permute(2, 0, 1)[None]
+    if kind.startswith("qwen"):
+        grid = values.shape[-1] // 8
+        patches = values.expand(2, -1, -1, -1).reshape(2, 3, grid // 2, 2, 8, grid // 2, 2, 8)
+        patches = patches.permute(2, 5, 3, 6, 1, 0, 4, 7).reshape(grid * grid, -1)
+        found = model.model.visual(patches, grid_thw=torch.tensor([[1, grid, grid]]))
+        return torch.cat([found.pooler_output, *found.get("deepstack_features", ())], 1)
+    if kind == "mistral3":
+        (found,) = model.model.get_image_features(values, image_sizes=torch.tensor([values.shape[2:]])).pooler_output
+        rows = found.unflatten(0, (values.shape[-1] // 16, -1))
+        ending = table[Tokenizer.from_file("model/tokenizer.json").token_to_id("[IMG_BREAK]")]
+        return torch.cat([rows, ending.expand(len(rows), 1, -1)], 1).flatten(0, 1)[:-1]
+    return model.model.get_image_features(values if kind == "gemma3" else values[None]).pooler_output[0]
+
+
+@pytest.mark.parametrize("name", TOWERS)
+def test_a_tower_sees_what_transformers_does(engine, name):
+    model, pixels = vision_model(name), picture(64)
+    output = run(*FLOAT, "model.path=model")
+    numpy.save("pixels.npy", pixels.numpy())
+    files = output / "model.gguf", output / "mmproj.gguf"
+    script = Path(__file__).with_name("picture_embeddings.py")
+    subprocess.run([sys.executable, script, engine.folder.parent / "lib", *files, "pixels.npy", "seen.npy"], check=True)
+    assert relative(torch.tensor(numpy.load("seen.npy")), seen_by(model, pixels)) < 0.01
+    assert gaps(engine, files[0], model).max() < 0.01
+    succeeds("verify", output, "--against", "model", *in_engine(engine))
+    confirm(f"{name}, tower", files[1])
+
+
+def test_smolvlm_describes_a_picture_as_it_does_in_transformers(engine):
+    image = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(image).ellipse((96, 96, 416, 416), "red")
+    image.save("picture.png")
+    folder = Path(shutil.copytree(snapshot_download(SEEING, ignore_patterns=["onnx/*"]), "model"))
+    edit_json(folder / "preprocessor_config.json", size={"longest_edge": 512})  # one tile, and not seventeen
+    output = run("recipe=gguf", "quant.type=Q8_0", "quant.effort=round", "evaluate.enabled=false", "model.path=model")
+    question, processor = "What shape is this, and what colour?", transformers.AutoProcessor.from_pretrained(folder)
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+    inputs = processor(
+        text=processor.apply_chat_template(chat, add_generation_prompt=True), images=[image], return_tensors="pt"
+    )
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    expected = processor.decode(
+        model.generate(**inputs, max_new_tokens=24)[0, inputs.input_ids.shape[1] :], skip_special_tokens=True
+    )
+    files = "-m", output / "model.gguf", "--mmproj", output / "mmproj.gguf", "--image", "picture.png"
+    answer = call(engine, "llama-mtmd-cli", *files, "-p", question, "--temp", 0, "--predict", 24)
+    assert all(word in text.lower() for word in ("red", "circle") for text in (answer, expected)), (answer, expected)
+
+
+def test_an_embedding_model_gives_transformers_vector(engine):
+    model = embedding_model()
+    file = run(*FLOAT, f"model.path={model}") / "model.gguf"
+    (found,) = json.loads(
+        call(engine, "llama-embedding", "-m", file, "-p", "a hot kiln", "--embd-output-format", "array")
+    )
+    ids = transformers.AutoTokenizer.from_pretrained(model)("a hot kiln", return_tensors="pt").input_ids
+    expected = pretrained(model).model(ids).last_hidden_state[0, -1]
+    assert relative(torch.tensor(found), expected / expected.norm()) < 0.01
+
+
+def test_a_chat_model_that_adds_its_end_token_runs_and_samples_as_it_asks(engine):
+    model = ending_its_texts(write_tokenizer(gguf_model("qwen3", vocab_size=TOKENIZER_VOCAB), "qwen2"))
+    edit_json(model / "generation_config.json", temperature=0.25, top_k=7, top_p=0.5)
+    output = run(*FLOAT, f"model.path={model}")
+    command = [engine.folder / "llama-completion", "-m", output / "model.gguf", "-p", "a", "-n", "2", "-no-cnv", "-v"]
+    log = subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL).stderr
+    assert b"top_k = 7, top_p = 0.500" in log and b"temp = 0.250" in log
+    succeeds("verify", output, *in_engine(engine))
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_sentencepiece_model_gives_its_own_ids(engine, legacy):
+    model = gguf_model("mistral", vocab_size=TOKENIZER_VOCAB)
+    own, text = write_sentencepiece(model, legacy=legacy), f"It is hot.  The kiln    {AWKWARD_TEXT}"
+    assert engine.token_ids(run(*FLOAT, f"model.path={model}") / "model.gguf", text) == own.encode(text, add_bos=True)
+
+
+def test_kimis_and_gemma_4s_tokenizers_give_their_ids(engine):
+    text = some_prose() + AWKWARD_TEXT
+    encode = write_kimi_tokenizer(kimi := gguf_model("deepseek_v3", vocab_size=TOKENIZER_VOCAB))
+    edit_json(kimi / "config.json", model_type="kimi_k2")
+    assert engine.token_ids(run(*FLOAT, f"model.path={kimi}") / "model.gguf", text) == encode(text)
+    sizes = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), TOKENIZER_VOCAB)
+    gemma = write_tokenizer(gguf_model("gemma4", "gemma", **sizes), "gemma")
+    file = run(*FLOAT, f"model.path={gemma}", output="second") / "model.gguf"
+    assert gguf.GGUFReader(file).fields["tokenizer.ggml.model"].contents() == "gemma4"
+    assert engine.token_ids(file, text) == Tokenizer.from_file("gemma/tokenizer.json").encode(text).ids
+
+
 def test_verify_sees_a_file_that_llama_cpp_computes_or_cuts_otherwise(engine, monkeypatch):
     model = write_tokenizer(gguf_model("granite", vocab_size=TOKENIZER_VOCAB), "qwen2")
     file = run(*FLOAT, f"model.path={model}") / "model.gguf"
     Path("bad.gguf").write_bytes(file.read_bytes().replace(b"qwen2", b"gpt-2"))
     assert "gives other token ids" in command("verify", "bad.gguf", "--against", model, *in_engine(engine)).out
-    monkeypatch.setattr("stages.formats.gguf.tensors._paired", lambda place, model, rows, back=False: rows)
+    monkeypatch.setattr("stages.formats.gguf.families.llama.paired", lambda config: {})
     assert "Problem: The log-probabilities" in command("verify", file, *in_engine(engine)).out
 
 

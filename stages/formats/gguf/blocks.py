@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.lazy import torch
-from stages.numerics.block_types import BlockType
-from stages.numerics.grids import Grid, nonzero
+from stages.numerics.block_types import BLOCK_TYPES, BlockType
+from stages.numerics.grids import FP4, Encoding, Grid, nonzero
 from stages.numerics.quantized import Quantized
 
 
@@ -23,11 +23,13 @@ class Field(NamedTuple):
     shift: int = 0  # the lowest of those bits
 
 
+MXFP4 = BlockType(FP4, (1, 32), "e8m0", name="MXFP4")  # it is carried over, and no scheme's choice
+TYPES = BLOCK_TYPES | {"MXFP4": MXFP4}
 _FLOATS = Field("floats", 8)  # the bytes of the float16 scale, and of the offset if there is one
 _NIBBLES, _SIX_BITS = Field("codes", 4, 16), Field("multipliers", 6)
 _FIELDS = {
     "Q8_0": (_FLOATS, Field("codes", 8)),
-    **dict.fromkeys(("Q4_0", "Q4_1", "IQ4_NL"), (_FLOATS, _NIBBLES)),
+    **dict.fromkeys(("Q4_0", "Q4_1", "IQ4_NL", "MXFP4"), (_FLOATS, _NIBBLES)),
     **dict.fromkeys(("Q5_0", "Q5_1"), (_FLOATS, Field("codes", 1, 1, 4), _NIBBLES)),
     "IQ4_XS": (_FLOATS, Field("multipliers", 2, 1, 4), Field("multipliers", 4), _NIBBLES),
     "Q2_K": (Field("multipliers", 4, 16), Field("codes", 2, 32), _FLOATS),
@@ -43,7 +45,11 @@ _FIELDS = {
 
 def _field_bytes(kind: BlockType) -> list[int]:
     each = 1 + kind.has_offsets
-    counts = {"floats": 2 * each, "codes": kind.length, "multipliers": each * kind.length // kind.group}
+    counts = {
+        "floats": 1 if kind == MXFP4 else 2 * each,
+        "codes": kind.length,
+        "multipliers": each * kind.length // kind.group,
+    }
     return [counts[field.of] * field.bits // 8 for field in _FIELDS[kind.name]]
 
 
@@ -62,7 +68,7 @@ def packed(kind: BlockType, parts: Mapping[str, Entry]) -> Entry:
 def unpacked(kind: BlockType, stored: Entry, name: str) -> Quantized:
     shape = (stored.shape[0], stored.shape[1] // row_bytes(kind, kind.length) * kind.length)
     return Quantized(
-        kind,
+        Encoding(kind.grid, kind.block, kind.precision) if kind == MXFP4 else kind,
         {part: Entry(*form, partial(_unpack, kind, part, name), stored) for part, form in kind.layout(shape).items()},
     )
 
@@ -79,7 +85,7 @@ def _pack(kind: BlockType, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
         values["multipliers"] = levels.round_().to(torch.int8).view(torch.uint8) + _bias(kind.multipliers)
     else:
         floats = torch.cat([blocks[name] for name in names], -1)
-    values["floats"] = floats.half().view(torch.uint8)
+    values["floats"] = (floats.log2().round() + 127).byte() if kind == MXFP4 else floats.half().view(torch.uint8)
     return torch.cat([_bytes_of(field, values[field.of]) for field in _FIELDS[kind.name]], -1).flatten(1)
 
 
@@ -92,6 +98,8 @@ def _unpack(kind: BlockType, part: str, name: str, stored: torch.Tensor) -> torc
 
     if part == "codes":
         return (values("codes") - _bias(kind.grid)).view(kind.grid.code_dtype).flatten(1)
+    if kind == MXFP4:
+        return (values("floats").float() - 127).exp2().flatten(1)
     index = int(part.endswith("offsets"))
     floats = values("floats").view(torch.float16)[..., index, None].float()
     if not floats.isfinite().all():

@@ -1,52 +1,71 @@
-"""The GGUF file's writer and reader."""
+"""The GGUF files' writer and reader."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from pipeline.context import Context
 from pipeline.entry import Entry
 from pipeline.errors import UserError, listed
 from pipeline.lazy import torch
+from pipeline.options import Positive
 from pipeline.ranks import Layout
 from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
 from stages.engines.checkpoint_view import CheckpointView
 from stages.formats.format import Destination, Format, Source
-from stages.formats.gguf import rope
-from stages.formats.gguf.settings import config_for, settings_for, settings_in
-from stages.formats.gguf.tensors import exact_type, read_tensor, stored_tensor
-from stages.formats.gguf.vocabulary import vocabulary
-from stages.models.gguf_families import can_be_quantized, gguf_family, gguf_tensors
+from stages.formats.gguf import about, rope
+from stages.formats.gguf.container import (
+    Metadata,
+    gguf_container,
+    in_parts,
+    open_gguf,
+    open_parts,
+    parts_of,
+    type_of,
+    weight_shape,
+)  # fmt: skip
+from stages.formats.gguf.layout import family_of, is_matrix, layout_of
+from stages.formats.gguf.scheme import MENU
+from stages.formats.gguf.settings import config_for, refuse_unmodelled, setting_problems, settings_for, settings_in
+from stages.formats.gguf.tensors import exact_type, in_file, read_weights
+from stages.formats.gguf.towers import Tower, tower_of
+from stages.formats.gguf.vocabulary import special_ids, tokenizer_problems, vocabulary, with_known_name
 from stages.models.kv_scales import KV
 from stages.models.model import MODEL, Model, is_tied, model_of, whole_model_of
 from stages.models.provenance import provenance_of, record
 from stages.models.sharding import Parallel
 from stages.numerics.quantized import Quantized
 from stages.sources.companions import tokenizer_files
-from stages.sources.gguf_file import Metadata, gguf_container, open_gguf, type_of, weight_shape
 from stages.sources.weights import Tensors
+from stages.targets.layout import TargetTensor
 
-FILE = "model.gguf"
-_KEYS = Fact[Metadata]("gguf_keys", "load")  # of the file that was read: its settings, and its tokenizer's
-_COMPARED = tuple(f"tokenizer.ggml.{key}" for key in ("tokens", "add_bos_token"))
+MMPROJ = "mmproj.gguf"
+METADATA = Fact[Metadata]("gguf_metadata", "load")  # of the file that was read
+# What a file that is made from another keeps of it.
+_KEPT = re.compile(r"tokenizer\.|general\.(?!architecture|file_type|quanti|alignment)|.*\.(pooling_type|n_deepstack)")
 
 
 @dataclass(frozen=True)
 class GgufFile(Format):
+    max_shard_gb: Positive | None = None
+    model_name: str | None = None
+    vision: bool = True
+
     name = "gguf"
     usual_engine = "llama_cpp"
+    menu = MENU
 
     # Writing.
 
     def parameters(self, model: Model) -> int:
-        return sum(math.prod(stored.shape) for stored in gguf_tensors(model, model.table.tied))
+        return sum(math.prod(tensor.shape) for tensor in self._layout(model, model.table.tied))
 
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
         if parallel.embedding or self.sharding(store, parallel).layout != Layout():
@@ -54,7 +73,7 @@ class GgufFile(Format):
 
     def check(self, store: Store) -> None:
         super().check(store)
-        gguf_family(model_of(store))
+        family_of(model_of(store))
         if KV.get(store):
             raise UserError("export=gguf cannot hold KV scales. Use kv=none, and llama.cpp's --cache-type-k.")
         for weight in _distinct_weights(store):
@@ -66,111 +85,155 @@ class GgufFile(Format):
 
     def write(self, store: Store, to: Destination) -> CheckpointView:
         model, warn, store = whole_model_of(store), to.ctx.warn, store.copy()
-        architecture, stored_tensors = gguf_family(model).architecture, gguf_tensors(model, is_tied(store))
         for weight in _distinct_weights(store):
             kind, encoding = exact_type(weight), weight.encoding
             if kind and (kind.grid.bits, kind.group) != (encoding.grid.bits, encoding.group):
                 warn(f"{encoding} is stored as {kind}: exactly, but in more bytes. Consider recipe=gguf.")
-        written = {store[info.weight] for stored in stored_tensors for info in stored.weights}
+        self._record_left_out(store, to.ctx)
+        tower = self._tower(model)
+        settings = settings_for(model, is_tied(store), warn) | (tower.text_settings() if tower else {})
+        tensors = {name: Entry.of(torch.tensor(settings.pop(name))) for name in rope.TENSORS if name in settings}
+        tensors |= {tensor.name: in_file(tensor, store) for tensor in layout_of(model, is_tied(store))}
+        metadata = self._metadata(store, settings | about.pooling(model), tensors, to.ctx)
+        files = in_parts("model", metadata, tensors, self.max_shard_gb and self.max_shard_gb * 1e9)
+        files |= {MMPROJ: (tower.metadata(), tower.tensors(store))} if tower else {}
+        for name, (keys, entries) in files.items():
+            to.ctx.save_tensors(to.path(name), entries, partial(gguf_container, keys))
+        if "model.gguf" in files:
+            to.ctx.save(to.path("Modelfile"), about.modelfile(list(files), metadata))
+        return CheckpointView(self.name, store, Layout(), tensors=tensors, files=list(files))
+
+    def _tower(self, model: Model) -> Tower | None:
+        return tower_of(model) if self.vision else None
+
+    def _layout(self, model: Model, tied: bool) -> list[TargetTensor]:
+        return [*layout_of(model, tied), *(tower.layout() if (tower := self._tower(model)) else ())]
+
+    def _record_left_out(self, store: Store, ctx: Context) -> None:
+        model = model_of(store)
+        written = {store[info.weight] for tensor in self._layout(model, is_tied(store)) for info in tensor.weights}
         if left := [name for name, entry in store.items() if entry not in written]:
-            warn(f"The file holds the language model alone. It leaves out {listed(left, 'and', limit=3)}.")
+            ctx.warn(f"The files have no place for {listed(left, 'and', limit=3)}, which is left out.")
             gone = {stored.name for stored in model.table.stored if store[stored.first.weight] not in written}
             floats = {why: [n for n in names if n not in gone] for why, names in provenance_of(store).floats.items()}
             record(store, left_out=tuple(left), floats={why: names for why, names in floats.items() if names})
-        settings = settings_for(model, warn)
-        tensors = {name: Entry.of(torch.tensor(settings.pop(name))) for name in rope.TENSORS if name in settings}
-        tensors |= {stored.tensor: stored_tensor(stored, store) for stored in stored_tensors}
+
+    def _metadata(self, store: Store, settings: Metadata, tensors: Mapping[str, Entry], ctx: Context) -> Metadata:
+        model, done = model_of(store), provenance_of(store)
+        architecture, own_files = family_of(model)[0].architecture, tokenizer_files(model.companions)
+        kept = {key: value for key, value in (METADATA.get(store) or {}).items() if _KEPT.match(key) and value != []}
+        if any(model.folder not in path.parents for path in own_files.values()):  # an adapter has brought them
+            kept = {key: value for key, value in kept.items() if not key.startswith("tokenizer.")}
+        has_tokens = "tokenizer.ggml.tokens" in kept or not (own_files or model.files)  # a plan needs none
         metadata = {
             "general.architecture": architecture,
-            "general.file_type": _file_type(provenance_of(store).mix, tensors),
+            "general.type": "model",
+            "general.file_type": _file_type(done.mix, tensors),
             "general.quantization_version": 2,
+            **about.description(model, done.source, self.model_name, self.parameters(model)),
+            **about.sampling(model),
             **{f"{architecture}.{key}": value for key, value in settings.items()},
-            **vocabulary(model, warn),
+            **kept,
+            **({"general.name": self.model_name} if self.model_name else {}),
         }
-        to.ctx.save_tensors(to.path(FILE), tensors, partial(gguf_container, metadata))
-        return CheckpointView(self.name, store, Layout())
+        return metadata if has_tokens else with_known_name(metadata, vocabulary(model, ctx.warn))
 
     # Reading.
 
     @classmethod
     def claims(cls, source: Source) -> bool:
-        return source.gguf is not None
+        return not (source.folder / "config.json").exists() and bool(_first_parts(source.folder))
 
     @classmethod
     def files(cls, source: Source) -> list[Path]:
-        return [source.gguf] if source.gguf else []
+        first, *others = _first_parts(source.folder)
+        if others:
+            names = listed((path.name for path in (first, *others)), "and")
+            raise UserError(f"{source.folder} has {names}. Name one of those files.")
+        return parts_of(first)
+
+    @classmethod
+    def tensors_in(cls, file: Path) -> dict[str, Entry] | None:
+        return open_gguf(file)[0] if file.suffix.lower() == ".gguf" else None
 
     @classmethod
     def read(cls, source: Source) -> Store:
-        entries, metadata = open_gguf(file := cls.files(source)[0])
+        entries, metadata = open_parts(files := cls.files(source))
         family, settings = settings_in(metadata, entries)
-        config = config_for(family, settings, entries)
+        config = config_for(family, settings, {name: weight_shape(entry) for name, entry in entries.items()})
         narrow = (dtype_name(entry.dtype) for entry in entries.values() if entry.dtype.itemsize == 2)
         model = source.model(source.declaration(config), config, next(narrow, "float32"))
-        model = replace(model, source_config=config | {"dtype": dtype_name(model.dtype)})
-        store, tensors, table = Store(), Tensors(entries, file), model.table
-        for stored in gguf_tensors(model, table.tied):
-            store |= read_tensor(stored, tensors, model, None if source.dtype == "auto" else model.dtype)
+        config |= {"architectures": [type(model.empty()).__name__], "dtype": dtype_name(model.dtype)}
+        past = [n for n in entries if (at := re.match(r"blk\.(\d+)", n)) and int(at[1]) >= settings["block_count"]]
+        unread = ["the layers that draft further tokens"] * bool(past) + [MMPROJ] * (source.folder / MMPROJ).exists()
+        model = replace(model, source_config=config | special_ids(metadata), unread=tuple(unread))
+        refuse_unmodelled(settings, model)
+        tensors, table = Tensors(entries, files[0]), model.table
+        store = Store(
+            read_weights(layout_of(model, table.tied), tensors, None if source.dtype == "auto" else model.dtype)
+        )
         if table.tied and table.head:
             store[table.head.weight] = store[table.embedding.weight]
-        tensors.finish(rope.TENSORS)
+        tensors.finish(
+            [*rope.TENSORS, *family.unread, *past * (f"{family.architecture}.nextn_predict_layers" in metadata)]
+        )
         MODEL.set(store, model)
-        _KEYS.set(store, settings | {key: metadata.get(key) for key in _COMPARED})
+        METADATA.set(store, metadata)
         return store
 
     @classmethod
     def align_with_source(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
-        """Settings are compared in the file's terms, and its tensors take the names that the source has for them."""
+        """Settings are compared in the file's terms, and its tensors are read again as the source's weights."""
         model, own, source = model_of(source), model_of(store), source.copy()
-        stored_tensors, in_file = (gguf_tensors(each, is_tied=False) for each in (model, own))
-        by_name = {stored.tensor: stored for stored in in_file}
-        if {stored.tensor: stored.shape for stored in stored_tensors} != {
-            name: each.shape for name, each in by_name.items()
-        }:
+        entries = open_parts(own.files)[0]
+        tower = tower_of(model) if (own.folder / MMPROJ).exists() else None
+        seeing, keys = open_gguf(own.folder / MMPROJ) if tower else ({}, {})
+        layout = [
+            tensor
+            for tensor in (*layout_of(model, own.table.tied), *(tower.layout() if tower else ()))
+            if tensor.name in entries or tensor.name in seeing or (tensor.layer or 0) < model.table.sizes.layers
+        ]
+        entries |= seeing
+        if any(each.name not in entries or math.prod(weight_shape(entries[each.name])) != math.prod(each.shape)
+               for each in layout):  # fmt: skip
             return store, source, []
         renamed = source.copy()
-        for stored in stored_tensors:
-            found = by_name[stored.tensor].weights
-            renamed |= {info.weight: store[other.weight] for info, other in zip(stored.weights, found, strict=True)}
-            if not can_be_quantized(stored):  # float32 does not show how a dtype, or an added one, has rounded them
-                there_and_back = Tensors({stored.tensor: stored_tensor(stored, source)}, model.folder)
-                source |= read_tensor(stored, there_and_back, model, None)
-                for each in (renamed, source):
-                    each |= {info.weight: each[info.weight].to(torch.bfloat16) for info in stored.weights}
-        return renamed, source, list(_key_problems(_KEYS.require(store), model))
+        renamed |= read_weights(layout, Tensors(entries, own.folder), None)
+        if own.table.tied and model.table.head:
+            renamed[model.table.head.weight] = renamed[model.table.embedding.weight]
+        # float32 does not show how a dtype, or an added one, has rounded them.
+        small = {tensor.groups for tensor in layout if not is_matrix(tensor)}
+        floats = [tensor for tensor in layout if tensor.groups in small]
+        there = Tensors({tensor.name: in_file(tensor, source) for tensor in floats}, model.folder)
+        for name, entry in read_weights(floats, there, None).items():
+            source[name], renamed[name] = entry.to(torch.bfloat16), renamed[name].to(torch.bfloat16)
+        problems = [
+            *setting_problems(own, model),
+            *tokenizer_problems(METADATA.require(store), model, METADATA.get(source)),
+        ]
+        return renamed, source, problems + (list(tower.problems(keys)) if tower else [])
+
+
+def _first_parts(place: Path) -> list[Path]:
+    """The file that is named or, in a folder, each that starts a language model."""
+    if place.is_file():
+        return [place]
+    files = (path for path in sorted(place.glob("*")) if path.suffix.lower() == ".gguf" and path.is_file())
+    return [path for path in files if "mmproj" not in path.name.lower() and parts_of(path)[0] == path]
 
 
 def _distinct_weights(store: Store) -> list[Quantized]:
-    return list(
-        {(each.encoding, each.shape[1]): each for each in store.values() if isinstance(each, Quantized)}.values()
-    )
+    quantized = (each for each in store.values() if isinstance(each, Quantized))
+    return list({(each.encoding, each.shape[1]): each for each in quantized}.values())
 
 
-def _file_type(mix: str | None, tensors: dict[str, Entry]) -> int:
+def _file_type(mix: str | None, tensors: Mapping[str, Entry]) -> int:
     """Only a label. Without a mix, it is the type that most weights have."""
     from gguf import LlamaFileType
 
     counts = Counter[str]()
     for entry in tensors.values():
         counts[type_of(entry)] += math.prod(weight_shape(entry))
-    name = mix or counts.most_common(1)[0][0]
-    labels = LlamaFileType.__members__
+    most, labels = counts.most_common(1)[0][0], LlamaFileType.__members__
+    name = "MXFP4_MOE" if most == "MXFP4" else mix or most
     return int(labels.get(f"MOSTLY_{name}") or labels.get(f"MOSTLY_{name}_M") or LlamaFileType.ALL_F32)
-
-
-def _key_problems(keys: Metadata, source: Model) -> Iterator[str]:
-    expected = settings_for(source, lambda _: None)
-    if tokenizer_files(source.companions):
-        expected |= {key: value for key, value in vocabulary(source, lambda _: None).items() if key in _COMPARED}
-    scalings = [key for key in keys if key in ("rope.scaling.factor", *rope.TENSORS)]
-    for key in dict.fromkeys([*expected, *scalings]):
-        own, wanted = keys.get(key), expected.get(key)
-        if not _are_same(own, wanted):
-            shown = "" if isinstance(own or wanted, list) else f": {own}, and not {wanted}"
-            yield f"The file's {key} is not the source's{shown}."
-
-
-def _are_same(own: Any, wanted: Any) -> bool:
-    if isinstance(own, list) and isinstance(wanted, list):
-        return len(own) == len(wanted) and all(map(_are_same, own, wanted))
-    return math.isclose(own, wanted, rel_tol=1e-5) if type(own) is type(wanted) is float else bool(own == wanted)

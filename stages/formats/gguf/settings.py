@@ -2,120 +2,141 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
 from typing import Any
 
 from pipeline.entry import Entry
 from pipeline.errors import UserError, listed, refuse
 from stages.formats.gguf import rope
-from stages.models.gguf_families import GGUF_FAMILIES, GgufFamily, gguf_family
+from stages.formats.gguf.container import Metadata, weight_shape
+from stages.formats.gguf.families import FAMILIES
+from stages.formats.gguf.families.family import HEAD_SIZE, HEADS, KV_HEADS, SLIDING, WINDOW, Config, Family, head_size
+from stages.formats.gguf.layout import family_of, layout_of
+from stages.models.live import live_config
 from stages.models.model import Model
-from stages.models.table import MODULE_LIMIT
-from stages.sources.gguf_file import Metadata, weight_shape
+from stages.targets.transforms import Shape
 
-_WINDOW, _PERIOD, _LOCAL_BASE = "attention.sliding_window", "attention.sliding_window_pattern", "rope.freq_base_swa"
+DRAFTS = "nextn_predict_layers"
+USEFUL_CONTEXT = 2000
+# Config keys that are about training or about transformers' own work, or that are judged elsewhere.
+_INERT = re.compile(
+    r"drop|initializer|_token_id|^use_cache|^pretraining_tp|router_(logits|aux|jitter)|^summary_|chunk_size|nextn|mtp"
+    r"|^time_step_(min|max|floor)|^use_mamba_kernels|cache_dtype|logits_to_keep|^residual_in_fp32|^rescale_prenorm"
+    r"|^tie_word_embeddings|^rope_parameters|^max_position_embeddings|^max_window_layers|^use_sliding_window"
+)
+# Keys that llama.cpp obeys, with the values that change nothing.
+_OBEYED = {
+    rope.GAIN: 1.0, "rope.scaling.alpha": 0.0, "rope.scale_linear": 1.0, "rope.scaling.factor": 1.0,
+    "attention.causal": True, "attention.temperature_scale": 0.0, "embedding_length_out": 0, "expert_group_count": 1,
+    "rope.dimension_count": None, "attention.value_length": None, "expert_gating_func": None, "ssm.group_count": None,
+    rope.FREQUENCIES: None,
+}  # fmt: skip
 
 
-def settings_for(model: Model, warn: Callable[[str], None]) -> Metadata:
-    """What the file cannot say is refused or, if it matters only for long texts, warned of."""
-    family, config, sizes = gguf_family(model), model.live_config().get_text_config(), model.table.sizes
+def settings_for(model: Model, is_tied: bool, warn: Callable[[str], None]) -> Metadata:
+    """What the file cannot say is refused."""
+    (family, config), layout = family_of(model), layout_of(model, is_tied)
+    shapes = {tensor.name: tensor.shape for tensor in layout}
+    settings = family.settings(config, shapes)
+    read_back = live_config(config_for(family, _filled(family, settings), shapes), model.folder, False)
+    own, assumed = _computing(config, family), _computing(read_back, family)
+    if (window := own.get("sliding_window")) and WINDOW not in settings:
+        # Within one window, the layers that slide compute what full ones would.
+        if window >= min(USEFUL_CONTEXT, settings["context_length"]):
+            own = {key: value for key, value in own.items() if key not in ("sliding_window", "layer_types")}
+        if USEFUL_CONTEXT <= window < settings["context_length"]:
+            warn(f"llama.cpp has no sliding window in this family, so the file's context length is {window}.")
+            settings["context_length"] = window
     refuse(
-        f"llama.cpp runs every {family.architecture} with {key}={value}, and this model has {getattr(config, key)}. "
+        f"llama.cpp would run this {family.architecture} with {key}={assumed.get(key)}, and the model has {value}. "
         "Use another export."
-        for key, value in family.assumed.items()
-        if (getattr(config, key, value) or None) != (value or None)
+        for key, value in own.items()
+        if not are_same(value or None, assumed.get(key) or None)
     )
-    implied = {"head_dim": sizes.hidden // sizes.heads, "n_inner": sizes.ffn}
-    values = {key: getattr(config, name, None) or implied.get(name) for key, name in family.keys.items()}
-    settings: Metadata = {
-        key: float(value) if key.endswith(("epsilon", "scale", "capping")) else value
-        for key, value in values.items()
-        if value is not None
-    }
-    if not family.ropes:
-        return settings
-    settings["attention.value_length"] = head_size = settings["attention.key_length"]
-    parameters, window = config.rope_parameters, getattr(config, "sliding_window", None)
-    if family.has_windows:
-        settings |= _window_settings(config, settings)
-        parameters = parameters["full_attention"]
-    elif (
-        window
-        and window < sizes.positions
-        and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    ):
-        warn(f"llama.cpp ignores this model's sliding window. Past {window} tokens, it computes otherwise.")
-    return settings | rope.rope_settings(family, config, parameters, head_size, warn)
+    for caveat in family.caveats(config):
+        warn(caveat)
+    if drafts := max(tensor.layer or 0 for tensor in layout) + 1 - settings["block_count"]:
+        settings |= {DRAFTS: drafts, "block_count": settings["block_count"] + drafts}
+    return settings
 
 
-def _window_settings(config: Any, settings: Metadata) -> Metadata:
-    """Gemma 3's."""
-    kinds, local = config.layer_types, config.rope_parameters["sliding_attention"]
-    period = kinds.index("full_attention") + 1 if "full_attention" in kinds else max(6, len(kinds) + 1)
-    scalar, assumed = config.query_pre_attn_scalar, _query_scalar(settings)
-    unsaid = {
-        "irregular layer_types": kinds != _layer_types(len(kinds), period),
-        "scaled RoPE in sliding layers": local.get("rope_type", "default") != "default",
-        f"query_pre_attn_scalar={scalar}, where llama.cpp takes {assumed},": scalar != assumed,
-    }
-    refuse(f"GGUF cannot say {what} for a gemma3. Use another export." for what, is_so in unsaid.items() if is_so)
-    if period == 1:
-        return {_WINDOW: 0}
-    return {_WINDOW: config.sliding_window, _PERIOD: period, _LOCAL_BASE: float(local["rope_theta"])}
+def _computing(config: Any, family: Family) -> Config:
+    """All that a config's class declares, but for what is known to change nothing."""
+    from transformers import PreTrainedConfig
+
+    names = {each.name for each in fields(config)} - {each.name for each in fields(PreTrainedConfig)}
+    found = {key: value for key, value in config.to_dict().items() if key in (*names, "per_layer_config")}
+    if SLIDING not in (found.get("layer_types") or [SLIDING]):
+        found.pop("sliding_window", None)
+    if found.get("use_bidirectional_attention") == "vision":  # which the engine does for pictures
+        del found["use_bidirectional_attention"]
+    found["head_dim"] = head_size(config)
+    return {key: value for key, value in found.items() if key not in family.inert and not _INERT.search(key)}
 
 
-def _layer_types(count: int, period: int) -> list[str]:
-    return ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in range(count)]
-
-
-def _query_scalar(settings: Metadata) -> int:
-    """llama.cpp knows the one Gemma 3 that differs by its depth."""
-    narrow = settings["embedding_length"] // settings["attention.head_count"]
-    return int(narrow if settings["block_count"] == 62 else settings["attention.key_length"])
-
-
-def settings_in(metadata: Metadata, tensors: Mapping[str, Entry]) -> tuple[GgufFamily, Metadata]:
-    """A file's, with the defaults that llama.cpp fills in."""
+def settings_in(metadata: Metadata, tensors: Mapping[str, Entry]) -> tuple[Family, Metadata]:
+    """A file's, with the defaults that llama.cpp fills in, and without the layers that draft further tokens."""
     name = metadata["general.architecture"]
     own = {key.removeprefix(f"{name}."): value for key, value in metadata.items() if key.startswith(f"{name}.")}
-    families = (each for each in GGUF_FAMILIES if ("expert_count" in each.keys) == bool(own.get("expert_count")))
-    if not (family := next((each for each in families if each.architecture == name), None)):
-        known = listed(dict.fromkeys(each.architecture for each in GGUF_FAMILIES), "and", limit=20)
+    families = [each for each in FAMILIES if each.architecture == name and (not each.marker or own.get(each.marker))]
+    if not families:
+        known = listed(sorted({each.architecture for each in FAMILIES}), "and", limit=40)
         raise UserError(f"This GGUF file is a {name!r}. That is past our limit: quantkiln reads {known}.")
-    if own["block_count"] > MODULE_LIMIT:
-        raise ValueError(f"it describes more than the limit of {MODULE_LIMIT} modules")
-    head_size = own.get("attention.key_length") or own["embedding_length"] // own["attention.head_count"]
-    defaults = {
-        **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), head_size),
-        **dict.fromkeys(("rope.freq_base", _LOCAL_BASE), 10000.0),
-        **dict.fromkeys(("embedding_scale", "residual_scale"), 1.0),
-        "attention.head_count_kv": own["attention.head_count"],
-        "attention.scale": head_size**-0.5,
-        "final_logit_softcapping": None,
-        _WINDOW: 0,
-        _PERIOD: 6,
-    }
+    most = max(weight_shape(entry)[0] for entry in tensors.values())
+    if own["block_count"] > len(tensors) or own.get("expert_count", 0) > most:
+        raise ValueError("it counts more layers or experts than it has tensors for")
     factors = {name: tensors[name].read().tolist() for name in rope.TENSORS if name in tensors}
-    return family, defaults | own | factors
+    own["block_count"] -= own.pop(DRAFTS, 0)
+    return families[-1], _filled(families[-1], own | factors)
 
 
-def config_for(family: GgufFamily, settings: Metadata, tensors: Mapping[str, Entry]) -> dict[str, Any]:
-    """With which transformers computes what llama.cpp does."""
-    config = {"model_type": family.model_types[0], **family.assumed}
-    config |= {name: settings[key] for key, name in family.keys.items()}
-    config["vocab_size"] = weight_shape(tensors["token_embd.weight"])[0]
-    config |= {"tie_word_embeddings": "output.weight" not in tensors, "pad_token_id": None}
-    if not family.ropes:
-        return config
-    config |= {"attention_bias": "blk.0.attn_output.bias" in tensors, "mlp_bias": "blk.0.ffn_down.bias" in tensors}
-    config |= {"sliding_window": None, "rope_parameters": (parameters := rope.rope_parameters(settings))}
-    config |= {key: value for key, value in parameters.items() if key.startswith("original")}  # Phi-3 has it here
-    if family.has_windows:
-        local = {"rope_type": "default", "rope_theta": settings[_LOCAL_BASE]}
-        config |= {
-            "sliding_window": settings[_WINDOW] or settings["context_length"],
-            "layer_types": _layer_types(settings["block_count"], settings[_PERIOD] if settings[_WINDOW] else 1),
-            "rope_parameters": {"full_attention": parameters, "sliding_attention": local},
-            "query_pre_attn_scalar": _query_scalar(settings),
-        }
-    return config
+def _filled(family: Family, own: Metadata) -> Metadata:
+    size = own.get(HEAD_SIZE) or own["embedding_length"] // own[HEADS]
+    sizes = dict.fromkeys((HEAD_SIZE, "attention.value_length", "rope.dimension_count"), size)
+    scales = {"embedding_scale": 1.0, "residual_scale": 1.0, "attention.scale": size**-0.5}
+    return sizes | scales | {"rope.freq_base": 10000.0, KV_HEADS: own[HEADS]} | family.defaults | own
+
+
+def config_for(family: Family, settings: Metadata, shapes: Mapping[str, Shape]) -> Config:
+    return {
+        "model_type": family.model_types[0],
+        "vocab_size": shapes["token_embd.weight"][0],
+        "tie_word_embeddings": "output.weight" not in shapes,
+        "pad_token_id": None,
+        **family.config(settings, shapes),
+    }
+
+
+def refuse_unmodelled(settings: Metadata, model: Model) -> None:
+    """A file's keys that llama.cpp obeys must be those of the model that was read from it."""
+    ours = _filled(family_of(model)[0], settings_for(model, model.table.tied, lambda _: None))
+    own = settings | ({"rope.scaling.factor": 1.0} if settings.get("rope.scaling.type") == "none" else {})
+    for key, neutral in _OBEYED.items():
+        is_given = own.get(key) or (key in own and key == "attention.causal")  # a zero stands for no value
+        if is_given and own[key] != neutral and not are_same(own[key], ours.get(key, neutral)):
+            raise UserError(
+                f"llama.cpp obeys this file's {key}, and no {model.model_type} of transformers computes so. "
+                "That is our limit: start from the model that the file was made from."
+            )
+
+
+def setting_problems(model: Model, source: Model) -> Iterator[str]:
+    own, wanted = (settings_for(each, each.table.tied, lambda _: None) for each in (model, source))
+    wanted["block_count"] -= wanted.pop(DRAFTS, 0)
+    return differences(own, wanted)
+
+
+def differences(own: Metadata, wanted: Metadata) -> Iterator[str]:
+    for key in {**wanted, **own}:
+        if not are_same(found := own.get(key), expected := wanted.get(key)):
+            shown = f": {found}, and not {expected}" if len(f"{found}{expected}") < 60 else ""
+            yield f"The file's {key} is not the source's{shown}."
+
+
+def are_same(own: Any, wanted: Any) -> bool:
+    if own != wanted and isinstance(own, list) and isinstance(wanted, list):
+        return len(own) == len(wanted) and all(map(are_same, own, wanted))
+    return math.isclose(own, wanted, rel_tol=1e-5) if type(own) is type(wanted) is float else bool(own == wanted)

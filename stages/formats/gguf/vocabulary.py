@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from pipeline.errors import listed
 from pipeline.files import read_json
-from stages.formats.gguf.pretokenizers import byte_level_name, check_sentencepiece, lacking
+from stages.formats.gguf.container import Metadata
+from stages.formats.gguf.pretokenizers import ALIASES, byte_level_name, check_sentencepiece, lacking
+from stages.formats.gguf.settings import differences
 from stages.models.model import Model
-from stages.sources.gguf_file import Metadata
+from stages.sources.companions import tokenizer_files
 
 Warn = Callable[[str], None]
 _NO_MERGE = "\u2603 \u2603"  # llama.cpp wants a merge, and byte-level text never holds this character
 _STOPS = ("eos", "eot", "eom")
+# llama.cpp stops at these by their spelling.
+_KNOWN_STOPS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<|endoftext|>")
+_SHOWN = re.compile(
+    r"<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|\"\|>"
+)  # Gemma 4's
+_SPANS_LINES = re.compile(r"\n[^\n]|[^\n]\n")
+_PHI = re.compile("phi-?3", re.I)
 
 
 def trained_tokenizer(model: Model) -> Any:
@@ -30,7 +40,26 @@ def trained_tokenizer(model: Model) -> Any:
         used.normalizer, used.pre_tokenizer = saved.normalizer, saved.pre_tokenizer
         if hasattr(saved.model, "ignore_merges"):
             used.model.ignore_merges = saved.model.ignore_merges
+    elif (file := model.companions.get("tokenizer.model")) and tokenizer.backend_tokenizer.model.byte_fallback:
+        _as_sentencepiece(tokenizer.backend_tokenizer, file)
     return tokenizer
+
+
+def _as_sentencepiece(used: Any, file: Path) -> None:
+    """sentencepiece merges by score, and transformers' conversion by id. It also cuts no text before it merges."""
+    from tokenizers import models, normalizers
+    from transformers.convert_slow_tokenizer import import_protobuf
+
+    (own := import_protobuf().ModelProto()).ParseFromString(file.read_bytes())
+    if own.trainer_spec.model_type != own.trainer_spec.BPE or own.normalizer_spec.precompiled_charsmap:
+        lacking("is a SentencePiece that normalizes text, or has no merges")
+    scores, vocab = {each.piece: each.score for each in own.pieces if each.type == each.NORMAL}, used.get_vocab()
+    tokens = sorted(scores, key=lambda token: -scores[token])
+    cuts = ((token[:at], token[at:]) for token in tokens for at in range(1, len(token)))
+    merges = [pair for pair in cuts if pair[0] in scores and pair[1] in scores]
+    used.model = models.BPE(vocab, merges, unk_token=own.trainer_spec.unk_piece, byte_fallback=True, fuse_unk=True)
+    first = [normalizers.Prepend("\u2581")] * own.normalizer_spec.add_dummy_prefix
+    used.normalizer, used.pre_tokenizer = normalizers.Sequence([*first, normalizers.Replace(" ", "\u2581")]), None
 
 
 def vocabulary(model: Model, warn: Warn) -> Metadata:
@@ -40,10 +69,13 @@ def vocabulary(model: Model, warn: Warn) -> Metadata:
     if merging["type"] != "BPE" or merging.get("continuing_subword_prefix") or merging.get("end_of_word_suffix"):
         lacking(f"is a {merging['type']} that is neither byte-level nor SentencePiece's BPE")
     tokens, types = _tokens(description, model.vocab, warn)
-    if merging.get("byte_fallback"):
+    merges = [" ".join(pair) for pair in merging["merges"]] or [_NO_MERGE]
+    # Gemma 4 has a kind of its own, which cuts text at line breaks.
+    if model.text_type == "gemma4_text" and merging.get("byte_fallback") and not any(map(_SPANS_LINES.search, tokens)):
+        keys = _sentencepiece(tokenizer, description, tokens, warn) | {"model": "gemma4", "merges": merges}
+    elif merging.get("byte_fallback"):
         keys = _sentencepiece(tokenizer, description, tokens, warn)
     else:
-        merges = [" ".join(pair) for pair in merging["merges"]] or [_NO_MERGE]
         keys = {"model": "gpt2", "pre": byte_level_name(description, warn), "merges": merges}
     keys |= {"tokens": tokens, "token_type": types} | _special_tokens(tokenizer, model, warn)
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
@@ -58,7 +90,7 @@ def _tokens(description: Mapping[str, Any], count: int, warn: Warn) -> tuple[lis
     found = {number: (text, TokenType.NORMAL) for text, number in merging["vocab"].items()}
     for added in description["added_tokens"]:
         text, has_spaces = added["content"], merging.get("byte_fallback") and "\u2581" in added["content"]
-        if added["special"] or re.fullmatch(r"<\|.*\|>", text):
+        if (added["special"] or re.fullmatch(r"<\|.*\|>", text)) and not _SHOWN.fullmatch(text):
             found[added["id"]] = text, TokenType.CONTROL
         elif has_spaces and not added["normalized"]:  # plain text reaches it by merges alone, as Gemma's runs of spaces
             found[added["id"]] = text, TokenType.NORMAL
@@ -99,15 +131,17 @@ def _special_tokens(tokenizer: Any, model: Model, warn: Warn) -> Metadata:
         flat = (each for value in candidates for each in (value if isinstance(value, list) else [value]))
         return list(dict.fromkeys(each for each in flat if type(each) is int and 0 <= each < model.vocab))
 
-    stops = ids(after, tokenizer.eos_token_id, generation.get("eos_token_id", config.eos_token_id))
+    after = after if "modules.json" in model.companions else []  # llama.cpp does not generate after an end token
+    stops = ids(after, tokenizer.eos_token_id, generation.get("eos_token_id", getattr(config, "eos_token_id", None)))
+    stops[1:] = sorted(stops[1:], key=lambda stop: len(stops) > 3 and tokenizer.decode(stop) in _KNOWN_STOPS)
     if not stops:
         warn("The model names no token that ends a text, so llama.cpp will guess one. Set its eos_token_id.")
-    if left := stops[len(_STOPS) :]:
+    if left := [stop for stop in stops[len(_STOPS) :] if tokenizer.decode(stop) not in _KNOWN_STOPS]:
         warn(
             f"GGUF holds three stop tokens. Give llama.cpp {listed(tokenizer.convert_ids_to_tokens(left), 'and')} too."
         )
     named = {
-        "bos": ids(before, tokenizer.bos_token_id, config.bos_token_id),
+        "bos": ids(before, tokenizer.bos_token_id, getattr(config, "bos_token_id", None)),
         "unknown": ids(tokenizer.unk_token_id),
         "padding": ids(tokenizer.pad_token_id),
         **{name: [stop] for name, stop in zip(_STOPS, stops, strict=False)},
@@ -134,3 +168,48 @@ def _stripping(description: Mapping[str, Any], tokens: list[str], warn: Warn) ->
         names = listed((each["content"] for each in stripping), "and", limit=3)
         warn(f"This tokenizer drops the spaces beside {names}, and llama.cpp keeps them.")
     return {}
+
+
+def with_known_name(metadata: Metadata, vocabulary: Metadata) -> Metadata:
+    """Both together. llama.cpp tells by a model's name whether its tokens swallow spaces as Phi-3's do."""
+    name, is_phi = metadata.get("general.name"), "general.name" in vocabulary
+    if name and is_phi != bool(_PHI.search(name)):
+        name = f"{name} (Phi-3)" if is_phi else _PHI.sub("Phi 3", name)
+    return metadata | vocabulary | ({"general.name": name} if name else {})
+
+
+def special_ids(metadata: Metadata) -> dict[str, Any]:
+    """For the config of a model that is read from a file."""
+    stops = [metadata[key] for name in _STOPS if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
+    stops = list(dict.fromkeys(stops))
+    first = metadata.get("tokenizer.ggml.bos_token_id")
+    return {"bos_token_id": first, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}
+
+
+def tokenizer_problems(metadata: Metadata, source: Model, source_metadata: Metadata | None) -> Iterator[str]:
+    if not (source_metadata or tokenizer_files(source.companions)):
+        return iter(())
+    wanted = source_metadata or vocabulary(source, lambda _: None)
+    return differences(*(_comparable(each, wanted) for each in (metadata, wanted)))
+
+
+def _comparable(metadata: Metadata, wanted: Metadata) -> Metadata:
+    """What changes ids, stops or prompts. Tools differ in how they say that, and in the pads that they add."""
+    keys = {key: value for key, value in metadata.items() if re.match(r"tokenizer\.(ggml|chat_template)", key)}
+    own = {key.removeprefix("tokenizer.ggml."): value for key, value in keys.items()}
+    real = [index for index, kind in enumerate(wanted["tokenizer.ggml.token_type"]) if kind != 5]
+    found = {key: value for key, value in own.items() if key in ("model", "merges") or "chat_template" in key}
+    if "scores" in own and "merges" not in own:
+        least = min(scores := wanted.get("tokenizer.ggml.scores", [0]))
+        merged = (index for index, score in enumerate(scores[: len(own["scores"])]) if score > least)
+        found["scores"] = sorted(merged, key=own["scores"].__getitem__)
+    stops = special_ids(metadata)["eos_token_id"]
+    for key in own.keys() & {"tokens", "token_type"}:
+        found[key] = [own[key][index] for index in real if index < len(own[key])]
+    return found | {
+        "pre": ALIASES.get(name := own.get("pre", "default"), name),
+        "stop tokens": set(stops) if isinstance(stops, list) else {stops},
+        "bos_token_id": own.get("bos_token_id"),
+        **{key: own.get(key, wanted.get(f"tokenizer.ggml.{key}")) for key in ("add_bos_token", "add_space_prefix")},
+        "add_eos_token": own.get("add_eos_token", False),
+    }

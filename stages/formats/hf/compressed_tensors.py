@@ -24,6 +24,7 @@ from stages.models.table import Table
 from stages.numerics.grids import FP4, FP8, Encoding, Grid
 from stages.numerics.packing import words_for
 from stages.numerics.quantized import Quantized
+from stages.schemes.menu import INTEGERS
 
 _SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 
@@ -32,6 +33,7 @@ _SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 class CompressedTensors(HuggingFace):
     name = "compressed_tensors"
     method = "compressed-tensors"
+    menu = INTEGERS
     extras = ("kv", "head", "embedding", "mixed")
 
     def holds(self, encoding: Encoding) -> bool:

@@ -10,15 +10,21 @@ from stages.formats.hf.codes import unpaired
 from stages.formats.hf.folder import HuggingFace
 from stages.formats.hf.stored_linear import StoredLinear
 from stages.formats.scales import powers_of_two
+from stages.models.table import WeightInfo
 from stages.numerics.grids import FP4, Encoding
 from stages.numerics.quantized import Quantized
 
 GROUP = 32
+MXFP4 = Encoding(FP4, (1, GROUP), "e8m0")
 
 
 @dataclass(frozen=True)
 class Mxfp4Folder(HuggingFace):
     name = method = "mxfp4"
+
+    @classmethod
+    def published(cls, source: Source, info: WeightInfo) -> Encoding | None:
+        return MXFP4 if info.kind == "expert" else None
 
     @classmethod
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
@@ -33,4 +39,4 @@ class Mxfp4Folder(HuggingFace):
 
         codes = unpaired(take("blocks", GROUP // 2).reshape(rows, columns // 2))
         exponents = take("scales").reshape(rows, columns // GROUP)
-        return Quantized(Encoding(FP4, (1, GROUP), "e8m0"), {"codes": codes, "scales": powers_of_two(exponents)})
+        return Quantized(MXFP4, {"codes": codes, "scales": powers_of_two(exponents)})

@@ -1,4 +1,4 @@
-"""What a budget can choose from in each format, and how a choice is said as ordinary keys of `quant`."""
+"""What a budget can choose from in a format, and how a choice is said as ordinary keys of `quant`."""
 
 from __future__ import annotations
 
@@ -6,21 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, get_args
+from typing import Any
 
 from pipeline.store import Store
-from stages.formats.gguf.blocks import row_bytes
-from stages.models.gguf_families import can_be_quantized, gguf_tensors
 from stages.models.model import is_tied, model_of
 from stages.models.table import FusedSet, WeightInfo
-from stages.numerics.block_types import BLOCK_TYPES, BlockType
+from stages.numerics.block_types import BlockType
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.packing import words_for
-from stages.schemes.gguf import Gguf
-from stages.schemes.gguf_mixes import Mix
 from stages.schemes.integers import Gptq
 from stages.schemes.scheme import Rotating
-from stages.schemes.selection import weight_count
+from stages.targets.layout import TargetTensor
 
 
 @dataclass(frozen=True)
@@ -29,10 +25,22 @@ class Unit:
 
     pattern: str  # that names it in a rule
     sets: tuple[FusedSet, ...]
+    keeps_blocks: bool = True  # as TargetTensor's
+
+    @staticmethod
+    def of(pattern: str, tensors: Sequence[TargetTensor]) -> Unit:
+        sets = dict.fromkeys(members for tensor in tensors for members in tensor.groups)
+        return Unit(pattern, tuple(sets), all(tensor.keeps_blocks for tensor in tensors))
 
     @property
     def weights(self) -> list[WeightInfo]:
         return [info for members in self.sets for info in members]
+
+    @property
+    def is_measured(self) -> bool:
+        """Or else nothing tells what an error in it costs."""
+        first = self.sets[0][0]
+        return self.keeps_blocks and (first.is_quantized_by_default or first.part in ("embedding", "head"))
 
     def fits(self, encoding: Encoding) -> bool:
         length = encoding.length if isinstance(encoding, BlockType) else encoding.group or 1
@@ -44,12 +52,16 @@ Choice = Mapping[Unit, Encoding | None]  # None is float
 
 @dataclass(frozen=True)
 class Menu:
-    scheme: type[Rotating]
+    plain: Rotating  # the scheme, as it only rounds
     units: Callable[[Store], list[Unit]]
     encodings: Sequence[Encoding]
     bytes_of: Callable[[Any, tuple[int, ...], int], int]  # of a weight, given the bytes of one of the model's floats
     keys: Callable[[Choice], dict[str, Any]]
     may_keep_tables_float: bool
+
+    @property
+    def scheme(self) -> type[Rotating]:
+        return type(self.plain)
 
 
 def _integer_units(store: Store) -> list[Unit]:
@@ -82,40 +94,13 @@ def _integer_keys(choice: Choice) -> dict[str, Any]:
     return {**settings(usual), **ends, "rules": rules}
 
 
-def _gguf_units(store: Store) -> list[Unit]:
-    found: dict[str, list[FusedSet]] = defaultdict(list)
-    for stored in filter(can_be_quantized, gguf_tensors(model_of(store), is_tied(store))):
-        found[f"blk.{stored.first.layer}.*_exps" if stored.experts else stored.name].extend(stored.groups)
-    return [Unit(pattern, tuple(sets)) for pattern, sets in found.items()]
-
-
-def _gguf_keys(choice: Choice) -> dict[str, Any]:
-    """The mix only labels the file, as every tensor has a rule."""
-    counts = Counter[str]()
-    for unit, kind in choice.items():
-        counts[str(kind)] += weight_count(unit.sets)
-    label = next(mix for mix in get_args(Mix) if mix.startswith(counts.most_common(1)[0][0]))
-    rules = [{"match": unit.pattern, "type": str(kind)} for unit, kind in choice.items()]
-    return {"type": label, "rules": rules}
-
-
 # Each option is measured on every layer, so zero points are offered only where they are usual.
 _GRIDS = [*(Grid("int", bits) for bits in range(2, 9)), Grid("int", 4, symmetric=False)]
-MENUS = {
-    "compressed_tensors": Menu(
-        Gptq,
-        _integer_units,
-        [Encoding(grid, (1, group)) for grid, group in product(_GRIDS, (0, 128, 64, 32))],
-        _integer_bytes,
-        _integer_keys,
-        may_keep_tables_float=True,
-    ),
-    "gguf": Menu(
-        Gguf,
-        _gguf_units,
-        list(BLOCK_TYPES.values()),
-        lambda kind, shape, _: shape[0] * row_bytes(kind, shape[1]),
-        _gguf_keys,
-        may_keep_tables_float=False,
-    ),
-}
+INTEGERS = Menu(
+    Gptq(effort="round"),
+    _integer_units,
+    [Encoding(grid, (1, group)) for grid, group in product(_GRIDS, (0, 128, 64, 32))],
+    _integer_bytes,
+    _integer_keys,
+    may_keep_tables_float=True,
+)

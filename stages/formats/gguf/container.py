@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,10 +23,8 @@ ALIGNMENT = 32
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # struct's codes, by type
 _U32, _STRING, _ARRAY, _U64 = 4, 8, 9, 10
-
-
-def is_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf"
+_INTEGERS = {"split.no": 2, "split.count": 2, "split.tensors.count": 5}  # by their types; other keys' are _U32
+_PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.I)
 
 
 class Blocks(Entry):
@@ -62,7 +61,8 @@ def gguf_container(metadata: Metadata, entries: Mapping[str, Entry]) -> Containe
     with tempfile.TemporaryDirectory() as folder:
         writer = gguf.GGUFWriter(path := Path(folder, "header"), metadata["general.architecture"])
         for key, value in list(metadata.items())[1:]:
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            number = _INTEGERS.get(key, _U32 if type(value) is int and value >= 0 else None)
+            kind = gguf.GGUFValueType.get_type(value) if number is None else gguf.GGUFValueType(number)
             writer.add_key_value(key, value, kind)
         for name, entry in entries.items():
             stored = gguf.GGMLQuantizationType[type_of(entry)]
@@ -79,6 +79,48 @@ def gguf_container(metadata: Metadata, entries: Mapping[str, Entry]) -> Containe
     return Container(header, starts, end)
 
 
+def in_parts(
+    stem: str, metadata: Metadata, tensors: dict[str, Entry], limit: float | None
+) -> dict[str, tuple[Metadata, dict[str, Entry]]]:
+    """By name: one file or, as llama.cpp splits it, several of at most `limit` bytes, unless a tensor is larger."""
+    parts: list[dict[str, Entry]] = [{}]
+    room = limit - len(gguf_container(metadata, {}).header) - 256 if limit else math.inf
+    for name, entry in tensors.items():
+        if (size := entry.nbytes + 160) > room and parts[-1]:  # with its line in the header, and its padding
+            parts.append({})
+            room = (limit or 0) - 256
+        parts[-1][name], room = entry, room - size
+    if len(parts) == 1:
+        return {f"{stem}.gguf": (metadata, tensors)}
+    whole = {"split.count": len(parts), "split.tensors.count": len(tensors)}
+    return {
+        f"{stem}-{index + 1:05}-of-{len(parts):05}.gguf": (
+            (dict(list(metadata.items())[:1]) if index else metadata) | {"split.no": index, **whole},
+            part,
+        )
+        for index, part in enumerate(parts)
+    }
+
+
+def parts_of(path: Path) -> list[Path]:
+    """All the files of the model that this one belongs to, by their names."""
+    if not (found := _PART.fullmatch(path.name)) or not int(found[2]):
+        return [path]
+    return [path.with_name(f"{found[1]}-{part + 1:05}-of-{found[2]}{found[3]}") for part in range(int(found[2]))]
+
+
+def open_parts(paths: Sequence[Path]) -> tuple[dict[str, Entry], Metadata]:
+    if missing := next((path for path in paths if not path.is_file()), None):
+        raise UserError(f"{missing} is missing. It is one part of a split model: download it too.")
+    opened = [open_gguf(path) for path in paths]
+    entries, metadata = {name: entry for own, _ in opened for name, entry in own.items()}, opened[0][1]
+    places = [(keys.get("split.no", 0), keys.get("split.count") or 1) for _, keys in opened]
+    is_whole = len(entries) == metadata.get("split.tensors.count", len(entries))
+    if places != [(index, len(paths)) for index in range(len(paths))] or not is_whole:
+        raise UserError(f"{paths[0]} is of a split model. Put all its parts together, under the names that they had.")
+    return entries, metadata
+
+
 def open_gguf(path: Path) -> tuple[dict[str, Entry], Metadata]:
     """Reads and checks the header only. Unlike the package's reader, it limits the header's size."""
     import gguf
@@ -90,8 +132,6 @@ def open_gguf(path: Path) -> tuple[dict[str, Entry], Metadata]:
             raise ValueError("it does not begin as a little-endian GGUF file of version 2 or 3 does")
         tensors, keys = header.numbers(_U64, 2)
         metadata = {header.value(_STRING): header.value(header.value(_U32)) for _ in range(keys)}
-        if metadata.get("split.count", 1) > 1:
-            raise UserError(f"{path} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
         listed = [
             (header.value(_STRING), header.numbers(_U64, header.value(_U32)), header.value(_U32), header.value(_U64))
             for _ in range(tensors)

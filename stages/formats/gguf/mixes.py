@@ -1,0 +1,103 @@
+"""The block type that llama-quantize gives each tensor in each mix, so that our files are the size of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stages.formats.gguf.families.family import HEADS, KV_HEADS
+from stages.formats.gguf.layout import family_of
+from stages.formats.gguf.settings import settings_for
+from stages.models.model import Model
+from stages.numerics.block_types import BLOCK_TYPES, BlockType
+from stages.targets.layout import TargetTensor
+
+Mix = Literal[
+    "Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_1",
+    "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0",
+]  # fmt: skip
+# For rows that hold no whole number of super-blocks.
+_FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+Types = dict[str, str | None]  # by mix
+
+
+def fitting(kind: BlockType, width: int) -> BlockType | None:
+    if width % 32:
+        return None
+    return BLOCK_TYPES[_FALLBACKS.get(kind.name, "IQ4_NL")] if width % kind.length else kind
+
+
+def types_in_mix(
+    mix: str, matrices: Sequence[TargetTensor], model: Model, has_data: bool
+) -> dict[TargetTensor, BlockType]:
+    """With data, the mix is the one that llama-quantize makes with an importance matrix."""
+    is_tied = not any(each.name == "output.weight" for each in matrices)
+    settings = settings_for(model, is_tied or model.table.tied, lambda _: None)
+    heads: Any = settings.get(KV_HEADS, settings[HEADS])
+    first = heads[0] if isinstance(heads, list) else heads  # it looks at the first layer alone
+    sharing, layers = first and settings[HEADS] // first, settings["block_count"]
+    is_70b = layers == 80 and family_of(model)[0].architecture in ("llama", "qwen2") and sharing > 1
+    rules = _Rules(layers, settings.get("expert_count", 0), sharing >= 4, is_70b, has_data)
+    ordered = sorted(matrices, key=lambda each: (each.layer or 0, each.name))
+    values = [each for each in ordered if each.name.endswith((".attn_v.weight", ".attn_qkv.weight"))]
+    downs = [each for each in ordered if "ffn_down" in each.name]
+    usual = mix if mix in BLOCK_TYPES else mix[:-2]
+    found = {each: rules.others(each, is_tied).get(mix) for each in ordered}
+    found |= {each: rules.values(index, len(values), usual).get(mix) for index, each in enumerate(values)}
+    found |= {each: rules.down(index, each.layer or 0).get(mix) for index, each in enumerate(downs)}
+    return {each: BLOCK_TYPES[found[each] or usual] for each in matrices}
+
+
+@dataclass(frozen=True)
+class _Rules:
+    layers: int
+    experts: int
+    has_few_values: bool
+    is_70b: bool
+    has_data: bool
+
+    def others(self, tensor: TargetTensor, is_tied: bool) -> Types:
+        role = tensor.name.split(".")[-2]
+        if role == "output" or (role.endswith("token_embd") and is_tied):
+            return _all("Q6_K") | {"Q8_0": "Q8_0"}
+        if role == "attn_k" and self.experts == 8:
+            return _all("Q8_0")
+        if role == "attn_output" and self.experts == 8:
+            return _all("Q5_K", "Q2_K", "Q3_K_S", "Q3_K_M", "IQ4", "Q4_K")
+        return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"} if role == "attn_output" else {}
+
+    def values(self, index: int, count: int, usual: str) -> Types:
+        found = {
+            **_all(usual),
+            "Q2_K": "Q4_K" if self.has_few_values else "Q3_K",
+            "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
+            "Q3_K_L": "Q5_K",
+            "Q4_K_S": "Q5_K" if index < 4 else "Q4_K",
+            **(_all("Q5_K", "IQ4") if self.has_few_values else {}),
+            **_in_some_layers(index, count),
+        }
+        if self.is_70b:
+            found |= {mix: "Q5_K" for mix, name in found.items() if name in ("Q3_K", "Q4_K")}
+        return _all("Q8_0") if self.experts == 8 else found
+
+    def down(self, index: int, layer: int) -> Types:
+        place = layer if self.experts > 1 else index
+        early = {"Q4_K_S": "Q5_K"} | ({"Q4_0": "Q4_1", "Q5_0": "Q5_1"} if self.has_data else _all("Q5_K", "IQ4"))
+        return {
+            "Q2_K": "Q3_K",
+            "Q3_K_M": "Q5_K" if place < self.layers // 16 else "Q4_K",
+            "Q3_K_L": "Q5_K",
+            **(early if place < self.layers // 8 else {}),
+            **_in_some_layers(place, self.layers),
+        }
+
+
+def _all(name: str, *prefixes: str) -> Types:
+    """For every mix, or for those that start so."""
+    return {mix: name for mix in Mix.__args__ if mix.startswith(prefixes or "")}  # type: ignore[attr-defined]
+
+
+def _in_some_layers(layer: int, count: int) -> Types:
+    is_chosen = not count // 8 <= layer < 7 * count // 8 or (layer - count // 8) % 3 == 2
+    return {"Q4_K_M": "Q6_K", "Q5_K_M": "Q6_K"} if is_chosen else {}

@@ -1,0 +1,59 @@
+"""A model's tokenizer, from its files."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pipeline.files import read_json
+
+_WORD = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]%s"
+KIMI_CUT = "|".join([
+    r"[\p{Han}]+",
+    *(_WORD % counts + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for counts in (("*", "+"), ("+", "*"))),
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+])  # fmt: skip
+
+
+def load_tokenizer(files: Mapping[str, Path], config: Any, trust_remote_code: bool) -> Any:
+    """The files may come from two folders, as an adapter brings some of its own."""
+    from transformers import AutoTokenizer
+
+    folder = files.get("tokenizer_config.json", next(iter(files.values()))).parent
+    if "tiktoken.model" in files and config.get_text_config().model_type == "deepseek_v3":
+        tokenizer = _kimi(files)
+    else:
+        options = {"config": config, "trust_remote_code": trust_remote_code, "mistral_format": False}
+        tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+    if (template := files.get("chat_template.jinja")) and (template.parent != folder or not tokenizer.chat_template):
+        tokenizer.chat_template = template.read_text("utf-8")
+    elif "chat_template.json" in files and not tokenizer.chat_template:  # a processor's
+        tokenizer.chat_template = read_json(files["chat_template.json"])["chat_template"]
+    if not tokenizer("a", add_special_tokens=False).input_ids:  # transformers makes an empty one from nothing
+        raise ValueError("it has no vocabulary")
+    return tokenizer
+
+
+def _kimi(files: Mapping[str, Path]) -> Any:
+    """Its files have only each token's rank. How it cuts text is in its own code, which is not run."""
+    from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    lines, letters = files["tiktoken.model"].read_bytes().split(), bytes_to_unicode()
+    tokens = ("".join(letters[byte] for byte in base64.b64decode(line)) for line in lines[::2])
+    ranks = dict(zip(tokens, map(int, lines[1::2]), strict=True))
+    cuts = ((token[:at], token[at:]) for token in sorted(ranks, key=ranks.__getitem__) for at in range(1, len(token)))
+    merges = [pair for pair in cuts if pair[0] in ranks and pair[1] in ranks]
+    own = read_json(files["tokenizer_config.json"])
+    added = {int(number): each for number, each in own.get("added_tokens_decoder", {}).items()}
+    tokenizer = Tokenizer(models.BPE(ranks | {each["content"]: number for number, each in added.items()}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(KIMI_CUT), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens([AddedToken(**each) for each in added.values()])
+    kept = {key: own.get(key) for key in ("bos_token", "eos_token", "unk_token", "pad_token", "chat_template")}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **kept)

@@ -1,0 +1,1 @@
+"""Layouts in which an engine wants a model's tensors renamed, split, reordered or transposed."""
