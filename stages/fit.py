@@ -92,7 +92,7 @@ class Fit(Stage):
     @property
     def menu(self) -> Menu:
         if not self.format.menu:
-            mixing = listed(f"export={each.name}" for each in FORMATS if each.menu)
+            mixing = listed(sorted(f"export={each.name}" for each in FORMATS if each.menu))
             raise UserError(f"A budget mixes encodings, which needs {mixing}.")
         return self.format.menu
 

@@ -150,7 +150,7 @@ _QWEN_VL = {"head_dim": 32, "rope_parameters": _SECTIONS}
 TOWERS = {  # the language model's settings, the tower's, and those of the whole
     "idefics3": ({"model_type": "llama"}, _SIGLIP, {}),
     "smolvlm": ({"model_type": "llama"}, _SIGLIP | {"intermediate_size": 32}, {}),
-    "gemma3": (_GEMMA, _SIGLIP | {"vision_use_head": False}, {"mm_tokens_per_image": 16}),
+    "gemma3": (_GEMMA | {"rope_parameters": None}, _SIGLIP | {"vision_use_head": False}, {"mm_tokens_per_image": 16}),
     "mistral3": ({"head_dim": 32, "sliding_window": None}, _SIGLIP | {"head_dim": 16, "hidden_act": "silu"}, {}),
     "qwen3_vl": (_QWEN_VL, _QWEN_TOWER | {"deepstack_visual_indexes": [1]}, {}),
     "qwen3_vl_moe": (_QWEN_VL | _EXPERTS | {"num_experts": 4}, _QWEN_TOWER | {"deepstack_visual_indexes": [0]}, {}),
@@ -252,7 +252,7 @@ def write_tokenizer(folder, kind):
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     if kind == "falcon":  # llama.cpp counts on it that no token joins a digit to anything else
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(), tokenizer.pre_tokenizer])
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([tokenizer.pre_tokenizer, pre_tokenizers.Digits()])
     if kind == "gemma":  # and here that none spans lines
         lines = pre_tokenizers.Split(Regex("\n+"), "isolated")
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([tokenizer.pre_tokenizer, lines])

@@ -30,9 +30,8 @@ class Known:
     forms: str = "*"
     families: str = "*"  # for a layer, by the type of the language model
 
-    def covers(self, format: str | None, kind: str, form: str, family: str) -> bool:
-        has_format = format is None or among(format, self.formats)
-        return has_format and among(kind, self.kinds) and among(form, self.forms) and among(family, self.families)
+    def covers(self, format: str, kind: str, form: str, family: str) -> bool:
+        return all(map(among, (format, kind, form, family), (self.formats, self.kinds, self.forms, self.families)))
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Engine:
     def formats(self) -> list[str]:
         return list(dict.fromkeys(name for each in self.known for name in each.formats.split()))
 
-    def knows(self, format: str | None, kind: str, form: str, family: str) -> bool:
+    def knows(self, format: str, kind: str, form: str, family: str) -> bool:
         return any(each.covers(format, kind, form, family) for each in self.known)
 
     def limits_on(self, written: CheckpointView, *outcomes: str) -> list[Limit]:

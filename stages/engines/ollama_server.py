@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import socket
 import tempfile
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,8 +40,8 @@ class Ollama:
         raise UserError(f"{path or 'PATH'} has no ollama. Name its folder in --engine-path.")
 
     @contextmanager
-    def serving(self, file: Path) -> Iterator[Ask]:
-        """It copies the files into its store, which is in the folder for temporary files."""
+    def serving(self, file: Path, more: str = "") -> Iterator[Ask]:
+        """It copies the files into its store, which is among the temporary files. `more` is for the Modelfile."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             host = f"127.0.0.1:{free.getsockname()[1]}"
         with tempfile.TemporaryDirectory() as name:
@@ -50,7 +52,7 @@ class Ollama:
             linked = [each for each in (file, file.with_name("mmproj.gguf")) if each.exists()]
             for number, each in enumerate(linked):
                 (client / f"{number}.gguf").symlink_to(each.absolute())
-            (client / "Modelfile").write_text("".join(f"FROM ./{number}.gguf\n" for number in range(len(linked))))
+            (client / "Modelfile").write_text("".join(f"FROM ./{at}.gguf\n" for at in range(len(linked))) + more)
             with started([self.program, "serve"], home, os.environ | own) as server:
                 while server.poll() is None and "Listening on" not in (home / "log").read_text(errors="replace"):
                     time.sleep(0.05)
@@ -73,8 +75,7 @@ class Ollama:
 
     def answer(self, file: Path, tokenizer: Any, length: int, top: int) -> dict[str, Any]:
         """It takes and gives only text, and scores no token of a prompt, so it gets one for each position."""
-        texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-        ids = {text: token for token, text in enumerate(texts) if "\ufffd" not in text}
+        ids = _by_text(tokenizer)
         whole = tokenizer(some_prose(), return_offsets_mapping=True)
         tokens, rows = whole.input_ids[:length], []
         options = {"num_predict": 1, "temperature": 0, "num_ctx": 2 * length}
@@ -90,3 +91,20 @@ class Ollama:
         if not any(rows):
             raise UserError("Ollama gave no log-probabilities for tokens that can be told by their text.")
         return {"tokens": tokens, "first": length - PROMPTS, "rows": rows}
+
+
+def _by_text(tokenizer: Any) -> dict[str, int]:
+    """The tokens that no other reads like. SentencePiece has most letters twice: once more as a byte."""
+    tokens = tokenizer.get_vocab()
+    if tokenizer.backend_tokenizer.model.byte_fallback:
+        texts = [
+            chr(int(each[3:5], 16)) if re.fullmatch("<0x..>", each) else each.replace("\u2581", " ") for each in tokens
+        ]
+    else:
+        texts = tokenizer.batch_decode([[number] for number in tokens.values()])
+    counts = Counter(texts)
+    return {
+        text: number
+        for text, number in zip(texts, tokens.values(), strict=True)
+        if counts[text] == 1 and "\ufffd" not in text
+    }

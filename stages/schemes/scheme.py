@@ -78,13 +78,13 @@ class Quantizing(Scheme):
         excluded = {f"quant.exclude {each}": {*self.matching(store, each, "quant.exclude")} for each in self.exclude}
         model, published = model_of(store), published_experts(store)
         kept = {members for members in model.table.fused_sets if members[0] in published}
-        return {UNLOADABLE: unloadable_experts(model).difference(kept, *excluded.values())} | excluded | {KEPT: kept}
+        return {UNLOADABLE: unloadable_experts(model).difference(*excluded.values())} | excluded | {KEPT: kept}
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
         raise NotImplementedError
 
     def apply(self, store: Store, ctx: Context, ranks: Sharding | None, observe: Observe) -> None:
-        if not published_experts(store):
+        if not published_experts(store) or self.left_out(store)[UNLOADABLE]:
             refuse_quantized(store, "would be rounded twice")
         model = model_of(store)
         sets = self._chosen(store, ctx)
@@ -99,8 +99,9 @@ class Quantizing(Scheme):
         model, table = model_of(store), model_of(store).table
         if not table.fused_sets:
             raise UserError(f"quantkiln finds no linear layer to quantize in a {model.model_type}. That is our limit.")
-        excluded = set[FusedSet]().union(*(left_out := self.left_out(store)).values())
-        sets = {members: each for members, each in self.encodings(store, ctx).items() if members not in excluded}
+        left_out = self.left_out(store)
+        excluded = {info for each in left_out.values() for members in each for info in members}
+        sets = {members: each for members, each in self.encodings(store, ctx).items() if members[0] not in excluded}
         if not sets:
             raise UserError("quant.exclude leaves nothing to quantize. Narrow it, or use quant=none.")
         uneven = misfits(sets, ctx)

@@ -11,6 +11,7 @@ from pipeline.context import Context
 from pipeline.errors import UserError, listed, refuse
 from pipeline.store import Store
 from stages.engines import ENGINES
+from stages.engines.names import CT
 from stages.models.model import Model, model_of
 from stages.models.provenance import record
 from stages.models.table import FusedSet, Table
@@ -87,7 +88,7 @@ def weight_count(sets: Iterable[FusedSet]) -> int:
 
 def unloadable_experts(model: Model) -> set[FusedSet]:
     """Experts that would be taken out of their stack, in a family for which no engine is known to load them so."""
-    is_known = any(engine.knows(None, "unstacked", "int4/group/float", model.text_type) for engine in ENGINES.values())
+    is_known = any(engine.knows(CT, "unstacked", "int4/group/float", model.text_type) for engine in ENGINES.values())
     stacked = {info for stored in model.table.stored if stored.apart and not is_known for info in stored.weights}
     return {members for members in model.table.fused_sets if members[0] in stacked}
 

@@ -12,7 +12,15 @@ from pipeline.files import read_json
 from pipeline.manifest import NAME, Manifest
 from stages.sources.companions import TOKENIZER, WEIGHTS, WHOLE_MODELS, matches
 
-CONFIG = ("config.json", "source_config.json", "adapter_config.json", "generation_config.json", NAME, *TOKENIZER)
+CONFIG = (
+    "config.json",
+    "source_config.json",
+    "adapter_config.json",
+    "generation_config.json",
+    NAME,
+    *TOKENIZER,
+    "*processor_config.json",
+)
 _OTHER_RUNTIMES = ("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "checkpoint-*/*")
 _WEIGHTS = (("model*.safetensors", "rank*.safetensors"), ("pytorch_model*.bin", "model.pt", "*rank*.npz"))
 

@@ -198,7 +198,7 @@ def test_smolvlm_describes_a_picture_as_it_does_in_transformers(engine):
     folder = Path(shutil.copytree(snapshot_download(SEEING, ignore_patterns=["onnx/*"]), "model"))
     edit_json(folder / "preprocessor_config.json", size={"longest_edge": 512})  # one tile, and not seventeen
     output = run("recipe=gguf", "quant.type=Q8_0", "quant.effort=round", "evaluate.enabled=false", "model.path=model")
-    question, processor = "What shape is this, and what colour?", transformers.AutoProcessor.from_pretrained(folder)
+    question, processor = "Describe this picture.", transformers.AutoProcessor.from_pretrained(folder)
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
     inputs = processor(
         text=processor.apply_chat_template(chat, add_generation_prompt=True), images=[image], return_tensors="pt"
@@ -209,7 +209,8 @@ def test_smolvlm_describes_a_picture_as_it_does_in_transformers(engine):
     )
     files = "-m", output / "model.gguf", "--mmproj", output / "mmproj.gguf", "--image", "picture.png"
     answer = call(engine, "llama-mtmd-cli", *files, "-p", question, "--temp", 0, "--predict", 24)
-    assert all(word in text.lower() for word in ("red", "circle") for text in (answer, expected)), (answer, expected)
+    assert answer.split()[:6] == expected.split()[:6]
+    assert all(word in text for word in ("red", "circ") for text in (answer, expected))
 
 
 def test_an_embedding_model_gives_transformers_vector(engine):

@@ -1,15 +1,24 @@
 """GGUF files in the real Ollama, which `make engines` installs."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
+import transformers
 from gguf_models import MODELS, TOKENIZER_VOCAB, TOWERS, gguf_model, vision_model, with_drafter, write_tokenizer
-from support import ROOT, command, manifest, run
+from support import ROOT, command, edit_json, manifest, run
 
 from stages.engines.ollama_server import Ollama
 
 pytestmark = pytest.mark.slow
 CASES = [*(name for name in MODELS), *(f"{name}, tower" for name in TOWERS), "qwen3_5, drafter", "glm4_moe, drafter"]
+TEMPLATES = {
+    "with a default system text and odd signs": (
+        "{{ bos_token }}{% if messages[0].role != 'system' %}[system]\"\"\"{{ '{{ .Prompt }}' }}\\ kind.\n{% endif %}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}[assistant]"
+    ),
+    "for parts": "{% for m in messages %}{{ m.role }}: {{ m.content[0].text }};{% endfor %}assistant:",
+}
 
 
 @pytest.fixture(scope="module")
@@ -23,23 +32,47 @@ def test_it_does_what_a_run_says_of_it(engine, case):
     name = case.removesuffix(", tower").removesuffix(", drafter")
     if case.endswith("tower"):
         vision_model(name)
+        write_tokenizer(Path("model"), "gemma") if name == "gemma3" else None
     else:
         sizes = {"vocab_size": TOKENIZER_VOCAB} | (
             {"vocab_size_per_layer_input": TOKENIZER_VOCAB} if "4" in name else {}
         )
         model = write_tokenizer(gguf_model(name, **sizes), "gemma" if "gemma" in name else "qwen2")
         with_drafter(model) if case.endswith("drafter") else None
+    config = Path("model/config.json")  # Ollama lets a token see one more than the window, which a short one shows
+    config.write_text(config.read_text().replace('"sliding_window": 16', '"sliding_window": 256'))
     output = run("recipe=convert", "export=gguf", "model.path=model")
     result = command("verify", output, "--engine", "ollama", "--engine-path", engine.program)
     said = manifest(output)["checkpoints"]["."]["engines"]["ollama"]["answer"]
     assert (said == "loads") == ("OK" in result.out), result.out
 
 
+def serving(engine, output):
+    first, _, rest = (output / "Modelfile").read_text().partition("\n")
+    assert first == "FROM ./model.gguf"
+    return engine.serving(output / "model.gguf", rest)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_it_lays_out_a_chat_as_transformers_does(engine, name):
+    model = write_tokenizer(gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), "qwen2")
+    edit_json(model / "tokenizer_config.json", chat_template=TEMPLATES[name])
+    edit_json(model / "generation_config.json", temperature=0.25)
+    chat = [{"role": role, "content": f"text {at}"} for at, role in enumerate(("system", "user", "assistant", "user"))]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    with serving(engine, run("recipe=convert", "export=gguf", "model.path=model")) as ask:
+        assert "0.25" in ask("show")["parameters"]
+        for messages in (chat, chat[1:], chat[3:]):
+            given = (
+                [each | {"content": [{"text": each["content"]}]} for each in messages] if "parts" in name else messages
+            )
+            found = ask("chat", messages=messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
+            assert found == tokenizer.apply_chat_template(given, add_generation_prompt=True, tokenize=False)
+
+
 def test_an_instruct_model_answers_a_chat_and_stops(engine):
     job = "recipe=gguf", "quant.effort=round", "evaluate.enabled=false", "engine=ollama"
-    output = run(*job, "model.path=HuggingFaceTB/SmolLM2-135M-Instruct")
-    with engine.serving(output / "model.gguf") as ask:
+    with serving(engine, run(*job, "model.path=HuggingFaceTB/SmolLM2-135M-Instruct")) as ask:
         messages = [{"role": "user", "content": "What is the capital of France?"}]
         reply = ask("chat", messages=messages, options={"temperature": 0, "num_predict": 200})
-        assert "<|im_start|>" in ask("show")["template"]
     assert "Paris" in reply["message"]["content"] and reply["done_reason"] == "stop"

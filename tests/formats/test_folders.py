@@ -261,7 +261,7 @@ def test_a_float_checkpoint_marked_fp8_is_quantized_as_it_loads(tiny, scored):
         ("llama", "quant.exclude=[*k_proj]", "which engines fuse"),
         ("llama", "quant.rules=[{match:*up_proj,bits:8}]", "which engines fuse"),
         ("llama", "quant.bits=9", "quant.bits must be 2, 3, 4, 5, 6, 7 or 8"),
-        ("llama", "kv=fp8", "cannot hold FP8 KV scales. Make it with kv=none. export=compressed_tensors would"),
+        ("llama", "kv=fp8", "cannot hold FP8 KV scales. Make it with kv=none. export=trtllm and export=comp"),
         ("llama", "export=fp8", "export=compressed_tensors, export=gptq and export=awq would hold it"),
         ("llama", f"quant.desc_act=true {CT}", "cannot hold a g_idx"),
         ("llama", "quant.symmetric=false quant.zero_range=full", "export.zero_points=v2"),

@@ -7,7 +7,20 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from gguf_models import MODELS, TOKENIZER_VOCAB, gguf_model, write_tokenizer
+from gguf_models import (
+    FINGERPRINTS,
+    MODELS,
+    TOKENIZER_VOCAB,
+    TOWERS,
+    embedding_model,
+    fingerprint,
+    gguf_model,
+    published_gpt_oss,
+    vision_model,
+    with_drafter,
+    write_sentencepiece,
+    write_tokenizer,
+)
 from support import (
     IDS,
     command,
@@ -21,10 +34,12 @@ from support import (
     relative,
     run,
     succeeds,
+    write_adapter,
 )
 
 from pipeline.entry import Entry
 from stages.formats.gguf.blocks import packed, row_bytes, unpacked
+from stages.formats.gguf.container import gguf_container, open_gguf
 from stages.models.demo import write_byte_tokenizer
 from stages.numerics.block_types import BLOCK_TYPES, BlockRounding
 from stages.numerics.lazy_rounding import rounded
@@ -70,9 +85,10 @@ def test_searched_scales_beat_the_packages_own(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_float_file_reads_back_as_the_model_that_transformers_runs(name):
+def test_a_float_file_is_the_one_that_llama_cpp_confirmed_and_reads_back(name):
     source = gguf_model(name)
-    run(*FLOAT, f"model.path={source}", output="file")
+    file = run(*FLOAT, f"model.path={source}", output="file") / "model.gguf"
+    assert fingerprint(file) == pytest.approx(read_json(FINGERPRINTS)[name], abs=0.01)
     back = run("recipe=convert", "export=hf", "model.path=file/model.gguf")
     ids = IDS[:2, :48]
     assert relative(pretrained(back)(ids).logits, pretrained(source)(ids).logits) < 1e-4
@@ -125,9 +141,10 @@ def test_an_integer_solution_is_held_exactly(tiny, words, kind):
     ("family", "changes", "words", "message"),
     [
         ("dbrx", {}, "", "cannot write a dbrx as GGUF"),
-        ("llama", {"hidden_act": "gelu"}, "", "hidden_act=silu, and this model has gelu"),
+        ("llama", {"hidden_act": "gelu"}, "", "hidden_act=silu, and the model has gelu"),
         ("gpt2", {"scale_attn_weights": False}, "", "scale_attn_weights=True"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 8}}, "", "own beta_fast"),
+        ("mistral", {"sliding_window": 16}, "", "sliding_window=None, and the model has 16"),
         ("llama", {}, "kv=fp8", "cannot hold KV scales"),
         ("llama", {}, "parallel.tp=2", "Leave parallel out"),
         ("llama", {}, "export=compressed_tensors", "export=gguf would hold it"),
@@ -141,9 +158,156 @@ def test_what_a_file_cannot_say_is_refused(tiny, data, family, changes, words, m
     assert message in refusal(*ROUNDED, "model.path=model", *words.split(), *data)
 
 
-def test_a_sliding_window_is_warned_of(tiny):
-    edit_json(copied(tiny("mistral")) / "config.json", sliding_window=64)
-    assert "Past 64 tokens" in succeeds("plan", *FLOAT, "model.path=model")
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("qwen2", {"head_dim": 32}, "head_dim=16"),
+        ("gemma3", {"layer_types": ["sliding_attention"] * 6}, "layer_types="),
+        ("gemma3", {"query_pre_attn_scalar": 7}, "query_pre_attn_scalar=32"),
+        ("gemma2", {"tie_word_embeddings": False}, "own head"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 1]}, "no_rope_layers="),
+        ("qwen3", {"attention_bias": True}, "attention_bias=False"),
+        ("qwen3_next", {"linear_value_head_dim": 32}, "linear_value_head_dim=16"),
+        ("qwen3_5_moe", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types="),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave=True"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit=7"),
+        ("lfm2_moe", {"routed_scaling_factor": 2.0}, "routed_scaling_factor=1"),
+        ("granite4", {"mamba_n_groups": 2}, "mamba_n_groups=1"),
+    ],
+)
+def test_a_value_that_llama_cpp_assumes_otherwise_is_refused(name, changes, message):
+    assert message in refusal(*FLOAT, f"model.path={gguf_model(name, **changes)}")
+
+
+def keys_in(file):
+    return {name: field.contents() for name, field in gguf.GGUFReader(file).fields.items()}
+
+
+def rewritten(file, name, **changes):
+    entries, metadata = open_gguf(file)
+    changes = {key.replace("__", "."): value for key, value in changes.items()}
+    container = gguf_container(metadata | changes, entries)
+    old = gguf_container(metadata, entries)
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(container.header + file.read_bytes()[len(old.header) :])
+    return Path(name)
+
+
+def test_the_context_ends_at_a_useful_window_and_llama_turns_whole_heads():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    model = gguf_model("mistral", sliding_window=4096, max_position_embeddings=32768, rope_parameters=rope)
+    keys = keys_in(run(*FLOAT, f"model.path={model}") / "model.gguf")
+    assert (keys["llama.context_length"], keys["llama.rope.dimension_count"]) == (4096, 32)
+
+
+def test_a_files_keys_are_obeyed_and_verified():
+    model = write_tokenizer(gguf_model("llama3", vocab_size=TOKENIZER_VOCAB), "qwen2")
+    file = run(*FLOAT, f"model.path={model}") / "model.gguf"
+    assert fingerprint(run(*FLOAT, f"model.path={file}", output="again") / "model.gguf") == fingerprint(file)
+    for key, value in {"rope__scaling__attn_factor": 2.0, "attention__causal": False, "block_count": 20000}.items():
+        message = command("inspect", rewritten(file, "bad.gguf", **{f"llama__{key}": value})).err
+        assert (
+            "more layers" in message
+            if key == "block_count"
+            else "llama.cpp obeys" in message or "cannot say" in message
+        )
+    own = keys_in(file)
+    others = {"eot_token_id": 7, "pre": "dbrx", "add_bos_token": True, "merges": own["tokenizer.ggml.merges"][::-1]}
+    for key, value in others.items():
+        changed = rewritten(file, "bad.gguf", **{f"tokenizer__ggml__{key}": value})
+        assert f"The file's {key.replace('eot_token_id', 'stop')}" in command("verify", changed, "--against", model).out
+
+
+def test_a_file_that_is_quantized_again_keeps_its_tokenizer():
+    model = write_tokenizer(gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), "qwen2")
+    file = run(*FLOAT, f"model.path={model}") / "model.gguf"
+    theirs = rewritten(file, "theirs/file.gguf", tokenizer__ggml__eot_token_id=9, tokenizer__chat_template="own")
+    write_tokenizer(theirs.parent, "qwen2")
+    keys = keys_in(run(*ROUNDED, "model.path=theirs", "evaluate.enabled=false", output="again") / "model.gguf")
+    assert (keys["tokenizer.ggml.eot_token_id"], keys["tokenizer.chat_template"]) == (9, "own")
+    config = read_json(run("recipe=fp8", "model.path=theirs", "evaluate.enabled=false", output="fp8") / "config.json")
+    assert (config["architectures"], config["eos_token_id"]) == (["LlamaForCausalLM"], [2, 9])
+
+
+def test_an_adapters_template_goes_in(tiny):
+    write_adapter(tiny())
+    Path("adapter/chat_template.jinja").write_text("the adapter's")
+    output = run(*FLOAT, f"model.path={tiny()}", "model.adapter=adapter")
+    assert keys_in(output / "model.gguf")["tokenizer.chat_template"] == "the adapter's"
+
+
+def test_apps_are_told_its_name_licence_sampling_and_pooling():
+    model = copied(embedding_model(), "models--org--Kiln-0.1M-Instruct/snapshots/0123abc")
+    (model / "README.md").write_text("---\nlicense: mit\nlanguage: [no]\n---\n")
+    edit_json(model / "generation_config.json", temperature=0.25, top_k=7, top_p=0.5)
+    output = run(*FLOAT, f"model.path={model}")
+    general = {
+        "name": "Kiln-0.1M-Instruct", "basename": "Kiln", "finetune": "Instruct", "license": "mit", "languages": ["no"],
+        "base_model.0.organization": "org", "sampling.temp": 0.25, "sampling.top_k": 7, "sampling.top_p": 0.5,
+    }  # fmt: skip
+    keys = keys_in(output / "model.gguf")
+    assert {key: keys[f"general.{key}"] for key in general} == general
+    assert (keys["qwen3.pooling_type"], keys["tokenizer.ggml.add_eos_token"]) == (3, True)
+    assert "PARAMETER temperature 0.25" in (output / "Modelfile").read_text()
+    (model / "modules.json").unlink()
+    keys = keys_in(run(*FLOAT, f"model.path={model}", "export.model_name=Phi-3 own", output="chat") / "model.gguf")
+    assert (keys["general.name"], keys["tokenizer.ggml.add_eos_token"]) == ("Phi 3 own", False)
+
+
+def test_sentencepieces_scores_are_kept():
+    own = write_sentencepiece(model := gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), legacy=True)
+    keys = keys_in(run(*FLOAT, f"model.path={model}") / "model.gguf")
+    scores = dict(zip(keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.scores"], strict=True))
+    spaces, word = "\u2581\u2581", "\u2581The"
+    assert own.piece_to_id(spaces) < own.piece_to_id(word) and scores[spaces] < scores[word]
+
+
+def test_a_split_file_is_read_whole_or_not_at_all(tiny):
+    output = run(*FLOAT, f"model.path={tiny()}", "export.max_shard_gb=0.001")
+    files = sorted(output.glob("*.gguf"))
+    assert len(files) > 2 and max(each.stat().st_size for each in files) <= 1e6
+    succeeds("verify", output, "--against", tiny())
+    copies = [Path(shutil.copy(each, ".")) for each in files[:-1]]
+    assert f"{files[-1].name} is missing" in command("inspect", copies[0]).err
+    assert "of a split model" in command("inspect", copies[0].rename("whole.gguf")).err
+
+
+def test_columns_that_move_are_solved_in_their_new_blocks(data, scored):
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
+    model = gguf_model("qwen3_5", **sizes)
+    job = "recipe=gguf", f"model.path={model}", "quant.type=Q8_0", "quant.rules=[{match:'*ssm_out',type:Q2_K}]", *scored
+    plain, solved = run(*job, "quant.effort=round", output="round"), run(*job, *data)
+    again = run("recipe=evaluate", f"model.path={solved}", *scored, output="again")
+    kl = {each: manifest(each)["metrics"]["kl"] for each in (plain, solved, again)}
+    assert kl[again] == pytest.approx(kl[solved], rel=1e-3) and kl[solved] < 0.8 * kl[plain]
+    assert types_in(solved)["blk.0.ssm_out.weight"] == "Q2_K"
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma4", "qwen3_5_moe"])
+def test_a_budget_takes_what_can_only_be_rounded(data, name):
+    model = with_drafter(gguf_model(name)) if "qwen" in name else gguf_model(name)
+    job = "recipe=fit", "export=gguf", "budget.bits=11", "evaluate.enabled=false", f"model.path={model}", *data
+    output = run(*job)
+    assert 8 * (output / "model.gguf").stat().st_size <= 11 * manifest(output)["checkpoints"]["."]["parameters"]
+    succeeds("verify", output, "--against", model)
+
+
+def test_published_experts_are_not_rounded_again(data):
+    folder, model = published_gpt_oss()
+    file = run("recipe=gguf", f"model.path={folder}", "evaluate.enabled=false", *data) / "model.gguf"
+    (tensor,) = (each for each in gguf.GGUFReader(file).tensors if each.name == "blk.1.ffn_up_exps.weight")
+    expected = model.model.layers[1].mlp.experts.gate_up_proj[..., 1::2].mT
+    assert torch.equal(decoded(torch.tensor(tensor.data), "MXFP4"), expected)
+    assert types_in(file.parent)["blk.0.attn_q.weight"] == "Q5_0"
+
+
+@pytest.mark.parametrize("name", TOWERS)
+def test_a_tower_is_the_one_that_llama_cpp_confirmed(name):
+    vision_model(name)
+    output = run(*FLOAT, "model.path=model")
+    assert fingerprint(output / "mmproj.gguf") == pytest.approx(read_json(FINGERPRINTS)[f"{name}, tower"], abs=0.01)
+    assert "--mmproj" in manifest(output)["commands"][0]
 
 
 def test_verify_finds_another_setting_or_another_weight(tiny):
@@ -198,5 +362,5 @@ def test_a_vision_tower_is_left_out_and_does_not_count(shrunk):
     output = run(*ROUNDED, f"model.path={model}")
     facts, inspected = manifest(output)["checkpoints"]["."], json.loads(succeeds("inspect", output, "--json"))
     assert facts["parameters"] == inspected["parameters"]
-    assert "vision" not in str(facts["provenance"]["floats"]) and "leaves out" in str(manifest(output)["warnings"])
+    assert "vision" not in str(facts["provenance"]["floats"]) and "left out" in str(manifest(output)["warnings"])
     assert "the digests of" in succeeds("verify", output / "model.gguf", "--against", model)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
 
 from pipeline.errors import UserError, reading
 from pipeline.files import read_json
@@ -12,13 +11,12 @@ from stages.formats.gguf.container import Metadata
 from stages.models.model import Model
 from stages.sources.companions import card_metadata
 
-# generation_config.json's names, with llama.cpp's and Ollama's.
 _SAMPLING = {
-    "temperature": ("temp", "temperature"),
-    "top_k": ("top_k", "top_k"),
-    "top_p": ("top_p", "top_p"),
-    "min_p": ("min_p", "min_p"),
-    "repetition_penalty": ("penalty_repeat", "repeat_penalty"),
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
 }
 _POOLING = {"mean": 1, "cls": 2, "lasttoken": 3}
 
@@ -51,7 +49,7 @@ def sampling(model: Model) -> Metadata:
     own = read_json(file) if (file := model.companions.get("generation_config.json")) else {}
     return {
         f"general.sampling.{name}": max(int(own[key]), 0) if key == "top_k" else float(own[key])
-        for key, (name, _) in _SAMPLING.items()
+        for key, name in _SAMPLING.items()
         if type(own.get(key)) in (int, float)
     }
 
@@ -71,11 +69,3 @@ def pooling(model: Model) -> Metadata:
             f"GGUF cannot say how {file} makes its vectors, by {(unknown or modes)[-1]}. Use another export."
         )
     return {"pooling_type": _POOLING[modes[0]]} if modes else {}
-
-
-def modelfile(files: Sequence[str], metadata: Metadata) -> bytes:
-    """Ollama imports a model by this, and does not read the file's own defaults for sampling."""
-    given = {own: metadata.get(f"general.sampling.{name}") for name, own in _SAMPLING.values()}
-    lines = [f"FROM ./{name}" for name in files]
-    lines += [f"PARAMETER {name} {value:g}" for name, value in given.items() if isinstance(value, int | float)]
-    return "".join(f"{line}\n" for line in lines).encode()

@@ -32,8 +32,16 @@ from stages.formats.gguf.container import (
     weight_shape,
 )  # fmt: skip
 from stages.formats.gguf.layout import family_of, is_matrix, layout_of
+from stages.formats.gguf.modelfile import go_template, modelfile
 from stages.formats.gguf.scheme import MENU
-from stages.formats.gguf.settings import config_for, refuse_unmodelled, setting_problems, settings_for, settings_in
+from stages.formats.gguf.settings import (
+    DRAFTS,
+    config_for,
+    refuse_unmodelled,
+    setting_problems,
+    settings_for,
+    settings_in,
+)
 from stages.formats.gguf.tensors import exact_type, in_file, read_weights
 from stages.formats.gguf.towers import Tower, tower_of
 from stages.formats.gguf.vocabulary import special_ids, tokenizer_problems, vocabulary, with_known_name
@@ -57,6 +65,7 @@ class GgufFile(Format):
     max_shard_gb: Positive | None = None
     model_name: str | None = None
     vision: bool = True
+    drafter: bool = True
 
     name = "gguf"
     usual_engine = "llama_cpp"
@@ -91,23 +100,34 @@ class GgufFile(Format):
                 warn(f"{encoding} is stored as {kind}: exactly, but in more bytes. Consider recipe=gguf.")
         self._record_left_out(store, to.ctx)
         tower = self._tower(model)
-        settings = settings_for(model, is_tied(store), warn) | (tower.text_settings() if tower else {})
+        settings, layout = settings_for(model, is_tied(store), warn), self._language_model(model, is_tied(store))
+        settings |= tower.text_settings() if tower else {}
+        if drafts := max(tensor.layer or 0 for tensor in layout) + 1 - settings["block_count"]:
+            settings |= {DRAFTS: drafts, "block_count": settings["block_count"] + drafts}
         tensors = {name: Entry.of(torch.tensor(settings.pop(name))) for name in rope.TENSORS if name in settings}
-        tensors |= {tensor.name: in_file(tensor, store) for tensor in layout_of(model, is_tied(store))}
+        tensors |= {tensor.name: in_file(tensor, store) for tensor in layout}
         metadata = self._metadata(store, settings | about.pooling(model), tensors, to.ctx)
         files = in_parts("model", metadata, tensors, self.max_shard_gb and self.max_shard_gb * 1e9)
         files |= {MMPROJ: (tower.metadata(), tower.tensors(store))} if tower else {}
         for name, (keys, entries) in files.items():
             to.ctx.save_tensors(to.path(name), entries, partial(gguf_container, keys))
         if "model.gguf" in files:
-            to.ctx.save(to.path("Modelfile"), about.modelfile(list(files), metadata))
+            # Ollama has code of its own for Gemma 4's chats.
+            has_chats = "tokenizer.chat_template" in metadata and metadata["general.architecture"] != "gemma4"
+            template = go_template(metadata) if has_chats else None
+            if has_chats and not template:
+                warn("The chat template cannot be said in Ollama's terms. Add a TEMPLATE to the Modelfile for it.")
+            to.ctx.save(to.path("Modelfile"), modelfile(list(files), metadata, template))
         return CheckpointView(self.name, store, Layout(), tensors=tensors, files=list(files))
 
     def _tower(self, model: Model) -> Tower | None:
         return tower_of(model) if self.vision else None
 
+    def _language_model(self, model: Model, tied: bool) -> list[TargetTensor]:
+        return [each for each in layout_of(model, tied) if self.drafter or (each.layer or 0) < model.table.sizes.layers]
+
     def _layout(self, model: Model, tied: bool) -> list[TargetTensor]:
-        return [*layout_of(model, tied), *(tower.layout() if (tower := self._tower(model)) else ())]
+        return [*self._language_model(model, tied), *(tower.layout() if (tower := self._tower(model)) else ())]
 
     def _record_left_out(self, store: Store, ctx: Context) -> None:
         model = model_of(store)
@@ -174,9 +194,7 @@ class GgufFile(Format):
         )
         if table.tied and table.head:
             store[table.head.weight] = store[table.embedding.weight]
-        tensors.finish(
-            [*rope.TENSORS, *family.unread, *past * (f"{family.architecture}.nextn_predict_layers" in metadata)]
-        )
+        tensors.finish([*rope.TENSORS, *family.unread, *past * (f"{family.architecture}.{DRAFTS}" in metadata)])
         MODEL.set(store, model)
         METADATA.set(store, metadata)
         return store

@@ -36,7 +36,7 @@ def types_in_mix(
     settings = settings_for(model, is_tied or model.table.tied, lambda _: None)
     heads: Any = settings.get(KV_HEADS, settings[HEADS])
     first = heads[0] if isinstance(heads, list) else heads  # it looks at the first layer alone
-    sharing, layers = first and settings[HEADS] // first, settings["block_count"]
+    sharing, layers = first and settings[HEADS] // first, max(each.layer or 0 for each in matrices) + 1
     is_70b = layers == 80 and family_of(model)[0].architecture in ("llama", "qwen2") and sharing > 1
     rules = _Rules(layers, settings.get("expert_count", 0), sharing >= 4, is_70b, has_data)
     ordered = sorted(matrices, key=lambda each: (each.layer or 0, each.name))

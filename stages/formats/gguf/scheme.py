@@ -13,7 +13,7 @@ from pipeline.store import Store
 from stages.formats.gguf.blocks import row_bytes
 from stages.formats.gguf.layout import matrices_of
 from stages.formats.gguf.mixes import Mix, fitting, types_in_mix
-from stages.models.model import is_tied, model_of
+from stages.models.model import is_tied, model_of, published_experts
 from stages.models.provenance import record
 from stages.numerics.block_types import BLOCK_TYPES, SUPER_BLOCK, BlockType, TypeName
 from stages.schemes.menu import Choice, Menu, Unit
@@ -52,6 +52,8 @@ class Gguf(Targeted):
                     f"{tensor.shape[-1]}. Use {other or 'quant.exclude'}."
                 )
         wanted = types_in_mix(self.type, self.matrices(store), model_of(store), self.moves_weights) | ruled
+        published = published_experts(store)
+        wanted = {tensor: kind for tensor, kind in wanted.items() if tensor.first not in published}
         found = {tensor: fit for tensor, kind in wanted.items() if (fit := fitting(kind, tensor.shape[-1]))}
         if fallen := [tensor for tensor in wanted if found.get(tensor) != wanted[tensor]]:
             part, whole = (weight_count(group for each in some for group in each.groups) for some in (fallen, wanted))

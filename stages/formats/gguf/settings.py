@@ -58,8 +58,6 @@ def settings_for(model: Model, is_tied: bool, warn: Callable[[str], None]) -> Me
     )
     for caveat in family.caveats(config):
         warn(caveat)
-    if drafts := max(tensor.layer or 0 for tensor in layout) + 1 - settings["block_count"]:
-        settings |= {DRAFTS: drafts, "block_count": settings["block_count"] + drafts}
     return settings
 
 
@@ -125,7 +123,6 @@ def refuse_unmodelled(settings: Metadata, model: Model) -> None:
 
 def setting_problems(model: Model, source: Model) -> Iterator[str]:
     own, wanted = (settings_for(each, each.table.tied, lambda _: None) for each in (model, source))
-    wanted["block_count"] -= wanted.pop(DRAFTS, 0)
     return differences(own, wanted)
 
 

@@ -69,6 +69,10 @@ class Gemma3(_Early, Windowed):
     defaults = {WINDOW: 0, PERIOD: 6, LOCAL_BASE: 10000.0, _CAP: 0}
     inert = ("attn_logit_softcapping",)
 
+    def rope_settings(self, config: Any) -> Metadata:
+        settings = super().rope_settings(config)
+        return settings | {"rope.local.freq_base": settings[LOCAL_BASE]}  # Ollama's name for it
+
 
 class Gemma4(Family):
     architecture, model_types = "gemma4", ("gemma4_text",)
