@@ -81,9 +81,8 @@ accuracy: install .bench/llm-compressor/installed .bench/auto-round/installed .b
 	$(BIN)/pip install --quiet --upgrade --target .engines/transformers transformers==5.17.0
 	touch $@
 
-engines: install .engines/llama_cpp/installed .engines/vllm/installed .engines/transformers/installed
+engines: install .engines/llama_cpp/installed .engines/ollama/installed .engines/vllm/installed .engines/transformers/installed
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/engines.py $(CURDIR)/.engines/vllm/bin/python $(ARGS)
-	$(BIN)/python benchmarks/llama_cpp_cells.py
 	$(BIN)/pytest --numprocesses 2 -m 'slow or not slow' tests/engines tests/test_oldest_transformers.py
 	PYTHONPATH=$(CURDIR)/.engines/transformers PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/pytest -p xdist --numprocesses 2 tests/models tests/passes tests/sources
