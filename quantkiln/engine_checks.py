@@ -14,7 +14,7 @@ from pipeline.store import Store
 from stages.engines.asking import ask_vllm, engine_python
 from stages.engines.llama_cpp_programs import AWKWARD_TEXT, LlamaCpp
 from stages.engines.ollama_server import Ollama
-from stages.formats.gguf.container import open_gguf
+from stages.formats.gguf.container import open_gguf, towers_beside
 from stages.formats.gguf.vocabulary import trained_tokenizer
 from stages.models.model import is_quantized, model_of
 from stages.sources.companions import tokenizer_files
@@ -59,6 +59,8 @@ def _in_llama_cpp(engine: LlamaCpp, subject: Subject, result: Result) -> None:
     ours, theirs = tokenizer(text).input_ids, engine.token_ids(file, text)
     if ours[-1] == tokenizer("a").input_ids[-1] and not metadata.get("tokenizer.ggml.add_eos_token"):
         ours.pop()
+    if metadata.get("tokenizer.ggml.model") == "gemma4" and ours[0] != tokenizer.bos_token_id:
+        ours.insert(0, tokenizer.bos_token_id)
     if ours != theirs:
         same = next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), -1)
         result["problems"].append(
@@ -72,7 +74,8 @@ def _in_ollama(engine: Ollama, subject: Subject, result: Result) -> None:
 
     model = model_of(subject.store)
     tokenizer = trained_tokenizer(model_of(subject.source or subject.store))
-    answer = engine.answer(model.files[0], tokenizer, min(TOKENS, model.positions // 2), TOP)
+    files = [model.files[0], *(towers_beside(model.files[0])[:1] if subject.path.is_dir() else ())]
+    answer = engine.answer(files, tokenizer, min(TOKENS, model.positions // 2), TOP)
     _judge("Ollama", subject.store, answer | {"dtype": "bfloat16"}, result)
 
 

@@ -128,6 +128,7 @@ MODELS = {
     "granite4, dense": ("granitemoehybrid", _MAMBA | {"num_local_experts": 0, "position_embedding_type": "rope"}),
     "nemotron_h": ("nemotron_h", _NEMOTRON | {"layers_block_type": ["linear_attention", "mlp", "full_attention"]}),
     "nemotron_h, experts": ("nemotron_h", _NEMOTRON | _NEMOTRON_EXPERTS),
+    "nemotron_h, latent": ("nemotron_h", _NEMOTRON | _NEMOTRON_EXPERTS | {"moe_latent_size": 32}),
 }
 
 

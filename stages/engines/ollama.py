@@ -35,6 +35,7 @@ _LIMITS = (
           families="deepseek_v3", whole=lambda written: not _has(written, "attn_q_a")),
     Limit("refuses", "this family without biases on its attention", "", "llama/llama.cpp/",
           families="glm4_moe", whole=lambda written: not _has(written, "attn_q.bias")),
+    Limit("refuses", "experts behind a latent projection", "", "nemotronh/", whole=lambda written: _has(written, "latent")),
     Limit("misreads", "YaRN in this family, whose attention factor it leaves out", "", "qwen3/model.go",
           families="qwen3 qwen3_moe qwen3_next qwen3_5* gemma3_text",
           whole=lambda written: "yarn" in str(_config(written).rope_parameters)),

@@ -12,7 +12,7 @@ import time
 import urllib.error
 import urllib.request
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +40,7 @@ class Ollama:
         raise UserError(f"{path or 'PATH'} has no ollama. Name its folder in --engine-path.")
 
     @contextmanager
-    def serving(self, file: Path, more: str = "") -> Iterator[Ask]:
+    def serving(self, files: Sequence[Path], more: str = "") -> Iterator[Ask]:
         """It copies the files into its store, which is among the temporary files. `more` is for the Modelfile."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             host = f"127.0.0.1:{free.getsockname()[1]}"
@@ -49,10 +49,9 @@ class Ollama:
             own = {"HOME": name, "OLLAMA_HOST": host, "OLLAMA_MODELS": f"{name}/models", "OLLAMA_NO_CLOUD": "1"}
             client.mkdir()
             # An output's own Modelfile could name any file or remote model, so it is not used.
-            linked = [each for each in (file, file.with_name("mmproj.gguf")) if each.exists()]
-            for number, each in enumerate(linked):
+            for number, each in enumerate(files):
                 (client / f"{number}.gguf").symlink_to(each.absolute())
-            (client / "Modelfile").write_text("".join(f"FROM ./{at}.gguf\n" for at in range(len(linked))) + more)
+            (client / "Modelfile").write_text("".join(f"FROM ./{at}.gguf\n" for at in range(len(files))) + more)
             with started([self.program, "serve"], home, os.environ | own) as server:
                 while server.poll() is None and "Listening on" not in (home / "log").read_text(errors="replace"):
                     time.sleep(0.05)
@@ -73,13 +72,13 @@ class Ollama:
             cause = error.read().decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else error
             raise UserError(f"Ollama does not run it: {str(cause)[:400]}") from error
 
-    def answer(self, file: Path, tokenizer: Any, length: int, top: int) -> dict[str, Any]:
+    def answer(self, files: Sequence[Path], tokenizer: Any, length: int, top: int) -> dict[str, Any]:
         """It takes and gives only text, and scores no token of a prompt, so it gets one for each position."""
         ids = _by_text(tokenizer)
         whole = tokenizer(some_prose(), return_offsets_mapping=True)
         tokens, rows = whole.input_ids[:length], []
         options = {"num_predict": 1, "temperature": 0, "num_ctx": 2 * length}
-        with self.serving(file) as ask:
+        with self.serving(files) as ask:
             for count in range(length - PROMPTS + 1, length + 1):
                 prompt = some_prose()[: whole.offset_mapping[count - 1][1]]
                 reply = ask("generate", prompt=prompt, raw=True, logprobs=True, top_logprobs=20, options=options)

@@ -11,8 +11,12 @@ from pipeline.errors import UserError
 from pipeline.lazy import torch
 from stages.numerics.grids import IQ4, Encoding, Grid, nonzero
 from stages.numerics.rounding import Rounding, max_among, row_chunks
+from stages.numerics.vectors import VectorGrid
 
-TypeName = Literal["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+TypeName = Literal[
+    "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ2_XXS",
+    "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S",
+]  # fmt: skip
 SUPER_BLOCK = 256
 
 
@@ -45,6 +49,20 @@ class BlockType(Encoding):
         return (*own, *(f"super_{name}" for name in own if self.multipliers))
 
 
+@dataclass(frozen=True)
+class VectorType(BlockType):
+    """A block's scale is an odd number up to 31, times the float16 of its super-block, over `divisor`."""
+
+    grid: VectorGrid
+    divisor: int = 1
+
+
+def _vector_type(name: TypeName, group: int, magnitudes: tuple[int, ...], divisor: int) -> VectorType:
+    bits = int(name[2])
+    grid = VectorGrid("vector", bits, True, name, magnitudes, 8 if bits == 2 else 4, not name.endswith("_S"))
+    return VectorType(grid, (1, group), "float32", name=name, multipliers=Grid("unsigned", 4), divisor=divisor)
+
+
 def _block_type(name: TypeName, grid: Grid, group: int = 32, multipliers: Grid | None = None) -> BlockType:
     return BlockType(grid, (1, group), "float32" if multipliers else "float16", name=name, multipliers=multipliers)
 
@@ -52,7 +70,12 @@ def _block_type(name: TypeName, grid: Grid, group: int = 32, multipliers: Grid |
 BLOCK_TYPES = {
     each.name: each
     for each in (
+        _vector_type("IQ2_XXS", 32, (8, 25, 43), 8),
+        _vector_type("IQ2_XS", 16, (8, 25, 43), 8),
+        _vector_type("IQ2_S", 16, (8, 25, 43), 8),
         _block_type("Q2_K", Grid("unsigned", 2), 16, Grid("unsigned", 4)),
+        _vector_type("IQ3_XXS", 32, (*range(4, 53, 8), 62), 4),
+        _vector_type("IQ3_S", 32, (*range(1, 16, 2),), 1),
         _block_type("Q3_K", Grid("int", 3), 16, Grid("int", 6)),
         _block_type("IQ4_XS", IQ4, 32, Grid("int", 6)),
         _block_type("Q4_0", Grid("int", 4)),
@@ -81,8 +104,9 @@ class BlockRounding(Rounding):
     ) -> torch.Tensor:
         group = self.encoding.group
         costs = weight.new_ones(group, dtype=torch.float32) if importance is None else importance.view(-1, group)
+        search = _VectorSearch if isinstance(self.encoding, VectorType) else _Search
         searches = (
-            _Search(self.encoding, weight[rows].float().unflatten(1, (-1, group)), costs, self.search)
+            search(self.encoding, weight[rows].float().unflatten(1, (-1, group)), costs, self.search)
             for rows in row_chunks(weight)
         )
         return torch.cat([search.parameters() for search in searches], 1)
@@ -159,6 +183,29 @@ class _Search:
     def _error(self, candidate: torch.Tensor) -> torch.Tensor:
         errors = self._levels(candidate).mul_(candidate[0]).sub_(self.blocks)
         return _total((errors.add_(candidate[1]) if self.kind.has_offsets else errors).square_().mul_(self.costs))
+
+
+@dataclass(frozen=True)
+class _VectorSearch(_Search):
+    def parameters(self) -> torch.Tensor:
+        """The tables are made for weights of a bell's shape, so a scale is sought around a block's spread."""
+        assert isinstance(self.kind, VectorType)
+        grid, divisor, shares = self.kind.grid, self.kind.divisor, self.costs / self.costs.sum(-1, keepdim=True)
+        spreads = (_total(self.blocks.square() * shares) / grid.table(shares.device).square().mean()).sqrt()
+        best, gain = spreads, torch.zeros_like(spreads)
+        for factor in SPREADS if self.is_thorough else (1.1,):
+            # The scale that is best for the levels which this one gives, and by how much it lowers the error.
+            levels = grid.nearest(self.blocks / nonzero(spreads * factor), self.costs)
+            product, size = (_total(levels * shares * other) for other in (self.blocks, levels))
+            own = product.clamp_(min=0).square() / size
+            best, gain = (product / size).where(own > gain, best), torch.maximum(own, gain)
+        wanted = best.view(len(best), -1, SUPER_BLOCK // self.kind.group) * WIDER
+        supers = (wanted.amax(2, keepdim=True) / 31 * divisor).half().float().expand_as(wanted) / divisor
+        multipliers = 2 * (wanted / nonzero(supers) / 2).floor_().clamp_(0, 15) + 1
+        return torch.stack([supers * multipliers, supers]).flatten(2)
+
+
+SPREADS, WIDER = (0.9, 1.05, 1.2, 1.4, 1.65), 1
 
 
 def _total(values: torch.Tensor) -> torch.Tensor:

@@ -65,7 +65,8 @@ class Solver:
         """The device is waited for a few times for the batch, and never for one of its problems."""
         hessians = [self._hessian(problem) for problem in problems]
         notes = _troubles(problems, hessians)
-        factors = Factors.of(hessians, self.damping)
+        grid, balanced = self.rounding.encoding.grid, bool(self.rounding.encoding.inputs)
+        factors = Factors.of(hessians, self.damping, grid.width)
         for problem, own, damping in zip(problems, notes, factors.dampings, strict=True):
             if damping != self.damping:
                 own["failed factorization"] = f"{problem.name} needed a damping of {damping:g}"
@@ -75,7 +76,8 @@ class Solver:
         self.rounding.check([parts for each in prepared for parts in each.parts])
         weights, steps = _stacked([each.weights for each in prepared]), _stacked([each.steps for each in prepared])
         feedback = factors.into_feedback()
-        grid, balanced = self.rounding.encoding.grid, bool(self.rounding.encoding.inputs)
+        if grid.width > 1:
+            feedback.diagonal(dim1=1, dim2=2).copy_(_stacked([each.importance for each in prepared]))
         routine, trouble = block_routine(weights.device, grid)
 
         def levels_for(weights: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
@@ -94,7 +96,7 @@ class Solver:
             levels = levels_for(weights, steps)
         solutions = []
         for problem, each, solved, own in zip(problems, prepared, levels, notes, strict=True):
-            codes = grid.encode_(solved)[each.order.argsort()].T.split([len(member) for member in problem.members])
+            codes = grid.codes_of(solved)[each.order.argsort()].T.split([len(member) for member in problem.members])
             members = [parts | {"codes": rows.contiguous()} for parts, rows in zip(each.parts, codes, strict=True)]
             solutions.append(Solution(members, own | ({"slow sweep": trouble} if trouble else {})))
         return solutions
@@ -125,7 +127,7 @@ class Solver:
             own_steps[:], offsets = steps_and_offsets(self.rounding.encoding, each, member.shape)
             if offsets is not None:
                 member -= offsets
-        return _Prepared(_columns(weight, order), _columns(steps, order), order, parts)
+        return _Prepared(_columns(weight, order), _columns(steps, order), order, importance, parts)
 
 
 # The share of its own diagonal that a Hessian gains for each input that a token must account for, and in any case.
@@ -137,6 +139,7 @@ class _Prepared:
     weights: torch.Tensor  # [K, N], as `sweep` takes them
     steps: torch.Tensor
     order: torch.Tensor
+    importance: torch.Tensor  # of a squared error in each column
     parts: list[dict[str, torch.Tensor]]
 
 

@@ -11,7 +11,7 @@ from pipeline.lazy import torch
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
-_GRID_NAMES = {"int": "INT", "float": "FP", "unsigned": "UINT", "nonlinear": "IQ"}
+_GRID_NAMES = {"int": "INT", "float": "FP", "unsigned": "UINT", "nonlinear": "IQ", "vector": "IQ"}
 Precision = Literal["portable", "float16", "bfloat16", "float32", "e4m3", "e8m0"]
 
 
@@ -19,12 +19,17 @@ Precision = Literal["portable", "float16", "bfloat16", "float32", "e4m3", "e8m0"
 class Grid:
     """A *level* is a grid point as a float; a *code* is its stored form: int8, float8, or a nibble in uint8."""
 
-    kind: Literal["int", "float", "unsigned", "nonlinear"]
+    kind: Literal["int", "float", "unsigned", "nonlinear", "vector"]
     bits: int
     symmetric: bool = True
 
     def __str__(self) -> str:
         return f"{'' if self.symmetric else 'asymmetric '}{_GRID_NAMES[self.kind]}{self.bits}"
+
+    @property
+    def width(self) -> int:
+        """The neighbouring weights that are rounded together."""
+        return 1
 
     @property
     def high(self) -> int:
@@ -69,6 +74,10 @@ class Grid:
         if self.kind == "nonlinear":
             return out.copy_(torch.bucketize(levels.contiguous(), table))
         return out.copy_(torch.bucketize(levels.abs().contiguous(), table[: len(_E2M1)]) + 8 * (levels < 0))
+
+    def codes_of(self, levels: torch.Tensor) -> torch.Tensor:
+        """May overwrite `levels`."""
+        return self.encode_(levels)
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         if self.is_uniform or (self == FP8 and codes.is_cuda):

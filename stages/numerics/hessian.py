@@ -68,9 +68,15 @@ class Factors:
     dampings: list[float]  # that they took
 
     @staticmethod
-    def of(hessians: Sequence[Hessian], damping: float) -> Factors:
-        """For wide layers these matrices are most of the memory, so each is factorized where it stands."""
-        rising = torch.stack([hessian.diagonal for hessian in hessians]).argsort(dim=1, stable=True)
+    def of(hessians: Sequence[Hessian], damping: float, width: int = 1) -> Factors:
+        """For wide layers these matrices are most of the memory, so each is factorized where it stands.
+
+        Runs of `width` channels stay together, and are in their own order once the whole is turned round.
+        """
+        runs = torch.stack([hessian.diagonal.view(-1, width).sum(1) for hessian in hessians]).argsort(
+            dim=1, stable=True
+        )
+        rising = (width * runs[..., None] + torch.arange(width - 1, -1, -1, device=runs.device)).flatten(1)
         lower = hessians[0].folds.new_empty(*rising.shape, rising.shape[1]).mT
         dampings = [damping] * len(hessians)
 

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from pipeline.errors import cause
 from pipeline.lazy import torch
 from stages.numerics.grids import Grid
+from stages.numerics.vectors import vector_block
 
 BLOCK = 32  # columns whose errors reach the others in one product
 PANEL = 256  # likewise, one level up
@@ -61,6 +62,8 @@ def plain_block(
 
 def block_routine(device: torch.device, grid: Grid) -> tuple[BlockRoutine, str | None]:
     """The fastest for the device and, if that is the plain one where it should not be, the reason."""
+    if grid.width > 1:
+        return vector_block, None  # type: ignore[return-value]
     return checked_kernel(device) if device.type == "cuda" and grid.is_uniform else (plain_block, None)
 
 

@@ -13,6 +13,7 @@ from stages.models.model import model_of
 from stages.models.table import WeightInfo
 from stages.numerics.grids import FP8, IQ4
 from stages.numerics.quantized import Quantized, Rearranged, steps_and_offsets
+from stages.numerics.vectors import VectorGrid
 from stages.sources.weights import in_row_blocks
 
 BANDS = 16  # a weight is judged in this many bands of rows, and of columns, so that one rank's share stands out
@@ -110,6 +111,8 @@ def _half_steps(weight: Quantized, values: torch.Tensor) -> torch.Tensor:
     """Half the distance between the grid's points around each value."""
     grid, parts = weight.encoding.grid, {name: part.read() for name, part in weight.parts.items() if name != "codes"}
     steps = steps_and_offsets(weight.encoding, parts, weight.shape)[0].abs()
+    if isinstance(grid, VectorGrid):  # whose tables lack most combinations of their magnitudes
+        return 0.8 * (grid.magnitudes[1] - grid.magnitudes[0]) * steps.expand_as(values)
     if grid == IQ4:  # whose levels are from 11 to 24 apart
         return 5.5 * steps + values.abs() / 20
     if grid.is_uniform:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import transformers
 from gguf_models import MODELS, TOKENIZER_VOCAB, TOWERS, gguf_model, vision_model, with_drafter, write_tokenizer
-from support import ROOT, command, edit_json, manifest, run
+from support import ROOT, command, edit_json, manifest, pretrained, run
 
 from stages.engines.ollama_server import Ollama
 
@@ -50,7 +50,7 @@ def test_it_does_what_a_run_says_of_it(engine, case):
 def serving(engine, output):
     first, _, rest = (output / "Modelfile").read_text().partition("\n")
     assert first == "FROM ./model.gguf"
-    return engine.serving(output / "model.gguf", rest)
+    return engine.serving([output / "model.gguf"], rest)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -68,6 +68,15 @@ def test_it_lays_out_a_chat_as_transformers_does(engine, name):
             )
             found = ask("chat", messages=messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
             assert found == tokenizer.apply_chat_template(given, add_generation_prompt=True, tokenize=False)
+
+
+def test_it_stops_at_each_stop_token(engine):
+    model = write_tokenizer(gguf_model("qwen3", vocab_size=TOKENIZER_VOCAB, rope_parameters=None), "qwen2")
+    ids = transformers.AutoTokenizer.from_pretrained(model)("The kiln", return_tensors="pt").input_ids
+    edit_json(model / "generation_config.json", eos_token_id=[2, int(pretrained(model)(ids).logits[0, -1].argmax())])
+    with serving(engine, run("recipe=convert", "export=gguf", "model.path=model")) as ask:
+        reply = ask("generate", prompt="The kiln", raw=True, options={"temperature": 0, "num_predict": 3})
+    assert reply["done_reason"] == "stop"
 
 
 def test_an_instruct_model_answers_a_chat_and_stops(engine):

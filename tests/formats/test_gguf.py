@@ -166,6 +166,7 @@ def test_what_a_file_cannot_say_is_refused(tiny, data, family, changes, words, m
         ("gemma3", {"query_pre_attn_scalar": 7}, "query_pre_attn_scalar=32"),
         ("gemma2", {"tie_word_embeddings": False}, "own head"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"vocab_size_per_layer_input": 300}, "vocab_size_per_layer_input"),
         ("smollm3", {"no_rope_layers": [1, 0, 1, 1]}, "no_rope_layers="),
         ("qwen3", {"attention_bias": True}, "attention_bias=False"),
         ("qwen3_next", {"linear_value_head_dim": 32}, "linear_value_head_dim=16"),
@@ -227,7 +228,7 @@ def test_a_file_that_is_quantized_again_keeps_its_tokenizer():
     keys = keys_in(run(*ROUNDED, "model.path=theirs", "evaluate.enabled=false", output="again") / "model.gguf")
     assert (keys["tokenizer.ggml.eot_token_id"], keys["tokenizer.chat_template"]) == (9, "own")
     config = read_json(run("recipe=fp8", "model.path=theirs", "evaluate.enabled=false", output="fp8") / "config.json")
-    assert (config["architectures"], config["eos_token_id"]) == (["LlamaForCausalLM"], [2, 9])
+    assert (config["architectures"], config["eos_token_id"]) == (["LlamaForCausalLM"], [2, 9, 3])
 
 
 def test_an_adapters_template_goes_in(tiny):
@@ -250,9 +251,16 @@ def test_apps_are_told_its_name_licence_sampling_and_pooling():
     assert {key: keys[f"general.{key}"] for key in general} == general
     assert (keys["qwen3.pooling_type"], keys["tokenizer.ggml.add_eos_token"]) == (3, True)
     assert "PARAMETER temperature 0.25" in (output / "Modelfile").read_text()
+    mean = rewritten(output / "model.gguf", "mean.gguf", qwen3__pooling_type=1)
+    assert "pooling_type is not the source's" in command("verify", mean, "--against", model).out
     (model / "modules.json").unlink()
+    edit_json(
+        model / "tokenizer_config.json",
+        chat_template="{{ strftime_now('%Y') }}{% for m in messages %}{{ m.content }};{% endfor %}",
+    )
     keys = keys_in(run(*FLOAT, f"model.path={model}", "export.model_name=Phi-3 own", output="chat") / "model.gguf")
     assert (keys["general.name"], keys["tokenizer.ggml.add_eos_token"]) == ("Phi 3 own", False)
+    assert "{{ currentDate }}" in Path("chat/Modelfile").read_text() and keys["tokenizer.ggml.eos_token_ids"] == [2, 3]
 
 
 def test_sentencepieces_scores_are_kept():

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.lazy import torch
-from stages.numerics.block_types import BLOCK_TYPES, BlockType
+from stages.formats.gguf import vector_blocks
+from stages.numerics.block_types import BLOCK_TYPES, BlockType, VectorType
 from stages.numerics.grids import FP4, Encoding, Grid, nonzero
 from stages.numerics.quantized import Quantized
 
@@ -54,7 +55,8 @@ def _field_bytes(kind: BlockType) -> list[int]:
 
 
 def row_bytes(kind: BlockType, width: int) -> int:
-    return width // kind.length * sum(_field_bytes(kind))
+    size = vector_blocks.block_bytes(kind) if isinstance(kind, VectorType) else sum(_field_bytes(kind))
+    return width // kind.length * size
 
 
 def packed(kind: BlockType, parts: Mapping[str, Entry]) -> Entry:
@@ -69,11 +71,13 @@ def unpacked(kind: BlockType, stored: Entry, name: str) -> Quantized:
     shape = (stored.shape[0], stored.shape[1] // row_bytes(kind, kind.length) * kind.length)
     return Quantized(
         Encoding(kind.grid, kind.block, kind.precision) if kind == MXFP4 else kind,
-        {part: Entry(*form, partial(_unpack, kind, part, name), stored) for part, form in kind.layout(shape).items()},
+        {part: Entry(*form, partial(_checked, kind, part, name), stored) for part, form in kind.layout(shape).items()},
     )
 
 
 def _pack(kind: BlockType, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    if isinstance(kind, VectorType):
+        return vector_blocks.pack(kind, parts)
     count = parts["codes"].shape[1] // kind.length
     blocks = {name: part.unflatten(1, (count, -1)) for name, part in parts.items()}
     names = ("scales", "offsets")[: 1 + kind.has_offsets]
@@ -89,7 +93,14 @@ def _pack(kind: BlockType, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
     return torch.cat([_bytes_of(field, values[field.of]) for field in _FIELDS[kind.name]], -1).flatten(1)
 
 
-def _unpack(kind: BlockType, part: str, name: str, stored: torch.Tensor) -> torch.Tensor:
+def _checked(kind: BlockType, part: str, name: str, stored: torch.Tensor) -> torch.Tensor:
+    found = vector_blocks.unpack(kind, part, stored) if isinstance(kind, VectorType) else _unpack(kind, part, stored)
+    if part != "codes" and not found.isfinite().all():
+        raise UserError(f"The scales of {name} hold NaN or infinity. The file is damaged: get another copy.")
+    return found
+
+
+def _unpack(kind: BlockType, part: str, stored: torch.Tensor) -> torch.Tensor:
     fields = stored.unflatten(1, (-1, row_bytes(kind, kind.length))).split(_field_bytes(kind), -1)
 
     def values(of: str) -> torch.Tensor:
@@ -102,8 +113,6 @@ def _unpack(kind: BlockType, part: str, name: str, stored: torch.Tensor) -> torc
         return (values("floats").float() - 127).exp2().flatten(1)
     index = int(part.endswith("offsets"))
     floats = values("floats").view(torch.float16)[..., index, None].float()
-    if not floats.isfinite().all():
-        raise UserError(f"The scales of {name} hold NaN or infinity. The file is damaged: get another copy.")
     if not kind.multipliers:
         return floats.flatten(1)
     floats = (-floats if index else floats).expand(-1, -1, kind.length // kind.group)

@@ -109,6 +109,11 @@ def parts_of(path: Path) -> list[Path]:
     return [path.with_name(f"{found[1]}-{part + 1:05}-of-{found[2]}{found[3]}") for part in range(int(found[2]))]
 
 
+def towers_beside(path: Path) -> list[Path]:
+    """The files of vision towers, by their names, as llama.cpp finds them."""
+    return sorted(path.parent.glob("*mmproj*.gguf"))
+
+
 def open_parts(paths: Sequence[Path]) -> tuple[dict[str, Entry], Metadata]:
     if missing := next((path for path in paths if not path.is_file()), None):
         raise UserError(f"{missing} is missing. It is one part of a split model: download it too.")

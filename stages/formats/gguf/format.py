@@ -28,6 +28,7 @@ from stages.formats.gguf.container import (
     open_gguf,
     open_parts,
     parts_of,
+    towers_beside,
     type_of,
     weight_shape,
 )  # fmt: skip
@@ -37,6 +38,7 @@ from stages.formats.gguf.scheme import MENU
 from stages.formats.gguf.settings import (
     DRAFTS,
     config_for,
+    differences,
     refuse_unmodelled,
     setting_problems,
     settings_for,
@@ -185,7 +187,7 @@ class GgufFile(Format):
         model = source.model(source.declaration(config), config, next(narrow, "float32"))
         config |= {"architectures": [type(model.empty()).__name__], "dtype": dtype_name(model.dtype)}
         past = [n for n in entries if (at := re.match(r"blk\.(\d+)", n)) and int(at[1]) >= settings["block_count"]]
-        unread = ["the layers that draft further tokens"] * bool(past) + [MMPROJ] * (source.folder / MMPROJ).exists()
+        unread = ["the layers that draft further tokens"] * bool(past) + [each.name for each in towers_beside(files[0])]
         model = replace(model, source_config=config | special_ids(metadata), unread=tuple(unread))
         refuse_unmodelled(settings, model)
         tensors, table = Tensors(entries, files[0]), model.table
@@ -204,8 +206,9 @@ class GgufFile(Format):
         """Settings are compared in the file's terms, and its tensors are read again as the source's weights."""
         model, own, source = model_of(source), model_of(store), source.copy()
         entries = open_parts(own.files)[0]
-        tower = tower_of(model) if (own.folder / MMPROJ).exists() else None
-        seeing, keys = open_gguf(own.folder / MMPROJ) if tower else ({}, {})
+        towers = towers_beside(own.files[0]) if own.folder.is_dir() else []
+        tower = tower_of(model) if towers else None
+        seeing, keys = open_gguf(towers[0]) if tower else ({}, {})
         layout = [
             tensor
             for tensor in (*layout_of(model, own.table.tied), *(tower.layout() if tower else ()))
@@ -229,6 +232,10 @@ class GgufFile(Format):
             *setting_problems(own, model),
             *tokenizer_problems(METADATA.require(store), model, METADATA.get(source)),
         ]
+        pooled = {
+            key.partition(".")[2]: each for key, each in METADATA.require(store).items() if ".pooling_type" in key
+        }
+        problems += differences(pooled, about.pooling(model)) if "modules.json" in model.companions else ()
         return renamed, source, problems + (list(tower.problems(keys)) if tower else [])
 
 
@@ -237,7 +244,7 @@ def _first_parts(place: Path) -> list[Path]:
     if place.is_file():
         return [place]
     files = (path for path in sorted(place.glob("*")) if path.suffix.lower() == ".gguf" and path.is_file())
-    return [path for path in files if "mmproj" not in path.name.lower() and parts_of(path)[0] == path]
+    return [path for path in files if path not in towers_beside(path) and parts_of(path)[0] == path]
 
 
 def _distinct_weights(store: Store) -> list[Quantized]:

@@ -46,7 +46,7 @@ def layout_of(model: Model, is_tied: bool) -> tuple[TargetTensor, ...]:
             if (spot.layer or 0) >= table.sizes.layers and not family.drafts:
                 continue
             if not (places := places_of(spot, outside if spot.layer is None else inside)):
-                raise UserError(f"llama.cpp has no place for {info.weight} in this family. Use another export.")
+                raise UserError(f"quantkiln knows no place for {info.weight} in a GGUF file. Use another export.")
             for to in places:
                 name = to.name if spot.layer is None else f"blk.{spot.layer}.{to.name}"
                 yield info, spot, To(name + ".weight" * name.endswith("_exps"), *to.transforms)

@@ -10,16 +10,18 @@ from stages.formats.gguf.families.family import HEADS, KV_HEADS
 from stages.formats.gguf.layout import family_of
 from stages.formats.gguf.settings import settings_for
 from stages.models.model import Model
-from stages.numerics.block_types import BLOCK_TYPES, BlockType
+from stages.numerics.block_types import BLOCK_TYPES, SUPER_BLOCK, BlockType
 from stages.targets.layout import TargetTensor
 
 Mix = Literal[
     "Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_1",
-    "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0",
+    "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "IQ3_S", "IQ3_M",
 ]  # fmt: skip
 # For rows that hold no whole number of super-blocks.
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-Types = dict[str, str | None]  # by mix
+_USUAL = {"IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S"}  # where the name does not say
+Types = dict[str, Any]  # by mix: a type's name, or None for the usual
+_ABOVE_TWO_BITS: Types = {"IQ2_XXS": "Q2_K", "IQ2_XS": "Q2_K", "IQ2_S": "IQ3_S", "IQ2_M": "IQ3_S"}
 
 
 def fitting(kind: BlockType, width: int) -> BlockType | None:
@@ -42,7 +44,7 @@ def types_in_mix(
     ordered = sorted(matrices, key=lambda each: (each.layer or 0, each.name))
     values = [each for each in ordered if each.name.endswith((".attn_v.weight", ".attn_qkv.weight"))]
     downs = [each for each in ordered if "ffn_down" in each.name]
-    usual = mix if mix in BLOCK_TYPES else mix[:-2]
+    usual = _USUAL.get(mix, mix if mix in BLOCK_TYPES else mix[:-2])
     found = {each: rules.others(each, is_tied).get(mix) for each in ordered}
     found |= {each: rules.values(index, len(values), usual).get(mix) for index, each in enumerate(values)}
     found |= {each: rules.down(index, each.layer or 0).get(mix) for index, each in enumerate(downs)}
@@ -58,38 +60,55 @@ class _Rules:
     has_data: bool
 
     def others(self, tensor: TargetTensor, is_tied: bool) -> Types:
-        role = tensor.name.split(".")[-2]
+        role, has_eight = tensor.name.split(".")[-2], self.experts == 8
         if role == "output" or (role.endswith("token_embd") and is_tied):
-            return _all("Q6_K") | {"Q8_0": "Q8_0"}
-        if role == "attn_k" and self.experts == 8:
-            return _all("Q8_0")
-        if role == "attn_output" and self.experts == 8:
-            return _all("Q5_K", "Q2_K", "Q3_K_S", "Q3_K_M", "IQ4", "Q4_K")
-        return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"} if role == "attn_output" else {}
+            finer = _all("Q6_K") | _all("Q5_K", "IQ2", "IQ3_XXS") | {"Q8_0": "Q8_0"}
+            return _all("Q8_0") if tensor.shape[-1] % SUPER_BLOCK else finer
+        if role.endswith("token_embd"):
+            return _ABOVE_TWO_BITS | {"IQ3_XXS": "IQ3_S"}
+        if role == "attn_k" and has_eight:
+            return _all("Q8_0") | _all("Q4_K", "IQ2")
+        if role in ("attn_q", "attn_k"):
+            return {"IQ3_XS": "IQ3_XXS", "IQ3_XXS": "IQ2_S"}
+        if role == "attn_output" and has_eight:
+            return _all("Q5_K", "Q2_K", "Q3_K_S", "Q3_K_M", "IQ", "Q4_K")
+        if role == "attn_output":
+            finer = {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K", "IQ3_M": "Q4_K"}
+            return _all("IQ3_S", "IQ2_S", "IQ2_M", "IQ3_XXS") | finer
+        is_inner = self.layers // 8 <= (tensor.layer or 0) < 7 * self.layers // 8
+        return {"IQ3_XS": "IQ3_XXS"} if role.startswith(("ffn_gate", "ffn_up")) and is_inner else {}
 
     def values(self, index: int, count: int, usual: str) -> Types:
         found = {
             **_all(usual),
-            "Q2_K": "Q4_K" if self.has_few_values else "Q3_K",
+            "Q2_K": "Q3_K",
+            "IQ3_XXS": "IQ3_XXS" if self.has_data else "IQ3_S",
+            "IQ3_M": "Q4_K",
             "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
             "Q3_K_L": "Q5_K",
             "Q4_K_S": "Q5_K" if index < 4 else "Q4_K",
-            **(_all("Q5_K", "IQ4") if self.has_few_values else {}),
+            **(_all("Q5_K", "IQ4") | _all("Q4_K", "Q2_K", "IQ3") if self.has_few_values else {}),
             **_in_some_layers(index, count),
         }
         if self.is_70b:
             found |= {mix: "Q5_K" for mix, name in found.items() if name in ("Q3_K", "Q4_K")}
-        return _all("Q8_0") if self.experts == 8 else found
+        lowest = _all("Q4_K", "IQ2") if self.has_few_values or self.experts >= 4 else _ABOVE_TWO_BITS
+        return (_all("Q8_0") if self.experts == 8 else found) | lowest
 
     def down(self, index: int, layer: int) -> Types:
+        """In the IQ2 mixes it counts tensors, and in the others layers if there are experts."""
         place = layer if self.experts > 1 else index
-        early = {"Q4_K_S": "Q5_K"} | ({"Q4_0": "Q4_1", "Q5_0": "Q5_1"} if self.has_data else _all("Q5_K", "IQ4"))
+        is_early, some = place < self.layers // 8, _in_some_layers(place, self.layers)
+        early = {"Q4_0": "Q4_1", "Q5_0": "Q5_1"} if self.has_data else _all("Q5_K", "IQ4") | {"IQ3_XXS": "Q4_K"}
         return {
             "Q2_K": "Q3_K",
             "Q3_K_M": "Q5_K" if place < self.layers // 16 else "Q4_K",
             "Q3_K_L": "Q5_K",
-            **(early if place < self.layers // 8 else {}),
-            **_in_some_layers(place, self.layers),
+            "IQ3_XXS": None if self.has_data else "Q3_K",
+            "IQ3_M": "Q4_K" if is_early or (self.experts == 8 and some) else None,
+            **(early | {"Q4_K_S": "Q5_K"} if is_early else {}),
+            **(_ABOVE_TWO_BITS if index < self.layers // 8 else {}),
+            **some,
         }
 
 

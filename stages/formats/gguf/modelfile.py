@@ -47,16 +47,11 @@ def _between(metadata: Metadata, roles: str) -> list[str]:
 
     own = {key.rpartition(".")[2]: value for key, value in metadata.items() if key.startswith("tokenizer.")}
     tokens = {key[:-3]: own["tokens"][own[key]] for key in ("bos_token_id", "eos_token_id") if key in own}
+    template = re.sub(r"strftime_now\s*\([^)]*\)", f'"{_DATE}"', own["chat_template"])
     # A vision model's template may take only a list of parts.
     for content in (_TEXT, [{"type": "text", "text": _TEXT}]):
         chat = [{"role": role, "content": content} for role in roles.split()]
-        (text,), _ = render_jinja_template(
-            [chat],
-            chat_template=own["chat_template"],
-            add_generation_prompt=True,
-            strftime_now=lambda _: _DATE,
-            **tokens,
-        )
+        (text,), _ = render_jinja_template([chat], chat_template=template, add_generation_prompt=True, **tokens)
         if _TEXT in text:
             break
     return str(text).removeprefix(tokens.get("bos_token", "") if own.get("add_bos_token") else "").split(_TEXT)

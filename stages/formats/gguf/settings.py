@@ -71,6 +71,8 @@ def _computing(config: Any, family: Family) -> Config:
         found.pop("sliding_window", None)
     if found.get("use_bidirectional_attention") == "vision":  # which the engine does for pictures
         del found["use_bidirectional_attention"]
+    if not found.get("hidden_size_per_layer_input"):
+        found.pop("vocab_size_per_layer_input", None)
     found["head_dim"] = head_size(config)
     return {key: value for key, value in found.items() if key not in family.inert and not _INERT.search(key)}
 
@@ -80,6 +82,8 @@ def settings_in(metadata: Metadata, tensors: Mapping[str, Entry]) -> tuple[Famil
     name = metadata["general.architecture"]
     own = {key.removeprefix(f"{name}."): value for key, value in metadata.items() if key.startswith(f"{name}.")}
     families = [each for each in FAMILIES if each.architecture == name and (not each.marker or own.get(each.marker))]
+    if name == "clip":
+        raise UserError("This GGUF file is a vision tower. Name the folder that has it and its language model.")
     if not families:
         known = listed(sorted({each.architecture for each in FAMILIES}), "and", limit=40)
         raise UserError(f"This GGUF file is a {name!r}. That is past our limit: quantkiln reads {known}.")

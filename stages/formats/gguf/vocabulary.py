@@ -78,6 +78,8 @@ def vocabulary(model: Model, warn: Warn) -> Metadata:
     else:
         keys = {"model": "gpt2", "pre": byte_level_name(description, warn), "merges": merges}
     keys |= {"tokens": tokens, "token_type": types} | _special_tokens(tokenizer, model, warn)
+    if keys["model"] == "gemma4":  # llama.cpp starts its texts so whatever the file says, as its chat template does
+        keys["add_bos_token"] = True
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     return metadata | _chat_templates(tokenizer.chat_template) | _stripping(description, tokens, warn)
 
@@ -146,7 +148,8 @@ def _special_tokens(tokenizer: Any, model: Model, warn: Warn) -> Metadata:
         "padding": ids(tokenizer.pad_token_id),
         **{name: [stop] for name, stop in zip(_STOPS, stops, strict=False)},
     }
-    flags = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
+    flags: Metadata = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
+    flags |= {"eos_token_ids": stops} if len(stops) > 1 else {}  # where Ollama looks for them
     return {f"{name}_token_id": found[0] for name, found in named.items() if found} | flags
 
 
@@ -181,7 +184,7 @@ def with_known_name(metadata: Metadata, vocabulary: Metadata) -> Metadata:
 def special_ids(metadata: Metadata) -> dict[str, Any]:
     """For the config of a model that is read from a file."""
     stops = [metadata[key] for name in _STOPS if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
-    stops = list(dict.fromkeys(stops))
+    stops = list(dict.fromkeys([*stops, *metadata.get("tokenizer.ggml.eos_token_ids", ())]))
     first = metadata.get("tokenizer.ggml.bos_token_id")
     return {"bos_token_id": first, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}
 
@@ -203,12 +206,12 @@ def _comparable(metadata: Metadata, wanted: Metadata) -> Metadata:
         least = min(scores := wanted.get("tokenizer.ggml.scores", [0]))
         merged = (index for index, score in enumerate(scores[: len(own["scores"])]) if score > least)
         found["scores"] = sorted(merged, key=own["scores"].__getitem__)
-    stops = special_ids(metadata)["eos_token_id"]
+    stops = {own.get(f"{name}_token_id") for name in _STOPS}
     for key in own.keys() & {"tokens", "token_type"}:
         found[key] = [own[key][index] for index in real if index < len(own[key])]
     return found | {
         "pre": ALIASES.get(name := own.get("pre", "default"), name),
-        "stop tokens": set(stops) if isinstance(stops, list) else {stops},
+        "stop tokens": stops - {None},
         "bos_token_id": own.get("bos_token_id"),
         **{key: own.get(key, wanted.get(f"tokenizer.ggml.{key}")) for key in ("add_bos_token", "add_space_prefix")},
         "add_eos_token": own.get("add_eos_token", False),

@@ -87,7 +87,7 @@ class Gemma4(Family):
     defaults = {_CAP: 30.0, LOCAL_BASE: 10000.0} | dict.fromkeys(
         ("attention.shared_kv_layers", "expert_count", "expert_used_count", *EXPERT_WIDTH), 0
     )
-    inert = ("vocab_size_per_layer_input", "use_double_wide_mlp")  # the tensors' shapes say both
+    inert = ("use_double_wide_mlp",)  # the tensors' shapes say it
     unread = ("*.attn_[kv].weight", "*.attn_k_norm.weight")  # of the layers that share another's keys
 
     def outside(self, config: Any) -> Places:

@@ -157,6 +157,7 @@ class NemotronH(_Hybrid):
             **mlp("mixer"),
             **mlp("mixer.experts", "_exps"),
             **mlp("mixer.shared_experts", "_shexp"),
+            **{"mixer.fc1_latent_proj": "ffn_latent_down", "mixer.fc2_latent_proj": "ffn_latent_up"},
             "mixer.gate": "ffn_gate_inp",
             "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
         }
@@ -180,14 +181,18 @@ class NemotronH(_Hybrid):
 
 
 class NemotronHMoe(NemotronH):
-    architecture, feeds, defaults = "nemotron_h_moe", "moe", UNGROUPED
+    architecture, feeds, defaults = "nemotron_h_moe", "moe", UNGROUPED | {"moe_latent_size": 0}
     keys = {**NemotronH.keys, **ROUTING, _SHARED_WIDTH: "moe_shared_expert_intermediate_size"}
+    keys |= {"moe_latent_size": "moe_latent_size"}
 
     def fits(self, config: Any) -> bool:
         return super().fits(config) and "moe" in config.layer_types
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
         return super().settings(config, shapes) | {"expert_weights_norm": bool(config.norm_topk_prob)}
+
+    def config(self, settings: Metadata, shapes: Shapes) -> Config:
+        return super().config(settings, shapes) | {"moe_latent_size": settings["moe_latent_size"] or None}
 
 
 FAMILIES = (Lfm2, Lfm2Moe, Granite4, NemotronH, NemotronHMoe)
