@@ -218,8 +218,8 @@ def llama_cpp_for(model: str) -> LlamaCpp:
     return LlamaCpp(floats / "model.gguf", bench.work / f"{name}-llama.cpp")
 
 
-def beside_llama_quantize(judge: LlamaCpp, what: str, ours: Path, mix: str) -> None:
-    files = ours / "model.gguf", judge.quantized(mix, bench.valid)
+def beside_llama_quantize(judge: LlamaCpp, what: str, ours: Path, mix: str, *options: str) -> None:
+    files = ours / "model.gguf", judge.quantized(mix, bench.valid, 64, *options)
     scores = ([judge.kl(file, text) for file in files] for text in (bench.test, python_source()))
     sizes = " / ".join(f"{file.stat().st_size / 1e6:.1f}" for file in files)
     row(what, sizes, *(f"{own:.4f} / {other:.4f} = {own / other:.2f}" for own, other in scores))
@@ -231,6 +231,15 @@ def gguf() -> None:
         judge, job = llama_cpp_for(model), ["recipe=gguf", f"model.path={downloaded(model)}", *bench.windows()]
         for mix in mixes:
             beside_llama_quantize(judge, mix, run("gguf", *job, f"quant.type={mix}"), mix)
+
+
+def gguf_low() -> None:
+    """The tied table is Q8_0 on both sides: llama-quantize's rounding of it would be most of its error."""
+    table("GPT-2: ours / llama-quantize", "MB", "KL on WikiText", "KL on Python source")
+    judge, job = llama_cpp_for(GPT2), ["recipe=gguf", f"model.path={downloaded(GPT2)}", *bench.windows()]
+    for mix in os.getenv("MIXES", "IQ2_XXS IQ2_XS IQ2_S IQ2_M Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M").split():
+        ours = run(f"gguf-{mix}", *job, f"quant.type={mix}", "quant.rules=[{match:token_embd,type:Q8_0}]")
+        beside_llama_quantize(judge, mix, ours, mix, "--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0")
 
 
 def gguf_budget() -> None:
@@ -256,6 +265,7 @@ PARTS = {
         schemes,
         budgets,
         gguf,
+        gguf_low,
         gguf_budget,
         plot,
     )

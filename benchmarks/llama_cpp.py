@@ -22,15 +22,15 @@ class LlamaCpp:
     floats: Path  # the model as a GGUF file
     folder: Path  # for what is made of it, which is kept for the next time
 
-    def quantized(self, mix: str, text: Path, windows: int = 64) -> Path:
+    def quantized(self, mix: str, text: Path, windows: int = 64, *options: str) -> Path:
         """With an importance matrix from the first windows of the text, the head's inputs included."""
         self.folder.mkdir(exist_ok=True)
-        matrix, file = self.folder / "importance.gguf", self.folder / f"{mix}.gguf"
+        matrix, file = self.folder / "importance.gguf", self.folder / f"{mix}{'-table' * bool(options)}.gguf"
         if not matrix.exists():
             flags = "--no-ppl", "--process-output", "--parse-special"
             self._read("llama-imatrix", self.floats, text, windows, *flags, "-o", matrix)
         if not file.exists():
-            call("llama-quantize", "--imatrix", matrix, self.floats, file, mix, THREADS)
+            call("llama-quantize", "--imatrix", matrix, *options, self.floats, file, mix, THREADS)
         return file
 
     def kl(self, file: Path, text: Path) -> float:

@@ -18,6 +18,7 @@ TypeName = Literal[
     "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S",
 ]  # fmt: skip
 SUPER_BLOCK = 256
+_SPREADS = (0.85, 1.0, 1.15, 1.35, 1.65)
 
 
 @dataclass(frozen=True)
@@ -193,19 +194,16 @@ class _VectorSearch(_Search):
         grid, divisor, shares = self.kind.grid, self.kind.divisor, self.costs / self.costs.sum(-1, keepdim=True)
         spreads = (_total(self.blocks.square() * shares) / grid.table(shares.device).square().mean()).sqrt()
         best, gain = spreads, torch.zeros_like(spreads)
-        for factor in SPREADS if self.is_thorough else (1.1,):
+        for factor in _SPREADS if self.is_thorough else (1.1,):
             # The scale that is best for the levels which this one gives, and by how much it lowers the error.
             levels = grid.nearest(self.blocks / nonzero(spreads * factor), self.costs)
             product, size = (_total(levels * shares * other) for other in (self.blocks, levels))
             own = product.clamp_(min=0).square() / size
             best, gain = (product / size).where(own > gain, best), torch.maximum(own, gain)
-        wanted = best.view(len(best), -1, SUPER_BLOCK // self.kind.group) * WIDER
+        wanted = best.view(len(best), -1, SUPER_BLOCK // self.kind.group)
         supers = (wanted.amax(2, keepdim=True) / 31 * divisor).half().float().expand_as(wanted) / divisor
         multipliers = 2 * (wanted / nonzero(supers) / 2).floor_().clamp_(0, 15) + 1
         return torch.stack([supers * multipliers, supers]).flatten(2)
-
-
-SPREADS, WIDER = (0.9, 1.05, 1.2, 1.4, 1.65), 1
 
 
 def _total(values: torch.Tensor) -> torch.Tensor:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.peers import Peers
+from stages.numerics.descent import Descent
 from stages.numerics.hessian import DAMPING, Factors, Hessian, Moments
 from stages.numerics.products import mirrored
 from stages.numerics.quantized import steps_and_offsets
 from stages.numerics.rounding import Rounding, peak_of, row_chunks
 from stages.numerics.row_stages import in_row_stages
-from stages.numerics.sweep import block_routine, sweep
+from stages.numerics.sweep import BlockRoutine, block_routine, sweep
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Solver:
     guarded: bool = True  # damp further where tokens are few
     cautious: bool = False  # and for text that is unlike the samples
     columns: tuple[int, ...] = ()  # groups follow this order
+    descends: bool = False  # from the sweep's solution
 
     @property
     def is_shuffled(self) -> bool:
@@ -80,26 +82,48 @@ class Solver:
             feedback.diagonal(dim1=1, dim2=2).copy_(_stacked([each.importance for each in prepared]))
         routine, trouble = block_routine(weights.device, grid)
 
-        def levels_for(weights: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+        descent = self._descent(feedback, prepared, routine) if self.descends else None
+
+        def solve_rows(weights: torch.Tensor, steps: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             mine = (..., slice(peers.index, None, peers.count))  # the rows of one sweep are independent
-            own = sweep(weights[mine].contiguous(), feedback, steps[mine].contiguous(), grid, balanced, routine)
-            if peers.count == 1:
-                return own
-            levels = torch.zeros_like(weights)
-            levels[mine] = own
-            return peers.reduce(levels)
+            own_weights, own_steps = weights[mine].contiguous(), steps[mine].contiguous()
+            levels = sweep(own_weights, feedback, own_steps, grid, balanced, routine)
+            if descent:
+                descent.improve_(own_weights, levels, own_steps)
+
+            def of_all(own: torch.Tensor) -> torch.Tensor:
+                if peers.count == 1:
+                    return own
+                (whole := torch.zeros_like(weights))[mine] = own
+                return peers.reduce(whole)
+
+            return of_all(levels), of_all(own_steps) if descent else steps
 
         if problems[0].output_moments:
             moments = [_stacked(each) for each in zip(*(problem.output_moments for problem in problems), strict=True)]
-            levels = in_row_stages(weights, steps, moments, levels_for)
+            levels, steps = in_row_stages(weights, steps, moments, solve_rows)
         else:
-            levels = levels_for(weights, steps)
+            levels, steps = solve_rows(weights, steps)
         solutions = []
-        for problem, each, solved, own in zip(problems, prepared, levels, notes, strict=True):
-            codes = grid.codes_of(solved)[each.order.argsort()].T.split([len(member) for member in problem.members])
-            members = [parts | {"codes": rows.contiguous()} for parts, rows in zip(each.parts, codes, strict=True)]
+        for index, (problem, each, own) in enumerate(zip(problems, prepared, notes, strict=True)):
+            found = {"codes": grid.codes_of(levels[index])[each.order.argsort()]}
+            if descent and descent.groups is not None:
+                found["scales"] = steps[index, descent.groups[index, :, 0]]
+            members = [dict(parts) for parts in each.parts]
+            for name, values in found.items():
+                for parts, rows in zip(members, values.T.split([*map(len, problem.members)]), strict=True):
+                    parts[name] = rows.contiguous()
             solutions.append(Solution(members, own | ({"slow sweep": trouble} if trouble else {})))
         return solutions
+
+    def _descent(self, feedback: torch.Tensor, prepared: Sequence[_Prepared], routine: BlockRoutine) -> Descent:
+        encoding, width = self.rounding.encoding, feedback.shape[1]
+        hessian = feedback.mT @ (_stacked([each.importance for each in prepared])[..., None] * feedback)
+        if not Descent.moves_scales(encoding, width):
+            return Descent(encoding, hessian, None, routine)
+        usual = torch.arange(width, device=feedback.device) // encoding.group
+        groups = _stacked([each.parts[0].get("g_idx", usual)[each.order].argsort() for each in prepared])
+        return Descent(encoding, hessian, groups.unflatten(1, (-1, encoding.group)), routine)
 
     def _hessian(self, problem: Problem) -> Hessian:
         folds, tokens = mirrored(problem.moments.gram), max(problem.moments.tokens, 1)

@@ -14,9 +14,9 @@ def in_row_stages(
     weights: torch.Tensor,
     steps: torch.Tensor,
     moments: Sequence[torch.Tensor],
-    levels_for: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-) -> torch.Tensor:
-    """Levels for weights [B, K, N]. Their rows are solved in stages, each after making up for those before it.
+    solve_rows: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Levels and steps for weights [B, K, N]. Rows are solved in stages, each after making up for those before it.
 
     `moments` [B, runs, length, length] are of the gradients, for each of the members that N is made of.
     """
@@ -25,10 +25,11 @@ def in_row_stages(
     for stage in range(STAGES):
         aims, own_steps = zip(*(member.problem(stage) for member in members), strict=True)
         if sum(counts := [aim.shape[2] for aim in aims]):
-            levels = levels_for(torch.cat(aims, 2), torch.cat(own_steps, 2))
-            for member, own in zip(members, levels.split(counts, 2), strict=True):
-                member.take(stage, own)
-    return torch.cat([member.levels() for member in members], 2)
+            found = solve_rows(torch.cat(aims, 2), torch.cat(own_steps, 2))
+            for member, *own in zip(members, *(each.split(counts, 2) for each in found), strict=True):
+                member.take(stage, *own)
+    levels, steps = (torch.cat(each, 2) for each in zip(*(member.solution() for member in members), strict=True))
+    return levels, steps
 
 
 class _Member:
@@ -54,13 +55,14 @@ class _Member:
         aims = self._weights[:, :, rows] + shares.mT @ self._errors[:, :, : rows.start]
         return aims.flatten(1, 2).mT, self._steps[:, :, rows].flatten(1, 2).mT
 
-    def take(self, stage: int, levels: torch.Tensor) -> None:
+    def take(self, stage: int, levels: torch.Tensor, steps: torch.Tensor) -> None:
         rows = self._rows(stage)
-        self._levels[:, :, rows] = levels = levels.mT.reshape(self._levels[:, :, rows].shape)
-        self._errors[:, :, rows] = self._weights[:, :, rows] - levels * self._steps[:, :, rows]
+        for whole, own in ((self._levels, levels), (self._steps, steps)):
+            whole[:, :, rows] = own.mT.reshape(whole[:, :, rows].shape)
+        self._errors[:, :, rows] = self._weights[:, :, rows] - self._levels[:, :, rows] * self._steps[:, :, rows]
 
-    def levels(self) -> torch.Tensor:
-        return self._levels.take_along_dim(self._order.argsort(2), 2).flatten(1, 2).mT
+    def solution(self) -> list[torch.Tensor]:
+        return [each.take_along_dim(self._order.argsort(2), 2).flatten(1, 2).mT for each in (self._levels, self._steps)]
 
     def _rows(self, stage: int) -> slice:
         length = self._weights.shape[2]

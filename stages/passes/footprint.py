@@ -14,12 +14,19 @@ from stages.runtime.hidden_states import MemoryBudget
 
 LIBRARY_BYTES = 330_000_000  # transformers and a tokenizer
 EXPERT_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31}
-_LONGEST_RUN = {"linear": 1024, "expert": 128}  # an expert sees too few tokens to tell more
+_LONGEST_RUN, _EXPERT_RUN = 1024, 128  # one expert sees too few tokens to tell more
+
+
+def outputs_of(info: WeightInfo) -> str:
+    """Names a layer's outputs. A layer's experts all write to the same ones, so their gradients are pooled."""
+    return f"{info.live}.down" if (info.kind, info.part) == ("expert", "down") else info.name
 
 
 def run_length(info: WeightInfo) -> int:
     """Outputs are related to each other in runs of this many. All with all would take more room than the weights."""
-    return max(size for size in range(1, _LONGEST_RUN.get(info.kind, 1) + 1) if info.shape[0] % size == 0)
+    is_starved = info.kind == "expert" and outputs_of(info) == info.name
+    longest = _EXPERT_RUN if is_starved else _LONGEST_RUN if info.kind in ("linear", "expert") else 1
+    return max(size for size in range(1, longest + 1) if info.shape[0] % size == 0)
 
 
 def experts_together(hidden: int, width: int, device: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -16,7 +17,7 @@ from stages.models.table import WeightInfo
 from stages.numerics.gptq import RELATIVE_DAMPING
 from stages.numerics.hessian import column_costs
 from stages.numerics.products import add_gram, evened, fast_dtype, mirrored
-from stages.passes.footprint import budget_for, run_length
+from stages.passes.footprint import budget_for, outputs_of, run_length
 from stages.passes.scoring import LOGITS
 from stages.runtime.hidden_states import HiddenStates
 from stages.runtime.layer_inputs import LayerInputs
@@ -93,20 +94,21 @@ class _Sums:
     def __init__(self, sets: Sequence[Sequence[WeightInfo]], runner: Runner) -> None:
         zeros, self._dtype = partial(torch.zeros, device=runner.budget.device), runner.dtype
         self._sets = sets
-        self._outputs, self._inputs = dict[WeightInfo, torch.Tensor](), dict[WeightInfo, torch.Tensor]()
+        self._outputs, self._inputs = dict[str, torch.Tensor](), dict[WeightInfo, torch.Tensor]()
         for infos in sets:
             first = infos[0]
-            self._outputs |= {info: zeros(info.shape[0] // (size := run_length(info)), size, size) for info in infos}
+            for name, info in {outputs_of(info): info for info in infos}.items():
+                self._outputs[name] = zeros(info.shape[0] // (size := run_length(info)), size, size)
             # A fused set's first member stands for all, and a layer's experts add to one H.
             adding = [info for info in infos if info is first or (info.expert and info.part == first.part)]
             self._inputs |= dict.fromkeys(adding, zeros(first.shape[1], first.shape[1]))
         self.of_tokens: dict[str, torch.Tensor] = {}
 
     def add(self, number: int, info: WeightInfo, inputs: torch.Tensor, gradients: torch.Tensor) -> None:
-        if info not in self._outputs:
+        if outputs_of(info) not in self._outputs:
             return
         inputs, gradients = inputs.flatten(0, -2).float(), gradients.flatten(0, -2)
-        lengths, total = gradients.norm(dim=-1, keepdim=True), self._outputs[info]
+        lengths, total = gradients.norm(dim=-1, keepdim=True), self._outputs[outputs_of(info)]
         if info.kind == "linear":
             self.of_tokens[f"{info.name}.tokens{number}"] = lengths.square().flatten().cpu()
         if info in self._inputs:
@@ -122,7 +124,7 @@ class _Sums:
         """An embedding is a linear layer turned round: a token picks a row, and the gradient runs along it."""
         gradients = gradients.flatten(0, -2)
         add_gram(self._inputs[info], evened(gradients), self._dtype)
-        self._outputs[info].view(-1).index_add_(0, ids.flatten().to(gradients.device), gradients.square().sum(-1))
+        self._outputs[info.name].view(-1).index_add_(0, ids.flatten().to(gradients.device), gradients.square().sum(-1))
 
     def tensors(self, peers: Peers, tokens: int) -> Mapping[str, torch.Tensor]:
         found = {name: value for share in peers.gather(self.of_tokens) for name, value in share.items()}
@@ -131,7 +133,7 @@ class _Sums:
             costs = column_costs(
                 moments / moments.trace().clamp(min=1e-30), members[0].kind != "embedding", RELATIVE_DAMPING
             )
-            for info in members:
-                found[f"{info.name}.outputs"] = mirrored(peers.reduce(self._outputs[info])).cpu() / tokens
-                found[f"{info.name}.inputs"] = costs.cpu()
+            found |= {f"{info.name}.inputs": costs.cpu() for info in members}
+            for name, count in Counter(map(outputs_of, members)).items():
+                found[f"{name}.outputs"] = mirrored(peers.reduce(self._outputs[name])).cpu() / (tokens * count)
         return found

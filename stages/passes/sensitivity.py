@@ -15,7 +15,7 @@ from pipeline.work import Work
 from stages.data.samples import SAMPLES
 from stages.models.model import whole_model_of
 from stages.models.table import WeightInfo
-from stages.passes.footprint import footprint, run_length, widest_input
+from stages.passes.footprint import footprint, outputs_of, run_length, widest_input
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Sensitivity:
 
     def output_moments(self, info: WeightInfo) -> torch.Tensor:
         """The diagonal blocks of G: [runs, length, length]."""
-        return self._read(info.layer, f"{info.name}.outputs")
+        return self._read(info.layer, f"{outputs_of(info)}.outputs")
 
     def input_costs(self, info: WeightInfo) -> torch.Tensor:
         """[inputs]: what is left of H's diagonal for a solver, which makes up for each column in later ones."""
@@ -62,5 +62,6 @@ def sensitivity(store: Store, ctx: Context) -> Work[Sensitivity]:
 
     extra = 8 * (math.prod(model.table.head.shape) + 3 * widest_input(model) ** 2) + (1 << 29)
     needs = footprint(ctx, model, samples, 4 * sizes.hidden * (sizes.layers + 2), layers=2, extra=extra)
-    kept = sum(4 * info.shape[0] * run_length(info) for members in model.table.fused_sets for info in members)
+    distinct = {outputs_of(info): info for members in model.table.fused_sets for info in members}
+    kept = sum(4 * info.shape[0] * run_length(info) for info in distinct.values())
     return Work("sensitivity", measure, samples.drawn, *store.values(), cached=kept, key=lambda: ctx.outline(), **needs)

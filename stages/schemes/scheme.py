@@ -20,6 +20,7 @@ from stages.models.provenance import record
 from stages.models.sharding import KERNEL_TILE, Sharding
 from stages.models.table import FusedSet, WeightInfo
 from stages.numerics.block_types import BlockType, rounding_for
+from stages.numerics.descent import Descent
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.grids import FP8, Encoding
 from stages.numerics.lazy_rounding import rounded
@@ -38,7 +39,7 @@ _PARTS = {  # of the method, by effort
     "plain": ("bfloat16",),
     "fast": ("bfloat16", "search", "guard", "caution", "emphasis"),
     "full": ("bfloat16", "search", "guard", "caution", "emphasis", "drift", "residual"),
-    "best": ("bfloat16", "search", "guard", "caution", "emphasis", "drift", "residual", "rows", "tokens"),
+    "best": ("bfloat16", "search", "guard", "caution", "emphasis", "drift", "residual", "rows", "tokens", "descent"),
 }
 Observe = Callable[[], Work[Statistics]]
 """Asks for the statistics of the model as it was before quantization."""
@@ -121,7 +122,8 @@ class Solvable(Quantizing):
     effort: Effort = "round"
     damping: Positive = 0.01
     without: tuple[
-        Literal["search", "drift", "residual", "emphasis", "guard", "bfloat16", "caution", "rows", "tokens"], ...
+        Literal["search", "drift", "residual", "emphasis", "guard", "bfloat16", "caution", "rows", "tokens", "descent"],
+        ...,
     ] = ()
 
     def __post_init__(self) -> None:
@@ -169,7 +171,12 @@ class Solvable(Quantizing):
             tied=tied,
         )
         options = self.damping, self.shuffles_groups, "guard" in parts, "caution" in parts
-        solver_of = {each: Solver(rounding_for(each, "search" in parts), *options) for each in sets.values()}
+        solver_of = {
+            each: Solver(
+                rounding_for(each, "search" in parts), *options, descends="descent" in parts and Descent.suits(each)
+            )
+            for each in set(sets.values())
+        }
         solvers = {info: solver_of[each] for members, each in sets.items() for info in members}
         orders = self.column_orders(store)
         solvers |= {info: replace(solvers[info], columns=orders[info].order) for info in orders if info in solvers}
