@@ -203,7 +203,7 @@ def randomized(model):
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
         is_gain = tensor.ndim == 1 and not name.endswith("bias") and tensor.any()  # some norms add one themselves
-        spread = 0.2 if tensor.ndim == 1 or name.endswith(("conv.weight", "conv1d.weight")) else 0.05
+        spread = 0.2 if tensor.ndim == 1 or re.search(r"(conv|conv1d|fc1_latent_proj)\.weight", name) else 0.05
         tensor.copy_((0.4 * noise).exp() if is_gain else spread * noise)
     return model
 

@@ -38,6 +38,8 @@ def hydra_session(trusted: bool = True) -> Iterator[Hydra]:
         for owner, name, value in borrowed:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
+        vars(store)["__deepcopy__"] = lambda _: store  # Hydra copies it for each config, and changes only what it loads
+        undo.callback(vars(store).pop, "__deepcopy__")
         if not trusted:
             OmegaConf.register_new_resolver("oc.env", lambda name, *_: f"<environment variable {name}>", replace=True)
             undo.callback(OmegaConf.register_new_resolver, "oc.env", oc.env, replace=True)

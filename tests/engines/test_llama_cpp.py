@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -32,15 +33,18 @@ from gguf_models import (
 )
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
-from support import ROOT, command, edit_json, pretrained, read_json, relative, run, succeeds
+from support import ROOT, command, edit_json, opened, pretrained, read_json, relative, run, succeeds
 from tokenizers import Tokenizer
 
 from stages.data.shipped import some_prose
 from stages.engines.llama_cpp_programs import AWKWARD_TEXT, LlamaCpp
-from stages.formats.gguf.mixes import Mix
+from stages.formats.gguf.layout import matrices_of
+from stages.formats.gguf.mixes import Mix, fitting, types_in_mix
+from stages.models.model import is_tied, model_of
 
 pytestmark = pytest.mark.slow
 FLOAT = "recipe=convert", "export=gguf"
+LOW_MIXES = [mix for mix in get_args(Mix) if mix.startswith(("IQ2", "IQ3"))]
 SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -99,7 +103,42 @@ def test_a_solved_file_runs_as_we_run_it(engine, data, name):
     assert gaps(engine, output / "model.gguf", model).square().mean().sqrt() < 0.1
 
 
-@pytest.mark.parametrize("mix", get_args(Mix))
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_each_iq_mix_has_llama_quantizes_types(engine, tiny, family):
+    model = tiny(family, num_hidden_layers=8, **{"num_local_experts": 8} if family == "mixtral" else {})
+    floats, store = run(*FLOAT, f"model.path={model}") / "model.gguf", opened(model)
+    matrices = matrices_of(model_of(store), is_tied(store))
+    for mix in LOW_MIXES:
+        log = subprocess.run(
+            [engine.folder / "llama-quantize", "--dry-run", floats, mix], capture_output=True, text=True
+        )
+        theirs = dict(
+            re.findall(r"\] +(\S+) +- .*-> .*\((\w+)\)", re.sub(r"(?m)^(warning|.*falling back).*\n", "", log.stderr))
+        )
+        ours = types_in_mix(mix, matrices, model_of(store), has_data=False)
+        assert {each.name: fitting(kind, each.shape[-1]).name.lower() for each, kind in ours.items()} == {
+            name: kind.lower() for name, kind in theirs.items()
+        }, mix
+
+
+@pytest.mark.parametrize("mix", LOW_MIXES)
+def test_each_iq_mix_runs_as_we_run_it(engine, tiny, data, mix):
+    model = tiny(num_hidden_layers=1, intermediate_size=256)
+    output = run("recipe=gguf", f"quant.type={mix}", "evaluate.enabled=false", f"model.path={model}", *data)
+    succeeds("verify", output, "--against", model, *in_engine(engine))
+    if mix == "IQ3_S":
+        call(
+            engine,
+            "llama-quantize",
+            run(*FLOAT, f"model.path={model}", output="floats") / "model.gguf",
+            "theirs.gguf",
+            mix,
+            1,
+        )
+        succeeds("verify", "theirs.gguf", "--against", model, *in_engine(engine))
+
+
+@pytest.mark.parametrize("mix", [mix for mix in get_args(Mix) if mix not in LOW_MIXES])
 @pytest.mark.parametrize(("family", "experts"), [("llama", {}), ("gpt2", {}), ("mixtral", {"num_local_experts": 8})])
 def test_each_mix_has_llama_quantizes_types_and_we_read_its_file(engine, tiny, mix, family, experts):
     model = tiny(family, num_hidden_layers=2 if experts else 16, **experts)

@@ -1,7 +1,11 @@
+import gguf
 import pytest
 import torch
 
+from pipeline.entry import Entry
 from pipeline.peers import Peers
+from stages.formats.gguf.blocks import packed
+from stages.numerics.block_types import BLOCK_TYPES, BlockRounding
 from stages.numerics.gptq import Problem, Solver
 from stages.numerics.grids import FP4, Encoding, Grid, spread
 from stages.numerics.hessian import Factors, Hessian, Moments
@@ -110,3 +114,32 @@ def test_factors_of_a_batch_become_feedback_in_place_and_only_the_failed_one_is_
         damped = gram[order][:, order].double() + damping * gram.diag().mean() * torch.eye(width)
         upper = torch.linalg.cholesky(damped.inverse(), upper=True)  # as the published algorithm has it
         assert torch.allclose(feedback.double(), (upper / upper.diag()[:, None]).inverse().T, atol=1e-4)
+
+
+def output_error(encoding, weight, inputs, parts):
+    return float((inputs @ (dequantize(encoding, parts) - weight).T).norm())
+
+
+@pytest.mark.parametrize("desc_act", [False, True])
+@pytest.mark.parametrize("grid", [Grid("int", 2), Grid("int", 3, False)], ids=str)
+def test_descent_lowers_the_sweeps_error_with_scales_that_can_be_stored(grid, desc_act):
+    (weight, inputs), encoding = example(), Encoding(grid, (1, 32), "bfloat16")
+    swept, descended = (
+        solve(problem(weight, inputs), encoding, desc_act=desc_act, descends=each)[0] for each in (False, True)
+    )
+    assert output_error(encoding, weight, inputs, descended) < 0.98 * output_error(encoding, weight, inputs, swept)
+    assert torch.equal(descended["scales"], descended["scales"].bfloat16().float())
+    assert torch.equal(descended["scales"], swept["scales"]) != grid.symmetric
+
+
+@pytest.mark.parametrize("name", [name for name, kind in BLOCK_TYPES.items() if kind.grid.width > 1])
+def test_a_solution_of_vectors_beats_rounding_and_is_on_the_grid(name):
+    (weight, inputs), kind = (each[:, :256] for each in example()), BLOCK_TYPES[name]
+    (moments := Moments(256, 0, torch.device("cpu"), torch.float32)).add(0, inputs, None, None)
+    rounding = BlockRounding(kind, search=True)
+    (solved,) = Solver(rounding).solve([Problem("layer", [weight], moments, True)], Peers())[0].members
+    plain = solved | {"codes": round_to(weight, kind, solved)}
+    assert output_error(kind, weight, inputs, solved) < 0.8 * output_error(kind, weight, inputs, plain)
+    stored = packed(kind, {part: Entry.of(values) for part, values in solved.items()}).read()
+    decoded = gguf.dequantize(stored.numpy(), gguf.GGMLQuantizationType[name])
+    assert torch.equal(torch.from_numpy(decoded), dequantize(kind, solved))

@@ -9,6 +9,7 @@ from support import IDS, manifest, opened, pretrained, relative, run, succeeds, 
 from pipeline.plan import make_plan
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
+from stages.models.model import model_of
 from stages.numerics.row_stages import in_row_stages
 
 
@@ -42,6 +43,14 @@ def test_gradients_have_the_moments_that_the_whole_model_gives(tiny):
         assert float(total) == pytest.approx(float(expected[name].detach().trace()), rel=0.1)
 
 
+def test_experts_share_the_gradients_of_what_they_all_write_to(tiny, data):
+    words = "recipe=gptq", "quant.effort=best", "quant.rotate=none", f"model.path={tiny('granitemoe')}"
+    known = next(work for work in make_plan(compose(parse([*words, *data])).job).work if work.label == "sensitivity")
+    table = model_of(opened(tiny("granitemoe"))).table
+    down, up = ([known.result().output_moments(info) for info in table.by_part[0, part][:2]] for part in ("down", "up"))
+    assert torch.equal(*down) and down[0].shape[1] == table.sizes.hidden and not torch.equal(*up)
+
+
 def test_later_rows_make_up_for_earlier_ones():
     generator = torch.Generator().manual_seed(0)
     weights, directions = torch.randn(2, 40, 96, generator=generator) * 4, torch.randn(2, 2, 48, 6, generator=generator)
@@ -51,7 +60,7 @@ def test_later_rows_make_up_for_earlier_ones():
         errors = (levels - weights).unflatten(2, (2, 48))
         return torch.einsum("bkri,brij,bkrj->", errors, moments, errors)
 
-    levels = in_row_stages(weights, torch.ones_like(weights), [moments], lambda aims, steps: (aims / steps).round())
+    levels, _ = in_row_stages(weights, torch.ones_like(weights), [moments], lambda aims, steps: (aims.round(), steps))
     assert torch.equal(levels, levels.round())
     assert cost(levels) < 0.5 * cost(weights.round())
 
