@@ -263,6 +263,12 @@ def test_apps_are_told_its_name_licence_sampling_and_pooling():
     assert "{{ currentDate }}" in Path("chat/Modelfile").read_text() and keys["tokenizer.ggml.eos_token_ids"] == [2, 3]
 
 
+@pytest.mark.parametrize("value", ["0.25", float("nan")])
+def test_a_default_for_sampling_that_is_no_number_is_refused(tiny, value):
+    edit_json(copied(tiny()) / "generation_config.json", temperature=value)
+    assert "Make that a number" in refusal(*FLOAT, "model.path=model")
+
+
 def test_sentencepieces_scores_are_kept():
     own = write_sentencepiece(model := gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), legacy=True)
     keys = keys_in(run(*FLOAT, f"model.path={model}") / "model.gguf")

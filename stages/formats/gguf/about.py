@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from pipeline.errors import UserError, reading
+from pipeline.errors import UserError, reading, refuse
 from pipeline.files import read_json
 from stages.formats.gguf.container import Metadata
 from stages.models.model import Model
@@ -47,11 +47,14 @@ def description(model: Model, source: str | None, name: str | None, parameters: 
 
 def sampling(model: Model) -> Metadata:
     own = read_json(file) if (file := model.companions.get("generation_config.json")) else {}
-    return {
-        f"general.sampling.{name}": max(int(own[key]), 0) if key == "top_k" else float(own[key])
-        for key, name in _SAMPLING.items()
-        if type(own.get(key)) in (int, float)
-    }
+    given = {key: own[key] for key in _SAMPLING if own.get(key) is not None}
+    refuse(
+        f"{file} gives {key} as {value!r}. Make that a number."
+        for key, value in given.items()
+        if type(value) not in (int, float) or not abs(value) < 1e9
+    )
+    typed = {key: max(int(value), 0) if key == "top_k" else float(value) for key, value in given.items()}
+    return {f"general.sampling.{_SAMPLING[key]}": value for key, value in typed.items()}
 
 
 def pooling(model: Model) -> Metadata:
