@@ -153,7 +153,7 @@ class TestSweeps:
     def test_too_many_points(self):
         assert "limit of 1000 points" in refusal("-m", "recipe=trtllm", "seed=range(0,1000000000000)")
 
-    @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+    @pytest.mark.parametrize("launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.slow)])
     def test_launchers(self, tiny, launcher):
         pytest.importorskip(f"hydra_plugins.hydra_{launcher.partition('_')[0]}_launcher")
         job = "recipe=trtllm", f"model.path={tiny()}"

@@ -241,7 +241,7 @@ class TestTwoProcesses:
         assert [each.code for each in results] == [1, 1] and "Another process of this run failed" in results[0].err
         assert [path.parent.name for path in Path("sweep").glob("*/config.json")] == ["stages.own.when-never"]
 
-    @pytest.mark.parametrize("victim", [0, 1])
+    @pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow)])
     def test_when_one_dies_the_other_fails_and_nothing_looks_finished(self, tiny, data, victim):
         both = self.start(
             "recipe=gptq", f"model.path={tiny(num_hidden_layers=6)}", *data, "output=out", "cache.dir=cache"

@@ -16,11 +16,12 @@ from pipeline.errors import UserError, listed
 from pipeline.lazy import torch
 from pipeline.options import Positive
 from pipeline.ranks import Layout
-from pipeline.store import Fact, Store
+from pipeline.store import Store
 from pipeline.tensorfile import dtype_name
 from stages.engines.checkpoint_view import CheckpointView
 from stages.formats.format import Destination, Format, Source
 from stages.formats.gguf import about, rope
+from stages.formats.gguf.comparison import METADATA, aligned
 from stages.formats.gguf.container import (
     Metadata,
     gguf_container,
@@ -32,21 +33,19 @@ from stages.formats.gguf.container import (
     type_of,
     weight_shape,
 )  # fmt: skip
-from stages.formats.gguf.layout import family_of, is_matrix, layout_of
+from stages.formats.gguf.layout import family_of, layout_of
 from stages.formats.gguf.modelfile import go_template, modelfile
 from stages.formats.gguf.scheme import MENU
 from stages.formats.gguf.settings import (
     DRAFTS,
     config_for,
-    differences,
     refuse_unmodelled,
-    setting_problems,
     settings_for,
     settings_in,
 )
 from stages.formats.gguf.tensors import exact_type, in_file, read_weights
 from stages.formats.gguf.towers import Tower, tower_of
-from stages.formats.gguf.vocabulary import special_ids, tokenizer_problems, vocabulary, with_known_name
+from stages.formats.gguf.vocabulary import special_ids, vocabulary, with_known_name
 from stages.models.kv_scales import KV
 from stages.models.model import MODEL, Model, is_tied, model_of, whole_model_of
 from stages.models.provenance import provenance_of, record
@@ -57,7 +56,6 @@ from stages.sources.weights import Tensors
 from stages.targets.layout import TargetTensor
 
 MMPROJ = "mmproj.gguf"
-METADATA = Fact[Metadata]("gguf_metadata", "load")  # of the file that was read
 # What a file that is made from another keeps of it.
 _KEPT = re.compile(r"tokenizer\.|general\.(?!architecture|file_type|quanti|alignment)|.*\.(pooling_type|n_deepstack)")
 
@@ -203,40 +201,7 @@ class GgufFile(Format):
 
     @classmethod
     def align_with_source(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
-        """Settings are compared in the file's terms, and its tensors are read again as the source's weights."""
-        model, own, source = model_of(source), model_of(store), source.copy()
-        entries = open_parts(own.files)[0]
-        towers = towers_beside(own.files[0]) if own.folder.is_dir() else []
-        tower = tower_of(model) if towers else None
-        seeing, keys = open_gguf(towers[0]) if tower else ({}, {})
-        layout = [
-            tensor
-            for tensor in (*layout_of(model, own.table.tied), *(tower.layout() if tower else ()))
-            if tensor.name in entries or tensor.name in seeing or (tensor.layer or 0) < model.table.sizes.layers
-        ]
-        entries |= seeing
-        if any(each.name not in entries or math.prod(weight_shape(entries[each.name])) != math.prod(each.shape)
-               for each in layout):  # fmt: skip
-            return store, source, []
-        renamed = source.copy()
-        renamed |= read_weights(layout, Tensors(entries, own.folder), None)
-        if own.table.tied and model.table.head:
-            renamed[model.table.head.weight] = renamed[model.table.embedding.weight]
-        # float32 does not show how a dtype, or an added one, has rounded them.
-        small = {tensor.groups for tensor in layout if not is_matrix(tensor)}
-        floats = [tensor for tensor in layout if tensor.groups in small]
-        there = Tensors({tensor.name: in_file(tensor, source) for tensor in floats}, model.folder)
-        for name, entry in read_weights(floats, there, None).items():
-            source[name], renamed[name] = entry.to(torch.bfloat16), renamed[name].to(torch.bfloat16)
-        problems = [
-            *setting_problems(own, model),
-            *tokenizer_problems(METADATA.require(store), model, METADATA.get(source)),
-        ]
-        pooled = {
-            key.partition(".")[2]: each for key, each in METADATA.require(store).items() if ".pooling_type" in key
-        }
-        problems += differences(pooled, about.pooling(model)) if "modules.json" in model.companions else ()
-        return renamed, source, problems + (list(tower.problems(keys)) if tower else [])
+        return aligned(store, source)
 
 
 def _first_parts(place: Path) -> list[Path]:

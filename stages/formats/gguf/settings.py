@@ -125,11 +125,6 @@ def refuse_unmodelled(settings: Metadata, model: Model) -> None:
             )
 
 
-def setting_problems(model: Model, source: Model) -> Iterator[str]:
-    own, wanted = (settings_for(each, each.table.tied, lambda _: None) for each in (model, source))
-    return differences(own, wanted)
-
-
 def differences(own: Metadata, wanted: Metadata) -> Iterator[str]:
     for key in {**wanted, **own}:
         if not are_same(found := own.get(key), expected := wanted.get(key)):

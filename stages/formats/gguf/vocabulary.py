@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import listed
 from pipeline.files import read_json
 from stages.formats.gguf.container import Metadata
-from stages.formats.gguf.pretokenizers import ALIASES, byte_level_name, check_sentencepiece, lacking
-from stages.formats.gguf.settings import differences
+from stages.formats.gguf.pretokenizers import byte_level_name, check_sentencepiece, lacking
 from stages.models.model import Model
-from stages.sources.companions import tokenizer_files
 
 Warn = Callable[[str], None]
 _NO_MERGE = "\u2603 \u2603"  # llama.cpp wants a merge, and byte-level text never holds this character
-_STOPS = ("eos", "eot", "eom")
+STOPS = ("eos", "eot", "eom")
 # llama.cpp stops at these by their spelling.
 _KNOWN_STOPS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<|endoftext|>")
 _SHOWN = re.compile(
@@ -138,7 +136,7 @@ def _special_tokens(tokenizer: Any, model: Model, warn: Warn) -> Metadata:
     stops[1:] = sorted(stops[1:], key=lambda stop: len(stops) > 3 and tokenizer.decode(stop) in _KNOWN_STOPS)
     if not stops:
         warn("The model names no token that ends a text, so llama.cpp will guess one. Set its eos_token_id.")
-    if left := [stop for stop in stops[len(_STOPS) :] if tokenizer.decode(stop) not in _KNOWN_STOPS]:
+    if left := [stop for stop in stops[len(STOPS) :] if tokenizer.decode(stop) not in _KNOWN_STOPS]:
         warn(
             f"GGUF holds three stop tokens. Give llama.cpp {listed(tokenizer.convert_ids_to_tokens(left), 'and')} too."
         )
@@ -146,7 +144,7 @@ def _special_tokens(tokenizer: Any, model: Model, warn: Warn) -> Metadata:
         "bos": ids(before, tokenizer.bos_token_id, getattr(config, "bos_token_id", None)),
         "unknown": ids(tokenizer.unk_token_id),
         "padding": ids(tokenizer.pad_token_id),
-        **{name: [stop] for name, stop in zip(_STOPS, stops, strict=False)},
+        **{name: [stop] for name, stop in zip(STOPS, stops, strict=False)},
     }
     flags: Metadata = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
     flags |= {"eos_token_ids": stops} if len(stops) > 1 else {}  # where Ollama looks for them
@@ -183,36 +181,7 @@ def with_known_name(metadata: Metadata, vocabulary: Metadata) -> Metadata:
 
 def special_ids(metadata: Metadata) -> dict[str, Any]:
     """For the config of a model that is read from a file."""
-    stops = [metadata[key] for name in _STOPS if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
+    stops = [metadata[key] for name in STOPS if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
     stops = list(dict.fromkeys([*stops, *metadata.get("tokenizer.ggml.eos_token_ids", ())]))
     first = metadata.get("tokenizer.ggml.bos_token_id")
     return {"bos_token_id": first, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}
-
-
-def tokenizer_problems(metadata: Metadata, source: Model, source_metadata: Metadata | None) -> Iterator[str]:
-    if not (source_metadata or tokenizer_files(source.companions)):
-        return iter(())
-    wanted = source_metadata or vocabulary(source, lambda _: None)
-    return differences(*(_comparable(each, wanted) for each in (metadata, wanted)))
-
-
-def _comparable(metadata: Metadata, wanted: Metadata) -> Metadata:
-    """What changes ids, stops or prompts. Tools differ in how they say that, and in the pads that they add."""
-    keys = {key: value for key, value in metadata.items() if re.match(r"tokenizer\.(ggml|chat_template)", key)}
-    own = {key.removeprefix("tokenizer.ggml."): value for key, value in keys.items()}
-    real = [index for index, kind in enumerate(wanted["tokenizer.ggml.token_type"]) if kind != 5]
-    found = {key: value for key, value in own.items() if key in ("model", "merges") or "chat_template" in key}
-    if "scores" in own and "merges" not in own:
-        least = min(scores := wanted.get("tokenizer.ggml.scores", [0]))
-        merged = (index for index, score in enumerate(scores[: len(own["scores"])]) if score > least)
-        found["scores"] = sorted(merged, key=own["scores"].__getitem__)
-    stops = {own.get(f"{name}_token_id") for name in _STOPS}
-    for key in own.keys() & {"tokens", "token_type"}:
-        found[key] = [own[key][index] for index in real if index < len(own[key])]
-    return found | {
-        "pre": ALIASES.get(name := own.get("pre", "default"), name),
-        "stop tokens": stops - {None},
-        "bos_token_id": own.get("bos_token_id"),
-        **{key: own.get(key, wanted.get(f"tokenizer.ggml.{key}")) for key in ("add_bos_token", "add_space_prefix")},
-        "add_eos_token": own.get("add_eos_token", False),
-    }
