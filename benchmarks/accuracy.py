@@ -201,8 +201,10 @@ def families() -> None:
         "`best`": ["quant.effort=best"],
     }
     table("Case", *efforts)
-    for what, job in {"GPT-2": short(GPT2), "Granite, 32 experts": short(GRANITE, 8, 4)}.items():
-        row(what, *(f"{own_kl(*GPTQ, *job, *words):.4f}" for words in efforts.values()))
+    row("GPT-2", *(f"{own_kl(*GPTQ, *short(GPT2), *words):.4f}" for words in efforts.values()))
+    table("Granite", "KL")
+    for effort in ("full", "best"):
+        row(f"`{effort}`", f"{own_kl(*GPTQ, *short(GRANITE, 8, 12), f'quant.effort={effort}'):.4f}")
 
 
 def schemes() -> None:

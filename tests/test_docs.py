@@ -39,7 +39,14 @@ def placeholders(tiny, monkeypatch):
         sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in ("sweeps", "budgets")))
+        for page in PAGES
+        if "```sh" in page.read_text()
+    ],
+)
 def test_the_commands_work(page, placeholders):
     assert followed(page.read_text())
 

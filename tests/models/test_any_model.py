@@ -40,7 +40,12 @@ def texts():
     return "data.path=data.jsonl", "data.seq_len=48", "evaluate.path=test.jsonl", "evaluate.seq_len=48"
 
 
-@pytest.mark.parametrize("model_type", TYPES)
+LIKE_OTHERS = ("glm4_moe", "qwen3_5_text", "mixtral", "smollm3", "gemma3_text")
+
+
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(each, marks=[pytest.mark.slow] * (each in LIKE_OTHERS)) for each in TYPES]
+)
 def test_the_reported_kl_is_transformers_and_below_plain_rounding(shrunk, texts, model_type):
     source, scores = shrunk(model_type), {}
     for name, recipe in {"fp8": ["recipe=fp8"], "gptq": GPTQ}.items():

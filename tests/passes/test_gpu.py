@@ -26,7 +26,7 @@ def test_the_stand_in_refuses_mixed_devices_and_counts_waits():
     ("family", "scheme"),
     [
         ("gpt2", "quant=gptq quant.effort=best quant.symmetric=false quant.head=true"),
-        ("granitemoe", "quant=fp8_static quant.effort=full kv=fp8"),
+        pytest.param("granitemoe", "quant=fp8_static quant.effort=full kv=fp8", marks=SLOW),
         pytest.param("granitemoe", "quant=gptq quant.effort=best", marks=SLOW),
         pytest.param("granitemoe", "quant=nvfp4", marks=SLOW),
         pytest.param("llama", "quant=mxfp4 quant.effort=fast", marks=SLOW),
