@@ -67,6 +67,11 @@ accuracy: install .bench/llm-compressor/installed .bench/auto-round/installed .b
 		| .engines/vllm/bin/uv pip install --quiet --python .engines/vllm --constraint constraints.txt --requirements -
 	touch $@
 
+.engines/mlx/installed:
+	$(PYTHON) -m venv .engines/mlx
+	.engines/mlx/bin/pip install --quiet 'mlx-lm[cpu]==0.32.2'
+	touch $@
+
 .engines/actionlint/installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.engines/actionlint --channel conda-forge actionlint
 	touch $@
@@ -81,7 +86,8 @@ accuracy: install .bench/llm-compressor/installed .bench/auto-round/installed .b
 	$(BIN)/pip install --quiet --upgrade --target .engines/transformers transformers==5.17.0
 	touch $@
 
-engines: install .engines/llama_cpp/installed .engines/ollama/installed .engines/vllm/installed .engines/transformers/installed
+engines: install .engines/llama_cpp/installed .engines/ollama/installed .engines/mlx/installed .engines/vllm/installed \
+		.engines/transformers/installed
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/engines.py $(CURDIR)/.engines/vllm/bin/python $(ARGS)
 	$(BIN)/pytest --numprocesses 2 -m 'slow or not slow' tests/engines tests/test_oldest_transformers.py
 	PYTHONPATH=$(CURDIR)/.engines/transformers PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \

@@ -14,7 +14,7 @@ defaults:
 
 output: null  # The folder to write. null is outputs/RECIPE.
 overwrite: false  # Replace an earlier result, or another checkpoint. A file that is no part of it is never deleted: the run is refused.
-engine: null  # vllm, sglang, trtllm, llama_cpp or transformers: refuse, while planning, what it would refuse or misread.
+engine: null  # vllm, sglang, trtllm, llama_cpp, ollama, mlx or transformers: refuse, while planning, what it would refuse or misread.
 dtype: auto  # auto (the source's), float16, bfloat16 or float32.
 
 parallel:

@@ -7,11 +7,13 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from textwrap import shorten
+from types import ModuleType
 from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.store import Store
-from stages.engines.asking import ask_vllm, engine_python
+from stages.engines import mlx_question, vllm_question
+from stages.engines.asking import ask, engine_python
 from stages.engines.llama_cpp_programs import AWKWARD_TEXT, LlamaCpp
 from stages.engines.ollama_server import Ollama
 from stages.formats.gguf.container import open_gguf, towers_beside
@@ -30,13 +32,13 @@ class Subject:
     source: Store | None
 
 
-def _in_vllm(python: Path, seconds: float, subject: Subject, result: Result) -> None:
+def _in_python(title: str, asker: ModuleType, python: Path, seconds: float, subject: Subject, result: Result) -> None:
     from stages.engines.agreement import question_about
 
-    answer = ask_vllm(python, question := question_about(subject.store, subject.path, subject.tp), seconds)
+    answer = ask(title, asker, python, question := question_about(subject.store, subject.path, subject.tp), seconds)
     if "error" in answer:
-        raise UserError(f"vLLM does not run it: {shorten(answer['error'], 600)}")
-    _judge("vLLM", subject.store, question | answer, result)
+        raise UserError(f"{title} does not run it: {shorten(answer['error'], 600)}")
+    _judge(title, subject.store, question | answer, result)
 
 
 def _in_llama_cpp(engine: LlamaCpp, subject: Subject, result: Result) -> None:
@@ -92,7 +94,8 @@ def _judge(title: str, store: Store, answer: dict[str, Any], result: Result) -> 
 
 
 CHECKS: dict[str, Callable[[Path | None, float], Callable[[Subject, Result], None]]] = {
-    "vllm": lambda path, seconds: partial(_in_vllm, engine_python(path), seconds),
+    "vllm": lambda path, seconds: partial(_in_python, "vLLM", vllm_question, engine_python("vllm", path), seconds),
+    "mlx": lambda path, seconds: partial(_in_python, "mlx-lm", mlx_question, engine_python("mlx_lm", path), seconds),
     "llama_cpp": lambda path, seconds: partial(_in_llama_cpp, LlamaCpp.at(path, seconds)),
     "ollama": lambda path, seconds: partial(_in_ollama, Ollama.at(path, seconds)),
 }

@@ -1,4 +1,4 @@
-# The most accurate checkpoint under a size, or the smallest under a KL, as compressed_tensors or, with export=gguf, for llama.cpp.
+# The most accurate checkpoint under a size, or the smallest under a KL, as compressed_tensors, or with export=gguf or export=mlx.
 #   run recipe=fit model.path=MODEL budget.bits=6
 defaults:
   - base

@@ -3,11 +3,12 @@
 from typing import Literal
 
 from stages.engines.llama_cpp import LLAMA_CPP
+from stages.engines.mlx import MLX
 from stages.engines.ollama import OLLAMA
 from stages.engines.sglang import SGLANG
 from stages.engines.transformers import TRANSFORMERS
 from stages.engines.trtllm import TRTLLM
 from stages.engines.vllm import VLLM
 
-EngineName = Literal["vllm", "sglang", "trtllm", "llama_cpp", "ollama", "transformers"]
-ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, TRTLLM, LLAMA_CPP, OLLAMA, TRANSFORMERS)}
+EngineName = Literal["vllm", "sglang", "trtllm", "llama_cpp", "ollama", "mlx", "transformers"]
+ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, TRTLLM, LLAMA_CPP, OLLAMA, MLX, TRANSFORMERS)}

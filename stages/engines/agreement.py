@@ -60,7 +60,7 @@ def agreement(store: Store, answer: Mapping[str, Any]) -> Agreement:
     """The answer has the "tokens", the engine's "dtype", and its "rows" from the position "first" on."""
     ids, scored = torch.tensor([answer["tokens"]]), with_fused_scales(store)
     exact, coarse = (
-        _log_probabilities(scored, ids, dtype) for dtype in (torch.float32, getattr(torch, answer["dtype"]))
+        log_probabilities(scored, ids, dtype) for dtype in (torch.float32, getattr(torch, answer["dtype"]))
     )
     exact, coarse = exact[answer.get("first", 0) :], coarse[answer.get("first", 0) :]
     rows = {at: [*map(torch.tensor, zip(*row, strict=True))] for at, row in enumerate(answer["rows"]) if row}
@@ -70,7 +70,7 @@ def agreement(store: Store, answer: Mapping[str, Any]) -> Agreement:
     return Agreement(distance, SLACK * noise + 1e-4)
 
 
-def _log_probabilities(store: Store, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def log_probabilities(store: Store, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """With the products, and all that goes into or comes out of a module, in `dtype`."""
 
     def rounded(value: Any) -> Any:

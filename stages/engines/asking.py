@@ -1,4 +1,4 @@
-"""Starts the user's own engine in a process group of its own, and gets vLLM's answer."""
+"""Starts the user's own engine in a process group of its own, and gets the answer of one that is a Python package."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from pipeline.errors import UserError
-from stages.engines import vllm_question
 
 _WHERE = "Name the folder of its environment's python in --engine-path."
 
 
-def engine_python(path: Path | None) -> Path:
-    """The python in `path` or, without one, that beside the `vllm` command."""
+def engine_python(command_name: str, path: Path | None) -> Path:
+    """The python in `path` or, without one, that beside the engine's command."""
     if path is None:
-        if not (command := shutil.which("vllm")):
-            raise UserError(f"There is no vllm on PATH. {_WHERE}")
+        if not (command := shutil.which(command_name)):
+            raise UserError(f"There is no {command_name} on PATH. {_WHERE}")
         path = Path(command).resolve().parent
     candidates = (path / "python", path / "bin/python", path.parent / "python" if path.is_file() else path / "python3")
     if not (python := next((each for each in candidates if each.is_file() and os.access(each, os.X_OK)), None)):
@@ -64,20 +64,20 @@ def run_engine(
     return engine.returncode, (folder / "log").read_text(errors="replace")
 
 
-def ask_vllm(python: Path, question: Mapping[str, Any], seconds: float) -> dict[str, Any]:
-    """The answer has vLLM's log-probabilities, or its message under "error"."""
+def ask(title: str, asker: ModuleType, python: Path, question: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+    """`asker` is the script that runs there. The answer has log-probabilities, or a message under "error"."""
     # vLLM calls programs of its environment, such as ninja.
-    variables = os.environ | vllm_question.ENVIRONMENT | {"PATH": f"{python.parent}{os.pathsep}{os.getenv('PATH', '')}"}
+    variables = os.environ | asker.ENVIRONMENT | {"PATH": f"{python.parent}{os.pathsep}{os.getenv('PATH', '')}"}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "question.json").write_text(json.dumps(question))
-        script = shutil.copy(vllm_question.__file__, folder)  # beside its source, our vllm.py would hide the engine
-        code, text = run_engine("vLLM", [python, script, folder], folder, seconds, variables)
+        script = shutil.copy(str(asker.__file__), folder)  # beside its source, our vllm.py would hide the engine
+        code, text = run_engine(title, [python, script, folder], folder, seconds, variables)
         if not (folder / "answer.json").exists():
             return {"error": f"it ended with code {code}: {' '.join(text.strip().splitlines()[-2:])}"}
         answer: dict[str, Any] = json.loads((folder / "answer.json").read_text())
     if answer.get("is_missing"):
-        raise UserError(f"{python} cannot import vllm. {_WHERE}")
+        raise UserError(f"{python} cannot import {title.lower()}. {_WHERE}")
     if "error" in answer and question["tp"] > 1:  # a worker's own message is only in the log
         answer["error"] = next(iter(re.findall(r"\b\w+Error: .*", text)), answer["error"])
     return answer

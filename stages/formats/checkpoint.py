@@ -18,6 +18,7 @@ from stages.formats.hf.fp8 import Fp8Folder
 from stages.formats.hf.gptq import GptqFolder
 from stages.formats.hf.modelopt import ModelOpt
 from stages.formats.hf.mxfp4 import Mxfp4Folder
+from stages.formats.mlx.format import MlxFolder
 from stages.formats.trtllm.format import TrtLlm
 from stages.models.kv_scales import KV, kv_scale_names
 from stages.models.manifests import find_manifest, recorded
@@ -28,7 +29,8 @@ from stages.sources.weights import finite, in_row_blocks, open_weights
 
 # A source belongs to the first that claims it.
 FORMATS: tuple[type[Format], ...] = (
-    GgufFile, TrtLlm, CompressedTensors, GptqFolder, AwqFolder, Fp8Folder, ModelOpt, Mxfp4Folder, HuggingFace,
+    GgufFile, TrtLlm, MlxFolder, CompressedTensors, GptqFolder, AwqFolder, Fp8Folder, ModelOpt, Mxfp4Folder,
+    HuggingFace,
 )  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
@@ -21,13 +22,14 @@ from stages.models.discovery import Shapes
 from stages.models.families import FAMILIES
 from stages.models.live import with_text_settings
 from stages.models.model import Declaration, Model, is_tied, model_of, table_for
-from stages.models.provenance import provenance_of
+from stages.models.provenance import provenance_of, record
 from stages.models.sharding import SOURCE_SHARDING, Parallel, Sharding
 from stages.models.table import WeightInfo
 from stages.numerics.grids import Encoding
 from stages.passes.simulation import Simulation
 from stages.schemes.menu import Menu
 from stages.sources.companions import companions_in
+from stages.targets.layout import TargetTensor
 
 DTYPES = ("float16", "bfloat16", "float32")
 DRAFTER_SETTINGS = Fact[dict[str, Any]]("drafter", "add_drafter")
@@ -171,6 +173,16 @@ class Format:
     def simulator(cls, store: Store) -> Simulation | None:
         """Runs the files that `store` was read from, where an engine does not run them as transformers would."""
         return None
+
+
+def record_left_out(store: Store, layout: Iterable[TargetTensor], ctx: Context) -> None:
+    """The tensors for which a format's layout has no place."""
+    written = {store[info.weight] for tensor in layout for info in tensor.weights}
+    if left := [name for name, entry in store.items() if entry not in written]:
+        ctx.warn(f"The files have no place for {listed(left, 'and', limit=3)}, which is left out.")
+        gone = {stored.name for stored in model_of(store).table.stored if store[stored.first.weight] not in written}
+        floats = {why: [n for n in names if n not in gone] for why, names in provenance_of(store).floats.items()}
+        record(store, left_out=tuple(left), floats={why: names for why, names in floats.items() if names})
 
 
 def float_config(store: Store) -> dict[str, Any]:

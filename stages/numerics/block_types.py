@@ -1,4 +1,4 @@
-"""llama.cpp's block types as encodings, and the search for their scales as they will be stored."""
+"""llama.cpp's block types and MLX's groups as encodings, and the search for their scales as they will be stored."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ class BlockType(Encoding):
     """An unsigned grid has an offset for each block.
 
     With `multipliers`, a block's scale is a level of that grid times a float16 that a super-block shares, and its
-    offset likewise. Without, they are float16 themselves.
+    offset likewise. Without, they are 16-bit floats themselves.
     """
 
-    name: str = ""
+    name: str = ""  # llama.cpp's
     multipliers: Grid | None = None
 
     def __str__(self) -> str:
-        return self.name
+        return self.name or super().__str__()
 
     @property
     def has_offsets(self) -> bool:
@@ -130,7 +130,8 @@ class _Search:
         spans = self._between_extremes() if self.kind.has_offsets else self._up_to_peak()
         candidates = map(self._refitted, spans) if self.is_thorough else [next(spans)]
         if not (multipliers := self.kind.multipliers):
-            return self._best(each.half().float() for each in candidates)[..., 0]
+            digits = torch.bfloat16 if self.kind.precision == "portable" else torch.float16
+            return self._best(each.to(digits).half().float() for each in candidates)[..., 0]
         wanted = self._best(candidates).unflatten(2, (-1, SUPER_BLOCK // self.kind.group))
         reach = multipliers.low or multipliers.high
         supers = (_signed_peak(wanted, 3) / reach).half().float().expand_as(wanted).flatten(2, 3)

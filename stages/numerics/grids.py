@@ -47,7 +47,9 @@ class Grid:
 
     @property
     def code_dtype(self) -> torch.dtype:
-        return torch.int8 if self.is_uniform else {8: torch.float8_e4m3fn, 4: torch.uint8}[self.bits]
+        if self.is_uniform:
+            return torch.int8 if self.high < 128 else torch.uint8
+        return {8: torch.float8_e4m3fn, 4: torch.uint8}[self.bits]
 
     def snap_(self, values: torch.Tensor) -> torch.Tensor:
         """The nearest levels. May overwrite `values`."""
@@ -118,6 +120,7 @@ class Encoding:
     per_rank: bool = False  # the blocks of columns are the shares of tensor-parallel ranks
     negative: bool = False  # a scale may be negative, which gives a block's extreme value the grid's longer side
     least_zero: int = 1  # as an unsigned code: GPTQ v1 stores the zero point minus one, so it cannot say 0
+    has_global_scale: bool = True  # or else NVFP4's is 1, and the blocks' scales stand alone
 
     def __str__(self) -> str:
         rows, columns = self.block

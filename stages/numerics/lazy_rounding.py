@@ -19,7 +19,7 @@ def rounded(members: Sequence[Entry], rounding: Rounding) -> list[Quantized]:
     if encoding.block == (0, 0) or encoding.precision == "e4m3":
         peaks = [largest([member.map(peak_of, shape=(), dtype=torch.float32) for member in members])]
         if encoding.precision == "e4m3":
-            shared["global_scale"] = peaks[0].map(global_scale)
+            shared["global_scale"] = peaks[0].map(lambda peak: global_scale(encoding, peak), shape=(1,))
         else:
             shared["scales"] = peaks[0].map(lambda peak: rounding.fit(peak.reshape(1, 1))[0], shape=(1, 1))
 

@@ -45,8 +45,10 @@ def storable(scales: torch.Tensor, precision: Precision) -> torch.Tensor:
     return scales.clamp(min=2**-24 if precision == "float16" else 2**-100).to(dtype).float()
 
 
-def global_scale(peak: torch.Tensor) -> torch.Tensor:
+def global_scale(encoding: Encoding, peak: torch.Tensor) -> torch.Tensor:
     """NVFP4's scale of scales. As a power of two it is exact in formats that store its reciprocal, too."""
+    if not encoding.has_global_scale:
+        return peak.new_ones(1)
     return (peak.clamp(min=2**-60) / (FP4.high * FP8.high)).log2().ceil().exp2().reshape(1)
 
 
@@ -76,7 +78,7 @@ class Rounding:
         self, weight: torch.Tensor, peak: torch.Tensor | None, importance: torch.Tensor | None
     ) -> torch.Tensor:
         encoding = self.encoding
-        outer = global_scale(peak) if peak is not None and encoding.precision == "e4m3" else None
+        outer = global_scale(encoding, peak) if peak is not None and encoding.precision == "e4m3" else None
         if peak is not None and encoding.block == (0, 0):
             weight = peak.reshape(1, 1)
         weights = None if importance is None else in_blocks(importance[None], (1, encoding.group))
@@ -90,7 +92,7 @@ class Rounding:
         """All but the codes. The caller checks them, many at a time, as that waits for the device."""
         layout = self.encoding.layout(weight.shape)
         fitted = zip(self.encoding.parameters, self._unchecked(weight, peak, importance), strict=True)
-        shared = {"global_scale": global_scale(peak)} if "global_scale" in layout else {}
+        shared = {"global_scale": global_scale(self.encoding, peak)} if "global_scale" in layout else {}
         return {name: values.to(layout[name][1]) for name, values in fitted} | shared
 
     def _fit(self, blocks: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import PurePath
-from typing import Any
 
 import torch
 
 from pipeline.store import Store
+from stages.models.config_differences import setting_problems
 from stages.models.fused_scales import with_fused_scales
 from stages.models.model import MODEL, Model, model_of
 from stages.models.table import WeightInfo
@@ -23,10 +20,6 @@ from stages.runtime.runner import CannotRun, Runner
 from stages.runtime.trace import norm_readers
 
 SIMULATION_TOLERANCE = 0.02
-# Settings that change nothing of what a model computes. The tie shows in the tensors: quantizing the head undoes it.
-_INERT = re.compile(
-    r"dtype|version|_name_or_path|use_cache|(bos|eos|pad)_token_id|tie_word_embeddings|tied|initializer|transformers_"
-)
 
 
 @dataclass
@@ -55,27 +48,9 @@ def compare(store: Store, source: Store, solved: bool, simulation: Simulation | 
 
 def _config_problems(model: Model, source: Model) -> list[str]:
     """In a declaration's terms if those show a difference, and else in transformers', with its defaults filled in."""
-
-    def differences(own: Mapping[str, Any], expected: Mapping[str, Any]) -> list[str]:
-        return [
-            f"Its config gives the model's {name} as {own.get(name)}, and the source's as {expected.get(name)}."
-            for name in {**expected, **own}
-            if _public(own.get(name)) != _public(expected.get(name)) and not _INERT.search(name)
-            if name in own or "'" not in repr(expected[name])  # a package leaves out text that no loader reads
-        ]
-
-    declared = differences(asdict(model.spec), asdict(source.spec)) if model.declaration and source.declaration else []
-    return declared or differences(*(dict(_flattened(each.live_config().to_dict())) for each in (model, source)))
-
-
-def _public(value: Any) -> Any:
-    """Of a local path, a package keeps only the last name."""
-    return PurePath(value).name if isinstance(value, str) and value.startswith("/") else value
-
-
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+    is_declared = model.declaration and source.declaration
+    declared = setting_problems(asdict(model.spec), asdict(source.spec)) if is_declared else []
+    return declared or setting_problems(*(each.live_config().to_dict() for each in (model, source)))
 
 
 def _run_side_by_side(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from pipeline.lazy import torch
 from stages.models.model import Model
 from stages.models.table import FusedSet, StoredTensor, WeightInfo
 from stages.numerics.quantized import Quantized, Rearranged, fuse
+from stages.sources.weights import finite, in_row_blocks
 from stages.targets.transforms import Pick, Shape, Transform, View
 
 
@@ -92,6 +94,22 @@ class TargetTensor:
     def parts(self, store: Mapping[str, Entry]) -> list[Entry]:
         """One for each group."""
         return [self.forth(fuse([store[info.weight] for info in group], self.name)) for group in self.groups]
+
+    def pieces(self, matrix: Entry) -> list[Entry]:
+        """A table is larger than a layer, so it is handled in runs of rows."""
+        return in_row_blocks(matrix) if self.layer is None and len(matrix.shape) == 2 else [matrix]
+
+    def matrices_in(self, packed: Entry) -> list[Entry]:
+        """Each group's rows of a tensor that is laid out as this one, but for its last axis."""
+        return [each.reshape(math.prod(each.shape[:-1]), each.shape[-1]) for each in self._of_groups(packed)]
+
+    def floats_in(self, stored: Entry) -> list[Entry]:
+        """The reverse of joining its `parts`."""
+        parts = (concat(self.pieces(each.reshape(*self.shapes[-1]))) for each in self._of_groups(stored))
+        return [finite(part, self.name, stored.dtype) for part in parts]
+
+    def _of_groups(self, stored: Entry) -> list[Entry]:
+        return [stored.narrow(0, index, 1) for index in range(len(self.groups))] if self.is_stacked else [stored]
 
 
 def spot_of(model: Model, info: WeightInfo) -> Spot | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pipeline.entry import Entry
 from pipeline.errors import UserError
@@ -133,3 +133,17 @@ class Transpose(Transform):
 
     def back(self, entry: Entry, shape: Shape) -> Entry:
         return self.forth(entry)
+
+
+def latent_halves(config: Any) -> tuple[tuple[Transform, ...], tuple[Transform, ...]]:
+    """The keys' and the values' part of a latent attention's projection, a matrix for each head.
+
+    An engine that caches the latent takes queries into its space with the keys' rows, transposed.
+    """
+    heads, rank, width = config.num_attention_heads, config.kv_lora_rank, config.qk_nope_head_dim
+    size = width + config.v_head_dim
+    keys, values = (
+        Pick(tuple(head * size + row for head in range(heads) for row in rows))
+        for rows in (range(width), range(width, size))
+    )
+    return (keys, Transpose(heads), View((heads, rank, width))), (values, View((heads, -1, rank)))

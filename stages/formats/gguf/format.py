@@ -19,7 +19,7 @@ from pipeline.ranks import Layout
 from pipeline.store import Store
 from pipeline.tensorfile import dtype_name
 from stages.engines.checkpoint_view import CheckpointView
-from stages.formats.format import Destination, Format, Source
+from stages.formats.format import Destination, Format, Source, record_left_out
 from stages.formats.gguf import about, rope
 from stages.formats.gguf.comparison import METADATA, aligned
 from stages.formats.gguf.container import (
@@ -48,7 +48,7 @@ from stages.formats.gguf.towers import Tower, tower_of
 from stages.formats.gguf.vocabulary import special_ids, vocabulary, with_known_name
 from stages.models.kv_scales import KV
 from stages.models.model import MODEL, Model, is_tied, model_of, whole_model_of
-from stages.models.provenance import provenance_of, record
+from stages.models.provenance import provenance_of
 from stages.models.sharding import Parallel
 from stages.numerics.quantized import Quantized
 from stages.sources.companions import tokenizer_files
@@ -98,7 +98,7 @@ class GgufFile(Format):
             kind, encoding = exact_type(weight), weight.encoding
             if kind and (kind.grid.bits, kind.group) != (encoding.grid.bits, encoding.group):
                 warn(f"{encoding} is stored as {kind}: exactly, but in more bytes. Consider recipe=gguf.")
-        self._record_left_out(store, to.ctx)
+        record_left_out(store, self._layout(model, is_tied(store)), to.ctx)
         tower = self._tower(model)
         settings, layout = settings_for(model, is_tied(store), warn), self._language_model(model, is_tied(store))
         settings |= tower.text_settings() if tower else {}
@@ -128,15 +128,6 @@ class GgufFile(Format):
 
     def _layout(self, model: Model, tied: bool) -> list[TargetTensor]:
         return [*self._language_model(model, tied), *(tower.layout() if (tower := self._tower(model)) else ())]
-
-    def _record_left_out(self, store: Store, ctx: Context) -> None:
-        model = model_of(store)
-        written = {store[info.weight] for tensor in self._layout(model, is_tied(store)) for info in tensor.weights}
-        if left := [name for name, entry in store.items() if entry not in written]:
-            ctx.warn(f"The files have no place for {listed(left, 'and', limit=3)}, which is left out.")
-            gone = {stored.name for stored in model.table.stored if store[stored.first.weight] not in written}
-            floats = {why: [n for n in names if n not in gone] for why, names in provenance_of(store).floats.items()}
-            record(store, left_out=tuple(left), floats={why: names for why, names in floats.items() if names})
 
     def _metadata(self, store: Store, settings: Metadata, tensors: Mapping[str, Entry], ctx: Context) -> Metadata:
         model, done = model_of(store), provenance_of(store)

@@ -16,7 +16,7 @@ from stages.formats.scales import scales_as
 from stages.numerics.block_types import BLOCK_TYPES, BlockType
 from stages.numerics.grids import Encoding, spread
 from stages.numerics.quantized import Quantized, fuse
-from stages.sources.weights import Tensors, finite, in_row_blocks
+from stages.sources.weights import Tensors, finite
 from stages.targets.layout import TargetTensor, restored
 
 
@@ -24,7 +24,7 @@ def exact_type(weight: Quantized) -> BlockType | None:
     """The smallest that holds the same values. Zero points go into the codes, which takes one more bit."""
     encoding, grid = weight.encoding, weight.encoding.grid
     if isinstance(encoding, BlockType):
-        return encoding
+        return encoding if encoding.name else None
     if encoding.inputs or "g_idx" in weight.parts or encoding.block[0] != 1 or encoding.group % 32:
         return None
     if encoding.precision == "e8m0":
@@ -57,37 +57,28 @@ def read_weights(layout: Sequence[TargetTensor], tensors: Tensors, dtype: torch.
 
 
 def _parts(tensor: TargetTensor, tensors: Tensors) -> list[Entry]:
-    found, count = tensors.entries.get(tensor.name), len(tensor.groups)
+    found = tensors.entries.get(tensor.name)
     if not isinstance(found, Blocks):
         # A file may lack leading axes of length one.
         is_alike = found and math.prod(found.shape) == math.prod(tensor.shape) and found.shape[-1] == tensor.shape[-1]
         whole = tensors.take(tensor.name, found.shape if found and is_alike else tensor.shape).reshape(*tensor.shape)
-        each = [whole.narrow(0, index, 1) for index in range(count)] if tensor.is_stacked else [whole]
-        parts = (concat(_pieces(tensor, part.reshape(*tensor.shapes[-1]))) for part in each)
-        return [finite(part, tensor.name, whole.dtype) for part in parts]
+        return tensor.floats_in(whole)
     if found.type not in TYPES:
         raise UserError(
             f"{tensors.source} has {tensor.name} as {found.type}, which quantkiln cannot read. "
             f"It reads floats and {listed(TYPES, 'and', limit=30)}."
         )
     tensors.take(tensor.name, found.shape if weight_shape(found) == tensor.shape else tensor.shape, ("uint8",))
-    each = [found.stored.narrow(0, index, 1) for index in range(count)] if tensor.is_stacked else [found.stored]
-    rows = (part.reshape(math.prod(part.shape[:-1]), part.shape[-1]) for part in each)
     return [
-        fuse([unpacked(TYPES[found.type], piece, tensor.name) for piece in _pieces(tensor, part)], tensor.name)
-        for part in rows
+        fuse([unpacked(TYPES[found.type], piece, tensor.name) for piece in tensor.pieces(part)], tensor.name)
+        for part in tensor.matrices_in(found.stored)
     ]
-
-
-def _pieces(tensor: TargetTensor, matrix: Entry) -> list[Entry]:
-    """A table is larger than a layer."""
-    return in_row_blocks(matrix) if tensor.layer is None and len(matrix.shape) == 2 else [matrix]
 
 
 def _packed(kind: BlockType, weight: Quantized, tensor: TargetTensor) -> Entry:
     if weight.encoding != kind and kind != MXFP4:
         weight = _as_type(kind, weight, tensor.name)
-    return concat([packed(kind, piece.parts) for piece in _pieces(tensor, weight) if isinstance(piece, Quantized)])
+    return concat([packed(kind, piece.parts) for piece in tensor.pieces(weight) if isinstance(piece, Quantized)])
 
 
 def _as_type(kind: BlockType, weight: Quantized, name: str) -> Quantized:

@@ -19,7 +19,7 @@ from stages.formats.gguf.families.family import (
     mlp,
 )  # fmt: skip
 from stages.targets.layout import Places, To
-from stages.targets.transforms import Pick, Transpose, View
+from stages.targets.transforms import latent_halves
 
 ROUTING = EXPERT_WIDTH | {
     "expert_count": "n_routed_experts",
@@ -72,22 +72,13 @@ class DeepSeekV3(_Routed):
     defaults, ropes = _Routed.defaults | {"attention.q_lora_rank": 0, "expert_gating_func": 1}, ("default", "yarn")
 
     def inside(self, config: Any) -> Places:
-        """llama.cpp caches the latent, and takes queries into its space with each head's keys' rows, transposed."""
-        heads, rank, keys = config.num_attention_heads, config.kv_lora_rank, config.qk_nope_head_dim
-        size = keys + config.v_head_dim
-        k, v = (
-            Pick(tuple(head * size + row for head in range(heads) for row in rows))
-            for rows in (range(keys), range(keys, size))
-        )
+        keys, values = latent_halves(config)
         return {
             **super().inside(config),
             **{f"self_attn.q_{part}_proj": f"attn_q_{part}" for part in "ab"},
             **{f"self_attn.{part}_a_layernorm": f"attn_{part}_a_norm" for part in ("q", "kv")},
             "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
-            "self_attn.kv_b_proj": (
-                To("attn_k_b", k, Transpose(heads), View((heads, rank, keys))),
-                To("attn_v_b", v, View((heads, -1, rank))),
-            ),
+            "self_attn.kv_b_proj": (To("attn_k_b", *keys), To("attn_v_b", *values)),
         }
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:

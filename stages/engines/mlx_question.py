@@ -1,0 +1,36 @@
+"""Asks mlx-lm for log-probabilities. This file runs in mlx-lm's own environment, so it imports nothing of quantkiln.
+
+usage: mlx_question.py FOLDER, where FOLDER has question.json and gets answer.json
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def answer(question: dict[str, Any]) -> dict[str, Any]:
+    try:
+        import mlx.core as mx
+        import mlx_lm
+
+        model, _ = mlx_lm.utils.load_model(Path(question["folder"]))
+        logits = model(mx.array([question["tokens"]]))[0]
+        chances = logits.astype(mx.float32) - mx.logsumexp(logits.astype(mx.float32), -1, keepdims=True)
+        tokens = mx.argsort(-chances, -1)[:, : question["top"]]
+        rows = zip(tokens.tolist(), mx.take_along_axis(chances, tokens, -1).tolist(), strict=True)
+    except Exception as error:
+        is_missing = getattr(error, "name", None) in ("mlx", "mlx_lm")
+        return {"error": f"{type(error).__name__}: {error}", "is_missing": is_missing}
+    return {
+        "version": mlx_lm.__version__,
+        "dtype": str(logits.dtype).rpartition(".")[2],
+        "rows": [list(zip(*row, strict=True)) for row in rows],
+    }
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    (folder / "answer.json").write_text(json.dumps(answer(json.loads((folder / "question.json").read_text()))))

@@ -1,0 +1,136 @@
+"""The MLX folder's writer and reader."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pipeline.context import Context
+from pipeline.entry import Entry
+from pipeline.errors import UserError
+from pipeline.options import Positive
+from pipeline.ranks import Layout
+from pipeline.store import Store
+from pipeline.tensorfile import dtype_name
+from stages.engines.checkpoint_view import CheckpointView
+from stages.formats.format import DTYPES, Destination, Format, Source, record_left_out
+from stages.formats.hf.shards import write_shards
+from stages.formats.mlx.config import config_for, language_config, refuse_unmodelled
+from stages.formats.mlx.layout import family_of, layout_of, module_of
+from stages.formats.mlx.scheme import MENU
+from stages.formats.mlx.tensors import in_folder, read_weights, settings_of
+from stages.models.config_differences import setting_problems
+from stages.models.kv_scales import KV
+from stages.models.model import MODEL, Model, is_quantized, is_tied, model_of, whole_model_of
+from stages.models.sharding import Parallel
+from stages.numerics.quantized import Quantized
+from stages.sources.shards import read_shards, weight_files
+from stages.sources.weights import Tensors
+
+PREFIX = "language_model."
+
+
+@dataclass(frozen=True)
+class MlxFolder(Format):
+    max_shard_gb: Positive = 5.0
+
+    name = usual_engine = "mlx"
+    menu = MENU
+
+    # Writing.
+
+    def parameters(self, model: Model) -> int:
+        return sum(math.prod(tensor.shape) for tensor in layout_of(model, model.table.tied))
+
+    def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
+        if parallel.embedding or self.sharding(store, parallel).layout != Layout():
+            raise UserError("With export=mlx, mlx-lm splits the model over machines itself. Leave parallel out.")
+
+    def check(self, store: Store) -> None:
+        super().check(store)
+        family_of(model_of(store))
+        if KV.get(store):
+            raise UserError("export=mlx cannot hold KV scales. Use kv=none, and mlx-lm's --kv-bits.")
+        if not is_quantized(store):
+            raise UserError("export=mlx cannot hold a float model. Use recipe=mlx.")
+        for weight in store.values():
+            if isinstance(weight, Quantized) and not (settings_of(weight) or "g_idx" in weight.parts):
+                raise UserError(f"export=mlx cannot hold {weight.encoding}. Quantize the float model with recipe=mlx.")
+
+    def write(self, store: Store, to: Destination) -> CheckpointView:
+        model, store = whole_model_of(store), store.copy()
+        config, layout = config_for(model, is_tied(store), to.ctx.warn), layout_of(model, is_tied(store))
+        record_left_out(store, layout, to.ctx)
+        prefix = PREFIX * bool(family_of(model)[0].wrapper)
+        tensors, modules = dict[str, Entry](), dict[str, dict[str, Any]]()
+        for tensor in layout:
+            own, settings = in_folder(tensor, store, model.dtype)
+            tensors |= {prefix + name: entry for name, entry in own.items()}
+            modules |= {prefix + module_of(tensor): settings} if settings else {}
+        write_shards(tensors, self.max_shard_gb * 1e9, to)
+        usual = dict(Counter(tuple(each.items()) for each in modules.values()).most_common(1)[0][0])
+        quantization = usual | {name: each for name, each in modules.items() if each != usual}
+        config |= {"quantization": quantization, "quantization_config": quantization}
+        return CheckpointView(self.name, store, Layout(), config, tensors)
+
+    # Reading.
+
+    @classmethod
+    def claims(cls, source: Source) -> bool:
+        return isinstance(settings := source.config.get("quantization"), dict) and "bits" in settings
+
+    @classmethod
+    def files(cls, source: Source) -> list[Path]:
+        return weight_files(source.folder)
+
+    @classmethod
+    def model(cls, source: Source, is_tied: bool = False, dtype: object = None) -> Model:
+        config = language_config(source.config, is_tied)
+        model = source.model(source.declaration(config), config, dtype or config.get("dtype"))
+        return replace(model, source_config=config | {"architectures": [type(model.empty()).__name__]})
+
+    @classmethod
+    def read(cls, source: Source) -> Store:
+        tensors, quantization, others = _language_model(source)
+        dtypes = Counter(dtype_name(entry.dtype) for entry in tensors.entries.values())
+        model = cls.model(source, "lm_head.weight" not in tensors, max(DTYPES, key=dtypes.__getitem__))
+        model, table = replace(model, unread=others), model.table
+        refuse_unmodelled(model)
+        dtype = None if source.dtype == "auto" else model.dtype
+        store = Store(read_weights(layout_of(model, table.tied), tensors, quantization, dtype))
+        if table.tied and table.head:
+            store[table.head.weight] = store[table.embedding.weight]
+        tensors.finish()
+        MODEL.set(store, model)
+        return store
+
+    @classmethod
+    def align_with_source(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
+        """The configs are compared in mlx-lm's terms, and the tensors are read again as the source's weights."""
+        own, model, source = model_of(store), model_of(source), source.copy()
+        layout = layout_of(model, own.table.tied)
+        if {each.name: each.shape for each in layout} != {e.name: e.shape for e in layout_of(own, own.table.tied)}:
+            return store, source, []
+        renamed = source.copy()
+        renamed |= read_weights(layout, _language_model(Source.at(own.folder))[0], {}, None)
+        if own.table.tied and model.table.head:
+            renamed[model.table.head.weight] = renamed[model.table.embedding.weight]
+        moved = [tensor for tensor in layout if tensor.transforms and len(tensor.shape) == 1]  # adding one rounds them
+        floats = {name: entry for tensor in moved for name, entry in in_folder(tensor, source, own.dtype)[0].items()}
+        source |= read_weights(moved, Tensors(floats, model.folder), {}, None)
+        read_back = cls.model(Source(model.folder, config_for(model, own.table.tied, lambda _: None)))
+        found, wanted = (config_for(each, own.table.tied, lambda _: None) for each in (own, read_back))
+        return renamed, source, setting_problems(found, wanted)
+
+
+def _language_model(source: Source) -> tuple[Tensors, dict[str, Any], tuple[str, ...]]:
+    """Its tensors and its modules' settings, without a vision model's prefix, and the folder's other parts."""
+    entries = read_shards(source.folder)
+    prefix = PREFIX * any(name.startswith(PREFIX) for name in entries)
+    own = {name.removeprefix(prefix): entry for name, entry in entries.items() if name.startswith(prefix)}
+    others = {name.partition(".")[0]: None for name in entries if not name.startswith(prefix)}
+    quantization = {name.removeprefix(prefix): each for name, each in source.config["quantization"].items()}
+    return Tensors(own, source.folder), quantization, tuple(others)
