@@ -23,7 +23,9 @@ def fingerprint(folder):
     tensors, config = load_file(Path(folder) / "model.safetensors"), read_json(Path(folder) / "config.json")
     words = ("rope", "rotary", "model_type", "tie_word", "layer_types", "interval", "pattern", "global", "num_experts")
     keys = {key: value for key, value in config.get("text_config", config).items() if any(map(key.count, words))}
-    text = json.dumps([keys, config["quantization"], {name: each.shape for name, each in tensors.items()}], sort_keys=True)
+    text = json.dumps(
+        [keys, config["quantization"], {name: each.shape for name, each in tensors.items()}], sort_keys=True
+    )
     total = 0.0
     for name, tensor in tensors.items():
         if tensor.is_floating_point():

@@ -1,7 +1,5 @@
 """MLX folders in the real mlx-lm, which `make engines` installs."""
 
-from stages.formats.mlx.format import MlxFolder
-from stages.models.model import model_of
 import json
 import os
 import subprocess
@@ -9,12 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from gguf_models import TOWERS, published_gpt_oss, vision_model, with_drafter
 from mlx_models import FINGERPRINTS, NAMES, ROUNDED, fingerprint, mlx_model
-from support import IDS, ROOT, command, edit_json, edit_tensors, opened, pretrained, read_json, relative, run, succeeds
+from support import IDS, ROOT, command, edit_json, opened, read_json, relative, run, succeeds
 
 from stages.engines.agreement import log_probabilities
+from stages.formats.mlx.format import MlxFolder
+from stages.models.model import model_of
 
 pytestmark = pytest.mark.slow
 BIN = ROOT / ".engines/mlx/bin"
