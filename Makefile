@@ -47,7 +47,7 @@ bench: install .bench/llm-compressor/installed
 
 # On two cores GPTQModel would make one worker, and then ask for two.
 accuracy: install .bench/llm-compressor/installed .bench/auto-round/installed .bench/gptqmodel/installed \
-		.engines/llama_cpp/installed .bench/udhr/installed
+		.engines/llama_cpp/installed .engines/mlx/installed .bench/udhr/installed
 	GPTQMODEL_CPU_WORKERS=2 $(BIN)/python benchmarks/accuracy.py $(ARGS)
 
 .engines/llama_cpp/installed:
@@ -79,6 +79,10 @@ accuracy: install .bench/llm-compressor/installed .bench/auto-round/installed .b
 # Triton comes with torch on a GPU. Its interpreter runs our kernel on a CPU.
 .engines/triton/installed: | install
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .engines/triton triton
+	touch $@
+
+.engines/bitsandbytes/installed: | install
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .engines/bitsandbytes bitsandbytes==0.51.0
 	touch $@
 
 # The oldest transformers that pyproject.toml allows, to be put before the installed one.

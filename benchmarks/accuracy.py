@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import frontier
 from common import GRANITE, HERE, QUANTKILN, Bench, downloaded, output_of, row, table
-from frontier import draw, keep_point
 from llama_cpp import LlamaCpp
 
 INSTRUCT, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -61,10 +61,12 @@ def by_peer(name: str, model: str, text: Path, samples: int) -> Path:
     return folder
 
 
-def by_kind(what: str, checkpoint: Path) -> None:
+def by_kind(what: str, checkpoint: Path, packed: Path | None = None) -> None:
+    """`packed` is the folder whose size counts, if the checkpoint is its floats."""
     scores = bench.score(checkpoint, *outside_texts(), model=INSTRUCT)
+    scores |= {"bytes": sum(file.stat().st_size for file in packed.glob("*.safetensors"))} if packed else {}
     row(what, f"{scores['bytes'] / 1e6:.1f}", *(f"{scores[kind]:.4f}" for kind in (*KINDS, "kl")))
-    keep_point(bench.work, what.replace("`", ""), scores["bytes"], scores["kl"])
+    frontier.keep_point(bench.work, frontier.KINDS, what.replace("`", ""), scores["bytes"], scores["kl"])
 
 
 def four_bits() -> None:
@@ -92,6 +94,38 @@ def q4_k_m() -> None:
     }
     for what, file in files.items():
         by_kind(what, file)
+
+
+def mlx() -> None:
+    """Both folders are turned into floats by mlx-lm."""
+
+    def converted(source: Path, name: str, flag: str) -> Path:
+        shutil.rmtree(folder := bench.work / name, ignore_errors=True)
+        bench.measure(
+            HERE.parent / ".engines/mlx/bin/mlx_lm", "convert", "--hf-path", source, "--mlx-path", folder, flag
+        )
+        return folder
+
+    table("MLX, 4 bits in groups of 64", "MB", *KINDS.values(), "Mean")
+    job = "recipe=mlx", f"model.path={downloaded(INSTRUCT)}", "data.samples=32", "evaluate.enabled=false"
+    folders = {"`recipe=mlx`": run("mlx", *job), "`mlx_lm convert -q`": converted(downloaded(INSTRUCT), "by-mlx", "-q")}
+    for what, folder in folders.items():
+        by_kind(what, converted(folder, "mlx-floats", "-d"), folder)
+
+
+def float4() -> None:
+    """Weights alone, on 16 windows."""
+    table("Scheme", "Ours", "llm-compressor's GPTQ")
+    model = downloaded(bench.model)
+    for name in ("nvfp4", "mxfp4"):
+        job = "recipe=gptq", f"quant={name}", "quant.activations=false", "export=compressed_tensors"
+        ours, theirs = (
+            run(name, *job, f"model.path={model}", *bench.windows(16)),
+            bench.work / f"by-llm-compressor-{name}",
+        )
+        options = "--samples", 16, "--scheme", f"{name.upper()}A16"
+        bench.measure(*bench.peer("llm-compressor", model, theirs, bench.valid, *options))
+        row(name.upper(), *(f"{bench.score(each)['kl']:.4f}" for each in (ours, theirs)))
 
 
 def quality() -> None:
@@ -184,7 +218,7 @@ def budgets(cases: Sequence[tuple[int, int]] = ((64, 4), (16, 3), (16, 5))) -> N
 
 
 def plot() -> None:
-    draw(bench.work, HERE.parent / "docs/frontier.png")
+    frontier.draw(bench.work, HERE.parent / "docs/frontier.png")
 
 
 def python_source() -> Path:
@@ -202,9 +236,10 @@ def families() -> None:
     }
     table("Case", *efforts)
     row("GPT-2", *(f"{own_kl(*GPTQ, *short(GPT2), *words):.4f}" for words in efforts.values()))
-    table("Granite", "KL")
-    for effort in ("full", "best"):
-        row(f"`{effort}`", f"{own_kl(*GPTQ, *short(GRANITE, 8, 12), f'quant.effort={effort}'):.4f}")
+    table("Granite's windows", "`full`", "`best`")
+    for samples in (8, 32):
+        job = *GPTQ, *short(GRANITE, samples, 12)
+        row(samples, *(f"{own_kl(*job, f'quant.effort={effort}'):.4f}" for effort in ("full", "best")))
 
 
 def schemes() -> None:
@@ -220,11 +255,13 @@ def llama_cpp_for(model: str) -> LlamaCpp:
     return LlamaCpp(floats / "model.gguf", bench.work / f"{name}-llama.cpp")
 
 
-def beside_llama_quantize(judge: LlamaCpp, what: str, ours: Path, mix: str, *options: str) -> None:
+def beside_llama_quantize(judge: LlamaCpp, what: str, ours: Path, mix: str, *options: str) -> dict[Path, float]:
+    """Also gives each side's file with its KL on WikiText."""
     files = ours / "model.gguf", judge.quantized(mix, bench.valid, 64, *options)
-    scores = ([judge.kl(file, text) for file in files] for text in (bench.test, python_source()))
+    scores = [[judge.kl(file, text) for file in files] for text in (bench.test, python_source())]
     sizes = " / ".join(f"{file.stat().st_size / 1e6:.1f}" for file in files)
     row(what, sizes, *(f"{own:.4f} / {other:.4f} = {own / other:.2f}" for own, other in scores))
+    return dict(zip(files, scores[0], strict=True))
 
 
 def gguf() -> None:
@@ -239,9 +276,12 @@ def gguf_low() -> None:
     """The tied table is Q8_0 on both sides: llama-quantize's rounding of it would be most of its error."""
     table("GPT-2: ours / llama-quantize", "MB", "KL on WikiText", "KL on Python source")
     judge, job = llama_cpp_for(GPT2), ["recipe=gguf", f"model.path={downloaded(GPT2)}", *bench.windows()]
-    for mix in os.getenv("MIXES", "IQ2_XXS IQ2_XS IQ2_S IQ2_M Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M").split():
+    for mix in os.getenv("MIXES", "IQ2_XXS IQ2_XS IQ2_S IQ2_M Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q4_K_M Q6_K").split():
         ours = run(f"gguf-{mix}", *job, f"quant.type={mix}", "quant.rules=[{match:token_embd,type:Q8_0}]")
-        beside_llama_quantize(judge, mix, ours, mix, "--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0")
+        tables = "--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"
+        found = beside_llama_quantize(judge, mix, ours, mix, *tables)
+        for name, (file, kl) in zip(("recipe=gguf", "llama-quantize"), found.items(), strict=True):
+            frontier.keep_point(bench.work, frontier.LADDER, name, file.stat().st_size, kl)
 
 
 def gguf_budget() -> None:
@@ -258,6 +298,7 @@ PARTS = {
         four_bits,
         peers,
         q4_k_m,
+        mlx,
         quality,
         defaults,
         standard,
@@ -265,6 +306,7 @@ PARTS = {
         untied,
         families,
         schemes,
+        float4,
         budgets,
         gguf,
         gguf_low,

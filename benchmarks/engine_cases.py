@@ -40,6 +40,8 @@ ON_LLAMA = [
     f"quant=fp8_dynamic {CT} parallel.tp=2",
     FLOAT,
 ]
+ON_GPT_OSS = [f"{INT4} {CT}", f"{INT4} {CT} quant.bits=8", "quant=mxfp4 export=mxfp4 quant.exclude=[*self_attn*]"]
+ALONE = {"llama": ON_LLAMA, "gpt_oss": ON_GPT_OSS}
 ON_EVERY_FAMILY = {
     "4 bits and the head": f"{INT4} {CT} quant.head=true",
     "4 bits and both tables": f"{INT4} {CT} quant.head=true quant.embedding=4",
@@ -92,4 +94,5 @@ ENGINES = ("vllm", "transformers")
 
 
 def keys_for(family: str, column: str) -> str:
-    return ON_EVERY_FAMILY[column].replace("EXCLUDED", FAMILIES[family][0])
+    unheld = " quant.exclude=[EXCLUDED]" * ((family, column) == ("gpt_oss", "`awq`"))
+    return (ON_EVERY_FAMILY[column] + unheld).replace("EXCLUDED", FAMILIES[family][0])

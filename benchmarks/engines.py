@@ -17,7 +17,7 @@ from typing import Any
 import pairs
 import torch
 import transformers
-from engine_cases import ENGINES, FAMILIES, FLOAT, ON_EVERY_FAMILY, ON_LLAMA, PROCESSOR, SEES, keys_for
+from engine_cases import ALONE, ENGINES, FAMILIES, FLOAT, ON_EVERY_FAMILY, PROCESSOR, SEES, keys_for
 from families import CALIBRATION, command
 from huggingface_hub import snapshot_download
 from llama_cpp import PROGRAMS
@@ -135,9 +135,11 @@ def tables(results: dict[Any, dict[str, Cell]]) -> str:
             return UNKNOWN
         return f"**said {found[0]}, and {found[1]}**" if is_fault(found) else found[1]
 
-    rows = [["Llama, with", "vLLM", "transformers"], ["---"] * 3]
-    rows += [[f"`{keys}`", *(cell("llama", keys, engine) for engine in ENGINES)] for keys in ON_LLAMA]
-    rows += [[], ["vLLM / transformers", *ON_EVERY_FAMILY], ["---"] * (len(ON_EVERY_FAMILY) + 1)]
+    rows: list[list[str]] = []
+    for family, each in ALONE.items():
+        rows += [[f"{family}, with", "vLLM", "transformers"], ["---"] * 3]
+        rows += [*([f"`{keys}`", *(cell(family, keys, engine) for engine in ENGINES)] for keys in each), []]
+    rows += [["vLLM / transformers", *ON_EVERY_FAMILY], ["---"] * (len(ON_EVERY_FAMILY) + 1)]
     for family in FAMILIES:
         cells = ([cell(family, keys_for(family, column), engine) for engine in ENGINES] for column in ON_EVERY_FAMILY)
         rows.append([family, *map(" / ".join, cells)])
@@ -160,7 +162,7 @@ def main() -> None:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    cases = [(family, FLOAT) for family in FAMILIES] + [("llama", keys) for keys in ON_LLAMA]
+    cases = [(family, FLOAT) for family in FAMILIES] + [(name, keys) for name in ALONE for keys in ALONE[name]]
     cases += [(family, keys_for(family, column)) for family in FAMILIES for column in ON_EVERY_FAMILY]
     every, words = list(dict.fromkeys([*cases, *pairs.cases()])), sys.argv[2:]
     known = json.loads(RESULTS.read_text()) if words and RESULTS.exists() else {}

@@ -13,7 +13,7 @@ from vllm import _custom_ops
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt4
 from vllm.model_executor.layers.fusion import fused_act_quant
-from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8, modelopt
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8, modelopt, mxfp4
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding as packed_table
 from vllm.platforms import PlatformEnum
 from vllm.scalar_type import scalar_types
@@ -89,8 +89,14 @@ def _replace_experts(method: Any, weight: Callable[[Any, Any, str], Tensor]) -> 
         for expert, (inward, down) in enumerate(matrices):
             share = topk_weights.where(topk_ids == expert, 0).sum(-1, keepdim=True)
             before, after = (share, 1) if layer.apply_router_weight_on_input else (1, share)
-            gate, up = (before * x.float() @ inward.T).chunk(2, -1)
-            total += after * ((functional.silu(gate) * up) @ down.T)
+            inner, outer = (getattr(layer, f"{name}_bias", None) for name in ("w13", "w2"))
+            if inner is None:
+                gate, up = (before * x.float() @ inward.T).chunk(2, -1)
+                total += after * ((functional.silu(gate) * up) @ down.T)
+            else:  # gpt-oss
+                gate, up = (x.float() @ inward.T + inner[expert]).unflatten(-1, (-1, 2)).unbind(-1)
+                gate, up = gate.clamp(max=7), up.clamp(-7, 7)
+                total += share * ((gate * (1.702 * gate).sigmoid() * (up + 1)) @ down.T + outer[expert])
         return total.to(x.dtype)
 
     method.apply, method.is_monolithic = apply, False
@@ -179,7 +185,7 @@ def install() -> None:
     _replace_experts(auto_awq.AutoAWQMoEMethod, _awq_experts)
     _replace_experts(auto_gptq.AutoGPTQMoEMethod, _gptq_experts)
     _replace_experts(packed.CompressedTensorsWNA16MoEMethod, _integer_experts)
-    for module in (*scaled, fp8, modelopt):
+    for module in (*scaled, fp8, modelopt, mxfp4):
         for name, member in list(vars(module).items()):
             if name.startswith("select_") and name.endswith("_moe_backend"):
                 setattr(module, name, lambda *_, **__: (None, CPUExpertsInt4))

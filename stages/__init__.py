@@ -16,6 +16,7 @@ from stages.formats.hf.folder import HuggingFace
 from stages.formats.hf.fp8 import Fp8Folder
 from stages.formats.hf.gptq import GptqFolder
 from stages.formats.hf.modelopt import ModelOpt
+from stages.formats.hf.mxfp4 import Mxfp4Folder
 from stages.formats.mlx.format import MlxFolder
 from stages.formats.mlx.scheme import Mlx
 from stages.formats.trtllm.format import TrtLlm
@@ -43,6 +44,7 @@ __all__ = [
     "W8A8", "AddDrafter", "Architecture", "AwqFolder", "Calibrate", "Checkpoint", "CompressedTensors", "Data",
     "Evaluate", "Evaluation", "Export", "ExtractKvScales", "Fit", "Fitted", "Format", "Fp8", "Fp8Folder", "Gguf",
     "GgufFile", "Gptq", "GptqFolder", "HuggingFace", "KvCache", "Llama", "Load", "LoadDrafter", "Mlx", "MlxFolder",
-    "ModelOpt", "Mxfp4", "Nvfp4", "Observer", "Parallel", "Quantize", "Rotate", "SaveKvParameters", "SaveKvScales",
-    "SaveStatistics", "Scheme", "Shard", "Smooth", "Spec", "Stored", "TrtLlm", "WeightOnly", "change_model",
+    "ModelOpt", "Mxfp4", "Mxfp4Folder", "Nvfp4", "Observer", "Parallel", "Quantize", "Rotate", "SaveKvParameters",
+    "SaveKvScales", "SaveStatistics", "Scheme", "Shard", "Smooth", "Spec", "Stored", "TrtLlm", "WeightOnly",
+    "change_model",
 ]  # fmt: skip

@@ -11,10 +11,11 @@ from workload import dtype, options, tokenizer, windows
 model = AutoModelForCausalLM.from_pretrained(options.source, dtype=dtype)
 weights = QuantizationArgs(num_bits=4, symmetric=True, strategy="group", group_size=options.group_size)
 groups = {"group_0": QuantizationScheme(targets=["Linear"], weights=weights)}
+choice = {"scheme": options.scheme, "targets": "Linear"} if options.scheme else {"config_groups": groups}
 oneshot(
     model=model,
     dataset=Dataset.from_dict({"input_ids": windows, "attention_mask": torch.ones_like(windows)}),
-    recipe=GPTQModifier(config_groups=groups, ignore=["lm_head"]),
+    recipe=GPTQModifier(**choice, ignore=["lm_head"]),
     max_seq_length=options.seq_len,
     num_calibration_samples=options.samples,
 )

@@ -14,6 +14,7 @@ parser.add_argument("--samples", type=int, default=64)
 parser.add_argument("--seq-len", type=int, default=512)
 parser.add_argument("--group-size", type=int, default=64)
 parser.add_argument("--steps", type=int, default=200, help="of AutoRound")
+parser.add_argument("--scheme", help="a preset of llm-compressor, instead of integers")
 options = parser.parse_args()
 
 # The peer computes in the dtype that this machine multiplies fastest.

@@ -22,7 +22,7 @@ def among(name: str, globs: str) -> bool:
 
 @dataclass(frozen=True)
 class Known:
-    """Layers that an engine loads. The kind "model" is a family in floats, and "kv" its KV scales."""
+    """Layers that it loads. The kind "model" is a family in floats, "kv" its KV scales, "drafter" its MTP."""
 
     evidence: Literal["run", "source"]  # it loaded a tiny checkpoint under `make engines`, or its loader was read
     formats: str
@@ -92,6 +92,12 @@ class Engine:
         yield from (what for what, part in parts.items() if not self.knows(written.format, *part))
         if added := [name for name in unknown_tensors(written.store) if name in written.tensors]:
             yield f"a checkpoint with {added[0]}, which is no part of the model"
+
+
+def gpt_oss_as_published(evidence: Literal["run", "source"]) -> tuple[Known, Known]:
+    return Known(evidence, "mxfp4", "model", "*", "gpt_oss"), Known(
+        evidence, "mxfp4", "unstacked", "mxfp4/*", "gpt_oss"
+    )
 
 
 def flags(**values: object) -> str:

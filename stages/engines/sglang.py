@@ -7,7 +7,7 @@ import shlex
 from pipeline.context import Context
 from pipeline.errors import listed
 from stages.engines.checkpoint_view import CheckpointView, KernelCall
-from stages.engines.engine import Engine, Known, Limit, above_one, flags
+from stages.engines.engine import Engine, Known, Limit, above_one, flags, gpt_oss_as_published
 from stages.engines.names import CT, EXPERTS, FOLDERS, FP8_BLOCKS, FP8_DYNAMIC, FP8_STATIC, FP8_TENSOR, LINEAR, W8A8
 from stages.engines.vllm import FP8_EXPERTS
 
@@ -29,6 +29,7 @@ _KNOWN = (
     Known("source", FOLDERS, "unstacked", f"{_MARLIN} {_FP8}", "llama4_text qwen3_5_moe_text qwen3_vl_moe_text"),
     Known("source", f"{CT} gptq", "head", f"{_MARLIN} int[48]/channel/float", _HEADS),
     Known("source", FOLDERS, "kv", "FP8", "llama mistral"),
+    *gpt_oss_as_published("source"),
 )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stages.engines.checkpoint_view import CheckpointView
-from stages.engines.engine import Engine, Known, Limit
+from stages.engines.engine import Engine, Known, Limit, gpt_oss_as_published
 from stages.engines.names import CT, FOLDERS, FP8_BLOCKS, W8A8
 
 _KNOWN = (
@@ -12,6 +12,7 @@ _KNOWN = (
     Known("run", CT, "expert", "int?/*/float float8/channel/* float8/tensor/* mxfp4/*"),
     Known("run", CT, "unstacked", "int?/*/float float8/channel/*", "llama4_text"),
     Known("run", "fp8", "linear expert", FP8_BLOCKS),
+    *gpt_oss_as_published("run"),
 )
 
 

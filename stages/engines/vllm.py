@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from pipeline.tensorfile import dtype_name
 from stages.engines.checkpoint_view import CheckpointView
-from stages.engines.engine import Engine, Known, Limit, above_one, flags
+from stages.engines.engine import Engine, Known, Limit, above_one, flags, gpt_oss_as_published
 from stages.engines.names import CT, EXPERTS, FOLDERS, FP8_BLOCKS, FP8_DYNAMIC, FP8_STATIC, FP8_TENSOR, LINEAR, W8A8
 from stages.models.model import is_tied
 
@@ -37,6 +38,9 @@ _KNOWN = (
     Known("source", f"{CT} fp8 modelopt", "kv", "FP8"),
     Known("run", FOLDERS, "expert", _EXPERTS),
     Known("run", FOLDERS, "unstacked", _EXPERTS, _UNSTACKING),
+    Known("run", CT, "unstacked", "int[48]/group/float", "gpt_oss"),
+    *gpt_oss_as_published("run"),
+    Known("source", FOLDERS, "drafter", families="deepseek_v3 deepseek_v32 glm4_moe qwen3_next qwen3_5_*text"),
 )
 
 
@@ -68,8 +72,10 @@ _LIMITS = (
           "models/", families=_NO_HEADS, whole=lambda written: written.model.table.head and not is_tied(written.store)),
     Limit("refuses", "DBRX, since its release 0.35", "Serve it with vLLM 0.34, or use export=trtllm.",
           "models/registry.py", families="dbrx"),
-    Limit("misreads", "gpt-oss with quantized experts, whose tensors it skips", "Use 'quant.exclude=[*experts*]'.",
-          "models/gpt_oss.py", families="gpt_oss", kinds=EXPERTS),
+    Limit("refuses", "MXFP4 experts in a model that is not bfloat16", "Use dtype=bfloat16.", "Q/mxfp4.py", "mxfp4",
+          whole=lambda written: dtype_name(written.model.dtype) != "bfloat16"),
+    Limit("may not load", "DeepSeek-V4 in another layout than it is published in", "", "models/deepseek_v4/",
+          families="deepseek_v4"),
     Limit("refuses", "integer experts with a scale for each channel, but on Marlin", "Use quant.group_size=auto.",
           "Q/compressed_tensors/", kinds=EXPERTS, forms="int[23567]*/channel/float"),
     Limit("misreads", "Llama 4 in this format, whose rows of q and k it does not reorder", "", "models/llama4.py",
@@ -97,7 +103,8 @@ _LIMITS = (
     Limit("note", "picks a kernel for W8A8 that Blackwell GPUs lack", "For those, use recipe=fp8.",
           "kernels/linear/scaled_mm/cutlass.py", forms=W8A8),
     Limit("note", "rounds MXFP4's activations to 4 bits on Blackwell, which this run's score leaves out",
-          "For those GPUs, use quant.activations=true.", "kernels/linear/mxfp4/flashinfer.py", forms="mxfp4/*/float"),
+          "For those GPUs, use quant.activations=true.", "kernels/linear/mxfp4/flashinfer.py", CT,
+          forms="mxfp4/*/float"),
 )
 # fmt: on
 

@@ -12,6 +12,7 @@ from pipeline.store import Store
 from stages.formats.format import Format, Source
 from stages.formats.gguf.format import GgufFile
 from stages.formats.hf.awq import AwqFolder
+from stages.formats.hf.bitsandbytes import Bitsandbytes
 from stages.formats.hf.compressed_tensors import CompressedTensors
 from stages.formats.hf.folder import HuggingFace, quantization_of
 from stages.formats.hf.fp8 import Fp8Folder
@@ -30,7 +31,7 @@ from stages.sources.weights import finite, in_row_blocks, open_weights
 # A source belongs to the first that claims it.
 FORMATS: tuple[type[Format], ...] = (
     GgufFile, TrtLlm, MlxFolder, CompressedTensors, GptqFolder, AwqFolder, Fp8Folder, ModelOpt, Mxfp4Folder,
-    HuggingFace,
+    Bitsandbytes, HuggingFace,
 )  # fmt: skip
 
 
@@ -42,7 +43,8 @@ def format_of(source: Source) -> type[Format]:
         if found is None:
             raise UserError(
                 f"{source.folder} is already quantized, by {quantization_of(source).get('quant_method')!r}, which "
-                f"cannot be read. Start from the float model, or from {listed(each.name for each in FORMATS[:-1])}."
+                "cannot be read. Start from the float model, or from "
+                f"{listed((each.name for each in FORMATS[:-1]), limit=20)}."
             )
     return found
 
@@ -71,7 +73,7 @@ def _shapes_only(source: Source) -> Store:
         model = (kind := format_of(source)).model(source)
     table, quantization = model.table, quantization_of(source)
     store = Store({info.weight: Entry(info.shape, model.dtype, absent) for info in table.weights})
-    published = {info: each for info in table.weights if (each := kind.published(source, info))}
+    published = kind.published(source, model)
     is_packed = bool(quantization and quantization.get("config_groups") != {}) and not published
     MODEL.set(store, replace(model, is_packed=is_packed))
     for info, encoding in published.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
@@ -32,6 +32,7 @@ from stages.sources.companions import companions_in
 from stages.targets.layout import TargetTensor
 
 DTYPES = ("float16", "bfloat16", "float32")
+_STORAGE_KEYS = ("quantization_config", "transformers_weights", "expert_dtype")
 DRAFTER_SETTINGS = Fact[dict[str, Any]]("drafter", "add_drafter")
 
 
@@ -51,7 +52,10 @@ class Source:
     def at(folder: Path, *given: Any, **options: Any) -> Source:
         """A format whose files have their config within needs no config.json, and one of them may be named."""
         file = folder / "config.json"
-        return Source(folder, read_json(file) if file.is_file() else {}, *given, **options)
+        config = read_json(file) if file.is_file() else {}
+        if isinstance(text := config.get("text_config"), dict) and (nested := text.pop("quantization_config", None)):
+            config["quantization_config"] = config.get("quantization_config") or nested
+        return Source(folder, config, *given, **options)
 
     def declaration(self, config: dict[str, Any]) -> Declaration | None:
         kind = config.get("model_type")
@@ -151,9 +155,9 @@ class Format:
         return None
 
     @classmethod
-    def published(cls, source: Source, info: WeightInfo) -> Encoding | None:
-        """How a weight is stored, where the config alone tells that."""
-        return None
+    def published(cls, source: Source, model: Model) -> Mapping[WeightInfo, Encoding]:
+        """The experts' encodings, where the config alone tells that nothing else is quantized."""
+        return {}
 
     @classmethod
     def model(cls, source: Source) -> Model:
@@ -191,9 +195,7 @@ def float_config(store: Store) -> dict[str, Any]:
     untied = {"tie_word_embeddings": False} if model.table.tied and not is_tied(store) else {}
 
     def corrected(source: dict[str, Any]) -> dict[str, Any]:
-        config = {
-            key: value for key, value in source.items() if key not in ("quantization_config", "transformers_weights")
-        }
+        config = {key: value for key, value in source.items() if key not in _STORAGE_KEYS}
         inner = {
             key: corrected(value) for key, value in config.items() if key.endswith("_config") and type(value) is dict
         }

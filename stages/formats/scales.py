@@ -39,6 +39,11 @@ def powers_of_two(exponents: Entry) -> Entry:
     return exponents.map(lambda value: (value.view(torch.uint8).float() - 127).exp2(), dtype=torch.float32)
 
 
+def exponents_of(scales: Entry) -> Entry:
+    """The reverse of `powers_of_two`."""
+    return scales.map(lambda value: (value.log2().round() + 127).byte(), dtype=torch.uint8)
+
+
 def drop_unused_zeros(store: Store) -> None:
     """Some formats store zero points for a symmetric grid too, and the others must know which it is."""
     weights = {name: entry for name, entry in store.items() if isinstance(entry, Quantized) and "zeros" in entry.parts}

@@ -157,6 +157,9 @@ class Encoding:
         return tuple(-(-length // size) if size else 1 for length, size in zip(shape, self.block, strict=True))
 
 
+MXFP4 = Encoding(FP4, (1, 32), "e8m0")
+
+
 def spread(per_block: torch.Tensor, block: tuple[int, int], shape: tuple[int, ...]) -> torch.Tensor:
     """One value per block, made to broadcast against a matrix of `shape`. The last blocks may be short."""
     for axis, size in enumerate(block):

@@ -8,6 +8,7 @@ from typing import Literal
 from pipeline.context import Context
 from pipeline.errors import UserError
 from pipeline.store import Store
+from stages.engines import names
 from stages.models.model import model_of
 from stages.numerics.grids import FP4, FP8, INT8, Encoding
 from stages.schemes.scheme import Effort, Solvable
@@ -20,6 +21,8 @@ _BLOCKS = {"channel": (1, 0), "tensor": (0, 0), "block": (128, 128)}
 class Fp8(Solvable):
     weights: Literal["channel", "tensor", "block"] = "channel"
     activations: Literal["dynamic", "static"] = "dynamic"
+
+    form = names.FP8_DYNAMIC
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,6 +37,8 @@ class Fp8(Solvable):
 
 @dataclass(frozen=True)
 class W8A8(Solvable):
+    form = names.W8A8
+
     def encodings(self, store: Store, ctx: Context) -> Sets:
         return dict.fromkeys(model_of(store).table.fused_sets, Encoding(INT8, inputs="dynamic"))
 
@@ -42,6 +47,8 @@ class W8A8(Solvable):
 class Nvfp4(Solvable):
     activations: bool = True
     effort: Effort = "full"
+
+    form = "nvfp4/other/static"
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
         return dict.fromkeys(
@@ -53,6 +60,8 @@ class Nvfp4(Solvable):
 class Mxfp4(Solvable):
     activations: bool = False
     effort: Effort = "full"
+
+    form = "mxfp4/group/float"
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
         return dict.fromkeys(

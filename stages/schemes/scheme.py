@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pipeline.context import Context
 from pipeline.entry import Entry
@@ -27,6 +27,7 @@ from stages.numerics.lazy_rounding import rounded
 from stages.numerics.quantized import Quantized, fuse
 from stages.numerics.rounding import storable
 from stages.passes.statistics import Statistics, usable_peak
+from stages.schemes.drafting import drafting_sets
 from stages.schemes.selection import KEPT, UNLOADABLE, Sets, matching, misfits, record_selection, unloadable_experts
 from stages.schemes.solved_weights import solved_weights
 from stages.sources.weights import in_row_blocks
@@ -62,6 +63,8 @@ class Scheme:
 class Quantizing(Scheme):
     exclude: tuple[str, ...] = ()
 
+    form: ClassVar[str] = "int4/group/float"  # its usual encoding, in the words of engines
+
     @property
     def moves_weights(self) -> bool:
         """Whether a code may be another than the nearest."""
@@ -79,13 +82,17 @@ class Quantizing(Scheme):
         excluded = {f"quant.exclude {each}": {*self.matching(store, each, "quant.exclude")} for each in self.exclude}
         model, published = model_of(store), published_experts(store)
         kept = {members for members in model.table.fused_sets if members[0] in published}
-        return {UNLOADABLE: unloadable_experts(model).difference(*excluded.values())} | excluded | {KEPT: kept}
+        return (
+            {UNLOADABLE: unloadable_experts(model, self.form).difference(kept, *excluded.values())}
+            | excluded
+            | {KEPT: kept}
+        )
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
         raise NotImplementedError
 
     def apply(self, store: Store, ctx: Context, ranks: Sharding | None, observe: Observe) -> None:
-        if not published_experts(store) or self.left_out(store)[UNLOADABLE]:
+        if not published_experts(store):
             refuse_quantized(store, "would be rounded twice")
         model = model_of(store)
         sets = self._chosen(store, ctx)
@@ -107,12 +114,17 @@ class Quantizing(Scheme):
             raise UserError("quant.exclude leaves nothing to quantize. Narrow it, or use quant=none.")
         uneven = misfits(sets, ctx)
         rules = {rule.match: self.matching(store, rule.match, "quant.rules") for rule in getattr(self, "rules", ())}
-        record_selection(store, rules, left_out, uneven, sets)
+        taken = {members: each for members, each in sets.items() if members not in uneven}
+        taken |= self._for_drafting(store, taken)
+        record_selection(store, rules, left_out, uneven, taken)
         if left_out[UNLOADABLE]:
-            ctx.warn(f"This family's experts, which are most of its weights, stay float: {UNLOADABLE}.")
+            ctx.warn(f"This family's experts, which are most of its weights, stay float: {UNLOADABLE} so.")
         if is_tied(store) and (table.head,) in sets:
             ctx.warn("The head was tied to the embedding. Quantized, it is stored beside it, so the output grows.")
-        return {members: each for members, each in sets.items() if members not in uneven}
+        return taken
+
+    def _for_drafting(self, store: Store, sets: Sets) -> Sets:
+        return drafting_sets(model_of(store), sets, self.exclude)
 
 
 @dataclass(frozen=True)
@@ -200,7 +212,7 @@ def _rounded(store: Store, sets: Sets, search: bool, orders: Mapping[WeightInfo,
     for members, encoding in sets.items():
         rounding, first = rounding_for(encoding, search or isinstance(encoding, BlockType)), members[0]
         weights: Sequence[Entry] = [store[member.weight] for member in members]
-        if first.layer is None and encoding.block[0] == 1:  # a table is larger than a layer
+        if first.layer is None and len(members) == encoding.block[0] == 1:  # a table is larger than a layer
             weights = [fuse(rounded(in_row_blocks(weights[0]), rounding), first.name)]
         elif order := orders.get(first):
             weights = [order.back(each, each.shape) for each in rounded([*map(order.forth, weights)], rounding)]

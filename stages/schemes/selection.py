@@ -11,7 +11,7 @@ from pipeline.context import Context
 from pipeline.errors import UserError, listed, refuse
 from pipeline.store import Store
 from stages.engines import ENGINES
-from stages.engines.names import CT
+from stages.engines.names import FOLDERS
 from stages.models.model import Model, model_of
 from stages.models.provenance import record
 from stages.models.table import FusedSet, Table
@@ -86,9 +86,10 @@ def weight_count(sets: Iterable[FusedSet]) -> int:
     return sum(math.prod(info.shape) for members in sets for info in members)
 
 
-def unloadable_experts(model: Model) -> set[FusedSet]:
-    """Experts that would be taken out of their stack, in a family for which no engine is known to load them so."""
-    is_known = any(engine.knows(CT, "unstacked", "int4/group/float", model.text_type) for engine in ENGINES.values())
+def unloadable_experts(model: Model, form: str) -> set[FusedSet]:
+    """Experts that the float model stacks, in a family for which no engine is known to load them in that form."""
+    engines, formats = ENGINES.values(), [*FOLDERS.split(), "mxfp4"]
+    is_known = any(each.knows(name, "unstacked", form, model.text_type) for each in engines for name in formats)
     stacked = {info for stored in model.table.stored if stored.apart and not is_known for info in stored.weights}
     return {members for members in model.table.fused_sets if members[0] in stacked}
 

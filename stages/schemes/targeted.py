@@ -43,6 +43,10 @@ class Targeted(Rotating):
     def left_out(self, store: Store) -> dict[str, set[FusedSet]]:
         return super().left_out(store) | {UNLOADABLE: set()}
 
+    def _for_drafting(self, store: Store, sets: Sets) -> Sets:
+        """The target's layout has them, or else no place for them."""
+        return {}
+
     def matching(self, store: Store, pattern: str, key: str) -> list[FusedSet]:
         """Nothing is fused but what is one tensor of the target."""
         return [members for tensor in self.named(store, pattern, key) for members in tensor.groups]

@@ -15,7 +15,7 @@ from pipeline.lazy import torch
 from pipeline.store import Store
 from pipeline.work import Work
 from stages.models.kv_scales import KV
-from stages.models.model import is_tied, model_of, refuse_quantized, unknown_tensors, whole_model_of
+from stages.models.model import is_tied, model_of, published_experts, refuse_quantized, unknown_tensors, whole_model_of
 from stages.models.provenance import ROTATED, provenance_of, record
 from stages.models.table import Table, WeightInfo
 from stages.numerics.rotation import rotate_vectors
@@ -44,6 +44,8 @@ class _Change:
 
 def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
     """Only running the model shows whether it stays the same. A plan supposes so, and a run finds out first."""
+    if asked in ("none", "auto") and published_experts(store):
+        return ctx
     refuse_quantized(store, "its codes cannot be rotated")
     model, done = whole_model_of(store), provenance_of(store).rotation
     if asked in ("none", done) or done == "stream" or (done and asked == "auto"):

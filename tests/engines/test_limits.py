@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from engine_cases import ENGINES, FAMILIES, ON_EVERY_FAMILY, ON_LLAMA, keys_for
+from engine_cases import ALONE, ENGINES, FAMILIES, ON_EVERY_FAMILY, keys_for
 from support import ROOT, command, copied, edit_json, manifest, run, succeeds
 from tiny_models import tiny_config
 
@@ -94,10 +94,14 @@ def test_what_nobody_has_tried_is_not_known(tiny):
 @pytest.mark.parametrize("family", ["gpt_oss", "granitemoe", "gpt2", "qwen3_moe"])
 @pytest.mark.parametrize("recipe", ["fp8", "gptq", "w8a8", "fit budget.bits=15"])
 def test_a_default_job_loads_and_is_not_warned_of_as_misread(family, recipe):
+    if (family, recipe) == ("gpt_oss", "gptq"):
+        with pytest.raises(quantkiln.UserError, match="export=compressed_tensors would hold it"):
+            planned(family, "recipe=gptq")
+        return
     plan = planned(family, f"recipe={recipe}")
     assert plan.checkpoints["."]["engines"]["vllm"]["answer"] == "loads"
     assert "misread" not in str(plan.warnings)
-    assert ("stay float: no engine" in str(plan.warnings)) == (family == "gpt_oss")
+    assert ("stay float: no engine" in str(plan.warnings)) == (family == "gpt_oss" and "fit" not in recipe)
 
 
 def test_configs_name_what_loaders_would_take_for_quantized(shrunk):
@@ -108,18 +112,20 @@ def test_configs_name_what_loaders_would_take_for_quantized(shrunk):
     assert is_ignored("model.embed_tokens_per_layer", packed) and not is_ignored("model.embed_tokens", packed)
     sees = planned("mistral3", "recipe=fp8 quant=fp8_static export=fp8")
     assert "vision_tower" in sees.config["quantization_config"]["ignored_layers"]
-    drafting = copied(shrunk("glm4_moe"), "drafting")
+    drafting, floats = copied(shrunk("glm4_moe"), "drafting"), {"quant.exclude": ["model.layers.3.*"]}
     edit_json(drafting / "config.json", num_hidden_layers=3, num_nextn_predict_layers=1)
-    assert is_ignored("model.decoder.self_attn.o_proj", quantkiln.plan("fp8", {"model.path": drafting}))
+    assert is_ignored("model.decoder.self_attn.o_proj", quantkiln.plan("fp8", {"model.path": drafting} | floats))
+    assert not is_ignored("model.decoder.self_attn.o_proj", quantkiln.plan("fp8", {"model.path": drafting}))
 
 
 def seen():
     """The cells of the table in docs/engines.md, by family and keys."""
     table = (ROOT / "docs/engines.md").read_text().partition("<!-- make engines -->")[2].partition("<!-- end -->")[0]
-    rows = {
-        name.strip("`"): rest.split(" | ") for name, rest in re.findall(r"^\| (.+?) \| (.+) \|$", table, re.MULTILINE)
-    }
-    found = {("llama", keys): rows[keys] for keys in ON_LLAMA}
+    rows, found, family = {}, {}, None
+    for name, rest in re.findall(r"^\| (.+?) \| (.+) \|$", table, re.MULTILINE):
+        family = name.removesuffix(", with") if name.endswith(", with") else family
+        rows[name] = found[family, name.strip("`")] = rest.split(" | ")
+    found = {(family, keys): found[family, keys] for family in ALONE for keys in ALONE[family]}
     for family in FAMILIES:
         cells = zip(ON_EVERY_FAMILY, rows[family], strict=True)
         found |= {(family, keys_for(family, column)): cell.split(" / ") for column, cell in cells}

@@ -114,6 +114,8 @@ def test_we_read_mlx_lms_own_folder(logits, scored, name, mode):
     model = mlx_model(name)
     if name == "qwen3_5":
         model = vision_model(name, Path("whole")) and Path("whole")
+        text = read_json(model / "config.json")["text_config"] | {"full_attention_interval": 2}
+        edit_json(model / "config.json", text_config=text)
     theirs = converted(model, "-q", "--q-mode", mode, *["--q-group-size", "32"] * (mode == "affine"))
     assert_runs_as_we_do(logits, theirs)
     report = run("recipe=evaluate", f"model.path={theirs}", f"evaluate.reference={model}", *scored)

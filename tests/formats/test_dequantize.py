@@ -6,7 +6,7 @@ import pytest
 import torch
 from reference import unpacked
 from safetensors.torch import load_file
-from support import copied, edit_json, edit_tensors, manifest, read_json, refusal, run, succeeds
+from support import copied, edit_json, edit_tensors, manifest, read_json, refusal, relative, run, succeeds
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 BLOCK = 64  # some layers have 48 or 96 rows, so their last blocks are short
@@ -79,6 +79,21 @@ def test_mxfp4_experts_are_what_transformers_unpacks(shrunk):
     assert "model.dequantize=true" in refusal("recipe=fp8", "model.path=model")
     tensors = as_floats()
     assert len(expected) == 8 and all(tensors[name].equal(value) for name, value in expected.items())
+    out = run("recipe=convert", "export=mxfp4", "model.path=model")
+    before, after = (load_file(folder / "model.safetensors") for folder in (Path("model"), out))
+    assert before.keys() == after.keys() and all(after[name].equal(value) for name, value in before.items())
+
+
+def test_gpt_osss_integer_experts_lie_as_vllm_takes_them(shrunk):
+    job = "recipe=gptq", "quant.effort=round", "quant.bits=8", "export=compressed_tensors"
+    out = run(*job, f"model.path={shrunk('gpt_oss')}")
+    succeeds("verify", out, "--against", shrunk("gpt_oss"))
+    before, after = (load_file(folder / "model.safetensors") for folder in (shrunk("gpt_oss"), out))
+    assert not any("experts" in name and "shape" in name for name in after)
+    for stacked, own in (("gate_up_proj", "w13"), ("down_proj", "w2")):
+        words, scales = (after[f"model.layers.1.mlp.experts.2.{own}_weight_{part}"] for part in ("packed", "scale"))
+        values = (words.view(torch.uint8) - 128.0).unflatten(1, (scales.shape[1], -1)) * scales[..., None]
+        assert relative(values.flatten(1), before[f"model.layers.1.mlp.experts.{stacked}"][2].T.float()) < 0.02
 
 
 def test_int4_is_what_compressed_tensors_unpacks(shrunk):

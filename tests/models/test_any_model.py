@@ -94,18 +94,35 @@ def test_what_engines_fuse_gets_one_scheme(shrunk):
     assert "leaves out model.layers.0.self_attn.kv_a_proj_with_mqa" in message
 
 
-def test_drafting_layers_and_finer_dtypes_are_copied(shrunk):
+def with_drafting_layer(folder):
+    """It is a copy of the last layer."""
+
     def add(tensors):
         tensors |= {name.replace(".3.", ".4.", 1): t.clone() for name, t in tensors.items() if "layers.3." in name}
+        tensors["model.layers.4.eh_proj.weight"] = torch.ones(128, 256, dtype=torch.bfloat16)
         tensors["model.layers.2.mlp.gate.e_score_correction_bias"] = torch.rand(4)
 
-    edit_tensors(copied(shrunk("deepseek_v3")) / "model.safetensors", add)
-    out = run("recipe=fp8", "model.path=model")
+    edit_tensors(copied(folder) / "model.safetensors", add)
+
+
+@pytest.mark.parametrize("job", ["recipe=fp8", "recipe=gptq quant.effort=round"])
+def test_a_drafting_layer_is_quantized_as_the_last_layer_is(shrunk, job):
+    with_drafting_layer(shrunk("deepseek_v3"))
+    out = run(*job.split(), "model.path=model")
+    after = load_file(out / "model.safetensors")
+    last, drafting = ({n[15:]: t for n, t in after.items() if n.startswith(f"model.layers.{i}.")} for i in (3, 4))
+    assert drafting.pop("eh_proj.weight").dtype == torch.bfloat16 and drafting.keys() == last.keys()
+    assert all(drafting[name].float().equal(value.float()) for name, value in last.items())
+    succeeds("verify", out, "--against", "model")
+
+
+def test_an_excluded_drafting_layer_and_finer_dtypes_are_copied(shrunk):
+    with_drafting_layer(shrunk("deepseek_v3"))
+    out = run("recipe=fp8", "model.path=model", "quant.exclude=[model.layers.4.*]")
     before, after = load_file("model/model.safetensors"), load_file(out / "model.safetensors")
     kept = [name for name in before if "layers.4." in name or "correction_bias" in name]
     assert len(kept) > 20 and all(after[n].dtype == before[n].dtype and after[n].equal(before[n]) for n in kept)
     assert "model.layers.4.self_attn.o_proj" in read_json(out / "config.json")["quantization_config"]["ignore"]
-    succeeds("verify", out, "--against", "model")
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "idefics3"])

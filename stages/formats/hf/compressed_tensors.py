@@ -16,11 +16,11 @@ from stages.formats.format import Destination, Source
 from stages.formats.hf.codes import packed, paired, unpacked, unpaired
 from stages.formats.hf.folder import HuggingFace, quantization_of
 from stages.formats.hf.module_names import ListedLinear, experts_pattern, outside_patterns
-from stages.formats.hf.stored_linear import StoredLinear, tensor_name
-from stages.formats.scales import powers_of_two, scales_as
+from stages.formats.hf.stored_linear import StoredLinear, one_by_one, tensor_name
+from stages.formats.scales import exponents_of, powers_of_two, scales_as
 from stages.models.kv_scales import KV
 from stages.models.model import Model, is_tied, model_of
-from stages.models.table import Table
+from stages.models.table import StoredTensor, Table, WeightInfo
 from stages.numerics.grids import FP4, FP8, Encoding, Grid
 from stages.numerics.packing import words_for
 from stages.numerics.quantized import Quantized
@@ -44,8 +44,7 @@ class CompressedTensors(HuggingFace):
         if encoding.grid == FP4:
             tensors = {"weight_packed": paired(parts["codes"])}
             if encoding.precision == "e8m0":
-                exponents = parts["scales"].map(lambda scales: (scales.log2().round() + 127).byte(), dtype=torch.uint8)
-                return tensors | {"weight_scale": exponents}
+                return tensors | {"weight_scale": exponents_of(parts["scales"])}
             divisors = {"weight_global_scale": parts["global_scale"], "input_global_scale": parts.get("input_scale")}
             tensors["weight_scale"] = parts["scales"].to(torch.float8_e4m3fn)
             return tensors | {suffix: scale.map(torch.reciprocal) for suffix, scale in divisors.items() if scale}
@@ -58,10 +57,14 @@ class CompressedTensors(HuggingFace):
             return {"weight": parts["codes"]} | tensors | static
         if "zeros" in parts:
             tensors["weight_zero_point"] = packed(parts["zeros"].transpose(), bits).transpose()
-        return {
-            "weight_packed": packed(parts["codes"], bits),
-            "weight_shape": Entry.of(torch.tensor(weight.shape)),
-        } | tensors
+        # vLLM would take the shape of one of gpt-oss's experts for the weights of them all.
+        shape = {} if name.endswith("_weight") else {"weight_shape": Entry.of(torch.tensor(weight.shape))}
+        return {"weight_packed": packed(parts["codes"], bits)} | shape | tensors
+
+    def unstacked(self, stored: StoredTensor, encoding: Encoding, model: Model) -> Sequence[StoredTensor]:
+        if model.text_type == "gpt_oss" and encoding.is_plain_integer and encoding.grid.symmetric:
+            return one_by_one(stored)
+        return super().unstacked(stored, encoding, model)
 
     def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:
         return super().kv_tensor(model, layer, which, scale)[0], scale
@@ -99,10 +102,29 @@ class CompressedTensors(HuggingFace):
         }
 
     @classmethod
+    def published(cls, source: Source, model: Model) -> Mapping[WeightInfo, Encoding]:
+        config, table = quantization_of(source), model.table
+        ignored = config.get("ignore") or ()
+
+        def is_taken(info: WeightInfo) -> bool:
+            return info.is_quantized_by_default and not _exactness(ignored, table.stored_names[info], "")
+
+        if config.get("format") != "pack-quantized" or len(config["config_groups"]) != 1:
+            return {}
+        layers, experts = (
+            [info for info in table.weights if (info.kind == "expert") == are_experts] for are_experts in (False, True)
+        )
+        if any(map(is_taken, layers)) or not (experts and is_taken(experts[0])):
+            return {}
+        return dict.fromkeys(experts, _encoding(experts[0].name, "Linear", model.dtype, config))
+
+    @classmethod
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
         if not linear.has("weight_scale"):
             return None
-        encoding, (rows, columns) = _encoding(linear, quantization_of(source)), linear.shape
+        stored, (rows, columns) = linear.stored, linear.shape
+        kind, scales = "Linear" if stored.first.is_linear else "Embedding", tensor_name(stored, "weight_scale")
+        encoding = _encoding(stored.name, kind, linear.tensors.entries[scales].dtype, quantization_of(source))
         shape, bits = encoding.scale_shape(linear.shape), encoding.grid.bits
         if encoding.grid == FP4:
             parts = {"codes": unpaired(linear.take("weight_packed", (rows, columns // 2), ("uint8",)))}
@@ -119,7 +141,8 @@ class CompressedTensors(HuggingFace):
             parts["codes"] = unpacked(
                 linear.take("weight_packed", (rows, words_for(columns, bits)), ("int32",)), bits, columns
             )
-            linear.take("weight_shape", (2,), ("int64", "int32"))
+            if linear.has("weight_shape"):
+                linear.take("weight_shape", (2,), ("int64", "int32"))
         else:
             parts["codes"] = linear.take("weight", linear.shape, (dtype_name(encoding.grid.code_dtype),))
         if not encoding.grid.symmetric:
@@ -169,15 +192,15 @@ def _arguments(encoding: Encoding) -> dict[str, Any]:
     return {"weights": weights, "input_activations": inputs, "output_activations": None}
 
 
-def _encoding(linear: StoredLinear, config: Mapping[str, Any]) -> Encoding:
+def _exactness(targets: Sequence[str], name: str, kind: str) -> int:
+    """A layer is named by its name, by a pattern, by its class, or not at all."""
+    matched = any(target.startswith("re:") and re.match(target[3:], name) for target in targets)
+    return 3 if name in targets else 2 if matched else kind in targets
+
+
+def _encoding(name: str, kind: str, scale_dtype: torch.dtype, config: Mapping[str, Any]) -> Encoding:
     """The reverse of `_arguments`, for the group that names the layer most exactly."""
-    name, kind = linear.stored.name, "Linear" if linear.stored.first.is_linear else "Embedding"
-
-    def exactness(group: Mapping[str, Any]) -> int:
-        matched = any(target.startswith("re:") and re.match(target[3:], name) for target in group["targets"])
-        return 3 if name in group["targets"] else 2 if matched else kind in group["targets"]
-
-    group = max(config["config_groups"].values(), key=exactness)
+    group = max(config["config_groups"].values(), key=lambda each: _exactness(each["targets"], name, kind))
     weights, inputs = group["weights"], group.get("input_activations")
     grid = Grid(weights["type"], weights["num_bits"], weights.get("symmetric", True))
     known = grid in (FP8, FP4) or (grid.kind == "int" and grid.bits in range(2, 9))
@@ -187,7 +210,7 @@ def _encoding(linear: StoredLinear, config: Mapping[str, Any]) -> Encoding:
         weights["strategy"] != "tensor",
         max(weights.get("group_size") or 0, 0),
     )
-    precision: Any = dtype_name(linear.tensors.entries[tensor_name(linear.stored, "weight_scale")].dtype)
+    precision: Any = dtype_name(scale_dtype)
     precision = {"float8_e4m3fn": "e4m3", "uint8": "e8m0"}.get(precision, precision)
     return Encoding(
         grid, (int(rows), columns), precision, inputs and ("dynamic" if inputs["dynamic"] is True else "static")

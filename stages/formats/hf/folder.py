@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pipeline.context import Context
-from pipeline.entry import Entry, concat
+from pipeline.entry import Entry, concat, stack
 from pipeline.errors import UserError, listed
 from pipeline.lazy import torch
 from pipeline.options import Positive
@@ -21,7 +21,7 @@ from stages.formats.hf import rules
 from stages.formats.hf.kv import kv_names, read_kv
 from stages.formats.hf.module_names import ListedLinear, listed_linears
 from stages.formats.hf.shards import write_shards
-from stages.formats.hf.stored_linear import StoredLinear, float_shapes, tensor_name
+from stages.formats.hf.stored_linear import StoredLinear, float_shapes, one_by_one, tensor_name
 from stages.models.discovery import KEPT_FINE, Shapes
 from stages.models.kv_scales import KV, kv_scale
 from stages.models.model import MODEL, Model, encodings_of, is_tied, model_of, unknown_tensors, whole_model_of
@@ -58,6 +58,18 @@ class HuggingFace(Format):
         """The layer's tensors by suffix."""
         raise NotImplementedError
 
+    def unstacked(self, stored: StoredTensor, encoding: Encoding, model: Model) -> Sequence[StoredTensor]:
+        """The tensors that stacked experts become once they are quantized. None at all if no engine reads any."""
+        return () if model.text_type == "gpt_oss" else stored.apart
+
+    @classmethod
+    def entries(cls, source: Source) -> dict[str, Entry]:
+        return read_shards(source.folder)
+
+    @classmethod
+    def float_shapes(cls, entries: Mapping[str, Entry]) -> Shapes:
+        return float_shapes(entries) if cls.method else {name: entry.shape for name, entry in entries.items()}
+
     @classmethod
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
         """None for a layer that is float."""
@@ -85,7 +97,7 @@ class HuggingFace(Format):
     def write(self, store: Store, to: Destination) -> CheckpointView:
         model = whole_model_of(store)
         table, tensors = model.table, dict[str, Entry]()
-        for stored in table.stored_with(encodings_of(store)):
+        for stored in self._stored(store):
             if stored.first is table.head and is_tied(store):
                 continue
             matrices = stored.fused(store)
@@ -129,6 +141,20 @@ class HuggingFace(Format):
                     "Use quant=fp8_static with export=fp8."
                 )
         rules.check_layers(store)
+        self._stored(store)
+
+    def _stored(self, store: Store) -> list[StoredTensor]:
+        model, encodings, found = model_of(store), encodings_of(store), list[StoredTensor]()
+        for stored in model.table.stored:
+            encoding = encodings.get(stored.first) if stored.apart else None
+            if not (tensors := self.unstacked(stored, encoding, model) if encoding else [stored]):
+                raise UserError(
+                    f"export={self.name} cannot hold this family's experts as {encoding}: no engine reads them so. "
+                    "MXFP4 ones are carried over by recipe=gguf, recipe=mlx and recipe=convert export=mxfp4. "
+                    "Float ones, also from model.dequantize=true, go into recipe=gptq export=compressed_tensors."
+                )
+            found += tensors
+        return found
 
     def _packed(self, stored: StoredTensor, weights: list[Quantized], model: Model) -> dict[str, Entry]:
         packed = [self.pack(weight, stored.name, model) for weight in weights]
@@ -137,6 +163,8 @@ class HuggingFace(Format):
             each = [parts[suffix] for parts in packed]
             if suffix == "weight":
                 tensors[stored.tensor] = stored.joined(each)
+            elif stored.experts == "stacked":
+                tensors[tensor_name(stored, suffix)] = stack(each)
             else:
                 tensors[tensor_name(stored, suffix)] = (
                     concat([e.reshape(1) for e in each]) if len(each) > 1 else each[0]
@@ -160,17 +188,15 @@ class HuggingFace(Format):
 
     @classmethod
     def read(cls, source: Source) -> Store:
-        entries = read_shards(source.folder)
-        model = cls.model(source, float_shapes(entries) if cls.method else {n: e.shape for n, e in entries.items()})
+        entries = cls.entries(source)
+        model = cls.model(source, cls.float_shapes(entries))
         table, tensors = model.table, Tensors(_with_prefix(entries, model), source.folder)
         found = (dtype_name(entry.dtype) for entry in entries.values())
         # As in transformers: the config's dtype, or else that of the first tensor.
         usual = next((name for name in (_config_dtype(source), *found) if name in DTYPES), "float32")
         model, store = replace(model, dtype=source.dtype_for(usual)), Store()
         MODEL.set(store, model)
-        modules = {name.rpartition(".")[0] for name in tensors.entries}
-        unstacked = {stored.first for stored in table.stored if stored.apart and stored.apart[0].name in modules}
-        for stored in table.stored_with(unstacked):
+        for stored in _as_found(model, tensors):
             if quantized := cls._quantized(stored, tensors, source):
                 store |= stored.cut(quantized)
             elif stored.first is not table.head or not table.tied or stored.tensor in tensors:
@@ -194,6 +220,18 @@ class HuggingFace(Format):
 
 def _config_dtype(source: Source) -> object:
     return source.config.get("dtype") or source.config.get("torch_dtype")
+
+
+def _as_found(model: Model, tensors: Tensors) -> Iterator[StoredTensor]:
+    """Experts that the float model stacks may lie apart."""
+    modules = {name.rpartition(".")[0] for name in tensors.entries}
+    for stored in model.table.stored:
+        if stored.apart and stored.apart[0].name in modules:
+            yield from stored.apart
+        elif stored.apart and tensor_name(one_by_one(stored)[0], "weight_packed") in tensors:
+            yield from one_by_one(stored)
+        else:
+            yield stored
 
 
 def _with_prefix(entries: Mapping[str, Entry], model: Model) -> Mapping[str, Entry]:

@@ -8,14 +8,16 @@ from typing import Any
 
 from pipeline.entry import Entry
 from pipeline.errors import UserError
+from pipeline.lazy import torch
 from pipeline.store import Store
 from stages.formats.format import Destination, Source
+from stages.formats.hf.codes import unpaired
 from stages.formats.hf.folder import HuggingFace, quantization_of
 from stages.formats.hf.module_names import ListedLinear, float_names, outside_roots
-from stages.formats.hf.stored_linear import StoredLinear, tensor_name
+from stages.formats.hf.stored_linear import StoredLinear
 from stages.formats.scales import powers_of_two
 from stages.models.model import Model, model_of
-from stages.numerics.grids import FP8, Encoding
+from stages.numerics.grids import FP8, MXFP4, Encoding
 from stages.numerics.lazy_rounding import rounded
 from stages.numerics.quantized import Quantized
 from stages.numerics.rounding import Rounding
@@ -54,24 +56,35 @@ class Fp8Folder(HuggingFace):
         return config
 
     @classmethod
+    def entries(cls, source: Source) -> dict[str, Entry]:
+        """DeepSeek-V4 calls a weight's scales "scale", and has pairs of FP4 codes as int8."""
+        entries = super().entries(source)
+        for name, entry in list(entries.items()):
+            scale = name.removesuffix("weight") + "scale"
+            if entry.dtype.itemsize == 1 and scale in entries:
+                entries[f"{name}_scale_inv"] = entries.pop(scale)
+            if entry.dtype == torch.int8:
+                entries[name] = entry.map(lambda value: value.view(torch.uint8), dtype=torch.uint8)
+        return entries
+
+    @classmethod
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
-        config = quantization_of(source)
-        if linear.has("weight_scale_inv"):
-            rows, columns = config["weight_block_size"]
-            encoding = Encoding(FP8, (rows, columns), "float32", "dynamic")
-            shape = encoding.scale_shape(linear.shape)
-            if linear.tensors.entries[tensor_name(linear.stored, "weight_scale_inv")].dtype.itemsize == 1:
-                parts = {"scales": powers_of_two(linear.take("weight_scale_inv", shape, ("uint8", "float8_e8m0fnu")))}
-            else:
-                parts = {"scales": linear.scale("weight_scale_inv", *shape)}
-        elif linear.has("weight_scale"):
+        if not (suffix := next(filter(linear.has, ("weight_scale_inv", "weight_scale")), None)):
+            return None
+        config, (rows, columns) = quantization_of(source), linear.shape
+        if linear.dtype("weight") == torch.uint8:
+            codes = unpaired(linear.take("weight", (rows, columns // 2), ("uint8",)))
+            return Quantized(MXFP4, {"codes": codes, "scales": _block_scales(linear, MXFP4)})
+        if suffix == "weight_scale_inv" and (block := config.get("weight_block_size")):
+            encoding = Encoding(FP8, (block[0], block[1]), "float32", "dynamic")
+            parts = {"scales": _block_scales(linear, encoding)}
+        else:
             static = config["activation_scheme"] == "static"
             encoding = Encoding(FP8, (0, 0), "float32", "static" if static else "dynamic")
-            parts = {"scales": linear.scale("weight_scale", 1).reshape(1, 1)}
+            parts = {"scales": linear.scale(suffix, 1).reshape(1, 1)}
             if static:
-                parts["input_scale"] = linear.scale("act_scale" if linear.has("act_scale") else "input_scale", 1)
-        else:
-            return None
+                name = next(filter(linear.has, ("act_scale", "activation_scale")), "input_scale")
+                parts["input_scale"] = linear.scale(name, 1)
         return Quantized(encoding, {"codes": linear.take("weight", linear.shape, E4M3), **parts})
 
     @classmethod
@@ -94,3 +107,10 @@ class Fp8Folder(HuggingFace):
             if not isinstance(store[names[0]], Quantized) and not is_listed(in_file[members[0]], members[0].module):
                 store.update(zip(names, rounded([store[name] for name in names], rounding), strict=True))
         return store
+
+
+def _block_scales(linear: StoredLinear, encoding: Encoding) -> Entry:
+    shape = encoding.scale_shape(linear.shape)
+    if linear.dtype("weight_scale_inv") in (torch.uint8, torch.float8_e8m0fnu):
+        return powers_of_two(linear.take("weight_scale_inv", shape, ("uint8", "float8_e8m0fnu")))
+    return linear.scale("weight_scale_inv", *shape)

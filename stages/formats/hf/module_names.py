@@ -6,7 +6,7 @@ A loader matches those lists against its own modules, whose names are often not 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pipeline.store import Store
@@ -56,12 +56,12 @@ def experts_pattern(table: Table, info: WeightInfo) -> str:
     return rf"(.*\.)?{table.layers.rpartition('.')[2]}\.{info.layer}\.(.*\.)?experts(\..*)?$"
 
 
-def outside_patterns(table: Table, linears: Iterable[ListedLinear]) -> list[str]:
+def outside_patterns(table: Table, linears: Sequence[ListedLinear]) -> list[str]:
     """Match all that is in a float tower or drafting head, whatever a loader puts before or after its name."""
     return [rf"(.*\.)?{re.escape(root)}\." for root in outside_roots(table, linears)]
 
 
-def outside_roots(table: Table, linears: Iterable[ListedLinear]) -> list[str]:
+def outside_roots(table: Table, linears: Sequence[ListedLinear]) -> list[str]:
     """For each such part of the model, the first word of its name that no layer of the language model has."""
     inside = {word for each in linears if each.weight or each.info.layer is not None for word in each.name.split(".")}
     outside = (
@@ -72,5 +72,6 @@ def outside_roots(table: Table, linears: Iterable[ListedLinear]) -> list[str]:
     )
     # A drafting layer that is stored as one more layer has no word of its own, and SGLang calls it so.
     last = f"{table.layers}.{table.sizes.layers}."
-    drafts = "decoder" not in inside and any(stored.name.startswith(last) for stored in table.stored)
-    return [root for root in dict.fromkeys([*roots, drafts and "decoder"]) if root]
+    drafting = [each for each in linears if each.name.startswith(last)]
+    drafts = "decoder" not in inside and drafting and not any(each.weight for each in drafting)
+    return [root for root in dict.fromkeys([*roots, "decoder" if drafts else None]) if root]

@@ -1,30 +1,57 @@
-"""quant_method "mxfp4", in which gpt-oss is published. It is only read."""
+"""quant_method "mxfp4", in which gpt-oss is published: its experts as MXFP4, and all else float."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pipeline.entry import Entry
-from stages.formats.format import Source
-from stages.formats.hf.codes import unpaired
+from pipeline.errors import UserError
+from pipeline.store import Store
+from stages.formats.format import Destination, Source
+from stages.formats.hf.codes import paired, unpaired
 from stages.formats.hf.folder import HuggingFace
+from stages.formats.hf.module_names import ListedLinear
 from stages.formats.hf.stored_linear import StoredLinear
-from stages.formats.scales import powers_of_two
-from stages.models.table import WeightInfo
-from stages.numerics.grids import FP4, Encoding
+from stages.formats.scales import exponents_of, powers_of_two
+from stages.models.model import Model, model_of, published_experts
+from stages.models.table import StoredTensor, WeightInfo
+from stages.numerics.grids import MXFP4, Encoding
 from stages.numerics.quantized import Quantized
 
-GROUP = 32
-MXFP4 = Encoding(FP4, (1, GROUP), "e8m0")
+GROUP = MXFP4.group
 
 
 @dataclass(frozen=True)
 class Mxfp4Folder(HuggingFace):
     name = method = "mxfp4"
 
+    def holds(self, encoding: Encoding) -> bool:
+        return encoding == MXFP4
+
+    def check(self, store: Store) -> None:
+        super().check(store)
+        model = model_of(store)
+        if model.text_type != "gpt_oss":
+            raise UserError("export=mxfp4 is for gpt-oss.")
+        if published_experts(store).keys() != {info for info in model.table.weights if info.kind == "expert"}:
+            raise UserError("export=mxfp4 quantizes all experts, and nothing else. Use 'quant.exclude=[*self_attn*]'.")
+
+    def unstacked(self, stored: StoredTensor, encoding: Encoding, model: Model) -> Sequence[StoredTensor]:
+        return [stored]
+
+    def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
+        blocks = paired(weight.parts["codes"]).reshape(*MXFP4.scale_shape(weight.shape), GROUP // 2)
+        return {"weight_blocks": blocks, "weight_scales": exponents_of(weight.parts["scales"])}
+
+    def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
+        floats = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+        return {"quant_method": self.method, "modules_to_not_convert": floats}
+
     @classmethod
-    def published(cls, source: Source, info: WeightInfo) -> Encoding | None:
-        return MXFP4 if info.kind == "expert" else None
+    def published(cls, source: Source, model: Model) -> Mapping[WeightInfo, Encoding]:
+        return {info: MXFP4 for info in model.table.weights if info.kind == "expert"}
 
     @classmethod
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:

@@ -13,15 +13,25 @@ from stages.models.table import StoredTensor
 from stages.sources.weights import FLOATS, Tensors, finite
 
 _PARAMETER = re.compile(
-    r"\.(weight_(scale|scale_inv|scale_2|global_scale|zero_point|shape|g_idx)|(input|input_global|act)_scale"
+    r"\.(weight_(scale|scale_inv|scale_2|global_scale|zero_point|shape|g_idx)|(input|input_global|act|activation)_scale"
     r"|qzeros|scales|g_idx)$|_proj_(scale_inv|scales)$"
 )
+_OF_ONE_EXPERT = re.compile(r"(.+)\.\d+\.w(13|2)_weight_(packed|scale)")
+
+
+def one_by_one(stored: StoredTensor) -> tuple[StoredTensor, ...]:
+    """gpt-oss's stacked experts as vLLM takes them quantized: gate and up interleaved as w13, and down as w2."""
+    module, name = stored.tensor.rpartition(".")[0], "w13_weight" if stored.interleaved else "w2_weight"
+    return tuple(
+        StoredTensor(f"{module}.{expert}.{name}", (group,), interleaved=stored.interleaved)
+        for expert, group in enumerate(stored.groups)
+    )
 
 
 def tensor_name(stored: StoredTensor, suffix: str) -> str:
     if suffix == "weight":
         return stored.tensor
-    if stored.experts == "stacked":  # the parameter's own name stands where "weight" would
+    if stored.experts == "stacked" or stored.tensor.endswith("_weight"):  # its own name stands where "weight" would
         return stored.tensor + suffix.removeprefix("weight")
     return f"{stored.name}{'_' if stored.name == stored.tensor else '.'}{suffix}"
 
@@ -41,6 +51,10 @@ class StoredLinear:
 
     def has(self, suffix: str) -> bool:
         return tensor_name(self.stored, suffix) in self.tensors
+
+    def dtype(self, suffix: str) -> torch.dtype | None:
+        entry = self.tensors.entries.get(tensor_name(self.stored, suffix))
+        return entry.dtype if entry else None
 
     def take(self, suffix: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> Entry:
         stored, name, count = self.stored, tensor_name(self.stored, suffix), len(self.stored.groups)
@@ -69,6 +83,8 @@ def float_shapes(entries: Mapping[str, Entry]) -> Shapes:
         elif suffix == "weight_packed":
             shape = entries.get(f"{module}.weight_shape")
             shapes[f"{module}.weight"] = tuple(shape.read().tolist()) if shape else None
+        elif found := _OF_ONE_EXPERT.fullmatch(name):
+            shapes[f"{found[1]}.{'gate_up' if found[2] == '13' else 'down'}_proj"] = None
         elif name.endswith("_proj_blocks"):
             shapes[name.removesuffix("_blocks")] = None
         elif not _PARAMETER.search(name):

@@ -25,7 +25,7 @@ def config_for(model: Model, is_tied: bool, warn: Callable[[str], None]) -> Conf
     for caveat in _caveats(family, config):
         warn(caveat)
     own = {key: value for key, value in json.loads(config.to_json_string(False)).items() if key not in _NOT_WRITTEN}
-    if not (family.reads_rope_parameters or FULL in own.get("rope_parameters", ())):
+    if not (family.rope_keys == "nested" or FULL in own.get("rope_parameters", ())):
         own.pop("rope_parameters", None)
     own |= _engine_keys(family, config) | {
         "model_type": family.model_types[0],
@@ -50,7 +50,9 @@ def refuse_unmodelled(model: Model) -> None:
     if written.get("rope_traditional"):
         problems.append("with rope_traditional")
     for key, value in _engine_keys(family, config).items():
-        is_lost = key == "rope_theta" and key not in written and "rope_parameters" in written
+        is_lost = (
+            (key, family.rope_keys) == ("rope_theta", "flat") and key not in written and "rope_parameters" in written
+        )
         if is_lost or (isinstance(value, int | float) and written.get(key) not in (value, None)):
             problems.append(f"with {f'{key}={written[key]}' if key in written else f'its default {key}'}, not {value}")
     if problems:
@@ -67,7 +69,7 @@ def _rope(config: Any) -> Config:
 
 
 def _engine_keys(family: Family, config: Any) -> Config:
-    if family.reads_rope_parameters or not (rope := _rope(config)):
+    if family.rope_keys == "nested" or not (rope := _rope(config)):
         return family.keys(config)
     keys = {"rope_theta": rope.pop("rope_theta")}
     keys |= {"partial_rotary_factor": rope.pop("partial_rotary_factor", 1.0)} if family.has_partial_rope else {}

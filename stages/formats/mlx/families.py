@@ -34,7 +34,7 @@ class Family:
     head: ClassVar[Literal["optional", "required", "never"]] = "optional"
     ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "llama3", "yarn")
     has_partial_rope: ClassVar[bool] = False
-    reads_rope_parameters: ClassVar[bool] = False  # most read only the keys of before transformers 5
+    rope_keys: ClassVar[str] = "flat"  # it reads rope_theta and its kin, the "nested" rope_parameters, or "either"
     slides: ClassVar[bool] = False  # it obeys sliding_window
 
     def outside(self, config: Any) -> Places:
@@ -74,7 +74,7 @@ class Mistral(Llama):
 
 
 class Ministral3(Mistral):
-    model_types, reads_rope_parameters = ("ministral3",), True
+    model_types, rope_keys = ("ministral3",), "nested"
 
 
 class Mixtral(_EvenHeads):
@@ -96,7 +96,7 @@ class GraniteMoe(_EvenHeads):
 
 
 class Granite4(_EvenHeads):
-    model_types, ropes = ("granitemoehybrid",), ("default",)
+    model_types, ropes, rope_keys = ("granitemoehybrid",), ("default",), "either"
 
     def inside(self, config: Any) -> Places:
         width = config.shared_intermediate_size
@@ -146,14 +146,14 @@ class Qwen2Moe(_EvenHeads):
 
 
 class Qwen3(Family):
-    model_types = ("qwen3", "qwen3_vl_text")
+    model_types, rope_keys = ("qwen3", "qwen3_vl_text"), "either"
 
     def assumed(self, config: Any) -> Config:
         return super().assumed(config) | {"attention_bias": False}
 
 
 class Qwen3Moe(Qwen3):
-    model_types, ropes = ("qwen3_moe", "qwen3_vl_moe_text"), ("default",)
+    model_types, ropes, rope_keys = ("qwen3_moe", "qwen3_vl_moe_text"), ("default",), "flat"
 
     def keys(self, config: Any) -> Config:
         size = vars(config).get("head_dim") or config.hidden_size // config.num_attention_heads
@@ -185,7 +185,7 @@ class Qwen3Next(Family):
 
 
 class Qwen35(Qwen3Next):
-    model_types, wrapper, reads_rope_parameters = ("qwen3_5_text",), "qwen3_5", True
+    model_types, wrapper, rope_keys = ("qwen3_5_text",), "qwen3_5", "nested"
 
 
 class Qwen35Moe(Qwen35):
@@ -225,7 +225,7 @@ class Gemma3(_Gemma):
 
 class Gemma4(_Gemma):
     model_types, ropes, slides = ("gemma4_text",), ("default", "proportional"), True
-    has_partial_rope = reads_rope_parameters = True
+    has_partial_rope, rope_keys = True, "nested"
 
     def inside(self, config: Any) -> Places:
         return _stacked("experts", "experts.switch_glu")
@@ -288,7 +288,7 @@ class Glm4Moe(Family):
 
 
 class Lfm2(Family):
-    model_types, head, ropes = ("lfm2",), "never", ("default",)
+    model_types, head, ropes, rope_keys = ("lfm2",), "never", ("default",), "either"
 
     def inside(self, config: Any) -> Places:
         return _convolution("conv.conv", config.conv_L_cache)

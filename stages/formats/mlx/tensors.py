@@ -10,9 +10,9 @@ from pipeline.entry import Entry, concat, full, stack
 from pipeline.errors import UserError
 from pipeline.lazy import torch
 from stages.formats.mlx.layout import module_of
-from stages.formats.scales import powers_of_two, scales_as
+from stages.formats.scales import exponents_of, powers_of_two, scales_as
 from stages.numerics.block_types import BlockType
-from stages.numerics.grids import FP4, Encoding, Grid
+from stages.numerics.grids import FP4, MXFP4, Encoding, Grid
 from stages.numerics.packing import pack_words, unpack_words, unsigned
 from stages.numerics.quantized import Quantized
 from stages.sources.weights import Tensors, finite
@@ -20,7 +20,7 @@ from stages.targets.layout import TargetTensor, restored
 
 BITS, GROUPS = (2, 3, 4, 5, 6, 8), (128, 64, 32)
 FP4_MODES = {
-    "mxfp4": Encoding(FP4, (1, 32), "e8m0"),
+    "mxfp4": MXFP4,
     "nvfp4": Encoding(FP4, (1, 16), "e4m3", has_global_scale=False),
 }
 
@@ -72,7 +72,7 @@ def _packed(weight: Quantized, settings: Mapping[str, Any], dtype: torch.dtype, 
 
     packed = {"weight": parts["codes"].map(words, shape=(rows, columns * grid.bits // 32), dtype=torch.uint32)}
     if settings["mode"] == "mxfp4":
-        return packed | {"scales": parts["scales"].map(lambda each: (each.log2() + 127).byte(), dtype=torch.uint8)}
+        return packed | {"scales": exponents_of(parts["scales"])}
     if settings["mode"] == "nvfp4":
         scales = parts["scales"].map(lambda each: each.to(torch.float8_e4m3fn).view(torch.uint8), dtype=torch.uint8)
         return packed | {"scales": scales}

@@ -1,0 +1,45 @@
+"""MLX folders, without mlx-lm. tests/engines has it confirm the fingerprints."""
+
+import pytest
+import torch
+from gguf_models import published_gpt_oss
+from mlx_models import FINGERPRINTS, NAMES, ROUNDED, fingerprint, mlx_model
+from safetensors.torch import load_file
+from support import command, edit_json, edit_tensors, read_json, refusal, relative, run, succeeds
+
+USUAL = "qwen3_5_moe", "deepseek_v3", "gpt_oss", "gemma3", "nemotron_h"
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in USUAL)) for n in NAMES])
+def test_each_family_is_what_mlx_lm_has_confirmed(name):
+    output = run(*ROUNDED, "quant.bits=8", f"model.path={mlx_model(name)}")
+    assert fingerprint(output) == pytest.approx(read_json(FINGERPRINTS)[name], abs=0.05)
+
+
+def test_a_row_is_one_stream_of_bits_and_rules_are_in_the_config():
+    model = mlx_model("llama3")
+    output = run(*ROUNDED, "quant.rules=[{match:*down_proj,bits:6,group_size:32}]", f"model.path={model}")
+    tensors, name = load_file(output / "model.safetensors"), "model.layers.1.mlp.down_proj"
+    assert read_json(output / "config.json")["quantization"][name] == {"group_size": 32, "bits": 6, "mode": "affine"}
+    bits = (tensors[f"{name}.weight"].view(torch.uint8)[..., None] >> torch.arange(8) & 1).flatten(1)
+    codes = bits.unflatten(1, (-1, 32, 6)).float() @ torch.arange(6.0).exp2()
+    values = codes * tensors[f"{name}.scales"][..., None] + tensors[f"{name}.biases"][..., None]
+    assert relative(values.flatten(1), load_file(model / "model.safetensors")[f"{name}.weight"]) < 0.03
+    assert "mlx_lm" in succeeds("package", output, "upload") + (output.parent / "upload/README.md").read_text()
+    succeeds("verify", output, "--against", model)
+    (output / "quantkiln.json").unlink()
+    edit_tensors(output / "model.safetensors", lambda each: each[f"{name}.scales"].mul_(2))
+    assert command("verify", output, "--against", model).code == 1
+
+
+def test_a_budget_carries_published_experts_over(data):
+    folder, _ = published_gpt_oss()
+    output = run("recipe=fit", "export=mlx", "budget.bits=8", "evaluate.enabled=false", f"model.path={folder}", *data)
+    before, after = (load_file(each / "model.safetensors") for each in (folder, output))
+    name = "model.layers.0.mlp.experts.down_proj"
+    assert after[f"{name}.weight"].view(torch.uint8).equal(before[f"{name}_blocks"].flatten(2))
+
+
+def test_what_mlx_lm_would_compute_otherwise_is_refused():
+    edit_json(mlx_model("qwen2") / "config.json", hidden_act="gelu")
+    assert "hidden_act=silu" in refusal(*ROUNDED, "model.path=model")
