@@ -27,7 +27,6 @@ from stages.formats.format import Format
 from stages.models.model import encodings_of, is_tied, published_experts, refuse_quantized, whole_model_of
 from stages.models.provenance import provenance_of, record
 from stages.models.sharding import Parallel
-from stages.models.table import FusedSet
 from stages.passes.scores import worst_kind
 from stages.quantize import Quantize
 from stages.schemes.kv_cache import KvCache
@@ -140,7 +139,8 @@ class Fit(Stage):
         """Its warnings are left to the run that follows the choice."""
         store, scheme = store.copy(), self.menu.scheme(exclude=self.weights.exclude)
         ctx = replace(ctx, changes=rotate(store, ctx.on_trial(), rotation).changes)
-        excluded, across_rows = set[FusedSet]().union(*scheme.left_out(store).values()), "rows" in self.weights.parts
+        excluded = {info for sets in scheme.left_out(store).values() for members in sets for info in members}
+        across_rows = "rows" in self.weights.parts
         return Search(store, ctx, self.format, self.menu, self.kv, self.parallel, self.engine, excluded, across_rows)
 
     def _for_size(self, store: Store, ctx: Context, search: Search, costs: Work[Costs], limit: int) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from stages.formats.format import Destination, Format
 from stages.formats.writing import write_checkpoint
 from stages.models.model import is_tied, model_of
 from stages.models.sharding import Parallel
-from stages.models.table import FusedSet
+from stages.models.table import WeightInfo
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.knapsack import cheapest
 from stages.passes.sensitivity import sensitivity
@@ -46,7 +46,7 @@ class Search:
     kv: KvCache
     parallel: Parallel
     engine: str | None
-    excluded: Collection[FusedSet]
+    excluded: Collection[WeightInfo]
     across_rows: bool  # the solver will carry errors along rows too
 
     @cached_property
@@ -54,7 +54,7 @@ class Search:
         """What the named engine is known to load or, without one, each engine that loads the usual 4 bits."""
         menu, model = self.menu, model_of(self.store)
         units = [
-            u for u in menu.units(self.store) if u.sets[0] not in self.excluded and any(map(u.fits, menu.encodings))
+            u for u in menu.units(self.store) if u.weights[0] not in self.excluded and any(map(u.fits, menu.encodings))
         ]
         if not menu.may_keep_tables_float:  # its engines take all that it holds
             return {unit: _offered(unit, [*filter(unit.fits, menu.encodings)]) for unit in units}

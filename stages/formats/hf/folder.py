@@ -27,7 +27,7 @@ from stages.models.kv_scales import KV, kv_scale
 from stages.models.model import MODEL, Model, encodings_of, is_tied, model_of, unknown_tensors, whole_model_of
 from stages.models.sharding import Parallel, Sharding
 from stages.models.table import StoredTensor
-from stages.numerics.grids import FP8, Encoding
+from stages.numerics.grids import FP8, MXFP4, Encoding
 from stages.numerics.quantized import Quantized, largest
 from stages.sources.shards import read_shards, weight_files
 from stages.sources.weights import Tensors, finite, one_of_copies
@@ -115,6 +115,7 @@ class HuggingFace(Format):
 
     def check(self, store: Store) -> None:
         super().check(store)
+        self._stored(store)
         table, encodings, kv = model_of(store).table, encodings_of(store), KV.get(store)
         distinct, extras = list(dict.fromkeys(encodings.values())), self.extras
         other_way = "Choose another quant" if self.method else "Read it as floats, with model.dequantize=true"
@@ -141,18 +142,15 @@ class HuggingFace(Format):
                     "Use quant=fp8_static with export=fp8."
                 )
         rules.check_layers(store)
-        self._stored(store)
 
     def _stored(self, store: Store) -> list[StoredTensor]:
         model, encodings, found = model_of(store), encodings_of(store), list[StoredTensor]()
         for stored in model.table.stored:
             encoding = encodings.get(stored.first) if stored.apart else None
             if not (tensors := self.unstacked(stored, encoding, model) if encoding else [stored]):
-                raise UserError(
-                    f"export={self.name} cannot hold this family's experts as {encoding}: no engine reads them so. "
-                    "MXFP4 ones are carried over by recipe=gguf, recipe=mlx and recipe=convert export=mxfp4. "
-                    "Float ones, also from model.dequantize=true, go into recipe=gptq export=compressed_tensors."
-                )
+                carrying = "recipe=gguf, recipe=mlx and recipe=convert export=mxfp4 carry them over"
+                remedy = f" {carrying}, and model.dequantize=true reads them as floats." * (encoding == MXFP4)
+                raise UserError(f"No engine reads this family's experts as {encoding} from export={self.name}.{remedy}")
             found += tensors
         return found
 
@@ -183,8 +181,8 @@ class HuggingFace(Format):
 
     @classmethod
     def model(cls, source: Source, shapes: Shapes | None = None) -> Model:
-        config = source.config
-        return source.model(source.declaration(config), config, _config_dtype(source), shapes)
+        config, usual = source.config, "bfloat16" if cls.method else None  # gpt-oss's config names no dtype
+        return source.model(source.declaration(config), config, _config_dtype(source) or usual, shapes)
 
     @classmethod
     def read(cls, source: Source) -> Store:
