@@ -19,8 +19,8 @@ _HEADS = """afmoe falcon glm4_moe granitemoe granitemoehybrid kimi_linear lfm2 l
     olmo_hybrid qwen3_5_text qwen3_5_moe_text"""
 _FLOAT_HEADS = "bloom deepseek_v4 dory falcon_h1 gpt_oss mamba2 opt qwen3_next zamba2 zaya"
 _NO_HEADS = "cohere cohere2 cohere2_moe gemma2 gemma3n_text"  # the embedding is always used for it
-_OTHERS = """aria cohere2_vision deepseek_v32 gemma3 gemma3n gemma4 glm4v glm4v_moe glm_moe_dsa internvl kimi_k25 lfm2_vl
-    llama4 llava llava_next llava_onevision minicpm3 mistral3 paligemma qwen2_vl qwen2_5_vl qwen3_5 qwen3_5_moe
+_OTHERS = """aria cohere2_vision deepseek_v32 gemma3 gemma3n gemma4 glm4v glm4v_moe glm_moe_dsa internvl kimi_k25
+    lfm2_vl llama4 llava llava_next llava_onevision minicpm3 mistral3 paligemma qwen2_vl qwen2_5_vl qwen3_5 qwen3_5_moe
     qwen3_vl qwen3_vl_moe smolvlm"""
 # Those whose float experts are stacked, and whose loader also takes them one by one.
 _UNSTACKING = "granitemoe granitemoehybrid granitemoeshared llama4_text qwen3_5_moe_text qwen3_vl_moe_text gemma4_text"
