@@ -9,7 +9,7 @@ from pipeline.errors import listed
 from stages.engines.checkpoint_view import CheckpointView, KernelCall
 from stages.engines.engine import Engine, Known, Limit, above_one, flags, gpt_oss_as_published
 from stages.engines.names import CT, EXPERTS, FOLDERS, FP8_BLOCKS, FP8_DYNAMIC, FP8_STATIC, FP8_TENSOR, LINEAR, W8A8
-from stages.engines.vllm import FP8_EXPERTS
+from stages.engines.vllm import DRAFTERS, FP8_EXPERTS
 
 # From models/: the families that build the head with the quantization config, and those that read kv_cache_scales.json.
 _HEADS = """afmoe apertus arcee deepseek_v[23] deepseek_v32 ernie4_5_moe exaone exaone4 exaone_moe falcon_h1 gemma3_text
@@ -29,6 +29,7 @@ _KNOWN = (
     Known("source", FOLDERS, "unstacked", f"{_MARLIN} {_FP8}", "llama4_text qwen3_5_moe_text qwen3_vl_moe_text"),
     Known("source", f"{CT} gptq", "head", f"{_MARLIN} int[48]/channel/float", _HEADS),
     Known("source", FOLDERS, "kv", "FP8", "llama mistral"),
+    DRAFTERS,
     *gpt_oss_as_published("source"),
 )
 

@@ -27,6 +27,8 @@ _UNSTACKING = "granitemoe granitemoehybrid granitemoeshared llama4_text qwen3_5_
 _INTEGERS, _FLOATS = "int?/group/float int?/channel/float int4z/group/float", f"{FP8_DYNAMIC} {FP8_STATIC} {FP8_BLOCKS}"
 _EXPERTS = f"int?/group/float int4z/group/float {_FLOATS} {FP8_TENSOR} {W8A8} nvfp4/* mxfp4/*"
 
+# Not Qwen's: a config's names for the main model's layer 0 would match its mtp.layers.0 too.
+DRAFTERS = Known("source", FOLDERS, "drafter", families="deepseek_v3 deepseek_v32 glm4_moe")
 _KNOWN = (
     Known("run", FOLDERS, "model", families=_RUN),
     Known("source", FOLDERS, "model", families=f"{_EMBEDDINGS} {_HEADS} {_FLOAT_HEADS} {_NO_HEADS} {_OTHERS}"),
@@ -40,7 +42,7 @@ _KNOWN = (
     Known("run", FOLDERS, "unstacked", _EXPERTS, _UNSTACKING),
     Known("run", CT, "unstacked", "int[48]/group/float", "gpt_oss"),
     *gpt_oss_as_published("run"),
-    Known("source", FOLDERS, "drafter", families="deepseek_v3 deepseek_v32 glm4_moe qwen3_next qwen3_5_*text"),
+    DRAFTERS,
 )
 
 

@@ -52,7 +52,9 @@ def _with_rules(
     for rule in rules:
         matched = [members for members in matching(table, rule.match, "quant.rules") if members in sets]
         if not matched:
-            raise UserError(f"quant.rules: {rule.match!r} matches only layers that stay float. Remove the rule.")
+            raise UserError(
+                f"quant.rules: {rule.match!r} matches only layers that stay float or draft tokens. Remove the rule."
+            )
         for members in matched:
             encoding = sets[members]
             block = encoding.block if rule.group_size is None else _block(rule.group_size)

@@ -11,10 +11,11 @@ import pytest
 import torch
 from compressed_tensors.compressors import pack_to_int32
 from safetensors.torch import load_file
-from support import ROOT, copied, edit_json, edit_tensors, read_json, refusal, run, succeeds
+from support import ROOT, copied, edit_json, edit_tensors, opened, read_json, refusal, run, succeeds
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import quantkiln
+from stages.models.model import encodings_of
 
 KIMI = {
     "quant_method": "compressed-tensors",
@@ -101,7 +102,7 @@ def test_deepseek_v4s_fp8_layers_and_fp4_experts(shrunk):
     source = shrunk("deepseek_v4", o_groups=2, o_lora_rank=32)
     expected = published(source, r"\.(w[123]|wq_[ab]|wo_[ab])\.weight", pack)
     edit_json("model/config.json", quantization_config=DEEPSEEK, expert_dtype="fp4")
-    assert any("wo_a" in name for name in expected)
+    assert any("wo_a" in name for name in expected) and len(encodings_of(opened("model"))) == len(expected)
     assert_reads_as(expected)
 
 

@@ -16,7 +16,7 @@ from stages.formats.format import Destination, Source
 from stages.formats.hf.codes import packed, paired, unpacked, unpaired
 from stages.formats.hf.folder import HuggingFace, quantization_of
 from stages.formats.hf.module_names import ListedLinear, experts_pattern, outside_patterns
-from stages.formats.hf.stored_linear import StoredLinear, one_by_one, tensor_name
+from stages.formats.hf.stored_linear import StoredLinear, as_w13_and_w2, is_w13_or_w2, tensor_name
 from stages.formats.scales import exponents_of, powers_of_two, scales_as
 from stages.models.kv_scales import KV
 from stages.models.model import Model, is_tied, model_of
@@ -58,12 +58,12 @@ class CompressedTensors(HuggingFace):
         if "zeros" in parts:
             tensors["weight_zero_point"] = packed(parts["zeros"].transpose(), bits).transpose()
         # vLLM would take the shape of one of gpt-oss's experts for the weights of them all.
-        shape = {} if name.endswith("_weight") else {"weight_shape": Entry.of(torch.tensor(weight.shape))}
+        shape = {} if is_w13_or_w2(name) else {"weight_shape": Entry.of(torch.tensor(weight.shape))}
         return {"weight_packed": packed(parts["codes"], bits)} | shape | tensors
 
     def unstacked(self, stored: StoredTensor, encoding: Encoding, model: Model) -> Sequence[StoredTensor]:
         if model.text_type == "gpt_oss" and encoding.is_plain_integer and encoding.grid.symmetric:
-            return one_by_one(stored)
+            return as_w13_and_w2(stored)
         return super().unstacked(stored, encoding, model)
 
     def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:

@@ -21,7 +21,7 @@ from stages.formats.hf import rules
 from stages.formats.hf.kv import kv_names, read_kv
 from stages.formats.hf.module_names import ListedLinear, listed_linears
 from stages.formats.hf.shards import write_shards
-from stages.formats.hf.stored_linear import StoredLinear, float_shapes, one_by_one, tensor_name
+from stages.formats.hf.stored_linear import StoredLinear, as_w13_and_w2, float_shapes, tensor_name
 from stages.models.discovery import KEPT_FINE, Shapes
 from stages.models.kv_scales import KV, kv_scale
 from stages.models.model import MODEL, Model, encodings_of, is_tied, model_of, unknown_tensors, whole_model_of
@@ -148,9 +148,15 @@ class HuggingFace(Format):
         for stored in model.table.stored:
             encoding = encodings.get(stored.first) if stored.apart else None
             if not (tensors := self.unstacked(stored, encoding, model) if encoding else [stored]):
-                carrying = "recipe=gguf, recipe=mlx and recipe=convert export=mxfp4 carry them over"
-                remedy = f" {carrying}, and model.dequantize=true reads them as floats." * (encoding == MXFP4)
-                raise UserError(f"No engine reads this family's experts as {encoding} from export={self.name}.{remedy}")
+                if encoding != MXFP4:
+                    remedy = "Use symmetric integers with export=compressed_tensors, or 'quant.exclude=[*experts*]'."
+                elif "quantization_config" in model.config:
+                    remedy = "Use recipe=convert export=mxfp4, or read them as floats with model.dequantize=true."
+                else:
+                    remedy = "Use export=mxfp4 'quant.exclude=[*self_attn*]'."
+                raise UserError(
+                    f"No engine reads this family's experts as {encoding} from export={self.name}. {remedy}"
+                )
             found += tensors
         return found
 
@@ -226,8 +232,8 @@ def _as_found(model: Model, tensors: Tensors) -> Iterator[StoredTensor]:
     for stored in model.table.stored:
         if stored.apart and stored.apart[0].name in modules:
             yield from stored.apart
-        elif stored.apart and tensor_name(one_by_one(stored)[0], "weight_packed") in tensors:
-            yield from one_by_one(stored)
+        elif stored.apart and tensor_name(as_w13_and_w2(stored)[0], "weight_packed") in tensors:
+            yield from as_w13_and_w2(stored)
         else:
             yield stored
 

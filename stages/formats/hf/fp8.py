@@ -89,9 +89,9 @@ class Fp8Folder(HuggingFace):
 
     @classmethod
     def read(cls, source: Source) -> Store:
-        """A layer that is float and not listed as ignored is quantized as vLLM does while loading it."""
+        """Without blocks, a float layer that is not listed as ignored is quantized as vLLM does while loading it."""
         store, config = super().read(source), quantization_of(source)
-        if source.dequantize:
+        if source.dequantize or config.get("weight_block_size"):
             return store
         table = model_of(store).table
         ignored = {*(config.get("ignored_layers") or ()), *(config.get("modules_to_not_convert") or ())}

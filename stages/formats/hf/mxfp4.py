@@ -16,6 +16,7 @@ from stages.formats.hf.module_names import ListedLinear
 from stages.formats.hf.stored_linear import StoredLinear
 from stages.formats.scales import exponents_of, powers_of_two
 from stages.models.model import Model, model_of, published_experts
+from stages.models.sharding import Sharding
 from stages.models.table import StoredTensor, WeightInfo
 from stages.numerics.grids import MXFP4, Encoding
 from stages.numerics.quantized import Quantized
@@ -37,6 +38,10 @@ class Mxfp4Folder(HuggingFace):
             raise UserError("export=mxfp4 is for gpt-oss.")
         if published_experts(store).keys() != {info for info in model.table.weights if info.kind == "expert"}:
             raise UserError("export=mxfp4 quantizes all experts, and nothing else. Use 'quant.exclude=[*self_attn*]'.")
+
+    def misfit(self, store: Store, sharding: Sharding) -> str | None:
+        """Engines give each rank whole groups, and pad the last one's share."""
+        return None
 
     def unstacked(self, stored: StoredTensor, encoding: Encoding, model: Model) -> Sequence[StoredTensor]:
         return [stored]

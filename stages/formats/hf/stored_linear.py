@@ -19,7 +19,7 @@ _PARAMETER = re.compile(
 _OF_ONE_EXPERT = re.compile(r"(.+)\.\d+\.w(13|2)_weight_(packed|scale)")
 
 
-def one_by_one(stored: StoredTensor) -> tuple[StoredTensor, ...]:
+def as_w13_and_w2(stored: StoredTensor) -> tuple[StoredTensor, ...]:
     """gpt-oss's stacked experts as vLLM takes them quantized: gate and up interleaved as w13, and down as w2."""
     module, name = stored.tensor.rpartition(".")[0], "w13_weight" if stored.interleaved else "w2_weight"
     return tuple(
@@ -28,10 +28,14 @@ def one_by_one(stored: StoredTensor) -> tuple[StoredTensor, ...]:
     )
 
 
+def is_w13_or_w2(name: str) -> bool:
+    return name.endswith((".w13_weight", ".w2_weight"))
+
+
 def tensor_name(stored: StoredTensor, suffix: str) -> str:
     if suffix == "weight":
         return stored.tensor
-    if stored.experts == "stacked" or stored.tensor.endswith("_weight"):  # its own name stands where "weight" would
+    if stored.experts == "stacked" or is_w13_or_w2(stored.tensor):  # its own name stands where "weight" would
         return stored.tensor + suffix.removeprefix("weight")
     return f"{stored.name}{'_' if stored.name == stored.tensor else '.'}{suffix}"
 
