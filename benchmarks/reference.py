@@ -41,7 +41,24 @@ def unpacked(folder: Path) -> tuple[dict[str, torch.Tensor], set[str]]:
             weight = tensors[f"{module}.weight"].float() * (scales.T if _is_conv1d(folder, module) else scales)
         tensors[f"{module}.weight"] = weight.contiguous()
         names.add(f"{module}.weight")
+    for name in [name for name in tensors if name.endswith(".0.w2_weight_packed")]:
+        tensors |= _gpt_oss_experts(tensors, name.removesuffix(".0.w2_weight_packed"))
     return tensors, names
+
+
+def _gpt_oss_experts(tensors: dict[str, torch.Tensor], module: str) -> dict[str, torch.Tensor]:
+    """Takes them out of `tensors`, and stacks them as the float model does."""
+
+    def matrix(name: str) -> torch.Tensor:
+        words, scales = tensors.pop(f"{name}_weight_packed"), tensors.pop(f"{name}_weight_scale").float()
+        codes = unpack_from_int32(words, 4, torch.Size([len(words), 8 * words.shape[1]]))
+        return (codes * scales.repeat_interleave(codes.shape[1] // scales.shape[1], 1)).T
+
+    experts = range(len(tensors[f"{module}.down_proj_bias"]))
+    names = {"gate_up_proj": "w13", "down_proj": "w2"}
+    return {
+        f"{module}.{name}": torch.stack([matrix(f"{module}.{e}.{own}") for e in experts]) for name, own in names.items()
+    }
 
 
 def _is_conv1d(folder: Path, module: str) -> bool:

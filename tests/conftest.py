@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -14,6 +15,16 @@ gc.set_threshold(200_000)  # as the command line does
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    counts = Counter()
+    for item in items:
+        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("slow"):
+            if counts[item.function] % sampled.args[0]:
+                item.add_marker(pytest.mark.slow)
+            counts[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

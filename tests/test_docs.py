@@ -42,7 +42,7 @@ def placeholders(tiny, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in ("sweeps", "budgets")))
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in ("sweeps", "budgets", "gguf", "mlx")))
         for page in PAGES
         if "```sh" in page.read_text()
     ],

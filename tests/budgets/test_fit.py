@@ -88,7 +88,7 @@ def test_a_budget_that_nothing_meets_names_the_smallest_that_each_engine_allows(
     [
         ("recipe=fit", "budget.gb or as budget.bits"),
         ("recipe=fit budget.gb=1 budget.bits=4", "only as one of them"),
-        ("recipe=fit budget.gb=1 export=gptq", "export=compressed_tensors or export=gguf"),
+        ("recipe=fit budget.gb=1 export=gptq", "export=gguf or export=mlx"),
         ("recipe=gptq quant=fit", "Use recipe=fit"),
         ("recipe=gptq quant.bits=5", "export=compressed_tensors would hold it"),
         ("recipe=gptq quant.embedding=8", "cannot hold a quantized embedding"),
@@ -147,6 +147,7 @@ def test_a_budget_unties_a_small_head_to_rotate_a_stream_with_outliers(tiny, dat
 
 
 @pytest.mark.parametrize("bits", [5.5, 7.5])
+@pytest.mark.sampled(3)
 def test_a_budget_on_experts_loads_in_transformers_with_the_reported_kl(shrunk, data, scored, bits):
     model = shrunk("qwen3_moe")
     job = "recipe=fit", f"model.path={model}", "quant.effort=fast", "engine=transformers", f"budget.bits={bits}"

@@ -73,6 +73,7 @@ def test_mistakes_get_their_remedy(words, message):
 
 
 @pytest.mark.parametrize("name", ["with space", "a[1]", "a=b", "a,b", "módèl-模型", "a~b", "(x) 'y'", "2024", "~/home"])
+@pytest.mark.sampled(3)
 def test_odd_paths_just_work(tiny, ids_file, name, monkeypatch):
     monkeypatch.setenv("HOME", os.getcwd())
     folder = copied(tiny(num_hidden_layers=1), Path(name).expanduser() / "model").parent

@@ -133,6 +133,7 @@ def seen():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(4)
 def test_answers_are_what_the_engines_were_seen_to_do(family):
     for keys, cells in ((keys, cells) for (own, keys), cells in seen().items() if own == family):
         verdicts = planned(family, keys, **FAMILIES[family][1]).checkpoints["."]["engines"]

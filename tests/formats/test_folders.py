@@ -54,6 +54,7 @@ def loaded_by_transformers(folder):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.sampled(2)
 def test_transformers_reads_our_weights_and_scores_them_as_we_do(tiny, data, scored, scheme):
     source = tiny(num_key_value_heads=4, num_hidden_layers=2)
     out = run("recipe=gptq", f"model.path={source}", *data, *scored, CT, *scheme.split())
@@ -116,6 +117,7 @@ def test_a_float_export_is_the_source_again(tiny, family):
         ("qwen2", "quant=w8a16", ["modelopt", "trtllm", "gptq"]),
     ],
 )
+@pytest.mark.sampled(2)
 def test_formats_convert_without_rounding_again(tiny, data, family, scheme, exports):
     def export(name):
         return [f"export={name}", *["export.gpu_arch=sm80"] * (name == "trtllm")]

@@ -299,6 +299,7 @@ def test_columns_that_move_are_solved_in_their_new_blocks(data, scored):
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4", "qwen3_5_moe"])
+@pytest.mark.sampled(4)
 def test_a_budget_takes_what_can_only_be_rounded(data, name):
     model = with_drafter(gguf_model(name)) if "qwen" in name else gguf_model(name)
     job = "recipe=fit", "export=gguf", "budget.bits=11", "evaluate.enabled=false", f"model.path={model}", *data

@@ -71,6 +71,7 @@ LAYOUTS = ["tp=1", "tp=2 pp=2 embedding=vocab", "tp=4 pp=3 embedding=hidden", "t
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(2)
 def test_rank_files_give_transformers_logits(tiny, family):
     expected = pretrained(tiny(family))(IDS[:2]).logits
     for number, layout in enumerate(LAYOUTS + ["tp=4 moe_ep=2", "tp=4 moe_tp=1"] * (family in EXPERT_FAMILIES)):
@@ -119,6 +120,7 @@ OTHER_ROUTES = {
         ("gpt2", "recipe=w8a8 export=trtllm parallel.tp=2", "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_quantized_rank_files_pass_verify(tiny, data, family, options, algorithm):
     out = run("recipe=trtllm", f"model.path={tiny(family)}", *data, *options.split())
     assert read_json(out / "config.json")["quantization"]["quant_algo"] == algorithm

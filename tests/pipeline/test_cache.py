@@ -95,6 +95,7 @@ def flip_last_byte(path):
 
 
 @pytest.mark.parametrize("name", ["model/model.safetensors", "text.txt", "model/tokenizer_config.json"])
+@pytest.mark.sampled(2)
 def test_an_edit_in_place_misses_the_cache_and_fails_replay(tiny, name):
     Path("text.txt").write_text("some words " * 50)
     (copied(tiny()) / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}\t\n')
@@ -143,6 +144,7 @@ def test_replay_names_a_library_and_an_output(tiny):
     assert result.code == 1 and "The output config.json differs" in result.out and "torch was 1.0" in result.out
 
 
+@pytest.mark.sampled(2)
 def test_a_killed_solve_resumes_at_the_next_layer(tiny, data):
     job = "recipe=gptq", f"model.path={tiny(num_hidden_layers=6)}", *data
     victim = forked_run(*job, "output=out")

@@ -123,6 +123,7 @@ def rewrite_for_ever(jobs, started, atomic):
 
 
 @pytest.mark.parametrize("atomic", [True, False], ids=["with_exchange", "as_on_nfs"])
+@pytest.mark.sampled(3)
 def test_twenty_kills_leave_the_old_output_or_the_new(job, atomic):
     context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
     words = *job, "output=out", "overwrite=true", "cache.enabled=false"
