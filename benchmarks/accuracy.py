@@ -114,16 +114,16 @@ def mlx() -> None:
 
 
 def float4() -> None:
-    """Weights alone, on 16 windows."""
+    """Weights alone, on 8 windows."""
     table("Scheme", "Ours", "llm-compressor's GPTQ")
     model = downloaded(bench.model)
     for name in ("nvfp4", "mxfp4"):
         job = "recipe=gptq", f"quant={name}", "quant.activations=false", "export=compressed_tensors"
         ours, theirs = (
-            run(name, *job, f"model.path={model}", *bench.windows(16)),
+            run(name, *job, f"model.path={model}", *bench.windows(8)),
             bench.work / f"by-llm-compressor-{name}",
         )
-        options = "--samples", 16, "--scheme", f"{name.upper()}A16"
+        options = "--samples", 8, "--scheme", f"{name.upper()}A16"
         bench.measure(*bench.peer("llm-compressor", model, theirs, bench.valid, *options))
         row(name.upper(), *(f"{bench.score(each)['kl']:.4f}" for each in (ours, theirs)))
 

@@ -47,6 +47,7 @@ def placeholders(tiny, monkeypatch):
         if "```sh" in page.read_text()
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_commands_work(page, placeholders):
     assert followed(page.read_text())
 

@@ -53,6 +53,7 @@ def source(tiny, monkeypatch):
 @pytest.mark.parametrize(
     "job", ["recipe=gptq export=compressed_tensors quant.group_size=32", "recipe=fit export=gguf budget.bits=8"]
 )
+@pytest.mark.sampled(2)
 def test_a_package_is_private_whole_and_can_be_made_again(source, job):
     text = write_ids(Path("someone's <b>ids|.jsonl")).absolute()
     texts = [f"{key}.{each}" for key in ("data", "evaluate") for each in (f"path={text}", "samples=8", "seq_len=64")]

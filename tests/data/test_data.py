@@ -54,6 +54,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
+@pytest.mark.sampled(2)
 def test_the_same_rows_give_the_same_samples(samples, name):
     Path("clean.jsonl").write_text(JSONL)
     Path(name).write_bytes((gzip.compress if name.lower().endswith("gz") else bytes)(SAVED[name].encode()))

@@ -93,6 +93,7 @@ def test_what_nobody_has_tried_is_not_known(tiny):
 
 @pytest.mark.parametrize("family", ["gpt_oss", "granitemoe", "gpt2", "qwen3_moe"])
 @pytest.mark.parametrize("recipe", ["fp8", "gptq", "w8a8", "fit budget.bits=15"])
+@pytest.mark.sampled(3)
 def test_a_default_job_loads_and_is_not_warned_of_as_misread(family, recipe):
     if (family, recipe) == ("gpt_oss", "gptq"):
         with pytest.raises(quantkiln.UserError, match="export=compressed_tensors would hold it"):

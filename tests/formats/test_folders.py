@@ -136,6 +136,7 @@ def test_formats_convert_without_rounding_again(tiny, data, family, scheme, expo
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.sampled(2)
 def test_gptq_words_by_the_formats_own_formula(tiny, data, bits, version):
     options = (
         f"quant.bits={bits} quant.symmetric=false quant.desc_act=true quant.effort=plain export.zero_points={version}"

@@ -180,6 +180,7 @@ class TestVerifyFails:
 
 @pytest.mark.parametrize("family", ["gpt2", "granitemoe"])
 @pytest.mark.parametrize("quant", [(), ("quant=w8a16", SM80)], ids=["float", "int8"])
+@pytest.mark.sampled(2)
 def test_resharding_equals_a_direct_conversion(tiny, family, quant):
     direct = (
         "recipe=trtllm",

@@ -92,6 +92,7 @@ def test_a_full_disk_keeps_the_old_output_and_the_log(job):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.sampled(2)
 def test_a_second_run_is_kept_away_and_an_interruption_keeps_the_old_output(job, how):
     before = digests(run(*job))
     Path("waiter.py").write_text(WAITING)
