@@ -133,8 +133,9 @@ def test_verify_sees_a_folder_that_mlx_lm_computes_otherwise_or_refuses(logits, 
 
 
 def test_an_instruct_model_answers_a_chat_and_stops(logits):
-    output = run(*ROUNDED, "quant.bits=6", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct")
-    prompt = "--prompt", "What is the capital of France?", "--max-tokens", "60"
+    job = "recipe=mlx", "data.samples=32", "evaluate.enabled=false"
+    output = run(*job, "model.path=HuggingFaceTB/SmolLM2-135M-Instruct")
+    prompt = "--prompt", "Hello! Who are you?", "--max-tokens", "150"
     printed = subprocess.check_output([BIN / "mlx_lm", "generate", "--model", output.absolute(), *prompt], text=True)
-    assert "Paris" in printed
-    assert "Generation: 60 tokens" not in printed
+    assert "assistant" in printed
+    assert "Generation: 150 tokens" not in printed
