@@ -73,6 +73,7 @@ def four_bits() -> None:
     table("4 bits in groups of 64", "MB", *KINDS.values(), "Mean")
     job = "recipe=gptq", "export=compressed_tensors", f"model.path={downloaded(INSTRUCT)}"
     by_kind("`recipe=gptq data.samples=32`", run("mixed-32", *job, "data.samples=32"))
+    by_kind("`recipe=gptq quant.effort=best`", run("mixed-best", *job, "data.samples=32", "quant.effort=best"))
     by_kind(
         "`recipe=gptq` on 32 windows of WikiText, no caution",
         run("narrow", *job, *bench.windows(32), "quant.without=[caution]"),
