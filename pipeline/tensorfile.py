@@ -25,8 +25,7 @@ GATHERED_BYTES, GATHERED_PIECES = 2 << 20, 32  # of one write
 _CODES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2", "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8",
-    "U32": "uint32",
-    "BOOL": "bool", "F8_E8M0": "float8_e8m0fnu",
+    "U32": "uint32", "BOOL": "bool", "F8_E8M0": "float8_e8m0fnu",
 }  # fmt: skip
 
 

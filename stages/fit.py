@@ -24,7 +24,7 @@ from stages.engines import ENGINES, EngineName
 from stages.evaluate import Scoring
 from stages.formats.checkpoint import FORMATS
 from stages.formats.format import Format
-from stages.models.model import encodings_of, is_tied, published_experts, refuse_quantized, whole_model_of
+from stages.models.model import encodings_of, is_tied, refuse_rounding_twice, whole_model_of
 from stages.models.provenance import provenance_of, record
 from stages.models.sharding import Parallel
 from stages.passes.scores import worst_kind
@@ -96,8 +96,7 @@ class Fit(Stage):
         return self.format.menu
 
     def run(self, store: Store, ctx: Context) -> None:
-        if not published_experts(store):
-            refuse_quantized(store, "would be rounded twice")
+        refuse_rounding_twice(store)
         search, floats = self._search(store, ctx, self.weights.rotation), store.copy()
         costs, parameters = search.measured_costs(), self.format.parameters(whole_model_of(store))
         if bound := self.budget.kl:
@@ -180,7 +179,7 @@ class Fit(Stage):
 
     def _candidates(self, store: Store, ctx: Context, tied: Candidates, limit: int) -> Candidates:
         """Those of a rotated stream instead, if that pays for the head that it adds."""
-        may_rotate = self.weights.rotation == "auto" and not (provenance_of(store).rotation or published_experts(store))
+        may_rotate = self.weights.rotation == "auto" and not provenance_of(store).rotation
         if may_rotate and is_tied(store) and "stream" in possible_rotations(store):
             with suppress(ChangedByRotation):
                 if costs := _costs_if_better(untied := self._search(store, ctx, "stream"), tied, limit):

@@ -95,9 +95,8 @@ class Engine:
 
 
 def gpt_oss_as_published(evidence: Literal["run", "source"]) -> tuple[Known, Known]:
-    return Known(evidence, "mxfp4", "model", "*", "gpt_oss"), Known(
-        evidence, "mxfp4", "unstacked", "mxfp4/*", "gpt_oss"
-    )
+    model = Known(evidence, "mxfp4", "model", "*", "gpt_oss")
+    return model, Known(evidence, "mxfp4", "unstacked", "mxfp4/*", "gpt_oss")
 
 
 def flags(**values: object) -> str:

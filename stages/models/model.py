@@ -192,3 +192,9 @@ def refuse_quantized(store: Store, consequence: str) -> None:
             f"{model_of(store).folder} is already quantized, and {consequence}. Start from the float model, or read "
             "this one as floats with model.dequantize=true. recipe=convert changes only its format."
         )
+
+
+def refuse_rounding_twice(store: Store) -> None:
+    """Published experts are kept as they are, so the rest of their model may still be quantized."""
+    if not published_experts(store):
+        refuse_quantized(store, "would be rounded twice")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pipeline.context import Context
@@ -10,7 +10,7 @@ from pipeline.errors import UserError
 from pipeline.store import Store
 from stages.engines import names
 from stages.models.model import model_of
-from stages.numerics.grids import FP4, FP8, INT8, Encoding
+from stages.numerics.grids import FP4, FP8, INT8, MXFP4, Encoding
 from stages.schemes.scheme import Effort, Solvable
 from stages.schemes.selection import Sets
 
@@ -64,6 +64,5 @@ class Mxfp4(Solvable):
     form = "mxfp4/group/float"
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
-        return dict.fromkeys(
-            model_of(store).table.fused_sets, Encoding(FP4, (1, 32), "e8m0", "dynamic" if self.activations else None)
-        )
+        encoding = replace(MXFP4, inputs="dynamic" if self.activations else None)
+        return dict.fromkeys(model_of(store).table.fused_sets, encoding)

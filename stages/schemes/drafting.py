@@ -18,6 +18,9 @@ def drafting_sets(model: Model, sets: Sets, excluded: Sequence[str]) -> Sets:
     list, so it is quantized only whole, and only where one encoding holds for all the layers.
     """
     table, last = model.table, model.table.sizes.layers - 1
+    spots = {spot: info for info in table.by_layer[None] if not info.live and (spot := spot_of(model, info))}
+    if not (layers := sorted({spot.layer for spot in spots if spot.layer and spot.layer > last})):
+        return {}
     encodings = {each for members, each in sets.items() if members[0].layer is not None}
     twins = [members for members in table.fused_sets if members[0].layer == last]
     if len(encodings) != 1 or not all(members in sets for members in twins):
@@ -26,9 +29,8 @@ def drafting_sets(model: Model, sets: Sets, excluded: Sequence[str]) -> Sets:
     is_read = any(engine.knows(CT, "drafter", form_of(encoding), model.text_type) for engine in ENGINES.values())
     if not is_read or encoding.inputs == "static":  # nothing has observed their inputs
         return {}
-    spots = {spot: info for info in table.by_layer[None] if not info.live and (spot := spot_of(model, info))}
     found: list[FusedSet] = []
-    for layer in sorted({spot.layer for spot in spots if spot.layer and spot.layer > last}):
+    for layer in layers:
         for members in twins:
             places = [spot._replace(layer=layer) for info in members if (spot := spot_of(model, info))]
             if not all(place in spots for place in places):

@@ -15,7 +15,7 @@ from pipeline.ranks import Rank
 from pipeline.store import Store
 from pipeline.work import Work
 from stages.models.fused_scales import quantized_among
-from stages.models.model import Model, is_tied, model_of, published_experts, refuse_quantized
+from stages.models.model import Model, is_tied, model_of, published_experts, refuse_rounding_twice
 from stages.models.provenance import record
 from stages.models.sharding import KERNEL_TILE, Sharding
 from stages.models.table import FusedSet, WeightInfo
@@ -92,8 +92,7 @@ class Quantizing(Scheme):
         raise NotImplementedError
 
     def apply(self, store: Store, ctx: Context, ranks: Sharding | None, observe: Observe) -> None:
-        if not published_experts(store):
-            refuse_quantized(store, "would be rounded twice")
+        refuse_rounding_twice(store)
         model = model_of(store)
         sets = self._chosen(store, ctx)
         if ranks:

@@ -17,7 +17,7 @@ from stages.numerics.block_types import rounding_for
 from stages.numerics.grids import Encoding
 from stages.numerics.lazy_rounding import rounded
 from stages.schemes.scheme import Effort, Rotating
-from stages.schemes.selection import UNLOADABLE, Sets
+from stages.schemes.selection import UNLOADABLE, Sets, weight_count
 from stages.targets.layout import TargetTensor, restored
 from stages.targets.transforms import Pick
 
@@ -79,6 +79,15 @@ class Targeted(Rotating):
                 found[tensor] = parts or [tensor.forth(source)]
         others = {members: each for members, each in sets.items() if members not in apart}
         return {**super().quantize(store, ctx, others), **restored(found)}
+
+
+def fallen_back(
+    wanted: Mapping[TargetTensor, Encoding], found: Mapping[TargetTensor, Encoding]
+) -> tuple[list[TargetTensor], float]:
+    """The tensors whose rows did not fit the wanted encoding, and their share of the weights."""
+    fallen = [tensor for tensor in wanted if found.get(tensor) != wanted[tensor]]
+    part, whole = (weight_count(group for each in some for group in each.groups) for some in (fallen, wanted))
+    return fallen, part / max(whole, 1)
 
 
 @lru_cache(maxsize=1)  # a budget's recipe has a rule for each

@@ -15,7 +15,15 @@ from pipeline.lazy import torch
 from pipeline.store import Store
 from pipeline.work import Work
 from stages.models.kv_scales import KV
-from stages.models.model import is_tied, model_of, published_experts, refuse_quantized, unknown_tensors, whole_model_of
+from stages.models.model import (
+    is_quantized,
+    is_tied,
+    model_of,
+    published_experts,
+    refuse_quantized,
+    unknown_tensors,
+    whole_model_of,
+)
 from stages.models.provenance import ROTATED, provenance_of, record
 from stages.models.table import Table, WeightInfo
 from stages.numerics.rotation import rotate_vectors
@@ -82,6 +90,8 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
 def possible_rotations(store: Store) -> list[str]:
     """By the names of the model's tensors, the most thorough first."""
     model, table = model_of(store), model_of(store).table
+    if is_quantized(store):
+        return []
     # Clipped values do not commute with a rotation, and the short probe may never reach the clip.
     if model.spec.clip_qkv if model.declaration else model.config.get("clip_qkv"):
         return []

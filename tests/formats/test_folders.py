@@ -300,3 +300,9 @@ def test_a_source_that_was_replaced_is_no_reference(tiny, scored):
     out = run("recipe=fp8", f"model.path={copied(tiny())}")
     edit_tensors("model/model.safetensors", lambda tensors: tensors["model.norm.weight"].mul_(2))
     assert "model.safetensors has changed since" in refusal("recipe=evaluate", f"model.path={out}", *scored)
+
+
+def test_a_packed_layer_without_its_shape_is_refused(tiny):
+    out = run("recipe=gptq", "quant.effort=round", "export=compressed_tensors", f"model.path={tiny()}")
+    edit_tensors(out / "model.safetensors", lambda tensors: tensors.pop("model.layers.0.mlp.up_proj.weight_shape"))
+    assert "up_proj.weight_shape" in refusal("recipe=convert", f"model.path={out}")

@@ -18,7 +18,7 @@ from stages.models.provenance import record
 from stages.numerics.block_types import BLOCK_TYPES, SUPER_BLOCK, BlockType, TypeName
 from stages.schemes.menu import Choice, Menu, Unit
 from stages.schemes.selection import weight_count
-from stages.schemes.targeted import Targeted
+from stages.schemes.targeted import Targeted, fallen_back
 from stages.targets.layout import TargetTensor
 
 
@@ -55,10 +55,10 @@ class Gguf(Targeted):
         published = published_experts(store)
         wanted = {tensor: kind for tensor, kind in wanted.items() if tensor.first not in published}
         found = {tensor: fit for tensor, kind in wanted.items() if (fit := fitting(kind, tensor.shape[-1]))}
-        if fallen := [tensor for tensor in wanted if found.get(tensor) != wanted[tensor]]:
-            part, whole = (weight_count(group for each in some for group in each.groups) for some in (fallen, wanted))
+        fallen, share = fallen_back(wanted, found)
+        if fallen:
             ctx.warn(
-                f"{part / whole:.1%} of the weights have rows that are no multiple of {SUPER_BLOCK} long. As in "
+                f"{share:.1%} of the weights have rows that are no multiple of {SUPER_BLOCK} long. As in "
                 f"llama-quantize they get a larger type, such as {found.get(fallen[-1], 'floats')} for "
                 f"{wanted[fallen[-1]]}."
             )

@@ -16,7 +16,7 @@ from stages.formats.format import Destination, Source
 from stages.formats.hf.codes import packed, paired, unpacked, unpaired
 from stages.formats.hf.folder import HuggingFace, quantization_of
 from stages.formats.hf.module_names import ListedLinear, experts_pattern, outside_patterns
-from stages.formats.hf.stored_linear import StoredLinear, as_w13_and_w2, is_w13_or_w2, tensor_name
+from stages.formats.hf.stored_linear import StoredLinear, as_w13_and_w2, is_w13_or_w2
 from stages.formats.scales import exponents_of, powers_of_two, scales_as
 from stages.models.kv_scales import KV
 from stages.models.model import Model, is_tied, model_of
@@ -123,8 +123,8 @@ class CompressedTensors(HuggingFace):
         if not linear.has("weight_scale"):
             return None
         stored, (rows, columns) = linear.stored, linear.shape
-        kind, scales = "Linear" if stored.first.is_linear else "Embedding", tensor_name(stored, "weight_scale")
-        encoding = _encoding(stored.name, kind, linear.tensors.entries[scales].dtype, quantization_of(source))
+        kind = "Linear" if stored.first.is_linear else "Embedding"
+        encoding = _encoding(stored.name, kind, linear.dtype("weight_scale"), quantization_of(source))
         shape, bits = encoding.scale_shape(linear.shape), encoding.grid.bits
         if encoding.grid == FP4:
             parts = {"codes": unpaired(linear.take("weight_packed", (rows, columns // 2), ("uint8",)))}
@@ -141,7 +141,7 @@ class CompressedTensors(HuggingFace):
             parts["codes"] = unpacked(
                 linear.take("weight_packed", (rows, words_for(columns, bits)), ("int32",)), bits, columns
             )
-            if linear.has("weight_shape"):
+            if not is_w13_or_w2(stored.tensor):
                 linear.take("weight_shape", (2,), ("int64", "int32"))
         else:
             parts["codes"] = linear.take("weight", linear.shape, (dtype_name(encoding.grid.code_dtype),))
@@ -198,7 +198,7 @@ def _exactness(targets: Sequence[str], name: str, kind: str) -> int:
     return 3 if name in targets else 2 if matched else kind in targets
 
 
-def _encoding(name: str, kind: str, scale_dtype: torch.dtype, config: Mapping[str, Any]) -> Encoding:
+def _encoding(name: str, kind: str, scale_dtype: Any, config: Mapping[str, Any]) -> Encoding:
     """The reverse of `_arguments`, for the group that names the layer most exactly."""
     group = max(config["config_groups"].values(), key=lambda each: _exactness(each["targets"], name, kind))
     weights, inputs = group["weights"], group.get("input_activations")

@@ -230,12 +230,13 @@ def _as_found(model: Model, tensors: Tensors) -> Iterator[StoredTensor]:
     """Experts that the float model stacks may lie apart."""
     modules = {name.rpartition(".")[0] for name in tensors.entries}
     for stored in model.table.stored:
-        if stored.apart and stored.apart[0].name in modules:
-            yield from stored.apart
-        elif stored.apart and tensor_name(as_w13_and_w2(stored)[0], "weight_packed") in tensors:
-            yield from as_w13_and_w2(stored)
-        else:
+        if not stored.apart:
             yield stored
+        elif stored.apart[0].name in modules:
+            yield from stored.apart
+        else:
+            apart = as_w13_and_w2(stored)
+            yield from apart if tensor_name(apart[0], "weight_packed") in tensors else [stored]
 
 
 def _with_prefix(entries: Mapping[str, Entry], model: Model) -> Mapping[str, Entry]:

@@ -15,8 +15,7 @@ from stages.formats.mlx.tensors import BITS, FP4_MODES, GROUPS, affine
 from stages.models.model import is_tied, model_of, published_experts
 from stages.numerics.grids import Encoding
 from stages.schemes.menu import Choice, Menu, Unit
-from stages.schemes.selection import weight_count
-from stages.schemes.targeted import Targeted
+from stages.schemes.targeted import Targeted, fallen_back
 from stages.targets.layout import TargetTensor
 
 Bits = Literal[2, 3, 4, 5, 6, 8]
@@ -57,10 +56,10 @@ class Mlx(Targeted):
                 before = wanted[tensor] if wanted[tensor].grid.is_uniform else usual
                 wanted[tensor] = affine(rule.bits or before.grid.bits, rule.group_size or before.group)
         found = {tensor: fit for tensor, each in wanted.items() if (fit := _fitting(each, tensor.shape[-1]))}
-        if fallen := [tensor for tensor in wanted if found.get(tensor) != wanted[tensor]]:
-            part, whole = (weight_count(group for each in some for group in each.groups) for some in (fallen, wanted))
+        fallen, share = fallen_back(wanted, found)
+        if fallen:
             ctx.warn(
-                f"{part / whole:.1%} of the weights have rows that do not fill whole groups. So "
+                f"{share:.1%} of the weights have rows that do not fill whole groups. So "
                 f"{module_of(fallen[0])}, with {fallen[0].shape[-1]} inputs, is {found.get(fallen[0], 'left float')}."
             )
         return found
