@@ -72,7 +72,9 @@ def import_time(module: str, python: object = sys.executable) -> float:
 @cache
 def rate() -> float:
     """Of the machine's matrix products, in operations a second."""
-    return float(output_of(sys.executable, HERE / "product_rate.py"))
+    device = f"torch.device('{'cuda' if HAS_GPU else 'cpu'}')"
+    program = f"from stages.passes.duration import *; print(product_rate({device}, fast_dtype({device})))"
+    return float(output_of(sys.executable, "-c", program))
 
 
 def arithmetic(config: dict[str, Any], tokens: int, effort: str) -> float:

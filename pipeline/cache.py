@@ -36,6 +36,7 @@ class CachedResult:
     folder: Path
     peers: Peers
     reused: Counter[str]
+    kept: Counter[str]
     check_inputs: Callable[[], None]  # raises if what the key stands for has changed
 
     def get(self, name: str) -> Part | None:
@@ -43,10 +44,13 @@ class CachedResult:
         if file is None:
             return None
         self.reused[self.folder.parent.name] += 1
+        self.kept[self.folder.parent.name] += 1
         return _open(self.folder / file)
 
     def put(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any = None) -> Part:
-        return _open(self.folder / self.peers.by_leader(lambda: self._write(name, tensors, notes)))
+        file = self.peers.by_leader(lambda: self._write(name, tensors, notes))
+        self.kept[self.folder.parent.name] += 1
+        return _open(self.folder / file)
 
     def _find(self, name: str) -> str | None:
         for path in sorted(self.folder.glob(f"{name}.*.safetensors")):
@@ -75,7 +79,7 @@ def _open(path: Path) -> Part:
 class Cache:
     def __init__(self, root: Path, peers: Peers, check_inputs: Callable[[], None]) -> None:
         self.root, self.peers, self._check_inputs = root, peers, check_inputs
-        self.reused: Counter[str] = Counter()
+        self.reused, self.kept = Counter[str](), Counter[str]()  # parts by kind: found, and found or stored
         self.in_use = ExitStack()  # results are read until the job ends, and that closes this
 
     @contextmanager
@@ -87,7 +91,7 @@ class Cache:
                 self.in_use.enter_context(locked(folder / _USERS, shared=True))
                 (folder / _USERS).touch()
                 held.enter_context(locked(folder / "lock"))
-            yield CachedResult(folder, self.peers, self.reused, self._check_inputs)
+            yield CachedResult(folder, self.peers, self.reused, self.kept, self._check_inputs)
 
 
 def contents(root: Path) -> dict[str, dict[str, int]]:

@@ -135,6 +135,10 @@ class Context:
         """For the results that depend on the incoming store as this stage has changed it so far."""
         return replace(self, changes=(*self.changes, change))
 
+    def only_after(self, earlier: Context) -> Context:
+        """For the results that depend on the store as an earlier stage left it, and on none of the stages since."""
+        return replace(self, needs=[earlier], changes=(), _identity=None)
+
     def cached_result(self, kind: str, *options: object) -> AbstractContextManager[CachedResult]:
         """The cache's place for a result of this stage that depends on the incoming store and on `options`."""
         machine = (self.device.type, torch.get_num_threads(), self.peers.count, library_versions())

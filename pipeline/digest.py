@@ -38,6 +38,16 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, hasher).hexdigest()  # type: ignore[arg-type]
 
 
+def copy_with_digest(source: Path, target: Path) -> str:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    digest = hasher()
+    with source.open("rb") as reader, target.open("xb") as writer:
+        while block := reader.read(1 << 22):
+            digest.update(block)
+            writer.write(block)
+    return digest.hexdigest()
+
+
 def stamp(path: Path) -> tuple[int, ...]:
     """Changes whenever the file does: unlike the modification time, the change time cannot be set back."""
     status = path.stat()

@@ -16,6 +16,7 @@ from typing import Any
 from pipeline.cache import LOCK, trim
 from pipeline.digest import library_versions
 from pipeline.errors import UserError, cause, is_out_of_memory, listed, refuse
+from pipeline.estimates import Estimates
 from pipeline.files import locked, write_atomically
 from pipeline.graph import Job
 from pipeline.lazy import torch
@@ -46,7 +47,8 @@ def execute(job: Job, progress: Progress, confined: bool = False) -> Outcome:
         held.enter_context(_explained())
         done = peers.by_leader(lambda: _claim(plan, held))
         held.enter_context(session.cache.in_use)
-        outcome = Outcome(session.output.path, done or _produce(_decided(plan), started), fresh=not done)
+        with progress.job():
+            outcome = Outcome(session.output.path, done or _produce(_decided(plan), started), fresh=not done)
         session.cache.in_use.close()
         if peers.leads and not done and session.settings.cache.enabled:
             trim(session.cache.root, session.settings.cache.max_gb * 1e9)
@@ -61,7 +63,8 @@ def _checked_plan(job: Job, progress: Progress) -> Plan:
     plan = make_plan(job, progress)
     plan.check_paths()
     if plan.session.awaits_download:  # everything else has been checked, so the download is worth its time
-        check_vacant(plan)
+        if not check_vacant(plan):
+            Estimates(plan).check_disk()
         plan = make_plan(job, progress, may_download=True)
         plan.check_paths()
     refuse(plan.session.report.blockers)
@@ -100,7 +103,7 @@ def _claim(plan: Plan, held: ExitStack) -> Manifest | None:
     held.enter_context(session.output.claimed())
     if done := finished(plan):
         return done
-    plan.check_disk()
+    Estimates(plan).check_disk()
     if session.settings.cache.enabled:
         held.enter_context(locked(session.cache.root / LOCK, shared=True))
     held.enter_context(_logged(session))
@@ -108,12 +111,13 @@ def _claim(plan: Plan, held: ExitStack) -> Manifest | None:
 
 
 def _decided(plan: Plan) -> Plan:
+    plan.session.progress.pending = Estimates(plan).seconds
     while (before := plan.session).undecided:
         name, work = next(iter(before.undecided.items()))
         before.is_deciding = True
         before.decisions[name] = work.result()
         plan = make_plan(plan.job, before.progress, before.may_download, before.decisions)
-        plan.session.cache = before.cache
+        plan.session.cache, before.progress.pending = before.cache, Estimates(plan).seconds
     return plan
 
 
@@ -197,8 +201,17 @@ def _logged(session: Session) -> Iterator[None]:
     except BaseException:
         progress.record(traceback.format_exc())
         progress.say(f"The run stopped, and {session.output.path} is as it was. Its log is {log}")
+        progress.say(_what_is_kept(session))
         raise
     log.unlink(missing_ok=True)
+
+
+def _what_is_kept(session: Session) -> str:
+    if not session.settings.cache.enabled:
+        return "Nothing is kept, as cache.enabled is false. The same command starts from the beginning."
+    if not (kept := [f"{kind} ({count})" for kind, count in session.cache.kept.items()]):
+        return "No costly work had been finished, so the same command starts from the beginning."
+    return f"The cache keeps the finished layers: {listed(kept, 'and')}. Run the same command to go on from there."
 
 
 @contextmanager

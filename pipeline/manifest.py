@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -79,8 +80,8 @@ class Manifest:
             replace(self, folder=inner, files=files, checkpoints={".": self.checkpoints[inner]}).write(folder / inner)
         write_atomically(folder / NAME, json_bytes(asdict(self.sealed())))
 
-    def damage(self, folder: Path) -> list[str]:
-        """How the files differ from what was written. Reads every byte."""
+    def damage(self, folder: Path, unread: Collection[str] = ()) -> list[str]:
+        """How the files differ from what was written. Reads every byte, but for the files that are `unread`."""
         found = [f"{NAME} has changed since it was written."] if self.seal != self.sealed().seal else []
         for name, record in self.files.items():
             path = folder / name
@@ -88,7 +89,7 @@ class Manifest:
                 found.append(f"{name} is missing.")
             elif path.stat().st_size != record.size:
                 found.append(f"{name} has {path.stat().st_size} bytes; {record.size} were written.")
-            elif file_digest(path) != record.digest:
+            elif name not in unread and file_digest(path) != record.digest:
                 found.append(f"{name} has changed since it was written: its digest differs.")
         return found
 

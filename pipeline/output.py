@@ -12,6 +12,7 @@ from pathlib import Path
 from pipeline.errors import UserError
 from pipeline.files import flush, locked
 
+LOG = ".quantkiln.log"  # after the output's name
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -20,7 +21,7 @@ class Output:
         self.path = path.resolve()
         self._work = self.path.parent / f".{self.path.name}.quantkiln"
         self.staging, self.scratch, self._old = self._work / "new", self._work / "scratch", self._work / "old"
-        self.log = self.path.parent / f"{self.path.name}.quantkiln.log"
+        self.log = self.path.parent / f"{self.path.name}{LOG}"
 
     @property
     def occupied(self) -> bool:

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import math
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rich.filesize import decimal as size
-
 from pipeline.context import Context
 from pipeline.digest import digest_of, library_versions
 from pipeline.entry import Entry, upstream
 from pipeline.errors import UserError, refuse
 from pipeline.graph import Job, Node, build
-from pipeline.lazy import torch
 from pipeline.peers import Peers
 from pipeline.progress import Progress
-from pipeline.pull import TASK_BYTES
 from pipeline.ranks import Rank
 from pipeline.session import Session
 from pipeline.store import Store, merge
 from pipeline.work import Lazy, Work
-
-INTERPRETER_BYTES = 270_000_000  # Python with torch imported
-CUDA_BYTES = 1_000_000_000  # of the host's memory, for CUDA's libraries
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +38,7 @@ class Plan:
     contexts: list[Context]
 
     @cached_property
-    def _nodes(self) -> list[Lazy]:
+    def nodes(self) -> list[Lazy]:
         session = self.session
         entries = (entry for file in session.outputs.tensor_files.values() for entry in file.tensors.values())
         pieces = [piece for entry in entries for piece in entry.pieces()]
@@ -56,18 +47,10 @@ class Plan:
 
     @cached_property
     def work(self) -> list[Work[Any]]:
-        return [node for node in self._nodes if isinstance(node, Work)]
+        return [node for node in self.nodes if isinstance(node, Work)]
 
     def output_bytes(self) -> int:
         return sum(file.nbytes for file in self.session.outputs.tensor_files.values())
-
-    def peak_memory(self) -> int:
-        """An estimate: the costliest work, or the tensors that are in flight while writing."""
-        largest = max((math.prod(node.shape) for node in self._nodes if isinstance(node, Entry)), default=0)
-        writing = (self.session.settings.workers + 1) * (3 * largest + 2 * TASK_BYTES)
-        device, most = self.session.settings.device, max((work.memory for work in self.work), default=0)
-        uses_cuda = most and (device == "cuda" or (device == "auto" and torch.cuda.is_available()))
-        return INTERPRETER_BYTES + (CUDA_BYTES if uses_cuda else 0) + max(writing, most)
 
     def identity(self) -> str:
         return digest_of([ctx.identity() for ctx in self.contexts], library_versions())
@@ -77,21 +60,6 @@ class Plan:
         session.output.check(
             session.inputs.declared, [*self.job.files, Path.cwd(), session.settings.cache.root.absolute()]
         )
-
-    def check_disk(self) -> None:
-        output, needs = self.session.output.path, dict[int, int]()
-        for path, count in (
-            (output, self.output_bytes() + max((work.disk for work in self.work), default=0)),
-            (self.session.cache.root.absolute(), sum(work.cached for work in self.work)),
-        ):
-            folder = next(folder for folder in (path, *path.parents) if folder.exists())
-            disk = folder.stat().st_dev
-            needs[disk] = needs.get(disk, 0) + count
-            if needs[disk] > (free := shutil.disk_usage(folder).free):
-                raise UserError(
-                    f"The run needs {size(needs[disk])} in {folder}, which has {size(free)} free. "
-                    "Free some space, or put output or cache.dir on another disk."
-                )
 
 
 def make_plan(

@@ -1,13 +1,14 @@
-"""Progress on standard error: bars on a terminal, plain lines elsewhere, and the same lines in the run's log."""
+"""Progress on standard error: one bar on a terminal, plain lines elsewhere, and the same lines in the run's log."""
 
 from __future__ import annotations
 
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 from rich.filesize import decimal as size
@@ -36,6 +37,9 @@ class Progress:
         self.quiet, self._warnings_are_results = quiet, warnings_are_results
         self.log: Path | None = None
         self.warned: list[str] = []
+        self.pending: Callable[[], Mapping[str, float]] = dict  # estimates the seconds of unfinished work, by label
+        self._started = time.monotonic()
+        self._draw: Callable[[str, float, timedelta], None] | None = None
 
     def say(self, line: str) -> None:
         self.record(line)
@@ -54,37 +58,52 @@ class Progress:
                 print(time.strftime("%F %T"), line, file=file)
 
     @contextmanager
-    def track(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
-        """Yields a function to call with each amount done."""
-        started = shown = time.monotonic()
-        done = 0
-
-        with self._bar(label, total) as draw:
-            tell = self.record if draw else self.say
-
-            def advance(amount: int) -> None:
-                nonlocal done, shown
-                done, now = done + amount, time.monotonic()
-                if draw:
-                    draw(done)
-                if now - shown > LINE_EVERY and 0 < done < total:
-                    shown, left = now, timedelta(seconds=round((now - started) * (total - done) / done))
-                    tell(f"{label}: {done / total:.0%}, {left} left, peak memory {size(peak_memory())}")
-
-            tell(f"{label}: started")
-            yield advance
-        self.say(f"{label}: done in {time.monotonic() - started:.1f} s, peak memory {size(peak_memory())}")
-
-    @contextmanager
-    def _bar(self, label: str, total: int) -> Iterator[Callable[[int], None] | None]:
+    def job(self) -> Iterator[None]:
+        """The bar lasts through all that is tracked meanwhile."""
+        self._started = time.monotonic()
         if self.quiet or not sys.stderr.isatty():
-            yield None
+            yield
             return
         from rich import progress
         from rich.console import Console
 
-        with progress.Progress(
-            *progress.Progress.get_default_columns(), console=Console(stderr=True), transient=True
-        ) as bar:
-            task = bar.add_task(label, total=total)
-            yield lambda done: bar.update(task, completed=done)
+        columns = "{task.description}", progress.BarColumn(), progress.TaskProgressColumn(), "{task.fields[left]}"
+        console, shares_terminal = Console(stderr=True), sys.stdout.isatty()
+        with progress.Progress(*columns, console=console, transient=True, redirect_stdout=shares_terminal) as bar:
+            task = bar.add_task("starting", total=1, left="")
+            self._draw = lambda label, share, left: bar.update(
+                task, description=label, completed=share, left=f"{left} left"
+            )
+            try:
+                yield
+            finally:
+                self._draw = None
+
+    @contextmanager
+    def track(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
+        """Yields a function to call with each amount done. This work's time left goes by its own pace so far."""
+        started = shown = time.monotonic()
+        done, pending = 0, cache(self.pending)
+        tell = self.record if self._draw else self.say
+
+        def outlook(now: float) -> tuple[float, timedelta]:
+            """The whole job's share that is done, and its time left."""
+            own = (now - started) * (total - done) / done if done else pending().get(label, 0)
+            left = own + sum(seconds for other, seconds in pending().items() if other != label)
+            return 1 - left / (now - self._started + left), timedelta(seconds=round(left))
+
+        def advance(amount: int) -> None:
+            nonlocal done, shown
+            done, now = done + amount, time.monotonic()
+            if self._draw:
+                self._draw(label, *outlook(now))
+            if now - shown > LINE_EVERY and 0 < done < total:
+                shown, (share, left) = now, outlook(now)
+                tell(
+                    f"{label}: {done / total:.0%}. The job: {share:.0%}, {left} left, peak memory {size(peak_memory())}"
+                )
+
+        tell(f"{label}: started")
+        advance(0)
+        yield advance
+        self.say(f"{label}: done in {time.monotonic() - started:.1f} s, peak memory {size(peak_memory())}")

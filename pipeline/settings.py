@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from pipeline.lazy import torch
 from pipeline.options import Count, Positive
 
 
@@ -33,3 +34,8 @@ class Settings:
     seed: int = 0
     cache: CacheSettings = CacheSettings()
     memory: MemorySettings = MemorySettings()
+
+    @property
+    def device_type(self) -> str:
+        """That the run asks for, whether or not this machine has it."""
+        return "cuda" if self.device == "cuda" or (self.device == "auto" and torch.cuda.is_available()) else "cpu"

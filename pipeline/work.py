@@ -25,15 +25,22 @@ class Work(Generic[T]):
         compute: Callable[[], T],
         *inputs: Lazy,
         memory: int = 0,
+        gpu_memory: int = 0,
         disk: int = 0,
         cached: int = 0,
+        seconds: Callable[[], float] | None = None,
         key: Callable[[], str] | None = None,
     ) -> None:
         self.label, self.compute, self.inputs = label, compute, inputs
-        self.memory, self.disk, self.cached = memory, disk, cached  # estimates in bytes; `disk` is for scratch files
+        # Estimates in bytes, of which `disk` is for scratch files. That of the time may have to probe the machine.
+        self.memory, self.gpu_memory, self.disk, self.cached, self.seconds = memory, gpu_memory, disk, cached, seconds
         self.key = key  # gives the same in plans that would share the result through the cache
         self._lock = threading.RLock()
         self._result: list[T] = []
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self._result)
 
     def result(self) -> T:
         with self._lock:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
+from pipeline.estimates import Estimates
 from pipeline.executor import check_vacant, execute, seeded
 from pipeline.graph import Job
 from pipeline.manifest import Manifest
@@ -28,6 +30,11 @@ class Result:
     warnings: list[str]
     manifest: Manifest
     is_fresh: bool  # or else the output already held this very result
+
+    def _repr_html_(self) -> str:
+        from quantkiln.summaries import result_html
+
+        return result_html(self)
 
 
 class BoundMissed(UserError):
@@ -52,15 +59,44 @@ class Plan:
     bytes: int
     work: list[str]  # the costly passes
     work_keys: dict[str, list[str]]  # plans with the same key for a pass share its result
+    seconds: float  # on this machine, with an empty cache, and without the download
     peak_memory: int
+    gpu_memory: int
+    disk: int  # the most bytes that the run adds, with its download and its cache
+    kv_bytes_per_token: int  # when it is served, in the layers that keep every token
+    kv_bytes_in_windows: int  # and in all, in those with a sliding window
     checkpoints: dict[str, dict[str, Any]]  # by folder: the format, the engines' answers and the provenance
     warnings: list[str]
     config: dict[str, Any] | None  # the config.json that would be written
 
+    def _repr_html_(self) -> str:
+        from quantkiln.summaries import plan_html
 
-def run(recipe: Recipe, overrides: Mapping[str, object] | None = None, *, quiet: bool = False) -> Result:
-    """Runs a recipe, by name or file, with keys as the command line has them. Progress goes to standard error."""
-    return run_job(_job(recipe, overrides or {}), Progress(quiet))
+        return plan_html(self)
+
+
+def run(
+    recipe: Recipe,
+    overrides: Mapping[str, object] | None = None,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    data: Any = None,
+    quiet: bool = False,
+) -> Result:
+    """Runs a recipe, by name or file, with keys as the command line has them. Progress goes to standard error.
+
+    `model` is a loaded model of transformers or PEFT. `data` is a Dataset, or a list of texts or chats.
+    """
+    job = _job(recipe, overrides := overrides or {})
+    if model is None and tokenizer is None and data is None:
+        return run_job(job, Progress(quiet))
+    from quantkiln.in_memory import NO_TOKENIZER, saved
+
+    with saved(model, tokenizer, data, overrides, Path(job.config["output"]).expanduser().absolute().parent) as keys:
+        job = _job(recipe, {**overrides, **keys})
+        warnings = [NO_TOKENIZER] * (model is not None and tokenizer is None)
+        return run_job(replace(job, warnings=(*job.warnings, *warnings)), Progress(quiet))
 
 
 def plan(recipe: Recipe, overrides: Mapping[str, object] | None = None) -> Plan:
@@ -90,8 +126,10 @@ def run_job(job: Job, progress: Progress) -> Result:
 
 
 def plan_job(job: Job) -> Plan:
+    started = time.monotonic()
     with seeded(job.config.get("seed")):
         planned = make_plan(job)
+    planning, estimates = time.monotonic() - started, Estimates(planned)
     planned.check_paths()
     session, stages = planned.session, dict[str, dict[str, Any]]()
     for ctx in planned.contexts:
@@ -99,13 +137,15 @@ def plan_job(job: Job) -> Plan:
         stages.setdefault(ctx.node.name, stage)["runs"] += 0 if ctx.is_idle else 1
     outputs, report = session.outputs, session.report
     warnings = [*report.warnings, *report.blockers, *report.guesses]
-    for check in (planned.check_disk, lambda: check_vacant(planned)):  # true here, but perhaps not where it will run
+    checks = estimates.check_disk, lambda: check_vacant(planned), lambda: estimates.gpu_memory() and session.device
+    for check in checks:  # true here, but perhaps not where it will run
         try:
             check()
         except UserError as error:
             warnings.append(str(error))
     configs = [content for name, content in outputs.files.items() if name.rpartition("/")[2] == "config.json"]
     labels = sorted({work.label for work in planned.work if work.memory})
+    served: dict[str, Any] = next(iter(report.checkpoints.values()), {})
     return Plan(
         stages=list(stages.values()),
         files={name: {"tensors": len(f.tensors), "bytes": f.nbytes} for name, f in outputs.tensor_files.items()},
@@ -114,7 +154,12 @@ def plan_job(job: Job) -> Plan:
         bytes=planned.output_bytes(),
         work=labels,
         work_keys={label: sorted({w.key() for w in planned.work if w.label == label and w.key}) for label in labels},
-        peak_memory=planned.peak_memory(),
+        seconds=planning + sum(estimates.seconds().values()),
+        peak_memory=estimates.memory(),
+        gpu_memory=estimates.gpu_memory(),
+        disk=sum(count for _, count in estimates.disk()),
+        kv_bytes_per_token=served.get("kv_bytes_per_token", 0),
+        kv_bytes_in_windows=served.get("kv_bytes_in_windows", 0),
         checkpoints=session.report.checkpoints,
         warnings=warnings,
         config=json.loads(configs[0]) if configs and isinstance(configs[0], bytes) else None,

@@ -1,14 +1,17 @@
-"""The self-contained page of `quantkiln compare --html`."""
+"""The self-contained page of `quantkiln compare --html`, and its plots."""
 
 from __future__ import annotations
 
-import html
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
+
+from quantkiln.show import html_notes, html_table
 
 _STYLE = """
 body { font: 15px system-ui, sans-serif; margin: 2rem; color: #222; background: white }
@@ -21,17 +24,9 @@ Table = tuple[Sequence[str], Sequence[Sequence[str]]]  # its header and its rows
 
 def page(tables: Sequence[Table], notes: Sequence[str], runs: Sequence[dict[str, Any]]) -> str:
     """The first table has a row for each run."""
-
-    def row(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in cells) + "</tr>\n"
-
     (header, rows), *others = tables
     numbered = ["#", *header], [[str(number), *cells] for number, cells in enumerate(rows, 1)]
-    text = "".join(
-        f"<table>{row('th', names)}{''.join(row('td', cells) for cells in body)}</table>\n"
-        for names, body in (numbered, *others)
-    )
-    text += "".join(f"<p>{html.escape(note)}</p>\n" for note in notes)
+    text = "".join(starmap(html_table, (numbered, *others))) + html_notes(notes)
     picture = "<p>No run was evaluated, so there is nothing to plot. Set evaluate.enabled=true.</p>"
     if any(run["kl"] is not None for run in runs):
         buffer = io.StringIO()
@@ -48,26 +43,32 @@ def plots(runs: Sequence[dict[str, Any]]) -> Figure:
     """Runs are labelled by their number in the table, so none of a user's text enters the picture."""
     figure = Figure(figsize=(11, 4), layout="constrained")
     trade, depth = figure.subplots(1, 2)
-    front = sorted((run["bytes"] / 1e6, run["kl"]) for run in runs if run["best"])
-    trade.plot([size for size, _ in front], [kl for _, kl in front], color="0.7", linestyle="--", zorder=0)
-    for number, run in enumerate(runs, 1):
-        colour = f"C{(number - 1) % 10}"
-        if run["bytes"] and run["kl"] is not None:
-            point = (run["bytes"] / 1e6, run["kl"])
-            trade.scatter(*point, s=70, edgecolor=colour, facecolor=colour if run["best"] else "white")
-            trade.errorbar(*point, yerr=run["kl_error"], color=colour, zorder=0)
-            trade.annotate(str(number), point, xytext=(7, 3), textcoords="offset points")
+    draw_frontier(trade, {str(number): run for number, run in enumerate(runs, 1)})
+    for index, run in enumerate(runs):
         if run["layer_error"]:
-            depth.plot(run["layer_error"], color=colour, label=str(number))
-    if all(run["kl"] is None or run["kl"] > 0 for run in runs):
-        trade.set_yscale("log")
-        trade.yaxis.set_major_formatter("{x:g}")
-        trade.yaxis.set_minor_formatter(_Decimals(minor_thresholds=(2, 0.5)))
-    trade.set(title="Size against KL", xlabel="size (MB)", ylabel="KL divergence from the source")
+            depth.plot(run["layer_error"], color=f"C{index % 10}", label=str(index + 1))
     depth.set(title="Error by layer", xlabel="layer", ylabel="relative error of the hidden state")
     depth.xaxis.set_major_locator(MaxNLocator(integer=True))
     depth.legend(title="run", ncols=1 + len(runs) // 7)
     return figure
+
+
+def draw_frontier(axes: Axes, runs: Mapping[str, dict[str, Any]]) -> None:
+    """By label. A run that another beats is hollow."""
+    front = sorted((run["bytes"] / 1e6, run["kl"]) for run in runs.values() if run["best"])
+    axes.plot([size for size, _ in front], [kl for _, kl in front], color="0.7", linestyle="--", zorder=0)
+    for index, (label, run) in enumerate(runs.items()):
+        if run["bytes"] and run["kl"] is not None:
+            point, colour = (run["bytes"] / 1e6, run["kl"]), f"C{index % 10}"
+            axes.scatter(*point, s=70, edgecolor=colour, facecolor=colour if run["best"] else "white")
+            axes.errorbar(*point, yerr=run["kl_error"], color=colour, zorder=0)
+            axes.annotate(label, point, xytext=(7, 3), textcoords="offset points", parse_math=False)
+    if all(run["kl"] is None or run["kl"] > 0 for run in runs.values()):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(_Decimals(minor_thresholds=(2, 0.5)))
+    axes.margins(0.12)
+    axes.set(title="Size against KL", xlabel="size (MB)", ylabel="KL divergence from the source")
 
 
 class _Decimals(LogFormatter):

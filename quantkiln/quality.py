@@ -50,9 +50,13 @@ def meaning(metrics: Mapping[str, Any]) -> str:
     )
 
 
-def print_scores(metrics: Mapping[str, Any]) -> None:
+def by_stage(metrics: Mapping[str, Any]) -> Mapping[str, Any]:
     """A recipe with several evaluate stages has its metrics under their names."""
-    for stage, scores in ({"": metrics} if "kl" in metrics else metrics).items():
+    return {"": metrics} if "kl" in metrics else metrics
+
+
+def print_scores(metrics: Mapping[str, Any]) -> None:
+    for stage, scores in by_stage(metrics).items():
         say(f"Scores{stage and ' by ' + stage}, against the original:")
         print_table(HEADER, score_rows(scores))
         say(meaning(scores))

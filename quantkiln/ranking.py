@@ -11,6 +11,7 @@ from pipeline.errors import UserError, reading
 from pipeline.manifest import NAME, TENSOR_FILES, Manifest
 from quantkiln.compose.keys import settings_of
 from stages.data.shipped import MIXED
+from stages.engines import ENGINES
 from stages.models.manifests import read_manifest
 from stages.passes.scores import standard_error
 
@@ -21,7 +22,7 @@ SAME_SIZE = 1e-3  # headers alone differ by as much
 
 def compared(folders: Sequence[Path], baseline: int | None = None) -> list[Run]:
     manifests = [read_manifest(folder) for folder in folders]
-    settings = [settings_of(manifest.config) for manifest in manifests]
+    settings = [_with_short_classes(settings_of(manifest.config)) for manifest in manifests]
     scored = {
         str(each.metrics["text"]): at for at, each in zip(folders, manifests, strict=True) if "text" in each.metrics
     }
@@ -49,6 +50,14 @@ def compared(folders: Sequence[Path], baseline: int | None = None) -> list[Run]:
     return runs
 
 
+def _with_short_classes(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's class stands under the group's own key, as in export=GgufFile."""
+    return {
+        key.removesuffix("._target_"): str(value).removeprefix("stages.") if key.endswith("._target_") else value
+        for key, value in settings.items()
+    }
+
+
 def figures(manifest: Manifest) -> Run:
     metrics, checkpoints = manifest.metrics, manifest.checkpoints.values()
     # A run that writes no checkpoint has scored the one that it loaded.
@@ -64,6 +73,8 @@ def figures(manifest: Manifest) -> Run:
         "kl_error": standard_error([each["windows"] for each in kinds.values()]),
         "kinds": kinds,
         "text": metrics.get("text"),
+        "format": next((facts["format"] for facts in checkpoints), None),
+        "resumed": bool(manifest.reused),
         "failed": bool(manifest.failures),
         "seconds": manifest.seconds,
         "peak_memory": manifest.peak_memory,
@@ -85,8 +96,15 @@ def _paired_error(run: Run, other: Run) -> float | None:
     return standard_error([[(tokens, kl - other_kl) for (tokens, kl), (_, other_kl) in each] for each in pairs])
 
 
+def are_rivals(run: Run, other: Run) -> bool:
+    """Scored on the same tokens, and for a common engine. A run that only scores does not say its format."""
+    formats = {run["format"], other["format"]}
+    is_for_one = None in formats or any(formats <= set(engine.formats) for engine in ENGINES.values())
+    return run["text"] == other["text"] and is_for_one
+
+
 def _beats(run: Run, other: Run) -> bool:
-    if run["text"] != other["text"]:
+    if not are_rivals(run, other):
         return False
     noise = CLEAR * (_paired_error(run, other) or 0)
     if math.isclose(run["bytes"], other["bytes"], rel_tol=SAME_SIZE):

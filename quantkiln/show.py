@@ -51,7 +51,8 @@ def size_change(count: int) -> str:
     return f"{'-' if count < 0 else '+'}{size(abs(count))}"
 
 
-def print_table(header: Sequence[str], rows: Rows) -> None:
+def print_table(header: Sequence[str], rows: Rows, width: int | None = None) -> None:
+    """Without a width, it is that of the terminal, or any in a file."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
@@ -60,7 +61,7 @@ def print_table(header: Sequence[str], rows: Rows) -> None:
     table.show_header = any(header)
     for row in rows:
         table.add_row(*(Text(printable(cell(value))) for value in row))
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    console = Console(width=min(Console().width if sys.stdout.isatty() else 10_000, width or 10_000))
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
@@ -74,6 +75,24 @@ def markdown(value: object) -> str:
 def markdown_table(header: Sequence[str], rows: Rows) -> str:
     lines = [header, ["---"] * len(header), *([markdown(value) for value in row] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def html_table(header: Sequence[str], rows: Rows) -> str:
+    def row(tag: str, cells: Sequence[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(str(each))}</{tag}>" for each in cells) + "</tr>\n"
+
+    return f"<table>{row('th', header) * any(header)}{''.join(row('td', cells) for cells in rows)}</table>\n"
+
+
+def html_notes(notes: Iterable[str]) -> str:
+    return "".join(f"<p>{html.escape(note)}</p>\n" for note in notes)
+
+
+def duration(seconds: float) -> str:
+    """As roughly as an estimate deserves."""
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def checkpoint_lines(checkpoints: Mapping[str, Mapping[str, Any]], warnings: Sequence[str]) -> Iterator[str]:

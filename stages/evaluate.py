@@ -14,11 +14,12 @@ from stages.data.samples import MEASURED, SAMPLES, Samples
 from stages.models.fused_scales import unequal_scale_warnings, with_fused_scales
 from stages.models.kv_scales import KV
 from stages.models.manifests import recorded
-from stages.models.model import SOURCE, whole_model_of
+from stages.models.model import LOADER, SOURCE, whole_model_of
 from stages.models.provenance import provenance_of
+from stages.passes.duration import Duration
 from stages.passes.footprint import footprint
 from stages.passes.overflow import overflow
-from stages.passes.scores import worst_kind
+from stages.passes.scores import COMPARED_TOKENS, worst_kind
 from stages.reference import Reference, is_float
 
 Metrics = dict[str, Any]
@@ -49,7 +50,8 @@ class Scoring:
             if not (part := cached.get("metrics")):
                 from stages.passes.scoring import score
 
-                metrics = score(with_fused_scales(store), self.reference.store, self.samples, self.ctx)
+                of_reference = self.ctx.only_after(LOADER.require(store))
+                metrics = score(with_fused_scales(store), self.reference.store, self.samples, self.ctx, of_reference)
                 part = cached.put("metrics", {}, [metrics, unequal_scale_warnings(store)])
         return dict(part.notes[0]), part.notes[1]
 
@@ -121,8 +123,11 @@ class Evaluate(Stage):
             stored = sum(path.stat().st_size for path in model.files) if is_as_loaded else None
             return metrics | {"parameters": model.table.parameters, "bytes": stored}
 
-        head = 12 * model.vocab * model.table.sizes.hidden + (1 << 28)
-        needs = footprint(ctx, model, samples, per_token=8 * model.table.sizes.hidden, layers=2, extra=head)
+        sizes = model.table.sizes
+        head = 12 * model.vocab * sizes.hidden + (1 << 28)
+        needs = footprint(ctx, model, samples, per_token=4 * sizes.hidden, layers=1.5, extra=head)
+        kept = 4 * sizes.hidden * (samples.most_tokens + sizes.layers * min(samples.most_tokens, 2 * COMPARED_TOKENS))
+        needs |= {"cached": kept, "seconds": Duration(ctx, model, samples).evaluate}
         text = replace(self.options, max_kl=None, enabled=True)
         inputs = *store.values(), *reference.values()
         return Work("evaluate", measure, samples.drawn, *inputs, key=lambda: ctx.outline(text), **needs)

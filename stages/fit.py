@@ -16,7 +16,7 @@ from pipeline.errors import listed, refuse
 from pipeline.options import Builder, Positive
 from pipeline.recipe_file import RECIPE, recipe_text
 from pipeline.work import Work
-from stages.budgets.quality import USUAL_RATIO, attempts_at
+from stages.budgets.quality import SOLVES, USUAL_RATIO, attempts_at
 from stages.budgets.search import Costs, Search
 from stages.data.evaluation import Evaluation
 from stages.data.samples import MEASURED
@@ -36,6 +36,7 @@ from stages.transforms.rotation import ChangedByRotation, Rotation, possible_rot
 
 ROTATION_GAIN = 0.8  # the share of the KL that a rotated stream leaves at best
 GUESSED = "The encodings are a guess. A run measures the model, and then chooses those that meet the budget."
+ATTEMPTS = f"budget.kl solves and scores up to {SOLVES} times, and the plan's time is that of one attempt."
 GUESSED_BITS = 5  # for each weight, in the plan of a budget.kl
 
 
@@ -109,10 +110,12 @@ class Fit(Stage):
             decide = partial(self._for_size, floats, ctx, search, costs, limit)
 
         def guess() -> dict[str, Any]:
-            ctx.report.guesses.append(GUESSED)
+            ctx.report.guesses += [GUESSED, ATTEMPTS] if bound else [GUESSED]
             return self._keys(Candidates(search, search.guessed_costs, {}), search.best(search.guessed_costs, limit))
 
-        keys = ctx.decided(Work("budget", decide, costs), guess)
+        # A budget.kl may come to 8 bits, and each attempt's solution stays in the cache.
+        needs: dict[str, Any] = {"cached": 2 * SOLVES * parameters, "disk": parameters} if bound else {}
+        keys = ctx.decided(Work("budget", decide, costs, **needs), guess)
         self._quantize(store, ctx, keys)
         MEASURED.set(store, True)
         self._record(store, ctx, keys)

@@ -19,7 +19,7 @@ from stages.formats.trtllm.format import TrtLlm
 from stages.models.architecture import Architecture
 from stages.models.demo import NOTICE, demo_model
 from stages.models.merging import merge_adapter, trained_vocabulary
-from stages.models.model import MODEL, SOURCE, change_model, is_tied, model_of, refuse_quantized
+from stages.models.model import LOADER, MODEL, SOURCE, change_model, is_tied, model_of, refuse_quantized
 from stages.models.provenance import provenance_of, record
 from stages.sources import hub
 from stages.sources.adapter import CONFIG, WEIGHTS, Adapter, read_adapter
@@ -49,6 +49,10 @@ class Checkpoint:
         later = folder is None and not ctx.may_download()
         first = [*hub.CONFIG, *["*.py"] * self.trust_remote_code] if later else None
         folder = ctx.input(folder or hub.fetched(str(self.path), self.revision, key, first))
+        if later:
+            download = hub.Download(str(self.path), self.revision)
+            ctx.report.downloads[str(download)] = folder, download.size
+            ctx.report.later_files.append(download.size_of_companions)
         if (folder / file_name("key")).exists() and not (folder / "config.json").exists():
             for kind in ("key", "value"):
                 ctx.input(folder / file_name(kind))
@@ -142,6 +146,7 @@ class Load(Stage):
         opened = self.model.open(ctx, self.dtype, "model.path")
         store.update(opened)
         store.facts.update(opened.facts)
+        LOADER.set(store, ctx)
         SOURCE.set(store, opened if self.dtype == "auto" else self.model.open(ctx, "auto", "model.path"))
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import shlex
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
@@ -16,95 +16,125 @@ from pipeline.progress import printable
 from pipeline.recipe_file import RECIPE
 from quantkiln.compose.keys import flattened
 from quantkiln.compose.overrides import typed
+from quantkiln.publish.contents import Contents
 from quantkiln.quality import HEADER, meaning, score_rows
 from quantkiln.ranking import figures
 from quantkiln.show import markdown, markdown_table
 from stages.data.shipped import MIXED
 from stages.engines import ENGINES
 from stages.engines.verdict import loaders
+from stages.formats.gguf.publishing import MODELFILE
 from stages.models.manifests import recorded
 
-INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _SHIPPED = "quantkiln's held-out, model-written text"
 _INPUT_KEYS = ("model.path", "model.adapter", "data.path", "evaluate.path", "evaluate.reference")
 
 
-@dataclass(frozen=True)
-class Origin:
-    base_model: str | None
-    metadata: Mapping[str, Any]  # those of `INHERITED` that the source's card has
-    notices: list[str]  # files of the package
-
-
-def model_card(manifest: Manifest, origin: Origin, layers: Mapping[str, str]) -> bytes:
-    """`layers` says what is quantized, and how."""
-    facts, scores, done = manifest.checkpoints["."], figures(manifest), recorded(manifest.checkpoints["."])
-    relation: dict[str, Any] = {"base_model_relation": "quantized"} if layers else {}
-    if done.adapters:
-        relation = {"base_model_relation": "finetune"}
-    tags = ["quantkiln", facts["format"].replace("_", "-")]
-    data = ModelCardData(base_model=origin.base_model, tags=tags, **origin.metadata, **relation)
-    source = markdown(origin.base_model or flattened(manifest.config).get("model.path") or "a generated model")
+def model_card(contents: Contents, repo: str | None) -> bytes:
+    manifest, scores = contents.manifest, figures(contents.manifest)
     bits = f", {scores['bits_per_weight']:.2f} bits for each weight" if scores["bits_per_weight"] else ""
     rows = [
-        *(["Merged adapter", adapter] for adapter in done.adapters),
-        *([["Weights", f"{done.transform}, so adapters made for the source do not fit"]] if done.transform else []),
-        *([["Left out", "all but the language model"]] if done.left_out else []),
-        ["Format", facts["format"]],
-        ["Scheme", "; ".join(f"{name} ({what})" for name, what in layers.items()) or "float"],
+        *changes(contents),
+        ["Format", " ".join(filter(None, [manifest.checkpoints["."]["format"], contents.label]))],
+        ["Scheme", scheme(contents)],
         ["Size", size(scores["bytes"] or 0) + bits],
     ]
+    accuracy = ["The run that made this checkpoint did not measure it."]
+    if scores["kl"] is not None:
+        accuracy = [markdown_table(HEADER, score_rows(scores)), markdown(meaning(scores)), method(manifest)]
     sections = {
-        "Accuracy": "\n\n".join(_accuracy(manifest, scores)),
-        "Serving": manifest.commands and "\n\n".join(_serving(manifest)),
-        "Warnings of the run": "\n".join(f"- {markdown(each)}" for each in manifest.warnings),
-        "Making it again": "\n\n".join(_again(manifest)),
-        "Licence": origin.notices and f"The source's terms apply: see {markdown(listed(origin.notices, 'and'))}.",
+        "": [markdown_table(["", ""], rows)],
+        "Accuracy": accuracy,
+        "Serving": [*serving(contents, repo), *verdicts([contents])],
+        "Making it again": again(manifest, RECIPE, "The second command also compares the bytes."),
     }
-    parts = [f"# {source}, {'quantized' if layers else 'converted'} by quantkiln", markdown_table(["", ""], rows)]
-    parts += [f"## {title}\n\n{text}" for title, text in sections.items() if text]
+    return card([contents], sections)
+
+
+def card(points: Sequence[Contents], sections: Mapping[str, Iterable[str]]) -> bytes:
+    """`sections` has paragraphs by title. What all cards say comes before and after them."""
+    first, is_quantized = points[0], any(each.layers for each in points)
+    relation = (
+        "finetune" if recorded(first.manifest.checkpoints["."]).adapters else "quantized" if is_quantized else None
+    )
+    formats = dict.fromkeys(each.manifest.checkpoints["."]["format"].replace("_", "-") for each in points)
+    own: dict[str, Any] = {"tags": ["quantkiln", *formats], "base_model_relation": relation}
+    data = ModelCardData(base_model=first.base_model, **own, **first.metadata)
+    warnings = dict.fromkeys(f"- {markdown(text)}" for each in points for text in each.manifest.warnings)
+    terms = f"The source's terms apply: see {markdown(listed(first.notices, 'and'))}." if first.notices else ""
+    parts = [f"# {markdown(first.name)}, {'quantized' if is_quantized else 'converted'} by quantkiln"]
+    for title, paragraphs in {**sections, "Warnings of the run": ["\n".join(warnings)], "Licence": [terms]}.items():
+        if text := "\n\n".join(paragraphs):
+            parts += [f"## {title}", text] if title else [text]
     return str(ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n\n".join(parts) + "\n")).encode()
 
 
-def _accuracy(manifest: Manifest, scores: Mapping[str, Any]) -> Iterator[str]:
-    if scores["kl"] is None:
-        yield "The run that made this checkpoint did not measure it."
-        return
-    metrics, keys = manifest.metrics, flattened(manifest.config)
-    yield markdown_table(HEADER, score_rows(scores))
-    yield markdown(meaning(scores))
+def changes(contents: Contents) -> Iterator[list[str]]:
+    """What makes it another model than its source, besides rounding."""
+    done = recorded(contents.manifest.checkpoints["."])
+    yield from (["Merged adapter", adapter] for adapter in done.adapters)
+    yield from [["Weights", f"{done.transform}, so adapters made for the source do not fit"]] if done.transform else []
+    yield from [["Left out", "all but the language model"]] if done.left_out else []
+
+
+def scheme(contents: Contents) -> str:
+    return "; ".join(f"{name} ({what})" for name, what in contents.layers.items()) or "float"
+
+
+def method(manifest: Manifest) -> str:
+    keys = flattened(manifest.config)
     paths = keys.get("evaluate.path") or MIXED
     names = [_SHIPPED if each == MIXED else markdown(each) for each in (paths if isinstance(paths, list) else [paths])]
-    yield (
-        f"Measured against {markdown(keys.get('evaluate.reference') or 'the float source')} on {metrics['tokens']:,} "
-        f"tokens of {listed(names, 'and')}. Of a chat, only the assistant's tokens count. KL is the divergence in nats "
-        "for each token, ± one standard error, and top-1 is how often both models like the same next token best. "
-        "quantkiln ran both models itself, in float32, with weights, activations and the KV cache rounded as they are "
-        "served. No engine took part."
+    return (
+        f"Measured against {markdown(keys.get('evaluate.reference') or 'the float source')} on "
+        f"{manifest.metrics['tokens']:,} tokens of {listed(names, 'and')}. Of a chat, only the assistant's tokens "
+        "count. KL is the divergence in nats for each token, ± one standard error, and lower is better. Top-1 is how "
+        "often both models like the same next token best. quantkiln ran both models itself, in float32, with weights, "
+        "activations and the KV cache rounded as they are served. No engine took part."
     )
 
 
-def _serving(manifest: Manifest) -> Iterator[str]:
-    yield "In the folder of these files:"
-    yield "\n".join(map(_code, manifest.commands))
-    verdicts = manifest.checkpoints["."]["engines"]
-    if titles := [ENGINES[name].title for name in loaders(verdicts)]:
+def serving(contents: Contents, repo: str | None, folder: str = "the folder of these files") -> Iterator[str]:
+    commands, loading = list(contents.manifest.commands), loaders(contents.manifest.checkpoints["."]["engines"])
+    modelfile = next((name for name in contents.written if name.endswith(MODELFILE) and "ollama" in loading), None)
+    if modelfile:
+        own = re.sub(r"[^a-z0-9._-]", "", contents.name.lower())[:80].strip("._-") or "model"
+        commands = [each for each in commands if not each.startswith("ollama")]
+        commands += [f"ollama create {own} --file {modelfile}", f"ollama run {own}"]
+    yield from [f"In {folder}:", code(commands)] if commands else []
+    if repo and contents.label:
+        yield "Or have the engine download the file:"
+        yield code(
+            [
+                f"llama-server -hf {repo}:{contents.label}",
+                *[f"ollama run hf.co/{repo}:{contents.label}"] * bool(modelfile),
+            ]
+        )
+
+
+def verdicts(points: Sequence[Contents]) -> Iterator[str]:
+    every = [each.manifest.checkpoints["."]["engines"] for each in points]
+    if titles := [ENGINES[name].title for name in loaders(every[0]) if all(name in loaders(each) for each in every)]:
         yield f"Such files are known to load in {listed(titles, 'and')}. These very ones were not tried there."
-    yield from (markdown(reason) for verdict in verdicts.values() for reason in verdict["reasons"][:1])
+    reasons = (reason for each in every for verdict in each.values() for reason in verdict["reasons"][:1])
+    yield from map(markdown, dict.fromkeys(reasons))
 
 
-def _again(manifest: Manifest) -> Iterator[str]:
+def again(manifest: Manifest, recipe: str, what: str) -> Iterator[str]:
     keys = flattened(manifest.config)
-    given = {key: value for key in _INPUT_KEYS if (value := keys.get(key))}
-    places = [f"{key}={typed(value) if isinstance(value, list) else value}" for key, value in given.items()]
-    yield "Put in the inputs' places on your machine. The second command also compares the bytes."
-    yield "\n".join(
-        _code(shlex.join([*words, *places]))
-        for words in (["run", f"recipe={RECIPE}", "output=../again"], ["quantkiln", "replay", "."])
-    )
+    places = [f"{key}={_as_typed(value)}" for key in _INPUT_KEYS if (value := keys.get(key))]
+    yield f"Put in the inputs' places on your machine. {what}"
+    commands = ["run", f"recipe={recipe}", "output=../again"], ["quantkiln", "replay", "."]
+    yield code(shlex.join([*words, *places]) for words in commands)
     yield "quantkiln.json has each input's digest, and the versions and the machine that the bytes can depend on."
 
 
-def _code(command: str) -> str:
+def _as_typed(value: object) -> object:
+    if not isinstance(value, list):
+        return value
+    return f"[{','.join(value)}]" if all(re.fullmatch(r"[\w./-]+", each) for each in value) else typed(value)
+
+
+def code(commands: Iterable[str]) -> str:
     """An indented block, which no text within can end."""
-    return "    " + " ".join(printable(command).splitlines())
+    return "\n".join("    " + " ".join(printable(command).splitlines()) for command in commands)

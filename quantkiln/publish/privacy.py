@@ -38,10 +38,8 @@ class Privacy:
             checkpoints={".": facts | {"provenance": done | {"adapters": adapters, "linked": []}}},
             working_dir=".",
             recipe_dir=None,
-            commands=[
-                self._sentence(re.sub(rf"(?<= ){output}(?=[/ ]|$)", ".", each, count=1)) for each in old.commands
-            ],
-            warnings=[_without_user(self._sentence(each)) for each in old.warnings],  # which may name a kind of text
+            commands=[self._sentence(_from_within(each, output)) for each in old.commands],
+            warnings=[without_user(self._sentence(each)) for each in old.warnings],  # which may name a kind of text
             notes=self.scrubbed(old.notes),
             metrics=self._with_kinds_renamed(old.metrics),
         )
@@ -95,7 +93,7 @@ class Privacy:
         return first != self._start and any(Path(record.path).is_relative_to(first) for record in self._manifest.inputs)
 
     def _name(self, path: str) -> str:
-        return _without_user(Path(path).name or "folder")
+        return without_user(Path(path).name or "folder")
 
     def _sentence(self, text: str) -> str:
         for place in self._places:  # which may hold spaces
@@ -103,6 +101,11 @@ class Privacy:
         return _ABSOLUTE.sub(lambda found: self._name(found[0]), text)
 
 
-def _without_user(text: str) -> str:
+def _from_within(command: str, folder: str) -> str:
+    """`folder` is a pattern. A later word may happen to equal it, and is a path only if a file's name follows."""
+    return re.sub(rf"(?<= ){folder}(?=/)", ".", re.sub(rf"(?<= ){folder}(?=[/ ]|$)", ".", command, count=1))
+
+
+def without_user(text: str) -> str:
     users = "|".join(re.escape(name) for name in (getpass.getuser(), Path.home().name) if name)
     return re.sub(rf"(?i)(?<![a-z])({users})(?![a-z])", "user", text)

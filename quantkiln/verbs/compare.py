@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import csv
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from itertools import product, starmap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import combinations, product, starmap
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 from rich.filesize import decimal as size
@@ -15,7 +17,7 @@ from pipeline.errors import UserError, choices
 from pipeline.files import write_atomically
 from pipeline.manifest import NAME
 from quantkiln.quality import HEADER, meaning, score_rows, with_error
-from quantkiln.ranking import Run, compared
+from quantkiln.ranking import Run, are_rivals, compared
 from quantkiln.show import (
     as_path,
     cell,
@@ -27,8 +29,10 @@ from quantkiln.show import (
     say,
     size_change,
 )
+from stages.models.manifests import outputs_in
 
-_CSV = "bytes bits_per_weight kl perplexity seconds peak_memory best kl_error kl_p99 top1 failed kl_p999"
+WIDTH, RESUMED = 100, "+"
+_CSV = "bytes bits_per_weight kl perplexity seconds peak_memory best kl_error kl_p99 top1 failed kl_p999 resumed"
 _CSV_OF_KINDS, _CSV_CHANGES = ("kl", "kl_error", "kl_p999", "top1"), ("bytes_change", "kl_change", "kl_change_error")
 
 
@@ -40,15 +44,18 @@ def _with_error(key: str, form: str) -> Callable[[Run], str]:
     return lambda run: "" if run[key] is None else with_error(run[key], run[f"{key}_error"], form)
 
 
-_COLUMNS = {
+_COLUMNS: dict[str, Callable[[Run], str]] = {
     "size": _shown("bytes", size),
     "bits/weight": _shown("bits_per_weight", "{:.2f}".format),
     "KL": _with_error("kl", "{:.4g}"),
     "KL 99.9%": _shown("kl_p999", "{:.3g}".format),
     "top-1": _shown("top1", "{:.1%}".format),
     "perplexity": _shown("perplexity", "{:.5g}".format),
-    "time": _shown("seconds", "{:.1f} s".format),
+    "time": lambda run: f"{run['seconds']:.1f} s{RESUMED * run['resumed']}",
     "memory": _shown("peak_memory", size),
+}
+_BEST: dict[str, Callable[[Run], str]] = {
+    "best": lambda run: "failed its bound" if run["failed"] else "*" * run["best"]
 }
 _CHANGES: dict[str, Callable[[Run], str]] = {
     "size change": lambda run: "" if run["baseline"] else _shown("bytes_change", size_change)(run),
@@ -68,19 +75,15 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write one self-contained page with plots")
     options = parser.parse_args(arguments)
-    folders, baseline = [run for folder in options.folders for run in _runs_in(folder)], None
+    folders, baseline = [run for folder in options.folders for run in outputs_in(folder)], None
     if options.baseline:
         folders, baseline = _with_baseline(folders, options.baseline)
-    runs, columns = compared(folders, baseline), _COLUMNS | (_CHANGES if options.baseline else {})
-    keys = list(runs[0]["settings"])
-    header = ["run", *keys, *columns, "best"]
-    rows = []
-    for run in runs:
-        shown = [*map(cell, run["settings"].values()), *(show(run) for show in columns.values())]
-        rows.append([run["name"], *shown, "*" * run["best"] + "(failed its bound)" * run["failed"]])
+    runs, changes = compared(folders, baseline), _CHANGES if options.baseline else {}
+    settings = {key: partial(_setting, key) for key in runs[0]["settings"]}
     scored = [run for run in runs if run["kinds"]]
     by_kind = [[run["name"], *row] for run in scored for row in score_rows(run)[: len(run["kinds"])]]
-    tables = [(header, rows), *([(["run", *HEADER], by_kind)] if len(by_kind) > len(scored) else [])]
+    tables = [_table(runs, settings | _COLUMNS | changes | _BEST)]
+    tables += [(["run", *HEADER], by_kind)] if len(by_kind) > len(scored) else []
     notes = [*(f"{run['name']}: {meaning(run)}" for run in scored), *_legend(runs)]
     if options.html:
         from quantkiln.page import page
@@ -95,10 +98,32 @@ def main(arguments: list[str]) -> None:
     elif options.markdown:
         say("\n\n".join([*starmap(markdown_table, tables), *map(markdown, notes)]))
     else:
-        for table in tables:
-            print_table(*table)
-            say("")
-        say(*notes)
+        _print_narrow(runs, changes, notes)
+
+
+def _setting(key: str, run: Run) -> str:
+    return cell(run["settings"][key])
+
+
+def _table(runs: Sequence[Run], columns: Mapping[str, Callable[[Run], str]]) -> tuple[list[str], list[list[str]]]:
+    return ["run", *columns], [[run["name"], *(show(run) for show in columns.values())] for run in runs]
+
+
+def _print_narrow(runs: Sequence[Run], changes: Mapping[str, Callable[[Run], str]], notes: Sequence[str]) -> None:
+    """One table would not fit a terminal. The first has the runs' names, and the others their numbers."""
+    numbered = [run | {"name": str(number)} for number, run in enumerate(runs, 1)]
+    header, rows = _table(runs, {key: _COLUMNS[key] for key in ("size", "bits/weight", "KL", "time", "memory")} | _BEST)
+    tables = [(["#", *header], [[str(number), *row] for number, row in enumerate(rows, 1)])]
+    if runs[0]["settings"]:
+        words = {"settings that differ": lambda run: " ".join(f"{key}={_setting(key, run)}" for key in run["settings"])}
+        tables.append(_table(numbered, words))
+    tables += [_table(numbered, changes)] if changes else []
+    if by_kind := [[run["name"], *row] for run in numbered if run["kinds"] for row in score_rows(run)]:
+        tables.append((["run", *HEADER], by_kind))
+    for (_, *header), rows in tables:
+        print_table(["#", *header], rows, WIDTH)
+        say("")
+    say(*(fill(note, WIDTH, subsequent_indent="  ") for note in notes))
 
 
 def _print_csv(runs: Sequence[Run], figures: Sequence[str]) -> None:
@@ -111,18 +136,15 @@ def _print_csv(runs: Sequence[Run], figures: Sequence[str]) -> None:
 
 
 def _legend(runs: Sequence[Run]) -> Iterator[str]:
-    if len({run["text"] for run in runs} - {None}) > 1:
-        yield "* No other run on the same tokens beats it on both size and KL. These runs have different tokenizers."
+    if not all(starmap(are_rivals, combinations([run for run in runs if run["text"]], 2))):
+        yield "* No other run for the same engine, and with the same tokenizer, beats it on both size and KL."
     elif frontier := sorted((run["bytes"], run["kl"]) for run in runs if run["best"]):
         points = "; ".join(f"{size(count)} at {kl:.3g}" for count, kl in frontier)
         yield f"* No other run beats it on both size and KL, noise aside. The frontier: {points}."
+    if any(run["resumed"] for run in runs):
+        yield f"{RESUMED} The run found part of its work in the cache. From nothing, it takes longer."
     if any(run["kl_error"] is not None for run in runs):
         yield "± is one standard error over the scored windows. A difference of less than two, paired, is noise."
-
-
-def _runs_in(folder: Path) -> list[Path]:
-    inner = [] if (folder / NAME).exists() else sorted(path.parent for path in folder.glob(f"[!.]*/{NAME}"))
-    return inner or [folder]
 
 
 def _with_baseline(folders: list[Path], text: str) -> tuple[list[Path], int]:

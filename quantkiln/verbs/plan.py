@@ -13,7 +13,8 @@ from quantkiln.api import Plan, plan_job
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
 from quantkiln.compose.sweeps import Point, points
-from quantkiln.show import checkpoint_lines, parser_for, print_json, print_table, say
+from quantkiln.show import checkpoint_lines, duration, parser_for, print_json, print_table, say
+from quantkiln.summaries import plan_rows
 
 
 def main(arguments: list[str]) -> int:
@@ -28,7 +29,7 @@ def main(arguments: list[str]) -> int:
         overrides = [each for each in parse(words, sweeping=True) if not each.key_or_group.startswith("hydra")]
         return _sweep(points(overrides), options.json)
     composed = compose(parse(words))
-    result = asdict(plan_job(composed.job))
+    result = asdict(plan := plan_job(composed.job))
     if composed.sweep:
         result["warnings"].append(
             f"The recipe sweeps {' '.join(composed.sweep)}. This is its plan without the sweep. -m plans that."
@@ -49,9 +50,7 @@ def main(arguments: list[str]) -> int:
         )
     say(
         f"Also: {', '.join([*result['small_files'][:12], 'quantkiln.json'])}",
-        f"Output: {size(result['bytes'])} in {result['output']}",
-        f"Costly work: {', '.join(result['work']) or 'none'}",
-        f"Peak memory: about {size(result['peak_memory'])}",
+        *(f"{what}: {text}" for what, text in plan_rows(plan)),
         *checkpoint_lines(result["checkpoints"], result["warnings"]),
         *(f"Warning: {warning}" for warning in result["warnings"]),
     )
@@ -76,7 +75,7 @@ def _sweep(every: Sequence[Point], as_json: bool) -> int:
     for number, point in enumerate(every, 1):
         if number in refusals:
             results.append({"name": point.name, "refused": refusals[number]})
-            rows.append([number, point.name, "", "", "", f"refused: {' '.join(refusals[number].split())}"])
+            rows.append([number, point.name, "", "", "", "", f"refused: {' '.join(refusals[number].split())}"])
             continue
         plan = plans[number]
         shared = {
@@ -86,10 +85,13 @@ def _sweep(every: Sequence[Point], as_json: bool) -> int:
         }
         results.append({"name": point.name, "shared": shared, **asdict(plan)})
         sharing = "; ".join(f"{label} with {listed(others, 'and')}" for label, others in shared.items())
-        rows.append([number, point.name, size(plan.bytes), size(plan.peak_memory), ", ".join(plan.work), sharing])
+        figures = size(plan.bytes), duration(plan.seconds), size(plan.peak_memory)
+        rows.append([number, point.name, *figures, ", ".join(plan.work), sharing])
     if as_json:
         print_json(results)
     else:
-        print_table(["#", "point", "size", "memory", "costly work", "shared"], rows)
+        print_table(["#", "point", "size", "time", "memory", "costly work", "shared"], rows)
+        seconds, disk = (sum(getattr(plan, key) for plan in plans.values()) for key in ("seconds", "disk"))
+        say(f"In all, if the points shared nothing: about {duration(seconds)}, and at most {size(disk)} of disk.")
         say(*dict.fromkeys(f"Warning: {warning}" for plan in plans.values() for warning in plan.warnings))
     return int(bool(refusals))

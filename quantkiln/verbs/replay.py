@@ -6,6 +6,7 @@ import glob
 import math
 import os
 import tempfile
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import chdir
 from pathlib import Path
@@ -24,6 +25,7 @@ from pipeline.recipe_file import with_keys
 from quantkiln.compose.overrides import parse
 from quantkiln.compose.trust import foreign_code
 from quantkiln.show import parser_for, print_json, say
+from stages.models.manifests import files_folder, manifest_folder, outputs_in
 
 
 def main(arguments: list[str]) -> int:
@@ -34,7 +36,21 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("places", nargs="*", help="where the inputs are now, such as data.path=FILE")
     options = parser.parse_intermixed_args(arguments)
-    old = Manifest.read(options.folder)
+    places, results = outputs_in(options.folder), {}
+    for place in places:
+        results[place.name] = result = _replayed(place, options)
+        if not options.json:
+            lines = [*result["differences"], *result["remarks"], "DIFFERENT."]
+            say(*[f"{place.name}:"] * (places != [options.folder]))
+            say(*([f"Identical: all {result['files']} files."] if result["identical"] else lines))
+    is_identical = all(each["identical"] for each in results.values())
+    if options.json:
+        print_json(result if places == [options.folder] else {"identical": is_identical, "outputs": results})
+    return int(not is_identical)
+
+
+def _replayed(place: Path, options: Namespace) -> dict[str, Any]:
+    old, folder = Manifest.read(manifest_folder(place)), files_folder(place)
     given: Any = OmegaConf.create({each.key_or_group: each.value() for each in parse(options.places)})
     config = with_keys(old.config, {key: _from_here(value) for key, value in given.items()})
     if (foreign := foreign_code(config)) and not options.trust:
@@ -44,9 +60,9 @@ def main(arguments: list[str]) -> int:
         for name, version in library_versions().items()
         if old.libraries.get(name) != version
     ]
-    new, differences = _again(old, config, options.folder)
+    new, differences = _again(old, config, options.folder.parent)
     if new:
-        differences = [*_differences(old, new), *(f"On disk, {each}" for each in old.damage(options.folder))]
+        differences = [*_differences(old, new), *(f"On disk, {each}" for each in old.damage(folder))]
         remarks += [
             f"The {key} differ: {value}, then {new.machine[key]}."
             for key, value in old.machine.items()
@@ -54,12 +70,8 @@ def main(arguments: list[str]) -> int:
         ]
         if differences and old.identity != new.identity and not remarks:
             remarks.append("The stages' code or inputs differ.")
-    if options.json:
-        print_json({"identical": not differences, "differences": differences, "remarks": remarks})
-    else:
-        count = len(old.files.keys() - old.notes.get("packaged", ()))
-        say(*([*differences, *remarks, "DIFFERENT."] if differences else [f"Identical: all {count} files."]))
-    return int(bool(differences))
+    count = len(old.files.keys() - old.notes.get("packaged", ()))
+    return {"identical": not differences, "differences": differences, "remarks": remarks, "files": count}
 
 
 def _from_here(value: Any) -> Any:
@@ -70,9 +82,9 @@ def _from_here(value: Any) -> Any:
     return os.path.abspath(value) if is_here else value
 
 
-def _again(old: Manifest, config: dict[str, Any], folder: Path) -> tuple[Manifest | None, list[str]]:
+def _again(old: Manifest, config: dict[str, Any], near: Path) -> tuple[Manifest | None, list[str]]:
     """Or else the inputs that have changed, which hours of work would only confirm."""
-    beside = folder.parent if os.access(folder.parent, os.W_OK) else None
+    beside = near if os.access(near, os.W_OK) else None
     start = old.working_dir if Path(old.working_dir).is_dir() else "."
     with tempfile.TemporaryDirectory(prefix=".replay-", dir=beside) as scratch, chdir(start):
         config = config | {"output": f"{scratch}/out", "overwrite": True}
@@ -99,16 +111,19 @@ def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
     yield from _changed_inputs(old, new.inputs)
     packaged = old.notes.get("packaged")  # the files that `package` wrote. It also leaves some out
     for name in sorted(old.files.keys() - set(packaged) if packaged else old.files | new.files):
-        if old.files.get(name) != new.files.get(name):
+        if old.files.get(name) != new.files.get(old.notes.get("renamed", {}).get(name, name)):
             yield f"The output {name} differs."
     if not _agree(old.metrics, new.metrics):
         yield "The metrics differ."
 
 
 def _agree(old: Any, new: Any) -> bool:
-    """Later releases measure more, and may sum in another order. Kinds are named for files, which may have moved."""
+    """Later releases measure more, may sum in another order, and take each layer's error on other tokens.
+
+    Kinds are named for files, which may have moved.
+    """
     if isinstance(old, dict) and isinstance(new, dict):
-        pairs = ((value, new.get(key), key == "kinds") for key, value in old.items())
+        pairs = ((value, new.get(key), key == "kinds") for key, value in old.items() if key != "layer_error")
         return all(
             _agree([*a.values()], [*(b or {}).values()]) if is_kinds else _agree(a, b) for a, b, is_kinds in pairs
         )

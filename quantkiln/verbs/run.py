@@ -194,6 +194,8 @@ def _launch(jobs: list[Job], overrides: Sequence[Override], for_hydra: Sequence[
 def _run_point(jobs: list[Job], folder: str, config: Any) -> str:
     os.chdir(folder)
     reset_peak_memory()
+    place = f"Point {config.point + 1} of {len(jobs)}: {Path(jobs[config.point].config['output']).name}"
+    Progress(quiet=not Peers.from_environment().leads).say(place)
     try:
         outcome = _run(jobs[config.point])
     except Exception as error:

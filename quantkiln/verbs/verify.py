@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from stages.formats.checkpoint import format_of, no_weights, open_checkpoint
 from stages.formats.format import Format, Source
 from stages.load import find_adapter, trusted_code, with_adapter
 from stages.models.fused_scales import unequal_scale_warnings
-from stages.models.manifests import find_manifest
+from stages.models.manifests import files_folder, find_manifest, outputs_in
 from stages.models.model import model_of
 from stages.models.provenance import ROTATED, provenance_of
 from stages.numerics.quantized import Quantized
@@ -43,34 +44,45 @@ def main(arguments: list[str]) -> int:
     if options.engine_path and not options.engine:
         raise UserError(f"--engine-path needs --engine {listed(CHECKS)}.")
     options.engine_check = options.engine and CHECKS[options.engine](options.engine_path, options.engine_timeout)
-    manifest = find_manifest(options.folder)
+    places, results = outputs_in(options.folder), {}
+    for place in places:
+        results[place.name] = result = _verified(place, options)
+        if not options.json:
+            say(*[f"{place.name}:"] * (places != [options.folder]), *_lines(result))
+    is_ok = all(each["ok"] for each in results.values())
+    if options.json:
+        print_json(result if places == [options.folder] else {"ok": is_ok, "outputs": results})
+    return int(not is_ok)
+
+
+def _verified(place: Path, options: Namespace) -> dict[str, Any]:
+    manifest = find_manifest(place)
     result: dict[str, Any] = {"problems": [], "remarks": [], "checked": []}
     if manifest:
-        result["problems"] += manifest.damage(options.folder)
+        result["problems"] += manifest.damage(files_folder(place))
         result["checked"].append(f"the digests of {len(manifest.files)} files")
     else:
         result["remarks"].append("There is no manifest, so a changed byte would go unnoticed.")
     if (other := options.against or options.engine) and manifest and not manifest.checkpoints:
-        raise UserError(f"{options.folder} holds no checkpoint to compare with {other}.")
+        raise UserError(f"{place} holds no checkpoint to compare with {other}.")
     for name, facts in (manifest.checkpoints if manifest else {".": {}}).items():
         try:
-            _check(options.folder / name, facts, manifest, options, result)
+            _check(place / name, facts, manifest, options, result)
         except UserError as error:
             result["problems"].append(str(error))
-    problems = result["problems"]
-    if problems and options.against and manifest and (own := foreign_code(manifest.config)):
+    if result["problems"] and options.against and manifest and (own := foreign_code(manifest.config)):
         result["remarks"].append(
             f"The run used {listed(own, 'and')}. A weight that it changed counts as a problem here."
         )
-    if options.json:
-        print_json({"ok": not problems, **result})
-    else:
-        say(*result["remarks"], *(f"Problem: {problem}" for problem in problems[:SHOWN]))
-        if errors := result.get("layer_error"):
-            say(f"On random tokens, rounding moves a layer's output by {min(errors):.2%} to {max(errors):.2%}.")
-        checked = listed(result["checked"], "and")
-        say(f"FAILED, with {len(problems)} problems." if problems else f"OK: checked {checked}.")
-    return int(bool(problems))
+    return {"ok": not result["problems"], **result}
+
+
+def _lines(result: dict[str, Any]) -> Iterator[str]:
+    problems, checked = result["problems"], listed(result["checked"], "and")
+    yield from (*result["remarks"], *(f"Problem: {problem}" for problem in problems[:SHOWN]))
+    if errors := result.get("layer_error"):
+        yield f"On random tokens, rounding moves a layer's output by {min(errors):.2%} to {max(errors):.2%}."
+    yield f"FAILED, with {len(problems)} problems." if problems else f"OK: checked {checked}."
 
 
 def _check(

@@ -64,4 +64,4 @@ class Data:
                     ctx.warn(f"The shipped text holds chats. {REFUSED}.")
             return [sample for turn in zip_longest(*found) for sample in turn if sample]
 
-        return Samples(Work("read data", draw), self.samples * whole.length)
+        return Samples(Work("read data", draw), self.samples * whole.length, whole.length)

@@ -69,7 +69,7 @@ class Evaluation:
                 warn_of_exhausted_corpus(used, listed(short, "and"), ctx, "evaluate")
             return [replace(sample, kind=kind) for kind, some in found.items() for sample in some]
 
-        return Samples(Work("read evaluate", draw), sum(counts.values()) * usual.length)
+        return Samples(Work("read evaluate", draw), sum(counts.values()) * usual.length, usual.length)
 
 
 def _kinds(named: list[Source | None]) -> dict[str, Source | None]:

@@ -41,6 +41,7 @@ class Sample:
 class Samples:
     drawn: Work[list[Sample]]
     most_tokens: int
+    length: int  # of the longest
 
     @property
     def tokens(self) -> int:

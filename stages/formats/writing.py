@@ -15,6 +15,7 @@ from stages.engines.transformers import guard
 from stages.engines.verdict import UNKNOWN, Verdicts, judge, loaders
 from stages.formats.checkpoint import FORMATS
 from stages.formats.format import Destination, Format
+from stages.models.kv_size import KvSize
 from stages.models.model import RANK_SHAPES, refuse_mismatch
 from stages.models.provenance import provenance_of
 
@@ -44,6 +45,7 @@ def write_checkpoint(format: Format, store: Store, to: Destination, engine: str 
         "parameters": format.parameters(model),
         "tp": written.layout.tp,
         **({"gpu_arch": written.gpu_arch} if written.gpu_arch else {}),
+        **asdict(KvSize.of(written.store)),
         "engines": verdicts,
         "provenance": asdict(provenance_of(written.store)),
     }

@@ -1,4 +1,4 @@
-"""What a manifest says of its checkpoints. Only `_upgraded` knows how earlier releases said it."""
+"""Where a manifest lies, and what it says of its checkpoints. Only `_upgraded` knows how earlier releases said it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,38 @@ from pipeline.options import Builder
 from stages.models.provenance import ROTATED, Provenance
 from stages.sources.hub import hub_model, located
 
+# A ladder is one folder with a model's files at several sizes. Each one's manifest lies in a folder of its own under
+# RUNS, and its note LADDER lists its files. A *place* is an output's folder, or such a file.
+RUNS, LADDER = "runs", "ladder"
 
-def read_manifest(folder: Path) -> Manifest:
+
+def _rungs(folder: Path) -> dict[Path, list[str]]:
+    """By the folder of each one's manifest."""
+    found = {path.parent: Manifest.read(path.parent).notes.get(LADDER) for path in folder.glob(f"{RUNS}/*/{NAME}")}
+    return {inner: names for inner, names in sorted(found.items()) if names}
+
+
+def outputs_in(folder: Path) -> list[Path]:
+    """The places of a sweep's or a ladder's outputs, or else the folder itself."""
+    if any((folder / name).exists() for name in (NAME, "config.json")):
+        return [folder]
+    rungs = [folder / Path(names[0]).name for names in _rungs(folder).values()]
+    return rungs or sorted(path.parent for path in folder.glob(f"[!.]*/{NAME}")) or [folder]
+
+
+def manifest_folder(place: Path) -> Path:
+    rungs = {} if place.is_dir() else _rungs(place.parent)
+    return next((inner for inner, names in rungs.items() if place.name in names), place)
+
+
+def files_folder(place: Path) -> Path:
+    """That its manifest's files are named from."""
+    return place if place.is_dir() else place.parent
+
+
+def read_manifest(place: Path) -> Manifest:
     """As today's release would have written it."""
+    folder = manifest_folder(place)
     with reading(folder / NAME, "Restore it, or run the recipe again."):
         manifest = Manifest.read(folder)
         upgraded = _upgraded(manifest) if "source" in manifest.notes else manifest
@@ -25,8 +54,8 @@ def read_manifest(folder: Path) -> Manifest:
     return upgraded.sealed() if upgraded is not manifest and manifest == manifest.sealed() else upgraded
 
 
-def find_manifest(folder: Path) -> Manifest | None:
-    return read_manifest(folder) if (folder / NAME).exists() else None
+def find_manifest(place: Path) -> Manifest | None:
+    return read_manifest(place) if (manifest_folder(place) / NAME).exists() else None
 
 
 def recorded(facts: Mapping[str, Any]) -> Provenance:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pipeline.context import Context
 from pipeline.errors import UserError, listed, reading
 from pipeline.lazy import torch
 from pipeline.store import Fact, Store
@@ -75,6 +77,15 @@ class Model:
     def positions(self) -> int:
         return self.table.sizes.positions
 
+    @cached_property
+    def routed_share(self) -> float:
+        """Of the tokens, that one expert gets."""
+        if self.declaration:
+            return self.spec.top_k / self.spec.experts
+        settings = self.live_config().get_text_config()
+        counts = (getattr(settings, key, None) for key in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
+        return next((each for each in counts if isinstance(each, int)), 2) / self.table.sizes.experts
+
     @property
     def spec(self) -> Spec:
         return self.declared().spec
@@ -111,6 +122,7 @@ class Model:
 
 MODEL = Fact[Model]("model", "load")
 SOURCE = Fact[Store]("source", "load")  # the store as it was loaded, in the source's own dtype
+LOADER = Fact[Context]("loader", "load")  # the stage that loaded it
 RANK_SHAPES = Fact[Shapes]("rank", "shard")  # set once the store holds only one rank's share
 
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 Windows = Sequence[Sequence[float]]  # the scored tokens and the mean KL of each
 
+COMPARED_TOKENS = 2048  # about as many give each layer's error, so that the reference's states are small to keep
+
 
 class WindowScore(NamedTuple):
     kind: str

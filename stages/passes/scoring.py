@@ -1,59 +1,98 @@
-"""The evaluation pass: a model beside its reference, layer by layer and then logit by logit."""
+"""The evaluation pass: a model against its reference, layer by layer and then logit by logit."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from pipeline.cache import CachedResult, Part
 from pipeline.context import Context
 from pipeline.store import Store
 from stages.data.samples import Sample, Samples
 from stages.numerics.rotation import rotate_vectors
 from stages.numerics.rounding import row_chunks
 from stages.passes.footprint import budget_for
-from stages.passes.scores import WindowScore, metrics_of
+from stages.passes.scores import COMPARED_TOKENS, WindowScore, metrics_of
+from stages.runtime.layer import Layer
+from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.runner import Runner
 
 LOGITS = 1 << 24  # at a time
 
 
-def score(store: Store, reference: Store, samples: Samples, ctx: Context) -> dict[str, Any]:
-    budget, batches, peers = budget_for(ctx), samples.batches(ctx), ctx.peers
+def score(store: Store, reference: Store, samples: Samples, ctx: Context, of_reference: Context) -> dict[str, Any]:
+    """What the reference computes is cached under `of_reference`, for every model that is scored against it."""
+    budget, peers = budget_for(ctx), ctx.peers
     runners = [Runner(reference, budget), Runner(store, budget)]
-    streams = [runner.embed(batches) for runner in runners]
-    sizes = runners[0].model.table.sizes
-    errors, peak = torch.zeros(sizes.layers, dtype=torch.float64, device=budget.device), 0.0
+    count = runners[0].model.table.sizes.layers
+    errors, peak = torch.zeros(count, 2, dtype=torch.float64, device=budget.device), 0.0
     exact, rounded = (runner.probe.hidden[0] for runner in runners)
     is_rotated = (rounded - rotate_vectors(exact)).norm() < (rounded - exact).norm()  # with or without a manifest
-    with ctx.progress.track("evaluate", sizes.layers + 1) as advance:
-        for layers in zip(*(runner.layers() for runner in runners), strict=True):
-            index = layers[0].index
-            with layers[0].for_many_batches(), layers[1].for_many_batches():
-                for number, ids in batches.items():
-                    exact, rounded = (layer.advance(each, number) for layer, each in zip(layers, streams, strict=True))
-                    layers[0].track(exact)
-                    layers[1].track(rounded)
-                    gap = rounded - (rotate_vectors(exact) if is_rotated else exact)
-                    relative = gap.norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)
-                    errors[index] += relative.mean().double() * ids.numel()
-            for layer in layers:
-                layer.check()
-            peak = max(peak, float(layers[1].peak))
+    with ctx.progress.track("evaluate", 3 * count) as advance:
+        with of_reference.cached_result("references", samples.digest()) as cached:
+            parts = _reference_states(runners[0], samples, ctx, cached, advance)
+        inputs = runners[1].embed(samples.batches(ctx))
+        for layer, states in _walk(runners[1], inputs, samples):
+            for number, rounded in states.items():
+                exact = parts[f"layer{layer.index}"].tensors[str(number)].read().to(budget.device)
+                gap = rounded - (rotate_vectors(exact) if is_rotated else exact)
+                errors[layer.index, 0] += (gap.norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)).sum()
+                errors[layer.index, 1] += len(gap)
+            peak = max(peak, float(layer.peak))
             advance(1)
         windows: dict[int, WindowScore] = {}
-        for number, stored_tensors in samples.members(ctx).items():
-            ends = [runner.head_inputs(stream, number) for runner, stream in zip(runners, streams, strict=True)]
-            members = [samples.drawn.result()[stored] for stored in stored_tensors]
-            windows.update(zip(stored_tensors, _window_scores(runners, ends, members), strict=True))
-        advance(1)
-    windows = {stored: each for share in peers.gather(windows) for stored, each in share.items()}
-    return metrics_of([windows[number] for number in sorted(windows)]) | {
-        "layer_error": (peers.reduce(errors) / samples.tokens).tolist(),
+        for number, places in samples.members(ctx).items():
+            exact = parts[f"batch{number}"].tensors[str(number)].read().to(budget.device)
+            ends, members = [exact, runners[1].head_inputs(inputs, number)], samples.drawn.result()
+            windows.update(zip(places, _window_scores(runners, ends, [members[at] for at in places]), strict=True))
+        advance(count)
+    windows = {place: each for share in peers.gather(windows) for place, each in share.items()}
+    totals, tokens = peers.reduce(errors).T
+    return metrics_of([windows[place] for place in sorted(windows)]) | {
+        "layer_error": (totals / tokens).tolist(),
         "peak_activation": max(peers.gather(peak)),
         "text": samples.digest(),
     }
+
+
+def _walk(runner: Runner, inputs: LayerInputs, samples: Samples) -> Iterator[tuple[Layer, dict[int, torch.Tensor]]]:
+    """Takes the batches through each layer, and gives its outputs [tokens, hidden] for some tokens of each."""
+    stride = samples.tokens // COMPARED_TOKENS | 1  # odd, so that it meets all positions of the windows
+    for layer in runner.layers():
+        states = {}
+        with layer.for_many_batches():
+            for number in inputs:
+                layer.track(output := layer.advance(inputs, number))
+                states[number] = output.flatten(0, -2)[number % stride :: stride].clone()
+        layer.check()
+        yield layer, states
+
+
+def _reference_states(
+    runner: Runner, samples: Samples, ctx: Context, cached: CachedResult, advance: Callable[[int], None]
+) -> dict[str, Part]:
+    """A part for each layer's outputs, and one for the head's inputs of each batch. Tensors are named by batch."""
+    count = runner.model.table.sizes.layers
+    numbers = sorted(number for share in ctx.peers.gather(list(samples.members(ctx))) for number in share)
+    names = [*(f"layer{index}" for index in range(count)), *(f"batch{number}" for number in numbers)]
+    parts = {name: part for name in names if (part := cached.get(name))}
+    if len(parts) == len(names):
+        advance(count)
+        return parts
+
+    def keep(name: str, own: Mapping[int, torch.Tensor]) -> None:
+        shares = ctx.peers.gather({str(number): states.cpu() for number, states in own.items()})
+        parts[name] = parts.get(name) or cached.put(name, {key: each[key] for each in shares for key in each})
+
+    inputs = runner.embed(samples.batches(ctx))
+    for layer, states in _walk(runner, inputs, samples):
+        keep(f"layer{layer.index}", states)
+        advance(1)
+    for number in numbers:
+        keep(f"batch{number}", {number: runner.head_inputs(inputs, number)} if number in inputs.ids else {})
+    return parts
 
 
 def _window_scores(

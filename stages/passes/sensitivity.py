@@ -15,6 +15,7 @@ from pipeline.work import Work
 from stages.data.samples import SAMPLES
 from stages.models.model import whole_model_of
 from stages.models.table import WeightInfo
+from stages.passes.duration import Duration
 from stages.passes.footprint import footprint, outputs_of, run_length, widest_input
 
 
@@ -64,4 +65,7 @@ def sensitivity(store: Store, ctx: Context) -> Work[Sensitivity]:
     needs = footprint(ctx, model, samples, 4 * sizes.hidden * (sizes.layers + 2), layers=2, extra=extra)
     distinct = {outputs_of(info): info for members in model.table.fused_sets for info in members}
     kept = sum(4 * info.shape[0] * run_length(info) for info in distinct.values())
-    return Work("sensitivity", measure, samples.drawn, *store.values(), cached=kept, key=lambda: ctx.outline(), **needs)
+    for info in model.table.weights:  # a cost for each input, and a gradient for each token
+        kept += 4 * (sum(info.shape) + samples.most_tokens * (info.kind == "linear"))
+    needs |= {"cached": kept, "seconds": Duration(ctx, model, samples).sensitivity}
+    return Work("sensitivity", measure, samples.drawn, *store.values(), key=lambda: ctx.outline(), **needs)

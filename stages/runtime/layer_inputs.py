@@ -36,11 +36,12 @@ def _is_mask(value: torch.Tensor) -> bool:
 
 def mapped(call: Call, function: Callable[[Any], Any]) -> Call:
     """Looks inside tuples only. A mapping is passed on as it is, since layers leave state in it for later ones."""
+    return _each(function, call[0]), {name: _each(function, value) for name, value in call[1].items()}
 
-    def each(value: Any) -> Any:
-        return tuple(map(each, value)) if type(value) is tuple else function(value)
 
-    return each(call[0]), {name: each(value) for name, value in call[1].items()}
+def _each(function: Callable[[Any], Any], value: Any) -> Any:
+    """As a closure, this would refer to itself, and keep the hidden states until the garbage collector runs."""
+    return tuple(_each(function, item) for item in value) if type(value) is tuple else function(value)
 
 
 class LayerInputs:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 from pipeline.context import Context
@@ -25,10 +27,20 @@ from stages.numerics.gptq import Method, Solver
 from stages.numerics.grids import FP8, Encoding
 from stages.numerics.lazy_rounding import rounded
 from stages.numerics.quantized import Quantized, fuse
-from stages.numerics.rounding import storable
+from stages.numerics.rounding import Rounding, storable
+from stages.passes.duration import rounding_seconds
 from stages.passes.statistics import Statistics, usable_peak
 from stages.schemes.drafting import drafting_sets
-from stages.schemes.selection import KEPT, UNLOADABLE, Sets, matching, misfits, record_selection, unloadable_experts
+from stages.schemes.selection import (
+    KEPT,
+    UNLOADABLE,
+    Sets,
+    matching,
+    misfits,
+    record_selection,
+    unloadable_experts,
+    weight_count,
+)
 from stages.schemes.solved_weights import solved_weights
 from stages.sources.weights import in_row_blocks
 from stages.targets.transforms import Pick
@@ -166,7 +178,7 @@ class Solvable(Quantizing):
             if self.moves_weights and members[0].is_linear and members[0].live
         }
         others = {members: each for members, each in sets.items() if members not in solved}
-        found = _rounded(store, others, self.moves_weights, self.column_orders(store))
+        found = _rounded(store, ctx, others, self.moves_weights, self.column_orders(store))
         found |= self._solved(store, ctx, solved, bool(shared)) if solved else {}
         return found | {name: found[same] for name, same in shared.items()}
 
@@ -205,11 +217,13 @@ class Rotating(Solvable):
         return self.rotate or ("auto" if self.effort == "best" else "none")
 
 
-def _rounded(store: Store, sets: Sets, search: bool, orders: Mapping[WeightInfo, Pick]) -> dict[str, Any]:
+def _rounded(store: Store, ctx: Context, sets: Sets, search: bool, orders: Mapping[WeightInfo, Pick]) -> dict[str, Any]:
     """Block types always get searched scales, as in llama-quantize."""
     found: dict[str, Any] = {}
+    ctx.report.lazy_seconds.append(partial(rounding_seconds, searched := Counter[Rounding]()))
     for members, encoding in sets.items():
         rounding, first = rounding_for(encoding, search or isinstance(encoding, BlockType)), members[0]
+        searched.update({rounding: weight_count([members])} if rounding.search else {})
         weights: Sequence[Entry] = [store[member.weight] for member in members]
         if first.layer is None and len(members) == encoding.block[0] == 1:  # a table is larger than a layer
             weights = [fuse(rounded(in_row_blocks(weights[0]), rounding), first.name)]

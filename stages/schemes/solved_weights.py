@@ -17,6 +17,7 @@ from stages.models.model import model_of
 from stages.models.table import WeightInfo
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.quantized import Quantized
+from stages.passes.duration import Duration
 from stages.passes.footprint import solver_footprint
 from stages.passes.sensitivity import sensitivity
 
@@ -52,10 +53,11 @@ def solved_weights(
 
     needs = solver_footprint(ctx, model, samples, method.drift)
     needs["cached"] = sum(
-        math.prod(shape) * dtype.itemsize
+        math.prod(shape) * dtype.itemsize + 4 * info.shape[1] * solver.is_shuffled
         for info, solver in solvers.items()
         for shape, dtype in solver.rounding.encoding.layout(info.shape).values()
     )
+    needs["seconds"] = partial(Duration(ctx, model, samples).solve, solvers, method)
     work = Work(
         "solve", solve, samples.drawn, *measured, *store.values(), key=lambda: ctx.outline(settings, method), **needs
     )

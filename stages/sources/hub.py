@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from textwrap import shorten
 
@@ -22,6 +25,7 @@ CONFIG = (
     "*processor_config.json",
 )
 _OTHER_RUNTIMES = ("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "checkpoint-*/*")
+_MODULES = "[0-9]_*/*"  # an embedding model's further ones
 _WEIGHTS = (("model*.safetensors", "rank*.safetensors"), ("pytorch_model*.bin", "model.pt", "*rank*.npz"))
 
 
@@ -66,7 +70,7 @@ def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | Non
         index = folder / "model.safetensors.index.json"
         shards = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else []
         for weights in _WEIGHTS:
-            patterns = [*weights, *shards, "[0-9]_*/*"]  # the last is for an embedding model's further modules
+            patterns = [*weights, *shards, _MODULES]
             folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
             if any(any(folder.glob(pattern)) for pattern in (*weights, *shards)):
                 break
@@ -78,6 +82,34 @@ def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | Non
             "Check the name and the network, or download the model and name its folder."
         ) from error
     return folder
+
+
+@dataclass(frozen=True)
+class Download:
+    """What `fetched` would add to the Hub's cache."""
+
+    name: str
+    revision: str | None
+
+    @cached_property
+    def _files(self) -> dict[str, int]:
+        """With the bytes that are still to come. Where the Hub cannot be reached, none will."""
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
+
+        with suppress(Exception), disable_progress_bars():
+            files = snapshot_download(self.name, revision=self.revision, dry_run=True)
+            return {each.filename: (each.file_size or 0) * each.will_download for each in files}
+        return {}
+
+    def size_of_companions(self) -> int:
+        return sum(count for name, count in self._files.items() if not matches(name, (*WEIGHTS, *_OTHER_RUNTIMES)))
+
+    def size(self) -> int:
+        kinds = (*_WEIGHTS, ("*.safetensors",))  # an index may give its shards any names
+        patterns = next((each for each in kinds if any(matches(name, each) for name in self._files)), ())
+        weights = (count for name, count in self._files.items() if matches(name, (*patterns, _MODULES)))
+        return self.size_of_companions() + sum(weights)
 
 
 def folder_of(name: str, key: str, revision: str | None = None) -> Path:

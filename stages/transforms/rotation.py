@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, cast
 
 from pipeline.context import Context
 from pipeline.entry import concat
@@ -27,7 +27,7 @@ from stages.models.model import (
 from stages.models.provenance import ROTATED, provenance_of, record
 from stages.models.table import Table, WeightInfo
 from stages.numerics.rotation import rotate_vectors
-from stages.passes.footprint import LIBRARY_BYTES
+from stages.passes.footprint import placed
 from stages.sources.weights import finite, in_row_blocks
 
 Rotation = Literal["auto", "none", "values", "stream"]
@@ -69,13 +69,17 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
     before, head = store.copy(), model.vocab * model.table.sizes.hidden
 
     def probed() -> str | None:
-        from stages.passes.sameness import logit_gap
+        with ctx.cached_result("rotations", kinds) as cached:
+            if not (part := cached.get("kind")):
+                from stages.passes.sameness import logit_gap
 
-        gaps = ((kind, logit_gap(before, rotated(before, kind, torch.float32), ctx)) for kind in kinds)
-        return next((kind for kind, gap in gaps if gap <= TOLERANCE), None)
+                gaps = ((kind, logit_gap(before, rotated(before, kind, torch.float32), ctx)) for kind in kinds)
+                part = cached.put("kind", {}, next((kind for kind, gap in gaps if gap <= TOLERANCE), None))
+        return cast(str | None, part.notes)
 
-    memory = LIBRARY_BYTES + 4 * (sum(math.prod(info.shape) for info in model.table.by_layer[0]) + 2 * head)
-    kind = ctx.decided(Work("rotate", probed, *before.values(), memory=memory), lambda: kinds[0], kinds)
+    layer = sum(math.prod(info.shape) for info in model.table.by_layer[0])
+    work = Work("rotate", probed, *before.values(), **placed(ctx, model, 4 * (layer + 2 * head), layer))
+    kind = ctx.decided(work, lambda: kinds[0], kinds)
     if kind != kinds[0]:
         problem = f"Rotating {ROTATED[kinds[0]]} would change what this {model.model_type} computes"
         if asked != "auto":

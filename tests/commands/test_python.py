@@ -1,19 +1,24 @@
 """The Python API."""
 
+import json
 import logging
 import os
 import random
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import hydra
 import pytest
 import torch
+from datasets import Dataset
 from hydra.core.config_store import ConfigStore
-from support import digests, run, succeeds
+from support import digests, pretrained, run, succeeds, write_adapter
+from transformers import AutoTokenizer
 
 import quantkiln
+from stages.data.shipped import some_prose
 
 
 def test_runs_leave_the_process_as_it_was(tiny, ids_file):
@@ -77,3 +82,71 @@ def test_a_program_keeps_its_own_modules_and_is_told_of_a_clash():
     program = "import quantkiln, pipeline; print(pipeline.MINE); quantkiln.run"
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert ended.stdout == "True\n" and f"needs the name pipeline, which {Path.cwd()}/pipeline.py has" in ended.stderr
+
+
+CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because it is so. " * 9}]
+QUICK = {"data.samples": 4, "data.seq_len": 64, "evaluate.enabled": False, "quant.effort": "fast"}
+
+
+def state_of(model):
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    return tensors, (str(model), model.config.to_dict(), [each.training for each in model.modules()])
+
+
+def assert_unchanged(model, state):
+    torch.testing.assert_close(state_of(model)[0], state[0], rtol=0, atol=0)
+    assert state_of(model)[1] == state[1]
+
+
+def test_a_model_and_rows_in_memory_give_the_tensors_of_their_files(tiny):
+    folder, texts = tiny(num_hidden_layers=1), textwrap.wrap(some_prose(), 30)[:40]
+    model, tokenizer = pretrained(folder).bfloat16().train(), AutoTokenizer.from_pretrained(folder)
+    state, table = state_of(model), Dataset.from_dict({"id": range(40), "text": texts[::-1]})
+    for name, rows, data in (
+        ("texts", [{"text": text} for text in texts], texts),
+        ("table", [{"text": text} for text in texts[:30]], table.select(range(39, 9, -1))),
+        ("chats", [{"messages": CHAT}] * 3, [CHAT] * 3),
+    ):
+        Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        files = quantkiln.run("gptq", QUICK | {"model.path": folder, "data.path": "rows.jsonl", "output": f"f/{name}"})
+        keys = QUICK | {"output": f"memory/{name}", "cache.enabled": False}
+        result = quantkiln.run("gptq", keys, model=model, tokenizer=tokenizer, data=data)
+        assert digests(result.output)["model.safetensors"] == digests(files.output)["model.safetensors"]
+    assert len({digests(each)["model.safetensors"] for each in Path("memory").iterdir()}) == 3
+    assert_unchanged(model, state)
+
+
+def test_a_peft_model_in_memory_is_merged_as_its_saved_adapter_is(tiny):
+    folder = tiny(num_hidden_layers=1, dtype=torch.float32)
+    state = state_of(model := write_adapter(folder, modules_to_save=["norm"]))
+    files = quantkiln.run("fp8", {"model.path": folder, "model.adapter": "adapter", "output": "files"})
+    result = quantkiln.run("fp8", model=model)
+    assert digests(result.output)["model.safetensors"] == digests(files.output)["model.safetensors"]
+    assert "without tokenizer=" in str(result.warnings)
+    assert_unchanged(model, state)
+    model.merge_adapter()
+    with pytest.raises(quantkiln.UserError, match="unmerged"):
+        quantkiln.run("fp8", {"output": "twice"}, model=model)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"model": "org/name"}, "Name files in model.path"),
+        ({"tokenizer": object()}, "goes with model="),
+        ({"data": "text.txt"}, "name a file in data.path"),
+        ({"data": iter(["a"])}, "not a list_iterator"),
+        ({"data": [object()]}, r"data\[0\] is no text"),
+    ],
+)
+def test_what_is_no_model_or_data_is_refused(given, message):
+    with pytest.raises(quantkiln.UserError, match=message):
+        quantkiln.run("gptq", **given)
+    assert not list(Path("outputs").glob(".*"))
+
+
+def test_a_plan_and_a_result_show_as_tables(tiny, ids_file):
+    keys = {"model.path": tiny(), "evaluate.path": ids_file, "evaluate.seq_len": 64, "output": "<b>"}
+    plan, result = quantkiln.plan("fp8", keys)._repr_html_(), quantkiln.run("fp8", keys)
+    assert "<td>Disk</td>" in plan and f"<td>{result.metrics['top1']:.1%}</td>" in result._repr_html_()
+    assert "&lt;b&gt;" in plan and "<b>" not in plan + result._repr_html_()

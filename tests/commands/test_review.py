@@ -110,6 +110,17 @@ class TestCompare:
         text = succeeds("compare", "sweep", "--markdown", "--baseline", "negative")
         assert text.startswith("| run | ") and "| baseline |" in text and "The frontier: " in text
 
+    def test_it_fits_a_terminal_and_ranks_each_engines_outputs_apart(self, sweep):
+        run("recipe=gguf", *sweep[1:], "quant.type=Q8_0", output=f"sweep/{'long' * 12}")
+        run(*sweep, "export=compressed_tensors", output="sweep/resumed")
+        text = succeeds("compare", "sweep", "--baseline", "resumed")
+        assert max(map(len, text.splitlines())) <= 100 and "_target_" not in text and "export=GgufFile" in text
+        runs = {each["format"]: each for each in json.loads(succeeds("compare", "sweep", "--json"))}
+        assert runs["compressed_tensors"]["resumed"] and " s+ " in text and " s " in text
+        worst = manifest(f"sweep/{'long' * 12}")["metrics"] | {"kl": 1.0}
+        edit_json(f"sweep/{'long' * 12}/quantkiln.json", metrics=worst)
+        assert json.loads(succeeds("compare", "sweep", "--json"))[0]["best"]
+
     def test_scores_on_different_text_are_not_ranked(self, sweep):
         run(*sweep, "evaluate.samples=2")
         assert "scored on different text" in command("compare", "sweep", "out").err

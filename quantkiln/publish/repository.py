@@ -1,0 +1,87 @@
+"""The files of a repository: one output, a ladder of GGUF files, or a folder for each point of a sweep."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pipeline.digest import copy_with_digest
+from pipeline.errors import UserError
+from pipeline.manifest import FileRecord, Manifest
+from pipeline.writer import write_small_files
+from quantkiln.publish.card import model_card
+from quantkiln.publish.contents import CARD, Contents
+from quantkiln.publish.privacy import without_user
+from quantkiln.publish.sweep_card import sweep_files
+from stages.models.manifests import LADDER, RUNS
+
+
+@dataclass
+class Repository:
+    copied: dict[str, tuple[Path, FileRecord]] = field(default_factory=dict)
+    written: dict[str, bytes] = field(default_factory=dict)
+    # By the folder that each goes into: a manifest, and for each of its files the name in the repository.
+    manifests: dict[str, tuple[Manifest, dict[str, str]]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(points: Sequence[Contents], repo: str | None) -> Repository:
+        found = Repository()
+        if len(points) == 1:
+            found._add_whole(points[0], ".", repo)
+            return found
+        _refuse_other_sources(points)
+        names = [without_user(each.folder.name) for each in points]
+        if not all(each.label for each in points):
+            whole = {name: found._add_whole(each, name, None) for name, each in zip(names, points, strict=True)}
+            found.written |= sweep_files(whole, repo)
+            return found
+        counts = Counter(each.label for each in points)
+        labels = [f"{n}-{p.label}" if counts[p.label] > 1 else str(p.label) for n, p in zip(names, points, strict=True)]
+        rungs = {label: each.named(label, f"{RUNS}/{label}") for label, each in zip(labels, points, strict=True)}
+        shared = sweep_files({each.models[0]: each for each in rungs.values()}, repo)
+        for label, each in rungs.items():
+            found._add(replace(each, written=each.written | shared), ".", f"{RUNS}/{label}", {LADDER: each.models})
+        return found
+
+    def _add_whole(self, contents: Contents, folder: str, repo: str | None) -> Contents:
+        contents = contents.named(contents.label)
+        self._add(replace(contents, written=contents.written | {CARD: model_card(contents, repo)}), folder, folder, {})
+        return contents
+
+    def _add(self, contents: Contents, folder: str, of_manifest: str, notes: Mapping[str, object]) -> None:
+        manifest, places = (
+            contents.manifest,
+            {name: str(Path(folder, name)) for name in contents.copied | contents.written},
+        )
+        for name, place in places.items():
+            if name in contents.written:
+                is_same = self.written.setdefault(place, contents.written[name]) == contents.written[name]
+            else:
+                record = manifest.files[own := contents.copied[name]]
+                is_same = self.copied.setdefault(place, (contents.folder / own, record))[1] == record
+            if not is_same:
+                raise UserError(f"{contents.folder} has another {name} than the other points. Package it by itself.")
+        renamed = {name: own for name, own in contents.copied.items() if name != own}
+        notes = {**manifest.notes, **notes, "packaged": list(contents.written), "renamed": renamed}
+        self.manifests[of_manifest] = replace(manifest, notes=notes), places
+
+    def write(self, folder: Path) -> dict[str, FileRecord]:
+        for name, (path, record) in self.copied.items():
+            if copy_with_digest(path, folder / name) != record.digest:
+                raise UserError(f"{path} has changed since it was written: its digest differs. Run the recipe again.")
+        files = {name: record for name, (_, record) in self.copied.items()} | write_small_files(folder, self.written)
+        for inner, (manifest, places) in self.manifests.items():
+            replace(manifest, files={name: files[place] for name, place in places.items()}).write(folder / inner)
+        return files
+
+
+def _refuse_other_sources(points: Sequence[Contents]) -> None:
+    first, *sources = ({each.digest for each in point.manifest.inputs if each.stage == "load"} for point in points)
+    for point, source in zip(points[1:], sources, strict=True):
+        if source != first:
+            raise UserError(
+                f"{points[0].folder} and {point.folder} were made from different models, and a repository is of one. "
+                "Give each model's sweep an output of its own."
+            )

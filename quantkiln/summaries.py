@@ -1,0 +1,49 @@
+"""A plan and a result for a reader, as the command line and Jupyter show them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rich.filesize import decimal as size
+
+from quantkiln.quality import HEADER, by_stage, meaning, score_rows
+from quantkiln.show import checkpoint_lines, duration, html_notes, html_table
+
+if TYPE_CHECKING:
+    from quantkiln.api import Plan, Result
+
+SERVED_TOKENS = 8192  # a usual context
+
+
+def plan_rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    yield "Output", f"{size(plan.bytes)} in {plan.output}"
+    yield "Costly work", ", ".join(plan.work) or "none"
+    yield "Time", f"about {duration(plan.seconds)} on this machine, with an empty cache and without the download"
+    yield "Peak memory", f"about {size(plan.peak_memory)} of RAM"
+    yield from [("GPU memory", f"about {size(plan.gpu_memory)}")] if plan.gpu_memory else []
+    yield "Disk", f"at most {size(plan.disk)}, with the download and the cache"
+    if plan.checkpoints:
+        windows = f", and {size(plan.kv_bytes_in_windows)} in sliding windows" if plan.kv_bytes_in_windows else ""
+        total = plan.bytes + SERVED_TOKENS * plan.kv_bytes_per_token + plan.kv_bytes_in_windows
+        cache = f"a KV cache of {size(plan.kv_bytes_per_token)} for each token{windows}"
+        yield "To serve it", f"the weights, and {cache}: {size(total)} with {SERVED_TOKENS:,} tokens"
+
+
+def plan_html(plan: Plan) -> str:
+    notes = [*checkpoint_lines(plan.checkpoints, plan.warnings), *(f"Warning: {each}" for each in plan.warnings)]
+    return html_table((), plan_rows(plan)) + html_notes(notes)
+
+
+def result_html(result: Result) -> str:
+    manifest = result.manifest
+    total = sum(file.size for file in manifest.files.values())
+    rows = [("Output", f"{size(total)} in {result.output}"), ("Time", duration(manifest.seconds))]
+    text = html_table((), [*rows, ("Peak memory", size(manifest.peak_memory))])
+    for scores in by_stage(result.metrics).values():
+        text += html_table(HEADER, score_rows(scores)) + html_notes([meaning(scores)])
+    notes = [
+        *checkpoint_lines(manifest.checkpoints, result.warnings),
+        *(f"Warning: {each}" for each in result.warnings),
+    ]
+    return text + html_notes([*notes, *manifest.failures, *(f"Next: {each}" for each in manifest.commands)])

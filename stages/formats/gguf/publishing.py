@@ -1,0 +1,42 @@
+"""The names of published GGUF files. llama.cpp, Ollama and the Hub all find a type in the file's name."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from stages.formats.gguf.container import open_gguf, type_of
+
+MODELFILE = "Modelfile"
+
+
+def type_label(file: Path) -> str:
+    """Such as Q4_K_M. A tower has no mix, and goes by the type of its largest tensor."""
+    from gguf import LlamaFileType
+
+    tensors, metadata = open_gguf(file)
+    if is_tower(file.name):
+        return type_of(max(tensors.values(), key=lambda each: math.prod(each.shape)))
+    return LlamaFileType(metadata["general.file_type"]).name.partition("_")[2]
+
+
+def published_names(folder: Path, files: Iterable[str], name: str, label: str) -> dict[str, str]:
+    """For the GGUF files among a run's."""
+    return {
+        file: f"mmproj-{name}-{type_label(folder / file)}.gguf"
+        if is_tower(file)
+        else f"{name}-{label}{file.removeprefix('model')}"
+        for file in files
+        if file.endswith(".gguf")
+    }
+
+
+def is_tower(file: str) -> bool:
+    return file.startswith("mmproj")
+
+
+def with_names(text: str, names: Mapping[str, str], folder: str = ".") -> str:
+    """A command or a Modelfile, for the files under their published names in `folder`."""
+    return re.sub(r"(?<= )\./(\S+\.gguf)", lambda found: f"{folder}/{names.get(found[1], found[1])}", text)

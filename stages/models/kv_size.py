@@ -1,0 +1,55 @@
+"""The size of a model's KV cache when it is served."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pipeline.store import Store
+from stages.models.kv_scales import KV
+from stages.models.model import Model, model_of
+
+_FUSED = ("qkv_proj", "query_key_value", "c_attn", "Wqkv")
+
+
+@dataclass(frozen=True)
+class KvSize:
+    """For one sequence, in 16 bits or as the checkpoint has it quantized. A recurrent layer's state is not counted."""
+
+    kv_bytes_per_token: int  # in the layers that keep every token
+    kv_bytes_in_windows: int  # in the layers with a sliding window, once those are full
+
+    @staticmethod
+    def of(store: Store) -> KvSize:
+        width, layers = 1 if KV.get(store) else 2, list(_cached_layers(model_of(store)))
+        growing = sum(values for values, window in layers if not window)
+        return KvSize(width * growing, width * sum(values * window for values, window in layers if window))
+
+    def at(self, tokens: int) -> int:
+        return self.kv_bytes_per_token * tokens + self.kv_bytes_in_windows
+
+
+def _cached_layers(model: Model) -> Iterator[tuple[int, int | None]]:
+    """For each layer: the values that a token takes there, and its window."""
+    sizes = model.table.sizes
+    if model.declaration and not (model.spec.sliding_window and model.source_config):
+        yield from [(2 * sizes.kv_heads * sizes.head_size, model.spec.sliding_window)] * sizes.layers
+        return
+    setting = vars(model.live_config().get_text_config()).get
+    windows = {"sliding_attention": setting("sliding_window"), "chunked_attention": setting("attention_chunk_size")}
+    kinds = dict(enumerate(setting("layer_types") or ()))
+    for layer in range(sizes.layers - (setting("num_kv_shared_layers") or 0)):
+        yield _values_per_token(model, layer), windows.get(kinds.get(layer, "sliding_attention"))
+
+
+def _values_per_token(model: Model, layer: int) -> int:
+    sizes = model.table.sizes
+    rows = {info.part: info.shape[0] for info in model.table.by_layer[layer] if info.kind == "linear"}
+    if "kv_a_proj_with_mqa" in rows:  # latent attention caches this one's output
+        return rows["kv_a_proj_with_mqa"]
+    if "k" in rows:
+        return rows["k"] + rows.get("v", rows["k"])
+    if fused := next((rows[name] for name in _FUSED if name in rows), None):
+        return fused - sizes.heads * sizes.head_size
+    # A layer with queries alone reads an earlier layer's keys and values.
+    return 0 if "q" in rows or layer not in model.table.attention else 2 * sizes.kv_heads * sizes.head_size

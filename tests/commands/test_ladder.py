@@ -1,0 +1,102 @@
+"""A sweep as one repository."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import gguf
+import pytest
+from gguf_models import TOWERS, vision_model
+from huggingface_hub import ModelCard
+from support import command, copied, digests, manifest, run, succeeds
+
+from quantkiln.publish import sweep_card
+
+MIXES = ("Q3_K_M", "Q4_K_M", "Q6_K")
+ROUNDED = "-m", "recipe=gguf", "quant.effort=round"
+
+
+def rows(card, first):
+    """Of the table that has a row which starts so."""
+    table = next(each for each in card.text.split("\n\n") if f"\n| {first}" in each)
+    return [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+
+
+def test_a_ladder_is_named_described_verified_and_replayed(tiny, data, scored, monkeypatch):
+    model = copied(tiny(num_hidden_layers=1, intermediate_size=256), "my-tune")
+    job = "recipe=gguf", f"quant.type={','.join(MIXES)}", "quant.effort=fast", "quant.rotate=values"
+    sweep = run("-m", *job, f"model.path={model}", *data, *scored)
+    points = [manifest(sweep / f"quant.type-{mix}") for mix in MIXES]
+    assert ["references" in each["reused"] for each in points] == [False, True, True]
+    sizes, cache = [each["files"]["model.gguf"]["size"] for each in points], 256 * 2 * 64 * 2
+    monkeypatch.setattr(sweep_card, "MEMORIES", [1 + (size + cache - 1) / 1e9 for size in (*sizes, 10**9)])
+    succeeds("package", sweep, "repo", "--repo", "me/tune", "--license", "MIT")
+    files = [f"my-tune-{mix}.gguf" for mix in MIXES]
+    assert sorted(path.name for path in Path("repo").rglob("*.gguf")) == files
+    card = ModelCard.load("repo/README.md")
+    for file, mix, point, row in zip(files, MIXES, points, rows(card, "my-tune-Q3"), strict=True):
+        label = gguf.GGUFReader(f"repo/{file}").fields["general.file_type"].contents()
+        assert gguf.LlamaFileType(label).name == f"MOSTLY_{mix}"
+        assert (row[0], row[3]) == (file, f"{point['metrics']['kl']:.3g}")
+        modelfile = Path(f"repo/runs/{mix}/Modelfile")
+        assert (modelfile.parent / modelfile.read_text().split()[1]).samefile(f"repo/{file}")
+    assert [row[1].partition(",")[0] for row in rows(card, "1.0")] == ["none fits", *files]
+    assert "llama-server -hf me/tune:Q4_K_M" in card.text and card.data.license == "mit"
+    assert all(
+        Path("repo", name).is_file() for name in re.findall(r"(?:--model |--file |recipe=|\]\()([\w./-]+)", card.text)
+    )
+    assert str(Path.cwd()) not in "".join(path.read_text() for path in Path("repo/runs").glob("*/*"))
+    assert succeeds("verify", "repo", "--against", model).count("are rotated") == 3
+    assert len(json.loads(succeeds("compare", "repo", "--json"))) == 3
+    places = f"model.path={model}", data[0], scored[0]
+    assert succeeds("replay", "repo", *places).count("Identical") == 3
+    again = run("recipe=repo/runs/Q6_K/recipe.yaml", *places, output="again")
+    assert digests(again)["model.gguf"] == digests("repo/runs/Q6_K")[files[2]]
+    assert json.loads(succeeds("inspect", f"repo/{files[0]}", "--json"))["provenance"]["rotation"] == "values"
+    shutil.copy(f"repo/{files[0]}", f"repo/{files[1]}")
+    Path(f"repo/{files[2]}").unlink()
+    results = json.loads(command("verify", "repo", "--json").out)["outputs"]
+    assert [each["ok"] for each in results.values()] == [True, False, False]
+
+
+def test_a_tower_is_published_once_and_parts_keep_their_numbers():
+    vision_model(next(iter(TOWERS)))
+    run(*ROUNDED, "model.path=model", "quant.type=Q4_0,Q8_0", "export.max_shard_gb=0.00005")
+    succeeds("package", "out", "repo", "--name", "sees")
+    names = sorted(path.name for path in Path("repo").glob("*.gguf"))
+    assert re.fullmatch(r"mmproj-sees-B?F(16|32)\.gguf", names[0])
+    assert all(re.fullmatch(r"sees-Q[48]_0-\d{5}-of-\d{5}\.gguf", name) for name in names[1:])
+    assert f"--mmproj ./{names[0]}" in Path("repo/README.md").read_text()
+    assert succeeds("verify", "repo").count("OK") == 2
+
+
+def test_points_of_one_type_get_names_of_their_own(tiny):
+    run(*ROUNDED, f"model.path={tiny(num_hidden_layers=1)}", "quant.rotate=none,values")
+    Path("out/quant.rotate-stream.quantkiln.log").touch()
+    assert "quant.rotate-stream did not finish" in succeeds("package", "out", "repo", "--name", "a")
+    assert Path("repo/a-quant.rotate-none-Q4_K_M.gguf").exists() and len(list(Path("repo").glob("*.gguf"))) == 2
+
+
+def test_other_formats_get_a_folder_for_each_point(tiny):
+    model = f"model.path={tiny(num_hidden_layers=1)}"
+    run("-m", "recipe=gptq", "quant.effort=round", model, "quant.bits=4,8")
+    succeeds("package", "out", "repo")
+    assert [row[0] for row in rows(ModelCard.load("repo/README.md"), "quant")] == ["quant.bits-4", "quant.bits-8"]
+    assert digests("repo/quant.bits-8")["model.safetensors"] == digests("out/quant.bits-8")["model.safetensors"]
+    assert succeeds("verify", "repo").count("OK") == succeeds("replay", "repo", model).count("Identical") == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["--repo", "a b"], "--repo takes a Hub id"), (["--name", "../x"], "--name takes"), ([], "different models")],
+)
+def test_what_makes_no_repository_is_refused(tiny, words, message):
+    run(*ROUNDED, f"model.path={tiny(num_hidden_layers=1)},{tiny()}")
+    assert message in command("package", "out", "repo", *words).err and not Path("repo").exists()
+
+
+def test_damaged_weights_are_found_as_they_are_copied(tiny):
+    file = run(*ROUNDED[1:], f"model.path={tiny(num_hidden_layers=1)}") / "model.gguf"
+    file.write_bytes(file.read_bytes()[:-64] + bytes(64))
+    assert "digest differs" in command("package", "out", "repo").err and not Path("repo").exists()
