@@ -111,7 +111,9 @@ class Fit(Stage):
 
         def guess() -> dict[str, Any]:
             ctx.report.guesses += [GUESSED, ATTEMPTS] if bound else [GUESSED]
-            return self._keys(Candidates(search, search.guessed_costs, {}), search.best(search.guessed_costs, limit))
+            return self._keys(
+                Candidates(search, search.guessed_costs, {}), search.likely_best(search.guessed_costs, limit)
+            )
 
         # A budget.kl may come to 8 bits, and each attempt's solution stays in the cache.
         needs: dict[str, Any] = {"cached": 2 * SOLVES * parameters, "disk": parameters} if bound else {}
@@ -154,31 +156,31 @@ class Fit(Stage):
     ) -> dict[str, Any]:
         """The solutions are cached, so the run that follows the choice does not solve it again."""
         scoring.samples.drawn.result()  # a bad text is refused before the long work
-        likely = search.tried(search.smallest_under(costs.result(), bound / USUAL_RATIO)).size
+        likely = search.size_of(search.smallest_under(costs.result(), bound / USUAL_RATIO))
         found = self._candidates(store, ctx, Candidates(search, costs.result(), {}), likely)
 
         def choose(kl: float) -> tuple[Choice, float]:
             choice = found.search.smallest_under(found.costs, kl)
             return choice, found.search.predicted(found.costs, choice)
 
-        def size_of(choice: Choice) -> int:
-            return found.search.tried(choice).size
-
         def score(choice: Choice) -> float:
             keys, trial = self._keys(found, choice), store.copy()
             self._quantize(trial, ctx, keys)
             kind, kl = worst_kind(scoring.measure(trial, keys, self.kv)[0])
-            ctx.progress.say(f"budget: {size(size_of(choice))} scores a KL of {kl:.4g} on its worst kind, {kind}")
+            ctx.progress.say(
+                f"budget: {size(found.search.size_of(choice))} scores a KL of {kl:.4g} on its worst kind, {kind}"
+            )
             return kl
 
         attempts = attempts_at(bound, choose, score)
         if not (met := [each.choice for each in attempts if each.scored <= bound]):
             best = min(attempts, key=lambda each: each.scored)
             raise UserError(
-                f"Nothing that was tried meets budget.kl={bound:g}. The best, of {size(size_of(best.choice))}, "
-                f"scores {best.scored:.4g} on its worst kind. Raise budget.kl above that, or serve the float model."
+                f"Nothing that was tried meets budget.kl={bound:g}. The best, of "
+                f"{size(found.search.size_of(best.choice))}, scores {best.scored:.4g} on its worst kind. "
+                "Raise budget.kl above that, or serve the float model."
             )
-        return self._keys(found, min(met, key=size_of))
+        return self._keys(found, min(met, key=found.search.size_of))
 
     def _candidates(self, store: Store, ctx: Context, tied: Candidates, limit: int) -> Candidates:
         """Those of a rotated stream instead, if that pays for the head that it adds."""
@@ -210,7 +212,7 @@ def _costs_if_better(untied: Search, tied: Candidates, limit: int) -> Costs | No
     """They are measured only if the tied model's figures give hope."""
 
     def kl_of(search: Search, costs: Costs) -> float:
-        return search.predicted(costs, search.best(costs, limit))
+        return search.predicted(costs, search.likely_best(costs, limit))
 
     if untied.smallest > limit:
         return None

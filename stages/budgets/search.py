@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from pipeline.context import Context
 from pipeline.errors import UserError
@@ -17,7 +17,7 @@ from stages.engines.names import form_of, kind_of
 from stages.engines.verdict import loaders
 from stages.formats.format import Destination, Format
 from stages.formats.writing import write_checkpoint
-from stages.models.model import is_tied, model_of
+from stages.models.model import MODEL, is_tied, model_of
 from stages.models.sharding import Parallel
 from stages.models.table import WeightInfo
 from stages.numerics.grids import Encoding, Grid
@@ -29,12 +29,6 @@ from stages.schemes.menu import Choice, Menu, Unit
 from stages.schemes.selection import weight_count
 
 Costs = Mapping[str, Sequence[float]]  # by unit's pattern: the KL for each of its options
-
-
-@dataclass(frozen=True)
-class Trial:
-    size: int  # of the weight files
-    loaders: set[str]  # the engines that are known to load them
 
 
 @dataclass(frozen=True)
@@ -62,17 +56,20 @@ class Search:
         layers = [unit for unit in units if unit.weights[0].layer is not None]
         four_bits = [each for each in menu.encodings if each.grid == Grid("int", 4)]
         usual: dict[Unit, Encoding] = {u: next(filter(u.fits, [*four_bits[:0:-1], four_bits[0]])) for u in layers}
-        readers = self.tried(usual).loaders & {self.engine} if self.engine else self.tried(usual).loaders
+        readers = {name for name in self._loaders(usual) if self.engine in (None, name)}
+
+        @cache
+        def knows(engine: str, kind: str, encoding: Encoding) -> bool:
+            return ENGINES[engine].knows(self.format.name, kind, form_of(encoding), model.text_type)
 
         def is_known(unit: Unit, encoding: Encoding) -> bool:
-            part = self.format.name, kinds[unit.weights[0]], form_of(encoding), model.text_type
-            return unit.fits(encoding) and all(ENGINES[name].knows(*part) for name in readers)
+            return unit.fits(encoding) and all(knows(name, kinds[unit.weights[0]], encoding) for name in readers)
 
         def loading(some: Sequence[Unit], encoding: Encoding) -> set[str]:
             """Limits depend on shapes and on the other layers, which only planning the files tells."""
             try:
                 changes = {unit: encoding for unit in some if is_known(unit, encoding)}
-                return readers & self.tried(usual | changes).loaders if changes else set()
+                return readers.intersection(self._loaders(usual | changes)) if changes else set()
             except UserError:
                 return set()
 
@@ -91,25 +88,46 @@ class Search:
         tables = [unit for unit in units if unit not in usual and loading([unit], four_bits[0]) == readers]
         return found | {unit: [None, *(each for each in allowed if is_known(unit, each))] for unit in tables}
 
-    def tried(self, choice: Choice) -> Trial:
-        """Plans the output, and reads no weight."""
-        store, ctx = self.store.copy(), self.ctx.on_trial()
-        sets = {members: each for unit, each in choice.items() if each for members in unit.sets}
+    def _on_trial(self, floats: Store, choice: Choice) -> tuple[Store, Destination]:
+        """Ready to be written. No weight is read."""
+        store, ctx = floats.copy(), self.ctx.on_trial()
+        sets = {some: each for unit, each in choice.items() if each for some in unit.sets if some[0].weight in store}
         store |= self.menu.plain.quantize(store.copy(), ctx, sets)
-        self.kv.apply(store, lambda: statistics(self.store, ctx, Subjects(attention=True)))
+        self.kv.apply(store, lambda: statistics(floats, ctx, Subjects(attention=True)))
         self.format.shard(store, ctx, self.parallel)
-        verdicts = write_checkpoint(self.format, store, Destination(ctx, "."), None)
-        return Trial(sum(file.container.size for file in ctx.outputs.tensor_files.values()), set(loaders(verdicts)))
+        return store, Destination(ctx, ".")
+
+    @cached_property
+    def _with_one_expert(self) -> Store:
+        model = model_of(self.store)
+        table = model.table.with_one_expert()
+        others = model.table.shapes.keys() - table.shapes.keys()
+        store = Store({name: entry for name, entry in self.store.items() if name not in others}, self.store.facts)
+        MODEL.set(store, replace(model, table=table))
+        return store
+
+    def _loaders(self, choice: Choice) -> list[str]:
+        """The engines that are known to load it."""
+        return loaders(write_checkpoint(self.format, *self._on_trial(self._with_one_expert, choice), None))
+
+    def size_of(self, choice: Choice) -> int:
+        """Of the weight files, to the byte."""
+        store, to = self._on_trial(self.store, choice)
+        self.format.write(store, to)
+        return sum(file.container.size for file in to.ctx.outputs.tensor_files.values())
 
     @cached_property
     def smallest(self) -> int:
-        return self.tried(self._within(self.guessed_costs, 0)).size
+        return self.size_of(self._within(self.guessed_costs, 0))
+
+    def likely_best(self, costs: Costs, limit: float) -> Choice:
+        """By arithmetic, as if headers and what stays float took the same room as in the smallest checkpoint."""
+        return self._within(costs, limit - self.smallest + self._bytes(self._within(costs, 0)))
 
     def best(self, costs: Costs, limit: float) -> Choice:
-        """Headers and what stays float take some room, which only planning the files tells to the byte."""
-        room = limit - self.smallest + self._bytes(self._within(costs, 0))
-        while (excess := self.tried(choice := self._within(costs, room)).size - limit) > 0:
-            room = min(room, self._bytes(choice)) - excess
+        choice = self.likely_best(costs, limit)
+        while (excess := self.size_of(choice) - limit) > 0:
+            choice = self._within(costs, self._bytes(choice) - excess)
         return choice
 
     def smallest_under(self, costs: Costs, kl: float) -> Choice:
@@ -125,7 +143,7 @@ class Search:
     def predicted(self, costs: Costs, choice: Choice) -> float:
         return sum(costs[unit.pattern][self.options[unit].index(each)] for unit, each in choice.items())
 
-    @property
+    @cached_property
     def guessed_costs(self) -> Costs:
         """For a plan: as if all weights mattered alike."""
         costs = {}
@@ -173,9 +191,9 @@ class Search:
     def _bytes(self, choice: Choice) -> int:
         width = model_of(self.store).dtype.itemsize
         return sum(
-            self.menu.bytes_of(each, info.shape, width) if each else math.prod(info.shape) * width
+            count * (self.menu.bytes_of(each, shape, width) if each else math.prod(shape) * width)
             for unit, each in choice.items()
-            for info in unit.weights
+            for shape, count in unit.shapes.items()
         )
 
 

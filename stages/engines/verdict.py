@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +21,12 @@ def loaders(verdicts: Verdicts, answer: str = LOADS) -> list[str]:
     return [name for name, verdict in verdicts.items() if verdict["answer"] == answer]
 
 
-def judge(written: CheckpointView, named: str | None, formats: Callable[[], Sequence[str]], ctx: Context) -> Verdicts:
-    """Of each engine that reads the format. `formats` could hold the same weights."""
+def judge(written: CheckpointView, named: str | None, would_hold: Callable[[str], bool], ctx: Context) -> Verdicts:
+    """Of each engine that reads the format. `would_hold` tells whether another format has room for the weights."""
 
     def explained(engine: Engine, limit: Limit) -> str:
-        others = (replace(written, format=name, config={}, tensors=()) for name in formats() if name != written.format)
+        names = (name for name in engine.formats if name != written.format and would_hold(name))
+        others = (replace(written, format=name, config={}, tensors=()) for name in names)
         better = [
             f"export={each.format}" for each in others if not engine.limits_on(each, *_OBJECTIONS, "may not load")
         ]

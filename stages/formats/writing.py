@@ -19,12 +19,14 @@ from stages.models.kv_size import KvSize
 from stages.models.model import RANK_SHAPES, refuse_mismatch
 from stages.models.provenance import provenance_of
 
+_KINDS = {kind.name: kind for kind in FORMATS}
+
 
 def check_held(format: Format, store: Store) -> None:
     """Refuses a store that belies its config, or that the format cannot hold, and names the formats that can."""
     refuse_mismatch(store)
     if not RANK_SHAPES.get(store) and (refusal := _refusal(format, store)):
-        others = [f"export={name}" for name in _holders(store) if name != format.name]
+        others = [f"export={name}" for name in _KINDS if name != format.name and _would_hold(store, name)]
         raise UserError(f"{refusal} {listed(others, 'and')} would hold it." if others else refusal)
 
 
@@ -34,7 +36,7 @@ def write_checkpoint(format: Format, store: Store, to: Destination, engine: str 
     if not (written := format.write(store, to)):
         return {}
     ctx, model = to.ctx, written.model
-    verdicts = judge(written, engine, cache(partial(_holders, written.store)), ctx)
+    verdicts = judge(written, engine, cache(partial(_would_hold, written.store)), ctx)
     for name, path in model.companions.items():
         ctx.save(to.path(name), path)
     if written.config:
@@ -64,5 +66,5 @@ def _refusal(format: Format, store: Store) -> str | None:
     return None
 
 
-def _holders(store: Store) -> list[str]:
-    return [kind.name for kind in FORMATS if not _refusal(kind(), store)]
+def _would_hold(store: Store, name: str) -> bool:
+    return not _refusal(_KINDS[name](), store)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -241,6 +241,15 @@ class Table:
     @property
     def parameters(self) -> int:
         return sum(math.prod(info.shape) for info in self.weights if info is not self.head or not self.tied)
+
+    def with_one_expert(self) -> Table:
+        """Engines run a layer's experts alike, so the first stands for all where only that is asked."""
+
+        def first_of(stored: StoredTensor) -> StoredTensor:
+            apart = tuple(each for each in stored.apart if not each.first.expert)
+            return replace(stored, groups=stored.groups[:1], apart=apart)
+
+        return replace(self, stored=[first_of(stored) for stored in self.stored if not stored.first.expert])
 
     def stored_with(self, quantized: Container[WeightInfo]) -> Iterator[StoredTensor]:
         """The tensors of a checkpoint in which those weights are quantized."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -19,7 +20,7 @@ from stages.schemes.scheme import Rotating
 from stages.targets.layout import TargetTensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Unit:
     """What gets one encoding."""
 
@@ -32,9 +33,13 @@ class Unit:
         sets = dict.fromkeys(members for tensor in tensors for members in tensor.groups)
         return Unit(pattern, tuple(sets), all(tensor.keeps_blocks for tensor in tensors))
 
-    @property
+    @cached_property
     def weights(self) -> list[WeightInfo]:
         return [info for members in self.sets for info in members]
+
+    @cached_property
+    def shapes(self) -> Counter[tuple[int, ...]]:
+        return Counter(info.shape for info in self.weights)
 
     @property
     def is_measured(self) -> bool:
@@ -44,7 +49,7 @@ class Unit:
 
     def fits(self, encoding: Encoding) -> bool:
         length = encoding.length if isinstance(encoding, BlockType) else encoding.group or 1
-        return not any(members[0].shape[1] % length for members in self.sets)
+        return not any(shape[1] % length for shape in self.shapes)
 
 
 Choice = Mapping[Unit, Encoding | None]  # None is float

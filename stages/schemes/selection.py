@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
+from operator import itemgetter
+from typing import NamedTuple
 
 from pipeline.context import Context
 from pipeline.errors import UserError, listed, refuse
@@ -14,7 +19,7 @@ from stages.engines import ENGINES
 from stages.engines.names import FOLDERS
 from stages.models.model import Model, model_of
 from stages.models.provenance import record
-from stages.models.table import FusedSet, Table
+from stages.models.table import FusedSet, Table, WeightInfo
 from stages.numerics.block_types import BlockType
 from stages.numerics.grids import Encoding
 
@@ -24,25 +29,35 @@ MISFIT, UNLOADABLE = "its inputs do not fill whole groups", "no engine is known 
 KEPT = "they are quantized already"
 
 
-def matching(table: Table, pattern: str, key: str) -> list[FusedSet]:
-    """The fused sets that a glob names, by the store's names or by the files' own. Or the one with that fused name."""
-    matched = {
-        info
+class _Index(NamedTuple):
+    names: list[tuple[str, WeightInfo]]  # each name of each matrix, sorted
+    sets: dict[WeightInfo, tuple[int, FusedSet]]  # each one's fused set, with its number
+    fused: dict[str, FusedSet]  # by the fused name
+
+
+@lru_cache(maxsize=1)  # a budget's recipe has a rule for each layer
+def _index(table: Table) -> _Index:
+    names = [
+        (name, info)
         for stored in table.stored
         for info in stored.weights
-        if (info.is_linear or info.float_reason or info is table.embedding)
-        and (
-            info.fused_name == pattern
-            or any(
-                fnmatchcase(name, pattern) for name in (info.name, info.weight, stored.name, table.stored_names[info])
-            )
-        )
-    }
+        if info.is_linear or info.float_reason or info is table.embedding
+        for name in {info.name, info.weight, stored.name, table.stored_names[info]}
+    ]
+    every = [*table.fused_sets, *((info,) for info in (table.head, table.embedding) if info)]
+    sets = {info: each for each in enumerate(every) for info in each[1]}
+    return _Index(sorted(names, key=itemgetter(0)), sets, {members[0].fused_name: members for members in every})
+
+
+def matching(table: Table, pattern: str, key: str) -> list[FusedSet]:
+    """The fused sets that a glob names, by the store's names or by the files' own. Or the one with that fused name."""
+    (names, sets_of, fused), start = _index(table), re.split(r"[*?\[]", pattern)[0]
+    first, end = (bisect_left(names, start + rest, key=itemgetter(0)) for rest in ("", "\U0010ffff"))
+    matched = {info for name, info in names[first:end] if fnmatchcase(name, pattern)}.union(fused.get(pattern, ()))
     if not matched:
         example = table.stored_names[table.fused_sets[-1][0]]
         raise UserError(f"{key}: {pattern!r} matches no linear layer. Patterns cover whole names, such as {example}.")
-    every = [*table.fused_sets, *((info,) for info in (table.head, table.embedding) if info)]
-    sets = [members for members in every if matched.intersection(members)]
+    sets = [members for _, members in sorted({sets_of[info] for info in matched if info in sets_of})]
     for members in sets:
         if left := [member.name for member in members if member not in matched]:
             raise UserError(

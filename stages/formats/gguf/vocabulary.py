@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pipeline.errors import listed
 from pipeline.files import read_json
@@ -24,6 +25,7 @@ _SHOWN = re.compile(
 )  # Gemma 4's
 _SPANS_LINES = re.compile(r"\n[^\n]|[^\n]\n")
 _PHI = re.compile("phi-?3", re.I)
+_FOUND = WeakKeyDictionary[Model, tuple[Metadata, list[str]]]()  # a budget plans one model's file many times
 
 
 def trained_tokenizer(model: Model) -> Any:
@@ -61,6 +63,15 @@ def _as_sentencepiece(used: Any, file: Path) -> None:
 
 
 def vocabulary(model: Model, warn: Warn) -> Metadata:
+    if model not in _FOUND:
+        warnings: list[str] = []
+        _FOUND[model] = _vocabulary(model, warnings.append), warnings
+    for warning in _FOUND[model][1]:
+        warn(warning)
+    return dict(_FOUND[model][0])
+
+
+def _vocabulary(model: Model, warn: Warn) -> Metadata:
     tokenizer = trained_tokenizer(model)
     description = json.loads(tokenizer.backend_tokenizer.to_str())
     merging = description["model"]
