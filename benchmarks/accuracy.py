@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import frontier
-from common import GRANITE, HERE, QUANTKILN, Bench, downloaded, output_of, row, table
+from common import GRANITE, HERE, QUANTKILN, Bench, downloaded, output_of, peer_command, row, table
 from llama_cpp import LlamaCpp
 
 INSTRUCT, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -54,7 +54,7 @@ def by_peer(name: str, model: str, text: Path, samples: int) -> Path:
     """Its checkpoint, which is kept for the next time."""
     output, options = bench.work / f"by-{name}-{text.stem}", ("--samples", samples, "--steps", AUTO_ROUND_STEPS)
     if not any(output.rglob("config.json")):
-        bench.measure(*bench.peer(name, downloaded(model), output, text, *options))
+        bench.measure(*peer_command(name, downloaded(model), output, text, *options))
     folder = next(output.rglob("config.json")).parent
     if name == "gptqmodel":  # transformers reads its files only with its own kernels; this changes no value
         return run("converted", "recipe=convert", f"model.path={folder}")
@@ -125,7 +125,7 @@ def float4() -> None:
             bench.work / f"by-llm-compressor-{name}",
         )
         options = "--samples", 8, "--scheme", f"{name.upper()}A16"
-        bench.measure(*bench.peer("llm-compressor", model, theirs, bench.valid, *options))
+        bench.measure(*peer_command("llm-compressor", model, theirs, bench.valid, *options))
         row(name.upper(), *(f"{bench.score(each)['kl']:.4f}" for each in (ours, theirs)))
 
 

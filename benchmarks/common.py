@@ -54,11 +54,6 @@ class Bench:
         scheme = ["recipe=gptq", "quant.group_size=64", "export=compressed_tensors"]
         return [*scheme, f"model.path={downloaded(self.model)}", *self.windows()]
 
-    def peer(self, name: str, model: Path, output: Path, text: Path, *options: object) -> list[object]:
-        """The command of a peer that make has installed."""
-        script = HERE / "peers" / f"by_{name.replace('-', '_')}.py"
-        return [HERE.parent / ".bench" / name / "bin/python", script, model, output, text, *options]
-
     def score(self, checkpoint: Path, *texts: Path, model: str | None = None) -> dict[str, float]:
         """Through transformers. Without texts, on the standard windows of the test text."""
         arguments = downloaded(model or self.model), checkpoint, self.work, *(texts or [self.test])
@@ -73,6 +68,12 @@ class Bench:
         if status:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read_text()[-2000:]}")
         return Measure(time.perf_counter() - started, usage.ru_maxrss * 1024)
+
+
+def peer_command(name: str, model: Path, output: Path, text: Path, *options: object) -> list[object]:
+    """Of a peer that make has installed."""
+    script = HERE / "peers" / f"by_{name.replace('-', '_')}.py"
+    return [HERE.parent / ".bench" / name / "bin/python", script, model, output, text, *options]
 
 
 def output_of(*command: object) -> str:

@@ -123,6 +123,7 @@ class Context:
     def on_trial(self) -> Context:
         """Whatever is declared or warned of through this one stays in a session of its own."""
         session = copy(self._session)
+        session.cache = self._session.cache
         session.progress, session.outputs, session.report = Progress(quiet=True), Outputs(), Report()
         return replace(self, _session=session)
 

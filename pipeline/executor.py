@@ -25,6 +25,7 @@ from pipeline.own_code import Disk, stages_code
 from pipeline.ownership import foreign_files
 from pipeline.peers import Peers
 from pipeline.plan import Plan, make_plan
+from pipeline.precision import full_precision
 from pipeline.progress import Progress, peak_memory
 from pipeline.session import Session
 from pipeline.writer import small_files, write_small_files, write_tensor_files
@@ -40,7 +41,7 @@ class Outcome:
 def execute(job: Job, progress: Progress, confined: bool = False) -> Outcome:
     """`confined` leaves out the files that a stage asks for outside the output."""
     started = time.monotonic()
-    with seeded(job.config.get("seed")), ExitStack() as held:
+    with seeded(job.config.get("seed")), full_precision(), ExitStack() as held:
         plan = Peers.from_environment().by_all(lambda: _checked_plan(job, progress))
         session, peers = plan.session, plan.session.peers
         held.enter_context(peers.connected(session.device))
@@ -116,8 +117,8 @@ def _decided(plan: Plan) -> Plan:
         name, work = next(iter(before.undecided.items()))
         before.is_deciding = True
         before.decisions[name] = work.result()
-        plan = make_plan(plan.job, before.progress, before.may_download, before.decisions)
-        plan.session.cache, before.progress.pending = before.cache, Estimates(plan).seconds
+        plan = make_plan(plan.job, before.progress, before.may_download, before)
+        before.progress.pending = Estimates(plan).seconds
     return plan
 
 

@@ -75,6 +75,8 @@ class Peers:
         except BaseException as error:
             for each in (error, error.__cause__):  # their frames would keep the connections open
                 traceback.clear_frames(each.__traceback__ if each else None)
+            if own_gpu:  # or else NCCL would wait for the others before it closes
+                self._group.abort()
             raise
         finally:
             torch.distributed.destroy_process_group(self._group)
@@ -87,6 +89,8 @@ class Peers:
         """The sum over all processes, in place."""
         if self.count > 1:
             with _talking():
+                if tensor.is_cuda:  # NCCL would not notice that a process has failed, so all first meet through gloo
+                    torch.distributed.all_reduce(torch.zeros(1), group=self._group)
                 torch.distributed.all_reduce(tensor, group=self._group)
         return tensor
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -63,13 +63,16 @@ class Plan:
 
 
 def make_plan(
-    job: Job, progress: Progress | None = None, may_download: bool = False, decisions: Mapping[str, Any] | None = None
+    job: Job, progress: Progress | None = None, may_download: bool = False, earlier: Session | None = None
 ) -> Plan:
+    """`earlier` is that of a plan of this run which has found some decisions."""
     settings, nodes = build(job)
     peers, fallbacks, refusals = Peers.from_environment(), dict[str, int](), dict[int, UserError]()
     while True:
         # Warnings wait until it is known which plan holds.
-        session = Session(settings, peers, Progress(quiet=True), may_download, job.config, dict(decisions or {}))
+        session = Session(settings, peers, Progress(quiet=True), may_download, job.config)
+        if earlier:
+            session.decisions, session.cache = dict(earlier.decisions), earlier.cache
         session.fallbacks, steps = fallbacks, dict[str, dict[Rank | None, _Step]]()
         try:
             for node in nodes:

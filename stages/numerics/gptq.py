@@ -1,9 +1,9 @@
-"""The GPTQ solver, for a batch of layers of one shape. docs/accuracy.md explains the method."""
+"""The GPTQ solver, for a batch of layers of one shape. docs/solver.md explains the method."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from pipeline.errors import UserError
 from pipeline.lazy import torch
@@ -65,13 +65,32 @@ class Solver:
 
     def solve(self, problems: Sequence[Problem], peers: Peers) -> list[Solution]:
         """The device is waited for a few times for the batch, and never for one of its problems."""
+        return self._solve(problems, *self._factorized(problems), peers)
+
+    def solve_in_runs(self, problem: Problem, runs: Iterable[torch.Tensor], peers: Peers) -> Iterator[Solution]:
+        """For a weight that comes as runs of its rows, in place of the problem's members. They share one factor."""
+        hessians, factors, notes = self._factorized([problem])
+        for rows in runs:
+            yield from self._solve([replace(problem, members=[rows])], hessians, factors.copy(), notes, peers)
+
+    def _factorized(self, problems: Sequence[Problem]) -> tuple[list[Hessian], Factors, list[dict[str, str]]]:
         hessians = [self._hessian(problem) for problem in problems]
         notes = _troubles(problems, hessians)
-        grid, balanced = self.rounding.encoding.grid, bool(self.rounding.encoding.inputs)
-        factors = Factors.of(hessians, self.damping, grid.width)
+        factors = Factors.of(hessians, self.damping, self.rounding.encoding.grid.width)
         for problem, own, damping in zip(problems, notes, factors.dampings, strict=True):
             if damping != self.damping:
                 own["failed factorization"] = f"{problem.name} needed a damping of {damping:g}"
+        return hessians, factors, notes
+
+    def _solve(
+        self,
+        problems: Sequence[Problem],
+        hessians: Sequence[Hessian],
+        factors: Factors,
+        notes: Sequence[dict[str, str]],
+        peers: Peers,
+    ) -> list[Solution]:
+        grid, balanced = self.rounding.encoding.grid, bool(self.rounding.encoding.inputs)
         prepared = [
             self._prepare(*each) for each in zip(problems, hessians, factors.rising, factors.lower, strict=True)
         ]

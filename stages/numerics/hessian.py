@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.errors import UserError
 from pipeline.lazy import torch
@@ -95,6 +95,9 @@ class Factors:
                     raise UserError(f"The Hessian of {name} cannot be factorized. Leave it float with quant.exclude.")
                 (failed,) = failures(index, index + 1)
         return Factors(rising, lower, dampings)
+
+    def copy(self) -> Factors:
+        return replace(self, lower=self.lower.clone())
 
     def into_feedback(self) -> torch.Tensor:
         """What `sweep` takes, for channels in falling order. It overwrites the factors."""

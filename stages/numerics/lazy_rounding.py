@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pipeline.entry import Entry
 from pipeline.lazy import torch
@@ -11,8 +11,13 @@ from stages.numerics.quantized import Quantized, largest
 from stages.numerics.rounding import Rounding, global_scale, peak_of, round_half_away, round_to
 
 
-def rounded(members: Sequence[Entry], rounding: Rounding) -> list[Quantized]:
-    """The members of a fused set. A scale that is one per tensor is one for the set."""
+def rounded(
+    members: Sequence[Entry], rounding: Rounding, device: Callable[[], torch.device] | None = None
+) -> list[Quantized]:
+    """The members of a fused set. A scale that is one per tensor is one for the set.
+
+    `device` tells where to compute, once a weight is pulled. The results are on the CPU.
+    """
     encoding = rounding.encoding
     shared: dict[str, Entry] = {}
     peaks = []
@@ -23,15 +28,18 @@ def rounded(members: Sequence[Entry], rounding: Rounding) -> list[Quantized]:
         else:
             shared["scales"] = peaks[0].map(lambda peak: rounding.fit(peak.reshape(1, 1))[0], shape=(1, 1))
 
+    def there(compute: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        return (lambda *values: compute(*(each.to(device()) for each in values)).cpu()) if device else compute
+
     def one(weight: Entry) -> Quantized:
         layout, names = encoding.layout(weight.shape), encoding.parameters
-        fitted = weight.map(rounding.fit, *peaks, shape=(len(names), *layout["scales"][0]), dtype=torch.float32)
+        fitted = weight.map(there(rounding.fit), *peaks, shape=(len(names), *layout["scales"][0]), dtype=torch.float32)
         parts = {name: _item(fitted, index).to(layout[name][1]) for index, name in enumerate(names)} | shared
 
         def nearest(values: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
             return round_to(values, encoding, dict(zip(parts, others, strict=True)))
 
-        codes = weight.map(nearest, *parts.values(), dtype=encoding.grid.code_dtype)
+        codes = weight.map(there(nearest), *parts.values(), dtype=encoding.grid.code_dtype)
         return Quantized(encoding, {"codes": codes, **parts})
 
     return [one(member) for member in members]

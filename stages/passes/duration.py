@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 from pipeline.context import Context
 from pipeline.estimates import timed
@@ -24,7 +24,7 @@ from stages.passes.footprint import experts_together, run_length
 EFFICIENCY = 0.65  # the share of a pass that goes into matrix products at the probe's rate
 START_SECONDS = 3  # to import transformers, and to build and probe the model
 SOFTMAX_OPERATIONS = 400  # what comparing two logits costs, in operations of a matrix product
-PROBED_WIDTH = 256
+PROBED_WIDTH, PROBED_HEIGHTS = 256, {"cpu": 512, "cuda": 16384}
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,9 @@ class Duration:
             sweeping += width * (sweeps * per_column + rows * per_weight / self.ctx.peers.count)
         return self._products(operations, method.fast_products) + sweeping
 
-    @property
+    @cached_property
     def _device(self) -> torch.device:
-        """A plan for a GPU can be made where there is none, and then has this processor's time."""
-        return self.ctx.device if torch.cuda.is_available() else torch.device("cpu")
+        return _probed_device(self.ctx)
 
     def _tokens(self, info: WeightInfo) -> float:
         return self.samples.most_tokens * (self.model.routed_share if info.kind == "expert" else 1)
@@ -87,9 +86,14 @@ class Duration:
         return START_SECONDS + operations / (EFFICIENCY * rate * self.ctx.peers.count)
 
 
-def rounding_seconds(weights: Mapping[Rounding, int]) -> float:
-    """Of the search for scales, given how many weights each rounding takes."""
-    return sum(count * _rounding_rate(rounding) for rounding, count in weights.items())
+def rounding_seconds(rounding: Rounding, weights: int, ctx: Context) -> float:
+    """Of the search for scales."""
+    return weights * _rounding_rate(rounding, _probed_device(ctx))
+
+
+def _probed_device(ctx: Context) -> torch.device:
+    """A plan for a GPU can be made where there is none, and then has this processor's time."""
+    return ctx.device if torch.cuda.is_available() else torch.device("cpu")
 
 
 @cache
@@ -105,15 +109,15 @@ def _noise(rows: int) -> torch.Tensor:
 
 
 @cache
-def _rounding_rate(rounding: Rounding) -> float:
-    weight = _noise(256)
-    return timed(lambda: rounding.fit(weight), 2) / weight.numel()
+def _rounding_rate(rounding: Rounding, device: torch.device) -> float:
+    weight = _noise(PROBED_HEIGHTS[device.type])
+    return timed(lambda: rounding.fit(weight.to(device)).cpu(), 2) / weight.numel()
 
 
 @cache
 def _solving_rates(solver: Solver, device: torch.device) -> tuple[float, float]:
     """Seconds for each column and for each weight, from the solver itself on a short matrix and a tall one."""
-    moments, height = Moments(PROBED_WIDTH, 0, device, torch.float32), 16384 if device.type == "cuda" else 512
+    moments, height = Moments(PROBED_WIDTH, 0, device, torch.float32), PROBED_HEIGHTS[device.type]
     moments.add(0, _noise(2 * PROBED_WIDTH).to(device), None, None)
 
     def seconds(rows: int, times: int) -> float:

@@ -11,6 +11,7 @@ from pipeline.context import Context
 from stages.data.samples import BATCH_TOKENS, Samples
 from stages.models.model import Model
 from stages.models.table import WeightInfo
+from stages.numerics.device_check import checked
 from stages.runtime.hidden_states import MemoryBudget
 
 LIBRARY_BYTES = 330_000_000  # transformers and a tokenizer
@@ -37,7 +38,7 @@ def experts_together(hidden: int, width: int, device: str) -> int:
 
 
 def budget_for(ctx: Context) -> MemoryBudget:
-    return MemoryBudget(ctx.settings.memory.hidden_gb * 1e9, ctx.scratch, ctx.device)
+    return MemoryBudget(ctx.settings.memory.hidden_gb * 1e9, ctx.scratch, checked(ctx.device))
 
 
 def widest_input(model: Model) -> int:

@@ -104,9 +104,9 @@ class LayerSolutions:
         moments.reduce(self._peers)
         (height, width), runs = weight.shape, []
         length = max(TABLE_RUN // width, width)
-        for first in range(0, height, length):
-            rows = weight.narrow(0, first, min(length, height - first)).read().to(self._device)
-            (solution,) = self._solvers[info].solve([Problem(info.name, [rows], moments, True)], self._peers)
+        pieces = (weight.narrow(0, first, min(length, height - first)) for first in range(0, height, length))
+        rows = (piece.read().to(self._device) for piece in pieces)
+        for solution in self._solvers[info].solve_in_runs(Problem(info.name, [], moments, True), rows, self._peers):
             runs.append({name: value.cpu() for name, value in solution.members[0].items()})
         self.notes += solution.notes.items()
         self._found[info.name] = runs[0] | {

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from pipeline.cache import CachedResult, Part
+from pipeline.cache import Part
 from pipeline.context import Context
 from pipeline.store import Store
 from stages.data.samples import SAMPLES
@@ -33,11 +33,14 @@ def solve_model(
     ctx: Context,
     solvers: Mapping[WeightInfo, Solver],
     method: Method,
-    cached: CachedResult,
+    put: Callable[..., Part],
     parts: list[Part | None],
     sensitivity: Sensitivity | None,
 ) -> None:
-    """Fills `parts`: one for each layer and, if it has a solver, one for the head. Those present are replayed."""
+    """Fills `parts`: one for each layer and, if it has a solver, one for the head. Those present are replayed.
+
+    `put` stores a new one, given its number, its tensors and its notes.
+    """
     batches = SAMPLES.require(store).batches(ctx)
     runner = Runner(store, budget_for(ctx), fast_dtype(ctx.device) if method.fast_products else torch.float32)
     streams = [runner.embed(batches) for _ in range(2 if method.drift else 1)]  # quantized, and float
@@ -47,7 +50,7 @@ def solve_model(
         return LayerSolutions(own, method, ctx.peers, runner.dtype, ctx.device, part, sensitivity)
 
     def keep(index: int, solutions: LayerSolutions) -> None:
-        parts[index] = parts[index] or cached.put(str(index), solutions.tensors, solutions.notes)
+        parts[index] = parts[index] or put(index, solutions.tensors, solutions.notes)
 
     with ctx.progress.track("solve", len(parts)) as advance, ThreadPoolExecutor(1) as writer:
         keeping = writer.submit(lambda: None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,6 +23,7 @@ from stages.models.sharding import KERNEL_TILE, Sharding
 from stages.models.table import FusedSet, WeightInfo
 from stages.numerics.block_types import BlockType, rounding_for
 from stages.numerics.descent import Descent
+from stages.numerics.device_check import checked
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.grids import FP8, Encoding
 from stages.numerics.lazy_rounding import rounded
@@ -39,7 +40,6 @@ from stages.schemes.selection import (
     misfits,
     record_selection,
     unloadable_experts,
-    weight_count,
 )
 from stages.schemes.solved_weights import solved_weights
 from stages.sources.weights import in_row_blocks
@@ -217,20 +217,29 @@ class Rotating(Solvable):
         return self.rotate or ("auto" if self.effort == "best" else "none")
 
 
+def rounded_for(ctx: Context, weights: Sequence[Entry], rounding: Rounding) -> list[Quantized]:
+    """A search for scales runs on the device. Plain rounding stays on the CPU, so its bytes are the same anywhere."""
+    if not rounding.search:
+        return rounded(weights, rounding)
+    count = sum(math.prod(weight.shape) for weight in weights)
+    ctx.report.lazy_seconds.append(partial(rounding_seconds, rounding, count, ctx))
+    return rounded(weights, rounding, lambda: checked(ctx.device))
+
+
 def _rounded(store: Store, ctx: Context, sets: Sets, search: bool, orders: Mapping[WeightInfo, Pick]) -> dict[str, Any]:
     """Block types always get searched scales, as in llama-quantize."""
     found: dict[str, Any] = {}
-    ctx.report.lazy_seconds.append(partial(rounding_seconds, searched := Counter[Rounding]()))
     for members, encoding in sets.items():
         rounding, first = rounding_for(encoding, search or isinstance(encoding, BlockType)), members[0]
-        searched.update({rounding: weight_count([members])} if rounding.search else {})
         weights: Sequence[Entry] = [store[member.weight] for member in members]
         if first.layer is None and len(members) == encoding.block[0] == 1:  # a table is larger than a layer
-            weights = [fuse(rounded(in_row_blocks(weights[0]), rounding), first.name)]
+            weights = [fuse(rounded_for(ctx, in_row_blocks(weights[0]), rounding), first.name)]
         elif order := orders.get(first):
-            weights = [order.back(each, each.shape) for each in rounded([*map(order.forth, weights)], rounding)]
+            weights = [
+                order.back(each, each.shape) for each in rounded_for(ctx, [*map(order.forth, weights)], rounding)
+            ]
         else:
-            weights = rounded(weights, rounding)
+            weights = rounded_for(ctx, weights, rounding)
         found |= {member.weight: weight for member, weight in zip(members, weights, strict=True)}
     return found
 

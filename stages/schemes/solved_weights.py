@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
+from itertools import accumulate
+from typing import Any
 
 from pipeline.cache import Part
 from pipeline.context import Context
+from pipeline.digest import digest_of
 from pipeline.entry import Entry
 from pipeline.lazy import torch
 from pipeline.store import Store
@@ -30,18 +35,22 @@ def solved_weights(
     model, samples = model_of(store), SAMPLES.require(store)
     sizes = model.table.sizes
     measured = [sensitivity(store, ctx)] if method.needs_sensitivity else []
-    settings = [(info.name, solver) for info, solver in solvers.items()]
+
+    @cache
+    def names() -> list[str]:
+        return _chained(solvers, method, sizes.layers, model.table.head)
 
     def solve() -> list[Part]:
-        with ctx.cached_result("solutions", samples.digest(), settings, method) as cached:
-            count = sizes.layers + 1 if model.table.head in solvers else sizes.layers
-            parts = [cached.get(str(index)) for index in range(count)]
+        # Jobs that share their first layer share a result, whose parts are named by the chain.
+        with ctx.cached_result("solutions", samples.digest(), names()[0]) as cached:
+            parts = [cached.get(name) for name in names()]
             if not all(parts):
                 from stages.passes.solving import solve_model
 
-                solve_model(
-                    store, ctx, solvers, method, cached, parts, next((each.result() for each in measured), None)
-                )
+                def put(index: int, *content: Any) -> Part:
+                    return cached.put(names()[index], *content)
+
+                solve_model(store, ctx, solvers, method, put, parts, next((each.result() for each in measured), None))
         done = [part for part in parts if part]
         troubles: dict[str, list[str]] = {}
         for kind, note in (note for part in done for note in part.notes):
@@ -59,7 +68,7 @@ def solved_weights(
     )
     needs["seconds"] = partial(Duration(ctx, model, samples).solve, solvers, method)
     work = Work(
-        "solve", solve, samples.drawn, *measured, *store.values(), key=lambda: ctx.outline(settings, method), **needs
+        "solve", solve, samples.drawn, *measured, *store.values(), key=lambda: ctx.outline(names()[-1]), **needs
     )
 
     def read(info: WeightInfo, part: str, parts: list[Part]) -> torch.Tensor:
@@ -74,3 +83,14 @@ def solved_weights(
         parts = {part: Entry(*form, partial(read, info, part), work) for part, form in layout.items()}
         weights[info.weight] = Quantized(encoding, parts)
     return weights
+
+
+def _chained(solvers: Mapping[WeightInfo, Solver], method: Method, layers: int, head: WeightInfo | None) -> list[str]:
+    """A name for each layer's solution, and one for the head's if it is solved. Each covers all those before it."""
+    settings: dict[int | None, list[object]] = defaultdict(list)
+    described = {solver: repr(solver) for solver in set(solvers.values())}
+    for info, solver in solvers.items():
+        settings[info.layer].append((info.name, described[solver]))
+    links = [*(settings[layer] for layer in range(layers)), *[(settings[None], method.tied)] * (head in solvers)]
+    _, *keys = accumulate(links, digest_of, initial=digest_of(replace(method, tied=False)))
+    return [f"{index}_{key}" for index, key in enumerate(keys)]

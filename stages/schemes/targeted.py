@@ -15,8 +15,7 @@ from stages.models.model import is_tied, model_of
 from stages.models.table import FusedSet, Table, WeightInfo
 from stages.numerics.block_types import rounding_for
 from stages.numerics.grids import Encoding
-from stages.numerics.lazy_rounding import rounded
-from stages.schemes.scheme import Effort, Rotating
+from stages.schemes.scheme import Effort, Rotating, rounded_for
 from stages.schemes.selection import UNLOADABLE, Sets, weight_count
 from stages.targets.layout import TargetTensor, restored
 from stages.targets.transforms import Pick
@@ -75,7 +74,7 @@ class Targeted(Rotating):
         for tensor in self.matrices(store):
             if (members := tensor.groups[0]) in apart and members in sets:
                 source, encoding = store[tensor.first.weight], wanted.get(tensor)
-                parts = encoding and rounded([tensor.as_matrix(source)], rounding_for(encoding, search=True))
+                parts = encoding and rounded_for(ctx, [tensor.as_matrix(source)], rounding_for(encoding, search=True))
                 found[tensor] = parts or [tensor.forth(source)]
         others = {members: each for members, each in sets.items() if members not in apart}
         return {**super().quantize(store, ctx, others), **restored(found)}

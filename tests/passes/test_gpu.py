@@ -6,9 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from mock_gpu import CUDA, mock_gpu
-from support import VOCAB, manifest, run, write_ids
+from support import VOCAB, digests, manifest, refusal, run, write_ids
 
+from pipeline.precision import full_precision
+from stages.numerics.device_check import checked
+from stages.numerics.hessian import Moments
 from stages.numerics.products import add_gram, mirrored
+from stages.numerics.sweep import sweep
 
 SLOW = pytest.mark.slow
 
@@ -29,6 +33,7 @@ def test_the_stand_in_refuses_mixed_devices_and_counts_waits():
         pytest.param("granitemoe", "quant=fp8_static quant.effort=full kv=fp8", marks=SLOW),
         pytest.param("granitemoe", "quant=gptq quant.effort=best", marks=SLOW),
         pytest.param("granitemoe", "quant=nvfp4", marks=SLOW),
+        pytest.param("qwen2", "quant=gguf quant.type=IQ3_XXS", marks=SLOW),
         pytest.param("llama", "quant=mxfp4 quant.effort=fast", marks=SLOW),
         pytest.param("llama", "quant=gptq quant.desc_act=true kv=int8", marks=SLOW),
     ],
@@ -71,3 +76,44 @@ def test_a_gpu_sums_a_wide_hessian_in_strips(dtype):
         add_gram(total := torch.zeros(2100, 2100, device=device), rows.to(device), dtype)
         assert not total[2048:, :2048].any()
         assert torch.allclose(mirrored(total).cpu(), rows.T @ rows, atol=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the faults are put into the stand-in")
+@pytest.mark.parametrize("fault", ["float32 sums", "a solved layer"])
+def test_a_gpu_that_computes_otherwise_stops_the_run(tiny, data, monkeypatch, fault):
+    def like_tf32(total, left, right, _):
+        total.addmm_(*((each.half().float() if each.is_cuda else each) for each in (left.T, right)))
+
+    def without_feedback(weights, feedback, *rest):
+        return sweep(weights, feedback * (not feedback.is_cuda), *rest)
+
+    checked.cache_clear()
+    faults = {"float32 sums": ("products.add_product", like_tf32), "a solved layer": ("gptq.sweep", without_feedback)}
+    monkeypatch.setattr(f"stages.numerics.{faults[fault][0]}", faults[fault][1])
+    with mock_gpu():
+        assert f"In a trial of {fault}, cuda:99" in refusal("recipe=gptq", f"model.path={tiny()}", *data, "device=cuda")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the stand-in counts waits")
+def test_scales_are_searched_on_the_gpu_and_plain_rounding_is_not(tiny):
+    job = "quant.effort=round", f"model.path={tiny(num_hidden_layers=1)}", "workers=1"
+    for recipe, is_there in (("gguf", True), ("gptq", False)):
+        with mock_gpu() as waits:
+            there = digests(run(f"recipe={recipe}", *job, "device=cuda", output=recipe))
+        assert any(name.startswith("rounded") for name in waits) == is_there
+        assert there == digests(run(f"recipe={recipe}", *job, "device=cpu", output=f"{recipe}-cpu"))
+
+
+@pytest.mark.parametrize("setting", ["torch.set_float32_matmul_precision('medium')", "cuda.fp32_precision = 'tf32'"])
+def test_a_run_computes_in_full_precision_and_restores_the_callers(tiny, data, monkeypatch, setting):
+    cuda, cpu, seen, add = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, set(), Moments.add
+
+    def state():
+        return cuda.fp32_precision, cpu.fp32_precision, torch.is_autocast_enabled("cpu")
+
+    monkeypatch.setattr(Moments, "add", lambda *arguments: seen.add((*state(), cuda.allow_tf32)) or add(*arguments))
+    with full_precision(), torch.autocast("cpu"):
+        exec(setting)
+        before = state()
+        run("recipe=gptq", f"model.path={tiny(num_hidden_layers=1)}", *data, "evaluate.enabled=false")
+        assert state() == before and before[0] == "tf32" and seen == {("ieee", "ieee", False, False)}

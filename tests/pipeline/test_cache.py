@@ -9,7 +9,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import command, copied, digests, edit_json, ended, forked_run, manifest, refusal, run, succeeds
+from support import (
+    command,
+    copied,
+    digests,
+    edit_json,
+    edit_tensors,
+    ended,
+    forked_run,
+    manifest,
+    refusal,
+    run,
+    succeeds,
+)
 
 from pipeline.cache import CachedResult
 from stages.passes import scoring, solving
@@ -39,6 +51,11 @@ def counted(monkeypatch):
 
 def parts():
     return sorted(Path(os.environ["XDG_CACHE_HOME"]).glob("quantkiln/results/*/*/*.safetensors"))
+
+
+def misses(output):
+    """All but what the float model computes for the score, which no later stage and no calibration text changes."""
+    return manifest(output)["reused"].keys() <= {"references"}
 
 
 def test_a_sweep_over_tp_calibrates_once(tiny, data, counted):
@@ -80,7 +97,7 @@ def test_bytes_do_not_depend_on_workers_or_the_cache_and_random_state_is_kept(ti
     assert random.getstate() == state[0] and torch.equal(torch.get_rng_state(), state[1])
     assert digests(run(*job, "workers=1", output="warm")) == cold
     assert digests(run(*job, "workers=5", "cache.enabled=false", output="off")) == cold
-    for part in parts()[1::3]:
+    for part in (each for each in parts() if each.name[0] == "1"):
         part.write_bytes(part.read_bytes()[:-4] + b"oops")
     assert digests(run(*job, output="damaged")) == cold
     assert manifest("damaged")["reused"] == {"solutions": 2, "statistics": 2, "evaluations": 1}
@@ -107,7 +124,7 @@ def test_an_edit_in_place_misses_the_cache_and_fails_replay(tiny, name):
         flip_last_byte(Path(name))
     result = command("replay", "out")
     assert result.code == 1 and f"{name} has changed" in result.out
-    assert not manifest(run(*job, output="again"))["reused"]
+    assert misses(run(*job, output="again")) and bool(manifest("again")["reused"]) == (name == "text.txt")
 
 
 def test_a_large_files_remembered_digest_is_dropped_when_it_changes(monkeypatch):
@@ -128,9 +145,9 @@ def test_a_changed_option_or_stage_source_misses(tiny, data):
     job = "recipe=dbrx_int8kv", f"model.path={tiny()}", *data, *stage
     run(*job)
     assert manifest(run(*job, output="same"))["reused"]
-    assert not manifest(run(*job, "data.samples=4", output="option"))["reused"]
+    assert misses(run(*job, "data.samples=4", output="option"))
     Path("scaling.py").write_text(STAGE.replace("* 2", "* 4"))
-    assert not manifest(run(*job, output="source"))["reused"]
+    assert misses(run(*job, output="source"))
     assert "add --trust" in command("replay", "source").err
     succeeds("replay", "source", "--trust")
 
@@ -203,7 +220,7 @@ def test_editing_a_helper_of_a_users_stage_is_a_miss(tiny, data, stage, helper, 
     job = "recipe=dbrx_int8kv", f"model.path={tiny(num_hidden_layers=1)}", *data, target, "stages.calibrate.needs=[own]"
     for factor in (2, 16):
         Path(helper).write_text(f"FACTOR = {factor}")
-        assert not manifest(run(*job, output=str(factor)))["reused"]
+        assert misses(run(*job, output=str(factor)))
         for name in ("factors", "lone", "package", "package.stage"):
             sys.modules.pop(name, None)
 
@@ -213,7 +230,7 @@ def test_a_layer_that_cannot_be_stored_stops_the_run(tiny, data, monkeypatch, fa
     write = CachedResult._write
 
     def on_a_full_disk(self, name, *rest):
-        if name == failing:
+        if name[0] == failing:
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(self, name, *rest)
 
@@ -228,3 +245,31 @@ def test_a_file_under_another_name_is_another_input(tiny):
     run(*job, "data.path=t.txt")
     Path("t.txt").rename("t.jsonl")
     assert "the result of another run" in command("run", *job, "data.path=t.jsonl", "output=out").err
+
+
+@pytest.mark.parametrize("layer", [2, 1])
+@pytest.mark.sampled(2)
+def test_a_changed_rule_reuses_the_layers_before_it(tiny, data, layer):
+    job = "recipe=gptq", "export=compressed_tensors", f"model.path={tiny()}", *data, "evaluate.enabled=false"
+    rule = f"quant.rules=[{{match:'*.{layer}.mlp.*',bits:8}}]"
+    run(*job)
+    assert manifest(run(*job, rule, output="changed"))["reused"] == {"solutions": layer}
+    assert digests("changed") == digests(run(*job, rule, "cache.enabled=false", output="fresh")) != digests("out")
+
+
+def test_what_the_reference_computes_is_shared_only_by_its_own_scores(tiny, scored):
+    job = "recipe=evaluate", f"model.path={copied(tiny(num_hidden_layers=1))}", *scored, "overwrite=true"
+    run(*job, "quant=w8a16")
+    shared = manifest(run(*job, "quant=fp8_dynamic"))
+    assert list(shared["reused"]) == ["references"]
+    assert shared["metrics"] == manifest(run(*job, "quant=fp8_dynamic", "cache.enabled=false"))["metrics"]
+    edit_tensors("model/model.safetensors", lambda tensors: tensors["model.norm.weight"].mul_(2))
+    assert not manifest(run(*job, "quant=fp8_dynamic"))["reused"]
+    assert not manifest(run(*job, f"evaluate.reference={tiny(num_hidden_layers=1)}"))["reused"]
+
+
+def test_a_rotation_is_probed_once(tiny, monkeypatch):
+    job = "recipe=rotate", f"model.path={tiny(num_hidden_layers=1)}"
+    first = digests(run(*job))
+    monkeypatch.setattr("stages.passes.sameness.logit_gap", None)
+    assert digests(run(*job, output="again")) == first

@@ -7,8 +7,11 @@ import shutil
 import signal
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from support import (
@@ -30,6 +33,7 @@ from support import (
 from pipeline import output
 from pipeline.executor import execute
 from pipeline.manifest import Manifest
+from pipeline.peers import Peers
 from pipeline.progress import Progress
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
@@ -204,11 +208,76 @@ class Faulty:
 """
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.mark.slow
+class TestLaunchers:
+    @pytest.fixture
+    def job(self, tiny, data, scored, monkeypatch):
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        return "run", "recipe=gptq", f"model.path={tiny(num_hidden_layers=12)}", *data, *scored, "device=cpu"
+
+    def nodes(self, *words):
+        launcher = (
+            "-m",
+            "torch.distributed.run",
+            "--nnodes=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={free_port()}",
+        )
+        return [process(*words, launcher=(*launcher, f"--node-rank={rank}")) for rank in range(2)]
+
+    def finish(self, launchers):
+        for each in launchers:
+            errors = each.communicate(timeout=240)[1]
+            assert each.returncode == 0, errors
+
+    @pytest.mark.parametrize("victim", [0, 1])
+    def test_when_a_node_is_killed_the_other_ends_and_the_rerun_resumes(self, job, victim):
+        both = self.nodes(*job, "output=out", "cache.dir=cache")
+        while len(list(Path("cache").rglob("*.safetensors"))) < 2:
+            assert both[0].poll() is None, both[0].stderr.read()
+            time.sleep(0.005)
+        node = psutil.Process(both[victim].pid)
+        for each in (*node.children(recursive=True), node):
+            each.kill()
+        errors = [each.communicate(timeout=120)[1] for each in both]
+        assert both[1 - victim].returncode and "Lost another process" in errors[1 - victim] and not Path("out").exists()
+        self.finish(self.nodes(*job, "output=out", "cache.dir=cache"))
+        assert manifest("out")["machine"]["processes"] == 2 and manifest("out")["reused"]["solutions"] >= 2
+        self.finish(self.nodes(*job, "output=unbroken", "cache.enabled=false"))
+        assert digests("out") == digests("unbroken")
+
+    def test_accelerate(self, job):
+        options = ["--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port"]
+        launcher = "-m", "accelerate.commands.launch", *options, str(free_port())
+        self.finish([process(*job, "output=two", launcher=launcher)])
+        assert manifest("two")["machine"]["processes"] == 2
+        assert manifest("two")["metrics"]["kl"] == pytest.approx(manifest(run(*job[1:]))["metrics"]["kl"], rel=0.03)
+
+
+@pytest.mark.parametrize("fails", [True, False])
+def test_a_failed_process_aborts_nccl_and_does_not_wait_for_it(monkeypatch, fails):
+    calls = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", id)
+    group = SimpleNamespace(abort=lambda: calls.append("abort"))
+    monkeypatch.setattr(torch.distributed, "new_group", lambda **_: group)
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda _: calls.append("destroy"))
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda tensor, **_: calls.append(tensor.is_cuda))
+    with suppress(ZeroDivisionError), (peers := Peers(0, 2)).connected(torch.device("cuda")):
+        peers.reduce(SimpleNamespace(is_cuda=True))
+        assert 1 / (not fails)
+    assert calls == [False, True, *["abort"] * fails, "destroy"] and hasattr(torch.distributed.ProcessGroup, "abort")
+
+
 class TestTwoProcesses:
     def start(self, *words):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
         return [forked_run("device=cpu", *words, **shared, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
 

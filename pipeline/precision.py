@@ -1,0 +1,29 @@
+"""Float32 that is float32, whatever the program around a run has set."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from pipeline.lazy import torch
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Training code often allows TF32, which keeps 10 bits. A Hessian summed or factorized so may be far off."""
+    backends: Any = torch.backends
+    settings = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
+    with ExitStack() as undo:
+        for each in settings:
+            undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
+        # torch has an older setting too, which must agree with those, and which it refuses to tell if it does not.
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        for each in settings:
+            each.fp32_precision = "ieee"
+        for kind in ("cpu", "cuda"):
+            undo.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+            torch.set_autocast_enabled(kind, False)
+        yield

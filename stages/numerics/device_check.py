@@ -1,0 +1,58 @@
+"""A GPU is used only once it has solved a small layer as the CPU does."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from pipeline.errors import UserError
+from pipeline.lazy import torch
+from pipeline.peers import Peers
+from stages.numerics.block_types import BLOCK_TYPES, rounding_for
+from stages.numerics.gptq import Problem, Solver
+from stages.numerics.grids import Encoding, Grid
+from stages.numerics.hessian import Moments
+from stages.numerics.products import fast_dtype, linear, mirrored
+from stages.numerics.quantized import dequantize
+from stages.numerics.rounding import round_to
+
+TOKENS, INPUTS, OUTPUTS = 1024, 512, 96
+# Of the relative difference. TF32 gives 3e-4. Codes differ at ties, so solutions are compared by their error.
+TOLERANCES = {"float32 sums": 2e-5, "bfloat16 products": 1e-2, "a solved layer": 0.05, "searched scales": 0.05}
+
+
+@cache
+def checked(device: torch.device) -> torch.device:
+    if device.type != "cpu":
+        own, expected = _results(device), _results(torch.device("cpu"))
+        for what, tolerance in TOLERANCES.items():
+            if not (gap := float((own[what] - expected[what]).norm() / expected[what].norm())) <= tolerance:
+                raise UserError(
+                    f"In a trial of {what}, {device} is {gap:.2g} from the CPU, where {tolerance:g} is allowed. "
+                    "Use device=cpu, or try another version of torch or of the driver."
+                )
+    return device
+
+
+def _results(device: torch.device) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    shapes = (TOKENS, 32), (32, INPUTS), (TOKENS, INPUTS), (OUTPUTS, INPUTS)
+    causes, mixing, noise, weight = (torch.randn(shape, generator=generator) for shape in shapes)
+    inputs = causes @ mixing + noise  # related to each other, so that the solver is far ahead of plain rounding
+    there, own_weight, dtype = inputs.to(device), weight.to(device), fast_dtype(device)
+    exact, fast = (Moments(INPUTS, INPUTS, device, each) for each in (torch.float32, dtype))
+    for moments in (exact, fast):
+        for fold, rows in enumerate(there.chunk(2)):
+            moments.add(fold, rows, rows, None)
+
+    def error(encoding: Encoding, parts: dict[str, torch.Tensor]) -> torch.Tensor:
+        return (inputs @ (dequantize(encoding, parts).cpu() - weight).T).norm()
+
+    integers, blocks = Encoding(Grid("int", 4), (1, 64)), BLOCK_TYPES["Q4_K"]
+    (solution,) = Solver(rounding_for(integers, True)).solve([Problem("a trial", [own_weight], fast, True)], Peers())
+    scales = dict(zip(blocks.parameters, rounding_for(blocks, True).fit(own_weight), strict=True))
+    return {
+        "float32 sums": mirrored(exact.gram).cpu(),
+        "bfloat16 products": linear(there.to(dtype), own_weight.to(dtype)).float().cpu(),
+        "a solved layer": error(integers, solution.members[0]),
+        "searched scales": error(blocks, scales | {"codes": round_to(own_weight, blocks, scales)}),
+    }
