@@ -184,7 +184,7 @@ def scaling() -> None:
 
 def estimates() -> None:
     """Only for the table of what `plan` says. These runs score themselves, as a user's do."""
-    for name, model, samples in (("SmolLM2", f"{SMOL}-Instruct", 32), ("Granite", GRANITE, 8)):
+    for name, model, samples in (("SmolLM2", f"{SMOL}-Instruct", 16), ("Granite", GRANITE, 8)):
         for words in ("recipe=fp8", *(f"recipe={recipe} data.samples={samples}" for recipe in ("gptq", "gguf"))):
             run(f"{name}, `{words}`", *words.split(), f"model.path={downloaded(model)}")
 

@@ -36,7 +36,7 @@ class CachedResult:
     folder: Path
     peers: Peers
     reused: Counter[str]
-    kept: Counter[str]
+    kept: set[Path]
     check_inputs: Callable[[], None]  # raises if what the key stands for has changed
 
     def get(self, name: str) -> Part | None:
@@ -44,12 +44,12 @@ class CachedResult:
         if file is None:
             return None
         self.reused[self.folder.parent.name] += 1
-        self.kept[self.folder.parent.name] += 1
+        self.kept.add(self.folder / file)
         return _open(self.folder / file)
 
     def put(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any = None) -> Part:
         file = self.peers.by_leader(lambda: self._write(name, tensors, notes))
-        self.kept[self.folder.parent.name] += 1
+        self.kept.add(self.folder / file)
         return _open(self.folder / file)
 
     def _find(self, name: str) -> str | None:
@@ -79,7 +79,8 @@ def _open(path: Path) -> Part:
 class Cache:
     def __init__(self, root: Path, peers: Peers, check_inputs: Callable[[], None]) -> None:
         self.root, self.peers, self._check_inputs = root, peers, check_inputs
-        self.reused, self.kept = Counter[str](), Counter[str]()  # parts by kind: found, and found or stored
+        self.reused: Counter[str] = Counter()
+        self.kept: set[Path] = set()  # the parts that this run has found or stored
         self.in_use = ExitStack()  # results are read until the job ends, and that closes this
 
     @contextmanager

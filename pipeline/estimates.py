@@ -16,6 +16,7 @@ from pathlib import Path
 
 from rich.filesize import decimal as size
 
+from pipeline.cache import contents
 from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.lazy import torch
@@ -79,8 +80,13 @@ class Estimates:
         return [(path, int(count * (1 + SPARE_SHARE)) + SPARE_BYTES) for path, count in (*needs, *self._downloads)]
 
     def check_disk(self) -> None:
-        needs = Counter[int]()
+        session, needs = self.plan.session, Counter[int]()
+        # A run that was stopped has left its log, and a part of what it caches.
+        held = (
+            sum(each["bytes"] for each in contents(session.cache.root).values()) if session.output.log.exists() else 0
+        )
         for path, count in self.disk():
+            count = max(count - held, 0) if path == session.cache.root.absolute() else count
             folder = _existing(path)
             needs[disk := folder.stat().st_dev] += count
             if needs[disk] > (free := shutil.disk_usage(folder).free):

@@ -6,6 +6,7 @@ import errno
 import random
 import time
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -111,14 +112,22 @@ def _claim(plan: Plan, held: ExitStack) -> Manifest | None:
     return None
 
 
+def _expect(plan: Plan) -> None:
+    """The machine is probed now, while no pass holds its memory. Writing alone goes by its own pace."""
+    progress = plan.session.progress
+    if not progress.quiet and any(work.seconds for work in plan.work):
+        progress.pending = Estimates(plan).seconds
+        progress.pending()
+
+
 def _decided(plan: Plan) -> Plan:
-    plan.session.progress.pending = Estimates(plan).seconds
+    _expect(plan)
     while (before := plan.session).undecided:
         name, work = next(iter(before.undecided.items()))
         before.is_deciding = True
         before.decisions[name] = work.result()
         plan = make_plan(plan.job, before.progress, before.may_download, before)
-        before.progress.pending = Estimates(plan).seconds
+        _expect(plan)
     return plan
 
 
@@ -199,10 +208,11 @@ def _logged(session: Session) -> Iterator[None]:
     progress.record("\n".join(["run started", *session.report.warnings]))
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         progress.record(traceback.format_exc())
         progress.say(f"The run stopped, and {session.output.path} is as it was. Its log is {log}")
-        progress.say(_what_is_kept(session))
+        if isinstance(error, KeyboardInterrupt):
+            progress.say(_what_is_kept(session))
         raise
     log.unlink(missing_ok=True)
 
@@ -210,9 +220,10 @@ def _logged(session: Session) -> Iterator[None]:
 def _what_is_kept(session: Session) -> str:
     if not session.settings.cache.enabled:
         return "Nothing is kept, as cache.enabled is false. The same command starts from the beginning."
-    if not (kept := [f"{kind} ({count})" for kind, count in session.cache.kept.items()]):
+    if not (kinds := Counter(path.parent.parent.name for path in session.cache.kept)):
         return "No costly work had been finished, so the same command starts from the beginning."
-    return f"The cache keeps the finished layers: {listed(kept, 'and')}. Run the same command to go on from there."
+    kept = listed((f"{kind} ({count})" for kind, count in sorted(kinds.items())), "and")
+    return f"The cache keeps these finished parts, mostly one for a layer: {kept}. Run the same command to go on."
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from pipeline.lazy import torch
 def full_precision() -> Iterator[None]:
     """Training code often allows TF32, which keeps 10 bits. A Hessian summed or factorized so may be far off."""
     backends: Any = torch.backends
-    settings = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
+    settings = backends.cuda.matmul, backends.mkldnn.matmul
     with ExitStack() as undo:
         for each in settings:
             undo.callback(setattr, each, "fp32_precision", each.fp32_precision)

@@ -90,7 +90,7 @@ class Progress:
             """The whole job's share that is done, and its time left."""
             own = (now - started) * (total - done) / done if done else pending().get(label, 0)
             left = own + sum(seconds for other, seconds in pending().items() if other != label)
-            return 1 - left / (now - self._started + left), timedelta(seconds=round(left))
+            return 1 - left / (now - self._started + left or 1), timedelta(seconds=round(left))
 
         def advance(amount: int) -> None:
             nonlocal done, shown

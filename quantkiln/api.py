@@ -65,6 +65,7 @@ class Plan:
     disk: int  # the most bytes that the run adds, with its download and its cache
     kv_bytes_per_token: int  # when it is served, in the layers that keep every token
     kv_bytes_in_windows: int  # and in all, in those with a sliding window
+    kv_window: int  # once they hold this many tokens
     checkpoints: dict[str, dict[str, Any]]  # by folder: the format, the engines' answers and the provenance
     warnings: list[str]
     config: dict[str, Any] | None  # the config.json that would be written
@@ -158,8 +159,7 @@ def plan_job(job: Job) -> Plan:
         peak_memory=estimates.memory(),
         gpu_memory=estimates.gpu_memory(),
         disk=sum(count for _, count in estimates.disk()),
-        kv_bytes_per_token=served.get("kv_bytes_per_token", 0),
-        kv_bytes_in_windows=served.get("kv_bytes_in_windows", 0),
+        **{key: served.get(key, 0) for key in ("kv_bytes_per_token", "kv_bytes_in_windows", "kv_window")},
         checkpoints=session.report.checkpoints,
         warnings=warnings,
         config=json.loads(configs[0]) if configs and isinstance(configs[0], bytes) else None,

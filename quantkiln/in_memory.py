@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError, cause, refuse
+from pipeline.peers import Peers
 
 NO_TOKENIZER = "The model was given without tokenizer=, so the output has no tokenizer."
 
@@ -22,6 +23,8 @@ def saved(
     """The keys that name the files. Those lie in the folder `near`, since /tmp is often small, or memory itself."""
     if model is None and tokenizer is not None:
         raise UserError("tokenizer= goes with model=. A model that model.path names brings its own.")
+    if Peers.from_environment().count > 1:
+        raise UserError("Several processes cannot share model= or data=. Save them, and name the files in keys.")
     taken = [] if model is None else ["model.path", *["model.adapter"] * _is_peft(model)]
     refuse(f"model= and {key} both give the model. Leave one out." for key in taken if overrides.get(key))
     near.mkdir(parents=True, exist_ok=True)

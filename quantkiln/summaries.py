@@ -9,6 +9,7 @@ from rich.filesize import decimal as size
 
 from quantkiln.quality import HEADER, by_stage, meaning, score_rows
 from quantkiln.show import checkpoint_lines, duration, html_notes, html_table
+from stages.models.kv_size import KvSize
 
 if TYPE_CHECKING:
     from quantkiln.api import Plan, Result
@@ -24,8 +25,8 @@ def plan_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     yield from [("GPU memory", f"about {size(plan.gpu_memory)}")] if plan.gpu_memory else []
     yield "Disk", f"at most {size(plan.disk)}, with the download and the cache"
     if plan.checkpoints:
-        windows = f", and {size(plan.kv_bytes_in_windows)} in sliding windows" if plan.kv_bytes_in_windows else ""
-        total = plan.bytes + SERVED_TOKENS * plan.kv_bytes_per_token + plan.kv_bytes_in_windows
+        windows = f", and up to {size(plan.kv_bytes_in_windows)} in sliding windows" if plan.kv_bytes_in_windows else ""
+        total = plan.bytes + KvSize(plan.kv_bytes_per_token, plan.kv_bytes_in_windows, plan.kv_window).at(SERVED_TOKENS)
         cache = f"a KV cache of {size(plan.kv_bytes_per_token)} for each token{windows}"
         yield "To serve it", f"the weights, and {cache}: {size(total)} with {SERVED_TOKENS:,} tokens"
 

@@ -116,7 +116,7 @@ class Fit(Stage):
             )
 
         # A budget.kl may come to 8 bits, and each attempt's solution stays in the cache.
-        needs: dict[str, Any] = {"cached": 2 * SOLVES * parameters, "disk": parameters} if bound else {}
+        needs: dict[str, Any] = {"cached": (2 * SOLVES - 1) * parameters, "disk": parameters} if bound else {}
         keys = ctx.decided(Work("budget", decide, costs, **needs), guess)
         self._quantize(store, ctx, keys)
         MEASURED.set(store, True)

@@ -239,6 +239,11 @@ def manifest(folder):
     return read_json(Path(folder) / "quantkiln.json")
 
 
+def misses(output):
+    """All but what the float model computes for the score, which no later stage and no calibration text changes."""
+    return manifest(output)["reused"].keys() <= {"references"}
+
+
 def provenance(folder):
     return manifest(folder)["checkpoints"]["."]["provenance"]
 

@@ -46,7 +46,7 @@ def model_card(contents: Contents, repo: str | None) -> bytes:
         "": [markdown_table(["", ""], rows)],
         "Accuracy": accuracy,
         "Serving": [*serving(contents, repo), *verdicts([contents])],
-        "Making it again": again(manifest, RECIPE, "The second command also compares the bytes."),
+        "Making it again": again(manifest, RECIPE, ".", "The second command also compares the bytes."),
     }
     return card([contents], sections)
 
@@ -70,10 +70,12 @@ def card(points: Sequence[Contents], sections: Mapping[str, Iterable[str]]) -> b
 
 
 def changes(contents: Contents) -> Iterator[list[str]]:
-    """What makes it another model than its source, besides rounding."""
+    """What a reader would not expect from its source's name and its type."""
     done = recorded(contents.manifest.checkpoints["."])
     yield from (["Merged adapter", adapter] for adapter in done.adapters)
     yield from [["Weights", f"{done.transform}, so adapters made for the source do not fit"]] if done.transform else []
+    if contents.label and (done.budgeted or done.rules):
+        yield ["Types", f"chosen by {'a budget' if done.budgeted else 'rules'}, and not as in llama.cpp's mix"]
     yield from [["Left out", "all but the language model"]] if done.left_out else []
 
 
@@ -104,11 +106,9 @@ def serving(contents: Contents, repo: str | None, folder: str = "the folder of t
     yield from [f"In {folder}:", code(commands)] if commands else []
     if repo and contents.label:
         yield "Or have the engine download the file:"
+        has_tag = bool(modelfile) and "-" not in contents.label  # Ollama takes only a plain type for one
         yield code(
-            [
-                f"llama-server -hf {repo}:{contents.label}",
-                *[f"ollama run hf.co/{repo}:{contents.label}"] * bool(modelfile),
-            ]
+            [f"llama-server -hf {repo}:{contents.label}", *[f"ollama run hf.co/{repo}:{contents.label}"] * has_tag]
         )
 
 
@@ -120,12 +120,15 @@ def verdicts(points: Sequence[Contents]) -> Iterator[str]:
     yield from map(markdown, dict.fromkeys(reasons))
 
 
-def again(manifest: Manifest, recipe: str, what: str) -> Iterator[str]:
+def inputs(manifest: Manifest) -> list[str]:
     keys = flattened(manifest.config)
-    places = [f"{key}={_as_typed(value)}" for key in _INPUT_KEYS if (value := keys.get(key))]
+    return [f"{key}={_as_typed(value)}" for key in _INPUT_KEYS if (value := keys.get(key))]
+
+
+def again(manifest: Manifest, recipe: str, replayed: str, what: str) -> Iterator[str]:
     yield f"Put in the inputs' places on your machine. {what}"
-    commands = ["run", f"recipe={recipe}", "output=../again"], ["quantkiln", "replay", "."]
-    yield code(shlex.join([*words, *places]) for words in commands)
+    commands = ["run", f"recipe={recipe}", "output=../again"], ["quantkiln", "replay", replayed]
+    yield code(shlex.join([*words, *inputs(manifest)]) for words in commands)
     yield "quantkiln.json has each input's digest, and the versions and the machine that the bytes can depend on."
 
 

@@ -18,6 +18,7 @@ from pipeline.recipe_file import RECIPE, as_yaml, recipe_text
 from quantkiln.compose.keys import flattened
 from quantkiln.publish.allowed import CONFIGS, NOTICE, Allowed
 from quantkiln.publish.privacy import Privacy
+from quantkiln.ranking import figures
 from stages.formats.checkpoint import open_checkpoint
 from stages.formats.format import Source
 from stages.formats.gguf.publishing import MODELFILE, is_tower, published_names, type_label, with_names
@@ -76,7 +77,7 @@ class Contents:
             {name: name for name in names if name not in written},
             written,
             options.name or _name(public, base_model),
-            type_label(model.files[0]) if facts["format"] == "gguf" else None,
+            _label(model.files[0], manifest) if facts["format"] == "gguf" else None,
             base_model,
             _metadata(folder, manifest, options.license, warn),
             layers | ({"KV cache": str(kv.grid)} if (kv := KV.get(store)) else {}),
@@ -118,6 +119,12 @@ def _publishable(folder: Path) -> Manifest:
     weights = [name for name in manifest.files if name.endswith(TENSOR_FILES)]
     refuse(f"In {folder}, {damage} Run the recipe again." for damage in manifest.damage(folder, unread=weights))
     return manifest
+
+
+def _label(file: Path, manifest: Manifest) -> str:
+    """A budget's choice is none of llama.cpp's mixes, so it goes by its bits for each weight too."""
+    is_budgeted = recorded(manifest.checkpoints["."]).budgeted
+    return (f"{figures(manifest)['bits_per_weight']:.2f}bpw-" if is_budgeted else "") + type_label(file)
 
 
 def _name(public: Manifest, base_model: str | None) -> str:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 from pipeline.digest import copy_with_digest
 from pipeline.errors import UserError
 from pipeline.manifest import FileRecord, Manifest
 from pipeline.writer import write_small_files
-from quantkiln.publish.card import model_card
+from quantkiln.publish.card import method, model_card
 from quantkiln.publish.contents import CARD, Contents
 from quantkiln.publish.privacy import without_user
 from quantkiln.publish.sweep_card import sweep_files
@@ -31,7 +32,7 @@ class Repository:
         if len(points) == 1:
             found._add_whole(points[0], ".", repo)
             return found
-        _refuse_other_sources(points)
+        _refuse_unlike(points)
         names = [without_user(each.folder.name) for each in points]
         if not all(each.label for each in points):
             whole = {name: found._add_whole(each, name, None) for name, each in zip(names, points, strict=True)}
@@ -77,11 +78,22 @@ class Repository:
         return files
 
 
-def _refuse_other_sources(points: Sequence[Contents]) -> None:
-    first, *sources = ({each.digest for each in point.manifest.inputs if each.stage == "load"} for point in points)
-    for point, source in zip(points[1:], sources, strict=True):
-        if source != first:
-            raise UserError(
-                f"{points[0].folder} and {point.folder} were made from different models, and a repository is of one. "
-                "Give each model's sweep an output of its own."
-            )
+def _refuse_unlike(points: Sequence[Contents]) -> None:
+    """One card speaks of them all."""
+
+    def read_by(stage: str, point: Contents) -> set[str]:
+        return {each.digest for each in point.manifest.inputs if each.stage == stage}
+
+    scorings = {
+        point.folder: (read_by("evaluate", point), point.manifest.metrics["text"], method(point.manifest))
+        for point in points
+        if "text" in point.manifest.metrics
+    }
+    sources = {point.folder: read_by("load", point) for point in points}
+    for what, values in (("made from different models", sources), ("scored in different ways", scorings)):
+        for (first, own), (second, other) in pairwise(values.items()):
+            if own != other:
+                raise UserError(
+                    f"{first} and {second} were {what}, so they cannot share a card. "
+                    "Move one out of the sweep's folder, and package it by itself."
+                )

@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.filesize import decimal as size
 
 from pipeline.recipe_file import RECIPE
-from quantkiln.publish.card import again, card, changes, method, scheme, serving, verdicts
+from quantkiln.publish.card import again, card, changes, inputs, method, scheme, serving, verdicts
 from quantkiln.publish.contents import CARD, Contents
 from quantkiln.quality import meaning, with_error
 from quantkiln.ranking import Run, compared, figures
@@ -35,6 +35,7 @@ def sweep_files(points: Mapping[str, Contents], repo: str | None) -> dict[str, b
         accuracy = [f"![KL divergence against size]({PICTURE})", method(points[next(iter(scored))].manifest)]
         accuracy += ["\n".join(f"- {markdown(f'{name}: {meaning(run)}')}" for name, run in scored.items())]
     details = [[name, "; ".join([scheme(points[name]), *map(": ".join, changes(points[name]))])] for name in runs]
+    share_inputs = all(inputs(each.manifest) == inputs(usual.manifest) for each in points.values())
     sections = {
         "": [_table(runs, "File" if is_file else "Folder")],
         "Which one to take": _advice(points, runs),
@@ -48,7 +49,8 @@ def sweep_files(points: Mapping[str, Contents], repo: str | None) -> dict[str, b
         "Making them again": again(
             usual.manifest,
             recipe if is_file else str(Path(example, recipe)),
-            "The first command makes one. The second makes them all, and compares the bytes.",
+            "." if share_inputs else example,
+            f"The first command makes one. The second makes {'all' if share_inputs else 'it'}, and compares the bytes.",
         ),
     }
     labelled = {points[name].label if is_file else name: run for name, run in scored.items()}

@@ -60,7 +60,7 @@ def _replayed(place: Path, options: Namespace) -> dict[str, Any]:
         for name, version in library_versions().items()
         if old.libraries.get(name) != version
     ]
-    new, differences = _again(old, config, options.folder.parent)
+    new, differences = _again(old, config, files_folder(options.folder).parent)
     if new:
         differences = [*_differences(old, new), *(f"On disk, {each}" for each in old.damage(folder))]
         remarks += [

@@ -21,7 +21,7 @@ from stages.formats.checkpoint import format_of, no_weights, open_checkpoint
 from stages.formats.format import Format, Source
 from stages.load import find_adapter, trusted_code, with_adapter
 from stages.models.fused_scales import unequal_scale_warnings
-from stages.models.manifests import files_folder, find_manifest, outputs_in
+from stages.models.manifests import RUNS, files_folder, find_manifest, outputs_in, unlisted_models
 from stages.models.model import model_of
 from stages.models.provenance import ROTATED, provenance_of
 from stages.numerics.quantized import Quantized
@@ -49,6 +49,10 @@ def main(arguments: list[str]) -> int:
         results[place.name] = result = _verified(place, options)
         if not options.json:
             say(*[f"{place.name}:"] * (places != [options.folder]), *_lines(result))
+    for name in unlisted_models(options.folder):
+        problem = f"No manifest in {RUNS}/ lists {name}. Restore its own, or name the file to check it without one."
+        results[name] = {"ok": False, "problems": [problem]}
+        say(*[] if options.json else [f"Problem: {problem}"])
     is_ok = all(each["ok"] for each in results.values())
     if options.json:
         print_json(result if places == [options.folder] else {"ok": is_ok, "outputs": results})

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from pipeline.store import Store
 from stages.models.kv_scales import KV
@@ -18,15 +20,20 @@ class KvSize:
 
     kv_bytes_per_token: int  # in the layers that keep every token
     kv_bytes_in_windows: int  # in the layers with a sliding window, once those are full
+    kv_window: int  # the tokens that fill them
 
     @staticmethod
     def of(store: Store) -> KvSize:
-        width, layers = 1 if KV.get(store) else 2, list(_cached_layers(model_of(store)))
-        growing = sum(values for values, window in layers if not window)
-        return KvSize(width * growing, width * sum(values * window for values, window in layers if window))
+        model, width = model_of(store), 1 if KV.get(store) else 2
+        layers = list(_cached_layers(model))
+        sliding = [(values, window) for values, window in layers if values and window and window < model.positions]
+        growing = sum(values for values, _ in layers) - sum(values for values, _ in sliding)
+        held, longest = sum(values * window for values, window in sliding), max((w for _, w in sliding), default=0)
+        return KvSize(width * growing, width * held, longest)
 
     def at(self, tokens: int) -> int:
-        return self.kv_bytes_per_token * tokens + self.kv_bytes_in_windows
+        in_windows = self.kv_bytes_in_windows * min(tokens, self.kv_window) // max(self.kv_window, 1)
+        return self.kv_bytes_per_token * tokens + in_windows
 
 
 def _cached_layers(model: Model) -> Iterator[tuple[int, int | None]]:
@@ -35,7 +42,11 @@ def _cached_layers(model: Model) -> Iterator[tuple[int, int | None]]:
     if model.declaration and not (model.spec.sliding_window and model.source_config):
         yield from [(2 * sizes.kv_heads * sizes.head_size, model.spec.sliding_window)] * sizes.layers
         return
-    setting = vars(model.live_config().get_text_config()).get
+    config = model.live_config().get_text_config()
+
+    def setting(key: str) -> Any:
+        return vars(config).get(config.attribute_map.get(key, key))
+
     windows = {"sliding_attention": setting("sliding_window"), "chunked_attention": setting("attention_chunk_size")}
     kinds = dict(enumerate(setting("layer_types") or ()))
     for layer in range(sizes.layers - (setting("num_kv_shared_layers") or 0)):
@@ -44,7 +55,9 @@ def _cached_layers(model: Model) -> Iterator[tuple[int, int | None]]:
 
 def _values_per_token(model: Model, layer: int) -> int:
     sizes = model.table.sizes
-    rows = {info.part: info.shape[0] for info in model.table.by_layer[layer] if info.kind == "linear"}
+    rows = Counter[str]()
+    for info in model.table.by_layer[layer]:  # a layer may have several attentions
+        rows.update({info.part: info.shape[0]} if info.kind == "linear" else {})
     if "kv_a_proj_with_mqa" in rows:  # latent attention caches this one's output
         return rows["kv_a_proj_with_mqa"]
     if "k" in rows:

@@ -12,6 +12,7 @@ from pipeline.graph import stages_of, targets_of
 from pipeline.manifest import NAME, Manifest
 from pipeline.options import Builder
 from stages.models.provenance import ROTATED, Provenance
+from stages.sources.companions import WHOLE_MODELS, matches
 from stages.sources.hub import hub_model, located
 
 # A ladder is one folder with a model's files at several sizes. Each one's manifest lies in a folder of its own under
@@ -27,10 +28,18 @@ def _rungs(folder: Path) -> dict[Path, list[str]]:
 
 def outputs_in(folder: Path) -> list[Path]:
     """The places of a sweep's or a ladder's outputs, or else the folder itself."""
-    if any((folder / name).exists() for name in (NAME, "config.json")):
+    if (folder / NAME).exists():
         return [folder]
     rungs = [folder / Path(names[0]).name for names in _rungs(folder).values()]
-    return rungs or sorted(path.parent for path in folder.glob(f"[!.]*/{NAME}")) or [folder]
+    points = [] if (folder / "config.json").exists() else sorted(path.parent for path in folder.glob(f"[!.]*/{NAME}"))
+    return rungs or points or [folder]
+
+
+def unlisted_models(folder: Path) -> list[str]:
+    """The models' files in a ladder that none of its manifests knows."""
+    listed = {name for inner in _rungs(folder) for name in Manifest.read(inner).files}
+    names = sorted(path.name for path in folder.iterdir()) if listed else []
+    return [name for name in names if matches(name.lower(), WHOLE_MODELS) and name not in listed]
 
 
 def manifest_folder(place: Path) -> Path:

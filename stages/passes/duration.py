@@ -21,7 +21,7 @@ from stages.numerics.rounding import Rounding
 from stages.numerics.row_stages import STAGES
 from stages.passes.footprint import experts_together, run_length
 
-EFFICIENCY = 0.65  # the share of a pass that goes into matrix products at the probe's rate
+EFFICIENCY = 0.8  # the share of a pass that goes into matrix products at the probe's rate
 START_SECONDS = 3  # to import transformers, and to build and probe the model
 SOFTMAX_OPERATIONS = 400  # what comparing two logits costs, in operations of a matrix product
 PROBED_WIDTH, PROBED_HEIGHTS = 256, {"cpu": 512, "cuda": 16384}

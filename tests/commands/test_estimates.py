@@ -15,6 +15,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from rich.filesize import decimal as size
 from support import IDS, command, manifest, pretrained, refusal, run, succeeds
 
 import quantkiln
@@ -41,6 +42,7 @@ def plan(*words):
         "lfm2",
         "gpt_bigcode",
         "nemotron_h",
+        "longcat_flash",
     ],
 )
 @pytest.mark.sampled(3)
@@ -90,6 +92,24 @@ def test_a_run_takes_no_more_disk_than_its_plan_says(tiny, data, scored, job, mo
     run(*words)
     assert max(peaks) <= planned < 4 * max(peaks)
     assert not spilled[-1], "a finished pass has kept its hidden states"
+
+
+@pytest.mark.parametrize(("window", "tokens"), [(262144, 8192), (16384, 8192), (2048, 2048)])
+def test_a_window_holds_no_more_than_the_tokens(window, tokens):
+    sizes = {"num_hidden_layers": 1, "max_position_embeddings": 131072, "sliding_window": window}
+    transformers.MistralConfig(**sizes).save_pretrained("model")
+    total = plan("recipe=fp8", "model.path=model")["bytes"] + tokens * 2 * 1024 * 2
+    assert f": {size(total)} with 8,192 tokens" in succeeds("plan", "recipe=fp8", "model.path=model")
+
+
+def test_a_stopped_run_is_not_refused_for_the_room_that_its_cache_takes(tiny, data, monkeypatch):
+    job = "recipe=gptq", f"model.path={tiny()}", *data, "evaluate.enabled=false"
+    free = plan(*job)["disk"] - 100_000
+    run(*job)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, free))
+    assert "The run needs" in refusal(*job)
+    Path("stopped.quantkiln.log").touch()
+    run(*job, output="stopped")
 
 
 def test_a_download_that_does_not_fit_is_refused_before_it_starts(tiny, monkeypatch):
@@ -146,5 +166,5 @@ def test_an_interrupted_run_says_what_is_kept_and_goes_on_from_there(tiny, data,
     with monkeypatch.context() as patch:
         patch.setattr(CachedResult, "put", interrupting)
         stopped = command("run", *job, "output=out")
-    kept = re.search(r"finished layers: solutions \((\d)\)\. Run the same command", stopped.err)
+    kept = re.search(r"one for a layer: solutions \((\d)\)\. Run the same command", stopped.err)
     assert stopped.code == 130 and manifest(run(*job))["reused"]["solutions"] == int(kept[1])

@@ -9,7 +9,7 @@ import gguf
 import pytest
 from gguf_models import TOWERS, vision_model
 from huggingface_hub import ModelCard
-from support import command, copied, digests, manifest, run, succeeds
+from support import IDS, command, copied, digests, manifest, run, succeeds, write_ids
 
 from quantkiln.publish import sweep_card
 
@@ -56,8 +56,9 @@ def test_a_ladder_is_named_described_verified_and_replayed(tiny, data, scored, m
     assert json.loads(succeeds("inspect", f"repo/{files[0]}", "--json"))["provenance"]["rotation"] == "values"
     shutil.copy(f"repo/{files[0]}", f"repo/{files[1]}")
     Path(f"repo/{files[2]}").unlink()
+    Path("repo/stale.gguf").touch()
     results = json.loads(command("verify", "repo", "--json").out)["outputs"]
-    assert [each["ok"] for each in results.values()] == [True, False, False]
+    assert [each["ok"] for each in results.values()] == [True, False, False, False]
 
 
 def test_a_tower_is_published_once_and_parts_keep_their_numbers():
@@ -100,3 +101,21 @@ def test_damaged_weights_are_found_as_they_are_copied(tiny):
     file = run(*ROUNDED[1:], f"model.path={tiny(num_hidden_layers=1)}") / "model.gguf"
     file.write_bytes(file.read_bytes()[:-64] + bytes(64))
     assert "digest differs" in command("package", "out", "repo").err and not Path("repo").exists()
+
+
+def test_points_that_were_scored_against_other_models_are_refused(tiny, scored):
+    model, other = tiny(num_hidden_layers=1), tiny("mistral", num_hidden_layers=1)
+    run(*ROUNDED, f"model.path={model}", *scored, f"evaluate.reference={model},{other}")
+    assert "scored in different ways" in command("package", "out", "repo").err
+
+
+@pytest.mark.slow
+def test_a_card_does_not_pass_a_budget_off_as_a_mix_and_replays_with_each_points_own_text(tiny, data):
+    model, other = copied(tiny(num_hidden_layers=1)), write_ids(Path("other.jsonl"), IDS.flip(1))
+    job = "-m", "recipe=fit", "export=gguf", "budget.bits=6", f"model.path={model}", *data[1:]
+    run(*job, f"data.path={write_ids(Path('ids.jsonl'))},{other}")
+    succeeds("package", "out", "repo")
+    card = Path("repo/README.md").read_text()
+    assert "chosen by a budget" in card and all("bpw-" in path.name for path in Path("repo").glob("*.gguf"))
+    place, *inputs = re.search("quantkiln replay (.*)", card)[1].split()
+    assert "Identical" in succeeds("replay", f"repo/{place}", *inputs)

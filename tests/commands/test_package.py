@@ -72,7 +72,7 @@ def test_a_package_is_private_whole_and_can_be_made_again(source, job):
     )
     assert rf"| user's &lt;b&gt;ids\| | {manifest(output)['metrics']['kl']:.3g} ±" in card.text
     assert r"512 tokens of user's &lt;b&gt;ids\|.jsonl" in card.text
-    assert any(line in card.text for line in ("    vllm serve . ", "    llama-server --model ./base-Q"))
+    assert any(line in card.text for line in ("    vllm serve . ", "    llama-server --model ./base-"))
     assert manifest(package)["config"]["model"]["revision"] == "0123abc"
     assert "revision: 0123abc" in (package / "recipe.yaml").read_text()
     succeeds("verify", package, "--against", source)

@@ -186,7 +186,7 @@ def test_a_hub_dataset_that_changes_misses_the_cache(tiny, scored, monkeypatch):
         return manifest(run(*job, *scored, f"data.path={name}", output=output))
 
     first, edited = scored_on("org/a", ROWS, "first"), scored_on("org/a", ["z" * 99], "edited")
-    assert not edited["reused"] and edited["metrics"]["kl"] != first["metrics"]["kl"]
+    assert list(edited["reused"]) == ["references"] and edited["metrics"]["kl"] != first["metrics"]["kl"]
     assert scored_on("org/b", ROWS, "other")["identity"] != first["identity"]
 
 

@@ -140,7 +140,7 @@ def test_a_run_on_the_users_text_is_scored_on_the_shipped_kinds_and_shows_them_e
         succeeds("inspect", "out"),
         *map(Path.read_text, map(Path, ("page.html", "upload/README.md"))),
     ):
-        assert meaning(metrics) in page
+        assert meaning(metrics) in " ".join(page.split())
         for kind, each in metrics["kinds"].items():
             cells = kind, f"{each['kl']:.3g} ± {each['kl_error']:.2g}", f"{each['kl_p999']:.3g}", f"{each['top1']:.1%}"
             assert any(all(cell in line for cell in cells) for line in page.splitlines())

@@ -18,6 +18,7 @@ from support import (
     ended,
     forked_run,
     manifest,
+    misses,
     refusal,
     run,
     succeeds,
@@ -51,11 +52,6 @@ def counted(monkeypatch):
 
 def parts():
     return sorted(Path(os.environ["XDG_CACHE_HOME"]).glob("quantkiln/results/*/*/*.safetensors"))
-
-
-def misses(output):
-    """All but what the float model computes for the score, which no later stage and no calibration text changes."""
-    return manifest(output)["reused"].keys() <= {"references"}
 
 
 def test_a_sweep_over_tp_calibrates_once(tiny, data, counted):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import command, digests, manifest, read_json, run, succeeds
+from support import command, digests, manifest, misses, read_json, run, succeeds
 
 PACKED = "recipe=gptq", "export=compressed_tensors"
 
@@ -28,7 +28,7 @@ def test_it_is_the_largest_that_fits(tiny, ffn, words, group):
     plan = json.loads(succeeds(*job, "--json"))
     given = json.loads(succeeds(*job, f"quant.group_size={group}", "--json"))
     assert [each["checkpoints"]["."]["provenance"].pop("group_size") for each in (plan, given)] == [group, None]
-    assert plan | {"work_keys": 0} == given | {"work_keys": 0}
+    assert plan | {"work_keys": 0, "seconds": 0} == given | {"work_keys": 0, "seconds": 0}
 
 
 def test_a_refusal_is_of_what_no_group_mends(tiny):
@@ -40,7 +40,7 @@ def test_a_refusal_is_of_what_no_group_mends(tiny):
 def test_layouts_share_a_solution_and_a_score_only_with_the_same_group(tiny, data, scored):
     job = *PACKED, f"model.path={tiny(num_hidden_layers=1)}", "quant.effort=plain", *data, *scored
     whole, split = run(*job, output="whole"), run(*job, "parallel.tp=2", output="split")
-    assert not manifest(split)["reused"] and manifest(split)["metrics"]["kl"] != manifest(whole)["metrics"]["kl"]
+    assert misses(split) and manifest(split)["metrics"]["kl"] != manifest(whole)["metrics"]["kl"]
     assert "Group size: 64" in succeeds("run", *job, "parallel.tp=2", "output=split")
     (described,) = read_json(split / "config.json")["quantization_config"]["config_groups"].values()
     assert described["weights"]["group_size"] == 64

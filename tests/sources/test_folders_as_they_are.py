@@ -104,7 +104,9 @@ def test_side_files_arrive_and_other_weights_do_not(small, scored):
 def test_a_hub_models_side_files_are_downloaded(small, monkeypatch):
     names, fetched = ["LICENSE", "additional_chat_templates/a.jinja", "onnx/config.json", "model.gguf"], set()
 
-    def download(_, allow_patterns=None, ignore_patterns=None, **__):
+    def download(_, allow_patterns=None, ignore_patterns=None, dry_run=False, **__):
+        if dry_run:
+            return []
         patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
         fetched.update(huggingface_hub.utils.filter_repo_objects(names, **patterns))
         return small
