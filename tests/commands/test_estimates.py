@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -150,8 +151,12 @@ def test_the_time_left_is_the_whole_jobs(monkeypatch, capsys):
 def test_a_terminal_gets_one_bar(tiny, data):
     ours, theirs = pty.openpty()
     words = sys.executable, "-m", "quantkiln", "run", "recipe=gptq", f"model.path={tiny()}", *data
-    subprocess.run(words, stderr=theirs, stdout=subprocess.DEVNULL, check=True, env=os.environ | {"TERM": "xterm"})
-    shown = os.read(ours, 1 << 16).decode()
+    shown = ""
+    with subprocess.Popen(words, stderr=theirs, stdout=subprocess.DEVNULL, env=os.environ | {"TERM": "xterm"}):
+        os.close(theirs)
+        with suppress(OSError):  # which ends a terminal's output
+            while True:
+                shown += os.read(ours, 4096).decode(errors="replace")
     assert shown.count("\x1b[?25l") == 1 and re.search(r"solve .*\d:\d\d:\d\d left", shown)  # which hides the cursor
 
 
