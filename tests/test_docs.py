@@ -16,6 +16,7 @@ from quantkiln.compose.old_flags import FLAGS, WITHOUT_KEY
 from stages.data.shipped import some_prose
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW_PAGES = ("sweeps", "budgets", "gguf", "mlx", "walkthrough")
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE)
 
 
@@ -42,7 +43,7 @@ def placeholders(tiny, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in ("sweeps", "budgets", "gguf", "mlx")))
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES))
         for page in PAGES
         if "```sh" in page.read_text()
     ],
@@ -62,6 +63,17 @@ def test_the_commands_of_each_release_work(release, name, placeholders, monkeypa
     if "```sh" not in text:
         pytest.skip("that release has no commands there")
     assert followed(text)
+
+
+@pytest.mark.slow
+def test_llama_cpp_runs_what_the_walkthrough_makes_of_a_real_model():
+    subprocess.run(["make", ".engines/llama_cpp/installed"], cwd=ROOT, check=True, capture_output=True)
+    page = (ROOT / "docs/walkthrough.md").read_text()
+    (briefly,) = re.findall(r"add `(data\.samples.*?)`", page)
+    followed(page.replace("output=ladder", f"output=ladder {briefly}"))
+    assert all(Path(name).is_file() for name in re.findall(r"upload/[\w./-]+", page))
+    engine = "--engine", "llama_cpp", "--engine-path", ROOT / ".engines/llama_cpp"
+    assert succeeds("verify", "upload", *engine).count("llama.cpp's log-probabilities") == 3
 
 
 def followed(page):
