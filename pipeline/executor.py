@@ -6,7 +6,6 @@ import errno
 import random
 import time
 import traceback
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -210,7 +209,7 @@ def _logged(session: Session) -> Iterator[None]:
         yield
     except BaseException as error:
         progress.record(traceback.format_exc())
-        progress.say(f"The run stopped, and {session.output.path} is as it was. Its log is {log}")
+        progress.say(f"The run stopped, and wrote nothing to {session.output.path}. Its log is {log}")
         if isinstance(error, KeyboardInterrupt):
             progress.say(_what_is_kept(session))
         raise
@@ -220,10 +219,11 @@ def _logged(session: Session) -> Iterator[None]:
 def _what_is_kept(session: Session) -> str:
     if not session.settings.cache.enabled:
         return "Nothing is kept, as cache.enabled is false. The same command starts from the beginning."
-    if not (kinds := Counter(path.parent.parent.name for path in session.cache.kept)):
+    if not (count := len(session.cache.kept)):
         return "No costly work had been finished, so the same command starts from the beginning."
-    kept = listed((f"{kind} ({count})" for kind, count in sorted(kinds.items())), "and")
-    return f"The cache keeps these finished parts, mostly one for a layer: {kept}. Run the same command to go on."
+    return (
+        f"The cache keeps the finished work: {count} parts, mostly one for each layer. Run the same command to go on."
+    )
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import json
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ class Result:
     output: Path
     metrics: dict[str, Any]  # empty if the run was not scored
     warnings: list[str]
-    manifest: Manifest
+    manifest: Manifest = field(repr=False)
     is_fresh: bool  # or else the output already held this very result
 
     def _repr_html_(self) -> str:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 from rich.filesize import decimal as size
 
 from pipeline.errors import listed
-from pipeline.manifest import Manifest
+from pipeline.manifest import NAME, Manifest
 from pipeline.progress import printable
 from pipeline.recipe_file import RECIPE
 from quantkiln.compose.keys import flattened
@@ -26,7 +27,7 @@ from stages.engines.verdict import loaders
 from stages.formats.gguf.publishing import MODELFILE
 from stages.models.manifests import recorded
 
-_SHIPPED = "quantkiln's held-out, model-written text"
+_SHIPPED, _HELD_OUT = "quantkiln's model-written text", "quantkiln's held-out, model-written text"
 _INPUT_KEYS = ("model.path", "model.adapter", "data.path", "evaluate.path", "evaluate.reference")
 
 
@@ -70,12 +71,15 @@ def card(points: Sequence[Contents], sections: Mapping[str, Iterable[str]]) -> b
 
 
 def changes(contents: Contents) -> Iterator[list[str]]:
-    """What a reader would not expect from its source's name and its type."""
+    """What its source's name and its type do not tell."""
     done = recorded(contents.manifest.checkpoints["."])
     yield from (["Merged adapter", adapter] for adapter in done.adapters)
     yield from [["Weights", f"{done.transform}, so adapters made for the source do not fit"]] if done.transform else []
     if contents.label and (done.budgeted or done.rules):
         yield ["Types", f"chosen by {'a budget' if done.budgeted else 'rules'}, and not as in llama.cpp's mix"]
+    keys = flattened(contents.manifest.config)
+    if done.solved and keys.get("quant.effort", "round") != "round":  # in this run, and not in an earlier one
+        yield ["Calibration", f"up to {keys.get('data.samples')} samples of {_texts(keys.get('data.path'), _SHIPPED)}"]
     yield from [["Left out", "all but the language model"]] if done.left_out else []
 
 
@@ -83,14 +87,18 @@ def scheme(contents: Contents) -> str:
     return "; ".join(f"{name} ({what})" for name, what in contents.layers.items()) or "float"
 
 
+def _texts(paths: object, shipped: str) -> str:
+    names = paths if isinstance(paths, list) else [paths or MIXED]
+    return listed((shipped if each == MIXED else each for each in names), "and")
+
+
 def method(manifest: Manifest) -> str:
-    keys = flattened(manifest.config)
-    paths = keys.get("evaluate.path") or MIXED
-    names = [_SHIPPED if each == MIXED else markdown(each) for each in (paths if isinstance(paths, list) else [paths])]
+    keys, error = flattened(manifest.config), "" if figures(manifest)["kl_error"] is None else " ± one standard error,"
     return (
         f"Measured against {markdown(keys.get('evaluate.reference') or 'the float source')} on "
-        f"{manifest.metrics['tokens']:,} tokens of {listed(names, 'and')}. Of a chat, only the assistant's tokens "
-        "count. KL is the divergence in nats for each token, ± one standard error, and lower is better. Top-1 is how "
+        f"{manifest.metrics['tokens']:,} tokens of {markdown(_texts(keys.get('evaluate.path'), _HELD_OUT))}. "
+        "Of a chat, only the assistant's tokens count. "
+        f"KL is the divergence in nats for each token,{error} and lower is better. Top-1 is how "
         "often both models like the same next token best. quantkiln ran both models itself, in float32, with weights, "
         "activations and the KV cache rounded as they are served. No engine took part."
     )
@@ -126,10 +134,11 @@ def inputs(manifest: Manifest) -> list[str]:
 
 
 def again(manifest: Manifest, recipe: str, replayed: str, what: str) -> Iterator[str]:
-    yield f"Put in the inputs' places on your machine. {what}"
+    yield f"{what} Where an input is a file or a folder, give its place on your machine."
     commands = ["run", f"recipe={recipe}", "output=../again"], ["quantkiln", "replay", replayed]
     yield code(shlex.join([*words, *inputs(manifest)]) for words in commands)
-    yield "quantkiln.json has each input's digest, and the versions and the machine that the bytes can depend on."
+    manifest_file = Path(recipe).with_name(NAME)
+    yield f"{markdown(str(manifest_file))} has each input's digest, and the versions that the bytes can depend on."
 
 
 def _as_typed(value: object) -> object:

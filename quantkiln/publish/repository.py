@@ -68,14 +68,13 @@ class Repository:
         notes = {**manifest.notes, **notes, "packaged": list(contents.written), "renamed": renamed}
         self.manifests[of_manifest] = replace(manifest, notes=notes), places
 
-    def write(self, folder: Path) -> dict[str, FileRecord]:
+    def write(self, folder: Path) -> None:
         for name, (path, record) in self.copied.items():
             if copy_with_digest(path, folder / name) != record.digest:
                 raise UserError(f"{path} has changed since it was written: its digest differs. Run the recipe again.")
         files = {name: record for name, (_, record) in self.copied.items()} | write_small_files(folder, self.written)
         for inner, (manifest, places) in self.manifests.items():
             replace(manifest, files={name: files[place] for name, place in places.items()}).write(folder / inner)
-        return files
 
 
 def _refuse_unlike(points: Sequence[Contents]) -> None:

@@ -34,10 +34,11 @@ def sweep_files(points: Mapping[str, Contents], repo: str | None) -> dict[str, b
     if scored:
         accuracy = [f"![KL divergence against size]({PICTURE})", method(points[next(iter(scored))].manifest)]
         accuracy += ["\n".join(f"- {markdown(f'{name}: {meaning(run)}')}" for name, run in scored.items())]
-    details = [[name, "; ".join([scheme(points[name]), *map(": ".join, changes(points[name]))])] for name in runs]
+    details = [[name, ". ".join([scheme(points[name]), *map(": ".join, changes(points[name]))])] for name in runs]
     share_inputs = all(inputs(each.manifest) == inputs(usual.manifest) for each in points.values())
+    what = "File" if is_file else "Folder"
     sections = {
-        "": [_table(runs, "File" if is_file else "Folder")],
+        "": [_table(runs, what)],
         "Which one to take": _advice(points, runs),
         "Serving": [
             f"These commands take {markdown(example)}, and the others go likewise.",
@@ -45,7 +46,7 @@ def sweep_files(points: Mapping[str, Contents], repo: str | None) -> dict[str, b
             *verdicts(list(points.values())),
         ],
         "Accuracy": accuracy,
-        "What each holds": [markdown_table(["", ""], details)],
+        "What each holds": [markdown_table([what, "Holds"], details)],
         "Making them again": again(
             usual.manifest,
             recipe if is_file else str(Path(example, recipe)),

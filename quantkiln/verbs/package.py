@@ -41,7 +41,9 @@ def main(arguments: list[str]) -> None:
     warnings = _missing_points(folder)
     repository = Repository.of([Contents.of(each, options, warnings.append) for each in outputs_in(folder)], given.repo)
     with output.claimed():
-        files = repository.write(output.staging)
+        repository.write(output.staging)
+        paths = (path for path in sorted(output.staging.rglob("*")) if path.is_file())
+        files = {str(path.relative_to(output.staging)): path.stat().st_size for path in paths}
         _refuse_occupied(output)
         output.commit()
     warnings = list(dict.fromkeys(warnings))
@@ -50,8 +52,8 @@ def main(arguments: list[str]) -> None:
         return
     say(
         *(f"Warning: {warning}" for warning in warnings),
-        f"Wrote {output.path}: {len(files)} files, {size(sum(file.size for file in files.values()))}.",
-        *(f"  {size(file.size):>8}  {name}" for name, file in files.items() if name.endswith(TENSOR_FILES)),
+        f"Wrote {output.path}: {len(files)} files, {size(sum(files.values()))}.",
+        *(f"  {size(count):>8}  {name}" for name, count in files.items() if name.endswith(TENSOR_FILES)),
         f"Next: read its {CARD}, then hf upload {given.repo or 'YOUR/NAME'} {shlex.quote(str(given.destination))} .",
     )
 

@@ -171,5 +171,5 @@ def test_an_interrupted_run_says_what_is_kept_and_goes_on_from_there(tiny, data,
     with monkeypatch.context() as patch:
         patch.setattr(CachedResult, "put", interrupting)
         stopped = command("run", *job, "output=out")
-    kept = re.search(r"one for a layer: solutions \((\d)\)\. Run the same command", stopped.err)
+    kept = re.search(r"finished work: (\d) parts.* Run the same command", stopped.err)
     assert stopped.code == 130 and manifest(run(*job))["reused"]["solutions"] == int(kept[1])

@@ -31,7 +31,8 @@ def test_a_ladder_is_named_described_verified_and_replayed(tiny, data, scored, m
     assert ["references" in each["reused"] for each in points] == [False, True, True]
     sizes, cache = [each["files"]["model.gguf"]["size"] for each in points], 256 * 2 * 64 * 2
     monkeypatch.setattr(sweep_card, "MEMORIES", [1 + (size + cache - 1) / 1e9 for size in (*sizes, 10**9)])
-    succeeds("package", sweep, "repo", "--repo", "me/tune", "--license", "MIT")
+    told = succeeds("package", sweep, "repo", "--repo", "me/tune", "--license", "MIT")
+    assert f"{sum(path.is_file() for path in Path('repo').rglob('*'))} files" in told
     files = [f"my-tune-{mix}.gguf" for mix in MIXES]
     assert sorted(path.name for path in Path("repo").rglob("*.gguf")) == files
     card = ModelCard.load("repo/README.md")
@@ -42,6 +43,7 @@ def test_a_ladder_is_named_described_verified_and_replayed(tiny, data, scored, m
         modelfile = Path(f"repo/runs/{mix}/Modelfile")
         assert (modelfile.parent / modelfile.read_text().split()[1]).samefile(f"repo/{file}")
     assert [row[1].partition(",")[0] for row in rows(card, "1.0")] == ["none fits", *files]
+    assert "Calibration: up to 8 samples of ids.jsonl" in card.text
     assert "llama-server -hf me/tune:Q4_K_M" in card.text and card.data.license == "mit"
     assert all(
         Path("repo", name).is_file() for name in re.findall(r"(?:--model |--file |recipe=|\]\()([\w./-]+)", card.text)

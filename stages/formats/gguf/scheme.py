@@ -58,9 +58,9 @@ class Gguf(Targeted):
         fallen, share = fallen_back(wanted, found)
         if fallen:
             ctx.warn(
-                f"{share:.1%} of the weights have rows that are no multiple of {SUPER_BLOCK} long. As in "
-                f"llama-quantize they get a larger type, such as {found.get(fallen[-1], 'floats')} for "
-                f"{wanted[fallen[-1]]}."
+                f"{share:.1%} of the weights get a larger type, such as {found.get(fallen[-1], 'floats')} for "
+                f"{wanted[fallen[-1]]}, since their rows are no multiple of {SUPER_BLOCK} long. "
+                "llama-quantize does the same."
             )
         return found
 
