@@ -27,6 +27,7 @@ INTERPRETER_BYTES = 270_000_000  # Python with torch imported
 CUDA_BYTES = 1_000_000_000  # of the host's memory, for CUDA's libraries
 SPARE_SHARE, SPARE_BYTES = 0.02, 2_000_000  # of disk, for the cache's headers, the manifest and half-filled blocks
 PROBED_BYTES = 1 << 25
+READING = 1 / 3  # the time to read a byte, as a share of that to write and flush one
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Estimates:
                 found[work.label] = found.get(work.label, 0) + work.seconds()
         if self.plan.output_bytes():
             read = sum(stamp[2] for each in session.inputs.declared.values() if (stamp := each.stamp))
-            moved = self.plan.output_bytes() + read + sum(count for _, count in self._downloads)
+            moved = self.plan.output_bytes() + READING * (read + sum(count for _, count in self._downloads))
             computing = sum(self._sizes) * seconds_per_element() + sum(each() for each in session.report.lazy_seconds)
             found["write"] = computing + moved * seconds_per_byte(_existing(session.output.path.parent))
         return found
@@ -113,9 +114,9 @@ def timed(action: Callable[[], object], times: int = 3) -> float:
 
 @cache
 def seconds_per_element() -> float:
-    """Of one step on a weight: it is widened, computed with and narrowed."""
-    values = torch.ones(1 << 22, dtype=torch.bfloat16)
-    return timed(lambda: values.float().mul_(2).bfloat16()) / len(values)
+    """Of one step on a weight, which takes a few passes over it."""
+    values, wide = torch.ones(1 << 20, dtype=torch.bfloat16), torch.empty(1 << 20)
+    return 2 * timed(lambda: values.copy_(wide.copy_(values).mul_(1)), 5) / len(values)
 
 
 @cache

@@ -57,10 +57,16 @@ class Samples:
             overlaps[sample.kind].append(not theirs.isdisjoint(sample.runs(1)))
         return {kind: sum(each) / len(each) for kind, each in overlaps.items() if any(each)}
 
+    def batch_count(self, ctx: Context) -> int:
+        """Of all processes."""
+        return len(self._batched(ctx))
+
     def members(self, ctx: Context) -> dict[int, list[int]]:
         """This process's batches, each as the places of its samples."""
-        batches = batched([len(each.ids) for each in self.drawn.result()], BATCH_TOKENS[ctx.device.type])
-        return dict(ctx.peers.share(list(enumerate(batches))))
+        return dict(ctx.peers.share(list(enumerate(self._batched(ctx)))))
+
+    def _batched(self, ctx: Context) -> list[list[int]]:
+        return batched([len(each.ids) for each in self.drawn.result()], BATCH_TOKENS[ctx.device.type])
 
     def batches(self, ctx: Context) -> dict[int, torch.Tensor]:
         """This process's batches, each as token ids [samples, length]."""

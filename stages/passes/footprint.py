@@ -37,6 +37,12 @@ def experts_together(hidden: int, width: int, device: str) -> int:
     return max(1, EXPERT_BYTES[device] // (16 * (hidden + width) ** 2))
 
 
+def layers_with_saved_streams(ctx: Context, model: Model) -> list[int]:
+    """The states at one layer take the room of several layers' solutions, so they are kept at two, and late."""
+    count = model.table.sizes.layers
+    return [count // 2, 3 * count // 4] if ctx.settings.cache.enabled and count >= 8 else []
+
+
 def budget_for(ctx: Context) -> MemoryBudget:
     return MemoryBudget(ctx.settings.memory.hidden_gb * 1e9, ctx.scratch, checked(ctx.device))
 

@@ -74,8 +74,7 @@ def _reference_states(
     runner: Runner, samples: Samples, ctx: Context, cached: CachedResult, advance: Callable[[int], None]
 ) -> dict[str, Part]:
     """A part for each layer's outputs, and one for the head's inputs of each batch. Tensors are named by batch."""
-    count = runner.model.table.sizes.layers
-    numbers = sorted(number for share in ctx.peers.gather(list(samples.members(ctx))) for number in share)
+    count, numbers = runner.model.table.sizes.layers, range(samples.batch_count(ctx))
     names = [*(f"layer{index}" for index in range(count)), *(f"batch{number}" for number in numbers)]
     parts = {name: part for name in names if (part := cached.get(name))}
     if len(parts) == len(names):

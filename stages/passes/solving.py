@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import torch
 
@@ -19,6 +20,7 @@ from stages.passes.footprint import budget_for
 from stages.passes.layer_solutions import LayerSolutions, Task
 from stages.passes.linear_step import solve_linears
 from stages.passes.overflow import overflow
+from stages.passes.saved_streams import SavedStreams
 from stages.passes.sensitivity import Sensitivity
 from stages.passes.two_streams import TwoStreams
 from stages.runtime.layer import Layer
@@ -36,6 +38,7 @@ def solve_model(
     put: Callable[..., Part],
     parts: list[Part | None],
     sensitivity: Sensitivity | None,
+    saved: SavedStreams,
 ) -> None:
     """Fills `parts`: one for each layer and, if it has a solver, one for the head. Those present are replayed.
 
@@ -44,6 +47,7 @@ def solve_model(
     batches = SAMPLES.require(store).batches(ctx)
     runner = Runner(store, budget_for(ctx), fast_dtype(ctx.device) if method.fast_products else torch.float32)
     streams = [runner.embed(batches) for _ in range(2 if method.drift else 1)]  # quantized, and float
+    first = saved.restore(streams, parts.index(None))
 
     def solutions_for(layer: int | None, part: Part | None) -> LayerSolutions:
         own = {info: solver for info, solver in solvers.items() if info.layer == layer}
@@ -52,9 +56,11 @@ def solve_model(
     def keep(index: int, solutions: LayerSolutions) -> None:
         parts[index] = parts[index] or put(index, solutions.tensors, solutions.notes)
 
-    with ctx.progress.track("solve", len(parts)) as advance, ThreadPoolExecutor(1) as writer:
+    with ctx.progress.track("solve", len(parts) - first) as advance, ThreadPoolExecutor(1) as writer:
         keeping = writer.submit(lambda: None)
-        for layer in runner.layers():
+        for layer in islice(runner.layers(), first, None):
+            if layer.index > first:
+                saved.save(streams, layer.index)
             solutions = solutions_for(layer.index, parts[layer.index])
             # The last layer's output serves only a head, or the warning that float16 would overflow.
             _solve_layer(runner, layer, streams, solutions, layer.index + 1 < len(parts) or layer.tracks_products)

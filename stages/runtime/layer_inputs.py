@@ -53,6 +53,7 @@ class LayerInputs:
         self._tensors: dict[str, _Kept] = {}  # by content: most batches have the same masks and rotary tables
         self._masks: list[_Kept] = []
         self._carried: dict[Output, dict[int, Any]] = {}
+        self.is_only_hidden = True  # no layer gets another's further outputs, or an object that one could write to
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.ids)
@@ -70,6 +71,8 @@ class LayerInputs:
             if isinstance(value, Output) and value.item:
                 self._carried.setdefault(value, {})
             if not isinstance(value, torch.Tensor):
+                is_hidden = isinstance(value, Output) and not value.item
+                self.is_only_hidden &= is_hidden or isinstance(value, int | float | str | None)
                 return value
             if id(value) not in known:
                 known[id(value)] = self._corner(value) or self._kept(value)

@@ -23,7 +23,7 @@ from stages.models.table import WeightInfo
 from stages.numerics.gptq import Method, Solver
 from stages.numerics.quantized import Quantized
 from stages.passes.duration import Duration
-from stages.passes.footprint import solver_footprint
+from stages.passes.footprint import layers_with_saved_streams, solver_footprint
 from stages.passes.sensitivity import sensitivity
 
 _ADVICE = {"starved": " Such a layer stays near plain rounding: raise data.samples."}
@@ -34,6 +34,7 @@ def solved_weights(
 ) -> dict[str, Quantized]:
     model, samples = model_of(store), SAMPLES.require(store)
     sizes = model.table.sizes
+    saved_at = layers_with_saved_streams(ctx, model)
     measured = [sensitivity(store, ctx)] if method.needs_sensitivity else []
 
     @cache
@@ -45,12 +46,15 @@ def solved_weights(
         with ctx.cached_result("solutions", samples.digest(), names()[0]) as cached:
             parts = [cached.get(name) for name in names()]
             if not all(parts):
+                from stages.passes.saved_streams import SavedStreams
                 from stages.passes.solving import solve_model
 
                 def put(index: int, *content: Any) -> Part:
                     return cached.put(names()[index], *content)
 
-                solve_model(store, ctx, solvers, method, put, parts, next((each.result() for each in measured), None))
+                saved = SavedStreams(ctx, samples, {layer: names()[layer - 1] for layer in saved_at})
+                known = next((each.result() for each in measured), None)
+                solve_model(store, ctx, solvers, method, put, parts, known, saved)
         done = [part for part in parts if part]
         troubles: dict[str, list[str]] = {}
         for kind, note in (note for part in done for note in part.notes):
@@ -66,6 +70,7 @@ def solved_weights(
         for info, solver in solvers.items()
         for shape, dtype in solver.rounding.encoding.layout(info.shape).values()
     )
+    needs["cached"] += len(saved_at) * (2 if method.drift else 1) * samples.most_tokens * sizes.hidden * 4
     needs["seconds"] = partial(Duration(ctx, model, samples).solve, solvers, method)
     work = Work(
         "solve", solve, samples.drawn, *measured, *store.values(), key=lambda: ctx.outline(names()[-1]), **needs

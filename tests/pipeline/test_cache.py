@@ -23,6 +23,7 @@ from support import (
     run,
     succeeds,
 )
+from tiny_models import build_tiny
 
 from pipeline.cache import CachedResult
 from stages.passes import scoring, solving
@@ -251,6 +252,20 @@ def test_a_changed_rule_reuses_the_layers_before_it(tiny, data, layer):
     run(*job)
     assert manifest(run(*job, rule, output="changed"))["reused"] == {"solutions": layer}
     assert digests("changed") == digests(run(*job, rule, "cache.enabled=false", output="fresh")) != digests("out")
+
+
+@pytest.mark.parametrize(("family", "is_kept"), [("llama", True), ("gemma4_text", False)])
+def test_a_rule_for_a_late_layer_starts_from_kept_hidden_states(tiny, data, monkeypatch, family, is_kept):
+    sizes = {"num_hidden_layers": 8, "hidden_size": 64, "intermediate_size": 64}
+    shares = {"num_kv_shared_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 4}
+    model = tiny(**sizes) if is_kept else build_tiny(Path("model"), family, num_hidden_layers=8, **shares)
+    job = "recipe=gptq", "export=compressed_tensors", f"model.path={model}", *data, "evaluate.enabled=false"
+    rule, walked, solve_layer = "quant.rules=[{match:'*.7.mlp.*',bits:8}]", [], solving._solve_layer
+    fresh = digests(run(*job, rule, "cache.enabled=false", output="fresh"))
+    run(*job)
+    monkeypatch.setattr(solving, "_solve_layer", lambda *given: walked.append(given[1].index) or solve_layer(*given))
+    assert digests(run(*job, rule, output="changed")) == fresh
+    assert walked == list(range(6 if is_kept else 0, 8))
 
 
 def test_what_the_reference_computes_is_shared_only_by_its_own_scores(tiny, scored):

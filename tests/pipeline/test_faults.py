@@ -239,7 +239,7 @@ class TestLaunchers:
     @pytest.mark.parametrize("victim", [0, 1])
     def test_when_a_node_is_killed_the_other_ends_and_the_rerun_resumes(self, job, victim):
         both = self.nodes(*job, "output=out", "cache.dir=cache")
-        while len(list(Path("cache").rglob("*.safetensors"))) < 2:
+        while len(list(Path("cache").glob("results/solutions/*/*.safetensors"))) < 7:  # past the kept hidden states
             assert both[0].poll() is None, both[0].stderr.read()
             time.sleep(0.005)
         node = psutil.Process(both[victim].pid)
@@ -248,7 +248,7 @@ class TestLaunchers:
         errors = [each.communicate(timeout=120)[1] for each in both]
         assert both[1 - victim].returncode and "Lost another process" in errors[1 - victim] and not Path("out").exists()
         self.finish(self.nodes(*job, "output=out", "cache.dir=cache"))
-        assert manifest("out")["machine"]["processes"] == 2 and manifest("out")["reused"]["solutions"] >= 2
+        assert manifest("out")["machine"]["processes"] == 2 and manifest("out")["reused"]["streams"]
         self.finish(self.nodes(*job, "output=unbroken", "cache.enabled=false"))
         assert digests("out") == digests("unbroken")
 

@@ -1,0 +1,45 @@
+"""The solver's hidden states at a few layers, so that a later run need not take its samples through those before."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeline.context import Context
+from stages.data.samples import Samples
+from stages.runtime.layer_inputs import LayerInputs
+
+
+@dataclass(frozen=True)
+class SavedStreams:
+    ctx: Context
+    samples: Samples
+    keys: dict[int, str]  # by the layer whose inputs are kept: the name of the solution before it
+
+    def restore(self, streams: Sequence[LayerInputs], solved: int) -> int:
+        """Takes the streams to the last layer that they are kept for, within the solved ones, and gives its number."""
+        for layer in sorted((each for each in self._layers(streams) if each <= solved), reverse=True):
+            with self.ctx.cached_result("streams", self.samples.digest(), self.keys[layer]) as cached:
+                parts = {number: part for number in self._numbers() if (part := cached.get(str(number)))}
+                if len(parts) == len(self._numbers()):
+                    for index, stream in enumerate(streams):
+                        for number in stream:
+                            stream.hidden[number] = (
+                                parts[number].tensors[str(index)].read().to(self.ctx.device, copy=True)
+                            )
+                    return layer
+        return 0
+
+    def save(self, streams: Sequence[LayerInputs], layer: int) -> None:
+        if layer in self._layers(streams):
+            with self.ctx.cached_result("streams", self.samples.digest(), self.keys[layer]) as cached:
+                for number in self._numbers():
+                    own = {str(at): each.hidden[number].cpu() for at, each in enumerate(streams) if number in each.ids}
+                    cached.put(str(number), next(share for share in self.ctx.peers.gather(own) if share))
+
+    def _layers(self, streams: Sequence[LayerInputs]) -> list[int]:
+        """None where layers hand each other more than the hidden states."""
+        return list(self.keys) if all(self.ctx.peers.gather(streams[0].is_only_hidden)) else []
+
+    def _numbers(self) -> range:
+        return range(self.samples.batch_count(self.ctx))
