@@ -32,10 +32,8 @@ def random_model(folder: Path, config: dict[str, object]) -> Path:
 
 @cache
 def rate() -> float:
-    """Of the machine's matrix products, in operations a second."""
-    device = f"torch.device('{'cuda' if HAS_GPU else 'cpu'}')"
-    program = f"from stages.passes.duration import *; print(product_rate({device}, fast_dtype({device})))"
-    return float(output_of(sys.executable, "-c", program))
+    """Of the machine's matrix products, in operations a second. The probe of `plan` is too short for a limit."""
+    return float(output_of(sys.executable, HERE / "product_rate.py"))
 
 
 def limit(model: Path, tokens: int, effort: str) -> float:
