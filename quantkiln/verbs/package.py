@@ -16,8 +16,9 @@ from quantkiln.publish.contents import CARD, Contents, Options
 from quantkiln.publish.repository import Repository
 from quantkiln.show import as_path, parser_for, print_json, say
 from stages.models.manifests import outputs_in
+from stages.sources.hub import HUB_ID
 
-_HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?", "a Hub id, such as owner/name"
+_HUB_ID = HUB_ID, "a Hub id, such as owner/name"
 _FORMS = {
     "base_model": _HUB_ID,
     "repo": _HUB_ID,

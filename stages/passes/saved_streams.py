@@ -18,7 +18,8 @@ class SavedStreams:
 
     def restore(self, streams: Sequence[LayerInputs], solved: int) -> int:
         """Takes the streams to the last layer that they are kept for, within the solved ones, and gives its number."""
-        for layer in sorted((each for each in self._layers(streams) if each <= solved), reverse=True):
+        kept = self.keys if self._suffices(streams) else ()
+        for layer in sorted((each for each in kept if each <= solved), reverse=True):
             with self.ctx.cached_result("streams", self.samples.digest(), self.keys[layer]) as cached:
                 parts = {number: part for number in self._numbers() if (part := cached.get(str(number)))}
                 if len(parts) == len(self._numbers()):
@@ -31,15 +32,15 @@ class SavedStreams:
         return 0
 
     def save(self, streams: Sequence[LayerInputs], layer: int) -> None:
-        if layer in self._layers(streams):
+        if layer in self.keys and self._suffices(streams):
             with self.ctx.cached_result("streams", self.samples.digest(), self.keys[layer]) as cached:
                 for number in self._numbers():
                     own = {str(at): each.hidden[number].cpu() for at, each in enumerate(streams) if number in each.ids}
                     cached.put(str(number), next(share for share in self.ctx.peers.gather(own) if share))
 
-    def _layers(self, streams: Sequence[LayerInputs]) -> list[int]:
-        """None where layers hand each other more than the hidden states."""
-        return list(self.keys) if all(self.ctx.peers.gather(streams[0].is_only_hidden)) else []
+    def _suffices(self, streams: Sequence[LayerInputs]) -> bool:
+        """Not where layers hand each other more than the hidden states."""
+        return all(self.ctx.peers.gather(streams[0].is_only_hidden))
 
     def _numbers(self) -> range:
         return range(self.samples.batch_count(self.ctx))

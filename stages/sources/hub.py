@@ -15,6 +15,7 @@ from pipeline.files import read_json
 from pipeline.manifest import NAME, Manifest
 from stages.sources.companions import TOKENIZER, WEIGHTS, WHOLE_MODELS, matches
 
+HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 CONFIG = (
     "config.json",
     "source_config.json",
@@ -34,7 +35,7 @@ def local_folder(name: str, key: str) -> Path | None:
     path = Path(name).expanduser()
     if path.is_file() and not matches(path.name.lower(), WHOLE_MODELS):
         raise UserError(f"{key}={name} is a file. Name the folder that holds it.")
-    if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
+    if not path.exists() and not re.fullmatch(HUB_ID, name, re.ASCII):
         raise UserError(f"{key}={name} does not exist. Check the path; a relative one starts at {Path.cwd()}.")
     return with_its_folder(path) if path.exists() else None
 

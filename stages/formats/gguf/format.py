@@ -35,6 +35,7 @@ from stages.formats.gguf.container import (
 )  # fmt: skip
 from stages.formats.gguf.layout import family_of, layout_of
 from stages.formats.gguf.modelfile import go_template, modelfile
+from stages.formats.gguf.publishing import MODELFILE
 from stages.formats.gguf.scheme import MENU
 from stages.formats.gguf.settings import (
     DRAFTS,
@@ -117,7 +118,7 @@ class GgufFile(Format):
             template = go_template(metadata) if has_chats else None
             if has_chats and not template:
                 warn("The chat template cannot be said in Ollama's terms. Add a TEMPLATE to the Modelfile for it.")
-            to.ctx.save(to.path("Modelfile"), modelfile(list(files), metadata, template))
+            to.ctx.save(to.path(MODELFILE), modelfile(list(files), metadata, template))
         return CheckpointView(self.name, store, Layout(), tensors=tensors, files=list(files))
 
     def _tower(self, model: Model) -> Tower | None:
