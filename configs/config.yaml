@@ -42,8 +42,10 @@ cache:
   enabled: true  # Keep statistics, solved layers and evaluations for later runs.
   max_gb: 100  # After each run, the least recently used results are dropped until the rest fit in this.
 memory:
-  hidden_gb: 4  # Hidden states past this many gigabytes go to disk, beside the output.
+  hidden_gb: 4  # Hidden states past this many gigabytes leave the device: from a GPU for RAM, and from RAM for the disk, beside the output.
+  ram_gb: null  # The RAM for the hidden states that have left a GPU. null is a third of the machine's.
 sweep: null  # Keys and lists of values to sweep, such as {quant.bits: [3, 4]}.
+only: null  # Keys for the points of a sweep that have some value, as in +only.Q4_K_M.quant.effort=full.
 
 hydra:
   output_subdir: null

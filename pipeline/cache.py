@@ -1,4 +1,4 @@
-"""Costly results, kept by content, a part (usually a layer) at a time."""
+"""Costly results, kept by content, a part (a layer, or less) at a time."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +48,25 @@ class CachedResult:
         self.kept.add(self.folder / file)
         return _open(self.folder / file)
 
+    def has(self, name: str) -> bool:
+        """Without reading it, so it may yet turn out to be damaged."""
+        return self.peers.by_leader(lambda: name in self._files)
+
     def put(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any = None) -> Part:
         file = self.peers.by_leader(lambda: self._write(name, tensors, notes))
         self.kept.add(self.folder / file)
         return _open(self.folder / file)
 
+    @cached_property
+    def _files(self) -> dict[str, list[Path]]:
+        """By part, as they were when it was first asked. Nobody else writes here while we hold the result's lock."""
+        files = defaultdict(list)
+        for path in sorted(self.folder.glob("*.safetensors")):
+            files[path.name.partition(".")[0]].append(path)
+        return dict(files)
+
     def _find(self, name: str) -> str | None:
-        for path in sorted(self.folder.glob(f"{name}.*.safetensors")):
+        for path in self._files.get(name, ()):
             if file_digest(path) == path.name.split(".")[-2]:
                 return path.name
         return None

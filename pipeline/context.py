@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pipeline.cache import CachedResult
 from pipeline.digest import digest_of, library_versions
-from pipeline.entry import Entry
+from pipeline.entry import Entry, upstream
 from pipeline.errors import UserError
 from pipeline.graph import Node
 from pipeline.lazy import torch
@@ -20,7 +20,7 @@ from pipeline.ranks import Rank
 from pipeline.results import Content, Outputs, Report, TensorFile
 from pipeline.session import Session
 from pipeline.tensorfile import Container, safetensors_container
-from pipeline.work import Work
+from pipeline.work import Work, joined, wishes_of
 
 T = TypeVar("T")
 
@@ -142,13 +142,23 @@ class Context:
 
     def cached_result(self, kind: str, *options: object) -> AbstractContextManager[CachedResult]:
         """The cache's place for a result of this stage that depends on the incoming store and on `options`."""
-        machine = (self.device.type, torch.get_num_threads(), self.peers.count, library_versions())
+        machine = (self._session.machine, library_versions())
         return self._session.cache.cached_result(kind, digest_of(self._origin(), options, machine))
 
     def outline(self, *options: object) -> str:
         """Like the key of `cached_result`, for a plan: files count by their place, so that none is read."""
         before = [(need.outline(), need._options(), [each.outline() for each in need._asides]) for need in self.needs]
-        return digest_of(before, self.inputs, self.remote, self.changes, self.seed, self.rank, options)
+        settings = self.settings
+        place = (settings.device, settings.cache.root if settings.cache.enabled else settings.output)
+        return digest_of(before, self.inputs, self.remote, self.changes, self.seed, self.rank, place, options)
+
+    def wishes(self, key: Callable[[], str]) -> Sequence[Any]:
+        """What later work with that key will want. Doing it now saves that work its own pass."""
+        return self._session.wishes.get(key(), ()) if self._session.wishes else ()
+
+    def expect(self, entries: Iterable[Entry]) -> None:
+        """Says that these may be needed later, so that work which is planned from now on takes their wishes along."""
+        self._session.wishes = joined([self._session.wishes, wishes_of(upstream(entries))])
 
     def identity(self) -> str:
         """Stands for the store as this stage leaves it."""

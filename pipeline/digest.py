@@ -19,7 +19,10 @@ import xxhash
 
 from pipeline.files import write_atomically
 
-LIBRARIES = ("quantkiln", "torch", "transformers", "tokenizers", "datasets", "safetensors", "hydra-core")
+LIBRARIES = (
+    "quantkiln", "torch", "transformers", "tokenizers", "datasets", "safetensors", "hydra-core", "gguf", "numba",
+    "numpy", "triton",
+)  # fmt: skip
 OWN_PACKAGES = ("pipeline", "stages", "quantkiln")
 SETTLED_NS = 2 * 10**9  # a younger file could change again within one tick of its clock
 

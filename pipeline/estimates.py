@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -26,6 +26,7 @@ from pipeline.pull import TASK_BYTES
 INTERPRETER_BYTES = 270_000_000  # Python with torch imported
 CUDA_BYTES = 1_000_000_000  # of the host's memory, for CUDA's libraries
 SPARE_SHARE, SPARE_BYTES = 0.02, 2_000_000  # of disk, for the cache's headers, the manifest and half-filled blocks
+ASSUMED_GPU_RATE = 50e12  # operations a second
 PROBED_BYTES = 1 << 25
 READING = 1 / 3  # the time to read a byte, as a share of that to write and flush one
 
@@ -52,16 +53,36 @@ class Estimates:
 
     def seconds(self) -> dict[str, float]:
         """By label, of the work that is still to do."""
-        session, found = self.plan.session, dict[str, float]()
-        for work in self.plan.work:
-            if work.seconds and not work.is_done:
-                found[work.label] = found.get(work.label, 0) + work.seconds()
-        if self.plan.output_bytes():
-            read = sum(stamp[2] for each in session.inputs.declared.values() if (stamp := each.stamp))
-            moved = self.plan.output_bytes() + READING * (read + sum(count for _, count in self._downloads))
-            computing = sum(self._sizes) * seconds_per_element() + sum(each() for each in session.report.lazy_seconds)
-            found["write"] = computing + moved * seconds_per_byte(_existing(session.output.path.parent))
-        return found
+        seconds: dict[str, float] = {}
+        for (label, _), amount in self.seconds_by_piece().items():
+            seconds[label] = seconds.get(label, 0) + amount
+        return seconds
+
+    def seconds_by_piece(self) -> dict[tuple[str, Hashable], float]:
+        """By label and piece. A piece that several plans have is done once."""
+        plan, session = self.plan, self.plan.session
+        pieces: dict[tuple[str, Hashable], float] = {}
+        for work in plan.work:
+            if not work.is_done:
+                pieces |= {(work.label, piece): amount for piece, amount in work.pieces(work.seconds).items()}
+        if plan.output_bytes():
+            read = sum(stamp[2] for source in session.inputs.declared.values() if (stamp := source.stamp))
+            moved = plan.output_bytes() + READING * (read + sum(count for _, count in self._downloads))
+            writing = moved * seconds_per_byte(_existing(session.output.path.parent))
+            computing = sum(self._sizes) * seconds_per_element() + self._lazy_seconds
+            pieces["write", session.output.path] = computing + writing
+        return pieces
+
+    @cached_property
+    def _lazy_seconds(self) -> float:
+        return sum(estimate() for estimate in self.plan.session.report.lazy_seconds)
+
+    def assumed_operations(self) -> float:
+        """The arithmetic of a GPU that is not there, whose time is therefore given at ASSUMED_GPU_RATE."""
+        if not self.plan.session.settings.lacks_its_gpu:
+            return 0
+        passes = sum(amount for label, amount in self.seconds().items() if label != "write")
+        return (passes + self._lazy_seconds) * ASSUMED_GPU_RATE
 
     @cached_property
     def _downloads(self) -> list[tuple[Path, int]]:
@@ -69,23 +90,36 @@ class Estimates:
 
     def disk(self) -> list[tuple[Path, int]]:
         """The most bytes that the run adds to each folder."""
-        session, work = self.plan.session, self.plan.work
-        small = (each for each in session.outputs.files.values() if isinstance(each, bytes | Path))
-        written = sum(len(each) if isinstance(each, bytes) else each.stat().st_size for each in small)
+        totals = Counter[Path]()
+        for (folder, _), count in self.disk_by_piece.items():
+            totals[folder] += count
+        return list(totals.items())
+
+    @cached_property
+    def disk_by_piece(self) -> dict[tuple[Path, Hashable], int]:
+        """By folder and piece. A piece that several plans have is stored once."""
+        session = self.plan.session
+        small = (content for content in session.outputs.files.values() if isinstance(content, bytes | Path))
+        written = sum(len(content) if isinstance(content, bytes) else content.stat().st_size for content in small)
         written += sum(file.container.size for file in session.outputs.tensor_files.values())
         written += sum(count() for count in session.report.later_files)
-        needs = [
-            (session.output.path, written + max((each.disk for each in work), default=0)),
-            (session.cache.root.absolute(), sum(each.cached for each in work)),
-        ]
-        return [(path, int(count * (1 + SPARE_SHARE)) + SPARE_BYTES) for path, count in (*needs, *self._downloads)]
+        scratch = max((work.disk for work in self.plan.work), default=0)
+        pieces: dict[tuple[Path, Hashable], float] = {(session.output.path, "output"): written + scratch}
+        pieces |= {(folder, (name, "download")): count for name, (folder, count) in self._named_downloads()}
+        cache = session.cache.root.absolute()
+        for work in self.plan.work:
+            pieces |= {(cache, piece): count for piece, count in work.pieces(work.cached).items()}
+        spare = {(folder, "spare"): SPARE_BYTES for folder in (cache, *(folder for folder, _ in pieces))}
+        return {key: int(count * (1 + SPARE_SHARE)) for key, count in pieces.items()} | spare
+
+    def _named_downloads(self) -> Iterable[tuple[str, tuple[Path, int]]]:
+        return zip(self.plan.session.report.downloads, self._downloads, strict=True)
 
     def check_disk(self) -> None:
         session, needs = self.plan.session, Counter[int]()
-        # A run that was stopped has left its log, and a part of what it caches.
-        held = (
-            sum(each["bytes"] for each in contents(session.cache.root).values()) if session.output.log.exists() else 0
-        )
+        # A part of what it caches may be there: from a run that was stopped and left its log, or from another point.
+        is_begun = session.output.log.exists() or bool(session.wishes)
+        held = sum(kind["bytes"] for kind in contents(session.cache.root).values()) if is_begun else 0
         for path, count in self.disk():
             count = max(count - held, 0) if path == session.cache.root.absolute() else count
             folder = _existing(path)

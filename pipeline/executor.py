@@ -42,7 +42,7 @@ def execute(job: Job, progress: Progress, confined: bool = False) -> Outcome:
     """`confined` leaves out the files that a stage asks for outside the output."""
     started = time.monotonic()
     with seeded(job.config.get("seed")), full_precision(), ExitStack() as held:
-        plan = Peers.from_environment().by_all(lambda: _checked_plan(job, progress))
+        plan = Peers.from_environment().by_all(lambda: checked_plan(job, progress))
         session, peers = plan.session, plan.session.peers
         held.enter_context(peers.connected(session.device))
         held.enter_context(_explained())
@@ -51,7 +51,7 @@ def execute(job: Job, progress: Progress, confined: bool = False) -> Outcome:
         with progress.job():
             outcome = Outcome(session.output.path, done or _produce(_decided(plan), started), fresh=not done)
         session.cache.in_use.close()
-        if peers.leads and not done and session.settings.cache.enabled:
+        if peers.leads and not done and session.settings.cache.enabled and job.trims_cache:
             trim(session.cache.root, session.settings.cache.max_gb * 1e9)
         for warning in outcome.manifest.warnings:
             progress.warn(warning)
@@ -60,7 +60,8 @@ def execute(job: Job, progress: Progress, confined: bool = False) -> Outcome:
         return outcome
 
 
-def _checked_plan(job: Job, progress: Progress) -> Plan:
+def checked_plan(job: Job, progress: Progress) -> Plan:
+    """With what the job downloads."""
     plan = make_plan(job, progress)
     plan.check_paths()
     if plan.session.awaits_download:  # everything else has been checked, so the download is worth its time
@@ -155,7 +156,7 @@ def _produce(plan: Plan, started: float) -> Manifest:
             identity=plan.identity(),
             inputs=inputs,
             libraries=library_versions(),
-            machine={"device": session.device.type, "threads": torch.get_num_threads(), "processes": peers.count},
+            machine=session.machine,
             files=files | write_small_files(session.output.staging, contents),
             working_dir=str(Path.cwd()),
             recipe_dir=str(plan.job.folder) if plan.job.folder else None,
@@ -221,9 +222,7 @@ def _what_is_kept(session: Session) -> str:
         return "Nothing is kept, as cache.enabled is false. The same command starts from the beginning."
     if not (count := len(session.cache.kept)):
         return "No costly work had been finished, so the same command starts from the beginning."
-    return (
-        f"The cache keeps the finished work: {count} parts, mostly one for each layer. Run the same command to go on."
-    )
+    return f"The cache keeps the finished work, in {count} parts. Run the same command to go on."
 
 
 @contextmanager

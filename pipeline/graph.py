@@ -15,6 +15,7 @@ from pipeline.digest import code_digest
 from pipeline.errors import UserError, choices, refuse
 from pipeline.options import Builder, locate, parameters
 from pipeline.settings import Settings
+from pipeline.work import Wishes
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Job:
     aliases: dict[str, str] = field(default_factory=dict)
     problems: tuple[str, ...] = ()  # found while composing, and reported with the graph's own
     warnings: tuple[str, ...] = ()
+    wishes: Wishes = field(default_factory=dict)  # of the points of its sweep
+    trims_cache: bool = True  # or else a later point needs what it leaves there
 
 
 @dataclass(frozen=True)

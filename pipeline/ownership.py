@@ -16,7 +16,7 @@ from pipeline.manifest import NAME, FileRecord, Manifest
 _CHECKPOINT = re.compile(
     r"(generation_|source_|quantize_|hf_quant_|tokenizer_)?config\.json|(model(-\d+-of-\d+)?|rank\d+)\.safetensors"
     r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt|special_tokens_map\.json"
-    r"|added_tokens\.json|chat_template\.jinja|quantkiln\.json|(model(-\d+-of-\d+)?|mmproj)\.gguf"
+    r"|added_tokens\.json|chat_template\.jinja|quantkiln\.json|(model(-\d+-of-\d+)?|mmproj|imatrix)\.gguf"
 )
 # The names that the cache gives its files. Each holds a digest, so no file of a user's has one by chance.
 _CACHED = re.compile(

@@ -18,7 +18,7 @@ from pipeline.progress import Progress
 from pipeline.ranks import Rank
 from pipeline.session import Session
 from pipeline.store import Store, merge
-from pipeline.work import Lazy, Work
+from pipeline.work import Lazy, Wishes, Work, wishes_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,11 @@ class Plan:
     def work(self) -> list[Work[Any]]:
         return [node for node in self.nodes if isinstance(node, Work)]
 
+    def wishes(self) -> Wishes:
+        """What other jobs' work could do for this one. A guess is not worth that, and it takes a cache."""
+        session = self.session
+        return wishes_of(self.work) if session.settings.cache.enabled and not session.report.guesses else {}
+
     def output_bytes(self) -> int:
         return sum(file.nbytes for file in self.session.outputs.tensor_files.values())
 
@@ -70,7 +75,7 @@ def make_plan(
     peers, fallbacks, refusals = Peers.from_environment(), dict[str, int](), dict[int, UserError]()
     while True:
         # Warnings wait until it is known which plan holds.
-        session = Session(settings, peers, Progress(quiet=True), may_download, job.config)
+        session = Session(settings, peers, Progress(quiet=True), may_download, job.config, job.wishes)
         if earlier:
             session.decisions, session.cache = dict(earlier.decisions), earlier.cache
         session.fallbacks, steps = fallbacks, dict[str, dict[Rank | None, _Step]]()

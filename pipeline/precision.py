@@ -27,3 +27,19 @@ def full_precision() -> Iterator[None]:
             undo.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
             torch.set_autocast_enabled(kind, False)
         yield
+
+
+@contextmanager
+def repeatable_gradients(device: torch.device) -> Iterator[None]:
+    """A GPU's fused attention, and some of cuDNN's convolutions, add their gradients up in whatever order comes.
+
+    torch's own switch for this refuses cumulative sums, which recurrent layers need.
+    """
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    with ExitStack() as undo:
+        if device.type != "cpu":
+            undo.enter_context(sdpa_kernel(SDPBackend.MATH))
+            undo.callback(setattr, torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
+            torch.backends.cudnn.deterministic = True
+        yield

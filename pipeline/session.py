@@ -14,7 +14,7 @@ from pipeline.peers import Peers
 from pipeline.progress import Progress
 from pipeline.results import Outputs, Report
 from pipeline.settings import Settings
-from pipeline.work import Work
+from pipeline.work import Wishes, Work
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Session:
     progress: Progress
     may_download: bool
     config: dict[str, Any] = field(default_factory=dict)  # the job's
+    wishes: Wishes = field(default_factory=dict)  # of the jobs that will follow
     decisions: dict[str, Any] = field(default_factory=dict)  # the results that this plan was made with
     undecided: dict[str, Work[Any]] = field(default_factory=dict)  # and the work that will give those still open
     is_deciding: bool = False  # such work is running
@@ -44,6 +45,14 @@ class Session:
     @cached_property
     def device(self) -> torch.device:
         return self.peers.device(self.settings.device)
+
+    @property
+    def machine(self) -> dict[str, Any]:
+        """What the order of floating-point sums depends on."""
+        machine = {"device": self.device.type, "threads": torch.get_num_threads(), "processes": self.peers.count}
+        if self.device.type == "cuda":
+            machine["gpu"] = torch.cuda.get_device_name(self.device)
+        return machine
 
     @cached_property
     def cache(self) -> Cache:

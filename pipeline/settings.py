@@ -23,6 +23,7 @@ class CacheSettings:
 @dataclass(frozen=True)
 class MemorySettings:
     hidden_gb: Positive = 4.0
+    ram_gb: Positive | None = None
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,8 @@ class Settings:
     def device_type(self) -> str:
         """That the run asks for, whether or not this machine has it."""
         return "cuda" if self.device == "cuda" or (self.device == "auto" and torch.cuda.is_available()) else "cpu"
+
+    @property
+    def lacks_its_gpu(self) -> bool:
+        """Such a job can be planned here, and not run."""
+        return self.device == "cuda" and not torch.cuda.is_available()

@@ -59,7 +59,8 @@ class Plan:
     bytes: int
     work: list[str]  # the costly passes
     work_keys: dict[str, list[str]]  # plans with the same key for a pass share its result
-    seconds: float  # on this machine, with an empty cache, and without the download
+    seconds: float  # by itself on this machine, with an empty cache, and without the download
+    gpu_operations: float  # if it is planned for a GPU that is not here, whose time is then at a stated rate
     peak_memory: int
     gpu_memory: int
     disk: int  # the most bytes that the run adds, with its download and its cache
@@ -74,6 +75,14 @@ class Plan:
         from quantkiln.summaries import plan_html
 
         return plan_html(self)
+
+
+@dataclass
+class Totals:
+    """The estimates of several plans, by piece, so that what they share counts once."""
+
+    seconds: dict[Any, float] = field(default_factory=dict)
+    disk: dict[Any, int] = field(default_factory=dict)
 
 
 def run(
@@ -126,7 +135,8 @@ def run_job(job: Job, progress: Progress) -> Result:
     return result
 
 
-def plan_job(job: Job) -> Plan:
+def plan_job(job: Job, totals: Totals | None = None) -> Plan:
+    """Its estimates are also added to `totals`."""
     started = time.monotonic()
     with seeded(job.config.get("seed")):
         planned = make_plan(job)
@@ -146,6 +156,10 @@ def plan_job(job: Job) -> Plan:
             warnings.append(str(error))
     configs = [content for name, content in outputs.files.items() if name.rpartition("/")[2] == "config.json"]
     labels = sorted({work.label for work in planned.work if work.memory})
+    pieces = estimates.seconds_by_piece() | {("plan", session.output.path): planning}
+    if totals:
+        totals.seconds |= pieces
+        totals.disk |= estimates.disk_by_piece
     served: dict[str, Any] = next(iter(report.checkpoints.values()), {})
     return Plan(
         stages=list(stages.values()),
@@ -155,7 +169,8 @@ def plan_job(job: Job) -> Plan:
         bytes=planned.output_bytes(),
         work=labels,
         work_keys={label: sorted({w.key() for w in planned.work if w.label == label and w.key}) for label in labels},
-        seconds=planning + sum(estimates.seconds().values()),
+        seconds=sum(pieces.values()),
+        gpu_operations=estimates.assumed_operations(),
         peak_memory=estimates.memory(),
         gpu_memory=estimates.gpu_memory(),
         disk=sum(count for _, count in estimates.disk()),

@@ -14,6 +14,7 @@ from stages.data.shipped import MIXED
 from stages.engines import ENGINES
 from stages.models.manifests import read_manifest
 from stages.passes.scores import standard_error
+from stages.sources.companions import is_imatrix
 
 Run = dict[str, Any]
 CLEAR = 2  # standard errors
@@ -61,9 +62,8 @@ def _with_short_classes(settings: Mapping[str, Any]) -> dict[str, Any]:
 def figures(manifest: Manifest) -> Run:
     metrics, checkpoints = manifest.metrics, manifest.checkpoints.values()
     # A run that writes no checkpoint has scored the one that it loaded.
-    count = sum(file.size for name, file in manifest.files.items() if name.endswith(TENSOR_FILES)) or metrics.get(
-        "bytes"
-    )
+    weights = (name for name in manifest.files if name.endswith(TENSOR_FILES) and not is_imatrix(name))
+    count = sum(manifest.files[name].size for name in weights) or metrics.get("bytes")
     parameters = sum(facts["parameters"] for facts in checkpoints) or metrics.get("parameters")
     kinds = {kind: _scores(each) for kind, each in metrics.get("kinds", {}).items()}
     return {

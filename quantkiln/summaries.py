@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal as size
 
+from pipeline.estimates import ASSUMED_GPU_RATE
 from quantkiln.quality import HEADER, by_stage, meaning, score_rows
 from quantkiln.show import checkpoint_lines, duration, html_notes, html_table
 from stages.models.kv_size import KvSize
@@ -15,12 +16,18 @@ if TYPE_CHECKING:
     from quantkiln.api import Plan, Result
 
 SERVED_TOKENS = 8192  # a usual context
+ASSUMED_RATE = f"There is no GPU here to probe, so its part is taken at {ASSUMED_GPU_RATE / 1e12:.0f} TFLOP a second."
 
 
 def plan_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Output", f"{size(plan.bytes)} in {plan.output}"
     yield "Costly work", ", ".join(plan.work) or "none"
-    yield "Time", f"about {duration(plan.seconds)} on this machine, with an empty cache and without the download"
+    conditions = "with an empty cache and without the download"
+    if plan.gpu_operations:
+        yield "Arithmetic", f"{plan.gpu_operations / 1e12:,.0f} TFLOP on the GPU"
+        yield "Time", f"about {duration(plan.seconds)}, {conditions}. {ASSUMED_RATE}"
+    else:
+        yield "Time", f"about {duration(plan.seconds)} on this machine, {conditions}"
     yield "Peak memory", f"about {size(plan.peak_memory)} of RAM"
     yield from [("GPU memory", f"about {size(plan.gpu_memory)}")] if plan.gpu_memory else []
     yield "Disk", f"at most {size(plan.disk)}, with the download and the cache"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pipeline import Context, Stage, Store, UserError
@@ -17,7 +18,7 @@ from stages.models.manifests import recorded
 from stages.models.model import LOADER, SOURCE, whole_model_of
 from stages.models.provenance import provenance_of
 from stages.passes.duration import Duration
-from stages.passes.footprint import footprint
+from stages.passes.footprint import Footprint
 from stages.passes.overflow import overflow
 from stages.passes.scores import COMPARED_TOKENS, worst_kind
 from stages.reference import Reference, is_float
@@ -124,13 +125,21 @@ class Evaluate(Stage):
             return metrics | {"parameters": model.table.parameters, "bytes": stored}
 
         sizes = model.table.sizes
-        head = 12 * model.vocab * sizes.hidden + (1 << 28)
-        needs = footprint(ctx, model, samples, per_token=4 * sizes.hidden, layers=1.5, extra=head)
         kept = 4 * sizes.hidden * (samples.most_tokens + sizes.layers * min(samples.most_tokens, 2 * COMPARED_TOKENS))
-        needs |= {"cached": kept, "seconds": Duration(ctx, model, samples).evaluate}
         text = replace(self.options, max_kl=None, enabled=True)
-        inputs = *store.values(), *reference.values()
-        return Work("evaluate", measure, samples.drawn, *inputs, key=lambda: ctx.outline(text), **needs)
+        key = partial(ctx.outline, text)
+        reference_key = partial(ctx.only_after(LOADER.require(store)).outline, text, "reference")
+        return Work(
+            "evaluate",
+            measure,
+            samples.drawn,
+            *store.values(),
+            *reference.values(),
+            key=key,
+            cached=lambda: {reference_key(): kept},
+            seconds=lambda: Duration(ctx, model, samples).evaluate(reference_key(), key()),
+            **Footprint(ctx, model, samples).evaluate(),
+        )
 
 
 def _calibration_of(store: Store) -> Samples | None:

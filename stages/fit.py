@@ -16,7 +16,7 @@ from pipeline.errors import listed, refuse
 from pipeline.options import Builder, Positive
 from pipeline.recipe_file import RECIPE, recipe_text
 from pipeline.work import Work
-from stages.budgets.quality import SOLVES, USUAL_RATIO, attempts_at
+from stages.budgets.quality import LIKELY_FACTORS, SOLVES, USUAL_RATIO, attempts_at
 from stages.budgets.search import Costs, Search
 from stages.data.evaluation import Evaluation
 from stages.data.samples import MEASURED
@@ -116,7 +116,7 @@ class Fit(Stage):
             )
 
         # A budget.kl may come to 8 bits, and each attempt's solution stays in the cache.
-        needs: dict[str, Any] = {"cached": (2 * SOLVES - 1) * parameters, "disk": parameters} if bound else {}
+        needs: dict[str, Any] = {"cached": lambda: (2 * SOLVES - 1) * parameters, "disk": parameters} if bound else {}
         keys = ctx.decided(Work("budget", decide, costs, **needs), guess)
         self._quantize(store, ctx, keys)
         MEASURED.set(store, True)
@@ -172,6 +172,11 @@ class Fit(Stage):
             )
             return kl
 
+        if "sequential" not in self.weights.parts:  # one walk can then serve the later attempts too
+            for factor in LIKELY_FACTORS:
+                trial = store.copy()
+                self._quantize(trial, ctx.on_trial(), self._keys(found, choose(factor * bound / USUAL_RATIO)[0]))
+                ctx.expect(trial.values())
         attempts = attempts_at(bound, choose, score)
         if not (met := [each.choice for each in attempts if each.scored <= bound]):
             best = min(attempts, key=lambda each: each.scored)

@@ -9,6 +9,7 @@ from stages.models.sharding import Parallel
 from stages.passes.statistics import Subjects, statistics
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.scheme import Scheme
+from stages.schemes.solved_weights import FLOAT_MODEL, FloatModel
 from stages.transforms.rotation import rotate
 
 
@@ -21,6 +22,7 @@ class Quantize(Stage):
     per_rank: Parallel | None = None
 
     def run(self, store: Store, ctx: Context) -> None:
+        FLOAT_MODEL.set(store, FloatModel(store.copy(), ctx))
         if self.weights.rotation != "none":
             ctx = rotate(store, ctx, self.weights.rotation)
         model, before = whole_model_of(store), store.copy()

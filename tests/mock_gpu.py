@@ -141,5 +141,6 @@ def mock_gpu():
             patch.setattr(torch.Tensor, name, value)
         patch.setattr(Peers, "device", lambda _, asked: CPU if asked == "cpu" else CUDA)
         patch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+        patch.setattr(torch.cuda, "get_device_name", lambda _: "a stand-in")
         patch.setattr(torch, "Generator", HostGenerator)
         yield waits

@@ -3,4 +3,5 @@ _target_: stages.GgufFile
 max_shard_gb: null  # With export=gguf, null writes one file. A size splits it as llama.cpp does.
 model_name: null  # What apps call the model. By default, the name in the source's Hub id.
 vision: true  # Write a vision model's tower as mmproj.gguf.
+imatrix: false  # Also write imatrix.gguf, the importance matrix of the float model that llama-quantize takes. recipe=ladder does.
 drafter: true  # Write the layers that draft further tokens, where llama.cpp has a place for them.

@@ -26,7 +26,7 @@ from quantkiln.compose.overrides import typed
 
 _COMMON = (*GROUPS, "dtype", "engine", "parallel", "evaluate")
 _OF_DATASETS = ("data.split", "data.files", "data.name")
-_ALWAYS_USED = (*parameters(Settings), "stages", "sweep", "hydra", "recipe")
+_ALWAYS_USED = (*parameters(Settings), "stages", "sweep", "only", "hydra", "recipe")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Composed:
     job: Job
     recipe: File
     sweep: list[str]  # that the recipe declares, as overrides
+    only: dict[str, list[str]]  # further overrides, by the swept value of the points that get them
 
 
 def recipe_in(overrides: Sequence[Override], library: Library) -> File | None:
@@ -46,7 +47,7 @@ def words_for_hydra(overrides: Sequence[Override], recipe: str | None) -> list[s
     return [f"recipe={recipe}", *others] if recipe else others
 
 
-def compose(overrides: Sequence[Override], library: Library | None = None) -> Composed:
+def compose(overrides: Sequence[Override], library: Library | None = None, is_point: bool = False) -> Composed:
     library = library or Library()
     recipe = recipe_in(overrides, library)
     if recipe is None:
@@ -81,11 +82,14 @@ def compose(overrides: Sequence[Override], library: Library | None = None) -> Co
         config["output"] = f"outputs/{recipe.path.stem}"
     sweep = [f"{key}={values}" for key, values in parameters_of_sweeper.items()]
     sweep += _declared(config.pop("sweep", None))
+    only = _only(config.pop("only", None))
+    if only and not (sweep or is_point):
+        problems.append("only is for some points of a sweep, and this is a single run. Give the keys themselves.")
     own = [file.path.absolute() for file in library.used if not file.tree.revision]
     folder = Path.cwd() if recipe.built_in else recipe.path.absolute().parent
     problems += _unused(raw, overrides, recipe)
     job = Job(config, folder if library.trusted else None, tuple(own), _aliases(raw), tuple(problems), _hidden(library))
-    return Composed(job, recipe, sweep)
+    return Composed(job, recipe, sweep, only)
 
 
 def _unknown_presets(overrides: Sequence[Override], library: Library, recipe: File) -> Iterator[str]:
@@ -194,3 +198,14 @@ def _declared(sweep: Any) -> Iterator[str]:
         raise UserError("sweep must map keys to lists of values, such as {quant.bits: [3, 4]}.")
     for key, values in (sweep or {}).items():
         yield f"{key}={','.join(map(typed, values))}"
+
+
+def _only(keys_by_value: Any) -> dict[str, list[str]]:
+    if keys_by_value is None:
+        return {}
+    if not isinstance(keys_by_value, dict) or not all(isinstance(keys, dict) for keys in keys_by_value.values()):
+        raise UserError("only takes a swept value and then a key, as in +only.Q4_K_M.quant.effort=full.")
+    return {
+        str(swept): [f"{key}={typed(value)}" for key, value in flattened(keys).items()]
+        for swept, keys in keys_by_value.items()
+    }

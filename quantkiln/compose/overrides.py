@@ -16,7 +16,7 @@ from pipeline.errors import UserError, refuse
 from pipeline.recipe_file import escaped
 from quantkiln.compose.old_flags import replacement
 
-_PATHS = re.compile(r"\+*(output|recipe|.*\.(path|dir|cache_dir|reference|adapter|separator))")
+_PATHS = re.compile(r"\+*(output|recipe|.*\.(path|dir|cache_dir|reference|adapter|separator)|quant\.(imatrix|like))")
 
 
 def quoted(text: object) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, islice, product
@@ -12,8 +13,9 @@ from pathlib import Path
 from hydra.core.override_parser.types import Glob, Override
 
 from pipeline.digest import digest_of
-from pipeline.errors import UserError
+from pipeline.errors import UserError, choices
 from pipeline.graph import Job
+from pipeline.work import Wishes, joined
 from quantkiln.compose.job import compose
 from quantkiln.compose.library import GROUPS, Library
 from quantkiln.compose.overrides import parse
@@ -30,25 +32,66 @@ class Point:
 def points(overrides: Sequence[Override]) -> list[Point]:
     """The command line's sweep, and within each of its points the one that the recipe declares."""
     found: list[Point] = []
+    typed = {override.key_or_group for override in overrides}
+    swept_values, singled_out = set[str](), set[str]()
     outer = _combinations(overrides)
     for fixed, varied in outer:
         try:
-            composed = compose(fixed)
+            composed = compose(fixed, is_point=True)
         except UserError as error:
             found.append(Point(_name(varied), error))
+            swept_values.update(map(_value, varied))
             continue
-        typed = {each.key_or_group for each in overrides}
-        declared = [each for each in parse(composed.sweep, sweeping=True) if each.key_or_group not in typed]
-        inner = _combinations(declared, others=len(outer))
-        for more, more_varied in inner:
-            name = _name([*varied, *more_varied])
-            try:
-                job = compose([*fixed, *more]).job if more else composed.job
-                output = Path(str(job.config["output"])) / name
-                found.append(Point(name, replace(job, config=job.config | {"output": str(output)})))
-            except UserError as error:
-                found.append(Point(name, error))
+        declared = parse(composed.sweep, sweeping=True)
+        # A key that the recipe sweeps names the folder even if it is given one value, so the point can join others.
+        declared_keys = {override.key_or_group for override in declared}
+        pinned = [str(each.input_line) for each in fixed if each.key_or_group in declared_keys]
+        singled_out.update(composed.only)
+        for more, more_varied in _combinations(
+            [each for each in declared if each.key_or_group not in typed], len(outer)
+        ):
+            words = list(dict.fromkeys([*varied, *pinned, *more_varied]))
+            values = set(map(_value, words))
+            swept_values |= values
+            own = [word for value, keys in composed.only.items() if value.lower() in values for word in keys]
+            found.append(_point(_name(words), composed.job, fixed, [*more, *parse(own)]))
+    for value in singled_out:
+        if value.lower() not in swept_values:
+            raise UserError(f"only.{value} is no value of this sweep. {choices(value, swept_values)}")
     return found
+
+
+def _point(name: str, job: Job, fixed: Sequence[Override], more: Sequence[Override]) -> Point:
+    """`job` is that of the fixed overrides alone."""
+    try:
+        if more:
+            job = compose([*fixed, *more], is_point=True).job
+    except UserError as error:
+        return Point(name, error)
+    output = Path(str(job.config["output"])) / name
+    return Point(name, replace(job, config=job.config | {"output": str(output)}))
+
+
+def _value(word: str) -> str:
+    """Of an override, in lower case."""
+    return word.partition("=")[2].strip("'\"").lower()
+
+
+def in_company(jobs: Sequence[Job], wishes: Sequence[Wishes]) -> list[Job]:
+    """The jobs, each with all that is wished of the costly work that it shares with others.
+
+    A job leaves the cache untrimmed if a later one needs what it may have put there.
+    """
+    everything = joined(wishes)
+    users = Counter(key for own in wishes for key in own)
+    still_to_come = users.copy()
+    accompanied = []
+    for job, own in zip(jobs, wishes, strict=True):
+        still_to_come -= Counter(own.keys())
+        shared = {key: everything[key] for key in own if users[key] > 1}
+        is_awaited = any(count < users[key] for key, count in still_to_come.items())
+        accompanied.append(replace(job, wishes=shared, trims_cache=not is_awaited))
+    return accompanied
 
 
 def _combinations(overrides: Sequence[Override], others: int = 1) -> list[tuple[list[Override], list[str]]]:

@@ -28,7 +28,15 @@ from stages.formats.gguf.publishing import MODELFILE
 from stages.models.manifests import recorded
 
 _SHIPPED, _HELD_OUT = "quantkiln's model-written text", "quantkiln's held-out, model-written text"
-_INPUT_KEYS = ("model.path", "model.adapter", "data.path", "evaluate.path", "evaluate.reference")
+_INPUT_KEYS = (
+    "model.path",
+    "model.adapter",
+    "data.path",
+    "evaluate.path",
+    "evaluate.reference",
+    "quant.imatrix",
+    "quant.like",
+)
 
 
 def model_card(contents: Contents, repo: str | None) -> bytes:
@@ -78,8 +86,13 @@ def changes(contents: Contents) -> Iterator[list[str]]:
     if contents.label and (done.budgeted or done.rules):
         yield ["Types", f"chosen by {'a budget' if done.budgeted else 'rules'}, and not as in llama.cpp's mix"]
     keys = flattened(contents.manifest.config)
+    if done.like:
+        yield ["Types", f"as in {keys.get('quant.like') or 'another file'}"]
     if done.solved and keys.get("quant.effort", "round") != "round":  # in this run, and not in an earlier one
-        yield ["Calibration", f"up to {keys.get('data.samples')} samples of {_texts(keys.get('data.path'), _SHIPPED)}"]
+        samples, texts = done.samples or keys.get("data.samples"), _texts(keys.get("data.path"), _SHIPPED)
+        yield ["Calibration", f"up to {samples} samples of {texts}, solved with effort {keys['quant.effort']}"]
+    if done.imatrix:
+        yield ["Calibration", f"rounded by the importance matrix {keys.get('quant.imatrix') or 'of an earlier run'}"]
     yield from [["Left out", "all but the language model"]] if done.left_out else []
 
 

@@ -27,7 +27,7 @@ from stages.models.kv_scales import KV
 from stages.models.kv_size import KvSize
 from stages.models.manifests import read_manifest, recorded
 from stages.models.model import encodings_of, model_of
-from stages.sources.companions import TOKENIZER, card_metadata, matches
+from stages.sources.companions import TOKENIZER, card_metadata, is_imatrix, matches
 
 CARD, SOURCE_CARD = "README.md", "README.source.md"
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
@@ -92,7 +92,8 @@ class Contents:
     @property
     def models(self) -> list[str]:
         """The files of weights, without a vision tower's."""
-        return sorted(name for name in self.copied if name.endswith(TENSOR_FILES) and not is_tower(name))
+        weights = (name for name in self.copied if name.endswith(TENSOR_FILES) and not is_imatrix(name))
+        return sorted(name for name in weights if not is_tower(name))
 
     def named(self, label: str | None, own_folder: str = ".") -> Contents:
         """With its files named for the label, and with what is not shared with other types in `own_folder`."""

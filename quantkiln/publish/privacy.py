@@ -15,7 +15,7 @@ from pipeline.manifest import Manifest
 from pipeline.recipe_file import with_keys
 from stages.sources.hub import hub_model
 
-_PLACE_KEY = re.compile(r"(^|_)(path|dir|file|reference|adapter|output)$")
+_PLACE_KEY = re.compile(r"(^|_)(path|dir|file|reference|adapter|output|imatrix|like)$")
 _ABSOLUTE = re.compile(r"""(?<![^\s='"(\[])~?/[^\s'"]*[^\s'".,:]""")
 
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 
 from rich.filesize import decimal as size
 
 from pipeline.errors import UserError, listed
-from quantkiln.api import Plan, plan_job
+from quantkiln.api import Plan, Totals, plan_job
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
 from quantkiln.compose.sweeps import Point, points
 from quantkiln.show import checkpoint_lines, duration, parser_for, print_json, print_table, say
-from quantkiln.summaries import plan_rows
+from quantkiln.summaries import ASSUMED_RATE, plan_rows
 
 
 def main(arguments: list[str]) -> int:
@@ -59,11 +59,12 @@ def main(arguments: list[str]) -> int:
 
 def _sweep(every: Sequence[Point], as_json: bool) -> int:
     plans, refusals = dict[int, Plan](), dict[int, str]()
+    totals = Totals()
     for number, point in enumerate(every, 1):
         try:
             if isinstance(point.job, UserError):
                 raise point.job
-            plans[number] = plan_job(point.job)
+            plans[number] = plan_job(point.job, totals)
         except UserError as error:
             refusals[number] = str(error)
     users = defaultdict(list)
@@ -91,7 +92,21 @@ def _sweep(every: Sequence[Point], as_json: bool) -> int:
         print_json(results)
     else:
         print_table(["#", "point", "size", "time", "memory", "costly work", "shared"], rows)
-        seconds, disk = (sum(getattr(plan, key) for plan in plans.values()) for key in ("seconds", "disk"))
-        say(f"In all, if the points shared nothing: about {duration(seconds)}, and at most {size(disk)} of disk.")
-        say(*dict.fromkeys(f"Warning: {warning}" for plan in plans.values() for warning in plan.warnings))
+        seconds, disk = sum(totals.seconds.values()), sum(totals.disk.values())
+        say(
+            "Each time is that of the point by itself.",
+            f"In all, with shared work done once: about {duration(seconds)}, and at most {size(disk)} of disk.",
+            *([ASSUMED_RATE] if any(plan.gpu_operations for plan in plans.values()) else []),
+            *_warnings(plans),
+        )
     return int(bool(refusals))
+
+
+def _warnings(plans: Mapping[int, Plan]) -> Iterator[str]:
+    """Each once, with the points that have it unless all do."""
+    numbers = defaultdict(list)
+    for number, plan in plans.items():
+        for warning in dict.fromkeys(plan.warnings):
+            numbers[warning].append(number)
+    for warning, some in numbers.items():
+        yield f"Warning: {warning}" if len(some) == len(plans) else f"Warning for {listed(some, 'and')}: {warning}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from textwrap import shorten
@@ -13,19 +14,20 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 from rich.filesize import decimal as size
 
-from pipeline.errors import UserError
-from pipeline.executor import finished
+from pipeline.errors import UserError, refuse
+from pipeline.executor import checked_plan, finished
 from pipeline.graph import Job
 from pipeline.peers import Peers
 from pipeline.plan import make_plan
 from pipeline.progress import Progress, reset_peak_memory
+from pipeline.work import Wishes
 from quantkiln.api import BoundMissed, Result, run_job
 from quantkiln.cli import explanation
 from quantkiln.compose.hydra_session import hydra_session
 from quantkiln.compose.job import compose, recipe_in, words_for_hydra
 from quantkiln.compose.library import Library
 from quantkiln.compose.overrides import parse, quoted
-from quantkiln.compose.sweeps import Point, points
+from quantkiln.compose.sweeps import Point, in_company, points
 from quantkiln.quality import print_scores
 from quantkiln.show import checkpoint_lines, print_table, say
 from quantkiln.verbs.list import main as show_presets
@@ -121,47 +123,52 @@ def _sweep(overrides: Sequence[Override]) -> int:
     for_hydra = [each for each in overrides if each.key_or_group.startswith("hydra")]
     every = points([each for each in overrides if each not in for_hydra])
     progress, states = Progress(quiet=not Peers.from_environment().leads), {}
-    ready: list[tuple[int, Job]] = []
-    for number, point in enumerate(every):
-        if (refusal := _refusal_by_any(point)) is not None:
-            progress.say(f"{point.name} is refused: {refusal}")
-            states[number] = f"refused: {shorten(refusal, 160)}"
-        elif isinstance(point.job, Job):
-            ready.append((number, point.job))
+    ready: dict[int, _Ready] = {}
+
+    def check(number: int, may_download: bool) -> None:
+        try:  # all processes must go on to the same points
+            ready[number] = Peers.from_environment().by_all(partial(_checked, every[number], may_download))
+        except UserError as error:
+            progress.say(f"{every[number].name} is refused: {error}")
+            states[number] = f"refused: {shorten(str(error), 160)}"
+            ready.pop(number, None)
+
+    for number in range(len(every)):
+        check(number, may_download=False)
+    # What the points share is known by the model's files, so those are fetched once all has been checked.
+    for number in [number for number, point in ready.items() if point.wishes and point.awaits_download]:
+        check(number, may_download=True)
     progress.say(f"Planned {len(every)} points, of which {len(ready)} can run.")
     if ready:
-        ended = _launch([job for _, job in ready], overrides, for_hydra)
-        states |= {number: state for (number, _), state in zip(ready, ended, strict=True)}
+        jobs = in_company([point.job for point in ready.values()], [point.wishes for point in ready.values()])
+        ended = _launch(jobs, overrides, for_hydra)
+        states |= dict(zip(ready, ended, strict=True))
     if not progress.quiet:
         print_table(["point", "state"], [(point.name, states[number]) for number, point in enumerate(every)])
     return int(any(state not in ("done", "already done") for state in states.values()))
 
 
-def _refusal_by_any(point: Point) -> str | None:
-    """All processes must go on to the same points."""
+@dataclass(frozen=True)
+class _Ready:
+    """A point that can run."""
 
-    def check() -> None:
-        if (refusal := _refusal(point)) is not None:
-            raise UserError(refusal)
-
-    try:
-        Peers.from_environment().by_all(check)
-    except UserError as error:
-        return str(error)
-    return None
+    job: Job
+    wishes: Wishes  # what the other points can do for it
+    awaits_download: bool
 
 
-def _refusal(point: Point) -> str | None:
+def _checked(point: Point, may_download: bool) -> _Ready:
+    """Whatever keeps it from running is raised as a UserError."""
     if isinstance(point.job, UserError):
-        return str(point.job)
+        raise point.job
     try:
-        plan = make_plan(point.job)
+        plan = checked_plan(point.job, Progress(quiet=True)) if may_download else make_plan(point.job)
         plan.check_paths()
-        if not plan.session.awaits_download:
-            finished(plan)
+        is_done = not plan.session.awaits_download and finished(plan)
     except Exception as error:
-        return explanation(error)
-    return next(iter(plan.session.report.blockers), None)
+        raise UserError(explanation(error)) from error
+    refuse(plan.session.report.blockers[:1])
+    return _Ready(point.job, {} if is_done else plan.wishes(), plan.session.awaits_download)
 
 
 def _launch(jobs: list[Job], overrides: Sequence[Override], for_hydra: Sequence[Override]) -> list[str]:

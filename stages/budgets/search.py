@@ -27,6 +27,8 @@ from stages.passes.statistics import Subjects, statistics
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.menu import Choice, Menu, Unit
 from stages.schemes.selection import weight_count
+from stages.schemes.solved_weights import FLOAT_MODEL, FloatModel
+from stages.sources.companions import is_imatrix
 
 Costs = Mapping[str, Sequence[float]]  # by unit's pattern: the KL for each of its options
 
@@ -91,6 +93,7 @@ class Search:
     def _on_trial(self, floats: Store, choice: Choice) -> tuple[Store, Destination]:
         """Ready to be written. No weight is read."""
         store, ctx = floats.copy(), self.ctx.on_trial()
+        FLOAT_MODEL.set(store, FloatModel(floats, ctx))
         sets = {some: each for unit, each in choice.items() if each for some in unit.sets if some[0].weight in store}
         store |= self.menu.plain.quantize(store.copy(), ctx, sets)
         self.kv.apply(store, lambda: statistics(floats, ctx, Subjects(attention=True)))
@@ -114,7 +117,8 @@ class Search:
         """Of the weight files, to the byte."""
         store, to = self._on_trial(self.store, choice)
         self.format.write(store, to)
-        return sum(file.container.size for file in to.ctx.outputs.tensor_files.values())
+        files = to.ctx.outputs.tensor_files
+        return sum(file.container.size for name, file in files.items() if not is_imatrix(name))
 
     @cached_property
     def smallest(self) -> int:

@@ -13,7 +13,7 @@ from pipeline.lazy import torch
 from pipeline.store import Fact
 from pipeline.work import Work
 
-BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+BATCH_TOKENS = {"cpu": 2048, "cuda": 4096}
 RUN = 32  # tokens that two texts do not share by chance
 
 
@@ -42,6 +42,10 @@ class Samples:
     drawn: Work[list[Sample]]
     most_tokens: int
     length: int  # of the longest
+
+    @property
+    def most(self) -> int:
+        return self.most_tokens // self.length
 
     @property
     def tokens(self) -> int:
@@ -75,7 +79,7 @@ class Samples:
 
 
 SAMPLES = Fact[Samples]("samples", "calibrate")
-MEASURED = Fact[bool]("measured", "quantize")  # the samples decided the encodings, whatever gave the values
+MEASURED = Fact[bool]("measured", "quantize")  # by a scheme that takes samples, even if no value depends on them
 
 
 def batched(lengths: Sequence[int], tokens: int) -> list[list[int]]:

@@ -86,6 +86,13 @@ class Model:
         counts = (getattr(settings, key, None) for key in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
         return next((each for each in counts if isinstance(each, int)), 2) / self.table.sizes.experts
 
+    @cached_property
+    def neediest_inputs(self) -> float:
+        """The tokens that it takes for every linear layer to see one for each of its inputs."""
+        firsts = {(members[0].shape[1], members[0].kind) for members in self.table.fused_sets}
+        needs = (width / self.routed_share if kind == "expert" else width for width, kind in firsts)
+        return max(needs, default=self.table.sizes.hidden)
+
     @property
     def spec(self) -> Spec:
         return self.declared().spec

@@ -9,6 +9,7 @@ from pipeline.store import Fact, Store
 
 Names = dict[str, list[str]]  # of modules, as the files have them
 ROTATED: dict[Any, str] = {"stream": "the residual stream and each head's values", "values": "each head's values"}
+_OF_QUANTIZING = ("solved", "samples", "imatrix", "like", "mix", "group_size", "rules", "budgeted", "floats")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class Provenance:
     untied: int = 0  # the weights of the head that the rotation added
     smoothed: bool = False
     solved: bool | None = None  # whether a solver moved the weights; None if that is not known
+    samples: int | None = None  # the most that it was given
+    imatrix: bool = False  # the weights were rounded by an importance matrix of the user's
+    like: bool = False  # their types are those of another file
     mix: str | None = None  # of block types
     group_size: int | None = None  # that `auto` came to
     rules: Names = field(default_factory=dict)  # by pattern
@@ -36,7 +40,7 @@ class Provenance:
         return "rotated" if self.rotation else "smoothed" if self.smoothed else None
 
     def as_floats(self) -> Provenance:
-        return replace(self, solved=None, mix=None, group_size=None, rules={}, budgeted={}, floats={})
+        return replace(self, **{name: getattr(Provenance(), name) for name in _OF_QUANTIZING})
 
     def merged(self, other: Provenance, base: Provenance) -> Provenance:
         """Of two branches that each changed other tensors."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pipeline.lazy import torch
 from stages.numerics.grids import Encoding
 from stages.numerics.rounding import storable
-from stages.numerics.sweep import BLOCK, BlockRoutine
+from stages.numerics.sweep_block import BLOCK, BlockRoutine, SweepState
 
 PASSES, MOST_BITS = 3, 3  # on finer grids it gains nothing
 
@@ -45,8 +45,11 @@ class Descent:
             block = slice(first, first + BLOCK)
             values, shares = levels[:, block] * steps[:, block], self.hessian[:, block] / diagonal[:, block]
             aims, changes = torch.baddbmm(values, shares, errors), torch.zeros_like(values)
-            own = shares[:, :, block].tril().contiguous(), steps[:, block].contiguous()
-            self.routine(values, *own, aims, changes, grid, grid.low)
+            own_steps, feedback = steps[:, block].contiguous(), shares[:, :, block].contiguous()
+            roots = diagonal[:, block, 0].sqrt()
+            self.routine(
+                SweepState(values, own_steps, feedback, roots, aims, changes, grid, grid.low), 0, len(roots[0])
+            )
             levels[:, block] = aims
             errors[:, block] += changes
 

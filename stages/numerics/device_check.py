@@ -7,11 +7,12 @@ from functools import cache
 from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.peers import Peers
-from stages.numerics.block_types import BLOCK_TYPES, rounding_for
+from stages.numerics.block_rounding import rounding_for
+from stages.numerics.block_types import BLOCK_TYPES
 from stages.numerics.gptq import Problem, Solver
 from stages.numerics.grids import Encoding, Grid
-from stages.numerics.hessian import Moments
-from stages.numerics.products import fast_dtype, linear, mirrored
+from stages.numerics.moments import Moments
+from stages.numerics.products import fast_dtype, linear
 from stages.numerics.quantized import dequantize
 from stages.numerics.rounding import round_to
 
@@ -39,20 +40,22 @@ def _results(device: torch.device) -> dict[str, torch.Tensor]:
     causes, mixing, noise, weight = (torch.randn(shape, generator=generator) for shape in shapes)
     inputs = causes @ mixing + noise  # related to each other, so that the solver is far ahead of plain rounding
     there, own_weight, dtype = inputs.to(device), weight.to(device), fast_dtype(device)
-    exact, fast = (Moments(INPUTS, INPUTS, device, each) for each in (torch.float32, dtype))
+    exact, fast = (Moments(INPUTS, "inputs", device, each) for each in (torch.float32, dtype))
     for moments in (exact, fast):
         for fold, rows in enumerate(there.chunk(2)):
             moments.add(fold, rows, rows, None)
+        moments.finish(Peers())
 
     def error(encoding: Encoding, parts: dict[str, torch.Tensor]) -> torch.Tensor:
         return (inputs @ (dequantize(encoding, parts).cpu() - weight).T).norm()
 
     integers, blocks = Encoding(Grid("int", 4), (1, 64)), BLOCK_TYPES["Q4_K"]
-    (solution,) = Solver(rounding_for(integers, True)).solve([Problem("a trial", [own_weight], fast, True)], Peers())
+    solver, problems = Solver(rounding_for(integers, True)), [Problem("a trial", [own_weight], fast)]
+    (solved,) = solver.solve(problems, solver.factorize(problems, device), Peers()).members
     scales = dict(zip(blocks.parameters, rounding_for(blocks, True).fit(own_weight), strict=True))
     return {
-        "float32 sums": mirrored(exact.gram).cpu(),
+        "float32 sums": exact.gram.cpu(),
         "bfloat16 products": linear(there.to(dtype), own_weight.to(dtype)).float().cpu(),
-        "a solved layer": error(integers, solution.members[0]),
+        "a solved layer": error(integers, {name: stacked[0] for name, stacked in solved.items()}),
         "searched scales": error(blocks, scales | {"codes": round_to(own_weight, blocks, scales)}),
     }

@@ -2,223 +2,281 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, is_out_of_memory
 from pipeline.lazy import torch
 from pipeline.peers import Peers
 from stages.numerics.descent import Descent
-from stages.numerics.hessian import DAMPING, Factors, Hessian, Moments
-from stages.numerics.products import mirrored
-from stages.numerics.quantized import steps_and_offsets
+from stages.numerics.grids import nonzero, spread
+from stages.numerics.hessian import Damping, Factors, Hessian
+from stages.numerics.moments import DIFFERENCE, WHOLE, Moments
+from stages.numerics.quantized import Parts, steps_and_offsets
 from stages.numerics.rounding import Rounding, peak_of, row_chunks
 from stages.numerics.row_stages import in_row_stages
-from stages.numerics.sweep import BlockRoutine, block_routine, sweep
+from stages.numerics.sweep import block_routine, sweep
 
-
-@dataclass(frozen=True)
-class Method:
-    """What the pass over the model adds to plain GPTQ."""
-
-    drift: bool = False  # aim at the float model's outputs, not at its weights
-    residual: bool = False  # and at closing the gap between the residual streams
-    emphasis: bool = False  # weigh tokens by how much their error matters
-    fast_products: bool = True  # in bfloat16, where the device has it
-    across_rows: bool = False  # later outputs make up for the errors of earlier ones, by their gradients
-    gradient_emphasis: bool = False  # a token matters by its gradient
-    tied: bool = False  # the head's solution will be the embedding too
-
-    @property
-    def needs_sensitivity(self) -> bool:
-        return self.across_rows or self.gradient_emphasis
+PIECE_WEIGHTS = {"cpu": 1 << 22, "cuda": 1 << 26}  # that are solved at a time
+PIECE_ROWS = 1024  # at the least, so that each product stays large
+TRUST_ROWS = 256  # that tell how far a weight's correction can be trusted
+Note = tuple[str, str]  # a kind of trouble, and what happened
 
 
 @dataclass(frozen=True)
 class Problem:
     name: str
-    members: Sequence[torch.Tensor]  # float weights [N, K] that share the input
-    moments: Moments
-    target_is_input: bool  # T is the float model's input, or else the wanted output
+    members: Sequence[torch.Tensor]  # float weights [N, K] that share the input, and any scale that is one per tensor
+    moments: Moments  # finished
     output_moments: Sequence[torch.Tensor] = ()  # of each member's gradients: [runs, length, length]
 
 
 @dataclass(frozen=True)
 class Solution:
-    members: list[dict[str, torch.Tensor]]  # the parts of a Quantized each
-    notes: dict[str, str]  # by kind of trouble
+    members: list[Parts]  # those of a Quantized, each stacked over the batch's problems
+    notes: list[Note]
 
 
 @dataclass(frozen=True)
 class Solver:
     rounding: Rounding
-    damping: float = DAMPING  # of the Hessian's mean diagonal
+    damping: Damping = Damping()
     desc_act: bool = False  # groups follow the processing order
-    guarded: bool = True  # damp further where tokens are few
-    cautious: bool = False  # and for text that is unlike the samples
     columns: tuple[int, ...] = ()  # groups follow this order
     descends: bool = False  # from the sweep's solution
+    across_rows: bool = False  # later outputs make up for the errors of earlier ones, by their gradients
 
     @property
     def is_shuffled(self) -> bool:
         return bool((self.desc_act or self.columns) and self.rounding.encoding.group)
 
-    def solve(self, problems: Sequence[Problem], peers: Peers) -> list[Solution]:
-        """The device is waited for a few times for the batch, and never for one of its problems."""
-        return self._solve(problems, *self._factorized(problems), peers)
+    @property
+    def factorization(self) -> tuple[Damping, int]:
+        """Solvers that agree in this can share their factors."""
+        return self.damping, self.rounding.encoding.grid.width
 
-    def solve_in_runs(self, problem: Problem, runs: Iterable[torch.Tensor], peers: Peers) -> Iterator[Solution]:
-        """For a weight that comes as runs of its rows, in place of the problem's members. They share one factor."""
-        hessians, factors, notes = self._factorized([problem])
-        for rows in runs:
-            yield from self._solve([replace(problem, members=[rows])], hessians, factors.copy(), notes, peers)
+    def factorize(self, problems: Sequence[Problem], device: torch.device) -> Factors:
+        hessians = []
+        for problem in problems:
+            gram = problem.moments.gram[WHOLE]
+            hessians.append(Hessian(problem.name, gram, self.damping.relative(len(gram), problem.moments.tokens)))
+        for problem, diagonal in zip(problems, _diagonals(problems), strict=True):
+            if not diagonal.isfinite().all():
+                raise UserError(f"The input of {problem.name} holds NaN or infinity. Check the weights before it.")
+        return Factors.of(hessians, self.damping.of_mean, device, self.rounding.encoding.grid.width)
 
-    def _factorized(self, problems: Sequence[Problem]) -> tuple[list[Hessian], Factors, list[dict[str, str]]]:
-        hessians = [self._hessian(problem) for problem in problems]
-        notes = _troubles(problems, hessians)
-        factors = Factors.of(hessians, self.damping, self.rounding.encoding.grid.width)
-        for problem, own, damping in zip(problems, notes, factors.dampings, strict=True):
-            if damping != self.damping:
-                own["failed factorization"] = f"{problem.name} needed a damping of {damping:g}"
-        return hessians, factors, notes
+    def solve(self, problems: Sequence[Problem], factors: Factors, peers: Peers) -> Solution:
+        """The device is waited for a few times for the batch, and never for one of its problems.
 
-    def _solve(
-        self,
-        problems: Sequence[Problem],
-        hessians: Sequence[Hessian],
-        factors: Factors,
-        notes: Sequence[dict[str, str]],
-        peers: Peers,
-    ) -> list[Solution]:
-        grid, balanced = self.rounding.encoding.grid, bool(self.rounding.encoding.inputs)
-        prepared = [
-            self._prepare(*each) for each in zip(problems, hessians, factors.rising, factors.lower, strict=True)
-        ]
-        self.rounding.check([parts for each in prepared for parts in each.parts])
-        weights, steps = _stacked([each.weights for each in prepared]), _stacked([each.steps for each in prepared])
-        feedback = factors.into_feedback()
-        if grid.width > 1:
-            feedback.diagonal(dim1=1, dim2=2).copy_(_stacked([each.importance for each in prepared]))
-        routine, trouble = block_routine(weights.device, grid)
+        If it runs out of memory, the rows are solved again in smaller pieces.
+        """
+        notes = self._troubles(problems, factors)
+        for halvings in count():
+            batch = _Batch(self, problems, factors, peers, halvings)
+            try:
+                return Solution(batch.solved_members(), notes)
+            except Exception as error:
+                # Several processes must take the same steps, so one of them cannot try again by itself.
+                if not is_out_of_memory(error) or peers.count > 1 or not batch.can_be_halved:
+                    raise
+            if not halvings:
+                notes.append(("smaller pieces", f"{problems[0].name} ran out of memory, and was solved in pieces"))
+        raise AssertionError
 
-        descent = self._descent(feedback, prepared, routine) if self.descends else None
+    def _troubles(self, problems: Sequence[Problem], factors: Factors) -> list[Note]:
+        notes = []
+        for problem, diagonal, damping in zip(problems, _diagonals(problems), factors.dampings, strict=True):
+            name, tokens, width = problem.name, problem.moments.tokens, len(diagonal)
+            if tokens < width:
+                outcome = "" if tokens else ", so it was rounded plainly"
+                notes.append(("starved", f"{name} saw {tokens} tokens for {width} inputs{outcome}"))
+            if tokens and (dead := int((diagonal == 0).sum())):
+                notes.append(("dead channels", f"{name} has {dead} inputs that were always zero, and rounded plainly"))
+            if damping != self.damping.of_mean:
+                notes.append(("failed factorization", f"{name} needed a damping of {damping:g}"))
+        _, trouble = block_routine(factors.feedback.device, self.rounding.encoding.grid)
+        if trouble:
+            notes.append(("slow sweep", trouble))
+        return notes
 
-        def solve_rows(weights: torch.Tensor, steps: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            mine = (..., slice(peers.index, None, peers.count))  # the rows of one sweep are independent
-            own_weights, own_steps = weights[mine].contiguous(), steps[mine].contiguous()
-            levels = sweep(own_weights, feedback, own_steps, grid, balanced, routine)
-            if descent:
-                descent.improve_(own_weights, levels, own_steps)
 
-            def of_all(own: torch.Tensor) -> torch.Tensor:
-                if peers.count == 1:
-                    return own
-                (whole := torch.zeros_like(weights))[mine] = own
-                return peers.reduce(whole)
+@dataclass
+class _Batch:
+    """One attempt at some problems. A weight's rows do not depend on each other, so they are solved in pieces."""
 
-            return of_all(levels), of_all(own_steps) if descent else steps
+    solver: Solver
+    problems: Sequence[Problem]
+    factors: Factors
+    peers: Peers
+    halvings: int  # of the usual piece
+    can_be_halved: bool = field(default=True, init=False)
 
-        if problems[0].output_moments:
-            moments = [_stacked(each) for each in zip(*(problem.output_moments for problem in problems), strict=True)]
-            levels, steps = in_row_stages(weights, steps, moments, solve_rows)
+    def solved_members(self) -> list[Parts]:
+        targets = []  # for each member: [B, N, K]
+        for member in range(len(self.problems[0].members)):
+            targets.append(_stacked([self._target(index, member) for index in range(len(self.problems))]))
+        peaks = torch.stack([peak_of(target, 1, 2) for target in targets]).amax(0)
+        return [self._solved_member(member, target, peaks) for member, target in enumerate(targets)]
+
+    def _pieces(self, member: int) -> list[slice]:
+        """Each holds whole blocks of scales, and whole runs of the rows that make up for each other."""
+        problem = self.problems[0]
+        weight = problem.members[member]
+        height, width = weight.shape
+        multiple = self.solver.rounding.encoding.block[0] or 1
+        if problem.output_moments:
+            multiple = problem.output_moments[member].shape[1]
+            if multiple % (self.solver.rounding.encoding.block[0] or 1):
+                multiple = height
+        usual = max(PIECE_WEIGHTS[weight.device.type] // (width * len(self.problems)), PIECE_ROWS)
+        length = max((min(usual, height) >> self.halvings) // multiple, 1) * multiple
+        self.can_be_halved = length > multiple
+        return [slice(first, first + length) for first in range(0, height, length)]
+
+    def _target(self, index: int, member: int) -> torch.Tensor:
+        """The weight after the least-squares step toward its target, as far as the two folds agree on that step."""
+        weight, moments = self.problems[index].members[member], self.problems[index].moments
+        if moments.target is None:
+            return weight
+        sample = slice(None, None, max(len(weight) // TRUST_ROWS, 1))
+        whole = self.factors.whitened(index, moments.pull(WHOLE, weight, sample))
+        difference = self.factors.whitened(index, moments.pull(DIFFERENCE, weight, sample))
+        trust = _trust(whole, difference)
+        target = weight.to(torch.float32, copy=True)
+        for rows in self._pieces(member):
+            target[rows].addcmul_(self.factors.times_inverse(index, moments.pull(WHOLE, weight, rows)), trust)
+        return target
+
+    def _solved_member(self, member: int, targets: torch.Tensor, peaks: torch.Tensor) -> Parts:
+        output_moments = None
+        if self.problems[0].output_moments:
+            output_moments = _stacked([problem.output_moments[member] for problem in self.problems])
+        pieces = []
+        for rows in self._pieces(member):
+            of_rows = None
+            if output_moments is not None:
+                length = output_moments.shape[2]
+                of_rows = output_moments[:, rows.start // length : -(-rows.stop // length)]
+            pieces.append(self._solved_piece(targets[:, rows].float(), peaks, of_rows))
+        by_row = self.solver.rounding.encoding.parts_by_row
+        return pieces[0] | {name: torch.cat([piece[name] for piece in pieces], 1) for name in by_row}
+
+    def _solved_piece(self, weights: torch.Tensor, peaks: torch.Tensor, output_moments: torch.Tensor | None) -> Parts:
+        encoding = self.solver.rounding.encoding
+        fitted = [self._fitted(index, weight, peaks[index]) for index, weight in enumerate(weights)]
+        self.solver.rounding.check(fitted)
+        batch, height, width = weights.shape
+        columns, steps = weights.new_empty(2, batch, width, height)  # as the sweep takes them
+        for index, parts in enumerate(fitted):
+            block_steps, block_offsets = steps_and_offsets(parts)
+            _transpose_in_order(weights[index], self.factors.order[index], columns[index])
+            steps[index] = self._by_column(index, nonzero(block_steps), height)
+            if block_offsets is not None:
+                columns[index] -= self._by_column(index, block_offsets, height)
+        if output_moments is None:
+            levels, steps = self._swept(columns, steps)
         else:
-            levels, steps = solve_rows(weights, steps)
-        solutions = []
-        for index, (problem, each, own) in enumerate(zip(problems, prepared, notes, strict=True)):
-            found = {"codes": grid.codes_of(levels[index])[each.order.argsort()]}
-            if descent and descent.groups is not None:
-                found["scales"] = steps[index, descent.groups[index, :, 0]]
-            members = [dict(parts) for parts in each.parts]
-            for name, values in found.items():
-                for parts, rows in zip(members, values.T.split([*map(len, problem.members)]), strict=True):
-                    parts[name] = rows.contiguous()
-            solutions.append(Solution(members, own | ({"slow sweep": trouble} if trouble else {})))
-        return solutions
+            levels, steps = in_row_stages(columns, steps, output_moments, self._swept)
+        for index, parts in enumerate(fitted):
+            parts["codes"] = encoding.grid.codes_of(levels[index])[self._places[index]].T
+            if self._descent and self._descent.groups is not None:
+                parts["scales"] = steps[index, self._descent.groups[index, :, 0]].T
+        return {name: _stacked([parts[name] for parts in fitted]) for name in fitted[0]}
 
-    def _descent(self, feedback: torch.Tensor, prepared: Sequence[_Prepared], routine: BlockRoutine) -> Descent:
-        encoding, width = self.rounding.encoding, feedback.shape[1]
-        hessian = feedback.mT @ (_stacked([each.importance for each in prepared])[..., None] * feedback)
-        if not Descent.moves_scales(encoding, width):
+    def _fitted(self, index: int, weight: torch.Tensor, peak: torch.Tensor) -> Parts:
+        """All parts but the codes."""
+        costs = self._roots[index].square()[self._places[index]]
+        if self._grouping is None:
+            return self.solver.rounding.parts(weight, peak, costs)
+        grouping = self._grouping[index]
+        parts = self.solver.rounding.parts(weight[:, grouping], peak, costs[grouping])
+        return parts | {"g_idx": self._groups[index].int()}
+
+    def _by_column(self, index: int, per_block: torch.Tensor, height: int) -> torch.Tensor:
+        """[K, N], with the columns in processing order."""
+        block_height = self.solver.rounding.encoding.block[0]
+        per_row = spread(per_block, (block_height, 1), (height, 0)).expand(height, -1)
+        return per_row.T.contiguous().index_select(0, self._groups[index][self.factors.order[index]])
+
+    def _swept(self, weights: torch.Tensor, steps: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The levels, and the steps as the descent leaves them. Each process takes a share of the rows."""
+        encoding, peers = self.solver.rounding.encoding, self.peers
+        routine, _ = block_routine(weights.device, encoding.grid)
+        mine = (..., slice(peers.index, None, peers.count))
+        own_weights, own_steps = weights[mine].contiguous(), steps[mine].contiguous()
+        feedback = self.factors.feedback
+        levels = sweep(own_weights, own_steps, feedback, self._roots, encoding.grid, encoding.lowest_level, routine)
+
+        def of_all(own: torch.Tensor) -> torch.Tensor:
+            if peers.count == 1:
+                return own
+            whole = torch.zeros_like(weights, memory_format=torch.contiguous_format)
+            whole[mine] = own
+            return peers.reduce(whole)
+
+        if not self._descent:
+            return of_all(levels), steps
+        self._descent.improve_(own_weights, levels, own_steps)
+        return of_all(levels), of_all(own_steps)
+
+    @cached_property
+    def _roots(self) -> torch.Tensor:
+        """[B, K], in processing order: the root of what a squared error costs in each column."""
+        return self.factors.pivots / self.factors.pivots.amax(1, keepdim=True)
+
+    @cached_property
+    def _places(self) -> torch.Tensor:
+        """[B, K]: each column's place in the processing order."""
+        return self.factors.order.argsort(1)
+
+    @cached_property
+    def _grouping(self) -> torch.Tensor | None:
+        """[B, K]: the columns in the order in which they make groups, unless that is their own."""
+        order = self.factors.order
+        if not self.solver.is_shuffled:
+            return None
+        return order.new_tensor(self.solver.columns).expand_as(order) if self.solver.columns else order
+
+    @cached_property
+    def _groups(self) -> torch.Tensor:
+        """[B, K]: the group of each column."""
+        order = self.factors.order
+        width = order.shape[1]
+        if self._grouping is None:
+            places = torch.arange(width, device=order.device).expand_as(order)
+        else:
+            places = self._grouping.argsort(1)
+        return places // (self.solver.rounding.encoding.group or width)
+
+    @cached_property
+    def _descent(self) -> Descent | None:
+        if not self.solver.descends:
+            return None
+        encoding, feedback = self.solver.rounding.encoding, self.factors.feedback
+        hessian = feedback.mT @ (self._roots.square()[..., None] * feedback)
+        routine, _ = block_routine(feedback.device, encoding.grid)
+        if not Descent.moves_scales(encoding, feedback.shape[1]):
             return Descent(encoding, hessian, None, routine)
-        usual = torch.arange(width, device=feedback.device) // encoding.group
-        groups = _stacked([each.parts[0].get("g_idx", usual)[each.order].argsort() for each in prepared])
-        return Descent(encoding, hessian, groups.unflatten(1, (-1, encoding.group)), routine)
-
-    def _hessian(self, problem: Problem) -> Hessian:
-        folds, tokens = mirrored(problem.moments.gram), max(problem.moments.tokens, 1)
-        damping = DAMPING_PER_MISSING_TOKEN * folds.shape[1] / tokens if self.guarded else 0.0
-        return Hessian(problem.name, folds, min(damping + (RELATIVE_DAMPING if self.cautious else 0.0), 1.0))
-
-    def _prepare(self, problem: Problem, hessian: Hessian, rising: torch.Tensor, lower: torch.Tensor) -> _Prepared:
-        weight, folds, cross = torch.cat(list(problem.members)).float(), hessian.folds, problem.moments.cross
-        if cross.numel():
-            pulls = weight @ (cross - folds) if problem.target_is_input else cross - weight @ folds
-            weight[:, rising] += _correction(pulls[:, :, rising], lower)
-            del pulls
-
-        # From here on columns are in processing order, the most important first.
-        order, pivots = rising.flip(0), lower.diagonal().flip(0)
-        back, importance = order.argsort(), (pivots / pivots.max()).square()
-        grouped = order.new_tensor(self.columns) if self.columns else order if self.is_shuffled else slice(None)
-        fitted, costs = weight[:, grouped], importance[back][grouped]
-        peak, heights = peak_of(weight), [len(member) for member in problem.members]
-        parts = [self.rounding.parts(member, peak, costs) for member in fitted.split(heights)]
-        if isinstance(grouped, torch.Tensor):
-            parts = [each | {"g_idx": (grouped.argsort() // self.rounding.encoding.group).int()} for each in parts]
-        steps = torch.empty_like(weight)
-        for each, member, own_steps in zip(parts, weight.split(heights), steps.split(heights), strict=True):
-            own_steps[:], offsets = steps_and_offsets(self.rounding.encoding, each, member.shape)
-            if offsets is not None:
-                member -= offsets
-        return _Prepared(_columns(weight, order), _columns(steps, order), order, importance, parts)
+        by_group = self._groups.take_along_dim(self.factors.order, 1).argsort(1)
+        return Descent(encoding, hessian, by_group.unflatten(1, (-1, encoding.group)), routine)
 
 
-# The share of its own diagonal that a Hessian gains for each input that a token must account for, and in any case.
-DAMPING_PER_MISSING_TOKEN, RELATIVE_DAMPING = 0.25, 0.2
-
-
-@dataclass(frozen=True)
-class _Prepared:
-    weights: torch.Tensor  # [K, N], as `sweep` takes them
-    steps: torch.Tensor
-    order: torch.Tensor
-    importance: torch.Tensor  # of a squared error in each column
-    parts: list[dict[str, torch.Tensor]]
-
-
-def _troubles(problems: Sequence[Problem], hessians: Sequence[Hessian]) -> list[dict[str, str]]:
-    found = []
-    for problem, diagonal in zip(problems, torch.stack([each.diagonal for each in hessians]).cpu(), strict=True):
-        if not diagonal.isfinite().all():
-            raise UserError(f"The input of {problem.name} holds NaN or infinity. Check the weights before it.")
-        tokens, width, notes = problem.moments.tokens, len(diagonal), {}
-        if tokens < width:
-            rounded = "" if tokens else ", so it was rounded plainly"
-            notes["starved"] = f"{problem.name} saw {tokens} tokens for {width} inputs{rounded}"
-        if tokens and (dead := int((diagonal == 0).sum())):
-            notes["dead channels"] = f"{problem.name} has {dead} inputs that were always zero, and rounded plainly"
-        found.append(notes)
-    return found
+def _diagonals(problems: Sequence[Problem]) -> torch.Tensor:
+    return torch.stack([problem.moments.gram[WHOLE].diagonal() for problem in problems]).cpu()
 
 
 def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.stack(list(tensors)) if len(tensors) > 1 else tensors[0][None]
 
 
-def _columns(matrix: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+def _transpose_in_order(matrix: torch.Tensor, order: torch.Tensor, out: torch.Tensor) -> None:
     """[K, N] from [N, K], a few rows at a time, so that the transposing stays in the processor's cache."""
-    result = matrix.new_empty(matrix.shape[::-1])
     for rows in row_chunks(matrix, 16):
-        result[:, rows] = matrix[rows].index_select(1, order).T
-    return result
+        out[:, rows] = matrix[rows].index_select(1, order).T
 
 
-def _correction(pulls: torch.Tensor, lower: torch.Tensor) -> torch.Tensor:
-    """The least-squares step toward the target, shrunk to the share of it that both folds [2, N, K] agree on."""
-    first, second = torch.linalg.solve_triangular(lower.T, pulls.flatten(0, 1), upper=True, left=False).chunk(2)
-    return torch.linalg.solve_triangular(lower, (first + second) * _trust(first, second), upper=False, left=False)
-
-
-def _trust(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """1 if the two steps are the same, and 0 if they are unrelated."""
-    return (4 * (first * second).sum() / (first + second).square().sum().clamp(min=1e-30)).clamp(0, 1)
+def _trust(whole: torch.Tensor, difference: torch.Tensor) -> torch.Tensor:
+    """From the sum and the difference of two folds' steps: 1 if they are the same, and 0 if they are unrelated."""
+    return (1 - difference.square().sum() / whole.square().sum().clamp(min=1e-30)).clamp(0, 1)

@@ -9,7 +9,13 @@ from typing import Literal
 from pipeline.lazy import torch
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+# By bits: the least magnitude at full precision, and the spacing of levels as a share of the power of two below them.
+_FLOAT_FORMATS = {4: (1.0, 1 / 2), 8: (2**-6, 1 / 8)}
+TINY_STEP = 1e-30  # stands in for a step of zero
+SIGNED_TOGETHER = 8  # neighbouring weights, on a grid of vectors
+FARTHEST_VALUE = 1e4  # in steps, that a grid of vectors takes into account. Its square stays finite
+LEAST_VARIANCE = 1e-4  # of a block's levels, under which they do not determine a step
 
 _GRID_NAMES = {"int": "INT", "float": "FP", "unsigned": "UINT", "nonlinear": "IQ", "vector": "IQ"}
 Precision = Literal["portable", "float16", "bfloat16", "float32", "e4m3", "e8m0"]
@@ -35,15 +41,20 @@ class Grid:
     def high(self) -> int:
         if self.is_uniform:
             return (1 << self.bits - (self.kind == "int")) - 1
-        return _IQ4[-1] if self.kind == "nonlinear" else {8: 448, 4: 6}[self.bits]
+        return IQ4_LEVELS[-1] if self.kind == "nonlinear" else {8: 448, 4: 6}[self.bits]
 
     @property
     def low(self) -> int:
-        return {"int": -self.high - 1, "float": -self.high, "unsigned": 0, "nonlinear": _IQ4[0]}[self.kind]
+        return {"int": -self.high - 1, "float": -self.high, "unsigned": 0, "nonlinear": IQ4_LEVELS[0]}[self.kind]
 
     @property
     def is_uniform(self) -> bool:
         return self.kind in ("int", "unsigned")
+
+    @property
+    def float_format(self) -> tuple[float, float]:
+        """A float grid's least normal magnitude and relative spacing, from which a kernel finds its levels."""
+        return _FLOAT_FORMATS[self.bits] if self.kind == "float" else (1.0, 1.0)
 
     @property
     def code_dtype(self) -> torch.dtype:
@@ -69,39 +80,45 @@ class Grid:
         out = torch.empty_like(values, dtype=self.code_dtype) if out is None else out
         if self == FP8:  # on a CPU, the cast itself is known to saturate
             return out.copy_(values if values.is_cpu else values.clamp_(self.low, self.high))
-        levels = self.snap_(values)
-        if self.is_uniform:
-            return out.copy_(levels)
-        table = _table(self, levels.device)
-        if self.kind == "nonlinear":
-            return out.copy_(torch.bucketize(levels.contiguous(), table))
-        return out.copy_(torch.bucketize(levels.abs().contiguous(), table[: len(_E2M1)]) + 8 * (levels < 0))
+        return out.copy_(self.codes_of(self.snap_(values)))
 
     def codes_of(self, levels: torch.Tensor) -> torch.Tensor:
         """May overwrite `levels`."""
-        return self.encode_(levels)
+        if self.is_uniform or self == FP8:
+            return levels.to(self.code_dtype)
+        halves = levels.sub_(self.low).mul_(2).int()
+        return _codes_by_halves(self, levels.device).index_select(0, halves.flatten()).view(levels.shape)
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         if self.is_uniform or (self == FP8 and codes.is_cuda):
             return codes.float()
         index = codes.contiguous().view(torch.uint8).flatten().int()
-        return _table(self, codes.device).index_select(0, index).view(codes.shape)
+        return level_table(self, codes.device).index_select(0, index).view(codes.shape)
 
 
 @cache
-def _table(grid: Grid, device: torch.device) -> torch.Tensor:
+def level_table(grid: Grid, device: torch.device) -> torch.Tensor:
     """On a CPU, looking FP8 up is several times faster than casting it."""
     if grid.kind == "nonlinear":
-        return torch.tensor(_IQ4, dtype=torch.float32, device=device)
+        return torch.tensor(IQ4_LEVELS, dtype=torch.float32, device=device)
     if grid == FP8:
         return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().to(device)
     return torch.tensor([*_E2M1, *(-level for level in _E2M1)], device=device)
 
 
 @cache
+def _codes_by_halves(grid: Grid, device: torch.device) -> torch.Tensor:
+    """For a grid of four bits: each level's code, at twice its height above the lowest level. Zero has the first."""
+    codes = [0] * (2 * (grid.high - grid.low) + 1)
+    for code, level in reversed(list(enumerate(level_table(grid, torch.device("cpu")).tolist()))):
+        codes[int(2 * (level - grid.low))] = code
+    return torch.tensor(codes, dtype=torch.uint8, device=device)
+
+
+@cache
 def _nearest_iq4(device: torch.device) -> torch.Tensor:
     """For each half of a unit from the lowest level up. The levels are whole, so no half has two nearest ones."""
-    levels = _table(IQ4, device)
+    levels = level_table(IQ4, device)
     middles = torch.arange(IQ4.low + 0.25, IQ4.high + 0.5, 0.5, device=device)
     return levels[(middles[:, None] - levels).abs().argmin(1)]
 
@@ -143,6 +160,16 @@ class Encoding:
         """The parts of a quantized weight that have a value for each block."""
         return ("scales",) if self.grid.symmetric else ("scales", "zeros")
 
+    @property
+    def lowest_level(self) -> int:
+        """Kernels that take integer activations want a balanced range."""
+        return -self.grid.high if self.inputs else self.grid.low
+
+    @property
+    def parts_by_row(self) -> tuple[str, ...]:
+        """The parts that are joined when the rows of two weights are."""
+        return ("codes", *self.parameters) if self.block[0] else ("codes",)
+
     def layout(self, shape: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and the dtype of each part of a weight."""
         blocks = self.scale_shape(shape)
@@ -170,7 +197,7 @@ def spread(per_block: torch.Tensor, block: tuple[int, int], shape: tuple[int, ..
 
 def nonzero(steps: torch.Tensor) -> torch.Tensor:
     """Fit to divide by. With a step of zero, any level is as good as another."""
-    return steps.where(steps != 0, 1e-30)
+    return steps.where(steps != 0, TINY_STEP)
 
 
 def in_blocks(matrix: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:

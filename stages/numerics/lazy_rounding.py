@@ -12,11 +12,15 @@ from stages.numerics.rounding import Rounding, global_scale, peak_of, round_half
 
 
 def rounded(
-    members: Sequence[Entry], rounding: Rounding, device: Callable[[], torch.device] | None = None
+    members: Sequence[Entry],
+    rounding: Rounding,
+    device: Callable[[], torch.device] | None = None,
+    costs: Entry | None = None,
 ) -> list[Quantized]:
     """The members of a fused set. A scale that is one per tensor is one for the set.
 
     `device` tells where to compute, once a weight is pulled. The results are on the CPU.
+    `costs` [K] weigh each column's squared error, in an encoding whose scales depend on no other member.
     """
     encoding = rounding.encoding
     shared: dict[str, Entry] = {}
@@ -31,9 +35,16 @@ def rounded(
     def there(compute: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         return (lambda *values: compute(*(each.to(device()) for each in values)).cpu()) if device else compute
 
+    def fit_by_costs(weight: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
+        return rounding.fit(weight, importance=importance)
+
     def one(weight: Entry) -> Quantized:
         layout, names = encoding.layout(weight.shape), encoding.parameters
-        fitted = weight.map(there(rounding.fit), *peaks, shape=(len(names), *layout["scales"][0]), dtype=torch.float32)
+        shape = (len(names), *layout["scales"][0])
+        if costs:
+            fitted = weight.map(there(fit_by_costs), costs, shape=shape, dtype=torch.float32)
+        else:
+            fitted = weight.map(there(rounding.fit), *peaks, shape=shape, dtype=torch.float32)
         parts = {name: _item(fitted, index).to(layout[name][1]) for index, name in enumerate(names)} | shared
 
         def nearest(values: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 from pipeline.lazy import torch
 
@@ -39,11 +40,16 @@ def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, dt
     """total += left' right, with the factors rounded to `dtype` and the sums in float32.
 
     A product that is itself rounded to bfloat16 is no longer positive definite.
+    A GPU multiplies a strip of rows at a time, as the total may be in RAM.
     """
-    if dtype == torch.float32:
+    if not left.is_cpu:
+        left, right = left.to(dtype), right.to(dtype)
+        options: dict[str, Any] = {} if dtype == torch.float32 else {"out_dtype": torch.float32}
+        for first in range(0, len(total), GPU_STRIP):
+            strip = slice(first, first + GPU_STRIP)
+            total[strip].add_(torch.mm(left[:, strip].T, right, **options).to(total.device))
+    elif dtype == torch.float32:
         total.addmm_(left.T, right)
-    elif total.is_cuda:
-        total += torch.mm(left.to(dtype).T, right.to(dtype), out_dtype=torch.float32)
     else:
         matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
@@ -55,10 +61,22 @@ def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, dt
 
 def add_gram(total: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> None:
     """total += rows' rows, for the upper triangle only."""
-    width, rows = rows.shape[1], rows.to(dtype) if total.is_cuda else rows
-    strip = max(GPU_STRIP if total.is_cuda else STRIP, width // 8)
+    width = rows.shape[1]
+    strip = max(STRIP, width // 8) if rows.is_cpu else GPU_STRIP
+    rows = rows if rows.is_cpu else rows.to(dtype)
     for first in range(0, width, strip):
         add_product(total[first : first + strip, first:], rows[:, first : first + strip], rows[:, first:], dtype)
+
+
+def times(rows: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
+    """rows @ sums. A GPU takes a strip of the sums at a time, as they may be in RAM."""
+    if rows.is_cpu:
+        return rows @ sums
+    product = rows.new_zeros(len(rows), sums.shape[1])
+    for first in range(0, len(sums), GPU_STRIP):
+        strip = slice(first, first + GPU_STRIP)
+        product.addmm_(rows[:, strip], sums[strip].to(rows.device))
+    return product
 
 
 def mirrored(upper: torch.Tensor) -> torch.Tensor:

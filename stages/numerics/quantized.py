@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from pipeline.entry import Entry, concat, full
 from pipeline.errors import UserError
 from pipeline.lazy import torch
-from stages.numerics.grids import Encoding, in_blocks, nonzero, spread
+from stages.numerics.grids import Encoding, in_blocks, spread
+
+Parts: TypeAlias = "dict[str, torch.Tensor]"
+"""The values of a `Quantized`'s parts."""
 
 
 def _by_column(parts: Mapping[str, torch.Tensor], per_block: torch.Tensor) -> torch.Tensor:
@@ -26,17 +29,15 @@ def dequantize(encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.T
     return weight.mul_(parts["global_scale"]) if "global_scale" in parts else weight
 
 
-def steps_and_offsets(
-    encoding: Encoding, parts: Mapping[str, torch.Tensor], shape: Sequence[int]
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """A weight is its level times its step, plus its offset. Both broadcast against `shape`, and no step is zero."""
-    scales = parts["scales"] * parts.get("global_scale", 1)
-    offsets = -scales * parts["zeros"] if "zeros" in parts else parts.get("offsets")
+def steps_and_offsets(parts: Parts) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """For each block. A weight is its level times its step, plus its offset."""
+    steps = parts["scales"] * parts.get("global_scale", 1)
+    return steps, -steps * parts["zeros"] if "zeros" in parts else parts.get("offsets")
 
-    def per_weight(per_block: torch.Tensor) -> torch.Tensor:
-        return spread(_by_column(parts, per_block), (1, 1) if "g_idx" in parts else encoding.block, tuple(shape))
 
-    return per_weight(nonzero(scales)), None if offsets is None else per_weight(offsets)
+def for_each_weight(encoding: Encoding, parts: Parts, per_block: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """One value for each block, made to broadcast against the weight's shape."""
+    return spread(_by_column(parts, per_block), (1, 1) if "g_idx" in parts else encoding.block, shape)
 
 
 class Quantized(Entry):
@@ -127,14 +128,13 @@ def fuse(members: Sequence[Entry], name: str) -> Entry:
     height = first.encoding.block[0]
     if height and any(member.shape[0] % height for member in members[:-1]):
         raise UserError(f"The parts of {name} do not end on blocks of {height} rows. Use quant=fp8_dynamic.")
-    by_row = ["codes", *(first._per_block if height else [])]
     parts = {}
     for part in first.parts:
         each = [member.parts[part] for member in quantized]
         problem = (
             f"The parts of {name} differ in their {part}, so they cannot be joined. Quantize the float model again."
         )
-        parts[part] = concat(each) if part in by_row else common(each, problem)
+        parts[part] = concat(each) if part in first.encoding.parts_by_row else common(each, problem)
     originals = [member.original for member in quantized if member.original]
     return Quantized(first.encoding, parts, concat(originals) if len(originals) == len(members) else None)
 

@@ -8,14 +8,18 @@ from functools import cache
 
 from pipeline.errors import UserError
 from pipeline.lazy import torch
+from stages.numerics.blocks import Blocks
 from stages.numerics.grids import FP4, FP8, Encoding, Precision, in_blocks, nonzero, spread
 
 CHUNK = 1 << 18  # elements: float32 temporaries of this size stay in the processor's cache
+SEARCH_CHUNK = 1 << 20  # a search's kernels keep to the cache by themselves, and want few launches
+GPU_CHUNK = 1 << 24
 CANDIDATES = 13
 
 
-def row_chunks(matrix: torch.Tensor, multiple: int = 1) -> Iterator[slice]:
-    budget = CHUNK << 6 if matrix.is_cuda else CHUNK
+def row_chunks(matrix: torch.Tensor, multiple: int = 1, on_cpu: int = CHUNK) -> Iterator[slice]:
+    """Runs of a multiple of that many rows, with about as many elements as suit the device."""
+    budget = on_cpu if matrix.is_cpu else GPU_CHUNK
     step = max(1, budget // (matrix.shape[1] * multiple)) * multiple
     return (slice(first, first + step) for first in range(0, len(matrix), step))
 
@@ -81,14 +85,15 @@ class Rounding:
         outer = global_scale(encoding, peak) if peak is not None and encoding.precision == "e4m3" else None
         if peak is not None and encoding.block == (0, 0):
             weight = peak.reshape(1, 1)
-        weights = None if importance is None else in_blocks(importance[None], (1, encoding.group))
         fitted = []
-        for rows in row_chunks(weight, encoding.block[0] or 1) if self.search else [slice(None)]:
+        for rows in row_chunks(weight, encoding.block[0] or 1, SEARCH_CHUNK) if self.search else [slice(None)]:
             blocks = in_blocks(weight[rows], encoding.block)
-            fitted.append(self._fit(blocks if outer is None else blocks / outer, weights))
+            fitted.append(self._fit(blocks if outer is None else blocks / outer, importance))
         return torch.cat(fitted, 1)[: len(encoding.parameters)]
 
-    def parts(self, weight: torch.Tensor, peak: torch.Tensor, importance: torch.Tensor) -> dict[str, torch.Tensor]:
+    def parts(
+        self, weight: torch.Tensor, peak: torch.Tensor, importance: torch.Tensor | None
+    ) -> dict[str, torch.Tensor]:
         """All but the codes. The caller checks them, many at a time, as that waits for the device."""
         layout = self.encoding.layout(weight.shape)
         fitted = zip(self.encoding.parameters, self._unchecked(weight, peak, importance), strict=True)
@@ -98,41 +103,47 @@ class Rounding:
     def _fit(self, blocks: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
         grid = self.encoding.grid
         if not self.search and grid.symmetric and not self.encoding.negative:
-            peak = peak_of(blocks, 1, 3)
-            return torch.stack(self._candidate(-peak, peak, 1.0))
+            return self._symmetric_scale(peak_of(blocks, 1, 3))[None]
         top = blocks.amax((1, 3), keepdim=True).float().clamp(min=0)
         bottom = blocks.amin((1, 3), keepdim=True).float().clamp(max=0)
         if not self.search or self.encoding.block == (0, 0):
             return torch.stack(self._candidate(bottom, top, 1.0))[:, :, 0, :, 0]
         shrinks = _shrinks(self.encoding, blocks.shape[3], blocks.device)
         scales, zeros = self._candidate(bottom, top, shrinks)
-        blocks, costs = blocks.float(), []
-        together = len(scales) if blocks.is_cuda else 1  # a GPU wants few launches, and a CPU what fits its cache
-        for scale, zero in zip(scales.split(together), zeros.split(together), strict=True):
-            exact = blocks / scale if grid.symmetric else (blocks / scale).add_(zero)
-            error = grid.snap_(exact.clone()).sub_(exact).square_()
-            costs.append((error if importance is None else error.mul_(importance)).sum((2, 4), keepdim=True))
-        best = (torch.cat(costs) * scales.square()).argmin(0, keepdim=True)
-        return torch.cat([scales.gather(0, best), zeros.gather(0, best)])[:, :, 0, :, 0]
+        scales, zeros = scales.flatten(1), zeros.flatten(1)
+        candidates = torch.stack([scales, -scales * zeros], 1)
+        best = self._blocks(blocks, importance).least_error(candidates)[None]
+        return torch.cat([scales.gather(0, best), zeros.gather(0, best)]).view(2, len(blocks), -1)
+
+    def _blocks(self, blocks: torch.Tensor, importance: torch.Tensor | None) -> Blocks:
+        """From [row blocks, rows, column blocks, columns]."""
+        _, rows, count, columns = blocks.shape
+        values = blocks.transpose(1, 2).reshape(-1, rows * columns).float().contiguous()
+        if importance is None:
+            return Blocks(self.encoding.grid, values, values.new_ones(1, rows * columns))
+        costs = in_blocks(importance[None], (1, columns)).view(count, columns)
+        return Blocks(self.encoding.grid, values, costs.repeat(1, rows))
 
     def _candidate(
         self, bottom: torch.Tensor, top: torch.Tensor, shrink: torch.Tensor | float
     ) -> tuple[torch.Tensor, torch.Tensor]:
         grid, precision = self.encoding.grid, self.encoding.precision
         if grid.symmetric:
-            peak = torch.maximum(top, -bottom) * shrink
-            if precision == "e8m0":  # the smallest power of two that keeps the peak under 7
-                scale = (peak.clamp(min=2**-120) / 7).log2().floor().add(1).exp2()
-            else:
-                both_sides = grid.kind == "int" and not self.encoding.inputs
-                scale = storable(peak / (grid.high + 0.5 if both_sides else grid.high), precision)
-            return torch.where(top > -bottom, -scale, scale) if self.encoding.negative else scale, torch.zeros_like(
-                scale
-            )
+            scale = self._symmetric_scale(torch.maximum(top, -bottom) * shrink)
+            if self.encoding.negative:
+                scale = torch.where(top > -bottom, -scale, scale)
+            return scale, torch.zeros_like(scale)
         steps, least = grid.high - grid.low, self.encoding.least_zero
         scale = storable(torch.maximum((top - bottom) / steps, top / (steps - least)) * shrink, precision)
         zero = (-bottom * shrink / scale).round().clamp(least, steps)
         return scale, zero + grid.low
+
+    def _symmetric_scale(self, peak: torch.Tensor) -> torch.Tensor:
+        grid, precision = self.encoding.grid, self.encoding.precision
+        if precision == "e8m0":  # the smallest power of two that keeps the peak under 7
+            return (peak.clamp(min=2**-120) / 7).log2().floor().add(1).exp2()
+        both_sides = grid.kind == "int" and not self.encoding.inputs
+        return storable(peak / (grid.high + 0.5 if both_sides else grid.high), precision)
 
 
 @cache
@@ -152,16 +163,36 @@ def _shrinks(encoding: Encoding, columns: int, device: torch.device) -> torch.Te
 
 def round_to(weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """The nearest codes, given the other parts."""
+    grid = encoding.grid
+    if not (weight.is_cpu and (grid.is_uniform or grid == FP8)):
+        return plain_codes(weight, encoding, parts)
+    from stages.numerics.cpu import rounding
+
+    steps = _steps(parts)
+    absent = torch.zeros_like(steps)
+    blocks = torch.stack([parts.get("offsets", absent), steps, parts.get("zeros", absent).float()])
+    return rounding.codes(weight, blocks, encoding.block, (encoding.lowest_level, grid.high), grid.code_dtype)
+
+
+def plain_codes(weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """As `round_to`, for any grid and device."""
     codes = torch.empty(weight.shape, dtype=encoding.grid.code_dtype, device=weight.device)
-    blocks = {name: parts[name] for name in encoding.parameters if not name.startswith("super_")}
-    blocks["scales"] = nonzero(parts["scales"] * parts.get("global_scale", 1))
-    for rows, each in _by_rows(weight, encoding, blocks):
+    blocks = {name: parts[name] for name in ("offsets", "zeros") if name in parts} | {"steps": _steps(parts)}
+    for rows, spread_out in _by_rows(weight, encoding, blocks):
         exact = weight[rows].to(torch.float32, copy=True)
-        exact = (exact.sub_(each["offsets"]) if "offsets" in each else exact).div_(each["scales"])
-        if encoding.inputs and encoding.grid.kind == "int":
-            exact.clamp_(min=-encoding.grid.high)  # integer kernels want a balanced range
-        encoding.grid.encode_(exact.add_(each["zeros"]) if "zeros" in each else exact, codes[rows])
+        if "offsets" in blocks:
+            exact -= spread_out["offsets"]
+        exact /= spread_out["steps"]
+        if "zeros" in blocks:
+            exact += spread_out["zeros"]
+        if encoding.lowest_level != encoding.grid.low:
+            exact.clamp_(min=encoding.lowest_level)
+        encoding.grid.encode_(exact, codes[rows])
     return codes
+
+
+def _steps(parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    return nonzero(parts["scales"] * parts["global_scale"] if "global_scale" in parts else parts["scales"])
 
 
 def round_half_away(weight: torch.Tensor, encoding: Encoding, scales: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from pipeline.lazy import torch
 
@@ -13,57 +13,46 @@ OWN_DAMPING, MEAN_DAMPING = 0.3, 0.01  # the shares of its own diagonal, and of 
 def in_row_stages(
     weights: torch.Tensor,
     steps: torch.Tensor,
-    moments: Sequence[torch.Tensor],
+    moments: torch.Tensor,
     solve_rows: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Levels and steps for weights [B, K, N]. Rows are solved in stages, each after making up for those before it.
 
-    `moments` [B, runs, length, length] are of the gradients, for each of the members that N is made of.
+    `moments` [B, runs, length, length] are of the gradients at the outputs.
     """
-    heights = [each.shape[1] * each.shape[2] for each in moments]
-    members = [_Member(*each) for each in zip(weights.split(heights, 2), steps.split(heights, 2), moments, strict=True)]
+    order, factor = _factorized(moments)
+    runs, length = order.shape[1:3]
+
+    def by_run(matrices: torch.Tensor) -> torch.Tensor:
+        return matrices.mT.unflatten(1, (runs, -1))
+
+    def by_column(matrices: torch.Tensor) -> torch.Tensor:
+        return matrices.flatten(1, 2).mT
+
+    # From here on they are [B, runs, length, K], with the rows of each run in processing order.
+    weights = by_run(weights).take_along_dim(order, 2)
+    steps = by_run(steps).take_along_dim(order, 2)
+    levels, errors = torch.empty_like(weights), torch.empty_like(weights)
     for stage in range(STAGES):
-        aims, own_steps = zip(*(member.problem(stage) for member in members), strict=True)
-        if sum(counts := [aim.shape[2] for aim in aims]):
-            found = solve_rows(torch.cat(aims, 2), torch.cat(own_steps, 2))
-            for member, *own in zip(members, *(each.split(counts, 2) for each in found), strict=True):
-                member.take(stage, *own)
-    levels, steps = (torch.cat(each, 2) for each in zip(*(member.solution() for member in members), strict=True))
-    return levels, steps
+        first, end = stage * length // STAGES, (stage + 1) * length // STAGES
+        if first == end:
+            continue
+        rows = (slice(None), slice(None), slice(first, end))
+        own, earlier = factor[..., first:end, first:end], factor[..., :first, first:end]
+        shares = torch.linalg.solve_triangular(own, earlier, upper=True, left=False)
+        aims = weights[rows] + shares.mT @ errors[:, :, :first]
+        own_levels, own_steps = solve_rows(by_column(aims), by_column(steps[rows]))
+        levels[rows] = by_run(own_levels)
+        steps[rows] = by_run(own_steps).clone()  # which may be a view of these very steps
+        errors[rows] = weights[rows] - levels[rows] * steps[rows]
+    places = order.argsort(2)
+    return by_column(levels.take_along_dim(places, 2)), by_column(steps.take_along_dim(places, 2))
 
 
-class _Member:
-    """Holds [B, runs, length, K], with the rows of each run in processing order: the most important first."""
-
-    def __init__(self, weights: torch.Tensor, steps: torch.Tensor, moments: torch.Tensor) -> None:
-        rising = moments.diagonal(dim1=2, dim2=3).argsort(dim=-1, stable=True)
-        moments = moments.take_along_dim(rising[..., None], 2).take_along_dim(rising[..., None, :], 3)
-        diagonal = moments.diagonal(dim1=2, dim2=3)
-        diagonal += OWN_DAMPING * diagonal + MEAN_DAMPING * diagonal.mean(-1, keepdim=True) + 1e-30
-        self._factor = torch.linalg.cholesky_ex(moments)[0].flip(2, 3)  # G = R R', with R upper triangular
-        self._order = rising.flip(-1)[..., None]
-        self._weights, self._steps = (
-            each.mT.unflatten(1, rising.shape[1:]).take_along_dim(self._order, 2) for each in (weights, steps)
-        )
-        self._levels, self._errors = torch.empty_like(self._weights), torch.empty_like(self._weights)
-
-    def problem(self, stage: int) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = self._rows(stage)
-        shares = torch.linalg.solve_triangular(
-            self._factor[:, :, rows, rows], self._factor[:, :, : rows.start, rows], upper=True, left=False
-        )
-        aims = self._weights[:, :, rows] + shares.mT @ self._errors[:, :, : rows.start]
-        return aims.flatten(1, 2).mT, self._steps[:, :, rows].flatten(1, 2).mT
-
-    def take(self, stage: int, levels: torch.Tensor, steps: torch.Tensor) -> None:
-        rows = self._rows(stage)
-        for whole, own in ((self._levels, levels), (self._steps, steps)):
-            whole[:, :, rows] = own.mT.reshape(whole[:, :, rows].shape)
-        self._errors[:, :, rows] = self._weights[:, :, rows] - self._levels[:, :, rows] * self._steps[:, :, rows]
-
-    def solution(self) -> list[torch.Tensor]:
-        return [each.take_along_dim(self._order.argsort(2), 2).flatten(1, 2).mT for each in (self._levels, self._steps)]
-
-    def _rows(self, stage: int) -> slice:
-        length = self._weights.shape[2]
-        return slice(stage * length // STAGES, (stage + 1) * length // STAGES)
+def _factorized(moments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows' order [B, runs, length, 1], the most important first, and the upper triangular R of G = R R'."""
+    rising = moments.diagonal(dim1=2, dim2=3).argsort(dim=-1, stable=True)
+    moments = moments.take_along_dim(rising[..., None], 2).take_along_dim(rising[..., None, :], 3)
+    diagonal = moments.diagonal(dim1=2, dim2=3)
+    diagonal += OWN_DAMPING * diagonal + MEAN_DAMPING * diagonal.mean(-1, keepdim=True) + 1e-30
+    return rising.flip(-1)[..., None], torch.linalg.cholesky_ex(moments)[0].flip(2, 3)

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from pipeline.lazy import torch
-from stages.numerics.grids import Grid
+from stages.numerics.grids import FARTHEST_VALUE, SIGNED_TOGETHER, Grid
 
-SIGNED_TOGETHER = 8  # weights
-_COSTS = 1 << 18  # that are compared at a time, so that they stay in the processor's cache
+COMPARED_COSTS = 1 << 25  # of vectors against rows of the table, that the plain routines hold at a time
+
+
+class Halves(NamedTuple):
+    """A table's rows as pairs of halves. Few halves differ, so what each one costs is computed once for all rows."""
+
+    magnitudes: torch.Tensor  # [halves, length / 2]
+    first: torch.Tensor  # [rows]: the number of each row's first half
+    second: torch.Tensor  # [rows]
 
 
 @dataclass(frozen=True)
@@ -41,9 +49,12 @@ class VectorGrid(Grid):
         """[rows, length]"""
         return _table(self.name, device)
 
+    def halves(self, device: torch.device) -> Halves:
+        return _halves(self.name, device)
+
     def snap_(self, values: torch.Tensor) -> torch.Tensor:
         """Along the last axis."""
-        return self.nearest(values, values.new_ones(()))
+        return self.nearest(values, values.new_ones(self.width))
 
     def encode_(self, values: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return self.codes_of(self.snap_(values)) if out is None else out.copy_(self.snap_(values))
@@ -55,13 +66,32 @@ class VectorGrid(Grid):
         return codes.float()
 
     def nearest(self, values: torch.Tensor, costs: torch.Tensor) -> torch.Tensor:
-        """With the least sum of squared errors times `costs`."""
-        table, shape = self.table(values.device), values.shape
-        values, costs = (each.reshape(-1, self.width) for each in (values.clamp(-1e4, 1e4), costs.expand(shape)))
-        signs = self.signs(values, costs)
-        terms = torch.cat([each.reshape(-1, self.length) for each in (costs * signs * values, costs)], 1)
-        rows = _least(terms, torch.cat([-2 * table, table.square()], 1))
-        return table[rows].view(shape).mul_(signs.view(shape))
+        """The levels with the least sum of squared errors times `costs`, which repeat along the flattened values."""
+        runs = values.reshape(-1, self.width).contiguous()
+        costs = costs.reshape(-1, self.width).contiguous()
+        if not values.is_cpu:
+            return self.plain_nearest(runs, costs).view(values.shape)
+        from stages.numerics.cpu import vectors
+
+        levels = vectors.nearest(runs, costs, self.table(runs.device), *self.halves(runs.device), self.has_parity)
+        return levels.view(values.shape)
+
+    def plain_nearest(self, runs: torch.Tensor, costs: torch.Tensor) -> torch.Tensor:
+        table, halves, half = self.table(runs.device), self.halves(runs.device), self.length // 2
+        runs = runs.clamp(-FARTHEST_VALUE, FARTHEST_VALUE)
+        costs = costs.repeat(len(runs) // len(costs), 1)
+        signs = self.signs(runs, costs)
+        wanted = (runs * signs).view(-1, 2, half)
+        costs = costs.view_as(wanted)
+        chosen = []
+        together = COMPARED_COSTS // len(table)
+        for own_wanted, own_costs in zip(wanted.split(together), costs.split(together), strict=True):
+            of_halves = runs.new_zeros(len(own_wanted), 2, len(halves.magnitudes))
+            for place in range(half):
+                gaps = halves.magnitudes[:, place] - own_wanted[..., place, None]
+                of_halves += gaps.square_().mul_(own_costs[..., place, None])
+            chosen.append(of_halves[:, 0, halves.first].add_(of_halves[:, 1, halves.second]).argmin(1))
+        return table[torch.cat(chosen)].view_as(signs).mul_(signs)
 
     def signs(self, values: torch.Tensor, costs: torch.Tensor, before: torch.Tensor | int = 1) -> torch.Tensor:
         """Their own, but that the cheapest is turned where the parity needs it. `before` is the product of others."""
@@ -71,66 +101,39 @@ class VectorGrid(Grid):
             signs.scatter_(-1, cheapest, signs.gather(-1, cheapest) * signs.prod(-1, keepdim=True) * before)
         return signs
 
-    def best(self, values: torch.Tensor, signs: torch.Tensor, metric: torch.Tensor) -> torch.Tensor:
-        """For values [B, N, length], the levels with these signs whose errors e have the least e' metric e."""
-        table, (first, second) = self.table(values.device), _pairs(self.length, values.device)
-        crossed = signs[..., first] * signs[..., second] * (metric[:, first, second] * (1 + (first != second)))[:, None]
-        terms = torch.cat([(values @ metric) * signs, crossed], -1).flatten(0, 1)
-        return table[_least(terms, _products(self.name, values.device))].view_as(signs) * signs
+    def best(self, values: torch.Tensor, signs: torch.Tensor, whitening: torch.Tensor) -> torch.Tensor:
+        """For values [B, N, length], the levels with these signs whose errors e have the shortest whitening @ e.
 
-
-def _least(terms: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    """For each row of terms, the row of factors with which its product is least."""
-    found, runs = [], 16
-    for some in terms.split(len(terms) if terms.is_cuda else _COSTS // len(factors)):
-        # Finding a least value is vectorized and finding its place is not, so the place is sought in one run only.
-        costs = (factors @ some.T).unflatten(0, (runs, -1))
-        run = costs.amin(1).T.contiguous().argmin(1)
-        within = costs.permute(2, 0, 1)[torch.arange(len(some), device=some.device), run].argmin(1)
-        found.append(run * costs.shape[1] + within)
-    return torch.cat(found)
+        `whitening` [B, length, length] is lower triangular.
+        """
+        table, halves, half = self.table(values.device), self.halves(values.device), self.length // 2
+        # [B, N, length, halves]: what each choice for either half adds to the whitened error.
+        of_first, of_second = values.new_zeros(2, *values.shape, len(halves.magnitudes))
+        for place in range(self.length):
+            gaps = halves.magnitudes[:, place % half] * signs[..., place, None] - values[..., place, None]
+            whitened = of_first if place < half else of_second
+            whitened[:, :, place:] += gaps[:, :, None] * whitening[:, None, place:, place, None]
+        costs = torch.zeros_like(of_first[:, :, 0])
+        for place in range(half):
+            costs += of_first[:, :, place].square()
+        costs = costs[..., halves.first]
+        for place in range(half, self.length):
+            costs += (of_first[:, :, place, halves.first] + of_second[:, :, place, halves.second]).square_()
+        return table[costs.argmin(-1)] * signs
 
 
 @cache
 def _table(name: str, device: torch.device) -> torch.Tensor:
     from gguf import quants
 
-    (kind := getattr(quants, name)).init_grid()
+    kind = getattr(quants, name)
+    kind.init_grid()
     return torch.tensor(kind.grid[0, 0], device=device)
 
 
 @cache
-def _pairs(length: int, device: torch.device) -> torch.Tensor:
-    return torch.triu_indices(length, length, device=device)
-
-
-@cache
-def _products(name: str, device: torch.device) -> torch.Tensor:
-    table = _table(name, device)
-    first, second = _pairs(table.shape[1], device)
-    return torch.cat([-2 * table, table[:, first] * table[:, second]], 1)
-
-
-def vector_block(
-    weights: torch.Tensor,
-    feedback: torch.Tensor,
-    steps: torch.Tensor,
-    aims: torch.Tensor,
-    errors: torch.Tensor,
-    grid: VectorGrid,
-    low: int,
-) -> None:
-    """A block routine of the sweep. The diagonal of `feedback` holds what a squared error costs in each column."""
-    costs = feedback.diagonal(dim1=1, dim2=2)
-    unit = feedback.tril(-1) + torch.eye(feedback.shape[1], device=feedback.device)
-    for first in range(0, weights.shape[1], grid.length):
-        start, end = first - first % grid.width, first - first % grid.width + grid.width
-        own, rest = slice(first, first + grid.length), slice(first, end)
-        # The values for the rest of the signed weights that would leave no error at all.
-        pull = torch.baddbmm(aims[:, rest] - weights[:, rest], unit[:, rest, :first], errors[:, :first])
-        pull = torch.linalg.solve_triangular(unit[:, rest, rest], pull, upper=False, unitriangular=True)
-        exact = pull.add_(weights[:, rest]).div_(steps[:, rest]).clamp_(-1e4, 1e4).mT
-        signs = grid.signs(exact, costs[:, None, rest], aims[:, start:first].sign().prod(1)[..., None])
-        metric = unit[:, own, own].mT @ (costs[:, own, None] * unit[:, own, own])
-        aims[:, own] = levels = grid.best(exact[..., : grid.length], signs[..., : grid.length], metric).mT
-        torch.addcmul(weights[:, own], levels, steps[:, own], value=-1, out=errors[:, own])
+def _halves(name: str, device: torch.device) -> Halves:
+    table = _table(name, torch.device("cpu"))
+    magnitudes, numbers = table.view(2 * len(table), -1).unique(dim=0, return_inverse=True)
+    first, second = numbers.view(-1, 2).T.contiguous()
+    return Halves(magnitudes.to(device), first.to(device), second.to(device))

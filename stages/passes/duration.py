@@ -1,128 +1,125 @@
-"""How long a pass over the model takes: its arithmetic, at rates that short probes measure on the device."""
+"""How long a pass over the model takes: its arithmetic, at a rate that a short probe measures on the device."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 from pipeline.context import Context
-from pipeline.estimates import timed
+from pipeline.estimates import ASSUMED_GPU_RATE, timed
 from pipeline.lazy import torch
-from pipeline.peers import Peers
 from stages.data.samples import Samples
 from stages.models.model import Model
 from stages.models.table import WeightInfo
-from stages.numerics.gptq import Method, Problem, Solver
-from stages.numerics.hessian import Moments
+from stages.numerics.block_types import BlockType
+from stages.numerics.grids import Encoding
 from stages.numerics.products import fast_dtype, linear
-from stages.numerics.rounding import Rounding
-from stages.numerics.row_stages import STAGES
-from stages.passes.footprint import experts_together, run_length
+from stages.numerics.vectors import VectorGrid
+from stages.passes.footprint import run_length
+from stages.passes.method import Method, Request
 
 EFFICIENCY = 0.8  # the share of a pass that goes into matrix products at the probe's rate
 START_SECONDS = 3  # to import transformers, and to build and probe the model
-SOFTMAX_OPERATIONS = 400  # what comparing two logits costs, in operations of a matrix product
-PROBED_WIDTH, PROBED_HEIGHTS = 256, {"cpu": 512, "cuda": 16384}
+# What other work costs, in operations of a float32 matrix product. These are from profiles on a CPU.
+SOFTMAX_OPERATIONS = 400  # to compare two logits
+SWEEP_OPERATIONS = 900  # for a weight, besides the products that carry errors from block to block
+SEARCH_OPERATIONS = 800  # for a weight, to try scales on a plain grid
+TABLE_OPERATIONS = 10  # for a weight, and each row of a table of vectors
 
 
 @dataclass(frozen=True)
 class Duration:
-    """Each method gives seconds."""
+    """Each public method gives seconds."""
 
     ctx: Context
     model: Model
     samples: Samples
 
     def calibrate(self) -> float:
-        return self._products(self._forward())
+        return self._of_pass(self._forward)
 
-    def evaluate(self) -> float:
-        return self._products(2 * self._forward() + 2 * self._head())
+    def evaluate(self, reference: Hashable, scored: Hashable) -> dict[Hashable, float]:
+        """Under those two keys: for the reference's layers, and for all the rest."""
+        return {reference: self._of_pass(self._forward), scored: _seconds(self._forward + 2 * self._head(), self.ctx)}
 
     def sensitivity(self) -> float:
-        moments = sum(
-            self._tokens(members[0]) * (members[0].shape[1] ** 2 + sum(2 * m.shape[0] * run_length(m) for m in members))
-            for members in self.model.table.fused_sets
-        )
-        return self._products(3 * self._forward() + 2 * self._head() + moments)
+        moments = 0.0
+        for members in self.model.table.fused_sets:
+            of_outputs = sum(2 * info.shape[0] * run_length(info) for info in members)
+            moments += self._tokens(members[0]) * (members[0].shape[1] ** 2 + of_outputs)
+        return self._of_pass(3 * self._forward + 2 * self._head() + moments)
 
-    def solve(self, solvers: Mapping[WeightInfo, Solver], method: Method) -> float:
-        sizes, heights, firsts = self.model.table.sizes, Counter[str](), dict[str, WeightInfo]()
-        for info in solvers:
-            heights[info.fused_name] += info.shape[0]
-            firsts.setdefault(info.fused_name, info)
-        together = min(sizes.experts, experts_together(sizes.hidden, sizes.ffn, self._device.type))
-        operations, sweeping = (2 if method.drift else 1) * self._forward(), 0.0
-        for name, info in firsts.items():
-            rows, width, tokens = heights[name], info.shape[1], self._tokens(info)
-            operations += (tokens + width / 3 + rows) * width**2
+    def solve(
+        self, method: Method, requests: Iterable[Request], infos: Mapping[str, WeightInfo]
+    ) -> dict[Hashable, float]:
+        """By the pieces that other jobs may share: the walk, each set's sums and factors, and each solution."""
+        pieces: dict[Hashable, float] = {}
+        pieces["walk"] = self._of_pass((2 if method.drift else 1) * self._forward, method.fast_products)
+        for request in requests:
+            members, count = [infos[name] for name in request.sets[0]], len(request.sets)
+            first, solver = members[0], request.solver
+            rows, width, tokens = sum(info.shape[0] for info in members), first.shape[1], self._tokens(first)
+            sums = tokens * width**2
+            solving = rows * width * (width + SWEEP_OPERATIONS + search_operations(solver.rounding.encoding))
             if method.drift:
-                operations += 2 * tokens * width * min(rows, width) + 7 * rows * width**2
-            per_column, per_weight = _solving_rates(replace(solvers[info], columns=()), self._device)
-            sweeps = (STAGES if method.across_rows else 1) / (together if info.kind == "expert" else 1)
-            sweeping += width * (sweeps * per_column + rows * per_weight / self.ctx.peers.count)
-        return self._products(operations, method.fast_products) + sweeping
+                sums += 2 * tokens * width * min(self._heights.get(first.fused_name, rows), width)
+                solving += 4 * rows * width**2
+            pieces[first.fused_name] = _seconds(count * sums, self.ctx, method.fast_products)
+            pieces[first.fused_name, solver.factorization] = _seconds(count * width**3 / 3, self.ctx)
+            pieces[request] = _seconds(count * solving, self.ctx)
+        return pieces
 
     @cached_property
-    def _device(self) -> torch.device:
-        return _probed_device(self.ctx)
+    def _heights(self) -> dict[str, int]:
+        return {
+            members[0].fused_name: sum(info.shape[0] for info in members) for members in self.model.table.fused_sets
+        }
 
     def _tokens(self, info: WeightInfo) -> float:
         return self.samples.most_tokens * (self.model.routed_share if info.kind == "expert" else 1)
 
+    @cached_property
     def _forward(self) -> float:
         table, sizes = self.model.table, self.model.table.sizes
         infos = (info for members in table.fused_sets for info in members)
         attention = 4 * self.samples.most_tokens * self.samples.length * sizes.hidden * sizes.layers
-        return sum(2 * self._tokens(info) * info.shape[0] * info.shape[1] for info in infos) + attention
+        return sum(2 * self._tokens(info) * math.prod(info.shape) for info in infos) + attention
 
     def _head(self) -> float:
         return self.samples.most_tokens * self.model.vocab * (2 * self.model.table.sizes.hidden + SOFTMAX_OPERATIONS)
 
-    def _products(self, operations: float, is_fast: bool = False) -> float:
-        rate = product_rate(self._device, fast_dtype(self._device) if is_fast else torch.float32)
-        return START_SECONDS + operations / (EFFICIENCY * rate * self.ctx.peers.count)
+    def _of_pass(self, operations: float, is_fast: bool = False) -> float:
+        start = 0 if self.ctx.settings.lacks_its_gpu else START_SECONDS
+        return start + _seconds(operations, self.ctx, is_fast)
 
 
-def rounding_seconds(rounding: Rounding, weights: int, ctx: Context) -> float:
+def search_operations(encoding: Encoding) -> float:
+    """For each weight."""
+    grid = encoding.grid
+    if isinstance(grid, VectorGrid):
+        return TABLE_OPERATIONS * len(grid.table(torch.device("cpu")))
+    is_slow = grid.kind == "nonlinear" or (isinstance(encoding, BlockType) and encoding.has_offsets)
+    return SEARCH_OPERATIONS * (2 if is_slow else 1)
+
+
+def rounding_seconds(encoding: Encoding, weights: int, ctx: Context) -> float:
     """Of the search for scales."""
-    return weights * _rounding_rate(rounding, _probed_device(ctx))
+    return _seconds(weights * search_operations(encoding), ctx)
 
 
-def _probed_device(ctx: Context) -> torch.device:
-    """A plan for a GPU can be made where there is none, and then has this processor's time."""
-    return ctx.device if torch.cuda.is_available() else torch.device("cpu")
+def _seconds(operations: float, ctx: Context, is_fast: bool = False) -> float:
+    """A plan for a GPU can be made where there is none, and then has a stated rate."""
+    if ctx.settings.lacks_its_gpu:
+        return operations / ASSUMED_GPU_RATE
+    rate = product_rate(ctx.device, fast_dtype(ctx.device) if is_fast else torch.float32)
+    return operations / (EFFICIENCY * rate * ctx.peers.count)
 
 
 @cache
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second."""
-    size = 8192 if device.type == "cuda" else 1024
+    size = 8192 if device.type == "cuda" and torch.cuda.is_available() else 1024
     matrix = torch.ones(size, size, device=device, dtype=dtype)
     return 2 * size**3 / timed(lambda: float(linear(matrix, matrix)[0, 0]), 4)
-
-
-def _noise(rows: int) -> torch.Tensor:
-    return torch.randn(rows, PROBED_WIDTH, generator=torch.Generator().manual_seed(0))
-
-
-@cache
-def _rounding_rate(rounding: Rounding, device: torch.device) -> float:
-    weight = _noise(PROBED_HEIGHTS[device.type])
-    return timed(lambda: rounding.fit(weight.to(device)).cpu(), 2) / weight.numel()
-
-
-@cache
-def _solving_rates(solver: Solver, device: torch.device) -> tuple[float, float]:
-    """Seconds for each column and for each weight, from the solver itself on a short matrix and a tall one."""
-    moments, height = Moments(PROBED_WIDTH, 0, device, torch.float32), PROBED_HEIGHTS[device.type]
-    moments.add(0, _noise(2 * PROBED_WIDTH).to(device), None, None)
-
-    def seconds(rows: int, times: int) -> float:
-        problem = Problem("a probe", [_noise(rows).to(device)], moments, True)
-        return timed(lambda: solver.solve([problem], Peers())[0].members[0]["codes"].cpu(), times)
-
-    short, tall = seconds(8, 2), seconds(height, 1)
-    return short / PROBED_WIDTH, max(tall - short, 0) / (height * PROBED_WIDTH)

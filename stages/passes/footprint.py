@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import math
-from itertools import starmap
-from operator import itemgetter
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pipeline.context import Context
+from pipeline.lazy import torch
 from stages.data.samples import BATCH_TOKENS, Samples
 from stages.models.model import Model
 from stages.models.table import WeightInfo
 from stages.numerics.device_check import checked
+from stages.numerics.gptq import PIECE_ROWS, PIECE_WEIGHTS
+from stages.numerics.moments import Moments, Target
+from stages.numerics.rounding import GPU_CHUNK, SEARCH_CHUNK
+from stages.numerics.vectors import COMPARED_COSTS
+from stages.passes.method import EXPERTS_PER_REQUEST, Method
 from stages.runtime.hidden_states import MemoryBudget
 
 LIBRARY_BYTES = 330_000_000  # transformers and a tokenizer
+KERNEL_BYTES = 120_000_000  # numba and LLVM
 CONTEXT_BYTES = 700_000_000  # that CUDA itself takes of the GPU's memory
+ASSUMED_CARD_BYTES = 24_000_000_000  # in a plan for a GPU that is not there
+SUMS_SHARE = 1 / 3  # of a card. Sums that would take more are kept in RAM
+RAM_SHARE = 1 / 3  # of the machine's memory, for the hidden states that do not stay on a GPU
 EXPERT_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31}
+TABLE_RUN = 1 << 23  # weights of a table that are solved at a time
+LOGITS = 1 << 24  # that are held at a time
 _LONGEST_RUN, _EXPERT_RUN = 1024, 128  # one expert sees too few tokens to tell more
 
 
@@ -29,12 +43,15 @@ def run_length(info: WeightInfo) -> int:
     """Outputs are related to each other in runs of this many. All with all would take more room than the weights."""
     is_starved = info.kind == "expert" and outputs_of(info) == info.name
     longest = _EXPERT_RUN if is_starved else _LONGEST_RUN if info.kind in ("linear", "expert") else 1
-    return max(size for size in range(1, longest + 1) if info.shape[0] % size == 0)
+    return next(size for size in range(longest, 0, -1) if info.shape[0] % size == 0)
 
 
 def experts_together(hidden: int, width: int, device: str) -> int:
-    """As many experts are solved in one batch as their sums fit in EXPERT_BYTES."""
-    return max(1, EXPERT_BYTES[device] // (16 * (hidden + width) ** 2))
+    """How many are solved in one batch: a share of a request's experts, whose sums fit in EXPERT_BYTES."""
+    together = EXPERTS_PER_REQUEST
+    while together > 1 and together * 16 * (hidden + width) ** 2 > EXPERT_BYTES[device]:
+        together //= 2
+    return together
 
 
 def layers_with_saved_streams(ctx: Context, model: Model) -> list[int]:
@@ -44,52 +61,176 @@ def layers_with_saved_streams(ctx: Context, model: Model) -> list[int]:
 
 
 def budget_for(ctx: Context) -> MemoryBudget:
-    return MemoryBudget(ctx.settings.memory.hidden_gb * 1e9, ctx.scratch, checked(ctx.device))
+    return MemoryBudget(ctx.settings.memory.hidden_gb * 1e9, ctx.scratch, checked(ctx.device), _ram_for_states(ctx))
 
 
-def widest_input(model: Model) -> int:
-    return max((members[0].shape[1] for members in model.table.fused_sets), default=model.table.sizes.hidden)
+def home_for(count: int, device: torch.device) -> torch.device:
+    """Where sums of that many bytes are kept while a device adds to them."""
+    return device if _fit_the_card(count) else torch.device("cpu")
 
 
-def footprint(
-    ctx: Context, model: Model, samples: Samples, per_token: int, layers: float, extra: int = 0, between: int = 0
-) -> dict[str, Any]:
-    """Bytes of memory and of disk for a pass that holds `layers` layers, and `per_token` bytes of hidden states.
-
-    `extra` bytes are held throughout, and `between` only while no batch is being run.
-    """
-    table, states, widest = model.table, samples.most_tokens * per_token, widest_input(model)
-    held = min(states, int(ctx.settings.memory.hidden_gb * 1e9))
-    layer = max(sum(math.prod(info.shape) for info in table.by_layer[index]) for index in range(table.sizes.layers))
-    batch = (
-        4 * BATCH_TOKENS[ctx.settings.device_type] * 6 * (table.sizes.hidden + widest) + 8 * table.sizes.hidden * widest
-    )
-    computing = int(held + layers * layer * model.dtype.itemsize + extra + max(batch, between))
-    return placed(ctx, model, computing, layer) | {"disk": states - held}
+def _fit_the_card(count: float) -> bool:
+    card = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else ASSUMED_CARD_BYTES
+    return bool(count <= SUMS_SHARE * card)
 
 
-def placed(ctx: Context, model: Model, computing: int, layer: int) -> dict[str, Any]:
-    """Beside a GPU, the host holds the weights of the layer that is being read and of the one before, or a table."""
+def _ram_for_states(ctx: Context) -> float:
     if ctx.settings.device_type == "cpu":
-        return {"memory": LIBRARY_BYTES + computing, "gpu_memory": 0}
+        return 0
+    if ctx.settings.memory.ram_gb is not None:
+        return ctx.settings.memory.ram_gb * 1e9
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return RAM_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / processes
+
+
+def placed(ctx: Context, model: Model, computing: float, layer: int, waiting: float = 0) -> dict[str, Any]:
+    """A `Work`'s estimates. Beside a GPU, the host holds what is `waiting`, and two layers' weights or two tables."""
+    if ctx.settings.device_type == "cpu":
+        return {"memory": int(LIBRARY_BYTES + computing + waiting), "gpu_memory": 0}
     reading = 2 * max(layer, model.vocab * model.table.sizes.hidden) * model.dtype.itemsize
-    return {"memory": LIBRARY_BYTES + reading, "gpu_memory": CONTEXT_BYTES + computing}
+    return {"memory": int(LIBRARY_BYTES + reading + waiting), "gpu_memory": int(CONTEXT_BYTES + computing)}
 
 
-def solver_footprint(ctx: Context, model: Model, samples: Samples, drift: bool) -> dict[str, Any]:
-    """The costliest step decides. It holds its sums, and then a factor and some float32 copies of its weights."""
-    sizes = model.table.sizes
-    together = min(sizes.experts, experts_together(sizes.hidden, sizes.ffn, ctx.settings.device_type))
-    streams = (4 if drift else 2) + (3 if sizes.experts else 0)  # a model's input and one block's output, each
-    per_token = 4 * sizes.hidden * streams + (6 if drift else 4) * widest_input(model)
+@dataclass(frozen=True)
+class Footprint:
+    """Each public method gives the estimates of memory and scratch disk for one pass's `Work`. Sizes are bytes."""
 
-    def of_step(outputs: int, inputs: int, count: int) -> dict[str, Any]:
-        sums = 2 * inputs + 2 * min(outputs, inputs) if drift else inputs
-        solving = inputs + (9 if drift else 5) * outputs
-        return footprint(ctx, model, samples, per_token, 1.5, *(4 * count * inputs * each for each in (sums, solving)))
+    ctx: Context
+    model: Model
+    samples: Samples
 
-    steps = {
-        (sum(info.shape[0] for info in infos), infos[0].shape[1], together if infos[0].kind == "expert" else 1)
-        for infos in model.table.fused_sets
-    }
-    return max(starmap(of_step, steps or {(sizes.hidden, sizes.hidden, 1)}), key=itemgetter("gpu_memory", "memory"))
+    def calibrate(self) -> dict[str, Any]:
+        return self._of_pass(4 * self._hidden, self._stored_layer + self._running + 4 * self._largest_weight)
+
+    def evaluate(self) -> dict[str, Any]:
+        """A quantized layer is widened to float32. After the layers, both models' heads are."""
+        layer = self._stored_layer + 4 * self._dense_weights + self._running + 8 * self._largest_weight
+        heads = 14 * self._head_weights + self._logits(6) + self._running
+        return self._of_pass(4 * self._hidden, max(layer, heads))
+
+    def sensitivity(self) -> dict[str, Any]:
+        sums = max(self._sensitivity_sums(layer) for layer in range(self.model.table.sizes.layers))
+        held, waiting = self._split(sums)
+        # Autograd keeps a layer's activations, and each one has a gradient.
+        activations = (1.5 + self._choices) * self._running + 8 * self._largest_weight
+        if self._device != "cpu":  # where attention is not fused in this pass
+            activations += 16 * self._batch_tokens * self.model.table.sizes.heads * self.samples.length
+        layer = self._stored_layer + held + max(activations, 4 * self._widest**2 + 8 * self._chunk(self._widest**2))
+        predictions = 4 * self._head_weights + self._logits(10) + self._running
+        ends = 4 * self._head_weights + 16 * self._hidden**2
+        per_token = 4 * self._hidden * (self.model.table.sizes.layers + 2)
+        return self._of_pass(per_token, ends + max(layer, predictions), waiting)
+
+    def solve(self, method: Method, has_vectors: bool) -> dict[str, Any]:
+        """The costliest step decides. It holds its sums while batches run, and then while it solves."""
+        streams = (4 if method.drift else 2) + (3 if self.model.table.sizes.experts else 0)  # an input and an output
+        per_token = 4 * self._hidden * streams + (6 if method.drift else 4) * self._widest
+        layer = self._stored_layer + (1.5 * self._layer_weights if method.sequential else 0)
+        running = 4 * self._dense_weights + self._running + 8 * self._largest_weight
+        needs = []
+        for outputs, inputs, count in self._steps():
+            target: Target = min(outputs, inputs) if method.drift else None
+            held, waiting = self._split(count * Moments.size(inputs, target))
+            solving = self._solving(outputs, inputs, count, method, has_vectors)
+            needs.append(self._of_pass(per_token, layer + held + max(running, solving), waiting + KERNEL_BYTES))
+        return {key: max(need[key] for need in needs) for key in needs[0]}
+
+    def _solving(self, outputs: int, inputs: int, count: int, method: Method, has_vectors: bool) -> float:
+        """The factors, the weights and their solutions, a piece in float32 copies, and a search for its scales."""
+        weights = count * outputs * inputs
+        piece = min(weights, max(PIECE_WEIGHTS[self._device], count * PIECE_ROWS * inputs))
+        factors = 4 * count * inputs**2 * (3 if method.gradient_emphasis else 1)  # the descent multiplies them out
+        copies = 16 if method.gradient_emphasis else 7
+        search = 32 * self._chunk(piece)
+        if has_vectors and self._device != "cpu":
+            search += 16 * min(COMPARED_COSTS, 128 * piece)
+        return factors + (11 if method.drift else 6) * weights + 4 * copies * piece + search
+
+    def _steps(self) -> Iterator[tuple[int, int, int]]:
+        """The outputs, the inputs and the number of the weights that are solved at once."""
+        table = self.model.table
+        experts = min(table.sizes.experts, experts_together(self._hidden, table.sizes.ffn, self._device))
+        yield min(self.model.vocab, max(TABLE_RUN // self._hidden, self._hidden)), self._hidden, 1
+        yield from {
+            (sum(info.shape[0] for info in members), members[0].shape[1], experts if members[0].kind == "expert" else 1)
+            for members in table.fused_sets
+        }
+
+    def _sensitivity_sums(self, layer: int) -> int:
+        infos = [info for info in self.model.table.by_layer[layer] if info.is_quantized_by_default]
+        of_outputs = {outputs_of(info): info for info in infos}.values()
+        of_inputs = {info.fused_name: info for info in infos if not info.expert}.values()
+        outputs = sum(info.shape[0] * run_length(info) for info in of_outputs)
+        return 4 * (outputs + sum(info.shape[1] ** 2 for info in of_inputs))
+
+    def _of_pass(self, per_token: int, computing: float, waiting: float = 0) -> dict[str, Any]:
+        """For a pass that keeps that many bytes of hidden states for each token."""
+        states = self.samples.most_tokens * per_token
+        on_device = min(states, self.ctx.settings.memory.hidden_gb * 1e9)
+        in_ram = min(states - on_device, _ram_for_states(self.ctx))
+        needs = placed(self.ctx, self.model, on_device + computing, self._layer_weights, waiting + in_ram)
+        return needs | {"disk": int(states - on_device - in_ram)}
+
+    def _split(self, sums: int) -> tuple[float, float]:
+        """What the device holds of some sums, and what waits in RAM."""
+        return (sums, 0) if self._device == "cpu" or _fit_the_card(sums) else (0, sums)
+
+    def _chunk(self, elements: float) -> float:
+        return min(elements, SEARCH_CHUNK if self._device == "cpu" else GPU_CHUNK)
+
+    def _logits(self, copies: int) -> int:
+        return 4 * copies * min(max(LOGITS, 64 * self.model.vocab), self._batch_tokens * self.model.vocab)
+
+    @property
+    def _device(self) -> str:
+        return self.ctx.settings.device_type
+
+    @property
+    def _hidden(self) -> int:
+        return self.model.table.sizes.hidden
+
+    @property
+    def _choices(self) -> float:
+        """The experts that a token goes through."""
+        experts = self.model.table.sizes.experts
+        return experts * self.model.routed_share / 2 if experts else 0
+
+    @property
+    def _batch_tokens(self) -> int:
+        return min(self.samples.most_tokens, max(BATCH_TOKENS[self._device], self.samples.length))
+
+    @property
+    def _running(self) -> int:
+        """The activations of a batch, and what a product of them with themselves takes."""
+        return 4 * self._batch_tokens * 6 * (self._hidden + self._widest) + 4 * self._widest * min(self._widest, 2048)
+
+    @property
+    def _head_weights(self) -> int:
+        return self.model.vocab * self._hidden
+
+    @property
+    def _stored_layer(self) -> int:
+        return self._layer_weights * self.model.dtype.itemsize
+
+    @cached_property
+    def _widest(self) -> int:
+        """Of the linear layers' inputs."""
+        return max((members[0].shape[1] for members in self.model.table.fused_sets), default=self._hidden)
+
+    @cached_property
+    def _layer_weights(self) -> int:
+        return max(sum(math.prod(info.shape) for info in infos) for infos in self._layers)
+
+    @cached_property
+    def _dense_weights(self) -> int:
+        """Of a layer, without its routed experts."""
+        return max(sum(math.prod(info.shape) for info in infos if info.kind != "expert") for infos in self._layers)
+
+    @cached_property
+    def _largest_weight(self) -> int:
+        return max(math.prod(info.shape) for infos in self._layers for info in infos)
+
+    @property
+    def _layers(self) -> list[list[WeightInfo]]:
+        table = self.model.table
+        return [table.by_layer[index] for index in range(table.sizes.layers)]

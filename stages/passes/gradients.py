@@ -14,11 +14,9 @@ from pipeline.peers import Peers
 from pipeline.store import Store
 from stages.data.samples import SAMPLES
 from stages.models.table import WeightInfo
-from stages.numerics.gptq import RELATIVE_DAMPING
-from stages.numerics.hessian import column_costs
+from stages.numerics.hessian import RELATIVE_DAMPING, column_costs
 from stages.numerics.products import add_gram, evened, fast_dtype, mirrored
-from stages.passes.footprint import budget_for, outputs_of, run_length
-from stages.passes.scoring import LOGITS
+from stages.passes.footprint import LOGITS, budget_for, home_for, outputs_of, run_length
 from stages.runtime.hidden_states import HiddenStates
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.modules import first_of
@@ -57,6 +55,7 @@ def measure_gradients(store: Store, ctx: Context, cached: CachedResult, parts: l
                 inputs.hidden.discard(number)
             parts[index] = parts[index] or cached.put(str(index), sums.tensors(ctx.peers, tokens))
             layer.close()
+            del sums  # before the next layer's are made
             advance(1)
     multiplier = runner.embedding_multiplier()
     for number, ids in inputs.ids.items():
@@ -92,8 +91,11 @@ class _Sums:
     """G for each weight, and H for each set. A token counts in either by its squared length in the other."""
 
     def __init__(self, sets: Sequence[Sequence[WeightInfo]], runner: Runner) -> None:
-        zeros, self._dtype = partial(torch.zeros, device=runner.budget.device), runner.dtype
-        self._sets = sets
+        self._sets, self._dtype, self._device = sets, runner.dtype, runner.budget.device
+        of_outputs = {outputs_of(info): info for infos in sets for info in infos}.values()
+        count = sum(info.shape[0] * run_length(info) for info in of_outputs)
+        count += sum(infos[0].shape[1] ** 2 for infos in sets)
+        zeros = partial(torch.zeros, device=home_for(4 * count, self._device))
         self._outputs, self._inputs = dict[str, torch.Tensor](), dict[WeightInfo, torch.Tensor]()
         for infos in sets:
             first = infos[0]
@@ -114,7 +116,7 @@ class _Sums:
         if info in self._inputs:
             add_gram(self._inputs[info], evened(inputs * lengths), self._dtype)
         if total.shape[1] == 1:
-            total += (inputs.square().sum(-1) @ gradients.square()).view_as(total)
+            total += (inputs.square().sum(-1) @ gradients.square()).view_as(total).to(total.device)
             return
         weighted = evened(gradients * inputs.norm(dim=-1, keepdim=True))
         for moments, run in zip(total, weighted.chunk(len(total), 1), strict=True):
@@ -124,15 +126,20 @@ class _Sums:
         """An embedding is a linear layer turned round: a token picks a row, and the gradient runs along it."""
         gradients = gradients.flatten(0, -2)
         add_gram(self._inputs[info], evened(gradients), self._dtype)
-        self._outputs[info.name].view(-1).index_add_(0, ids.flatten().to(gradients.device), gradients.square().sum(-1))
+        total = self._outputs[info.name].view(-1)
+        # A GPU would add a token's occurrences in any order.
+        by_token = torch.zeros(len(total)).index_add_(0, ids.flatten(), gradients.square().sum(-1).cpu())
+        total += by_token.to(total.device)
 
     def tensors(self, peers: Peers, tokens: int) -> Mapping[str, torch.Tensor]:
         found = {name: value for share in peers.gather(self.of_tokens) for name, value in share.items()}
         for members in self._sets:
             moments = mirrored(peers.reduce(self._inputs[members[0]]))
-            costs = column_costs(
-                moments / moments.trace().clamp(min=1e-30), members[0].kind != "embedding", RELATIVE_DAMPING
-            )
+            moments /= moments.trace().clamp(min=1e-30)
+            if members[0].kind == "embedding":  # which is only ever rounded
+                costs = moments.diagonal().clone()
+            else:
+                costs = column_costs(moments, self._device, RELATIVE_DAMPING)
             found |= {f"{info.name}.inputs": costs.cpu() for info in members}
             for name, count in Counter(map(outputs_of, members)).items():
                 found[f"{name}.outputs"] = mirrored(peers.reduce(self._outputs[name])).cpu() / (tokens * count)

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import zip_longest
+
 import torch
 
-from stages.passes.layer_solutions import LayerSolutions, Task
+from stages.models.table import WeightInfo
+from stages.numerics.moments import Moments
+from stages.passes.layer_solutions import LayerSolutions
+from stages.passes.method import Method
 from stages.passes.two_streams import TwoStreams
 from stages.runtime.layer import Layer
 from stages.runtime.trace import Step
@@ -12,31 +18,47 @@ from stages.runtime.trace import Step
 
 def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions) -> None:
     infos = [info for site in step.sites for info in exact.infos[site]]
-    if not (sets := solutions.unsolved_among(infos)):
+    if not solutions.wants_inputs_of(infos):
         return
-    (outputs, width), method = infos[0].shape, solutions.method
+    unsolved = solutions.unsolved_among(infos)
+    outputs, width = infos[0].shape
     # The float model's outputs are the target where they are needed or narrower. Its inputs say the same otherwise.
     aims_at_output = len(infos) == step.calls == 1 and (bool(step.multiplier) or outputs <= width)
-    is_last = len(solutions.unsolved) == len(sets)
-    moments = solutions.moments(width, outputs if aims_at_output else width)
+    moments = solutions.moments(width, outputs if aims_at_output else "inputs") if unsolved else None
+    is_last = len(solutions.unsolved) == len(unsolved)
     for number in runs.batches():
-        calls = [arguments[0] for arguments in runs.quantized.arguments_of(step, number)]
-        targets: list[torch.Tensor | None] = [None] * len(calls)
-        if runs.exact:
-            targets = [arguments[0] for arguments in runs.exact.arguments_of(step, number)]
-        if runs.exact and aims_at_output and targets:
-            output = exact.project(infos[0], torch.as_tensor(targets[0]))
-            gap, bias = runs.gap(step, number, method), exact.weights[infos[0]].parts.get("bias")
-            runs.exact.keep_output(step.sites[0], number, output)
-            target = output.flatten(0, -2) if bias is None else output.flatten(0, -2) - bias
-            targets = [target if gap is None else target + gap]
-        emphasis = None
-        if step.calls == len(calls) == 1:
-            emphasis = solutions.token_emphasis(exact.index, sum(sets, ()), number, calls[0].shape[:-1].numel())
-        emphasis = runs.emphasis(step, number, method) if emphasis is None else emphasis
-        for inputs, aim in zip(calls, targets, strict=True):
-            moments.add(number, inputs.flatten(0, -2), None if aim is None else aim.flatten(0, -2), emphasis)
+        calls = [arguments[0].flatten(0, -2) for arguments in runs.quantized.arguments_of(step, number)]
+        for inputs in calls:
+            solutions.see(infos, inputs)
+        if moments is None or not calls:
+            continue
+        targets = _targets(step, runs, infos, moments, number, solutions.method)
+        emphasis = solutions.token_emphasis(infos, number, len(calls[0])) if step.calls == 1 else None
+        if emphasis is None:
+            emphasis = runs.emphasis(step, number, solutions.method)
+        for inputs, target in zip_longest(calls, targets):
+            moments.add(number, inputs, target, emphasis)
         if is_last:
             runs.finish_exact(number)  # at once, so that its outputs need not be kept
-    solutions.solve([Task(members, moments, not aims_at_output) for members in sets], exact.weights)
-    solutions.install(runs.quantized.layer)
+    if moments is not None:
+        solutions.solve(dict.fromkeys(unsolved, moments), exact.weights)
+        solutions.install(runs.quantized.layer)
+
+
+def _targets(
+    step: Step, runs: TwoStreams, infos: Sequence[WeightInfo], moments: Moments, number: int, method: Method
+) -> list[torch.Tensor]:
+    """[tokens, target width] for each of the step's calls. There are none without the float stream."""
+    if not runs.exact:
+        return []
+    calls = [arguments[0] for arguments in runs.exact.arguments_of(step, number)]
+    if moments.target == "inputs" or not calls:
+        return [inputs.flatten(0, -2) for inputs in calls]
+    (info,), exact = infos, runs.exact.layer
+    output = exact.project(info, calls[0])
+    gap = runs.gap(step, number, method)
+    runs.exact.keep_output(step.sites[0], number, output)
+    target = output.flatten(0, -2)
+    if "bias" in exact.weights[info].parts:
+        target = target - exact.weights[info].parts["bias"]
+    return [target if gap is None else target + gap]

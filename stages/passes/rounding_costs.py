@@ -9,7 +9,7 @@ import torch
 
 from pipeline.store import Store
 from stages.models.table import WeightInfo
-from stages.numerics.block_types import rounding_for
+from stages.numerics.block_rounding import rounding_for
 from stages.numerics.grids import Encoding
 from stages.numerics.hessian import column_costs
 from stages.numerics.quantized import dequantize
@@ -44,7 +44,7 @@ def rounding_costs(
 def _row_costs(known: Sensitivity, info: WeightInfo, across_rows: bool) -> torch.Tensor:
     moments = known.output_moments(info)
     if across_rows and info.kind == "linear":
-        return torch.cat([column_costs(run, is_solved=True, relative_damping=OWN_DAMPING) for run in moments])
+        return torch.cat([column_costs(run, run.device, OWN_DAMPING) for run in moments])
     return moments.diagonal(dim1=1, dim2=2).flatten()
 
 

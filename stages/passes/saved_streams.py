@@ -14,7 +14,7 @@ from stages.runtime.layer_inputs import LayerInputs
 class SavedStreams:
     ctx: Context
     samples: Samples
-    keys: dict[int, str]  # by the layer whose inputs are kept: the name of the solution before it
+    keys: dict[int, str]  # by the layer whose inputs are kept: what they depend on
 
     def restore(self, streams: Sequence[LayerInputs], solved: int) -> int:
         """Takes the streams to the last layer that they are kept for, within the solved ones, and gives its number."""
@@ -35,6 +35,8 @@ class SavedStreams:
         if layer in self.keys and self._suffices(streams):
             with self.ctx.cached_result("streams", self.samples.digest(), self.keys[layer]) as cached:
                 for number in self._numbers():
+                    if cached.has(str(number)):
+                        continue
                     own = {str(at): each.hidden[number].cpu() for at, each in enumerate(streams) if number in each.ids}
                     cached.put(str(number), next(share for share in self.ctx.peers.gather(own) if share))
 

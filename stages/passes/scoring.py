@@ -13,13 +13,11 @@ from pipeline.store import Store
 from stages.data.samples import Sample, Samples
 from stages.numerics.rotation import rotate_vectors
 from stages.numerics.rounding import row_chunks
-from stages.passes.footprint import budget_for
+from stages.passes.footprint import LOGITS, budget_for
 from stages.passes.scores import COMPARED_TOKENS, WindowScore, metrics_of
 from stages.runtime.layer import Layer
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.runner import Runner
-
-LOGITS = 1 << 24  # at a time
 
 
 def score(store: Store, reference: Store, samples: Samples, ctx: Context, of_reference: Context) -> dict[str, Any]:

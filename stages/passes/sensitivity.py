@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,13 +9,14 @@ from pipeline.cache import Part
 from pipeline.context import Context
 from pipeline.errors import UserError
 from pipeline.lazy import torch
+from pipeline.precision import repeatable_gradients
 from pipeline.store import Store
 from pipeline.work import Work
 from stages.data.samples import SAMPLES
 from stages.models.model import whole_model_of
 from stages.models.table import WeightInfo
 from stages.passes.duration import Duration
-from stages.passes.footprint import footprint, outputs_of, run_length, widest_input
+from stages.passes.footprint import Footprint, outputs_of, run_length
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,17 @@ def sensitivity(store: Store, ctx: Context) -> Work[Sensitivity]:
             if not all(parts):
                 from stages.passes.gradients import measure_gradients
 
-                measure_gradients(store, ctx, cached, parts)
+                with repeatable_gradients(ctx.device):
+                    measure_gradients(store, ctx, cached, parts)
         return Sensitivity([part for part in parts if part])
 
-    extra = 8 * (math.prod(model.table.head.shape) + 3 * widest_input(model) ** 2) + (1 << 29)
-    needs = footprint(ctx, model, samples, 4 * sizes.hidden * (sizes.layers + 2), layers=2, extra=extra)
-    distinct = {outputs_of(info): info for members in model.table.fused_sets for info in members}
-    kept = sum(4 * info.shape[0] * run_length(info) for info in distinct.values())
-    for info in model.table.weights:  # a cost for each input, and a gradient for each token
-        kept += 4 * (sum(info.shape) + samples.most_tokens * (info.kind == "linear"))
-    needs |= {"cached": kept, "seconds": Duration(ctx, model, samples).sensitivity}
-    return Work("sensitivity", measure, samples.drawn, *store.values(), key=lambda: ctx.outline(), **needs)
+    def cached_bytes() -> int:
+        distinct = {outputs_of(info): info for members in model.table.fused_sets for info in members}
+        kept = sum(4 * info.shape[0] * run_length(info) for info in distinct.values())
+        for info in model.table.weights:  # a cost for each input, and a gradient for each token
+            kept += 4 * (sum(info.shape) + samples.most_tokens * (info.kind == "linear"))
+        return kept
+
+    needs = Footprint(ctx, model, samples).sensitivity()
+    needs |= {"cached": cached_bytes, "seconds": Duration(ctx, model, samples).sensitivity}
+    return Work("sensitivity", measure, samples.drawn, *store.values(), key=ctx.outline, **needs)

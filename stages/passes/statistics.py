@@ -15,7 +15,7 @@ from stages.data.samples import SAMPLES
 from stages.models.model import whole_model_of
 from stages.numerics.extremes import Extremes
 from stages.passes.duration import Duration
-from stages.passes.footprint import budget_for, footprint
+from stages.passes.footprint import Footprint, budget_for
 from stages.passes.overflow import overflow
 
 HEAD_INPUT = "head"  # the name under which the last layer's statistics hold it
@@ -75,10 +75,10 @@ def statistics(store: Store, ctx: Context, subjects: Subjects) -> Work[Statistic
             )
         return statistics
 
-    needs = footprint(ctx, model, samples, per_token=4 * model.table.sizes.hidden, layers=1.5)
-    matrices = (info for info in model.table.weights if info.is_linear and info.layer is not None)
+    needs = Footprint(ctx, model, samples).calibrate()
+    matrices = [info for info in model.table.weights if info.is_linear and info.layer is not None]
     needs |= {
-        "cached": sum(40 * sum(info.shape) for info in matrices),
+        "cached": lambda: sum(40 * sum(info.shape) for info in matrices),
         "seconds": Duration(ctx, model, samples).calibrate,
     }
     return Work("calibrate", gather, samples.drawn, *store.values(), key=lambda: ctx.outline(subjects), **needs)

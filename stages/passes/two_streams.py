@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from stages.numerics.gptq import Method
+from stages.passes.method import Method
 from stages.runtime.partial_run import PartialRun
 from stages.runtime.trace import Step
 
 
 @dataclass(frozen=True)
 class TwoStreams:
-    quantized: PartialRun
+    quantized: PartialRun  # whose inputs are solved on. Only a sequential walk gives its layer quantized weights
     exact: PartialRun | None = None  # only if the method aims at the float model's outputs
     _finished: set[int] = field(default_factory=set, kw_only=True)
 

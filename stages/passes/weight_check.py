@@ -11,8 +11,8 @@ from pipeline.entry import Entry
 from pipeline.store import Store
 from stages.models.model import model_of
 from stages.models.table import WeightInfo
-from stages.numerics.grids import FP8, IQ4
-from stages.numerics.quantized import Quantized, Rearranged, steps_and_offsets
+from stages.numerics.grids import FP8, IQ4, nonzero
+from stages.numerics.quantized import Quantized, Rearranged, for_each_weight, steps_and_offsets
 from stages.numerics.vectors import VectorGrid
 from stages.sources.weights import in_row_blocks
 
@@ -110,7 +110,7 @@ def _fit(weight: Quantized, source: torch.Tensor, factor: torch.Tensor) -> _Fit:
 def _half_steps(weight: Quantized, values: torch.Tensor) -> torch.Tensor:
     """Half the distance between the grid's points around each value."""
     grid, parts = weight.encoding.grid, {name: part.read() for name, part in weight.parts.items() if name != "codes"}
-    steps = steps_and_offsets(weight.encoding, parts, weight.shape)[0].abs()
+    steps = for_each_weight(weight.encoding, parts, nonzero(steps_and_offsets(parts)[0]), weight.shape).abs()
     if isinstance(grid, VectorGrid):  # whose tables lack most combinations of their magnitudes
         return 0.8 * (grid.magnitudes[1] - grid.magnitudes[0]) * steps.expand_as(values)
     if grid == IQ4:  # whose levels are from 11 to 24 apart

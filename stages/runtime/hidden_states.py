@@ -1,4 +1,4 @@
-"""Hidden states, a batch at a time: in memory up to a budget, and on disk past it."""
+"""Hidden states, a batch at a time: on the device up to a budget, then in a GPU's host, and then on disk."""
 
 from __future__ import annotations
 
@@ -15,41 +15,49 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
+class Kept:
+    """A tensor, wherever there was room for it. Dropping this frees the memory or the file."""
+
+    def __init__(self, at_home: Callable[[], torch.Tensor], device: torch.device | None = None) -> None:
+        """`at_home` gives it where it lies. `device` is where it is needed, if it has been moved from there."""
+        self.at_home, self._device = at_home, device
+
+    def __call__(self) -> torch.Tensor:
+        return self.at_home() if self._device is None else self.at_home().to(self._device, copy=True)
+
+
 class MemoryBudget:
-    """The bytes that the streams of one pass may hold in memory together."""
+    """The bytes that the streams of one pass may hold together: on its device and, beside a GPU, in RAM."""
 
-    def __init__(self, budget: float, folder: Path | None, device: torch.device) -> None:
-        self.free, self.folder, self.device = budget, folder, device
+    def __init__(self, budget: float, folder: Path | None, device: torch.device, in_ram: float = 0) -> None:
+        self.folder, self.device = folder, device
+        self._free = {"device": budget, "ram": in_ram}
 
-    def keep(self, batch: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """A function that gives the batch back. Dropping that function frees the memory or the file."""
-        if batch.nbytes > self.free and not batch.requires_grad:
-            return self._spill(batch)
+    def keep(self, batch: torch.Tensor) -> Kept:
+        if batch.nbytes <= self._free["device"] or batch.requires_grad or not batch.nbytes:
+            return self._counted(Kept(lambda: batch), "device", batch.nbytes)
+        if batch.nbytes <= self._free["ram"]:
+            in_ram = batch.cpu()
+            return self._counted(Kept(lambda: in_ram, self.device), "ram", batch.nbytes)
+        return self._spill(batch)
 
-        def held() -> torch.Tensor:
-            return batch
+    def _counted(self, kept: Kept, place: str, count: int) -> Kept:
+        self._free[place] -= count
+        weakref.finalize(kept, self._release, place, count)
+        return kept
 
-        self.free -= batch.nbytes
-        weakref.finalize(held, self._release, batch.nbytes)
-        return held
+    def _release(self, place: str, count: int) -> None:
+        self._free[place] += count
 
-    def _release(self, count: int) -> None:
-        self.free += count
-
-    def _spill(self, batch: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def _spill(self, batch: torch.Tensor) -> Kept:
+        """The file is mapped anew for each use, so that only the pages in use count as the process's memory."""
         shape, dtype = batch.shape, batch.dtype
         with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".hidden", delete=False) as file:
             file.write(bytes_of(batch))
         path = Path(file.name)
-
-        def spilled() -> torch.Tensor:
-            value = torch.empty(shape, dtype=dtype)
-            with path.open("rb") as file:
-                file.readinto(bytes_of(value))
-            return value.to(self.device)
-
-        weakref.finalize(spilled, path.unlink, missing_ok=True)
-        return spilled
+        kept = Kept(lambda: torch.from_file(str(path), True, shape.numel(), dtype=dtype).view(shape), self.device)
+        weakref.finalize(kept, path.unlink, missing_ok=True)
+        return kept
 
 
 class HiddenStates:
@@ -57,7 +65,7 @@ class HiddenStates:
 
     def __init__(self, budget: MemoryBudget) -> None:
         self.budget = budget
-        self._batches: dict[int, Callable[[], torch.Tensor]] = {}
+        self._batches: dict[int, Kept] = {}
 
     def __iter__(self) -> Iterator[int]:
         return iter(list(self._batches))
@@ -72,13 +80,20 @@ class HiddenStates:
         self.discard(number)
         self._batches[number] = self.budget.keep(batch)
 
+    def rows(self, number: int, rows: torch.Tensor) -> torch.Tensor:
+        """Some rows of a batch. The others are neither read nor moved."""
+        batch = self._batches[number].at_home()
+        return batch.index_select(0, rows.to(batch.device)).to(self.budget.device)
+
+    def add_rows(self, number: int, rows: torch.Tensor, values: torch.Tensor) -> None:
+        """Adds to some rows of a batch, where it lies."""
+        batch = self._batches[number].at_home()
+        batch.index_add_(0, rows.to(batch.device), values.to(batch.device))
+
     def copy(self) -> HiddenStates:
         other = HiddenStates(self.budget)
         other._batches = dict(self._batches)
         return other
-
-    def get(self, number: int) -> torch.Tensor | None:
-        return self._batches[number]() if number in self._batches else None
 
     def pop(self, number: int) -> torch.Tensor:
         return self._batches.pop(number)()

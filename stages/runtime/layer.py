@@ -35,6 +35,10 @@ class LayerWeights:
     linears: Mapping[WeightInfo, ReferenceLinear]
     others: Mapping[str, torch.Tensor]  # by key within the layer
 
+    def to(self, device: torch.device) -> LayerWeights:
+        linears = {info: linear.to(device) for info, linear in self.linears.items()}
+        return LayerWeights(linears, {key: value.to(device) for key, value in self.others.items()})
+
 
 class Layer:
     """Everything is float32 but the products, which run in `dtype`. Modules are named from the layer down.

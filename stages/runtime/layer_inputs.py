@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pipeline.digest import hasher
-from stages.runtime.hidden_states import HiddenStates, MemoryBudget, bytes_of
+from stages.runtime.hidden_states import HiddenStates, Kept, MemoryBudget, bytes_of
 from stages.runtime.modules import first_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional arguments and keywords
@@ -23,11 +23,6 @@ class Output:
 
     layer: int
     item: int
-
-
-@dataclass(frozen=True)
-class _Kept:
-    get: Callable[[], torch.Tensor]
 
 
 def _is_mask(value: torch.Tensor) -> bool:
@@ -50,8 +45,8 @@ class LayerInputs:
     def __init__(self, ids: Mapping[int, torch.Tensor], budget: MemoryBudget) -> None:
         self.ids, self.budget, self.hidden = ids, budget, HiddenStates(budget)
         self._calls: dict[int, list[Call]] = {}
-        self._tensors: dict[str, _Kept] = {}  # by content: most batches have the same masks and rotary tables
-        self._masks: list[_Kept] = []
+        self._tensors: dict[str, Kept] = {}  # by content: most batches have the same masks and rotary tables
+        self._masks: list[Kept] = []
         self._carried: dict[Output, dict[int, Any]] = {}
         self.is_only_hidden = True  # no layer gets another's further outputs, or an object that one could write to
 
@@ -65,7 +60,7 @@ class LayerInputs:
         return kept
 
     def add(self, number: int, hidden: torch.Tensor, calls: Sequence[Call]) -> None:
-        known: dict[int, _Kept] = {}
+        known: dict[int, Kept] = {}
 
         def kept(value: Any) -> Any:
             if isinstance(value, Output) and value.item:
@@ -80,25 +75,25 @@ class LayerInputs:
 
         self.hidden[number], self._calls[number] = hidden, [mapped(call, kept) for call in calls]
 
-    def _kept(self, value: torch.Tensor) -> _Kept:
+    def _kept(self, value: torch.Tensor) -> Kept:
         digest = hasher()
         digest.update(bytes_of(value))
         if (key := f"{digest.hexdigest()} {value.shape} {value.dtype}") not in self._tensors:
-            self._tensors[key] = _Kept(self.budget.keep(value.contiguous()))
+            self._tensors[key] = self.budget.keep(value.contiguous())
             if _is_mask(value):
                 self._masks.append(self._tensors[key])
         return self._tensors[key]
 
-    def _corner(self, mask: torch.Tensor) -> _Kept | None:
+    def _corner(self, mask: torch.Tensor) -> Kept | None:
         """The mask of a shorter sample is usually a corner of a longer one's, so the longest batch comes first."""
         shape = mask.shape
         for longer in self._masks[:MASK_KINDS] if _is_mask(mask) else ():
 
-            def corner(longer: _Kept = longer) -> torch.Tensor:
-                return longer.get()[:1, :, : shape[2], : shape[3]].expand(shape[0], -1, -1, -1)
+            def corner(longer: Kept = longer) -> torch.Tensor:
+                return longer()[:1, :, : shape[2], : shape[3]].expand(shape[0], -1, -1, -1)
 
             if corner().dtype == mask.dtype and torch.equal(corner(), mask):
-                return _Kept(corner)
+                return Kept(corner)
         return None
 
     def call(self, layer: int, number: int, copies_hidden: bool = True) -> Call:
@@ -107,7 +102,7 @@ class LayerInputs:
                 return self._carried[argument][number]
             if isinstance(argument, Output):
                 return self.hidden[number].clone() if copies_hidden else self.hidden[number]
-            return argument.get() if isinstance(argument, _Kept) else argument
+            return argument() if isinstance(argument, Kept) else argument
 
         return mapped(self._calls[number][layer], value_of)
 

@@ -26,6 +26,9 @@ class ReferenceLinear:
             return dequantize(self.encoding, self.parts)
         return self.parts["weight"]
 
+    def to(self, device: torch.device) -> ReferenceLinear:
+        return replace(self, parts={name: part.to(device) for name, part in self.parts.items()})
+
     def widened(self, dtype: torch.dtype) -> ReferenceLinear:
         return replace(self, parts={**self.parts, "weight": self.weight.to(dtype)})
 

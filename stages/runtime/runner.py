@@ -76,12 +76,14 @@ class Runner:
             return self._outer.start(batches, self.budget)
 
     def layers(self) -> Iterator[Layer]:
-        """Each is closed when the next is asked for. For a GPU, the next one is read meanwhile."""
+        """Each is closed when the next is asked for. For a GPU, the next one is read into RAM meanwhile."""
         count, ahead = self._table.sizes.layers, self.budget.device.type == "cuda"
         with ThreadPoolExecutor(1) as reader:
             coming = None
             for index in range(count):
-                layer = self._checked_layer(index, coming.result() if coming else self._read(index))
+                weights = coming.result() if coming else self._read(index)
+                layer = self._checked_layer(index, weights.to(self.budget.device))
+                del weights
                 coming = reader.submit(self._read, index + 1) if ahead and index + 1 < count else None
                 with self.trying():
                     probed = layer.run(self.probe, 0)
@@ -91,7 +93,7 @@ class Runner:
 
     def layer(self, index: int) -> Layer:
         """Again, out of turn. The caller closes it."""
-        return self._layer(index, self._read(index), self.dtype)
+        return self._layer(index, self._read(index).to(self.budget.device), self.dtype)
 
     def twin(self, layer: Layer) -> Layer:
         """The same layer again, whose weights can be changed apart."""
@@ -114,7 +116,8 @@ class Runner:
             float((hidden * infos).sum() / infos.square().sum().clamp(min=1e-30)) if hidden.shape == infos.shape else 1
         )
 
-    def linears(self, infos: list[WeightInfo]) -> dict[WeightInfo, ReferenceLinear]:
+    def _linears(self, infos: list[WeightInfo]) -> dict[WeightInfo, ReferenceLinear]:
+        """In the host's memory."""
         wanted, encodings = {}, {}
         for info in infos:
             weight = self.store[info.weight]
@@ -123,7 +126,7 @@ class Runner:
             encodings[info] = weight.encoding if isinstance(weight, Quantized) else None
         values = pull([entry for parts in wanted.values() for entry in parts.values()])
         return {
-            info: ReferenceLinear({name: next(values).to(self.budget.device) for name in parts}, encodings[info])
+            info: ReferenceLinear({name: next(values) for name in parts}, encodings[info])
             for info, parts in wanted.items()
         }
 
@@ -155,11 +158,11 @@ class Runner:
         infos = [info for info in self._table.by_layer[index] if info.kind in ("linear", "expert") and info.live]
         prefix, ours = f"{self._table.layers}.{index}.", {info.live for info in infos}
         others = {
-            key: self._value(prefix + key, like)
+            key: self._value(prefix + key, like, torch.device("cpu"))
             for key, like in self._empty[index].state_dict().items()
             if prefix + key in self._keys and prefix + key not in ours
         }
-        return LayerWeights(self.linears(infos), others)
+        return LayerWeights(self._linears(infos), others)
 
     def _entries_by_key(self) -> dict[str, list[Entry]]:
         """The store's tensors by their keys in transformers. A fused one has several."""
@@ -171,14 +174,14 @@ class Runner:
         keys.update({key: [self.store[name] for name in c.sources] for key, c in self._table.conversions.items()})
         return dict(keys)
 
-    def _value(self, key: str, like: torch.Tensor) -> torch.Tensor:
+    def _value(self, key: str, like: torch.Tensor, device: torch.device) -> torch.Tensor:
         if conversion := self._table.conversions.get(key):
             value = conversion.compute(*pull(self._keys[key]))
         else:
             value = concat(self._keys[key]).read()
             owner = self._whole.get_submodule(key.rpartition(".")[0])
             value = value.T if value.ndim == 2 and is_transposed_linear(owner) else value
-        return value.to(self.budget.device, like.dtype)
+        return value.to(device).to(like.dtype)
 
     def _fill_outside(self) -> None:
         """Buffers that no checkpoint holds, such as rotary frequencies, are computed. The rest is read when used."""
@@ -193,4 +196,4 @@ class Runner:
         for key, like in whole.state_dict().items():
             if key in self._keys and not key.startswith(f"{self._table.layers}."):
                 table = None if key in self._table.conversions or like.ndim != 2 else self._keys[key][0]
-                set_tensor(whole, key, LazyWeight(like, device, cache(partial(self._value, key, like)), table))
+                set_tensor(whole, key, LazyWeight(like, device, cache(partial(self._value, key, like, device)), table))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pipeline.context import Context
 from pipeline.entry import Entry
@@ -16,20 +16,24 @@ from pipeline.options import Positive
 from pipeline.ranks import Rank
 from pipeline.store import Store
 from pipeline.work import Work
+from stages.data.samples import MEASURED, SAMPLES
 from stages.models.fused_scales import quantized_among
 from stages.models.model import Model, is_tied, model_of, published_experts, refuse_rounding_twice
 from stages.models.provenance import record
 from stages.models.sharding import KERNEL_TILE, Sharding
 from stages.models.table import FusedSet, WeightInfo
-from stages.numerics.block_types import BlockType, rounding_for
+from stages.numerics.block_rounding import rounding_for
+from stages.numerics.block_types import BlockType
 from stages.numerics.descent import Descent
 from stages.numerics.device_check import checked
-from stages.numerics.gptq import Method, Solver
+from stages.numerics.gptq import Solver
 from stages.numerics.grids import FP8, Encoding
+from stages.numerics.hessian import Damping
 from stages.numerics.lazy_rounding import rounded
 from stages.numerics.quantized import Quantized, fuse
 from stages.numerics.rounding import Rounding, storable
 from stages.passes.duration import rounding_seconds
+from stages.passes.method import Method
 from stages.passes.statistics import Statistics, usable_peak
 from stages.schemes.drafting import drafting_sets
 from stages.schemes.selection import (
@@ -47,13 +51,20 @@ from stages.targets.transforms import Pick
 from stages.transforms.rotation import Rotation
 
 Effort = Literal["round", "plain", "fast", "full", "best"]
-_PARTS = {  # of the method, by effort
-    "round": (),
-    "plain": ("bfloat16",),
-    "fast": ("bfloat16", "search", "guard", "caution", "emphasis"),
-    "full": ("bfloat16", "search", "guard", "caution", "emphasis", "drift", "residual"),
-    "best": ("bfloat16", "search", "guard", "caution", "emphasis", "drift", "residual", "rows", "tokens", "descent"),
+Part = Literal[
+    "search", "guard", "caution", "emphasis", "thrift", "sequential", "drift", "residual", "rows", "tokens", "descent",
+    "bfloat16",
+]  # fmt: skip
+_FAST: set[Part] = {"bfloat16", "search", "guard", "caution", "emphasis", "thrift"}
+_FULL: set[Part] = _FAST | {"sequential", "drift", "residual"}
+_PARTS: dict[Effort, set[Part]] = {  # of the method, which docs/solver.md explains
+    "round": set(),
+    "plain": {"bfloat16", "sequential"},
+    "fast": _FAST,
+    "full": _FULL,
+    "best": _FULL | {"rows", "tokens", "descent"},
 }
+THRIFT_BITS = 8  # a block type of this many is rounded, and not solved
 Observe = Callable[[], Work[Statistics]]
 """Asks for the statistics of the model as it was before quantization."""
 
@@ -76,11 +87,6 @@ class Quantizing(Scheme):
     exclude: tuple[str, ...] = ()
 
     form: ClassVar[str] = "int4/group/float"  # its usual encoding, in the words of engines
-
-    @property
-    def moves_weights(self) -> bool:
-        """Whether a code may be another than the nearest."""
-        return False
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
         raise NotImplementedError
@@ -109,10 +115,14 @@ class Quantizing(Scheme):
         sets = self._chosen(store, ctx)
         if ranks:
             sets = {members: _per_rank(encoding, model, members[0], ranks) for members, encoding in sets.items()}
-        store.update(self.quantize(store.copy(), ctx, sets))
-        record(store, solved=self.moves_weights)
+        weights = self.quantize(store.copy(), ctx, sets)
+        self._record(store, sets)
+        store.update(weights)
         if any(encoding.inputs == "static" for encoding in sets.values()):
             _add_input_scales(store, observe())
+
+    def _record(self, store: Store, sets: Sets) -> None:
+        record(store, solved=False)
 
     def _chosen(self, store: Store, ctx: Context) -> Sets:
         model, table = model_of(store), model_of(store).table
@@ -144,10 +154,7 @@ class Solvable(Quantizing):
 
     effort: Effort = "round"
     damping: Positive = 0.01
-    without: tuple[
-        Literal["search", "drift", "residual", "emphasis", "guard", "bfloat16", "caution", "rows", "tokens", "descent"],
-        ...,
-    ] = ()
+    without: tuple[Part, ...] = ()
 
     def __post_init__(self) -> None:
         if self.effort == "round" and (self.damping != Solvable.damping or self.without):
@@ -155,11 +162,14 @@ class Solvable(Quantizing):
 
     @property
     def moves_weights(self) -> bool:
+        """Whether a code may be another than the nearest."""
         return self.effort != "round"
 
     @property
-    def parts(self) -> set[str]:
-        return set(_PARTS[self.effort]) - set(self.without)
+    def parts(self) -> set[Part]:
+        parts = _PARTS[self.effort] - set(self.without)
+        # Without quantized layers before it, a layer has no drift to make up for.
+        return parts if "sequential" in parts else parts - {"drift", "residual"}
 
     @property
     def shuffles_groups(self) -> bool:
@@ -169,41 +179,80 @@ class Solvable(Quantizing):
         """For the weights whose groups are to be made of columns in another order."""
         return {}
 
-    def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
-        """What is no product within the model that transformers runs, such as an embedding, can only be rounded."""
-        sets, shared = _as_stored(store, sets)
-        solved = {
-            members: each
-            for members, each in sets.items()
-            if self.moves_weights and members[0].is_linear and members[0].live
-        }
-        others = {members: each for members, each in sets.items() if members not in solved}
-        found = _rounded(store, ctx, others, self.moves_weights, self.column_orders(store))
-        found |= self._solved(store, ctx, solved, bool(shared)) if solved else {}
-        return found | {name: found[same] for name, same in shared.items()}
+    def column_costs(self, store: Store, ctx: Context) -> Mapping[WeightInfo, Entry]:
+        """For the weights that are rounded, where it is known: what a squared error costs in each column."""
+        return {}
 
-    def _solved(self, store: Store, ctx: Context, sets: Sets, tied: bool) -> dict[str, Quantized]:
+    def solves(self, members: FusedSet, encoding: Encoding) -> bool:
+        """What is no product within the model that transformers runs, such as an embedding, can only be rounded."""
+        is_too_fine = "thrift" in self.parts and isinstance(encoding, BlockType) and encoding.grid.bits >= THRIFT_BITS
+        return self.moves_weights and members[0].is_linear and bool(members[0].live) and not is_too_fine
+
+    def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
+        sets, aliases = _as_stored(store, sets)
+        solved = {members: encoding for members, encoding in sets.items() if self.solves(members, encoding)}
+        others = {members: encoding for members, encoding in sets.items() if members not in solved}
+        weights = self._rounded(store, ctx, others)
+        if solved:
+            weights |= solved_weights(store, ctx, self._solvers(store, solved), self._method(), bool(aliases))
+        return weights | {name: weights[same] for name, same in aliases.items()}
+
+    def _record(self, store: Store, sets: Sets) -> None:
+        as_stored, _ = _as_stored(store, sets)
+        if any(self.solves(members, encoding) for members, encoding in as_stored.items()):
+            record(store, solved=True, samples=SAMPLES.require(store).most)
+        else:
+            record(store, solved=False)
+        if self.moves_weights:  # so that the result is scored, even if all of it was too fine to solve
+            MEASURED.set(store, True)
+
+    def _rounded(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Entry]:
+        """Block types always get searched scales, as in llama-quantize."""
+        orders, costs = self.column_orders(store), self.column_costs(store, ctx)
+        found: dict[str, Entry] = {}
+        for members, encoding in sets.items():
+            first = members[0]
+            rounding = rounding_for(encoding, self.moves_weights or isinstance(encoding, BlockType))
+            to_grid = partial(rounded_for, ctx, rounding=rounding, costs=costs.get(first))
+            weights: Sequence[Entry] = [store[member.weight] for member in members]
+            if first.layer is None and len(members) == encoding.block[0] == 1:  # a table is larger than a layer
+                weights = [fuse(to_grid(in_row_blocks(weights[0])), first.name)]
+            elif order := orders.get(first):
+                reordered = to_grid([order.forth(weight) for weight in weights])
+                weights = [order.back(weight, weight.shape) for weight in reordered]
+            else:
+                weights = to_grid(weights)
+            found |= {member.weight: weight for member, weight in zip(members, weights, strict=True)}
+        return found
+
+    def _method(self) -> Method:
         parts = self.parts
-        method = Method(
+        return Method(
+            sequential="sequential" in parts,
             drift="drift" in parts,
             residual="residual" in parts,
             emphasis="emphasis" in parts,
             fast_products="bfloat16" in parts,
-            across_rows="rows" in parts,
             gradient_emphasis="tokens" in parts,
-            tied=tied,
         )
-        options = self.damping, self.shuffles_groups, "guard" in parts, "caution" in parts
-        solver_of = {
-            each: Solver(
-                rounding_for(each, "search" in parts), *options, descends="descent" in parts and Descent.suits(each)
+
+    def _solvers(self, store: Store, sets: Sets) -> dict[FusedSet, Solver]:
+        parts, orders = self.parts, self.column_orders(store)
+        by_encoding = {
+            encoding: Solver(
+                rounding_for(encoding, "search" in parts),
+                Damping(self.damping, guarded="guard" in parts, cautious="caution" in parts),
+                desc_act=self.shuffles_groups,
+                descends="descent" in parts and Descent.suits(encoding),
+                across_rows="rows" in parts,
             )
-            for each in set(sets.values())
+            for encoding in set(sets.values())
         }
-        solvers = {info: solver_of[each] for members, each in sets.items() for info in members}
-        orders = self.column_orders(store)
-        solvers |= {info: replace(solvers[info], columns=orders[info].order) for info in orders if info in solvers}
-        return solved_weights(store, ctx, solvers, method)
+        solvers = {}
+        for members, encoding in sets.items():
+            order = orders.get(members[0])
+            solvers[members] = replace(by_encoding[encoding], columns=order.order) if order else by_encoding[encoding]
+        return solvers
 
 
 @dataclass(frozen=True)
@@ -217,31 +266,15 @@ class Rotating(Solvable):
         return self.rotate or ("auto" if self.effort == "best" else "none")
 
 
-def rounded_for(ctx: Context, weights: Sequence[Entry], rounding: Rounding) -> list[Quantized]:
+def rounded_for(
+    ctx: Context, weights: Sequence[Entry], rounding: Rounding, costs: Entry | None = None
+) -> list[Quantized]:
     """A search for scales runs on the device. Plain rounding stays on the CPU, so its bytes are the same anywhere."""
     if not rounding.search:
         return rounded(weights, rounding)
     count = sum(math.prod(weight.shape) for weight in weights)
-    ctx.report.lazy_seconds.append(partial(rounding_seconds, rounding, count, ctx))
-    return rounded(weights, rounding, lambda: checked(ctx.device))
-
-
-def _rounded(store: Store, ctx: Context, sets: Sets, search: bool, orders: Mapping[WeightInfo, Pick]) -> dict[str, Any]:
-    """Block types always get searched scales, as in llama-quantize."""
-    found: dict[str, Any] = {}
-    for members, encoding in sets.items():
-        rounding, first = rounding_for(encoding, search or isinstance(encoding, BlockType)), members[0]
-        weights: Sequence[Entry] = [store[member.weight] for member in members]
-        if first.layer is None and len(members) == encoding.block[0] == 1:  # a table is larger than a layer
-            weights = [fuse(rounded_for(ctx, in_row_blocks(weights[0]), rounding), first.name)]
-        elif order := orders.get(first):
-            weights = [
-                order.back(each, each.shape) for each in rounded_for(ctx, [*map(order.forth, weights)], rounding)
-            ]
-        else:
-            weights = rounded_for(ctx, weights, rounding)
-        found |= {member.weight: weight for member, weight in zip(members, weights, strict=True)}
-    return found
+    ctx.report.lazy_seconds.append(partial(rounding_seconds, rounding.encoding, count, ctx))
+    return rounded(weights, rounding, lambda: checked(ctx.device), costs)
 
 
 def _as_stored(store: Store, sets: Sets) -> tuple[Sets, dict[str, str]]:

@@ -70,3 +70,8 @@ def card_metadata(card: Path | None) -> dict[str, Any]:
         top = card and REGEX_YAML_BLOCK.search(card.read_text("utf-8-sig"))
         found = (top and yaml.load(top[2], yaml.BaseLoader)) or {}
         return {key: value for key, value in found.items() if value not in ("", "null")}
+
+
+def is_imatrix(name: str) -> bool:
+    """llama.cpp's importance matrix lies beside a model's GGUF files, and holds no weights."""
+    return matches(name.lower(), ("imatrix.gguf", "*[-._]imatrix.gguf"))

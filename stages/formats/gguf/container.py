@@ -59,8 +59,9 @@ def gguf_container(metadata: Metadata, entries: Mapping[str, Entry]) -> Containe
     import gguf
 
     with tempfile.TemporaryDirectory() as folder:
-        writer = gguf.GGUFWriter(path := Path(folder, "header"), metadata["general.architecture"])
-        for key, value in list(metadata.items())[1:]:
+        writer = gguf.GGUFWriter(path := Path(folder, "header"), "")
+        writer.kv_data[0].clear()  # it begins with an architecture, which an importance matrix does not have
+        for key, value in metadata.items():
             number = _INTEGERS.get(key, _U32 if type(value) is int and value >= 0 else None)
             kind = gguf.GGUFValueType.get_type(value) if number is None else gguf.GGUFValueType(number)
             writer.add_key_value(key, value, kind)
@@ -112,6 +113,11 @@ def parts_of(path: Path) -> list[Path]:
 def towers_beside(path: Path) -> list[Path]:
     """The files of vision towers, by their names, as llama.cpp finds them."""
     return sorted(path.parent.glob("*mmproj*.gguf"))
+
+
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def open_parts(paths: Sequence[Path]) -> tuple[dict[str, Entry], Metadata]:

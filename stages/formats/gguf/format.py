@@ -18,6 +18,7 @@ from pipeline.options import Positive
 from pipeline.ranks import Layout
 from pipeline.store import Store
 from pipeline.tensorfile import dtype_name
+from stages.data.samples import SAMPLES
 from stages.engines.checkpoint_view import CheckpointView
 from stages.formats.format import Destination, Format, Source, record_left_out
 from stages.formats.gguf import about, rope
@@ -33,7 +34,8 @@ from stages.formats.gguf.container import (
     type_of,
     weight_shape,
 )  # fmt: skip
-from stages.formats.gguf.layout import family_of, layout_of
+from stages.formats.gguf.imatrix import IMATRIX, imatrix_metadata, imatrix_tensors, is_measured
+from stages.formats.gguf.layout import family_of, layout_of, matrices_of
 from stages.formats.gguf.modelfile import go_template, modelfile
 from stages.formats.gguf.publishing import MODELFILE
 from stages.formats.gguf.scheme import MENU
@@ -48,11 +50,12 @@ from stages.formats.gguf.tensors import exact_type, in_file, read_weights
 from stages.formats.gguf.towers import Tower, tower_of
 from stages.formats.gguf.vocabulary import special_ids, vocabulary, with_known_name
 from stages.models.kv_scales import KV
-from stages.models.model import MODEL, Model, is_tied, model_of, whole_model_of
+from stages.models.model import MODEL, Model, is_tied, model_of, refuse_rounding_twice, whole_model_of
 from stages.models.provenance import provenance_of
 from stages.models.sharding import Parallel
 from stages.numerics.quantized import Quantized
-from stages.sources.companions import tokenizer_files
+from stages.schemes.solved_weights import FLOAT_MODEL
+from stages.sources.companions import is_imatrix, tokenizer_files
 from stages.sources.weights import Tensors
 from stages.targets.layout import TargetTensor
 
@@ -67,6 +70,7 @@ class GgufFile(Format):
     model_name: str | None = None
     vision: bool = True
     drafter: bool = True
+    imatrix: bool = False
 
     name = "gguf"
     usual_engine = "llama_cpp"
@@ -112,6 +116,8 @@ class GgufFile(Format):
         files |= {MMPROJ: (tower.metadata(), tower.tensors(store))} if tower else {}
         for name, (keys, entries) in files.items():
             to.ctx.save_tensors(to.path(name), entries, partial(gguf_container, keys))
+        if self.imatrix:
+            _save_imatrix(store, to)
         if "model.gguf" in files:
             # Ollama has code of its own for Gemma 4's chats.
             has_chats = "tokenizer.chat_template" in metadata and metadata["general.architecture"] != "gemma4"
@@ -196,12 +202,31 @@ class GgufFile(Format):
         return aligned(store, source)
 
 
+def _save_imatrix(store: Store, to: Destination) -> None:
+    """Of the float model, so that llama-quantize can take it with that model's own GGUF file."""
+    if provenance_of(store).imatrix:
+        raise UserError("export.imatrix would run the model, and quant.imatrix has one. Add export.imatrix=false.")
+    floats = FLOAT_MODEL.require(store)
+    refuse_rounding_twice(floats.store)
+    model, samples = model_of(floats.store), SAMPLES.require(floats.store)
+    matrices = matrices_of(model, is_tied(floats.store))
+    measured = [tensor for tensor in matrices if is_measured(tensor, model.table.sizes.layers)]
+    if is_tied(floats.store):
+        measured = [tensor for tensor in measured if tensor.first is not model.table.head]
+    lay_out = partial(gguf_container, imatrix_metadata(samples.most, samples.length))
+    to.ctx.save_tensors(to.path(IMATRIX), imatrix_tensors(measured, floats.measured_inputs()), lay_out)
+
+
 def _first_parts(place: Path) -> list[Path]:
     """The file that is named or, in a folder, each that starts a language model."""
     if place.is_file():
         return [place]
     files = (path for path in sorted(place.glob("*")) if path.suffix.lower() == ".gguf" and path.is_file())
-    return [path for path in files if path not in towers_beside(path) and parts_of(path)[0] == path]
+    return [
+        path
+        for path in files
+        if path not in towers_beside(path) and not is_imatrix(path.name) and parts_of(path)[0] == path
+    ]
 
 
 def _distinct_weights(store: Store) -> list[Quantized]:

@@ -7,19 +7,25 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from stages.formats.gguf.container import open_gguf, type_of
+from stages.formats.gguf.container import Metadata, open_gguf, type_of
+from stages.sources.companions import is_imatrix
 
 MODELFILE = "Modelfile"
 
 
 def type_label(file: Path) -> str:
     """Such as Q4_K_M. A tower has no mix, and goes by the type of its largest tensor."""
-    from gguf import LlamaFileType
-
     tensors, metadata = open_gguf(file)
     if is_tower(file.name):
         return type_of(max(tensors.values(), key=lambda each: math.prod(each.shape)))
-    return LlamaFileType(metadata["general.file_type"]).name.partition("_")[2]
+    return str(mix_label(metadata))
+
+
+def mix_label(metadata: Metadata) -> str | None:
+    from gguf import LlamaFileType
+
+    names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+    return names.get(metadata.get("general.file_type", -1))
 
 
 def published_names(folder: Path, files: Iterable[str], name: str, label: str) -> dict[str, str]:
@@ -29,7 +35,7 @@ def published_names(folder: Path, files: Iterable[str], name: str, label: str) -
         if is_tower(file)
         else f"{name}-{label}{file.removeprefix('model')}"
         for file in files
-        if file.endswith(".gguf")
+        if file.endswith(".gguf") and not is_imatrix(file)
     }
 
 

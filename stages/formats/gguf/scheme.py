@@ -5,20 +5,30 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, get_args
 
 from pipeline.context import Context
-from pipeline.errors import UserError
+from pipeline.entry import Entry
+from pipeline.errors import UserError, listed
+from pipeline.lazy import torch
+from pipeline.options import Location
 from pipeline.store import Store
 from stages.formats.gguf.blocks import row_bytes
-from stages.formats.gguf.layout import matrices_of
+from stages.formats.gguf.container import FLOAT_TYPES
+from stages.formats.gguf.imatrix import is_measured, read_imatrix
+from stages.formats.gguf.layout import layout_of, matrices_of
+from stages.formats.gguf.like import Like, files_of, read_like
 from stages.formats.gguf.mixes import Mix, fitting, types_in_mix
 from stages.models.model import is_tied, model_of, published_experts
 from stages.models.provenance import record
+from stages.models.table import WeightInfo
 from stages.numerics.block_types import BLOCK_TYPES, SUPER_BLOCK, BlockType, TypeName
 from stages.schemes.menu import Choice, Menu, Unit
-from stages.schemes.selection import weight_count
+from stages.schemes.selection import Sets, weight_count
 from stages.schemes.targeted import Targeted, fallen_back
+from stages.sources.weights import finite
 from stages.targets.layout import TargetTensor
 
 
@@ -34,35 +44,127 @@ class GgufRule:
 class Gguf(Targeted):
     type: Mix = "Q4_K_M"
     rules: tuple[GgufRule, ...] = ()
+    imatrix: Location = None
+    like: Location = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        asks_for_solver = self.effort in ("plain", "best") or self.damping != Gguf.damping or self.without
+        if self.imatrix and (asks_for_solver or self.rotation != "none"):
+            raise UserError(
+                "quant.imatrix rounds the model as it is, in place of the solver. "
+                "Leave it out, or else quant.effort, quant.damping, quant.without and quant.rotate."
+            )
+
+    @property
+    def moves_weights(self) -> bool:
+        return super().moves_weights and not self.imatrix
 
     def matrices(self, store: Store) -> tuple[TargetTensor, ...]:
         return matrices_of(model_of(store), is_tied(store))
 
     def by_tensor(self, store: Store, ctx: Context) -> Mapping[TargetTensor, BlockType]:
-        record(store, mix=self.type)
-        ruled = {
-            tensor: BLOCK_TYPES[rule.type]
-            for rule in self.rules
-            for tensor in self.named(store, rule.match, "quant.rules")
-        }
+        like = self._like(store, ctx)
+        record(store, mix=like.mix or self.type, imatrix=bool(self.imatrix), like=bool(self.like))
+        has_data = self.moves_weights or bool(self.imatrix)
+        wanted = types_in_mix(self.type, self.matrices(store), model_of(store), has_data)
+        ruled, published = self._ruled(store), published_experts(store)
+        for tensor, name in like.types.items():
+            if tensor in ruled or tensor.first in published:
+                continue
+            if name in FLOAT_TYPES:
+                del wanted[tensor]
+            else:
+                wanted[tensor] = _block_type(name, tensor)
+        wanted = {tensor: kind for tensor, kind in (wanted | ruled).items() if tensor.first not in published}
+        found = {tensor: fit for tensor, kind in wanted.items() if (fit := fitting(kind, tensor.shape[-1]))}
+        fallen, share = fallen_back(wanted, found)
+        if fallen:
+            ctx.warn(
+                f"{share:.1%} of the weights get a larger type than the mix has for them, since their rows are no "
+                f"multiple of {SUPER_BLOCK} long. llama-quantize does the same."
+            )
+        if self.like:
+            _warn_of_joined_weights(found, ctx)
+        return found
+
+    def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
+        """What quant.like leaves float gets the very dtype that it has there."""
+        weights = dict(super().quantize(store, ctx, sets))
+        for tensor, name in self._like(store, ctx.on_trial()).types.items():
+            floats = (store[info.weight] for info in tensor.weights if info.weight not in weights)
+            for entry in floats if name in FLOAT_TYPES else ():
+                cast = finite(entry, tensor.name, getattr(torch, FLOAT_TYPES[name]))
+                weights |= {key: cast for key, stored in store.items() if stored is entry}  # a tied table has two
+        return weights
+
+    def column_costs(self, store: Store, ctx: Context) -> Mapping[WeightInfo, Entry]:
+        if not self.imatrix:
+            return {}
+        table = model_of(store).table
+        by_tensor = read_imatrix(_input(self.imatrix, "imatrix", ctx), layout_of(model_of(store), is_tied(store)))
+        measurable = [tensor for tensor in self.matrices(store) if is_measured(tensor, table.sizes.layers)]
+        if lacking := [tensor.name for tensor in measurable if tensor not in by_tensor and tensor.layer is not None]:
+            ctx.warn(f"quant.imatrix lacks {listed(lacking, 'and', limit=3)}, whose inputs therefore count alike.")
+        costs = {}
+        for tensor, by_matrix in by_tensor.items():
+            for number, group in enumerate(tensor.groups if tensor.keeps_blocks else ()):
+                pick = partial(_mean_of_group, number, len(tensor.groups))
+                costs[group[0]] = by_matrix.map(pick, shape=tensor.shape[-1:])
+        if is_tied(store) and table.head and table.embedding in costs:
+            costs[table.head] = costs[table.embedding]
+        return costs
+
+    def _ruled(self, store: Store) -> dict[TargetTensor, BlockType]:
+        ruled: dict[TargetTensor, BlockType] = {}
+        for rule in self.rules:
+            ruled |= dict.fromkeys(self.named(store, rule.match, "quant.rules"), BLOCK_TYPES[rule.type])
         for tensor, kind in ruled.items():
             if (other := fitting(kind, tensor.shape[-1])) != kind:
                 raise UserError(
                     f"quant.rules: {kind} needs a multiple of {kind.length} inputs, and {tensor.first.name} has "
                     f"{tensor.shape[-1]}. Use {other or 'quant.exclude'}."
                 )
-        wanted = types_in_mix(self.type, self.matrices(store), model_of(store), self.moves_weights) | ruled
-        published = published_experts(store)
-        wanted = {tensor: kind for tensor, kind in wanted.items() if tensor.first not in published}
-        found = {tensor: fit for tensor, kind in wanted.items() if (fit := fitting(kind, tensor.shape[-1]))}
-        fallen, share = fallen_back(wanted, found)
-        if fallen:
-            ctx.warn(
-                f"{share:.1%} of the weights get a larger type, such as {found.get(fallen[-1], 'floats')} for "
-                f"{wanted[fallen[-1]]}, since their rows are no multiple of {SUPER_BLOCK} long. "
-                "llama-quantize does the same."
-            )
-        return found
+        return ruled
+
+    def _like(self, store: Store, ctx: Context) -> Like:
+        if not self.like:
+            return Like({})
+        path = _input(self.like, "like", ctx)
+        for part in files_of(path):
+            _input(str(part), "like", ctx)
+        return read_like(path, self.matrices(store), model_of(store).table.sizes.layers, ctx.warn)
+
+
+def _input(name: str, key: str, ctx: Context) -> Path:
+    """It decides what is asked of the solver, and not what the solver answers, so it stays out of the cache's keys."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise UserError(f"quant.{key}={path} is a folder. Name a file in it.")
+    return ctx.aside().input(path)
+
+
+def _block_type(name: str, tensor: TargetTensor) -> BlockType:
+    if name not in BLOCK_TYPES:
+        raise UserError(
+            f"quant.like has {tensor.name} as {name}, which quantkiln does not write. "
+            f"Give it one of {listed(BLOCK_TYPES, 'and', limit=20)} in quant.rules."
+        )
+    return BLOCK_TYPES[name]
+
+
+def _warn_of_joined_weights(types: Mapping[TargetTensor, BlockType], ctx: Context) -> None:
+    of_source = defaultdict(set)
+    for tensor, kind in types.items():
+        if tensor.keeps_blocks:
+            of_source[tensor.groups].add(kind)
+    if joined := [tensor.name for tensor in types if len(of_source[tensor.groups]) > 1]:
+        ctx.warn(f"{listed(joined, 'and', limit=3)} are cut from one weight in each layer, and get the finer type.")
+
+
+def _mean_of_group(number: int, groups: int, costs: torch.Tensor) -> torch.Tensor:
+    """A weight that is stored as a matrix for each head has a row of costs for each."""
+    return costs.unflatten(0, (groups, -1))[number].mean(0)
 
 
 def _units(store: Store) -> list[Unit]:

@@ -1,0 +1,133 @@
+"""The two steps of a search for scales, as `Blocks` defines them. Each lane takes one block."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+
+from stages.numerics.cpu.lanes import LANES, load, magnitude, repeated, store, where_less
+from stages.numerics.cpu.launching import compiled, kernel
+from stages.numerics.cpu.snapping import KernelGrid, kernel_grid, snapped
+from stages.numerics.grids import LEAST_VARIANCE, TINY_STEP, Grid
+
+
+def refitted(
+    grid: Grid, values: torch.Tensor, shares: torch.Tensor, candidates: torch.Tensor, fits_offsets: bool
+) -> torch.Tensor:
+    candidates = in_whole_lanes(candidates)
+    fitted = torch.zeros_like(candidates)
+    _refit(kernel_grid(grid, grid.low), values, shares, candidates, fits_offsets, fitted)
+    return fitted[..., : len(values)]
+
+
+def least_error(grid: Grid, values: torch.Tensor, costs: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
+    candidates = in_whole_lanes(candidates)
+    choices = torch.empty(candidates.shape[-1])
+    _choose(kernel_grid(grid, grid.low), values, costs, candidates, choices)
+    return choices[: len(values)].long()
+
+
+def in_whole_lanes(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous, and with ones after its last axis up to a multiple of LANES."""
+    spare = -tensor.shape[-1] % LANES
+    return torch.nn.functional.pad(tensor, (0, spare), value=1.0).contiguous() if spare else tensor.contiguous()
+
+
+@compiled
+def across_lanes(rows: Any, first: int) -> Any:
+    """[columns, LANES]: the rows from `first` on, one to a lane. After the last row, it goes on with the first."""
+    tile = np.empty((rows.shape[1], LANES), np.float32)
+    row = first % len(rows)
+    for lane in range(LANES):
+        for column in range(rows.shape[1]):
+            tile[column, lane] = rows[row, column]
+        row = row + 1 if row + 1 < len(rows) else 0
+    return tile
+
+
+@compiled
+def _total(terms: Any) -> Any:
+    """As `blocks.total`. It overwrites the terms."""
+    count = len(terms)
+    while count > 1:
+        half = count // 2
+        count -= half
+        for row in range(half):
+            store(terms, (row, 0), load(terms, (row, 0)) + load(terms, (count + row, 0)))
+    return load(terms, (0, 0))
+
+
+@compiled
+def _sum_of_products(left: Any, right: Any, terms: Any) -> Any:
+    for row in range(len(terms)):
+        store(terms, (row, 0), load(left, (row, 0)) * load(right, (row, 0)))
+    return _total(terms)
+
+
+@compiled
+def _nonzero(steps: Any) -> Any:
+    return where_less(0.0, magnitude(steps), steps, TINY_STEP)
+
+
+@compiled
+def _refit_lanes(
+    grid: KernelGrid, values: Any, shares: Any, candidates: Any, fits_offsets: bool, fitted: Any, first: int
+) -> None:
+    levels = np.empty_like(values)
+    weighted = np.empty_like(values)
+    terms = np.empty_like(values)
+    mean = _sum_of_products(values, shares, terms)
+    for number in range(len(candidates)):
+        step = load(candidates, (number, 0, first))
+        offset = load(candidates, (number, 1, first))
+        divisor = _nonzero(step)
+        for row in range(len(values)):
+            store(levels, (row, 0), snapped((load(values, (row, 0)) - offset) / divisor, grid))
+        mean_level = _sum_of_products(levels, shares, terms) if fits_offsets else repeated(0.0)
+        for row in range(len(values)):
+            centred = load(levels, (row, 0)) - mean_level
+            store(levels, (row, 0), centred)
+            store(weighted, (row, 0), centred * load(shares, (row, 0)))
+        variance = _sum_of_products(weighted, levels, terms)
+        step = where_less(LEAST_VARIANCE, variance, _sum_of_products(weighted, values, terms) / variance, step)
+        store(fitted, (number, 0, first), step)
+        if fits_offsets:
+            store(fitted, (number, 1, first), mean - step * mean_level)
+
+
+@kernel
+def _refit(grid: KernelGrid, values: Any, shares: Any, candidates: Any, fits_offsets: bool, fitted: Any) -> None:
+    for tile in prange(candidates.shape[2] // LANES):
+        first = np.int64(tile) * LANES
+        own_values = across_lanes(values, first)
+        _refit_lanes(grid, own_values, across_lanes(shares, first), candidates, fits_offsets, fitted, first)
+
+
+@compiled
+def _choose_lanes(grid: KernelGrid, values: Any, costs: Any, candidates: Any, first: int) -> Any:
+    terms = np.empty_like(values)
+    choice = repeated(0.0)
+    least = repeated(np.inf)
+    for number in range(len(candidates)):
+        step = load(candidates, (number, 0, first))
+        offset = load(candidates, (number, 1, first))
+        divisor = _nonzero(step)
+        for row in range(len(values)):
+            shifted = load(values, (row, 0)) - offset
+            error = snapped(shifted / divisor, grid) * step - shifted
+            store(terms, (row, 0), error * error * load(costs, (row, 0)))
+        error = _total(terms)
+        choice = where_less(error, least, number, choice)
+        least = where_less(error, least, error, least)
+    return choice
+
+
+@kernel
+def _choose(grid: KernelGrid, values: Any, costs: Any, candidates: Any, choices: Any) -> None:
+    for tile in prange(len(choices) // LANES):
+        first = np.int64(tile) * LANES
+        choice = _choose_lanes(grid, across_lanes(values, first), across_lanes(costs, first), candidates, first)
+        store(choices, (first,), choice)

@@ -1,0 +1,29 @@
+"""What a routine of the sweep is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pipeline.lazy import torch
+from stages.numerics.grids import Grid
+
+BLOCK = 32  # columns that one call of a routine rounds
+
+
+@dataclass(frozen=True)
+class SweepState:
+    """Of a batch of B weights with K columns and N rows. The tensors are float32 and contiguous."""
+
+    weights: torch.Tensor  # [B, K, N]
+    steps: torch.Tensor  # [B, K, N]
+    feedback: torch.Tensor  # [B, K, K]: at [k, i] with i < k, the share of column i's error that column k takes
+    roots: torch.Tensor  # [B, K]: the root of what a squared error costs in each column
+    aims: torch.Tensor  # [B, K, N]: the weights, with their shares of earlier blocks' errors. They become the levels
+    errors: torch.Tensor  # [B, K, N]
+    grid: Grid
+    low: int  # the lowest level that may be taken
+
+
+BlockRoutine = Callable[[SweepState, int, int], None]
+"""Rounds the columns from a first one up to an end, each after making up for those before it among them."""

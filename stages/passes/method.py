@@ -1,0 +1,97 @@
+"""What the solver's walk over the model is asked to do, and how."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pipeline.digest import digest_of
+from stages.models.table import FusedSet, Table, WeightInfo
+from stages.numerics.gptq import Solver
+
+EXPERTS_PER_REQUEST = 16  # their solutions wait in memory until all are found, and then become one file
+
+
+@dataclass(frozen=True)
+class Method:
+    """What the walk adds to plain GPTQ."""
+
+    sequential: bool = False  # solve on what the quantized layers before give, and not on the float model's inputs
+    drift: bool = False  # aim at the float model's outputs, not at its weights
+    residual: bool = False  # and at closing the gap between the residual streams
+    emphasis: bool = True  # weigh tokens by how much their error matters
+    fast_products: bool = True  # in bfloat16, where the device has it
+    gradient_emphasis: bool = False  # a token matters by its gradient
+
+
+@dataclass(frozen=True)
+class Request:
+    """Weights that are to be solved in one way, and whose solution is cached as one. It names them, so that it means
+    the same in every job on that model."""
+
+    layer: int  # the head counts as the one after the last
+    sets: tuple[tuple[str, ...], ...]  # one set of weights that share their scheme, or the like one of several experts
+    solver: Solver
+    is_embedding: bool = False  # the head's solution will be the embedding too
+
+    @property
+    def names(self) -> list[str]:
+        return [name for members in self.sets for name in members]
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(self.sets, repr(self.solver), self.is_embedding)
+
+
+def requests_for(table: Table, solvers: Mapping[FusedSet, Solver], is_embedding: bool) -> list[Request]:
+    """`is_embedding` says that the embedding will take the head's solution."""
+    together = defaultdict(list)
+    for members, solver in solvers.items():
+        first = members[0]
+        if first.expert is None:
+            key: object = first.name
+        else:
+            key = first.live, first.expert // EXPERTS_PER_REQUEST, tuple(info.part for info in members)
+        together[layer_of(first, table), key, solver].append(tuple(info.name for info in members))
+    return [
+        Request(layer, tuple(sets), solver, is_embedding and layer == table.sizes.layers)
+        for (layer, _, solver), sets in together.items()
+    ]
+
+
+def layer_of(info: WeightInfo, table: Table) -> int:
+    return table.sizes.layers if info.layer is None else info.layer
+
+
+def by_layer(requests: Iterable[Request], table: Table) -> list[list[Request]]:
+    """For each layer, and then for the head."""
+    layers: list[list[Request]] = [[] for _ in range(table.sizes.layers + 1)]
+    for request in requests:
+        layers[request.layer].append(request)
+    return layers
+
+
+@dataclass(frozen=True)
+class PartNames:
+    """The names of a walk's results in the cache."""
+
+    links: Sequence[str]  # for each layer and the head: what its results depend on, besides the model and the samples
+
+    @staticmethod
+    def of(method: Method, requests: Sequence[Request], table: Table) -> PartNames:
+        """In a sequential walk, a result depends on all that is solved up to the end of its layer."""
+        link, links = digest_of(method), []
+        for of_layer in by_layer(requests, table):
+            if method.sequential:
+                link = digest_of(link, [request.digest for request in of_layer])
+            links.append(link)
+        return PartNames(links)
+
+    def of_solution(self, request: Request) -> str:
+        return f"{request.layer}_{digest_of(self.links[request.layer], request.digest)}"
+
+    def of_record(self, layer: int) -> str:
+        """A record says what the walk saw in a layer."""
+        return f"{layer}_{self.links[layer]}_record"
