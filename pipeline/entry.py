@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import weakref
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -117,12 +119,13 @@ class _Reshaped(Entry):
 class _Joined(Entry):
     """Parts along axis 0. Cuts and casts go to the parts, so that the whole is never needed."""
 
-    __slots__ = ("parts",)
+    __slots__ = ("parts", "starts")
 
     def __init__(self, parts: Sequence[Entry]) -> None:
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
         super().__init__(shape, parts[0].dtype, lambda *values: torch.cat(values), *parts)
         self.parts = parts
+        self.starts = list(accumulate((part.shape[0] for part in parts), initial=0))
 
     def each(self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> Entry:
         return _Joined([part.each(elementwise, dtype) for part in self.parts])
@@ -131,11 +134,11 @@ class _Joined(Entry):
         if axis:
             return _Joined([part.narrow(axis, start, length) for part in self.parts])
         kept = []
-        for part in self.parts:
-            first, end = max(start, 0), min(start + length, part.shape[0])
+        for number in range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, start + length)):
+            part, before = self.parts[number], self.starts[number]
+            first, end = max(start - before, 0), min(start + length - before, part.shape[0])
             if first < end:
                 kept.append(part.narrow(0, first, end - first))
-            start -= part.shape[0]
         return concat(kept)
 
     def pieces(self) -> list[Entry]:

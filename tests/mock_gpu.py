@@ -1,16 +1,19 @@
 """A stand-in for a GPU. Its tensors are the CPU's, but say that they are on CUDA, and refuse to mix with the others.
 
-It shows a tensor on the wrong side, and each wait for the device. It says nothing of CUDA's own kernels or of speed.
+It shows a tensor on the wrong side, each wait for the device, and the memory that tensors take.
+It says nothing of CUDA's own kernels or of speed.
 Operations are watched in the calling thread only, and a raw pointer into a tensor is not guarded.
 """
 
 import threading
 import traceback
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -31,8 +34,32 @@ def is_there(value):
     return isinstance(value, torch.Tensor) and getattr(value.untyped_storage(), "on_gpu", False)
 
 
+class Memory:
+    """The bytes of the tensors that are on the stand-in. A real GPU's libraries and its allocator take more."""
+
+    def __init__(self):
+        self.sizes = {}
+        self.used = self.peak = 0
+
+    def note(self, storage, size):
+        key = id(storage)
+        if key not in self.sizes:
+            weakref.finalize(storage, lambda: self._add(-self.sizes.pop(key)))
+        self._add(size - self.sizes.get(key, 0))
+        self.sizes[key] = size
+
+    def _add(self, count):
+        self.used += count
+        self.peak = max(self.peak, self.used)
+
+
+memory = Memory()
+
+
 def placed(tensor, on_gpu=True):
-    tensor.untyped_storage().on_gpu = on_gpu
+    storage = tensor.untyped_storage()
+    storage.on_gpu = on_gpu
+    memory.note(storage, storage.nbytes() if on_gpu and not isinstance(tensor, LazyWeight) else 0)
     return tensor
 
 
@@ -54,6 +81,9 @@ class Factories(TorchFunctionMode):
             return function(*args, **kwargs | {"device": None}).to(CUDA)
         if function is torch.nn.functional.one_hot and is_there(args[0]):  # it makes its zeros out of our sight
             return placed(function(placed(args[0].clone(), False), *args[1:], **kwargs))
+        if function is scaled_dot_product_attention and kwargs.get("is_causal") and is_there(args[0]):  # and its mask
+            causal = torch.ones(args[0].shape[-2], args[1].shape[-2], dtype=torch.bool).tril()
+            kwargs = kwargs | {"is_causal": False, "attn_mask": placed(causal)}
         result = function(*args, **kwargs | {"device": CPU} if on_gpu else kwargs)
         if function is PLAIN.new_tensor and "device" not in kwargs:
             on_gpu = is_there(args[0])
@@ -136,6 +166,7 @@ def mock_gpu():
         **{function.__name__: function for function in (to, numpy, tolist)},
     }
     waits.clear()
+    memory.peak = memory.used
     with pytest.MonkeyPatch.context() as patch, Factories(), Operations():
         for name, value in attributes.items():
             patch.setattr(torch.Tensor, name, value)

@@ -19,7 +19,7 @@ from stages.numerics.rounding import Rounding, peak_of, row_chunks
 from stages.numerics.row_stages import in_row_stages
 from stages.numerics.sweep import block_routine, sweep
 
-PIECE_WEIGHTS = {"cpu": 1 << 22, "cuda": 1 << 26}  # that are solved at a time
+PIECE_WEIGHTS = {"cpu": 1 << 22, "cuda": 1 << 25}  # that are solved at a time
 PIECE_ROWS = 1024  # at the least, so that each product stays large
 TRUST_ROWS = 256  # that tell how far a weight's correction can be trusted
 Note = tuple[str, str]  # a kind of trouble, and what happened
@@ -255,7 +255,9 @@ class _Batch:
         if not self.solver.descends:
             return None
         encoding, feedback = self.solver.rounding.encoding, self.factors.feedback
-        hessian = feedback.mT @ (self._roots.square()[..., None] * feedback)
+        hessian = torch.empty_like(feedback)
+        for rows in row_chunks(feedback[0], on_cpu=PIECE_WEIGHTS["cpu"]):
+            hessian[:, rows] = (feedback[..., rows] * self._roots.square()[..., None]).mT @ feedback
         routine, _ = block_routine(feedback.device, encoding.grid)
         if not Descent.moves_scales(encoding, feedback.shape[1]):
             return Descent(encoding, hessian, None, routine)

@@ -139,8 +139,8 @@ class Footprint:
         """The factors, the weights and their solutions, a piece in float32 copies, and a search for its scales."""
         weights = count * outputs * inputs
         piece = min(weights, max(PIECE_WEIGHTS[self._device], count * PIECE_ROWS * inputs))
-        factors = 4 * count * inputs**2 * (3 if method.gradient_emphasis else 1)  # the descent multiplies them out
-        copies = 16 if method.gradient_emphasis else 7
+        factors = 4 * count * inputs**2 * (2 if method.gradient_emphasis else 1)  # the descent multiplies them out
+        copies = 11 if method.gradient_emphasis else 7
         search = 32 * self._chunk(piece)
         if has_vectors and self._device != "cpu":
             search += 16 * min(COMPARED_COSTS, 128 * piece)

@@ -9,6 +9,7 @@ import gguf
 import pytest
 from gguf_models import TOWERS, vision_model
 from huggingface_hub import ModelCard
+from rich.filesize import decimal as size
 from support import IDS, command, copied, digests, manifest, run, succeeds, write_ids
 
 from quantkiln.publish import sweep_card
@@ -121,3 +122,21 @@ def test_a_card_does_not_pass_a_budget_off_as_a_mix_and_replays_with_each_points
     assert "chosen by a budget" in card and all("bpw-" in path.name for path in Path("repo").glob("*.gguf"))
     place, *inputs = re.search("quantkiln replay (.*)", card)[1].split()
     assert "Identical" in succeeds("replay", f"repo/{place}", *inputs)
+
+
+def test_the_ladders_recipe_gives_a_repository_with_two_efforts_and_one_imatrix(tiny, scored):
+    model = tiny(num_hidden_layers=1, intermediate_size=256)
+    job = "recipe=ladder", f"model.path={model}", "data.seq_len=16", *scored
+    run("-m", *job, "quant.type=Q4_K_M,Q8_0", "+only.q4_k_m.quant.effort=full")
+    run(*job, "quant.type=Q6_K")
+    succeeds("package", "out", "repo", "--name", "a")
+    files = ["a-Q4_K_M.gguf", "a-Q6_K.gguf", "a-Q8_0.gguf"]
+    assert sorted(path.name for path in Path("repo").glob("*.gguf")) == [*files, "imatrix.gguf"]
+    card = ModelCard.load("repo/README.md")
+    told = [
+        re.findall(r"up to (\d+) samples.*effort (\w+)", line) for line in card.text.splitlines() if "matri" in line
+    ]
+    assert told[:3] == [[("160", "full")], [("160", "fast")], []]
+    assert [row[1] for row in rows(card, "a-Q4")] == [size(Path("repo", file).stat().st_size) for file in files]
+    assert succeeds("verify", "repo", "--against", model).count("OK") == 3
+    assert succeeds("verify", "out/quant.type-Q6_K", "--against", model).count("OK") == 1

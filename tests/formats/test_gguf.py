@@ -41,7 +41,8 @@ from pipeline.entry import Entry
 from stages.formats.gguf.blocks import packed, row_bytes, unpacked
 from stages.formats.gguf.container import gguf_container, open_gguf
 from stages.models.demo import write_byte_tokenizer
-from stages.numerics.block_types import BLOCK_TYPES, BlockRounding
+from stages.numerics.block_rounding import BlockRounding
+from stages.numerics.block_types import BLOCK_TYPES
 from stages.numerics.lazy_rounding import rounded
 
 ROUNDED = "recipe=gguf", "quant.effort=round"

@@ -5,16 +5,21 @@ import torch
 from pipeline.entry import Entry
 from pipeline.peers import Peers
 from stages.formats.gguf.blocks import packed
-from stages.numerics.block_types import BLOCK_TYPES, BlockRounding
+from stages.numerics import gptq
+from stages.numerics.block_rounding import BlockRounding
+from stages.numerics.block_types import BLOCK_TYPES
+from stages.numerics.compact import compact_layout, compacted, expanded
 from stages.numerics.gptq import Problem, Solver
-from stages.numerics.grids import FP4, Encoding, Grid, spread
-from stages.numerics.hessian import Factors, Hessian, Moments
+from stages.numerics.grids import FP4, FP8, Encoding, Grid, spread
+from stages.numerics.hessian import Damping, Factors, Hessian
+from stages.numerics.moments import Moments
 from stages.numerics.products import linear
 from stages.numerics.quantized import dequantize
 from stages.numerics.rounding import Rounding, round_to
 
 INT4 = Encoding(Grid("int", 4), (1, 32))
 WIDTH = 320
+CPU = torch.device("cpu")
 
 
 def example(seed=0, tokens=2048):
@@ -24,15 +29,21 @@ def example(seed=0, tokens=2048):
 
 
 def problem(weight, inputs, target=None):
-    moments = Moments(WIDTH, 0 if target is None else len(weight), torch.device("cpu"), torch.float32)
+    moments = Moments(weight.shape[1], None if target is None else len(weight), CPU, torch.float32)
     for fold in range(2):
         moments.add(fold, inputs[fold::2], None if target is None else target[fold::2], None)
-    return Problem("layer", [weight], moments, target_is_input=False)
+    moments.finish(Peers())
+    return Problem("layer", [weight], moments)
+
+
+def solve_batch(solver, tasks):
+    return solver.solve(tasks, solver.factorize(tasks, CPU), Peers())
 
 
 def solve(task, encoding=INT4, **options):
-    solution = Solver(Rounding(encoding), **options).solve([task], Peers())[0]
-    return solution.members[0], solution.notes
+    rounding = encoding if isinstance(encoding, Rounding) else Rounding(encoding)
+    solution = solve_batch(Solver(rounding, **options), [task])
+    return {name: stacked[0] for name, stacked in solution.members[0].items()}, dict(solution.notes)
 
 
 def published_gptq(weight, inputs, steps):
@@ -50,15 +61,15 @@ def published_gptq(weight, inputs, steps):
 
 def test_the_blocked_solver_makes_the_codes_of_the_published_algorithm():
     weight, inputs = example()
-    parts, _ = solve(problem(weight, inputs), guarded=False)
+    parts, _ = solve(problem(weight, inputs), damping=Damping(0.01, guarded=False))
     expected = published_gptq(weight, inputs, spread(parts["scales"], INT4.block, weight.shape))
     assert (parts["codes"] == expected).all(1).float().mean() > 0.9  # a near tie changes the rest of its row
 
 
 def test_a_batch_is_solved_as_its_members_are_alone():
     tasks = [problem(*example(seed)) for seed in range(3)]
-    for task, solution in zip(tasks, Solver(Rounding(INT4)).solve(tasks, Peers()), strict=True):
-        assert (solve(task)[0]["codes"] == solution.members[0]["codes"]).all(1).float().mean() > 0.9
+    for task, codes in zip(tasks, solve_batch(Solver(Rounding(INT4)), tasks).members[0]["codes"], strict=True):
+        assert (solve(task)[0]["codes"] == codes).all(1).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("desc_act", [False, True])
@@ -91,7 +102,7 @@ def test_troubles_are_handled_and_named():
     assert "1 inputs that were always zero" in notes["dead channels"] and parts["codes"][:, 7].any()
     assert "0 tokens for 320 inputs, so it was rounded plainly" in solve(problem(weight, inputs[:0]))[1]["starved"]
     broken = problem(weight, inputs)
-    broken.moments.gram[0, 0, 1] = 1.5 * broken.moments.gram[0].diag().mean()
+    broken.moments.gram[0, 0, 1] = broken.moments.gram[0, 1, 0] = 1.5 * broken.moments.gram[0].diag().mean()
     assert "needed a damping of" in solve(broken)[1]["failed factorization"]
 
 
@@ -107,9 +118,9 @@ def test_factors_of_a_batch_become_feedback_in_place_and_only_the_failed_one_is_
     grams = inputs.mT @ inputs
     grams[1, 0, 1] = grams[1, 1, 0] = 1.5 * grams[1].diag().mean()
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    factors = Factors.of([Hessian("layer", gram[None].to(device), 0) for gram in grams], 0.01)
+    factors = Factors.of([Hessian("layer", gram, 0) for gram in grams], 0.01, torch.device(device))
     assert factors.dampings == [0.01, 1]
-    each = zip(grams, factors.rising.flip(1).cpu(), factors.dampings, factors.into_feedback().cpu(), strict=True)
+    each = zip(grams, factors.order.cpu(), factors.dampings, factors.feedback.cpu(), strict=True)
     for gram, order, damping, feedback in each:
         damped = gram[order][:, order].double() + damping * gram.diag().mean() * torch.eye(width)
         upper = torch.linalg.cholesky(damped.inverse(), upper=True)  # as the published algorithm has it
@@ -135,11 +146,42 @@ def test_descent_lowers_the_sweeps_error_with_scales_that_can_be_stored(grid, de
 @pytest.mark.parametrize("name", [name for name, kind in BLOCK_TYPES.items() if kind.grid.width > 1])
 def test_a_solution_of_vectors_beats_rounding_and_is_on_the_grid(name):
     (weight, inputs), kind = (each[:, :256] for each in example()), BLOCK_TYPES[name]
-    (moments := Moments(256, 0, torch.device("cpu"), torch.float32)).add(0, inputs, None, None)
-    rounding = BlockRounding(kind, search=True)
-    (solved,) = Solver(rounding).solve([Problem("layer", [weight], moments, True)], Peers())[0].members
+    solved, _ = solve(problem(weight, inputs), BlockRounding(kind, search=True))
     plain = solved | {"codes": round_to(weight, kind, solved)}
     assert output_error(kind, weight, inputs, solved) < 0.8 * output_error(kind, weight, inputs, plain)
     stored = packed(kind, {part: Entry.of(values) for part, values in solved.items()}).read()
     decoded = gguf.dequantize(stored.numpy(), gguf.GGMLQuantizationType[name])
     assert torch.equal(torch.from_numpy(decoded), dequantize(kind, solved))
+
+
+@pytest.mark.parametrize("encoding", [INT4, Encoding(FP8, (0, 0)), Encoding(FP8, (8, 128))], ids=str)
+def test_a_device_that_runs_out_of_memory_solves_smaller_pieces(encoding, monkeypatch):
+    weight, inputs = example()
+    task = problem(weight, inputs, 1.1 * inputs @ weight.T)
+    whole, _ = solve(task, encoding)
+    room, sweep = 8, gptq.sweep
+
+    def with_little_room(weights, *others):
+        if weights.shape[2] > room:
+            raise torch.OutOfMemoryError
+        return sweep(weights, *others)
+
+    monkeypatch.setattr(gptq, "sweep", with_little_room)
+    pieces, notes = solve(task, encoding)
+    assert "smaller pieces" in notes and torch.allclose(pieces["scales"], whole["scales"], rtol=0.01)
+    assert (dequantize(encoding, pieces) == dequantize(encoding, whole)).all(1).float().mean() > 0.8
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        solve(task, encoding)
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_the_cache_holds_a_solution_whole_in_about_the_bytes_of_a_file(name):
+    (weight, inputs), kind = (each[:, :256] for each in example()), BLOCK_TYPES[name]
+    solved, _ = solve(problem(weight, inputs), BlockRounding(kind, search=True))
+    compact = {key: Entry.of(part) for key, part in compacted(kind, solved).items()}
+    assert {key: (part.shape, part.dtype) for key, part in compact.items()} == compact_layout(kind, weight.shape)
+    for key, part in expanded(kind, compact, weight.shape).items():
+        assert torch.equal(part.read(), solved[key]), key
+    in_file = packed(kind, {key: Entry.of(part) for key, part in solved.items()}).nbytes
+    assert sum(part.nbytes for part in compact.values()) <= in_file + 0.2 * weight.numel()

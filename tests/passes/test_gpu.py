@@ -1,18 +1,24 @@
 """The passes on a GPU if there is one, and else on a stand-in for it."""
 
+import json
+from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from mock_gpu import CUDA, mock_gpu
-from support import VOCAB, digests, manifest, refusal, run, write_ids
+import transformers
+from mock_gpu import CUDA, memory, mock_gpu
+from support import VOCAB, digests, manifest, refusal, run, succeeds, write_ids
 
+import quantkiln
 from pipeline.precision import full_precision
 from stages.numerics.device_check import checked
-from stages.numerics.hessian import Moments
+from stages.numerics.moments import Moments
 from stages.numerics.products import add_gram, mirrored
 from stages.numerics.sweep import sweep
+from stages.passes.footprint import CONTEXT_BYTES
+from stages.runtime.hidden_states import Kept, MemoryBudget
 
 SLOW = pytest.mark.slow
 
@@ -58,7 +64,7 @@ def test_the_solver_waits_no_more_often_for_more_batches_or_experts(tiny, data):
         with mock_gpu() as counts:
             run(*job, f"data.samples={samples}", "device=cuda", "evaluate.enabled=false", output=f"out{samples}")
         # Reading weights, embedding samples, and running transformers' own experts once.
-        needed = ("Runner.", "OuterModel.", "LazyWeight.", "bytes_of", "check_layer")
+        needed = ("Runner.", "ReferenceLinear.to", "OuterModel.", "LazyWeight.", "bytes_of", "check_layer")
         return {name: count for name, count in counts.items() if not name.startswith(needed)}
 
     waits(1, 2)  # which makes what is made only once
@@ -84,8 +90,8 @@ def test_a_gpu_that_computes_otherwise_stops_the_run(tiny, data, monkeypatch, fa
     def like_tf32(total, left, right, _):
         total.addmm_(*((each.half().float() if each.is_cuda else each) for each in (left.T, right)))
 
-    def without_feedback(weights, feedback, *rest):
-        return sweep(weights, feedback * (not feedback.is_cuda), *rest)
+    def without_feedback(weights, steps, feedback, *rest):
+        return sweep(weights, steps, feedback * (not feedback.is_cuda), *rest)
 
     checked.cache_clear()
     faults = {"float32 sums": ("products.add_product", like_tf32), "a solved layer": ("gptq.sweep", without_feedback)}
@@ -117,3 +123,115 @@ def test_a_run_computes_in_full_precision_and_restores_the_callers(tiny, data, m
         before = state()
         run("recipe=gptq", f"model.path={tiny(num_hidden_layers=1)}", *data, "evaluate.enabled=false")
         assert state() == before and before[0] == "tf32" and seen == {("ieee", "ieee", False, False)}
+
+
+stand_in_only = pytest.mark.skipif(torch.cuda.is_available(), reason="only the stand-in is measured")
+WIDE = {"hidden_size": 256, "intermediate_size": 2048}
+MANY_EXPERTS = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 96}
+
+
+@stand_in_only
+@pytest.mark.parametrize(
+    ("family", "sizes", "job"),
+    [
+        ("llama", WIDE, "recipe=gptq quant.effort=fast"),
+        pytest.param("llama", WIDE, "recipe=gguf", marks=SLOW),
+        pytest.param("llama", WIDE, "recipe=gguf quant.type=IQ2_XS quant.effort=fast", marks=SLOW),
+        pytest.param("llama", WIDE, "recipe=gptq quant.bits=3 quant.effort=best", marks=SLOW),
+        pytest.param("llama", WIDE, "recipe=fit export=gguf budget.bits=4", marks=SLOW),
+        pytest.param("llama", WIDE, "recipe=gguf quant.effort=round", marks=SLOW),
+        pytest.param("llama", WIDE | {"vocab_size": 30000}, "recipe=fp8 evaluate.enabled=true", marks=SLOW),
+        pytest.param("mixtral", MANY_EXPERTS, "recipe=gguf", marks=SLOW),
+        pytest.param("mixtral", MANY_EXPERTS, "recipe=fp8 kv=fp8 evaluate.enabled=false", marks=SLOW),
+    ],
+)
+def test_the_plan_is_never_under_the_peak(tiny, data, scored, family, sizes, job):
+    model = tiny(family, num_hidden_layers=2, **sizes)
+    words = *job.split(), f"model.path={model}", *data, "device=cuda", "workers=1"
+    words += () if "enabled=false" in job else scored
+    planned = json.loads(succeeds("plan", *words, "--json"))["gpu_memory"] - CONTEXT_BYTES
+    with mock_gpu():
+        checked(CUDA)
+        memory.peak = before = memory.used
+        run(*words)
+    print(planned, memory.peak - before)
+    assert memory.peak - before <= planned < 5 * (memory.peak - before)
+
+
+@pytest.mark.parametrize(
+    ("config", "job", "most"),
+    [
+        ("qwen3", "recipe=gguf", 22e9),
+        ("qwen3", "recipe=fit budget.bits=5", 22e9),
+        pytest.param("deepseek_v3", "recipe=gguf", 75e9, marks=SLOW),
+        pytest.param("deepseek_v3", "recipe=fit budget.bits=5", 75e9, marks=SLOW),
+    ],
+)
+@stand_in_only
+def test_a_large_model_fits_a_card_and_its_time_is_not_this_processors(config, job, most):
+    """Qwen3-32B, and transformers' default DeepSeek-V3, which has the real one's sizes."""
+    sizes = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
+    sizes = sizes | {"num_key_value_heads": 8, "head_dim": 128} if config == "qwen3" else {}
+    transformers.AutoConfig.for_model(config, dtype="bfloat16", **sizes).save_pretrained("model")
+    planned = quantkiln.plan(*recipe_and_keys(f"{job} model.path=model device=cuda"))
+    assert planned.gpu_memory <= most
+    assert planned.gpu_operations > 2 * 31e9 * 131_072  # each active weight multiplies and adds for each token
+    assert planned.seconds >= planned.gpu_operations / 50e12 and "50 TFLOP a second" in planned._repr_html_()
+
+
+def recipe_and_keys(words):
+    keys = dict(word.split("=") for word in words.split())
+    return keys.pop("recipe"), {key: int(value) if value.isdigit() else value for key, value in keys.items()}
+
+
+@stand_in_only
+@pytest.mark.parametrize("effort", ["full", pytest.param("best", marks=SLOW)])
+def test_sums_and_states_that_leave_a_small_card_wait_in_ram_and_change_no_byte(tiny, data, monkeypatch, effort):
+    model = tiny("mixtral", num_hidden_layers=1, hidden_size=64, intermediate_size=512)
+    job = "recipe=gptq", f"quant.effort={effort}", "quant.group_size=32", "export=compressed_tensors", *data
+    job += f"model.path={model}", "device=cuda", "evaluate.enabled=false", "cache.enabled=false"
+
+    def peak_and_digests(*words, output):
+        with mock_gpu():
+            checked(CUDA)
+            memory.peak = memory.used
+            return digests(run(*job, *words, output=output)), memory.peak
+
+    roomy, high = peak_and_digests(output="roomy")
+    monkeypatch.setattr("stages.passes.footprint.ASSUMED_CARD_BYTES", 1000)
+    monkeypatch.setattr(MemoryBudget, "_spill", None)
+    cramped, low = peak_and_digests("memory.hidden_gb=1e-9", output="cramped")
+    assert cramped == roomy and low < 0.7 * high
+    assert manifest("roomy")["machine"]["gpu"] == "a stand-in" and "gguf" in manifest("roomy")["libraries"]
+
+
+def test_experts_read_only_their_own_tokens_from_the_disk(tiny, data, monkeypatch):
+    whole_reads, read = Counter(), Kept.__call__
+    monkeypatch.setattr(Kept, "__call__", lambda kept: whole_reads.update([experts]) or read(kept))
+    monkeypatch.setattr("stages.passes.expert_step.experts_together", lambda *_: 1)
+    for experts in (2, 6):
+        model = tiny("mixtral", num_hidden_layers=1, hidden_size=64, intermediate_size=32, num_local_experts=experts)
+        job = "recipe=gptq", "quant.group_size=32", "export=compressed_tensors", f"model.path={model}", *data
+        run(*job, "memory.hidden_gb=1e-9", "evaluate.enabled=false", output=f"out{experts}")
+    batches = 4  # and an expert reads back its own activations once for each
+    assert whole_reads[6] - whole_reads[2] == (6 - 2) * batches
+
+
+@stand_in_only
+def test_gradients_on_a_gpu_take_no_kernel_that_adds_in_any_order(tiny, data, monkeypatch):
+    backends, scatters, grad, scatter = set(), set(), torch.autograd.grad, torch.Tensor.index_add_
+
+    def differentiating(*arguments):
+        backends.add(torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled())
+        return grad(*arguments)
+
+    def scattering(total, axis, places, values):
+        scatters.add(total.is_cuda and len(set(places.tolist())) < len(places))
+        return scatter(total, axis, places, values)
+
+    monkeypatch.setattr(torch.autograd, "grad", differentiating)
+    monkeypatch.setattr(torch.Tensor, "index_add_", scattering)
+    job = "recipe=gptq", "quant.effort=best", "quant.rotate=none", "quant.group_size=32", "evaluate.enabled=false"
+    with mock_gpu():
+        run(*job, f"model.path={tiny(num_hidden_layers=1, hidden_size=64, intermediate_size=64)}", *data, "device=cuda")
+    assert backends == scatters == {False} and torch.backends.cuda.flash_sdp_enabled()

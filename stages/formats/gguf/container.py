@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import re
 import struct
-import tempfile
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -56,28 +56,46 @@ def weight_shape(entry: Entry) -> tuple[int, ...]:
 
 
 def gguf_container(metadata: Metadata, entries: Mapping[str, Entry]) -> Container:
+    """The package's writer takes a second for a vocabulary, and a sweep or a budget lays out many files."""
     import gguf
 
-    with tempfile.TemporaryDirectory() as folder:
-        writer = gguf.GGUFWriter(path := Path(folder, "header"), "")
-        writer.kv_data[0].clear()  # it begins with an architecture, which an importance matrix does not have
-        for key, value in metadata.items():
-            number = _INTEGERS.get(key, _U32 if type(value) is int and value >= 0 else None)
-            kind = gguf.GGUFValueType.get_type(value) if number is None else gguf.GGUFValueType(number)
-            writer.add_key_value(key, value, kind)
-        for name, entry in entries.items():
-            stored = gguf.GGMLQuantizationType[type_of(entry)]
-            writer.add_tensor_info(name, weight_shape(entry), None, entry.nbytes, stored)  # type: ignore[arg-type]
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        writer.close()
-        header = path.read_bytes()
-    header += bytes(-len(header) % ALIGNMENT)
-    starts, end = {}, len(header)
+    fields = [b"GGUF", struct.pack("<IQQ", 3, len(entries), len(metadata))]
+    for key, value in metadata.items():
+        fields += [_encoded(_STRING, [key]), _typed(key, value)]
+    offsets, end = {}, 0
     for name, entry in entries.items():
-        starts[name], end = end, end + entry.nbytes + -entry.nbytes % ALIGNMENT
-    return Container(header, starts, end)
+        shape, kind = weight_shape(entry), gguf.GGMLQuantizationType[type_of(entry)]
+        fields += [_encoded(_STRING, [name]), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, end)]
+        offsets[name] = end
+        end += entry.nbytes + -entry.nbytes % ALIGNMENT
+    header = b"".join(fields)
+    header += bytes(-len(header) % ALIGNMENT)
+    return Container(header, {name: len(header) + offset for name, offset in offsets.items()}, len(header) + end)
+
+
+def _typed(key: str, value: Any) -> bytes:
+    if isinstance(value, list):
+        return _array(_type_of(value[0]), tuple(value))
+    is_count = type(value) is int and value >= 0
+    kind = _INTEGERS.get(key, _U32 if is_count else _type_of(value))
+    return struct.pack("<I", kind) + _encoded(kind, [value])
+
+
+@lru_cache(maxsize=16)
+def _array(kind: int, items: tuple[Any, ...]) -> bytes:
+    return struct.pack("<IIQ", _ARRAY, kind, len(items)) + _encoded(kind, items)
+
+
+def _type_of(value: Any) -> int:
+    import gguf
+
+    return int(gguf.GGUFValueType.get_type(value))
+
+
+def _encoded(kind: int, items: Sequence[Any]) -> bytes:
+    if kind != _STRING:
+        return struct.pack(f"<{len(items)}{_NUMBERS[kind]}", *items)
+    return b"".join(len(text).to_bytes(8, "little") + text for text in map(str.encode, items))
 
 
 def in_parts(

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
+from pipeline.digest import digest_of, stamp
 from pipeline.errors import listed
 from pipeline.files import read_json
 from stages.formats.gguf.container import Metadata
@@ -25,7 +25,8 @@ _SHOWN = re.compile(
 )  # Gemma 4's
 _SPANS_LINES = re.compile(r"\n[^\n]|[^\n]\n")
 _PHI = re.compile("phi-?3", re.I)
-_FOUND = WeakKeyDictionary[Model, tuple[Metadata, list[str]]]()  # a budget plans one model's file many times
+# With its warnings, by what it was made from. A sweep or a budget plans one model's file many times.
+_LATEST: dict[str, tuple[Metadata, list[str]]] = {}
 
 
 def trained_tokenizer(model: Model) -> Any:
@@ -63,12 +64,17 @@ def _as_sentencepiece(used: Any, file: Path) -> None:
 
 
 def vocabulary(model: Model, warn: Warn) -> Metadata:
-    if model not in _FOUND:
+    files = [(name, stamp(path)) for name, path in model.companions.items()]
+    key = digest_of(model.folder, files, model.config, model.vocab, model.trust_remote_code)
+    if key not in _LATEST:
         warnings: list[str] = []
-        _FOUND[model] = _vocabulary(model, warnings.append), warnings
-    for warning in _FOUND[model][1]:
+        metadata = _vocabulary(model, warnings.append)
+        _LATEST.clear()
+        _LATEST[key] = metadata, warnings
+    metadata, warnings = _LATEST[key]
+    for warning in warnings:
         warn(warning)
-    return dict(_FOUND[model][0])
+    return dict(metadata)
 
 
 def _vocabulary(model: Model, warn: Warn) -> Metadata:

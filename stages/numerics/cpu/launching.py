@@ -5,13 +5,20 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numba
 import torch
 
+from pipeline.digest import digest_of, file_digest
+
 # Where numba finds no OpenMP, its own pool of threads ends the process if two kernels run at once.
 _ONE_AT_A_TIME = threading.Lock()
+_FOLDER = Path(__file__).parent
+_SOURCES = digest_of([file_digest(path) for path in (*sorted(_FOLDER.glob("*.py")), _FOLDER.with_name("grids.py"))])[
+    :12
+]
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -24,6 +31,8 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
     It is compiled on its first call, and the machine code is kept for later processes.
     """
+    # numba keeps the code under this name, and by itself would notice a change to the kernel's own file only.
+    function.__qualname__ += f"_{_SOURCES}"
     dispatcher = numba.njit(function, parallel=True, nogil=True, error_model="numpy")
     with suppress(RuntimeError):  # no folder can be written to, so each process compiles for itself
         dispatcher.enable_caching()

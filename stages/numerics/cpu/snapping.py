@@ -45,7 +45,7 @@ def snapped(values: Any, grid: KernelGrid) -> Any:
         power = power_of_two_below(values)
         spacing = where_less(power, grid.least_normal, grid.least_normal, power) * grid.relative_spacing
         return nearest_whole(values / spacing) * spacing
-    heights = values - grid.low
+    heights = values - _LEVELS[0]
     levels = repeated(_LEVELS[0])
     for border in range(len(_BORDERS)):
         levels = where_less(heights, _BORDERS[border], levels, _LEVELS[border + 1])

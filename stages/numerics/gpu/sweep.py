@@ -168,7 +168,7 @@ def _vector_block(
     negatives = tl.zeros([TILE], tl.int32)  # so far. With a parity, each whole run has an even number of them
     for column in range(0, COLUMNS, LENGTH):
         if column < count:
-            rest = RUN - column % RUN
+            rest = RUN - (first + column) % RUN
             exact = _exact_values(held, weights, steps, shares, places, exists, width, height, column, rest)
             signs = _signs(exact, roots + column, rest, negatives, HAS_PARITY)
             corner = shares + column * width + column
