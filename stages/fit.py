@@ -16,7 +16,7 @@ from pipeline.errors import listed, refuse
 from pipeline.options import Builder, Positive
 from pipeline.recipe_file import RECIPE, recipe_text
 from pipeline.work import Work
-from stages.budgets.quality import LIKELY_FACTORS, SOLVES, USUAL_RATIO, attempts_at
+from stages.budgets.quality import LIKELY_FACTOR, SOLVES, USUAL_RATIO, attempts_at
 from stages.budgets.search import Costs, Search
 from stages.data.evaluation import Evaluation
 from stages.data.samples import MEASURED
@@ -164,6 +164,8 @@ class Fit(Stage):
             return choice, found.search.predicted(found.costs, choice)
 
         def score(choice: Choice) -> float:
+            if "sequential" not in self.weights.parts:
+                self._expect_choices_near(choice, found, store, ctx)
             keys, trial = self._keys(found, choice), store.copy()
             self._quantize(trial, ctx, keys)
             kind, kl = worst_kind(scoring.measure(trial, keys, self.kv)[0])
@@ -172,11 +174,6 @@ class Fit(Stage):
             )
             return kl
 
-        if "sequential" not in self.weights.parts:  # one walk can then serve the later attempts too
-            for factor in LIKELY_FACTORS:
-                trial = store.copy()
-                self._quantize(trial, ctx.on_trial(), self._keys(found, choose(factor * bound / USUAL_RATIO)[0]))
-                ctx.expect(trial.values())
         attempts = attempts_at(bound, choose, score)
         if not (met := [each.choice for each in attempts if each.scored <= bound]):
             best = min(attempts, key=lambda each: each.scored)
@@ -186,6 +183,14 @@ class Fit(Stage):
                 "Raise budget.kl above that, or serve the float model."
             )
         return self._keys(found, min(met, key=found.search.size_of))
+
+    def _expect_choices_near(self, choice: Choice, found: Candidates, store: Store, ctx: Context) -> None:
+        """One walk on the float model's inputs can then solve what the later attempts are likely to choose."""
+        kl = found.search.predicted(found.costs, choice)
+        for likely in found.search.spanning(found.costs, kl / LIKELY_FACTOR, kl * LIKELY_FACTOR):
+            trial = store.copy()
+            self._quantize(trial, ctx.on_trial(), self._keys(found, likely))
+            ctx.expect(trial.values())
 
     def _candidates(self, store: Store, ctx: Context, tied: Candidates, limit: int) -> Candidates:
         """Those of a rotated stream instead, if that pays for the head that it adds."""

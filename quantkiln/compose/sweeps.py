@@ -43,18 +43,18 @@ def points(overrides: Sequence[Override]) -> list[Point]:
             swept_values.update(map(_value, varied))
             continue
         declared = parse(composed.sweep, sweeping=True)
-        # A key that the recipe sweeps names the folder even if it is given one value, so the point can join others.
         declared_keys = {override.key_or_group for override in declared}
         pinned = [str(each.input_line) for each in fixed if each.key_or_group in declared_keys]
         singled_out.update(composed.only)
         for more, more_varied in _combinations(
             [each for each in declared if each.key_or_group not in typed], len(outer)
         ):
-            words = list(dict.fromkeys([*varied, *pinned, *more_varied]))
-            values = set(map(_value, words))
+            # A single point is named as it would be in the recipe's sweep, so that it can join that sweep's others.
+            name = _name([*varied, *more_varied] or pinned)
+            values = set(map(_value, [*varied, *pinned, *more_varied]))
             swept_values |= values
             own = [word for value, keys in composed.only.items() if value.lower() in values for word in keys]
-            found.append(_point(_name(words), composed.job, fixed, [*more, *parse(own)]))
+            found.append(_point(name, composed.job, fixed, [*more, *parse(own)]))
     for value in singled_out:
         if value.lower() not in swept_values:
             raise UserError(f"only.{value} is no value of this sweep. {choices(value, swept_values)}")

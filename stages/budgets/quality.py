@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 SOLVES = 3
 USUAL_RATIO = 1.5  # of the worst kind's KL to the prediction, before any is known. A high guess makes a safe first try
-LIKELY_FACTORS = (0.4, 0.6, 1.4, 2.0)  # on the first prediction, that span those of most later attempts
+LIKELY_FACTOR = 3  # a later attempt's prediction is seldom further than this from an earlier one's
 AIM, NEAR_ENOUGH, LAST_AIM = 0.93, 0.85, 0.7  # shares of the bound
 FLAT = 0.5  # a power under which the score hardly follows the prediction
 

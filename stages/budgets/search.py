@@ -21,7 +21,7 @@ from stages.models.model import MODEL, is_tied, model_of
 from stages.models.sharding import Parallel
 from stages.models.table import WeightInfo
 from stages.numerics.grids import Encoding, Grid
-from stages.numerics.knapsack import cheapest
+from stages.numerics.knapsack import cheapest, undominated
 from stages.passes.sensitivity import sensitivity
 from stages.passes.statistics import Subjects, statistics
 from stages.schemes.kv_cache import KvCache
@@ -143,6 +143,18 @@ class Search:
                 (low, middle) if self.predicted(costs, self._within(costs, middle)) <= kl else (middle + 1, high)
             )
         return self._within(costs, high)
+
+    def spanning(self, costs: Costs, least_kl: float, most_kl: float) -> list[Choice]:
+        """A few choices that, among them, give each unit every option that a KL in that range may call for."""
+        ends = self.smallest_under(costs, most_kl), self.smallest_under(costs, least_kl)
+        likely = {}
+        for unit, options in self.options.items():
+            sizes = [self._bytes({unit: option}) for option in options]
+            smallest, largest = sorted(self._bytes({unit: end[unit]}) for end in ends)
+            worthwhile = [options[index] for index in undominated(list(zip(sizes, costs[unit.pattern], strict=True)))]
+            likely[unit] = [option for option in worthwhile if smallest <= self._bytes({unit: option}) <= largest]
+        count = max(map(len, likely.values()))
+        return [{unit: own[number % len(own)] for unit, own in likely.items()} for number in range(count)]
 
     def predicted(self, costs: Costs, choice: Choice) -> float:
         return sum(costs[unit.pattern][self.options[unit].index(each)] for unit, each in choice.items())

@@ -32,7 +32,7 @@ class BlockRounding(Rounding):
         costs = weight.new_ones(kind.group, dtype=torch.float32) if importance is None else importance
         costs = costs.reshape(-1, kind.group).contiguous()
         fitted = []
-        for rows in row_chunks(weight, on_cpu=SEARCH_CHUNK):
+        for rows in row_chunks(weight, 16, SEARCH_CHUNK):
             blocks = Blocks(kind.grid, weight[rows].float().reshape(-1, kind.group).contiguous(), costs)
             if isinstance(kind, VectorType):
                 fitted.append(_vector_parameters(kind, blocks, self.search))

@@ -32,3 +32,12 @@ def cheapest(items: Sequence[Sequence[Option]], room: float) -> list[int]:
             room, chosen[item] = room - growth, index
         offer(item)
     return chosen
+
+
+def undominated(options: Sequence[Option]) -> list[int]:
+    """The places of the options that cost less than every smaller one. No other is ever chosen."""
+    places: list[int] = []
+    for place in sorted(range(len(options)), key=options.__getitem__):
+        if not places or options[place][1] < options[places[-1]][1]:
+            places.append(place)
+    return places

@@ -105,8 +105,8 @@ class Footprint:
     def evaluate(self) -> dict[str, Any]:
         """A quantized layer is widened to float32. After the layers, both models' heads are."""
         layer = self._stored_layer + 4 * self._dense_weights + self._running + 8 * self._largest_weight
-        heads = 14 * self._head_weights + self._logits(6) + self._running
-        return self._of_pass(4 * self._hidden, max(layer, heads))
+        heads = 12 * self._head_weights + self._logits(6) + self._running
+        return self._of_pass(4 * self._hidden, max(layer, heads), waiting=1.5 * self._head_weights)  # the embedding
 
     def sensitivity(self) -> dict[str, Any]:
         sums = max(self._sensitivity_sums(layer) for layer in range(self.model.table.sizes.layers))

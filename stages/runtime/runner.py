@@ -166,11 +166,18 @@ class Runner:
 
     def _entries_by_key(self) -> dict[str, list[Entry]]:
         """The store's tensors by their keys in transformers. A fused one has several."""
+        embedding = self.store[self._table.embedding.weight]
+        # Each batch looks rows up all over the embedding, which would be rounded or unpacked again every time.
+        held = _held_once_read(embedding) if isinstance(embedding, Quantized) else embedding
+
+        def entry_of(name: str) -> Entry:
+            return held if self.store[name] is embedding else self.store[name]
+
         keys = defaultdict(list)
         for info in self._table.weights:
             if info.live and info.kind != "expert":
-                keys[info.live].append(self.store[info.weight])
-        keys.update({key: [self.store[name]] for key, name in self._table.ties.items()})
+                keys[info.live].append(entry_of(info.weight))
+        keys.update({key: [entry_of(name)] for key, name in self._table.ties.items()})
         keys.update({key: [self.store[name] for name in c.sources] for key, c in self._table.conversions.items()})
         return dict(keys)
 
@@ -197,3 +204,13 @@ class Runner:
             if key in self._keys and not key.startswith(f"{self._table.layers}."):
                 table = None if key in self._table.conversions or like.ndim != 2 else self._keys[key][0]
                 set_tensor(whole, key, LazyWeight(like, device, cache(partial(self._value, key, like, device)), table))
+
+
+def _held_once_read(weight: Quantized) -> Quantized:
+    read_all = cache(lambda: dict(zip(weight.parts, pull(list(weight.parts.values())), strict=True)))
+
+    def read(name: str) -> torch.Tensor:
+        return read_all()[name]
+
+    parts = {name: Entry(part.shape, part.dtype, partial(read, name)) for name, part in weight.parts.items()}
+    return Quantized(weight.encoding, parts)

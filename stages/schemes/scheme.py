@@ -64,7 +64,7 @@ _PARTS: dict[Effort, set[Part]] = {  # of the method, which docs/solver.md expla
     "full": _FULL,
     "best": _FULL | {"rows", "tokens", "descent"},
 }
-THRIFT_BITS = 8  # a block type of this many is rounded, and not solved
+THRIFT_BITS = 8  # a model whose block types all have this many is rounded, and not solved
 Observe = Callable[[], Work[Statistics]]
 """Asks for the statistics of the model as it was before quantization."""
 
@@ -183,14 +183,17 @@ class Solvable(Quantizing):
         """For the weights that are rounded, where it is known: what a squared error costs in each column."""
         return {}
 
-    def solves(self, members: FusedSet, encoding: Encoding) -> bool:
+    def _to_solve(self, sets: Sets) -> Sets:
         """What is no product within the model that transformers runs, such as an embedding, can only be rounded."""
-        is_too_fine = "thrift" in self.parts and isinstance(encoding, BlockType) and encoding.grid.bits >= THRIFT_BITS
-        return self.moves_weights and members[0].is_linear and bool(members[0].live) and not is_too_fine
+        products = {members: each for members, each in sets.items() if members[0].is_linear and members[0].live}
+        is_too_fine = all(isinstance(each, BlockType) and each.grid.bits >= THRIFT_BITS for each in products.values())
+        if not self.moves_weights or ("thrift" in self.parts and is_too_fine):
+            return {}
+        return products
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
         sets, aliases = _as_stored(store, sets)
-        solved = {members: encoding for members, encoding in sets.items() if self.solves(members, encoding)}
+        solved = self._to_solve(sets)
         others = {members: encoding for members, encoding in sets.items() if members not in solved}
         weights = self._rounded(store, ctx, others)
         if solved:
@@ -199,7 +202,7 @@ class Solvable(Quantizing):
 
     def _record(self, store: Store, sets: Sets) -> None:
         as_stored, _ = _as_stored(store, sets)
-        if any(self.solves(members, encoding) for members, encoding in as_stored.items()):
+        if self._to_solve(as_stored):
             record(store, solved=True, samples=SAMPLES.require(store).most)
         else:
             record(store, solved=False)

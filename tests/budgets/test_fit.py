@@ -59,7 +59,11 @@ def test_a_budget_spends_its_bytes_where_they_matter_and_saves_its_choice(tiny, 
     again = run(f"recipe={fitted}/recipe.yaml", "cache.enabled=false", output="again")
     assert digests(again).items() <= digests(fitted).items()
     assert "budget" not in manifest(again)["config"]
-    assert manifest(run(*job, "budget.bits=7", output="second"))["reused"].keys() == {"costs", "references"}
+    assert manifest(run(*job, "budget.bits=7", output="second"))["reused"].keys() == {
+        "costs",
+        "references",
+        "solutions",
+    }
 
 
 def test_a_gguf_budget_gives_a_layers_experts_one_type(tiny, data):

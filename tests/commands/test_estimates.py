@@ -131,7 +131,8 @@ def test_a_download_that_does_not_fit_is_refused_before_it_starts(tiny, monkeypa
 
 def test_a_plan_for_a_gpu_needs_only_the_config():
     transformers.LlamaConfig(num_hidden_layers=2, dtype="bfloat16").save_pretrained("model")
-    there, here = (plan("recipe=gguf", "model.path=model", f"device={device}") for device in ("cuda", "cpu"))
+    job = "recipe=gguf", "model.path=model", "memory.ram_gb=1"
+    there, here = (plan(*job, f"device={device}") for device in ("cuda", "cpu"))
     assert there["gpu_memory"] > here["peak_memory"] > there["peak_memory"] and not here["gpu_memory"]
     assert ("sees no GPU" in str(there["warnings"])) != torch.cuda.is_available()
 
@@ -171,5 +172,5 @@ def test_an_interrupted_run_says_what_is_kept_and_goes_on_from_there(tiny, data,
     with monkeypatch.context() as patch:
         patch.setattr(CachedResult, "put", interrupting)
         stopped = command("run", *job, "output=out")
-    kept = re.search(r"finished work: (\d) parts.* Run the same command", stopped.err)
+    kept = re.search(r"finished work, in (\d) parts.* Run the same command", stopped.err)
     assert stopped.code == 130 and manifest(run(*job))["reused"]["solutions"] == int(kept[1])

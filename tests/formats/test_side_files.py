@@ -9,7 +9,7 @@ import numpy
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from support import IDS, copied, digests, divergence, edit_tensors, manifest, opened, pretrained, refusal, run, succeeds
+from support import IDS, copied, digests, edit_tensors, manifest, opened, pretrained, refusal, run, succeeds
 
 SMALL = {"num_hidden_layers": 1, "intermediate_size": 256}
 ROUNDED = "recipe=gguf", "quant.effort=round"
@@ -75,7 +75,7 @@ def test_rounding_by_an_imatrix_runs_no_model_and_beats_rounding_without(tiny, d
 
     folder = copied(tiny(**SMALL))
     edit_tensors(folder / "model.safetensors", with_few_large_inputs)
-    job = "recipe=gguf", "quant.type=Q4_0", f"model.path={folder}"
+    job = "recipe=gguf", "quant.type=Q4_0", "quant.rules=[{match:output,type:Q4_0}]", f"model.path={folder}"
     plain = run(*job, "quant.effort=round", "export.imatrix=true", *data, output="plain")
     sums = {name: each.data for name, each in tensors_of(plain / "imatrix.gguf").items() if name.endswith("sum2")}
     older = write_dat(Path("imatrix.dat"), {name.removesuffix(".in_sum2"): each for name, each in sums.items()})
@@ -83,12 +83,13 @@ def test_rounding_by_an_imatrix_runs_no_model_and_beats_rounding_without(tiny, d
     weighted = run(*job, f"quant.imatrix={plain}/imatrix.gguf")
     assert digests(weighted) == digests(run(*job, f"quant.imatrix={older}", output="older"))
 
-    def kl(output):
+    def error(output):
+        """Of the head, whose inputs transformers gives."""
         model = pretrained(folder)
-        model.load_state_dict({name: entry.read() for name, entry in opened(output).items()})
-        return divergence(model(IDS).logits, pretrained(folder)(IDS).logits)
+        change = opened(output)["lm_head.weight"].read() - model.lm_head.weight
+        return (model.model(IDS).last_hidden_state @ change.T).norm()
 
-    assert kl(weighted) < 0.7 * kl(plain)
+    assert error(weighted) < 0.7 * error(plain)
 
 
 @pytest.mark.parametrize(

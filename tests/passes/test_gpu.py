@@ -221,9 +221,9 @@ def test_experts_read_only_their_own_tokens_from_the_disk(tiny, data, monkeypatc
 def test_gradients_on_a_gpu_take_no_kernel_that_adds_in_any_order(tiny, data, monkeypatch):
     backends, scatters, grad, scatter = set(), set(), torch.autograd.grad, torch.Tensor.index_add_
 
-    def differentiating(*arguments):
+    def differentiating(*arguments, **options):
         backends.add(torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled())
-        return grad(*arguments)
+        return grad(*arguments, **options)
 
     def scattering(total, axis, places, values):
         scatters.add(total.is_cuda and len(set(places.tolist())) < len(places))

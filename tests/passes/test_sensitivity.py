@@ -60,7 +60,7 @@ def test_later_rows_make_up_for_earlier_ones():
         errors = (levels - weights).unflatten(2, (2, 48))
         return torch.einsum("bkri,brij,bkrj->", errors, moments, errors)
 
-    levels, _ = in_row_stages(weights, torch.ones_like(weights), [moments], lambda aims, steps: (aims.round(), steps))
+    levels, _ = in_row_stages(weights, torch.ones_like(weights), moments, lambda aims, steps: (aims.round(), steps))
     assert torch.equal(levels, levels.round())
     assert cost(levels) < 0.5 * cost(weights.round())
 

@@ -29,6 +29,7 @@ from pipeline.cache import CachedResult
 from stages.passes import scoring, solving
 from stages.runtime.runner import Runner
 
+PARTS = 5  # of a solved layer: its four steps, and the record of what was seen in it
 STAGE = """
 from pipeline import Stage
 
@@ -97,7 +98,7 @@ def test_bytes_do_not_depend_on_workers_or_the_cache_and_random_state_is_kept(ti
     for part in (each for each in parts() if each.name[0] == "1"):
         part.write_bytes(part.read_bytes()[:-4] + b"oops")
     assert digests(run(*job, output="damaged")) == cold
-    assert manifest("damaged")["reused"] == {"solutions": 2, "statistics": 2, "evaluations": 1}
+    assert manifest("damaged")["reused"] == {"solutions": 2 * PARTS, "statistics": 2, "evaluations": 1}
 
 
 def flip_last_byte(path):
@@ -162,13 +163,13 @@ def test_replay_names_a_library_and_an_output(tiny):
 def test_a_killed_solve_resumes_at_the_next_layer(tiny, data):
     job = "recipe=gptq", f"model.path={tiny(num_hidden_layers=6)}", *data
     victim = forked_run(*job, "output=out")
-    while len(parts()) < 3:
+    while len(parts()) < 2.5 * PARTS:
         assert victim.is_alive(), ended(victim)
         time.sleep(0.005)
     victim.kill()
     victim.join()
     done = len(parts())
-    assert done < 6 and not Path("out").exists() and Path("out.quantkiln.log").exists()
+    assert done < 6 * PARTS and not Path("out").exists() and Path("out.quantkiln.log").exists()
     assert manifest(run(*job))["reused"] == {"solutions": done}
     assert digests("out") == digests(run(*job, "cache.enabled=false", output="unbroken"))
     assert sorted(os.listdir()) == ["out", "unbroken"]
@@ -194,15 +195,13 @@ def test_nothing_is_kept_from_weights_that_change_during_a_run(tiny, data, monke
 
     def rewriting(runner, layer, *rest):
         if layer.index == 1:
-            while not parts():  # the first layer is being stored meanwhile
-                time.sleep(0.01)
             file.write_bytes(before[:-200_000] + bytes(200_000))
         solve_layer(runner, layer, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(solving, "_solve_layer", rewriting)
         assert "changed during the run" in refusal(*job)
-    assert [part.name[0] for part in parts()] == ["0"]
+    assert [part.name[0] for part in parts()] == ["0"] * PARTS
 
 
 @pytest.mark.parametrize("stage", ["lone.py", "package/stage.py"])
@@ -233,7 +232,7 @@ def test_a_layer_that_cannot_be_stored_stops_the_run(tiny, data, monkeypatch, fa
 
     monkeypatch.setattr(CachedResult, "_write", on_a_full_disk)
     assert "The disk is full" in refusal("recipe=gptq", "quant.effort=plain", f"model.path={tiny()}", *data)
-    assert len(parts()) == int(failing)
+    assert len(parts()) == int(failing) * PARTS
 
 
 def test_a_file_under_another_name_is_another_input(tiny):
@@ -250,7 +249,7 @@ def test_a_changed_rule_reuses_the_layers_before_it(tiny, data, layer):
     job = "recipe=gptq", "export=compressed_tensors", f"model.path={tiny()}", *data, "evaluate.enabled=false"
     rule = f"quant.rules=[{{match:'*.{layer}.mlp.*',bits:8}}]"
     run(*job)
-    assert manifest(run(*job, rule, output="changed"))["reused"] == {"solutions": layer}
+    assert manifest(run(*job, rule, output="changed"))["reused"] == {"solutions": layer * PARTS}
     assert digests("changed") == digests(run(*job, rule, "cache.enabled=false", output="fresh")) != digests("out")
 
 
