@@ -36,7 +36,7 @@ PEER_gptqmodel = gptqmodel==7.6.0
 	.bench/$*/bin/pip install --quiet --constraint constraints.txt torch $(PEER_$*)
 	touch $@
 
-bench: install .bench/llm-compressor/installed
+bench: install .bench/llm-compressor/installed .engines/llama_cpp/installed
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 gpu-check: install

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import frontier
-from common import GRANITE, HERE, QUANTKILN, Bench, downloaded, output_of, peer_command, row, table
-from llama_cpp import LlamaCpp
+from common import GPT2, GRANITE, HERE, QUANTKILN, Bench, downloaded, output_of, peer_command, row, table
+from llama_cpp import FINE_TABLE, PEERS_FINE_TABLE, LlamaCpp, call
 
-INSTRUCT, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 AUTO_ROUND_STEPS = os.getenv("AUTO_ROUND_STEPS", "200")
 PEERS = {
@@ -91,6 +91,7 @@ def q4_k_m() -> None:
     judge, job = llama_cpp_for(INSTRUCT), ("recipe=gguf", f"model.path={downloaded(INSTRUCT)}")
     files = {
         "`recipe=gguf`": run("mixed-gguf", *job) / "model.gguf",
+        "`recipe=ladder`": run("mixed-ladder", *job, "quant.effort=fast") / "model.gguf",
         "llama-quantize": judge.quantized("Q4_K_M", shipped_samples(INSTRUCT, 128) / "mixed.txt", 128),
     }
     for what, file in files.items():
@@ -250,10 +251,11 @@ def schemes() -> None:
         row("GPT-2", f"`{words}`", f"{own_kl(*short(GPT2), *words.split()):.4f}")
 
 
-def llama_cpp_for(model: str) -> LlamaCpp:
+def llama_cpp_for(model: str, suffix: str = "") -> LlamaCpp:
+    """What it makes is kept, so other calibration text takes another suffix."""
     name = Path(model).name
     floats = run(f"{name}-floats", "recipe=convert", "export=gguf", f"model.path={downloaded(model)}")
-    return LlamaCpp(floats / "model.gguf", bench.work / f"{name}-llama.cpp")
+    return LlamaCpp(floats / "model.gguf", bench.work / f"{name}-llama.cpp{suffix}")
 
 
 def beside_llama_quantize(judge: LlamaCpp, what: str, ours: Path, mix: str, *options: str) -> dict[Path, float]:
@@ -274,15 +276,35 @@ def gguf() -> None:
 
 
 def gguf_low() -> None:
-    """The tied table is Q8_0 on both sides: llama-quantize's rounding of it would be most of its error."""
     table("GPT-2: ours / llama-quantize", "MB", "KL on WikiText", "KL on Python source")
     judge, job = llama_cpp_for(GPT2), ["recipe=gguf", f"model.path={downloaded(GPT2)}", *bench.windows()]
     for mix in os.getenv("MIXES", "IQ2_XXS IQ2_XS IQ2_S IQ2_M Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q4_K_M Q6_K").split():
-        ours = run(f"gguf-{mix}", *job, f"quant.type={mix}", "quant.rules=[{match:token_embd,type:Q8_0}]")
-        tables = "--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"
-        found = beside_llama_quantize(judge, mix, ours, mix, *tables)
+        ours = run(f"gguf-{mix}", *job, f"quant.type={mix}", FINE_TABLE)
+        found = beside_llama_quantize(judge, mix, ours, mix, *PEERS_FINE_TABLE)
         for name, (file, kl) in zip(("recipe=gguf", "llama-quantize"), found.items(), strict=True):
             frontier.keep_point(bench.work, frontier.LADDER, name, file.stat().st_size, kl)
+
+
+def imatrix() -> None:
+    """Each importance matrix is of the same 8 windows. The files are scored on 6."""
+    table("KL on WikiText, as Q4_K_M", "llama-quantize, llama-imatrix's", "llama-quantize, ours", "`quant.imatrix`")
+    for model in (GPT2, GRANITE):
+        judge, name = llama_cpp_for(model, "-8"), Path(model).name
+        theirs = judge.quantized("Q4_K_M", bench.valid, 8)
+        job = "recipe=gguf", f"model.path={downloaded(model)}"
+        measured = run(f"{name}-imatrix", *job, "quant.effort=round", "export.imatrix=true", *bench.windows(8))
+        call(*judge.quantize_command("Q4_K_M", measured / "imatrix.gguf", with_ours := judge.folder / "with-ours.gguf"))
+        rounded = run(f"{name}-rounded", *job, f"quant.imatrix={judge.imatrix}", f"quant.like={theirs}") / "model.gguf"
+        row(name, *(f"{judge.kl(file, bench.test, 6):.4f}" for file in (theirs, with_ours, rounded)))
+
+
+def thrift() -> None:
+    table("GPT-2, KL on WikiText", "Rounded", "Solved")
+    judge = llama_cpp_for(GPT2)
+    for mix in ("Q6_K", "Q8_0"):
+        job = "recipe=gguf", f"quant.type={mix}", FINE_TABLE, f"model.path={downloaded(GPT2)}", *bench.windows(16)
+        efforts = ["quant.effort=round"], ["quant.effort=fast", "quant.without=[thrift]"]
+        row(mix, *(f"{judge.kl(run('thrift', *job, *words) / 'model.gguf', bench.test):.5f}" for words in efforts))
 
 
 def gguf_budget() -> None:
@@ -312,6 +334,8 @@ PARTS = {
         gguf,
         gguf_low,
         gguf_budget,
+        imatrix,
+        thrift,
         plot,
     )
 }

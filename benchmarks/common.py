@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 SMOL = "HuggingFaceTB/SmolLM2-135M"
+GPT2, WIDE_SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUANTKILN = (sys.executable, "-m", "quantkiln")
 
@@ -21,6 +22,7 @@ QUANTKILN = (sys.executable, "-m", "quantkiln")
 class Measure(NamedTuple):
     seconds: float
     memory: int  # peak resident bytes
+    cpu_seconds: float
 
 
 class Bench:
@@ -67,7 +69,7 @@ class Bench:
             _, status, usage = os.wait4(child.pid, 0)
         if status:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read_text()[-2000:]}")
-        return Measure(time.perf_counter() - started, usage.ru_maxrss * 1024)
+        return Measure(time.perf_counter() - started, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime)
 
 
 def peer_command(name: str, model: Path, output: Path, text: Path, *options: object) -> list[object]:

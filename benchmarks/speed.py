@@ -10,12 +10,28 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from common import GRANITE, QUANTKILN, SMOL, Bench, Measure, downloaded, output_of, peer_command, row, table
+from common import (
+    GPT2,
+    GRANITE,
+    HERE,
+    QUANTKILN,
+    SMOL,
+    WIDE_SMOL,
+    Bench,
+    Measure,
+    downloaded,
+    output_of,
+    peer_command,
+    row,
+    table,
+)
+from llama_cpp import FINE_TABLE, PEERS_FINE_TABLE, LlamaCpp
 from workloads import HAS_GPU, MANY_EXPERTS, ON_A_GPU, SMALL, WIDE, limit, random_model
 
 from stages.models.manifests import read_manifest
 
 GIB = 2**30
+LADDER = "IQ2_M", "IQ3_XXS", "Q3_K_M", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K"
 DBRX_LAYER = {
     "model_type": "dbrx", "d_model": 6144, "n_heads": 48, "n_layers": 1, "max_seq_len": 32768, "vocab_size": 100352,
     "attn_config": {"kv_n_heads": 8, "clip_qkv": 8, "rope_theta": 500000},
@@ -98,6 +114,43 @@ def wide() -> None:
     layers, samples, length = (8, 128, 2048) if HAS_GPU else (1, 16, 512)
     generated(f"wide-{layers}", WIDE | {"num_hidden_layers": layers})
     race("Wide", bench.work / f"wide-{layers}", samples, length, 128, ON_A_GPU if HAS_GPU else {"fast": 2})
+
+
+def ladder() -> None:
+    ladder_race("GPT-2", downloaded(GPT2), is_scored=True)
+
+
+def wide_ladder() -> None:
+    """A model without its later layers predicts nothing, so this race is not scored."""
+    folder = bench.work / "first-layers"
+    if not folder.exists():
+        bench.measure(sys.executable, HERE / "first_layers.py", downloaded(WIDE_SMOL), 4, folder)
+    ladder_race("Four layers of SmolLM2-1.7B", folder, is_scored=False)
+
+
+def ladder_race(name: str, model: Path, is_scored: bool) -> None:
+    """Eight types from 16 windows. Making the float file is not counted against llama.cpp."""
+    bench.measure(
+        *QUANTKILN, "run", "recipe=convert", "export=gguf", f"model.path={model}", f"output={fresh('floats')}"
+    )
+    peer = LlamaCpp(bench.work / "floats/model.gguf", fresh("by-llama.cpp"))
+    peer.folder.mkdir()
+    files = {mix: peer.folder / f"{mix}.gguf" for mix in LADDER}
+    commands = [peer.imatrix_command(bench.valid, 16)]
+    commands += [peer.quantize_command(mix, peer.imatrix, file, *PEERS_FINE_TABLE) for mix, file in files.items()]
+    theirs = sum(bench.measure(*command).cpu_seconds for command in commands)
+    job = "recipe=gguf", "quant.effort=fast", f"quant.type={','.join(LADDER)}", FINE_TABLE, f"model.path={model}"
+    job += (*bench.windows(16), f"output={fresh('ladder')}", f"cache.dir={fresh('cache')}")
+    ours = bench.measure(*QUANTKILN, "run", "-m", *job)
+    ratio = ours.cpu_seconds / theirs
+    measured = (
+        f"{ratio:.2f}x llama.cpp's CPU time ({ours.cpu_seconds:.0f} s, {theirs:.0f} s), {ours.memory / 1e9:.2f} GB"
+    )
+    verdict(f"{name}, eight types", measured, "1.5x", ratio <= 1.5)
+    for mix, file in files.items() if is_scored else ():
+        own = peer.kl(bench.work / f"ladder/quant.type-{mix}/model.gguf", bench.test)
+        other = peer.kl(file, bench.test)
+        verdict(f"{name}, {mix}", f"{own / other:.2f}x its KL ({own:.4f}, {other:.4f})", "0.5x", own <= other / 2)
 
 
 def experts() -> None:
@@ -216,6 +269,24 @@ def planning() -> None:
         verdict(f"`plan recipe=fit`, {name}", f"{fit / plain:.1f}x `recipe=gptq` ({fit:.1f} s)", "5x", fit <= 5 * plain)
 
 
+def sweep_planning() -> None:
+    """Qwen3-32B's sizes, with a real tokenizer."""
+    sizes = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
+    config = {"model_type": "qwen3", "num_key_value_heads": 8, "dtype": "bfloat16", **sizes}
+    fresh("config").mkdir()
+    (bench.work / "config/config.json").write_text(json.dumps(config))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(downloaded(SMOL) / name, bench.work / "config")
+    job = "recipe=ladder", f"model.path={bench.work / 'config'}"
+    twelve = "-m", f"quant.type={','.join(LADDER)},IQ2_XXS,Q2_K,IQ3_M,Q8_0"
+    one, every = (
+        min(bench.measure(*QUANTKILN, "plan", *job, *words).seconds for _ in range(3)) for words in ((), twelve)
+    )
+    verdict(
+        "`plan -m`, twelve types of a 32B model", f"{every / one:.1f}x one plan ({every:.1f} s)", "2x", every <= 2 * one
+    )
+
+
 def startup() -> None:
     torch, hydra = import_time("torch"), import_time("hydra")
     for words in ("run --help", "list", "diff gptq fp8"):
@@ -226,7 +297,22 @@ def startup() -> None:
 
 
 PARTS = {
-    part.__name__: part for part in (gptq, wide, experts, convert, dbrx, scaling, rerun, planning, estimates, startup)
+    part.__name__: part
+    for part in (
+        gptq,
+        wide,
+        ladder,
+        wide_ladder,
+        experts,
+        convert,
+        dbrx,
+        scaling,
+        rerun,
+        planning,
+        sweep_planning,
+        estimates,
+        startup,
+    )
 }
 bench = Bench(__doc__, list(PARTS))
 table("Work", "Measured", "Target", "Met")

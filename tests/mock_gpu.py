@@ -106,6 +106,8 @@ class Operations(TorchDispatchMode):
             wait()
         if function is torch.ops.aten.mm.dtype:  # which only CUDA has
             return placed(args[0].float() @ args[1].float())
+        if name in ("mm", "addmm") and args[0].dtype == torch.bfloat16:  # very slow on most CPUs
+            return placed(function(*(each.float() for each in args), **kwargs).bfloat16())
         result = function(*args, **kwargs)
         for each in () if name == "copy_" else tree_leaves(result):
             if isinstance(each, torch.Tensor):

@@ -20,7 +20,7 @@ from stages.data.templates import REFUSED
 
 # What data.samples=auto asks for.
 TOKENS_PER_INPUT = 10
-FEWEST_SAMPLES, MOST_SAMPLES = 32, 256
+FEWEST_SAMPLES, MOST_SAMPLES = 40, 256
 
 
 @dataclass(frozen=True)
