@@ -20,6 +20,7 @@ from pipeline.cache import contents
 from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.lazy import torch
+from pipeline.manifest import NAME
 from pipeline.plan import Plan
 from pipeline.pull import TASK_BYTES
 
@@ -118,7 +119,8 @@ class Estimates:
     def check_disk(self) -> None:
         session, needs = self.plan.session, Counter[int]()
         # A part of what it caches may be there: from a run that was stopped and left its log, or from another point.
-        is_begun = session.output.log.exists() or bool(session.wishes)
+        has_points_before = bool(session.wishes) and any(session.output.path.parent.glob(f"*/{NAME}"))
+        is_begun = session.output.log.exists() or has_points_before
         held = sum(kind["bytes"] for kind in contents(session.cache.root).values()) if is_begun else 0
         for path, count in self.disk():
             count = max(count - held, 0) if path == session.cache.root.absolute() else count

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, islice, product
 from pathlib import Path
@@ -32,33 +32,44 @@ class Point:
 def points(overrides: Sequence[Override]) -> list[Point]:
     """The command line's sweep, and within each of its points the one that the recipe declares."""
     found: list[Point] = []
-    typed = {override.key_or_group for override in overrides}
-    swept_values, singled_out = set[str](), set[str]()
     outer = _combinations(overrides)
+    swept_values = {_value(word) for _, varied in outer for word in varied}
     for fixed, varied in outer:
         try:
             composed = compose(fixed, is_point=True)
         except UserError as error:
             found.append(Point(_name(varied), error))
-            swept_values.update(map(_value, varied))
             continue
-        declared = parse(composed.sweep, sweeping=True)
-        declared_keys = {override.key_or_group for override in declared}
-        pinned = [str(each.input_line) for each in fixed if each.key_or_group in declared_keys]
-        singled_out.update(composed.only)
-        for more, more_varied in _combinations(
-            [each for each in declared if each.key_or_group not in typed], len(outer)
-        ):
+        declared = {override.key_or_group: override for override in parse(composed.sweep, sweeping=True)}
+        typed = {override.key_or_group for override in fixed}
+        pinned = [str(override.input_line) for override in fixed if override.key_or_group in declared]
+        known = [*pinned, *(word for override in declared.values() for word in _words(override))]
+        _refuse_unknown_values(composed.only, swept_values | set(map(_value, known)))
+        still_swept = [override for key, override in declared.items() if key not in typed]
+        for more, more_varied in _combinations(still_swept, len(outer)):
             # A single point is named as it would be in the recipe's sweep, so that it can join that sweep's others.
             name = _name([*varied, *more_varied] or pinned)
-            values = set(map(_value, [*varied, *pinned, *more_varied]))
-            swept_values |= values
-            own = [word for value, keys in composed.only.items() if value.lower() in values for word in keys]
-            found.append(_point(name, composed.job, fixed, [*more, *parse(own)]))
-    for value in singled_out:
-        if value.lower() not in swept_values:
-            raise UserError(f"only.{value} is no value of this sweep. {choices(value, swept_values)}")
+            its_own = _keys_for([*varied, *pinned, *more_varied], composed.only, typed)
+            found.append(_point(name, composed.job, fixed, [*more, *its_own]))
     return found
+
+
+def _refuse_unknown_values(only: Iterable[str], known: set[str]) -> None:
+    for value in only:
+        if value.lower() not in known:
+            raise UserError(f"only.{value} is no value of this sweep. {choices(value, known)}")
+
+
+def _keys_for(words: Sequence[str], only: Mapping[str, list[str]], typed: set[str]) -> list[Override]:
+    """What `only` gives the point with those overrides. A recipe's own yields to a key on the command line."""
+    values = set(map(_value, words))
+    overrides = []
+    for value, keys in only.items():
+        for override in parse(keys) if value.lower() in values else ():
+            is_from_recipe = not any(f"only.{value}.{override.key_or_group}.".startswith(f"{key}.") for key in typed)
+            if not (is_from_recipe and override.key_or_group in typed):
+                overrides.append(override)
+    return overrides
 
 
 def _point(name: str, job: Job, fixed: Sequence[Override], more: Sequence[Override]) -> Point:

@@ -17,6 +17,7 @@ from quantkiln.publish.contents import CARD, Contents
 from quantkiln.publish.privacy import without_user
 from quantkiln.publish.sweep_card import sweep_files
 from stages.models.manifests import LADDER, RUNS
+from stages.sources.companions import IMATRIX
 
 
 @dataclass
@@ -41,6 +42,8 @@ class Repository:
         counts = Counter(each.label for each in points)
         labels = [f"{n}-{p.label}" if counts[p.label] > 1 else str(p.label) for n, p in zip(names, points, strict=True)]
         rungs = {label: each.named(label, f"{RUNS}/{label}") for label, each in zip(labels, points, strict=True)}
+        if len({each.manifest.files[IMATRIX] for each in points if IMATRIX in each.copied}) > 1:
+            rungs = {label: _with_own_imatrix(each, f"{RUNS}/{label}") for label, each in rungs.items()}
         shared = sweep_files({each.models[0]: each for each in rungs.values()}, repo)
         for label, each in rungs.items():
             found._add(replace(each, written=each.written | shared), ".", f"{RUNS}/{label}", {LADDER: each.models})
@@ -75,6 +78,12 @@ class Repository:
         files = {name: record for name, (_, record) in self.copied.items()} | write_small_files(folder, self.written)
         for inner, (manifest, places) in self.manifests.items():
             replace(manifest, files={name: files[place] for name, place in places.items()}).write(folder / inner)
+
+
+def _with_own_imatrix(point: Contents, folder: str) -> Contents:
+    """Points that had other samples, or another machine, measured other sums."""
+    copied = {f"{folder}/{name}" if name == IMATRIX else name: own for name, own in point.copied.items()}
+    return replace(point, copied=copied)
 
 
 def _refuse_unlike(points: Sequence[Contents]) -> None:

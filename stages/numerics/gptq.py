@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count
 
 from pipeline.errors import UserError, is_out_of_memory
 from pipeline.lazy import torch
@@ -73,17 +72,17 @@ class Solver:
         If it runs out of memory, the rows are solved again in smaller pieces.
         """
         notes = self._troubles(problems, factors)
-        for halvings in count():
-            batch = _Batch(self, problems, factors, peers, halvings)
+        batch = _Batch(self, problems, factors, peers, halvings=0)
+        while True:
             try:
                 return Solution(batch.solved_members(), notes)
             except Exception as error:
                 # Several processes must take the same steps, so one of them cannot try again by itself.
                 if not is_out_of_memory(error) or peers.count > 1 or not batch.can_be_halved:
                     raise
-            if not halvings:
+            if not batch.halvings:
                 notes.append(("smaller pieces", f"{problems[0].name} ran out of memory, and was solved in pieces"))
-        raise AssertionError
+            batch = replace(batch, halvings=batch.halvings + 1)
 
     def _troubles(self, problems: Sequence[Problem], factors: Factors) -> list[Note]:
         notes = []
@@ -111,7 +110,11 @@ class _Batch:
     factors: Factors
     peers: Peers
     halvings: int  # of the usual piece
-    can_be_halved: bool = field(default=True, init=False)
+
+    @property
+    def can_be_halved(self) -> bool:
+        smaller = replace(self, halvings=self.halvings + 1)
+        return any(smaller._pieces(member) != self._pieces(member) for member in range(len(self.problems[0].members)))
 
     def solved_members(self) -> list[Parts]:
         targets = []  # for each member: [B, N, K]
@@ -132,7 +135,6 @@ class _Batch:
                 multiple = height
         usual = max(PIECE_WEIGHTS[weight.device.type] // (width * len(self.problems)), PIECE_ROWS)
         length = max((min(usual, height) >> self.halvings) // multiple, 1) * multiple
-        self.can_be_halved = length > multiple
         return [slice(first, first + length) for first in range(0, height, length)]
 
     def _target(self, index: int, member: int) -> torch.Tensor:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -60,18 +61,25 @@ def layers_with_saved_streams(ctx: Context, model: Model) -> list[int]:
     return [count // 2, 3 * count // 4] if ctx.settings.cache.enabled and count >= 8 else []
 
 
+def sensitivity_sums(sets: Sequence[Sequence[WeightInfo]]) -> int:
+    """The bytes of the moments of some sets' inputs, and of the gradients at their weights' outputs."""
+    distinct = {outputs_of(info): info for infos in sets for info in infos}
+    of_outputs = sum(info.shape[0] * run_length(info) for info in distinct.values())
+    return 4 * (of_outputs + sum(infos[0].shape[1] ** 2 for infos in sets))
+
+
 def budget_for(ctx: Context) -> MemoryBudget:
-    return MemoryBudget(ctx.settings.memory.hidden_gb * 1e9, ctx.scratch, checked(ctx.device), _ram_for_states(ctx))
+    """All processes must keep their sums alike to add them up, so the smallest card decides."""
+    on_device, for_sums = ctx.settings.memory.hidden_gb * 1e9, min(ctx.peers.gather(_room_for_sums(ctx)))
+    return MemoryBudget(on_device, ctx.scratch, checked(ctx.device), _ram_for_states(ctx), for_sums)
 
 
-def home_for(count: int, device: torch.device) -> torch.device:
-    """Where sums of that many bytes are kept while a device adds to them."""
-    return device if _fit_the_card(count) else torch.device("cpu")
-
-
-def _fit_the_card(count: float) -> bool:
-    card = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else ASSUMED_CARD_BYTES
-    return bool(count <= SUMS_SHARE * card)
+def _room_for_sums(ctx: Context) -> float:
+    if ctx.settings.device_type == "cpu":
+        return math.inf
+    if ctx.settings.lacks_its_gpu:
+        return SUMS_SHARE * ASSUMED_CARD_BYTES
+    return float(SUMS_SHARE * torch.cuda.get_device_properties(ctx.device).total_memory)
 
 
 def _ram_for_states(ctx: Context) -> float:
@@ -109,8 +117,10 @@ class Footprint:
         return self._of_pass(4 * self._hidden, max(layer, heads), waiting=1.5 * self._head_weights)  # the embedding
 
     def sensitivity(self) -> dict[str, Any]:
-        sums = max(self._sensitivity_sums(layer) for layer in range(self.model.table.sizes.layers))
-        held, waiting = self._split(sums)
+        by_layer = defaultdict(list)
+        for infos in self.model.table.input_sets:
+            by_layer[infos[0].layer].append(infos)
+        held, waiting = self._split(max(map(sensitivity_sums, by_layer.values()), default=0))
         # Autograd keeps a layer's activations, and each one has a gradient.
         activations = (1.5 + self._choices) * self._running + 8 * self._largest_weight
         if self._device != "cpu":  # where attention is not fused in this pass
@@ -156,13 +166,6 @@ class Footprint:
             for members in table.fused_sets
         }
 
-    def _sensitivity_sums(self, layer: int) -> int:
-        infos = [info for info in self.model.table.by_layer[layer] if info.is_quantized_by_default]
-        of_outputs = {outputs_of(info): info for info in infos}.values()
-        of_inputs = {info.fused_name: info for info in infos if not info.expert}.values()
-        outputs = sum(info.shape[0] * run_length(info) for info in of_outputs)
-        return 4 * (outputs + sum(info.shape[1] ** 2 for info in of_inputs))
-
     def _of_pass(self, per_token: int, computing: float, waiting: float = 0) -> dict[str, Any]:
         """For a pass that keeps that many bytes of hidden states for each token."""
         states = self.samples.most_tokens * per_token
@@ -173,7 +176,7 @@ class Footprint:
 
     def _split(self, sums: int) -> tuple[float, float]:
         """What the device holds of some sums, and what waits in RAM."""
-        return (sums, 0) if self._device == "cpu" or _fit_the_card(sums) else (0, sums)
+        return (sums, 0) if sums <= _room_for_sums(self.ctx) else (0, sums)
 
     def _chunk(self, elements: float) -> float:
         return min(elements, SEARCH_CHUNK if self._device == "cpu" else GPU_CHUNK)

@@ -16,7 +16,7 @@ from stages.data.samples import SAMPLES
 from stages.models.table import WeightInfo
 from stages.numerics.hessian import RELATIVE_DAMPING, column_costs
 from stages.numerics.products import add_gram, evened, fast_dtype, mirrored
-from stages.passes.footprint import LOGITS, budget_for, home_for, outputs_of, run_length
+from stages.passes.footprint import LOGITS, budget_for, outputs_of, run_length, sensitivity_sums
 from stages.runtime.hidden_states import HiddenStates
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.modules import first_of
@@ -92,10 +92,7 @@ class _Sums:
 
     def __init__(self, sets: Sequence[Sequence[WeightInfo]], runner: Runner) -> None:
         self._sets, self._dtype, self._device = sets, runner.dtype, runner.budget.device
-        of_outputs = {outputs_of(info): info for infos in sets for info in infos}.values()
-        count = sum(info.shape[0] * run_length(info) for info in of_outputs)
-        count += sum(infos[0].shape[1] ** 2 for infos in sets)
-        zeros = partial(torch.zeros, device=home_for(4 * count, self._device))
+        zeros = partial(torch.zeros, device=runner.budget.home_for_sums(sensitivity_sums(sets)))
         self._outputs, self._inputs = dict[str, torch.Tensor](), dict[WeightInfo, torch.Tensor]()
         for infos in sets:
             first = infos[0]

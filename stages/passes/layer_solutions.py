@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from pipeline.entry import Entry
-from pipeline.errors import UserError
+from pipeline.errors import UserError, is_out_of_memory
 from stages.models.table import FusedSet, WeightInfo
 from stages.numerics.compact import compacted
 from stages.numerics.gptq import Note, Problem, Solver
@@ -17,12 +17,13 @@ from stages.numerics.grids import Encoding
 from stages.numerics.hessian import Factors
 from stages.numerics.moments import Moments, Target
 from stages.numerics.quantized import Parts
-from stages.passes.footprint import TABLE_RUN, home_for
+from stages.passes.footprint import TABLE_RUN
 from stages.passes.input_squares import InputSquares
 from stages.passes.method import Request
 from stages.passes.walk import Walk, solved_weight
 from stages.runtime.layer import Layer
 from stages.runtime.linear import ReferenceLinear
+from stages.runtime.runner import Runner
 
 TOKEN_POWER = 0.25  # half of what the theory asks for, so that a few tokens do not decide
 
@@ -38,8 +39,8 @@ class _Task:
 class LayerSolutions:
     """It solves what the walk lacks of a layer, and puts each request's solution into the cache once it is whole."""
 
-    def __init__(self, walk: Walk, layer: int, dtype: torch.dtype) -> None:
-        self.method, self._walk, self._layer, self._dtype = walk.method, walk, layer, dtype
+    def __init__(self, walk: Walk, layer: int, runner: Runner) -> None:
+        self.method, self._walk, self._layer, self._runner = walk.method, walk, layer, runner
         self._device, self._peers = walk.ctx.device, walk.ctx.peers
         self._open = walk.missing(layer)
         self._found: dict[Request, dict[str, Parts]] = defaultdict(dict)  # compact, and by the names of weights
@@ -76,7 +77,8 @@ class LayerSolutions:
     def moments(self, width: int, target: Target, count: int = 1) -> Moments:
         """`count` such sums are held at once."""
         target = target if self.method.drift else None
-        return Moments(width, target, home_for(count * Moments.size(width, target), self._device), self._dtype)
+        home = self._runner.budget.home_for_sums(count * Moments.size(width, target))
+        return Moments(width, target, home, self._runner.dtype)
 
     def token_emphasis(self, infos: Sequence[WeightInfo], batch: int, tokens: int) -> torch.Tensor | None:
         """[tokens, 1]: by the gradients at some layers' outputs or, without any, at the layer's."""
@@ -125,7 +127,7 @@ class LayerSolutions:
             try:
                 factors = factors or solver.factorize(problems, self._device)
                 self._solve_task(task, problems, factors)
-            except UserError as error:
+            except Exception as error:
                 self._give_up(task.request, error)
 
     def _problem(
@@ -162,7 +164,7 @@ class LayerSolutions:
                 try:
                     factors = factors or request.solver.factorize([problem], self._device)
                     self._solve_runs(request, problem, factors, weight)
-                except UserError as error:
+                except Exception as error:
                     self._give_up(request, error)
 
     def _solve_runs(self, request: Request, problem: Problem, factors: Factors, weight: Entry) -> None:
@@ -184,9 +186,10 @@ class LayerSolutions:
             self._open.remove(request)
             self._walk.keep_solution(request, self._found.pop(request), self._notes.pop(request))
 
-    def _give_up(self, request: Request, error: UserError) -> None:
+    def _give_up(self, request: Request, error: Exception) -> None:
         """What only another job wishes for must not stop this one. That job will meet the error itself."""
-        if self._walk.is_own(request):
+        is_met_by_all = isinstance(error, UserError) or (is_out_of_memory(error) and self._peers.count == 1)
+        if self._walk.is_own(request) or not is_met_by_all:
             raise error
         if request in self._open:
             self._open.remove(request)
@@ -197,7 +200,7 @@ class LayerSolutions:
             self._walk.keep_record(self._layer, self._squares.tensors(self._peers), warnings)
 
     def _read_cached(self) -> None:
-        for request, part in self._walk.solutions(self._layer).items():
+        for request, part in self._walk.cached_solutions(self._layer).items():
             for name in request.names:
                 info = self._walk.infos[name]
                 weight = solved_weight(info, request.solver, part.tensors.__getitem__)

@@ -44,7 +44,7 @@ def solve_model(walk: Walk) -> None:
                 saved.save(streams, layer.index)
             # The last layer's output serves only the warning that float16 would overflow.
             goes_on = layer.index < last or layer.tracks_products
-            _solve_layer(runner, layer, streams, LayerSolutions(walk, layer.index, runner.dtype), goes_on)
+            _solve_layer(runner, layer, streams, LayerSolutions(walk, layer.index, runner), goes_on)
             advance(1)
             if layer.index == last:
                 return
@@ -85,7 +85,7 @@ def _solve_head(runner: Runner, streams: Sequence[LayerInputs], walk: Walk) -> N
     table = runner.model.table
     head, requests = table.head, walk.missing(table.sizes.layers)
     assert head
-    solutions = LayerSolutions(walk, table.sizes.layers, runner.dtype)
+    solutions = LayerSolutions(walk, table.sizes.layers, runner)
     aims_at_float = walk.method.drift and not any(request.is_embedding for request in requests)
     moments = solutions.moments(head.shape[1], "inputs" if aims_at_float else None) if requests else None
     for number in streams[0]:

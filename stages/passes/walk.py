@@ -68,7 +68,7 @@ class Walk:
 
         return [request for request in self._wanted[layer] if not is_there(request)]
 
-    def solutions(self, layer: int) -> dict[Request, Part]:
+    def cached_solutions(self, layer: int) -> dict[Request, Part]:
         return {request: part for request, part in self.parts.items() if request.layer == layer}
 
     def has_record(self, layer: int) -> bool:

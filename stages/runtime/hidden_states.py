@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
@@ -29,9 +30,16 @@ class Kept:
 class MemoryBudget:
     """The bytes that the streams of one pass may hold together: on its device and, beside a GPU, in RAM."""
 
-    def __init__(self, budget: float, folder: Path | None, device: torch.device, in_ram: float = 0) -> None:
-        self.folder, self.device = folder, device
+    def __init__(
+        self, budget: float, folder: Path | None, device: torch.device, in_ram: float = 0, for_sums: float = math.inf
+    ) -> None:
+        """`for_sums` is the room on the device for a layer's moments, which is apart from the budget."""
+        self.folder, self.device, self._for_sums = folder, device, for_sums
         self._free = {"device": budget, "ram": in_ram}
+
+    def home_for_sums(self, count: int) -> torch.device:
+        """Where sums of that many bytes are kept while the device adds to them."""
+        return self.device if count <= self._for_sums else torch.device("cpu")
 
     def keep(self, batch: torch.Tensor) -> Kept:
         if batch.nbytes <= self._free["device"] or batch.requires_grad or not batch.nbytes:

@@ -56,7 +56,7 @@ def solved_weights(
 
 @dataclass(frozen=True)
 class FloatModel:
-    """The model as it was before any rotation or quantization."""
+    """The model as the quantize stage was given it, before that stage rotates or quantizes it."""
 
     store: Store
     ctx: Context

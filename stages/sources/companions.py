@@ -14,6 +14,7 @@ TOKENIZER = (
     "tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json", "*.model", "*.tiktoken",
     "tekken.json", "chat_template*", "additional_chat_templates/*",
 )  # fmt: skip
+IMATRIX = "imatrix.gguf"
 WHOLE_MODELS = ("*.gguf",)  # these need no other file
 WEIGHTS = (
     "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.npz", *WHOLE_MODELS, "*.onnx", "*.onnx_data", "*.h5",
@@ -74,4 +75,4 @@ def card_metadata(card: Path | None) -> dict[str, Any]:
 
 def is_imatrix(name: str) -> bool:
     """llama.cpp's importance matrix lies beside a model's GGUF files, and holds no weights."""
-    return matches(name.lower(), ("imatrix.gguf", "*[-._]imatrix.gguf"))
+    return Path(name).name == IMATRIX

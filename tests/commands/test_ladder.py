@@ -140,3 +140,11 @@ def test_the_ladders_recipe_gives_a_repository_with_two_efforts_and_one_imatrix(
     assert [row[1] for row in rows(card, "a-Q4")] == [size(Path("repo", file).stat().st_size) for file in files]
     assert succeeds("verify", "repo", "--against", model).count("OK") == 3
     assert succeeds("verify", "out/quant.type-Q6_K", "--against", model).count("OK") == 1
+
+
+def test_points_with_other_samples_each_keep_their_imatrix(tiny, data):
+    job = "-m", "recipe=ladder", "quant.effort=round", f"model.path={tiny(num_hidden_layers=1)}", *data
+    run(*job, "quant.type=Q4_0,Q8_0", "+only.Q4_0.data.samples=4")
+    succeeds("package", "out", "repo")
+    assert sorted(map(str, Path("repo").rglob("imatrix.gguf"))) == [f"repo/runs/Q{n}_0/imatrix.gguf" for n in (4, 8)]
+    assert succeeds("verify", "repo").count("OK") == 2

@@ -44,6 +44,7 @@ from stages.models.model import is_tied, model_of
 
 pytestmark = pytest.mark.slow
 FLOAT = "recipe=convert", "export=gguf"
+SOLVED = "recipe=gguf", "quant.type=Q8_0", "quant.without=[thrift]"
 LOW_MIXES = [mix for mix in get_args(Mix) if mix.startswith(("IQ2", "IQ3"))]
 SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -98,7 +99,7 @@ def test_a_float_file_gives_transformers_log_probabilities(engine, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_solved_file_runs_as_we_run_it(engine, data, name):
     model = gguf_model(name)
-    output = run("recipe=gguf", "quant.type=Q8_0", "evaluate.enabled=false", f"model.path={model}", *data)
+    output = run(*SOLVED, "evaluate.enabled=false", f"model.path={model}", *data)
     succeeds("verify", output, "--against", model, *in_engine(engine))
     assert gaps(engine, output / "model.gguf", model).square().mean().sqrt() < 0.1
 
@@ -166,7 +167,7 @@ def test_each_family_has_llama_quantizes_types_and_we_read_its_file(engine, name
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "glm4_moe"])
 def test_a_layer_that_drafts_goes_in(engine, data, name):
     model = with_drafter(gguf_model(name))
-    output = run("recipe=gguf", "quant.type=Q8_0", "evaluate.enabled=false", f"model.path={model}", *data)
+    output = run(*SOLVED, "evaluate.enabled=false", f"model.path={model}", *data)
     assert types_in(output / "model.gguf")["blk.2.nextn.eh_proj.weight"] == "Q8_0"
     succeeds("verify", output, "--against", model, *in_engine(engine))
 
@@ -335,3 +336,41 @@ def test_an_instruct_model_answers_a_chat_and_stops(engine):
     )
     assert "Paris" in answer
     assert answer.rpartition("assistant")[2].count("<|im_end|>") == 1
+
+
+@pytest.mark.parametrize("name", ["llama3", "mixtral", "gpt2", "qwen3_5_moe", "deepseek_v3", "gpt_oss", "nemotron_h"])
+def test_our_imatrix_is_llama_imatrixs_and_llama_quantize_takes_it(engine, name):
+    model = gguf_model(name)
+    Path("text.txt").write_text(re.sub(r"[^ -~]", " ", some_prose()))
+    floats = run(*FLOAT, f"model.path={model}", output="floats") / "model.gguf"
+    reading = "-f", "text.txt", "-c", 64, "-b", 64, "--chunks", 4, "-t", 1, "--no-ppl", "--process-output"
+    call(engine, "llama-imatrix", "-m", floats, *reading, "-o", "theirs.gguf")
+    text = "data.path=text.txt", "data.samples=4", "data.seq_len=64", "data.shuffle=false", "evaluate.enabled=false"
+    file = (
+        run("recipe=gguf", "quant.effort=round", "export.imatrix=true", f"model.path={model}", *text) / "imatrix.gguf"
+    )
+    ours, theirs = ({each.name: each.data for each in gguf.GGUFReader(path).tensors} for path in (file, "theirs.gguf"))
+    matrices = {each.name for each in matrices_of(model_of(opened(model)), is_tied(opened(model)))}
+    # A latent attention's halves are multiplied with what transformers never computes.
+    wanted = {key for key in theirs if key.rpartition(".")[0] in matrices and not re.search(r"attn_[kv]_b", key)}
+    assert wanted and wanted <= ours.keys()
+    for key in wanted:
+        assert ours[key].squeeze().shape == theirs[key].squeeze().shape, key
+        assert relative(torch.tensor(ours[key]), torch.tensor(theirs[key])) < 0.05, key
+    call(engine, "llama-quantize", "--imatrix", file, floats, "with.gguf", "Q4_0", 1)
+    assert gguf.GGUFReader("with.gguf").fields["quantize.imatrix.entries_count"].contents() == len(ours) // 2
+    run("recipe=gguf", f"model.path={model}", "quant.imatrix=theirs.gguf", output="rounded")
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_like_gives_llama_quantizes_types_from_its_file_and_from_its_list(engine, tiny, family):
+    model = tiny(family, intermediate_size=256)
+    floats = run(*FLOAT, f"model.path={model}", output="floats") / "model.gguf"
+    Path("types.txt").write_text("blk\\.1\\.ffn_(up|gate)=q5_1\nffn_up=iq4_xs attn_k=f16\n")
+    call(engine, "llama-quantize", "--tensor-type-file", "types.txt", floats, "theirs.gguf", "Q3_K_M", 1)
+    job = "recipe=gguf", "quant.effort=round", f"model.path={model}"
+    from_file = run(*job, "quant.like=theirs.gguf", output="file") / "model.gguf"
+    from_list = run(*job, "quant.like=types.txt", "quant.type=Q3_K_M", output="list") / "model.gguf"
+    assert types_in(from_file) == types_in(from_list) == types_in("theirs.gguf")
+    assert {"Q5_1", "IQ4_XS", "F16"} <= set(types_in(from_file).values())
+    succeeds("verify", from_file, "--against", model, *in_engine(engine))

@@ -96,7 +96,7 @@ def test_gptqs_integers_go_in_as_they_are(logits):
 
 def test_gpt_osss_published_experts_are_carried_over(logits, data):
     folder, model = published_gpt_oss()
-    output = run("recipe=mlx", "quant.bits=8", f"model.path={folder}", *data)
+    output = run("recipe=mlx", "quant.bits=8", "quant.without=[thrift]", f"model.path={folder}", *data)
     assert_runs_as_we_do(logits, output, folder)
     assert relative(logits(output), model(TOKENS).logits[0]) < 0.1
 

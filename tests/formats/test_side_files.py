@@ -157,3 +157,17 @@ def test_like_takes_a_list_in_which_the_first_pattern_wins(tiny, text):
 def test_a_bad_list_is_refused(tiny, text, message):
     Path("types.txt").write_text(text)
     assert message in refusal(*ROUNDED, f"model.path={tiny(**SMALL)}", "quant.like=types.txt")
+
+
+def test_an_imatrix_is_refused_after_a_stage_that_changes_the_layers_inputs(tiny):
+    job = "quant=gguf", "export=gguf", f"model.path={tiny(**SMALL)}"
+    assert "leaves it rotated" in refusal("recipe=rotate", *job, "export.imatrix=true")
+    assert "leaves it smoothed" in refusal("recipe=smooth", *job, f"quant.imatrix={write_gguf('a.gguf', {})}")
+
+
+def test_a_file_of_floats_lends_no_label(tiny):
+    model = f"model.path={tiny(**SMALL)}"
+    like = f"quant.like={run('recipe=convert', 'export=gguf', model, output='floats')}/model.gguf"
+    assert "has only floats" in refusal(*ROUNDED, model, like)
+    file = run(*ROUNDED, model, like, "quant.rules=[{match:'blk.*',type:Q8_0}]") / "model.gguf"
+    assert gguf.GGUFReader(file).fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q8_0

@@ -173,6 +173,9 @@ def test_a_device_that_runs_out_of_memory_solves_smaller_pieces(encoding, monkey
     room = 0
     with pytest.raises(torch.OutOfMemoryError):
         solve(task, encoding)
+    monkeypatch.setattr(Factors, "whitened", lambda _, __, rows: with_little_room(rows[None]))  # before any piece
+    with pytest.raises(torch.OutOfMemoryError):
+        solve(task, encoding)
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)

@@ -97,17 +97,18 @@ def test_a_full_cache_keeps_the_walk_until_its_last_point_is_written(tiny, data,
     assert done["walk"] == 1 and not solutions()
 
 
-def test_a_type_that_cannot_be_solved_stops_only_its_own_point(tiny, data, monkeypatch):
+@pytest.mark.parametrize("error", [UserError("Too large."), MemoryError()])
+def test_a_type_that_cannot_be_solved_stops_only_its_own_point(tiny, data, monkeypatch, error):
     solve = Solver.solve
 
     def refusing_five_bits(solver, *others):
         if solver.rounding.encoding.grid.bits == 5:
-            raise UserError("A weight is too large.")
+            raise error
         return solve(solver, *others)
 
     monkeypatch.setattr(Solver, "solve", refusing_five_bits)
     result = command("run", "-m", "recipe=gguf", *FAST, f"model.path={tiny(**SMALL)}", *data, "quant.type=Q4_0,Q5_0")
-    assert re.search(r"Q4_0\s+done\n.*Q5_0\s+failed: A weight is too large", result.out)
+    assert re.search(r"Q4_0\s+done\n.*Q5_0\s+failed: (Too large|Out of memory)", result.out)
 
 
 def test_a_killed_ladder_resumes(tiny, data, done):
@@ -158,3 +159,16 @@ def test_a_plan_counts_shared_work_once_and_says_each_warning_once(tiny, data):
 def test_keys_for_one_point_must_name_a_value_of_a_sweep(tiny):
     assert "Did you mean q4_k_m?" in refusal("recipe=ladder", f"model.path={tiny()}", "+only.Q4KM.quant.effort=full")
     assert "this is a single run" in refusal("recipe=gguf", f"model.path={tiny()}", "+only.Q4_K_M.quant.effort=full")
+
+
+def test_a_recipes_keys_for_one_point_yield_to_the_command_line(tiny, data):
+    Path("mine.yaml").write_text("defaults: [ladder, _self_]\nonly: {Q4_K_M: {quant: {effort: full}}}\n")
+
+    def is_solved(*words):
+        told = succeeds(
+            "plan", "-m", "recipe=mine.yaml", f"model.path={tiny()}", "export.imatrix=false", "--json", *words
+        )
+        return json.loads(told)[0]["checkpoints"]["."]["provenance"]["solved"]
+
+    assert not is_solved("quant.type=Q4_K_M", "quant.effort=round")
+    assert is_solved("quant.type=Q6_K", "quant.effort=round", "+only.Q6_K.quant.effort=fast")

@@ -34,7 +34,7 @@ from stages.formats.gguf.container import (
     type_of,
     weight_shape,
 )  # fmt: skip
-from stages.formats.gguf.imatrix import IMATRIX, imatrix_metadata, imatrix_tensors, is_measured
+from stages.formats.gguf.imatrix import imatrix_metadata, imatrix_tensors, is_measured, refuse_transformed
 from stages.formats.gguf.layout import family_of, layout_of, matrices_of
 from stages.formats.gguf.modelfile import go_template, modelfile
 from stages.formats.gguf.publishing import MODELFILE
@@ -55,7 +55,7 @@ from stages.models.provenance import provenance_of
 from stages.models.sharding import Parallel
 from stages.numerics.quantized import Quantized
 from stages.schemes.solved_weights import FLOAT_MODEL
-from stages.sources.companions import is_imatrix, tokenizer_files
+from stages.sources.companions import IMATRIX, is_imatrix, tokenizer_files
 from stages.sources.weights import Tensors
 from stages.targets.layout import TargetTensor
 
@@ -208,6 +208,7 @@ def _save_imatrix(store: Store, to: Destination) -> None:
         raise UserError("export.imatrix would run the model, and quant.imatrix has one. Add export.imatrix=false.")
     floats = FLOAT_MODEL.require(store)
     refuse_rounding_twice(floats.store)
+    refuse_transformed(floats.store, "export.imatrix")
     model, samples = model_of(floats.store), SAMPLES.require(floats.store)
     matrices = matrices_of(model, is_tied(floats.store))
     measured = [tensor for tensor in matrices if is_measured(tensor, model.table.sizes.layers)]

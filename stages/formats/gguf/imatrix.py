@@ -12,13 +12,15 @@ from typing import BinaryIO
 from pipeline.entry import Entry
 from pipeline.errors import UserError, reading
 from pipeline.lazy import torch
+from pipeline.store import Store
 from pipeline.tensorfile import InFile, refuse_pointer
 from pipeline.work import Work
 from stages.formats.gguf.container import Metadata, is_gguf, open_gguf
+from stages.models.model import SOURCE
+from stages.models.provenance import provenance_of
 from stages.passes.input_squares import MeasuredInputs
 from stages.targets.layout import TargetTensor
 
-IMATRIX = "imatrix.gguf"
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _LEAST_SHARE = 1e-6  # of the mean, for an input that the text left at zero
 _LONGEST_NAME = 256
@@ -31,8 +33,21 @@ def is_measured(tensor: TargetTensor, layers: int) -> bool:
     return is_reached and tensor.keeps_blocks
 
 
+def refuse_transformed(store: Store, key: str) -> None:
+    """A rotation or a smoothing changes the layers' inputs, and an importance matrix is of the source's."""
+    done, of_source = provenance_of(store), provenance_of(SOURCE.require(store))
+    if (done.rotation, done.smoothed) != (of_source.rotation, of_source.smoothed):
+        raise UserError(
+            f"{key} is for the model as it is stored, and a stage before quantize leaves it {done.transform}. "
+            "Leave out that stage, or the key."
+        )
+
+
 def imatrix_metadata(samples: int, length: int) -> Metadata:
-    """llama-quantize copies the names of the datasets into the files that it makes, so they name no file."""
+    """Those are the samples that were asked for. Each tensor's counts are of the tokens that it saw.
+
+    llama-quantize copies the names of the datasets into the files that it makes, so they name no file.
+    """
     return {
         "general.type": "imatrix",
         "imatrix.datasets": ["quantkiln's calibration samples"],

@@ -6,9 +6,11 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from pipeline.errors import UserError, listed, reading
 from stages.formats.gguf.container import is_gguf, open_parts, parts_of, type_of, weight_shape
+from stages.formats.gguf.mixes import Mix
 from stages.formats.gguf.publishing import mix_label
 from stages.targets.layout import TargetTensor
 
@@ -21,7 +23,8 @@ _MOST_REPEATS = 6
 @dataclass(frozen=True)
 class Like:
     types: dict[TargetTensor, str]  # under llama.cpp's names, of the tensors that the file speaks of
-    mix: str | None = None  # that it is labelled with
+    is_whole: bool = False  # it is a model's file, and not a list on top of a mix
+    mix: str | None = None  # that the file is labelled with, if that is one of ours
 
 
 def files_of(path: Path) -> list[Path]:
@@ -46,7 +49,8 @@ def _of_model(path: Path, tensors: Sequence[TargetTensor], layers: int) -> Like:
                 f"quant.like={path} has {tensor.name} as {list(shape)}, and the model as {list(tensor.shape)}. {remedy}"
             )
     types = {tensor: type_of(entries[tensor.name]) for tensor in tensors if tensor.name in entries}
-    return Like(types, mix_label(metadata))
+    label = mix_label(metadata)
+    return Like(types, is_whole=True, mix=label if label in get_args(Mix) else None)
 
 
 def _of_list(path: Path, tensors: Sequence[TargetTensor], warn: Callable[[str], None]) -> Like:

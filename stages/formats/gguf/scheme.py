@@ -17,7 +17,7 @@ from pipeline.options import Location
 from pipeline.store import Store
 from stages.formats.gguf.blocks import row_bytes
 from stages.formats.gguf.container import FLOAT_TYPES
-from stages.formats.gguf.imatrix import is_measured, read_imatrix
+from stages.formats.gguf.imatrix import is_measured, read_imatrix, refuse_transformed
 from stages.formats.gguf.layout import layout_of, matrices_of
 from stages.formats.gguf.like import Like, files_of, read_like
 from stages.formats.gguf.mixes import Mix, fitting, types_in_mix
@@ -65,7 +65,8 @@ class Gguf(Targeted):
 
     def by_tensor(self, store: Store, ctx: Context) -> Mapping[TargetTensor, BlockType]:
         like = self._like(store, ctx)
-        record(store, mix=like.mix or self.type, imatrix=bool(self.imatrix), like=bool(self.like))
+        mix = like.mix if like.is_whole else self.type
+        record(store, mix=mix, imatrix=bool(self.imatrix), like=bool(self.like))
         has_data = self.moves_weights or bool(self.imatrix)
         wanted = types_in_mix(self.type, self.matrices(store), model_of(store), has_data)
         ruled, published = self._ruled(store), published_experts(store)
@@ -84,6 +85,8 @@ class Gguf(Targeted):
                 f"{share:.1%} of the weights get a larger type than the mix has for them, since their rows are no "
                 f"multiple of {SUPER_BLOCK} long. llama-quantize does the same."
             )
+        if self.like and not found:
+            raise UserError(f"quant.like={self.like} has only floats. Name a quantized file, or use recipe=convert.")
         if self.like:
             _warn_of_joined_weights(found, ctx)
         return found
@@ -101,6 +104,7 @@ class Gguf(Targeted):
     def column_costs(self, store: Store, ctx: Context) -> Mapping[WeightInfo, Entry]:
         if not self.imatrix:
             return {}
+        refuse_transformed(store, "quant.imatrix")
         table = model_of(store).table
         by_tensor = read_imatrix(_input(self.imatrix, "imatrix", ctx), layout_of(model_of(store), is_tied(store)))
         measurable = [tensor for tensor in self.matrices(store) if is_measured(tensor, table.sizes.layers)]
