@@ -177,8 +177,8 @@ def method() -> None:
     steps = {
         "plain rounding (`quant.effort=round`)": ["quant.effort=round"],
         "GPTQ (`quant.effort=plain`)": ["quant.effort=plain"],
-        "+ search": ["quant.effort=fast", "quant.without=[guard,emphasis,caution]"],
-        "+ guard and emphasis": ["quant.effort=fast", "quant.without=[caution]"],
+        "+ search": ["quant.without=[guard,emphasis,caution,drift,residual]"],
+        "+ guard and emphasis": ["quant.without=[caution,drift,residual]"],
         "+ drift": ["quant.without=[residual,caution]"],
         "+ residual": ["quant.without=[caution]"],
         "+ caution (`quant.effort=full`, the default)": [],

@@ -26,6 +26,11 @@ PASSES = {
     "experts": (EXPERTS, "gptq", {"quant.effort": "best"}),
     "block types, and a table": (DENSE, "gguf", {}),
     "grids of vectors": (DENSE, "gguf", {"quant.type": "IQ3_XXS"}),
+    "the float model's inputs, on a non-uniform grid": (
+        DENSE,
+        "gguf",
+        {"quant.type": "IQ4_XS", "quant.effort": "fast"},
+    ),
     "searched scales without data": (DENSE, "gguf", {"quant.effort": "round"}),
     "NVFP4": (DENSE, "fp8", {"quant": "nvfp4"}),
 }
@@ -38,8 +43,13 @@ def random_ids(file: Path, samples: int, length: int) -> Path:
 
 
 def passes_agree(work: Path) -> bool:
-    """Hidden states go to disk, so that this is tried too."""
-    keys: dict[str, object] = {"cache.enabled": False, "memory.hidden_gb": 0.002, "overwrite": True}
+    """Hidden states go to RAM and to disk, so that this is tried too."""
+    keys: dict[str, object] = {
+        "cache.enabled": False,
+        "memory.hidden_gb": 0.002,
+        "memory.ram_gb": 0.002,
+        "overwrite": True,
+    }
     for key in ("data", "evaluate"):
         keys |= {f"{key}.path": random_ids(work / f"{key}.json", 32, 128), f"{key}.samples": 32, f"{key}.seq_len": 128}
     table("Pass", "KL on the CPU", "KL on the GPU", "Passed")

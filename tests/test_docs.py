@@ -55,10 +55,10 @@ def test_the_commands_work(page, placeholders):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [str(page.relative_to(ROOT)) for page in PAGES])
-@pytest.mark.parametrize("release", ["39fba6e", "9d0d84a"])
+@pytest.mark.parametrize("release", ["39fba6e", "9d0d84a", "2dae3db"])
 def test_the_commands_of_each_release_work(release, name, placeholders, monkeypatch):
     monkeypatch.setattr(sys, "path", [each for each in sys.path if not each.endswith("/work")])
-    sys.modules.pop("phi3", None)  # both releases' pages have a module of that name
+    sys.modules.pop("phi3", None)  # the releases' pages have a module of that name
     text = subprocess.run(["git", "show", f"{release}:{name}"], cwd=ROOT, capture_output=True, text=True).stdout
     if "```sh" not in text:
         pytest.skip("that release has no commands there")

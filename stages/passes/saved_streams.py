@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from pipeline.cache import CachedResult
 from pipeline.context import Context
 from stages.data.samples import Samples
 from stages.runtime.layer_inputs import LayerInputs
@@ -20,7 +22,7 @@ class SavedStreams:
         """Takes the streams to the last layer that they are kept for, within the solved ones, and gives its number."""
         kept = self.keys if self._suffices(streams) else ()
         for layer in sorted((each for each in kept if each <= solved), reverse=True):
-            with self.ctx.cached_result("streams", self.samples.digest(), self.keys[layer]) as cached:
+            with self._result(layer) as cached:
                 parts = {number: part for number in self._numbers() if (part := cached.get(str(number)))}
                 if len(parts) == len(self._numbers()):
                     for index, stream in enumerate(streams):
@@ -33,12 +35,15 @@ class SavedStreams:
 
     def save(self, streams: Sequence[LayerInputs], layer: int) -> None:
         if layer in self.keys and self._suffices(streams):
-            with self.ctx.cached_result("streams", self.samples.digest(), self.keys[layer]) as cached:
+            with self._result(layer) as cached:
                 for number in self._numbers():
                     if cached.has(str(number)):
                         continue
                     own = {str(at): each.hidden[number].cpu() for at, each in enumerate(streams) if number in each.ids}
                     cached.put(str(number), next(share for share in self.ctx.peers.gather(own) if share))
+
+    def _result(self, layer: int) -> AbstractContextManager[CachedResult]:
+        return self.ctx.cached_result("streams", self.samples.digest(), layer, self.keys[layer])
 
     def _suffices(self, streams: Sequence[LayerInputs]) -> bool:
         """Not where layers hand each other more than the hidden states."""

@@ -253,12 +253,15 @@ def test_a_changed_rule_reuses_the_layers_before_it(tiny, data, layer):
     assert digests("changed") == digests(run(*job, rule, "cache.enabled=false", output="fresh")) != digests("out")
 
 
-@pytest.mark.parametrize(("family", "is_kept"), [("llama", True), ("gemma4_text", False)])
-def test_a_rule_for_a_late_layer_starts_from_kept_hidden_states(tiny, data, monkeypatch, family, is_kept):
+@pytest.mark.parametrize(
+    ("family", "effort", "is_kept"), [("llama", "full", True), ("llama", "fast", True), ("gemma4_text", "full", False)]
+)
+def test_a_rule_for_a_late_layer_starts_from_kept_hidden_states(tiny, data, monkeypatch, family, effort, is_kept):
     sizes = {"num_hidden_layers": 8, "hidden_size": 64, "intermediate_size": 64}
     shares = {"num_kv_shared_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 4}
     model = tiny(**sizes) if is_kept else build_tiny(Path("model"), family, num_hidden_layers=8, **shares)
     job = "recipe=gptq", "export=compressed_tensors", f"model.path={model}", *data, "evaluate.enabled=false"
+    job += (f"quant.effort={effort}",)
     rule, walked, solve_layer = "quant.rules=[{match:'*.7.mlp.*',bits:8}]", [], solving._solve_layer
     fresh = digests(run(*job, rule, "cache.enabled=false", output="fresh"))
     run(*job)

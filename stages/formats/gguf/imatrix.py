@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from pipeline.entry import Entry
-from pipeline.errors import UserError, reading
+from pipeline.errors import UserError, listed, reading
 from pipeline.lazy import torch
 from pipeline.store import Store
 from pipeline.tensorfile import InFile, refuse_pointer
 from pipeline.work import Work
 from stages.formats.gguf.container import Metadata, is_gguf, open_gguf
-from stages.models.model import SOURCE
+from stages.formats.gguf.layout import layout_of, matrices_of
+from stages.models.model import SOURCE, is_tied, model_of
 from stages.models.provenance import provenance_of
+from stages.models.table import WeightInfo
 from stages.passes.input_squares import MeasuredInputs
 from stages.targets.layout import TargetTensor
 
@@ -77,7 +79,31 @@ def _sums_and_counts(tensor: TargetTensor, measured: MeasuredInputs) -> torch.Te
     return torch.stack(rows).repeat_interleave(math.prod(tensor.shape[:-2]) // len(rows), 0)
 
 
-def read_imatrix(path: Path, tensors: Sequence[TargetTensor]) -> dict[TargetTensor, Entry]:
+def imatrix_costs(path: Path, store: Store, warn: Callable[[str], None]) -> dict[WeightInfo, Entry]:
+    """What a squared error costs in each column, for the first weight of each group that the file has."""
+    refuse_transformed(store, "quant.imatrix")
+    model, tied = model_of(store), is_tied(store)
+    table, by_tensor = model.table, _read(path, layout_of(model, tied))
+    # llama-imatrix leaves the head out unless it is asked, so only a gap within the layers is worth a word.
+    in_layers = (tensor for tensor in matrices_of(model, tied) if tensor.layer is not None)
+    if lacking := [each.name for each in in_layers if is_measured(each, table.sizes.layers) and each not in by_tensor]:
+        warn(f"quant.imatrix lacks {listed(lacking, 'and', limit=3)}, whose inputs therefore count alike.")
+    costs = {}
+    for tensor, by_matrix in by_tensor.items():
+        for number, group in enumerate(tensor.groups if tensor.keeps_blocks else ()):
+            of_group = partial(_mean_of_group, number, len(tensor.groups))
+            costs[group[0]] = by_matrix.map(of_group, shape=tensor.shape[-1:])
+    if tied and table.head and table.embedding in costs:
+        costs[table.head] = costs[table.embedding]
+    return costs
+
+
+def _mean_of_group(number: int, groups: int, costs: torch.Tensor) -> torch.Tensor:
+    """A weight that is stored as a matrix for each head has a row of costs for each."""
+    return costs.unflatten(0, (groups, -1))[number].mean(0)
+
+
+def _read(path: Path, tensors: Sequence[TargetTensor]) -> dict[TargetTensor, Entry]:
     """For those of the tensors that the file has: [matrices, K], in the file's order of columns, with a mean of one."""
     if is_gguf(path):
         stored = {name.removesuffix(_SUMS): entry for name, entry in open_gguf(path)[0].items() if _SUMS in name}

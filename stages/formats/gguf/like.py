@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from pipeline.entry import Entry
 from pipeline.errors import UserError, listed, reading
-from stages.formats.gguf.container import is_gguf, open_parts, parts_of, type_of, weight_shape
+from pipeline.lazy import torch
+from pipeline.store import Store
+from stages.formats.gguf.container import FLOAT_TYPES, is_gguf, open_parts, parts_of, type_of, weight_shape
 from stages.formats.gguf.mixes import Mix
 from stages.formats.gguf.publishing import mix_label
+from stages.numerics.block_types import BLOCK_TYPES, BlockType
+from stages.numerics.quantized import Quantized
+from stages.sources.weights import finite
 from stages.targets.layout import TargetTensor
 
 LIST_LIMIT = 1_000_000  # bytes
@@ -26,6 +33,26 @@ class Like:
     is_whole: bool = False  # it is a model's file, and not a list on top of a mix
     mix: str | None = None  # that the file is labelled with, if that is one of ours
 
+    def block_type(self, tensor: TargetTensor, otherwise: BlockType) -> BlockType | None:
+        """None for a tensor that stays float."""
+        name = self.types.get(tensor, otherwise.name)
+        if name not in BLOCK_TYPES and name not in FLOAT_TYPES:
+            raise UserError(
+                f"quant.like has {tensor.name} as {name}, which quantkiln does not write. "
+                f"Give it one of {listed(BLOCK_TYPES, 'and', limit=20)} in quant.rules."
+            )
+        return BLOCK_TYPES.get(name)
+
+    def floats(self, store: Store) -> dict[str, Entry]:
+        """The weights that stay float, each in the very dtype that it has there."""
+        cast = {}
+        for tensor, name in self.types.items():
+            for info in tensor.weights if name in FLOAT_TYPES else ():
+                entry = store[info.weight]
+                if not isinstance(entry, Quantized):  # as published experts are
+                    cast[entry] = finite(entry, tensor.name, getattr(torch, FLOAT_TYPES[name]))
+        return {name: cast[entry] for name, entry in store.items() if entry in cast}  # a tied table has two names
+
 
 def files_of(path: Path) -> list[Path]:
     """Any part of a split file stands for all."""
@@ -35,6 +62,18 @@ def files_of(path: Path) -> list[Path]:
 def read_like(path: Path, tensors: Sequence[TargetTensor], layers: int, warn: Callable[[str], None]) -> Like:
     """Tensors past that many layers draft further tokens, and another tool may have left them out."""
     return _of_model(path, tensors, layers) if is_gguf(path) else _of_list(path, tensors, warn)
+
+
+def check_outcome(name: str, types: Mapping[TargetTensor, BlockType], warn: Callable[[str], None]) -> None:
+    """`types` are those that the matrices get in the end."""
+    if not types:
+        raise UserError(f"quant.like={name} has only floats. Name a quantized file, or use recipe=convert.")
+    of_source = defaultdict(set)
+    for tensor, kind in types.items():
+        if tensor.keeps_blocks:
+            of_source[tensor.groups].add(kind)
+    if joined := [tensor.name for tensor in types if len(of_source[tensor.groups]) > 1]:
+        warn(f"{listed(joined, 'and', limit=3)} are cut from one weight in each layer, and get the finer type.")
 
 
 def _of_model(path: Path, tensors: Sequence[TargetTensor], layers: int) -> Like:

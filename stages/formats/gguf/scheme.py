@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
 from pipeline.context import Context
 from pipeline.entry import Entry
-from pipeline.errors import UserError, listed
-from pipeline.lazy import torch
+from pipeline.errors import UserError
 from pipeline.options import Location
 from pipeline.store import Store
 from stages.formats.gguf.blocks import row_bytes
-from stages.formats.gguf.container import FLOAT_TYPES
-from stages.formats.gguf.imatrix import is_measured, read_imatrix, refuse_transformed
-from stages.formats.gguf.layout import layout_of, matrices_of
-from stages.formats.gguf.like import Like, files_of, read_like
+from stages.formats.gguf.imatrix import imatrix_costs
+from stages.formats.gguf.layout import matrices_of
+from stages.formats.gguf.like import Like, check_outcome, files_of, read_like
 from stages.formats.gguf.mixes import Mix, fitting, types_in_mix
 from stages.models.model import is_tied, model_of, published_experts
 from stages.models.provenance import record
@@ -28,7 +25,6 @@ from stages.numerics.block_types import BLOCK_TYPES, SUPER_BLOCK, BlockType, Typ
 from stages.schemes.menu import Choice, Menu, Unit
 from stages.schemes.selection import Sets, weight_count
 from stages.schemes.targeted import Targeted, fallen_back
-from stages.sources.weights import finite
 from stages.targets.layout import TargetTensor
 
 
@@ -64,20 +60,13 @@ class Gguf(Targeted):
         return matrices_of(model_of(store), is_tied(store))
 
     def by_tensor(self, store: Store, ctx: Context) -> Mapping[TargetTensor, BlockType]:
-        like = self._like(store, ctx)
-        mix = like.mix if like.is_whole else self.type
-        record(store, mix=mix, imatrix=bool(self.imatrix), like=bool(self.like))
+        like, ruled, published = self._like(store, ctx), self._ruled(store), published_experts(store)
+        record(store, mix=like.mix if like.is_whole else self.type, imatrix=bool(self.imatrix), like=bool(self.like))
         has_data = self.moves_weights or bool(self.imatrix)
-        wanted = types_in_mix(self.type, self.matrices(store), model_of(store), has_data)
-        ruled, published = self._ruled(store), published_experts(store)
-        for tensor, name in like.types.items():
-            if tensor in ruled or tensor.first in published:
-                continue
-            if name in FLOAT_TYPES:
-                del wanted[tensor]
-            else:
-                wanted[tensor] = _block_type(name, tensor)
-        wanted = {tensor: kind for tensor, kind in (wanted | ruled).items() if tensor.first not in published}
+        wanted = {}
+        for tensor, in_mix in types_in_mix(self.type, self.matrices(store), model_of(store), has_data).items():
+            if tensor.first not in published and (kind := ruled.get(tensor) or like.block_type(tensor, in_mix)):
+                wanted[tensor] = kind
         found = {tensor: fit for tensor, kind in wanted.items() if (fit := fitting(kind, tensor.shape[-1]))}
         fallen, share = fallen_back(wanted, found)
         if fallen:
@@ -85,39 +74,15 @@ class Gguf(Targeted):
                 f"{share:.1%} of the weights get a larger type than the mix has for them, since their rows are no "
                 f"multiple of {SUPER_BLOCK} long. llama-quantize does the same."
             )
-        if self.like and not found:
-            raise UserError(f"quant.like={self.like} has only floats. Name a quantized file, or use recipe=convert.")
         if self.like:
-            _warn_of_joined_weights(found, ctx)
+            check_outcome(self.like, found, ctx.warn)
         return found
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
-        """What quant.like leaves float gets the very dtype that it has there."""
-        weights = dict(super().quantize(store, ctx, sets))
-        for tensor, name in self._like(store, ctx.on_trial()).types.items():
-            floats = (store[info.weight] for info in tensor.weights if info.weight not in weights)
-            for entry in floats if name in FLOAT_TYPES else ():
-                cast = finite(entry, tensor.name, getattr(torch, FLOAT_TYPES[name]))
-                weights |= {key: cast for key, stored in store.items() if stored is entry}  # a tied table has two
-        return weights
+        return {**self._like(store, ctx.on_trial()).floats(store), **super().quantize(store, ctx, sets)}
 
     def column_costs(self, store: Store, ctx: Context) -> Mapping[WeightInfo, Entry]:
-        if not self.imatrix:
-            return {}
-        refuse_transformed(store, "quant.imatrix")
-        table = model_of(store).table
-        by_tensor = read_imatrix(_input(self.imatrix, "imatrix", ctx), layout_of(model_of(store), is_tied(store)))
-        measurable = [tensor for tensor in self.matrices(store) if is_measured(tensor, table.sizes.layers)]
-        if lacking := [tensor.name for tensor in measurable if tensor not in by_tensor and tensor.layer is not None]:
-            ctx.warn(f"quant.imatrix lacks {listed(lacking, 'and', limit=3)}, whose inputs therefore count alike.")
-        costs = {}
-        for tensor, by_matrix in by_tensor.items():
-            for number, group in enumerate(tensor.groups if tensor.keeps_blocks else ()):
-                pick = partial(_mean_of_group, number, len(tensor.groups))
-                costs[group[0]] = by_matrix.map(pick, shape=tensor.shape[-1:])
-        if is_tied(store) and table.head and table.embedding in costs:
-            costs[table.head] = costs[table.embedding]
-        return costs
+        return imatrix_costs(_input(self.imatrix, "imatrix", ctx), store, ctx.warn) if self.imatrix else {}
 
     def _ruled(self, store: Store) -> dict[TargetTensor, BlockType]:
         ruled: dict[TargetTensor, BlockType] = {}
@@ -146,29 +111,6 @@ def _input(name: str, key: str, ctx: Context) -> Path:
     if path.is_dir():
         raise UserError(f"quant.{key}={path} is a folder. Name a file in it.")
     return ctx.aside().input(path)
-
-
-def _block_type(name: str, tensor: TargetTensor) -> BlockType:
-    if name not in BLOCK_TYPES:
-        raise UserError(
-            f"quant.like has {tensor.name} as {name}, which quantkiln does not write. "
-            f"Give it one of {listed(BLOCK_TYPES, 'and', limit=20)} in quant.rules."
-        )
-    return BLOCK_TYPES[name]
-
-
-def _warn_of_joined_weights(types: Mapping[TargetTensor, BlockType], ctx: Context) -> None:
-    of_source = defaultdict(set)
-    for tensor, kind in types.items():
-        if tensor.keeps_blocks:
-            of_source[tensor.groups].add(kind)
-    if joined := [tensor.name for tensor in types if len(of_source[tensor.groups]) > 1]:
-        ctx.warn(f"{listed(joined, 'and', limit=3)} are cut from one weight in each layer, and get the finer type.")
-
-
-def _mean_of_group(number: int, groups: int, costs: torch.Tensor) -> torch.Tensor:
-    """A weight that is stored as a matrix for each head has a row of costs for each."""
-    return costs.unflatten(0, (groups, -1))[number].mean(0)
 
 
 def _units(store: Store) -> list[Unit]:
