@@ -286,7 +286,7 @@ def gguf_low() -> None:
 
 
 def imatrix() -> None:
-    """Each importance matrix is of the same 8 windows. The files are scored on 6."""
+    """Each importance matrix is of the same 8 windows. llama.cpp takes long over experts in bfloat16, so we score."""
     table("KL on WikiText, as Q4_K_M", "llama-quantize, llama-imatrix's", "llama-quantize, ours", "`quant.imatrix`")
     for model in (GPT2, GRANITE):
         judge, name = llama_cpp_for(model, "-8"), Path(model).name
@@ -295,7 +295,8 @@ def imatrix() -> None:
         measured = run(f"{name}-imatrix", *job, "quant.effort=round", "export.imatrix=true", *bench.windows(8))
         call(*judge.quantize_command("Q4_K_M", measured / "imatrix.gguf", with_ours := judge.folder / "with-ours.gguf"))
         rounded = run(f"{name}-rounded", *job, f"quant.imatrix={judge.imatrix}", f"quant.like={theirs}") / "model.gguf"
-        row(name, *(f"{judge.kl(file, bench.test, 6):.4f}" for file in (theirs, with_ours, rounded)))
+        scoring = f"evaluate.reference={downloaded(model)}", f"evaluate.path={bench.test}", "evaluate.samples=6"
+        row(name, *(f"{own_kl(f'model.path={file}', *scoring):.4f}" for file in (theirs, with_ours, rounded)))
 
 
 def thrift() -> None:

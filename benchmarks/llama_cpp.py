@@ -46,13 +46,13 @@ class LlamaCpp:
     def quantize_command(self, mix: str, imatrix: Path, file: Path, *options: str) -> list[object]:
         return [PROGRAMS / "llama-quantize", "--imatrix", imatrix, *options, self.floats, file, mix, THREADS]
 
-    def kl(self, file: Path, text: Path, windows: int = WINDOWS) -> float:
+    def kl(self, file: Path, text: Path) -> float:
         self.folder.mkdir(exist_ok=True)
-        base = "--kl-divergence-base", self.folder / f"{text.stem}-{windows}.logits"
+        base = "--kl-divergence-base", self.folder / f"{text.stem}.logits"
         if not base[1].exists():
-            call(*_reading("llama-perplexity", self.floats, text, windows, *base))
+            call(*_reading("llama-perplexity", self.floats, text, WINDOWS, *base))
         for _ in range(3):  # now and then its last lines are lost
-            printed = call(*_reading("llama-perplexity", file, text, windows, *base, "--kl-divergence"))
+            printed = call(*_reading("llama-perplexity", file, text, WINDOWS, *base, "--kl-divergence"))
             if found := re.search(r"Mean\s+KLD:\s+(\S+)", printed):
                 return float(found[1])
         raise RuntimeError(f"llama-perplexity gave no KL for {file}.")

@@ -50,7 +50,7 @@ class Estimates:
         return INTERPRETER_BYTES + (CUDA_BYTES if self.gpu_memory() else 0) + max(writing, most)
 
     def gpu_memory(self) -> int:
-        return max((work.gpu_memory for work in self.plan.work), default=0)
+        return max([self.plan.session.report.lazy_gpu_memory, *(work.gpu_memory for work in self.plan.work)])
 
     def seconds(self) -> dict[str, float]:
         """By label, of the work that is still to do."""

@@ -56,3 +56,4 @@ class Report:
     )  # by name: where to, and the bytes
     later_files: list[Callable[[], int]] = field(default_factory=list)  # bytes of the output that a plan lacks
     lazy_seconds: list[Callable[[], float]] = field(default_factory=list)  # of entries that are unusually costly
+    lazy_gpu_memory: int = 0  # the most that such entries take while the files are written

@@ -15,7 +15,7 @@ from stages.data.samples import MEASURED, SAMPLES, Samples
 from stages.models.fused_scales import unequal_scale_warnings, with_fused_scales
 from stages.models.kv_scales import KV
 from stages.models.manifests import recorded
-from stages.models.model import LOADER, SOURCE, whole_model_of
+from stages.models.model import LOADER, SOURCE, encodings_of, whole_model_of
 from stages.models.provenance import provenance_of
 from stages.passes.duration import Duration
 from stages.passes.footprint import Footprint
@@ -127,6 +127,7 @@ class Evaluate(Stage):
         sizes = model.table.sizes
         kept = 4 * sizes.hidden * (samples.most_tokens + sizes.layers * min(samples.most_tokens, 2 * COMPARED_TOKENS))
         text = replace(self.options, max_kl=None, enabled=True)
+        has_vectors = any(encoding.grid.width > 1 for encoding in set(encodings_of(store).values()))
         key = partial(ctx.outline, text)
         reference_key = partial(ctx.only_after(LOADER.require(store)).outline, text, "reference")
         return Work(
@@ -138,7 +139,7 @@ class Evaluate(Stage):
             key=key,
             cached=lambda: {reference_key(): kept},
             seconds=lambda: Duration(ctx, model, samples).evaluate(reference_key(), key()),
-            **Footprint(ctx, model, samples).evaluate(),
+            **Footprint(ctx, model, samples).evaluate(has_vectors),
         )
 
 

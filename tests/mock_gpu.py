@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from pipeline.peers import Peers
 from stages.runtime.lazy_weight import LazyWeight
+from stages.runtime.runner import Runner
 
 CUDA = torch.device("cuda", 99)  # no real one, so that nothing which is cached by device is shared with it
 CPU, PLAIN = torch.device("cpu"), torch._C.TensorBase
@@ -151,6 +152,16 @@ def lazy_weight(cls, shape, dtype, device):
     return placed(PLAIN._make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU), names_cuda(device))
 
 
+def with_factories(function):
+    """A lazy weight is read inside another operation, where torch has put the mode aside."""
+
+    def watched(*args):
+        with Factories():
+            return function(*args)
+
+    return watched
+
+
 class HostGenerator(torch.Generator):
     def __new__(cls, device=None):
         return super().__new__(cls)
@@ -172,6 +183,7 @@ def mock_gpu():
     with pytest.MonkeyPatch.context() as patch, Factories(), Operations():
         for name, value in attributes.items():
             patch.setattr(torch.Tensor, name, value)
+        patch.setattr(Runner, "_value", with_factories(Runner._value))
         patch.setattr(Peers, "device", lambda _, asked: CPU if asked == "cpu" else CUDA)
         patch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
         patch.setattr(torch.cuda, "get_device_name", lambda _: "a stand-in")

@@ -103,7 +103,7 @@ class _Search:
         nearest = (wanted / nonzero(supers)).round_()
         moves = (0, -1, 1) if self.is_thorough else (0,)
         pairs = list(product(moves, moves if self.kind.has_offsets else (0,)))
-        candidates = multipliers.snap_(nearest + supers.new_tensor(pairs)[..., None]).mul_(supers)
+        candidates = multipliers.snap_(nearest + torch.tensor(pairs).to(supers)[..., None]).mul_(supers)
         return self.blocks.best(candidates), supers
 
 

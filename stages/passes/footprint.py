@@ -91,6 +91,21 @@ def _ram_for_states(ctx: Context) -> float:
     return RAM_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / processes
 
 
+def search_bytes(weights: float, has_vectors: bool, device: str) -> float:
+    """What a search for the scales of that many weights takes, besides the weights."""
+    if device == "cpu":
+        return 32 * min(weights, SEARCH_CHUNK)
+    of_vectors = min(14 * COMPARED_COSTS, 1280 * weights)  # a weight has up to 128 costs to compare
+    return 32 * min(weights, GPU_CHUNK) + of_vectors * has_vectors
+
+
+def rounding_gpu_bytes(weights: int, has_vectors: bool, ctx: Context) -> int:
+    """For rounding tensors of that many weights while the files are written, with each worker at one."""
+    if ctx.settings.device_type == "cpu":
+        return 0
+    return int(CONTEXT_BYTES + ctx.settings.workers * (6 * weights + search_bytes(weights, has_vectors, "cuda")))
+
+
 def placed(ctx: Context, model: Model, computing: float, layer: int, waiting: float = 0) -> dict[str, Any]:
     """A `Work`'s estimates. Beside a GPU, the host holds what is `waiting`, and two layers' weights or two tables."""
     if ctx.settings.device_type == "cpu":
@@ -110,9 +125,11 @@ class Footprint:
     def calibrate(self) -> dict[str, Any]:
         return self._of_pass(4 * self._hidden, self._stored_layer + self._running + 4 * self._largest_weight)
 
-    def evaluate(self) -> dict[str, Any]:
+    def evaluate(self, has_vectors: bool) -> dict[str, Any]:
         """A quantized layer is widened to float32. After the layers, both models' heads are."""
         layer = self._stored_layer + 4 * self._dense_weights + self._running + 8 * self._largest_weight
+        if self._device != "cpu":  # where the next layer's scales may be searched meanwhile
+            layer += 6 * self._largest_weight + search_bytes(self._largest_weight, has_vectors, self._device)
         heads = 12 * self._head_weights + self._logits(6) + self._running
         return self._of_pass(4 * self._hidden, max(layer, heads), waiting=1.5 * self._head_weights)  # the embedding
 
@@ -151,9 +168,7 @@ class Footprint:
         piece = min(weights, max(PIECE_WEIGHTS[self._device], count * PIECE_ROWS * inputs))
         factors = 4 * count * inputs**2 * (2 if method.gradient_emphasis else 1)  # the descent multiplies them out
         copies = 11 if method.gradient_emphasis else 7
-        search = 32 * self._chunk(piece)
-        if has_vectors and self._device != "cpu":
-            search += 16 * min(COMPARED_COSTS, 128 * piece)
+        search = search_bytes(piece, has_vectors, self._device)
         return factors + (11 if method.drift else 6) * weights + 4 * copies * piece + search
 
     def _steps(self) -> Iterator[tuple[int, int, int]]:

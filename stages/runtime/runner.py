@@ -168,7 +168,7 @@ class Runner:
         """The store's tensors by their keys in transformers. A fused one has several."""
         embedding = self.store[self._table.embedding.weight]
         # Each batch looks rows up all over the embedding, which would be rounded or unpacked again every time.
-        held = _held_once_read(embedding) if isinstance(embedding, Quantized) else embedding
+        held = _in_memory(embedding) if isinstance(embedding, Quantized) else embedding
 
         def entry_of(name: str) -> Entry:
             return held if self.store[name] is embedding else self.store[name]
@@ -206,11 +206,6 @@ class Runner:
                 set_tensor(whole, key, LazyWeight(like, device, cache(partial(self._value, key, like, device)), table))
 
 
-def _held_once_read(weight: Quantized) -> Quantized:
-    read_all = cache(lambda: dict(zip(weight.parts, pull(list(weight.parts.values())), strict=True)))
-
-    def read(name: str) -> torch.Tensor:
-        return read_all()[name]
-
-    parts = {name: Entry(part.shape, part.dtype, partial(read, name)) for name, part in weight.parts.items()}
-    return Quantized(weight.encoding, parts)
+def _in_memory(weight: Quantized) -> Quantized:
+    values = pull(list(weight.parts.values()))
+    return Quantized(weight.encoding, {name: Entry.of(next(values)) for name in weight.parts})

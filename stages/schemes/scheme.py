@@ -33,6 +33,7 @@ from stages.numerics.lazy_rounding import rounded
 from stages.numerics.quantized import Quantized, fuse
 from stages.numerics.rounding import Rounding, storable
 from stages.passes.duration import rounding_seconds
+from stages.passes.footprint import rounding_gpu_bytes
 from stages.passes.method import Method
 from stages.passes.statistics import Statistics, usable_peak
 from stages.schemes.drafting import drafting_sets
@@ -275,8 +276,10 @@ def rounded_for(
     """A search for scales runs on the device. Plain rounding stays on the CPU, so its bytes are the same anywhere."""
     if not rounding.search:
         return rounded(weights, rounding)
-    count = sum(math.prod(weight.shape) for weight in weights)
-    ctx.report.lazy_seconds.append(partial(rounding_seconds, rounding.encoding, count, ctx))
+    report, sizes = ctx.report, [math.prod(weight.shape) for weight in weights]
+    report.lazy_seconds.append(partial(rounding_seconds, rounding.encoding, sum(sizes), ctx))
+    on_gpu = rounding_gpu_bytes(max(sizes), rounding.encoding.grid.width > 1, ctx)
+    report.lazy_gpu_memory = max(report.lazy_gpu_memory, on_gpu)
     return rounded(weights, rounding, lambda: checked(ctx.device), costs)
 
 

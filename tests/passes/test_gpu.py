@@ -1,5 +1,6 @@
 """The passes on a GPU if there is one, and else on a stand-in for it."""
 
+import gc
 import json
 from collections import Counter
 from contextlib import nullcontext
@@ -16,7 +17,7 @@ from pipeline.precision import full_precision
 from stages.numerics.device_check import checked
 from stages.numerics.moments import Moments
 from stages.numerics.products import add_gram, mirrored
-from stages.numerics.sweep import sweep
+from stages.numerics.sweep import compiled_block, sweep
 from stages.passes.footprint import CONTEXT_BYTES
 from stages.runtime.hidden_states import Kept, MemoryBudget
 
@@ -126,8 +127,8 @@ def test_a_run_computes_in_full_precision_and_restores_the_callers(tiny, data, m
 
 
 stand_in_only = pytest.mark.skipif(torch.cuda.is_available(), reason="only the stand-in is measured")
-WIDE = {"hidden_size": 256, "intermediate_size": 2048}
-MANY_EXPERTS = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 96}
+WIDE = {"hidden_size": 256, "intermediate_size": 1024}
+MANY_EXPERTS = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 48}
 
 
 @stand_in_only
@@ -136,25 +137,31 @@ MANY_EXPERTS = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts
     [
         ("llama", WIDE, "recipe=gptq quant.effort=fast"),
         pytest.param("llama", WIDE, "recipe=gguf", marks=SLOW),
-        pytest.param("llama", WIDE, "recipe=gguf quant.type=IQ2_XS quant.effort=fast", marks=SLOW),
+        pytest.param(
+            "llama", {"intermediate_size": 256}, "recipe=gguf quant.type=IQ2_XS quant.effort=fast", marks=SLOW
+        ),
         pytest.param("llama", WIDE, "recipe=gptq quant.bits=3 quant.effort=best", marks=SLOW),
         pytest.param("llama", WIDE, "recipe=fit export=gguf budget.bits=4", marks=SLOW),
         pytest.param("llama", WIDE, "recipe=gguf quant.effort=round", marks=SLOW),
+        ("llama", WIDE, "recipe=gguf quant.effort=round quant.type=IQ2_M evaluate.enabled=false"),
         pytest.param("llama", WIDE | {"vocab_size": 30000}, "recipe=fp8 evaluate.enabled=true", marks=SLOW),
-        pytest.param("mixtral", MANY_EXPERTS, "recipe=gguf", marks=SLOW),
+        pytest.param("mixtral", MANY_EXPERTS, "recipe=gptq export=compressed_tensors", marks=SLOW),
         pytest.param("mixtral", MANY_EXPERTS, "recipe=fp8 kv=fp8 evaluate.enabled=false", marks=SLOW),
     ],
 )
-def test_the_plan_is_never_under_the_peak(tiny, data, scored, family, sizes, job):
-    model = tiny(family, num_hidden_layers=2, **sizes)
+def test_the_plan_is_never_under_the_peak(tiny, data, scored, monkeypatch, family, sizes, job):
+    if "IQ" not in job:  # on other grids the plain routine takes no memory to speak of, and minutes on the stand-in
+        monkeypatch.setattr("stages.numerics.sweep.checked_kernel", lambda *_: (compiled_block, None))
+        monkeypatch.setattr("mock_gpu.numpy", torch._C.TensorBase.numpy)
+    model = tiny(family, num_hidden_layers=2 if family == "mixtral" else 1, **sizes)
     words = *job.split(), f"model.path={model}", *data, "device=cuda", "workers=1"
     words += () if "enabled=false" in job else scored
     planned = json.loads(succeeds("plan", *words, "--json"))["gpu_memory"] - CONTEXT_BYTES
     with mock_gpu():
         checked(CUDA)
+        gc.collect()
         memory.peak = before = memory.used
         run(*words)
-    print(planned, memory.peak - before)
     assert memory.peak - before <= planned < 5 * (memory.peak - before)
 
 
@@ -194,6 +201,7 @@ def test_sums_and_states_that_leave_a_small_card_wait_in_ram_and_change_no_byte(
     def peak_and_digests(*words, output):
         with mock_gpu():
             checked(CUDA)
+            gc.collect()
             memory.peak = memory.used
             return digests(run(*job, *words, output=output)), memory.peak
 
