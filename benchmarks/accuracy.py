@@ -91,8 +91,9 @@ def q4_k_m() -> None:
     judge, job = llama_cpp_for(INSTRUCT), ("recipe=gguf", f"model.path={downloaded(INSTRUCT)}")
     files = {
         "`recipe=gguf`": run("mixed-gguf", *job) / "model.gguf",
+        "`recipe=gguf data.samples=128`": run("mixed-128", *job, "data.samples=128") / "model.gguf",
         "`recipe=ladder`": run("mixed-ladder", *job, "quant.effort=fast") / "model.gguf",
-        "llama-quantize": judge.quantized("Q4_K_M", shipped_samples(INSTRUCT, 128) / "mixed.txt", 128),
+        "llama-quantize": judge.quantized("Q4_K_M", shipped_samples(INSTRUCT, 40) / "mixed.txt", 40),
     }
     for what, file in files.items():
         by_kind(what, file)
@@ -251,11 +252,10 @@ def schemes() -> None:
         row("GPT-2", f"`{words}`", f"{own_kl(*short(GPT2), *words.split()):.4f}")
 
 
-def llama_cpp_for(model: str, suffix: str = "") -> LlamaCpp:
-    """What it makes is kept, so other calibration text takes another suffix."""
-    name = Path(model).name
-    floats = run(f"{name}-floats", "recipe=convert", "export=gguf", f"model.path={downloaded(model)}")
-    return LlamaCpp(floats / "model.gguf", bench.work / f"{name}-llama.cpp{suffix}")
+def llama_cpp_for(model: str, dtype: str = "auto") -> LlamaCpp:
+    name = f"{Path(model).name}-{dtype}"
+    floats = run(f"{name}-floats", "recipe=convert", "export=gguf", f"model.path={downloaded(model)}", f"dtype={dtype}")
+    return LlamaCpp(floats / "model.gguf", bench.work / f"{name}-llama.cpp")
 
 
 def beside_llama_quantize(judge: LlamaCpp, what: str, ours: Path, mix: str, *options: str) -> dict[Path, float]:
@@ -286,10 +286,10 @@ def gguf_low() -> None:
 
 
 def imatrix() -> None:
-    """Each importance matrix is of the same 8 windows. llama.cpp takes long over experts in bfloat16, so we score."""
+    """Each importance matrix is of the same 8 windows. In bfloat16, llama.cpp takes many times as long."""
     table("KL on WikiText, as Q4_K_M", "llama-quantize, llama-imatrix's", "llama-quantize, ours", "`quant.imatrix`")
     for model in (GPT2, GRANITE):
-        judge, name = llama_cpp_for(model, "-8"), Path(model).name
+        judge, name = llama_cpp_for(model, "float16"), Path(model).name
         theirs = judge.quantized("Q4_K_M", bench.valid, 8)
         job = "recipe=gguf", f"model.path={downloaded(model)}"
         measured = run(f"{name}-imatrix", *job, "quant.effort=round", "export.imatrix=true", *bench.windows(8))

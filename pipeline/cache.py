@@ -44,7 +44,8 @@ class CachedResult:
         file = self.peers.by_leader(lambda: self._find(name))
         if file is None:
             return None
-        self.reused[self.folder.parent.name] += 1
+        if self.folder / file not in self.kept:  # or else this very run has made it, or counted it
+            self.reused[self.folder.parent.name] += 1
         self.kept.add(self.folder / file)
         return _open(self.folder / file)
 

@@ -73,7 +73,7 @@ def test_llama_cpp_runs_what_the_walkthrough_makes_of_a_real_model():
     followed(page.replace("output=ladder", f"output=ladder {briefly}"))
     assert all(Path(name).is_file() for name in re.findall(r"upload/[\w./-]+", page))
     engine = "--engine", "llama_cpp", "--engine-path", ROOT / ".engines/llama_cpp"
-    assert succeeds("verify", "upload", *engine).count("llama.cpp's log-probabilities") == 3
+    assert succeeds("verify", "upload", *engine).count("llama.cpp's log-probabilities") == 8
 
 
 def followed(page):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -200,6 +201,7 @@ def _launch(jobs: list[Job], overrides: Sequence[Override], for_hydra: Sequence[
 
 def _run_point(jobs: list[Job], folder: str, config: Any) -> str:
     os.chdir(folder)
+    gc.collect()  # the point before has left its models, which refer to themselves
     reset_peak_memory()
     place = f"Point {config.point + 1} of {len(jobs)}: {Path(jobs[config.point].config['output']).name}"
     Progress(quiet=not Peers.from_environment().leads).say(place)
