@@ -272,7 +272,7 @@ def planning() -> None:
 def sweep_planning() -> None:
     """Qwen3-32B's sizes, with a real tokenizer."""
     sizes = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
-    config = {"model_type": "qwen3", "num_key_value_heads": 8, "dtype": "bfloat16", **sizes}
+    config = {"model_type": "qwen3", "num_key_value_heads": 8, "vocab_size": 151936, "dtype": "bfloat16", **sizes}
     fresh("config").mkdir()
     (bench.work / "config/config.json").write_text(json.dumps(config))
     for name in ("tokenizer.json", "tokenizer_config.json"):
