@@ -127,7 +127,7 @@ class Footprint:
 
     def evaluate(self, has_vectors: bool) -> dict[str, Any]:
         """A quantized layer is widened to float32. After the layers, both models' heads are."""
-        layer = self._stored_layer + 4 * self._dense_weights + self._running + 8 * self._largest_weight
+        layer: float = self._stored_layer + 4 * self._dense_weights + self._running + 8 * self._largest_weight
         if self._device != "cpu":  # where the next layer's scales may be searched meanwhile
             layer += 6 * self._largest_weight + search_bytes(self._largest_weight, has_vectors, self._device)
         heads = 12 * self._head_weights + self._logits(6) + self._running
