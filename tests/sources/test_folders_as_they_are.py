@@ -54,7 +54,6 @@ def test_a_whole_file_comes_before_an_older_index(small, shards_remain):
     assert weights_from("model") == weights_from(small, "expected")
     assert "model.safetensors counts, and not model.safetensors.index.json" in manifest("out")["warnings"][0]
 
-    torch.manual_seed(0)  # the new head is drawn, and some draws give two scores so near zero that any error is large
 
 @pytest.mark.parametrize("model_type", ["llama", "olmo3"])
 def test_the_dtype_is_the_configs(shrunk, model_type):
@@ -77,6 +76,7 @@ def test_a_training_wrappers_prefix_is_stripped(small, wrapped):
 
 @pytest.mark.parametrize("auto", [transformers.AutoModelForSequenceClassification, transformers.AutoModel])
 def test_a_model_with_another_head_or_none(small, data, auto):
+    torch.manual_seed(0)  # the new head is drawn, and some draws give two scores so near zero that any error is large
     (exact := auto.from_pretrained(small)).save_pretrained("model")
     out = run(
         "recipe=gptq", "quant.bits=8", "quant.effort=fast", "export=compressed_tensors", "model.path=model", *data
