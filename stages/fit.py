@@ -32,7 +32,7 @@ from stages.quantize import Quantize
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.menu import Choice, Menu
 from stages.schemes.scheme import Effort, Rotating, Scheme
-from stages.transforms.rotation import ChangedByRotation, Rotation, possible_rotations, rotate
+from stages.transforms.rotation import ChangedByRotation, Rotation, has_drafter, possible_rotations, rotate
 
 ROTATION_GAIN = 0.8  # the share of the KL that a rotated stream leaves at best
 GUESSED = "The encodings are a guess. A run measures the model, and then chooses those that meet the budget."
@@ -195,7 +195,7 @@ class Fit(Stage):
     def _candidates(self, store: Store, ctx: Context, tied: Candidates, limit: int) -> Candidates:
         """Those of a rotated stream instead, if that pays for the head that it adds."""
         may_rotate = self.weights.rotation == "auto" and not provenance_of(store).rotation
-        if may_rotate and is_tied(store) and "stream" in possible_rotations(store):
+        if may_rotate and is_tied(store) and not has_drafter(store) and "stream" in possible_rotations(store):
             with suppress(ChangedByRotation):
                 if costs := _costs_if_better(untied := self._search(store, ctx, "stream"), tied, limit):
                     return Candidates(untied, costs, {"rotate": "stream"})

@@ -169,6 +169,37 @@ def vision_model(name, folder=Path("model")):
     return model.eval().requires_grad_(False)
 
 
+def seeing(folder):
+    return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def picture(side):
+    return (
+        (torch.rand(side // 4, side // 4, 3, generator=torch.Generator().manual_seed(0)) * 255)
+        .byte()
+        .repeat_interleave(4, 0)
+        .repeat_interleave(4, 1)
+    )
+
+
+def seen_by(model, pixels):
+    """The embeddings that transformers gives the language model for a picture."""
+    kind, table = model.config.model_type, model.get_input_embeddings().weight
+    values = ((pixels / 255 - torch.tensor([0.4, 0.5, 0.6])) / torch.tensor([0.2, 0.3, 0.25])).permute(2, 0, 1)[None]
+    if kind.startswith("qwen"):
+        grid = values.shape[-1] // 8
+        patches = values.expand(2, -1, -1, -1).reshape(2, 3, grid // 2, 2, 8, grid // 2, 2, 8)
+        patches = patches.permute(2, 5, 3, 6, 1, 0, 4, 7).reshape(grid * grid, -1)
+        found = model.model.visual(patches, grid_thw=torch.tensor([[1, grid, grid]]))
+        return torch.cat([found.pooler_output, *found.get("deepstack_features", ())], 1)
+    if kind == "mistral3":
+        (found,) = model.model.get_image_features(values, image_sizes=torch.tensor([values.shape[2:]])).pooler_output
+        rows = found.unflatten(0, (values.shape[-1] // 16, -1))
+        ending = table[Tokenizer.from_file("model/tokenizer.json").token_to_id("[IMG_BREAK]")]
+        return torch.cat([rows, ending.expand(len(rows), 1, -1)], 1).flatten(0, 1)[:-1]
+    return model.model.get_image_features(values if kind == "gemma3" else values[None]).pooler_output[0]
+
+
 def with_drafter(folder):
     """Adds a layer that drafts further tokens, under the names that Qwen3.5 or GLM-4.5 has for it."""
     tensors, is_qwen = load_file(folder / "model.safetensors"), "qwen" in (folder / "config.json").read_text()

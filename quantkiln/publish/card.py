@@ -24,7 +24,7 @@ from quantkiln.show import markdown, markdown_table
 from stages.data.shipped import MIXED
 from stages.engines import ENGINES
 from stages.engines.verdict import loaders
-from stages.formats.gguf.publishing import MODELFILE
+from stages.formats.gguf.publishing import MODELFILE, is_tower
 from stages.models.manifests import recorded
 
 _SHIPPED, _HELD_OUT = "quantkiln's model-written text", "quantkiln's held-out, model-written text"
@@ -83,6 +83,8 @@ def changes(contents: Contents) -> Iterator[list[str]]:
     done = recorded(contents.manifest.checkpoints["."])
     yield from (["Merged adapter", adapter] for adapter in done.adapters)
     yield from [["Weights", f"{done.transform}, so adapters made for the source do not fit"]] if done.transform else []
+    if done.rotation == "stream" and any(is_tower(name) for name in contents.manifest.files):
+        yield ["Pictures", "only this repository's mmproj file fits the rotated weights"]
     if contents.label and (done.budgeted or done.rules):
         yield ["Types", f"chosen by {'a budget' if done.budgeted else 'rules'}, and not as in llama.cpp's mix"]
     keys = flattened(contents.manifest.config)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError, listed
+from pipeline.lazy import torch
 from pipeline.manifest import Manifest
 from pipeline.pull import pull
 from pipeline.store import Store
@@ -27,7 +28,7 @@ from stages.models.provenance import ROTATED, provenance_of
 from stages.numerics.quantized import Quantized
 from stages.passes.simulation import Unmodelled
 from stages.sources import hub
-from stages.transforms.rotation import as_rotated_as
+from stages.transforms.rotation import rotated, rotation_between
 
 SHOWN = 12
 
@@ -134,8 +135,10 @@ def _check_against(
     except Unmodelled as error:
         simulation = None
         result["remarks"].append(f"{error} Only the weights were compared.")
-    own, source, differences = kind.align_with_source(store, source)
-    if (expected := as_rotated_as(own, source, rotations)) is not source:
+    own, expected, differences = kind.align_with_source(store, source)
+    if rotation := rotation_between(own, source, rotations):
+        # Aligning may round the norms, so it must come after their gains have gone into other weights.
+        own, expected, _ = kind.align_with_source(store, rotated(source, rotation, torch.float32))
         result["remarks"].append("The weights are rotated, and were compared with the source's, rotated alike.")
     comparison = compare(own, expected, provenance_of(store).solved is not False, simulation)
     result["problems"] += differences + comparison.problems

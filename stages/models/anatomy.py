@@ -43,6 +43,13 @@ def is_plain_linear(module: Any) -> bool:
     return False
 
 
+def adds_one(norm: Any) -> bool:
+    """Whether a norm's gains are one plus its weights. With weights of zero, any other gives zeros."""
+    trial = copy.copy(norm)
+    trial._parameters = {**norm._parameters, "weight": torch.zeros(norm.weight.shape)}
+    return bool(trial.forward(torch.ones(1, *norm.weight.shape)).any())
+
+
 @dataclass(frozen=True)
 class ExpertLayout:
     """How a module holds routed experts, in two parameters of three axes."""

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pipeline.store import Fact, Store
 
 Names = dict[str, list[str]]  # of modules, as the files have them
-ROTATED: dict[Any, str] = {"stream": "the residual stream and each head's values", "values": "each head's values"}
+ROTATED: dict[Any, str] = {"stream": "the residual stream", "values": "each head's values"}
 _OF_QUANTIZING = ("solved", "samples", "imatrix", "like", "mix", "group_size", "rules", "budgeted", "floats")
 
 

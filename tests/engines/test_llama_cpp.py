@@ -24,7 +24,10 @@ from gguf_models import (
     ending_its_texts,
     fingerprint,
     gguf_model,
+    picture,
     published_gpt_oss,
+    seeing,
+    seen_by,
     vision_model,
     with_drafter,
     write_kimi_tokenizer,
@@ -44,6 +47,7 @@ from stages.models.model import is_tied, model_of
 
 pytestmark = pytest.mark.slow
 FLOAT = "recipe=convert", "export=gguf"
+ROTATED = "recipe=rotate", "rotate.what=stream", "export=gguf"
 SOLVED = "recipe=gguf", "quant.type=Q8_0", "quant.without=[thrift]"
 LOW_MIXES = [mix for mix in get_args(Mix) if mix.startswith(("IQ2", "IQ3"))]
 SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -190,42 +194,41 @@ def test_a_split_file_loads_and_we_read_llama_cpps_own(engine):
     succeeds("verify", sorted(Path().glob("theirs-*"))[1], "--against", model)
 
 
-def picture(side):
-    return (
-        (torch.rand(side // 4, side // 4, 3, generator=torch.Generator().manual_seed(0)) * 255)
-        .byte()
-        .repeat_interleave(4, 0)
-        .repeat_interleave(4, 1)
-    )
+def seen_in(engine, output, pixels):
+    """The embeddings that llama.cpp gives the language model for a picture."""
+    numpy.save("pixels.npy", pixels.numpy())
+    files = output / "model.gguf", output / "mmproj.gguf"
+    script = Path(__file__).with_name("picture_embeddings.py")
+    subprocess.run([sys.executable, script, engine.folder.parent / "lib", *files, "pixels.npy", "seen.npy"], check=True)
+    return torch.tensor(numpy.load("seen.npy"))
 
 
-def seen_by(model, pixels):
-    """The embeddings that transformers gives the language model for a picture."""
-    kind, table = model.config.model_type, model.get_input_embeddings().weight
-    values = ((pixels / 255 - torch.tensor([0.4, 0.5, 0.6])) / torch.tensor([0.2, 0.3, 0.25])).permute(2, 0, 1)[None]
-    if kind.startswith("qwen"):
-        grid = values.shape[-1] // 8
-        patches = values.expand(2, -1, -1, -1).reshape(2, 3, grid // 2, 2, 8, grid // 2, 2, 8)
-        patches = patches.permute(2, 5, 3, 6, 1, 0, 4, 7).reshape(grid * grid, -1)
-        found = model.model.visual(patches, grid_thw=torch.tensor([[1, grid, grid]]))
-        return torch.cat([found.pooler_output, *found.get("deepstack_features", ())], 1)
-    if kind == "mistral3":
-        (found,) = model.model.get_image_features(values, image_sizes=torch.tensor([values.shape[2:]])).pooler_output
-        rows = found.unflatten(0, (values.shape[-1] // 16, -1))
-        ending = table[Tokenizer.from_file("model/tokenizer.json").token_to_id("[IMG_BREAK]")]
-        return torch.cat([rows, ending.expand(len(rows), 1, -1)], 1).flatten(0, 1)[:-1]
-    return model.model.get_image_features(values if kind == "gemma3" else values[None]).pooler_output[0]
+@pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5, tied", "qwen3_5_moe"])
+def test_a_rotated_stream_gives_the_sources_log_probabilities(engine, name, drafts):
+    model = with_drafter(gguf_model(name)) if drafts else gguf_model(name)
+    output = run(*ROTATED, f"model.path={model}")
+    assert ("blk.2.nextn.eh_proj.weight" in types_in(output / "model.gguf")) == drafts
+    found = gaps(engine, output / "model.gguf", model)
+    assert found.max() < 0.01 and found.median() < 0.001
+    succeeds("verify", output, "--against", model, *in_engine(engine))
+
+
+def test_a_tower_follows_the_rotated_stream(engine):
+    source, pixels = vision_model("qwen3_5"), picture(64)
+    output = run(*ROTATED, "model.path=model")
+    assert gaps(engine, output / "model.gguf", source).max() < 0.01
+    rotated = seeing(run("recipe=rotate", "rotate.what=stream", "model.path=model", output="folder"))
+    own = rotated(inputs_embeds=seen_in(engine, output, pixels)[None]).logits
+    assert relative(own, source(inputs_embeds=seen_by(source, pixels)[None]).logits) < 0.01
 
 
 @pytest.mark.parametrize("name", TOWERS)
 def test_a_tower_sees_what_transformers_does(engine, name):
     model, pixels = vision_model(name), picture(64)
     output = run(*FLOAT, "model.path=model")
-    numpy.save("pixels.npy", pixels.numpy())
     files = output / "model.gguf", output / "mmproj.gguf"
-    script = Path(__file__).with_name("picture_embeddings.py")
-    subprocess.run([sys.executable, script, engine.folder.parent / "lib", *files, "pixels.npy", "seen.npy"], check=True)
-    assert relative(torch.tensor(numpy.load("seen.npy")), seen_by(model, pixels)) < 0.01
+    assert relative(seen_in(engine, output, pixels), seen_by(model, pixels)) < 0.01
     assert gaps(engine, files[0], model).max() < 0.01
     succeeds("verify", output, "--against", "model", *in_engine(engine))
     confirm(f"{name}, tower", files[1])

@@ -5,6 +5,8 @@ from pathlib import Path
 import pairs
 import pytest
 import torch
+from gguf_models import gguf_model, picture, seeing, seen_by, vision_model, with_drafter
+from safetensors.torch import load_file, save_file
 from support import (
     IDS,
     command,
@@ -22,6 +24,9 @@ from support import (
     write_drafter,
 )
 
+from stages.transforms import folding, stream_layout
+
+STREAM = "recipe=rotate", "rotate.what=stream"
 SMALL = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 64}
 VALUES, EMBEDDING = "model.layers.0.self_attn.v_proj.weight", "model.embed_tokens.weight"
 
@@ -48,21 +53,115 @@ def test_the_float_model_computes_what_it_did(tiny, scored, family, what, turns_
     assert "rotated alike" in succeeds("verify", output, "--against", source)
 
 
+@pytest.mark.parametrize(("name", "recipe"), [("qwen2_moe", "gguf"), ("qwen3_5", "mlx")])
+def test_a_rotated_file_of_a_float32_source_verifies(name, recipe):
+    source = gguf_model(name)
+    output = run(f"recipe={recipe}", "quant.effort=round", "quant.rotate=stream", f"model.path={source}")
+    assert "rotated alike" in succeeds("verify", output, "--against", source)
+
+
 def test_plan_shows_what_untying_costs(tiny):
     job = "plan", "recipe=gptq", "quant.effort=best", f"model.path={tiny('qwen2')}"
     assert "Rotated: each head's values\n" in succeeds(*job)
     assert "unties the head and adds 66,304 weights" in succeeds(*job, "quant.rotate=stream")
 
 
-def test_a_rotation_that_the_probe_rejects_is_left_out_or_refused(shrunk):
-    source = shrunk("gemma", tie_word_embeddings=False)  # it has Llama's names, but its norms add one
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_5",
+        "qwen3_5_moe",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (
+                "qwen3_next",
+                "deepseek_v3",
+                "glm4_moe",
+                "gpt_oss",
+                "lfm2_moe",
+                "granite4",
+                "nemotron_h, latent",
+            )
+        ),
+    ],
+)
+def test_hybrids_and_norms_that_add_one_keep_their_logits(name):
+    source = gguf_model(name)
+    output = run(*STREAM, f"model.path={source}")
+    assert relative(pretrained(output)(IDS).logits, pretrained(source)(IDS).logits) < 1e-4
+    assert any("embed" in name for name in changed(output, source))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_5",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("qwen3_vl", "qwen3_vl_moe", "mistral3", "idefics3", "smolvlm")
+        ),
+    ],
+)
+def test_a_tower_follows_the_stream(name):
+    def logits_on_a_picture(model):
+        """Qwen3-VL has further features for its first layers. Here they are taken as further tokens."""
+        features = seen_by(model, picture(64)).reshape(1, -1, 64)
+        return model(inputs_embeds=features).logits
+
+    source = vision_model(name)
+    output = run("recipe=rotate", "model.path=model", "rotate.what=stream")
+    assert relative(logits_on_a_picture(seeing(output)), logits_on_a_picture(source)) < 1e-4
+
+
+def test_a_tower_that_no_test_has_run_keeps_the_stream(monkeypatch):
+    vision_model("qwen3_5")
+    monkeypatch.delitem(stream_layout._PROJECTORS, "qwen3_5")
+    assert "cannot rotate" in command("plan", *STREAM, "model.path=model").err
+
+
+def drafts_of(folder):
+    """The logits of two drafts in a row, as vLLM and SGLang compute them, by transformers' modules."""
+    model, tensors = pretrained(folder), load_file(folder / "model.safetensors")
+    decoder = model.model
+    state = decoder(IDS).last_hidden_state
+    own = {name.removeprefix("mtp.layers.0."): value for name, value in tensors.items() if "mtp.layers.0." in name}
+    decoder.layers[1].load_state_dict(own)
+    decoder.layers[0].forward = lambda hidden, **_: hidden
+    decoder.norm.weight.copy_(tensors["mtp.norm.weight"])
+
+    def normed(values, norm):
+        return torch.nn.functional.rms_norm(values, [64], 1 + tensors[f"mtp.{norm}.weight"], 1e-6)
+
+    drafts = []
+    for ids in (IDS.roll(-1), IDS.roll(-2)):
+        joined = normed(decoder.embed_tokens(ids), "pre_fc_norm_embedding"), normed(state, "pre_fc_norm_hidden")
+        state = decoder(inputs_embeds=torch.cat(joined, -1) @ tensors["mtp.fc.weight"].T, use_cache=False)[0]
+        drafts.append(model.lm_head(state))
+    return torch.stack(drafts)
+
+
+@pytest.mark.parametrize(("unevenness", "bound"), [(0, 1e-4), (0.2, 0.08)])
+def test_a_drafter_follows_the_stream_as_far_as_the_final_gains_are_even(unevenness, bound):
+    source = with_drafter(gguf_model("qwen3_5"))
+    tensors, generator = load_file(source / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name, gain in {"model.norm.weight": 3, "mtp.norm.weight": 2}.items():
+        tensors[name] = gain * (unevenness * torch.randn(64, generator=generator)).exp() - 1
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    output = run(*STREAM, f"model.path={source}")
+    assert relative(pretrained(output)(IDS).logits, pretrained(source)(IDS).logits) < 1e-4
+    assert relative(drafts_of(output), drafts_of(source)) < bound
+    assert "may accept fewer of their drafts" in manifest(output)["warnings"][0]
+    assert "Rotated" not in succeeds("plan", "recipe=rotate", f"model.path={source}")
+
+
+def test_a_rotation_that_the_probe_rejects_is_left_out_or_refused(shrunk, monkeypatch):
+    source = shrunk("gemma", tie_word_embeddings=False)
+    monkeypatch.setattr(folding, "adds_one", lambda _: False)  # its norms do
     output = run("recipe=rotate", f"model.path={source}", "dtype=float32")
     assert "so that was left out" in manifest(output)["warnings"][0]
     assert provenance(output)["rotation"] == "values"
     assert relative(pretrained(output)(IDS).logits, pretrained(source)(IDS).logits) < 1e-4
-    assert "would change what this gemma computes" in refusal(
-        "recipe=rotate", "rotate.what=stream", f"model.path={source}"
-    )
+    assert "would change what this gemma computes" in refusal(*STREAM, f"model.path={source}")
 
 
 def test_a_stream_with_layer_norms_is_refused_while_planning(tiny):
