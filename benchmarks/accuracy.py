@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import frontier
-from common import GPT2, GRANITE, HERE, QUANTKILN, Bench, downloaded, output_of, peer_command, row, table
+from common import GPT2, GRANITE, HERE, QUANTKILN, WIDE_SMOL, Bench, downloaded, output_of, peer_command, row, table
 from llama_cpp import FINE_TABLE, PEERS_FINE_TABLE, LlamaCpp, call
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,6 +41,16 @@ def outside_texts(purpose: str = "reported") -> list[Path]:
     if not (folder / "tuning").exists():
         bench.measure(sys.executable, HERE / "outside_texts.py", downloaded(INSTRUCT), bench.test, declarations, folder)
     return [folder / purpose / f"{kind}.json" for kind in KINDS]
+
+
+def some_outside_texts(step: int) -> list[Path]:
+    """Every n-th sample of each kind, where many files or large ones are scored."""
+    folder = bench.work / f"outside/one-in-{step}"
+    texts = outside_texts()
+    folder.mkdir(exist_ok=True)
+    for text in texts:
+        (folder / text.name).write_text(json.dumps(json.loads(text.read_text())[::step]))
+    return [folder / text.name for text in texts]
 
 
 def shipped_samples(model: str, count: int) -> Path:
@@ -97,6 +107,31 @@ def q4_k_m() -> None:
     }
     for what, file in files.items():
         by_kind(what, file)
+
+
+def large() -> None:
+    """Both SmolLM2 models have one tokenizer. This takes some hours on two cores."""
+    table("SmolLM2-1.7B-Instruct, Q4_K_M", "MB", *KINDS.values(), "Mean")
+    job = "recipe=gguf", "quant.effort=fast", f"model.path={downloaded(WIDE_SMOL)}", "evaluate.enabled=false"
+    text = shipped_samples(WIDE_SMOL, 16) / "mixed.txt"
+    files = {
+        "`recipe=ladder`": run("large", *job) / "model.gguf",
+        "llama-quantize": llama_cpp_for(WIDE_SMOL, "float16").quantized("Q4_K_M", text, 16),
+    }
+    for what, file in files.items():
+        scores = bench.score(file, *some_outside_texts(5), model=WIDE_SMOL)
+        row(what, f"{scores['bytes'] / 1e6:.1f}", *(f"{scores[kind]:.4f}" for kind in (*KINDS, "kl")))
+
+
+def few_tokens() -> None:
+    arguments = downloaded(INSTRUCT), llama_cpp_for(INSTRUCT).floats, some_outside_texts(3)[0].parent
+    print(output_of(sys.executable, HERE / "few_tokens.py", *arguments, bench.work / "few-tokens"))
+
+
+def first_tokens() -> None:
+    job = "recipe=gptq", "export=compressed_tensors", "quant.group_size=64", f"model.path={downloaded(GRANITE)}"
+    folder = run("granite", *job, *bench.windows(8))
+    print(output_of(sys.executable, HERE / "first_tokens.py", downloaded(GRANITE), folder, bench.test))
 
 
 def mlx() -> None:
@@ -322,6 +357,9 @@ PARTS = {
         four_bits,
         peers,
         q4_k_m,
+        large,
+        few_tokens,
+        first_tokens,
         mlx,
         quality,
         defaults,

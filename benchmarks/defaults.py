@@ -18,7 +18,7 @@ from score import scores
 
 import quantkiln
 from stages.data.shipped import SHARES
-from stages.numerics import gptq, hessian
+from stages.numerics import gptq
 
 SEEDS, SAMPLES = (0, 1, 2), 16
 BEST = {"quant.effort": "best"}
@@ -31,9 +31,9 @@ def shares(*values: float) -> AbstractContextManager[object]:
 TRIALS = {
     "the defaults": ({}, nullcontext()),
     "no caution": ({"quant.without": ["caution"]}, nullcontext()),
-    "caution 0.5": ({}, patch.object(hessian, "RELATIVE_DAMPING", 0.5)),
-    "damping 0.1": ({"quant.damping": 0.1}, nullcontext()),
-    "drift not shrunk": ({}, patch.object(gptq, "_trust", lambda whole, _: whole.new_ones(()))),
+    "no guard": ({"quant.without": ["guard"]}, nullcontext()),
+    "half the sweep's guard": ({}, patch.object(gptq, "SWEEP_GUARD", gptq.SWEEP_GUARD / 2)),
+    "half the drift's guard": ({}, patch.object(gptq, "DRIFT_GUARD", gptq.DRIFT_GUARD / 2)),
     "no emphasis": ({"quant.without": ["emphasis"]}, nullcontext()),
     "shares 20/20/20/20/20": ({}, shares(20, 20, 20, 20, 20)),
     "shares 50/15/15/5/15": ({}, shares(50, 15, 15, 5, 15)),

@@ -97,6 +97,7 @@ def duration(seconds: float) -> str:
 
 def checkpoint_lines(checkpoints: Mapping[str, Mapping[str, Any]], warnings: Sequence[str]) -> Iterator[str]:
     """What was done to each, which engines load it, and why the others that read its format may not."""
+    from stages.data.amount import advice
     from stages.engines import ENGINES
     from stages.engines.verdict import FAILS, LOADS, UNKNOWN, loaders
     from stages.models.manifests import recorded
@@ -109,6 +110,9 @@ def checkpoint_lines(checkpoints: Mapping[str, Mapping[str, Any]], warnings: Seq
         if done.rotation:
             untied = f", which unties the head and adds {done.untied:,} weights" if done.untied else ""
             yield f"Rotated: {ROTATED[done.rotation]}{untied}"
+        if done.samples and done.tokens_per_input:
+            shortage = advice(done.samples, done.tokens_per_input, done.bounded_samples)
+            yield from [f"Short of tokens: {shortage}"] if shortage else []
         yield from [f"Group size: {done.group_size}"] if done.group_size else []
         yield from (f"Chosen for the budget, {each}: {by_layers(names)}" for each, names in done.budgeted.items())
         if len(done.rules) > SHOWN_RULES:

@@ -21,7 +21,7 @@ class Calibrate(Stage):
     def run(self, store: Store, ctx: Context) -> None:
         if not SAVED_STATISTICS.get(store):
             model = whole_model_of(store)
-            samples = self.data.plan(model, ctx, self.usual_seq_len, model.neediest_inputs)
+            samples = self.data.plan(model, ctx, self.usual_seq_len, model.demand)
             SAMPLES.set(store, samples)
             if given := [f"data.{key}" for key, value in asdict(self.data).items() if value != getattr(Data, key)]:
                 warning = f"Nothing in this job is calibrated, so {listed(given, 'and')} had no effect."

@@ -1,7 +1,7 @@
 # The shipped text, unless data.path names something else.
 path: null  # A file (txt, jsonl, json, csv, tsv, parquet; gzipped or not), a folder of them, a Hub dataset, or mixed for the shipped text. A list of them is drawn from equally.
 column: null  # The column of text, chat messages or token ids. null finds the usual names. A list of them is joined into one example.
-samples: auto  # Samples to calibrate on. auto gives the widest layer, and each expert, ten tokens for each input, with 40 to 256 samples.
+samples: auto  # Samples to calibrate on. auto gives the widest layer, and each expert, ten tokens for each input, with 40 to 768 samples and a bound on the time.
 seq_len: null  # Tokens in each. null is 512 (2048 for statistics files), or the model's context if that is shorter.
 shuffle: true  # Draw rows at random. With false, a text file is cut into consecutive windows.
 separator: null  # A table's separator: one character, or tab. null finds it from the header.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -13,14 +12,12 @@ from pipeline.errors import UserError
 from pipeline.options import Count, Location, Locations
 from pipeline.work import Work
 from stages.data import shipped
+from stages.data.amount import Demand
 from stages.data.samples import Sample, Samples
 from stages.data.sampling import Sampler, TextModel
-from stages.data.source import Selection, sources, warn_of_exhausted_corpus, warn_of_poor_samples
+from stages.data.source import Selection, sources, warn_of_poor_samples
 from stages.data.templates import REFUSED
-
-# What data.samples=auto asks for.
-TOKENS_PER_INPUT = 10
-FEWEST_SAMPLES, MOST_SAMPLES = 40, 256
+from stages.data.variations import MOST_VARIATIONS, variations
 
 
 @dataclass(frozen=True)
@@ -38,10 +35,11 @@ class Data:
     files: str | None = None
     cache_dir: Location = None
 
-    def plan(self, model: TextModel, ctx: Context, usual_length: int, inputs: float) -> Samples:
-        """Checks what it can without reading any data. It takes `inputs` tokens to give every layer one an input."""
+    def plan(self, model: TextModel, ctx: Context, usual_length: int, demand: Demand) -> Samples:
+        """Checks what it can without reading any data."""
         whole = Sampler.of(model, 1, self.seq_len, usual_length, "data")
-        wanted = enough_samples(inputs, whole.length) if self.samples == "auto" else self.samples
+        enough, affordable = demand.enough(whole.length), demand.affordable(whole.length)
+        wanted = min(enough, affordable) if self.samples == "auto" else self.samples
         if self.cache_dir and Path(self.cache_dir).expanduser().exists():
             ctx.input(Path(self.cache_dir).expanduser())
         selection = Selection(self.split, self.name, self.files, self.cache_dir)
@@ -65,16 +63,21 @@ class Data:
                 if source:
                     warn_of_poor_samples(some, sampler, source.path, ctx, "data")
                     continue
-                if len(some) < count and self.samples != "auto":
-                    warn_of_exhausted_corpus(some, "text", ctx, "data")
+                if len(some) < count:
+                    if self.samples != "auto":
+                        _warn_of_variations(len(some), ctx)
+                    some += variations(some, count - len(some), sampler)
                 if REFUSED in sampler.changes:  # the other changes are what the corpus is made for
                     ctx.warn(f"The shipped text holds chats. {REFUSED}.")
             return [sample for turn in zip_longest(*found) for sample in turn if sample]
 
-        return Samples(Work("read data", draw), wanted * whole.length, whole.length)
+        is_bounded = self.samples == "auto" and affordable < enough
+        return Samples(Work("read data", draw), wanted * whole.length, whole.length, is_bounded)
 
 
-def enough_samples(inputs: float, length: int) -> int:
-    """A multiple of eight, so that the batches come out even."""
-    count = 8 * math.ceil(TOKENS_PER_INPUT * inputs / length / 8)
-    return min(max(count, FEWEST_SAMPLES), MOST_SAMPLES)
+def _warn_of_variations(written: int, ctx: Context) -> None:
+    ctx.warn(
+        f"data.samples asks for more text than ships with quantkiln. All of it is used, as {written} samples, and then "
+        f"up to {MOST_VARIATIONS} variations of each. New text gains about twice as much: add yours with "
+        f"'data.path=[{shipped.MIXED},FILE]'."
+    )

@@ -16,7 +16,7 @@ from stages.data import shipped
 from stages.data.files import kind_of
 from stages.data.samples import Sample, Samples
 from stages.data.sampling import Sampler, TextModel
-from stages.data.source import Selection, Source, sources, warn_of_exhausted_corpus, warn_of_poor_samples
+from stages.data.source import Selection, Source, sources, warn_of_poor_samples
 
 USUAL_SAMPLES, USUAL_LENGTH = 32, 512  # of a user's text
 MOST_KINDS = 64
@@ -65,8 +65,11 @@ class Evaluation:
                     warn_of_poor_samples(found[kind], sampler, source.path, ctx, "evaluate")
             short = [kind for kind, source in kinds.items() if not source and len(found[kind]) < (self.samples or 0)]
             if short:
-                used = [sample for kind in short for sample in found[kind]]
-                warn_of_exhausted_corpus(used, listed(short, "and"), ctx, "evaluate")
+                tokens = sum(len(sample.ids) for kind in short for sample in found[kind])
+                ctx.warn(
+                    f"evaluate.samples asks for more {listed(short, 'and')} than ships with quantkiln, so all of it is "
+                    f"used: {tokens:,} tokens. Add yours with 'evaluate.path=[{shipped.MIXED},FILE]'."
+                )
             return [replace(sample, kind=kind) for kind, some in found.items() for sample in some]
 
         return Samples(Work("read evaluate", draw), sum(counts.values()) * usual.length, usual.length)

@@ -42,6 +42,7 @@ class Samples:
     drawn: Work[list[Sample]]
     most_tokens: int
     length: int  # of the longest
+    is_bounded: bool = False  # by time: the model could use more
 
     @property
     def most(self) -> int:
@@ -87,9 +88,9 @@ def batched(lengths: Sequence[int], tokens: int) -> list[list[int]]:
     by_length = defaultdict(list)
     for place, length in enumerate(lengths):
         by_length[length].append(place)
-    quarter = math.ceil(len(lengths) / 4)  # the solver compares folds, and processes want a batch each
     batches = []
     for length, alike in by_length.items():
+        quarter = math.ceil(len(alike) / 4)  # so that several processes each get a batch
         size = max(1, min(tokens // length, quarter))
         batches += [alike[first : first + size] for first in range(0, len(alike), size)]
     return batches

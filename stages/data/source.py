@@ -132,10 +132,3 @@ def warn_of_poor_samples(found: list[Sample], sampler: Sampler, path: str, ctx: 
             f"The samples of {path} are alike: {len(found)} of them hold {distinct} different texts. "
             f"If they share a long beginning, such as a system prompt, raise {key}.seq_len."
         )
-
-
-def warn_of_exhausted_corpus(found: list[Sample], what: str, ctx: Context, key: str) -> None:
-    ctx.warn(
-        f"{key}.samples asks for more {what} than ships with quantkiln, so all of it is used: "
-        f"{sum(len(each.ids) for each in found):,} tokens. Add yours with '{key}.path=[{MIXED},FILE]'."
-    )

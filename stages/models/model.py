@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from pipeline.context import Context
 from pipeline.errors import UserError, listed, reading
 from pipeline.lazy import torch
 from pipeline.store import Fact, Store
+from stages.data.amount import Demand
 from stages.models.architecture import Architecture, declared_table
 from stages.models.discovery import Shapes, check_size, discovered_table
 from stages.models.families import FAMILIES
@@ -87,11 +89,14 @@ class Model:
         return next((each for each in counts if isinstance(each, int)), 2) / self.table.sizes.experts
 
     @cached_property
-    def neediest_inputs(self) -> float:
-        """The tokens that it takes for every linear layer to see one for each of its inputs."""
-        firsts = {(members[0].shape[1], members[0].kind) for members in self.table.fused_sets}
-        needs = (width / self.routed_share if kind == "expert" else width for width, kind in firsts)
-        return max(needs, default=self.table.sizes.hidden)
+    def demand(self) -> Demand:
+        inputs: float = 0
+        weights: float = 0
+        for members in self.table.fused_sets:
+            share = self.routed_share if members[0].kind == "expert" else 1
+            inputs = max(inputs, members[0].shape[1] / share)
+            weights += share * sum(math.prod(info.shape) for info in members)
+        return Demand(inputs or self.table.sizes.hidden, weights)
 
     @property
     def spec(self) -> Spec:

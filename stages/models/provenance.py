@@ -9,7 +9,10 @@ from pipeline.store import Fact, Store
 
 Names = dict[str, list[str]]  # of modules, as the files have them
 ROTATED: dict[Any, str] = {"stream": "the residual stream", "values": "each head's values"}
-_OF_QUANTIZING = ("solved", "samples", "imatrix", "like", "mix", "group_size", "rules", "budgeted", "floats")
+_OF_QUANTIZING = (
+    "solved", "samples", "tokens_per_input", "bounded_samples", "imatrix", "like", "mix", "group_size", "rules",
+    "budgeted", "floats",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,13 @@ class Provenance:
 
     source: str | None = None  # the Hub id of the first model in the line
     adapters: tuple[str, ...] = ()  # that were merged, in order
-    rotation: Literal["values", "stream"] | None = None  # the stream's comes with that of the values
+    rotation: Literal["values", "stream"] | None = None  # the stream's comes with that of the values, if any
     untied: int = 0  # the weights of the head that the rotation added
     smoothed: bool = False
     solved: bool | None = None  # whether a solver moved the weights; None if that is not known
     samples: int | None = None  # the most that it was given
+    tokens_per_input: float | None = None  # that so many give the neediest layer
+    bounded_samples: bool = False  # data.samples=auto took fewer than the model could use, to bound the time
     imatrix: bool = False  # the weights were rounded by an importance matrix of the user's
     like: bool = False  # their types are those of another file
     mix: str | None = None  # of block types

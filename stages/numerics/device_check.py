@@ -42,8 +42,8 @@ def _results(device: torch.device) -> dict[str, torch.Tensor]:
     there, own_weight, dtype = inputs.to(device), weight.to(device), fast_dtype(device)
     exact, fast = (Moments(INPUTS, "inputs", device, each) for each in (torch.float32, dtype))
     for moments in (exact, fast):
-        for fold, rows in enumerate(there.chunk(2)):
-            moments.add(fold, rows, rows, None)
+        for rows in there.chunk(2):
+            moments.add(rows, rows, None)
         moments.finish(Peers())
 
     def error(encoding: Encoding, parts: dict[str, torch.Tensor]) -> torch.Tensor:

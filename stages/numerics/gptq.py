@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 from pipeline.errors import UserError, is_out_of_memory
 from pipeline.lazy import torch
 from pipeline.peers import Peers
 from stages.numerics.descent import Descent
 from stages.numerics.grids import nonzero, spread
-from stages.numerics.hessian import Damping, Factors, Hessian
-from stages.numerics.moments import DIFFERENCE, WHOLE, Moments
+from stages.numerics.hessian import DRIFT_GUARD, SWEEP_GUARD, Damping, Factors, Hessian
+from stages.numerics.moments import Moments
 from stages.numerics.quantized import Parts, steps_and_offsets
 from stages.numerics.rounding import Rounding, peak_of, row_chunks
 from stages.numerics.row_stages import in_row_stages
@@ -20,7 +21,6 @@ from stages.numerics.sweep import block_routine, sweep
 
 PIECE_WEIGHTS = {"cpu": 1 << 22, "cuda": 1 << 25}  # that are solved at a time
 PIECE_ROWS = 1024  # at the least, so that each product stays large
-TRUST_ROWS = 256  # that tell how far a weight's correction can be trusted
 Note = tuple[str, str]  # a kind of trouble, and what happened
 
 
@@ -57,14 +57,11 @@ class Solver:
         return self.damping, self.rounding.encoding.grid.width
 
     def factorize(self, problems: Sequence[Problem], device: torch.device) -> Factors:
-        hessians = []
-        for problem in problems:
-            gram = problem.moments.gram[WHOLE]
-            hessians.append(Hessian(problem.name, gram, self.damping.relative(len(gram), problem.moments.tokens)))
         for problem, diagonal in zip(problems, _diagonals(problems), strict=True):
             if not diagonal.isfinite().all():
                 raise UserError(f"The input of {problem.name} holds NaN or infinity. Check the weights before it.")
-        return Factors.of(hessians, self.damping.of_mean, device, self.rounding.encoding.grid.width)
+        hessians = _hessians(problems, self.damping, SWEEP_GUARD)
+        return Factors.of(hessians, device, self.rounding.encoding.grid.width)
 
     def solve(self, problems: Sequence[Problem], factors: Factors, peers: Peers) -> Solution:
         """The device is waited for a few times for the batch, and never for one of its problems.
@@ -86,15 +83,15 @@ class Solver:
 
     def _troubles(self, problems: Sequence[Problem], factors: Factors) -> list[Note]:
         notes = []
-        for problem, diagonal, damping in zip(problems, _diagonals(problems), factors.dampings, strict=True):
+        for problem, diagonal, rescue in zip(problems, _diagonals(problems), factors.rescues, strict=True):
             name, tokens, width = problem.name, problem.moments.tokens, len(diagonal)
             if tokens < width:
                 outcome = "" if tokens else ", so it was rounded plainly"
                 notes.append(("starved", f"{name} saw {tokens} tokens for {width} inputs{outcome}"))
             if tokens and (dead := int((diagonal == 0).sum())):
                 notes.append(("dead channels", f"{name} has {dead} inputs that were always zero, and rounded plainly"))
-            if damping != self.damping.of_mean:
-                notes.append(("failed factorization", f"{name} needed a damping of {damping:g}"))
+            if rescue:
+                notes.append(("failed factorization", f"{name} needed a damping of {rescue:g}"))
         _, trouble = block_routine(factors.feedback.device, self.rounding.encoding.grid)
         if trouble:
             notes.append(("slow sweep", trouble))
@@ -117,9 +114,7 @@ class _Batch:
         return any(smaller._pieces(member) != self._pieces(member) for member in range(len(self.problems[0].members)))
 
     def solved_members(self) -> list[Parts]:
-        targets = []  # for each member: [B, N, K]
-        for member in range(len(self.problems[0].members)):
-            targets.append(_stacked([self._target(index, member) for index in range(len(self.problems))]))
+        targets = self._targets()
         peaks = torch.stack([peak_of(target, 1, 2) for target in targets]).amax(0)
         return [self._solved_member(member, target, peaks) for member, target in enumerate(targets)]
 
@@ -137,19 +132,19 @@ class _Batch:
         length = max((min(usual, height) >> self.halvings) // multiple, 1) * multiple
         return [slice(first, first + length) for first in range(0, height, length)]
 
-    def _target(self, index: int, member: int) -> torch.Tensor:
-        """The weight after the least-squares step toward its target, as far as the two folds agree on that step."""
-        weight, moments = self.problems[index].members[member], self.problems[index].moments
-        if moments.target is None:
-            return weight
-        sample = slice(None, None, max(len(weight) // TRUST_ROWS, 1))
-        whole = self.factors.whitened(index, moments.pull(WHOLE, weight, sample))
-        difference = self.factors.whitened(index, moments.pull(DIFFERENCE, weight, sample))
-        trust = _trust(whole, difference)
-        target = weight.to(torch.float32, copy=True)
-        for rows in self._pieces(member):
-            target[rows].addcmul_(self.factors.times_inverse(index, moments.pull(WHOLE, weight, rows)), trust)
-        return target
+    def _targets(self) -> list[torch.Tensor]:
+        """For each member, [B, N, K]: the weights after a damped least-squares step toward their target."""
+        members = range(len(self.problems[0].members))
+        weights = [[problem.members[member] for problem in self.problems] for member in members]
+        if self.problems[0].moments.target is None:
+            return [_stacked(of_member) for of_member in weights]
+        factors = Factors.of(_hessians(self.problems, self.solver.damping, DRIFT_GUARD), self.factors.order.device)
+        targets = [_stacked(of_member).to(torch.float32, copy=True) for of_member in weights]
+        for member, index in product(members, range(len(self.problems))):
+            for rows in self._pieces(member):
+                pull = self.problems[index].moments.pull(weights[member][index], rows)
+                targets[member][index, rows] += factors.times_inverse(index, pull)
+        return targets
 
     def _solved_member(self, member: int, targets: torch.Tensor, peaks: torch.Tensor) -> Parts:
         output_moments = None
@@ -267,8 +262,16 @@ class _Batch:
         return Descent(encoding, hessian, by_group.unflatten(1, (-1, encoding.group)), routine)
 
 
+def _hessians(problems: Sequence[Problem], damping: Damping, guard: float) -> list[Hessian]:
+    hessians = []
+    for problem in problems:
+        gram, tokens = problem.moments.gram, problem.moments.tokens
+        hessians.append(Hessian(problem.name, gram, damping.added_to(gram.diagonal(), tokens, guard)))
+    return hessians
+
+
 def _diagonals(problems: Sequence[Problem]) -> torch.Tensor:
-    return torch.stack([problem.moments.gram[WHOLE].diagonal() for problem in problems]).cpu()
+    return torch.stack([problem.moments.gram.diagonal() for problem in problems]).cpu()
 
 
 def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -279,8 +282,3 @@ def _transpose_in_order(matrix: torch.Tensor, order: torch.Tensor, out: torch.Te
     """[K, N] from [N, K], a few rows at a time, so that the transposing stays in the processor's cache."""
     for rows in row_chunks(matrix, 16):
         out[:, rows] = matrix[rows].index_select(1, order).T
-
-
-def _trust(whole: torch.Tensor, difference: torch.Tensor) -> torch.Tensor:
-    """From the sum and the difference of two folds' steps: 1 if they are the same, and 0 if they are unrelated."""
-    return (1 - difference.square().sum() / whole.square().sum().clamp(min=1e-30)).clamp(0, 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,39 +10,52 @@ from pipeline.errors import UserError
 from pipeline.lazy import torch
 from stages.numerics.rounding import row_chunks
 
-DAMPING, MOST_DAMPING = 0.01, 1e4  # of the mean diagonal
-# The share of its own diagonal that a Hessian gains for each input that a token must account for, and in any case.
-DAMPING_PER_MISSING_TOKEN, RELATIVE_DAMPING = 0.25, 0.2
+DAMPING = 0.01  # GPTQ's share of the mean diagonal
+RESCUES = (0.1, 1.0, 10.0, 100.0, 1000.0)  # further shares of it, which are tried in turn if a factorization fails
+# Shares of the median diagonal. A guard is that at one token for each input, and falls with the root of the tokens.
+SWEEP_GUARD = 1.75
+DRIFT_GUARD = 5.5  # a correction is not bounded by a rounding error, so noise in it does more harm
+CAUTION = 0.1
 
 
 @dataclass(frozen=True)
 class Damping:
-    of_mean: float = DAMPING  # the share of the mean diagonal that is added to each input's
+    of_mean: float = DAMPING
     guarded: bool = True  # damp further where tokens are few
     cautious: bool = False  # and for text that is unlike the samples
 
-    def relative(self, inputs: int, tokens: int) -> float:
-        """The share of its own diagonal that a Hessian gains."""
-        share = RELATIVE_DAMPING if self.cautious else 0.0
+    def added_to(self, diagonal: torch.Tensor, tokens: int, guard: float) -> torch.Tensor:
+        """What each entry of a Hessian's diagonal [K] gains.
+
+        All gain the same, so an input that is large in most tokens is hardly damped: it is the best known. The share
+        of the mean counts where a few tokens are huge, and keeps the solver from serving those alone.
+        """
+        of_median = CAUTION if self.cautious else 0.0
         if self.guarded:
-            share += DAMPING_PER_MISSING_TOKEN * inputs / max(tokens, 1)
-        return min(share, 1.0)
+            of_median += guard * math.sqrt(len(diagonal) / max(tokens, 1))
+        median = diagonal.where(diagonal > 0, torch.nan).nanmedian()  # of the inputs that are ever used
+        added = self.of_mean * _or_one(diagonal.mean()) + of_median * _or_one(median)
+        return added.expand_as(diagonal)
+
+
+def _or_one(moment: torch.Tensor) -> torch.Tensor:
+    """A layer that saw nothing has no moment to go by. Any damping leaves it plainly rounded."""
+    return moment.where(moment > 0, 1)
 
 
 @dataclass(frozen=True)
 class Hessian:
     name: str
     matrix: torch.Tensor  # [K, K], symmetric. It may wait in RAM while a GPU factorizes it
-    relative_damping: float  # the share of its own diagonal that it gains
+    damping: torch.Tensor  # [K]: what its diagonal gains
 
-    def write(self, out: torch.Tensor, order: torch.Tensor, damping: float) -> None:
-        """Damped, and with its rows and columns in that order."""
+    def write(self, out: torch.Tensor, order: torch.Tensor, rescue: float) -> None:
+        """Writes it damped, and with its rows and columns in that order."""
         row_order = order.to(self.matrix.device)
         for rows in row_chunks(out):
             torch.index_select(self.matrix[row_order[rows]].to(out.device), 1, order, out=out[rows])
-        diagonal = out.diagonal().clone()
-        mean = diagonal.mean()
-        out.diagonal().copy_(diagonal * (1 + self.relative_damping) + damping * mean.where(mean != 0, 1))
+        diagonal = out.diagonal()
+        diagonal += self.damping.to(out.device)[order] + rescue * diagonal.mean()
 
 
 @dataclass(frozen=True)
@@ -51,10 +65,10 @@ class Factors:
     order: torch.Tensor  # [B, K]: by falling diagonal, so that the most important input is rounded first
     feedback: torch.Tensor  # [B, K, K]: lower triangular, with ones on its diagonal
     pivots: torch.Tensor  # [B, K]
-    dampings: list[float]  # that they took
+    rescues: list[float]  # the further damping that each needed, or 0
 
     @staticmethod
-    def of(hessians: Sequence[Hessian], damping: float, device: torch.device, width: int = 1) -> Factors:
+    def of(hessians: Sequence[Hessian], device: torch.device, width: int = 1) -> Factors:
         """For wide layers these matrices are most of the memory, so each is factorized where it stands.
 
         Runs of `width` inputs stay together, and in their own order.
@@ -64,39 +78,36 @@ class Factors:
         # Cholesky's factor of the inputs in rising order, turned round, is the one that the sweep needs.
         rising = (width * runs[..., None] + torch.arange(width - 1, -1, -1, device=device)).flatten(1)
         upper = diagonals.new_empty(*rising.shape, rising.shape[1])
-        dampings = [damping] * len(hessians)
+        rescues = [0.0] * len(hessians)
 
         def failures(first: int, end: int) -> list[int]:
             for index in range(first, end):
-                hessians[index].write(upper[index], rising[index], dampings[index])
+                hessians[index].write(upper[index], rising[index], rescues[index])
             lower = upper[first:end].mT
             failed = rising.new_empty(end - first, dtype=torch.int32)
             torch.linalg.cholesky_ex(lower, out=(lower, failed))
             return failed.tolist()
 
         for index, failed in enumerate(failures(0, len(hessians))):
+            untried = list(RESCUES)
             while failed:
-                dampings[index] *= 10
-                if dampings[index] >= MOST_DAMPING:
+                if not untried:
                     name = hessians[index].name
                     raise UserError(f"The Hessian of {name} cannot be factorized. Leave it float with quant.exclude.")
+                rescues[index] = untried.pop(0)
                 (failed,) = failures(index, index + 1)
         for matrix in upper:
             _turn_round(matrix)
         pivots = upper.diagonal(dim1=1, dim2=2).clone()
-        return Factors(rising.flip(1), upper.div_(pivots[..., None]), pivots, dampings)
-
-    def whitened(self, index: int, rows: torch.Tensor) -> torch.Tensor:
-        """Rows [N, K] in coordinates in which one of the Hessians is the identity."""
-        ordered = rows.index_select(1, self.order[index])
-        solved = torch.linalg.solve_triangular(self.feedback[index], ordered, upper=False, left=False)
-        return torch.as_tensor(solved / self.pivots[index])
+        return Factors(rising.flip(1), upper.div_(pivots[..., None]), pivots, rescues)
 
     def times_inverse(self, index: int, rows: torch.Tensor) -> torch.Tensor:
         """Rows [N, K] times the inverse of one of the Hessians."""
-        halfway = self.whitened(index, rows).div_(self.pivots[index])
-        solved = torch.linalg.solve_triangular(self.feedback[index].T, halfway, upper=True, left=False)
-        return torch.as_tensor(solved.index_select(1, self.order[index].argsort()))
+        feedback, order = self.feedback[index], self.order[index]
+        halfway = torch.linalg.solve_triangular(feedback, rows.index_select(1, order), upper=False, left=False)
+        halfway /= self.pivots[index].square()
+        solved = torch.linalg.solve_triangular(feedback.T, halfway, upper=True, left=False)
+        return torch.as_tensor(solved.index_select(1, order.argsort()))
 
 
 def _turn_round(matrix: torch.Tensor) -> None:
@@ -110,5 +121,7 @@ def _turn_round(matrix: torch.Tensor) -> None:
 
 def column_costs(hessian: torch.Tensor, device: torch.device, relative_damping: float) -> torch.Tensor:
     """What a squared rounding error in each column costs a solver, which makes up for it in later columns."""
-    factors = Factors.of([Hessian("a layer", hessian, relative_damping)], DAMPING, device)
+    diagonal = hessian.diagonal()
+    damping = relative_damping * diagonal + DAMPING * _or_one(diagonal.mean())
+    factors = Factors.of([Hessian("a layer", hessian, damping)], device)
     return factors.pivots[0].square()[factors.order[0].argsort()]

@@ -10,21 +10,15 @@ from stages.numerics.products import add_gram, add_product, evened, mirrored, ti
 
 Target = Literal["inputs"] | int | None
 """What a layer is to aim at: its weight times the float model's inputs, that many given outputs, or its own weight."""
-WHOLE, DIFFERENCE = 0, 1
 
 
 class Moments:
-    """Sums over tokens: Z'Z of a layer's inputs and, if it has a target T, T'Z.
-
-    With a target they are kept in two folds, whose agreement tells how much of a correction is more than noise.
-    `finish` turns those into the WHOLE sum, and the DIFFERENCE between the folds.
-    """
+    """Sums over tokens: Z'Z of a layer's inputs and, if it has a target T, T'Z."""
 
     def __init__(self, width: int, target: Target, home: torch.device, dtype: torch.dtype) -> None:
         """The sums are kept at `home`. The products are in `dtype`, on the device of the inputs."""
-        folds, target_width = _layout(width, target)
-        self.gram = torch.zeros(folds, width, width, device=home)
-        self.cross = torch.zeros(folds, target_width, width, device=home)
+        self.gram = torch.zeros(width, width, device=home)
+        self.cross = torch.zeros(_target_width(width, target), width, device=home)
         self.target = target
         self.dtype = dtype
         self.tokens = 0
@@ -32,43 +26,36 @@ class Moments:
     @staticmethod
     def size(width: int, target: Target) -> int:
         """In bytes."""
-        folds, target_width = _layout(width, target)
-        return 4 * folds * (width + target_width) * width
+        return 4 * (width + _target_width(width, target)) * width
 
-    def add(self, batch: int, inputs: torch.Tensor, target: torch.Tensor | None, emphasis: torch.Tensor | None) -> None:
+    def add(self, inputs: torch.Tensor, target: torch.Tensor | None, emphasis: torch.Tensor | None) -> None:
         """inputs [tokens, K], target [tokens, target width], emphasis [tokens, 1]: a factor on each token's error."""
 
         def weighted(rows: torch.Tensor) -> torch.Tensor:
             return evened(rows.float() if emphasis is None else rows * emphasis)
 
-        fold = batch % len(self.gram)
         self.tokens += len(inputs)
         weighted_inputs = weighted(inputs)
-        add_gram(self.gram[fold], weighted_inputs, self.dtype)
+        add_gram(self.gram, weighted_inputs, self.dtype)
         if target is not None:
             if self.target == "inputs":
                 target = target - inputs  # only their drift is to be made up for
-            add_product(self.cross[fold], weighted(target), weighted_inputs, self.dtype)
+            add_product(self.cross, weighted(target), weighted_inputs, self.dtype)
 
     def finish(self, peers: Peers) -> None:
         """Call it once, after the last batch. It adds up all processes' sums."""
         self.tokens = int(peers.reduce(torch.tensor(self.tokens)))
         mirrored(peers.reduce(self.gram))
         if self.target is not None:
-            for first, second in (self.gram, peers.reduce(self.cross)):
-                first.add_(second)
-                second.mul_(-2).add_(first)
+            peers.reduce(self.cross)
 
-    def pull(self, which: int, weight: torch.Tensor, rows: slice) -> torch.Tensor:
+    def pull(self, weight: torch.Tensor, rows: slice) -> torch.Tensor:
         """(T - Z W')'Z for some rows of a weight W: the direction in which they come nearer to the target."""
         own = weight[rows].float()
         if self.target == "inputs":
-            return times(own, self.cross[which])
-        return self.cross[which, rows].to(own.device) - times(own, self.gram[which])
+            return times(own, self.cross)
+        return self.cross[rows].to(own.device) - times(own, self.gram)
 
 
-def _layout(width: int, target: Target) -> tuple[int, int]:
-    """The number of folds, and the target's width."""
-    if target is None:
-        return 1, 0
-    return 2, width if target == "inputs" else target
+def _target_width(width: int, target: Target) -> int:
+    return width if target == "inputs" else target or 0

@@ -65,7 +65,7 @@ class Duration:
             solving = rows * width * (width + SWEEP_OPERATIONS + search_operations(solver.rounding.encoding))
             if method.drift:
                 sums += 2 * tokens * width * min(self._heights.get(first.fused_name, rows), width)
-                solving += 4 * rows * width**2
+                solving += 4 * rows * width**2 + width**3 / 3
             pieces[first.fused_name] = _seconds(count * sums, self.ctx, method.fast_products)
             pieces[first.fused_name, solver.factorization] = _seconds(count * width**3 / 3, self.ctx)
             pieces[request] = _seconds(count * solving, self.ctx)

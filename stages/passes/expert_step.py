@@ -87,7 +87,7 @@ class _ExpertStep:
                 rows, weights = self.routes[number].of(expert)
                 inputs = self.tokens.rows(number, rows)
                 emphasis = self._emphasis(rows, weights, self.gradients[number])
-                moments.add(number, inputs, self._exact_rows(number, rows, inputs), emphasis)
+                moments.add(inputs, self._exact_rows(number, rows, inputs), emphasis)
         self._solve({info: moments for expert, moments in sums.items() for info in inward[expert]})
 
     def _solve_down(self, experts: Sequence[int]) -> dict[int, HiddenStates]:
@@ -107,7 +107,7 @@ class _ExpertStep:
                 if down[expert] in sums:
                     target = self._wanted_output(expert, number, tokens)
                     emphasis = self._emphasis(rows, weights, self.gradients[number], self.emphasis[number])
-                    sums[down[expert]].add(number, inputs, target, emphasis)
+                    sums[down[expert]].add(inputs, target, emphasis)
         self._solve(sums)
         return activated
 

@@ -14,13 +14,15 @@ from pipeline.peers import Peers
 from pipeline.store import Store
 from stages.data.samples import SAMPLES
 from stages.models.table import WeightInfo
-from stages.numerics.hessian import RELATIVE_DAMPING, column_costs
+from stages.numerics.hessian import column_costs
 from stages.numerics.products import add_gram, evened, fast_dtype, mirrored
 from stages.passes.footprint import LOGITS, budget_for, outputs_of, run_length, sensitivity_sums
 from stages.runtime.hidden_states import HiddenStates
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.modules import first_of
 from stages.runtime.runner import Runner
+
+INPUT_DAMPING = 0.2  # of each input's own moment, as other text leaves a solver less to make up errors with
 
 
 @torch.enable_grad()  # type: ignore[no-untyped-call]
@@ -136,7 +138,7 @@ class _Sums:
             if members[0].kind == "embedding":  # which is only ever rounded
                 costs = moments.diagonal().clone()
             else:
-                costs = column_costs(moments, self._device, RELATIVE_DAMPING)
+                costs = column_costs(moments, self._device, INPUT_DAMPING)
             found |= {f"{info.name}.inputs": costs.cpu() for info in members}
             for name, count in Counter(map(outputs_of, members)).items():
                 found[f"{name}.outputs"] = mirrored(peers.reduce(self._outputs[name])).cpu() / (tokens * count)

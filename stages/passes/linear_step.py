@@ -9,6 +9,7 @@ import torch
 
 from stages.models.table import WeightInfo
 from stages.numerics.moments import Moments
+from stages.passes.first_tokens import makes_keys_or_values, with_first_tokens_stressed
 from stages.passes.layer_solutions import LayerSolutions
 from stages.passes.method import Method
 from stages.passes.two_streams import TwoStreams
@@ -33,16 +34,35 @@ def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSo
         if moments is None or not calls:
             continue
         targets = _targets(step, runs, infos, moments, number, solutions.method)
-        emphasis = solutions.token_emphasis(infos, number, len(calls[0])) if step.calls == 1 else None
-        if emphasis is None:
-            emphasis = runs.emphasis(step, number, solutions.method)
+        emphasis = _emphasis(step, runs, infos, number, calls[0], solutions)
         for inputs, target in zip_longest(calls, targets):
-            moments.add(number, inputs, target, emphasis)
+            moments.add(inputs, target, emphasis)
         if is_last:
             runs.finish_exact(number)  # at once, so that its outputs need not be kept
     if moments is not None:
         solutions.solve(dict.fromkeys(unsolved, moments), exact.weights)
         solutions.install(runs.quantized.layer)
+
+
+def _emphasis(
+    step: Step,
+    runs: TwoStreams,
+    infos: Sequence[WeightInfo],
+    number: int,
+    inputs: torch.Tensor,
+    solutions: LayerSolutions,
+) -> torch.Tensor | None:
+    """[tokens, 1]: a factor on the error of each token of a batch, unless all count alike."""
+    emphasis = solutions.token_emphasis(infos, number, len(inputs)) if step.calls == 1 else None
+    if emphasis is None:
+        emphasis = runs.emphasis(step, number, solutions.method)
+    samples, length = runs.quantized.inputs.ids[number].shape
+    has_each_token_once = step.calls == 1 and len(inputs) == samples * length
+    if solutions.method.emphasis and has_each_token_once and makes_keys_or_values(infos):
+        if emphasis is None:
+            emphasis = torch.ones(len(inputs), 1, device=inputs.device)
+        emphasis = with_first_tokens_stressed(emphasis, length)
+    return emphasis
 
 
 def _targets(

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 
-from stages.data.samples import SAMPLES
 from stages.numerics.products import fast_dtype
 from stages.passes.expert_step import solve_experts
 from stages.passes.footprint import budget_for, layers_with_saved_streams
@@ -25,7 +24,7 @@ from stages.runtime.trace import steps_of, works_in_place
 
 def solve_model(walk: Walk) -> None:
     """Puts all that the walk lacks into the cache. Layers that lack nothing are only passed through."""
-    ctx, method, samples = walk.ctx, walk.method, SAMPLES.require(walk.store)
+    ctx, method, samples = walk.ctx, walk.method, walk.method.samples_in(walk.store)
     to_do = walk.layers_to_do()
     wanted = (request for layer in to_do for request in walk.missing(layer))
     if method.gradient_emphasis or any(request.solver.across_rows for request in wanted):
@@ -92,7 +91,7 @@ def _solve_head(runner: Runner, streams: Sequence[LayerInputs], walk: Walk) -> N
         inputs = runner.head_inputs(streams[0], number)
         solutions.see([head], inputs)
         if moments:
-            moments.add(number, inputs, runner.head_inputs(streams[1], number) if aims_at_float else None, None)
+            moments.add(inputs, runner.head_inputs(streams[1], number) if aims_at_float else None, None)
     if moments:
         solutions.solve_table(moments, runner.store[head.weight])
     solutions.record([])

@@ -53,11 +53,11 @@ from stages.transforms.rotation import Rotation
 
 Effort = Literal["round", "plain", "fast", "full", "best"]
 Part = Literal[
-    "search", "guard", "caution", "emphasis", "thrift", "sequential", "drift", "residual", "rows", "tokens", "descent",
-    "bfloat16",
+    "search", "guard", "caution", "emphasis", "thrift", "sequential", "drift", "residual", "openings", "rows", "tokens",
+    "descent", "bfloat16",
 ]  # fmt: skip
 _FAST: set[Part] = {"bfloat16", "search", "guard", "caution", "emphasis", "thrift"}
-_FULL: set[Part] = _FAST | {"sequential", "drift", "residual"}
+_FULL: set[Part] = _FAST | {"sequential", "drift", "residual", "openings"}
 _PARTS: dict[Effort, set[Part]] = {  # of the method, which docs/solver.md explains
     "round": set(),
     "plain": {"bfloat16", "sequential"},
@@ -169,8 +169,8 @@ class Solvable(Quantizing):
     @property
     def parts(self) -> set[Part]:
         parts = _PARTS[self.effort] - set(self.without)
-        # Without quantized layers before it, a layer has no drift to make up for.
-        return parts if "sequential" in parts else parts - {"drift", "residual"}
+        # Without quantized layers before it, a layer has nothing to make up for.
+        return parts if "sequential" in parts else parts - {"drift", "residual", "openings"}
 
     @property
     def shuffles_groups(self) -> bool:
@@ -204,7 +204,9 @@ class Solvable(Quantizing):
     def _record(self, store: Store, sets: Sets) -> None:
         as_stored, _ = _as_stored(store, sets)
         if self._to_solve(as_stored):
-            record(store, solved=True, samples=SAMPLES.require(store).most)
+            samples = SAMPLES.require(store)
+            record(store, solved=True, samples=samples.most, bounded_samples=samples.is_bounded)
+            record(store, tokens_per_input=samples.most_tokens / model_of(store).demand.inputs)
         else:
             record(store, solved=False)
         if self.moves_weights:  # so that the result is scored, even if all of it was too fine to solve
@@ -235,6 +237,7 @@ class Solvable(Quantizing):
             sequential="sequential" in parts,
             drift="drift" in parts,
             residual="residual" in parts,
+            openings="openings" in parts,
             emphasis="emphasis" in parts,
             fast_products="bfloat16" in parts,
             gradient_emphasis="tokens" in parts,

@@ -78,6 +78,7 @@ class _PlannedWalk:
     def __init__(self, store: Store, ctx: Context, method: Method, requests: Sequence[Request]) -> None:
         self.store, self.ctx, self.method, self.requests = store, ctx, method, requests
         self.model, self.samples = model_of(store), SAMPLES.require(store)
+        self._walked_samples = method.samples_in(store)
         self.infos = {info.name: info for info in self.model.table.weights if info.is_linear}
 
     def work(self) -> Work[Walk]:
@@ -95,7 +96,7 @@ class _PlannedWalk:
             wishes=None if self.method.sequential else self.requests,
             seconds=self._seconds,
             cached=self._cached_bytes,
-            **Footprint(self.ctx, self.model, self.samples).solve(self.method, has_vectors),
+            **Footprint(self.ctx, self.model, self._walked_samples).solve(self.method, has_vectors),
         )
 
     @cached_property
@@ -133,7 +134,9 @@ class _PlannedWalk:
             self.ctx.warn(f"{kind.capitalize()}, {where}: {notes[0]}.{_ADVICE.get(kind, '')}", {kind: notes})
 
     def _seconds(self) -> dict[Hashable, float]:
-        pieces = Duration(self.ctx, self.model, self.samples).solve(self.method, self._all_requests(), self.infos)
+        pieces = Duration(self.ctx, self.model, self._walked_samples).solve(
+            self.method, self._all_requests(), self.infos
+        )
         key = self._key()
         return {(key, piece): seconds for piece, seconds in pieces.items()}
 
@@ -141,7 +144,7 @@ class _PlannedWalk:
         sizes, key = self.model.table.sizes, self._key()
         streams = len(layers_with_saved_streams(self.ctx, self.model)) * (2 if self.method.drift else 1)
         records = sum(4 * info.shape[1] + 256 for info in self.infos.values())
-        pieces: dict[Hashable, float] = {key: 4 * streams * self.samples.most_tokens * sizes.hidden + records}
+        pieces: dict[Hashable, float] = {key: 4 * streams * self._walked_samples.most_tokens * sizes.hidden + records}
         for request in self._all_requests():
             forms = (
                 form for name in request.sets[0] for form in stored_layout(self.infos[name], request.solver).values()

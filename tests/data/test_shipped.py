@@ -1,16 +1,21 @@
 """The shipped corpus, and its chats under any template."""
 
 import json
+import re
 import socket
 import unicodedata
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import transformers
 from support import copied, drawn, manifest, planned, refusal, run, write_ids
 
+from stages.data.samples import Sample
+from stages.data.sampling import Sampler
 from stages.data.shipped import CALIBRATION, HELD_OUT, SHARES
+from stages.data.variations import variations
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 
@@ -70,12 +75,28 @@ def test_the_default_is_full_windows_of_each_kind_in_its_share(tiny, monkeypatch
     assert samples == drawn(tiny(), "data.samples=100", "data=mixed") != drawn(tiny(), "data.samples=100", "seed=1")
 
 
-def test_a_job_that_asks_for_more_uses_all_and_says_so_once(tiny):
+def test_a_job_that_asks_for_more_gets_all_then_variations_and_is_told_once(tiny):
     letters = sum(len(text_of(piece).encode()) for piece in records(CALIBRATION))
-    plan = planned(tiny(), "data.samples=9999")
+    plan = planned(tiny(), "data.samples=2500")
     (samples,) = (work.result() for work in plan.work if work.label == "read data")
     (warning,) = plan.session.report.warnings
-    assert letters < sum(len(sample.ids) for sample in samples) < 1.1 * letters and "all of it is used" in warning
+    count = int(re.search(r"All of it is used, as (\d+) samples", warning)[1])
+    written, varied = samples[:count], samples[count:]
+    assert len(samples) == 2500 and letters < sum(len(sample.ids) for sample in written) < 1.1 * letters
+    pairs = [pair for own, first in zip(varied, written, strict=False) for pair in zip(own.ids, first.ids, strict=True)]
+    assert sum(own != first for own, first in pairs) / len(pairs) == pytest.approx(0.35, abs=0.02)
+
+
+def test_variations_keep_a_chats_turns_and_follow_the_seed(tiny):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny())
+    tokenizer.add_tokens(["<turn>"])
+    turn, sampler = len(tokenizer) - 1, Sampler(lambda: tokenizer, len(tokenizer), 1, 4000, seed=0)
+    sample = Sample.of([turn, 100] * 2000)
+    varied = variations([sample], 99, sampler)
+    assert len({tuple(own.ids) for own in varied}) == len(varied) == 4
+    for own in varied:
+        assert own.ids[::2] == sample.ids[::2] and {turn, *tokenizer.all_special_ids}.isdisjoint(own.ids[1::2])
+    assert varied == variations([sample], 99, sampler) != variations([sample], 99, replace(sampler, seed=1))
 
 
 def test_a_small_draw_has_a_little_of_many_languages(tiny):

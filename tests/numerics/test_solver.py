@@ -30,8 +30,7 @@ def example(seed=0, tokens=2048):
 
 def problem(weight, inputs, target=None):
     moments = Moments(weight.shape[1], None if target is None else len(weight), CPU, torch.float32)
-    for fold in range(2):
-        moments.add(fold, inputs[fold::2], None if target is None else target[fold::2], None)
+    moments.add(inputs, target, None)
     moments.finish(Peers())
     return Problem("layer", [weight], moments)
 
@@ -83,16 +82,38 @@ def test_it_beats_rounding_on_every_grid(grid, desc_act):
     assert errors[0] < 0.8 * errors[1]
 
 
-def test_a_real_drift_is_corrected_and_noise_is_not():
-    (weight, inputs), encoding = example(tokens=1024), Encoding(Grid("int", 8), (1, 32))
-    clean = inputs @ weight.T
+def test_a_real_drift_is_corrected_and_noise_mostly_is_not():
+    (weight, inputs), encoding = example(), Encoding(Grid("int", 8), (1, 32))
+    seen, unseen = inputs[:256], inputs[256:]
 
-    def shift(target):
-        return inputs @ dequantize(encoding, solve(problem(weight, inputs, target), encoding)[0]).T - clean
+    def shift(target, **options):
+        solved, _ = solve(problem(weight, seen, target), encoding, **options)
+        return unseen @ (dequantize(encoding, solved) - weight).T
 
-    assert (shift(1.2 * clean) - 0.2 * clean).norm() < 0.05 * clean.norm()
-    noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(5)) * 0.2 * clean.std()
-    assert shift(clean + noise).norm() < 0.1 * noise.norm()  # least squares would follow half of it
+    clean, drift = seen @ weight.T, 0.2 * unseen @ weight.T
+    assert (shift(1.2 * clean) - drift).norm() < 0.7 * drift.norm()
+    noisy = clean + torch.randn(clean.shape, generator=torch.Generator().manual_seed(5)) * 0.2 * clean.std()
+    assert shift(noisy).norm() < 0.3 * shift(noisy, damping=Damping(guarded=False)).norm()
+
+
+def test_the_share_of_the_mean_keeps_the_solver_from_serving_a_few_huge_tokens_alone():
+    weight, usual = example()
+    seen = usual.clone()
+    seen[::512, 7] = 1e5
+    damped, by_the_median_alone = (
+        output_error(INT4, weight, usual, solve(problem(weight, seen), damping=Damping(share))[0])
+        for share in (0.01, 1e-6)
+    )
+    assert damped < 0.5 * by_the_median_alone
+
+
+def test_the_guard_lets_inputs_that_are_always_large_make_up_for_each_other():
+    weight, inputs = example()
+    inputs[:, :16] += 100
+    seen, unseen = inputs[:128], inputs[128:]
+    solved, _ = solve(problem(weight, seen))
+    plain = solved | {"codes": round_to(weight, INT4, solved)}
+    assert output_error(INT4, weight, unseen, solved) < 0.55 * output_error(INT4, weight, unseen, plain)
 
 
 def test_troubles_are_handled_and_named():
@@ -102,7 +123,7 @@ def test_troubles_are_handled_and_named():
     assert "1 inputs that were always zero" in notes["dead channels"] and parts["codes"][:, 7].any()
     assert "0 tokens for 320 inputs, so it was rounded plainly" in solve(problem(weight, inputs[:0]))[1]["starved"]
     broken = problem(weight, inputs)
-    broken.moments.gram[0, 0, 1] = broken.moments.gram[0, 1, 0] = 1.5 * broken.moments.gram[0].diag().mean()
+    broken.moments.gram[0, 1] = broken.moments.gram[1, 0] = 1.5 * broken.moments.gram.diag().mean()
     assert "needed a damping of" in solve(broken)[1]["failed factorization"]
 
 
@@ -118,11 +139,13 @@ def test_factors_of_a_batch_become_feedback_in_place_and_only_the_failed_one_is_
     grams = inputs.mT @ inputs
     grams[1, 0, 1] = grams[1, 1, 0] = 1.5 * grams[1].diag().mean()
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    factors = Factors.of([Hessian("layer", gram, 0) for gram in grams], 0.01, torch.device(device))
-    assert factors.dampings == [0.01, 1]
-    each = zip(grams, factors.order.cpu(), factors.dampings, factors.feedback.cpu(), strict=True)
-    for gram, order, damping, feedback in each:
-        damped = gram[order][:, order].double() + damping * gram.diag().mean() * torch.eye(width)
+    factors = Factors.of(
+        [Hessian("layer", gram, 0.01 * gram.diag().mean().expand(width)) for gram in grams], torch.device(device)
+    )
+    assert factors.rescues == [0, 1]
+    each = zip(grams, factors.order.cpu(), factors.rescues, factors.feedback.cpu(), strict=True)
+    for gram, order, rescue, feedback in each:
+        damped = gram[order][:, order].double() + (0.01 + rescue) * gram.diag().mean() * torch.eye(width)
         upper = torch.linalg.cholesky(damped.inverse(), upper=True)  # as the published algorithm has it
         assert torch.allclose(feedback.double(), (upper / upper.diag()[:, None]).inverse().T, atol=1e-4)
 
@@ -173,7 +196,7 @@ def test_a_device_that_runs_out_of_memory_solves_smaller_pieces(encoding, monkey
     room = 0
     with pytest.raises(torch.OutOfMemoryError):
         solve(task, encoding)
-    monkeypatch.setattr(Factors, "whitened", lambda _, __, rows: with_little_room(rows[None]))  # before any piece
+    monkeypatch.setattr(Factors, "times_inverse", lambda _, __, rows: with_little_room(rows[None]))  # before any piece
     with pytest.raises(torch.OutOfMemoryError):
         solve(task, encoding)
 

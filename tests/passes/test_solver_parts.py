@@ -1,4 +1,4 @@
-"""Each part of the method in docs/accuracy.md, on a model where it decides the result. transformers is the judge."""
+"""Each part of the method in docs/solver.md, on a model where it decides the result. transformers is the judge."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -115,12 +115,39 @@ def test_caution_keeps_the_error_small_on_tokens_that_an_ample_but_narrow_text_l
 
 def test_guard_costs_little_where_tokens_are_ample(tiny):
     craft(tiny, "granite", {})
-    ids = torch.arange(16).repeat(32, 8)
+    ids = torch.randint(VOCAB, (36, 128), generator=torch.Generator().manual_seed(0))
     guarded, unguarded = (
-        error("mlp", ids[:1], solved(ids, [GATE_UP], "quant.effort=fast", without=without))
+        error("mlp", ids[32:], solved(ids[:32], [GATE_UP], "quant.effort=fast", without=without))
         for without in ([], ["guard"])
     )
-    assert guarded < 1.5 * unguarded
+    assert guarded < 1.05 * unguarded
+
+
+def test_emphasis_keeps_the_keys_and_values_of_the_token_that_begins_each_text(tiny):
+    craft(tiny, "granite", {})
+    ids = torch.randint(1, VOCAB, (8, 256), generator=torch.Generator().manual_seed(0))
+    ids[:, 0] = 0
+    layer = pretrained("model").model.layers[0]
+    first = layer.input_layernorm(opened("model")[EMBEDDING].read()[0].float())
+    stressed, even = (
+        relative(weights["model.layers.0.self_attn.v_proj"] @ first, layer.self_attn.v_proj.weight @ first)
+        for weights in (solved(ids, [QKV], "quant.effort=fast", without=without) for without in ([], ["emphasis"]))
+    )
+    assert stressed < 0.5 * even
+
+
+def test_openings_serve_first_tokens_that_no_sample_begins_with(tiny):
+    craft(tiny, "granitemoe", {"o_proj.weight": 8}, intermediate_size=64)
+    narrow, firsts = torch.arange(200, 208).repeat(4, 16), torch.arange(16)[:, None]
+    narrow[:, 0] = torch.arange(200, 204)
+    opening, plain = (error("stream", firsts, solved(narrow, STEPS, without=without)) for without in ([], ["openings"]))
+    assert opening < 0.9 * plain
+
+
+def test_no_openings_are_added_where_every_sample_begins_alike(tiny):
+    craft(tiny, "granitemoe", {}, intermediate_size=64)
+    own, plain = (solved(torch.arange(64).repeat(4, 1), [QKV], without=without) for without in ([], ["openings"]))
+    assert all(torch.equal(weight, plain[name]) for name, weight in own.items())
 
 
 @dense_and_experts
@@ -150,7 +177,7 @@ def test_an_expert_serves_the_tokens_that_the_router_weights_most(tiny):
 def test_drift_aims_at_the_float_layers_output(tiny, family, step, tokens):
     # The step is the first with more inputs than there are tokens. A flat router keeps the routing the same.
     craft(tiny, family, {"o_proj.weight": 64} | ({ROUTER: 0} if family == "granitemoe" else {}))
-    ids = torch.arange(tokens).repeat(4, 1)  # equal samples agree on the whole correction
+    ids = torch.arange(tokens).repeat(4, 1)
     weights = solved(ids, STEPS[1:], *REPAIR, without=["guard", "residual"])
     corrected, passed_on = (error("mlp", ids[:1], weights, steps) for steps in (STEPS[: STEPS.index(step) + 1], [OUT]))
     assert corrected < 0.2 * passed_on

@@ -1,0 +1,33 @@
+"""Further samples from those that there are, for models whose layers have more inputs than the text has tokens for."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+from stages.data.samples import Sample
+from stages.data.sampling import Sampler
+
+REPLACED_SHARE = 0.35
+MOST_VARIATIONS = 4  # of one sample
+RANK_POWER = 3  # a vocabulary has its common tokens first, and half of the draws are from its first eighth
+
+
+def variations(samples: Sequence[Sample], count: int, sampler: Sampler) -> list[Sample]:
+    """Copies in which some tokens are replaced from the vocabulary, so that every token has a new context.
+
+    Special tokens are neither replaced nor drawn, so a chat keeps its turns.
+    """
+    tokenizer, draw = sampler.tokenizer(), random.Random(sampler.seed or 0)
+    special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+    ordinary = [token for token in range(min(len(tokenizer), sampler.vocab)) if token not in special]
+
+    def varied(token: int) -> int:
+        if token in special or draw.random() >= REPLACED_SHARE:
+            return token
+        return ordinary[int(len(ordinary) * draw.random() ** RANK_POWER)]
+
+    originals = islice([*samples] * MOST_VARIATIONS, count)
+    return [replace(sample, ids=[varied(token) for token in sample.ids]) for sample in originals]

@@ -1,0 +1,51 @@
+"""What the solver does for a text's first token.
+
+A model gives that token a huge activation, and most heads park their attention on it. So an error there reaches all
+the tokens after it, though it is one of hundreds in the sums.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from pipeline.lazy import torch
+from pipeline.work import Work
+from stages.data.samples import Sample, Samples
+from stages.models.table import Table, WeightInfo
+
+FIRST_SHARE = 0.2  # of a sample's weight in the sums for keys and values
+MOST_OPENINGS = 1536
+_KEYS_OR_VALUES = re.compile(r"^[kv]$|kv|key_value")
+
+
+def makes_keys_or_values(infos: Sequence[WeightInfo]) -> bool:
+    return any(_KEYS_OR_VALUES.search(info.part) for info in infos)
+
+
+def with_first_tokens_stressed(emphasis: torch.Tensor, length: int) -> torch.Tensor:
+    """`emphasis` [samples * length, 1] is a factor on each token's error, so its square is the token's weight."""
+    weights = emphasis.square().view(-1, length)
+    weights[:, 0] = weights[:, 0].maximum(FIRST_SHARE * weights.sum(1))
+    return weights.sqrt_().view(-1, 1)
+
+
+def with_openings(samples: Samples, table: Table) -> Samples:
+    """Adds samples of a single token, for the commonest tokens, which a vocabulary has first.
+
+    Where a router decides whether the huge activation is made, a small error loses it whole. It depends on nothing but
+    that one token, so the solver can be shown most cases. That is needless where every text begins alike.
+    """
+    # A recurrent layer pads each sample to a whole chunk, and has a state for each.
+    is_all_attention = len(table.attention) == table.sizes.layers
+    if not (table.sizes.experts and is_all_attention):
+        return samples
+    count = min(MOST_OPENINGS, table.sizes.vocab, samples.most_tokens // 2)
+
+    def draw() -> list[Sample]:
+        drawn = samples.drawn.result()
+        if len({sample.ids[0] for sample in drawn}) == 1:
+            return drawn
+        return drawn + [Sample.of([token]) for token in range(count)]
+
+    return Samples(Work("add openings", draw, samples.drawn), samples.most_tokens + count, samples.length)
