@@ -18,7 +18,8 @@ from score import scores
 
 import quantkiln
 from stages.data.shipped import SHARES
-from stages.numerics import gptq
+from stages.numerics import hessian
+from stages.schemes import scheme
 
 SEEDS, SAMPLES = (0, 1, 2), 16
 BEST = {"quant.effort": "best"}
@@ -32,8 +33,8 @@ TRIALS = {
     "the defaults": ({}, nullcontext()),
     "no caution": ({"quant.without": ["caution"]}, nullcontext()),
     "no guard": ({"quant.without": ["guard"]}, nullcontext()),
-    "half the sweep's guard": ({}, patch.object(gptq, "SWEEP_GUARD", gptq.SWEEP_GUARD / 2)),
-    "half the drift's guard": ({}, patch.object(gptq, "DRIFT_GUARD", gptq.DRIFT_GUARD / 2)),
+    "half the sweep's guard": ({}, patch.object(scheme, "GUARD", hessian.GUARD / 2)),
+    "half the drift's guard": ({}, patch.object(hessian, "DRIFT_GUARD", hessian.DRIFT_GUARD / 2)),
     "no emphasis": ({"quant.without": ["emphasis"]}, nullcontext()),
     "shares 20/20/20/20/20": ({}, shares(20, 20, 20, 20, 20)),
     "shares 50/15/15/5/15": ({}, shares(50, 15, 15, 5, 15)),

@@ -8,7 +8,7 @@ from pipeline.options import Count
 from stages.data.calibration import Data
 from stages.data.samples import SAMPLES
 from stages.formats.statistics_files import SAVED_STATISTICS
-from stages.models.model import whole_model_of
+from stages.models.model import published_experts, whole_model_of
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,9 @@ class Calibrate(Stage):
     def run(self, store: Store, ctx: Context) -> None:
         if not SAVED_STATISTICS.get(store):
             model = whole_model_of(store)
-            samples = self.data.plan(model, ctx, self.usual_seq_len, model.demand)
+            kept = published_experts(store)
+            demand = model.demand_of(members for members in model.table.fused_sets if members[0] not in kept)
+            samples = self.data.plan(model, ctx, self.usual_seq_len, demand)
             SAMPLES.set(store, samples)
             if given := [f"data.{key}" for key, value in asdict(self.data).items() if value != getattr(Data, key)]:
                 warning = f"Nothing in this job is calibrated, so {listed(given, 'and')} had no effect."

@@ -17,10 +17,11 @@ from pipeline.progress import printable
 from pipeline.recipe_file import RECIPE
 from quantkiln.compose.keys import flattened
 from quantkiln.compose.overrides import typed
-from quantkiln.publish.contents import Contents
+from quantkiln.publish.contents import TOWER_TENSOR, Contents
 from quantkiln.quality import HEADER, meaning, score_rows
 from quantkiln.ranking import figures
 from quantkiln.show import markdown, markdown_table
+from stages.data.amount import FEWEST_WRITTEN_SAMPLES
 from stages.data.shipped import MIXED
 from stages.engines import ENGINES
 from stages.engines.verdict import loaders
@@ -83,8 +84,9 @@ def changes(contents: Contents) -> Iterator[list[str]]:
     done = recorded(contents.manifest.checkpoints["."])
     yield from (["Merged adapter", adapter] for adapter in done.adapters)
     yield from [["Weights", f"{done.transform}, so adapters made for the source do not fit"]] if done.transform else []
-    if done.rotation == "stream" and any(is_tower(name) for name in contents.manifest.files):
-        yield ["Pictures", "only this repository's mmproj file fits the rotated weights"]
+    had_tower = any(map(is_tower, contents.manifest.files)) or any(map(TOWER_TENSOR.search, done.left_out))
+    if done.rotation == "stream" and had_tower:
+        yield ["Pictures", "no mmproj file of the unrotated model fits these weights"]
     if contents.label and (done.budgeted or done.rules):
         yield ["Types", f"chosen by {'a budget' if done.budgeted else 'rules'}, and not as in llama.cpp's mix"]
     keys = flattened(contents.manifest.config)
@@ -92,6 +94,8 @@ def changes(contents: Contents) -> Iterator[list[str]]:
         yield ["Types", f"as in {keys.get('quant.like') or 'another file'}"]
     if done.solved and keys.get("quant.effort", "round") != "round":  # in this run, and not in an earlier one
         samples, texts = done.samples or keys.get("data.samples"), _texts(keys.get("data.path"), _SHIPPED)
+        if _SHIPPED in texts and done.samples and done.samples > FEWEST_WRITTEN_SAMPLES:
+            texts += ", with variations of it where it runs out"
         yield ["Calibration", f"up to {samples} samples of {texts}, solved with effort {keys['quant.effort']}"]
     if done.imatrix:
         yield ["Calibration", f"rounded by the importance matrix {keys.get('quant.imatrix') or 'of an earlier run'}"]

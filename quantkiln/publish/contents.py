@@ -32,6 +32,7 @@ from stages.sources.companions import TOKENIZER, card_metadata, is_imatrix, matc
 CARD, SOURCE_CARD = "README.md", "README.source.md"
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 Warn = Callable[[str], None]
+TOWER_TENSOR = re.compile("vis(ion|ual)")
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ def _metadata(folder: Path, manifest: Manifest, license: str | None, warn: Warn)
     card = card_metadata(folder / CARD if CARD in manifest.files else None)
     left_out = recorded(manifest.checkpoints["."]).left_out
     metadata = {key: card[key] for key in INHERITED if key in card} | ({"license": license} if license else {})
-    is_blind = any(re.search("vis(ion|ual)", name) for name in left_out) and not any(map(is_tower, manifest.files))
+    is_blind = any(map(TOWER_TENSOR.search, left_out)) and not any(map(is_tower, manifest.files))
     if "license" not in metadata:
         warn("The source's model card names no licence, so this one has none. Name it with --license.")
     return metadata | ({"pipeline_tag": "text-generation"} if is_blind and "pipeline_tag" in metadata else {})

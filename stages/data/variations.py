@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
-from stages.data.samples import Sample
+from pipeline.work import Work
+from stages.data.samples import Sample, Samples
 from stages.data.sampling import Sampler
 
+VARIATION = "variation"  # the kind of such a sample
 REPLACED_SHARE = 0.35
 MOST_VARIATIONS = 4  # of one sample
 RANK_POWER = 3  # a vocabulary has its common tokens first, and half of the draws are from its first eighth
@@ -30,4 +32,13 @@ def variations(samples: Sequence[Sample], count: int, sampler: Sampler) -> list[
         return ordinary[int(len(ordinary) * draw.random() ** RANK_POWER)]
 
     originals = islice([*samples] * MOST_VARIATIONS, count)
-    return [replace(sample, ids=[varied(token) for token in sample.ids]) for sample in originals]
+    return [replace(sample, ids=[varied(token) for token in sample.ids], kind=VARIATION) for sample in originals]
+
+
+def without_variations(samples: Samples) -> Samples:
+    """For what looks at extremes. A token out of its place may cause one that no real text has."""
+
+    def draw() -> list[Sample]:
+        return [sample for sample in samples.drawn.result() if sample.kind != VARIATION]
+
+    return replace(samples, drawn=Work("leave out variations", draw, samples.drawn))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from stages.models.families import FAMILIES
 from stages.models.kv_scales import kv_scale_names
 from stages.models.live import SAME_AS, empty_model, live_config, quietly, with_text_settings
 from stages.models.spec import Spec
-from stages.models.table import Table, WeightInfo
+from stages.models.table import FusedSet, Table, WeightInfo
 from stages.models.tokenizers import load_tokenizer
 from stages.numerics.grids import Encoding
 from stages.numerics.quantized import Quantized
@@ -88,15 +88,16 @@ class Model:
         counts = (getattr(settings, key, None) for key in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
         return next((each for each in counts if isinstance(each, int)), 2) / self.table.sizes.experts
 
-    @cached_property
-    def demand(self) -> Demand:
-        inputs: float = 0
-        weights: float = 0
-        for members in self.table.fused_sets:
-            share = self.routed_share if members[0].kind == "expert" else 1
-            inputs = max(inputs, members[0].shape[1] / share)
-            weights += share * sum(math.prod(info.shape) for info in members)
-        return Demand(inputs or self.table.sizes.hidden, weights)
+    def demand_of(self, sets: Iterable[FusedSet]) -> Demand:
+        """If those are to be calibrated."""
+
+        def share_of(members: FusedSet) -> float:
+            return self.routed_share if members[0].kind == "expert" else 1
+
+        inputs = max((members[0].shape[1] / share_of(members) for members in sets), default=self.table.sizes.hidden)
+        all_sets = self.table.fused_sets
+        weights = sum(share_of(members) * math.prod(info.shape) for members in all_sets for info in members)
+        return Demand(inputs, weights)
 
     @property
     def spec(self) -> Spec:

@@ -12,7 +12,7 @@ from pipeline.lazy import torch
 from pipeline.peers import Peers
 from stages.numerics.descent import Descent
 from stages.numerics.grids import nonzero, spread
-from stages.numerics.hessian import DRIFT_GUARD, SWEEP_GUARD, Damping, Factors, Hessian
+from stages.numerics.hessian import Damping, Factors, Hessian
 from stages.numerics.moments import Moments
 from stages.numerics.quantized import Parts, steps_and_offsets
 from stages.numerics.rounding import Rounding, peak_of, row_chunks
@@ -60,7 +60,7 @@ class Solver:
         for problem, diagonal in zip(problems, _diagonals(problems), strict=True):
             if not diagonal.isfinite().all():
                 raise UserError(f"The input of {problem.name} holds NaN or infinity. Check the weights before it.")
-        hessians = _hessians(problems, self.damping, SWEEP_GUARD)
+        hessians = _hessians(problems, self.damping)
         return Factors.of(hessians, device, self.rounding.encoding.grid.width)
 
     def solve(self, problems: Sequence[Problem], factors: Factors, peers: Peers) -> Solution:
@@ -138,7 +138,7 @@ class _Batch:
         weights = [[problem.members[member] for problem in self.problems] for member in members]
         if self.problems[0].moments.target is None:
             return [_stacked(of_member) for of_member in weights]
-        factors = Factors.of(_hessians(self.problems, self.solver.damping, DRIFT_GUARD), self.factors.order.device)
+        factors = Factors.of(_hessians(self.problems, self.solver.damping.for_drift()), self.factors.order.device)
         targets = [_stacked(of_member).to(torch.float32, copy=True) for of_member in weights]
         for member, index in product(members, range(len(self.problems))):
             for rows in self._pieces(member):
@@ -262,11 +262,11 @@ class _Batch:
         return Descent(encoding, hessian, by_group.unflatten(1, (-1, encoding.group)), routine)
 
 
-def _hessians(problems: Sequence[Problem], damping: Damping, guard: float) -> list[Hessian]:
+def _hessians(problems: Sequence[Problem], damping: Damping) -> list[Hessian]:
     hessians = []
     for problem in problems:
         gram, tokens = problem.moments.gram, problem.moments.tokens
-        hessians.append(Hessian(problem.name, gram, damping.added_to(gram.diagonal(), tokens, guard)))
+        hessians.append(Hessian(problem.name, gram, damping.added_to(gram.diagonal(), tokens)))
     return hessians
 
 

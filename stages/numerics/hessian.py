@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.errors import UserError
 from pipeline.lazy import torch
@@ -13,7 +13,8 @@ from stages.numerics.rounding import row_chunks
 DAMPING = 0.01  # GPTQ's share of the mean diagonal
 RESCUES = (0.1, 1.0, 10.0, 100.0, 1000.0)  # further shares of it, which are tried in turn if a factorization fails
 # Shares of the median diagonal. A guard is that at one token for each input, and falls with the root of the tokens.
-SWEEP_GUARD = 1.75
+GUARD = 1.75
+ATTENTION_GUARD = 0.5  # the inputs of q, k and v lie in fewer directions, which fewer tokens show
 DRIFT_GUARD = 5.5  # a correction is not bounded by a rounding error, so noise in it does more harm
 CAUTION = 0.1
 
@@ -21,18 +22,19 @@ CAUTION = 0.1
 @dataclass(frozen=True)
 class Damping:
     of_mean: float = DAMPING
-    guarded: bool = True  # damp further where tokens are few
-    cautious: bool = False  # and for text that is unlike the samples
+    guard: float = GUARD  # against few tokens
+    caution: float = 0.0  # against text that is unlike the samples
 
-    def added_to(self, diagonal: torch.Tensor, tokens: int, guard: float) -> torch.Tensor:
+    def for_drift(self) -> Damping:
+        return replace(self, guard=DRIFT_GUARD) if self.guard else self
+
+    def added_to(self, diagonal: torch.Tensor, tokens: int) -> torch.Tensor:
         """What each entry of a Hessian's diagonal [K] gains.
 
         All gain the same, so an input that is large in most tokens is hardly damped: it is the best known. The share
         of the mean counts where a few tokens are huge, and keeps the solver from serving those alone.
         """
-        of_median = CAUTION if self.cautious else 0.0
-        if self.guarded:
-            of_median += guard * math.sqrt(len(diagonal) / max(tokens, 1))
+        of_median = self.caution + self.guard * math.sqrt(len(diagonal) / max(tokens, 1))
         median = diagonal.where(diagonal > 0, torch.nan).nanmedian()  # of the inputs that are ever used
         added = self.of_mean * _or_one(diagonal.mean()) + of_median * _or_one(median)
         return added.expand_as(diagonal)

@@ -14,13 +14,13 @@ from pipeline.work import Work
 from stages.data.samples import Sample, Samples
 from stages.models.table import Table, WeightInfo
 
-FIRST_SHARE = 0.2  # of a sample's weight in the sums for keys and values
+FIRST_SHARE = 0.2  # of a sample's weight in the sums for q, k and v
 MOST_OPENINGS = 1536
-_KEYS_OR_VALUES = re.compile(r"^[kv]$|kv|key_value")
+_ATTENTION_PARTS = re.compile(r"^[qkv]$|kv|key_value")
 
 
-def makes_keys_or_values(infos: Sequence[WeightInfo]) -> bool:
-    return any(_KEYS_OR_VALUES.search(info.part) for info in infos)
+def feeds_attention(infos: Sequence[WeightInfo]) -> bool:
+    return any(_ATTENTION_PARTS.search(info.part) for info in infos)
 
 
 def with_first_tokens_stressed(emphasis: torch.Tensor, length: int) -> torch.Tensor:
@@ -36,7 +36,7 @@ def with_openings(samples: Samples, table: Table) -> Samples:
     Where a router decides whether the huge activation is made, a small error loses it whole. It depends on nothing but
     that one token, so the solver can be shown most cases. That is needless where every text begins alike.
     """
-    # A recurrent layer pads each sample to a whole chunk, and has a state for each.
+    # Only for plain attention. A recurrent layer pads each sample to a whole chunk, and has a state for each.
     is_all_attention = len(table.attention) == table.sizes.layers
     if not (table.sizes.experts and is_all_attention):
         return samples

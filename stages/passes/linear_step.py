@@ -9,7 +9,7 @@ import torch
 
 from stages.models.table import WeightInfo
 from stages.numerics.moments import Moments
-from stages.passes.first_tokens import makes_keys_or_values, with_first_tokens_stressed
+from stages.passes.first_tokens import feeds_attention, with_first_tokens_stressed
 from stages.passes.layer_solutions import LayerSolutions
 from stages.passes.method import Method
 from stages.passes.two_streams import TwoStreams
@@ -58,7 +58,7 @@ def _emphasis(
         emphasis = runs.emphasis(step, number, solutions.method)
     samples, length = runs.quantized.inputs.ids[number].shape
     has_each_token_once = step.calls == 1 and len(inputs) == samples * length
-    if solutions.method.emphasis and has_each_token_once and makes_keys_or_values(infos):
+    if solutions.method.emphasis and has_each_token_once and feeds_attention(infos):
         if emphasis is None:
             emphasis = torch.ones(len(inputs), 1, device=inputs.device)
         emphasis = with_first_tokens_stressed(emphasis, length)

@@ -12,6 +12,7 @@ from pipeline.lazy import torch
 from pipeline.store import Store
 from pipeline.work import Work
 from stages.data.samples import SAMPLES
+from stages.data.variations import without_variations
 from stages.models.model import whole_model_of
 from stages.numerics.extremes import Extremes
 from stages.passes.duration import Duration
@@ -98,7 +99,7 @@ def _observe(
         if (key := f"{kind}:{name}") in wanted or subjects.everything:
             seen[key] = Extremes.of(values, subjects.everything) | seen.get(key)
 
-    inputs = runner.embed(SAMPLES.require(store).batches(ctx))
+    inputs = runner.embed(without_variations(SAMPLES.require(store)).batches(ctx))
     with ctx.progress.track("calibrate", len(parts)) as advance:
         for layer in runner.layers():
             index = layer.index

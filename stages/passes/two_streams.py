@@ -12,6 +12,8 @@ from stages.passes.method import Method
 from stages.runtime.partial_run import PartialRun
 from stages.runtime.trace import Step
 
+SHORTEST_SHARE = 1 / 16  # of the median length. An untrained token's embedding may be next to zero, and must not decide
+
 
 @dataclass(frozen=True)
 class TwoStreams:
@@ -29,7 +31,9 @@ class TwoStreams:
         """[tokens, 1]. Every reader of the stream normalizes it, so an error counts relative to its token's length."""
         if not (step.multiplier and method.emphasis):
             return None
-        return self.quantized.stream_before(step, number).norm(dim=-1, keepdim=True).clamp_(min=1e-6).reciprocal_()
+        lengths = self.quantized.stream_before(step, number).norm(dim=-1, keepdim=True)
+        least = (SHORTEST_SHARE * lengths.median()).clamp(min=1e-6)
+        return lengths.maximum(least).reciprocal_()
 
     def gap(self, step: Step, number: int, method: Method) -> torch.Tensor | None:
         """[tokens, hidden]: what a writer must add to bring the quantized stream back to the float one."""

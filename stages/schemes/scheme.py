@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar, Literal
 
 from pipeline.context import Context
@@ -28,11 +28,12 @@ from stages.numerics.descent import Descent
 from stages.numerics.device_check import checked
 from stages.numerics.gptq import Solver
 from stages.numerics.grids import FP8, Encoding
-from stages.numerics.hessian import Damping
+from stages.numerics.hessian import ATTENTION_GUARD, CAUTION, GUARD, Damping
 from stages.numerics.lazy_rounding import rounded
 from stages.numerics.quantized import Quantized, fuse
 from stages.numerics.rounding import Rounding, storable
 from stages.passes.duration import rounding_seconds
+from stages.passes.first_tokens import feeds_attention
 from stages.passes.footprint import rounding_gpu_bytes
 from stages.passes.method import Method
 from stages.passes.statistics import Statistics, usable_peak
@@ -63,7 +64,7 @@ _PARTS: dict[Effort, set[Part]] = {  # of the method, which docs/solver.md expla
     "plain": {"bfloat16", "sequential"},
     "fast": _FAST,
     "full": _FULL,
-    "best": _FULL | {"rows", "tokens", "descent"},
+    "best": _FULL - {"openings"} | {"rows", "tokens", "descent"},  # no gradients would say how much an opening counts
 }
 THRIFT_BITS = 8  # a model whose block types all have this many is rounded, and not solved
 Observe = Callable[[], Work[Statistics]]
@@ -203,10 +204,10 @@ class Solvable(Quantizing):
 
     def _record(self, store: Store, sets: Sets) -> None:
         as_stored, _ = _as_stored(store, sets)
-        if self._to_solve(as_stored):
-            samples = SAMPLES.require(store)
+        if solved := self._to_solve(as_stored):
+            samples, demand = SAMPLES.require(store), model_of(store).demand_of(solved)
             record(store, solved=True, samples=samples.most, bounded_samples=samples.is_bounded)
-            record(store, tokens_per_input=samples.most_tokens / model_of(store).demand.inputs)
+            record(store, tokens_per_input=samples.most_tokens / demand.inputs)
         else:
             record(store, solved=False)
         if self.moves_weights:  # so that the result is scored, even if all of it was too fine to solve
@@ -245,20 +246,23 @@ class Solvable(Quantizing):
 
     def _solvers(self, store: Store, sets: Sets) -> dict[FusedSet, Solver]:
         parts, orders = self.parts, self.column_orders(store)
-        by_encoding = {
-            encoding: Solver(
+
+        @cache
+        def solver_for(encoding: Encoding, guard: float) -> Solver:
+            damping = Damping(self.damping, guard if "guard" in parts else 0.0, CAUTION if "caution" in parts else 0.0)
+            return Solver(
                 rounding_for(encoding, "search" in parts),
-                Damping(self.damping, guarded="guard" in parts, cautious="caution" in parts),
+                damping,
                 desc_act=self.shuffles_groups,
                 descends="descent" in parts and Descent.suits(encoding),
                 across_rows="rows" in parts,
             )
-            for encoding in set(sets.values())
-        }
+
         solvers = {}
         for members, encoding in sets.items():
+            solver = solver_for(encoding, ATTENTION_GUARD if feeds_attention(members) else GUARD)
             order = orders.get(members[0])
-            solvers[members] = replace(by_encoding[encoding], columns=order.order) if order else by_encoding[encoding]
+            solvers[members] = replace(solver, columns=order.order) if order else solver
         return solvers
 
 

@@ -16,6 +16,7 @@ from stages.sources.weights import in_row_blocks
 from stages.transforms.stream_layout import Drafter, Stream, StreamLayout
 
 Changes = dict[str, Entry]
+MOST_STRETCH = 4  # of a drafter's channel, against the usual one
 
 
 def value_pairs(table: Table) -> Iterator[tuple[WeightInfo, WeightInfo]]:
@@ -82,7 +83,7 @@ class _Folding:
         by its own gains over those, and the state that it is given lacks them.
         """
         models_gains = self._gains(models_norm)
-        ratios = self._gains(drafter.final_norm).map(torch.div, models_gains)
+        ratios = self._gains(drafter.final_norm).map(_bounded_ratios, models_gains)
         stretch = ratios.map(_normalized)
         state_gains = self._gains(drafter.state_norm).map(torch.mul, models_gains.map(_normalized))
         joiner = self._along_rows(drafter.joiner, concat([self._gains(drafter.embedding_norm), state_gains]))
@@ -115,6 +116,13 @@ def _writing(weight: Entry, stretch: Entry) -> Entry:
         return rotate_vectors(matrices.mT * stretch).mT
 
     return weight.map(compute, stretch, dtype=torch.float32)
+
+
+def _bounded_ratios(gains: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    """One gain near zero must not decide the length of the whole stream."""
+    ratios = (gains / others).nan_to_num()
+    usual = ratios.abs().median()
+    return ratios.abs().clamp(usual / MOST_STRETCH, usual * MOST_STRETCH).copysign(ratios)
 
 
 def _normalized(values: torch.Tensor) -> torch.Tensor:

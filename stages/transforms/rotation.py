@@ -13,6 +13,7 @@ from pipeline.store import Store
 from pipeline.work import Work
 from stages.models.kv_scales import KV
 from stages.models.model import (
+    Model,
     is_quantized,
     is_tied,
     model_of,
@@ -25,11 +26,12 @@ from stages.models.provenance import ROTATED, provenance_of, record
 from stages.passes.footprint import placed
 from stages.sources.weights import finite
 from stages.transforms.folding import value_pairs, with_rotated_stream, with_rotated_values
-from stages.transforms.stream_layout import stream_layout
+from stages.transforms.stream_layout import StreamLayout, stream_layout
 
 Rotation = Literal["auto", "none", "values", "stream"]
 """The stream's comes with that of the values, where they can be rotated. Auto is whichever is free."""
 
+ALWAYS_TIED = ("gemma",)  # engines take the embedding for its head, and a rotated stream needs the two apart
 TOLERANCE = 1e-3  # of the logits' spread; both sides run in float32
 
 
@@ -75,15 +77,22 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
         if asked != "auto":
             raise ChangedByRotation(f"{problem}. Ask for auto instead.")
         ctx.warn(f"{problem}, so that was left out.")
-    if kind == "stream" and has_drafter(store):
-        ctx.warn(
-            "The layers that draft further tokens follow the rotated stream closely, but not exactly. The model's "
-            "answers do not depend on them, but an engine may accept fewer of their drafts."
-        )
+    if kind == "stream" and (layout := stream_layout(model)):
+        _warn_of_other_parts(layout, ctx)
     if kind:
         store.update(rotated(before, kind))
         record(store, rotation=kind, untied=head if is_tied(before) and not is_tied(store) else 0)
     return ctx.after(f"rotate {kind}")
+
+
+def _warn_of_other_parts(layout: StreamLayout, ctx: Context) -> None:
+    if layout.drafter:
+        ctx.warn(
+            "The layers that draft further tokens can follow the rotated stream only approximately. The model's "
+            "answers do not depend on them, but an engine may accept fewer of their drafts."
+        )
+    if layout.has_tower:
+        ctx.warn("The vision tower is rotated with the stream. No mmproj file of the unrotated model fits this one.")
 
 
 def possible_rotations(store: Store) -> list[str]:
@@ -97,12 +106,13 @@ def possible_rotations(store: Store) -> list[str]:
     # Whatever else reads or writes the stream would not follow: an embedding model's pooling, or a tower left behind.
     is_read = "modules.json" in model.companions or not model.was_saved_with_head
     has_other_parts = unknown_tensors(store) or model.unread
-    kinds = []
-    if not (is_read or has_other_parts) and stream_layout(model):
-        kinds.append("stream")
-    if any(value_pairs(model.table)):
-        kinds.append("values")
-    return kinds
+    keeps_stream = is_read or has_other_parts or model.text_type in ALWAYS_TIED
+    return [kind for kind in _foldable(model) if kind == "values" or not keeps_stream]
+
+
+def _foldable(model: Model) -> list[str]:
+    kinds = ["stream"] if stream_layout(model) else []
+    return [*kinds, "values"] if any(value_pairs(model.table)) else kinds
 
 
 def has_drafter(store: Store) -> bool:
@@ -136,5 +146,5 @@ def rotation_between(store: Store, source: Store, kinds: Sequence[str | None]) -
         )
         return sum(1 - float(torch.cosine_similarity(own.flatten(), theirs.flatten(), 0)) for own, theirs in pairs)
 
-    possible = [kind for kind in possible_rotations(source) if kind in kinds]
+    possible = [kind for kind in _foldable(model_of(source)) if kind in kinds]
     return min([None, *possible], key=distance)

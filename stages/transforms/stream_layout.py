@@ -11,14 +11,13 @@ from stages.models.model import Model
 from stages.models.table import WeightInfo
 from stages.targets.layout import spot_of
 
-_FINAL_NORMS = ("norm.weight", "norm_f.weight", "embedding_norm.weight")
+_FINAL_NORMS = ("norm.weight", "norm_f.weight")
 # A layer's norms: before the block that mixes tokens, and before the MLP. A layer of one block has one.
 _LAYER_NORMS = (
     ("input_layernorm.weight", "post_attention_layernorm.weight"),
-    ("operator_norm.weight", "ffn_norm.weight"),
     ("norm.weight", "norm.weight"),
 )
-_MLP = re.compile(r"mlp|moe|feed_forward")
+_MLP = re.compile(r"mlp|moe")
 _WRITERS = "o_proj|out_proj|down_proj|w2|output_linear|fc2_latent_proj"
 _WRITER = re.compile(rf"\.({_WRITERS})(\.weight)?$")
 _WRITERS_BIAS = re.compile(rf"\.({_WRITERS})[._]bias$")
@@ -62,6 +61,7 @@ class StreamLayout:
     stream: Stream
     final_norm: str
     drafter: Drafter | None
+    has_tower: bool
 
 
 class _UnknownLayout(Exception):
@@ -96,7 +96,7 @@ def _layout(model: Model) -> StreamLayout:
     for index in range(depth):
         _add_layer(stream, layers.pop(index, {}), hidden)
     drafter = _drafter(layers, depth, hidden) if layers else None
-    return StreamLayout(stream, final_norms[0], drafter)
+    return StreamLayout(stream, final_norms[0], drafter, has_tower=any(map(_TOWER.match, table.shapes)))
 
 
 def _add_of_tower(stream: Stream, info: WeightInfo, model: Model) -> None:

@@ -36,7 +36,7 @@ def test_auto_gives_the_neediest_layer_ten_tokens_for_each_input(config, samples
 
 def test_a_plan_says_where_the_bound_on_time_stops_auto_and_what_more_would_cost():
     text = plan_of(LLAMA_70B)
-    assert "280 samples give the neediest layer 5 tokens for each input. data.samples=auto stops there" in text
+    assert "280 samples give the neediest layer at most 5 tokens for each input. data.samples=auto stops there" in text
     assert "data.samples=560 would give it 10, and take up to 2.0 times as long" in text
     assert "Short of tokens" not in plan_of(LLAMA_70B, "data.samples=560")
 

@@ -12,10 +12,11 @@ import pytest
 import transformers
 from support import copied, drawn, manifest, planned, refusal, run, write_ids
 
-from stages.data.samples import Sample
+from pipeline.work import Work
+from stages.data.samples import Sample, Samples
 from stages.data.sampling import Sampler
 from stages.data.shipped import CALIBRATION, HELD_OUT, SHARES
-from stages.data.variations import variations
+from stages.data.variations import variations, without_variations
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 
@@ -85,6 +86,7 @@ def test_a_job_that_asks_for_more_gets_all_then_variations_and_is_told_once(tiny
     assert len(samples) == 2500 and letters < sum(len(sample.ids) for sample in written) < 1.1 * letters
     pairs = [pair for own, first in zip(varied, written, strict=False) for pair in zip(own.ids, first.ids, strict=True)]
     assert sum(own != first for own, first in pairs) / len(pairs) == pytest.approx(0.35, abs=0.02)
+    assert without_variations(Samples(Work("all", lambda: samples), 0, 256)).drawn.result() == written
 
 
 def test_variations_keep_a_chats_turns_and_follow_the_seed(tiny):

@@ -60,7 +60,7 @@ def published_gptq(weight, inputs, steps):
 
 def test_the_blocked_solver_makes_the_codes_of_the_published_algorithm():
     weight, inputs = example()
-    parts, _ = solve(problem(weight, inputs), damping=Damping(0.01, guarded=False))
+    parts, _ = solve(problem(weight, inputs), damping=Damping(0.01, guard=0))
     expected = published_gptq(weight, inputs, spread(parts["scales"], INT4.block, weight.shape))
     assert (parts["codes"] == expected).all(1).float().mean() > 0.9  # a near tie changes the rest of its row
 
@@ -93,7 +93,7 @@ def test_a_real_drift_is_corrected_and_noise_mostly_is_not():
     clean, drift = seen @ weight.T, 0.2 * unseen @ weight.T
     assert (shift(1.2 * clean) - drift).norm() < 0.7 * drift.norm()
     noisy = clean + torch.randn(clean.shape, generator=torch.Generator().manual_seed(5)) * 0.2 * clean.std()
-    assert shift(noisy).norm() < 0.3 * shift(noisy, damping=Damping(guarded=False)).norm()
+    assert shift(noisy).norm() < 0.3 * shift(noisy, damping=Damping(guard=0)).norm()
 
 
 def test_the_share_of_the_mean_keeps_the_solver_from_serving_a_few_huge_tokens_alone():

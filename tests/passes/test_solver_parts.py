@@ -160,6 +160,15 @@ def test_emphasis_moves_the_error_of_what_writes_to_the_stream_off_short_tokens(
         assert emphasized < 0.5 * even, step
 
 
+def test_a_token_whose_embedding_is_next_to_zero_does_not_take_all_the_emphasis(tiny):
+    craft(tiny, "granite", {EMBEDDING: torch.where(torch.arange(VOCAB) < 2, 1e-9, 1)[:, None]})
+    ids = torch.randint(2, VOCAB, (8, 128), generator=torch.Generator().manual_seed(0))
+    with_it = ids.clone()
+    with_it[:, 64] = 1
+    spoilt, clean = (error("stream", ids, solved(seen, [OUT], "quant.effort=fast")) for seen in (with_it, ids))
+    assert spoilt < 1.2 * clean
+
+
 def test_an_expert_serves_the_tokens_that_the_router_weights_most(tiny):
     # Every expert gets every token, and a sharp router gives most of them next to no weight.
     craft(tiny, "granitemoe", {ROUTER: 100}, num_local_experts=8, num_experts_per_tok=8, intermediate_size=64)

@@ -12,6 +12,7 @@ from support import (
     command,
     copied,
     edit_json,
+    edit_tensors,
     manifest,
     opened,
     pretrained,
@@ -78,7 +79,6 @@ def test_plan_shows_what_untying_costs(tiny):
                 "deepseek_v3",
                 "glm4_moe",
                 "gpt_oss",
-                "lfm2_moe",
                 "granite4",
                 "nemotron_h, latent",
             )
@@ -111,6 +111,7 @@ def test_a_tower_follows_the_stream(name):
     source = vision_model(name)
     output = run("recipe=rotate", "model.path=model", "rotate.what=stream")
     assert relative(logits_on_a_picture(seeing(output)), logits_on_a_picture(source)) < 1e-4
+    assert "No mmproj file of the unrotated model fits" in manifest(output)["warnings"][0]
 
 
 def test_a_tower_that_no_test_has_run_keeps_the_stream(monkeypatch):
@@ -154,14 +155,25 @@ def test_a_drafter_follows_the_stream_as_far_as_the_final_gains_are_even(unevenn
     assert "Rotated" not in succeeds("plan", "recipe=rotate", f"model.path={source}")
 
 
-def test_a_rotation_that_the_probe_rejects_is_left_out_or_refused(shrunk, monkeypatch):
-    source = shrunk("gemma", tie_word_embeddings=False)
-    monkeypatch.setattr(folding, "adds_one", lambda _: False)  # its norms do
+def test_a_final_gain_of_zero_does_not_ruin_the_drafter():
+    source = with_drafter(gguf_model("qwen3_5"))
+    edit_tensors(source / "model.safetensors", lambda tensors: tensors["model.norm.weight"][0].fill_(-1))
+    assert relative(drafts_of(run(*STREAM, f"model.path={source}")), drafts_of(source)) < 0.3
+
+
+def test_a_rotation_that_the_probe_rejects_is_left_out_or_refused(monkeypatch):
+    source = gguf_model("glm4_moe")
+    monkeypatch.setattr(folding, "adds_one", lambda _: True)  # its norms do not
     output = run("recipe=rotate", f"model.path={source}", "dtype=float32")
     assert "so that was left out" in manifest(output)["warnings"][0]
     assert provenance(output)["rotation"] == "values"
     assert relative(pretrained(output)(IDS).logits, pretrained(source)(IDS).logits) < 1e-4
-    assert "would change what this gemma computes" in refusal(*STREAM, f"model.path={source}")
+    assert "would change what this glm4_moe computes" in refusal(*STREAM, f"model.path={source}")
+
+
+def test_a_model_whose_engines_never_untie_it_keeps_its_stream(shrunk):
+    for source in (shrunk("gemma"), gguf_model("lfm2")):
+        assert "cannot rotate" in command("plan", *STREAM, f"model.path={source}").err
 
 
 def test_a_stream_with_layer_norms_is_refused_while_planning(tiny):
