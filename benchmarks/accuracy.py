@@ -43,13 +43,14 @@ def outside_texts(purpose: str = "reported") -> list[Path]:
     return [folder / purpose / f"{kind}.json" for kind in KINDS]
 
 
-def some_outside_texts(step: int) -> list[Path]:
+def some_outside_texts(step: int, length: int = 512) -> list[Path]:
     """Every n-th sample of each kind, where many files or large ones are scored."""
     folder = bench.work / f"outside/one-in-{step}"
     texts = outside_texts()
     folder.mkdir(exist_ok=True)
     for text in texts:
-        (folder / text.name).write_text(json.dumps(json.loads(text.read_text())[::step]))
+        samples = [(ids[:length], first) for ids, first in json.loads(text.read_text())[::step]]
+        (folder / text.name).write_text(json.dumps(samples))
     return [folder / text.name for text in texts]
 
 
@@ -119,7 +120,7 @@ def large() -> None:
         "llama-quantize": llama_cpp_for(WIDE_SMOL, "float16").quantized("Q4_K_M", text, 16),
     }
     for what, file in files.items():
-        scores = bench.score(file, *some_outside_texts(5), model=WIDE_SMOL)
+        scores = bench.score(file, *some_outside_texts(5, 320), model=WIDE_SMOL)
         row(what, f"{scores['bytes'] / 1e6:.1f}", *(f"{scores[kind]:.4f}" for kind in (*KINDS, "kl")))
 
 

@@ -161,7 +161,9 @@ def test_a_terminal_gets_one_bar(tiny, data):
     assert shown.count("\x1b[?25l") == 1 and re.search(r"solve .*\d:\d\d:\d\d left", shown)  # which hides the cursor
 
 
-def test_an_interrupted_run_says_what_is_kept_and_goes_on_from_there(tiny, data, monkeypatch):
+def test_an_interrupted_run_says_what_is_kept_and_goes_on_from_there(tiny, data, monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     job, put = ("recipe=gptq", f"model.path={tiny()}", *data), CachedResult.put
 
     def interrupting(cached, *arguments):

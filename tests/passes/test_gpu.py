@@ -221,7 +221,7 @@ def test_experts_read_only_their_own_tokens_from_the_disk(tiny, data, monkeypatc
         model = tiny("mixtral", num_hidden_layers=1, hidden_size=64, intermediate_size=32, num_local_experts=experts)
         job = "recipe=gptq", "quant.group_size=32", "export=compressed_tensors", f"model.path={model}", *data
         run(*job, "memory.hidden_gb=1e-9", "evaluate.enabled=false", output=f"out{experts}")
-    batches = 4  # and an expert reads back its own activations once for each
+    batches = 4 + 4  # of the text and of the openings. An expert reads back its own activations once for each
     assert whole_reads[6] - whole_reads[2] == (6 - 2) * batches
 
 
