@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
 
 from common import row, table
 from llama_cpp import LlamaCpp
@@ -17,17 +18,16 @@ import quantkiln
 from stages.data import shipped
 from stages.data.samples import Sample
 from stages.data.sampling import Sampler
-from stages.data.variations import variations
 
 SEEDS, FEW, MORE = (0, 1, 2), 3, 9
 
 
-def ours(samples: list[Sample], folder: Path) -> Path:
-    rows = folder / "samples.jsonl"
-    rows.write_text("".join(json.dumps({"input_ids": sample.ids}) + "\n" for sample in samples))
-    data = {"data.path": rows, "data.samples": len(samples), "data.shuffle": False}
-    rest = {"output": folder / "out", "overwrite": True, "cache.enabled": False, "evaluate.enabled": False}
-    return quantkiln.run("gguf", {"model.path": model} | data | rest, quiet=True).output / "model.gguf"
+def ours(written: int, samples: int, seed: int, folder: Path) -> Path:
+    """As if the shipped text ran out after `written` samples."""
+    job = {"model.path": model, "data.samples": samples, "seed": seed, "evaluate.enabled": False}
+    rest = {"output": folder / "out", "overwrite": True, "cache.enabled": False}
+    with patch.object(shipped, "calibration_samples", return_value=drawn(written, seed)):
+        return quantkiln.run("gguf", job | rest, quiet=True).output / "model.gguf"
 
 
 def theirs(samples: list[Sample], folder: Path) -> Path:
@@ -41,16 +41,11 @@ def drawn(count: int, seed: int) -> list[Sample]:
     return shipped.calibration_samples(Sampler(lambda: tokenizer, len(tokenizer), count, 512, seed))
 
 
-def varied(seed: int) -> list[Sample]:
-    few = drawn(FEW, seed)
-    return few + variations(few, MORE - FEW, Sampler(lambda: tokenizer, len(tokenizer), MORE, 512, seed))
-
-
 CASES = {
     f"llama-quantize, {FEW} samples": lambda seed, folder: theirs(drawn(FEW, seed), folder),
-    f"{FEW} samples": lambda seed, folder: ours(drawn(FEW, seed), folder),
-    f"{FEW} samples and {MORE - FEW} variations": lambda seed, folder: ours(varied(seed), folder),
-    f"{MORE} samples": lambda seed, folder: ours(drawn(MORE, seed), folder),
+    f"{FEW} samples": lambda seed, folder: ours(FEW, FEW, seed, folder),
+    f"{FEW} samples and {MORE - FEW} variations": lambda seed, folder: ours(FEW, MORE, seed, folder),
+    f"{MORE} samples": lambda seed, folder: ours(MORE, MORE, seed, folder),
 }
 
 

@@ -11,7 +11,7 @@ FEWEST_SAMPLES, MOST_SAMPLES = 40, 768
 MOST_PRODUCTS = 1e16  # tokens times the weights that each goes through
 AFFORDABLE_SAMPLES = 256  # whatever the arithmetic
 FEWEST_WRITTEN_SAMPLES = 160  # that the shipped text makes, with a large vocabulary
-KL_EXPONENT = -0.16  # the KL goes with this power of the tokens, as measured in docs/accuracy.md
+KL_EXPONENT = -0.15  # the KL goes with this power of the tokens, as measured in docs/accuracy.md
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,11 @@ def advice(samples: int, tokens_per_input: float, is_bounded: bool) -> str | Non
         return None
     wanted = _whole_batches(samples * factor)
     bound = " data.samples=auto stops there, to bound the time." if is_bounded else ""
-    source = " Variations of the shipped text gain half as much as new text." if wanted > FEWEST_WRITTEN_SAMPLES else ""
+    source = (
+        " Variations of the shipped text gain about a third of what new text does."
+        if wanted > FEWEST_WRITTEN_SAMPLES
+        else ""
+    )
     return (
         f"{samples} samples give the neediest layer at most {tokens_per_input:.2g} tokens for each input.{bound} "
         f"data.samples={wanted} would give it {TOKENS_PER_INPUT}, and take up to {wanted / samples:.1f} times as long. "

@@ -78,6 +78,6 @@ class Data:
 def _warn_of_variations(written: int, ctx: Context) -> None:
     ctx.warn(
         f"data.samples asks for more text than ships with quantkiln. All of it is used, as {written} samples, and then "
-        f"up to {MOST_VARIATIONS} variations of each. New text gains about twice as much: add yours with "
+        f"up to {MOST_VARIATIONS} variations of each. New text gains about three times as much: add yours with "
         f"'data.path=[{shipped.MIXED},FILE]'."
     )

@@ -14,6 +14,7 @@ from stages.data.sampling import Sampler
 VARIATION = "variation"  # the kind of such a sample
 REPLACED_SHARE = 0.35
 MOST_VARIATIONS = 4  # of one sample
+VARIATION_WORTH = 0.25  # of new text, in what it shows of a layer's inputs
 RANK_POWER = 3  # a vocabulary has its common tokens first, and half of the draws are from its first eighth
 
 
@@ -33,6 +34,13 @@ def variations(samples: Sequence[Sample], count: int, sampler: Sampler) -> list[
 
     originals = islice([*samples] * MOST_VARIATIONS, count)
     return [replace(sample, ids=[varied(token) for token in sample.ids], kind=VARIATION) for sample in originals]
+
+
+def worth_of(samples: Sequence[Sample]) -> float:
+    """What their average token is worth, where one of new text is worth 1."""
+    tokens = sum(len(sample.ids) for sample in samples)
+    varied = sum(len(sample.ids) for sample in samples if sample.kind == VARIATION)
+    return 1 - (1 - VARIATION_WORTH) * varied / tokens
 
 
 def without_variations(samples: Samples) -> Samples:

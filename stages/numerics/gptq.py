@@ -265,7 +265,8 @@ class _Batch:
 def _hessians(problems: Sequence[Problem], damping: Damping) -> list[Hessian]:
     hessians = []
     for problem in problems:
-        gram, tokens = problem.moments.gram, problem.moments.tokens
+        gram = problem.moments.gram
+        tokens = problem.moments.tokens * problem.moments.worth
         hessians.append(Hessian(problem.name, gram, damping.added_to(gram.diagonal(), tokens)))
     return hessians
 

@@ -28,7 +28,7 @@ class Damping:
     def for_drift(self) -> Damping:
         return replace(self, guard=DRIFT_GUARD) if self.guard else self
 
-    def added_to(self, diagonal: torch.Tensor, tokens: int) -> torch.Tensor:
+    def added_to(self, diagonal: torch.Tensor, tokens: float) -> torch.Tensor:
         """What each entry of a Hessian's diagonal [K] gains.
 
         All gain the same, so an input that is large in most tokens is hardly damped: it is the best known. The share

@@ -15,13 +15,17 @@ Target = Literal["inputs"] | int | None
 class Moments:
     """Sums over tokens: Z'Z of a layer's inputs and, if it has a target T, T'Z."""
 
-    def __init__(self, width: int, target: Target, home: torch.device, dtype: torch.dtype) -> None:
-        """The sums are kept at `home`. The products are in `dtype`, on the device of the inputs."""
+    def __init__(self, width: int, target: Target, home: torch.device, dtype: torch.dtype, worth: float = 1) -> None:
+        """The sums are kept at `home`. The products are in `dtype`, on the device of the inputs.
+
+        `worth` is what a token tells, against one of text that does not repeat itself.
+        """
         self.gram = torch.zeros(width, width, device=home)
         self.cross = torch.zeros(_target_width(width, target), width, device=home)
         self.target = target
         self.dtype = dtype
         self.tokens = 0
+        self.worth = worth
 
     @staticmethod
     def size(width: int, target: Target) -> int:

@@ -78,7 +78,7 @@ class LayerSolutions:
         """`count` such sums are held at once."""
         target = target if self.method.drift else None
         home = self._runner.budget.home_for_sums(count * Moments.size(width, target))
-        return Moments(width, target, home, self._runner.dtype)
+        return Moments(width, target, home, self._runner.dtype, self._walk.token_worth)
 
     def token_emphasis(self, infos: Sequence[WeightInfo], batch: int, tokens: int) -> torch.Tensor | None:
         """[tokens, 1]: by the gradients at some layers' outputs or, without any, at the layer's."""

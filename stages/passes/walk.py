@@ -11,6 +11,8 @@ from pipeline.entry import Entry
 from pipeline.lazy import torch
 from pipeline.store import Store
 from pipeline.work import Work
+from stages.data.samples import SAMPLES
+from stages.data.variations import worth_of
 from stages.models.model import model_of
 from stages.models.table import WeightInfo
 from stages.numerics.compact import compact_layout, expanded
@@ -47,6 +49,10 @@ class Walk:
     @cached_property
     def sensitivity(self) -> Work[Sensitivity]:
         return sensitivity(self.store, self.ctx)
+
+    @cached_property
+    def token_worth(self) -> float:
+        return worth_of(SAMPLES.require(self.store).drawn.result())
 
     @property
     def is_done(self) -> bool:

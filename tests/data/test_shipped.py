@@ -17,6 +17,7 @@ from stages.data.samples import Sample, Samples
 from stages.data.sampling import Sampler
 from stages.data.shipped import CALIBRATION, HELD_OUT, SHARES
 from stages.data.variations import variations, without_variations
+from stages.numerics.hessian import Damping
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 
@@ -87,6 +88,15 @@ def test_a_job_that_asks_for_more_gets_all_then_variations_and_is_told_once(tiny
     pairs = [pair for own, first in zip(varied, written, strict=False) for pair in zip(own.ids, first.ids, strict=True)]
     assert sum(own != first for own, first in pairs) / len(pairs) == pytest.approx(0.35, abs=0.02)
     assert without_variations(Samples(Work("all", lambda: samples), 0, 256)).drawn.result() == written
+
+
+def test_the_guard_counts_a_variation_as_a_quarter_of_a_sample(tiny, monkeypatch):
+    counted, added_to = set(), Damping.added_to
+    monkeypatch.setattr(Damping, "added_to", lambda *arguments: counted.add(arguments[-1]) or added_to(*arguments))
+    monkeypatch.setattr("stages.data.shipped.calibration_samples", lambda _: [Sample.of(list(range(64)))])
+    job = "recipe=gptq", "data.samples=5", "data.seq_len=64", "evaluate.enabled=false"
+    run(*job, f"model.path={tiny(**SMALL)}")
+    assert list(counted) == [pytest.approx(2 * 64)]
 
 
 def test_variations_keep_a_chats_turns_and_follow_the_seed(tiny):
