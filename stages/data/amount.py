@@ -11,7 +11,8 @@ FEWEST_SAMPLES, MOST_SAMPLES = 40, 768
 MOST_PRODUCTS = 1e16  # tokens times the weights that each goes through
 AFFORDABLE_SAMPLES = 256  # whatever the arithmetic
 FEWEST_WRITTEN_SAMPLES = 160  # that the shipped text makes, with a large vocabulary
-KL_EXPONENT = -0.15  # the KL goes with this power of the tokens, as measured in docs/accuracy.md
+# From one token for each input to ten, the KL goes with this power of them. docs/accuracy.md has the figures.
+KL_EXPONENT = -0.12
 
 
 @dataclass(frozen=True)
