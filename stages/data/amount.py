@@ -39,11 +39,9 @@ def advice(samples: int, tokens_per_input: float, is_bounded: bool) -> str | Non
         return None
     wanted = _whole_batches(samples * factor)
     bound = " data.samples=auto stops there, to bound the time." if is_bounded else ""
-    source = (
-        " Variations of the shipped text gain about a third of what new text does."
-        if wanted > FEWEST_WRITTEN_SAMPLES
-        else ""
-    )
+    source = ""
+    if wanted > FEWEST_WRITTEN_SAMPLES:
+        source = " Variations of the shipped text gain about a third of what new text does."
     return (
         f"{samples} samples give the neediest layer at most {tokens_per_input:.2g} tokens for each input.{bound} "
         f"data.samples={wanted} would give it {TOKENS_PER_INPUT}, and take up to {wanted / samples:.1f} times as long. "

@@ -14,7 +14,7 @@ from stages.data.sampling import Sampler
 VARIATION = "variation"  # the kind of such a sample
 REPLACED_SHARE = 0.35
 MOST_VARIATIONS = 4  # of one sample
-VARIATION_WORTH = 0.25  # of new text, in what it shows of a layer's inputs
+VARIATION_WORTH = 0.1  # of new text, in what it shows of a layer's inputs
 RANK_POWER = 3  # a vocabulary has its common tokens first, and half of the draws are from its first eighth
 
 

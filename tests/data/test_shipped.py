@@ -90,13 +90,13 @@ def test_a_job_that_asks_for_more_gets_all_then_variations_and_is_told_once(tiny
     assert without_variations(Samples(Work("all", lambda: samples), 0, 256)).drawn.result() == written
 
 
-def test_the_guard_counts_a_variation_as_a_quarter_of_a_sample(tiny, monkeypatch):
+def test_the_guard_counts_a_variation_as_a_tenth_of_a_sample(tiny, monkeypatch):
     counted, added_to = set(), Damping.added_to
     monkeypatch.setattr(Damping, "added_to", lambda *arguments: counted.add(arguments[-1]) or added_to(*arguments))
     monkeypatch.setattr("stages.data.shipped.calibration_samples", lambda _: [Sample.of(list(range(64)))])
     job = "recipe=gptq", "data.samples=5", "data.seq_len=64", "evaluate.enabled=false"
     run(*job, f"model.path={tiny(**SMALL)}")
-    assert list(counted) == [pytest.approx(2 * 64)]
+    assert list(counted) == [pytest.approx(1.4 * 64)]
 
 
 def test_variations_keep_a_chats_turns_and_follow_the_seed(tiny):
