@@ -12,6 +12,7 @@ from stages.passes.method import Method
 from stages.runtime.partial_run import PartialRun
 from stages.runtime.trace import Step
 
+WIDEST_GAP = 8  # times the median one, each relative to its token's length
 SHORTEST_SHARE = 1 / 16  # of the median length. An untrained token's embedding may be next to zero, and must not decide
 
 
@@ -36,10 +37,17 @@ class TwoStreams:
         return lengths.maximum(least).reciprocal_()
 
     def gap(self, step: Step, number: int, method: Method) -> torch.Tensor | None:
-        """[tokens, hidden]: what a writer must add to bring the quantized stream back to the float one."""
+        """[tokens, hidden]: what a writer must add to bring the quantized stream back to the float one.
+
+        A token that went to another expert has a gap that no weight can close. It must not outweigh all the others.
+        """
         if not (step.multiplier and method.residual and self.exact):
             return None
-        return (self.exact.stream_before(step, number) - self.quantized.stream_before(step, number)) / step.multiplier
+        exact = self.exact.stream_before(step, number)
+        gap = exact - self.quantized.stream_before(step, number)
+        shares = gap.norm(dim=-1, keepdim=True) / exact.norm(dim=-1, keepdim=True).clamp(min=1e-6)
+        kept = (WIDEST_GAP * shares.median() / shares.clamp(min=1e-30)).clamp(max=1)
+        return gap * kept / step.multiplier
 
     def finish_exact(self, number: int) -> None:
         """Takes a batch of the float stream to the layer's end, unless it is there."""

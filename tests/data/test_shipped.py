@@ -220,5 +220,5 @@ def test_a_template_that_reads_only_parts(tiny):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
 def test_its_size_in_a_real_tokenizer(name):
-    assert 90_000 < sum(len(sample.ids) for sample in drawn(name, "data.samples=9999")) < 130_000
+    assert 90_000 < sum(len(sample.ids) for sample in drawn(name, "data.samples=9999") if not sample.kind) < 130_000
     assert 22_000 < sum(len(each.ids) for each in drawn(name, "evaluate.samples=999", key="evaluate")) < 33_000

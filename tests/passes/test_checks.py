@@ -102,6 +102,7 @@ def test_every_damage_to_the_weights_fails(small, data, seed, words):
 def test_a_weight_that_the_solver_shrank_passes(shrunk, bits):
     source, ids = shrunk("gemma4_unified_text"), write_ids(Path("ids.jsonl"), CALIBRATION)
     job = "recipe=gptq", f"quant.bits={bits}", "quant.group_size=32", f"data.path={ids}", "data.seq_len=48"
+    job += ("quant.without=[guard]",)  # which would hold the shrinking back
     out, name = run(*job, f"model.path={source}"), "model.layers.2.self_attn.o_proj.weight"
     stored, exact = (opened(each)[name].read().float() for each in (out, source))
     assert (stored * exact).sum() < 0.85 * exact.square().sum()
