@@ -29,6 +29,7 @@ evaluate:
   path: null  # Your texts to score on: a file, a folder or a list, each file a kind, read as with data.shuffle=false. null, or mixed in a list, is the shipped kinds.
   samples: null  # Windows to score of each kind. null is 32 of yours, and 2,560 tokens of each shipped one.
   seq_len: null  # Tokens in each. null is 512, or the model's context if that is shorter. A chat of yours is scored whole, and counts by its tokens.
+  pictures: auto  # For a vision model: the most chats with pictures to score of each kind. auto is evaluate.samples of yours, and 12 drawn ones. 0 is text alone.
   column: null  # As data.column.
   separator: null  # As data.separator.
   reference: null  # The float model. null is the source, or the float original that the manifests lead to if that was quantized.

@@ -6,5 +6,6 @@ from pipeline.errors import UserError
 from pipeline.ranks import Rank
 from pipeline.stage import Stage
 from pipeline.store import Fact, Store
+from pipeline.work import Cost
 
-__all__ = ["Context", "Entry", "Fact", "Rank", "Stage", "Store", "UserError"]
+__all__ = ["Context", "Cost", "Entry", "Fact", "Rank", "Stage", "Store", "UserError"]

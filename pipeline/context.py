@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from pipeline.cache import CachedResult
-from pipeline.digest import digest_of, library_versions
+from pipeline.digest import digest_of
 from pipeline.entry import Entry, upstream
 from pipeline.errors import UserError
 from pipeline.graph import Node
 from pipeline.lazy import torch
 from pipeline.progress import Progress
 from pipeline.ranks import Rank
+from pipeline.result_key import ResultKey
 from pipeline.results import Content, Outputs, Report, TensorFile
 from pipeline.session import Session
 from pipeline.system import IGNORES_CASE
@@ -29,11 +28,12 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Context:
-    """`rank`, `seed`, `input`, `warn`, `save` and `save_tensors` are public. The rest serves the built-in stages."""
+    """`rank`, `seed`, `input`, `warn`, `save`, `save_tensors` and `decided` are public. The rest is for our stages."""
 
     _session: Session
     node: Node
     needs: Sequence[Context]
+    received: Mapping[str, Entry]  # the tensors as the stage was given them
     rank: Rank | None = None
     inputs: list[Path] = field(default_factory=list)
     remote: list[str] = field(default_factory=list)  # inputs that are none of the user's files, by name or by digest
@@ -61,11 +61,6 @@ class Context:
     @property
     def scratch(self) -> Path:
         return self._session.output.scratch
-
-    def may_download(self) -> bool:
-        """If not, the stage plans without the files, and a run plans again once the rest of the job is checked."""
-        self._session.awaits_download |= not self._session.may_download
-        return self._session.may_download
 
     def input(self, path: Path) -> Path:
         """Declare a file that the stage reads, or a folder that it reads from: it is protected, and a file's
@@ -110,23 +105,27 @@ class Context:
         self.outputs.reports[self.node.name] = metrics
         self.has_output |= is_asked_for
 
-    def first_that_plans(self, options: Sequence[T]) -> T:
-        """If a stage that follows from this one refuses the job, it is planned again with the next option."""
-        number = self._session.fallbacks.get(self.node.name, 0)
-        if number + 1 < len(options):
-            self._session.can_fall_back.add(self.node.name)
-        return options[number]
+    def decided(self, work: Work[T] | None, *guesses: T, caveats: Sequence[str] | None = None) -> T:
+        """A value that the output's tensors or their shapes depend on.
 
-    def decided(self, work: Work[T], meanwhile: Callable[[], T], *key: object) -> T:
-        """A result that the shapes of the output depend on. A run finds it first, and then plans again."""
-        session, name = self._session, digest_of(self.node.name, work.label, key)
-        if name not in session.decisions and not session.is_deciding:
-            session.undecided.setdefault(name, work)
-            return meanwhile()
-        if name not in session.decisions:  # the work of another decision has come upon this one
-            session.decisions[name] = work.result()
-        decision: T = session.decisions[name]
-        return decision
+        A plan goes on with the first guess that no later stage refuses, and shows the `caveats`. A run then does
+        the work, if there is any, and plans again with its result.
+        """
+        decisions, stage = self._session.decisions, self.node.name
+        if work is None:
+            return decisions.guess(stage, guesses)
+        decisions.works[stage].append(work)
+        name = digest_of(stage, work.label, work.key and work.key())
+        if name not in decisions.made and decisions.is_deciding:  # the work of another decision has come upon this one
+            decisions.make(name, work)
+        if name in decisions.made:
+            result: T = decisions.made[name]
+            return result
+        decisions.open.setdefault(name, work)
+        if caveats is None:
+            caveats = [f"What stages.{stage} chooses is a guess. A run first does its pass {work.label}."]
+        self.report.guesses += caveats
+        return decisions.guess(stage, guesses)
 
     def on_trial(self) -> Context:
         """Whatever is declared or warned of through this one stays in a session of its own."""
@@ -144,25 +143,18 @@ class Context:
         """For the results that depend on the incoming store as this stage has changed it so far."""
         return replace(self, changes=(*self.changes, change))
 
-    def only_after(self, earlier: Context) -> Context:
-        """For the results that depend on the store as an earlier stage left it, and on none of the stages since."""
+    def only_after(self, earlier: Context | None) -> Context:
+        """For the results that depend on the store as an earlier stage left it, and on none of the stages since.
+
+        With None, they depend on nothing but the options of their key.
+        """
+        if earlier is None:
+            return replace(self, needs=[], inputs=[], remote=[], changes=(), _identity=None)
         return replace(self, needs=[earlier], changes=(), _identity=None)
 
-    def cached_result(self, kind: str, *options: object) -> AbstractContextManager[CachedResult]:
-        """The cache's place for a result of this stage that depends on the incoming store and on `options`."""
-        machine = (self._session.machine, library_versions())
-        return self._session.cache.cached_result(kind, digest_of(self._origin(), options, machine))
-
-    def outline(self, *options: object) -> str:
-        """Like the key of `cached_result`, for a plan: files count by their place, so that none is read."""
-        before = [(need.outline(), need._options(), [each.outline() for each in need._asides]) for need in self.needs]
-        settings = self.settings
-        place = (settings.device, settings.cache.root if settings.cache.enabled else settings.output)
-        return digest_of(before, self.inputs, self.remote, self.changes, self.seed, self.rank, place, options)
-
-    def wishes(self, key: Callable[[], str]) -> Sequence[Any]:
-        """What later work with that key will want. Doing it now saves that work its own pass."""
-        return self._session.wishes.get(key(), ()) if self._session.wishes else ()
+    def key(self, kind: str, *options: object) -> ResultKey:
+        """Of a result of this stage that depends on the incoming store and on `options`."""
+        return ResultKey(self._session, kind, options, self._origin, self._planned_origin)
 
     def expect(self, entries: Iterable[Entry]) -> None:
         """Says that these may be needed later, so that work which is planned from now on takes their wishes along."""
@@ -175,12 +167,21 @@ class Context:
         return self._identity
 
     def _options(self) -> tuple[str, int]:
-        return self.node.options, self._session.fallbacks.get(self.node.name, 0)
+        return self.node.options, self._session.decisions.refused.get(self.node.name, 0)
 
     def _origin(self) -> str:
         files = [(self._session.inputs.name(path), self.digest(path)) for path in self.inputs]
         before = [need.identity() for need in self.needs]
         return digest_of(before, self.node.code, files, self.remote, self.changes, self.seed, self.rank)
+
+    def _planned_origin(self) -> str:
+        before = [
+            (need._planned_origin(), need._options(), [aside._planned_origin() for aside in need._asides])
+            for need in self.needs
+        ]
+        settings = self.settings
+        place = (settings.device, settings.cache.root if settings.cache.enabled else settings.output)
+        return digest_of(before, self.inputs, self.remote, self.changes, self.seed, self.rank, place)
 
     def _claim(self, name: str) -> str:
         path = PurePosixPath(name)

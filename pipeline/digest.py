@@ -22,7 +22,7 @@ from pipeline.system import changed_ns
 
 LIBRARIES = (
     "quantkiln", "torch", "transformers", "tokenizers", "datasets", "safetensors", "hydra-core", "gguf", "numba",
-    "numpy", "triton",
+    "numpy", "triton", "pillow",
 )  # fmt: skip
 OWN_PACKAGES = ("pipeline", "stages", "quantkiln")
 SETTLED_NS = 2 * 10**9  # a younger file could change again within one tick of its clock

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -47,14 +47,14 @@ class Estimates:
     def memory(self) -> int:
         """The costliest work, or the tensors that are in flight while writing. On a Mac, with the GPU's part."""
         writing = (self.plan.session.settings.workers + 1) * (3 * max(self._sizes, default=0) + 2 * TASK_BYTES)
-        most = max((work.memory for work in self.plan.work), default=0)
+        most = max((work.cost.memory for work in self.plan.work), default=0)
         for_the_gpu = self.gpu_memory()
         if for_the_gpu and has_own_memory(self.plan.session.settings.device_type):
             for_the_gpu = CUDA_BYTES
         return INTERPRETER_BYTES + for_the_gpu + max(writing, most)
 
     def gpu_memory(self) -> int:
-        return max([self.plan.session.report.lazy_gpu_memory, *(work.gpu_memory for work in self.plan.work)])
+        return max((work.cost.gpu_memory for work in self.plan.work), default=0)
 
     def seconds(self) -> dict[str, float]:
         """By label, of the work that is still to do."""
@@ -69,10 +69,10 @@ class Estimates:
         pieces: dict[tuple[str, Hashable], float] = {}
         for work in plan.work:
             if not work.is_done:
-                pieces |= {(work.label, piece): amount for piece, amount in work.pieces(work.seconds).items()}
+                pieces |= {(work.label, piece): amount for piece, amount in work.pieces(work.cost.seconds).items()}
         if plan.output_bytes():
             read = sum(stamp[2] for source in session.inputs.declared.values() if (stamp := source.stamp))
-            moved = plan.output_bytes() + READING * (read + sum(count for _, count in self._downloads))
+            moved = plan.output_bytes() + READING * (read + sum(self._downloads.values()))
             writing = moved * seconds_per_byte(_existing(session.output.path.parent))
             computing = sum(self._sizes) * seconds_per_element() + self._lazy_seconds
             pieces["write", session.output.path] = computing + writing
@@ -80,7 +80,7 @@ class Estimates:
 
     @cached_property
     def _lazy_seconds(self) -> float:
-        return sum(estimate() for estimate in self.plan.session.report.lazy_seconds)
+        return sum(sum(work.pieces(work.cost.writing_seconds).values()) for work in self.plan.work)
 
     def assumed_operations(self) -> float:
         """The arithmetic of a GPU that is not there, whose time is therefore given at ASSUMED_GPU_RATE."""
@@ -90,8 +90,14 @@ class Estimates:
         return (passes + self._lazy_seconds) * ASSUMED_GPU_RATE
 
     @cached_property
-    def _downloads(self) -> list[tuple[Path, int]]:
-        return [(folder, count()) for folder, count in self.plan.session.report.downloads.values()]
+    def _downloads(self) -> dict[tuple[Path, Hashable], float]:
+        """By folder and piece."""
+        downloads: dict[tuple[Path, Hashable], float] = {}
+        for work in self.plan.work:
+            if work.cost.download:
+                folder, estimate = work.cost.download
+                downloads |= {(folder, piece): count for piece, count in work.pieces(estimate).items()}
+        return downloads
 
     def disk(self) -> list[tuple[Path, int]]:
         """The most bytes that the run adds to each folder."""
@@ -107,18 +113,15 @@ class Estimates:
         small = (content for content in session.outputs.files.values() if isinstance(content, bytes | Path))
         written = sum(len(content) if isinstance(content, bytes) else content.stat().st_size for content in small)
         written += sum(file.container.size for file in session.outputs.tensor_files.values())
-        written += sum(count() for count in session.report.later_files)
-        scratch = max((work.disk for work in self.plan.work), default=0)
-        pieces: dict[tuple[Path, Hashable], float] = {(session.output.path, "output"): written + scratch}
-        pieces |= {(folder, (name, "download")): count for name, (folder, count) in self._named_downloads()}
+        copied = sum(sum(work.pieces(work.cost.copied).values()) for work in self.plan.work)
+        scratch = max((work.cost.scratch for work in self.plan.work), default=0)
+        pieces: dict[tuple[Path, Hashable], float] = {(session.output.path, "output"): written + copied + scratch}
+        pieces |= self._downloads
         cache = session.cache.root.absolute()
         for work in self.plan.work:
-            pieces |= {(cache, piece): count for piece, count in work.pieces(work.cached).items()}
+            pieces |= {(cache, piece): count for piece, count in work.pieces(work.cost.cached).items()}
         spare = {(folder, "spare"): SPARE_BYTES for folder in (cache, *(folder for folder, _ in pieces))}
         return {key: int(count * (1 + SPARE_SHARE)) for key, count in pieces.items()} | spare
-
-    def _named_downloads(self) -> Iterable[tuple[str, tuple[Path, int]]]:
-        return zip(self.plan.session.report.downloads, self._downloads, strict=True)
 
     def check_disk(self) -> None:
         session, needs = self.plan.session, Counter[int]()

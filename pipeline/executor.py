@@ -77,10 +77,13 @@ def checked_plan(job: Job, progress: Progress) -> Plan:
     """With what the job downloads."""
     plan = make_plan(job, progress)
     plan.check_paths()
-    if plan.session.awaits_download:  # everything else has been checked, so the download is worth its time
+    while plan.awaits_download:  # everything else has been checked, so the download is worth its time
         if not check_vacant(plan):
             Estimates(plan).check_disk()
-        plan = make_plan(job, progress, may_download=True)
+        decisions = plan.session.decisions
+        for name, work in decisions.downloads.items():
+            decisions.make(name, work)
+        plan = make_plan(job, progress, decisions.made)
         plan.check_paths()
     refuse(plan.session.report.blockers)
     return plan
@@ -128,18 +131,16 @@ def _claim(plan: Plan, held: ExitStack) -> Manifest | None:
 def _expect(plan: Plan) -> None:
     """The machine is probed now, while no pass holds its memory. Writing alone goes by its own pace."""
     progress = plan.session.progress
-    if not progress.quiet and any(work.seconds for work in plan.work):
+    if not progress.quiet and any(work.cost.seconds for work in plan.work):
         progress.pending = Estimates(plan).seconds
         progress.pending()
 
 
 def _decided(plan: Plan) -> Plan:
     _expect(plan)
-    while (before := plan.session).undecided:
-        name, work = next(iter(before.undecided.items()))
-        before.is_deciding = True
-        before.decisions[name] = work.result()
-        plan = make_plan(plan.job, before.progress, before.may_download, before)
+    while (decisions := plan.session.decisions).open:
+        decisions.make(*next(iter(decisions.open.items())))  # a later one may depend on it
+        plan = make_plan(plan.job, plan.session.progress, decisions.made, plan.session.cache)
         _expect(plan)
     return plan
 

@@ -20,6 +20,7 @@ Revision = Annotated[str | None, "location"]  # a location that is no path
 PathPattern = Annotated[str | None, "place"]
 
 Count = Annotated[int, "positive"]
+CountOrZero = Annotated[int, "not negative"]
 Positive = Annotated[float, "positive"]
 
 _WORDS = {
@@ -108,7 +109,7 @@ class Builder:
             return value
         if origin is Annotated:
             result = self._convert(value, arguments[0], key)
-            if "positive" in arguments and result <= 0:
+            if ("positive" in arguments and result <= 0) or ("not negative" in arguments and result < 0):
                 raise _Mismatch
             return result
         if origin in (Union, UnionType):
@@ -166,7 +167,8 @@ def _scalar(value: Any, hint: type) -> Any:
 def _describe(hint: Any) -> str:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
-        return _describe(arguments[0]) + (" above zero" if "positive" in arguments else "")
+        bounds = {"positive": " above zero", "not negative": " from zero up"}
+        return _describe(arguments[0]) + bounds.get(arguments[1], "")
     if origin in (Union, UnionType):
         return listed(map(_describe, arguments))
     if origin is Literal:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pipeline import system
-from pipeline.cache import CACHED_NAME_LENGTH
+from pipeline.cache import CACHED_NAME_LENGTH, Cache
 from pipeline.context import Context
+from pipeline.decisions import DECIDED, Decided, Decisions
 from pipeline.digest import digest_of, library_versions
 from pipeline.entry import Entry, upstream
 from pipeline.errors import UserError, refuse
@@ -31,7 +32,6 @@ class _Step:
 
     ctx: Context
     store: Store
-    received: dict[str, Entry]
     history: tuple[_Step, ...]  # every step before it, in running order
 
 
@@ -47,7 +47,7 @@ class Plan:
         entries = (entry for file in session.outputs.tensor_files.values() for entry in file.tensors.values())
         pieces = [piece for entry in entries for piece in entry.pieces()]
         later = [content for content in session.outputs.files.values() if isinstance(content, Work)]
-        return upstream([*pieces, *later, *session.outputs.reports.values(), *session.undecided.values()])
+        return upstream([*pieces, *later, *session.outputs.reports.values(), *session.decisions.open.values()])
 
     @cached_property
     def work(self) -> list[Work[Any]]:
@@ -57,6 +57,11 @@ class Plan:
         """What other jobs' work could do for this one. A guess is not worth that, and it takes a cache."""
         session = self.session
         return wishes_of(self.work) if session.settings.cache.enabled and not session.report.guesses else {}
+
+    @property
+    def awaits_download(self) -> bool:
+        """Whether a stage has planned without files that a run will fetch."""
+        return bool(self.session.decisions.downloads)
 
     def output_bytes(self) -> int:
         return sum(file.nbytes for file in self.session.outputs.tensor_files.values())
@@ -101,17 +106,20 @@ class Plan:
 
 
 def make_plan(
-    job: Job, progress: Progress | None = None, may_download: bool = False, earlier: Session | None = None
+    job: Job, progress: Progress | None = None, decided: Mapping[str, Any] | None = None, cache: Cache | None = None
 ) -> Plan:
-    """`earlier` is that of a plan of this run which has found some decisions."""
+    """`decided` has the decisions that this run has made so far, and `cache` is the one that it has begun to use."""
     settings, nodes = build(job)
-    peers, fallbacks, refusals = Peers.from_environment(), dict[str, int](), dict[int, UserError]()
+    peers = Peers.from_environment()
+    refused_guesses: dict[str, int] = {}
+    refusals: dict[int, UserError] = {}  # by the number of stages that had been planned
     while True:
         # Warnings wait until it is known which plan holds.
-        session = Session(settings, peers, Progress(quiet=True), may_download, job.config, job.wishes)
-        if earlier:
-            session.decisions, session.cache = dict(earlier.decisions), earlier.cache
-        session.fallbacks, steps = fallbacks, dict[str, dict[Rank | None, _Step]]()
+        decisions = Decisions(dict(decided or {}), refused_guesses)
+        session = Session(settings, peers, Progress(quiet=True), job.config, job.wishes, decisions)
+        if cache:
+            session.cache = cache
+        steps: dict[str, dict[Rank | None, _Step]] = {}
         try:
             for node in nodes:
                 steps[node.name] = _run(node, session, [steps[need] for need in node.needs])
@@ -119,9 +127,10 @@ def make_plan(
         except UserError as error:
             refusals.setdefault(len(steps), error)
         before = (past for need in node.needs for step in steps[need].values() for past in (*step.history, step))
-        if not (names := [each.ctx.node.name for each in before if each.ctx.node.name in session.can_fall_back]):
+        guessing = [step.ctx.node.name for step in before if step.ctx.node.name in decisions.with_further_guesses]
+        if not guessing:
             raise refusals[max(refusals)]  # of the plan that came furthest
-        fallbacks[names[-1]] = fallbacks.get(names[-1], 0) + 1
+        refused_guesses[guessing[-1]] = refused_guesses.get(guessing[-1], 0) + 1
     session.progress = progress or session.progress
     for warning in session.report.warnings:
         session.progress.warn(warning)
@@ -129,7 +138,8 @@ def make_plan(
     _refuse_lost_work(every)
     _note_later_changes(every, session)
     plan = Plan(job, session, [step.ctx for step in every])
-    for warning in (*job.warnings, *(text for work, text in session.report.unless_used if work not in plan.work)):
+    used = {*plan.work, *upstream(work for works in decisions.works.values() for work in works)}
+    for warning in (*job.warnings, *(text for work, text in session.report.unless_used if work not in used)):
         every[0].ctx.warn(warning)
     return plan
 
@@ -141,7 +151,7 @@ def _refuse_lost_work(steps: Sequence[_Step]) -> None:
     refuse(
         f"stages.{step.ctx.node.name} changes tensors that no output uses. Name it in the needs of a later stage."
         for step in steps
-        if step.ctx.node.name not in useful and step.store != step.received
+        if step.ctx.node.name not in useful and step.store != step.ctx.received
     )
 
 
@@ -154,7 +164,7 @@ def _note_later_changes(steps: Sequence[_Step], session: Session) -> None:
         for step in (steps if reporting else ())
         if step not in covered
         and (step.ctx.rank is None or any(need.rank is not None for need in step.ctx.needs))
-        and any(step.store.get(name) is not entry for name, entry in step.received.items())
+        and any(step.store.get(name) is not entry for name, entry in step.ctx.received.items())
     ]
     for step in reporting:
         names = (later.ctx.node.name for later in changing if set(step.history) <= set(later.history))
@@ -164,12 +174,13 @@ def _note_later_changes(steps: Sequence[_Step], session: Session) -> None:
 def _run(node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]) -> dict[Rank | None, _Step]:
     def start(rank: Rank | None) -> _Step:
         before = [runs.get(rank) or runs[None] for runs in needs]
-        ctx = Context(session, node, [step.ctx for step in before], rank)
+        store = _incoming(before)
+        ctx = Context(session, node, [step.ctx for step in before], dict(store), rank)
         for path in node.paths:
             for file in (path, *system.listing(path, "**/*")):
                 ctx.input(file)
         history = tuple(dict.fromkeys(past for step in before for past in (*step.history, step)))
-        return _Step(ctx, store := _incoming(before), dict(store), history)
+        return _Step(ctx, store, history)
 
     splits = {tuple(runs) for runs in needs if None not in runs}
     if len(splits) > 1:
@@ -183,6 +194,8 @@ def _run(node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]
         node.stage.run(step.store, step.ctx)
         if strays := [name for name, entry in step.store.items() if not isinstance(entry, Entry)]:
             raise UserError(f"stages.{node.name} stored {strays[0]}, which is no Entry. Wrap a tensor in Entry.of().")
+        if works := session.decisions.works[node.name]:
+            DECIDED.set(step.store, Decided(tuple(works)).merged(DECIDED.get(step.store) or Decided(), None))
     return steps
 
 

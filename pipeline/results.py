@@ -52,10 +52,3 @@ class Report:
     guesses: list[str] = field(default_factory=list)  # what a plan only guesses at, and a run finds out
     failures: list[str] = field(default_factory=list)  # missed bounds: the output is kept, the exit code tells
     as_stored: dict[Entry, Entry] = field(default_factory=dict)  # tensors that the files round further, for a score
-    # For estimates. Each function is called only if one is wanted.
-    downloads: dict[str, tuple[Path, Callable[[], int]]] = field(
-        default_factory=dict
-    )  # by name: where to, and the bytes
-    later_files: list[Callable[[], int]] = field(default_factory=list)  # bytes of the output that a plan lacks
-    lazy_seconds: list[Callable[[], float]] = field(default_factory=list)  # of entries that are unusually costly
-    lazy_gpu_memory: int = 0  # the most that such entries take while the files are written

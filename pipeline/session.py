@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from pipeline.cache import DIGESTS, Cache
+from pipeline.decisions import Decisions
 from pipeline.inputs import Inputs
 from pipeline.lazy import torch
 from pipeline.output import Output
@@ -14,7 +15,7 @@ from pipeline.peers import Peers
 from pipeline.progress import Progress
 from pipeline.results import Outputs, Report
 from pipeline.settings import Settings
-from pipeline.work import Wishes, Work
+from pipeline.work import Wishes
 
 
 @dataclass
@@ -22,15 +23,9 @@ class Session:
     settings: Settings
     peers: Peers
     progress: Progress
-    may_download: bool
     config: dict[str, Any] = field(default_factory=dict)  # the job's
     wishes: Wishes = field(default_factory=dict)  # of the jobs that will follow
-    decisions: dict[str, Any] = field(default_factory=dict)  # the results that this plan was made with
-    undecided: dict[str, Work[Any]] = field(default_factory=dict)  # and the work that will give those still open
-    is_deciding: bool = False  # such work is running
-    fallbacks: dict[str, int] = field(default_factory=dict)  # by stage: how many of its options could not be planned
-    can_fall_back: set[str] = field(default_factory=set)  # the stages that have further options
-    awaits_download: bool = False  # a stage planned without files that a run will fetch
+    decisions: Decisions = field(default_factory=Decisions)
     outputs: Outputs = field(default_factory=Outputs)
     report: Report = field(default_factory=Report)
 

@@ -4,11 +4,30 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 T = TypeVar("T")
 Estimate = Callable[[], float | Mapping[Hashable, float]]
-"""Gives an amount for the whole work, or one for each of its pieces. Equal pieces of several works are done once."""
+"""Gives an amount for the whole work, or one for each of its pieces. It is called only if the amount is wanted."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a work is expected to take. Sizes are in bytes."""
+
+    memory: int = 0
+    gpu_memory: int = 0
+    scratch: int = 0  # of disk, until the work ends
+    cached: Estimate | None = None
+    seconds: Estimate | None = None  # it may probe the machine
+    writing_seconds: Estimate | None = None  # that it adds to the writing of the files
+    download: tuple[Path, Estimate] | None = None  # where to, and how much
+    copied: Estimate | None = None  # files of the download that will go into the output
+
+
+FREE = Cost()
 
 
 class Lazy(Protocol):
@@ -26,23 +45,17 @@ class Work(Generic[T]):
         label: str,
         compute: Callable[[], T],
         *inputs: Lazy,
-        memory: int = 0,
-        gpu_memory: int = 0,
-        disk: int = 0,
-        cached: Estimate | None = None,
-        seconds: Estimate | None = None,
+        cost: Cost = FREE,
         key: Callable[[], str] | None = None,
         wishes: Sequence[Hashable] | None = None,
     ) -> None:
-        """The estimates are in bytes, of which `disk` is for scratch files. That of the time may probe the machine.
+        """`key` gives the same in plans that would share the result through the cache.
 
-        `key` gives the same in plans that would share the result through the cache. `wishes` are what a work with that
-        key can do for this one on its way, if it runs first. They must be fit to send to another process.
-        None says that it does nothing for others either.
+        `wishes` are what a work with that key can do for this one on its way, if it runs first. They must be fit to
+        send to another process. None says that it does nothing for others either.
         """
         self.label, self.compute, self.inputs = label, compute, inputs
-        self.memory, self.gpu_memory, self.disk, self.cached, self.seconds = memory, gpu_memory, disk, cached, seconds
-        self.key, self.wishes = key, wishes
+        self.cost, self.key, self.wishes = cost, key, wishes
         self._lock = threading.RLock()
         self._result: list[T] = []
 
@@ -57,11 +70,14 @@ class Work(Generic[T]):
             return self._result[0]
 
     def pieces(self, estimate: Estimate | None) -> Mapping[Hashable, float]:
-        """One of its estimates, by what each amount is for."""
-        amount = estimate() if estimate else {}
-        if isinstance(amount, Mapping):
-            return amount
-        return {(self.label, self.key()) if self.key else self: amount}
+        """One of its estimates, by what each amount is for. Works with one key do their equal pieces once."""
+        if estimate is None:
+            return {}
+        amounts = estimate()
+        if not isinstance(amounts, Mapping):
+            amounts = {"all": amounts}
+        owner = (self.label, self.key()) if self.key else self
+        return {(owner, piece): amount for piece, amount in amounts.items()}
 
 
 Wishes = Mapping[str, Sequence[Hashable]]  # by the key of the work that can grant them

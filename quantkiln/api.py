@@ -155,7 +155,7 @@ def plan_job(job: Job, totals: Totals | None = None) -> Plan:
         except UserError as error:
             warnings.append(str(error))
     configs = [content for name, content in outputs.files.items() if name.rpartition("/")[2] == "config.json"]
-    labels = sorted({work.label for work in planned.work if work.memory})
+    labels = sorted({work.label for work in planned.work if work.cost.memory})
     pieces = estimates.seconds_by_piece() | {("plan", session.output.path): planning}
     if totals:
         totals.seconds |= pieces

@@ -111,6 +111,9 @@ def checkpoint_lines(checkpoints: Mapping[str, Mapping[str, Any]], warnings: Seq
         done, verdicts = recorded(facts), facts["engines"]
         yield from [f"In {folder}:"] if folder != "." else []
         yield from (f"Left in float ({reason}): {by_layers(names)}" for reason, names in done.floats.items())
+        yield from (f"Changed: {step}" for step in done.steps)
+        if done.pictures:
+            yield f"Calibrated on pictures: up to {done.pictures} chats"
         if done.rotation:
             untied = f", which unties the head and adds {done.untied:,} weights" if done.untied else ""
             yield f"Rotated: {ROTATED[done.rotation]}{untied}"

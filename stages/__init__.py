@@ -23,10 +23,12 @@ from stages.formats.trtllm.format import TrtLlm
 from stages.load import Checkpoint, Load
 from stages.models.architecture import Architecture, Stored
 from stages.models.families.llama import Llama
-from stages.models.model import change_model
+from stages.models.model import change_model, settings_of
+from stages.models.provenance import record_step
 from stages.models.sharding import Parallel
 from stages.models.spec import Spec
 from stages.observer import Observer
+from stages.passes.layer_pass import Pass
 from stages.quantize import Quantize
 from stages.redrafter import AddDrafter, LoadDrafter
 from stages.rotate import Rotate
@@ -44,7 +46,7 @@ __all__ = [
     "W8A8", "AddDrafter", "Architecture", "AwqFolder", "Calibrate", "Checkpoint", "CompressedTensors", "Data",
     "Evaluate", "Evaluation", "Export", "ExtractKvScales", "Fit", "Fitted", "Format", "Fp8", "Fp8Folder", "Gguf",
     "GgufFile", "Gptq", "GptqFolder", "HuggingFace", "KvCache", "Llama", "Load", "LoadDrafter", "Mlx", "MlxFolder",
-    "ModelOpt", "Mxfp4", "Mxfp4Folder", "Nvfp4", "Observer", "Parallel", "Quantize", "Rotate", "SaveKvParameters",
-    "SaveKvScales", "SaveStatistics", "Scheme", "Shard", "Smooth", "Spec", "Stored", "TrtLlm", "WeightOnly",
-    "change_model",
+    "ModelOpt", "Mxfp4", "Mxfp4Folder", "Nvfp4", "Observer", "Parallel", "Pass", "Quantize", "Rotate",
+    "SaveKvParameters", "SaveKvScales", "SaveStatistics", "Scheme", "Shard", "Smooth", "Spec", "Stored", "TrtLlm",
+    "WeightOnly", "change_model", "record_step", "settings_of",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ from stages.data.calibration import Data
 from stages.data.samples import SAMPLES
 from stages.formats.statistics_files import SAVED_STATISTICS
 from stages.models.model import published_experts, whole_model_of
+from stages.models.processor import sight_of
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Calibrate(Stage):
             model = whole_model_of(store)
             kept = published_experts(store)
             demand = model.demand_of(members for members in model.table.fused_sets if members[0] not in kept)
-            samples = self.data.plan(model, ctx, self.usual_seq_len, demand)
+            samples = self.data.plan(model, sight_of(model, ctx), ctx, self.usual_seq_len, demand)
             SAMPLES.set(store, samples)
             if given := [f"data.{key}" for key, value in asdict(self.data).items() if value != getattr(Data, key)]:
                 warning = f"Nothing in this job is calibrated, so {listed(given, 'and')} had no effect."

@@ -2,61 +2,63 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from pipeline import Context, Stage, Store, UserError
+from pipeline.digest import digest_of
 from pipeline.errors import listed
 from pipeline.text import place, private, sentence
 from pipeline.work import Work
 from stages.data.evaluation import Evaluation
-from stages.data.samples import MEASURED, SAMPLES, Samples, samples_behind
+from stages.data.picture_plan import Sight
+from stages.data.samples import Samples, calibration_of
 from stages.models.fused_scales import unequal_scale_warnings, with_fused_scales
 from stages.models.kv_scales import KV
 from stages.models.manifests import recorded
-from stages.models.model import LOADER, SOURCE, encodings_of, whole_model_of
+from stages.models.model import LOADER, SOURCE, whole_model_of
+from stages.models.processor import sight_of
 from stages.models.provenance import provenance_of
-from stages.passes.duration import Duration
-from stages.passes.footprint import Footprint
 from stages.passes.overflow import overflow
-from stages.passes.scores import COMPARED_TOKENS, Score, ScoredText
+from stages.passes.scores import Score, ScoredText
+from stages.passes.scoring import REFERENCE, ReferenceStates, Referencing, Scoring
 from stages.reference import Reference, is_float, is_original
 
 Metrics = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Scoring:
+class Scorer:
     """What a model is scored on, and against."""
 
     samples: Samples
     reference: Reference
+    states: Work[ReferenceStates]  # cached for every model that is scored against that reference
     ctx: Context
 
     @staticmethod
-    def plan(options: Evaluation, store: Store, ctx: Context, is_final: bool = True) -> Scoring:
+    def plan(options: Evaluation, store: Store, ctx: Context, is_final: bool = True) -> Scorer:
         """Without `is_final`, what will be scored is still to be made from the store."""
         if (model := whole_model_of(store)).table.head is None:
             raise UserError(f"{model.folder} has no head, so it has no predictions to score.")
         reference = Reference.of(store, options, ctx, is_final and store == SOURCE.require(store))
-        return Scoring(options.plan(whole_model_of(reference.store), ctx), reference, ctx)
+        original = whole_model_of(reference.store)
+        sight = sight_of(original, ctx) if model.table.stacks["tower"] else Sight()
+        samples = options.plan(original, sight, ctx)
+        states = Referencing().plan(reference.store, ctx.only_after(LOADER.require(store)), samples)
+        return Scorer(samples, reference, states, ctx)
 
-    def measure(self, store: Store, *key: object) -> tuple[Score, list[str]]:
-        """With warnings. `key` says how the store differs from the one that the stage was given."""
+    def work(self, store: Store, *changes: object) -> Work[Metrics]:
+        """`changes` say how the store differs from the one that the stage was given."""
+        served = Store(with_fused_scales(store), store.facts)
+        REFERENCE.set(served, self.states)
+        ctx = self.ctx.after(digest_of(changes)) if changes else self.ctx
+        return Scoring().plan(served, ctx, self.samples)
+
+    def measure(self, store: Store, *changes: object) -> Score:
         against = self.reference.against(self.ctx)
-        kinds, calibration = [each.kind for each in self.samples.drawn.result()], _calibration_of(store)
-        used = calibration and calibration.digest()  # a Hub dataset is known by its samples alone
-        with self.ctx.cached_result("evaluations", self.samples.digest(), kinds, used, *key) as cached:
-            if not (part := cached.get("metrics")):
-                from stages.passes.scoring import score
-
-                of_reference = self.ctx.only_after(LOADER.require(store))
-                metrics = score(with_fused_scales(store), self.reference.store, self.samples, self.ctx, of_reference)
-                part = cached.put("metrics", {}, [metrics, unequal_scale_warnings(store)])
-        figures, warnings = part.notes
-        text = ScoredText(self.samples.digest(), figures["tokens"], self.samples.names)
-        return Score(against, text, figures), warnings
+        figures = self.work(store, *changes).result()
+        return Score(against, ScoredText(self.samples.digest(), figures["tokens"], self.samples.names), figures)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Evaluate(Stage):
         """Warns where the user may have expected a score."""
         if self.options.is_asked_for or self.options.enabled is False:
             return self.options.is_asked_for
-        if not _calibration_of(store):
+        if not calibration_of(store):
             if self.options != Evaluation():
                 ctx.warn(
                     "Nothing in this job is scored, so the keys of evaluate had no effect. Add evaluate.enabled=true."
@@ -85,8 +87,8 @@ class Evaluate(Stage):
         return not obstacle
 
     def _work(self, store: Store, ctx: Context) -> Work[Metrics]:
-        model, scoring = whole_model_of(store), Scoring.plan(self.options, store, ctx)
-        samples, reference = scoring.samples, scoring.reference.store
+        model, scorer = whole_model_of(store), Scorer.plan(self.options, store, ctx)
+        samples, reference = scorer.samples, scorer.reference.store
 
         def give_up(error: UserError) -> Metrics:
             if self.options.is_asked_for:
@@ -99,17 +101,17 @@ class Evaluate(Stage):
 
             try:
                 samples.drawn.result()  # which takes a tokenizer, and a job on token ids may have none
-                scoring.reference.against(ctx)
+                scorer.reference.against(ctx)
             except UserError as error:
                 return give_up(error)
             as_stored = {
                 name: ctx.report.as_stored[each] for name, each in store.items() if each in ctx.report.as_stored
             }
             try:
-                score, warnings = scoring.measure(Store({**store, **as_stored}, store.facts), *as_stored)
+                score = scorer.measure(Store({**store, **as_stored}, store.facts), *as_stored)
             except CannotRun as error:
                 return give_up(error)
-            calibration = _calibration_of(store) if self.options.path else None
+            calibration = calibration_of(store) if self.options.path else None
             for kind, share in samples.overlap_with(calibration).items() if calibration else ():
                 message = "{:.0%} of the scored windows overlap the calibration samples in {}, which flatters it."
                 ctx.warn(sentence(message, share, place(kind)))
@@ -118,7 +120,7 @@ class Evaluate(Stage):
                     "Each KV head is scored with its own scale. For the ranks' scales, evaluate the finished files."
                 )
             gaps = _gaps(store, reference, ctx) + overflow(score.figures["peak_activation"], model)
-            for warning in (*gaps, *warnings):
+            for warning in (*gaps, *unequal_scale_warnings(store)):
                 ctx.warn(warning)
             if (bound := self.options.max_kl) is not None:
                 failures, (kind, kl) = ctx.report.failures, score.worst_kind
@@ -129,28 +131,9 @@ class Evaluate(Stage):
             stored = sum(path.stat().st_size for path in model.files) if is_as_loaded else None
             return score.as_metrics() | {"parameters": model.table.parameters, "bytes": stored}
 
-        sizes = model.table.sizes
-        kept = 4 * sizes.hidden * (samples.most_tokens + sizes.layers * min(samples.most_tokens, 2 * COMPARED_TOKENS))
-        text = replace(self.options, max_kl=None, enabled=True)
-        has_vectors = any(encoding.grid.width > 1 for encoding in set(encodings_of(store).values()))
-        key = partial(ctx.outline, text)
-        reference_key = partial(ctx.only_after(LOADER.require(store)).outline, text, "reference")
-        return Work(
-            "evaluate",
-            measure,
-            samples.drawn,
-            *store.values(),
-            *reference.values(),
-            key=key,
-            cached=lambda: {reference_key(): kept},
-            seconds=lambda: Duration(ctx, model, samples).evaluate(reference_key(), key()),
-            **Footprint(ctx, model, samples).evaluate(has_vectors),
-        )
-
-
-def _calibration_of(store: Store) -> Samples | None:
-    """The samples, if they have had a part in the store's tensors."""
-    return SAMPLES.get(store) if MEASURED.get(store) else samples_behind(store)
+        # What the files round further is known only once every export has been planned, so it is planned again then.
+        planned = scorer.work(store)
+        return Work(planned.label, measure, *planned.inputs, cost=planned.cost, key=planned.key)
 
 
 def _obstacle(store: Store) -> str | None:

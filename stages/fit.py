@@ -16,13 +16,13 @@ from pipeline import Context, Stage, Store, UserError
 from pipeline.errors import listed, refuse
 from pipeline.options import Builder, Positive
 from pipeline.recipe_file import RECIPE, recipe_text
-from pipeline.work import Work
+from pipeline.work import Cost, Work
 from stages.budgets.quality import LIKELY_FACTOR, SOLVES, USUAL_RATIO, attempts_at
 from stages.budgets.search import Costs, Search
 from stages.data.evaluation import Evaluation
 from stages.data.samples import MEASURED
 from stages.engines import ENGINES, EngineName
-from stages.evaluate import Scoring
+from stages.evaluate import Scorer
 from stages.formats.checkpoint import FORMATS
 from stages.formats.format import Format
 from stages.models.model import encodings_of, is_tied, refuse_rounding_twice, whole_model_of
@@ -103,27 +103,25 @@ class Fit(Stage):
         costs, parameters = search.measured_costs(), self.format.parameters(whole_model_of(store))
         if bound := self.budget.kl:
             # The text that is scored has no part in the measurements and solutions, so it stays out of their keys.
-            scoring = Scoring.plan(self.evaluate, floats, ctx.aside(), is_final=False)
-            if not (self.evaluate.reference or is_original(scoring.reference.store)):
+            scorer = Scorer.plan(self.evaluate, floats, ctx.aside(), is_final=False)
+            if not (self.evaluate.reference or is_original(scorer.reference.store)):
                 raise UserError(
                     "budget.kl would be measured against weights that were quantized before. Name the float original "
                     "in evaluate.reference or, to keep near those very weights, name them."
                 )
             limit = max(search.smallest, GUESSED_BITS * parameters // 8)
-            decide = partial(self._for_quality, floats, ctx, search, costs, bound, scoring)
+            decide = partial(self._for_quality, floats, ctx, search, costs, bound, scorer)
         else:
             limit = self._limit(search, parameters)
             decide = partial(self._for_size, floats, ctx, search, costs, limit)
 
-        def guess() -> dict[str, Any]:
-            ctx.report.guesses += [GUESSED, ATTEMPTS] if bound else [GUESSED]
-            return self._keys(
-                Candidates(search, search.guessed_costs, {}), search.likely_best(search.guessed_costs, limit)
-            )
-
+        guess = self._keys(
+            Candidates(search, search.guessed_costs, {}), search.likely_best(search.guessed_costs, limit)
+        )
         # A budget.kl may come to 8 bits, and each attempt's solution stays in the cache.
-        needs: dict[str, Any] = {"cached": lambda: (2 * SOLVES - 1) * parameters, "disk": parameters} if bound else {}
-        keys = ctx.decided(Work("budget", decide, costs, **needs), guess)
+        cost = Cost(cached=lambda: (2 * SOLVES - 1) * parameters, scratch=parameters) if bound else Cost()
+        caveats = [GUESSED, ATTEMPTS] if bound else [GUESSED]
+        keys = ctx.decided(Work("budget", decide, costs, cost=cost), guess, caveats=caveats)
         self._quantize(store, ctx, keys)
         MEASURED.set(store, True)
         self._record(store, ctx, keys)
@@ -159,10 +157,10 @@ class Fit(Stage):
         return self._keys(found, found.search.best(found.costs, limit))
 
     def _for_quality(
-        self, store: Store, ctx: Context, search: Search, costs: Work[Costs], bound: float, scoring: Scoring
+        self, store: Store, ctx: Context, search: Search, costs: Work[Costs], bound: float, scorer: Scorer
     ) -> dict[str, Any]:
         """The solutions are cached, so the run that follows the choice does not solve it again."""
-        scoring.samples.drawn.result()  # a bad text is refused before the long work
+        scorer.samples.drawn.result()  # a bad text is refused before the long work
         likely = search.size_of(search.smallest_under(costs.result(), bound / USUAL_RATIO))
         found = self._candidates(store, ctx, Candidates(search, costs.result(), {}), likely)
 
@@ -177,7 +175,7 @@ class Fit(Stage):
             self._quantize(trial, ctx, keys)
             as_stored = self.format.as_stored(trial)
             trial |= as_stored
-            kind, kl = scoring.measure(trial, keys, self.kv, *as_stored)[0].worst_kind
+            kind, kl = scorer.measure(trial, keys, self.kv, *as_stored).worst_kind
             ctx.progress.say(
                 f"budget: {size(found.search.size_of(choice))} scores a KL of {kl:.4g} on its worst kind, {kind}"
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from pipeline.errors import UserError, listed, refuse
 from pipeline.manifest import Manifest
 from pipeline.options import Builder, Location, Revision
 from pipeline.text import private, sentence
+from pipeline.work import Cost, Work
 from stages.formats.checkpoint import format_of, no_weights, open_checkpoint
 from stages.formats.format import Source
 from stages.formats.hf.folder import HuggingFace
@@ -48,13 +50,10 @@ class Checkpoint:
         folder = demo_model(ctx.settings.cache.root) if self.path is None else hub.local_folder(self.path, key)
         if folder and self.revision:
             ctx.warn(f"{key} is no Hub id, so model.revision had no effect.")
-        later = folder is None and not ctx.may_download()
-        first = [*hub.CONFIG, *["*.py"] * self.trust_remote_code] if later else None
+        folder = folder or self._downloaded(ctx, key)
+        later = folder is None
+        first = [*hub.CONFIG, *["*.py"] * self.trust_remote_code]
         folder = ctx.input(folder or hub.fetched(str(self.path), self.revision, key, first))
-        if later:
-            download = hub.Download(str(self.path), self.revision)
-            ctx.report.downloads[str(download)] = folder, download.size
-            ctx.report.later_files.append(download.size_of_companions)
         if (folder / file_name("key")).exists() and not (folder / "config.json").exists():
             for kind in ("key", "value"):
                 ctx.input(folder / file_name(kind))
@@ -90,6 +89,14 @@ class Checkpoint:
         linked = {name for name, path in companions.items() if is_linked_out(name, path)}
         record(store, linked=tuple(sorted(linked.union(provenance_of(store).linked))))
         return store
+
+    def _downloaded(self, ctx: Context, key: str) -> Path | None:
+        """The Hub model's folder. It is None in a plan, and until a run has checked the rest of its job."""
+        download = hub.Download(str(self.path), self.revision)
+        cost = Cost(download=(download.place, download.size), copied=download.size_of_companions)
+        fetch = partial(hub.fetched, download.name, download.revision, key)
+        work = Work[Path | None]("download", fetch, cost=cost, key=lambda: str(download))
+        return ctx.decided(work, None, caveats=())
 
     def _warn_of(self, source: Source, store: Store, ctx: Context) -> None:
         folder, model = source.folder, model_of(store)

@@ -6,7 +6,7 @@ from functools import cache
 from pipeline import Context, Stage, Store
 from stages.models.model import whole_model_of
 from stages.models.sharding import Parallel
-from stages.passes.statistics import Subjects, statistics
+from stages.passes.statistics import Peaks
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.scheme import Scheme
 from stages.schemes.solved_weights import FLOAT_MODEL, FloatModel
@@ -26,6 +26,6 @@ class Quantize(Stage):
         if self.weights.rotation != "none":
             ctx = rotate(store, ctx, self.weights.rotation)
         model, before = whole_model_of(store), store.copy()
-        observe = cache(lambda: statistics(before, ctx, Subjects(attention=self.kv.dtype is not None)))
+        observe = cache(lambda: Peaks(attention=self.kv.dtype is not None).plan(before, ctx))
         self.weights.apply(store, ctx, self.per_rank.resolve(model.spec) if self.per_rank else None, observe)
         self.kv.apply(store, observe)

@@ -11,7 +11,7 @@ from pipeline.options import Count
 from pipeline.work import Work
 from stages.formats.statistics_files import SAVED_STATISTICS, Table, kv_parameters, read_kv_tables
 from stages.models.model import whole_model_of
-from stages.passes.statistics import Subjects, statistics
+from stages.passes.statistics import Peaks
 from stages.save_statistics import named_table
 
 
@@ -34,7 +34,7 @@ class SaveKvParameters(Stage):
             layers, heads = len(saved[0]["max"]), len(next(iter(saved[0]["max"].values())))
             tables = Work("tabulate", lambda: saved)
         else:
-            model, observed = whole_model_of(store), statistics(store, ctx, Subjects(attention=True))
+            model, observed = whole_model_of(store), Peaks(attention=True).plan(store, ctx)
             layers, heads = model.spec.layers, model.spec.kv_heads
             tables = Work(
                 "tabulate", lambda: [named_table(kind, model, observed.result()) for kind in ("key", "value")], observed

@@ -12,7 +12,7 @@ from stages.formats.statistics_files import KINDS, Table, as_bytes, file_name, t
 from stages.models.model import Model, whole_model_of
 from stages.models.table import WeightInfo
 from stages.numerics.extremes import Extremes
-from stages.passes.statistics import HEAD_INPUT, Statistics, Subjects, statistics
+from stages.passes.statistics import HEAD_INPUT, Peaks, Statistics
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class SaveStatistics(Stage):
     def run(self, store: Store, ctx: Context) -> None:
         model = whole_model_of(store)
         model.declared()
-        observed = statistics(store, ctx, Subjects(attention=True, everything=True))
+        observed = Peaks(attention=True, everything=True).plan(store, ctx)
 
         def content(kind: str) -> bytes:
             return as_bytes(named_table(kind, model, observed.result()))
@@ -40,7 +40,7 @@ def named_table(kind: str, model: Model, observed: Statistics) -> Table:
 
     def extremes(info: WeightInfo) -> Extremes | None:
         if info.part == "norm":
-            return observed.get("input", table.sizes.layers - 1, HEAD_INPUT)
+            return observed.get("input", table.sizes.layers, HEAD_INPUT)
         return None if info.layer is None else observed.get(kind.removesuffix("s"), info.layer, info.name)
 
     norms: dict[str, Extremes] = {}

@@ -195,8 +195,8 @@ def child_processes():
         [
             "support",
             "quantkiln.verbs.run",
-            "stages.passes.solving",
-            "stages.passes.scoring",
+            "stages.passes.driver",
+            "stages.passes.solver_steps",
             "transformers.models.llama.modeling_llama",
         ]
     )

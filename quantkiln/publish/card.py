@@ -24,8 +24,8 @@ from quantkiln.show import markdown, markdown_code, markdown_table
 from stages.data.calibration import VARIED
 from stages.data.shipped import MIXED
 from stages.formats.gguf.publishing import is_tower
-from stages.models.anatomy import VISION
 from stages.models.manifests import recorded
+from stages.models.provenance import BLIND
 from stages.passes.scores import Score
 from stages.sources.companions import IMATRIX
 
@@ -85,10 +85,11 @@ def changes(contents: Contents) -> Iterator[list[str]]:
     """What its source's name and its type do not tell."""
     done = recorded(contents.manifest.checkpoints["."])
     yield from (["Merged adapter", adapter] for adapter in done.adapters)
+    yield from (["Changed", step] for step in done.steps)
     yield from [["Weights", f"{done.transform}, so adapters made for the source do not fit"]] if done.transform else []
     if done.dequantized:
         yield ["Weights", "made from weights that were quantized before"]
-    had_tower = any(map(is_tower, contents.manifest.files)) or any(map(VISION.search, done.left_out))
+    had_tower = any(map(is_tower, contents.manifest.files)) or done.is_blind
     if done.rotation == "stream" and had_tower:
         yield ["Pictures", "no mmproj file of the unrotated model fits these weights"]
     if contents.label and (done.budgeted or done.rules):
@@ -102,7 +103,10 @@ def changes(contents: Contents) -> Iterator[list[str]]:
         yield ["Importance matrix", f"measured on {_texts(keys.get('data.path'), _SHIPPED)}"]
     if done.imatrix:
         yield ["Calibration", f"rounded by the importance matrix {keys.get('quant.imatrix') or 'of an earlier run'}"]
-    yield from [["Left out", "all but the language model"]] if done.left_out else []
+    if done.is_blind:
+        yield ["Left out", f"all but the language model, so {BLIND}"]
+    elif done.left_out:
+        yield ["Left out", "all but the language model"]
 
 
 def scheme(contents: Contents) -> str:
@@ -116,6 +120,8 @@ def _calibration(manifest: Manifest) -> str:
         texts += f", with variations {listed(manifest.notes[VARIED], 'and')}"
     if done.samples:
         texts = f"up to {done.samples} samples of {texts}"
+    if done.pictures:
+        texts += f", and up to {done.pictures} chats with pictures"
     is_solved_here = done.solved and effort != "round"  # and not by an earlier run
     return f"{texts}, solved with effort {effort}" if is_solved_here else texts
 

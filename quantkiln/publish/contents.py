@@ -36,7 +36,6 @@ from stages.formats.gguf.publishing import (
     with_names,
 )
 from stages.load import trusted_code
-from stages.models.anatomy import VISION
 from stages.models.earlier_manifests import UNPUBLISHED
 from stages.models.kv_scales import KV
 from stages.models.kv_size import KvSize
@@ -215,12 +214,11 @@ def _recipe(folder: Path, public: Manifest, privacy: Privacy, model_name: str | 
 
 def _metadata(folder: Path, manifest: Manifest, license: str | None, warn: Warn) -> dict[str, Any]:
     done = recorded(manifest.checkpoints["."])
-    card, left_out = done.card or (card_facts(folder / CARD) if CARD in manifest.files else {}), done.left_out
+    card = done.card or (card_facts(folder / CARD) if CARD in manifest.files else {})
     metadata = {key: card[key] for key in INHERITED if key in card} | ({"license": license} if license else {})
-    is_blind = any(map(VISION.search, left_out)) and not any(map(is_tower, manifest.files))
     if "license" not in metadata:
         warn("The source's model card names no licence, so this one has none. Name it with --license.")
-    return metadata | ({"pipeline_tag": "text-generation"} if is_blind and "pipeline_tag" in metadata else {})
+    return metadata | ({"pipeline_tag": "text-generation"} if done.is_blind and "pipeline_tag" in metadata else {})
 
 
 def _public_files(folder: Path, manifest: Manifest, privacy: Privacy, warn: Warn) -> tuple[list[str], dict[str, bytes]]:

@@ -166,11 +166,11 @@ def _checked(point: Point, may_download: bool) -> _Ready:
     try:
         plan = checked_plan(point.job, Progress(quiet=True)) if may_download else make_plan(point.job)
         plan.check_paths()
-        is_done = not plan.session.awaits_download and finished(plan)
+        is_done = not plan.awaits_download and finished(plan)
     except Exception as error:
         raise UserError(explanation(error)) from error
     refuse(plan.session.report.blockers[:1])
-    return _Ready(point.job, {} if is_done else plan.wishes(), plan.session.awaits_download)
+    return _Ready(point.job, {} if is_done else plan.wishes(), plan.awaits_download)
 
 
 def _launch(jobs: list[Job], overrides: Sequence[Override], for_hydra: Sequence[Override]) -> list[str]:

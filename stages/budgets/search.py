@@ -22,8 +22,8 @@ from stages.models.sharding import Parallel
 from stages.models.table import WeightInfo
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.knapsack import cheapest, undominated
-from stages.passes.sensitivity import sensitivity
-from stages.passes.statistics import Subjects, statistics
+from stages.passes.sensitivity import Gradients
+from stages.passes.statistics import Peaks
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.menu import Choice, Menu, Unit
 from stages.schemes.selection import weight_count
@@ -96,7 +96,7 @@ class Search:
         FLOAT_MODEL.set(store, FloatModel(floats, ctx))
         sets = {some: each for unit, each in choice.items() if each for some in unit.sets if some[0].weight in store}
         store |= self.menu.plain.quantize(store.copy(), ctx, sets)
-        self.kv.apply(store, lambda: statistics(floats, ctx, Subjects(attention=True)))
+        self.kv.apply(store, lambda: Peaks(attention=True).plan(floats, ctx))
         self.format.shard(store, ctx, self.parallel)
         return store, Destination(ctx, ".")
 
@@ -171,7 +171,7 @@ class Search:
     def measured_costs(self, on: Search | None = None) -> Work[Costs]:
         """With `on`, from the weights and the sensitivity of that form of the model."""
         store, ctx, table = (on or self).store, (on or self).ctx, model_of(self.store).table
-        known, samples = sensitivity(store, ctx), SAMPLES.require(store)
+        known, samples = Gradients().plan(store, ctx), SAMPLES.require(store)
 
         def of(unit: Unit, options: Sequence[Encoding | None]) -> list[float]:
             from stages.passes.rounding_costs import rounding_costs
@@ -187,7 +187,7 @@ class Search:
 
         def measure() -> Costs:
             asked = [(unit.pattern, options) for unit, options in self.options.items()]
-            with ctx.cached_result("costs", samples.digest(), asked, self.across_rows, is_tied(self.store)) as cached:
+            with ctx.key("costs", asked, self.across_rows, is_tied(self.store)).opened(samples.digest()) as cached:
                 if not (part := cached.get("costs")):
                     part = cached.put(
                         "costs", {}, {unit.pattern: of(unit, each) for unit, each in self.options.items()}

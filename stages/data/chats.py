@@ -4,21 +4,32 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from pipeline.errors import UserError
-from stages.data.columns import Chat
 
+PICTURE = "\ue001"  # stands for one in a message's text. It is of Unicode's private use
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _TURN = 16  # characters that a turn takes besides its text
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Any]
+    tools: Any = None
+
+
+def content_of(message: dict[str, Any]) -> Any:
+    return message.get("content", message.get("value"))
 
 
 def cleaned(chat: Chat, room: int, where: str) -> Chat:
     """In the forms that templates expect, and cut after about `room` characters besides its system prompt."""
     messages = []
     for message in chat.messages:
-        role, content = message.get("role", message.get("from")), _text(message.get("content", message.get("value")))
+        role, content = message.get("role", message.get("from")), _text(content_of(message))
         if not isinstance(role, str) or content is None:
             raise UserError(f"{where} has a message without a role and a text as content.")
         role = role.strip().lower()

@@ -7,19 +7,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError, listed
+from stages.data.chats import Chat
+from stages.data.picture_rows import is_picture_column, with_pictures
 
 USUAL = ("text", "messages", "input_ids", "article", "sentence", "content", "conversations")
 _USUAL_PARTS = (("instruction", "input", "output"), ("instruction", "output"), ("prompt", "completion"))
+ROWS_TOGETHER = 64  # that are read at a time from a columnar file. Each may hold pictures
 _BESIDE = ("attention_mask", "tools")  # these say how to read the chosen column
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[Any]
-    tools: Any = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,8 @@ class Columns:
         return found[0]
 
     def needed(self, names: Sequence[str], source: str) -> list[str]:
-        return list(dict.fromkeys([*self.choose(names, source), *(name for name in names if name in _BESIDE)]))
+        beside = [name for name in names if name in _BESIDE or is_picture_column(name)]
+        return list(dict.fromkeys([*self.choose(names, source), *beside]))
 
     def undecided(self, names: Sequence[str], source: str) -> UserError:
         asked = listed(self.asked, "and")
@@ -67,23 +66,41 @@ class Columns:
 
     def of_records(self, records: Iterable[Any], source: str) -> Iterator[Any]:
         chosen: tuple[str, ...] = ()
+        folder = Path(source).parent
         for number, record in enumerate(records, 1):
+            row = f"Row {number} of {source}"
             if not isinstance(record, dict):
                 if record is not None:
                     self.refuse_without_columns(source)
-                yield record
+                yield with_pictures(Chat(record), {}, folder, row) if _is_chat(record) else record
             elif any(value is not None for value in record.values()):
                 chosen = chosen or self.choose(list(record), source)
                 if not record.keys() & set(chosen):
-                    raise UserError(
-                        f"Row {number} of {source} has no {chosen[0]}, as earlier rows do. Add it, or drop the row."
-                    )
-                yield _example(record, chosen, f"Row {number} of {source}")
+                    raise UserError(f"{row} has no {chosen[0]}, as earlier rows do. Add it, or drop the row.")
+                example = _example(record, chosen, row)
+                yield with_pictures(example, record, folder, row) if isinstance(example, Chat) else example
 
     def of_dataset(self, dataset: Any, source: str) -> Iterator[Any]:
-        batches = dataset.select_columns(self.needed(dataset.column_names, source)).iter(256)
+        dataset = dataset.select_columns(self.needed(dataset.column_names, source))
+        _leave_pictures_unopened(dataset.info.features)
+        batches = dataset.iter(ROWS_TOGETHER)
         records = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
         return self.of_records(records, source)
+
+
+def _leave_pictures_unopened(feature: Any) -> None:
+    """The datasets library would fetch a picture that is given by its URL."""
+    if isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_pictures_unopened(inner)
+    elif hasattr(feature, "feature"):  # a list
+        _leave_pictures_unopened(feature.feature)
+    elif type(feature).__name__ == "Image":
+        feature.decode = False
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
 
 def _example(record: Mapping[str, Any], chosen: Sequence[str], where: str) -> Any:

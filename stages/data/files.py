@@ -15,7 +15,7 @@ from typing import IO, Any
 from pipeline.errors import UserError, listed, reading
 from pipeline.system import listing
 from pipeline.tensorfile import refuse_pointer
-from stages.data.columns import Columns
+from stages.data.columns import ROWS_TOGETHER, Columns
 from stages.data.tables import table_records
 
 LINE = 1 << 16  # characters of a text file's line that are read at a time
@@ -136,7 +136,8 @@ def _columnar(path: Path, columns: Columns) -> Iterator[Any]:
             names = columns.needed(batches.schema.names, str(path))
         else:
             table = pyarrow.parquet.ParquetFile(file)
-            batches = table.iter_batches(256, columns=(names := columns.needed(table.schema_arrow.names, str(path))))
+            names = columns.needed(table.schema_arrow.names, str(path))
+            batches = table.iter_batches(ROWS_TOGETHER, columns=names)
         yield from columns.of_records((row for batch in batches for row in batch.select(names).to_pylist()), str(path))
 
 

@@ -13,9 +13,9 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 from pipeline.errors import UserError, reading
-from stages.data.chats import cleaned, length_of
-from stages.data.columns import Chat
+from stages.data.chats import Chat, cleaned, length_of
 from stages.data.files import Unfinished
+from stages.data.picture_rows import PictureRow
 from stages.data.samples import Sample
 from stages.data.templates import shared_length, transcript
 
@@ -23,6 +23,7 @@ CHARACTERS = 16  # per token: more than real text takes, so that this much of a 
 MOST_OVERFLOW = 16  # times the tokens that are asked for: no more chats are read in the hope of a useful beginning
 REMEMBERED_CHATS = 16  # that a chat's opening is compared with
 SHORTENED = "They share a long opening, such as a system prompt, so all but the first have only its two ends"
+UNSEEN = "The model cannot see, so the pictures beside them are left out"
 
 
 class _WholeChat(Sample):
@@ -53,6 +54,7 @@ class Sampler:
     changes: dict[str, None] = field(default_factory=dict)  # what had to be done to chats, in sentences
     longest_chat: int | None = None  # if given, a chat is a sample of its own, of up to so many tokens
     cut_off: list[int] = field(default_factory=list)  # and this has the tokens that each longer sample lost
+    sees: bool = False  # the chats with pictures are drawn apart, so it passes over them
 
     @staticmethod
     def of(model: TextModel, count: int, length: int | None, usual_length: int, key: str) -> Sampler:
@@ -146,18 +148,12 @@ class Sampler:
         chat = transcript(piece, self.tokenizer())
         self.changes.update({chat.change: None} if chat.change else {})
         ids = self._encode(chat.text)
-
-        def tokens_before(character: int) -> int:
-            return shared_length(ids, self._encode(chat.text[:character]))
-
-        # A position predicts the next token. The one after an answer ends the turn, which is the assistant's doing too.
-        answers = {at for start, end in chat.answers for at in range(tokens_before(start) - 1, tokens_before(end))}
-        return Sample(ids, [at in answers for at in range(len(ids))])
+        return Sample(ids, chat.scored(ids, self._encode))
 
     def _pieces(self, rows: Iterable[Any]) -> Iterator[Any]:
         """Rows without the empty ones, and none larger than a few windows need."""
         most, begun = CHARACTERS * self.length, ""
-        for number, row in enumerate(rows, 1):
+        for number, row in enumerate(map(self._without_pictures, rows), 1):
             if isinstance(row, str):
                 text = (begun + row if begun else row.lstrip()).replace("\r\n", "\n")
                 *whole, begun = _cut_between_words(text if isinstance(row, Unfinished) else text.rstrip(), most)
@@ -169,14 +165,23 @@ class Sampler:
                 if row:
                     self._count_cut(row, self.length)
                     yield Sample.of(self._checked([Sample.of(row)])[0].ids[: self.length])
-            elif isinstance(row, Chat) or (isinstance(row, list) and all(isinstance(item, dict) for item in row)):
-                chat, room = (
-                    row if isinstance(row, Chat) else Chat(row),
-                    CHARACTERS * (self.longest_chat or self.length),
-                )
-                yield cleaned(chat, room, f"Row {number} of {self.source}")
+            elif isinstance(row, Chat):
+                room = CHARACTERS * (self.longest_chat or self.length)
+                yield cleaned(row, room, f"Row {number} of {self.source}")
             elif row is not None:
                 raise UserError(f"Row {number} of {self.source} is not text, chat messages or token ids: {row!r:.60}.")
+
+    def _without_pictures(self, row: Any) -> Any:
+        if not isinstance(row, PictureRow):
+            return row
+        if self.sees:
+            return None
+        if row.has_picture_parts:
+            raise UserError(
+                f"{row.row} has a picture, and this model has no vision tower or no processor for one. Drop the row."
+            )
+        self.changes[UNSEEN] = None
+        return row.chat
 
     def _drawn(self, pieces: Iterator[Any]) -> Iterable[Any]:
         """A seeded draw in random order. It holds only as many pieces as could be needed."""

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from pipeline.digest import digest_of, file_digest
-from stages.data.columns import Chat
+from stages.data.chats import Chat
 from stages.data.samples import Sample
 from stages.data.sampling import Sampler
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from glob import glob
 from pathlib import Path
@@ -33,7 +33,7 @@ class Selection:
 @dataclass(frozen=True)
 class Source:
     path: str
-    files: list[Path]  # none for a Hub dataset
+    files: tuple[Path, ...]  # none for a Hub dataset
     columns: Columns
     selection: Selection
 
@@ -46,13 +46,16 @@ class Source:
         return not self.files or any(kind_of(file) != ".txt" for file in self.files)
 
     def draw(self, sampler: Sampler) -> list[Sample]:
-        files, columns = self.files, self.columns
-        if not files:
-            return sampler.from_rows(columns.of_dataset(self._download(), self.path))
+        files = self.files
         if len(files) == 1 and kind_of(files[0]) == ".txt" and sampler.seed is None:
-            columns.refuse_without_columns(self.path)
+            self.columns.refuse_without_columns(self.path)
             return sampler.consecutive(lambda count: text_prefix(files[0], count))
-        return sampler.from_rows(row for file in files for row in read_rows(file, columns))
+        return sampler.from_rows(self.rows())
+
+    def rows(self) -> Iterator[Any]:
+        if not self.files:
+            return self.columns.of_dataset(self._download(), self.path)
+        return (row for file in self.files for row in read_rows(file, self.columns))
 
     def _download(self) -> Any:
         import datasets
@@ -91,7 +94,7 @@ def sources(
         raise UserError(f"{key}.separator must be one character, or the word tab.")
     columns = Columns((column,) if isinstance(column, str) else column or (), separator, key, len(paths) > 1)
     found = [
-        None if name == MIXED else Source(name, _local_files(name, selection, ctx, key), columns, selection)
+        None if name == MIXED else Source(name, tuple(_local_files(name, selection, ctx, key)), columns, selection)
         for name in paths
     ]
     if separator and not any(kind_of(file) in (".csv", ".tsv") for each in found if each for file in each.files):

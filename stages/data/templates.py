@@ -11,8 +11,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from stages.data.chats import without_system, without_tools
-from stages.data.columns import Chat
+from stages.data.chats import PICTURE, Chat, without_system, without_tools
 
 REFUSED = "The chat template refuses them, so they became plain text"
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -29,15 +28,28 @@ class Transcript:
     answers: list[tuple[int, int]]  # the start and the end of each of the assistant's turns, in characters
     change: str | None  # why and how it departs from the chat that was given
 
+    def scored(self, ids: Sequence[int], encode: Callable[[str], list[int]]) -> list[bool]:
+        """For each of the text's `ids`, whether it predicts a token of an answer.
 
-def transcript(chat: Chat, tokenizer: Any) -> Transcript:
+        The token after an answer ends the turn, which is the assistant's doing too.
+        """
+        predicting: set[int] = set()
+        for start, end in self.answers:
+            first = shared_length(ids, encode(self.text[:start]))
+            after = shared_length(ids, encode(self.text[:end]))
+            predicting.update(range(first - 1, after))
+        return [position in predicting for position in range(len(ids))]
+
+
+def transcript(chat: Chat, tokenizer: Any, has_pictures: bool = False) -> Transcript:
     """In the richest form that the model's template takes without leaving anything out."""
     forms = (
         (chat, None),
         (without_tools(chat), "The chat template does not take their tools or turns, so those became ordinary turns"),
         (without_system(chat), "The chat template takes no system prompt, so that went into the user's turn"),
     )
-    renders = [partial(_by_template, tokenizer, in_parts) for in_parts in (False, True) if tokenizer.chat_template]
+    ways = (_with_pictures,) if has_pictures else (str, _as_one_part)
+    renders = [partial(_by_template, tokenizer, way) for way in ways if tokenizer.chat_template]
     for render, (form, change) in product(renders, forms):
         if (text := render(form)) and all(render(other) != text for other in _altered(form)):
             return Transcript(text, list(_answers(form, text, render)), change)
@@ -46,13 +58,21 @@ def transcript(chat: Chat, tokenizer: Any) -> Transcript:
     return Transcript(text, list(_answers(plain, text, _as_plain_text)), change)
 
 
-def _by_template(tokenizer: Any, in_parts: bool, chat: Chat) -> str | None:
+def _as_one_part(text: str) -> list[dict[str, str]]:
     """Some templates of models that see pictures read only lists of parts."""
-    as_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat.messages]
+    return [{"type": "text", "text": text}]
+
+
+def _with_pictures(text: str) -> list[dict[str, str]]:
+    pieces = [piece for piece in re.split(f"({PICTURE})", text) if piece] or [""]
+    return [{"type": "image"} if piece == PICTURE else {"type": "text", "text": piece} for piece in pieces]
+
+
+def _by_template(tokenizer: Any, as_content: Callable[[str], object], chat: Chat) -> str | None:
+    messages = [message | {"content": as_content(message["content"])} for message in chat.messages]
     try:
         template = tokenizer.get_chat_template(tools=chat.tools)
         template = _NOW.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
-        messages = as_parts if in_parts else chat.messages
         return str(tokenizer.apply_chat_template(messages, chat.tools, chat_template=template, tokenize=False))
     except Exception:  # a template is a program, and may raise anything
         return None

@@ -22,7 +22,7 @@ from stages.models.discovery import Shapes
 from stages.models.families import FAMILIES
 from stages.models.live import with_text_settings
 from stages.models.model import Declaration, Model, is_tied, model_of, table_for
-from stages.models.provenance import provenance_of, record
+from stages.models.provenance import BLIND, provenance_of, record
 from stages.models.sharding import SOURCE_SHARDING, Parallel, Sharding
 from stages.models.table import WeightInfo
 from stages.numerics.grids import Encoding
@@ -193,10 +193,16 @@ def record_left_out(store: Store, layout: Iterable[TargetTensor], ctx: Context) 
     """The tensors for which a format's layout has no place."""
     written = {store[info.weight] for tensor in layout for info in tensor.weights}
     if left := [name for name, entry in store.items() if entry not in written]:
-        ctx.warn(f"The files have no place for {listed(left, 'and', limit=3)}, which is left out.")
+        tower = {info.weight for info in model_of(store).table.stacks["tower"]}
+        is_blind = bool(tower) and tower <= set(left)
+        if is_blind:
+            ctx.warn(f"The model's vision tower is left out, so {BLIND}.")
+        if others := [name for name in left if name not in tower]:
+            ctx.warn(f"The files have no place for {listed(others, 'and', limit=3)}, which is left out.")
         gone = {stored.name for stored in model_of(store).table.stored if store[stored.first.weight] not in written}
         floats = {why: [n for n in names if n not in gone] for why, names in provenance_of(store).floats.items()}
-        record(store, left_out=tuple(left), floats={why: names for why, names in floats.items() if names})
+        record(store, left_out=tuple(left), is_blind=is_blind or provenance_of(store).is_blind)
+        record(store, floats={why: names for why, names in floats.items() if names})
 
 
 def float_config(store: Store) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pipeline.files import json_bytes
 from pipeline.store import Store
 from pipeline.tensorfile import dtype_name
 from pipeline.text import Text
-from stages.data.samples import MEASURED, SAMPLES, samples_behind
+from stages.data.samples import samples_behind
 from stages.engines import ENGINES
 from stages.engines.transformers import guard
 from stages.engines.verdict import UNKNOWN, Judge, Verdicts, answering, loaders, with_flags
@@ -65,11 +65,10 @@ def write_checkpoint(format: Format, store: Store, to: Destination, engine: str 
 
 
 def _record_texts(store: Store) -> None:
-    """Those that the tensors depend on, or by which a budget has chosen their encodings."""
-    done = provenance_of(store)
-    is_budgeted_here = bool(done.budgeted and MEASURED.get(store))
-    if samples := SAMPLES.get(store) if is_budgeted_here else samples_behind(store):
-        record(store, texts=tuple(dict.fromkeys([*done.texts, *samples.names])))
+    """Those that the tensors depend on."""
+    if samples := samples_behind(store):
+        texts = dict.fromkeys([*provenance_of(store).texts, *samples.names])
+        record(store, texts=tuple(texts), pictures=samples.pictures.count)
 
 
 def _refusal(format: Format, store: Store) -> str | None:

@@ -12,6 +12,7 @@ from pipeline.errors import UserError
 from pipeline.lazy import torch
 
 VISION = re.compile(r"vision|visual")  # in the name of each tensor of a vision tower
+AUDIO = re.compile(r"audio|speech")
 _TOWER = re.compile(r"vision|visual|image|audio|speech")
 
 

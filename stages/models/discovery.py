@@ -19,7 +19,7 @@ from pipeline.lazy import torch
 from stages.models import anatomy, fusion
 from stages.models.drafting_layers import DRAFTS_KEY
 from stages.models.stored_names import StoredNames, Target
-from stages.models.table import MODULE_LIMIT, Attention, Conversion, Kind, Sizes, StoredTensor, Table, WeightInfo
+from stages.models.table import MODULE_LIMIT, Attention, Conversion, Kind, Sizes, Stack, StoredTensor, Table, WeightInfo
 
 Shapes = Mapping[str, tuple[int, ...] | None]
 """A checkpoint's tensors as if it were float. The shape of a packed weight is not known."""
@@ -93,7 +93,7 @@ class _Discovery:
             elif twin or not self.names.may_be_absent(key):  # the reader finds a tied copy, or says what is missing
                 in_file = next(iter(self.names.saved([key])))
                 stored_tensors.append(StoredTensor(in_file, ((self._info(key),),)))
-        stored_tensors += [_copied(name, shape, OUTSIDE) for name, shape in unused.items() if shape is not None]
+        stored_tensors += [self._copied(name, shape, OUTSIDE) for name, shape in unused.items() if shape is not None]
         sizes = self._sizes(stored_tensors)
         return Table(
             stored_tensors,
@@ -132,10 +132,23 @@ class _Discovery:
 
     def _is_extra(self, name: str, key: str) -> bool:
         """Whether a tensor that no module takes belongs to the model all the same, as a layer that drafts tokens."""
-        index = re.search(rf"(?:^|\.){self.layers.rpartition('.')[2]}\.(\d+)\.", key)
-        past_the_last = index is not None and int(index[1]) >= len(self.modules[self.layers])
         drafts = any(value for option, value in self._text_settings().items() if DRAFTS_KEY.search(option))
-        return self.names.may_be_unused(key) or "mtp" in name or (past_the_last and drafts)
+        return self.names.may_be_unused(key) or "mtp" in name or (self._is_past_the_last(key) and drafts)
+
+    def _is_past_the_last(self, key: str) -> bool:
+        index = re.search(rf"(?:^|\.){self.layers.rpartition('.')[2]}\.(\d+)\.", key)
+        return index is not None and int(index[1]) >= len(self.modules[self.layers])
+
+    def _stack_of(self, key: str) -> Stack:
+        """By a tensor's key in transformers, whether or not a module takes it."""
+        is_in_language_model = key.startswith(self.layers.rpartition(".")[0]) or key == self.head
+        if not is_in_language_model and anatomy.AUDIO.search(key):
+            return "audio"
+        is_unused = key not in self.names.state
+        if is_unused and not anatomy.VISION.search(key) and ("mtp" in key or self._is_past_the_last(key)):
+            return "drafter"
+        has_tower = hasattr(self.model.config, "vision_config")
+        return "tower" if has_tower and not (is_in_language_model or is_unused) else "language"
 
     def _text_settings(self) -> dict[str, Any]:
         config = self.model.config.get_text_config()
@@ -222,7 +235,7 @@ class _Discovery:
         for key in self.names.converted(targets, [torch.empty(shape, device="meta") for shape in known.values()]):
             self.conversions[key] = Conversion(tuple(order), partial(compute, key))
         layer, reason = self._layer_of(targets[0].key), "transformers rearranges it while loading"
-        return [_copied(name, shape, OUTSIDE if layer is None else reason, layer) for name, shape in known.items()]
+        return [self._copied(name, shape, OUTSIDE if layer is None else reason, layer) for name, shape in known.items()]
 
     # Weights.
 
@@ -232,7 +245,9 @@ class _Discovery:
     def _info(self, key: str) -> WeightInfo:
         name, _, parameter = key.rpartition(".")
         module, shape, layer = self.modules[name], tuple(self.names.state[key].shape), self._layer_of(key)
-        info = WeightInfo(key, shape[::-1] if self._is_transposed(key) else shape, "other", key, layer)
+        info = WeightInfo(
+            key, shape[::-1] if self._is_transposed(key) else shape, "other", key, layer, stack=self._stack_of(key)
+        )
         if key not in self.parameters:
             return replace(info, kind="buffer")
         if key == self.embedding or (parameter == "weight" and isinstance(module, torch.nn.Embedding)):
@@ -271,6 +286,12 @@ class _Discovery:
                 return name
         return ""
 
+    def _copied(self, name: str, shape: tuple[int, ...], reason: str, layer: int | None = None) -> StoredTensor:
+        kind: Kind = "linear" if len(shape) == 2 and name.endswith(".weight") else "buffer"
+        stack = self._stack_of(self.names.target(name).key)
+        info = WeightInfo(name, shape, kind, layer=layer, float_reason=reason if len(shape) > 1 else None, stack=stack)
+        return StoredTensor(name, ((info,),))
+
     # The model as a whole.
 
     def _attention(self, stored_tensors: list[StoredTensor]) -> dict[int, Attention]:
@@ -305,10 +326,3 @@ class _Discovery:
             vocab=vocab,
             positions=count("max_position_embeddings", "max_target_positions", "max_seq_len", otherwise=1 << 24),
         )
-
-
-def _copied(name: str, shape: tuple[int, ...], reason: str, layer: int | None = None) -> StoredTensor:
-    kind: Kind = "linear" if len(shape) == 2 and name.endswith(".weight") else "buffer"
-    return StoredTensor(
-        name, ((WeightInfo(name, shape, kind, layer=layer, float_reason=reason if len(shape) > 1 else None),),)
-    )

@@ -6,17 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from stages.models.table import StoredTensor, Table
+from stages.models.table import Table
 
 Shape = tuple[int, ...]
 DRAFTS_KEY = re.compile("nextn|mtp")  # of a config: how many such layers there are
 _IN_A_LAYER = re.compile(r"(?P<list>.*?\blayers\.)(?P<index>\d+)\.(?P<rest>.+)")
-
-
-def is_drafting(stored: StoredTensor, table: Table) -> bool:
-    found = _IN_A_LAYER.fullmatch(stored.tensor)
-    is_past_the_last = bool(found and int(found["index"]) >= table.sizes.layers)
-    return not stored.first.live and stored.first.layer is None and ("mtp" in stored.tensor or is_past_the_last)
 
 
 def drafting_shapes(old: Table, new: Table, changes: Mapping[str, Any]) -> dict[str, Shape]:
@@ -30,7 +24,7 @@ def drafting_shapes(old: Table, new: Table, changes: Mapping[str, Any]) -> dict[
         old.sizes.hidden: new.sizes.hidden,
     }
     shapes = {}
-    for stored in (each for each in old.stored if is_drafting(each, old)):
+    for stored in (each for each in old.stored if each.first.stack == "drafter"):
         name, found = stored.tensor, _IN_A_LAYER.fullmatch(stored.tensor)
         if found and "mtp" not in name:  # it is numbered after the last layer
             name = f"{found['list']}{int(found['index']) + new.sizes.layers - old.sizes.layers}.{found['rest']}"

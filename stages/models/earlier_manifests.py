@@ -13,6 +13,7 @@ from pipeline.errors import UserError
 from pipeline.graph import stages_of, targets_of
 from pipeline.manifest import PUBLIC, Manifest
 from stages.data.shipped import MIXED
+from stages.models.anatomy import VISION
 from stages.models.provenance import ROTATED, Provenance
 from stages.sources.companions import model_digest
 from stages.sources.hub import HUB_ID, hub_model, located, public_name
@@ -122,7 +123,10 @@ def _with_history(facts: dict[str, Any], old: Manifest) -> dict[str, Any]:
     was_solved = bool(quant and (done["solved"] or done["budgeted"]))
     was_observed = old.config.get("kv") or "static" in str(quant) or "stages.Smooth" in targets_of(old.config)
     texts = _text_names(old, "data") if was_solved or was_observed else []
-    return facts | {"provenance": done | {"dequantized": _was_quantized_before(old, "load"), "texts": texts}}
+    is_blind = any(map(VISION.search, done.get("left_out", ()))) and not any("mmproj" in name for name in old.files)
+    return facts | {
+        "provenance": done | {"dequantized": _was_quantized_before(old, "load"), "texts": texts, "is_blind": is_blind}
+    }
 
 
 def _with_references(metrics: dict[str, Any], old: Manifest) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from pipeline.store import Fact, Store
 from stages.data.amount import Demand
 from stages.models.architecture import Architecture, declared_table
 from stages.models.discovery import Shapes, check_size, discovered_table
-from stages.models.drafting_layers import drafting_shapes, is_drafting
+from stages.models.drafting_layers import drafting_shapes
 from stages.models.families import FAMILIES
 from stages.models.kv_scales import kv_scale_names
 from stages.models.live import SAME_AS, empty_model, live_config, quietly, with_text_settings
@@ -170,6 +170,12 @@ def table_for(
     return discovered_table(empty, shapes, folder)
 
 
+def settings_of(store: Store) -> dict[str, Any]:
+    """The keys of the language model's config, with transformers' defaults. `change_model` takes the same names."""
+    settings: dict[str, Any] = model_of(store).live_config().get_text_config().to_dict()
+    return settings
+
+
 def change_model(store: Store, **settings: Any) -> None:
     """Gives keys of the language model's config other values. The caller makes the tensors fit."""
     model = model_of(store)
@@ -178,11 +184,11 @@ def change_model(store: Store, **settings: Any) -> None:
         declaration = declaration and replace(declaration, spec=declaration.architecture.spec(config))
     table_with = partial(table_for, declaration, config, model.folder, model.trust_remote_code)
     stored_tensors = model.table.stored
-    if any(is_drafting(stored, model.table) for stored in stored_tensors):
+    if model.table.stacks["drafter"]:
         # Any tensor past the new last layer would be taken for a drafting layer's.
         layers = table_with(None).sizes.layers
         kept = (each for each in stored_tensors if (each.first.layer or 0) < layers)
-        shapes = {stored.tensor: stored.shape for stored in kept if not is_drafting(stored, model.table)}
+        shapes = {stored.tensor: stored.shape for stored in kept if stored.first.stack != "drafter"}
         shapes |= drafting_shapes(model.table, table_with(shapes), settings)
     else:
         shapes = {stored.tensor: stored.shape for stored in stored_tensors}

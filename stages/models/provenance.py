@@ -11,6 +11,7 @@ from stages.sources.hub import public_name
 
 Names = dict[str, list[str]]  # of modules, as the files have them
 ROTATED: dict[Any, str] = {"stream": "the residual stream", "values": "each head's values"}
+BLIND = "it can no longer see pictures"
 _OF_QUANTIZING = (
     "solved", "samples", "tokens_per_input", "bounded_samples", "imatrix", "like", "mix", "group_size", "rules",
     "budgeted", "floats",
@@ -26,6 +27,8 @@ class Provenance:
     adapters: tuple[str, ...] = ()  # that were merged, in order: each a Hub id or an absolute path
     dequantized: bool = False  # the weights were quantized once, and then read as floats
     texts: tuple[str, ...] = ()  # the public names of the calibration texts that the weights depend on
+    pictures: int = 0  # the most samples with pictures that were among those
+    steps: tuple[str, ...] = ()  # what users' stages have done, each in its own words
     rotation: Literal["values", "stream"] | None = None  # the stream's comes with that of the values, if any
     untied: int = 0  # the weights of the head that the rotation added
     smoothed: bool = False
@@ -41,6 +44,7 @@ class Provenance:
     budgeted: Names = field(default_factory=dict)  # by the encoding that a budget chose
     floats: Names = field(default_factory=dict)  # by the reason why they stay so
     left_out: tuple[str, ...] = ()  # tensors that a format had no place for
+    is_blind: bool = False  # a vision tower is among them
     departures: tuple[str, ...] = ()  # options by which rank files compute something else than their model
     linked: tuple[str, ...] = ()  # files that came through a link out of the model's folder
     unneeded: tuple[str, ...] = ()  # files of that folder that no loader reads, and that were not copied
@@ -65,6 +69,7 @@ class Provenance:
     def merged(self, other: Provenance, base: Provenance) -> Provenance:
         """Of two branches that each changed other tensors."""
         changes = {name: value for name, value in vars(other).items() if value != getattr(base, name)}
+        changes["steps"] = tuple(dict.fromkeys([*self.steps, *other.steps]))
         floats = set().union(*other.floats.values())
         if self.solved is not None and other.solved is not None:
             changes["floats"] = {why: kept for why, names in self.floats.items() if (kept := sorted(floats & {*names}))}
@@ -80,3 +85,8 @@ def provenance_of(store: Store) -> Provenance:
 
 def record(store: Store, **done: Any) -> None:
     PROVENANCE.set(store, replace(provenance_of(store), **done))
+
+
+def record_step(store: Store, what: str) -> None:
+    """Says what a stage has done to the model. The summary and the model card show it, and it is published."""
+    record(store, steps=(*provenance_of(store).steps, str(what)))

@@ -14,6 +14,7 @@ from pipeline.lazy import torch
 from stages.numerics.quantized import Quantized, fuse
 
 Kind = Literal["linear", "expert", "router", "embedding", "head", "buffer", "other"]
+Stack = Literal["language", "tower", "audio", "drafter"]  # a tower is for pictures, and includes its projector
 MODULE_LIMIT = 200_000
 
 
@@ -30,6 +31,7 @@ class WeightInfo:
     part: str = ""  # q, k, v, out, gate, up, down and so on, where that is known
     fused_as: str = ""  # what engines call it together with the siblings that they fuse it with
     float_reason: str | None = None  # why no scheme takes it, though it is a weight matrix
+    stack: Stack = "language"
 
     @property
     def name(self) -> str:
@@ -194,6 +196,13 @@ class Table:
         found = defaultdict(list)
         for info in self.weights:
             found[info.layer].append(info)
+        return found
+
+    @cached_property
+    def stacks(self) -> Mapping[Stack, list[WeightInfo]]:
+        found = defaultdict(list)
+        for info in self.weights:
+            found[info.stack].append(info)
         return found
 
     @cached_property

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pipeline.devices import in_turn
 from pipeline.entry import Entry
 from pipeline.lazy import torch
+from pipeline.work import Work
 from stages.numerics.grids import Encoding, in_blocks
 from stages.numerics.quantized import Quantized, largest
 from stages.numerics.rounding import Rounding, global_scale, peak_of, round_half_away, round_to
@@ -15,12 +16,12 @@ from stages.numerics.rounding import Rounding, global_scale, peak_of, round_half
 def rounded(
     members: Sequence[Entry],
     rounding: Rounding,
-    device: Callable[[], torch.device] | None = None,
+    device: Work[torch.device] | None = None,
     costs: Entry | None = None,
 ) -> list[Quantized]:
     """The members of a fused set. A scale that is one per tensor is one for the set.
 
-    `device` tells where to compute, once a weight is pulled. The results are on the CPU.
+    `device` tells where to compute. The results are on the CPU.
     `costs` [K] weigh each column's squared error, in an encoding whose scales depend on no other member.
     """
     encoding = rounding.encoding
@@ -33,15 +34,15 @@ def rounded(
         else:
             shared["scales"] = peaks[0].map(lambda peak: rounding.fit(peak.reshape(1, 1))[0], shape=(1, 1))
 
-    def there(compute: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def there(compute: Callable[..., torch.Tensor], shape: Sequence[int], dtype: torch.dtype, *inputs: Entry) -> Entry:
         if device is None:
-            return compute
+            return Entry(shape, dtype, compute, *inputs)
 
-        def on_device(*values: torch.Tensor) -> torch.Tensor:
-            with in_turn(place := device()):
-                return compute(*(each.to(place) for each in values)).cpu()
+        def on_device(place: torch.device, *values: torch.Tensor) -> torch.Tensor:
+            with in_turn(place):
+                return compute(*(value.to(place) for value in values)).cpu()
 
-        return on_device
+        return Entry(shape, dtype, on_device, device, *inputs)
 
     def fit_by_costs(weight: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
         return rounding.fit(weight, importance=importance)
@@ -50,15 +51,15 @@ def rounded(
         layout, names = encoding.layout(weight.shape), encoding.parameters
         shape = (len(names), *layout["scales"][0])
         if costs:
-            fitted = weight.map(there(fit_by_costs), costs, shape=shape, dtype=torch.float32)
+            fitted = there(fit_by_costs, shape, torch.float32, weight, costs)
         else:
-            fitted = weight.map(there(rounding.fit), *peaks, shape=shape, dtype=torch.float32)
+            fitted = there(rounding.fit, shape, torch.float32, weight, *peaks)
         parts = {name: _item(fitted, index).to(layout[name][1]) for index, name in enumerate(names)} | shared
 
         def nearest(values: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
             return round_to(values, encoding, dict(zip(parts, others, strict=True)))
 
-        codes = weight.map(there(nearest), *parts.values(), dtype=encoding.grid.code_dtype)
+        codes = there(nearest, weight.shape, encoding.grid.code_dtype, weight, *parts.values())
         return Quantized(encoding, {"codes": codes, **parts})
 
     return [one(member) for member in members]

@@ -38,12 +38,19 @@ class Duration:
     model: Model
     samples: Samples
 
-    def calibrate(self) -> float:
+    def forward(self) -> float:
         return self._of_pass(self._forward)
 
-    def evaluate(self, reference: Hashable, scored: Hashable) -> dict[Hashable, float]:
-        """Under those two keys: for the reference's layers, and for all the rest."""
-        return {reference: self._of_pass(self._forward), scored: _seconds(self._forward + 2 * self._head(), self.ctx)}
+    def tower(self) -> float:
+        pictures, vision = self.samples.pictures, self.model.live_config().vision_config
+        weights = sum(math.prod(info.shape) for info in self.model.table.stacks["tower"])
+        blocks = getattr(vision, "num_hidden_layers", None) or vision.depth
+        attention = 4 * pictures.attended_patches * vision.hidden_size * blocks
+        return _seconds(pictures.all_patches * (2 * weights + attention), self.ctx)
+
+    def scoring(self) -> float:
+        """Of a model's layers, and of its head and its reference's."""
+        return _seconds(self._forward + 2 * self._head(), self.ctx)
 
     def sensitivity(self) -> float:
         moments = 0.0
@@ -79,17 +86,17 @@ class Duration:
         }
 
     def _tokens(self, info: WeightInfo) -> float:
-        return self.samples.most_tokens * (self.model.routed_share if info.kind == "expert" else 1)
+        return self.samples.all_tokens * (self.model.routed_share if info.kind == "expert" else 1)
 
     @cached_property
     def _forward(self) -> float:
         table, sizes = self.model.table, self.model.table.sizes
         infos = (info for members in table.fused_sets for info in members)
-        attention = 4 * self.samples.most_tokens * self.samples.length * sizes.hidden * sizes.layers
+        attention = 4 * self.samples.all_tokens * self.samples.length * sizes.hidden * sizes.layers
         return sum(2 * self._tokens(info) * math.prod(info.shape) for info in infos) + attention
 
     def _head(self) -> float:
-        return self.samples.most_tokens * self.model.vocab * (2 * self.model.table.sizes.hidden + SOFTMAX_OPERATIONS)
+        return self.samples.all_tokens * self.model.vocab * (2 * self.model.table.sizes.hidden + SOFTMAX_OPERATIONS)
 
     def _of_pass(self, operations: float, is_fast: bool = False) -> float:
         start = 0 if self.ctx.settings.lacks_its_gpu else START_SECONDS

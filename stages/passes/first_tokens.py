@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pipeline.lazy import torch
 from pipeline.work import Work
@@ -48,4 +49,4 @@ def with_openings(samples: Samples, table: Table) -> Samples:
             return drawn
         return drawn + [Sample.of([token]) for token in range(count)]
 
-    return Samples(Work("add openings", draw, samples.drawn), samples.most_tokens + count, samples.length)
+    return replace(samples, drawn=Work("add openings", draw, samples.drawn), most_tokens=samples.most_tokens + count)

@@ -6,14 +6,14 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from pipeline.context import Context
 from pipeline.devices import has_own_memory
 from pipeline.lazy import torch
 from pipeline.system import total_memory
+from pipeline.work import Cost, Estimate
 from stages.data.samples import BATCH_TOKENS, Samples
 from stages.models.model import Model
 from stages.models.table import WeightInfo
@@ -108,34 +108,45 @@ def rounding_gpu_bytes(weights: int, has_vectors: bool, ctx: Context) -> int:
     return int(CONTEXT_BYTES + ctx.settings.workers * (6 * weights + search_bytes(weights, has_vectors, "cuda")))
 
 
-def placed(ctx: Context, model: Model, computing: float, layer: int, waiting: float = 0) -> dict[str, Any]:
-    """A `Work`'s estimates. Beside a GPU, the host holds what is `waiting`, and two layers' weights or two tables."""
+def placed(ctx: Context, model: Model, computing: float, layer: int, waiting: float = 0) -> Cost:
+    """Beside a GPU, the host holds what is `waiting`, and two layers' weights or two tables."""
     if ctx.settings.device_type == "cpu":
-        return {"memory": int(LIBRARY_BYTES + computing + waiting), "gpu_memory": 0}
+        return Cost(memory=int(LIBRARY_BYTES + computing + waiting))
     reading = 2 * max(layer, model.vocab * model.table.sizes.hidden) * model.dtype.itemsize
-    return {"memory": int(LIBRARY_BYTES + reading + waiting), "gpu_memory": int(CONTEXT_BYTES + computing)}
+    return Cost(memory=int(LIBRARY_BYTES + reading + waiting), gpu_memory=int(CONTEXT_BYTES + computing))
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Each public method gives the estimates of memory and scratch disk for one pass's `Work`. Sizes are bytes."""
+    """Each public method gives the cost of one kind of pass, with its memory and scratch disk. Sizes are bytes."""
 
     ctx: Context
     model: Model
     samples: Samples
 
-    def calibrate(self) -> dict[str, Any]:
-        return self._of_pass(4 * self._hidden, self._stored_layer + self._running + 4 * self._largest_weight)
+    def forward(self, seconds: Estimate) -> Cost:
+        computing = self._stored_layer + self._running + 4 * self._largest_weight
+        return replace(self._of_pass(4 * self._hidden, computing), seconds=seconds)
 
-    def evaluate(self, has_vectors: bool) -> dict[str, Any]:
+    def tower(self, seconds: Estimate) -> Cost:
+        """It holds one sample's pixels and activations, and one weight."""
+        pictures, vision = self.samples.pictures, self.model.live_config().vision_config
+        largest_weight = max(math.prod(info.shape) for info in self.model.table.stacks["tower"])
+        activations = 4 * pictures.patches * (8 * vision.hidden_size + 3 * vision.intermediate_size)
+        cost = placed(self.ctx, self.model, activations + 8 * largest_weight + 4 * pictures.pixel_bytes, 0)
+        features = 4 * self._hidden * (1 + self._added_states)
+        return replace(cost, seconds=seconds, cached=lambda: features * pictures.all_tokens)
+
+    def evaluate(self, has_vectors: bool, seconds: Estimate) -> Cost:
         """A quantized layer is widened to float32. After the layers, both models' heads are."""
         layer: float = self._stored_layer + 4 * self._dense_weights + self._running + 8 * self._largest_weight
         if self._device != "cpu":  # where the next layer's scales may be searched meanwhile
             layer += 6 * self._largest_weight + search_bytes(self._largest_weight, has_vectors, self._device)
         heads = 12 * self._head_weights + self._logits(6) + self._running
-        return self._of_pass(4 * self._hidden, max(layer, heads), waiting=1.5 * self._head_weights)  # the embedding
+        embedding = 1.5 * self._head_weights
+        return replace(self._of_pass(4 * self._hidden, max(layer, heads), waiting=embedding), seconds=seconds)
 
-    def sensitivity(self) -> dict[str, Any]:
+    def sensitivity(self, seconds: Estimate) -> Cost:
         by_layer = defaultdict(list)
         for infos in self.model.table.input_sets:
             by_layer[infos[0].layer].append(infos)
@@ -143,14 +154,14 @@ class Footprint:
         # Autograd keeps a layer's activations, and each one has a gradient.
         activations = (1.5 + self._choices) * self._running + 8 * self._largest_weight
         if self._device != "cpu":  # where attention is not fused in this pass
-            activations += 16 * self._batch_tokens * self.model.table.sizes.heads * self.samples.length
+            activations += 16 * self._batch_tokens * self.model.table.sizes.heads * self.samples.longest
         layer = self._stored_layer + held + max(activations, 4 * self._widest**2 + 8 * self._chunk(self._widest**2))
         predictions = 4 * self._head_weights + self._logits(10) + self._running
         ends = 4 * self._head_weights + 16 * self._hidden**2
         per_token = 4 * self._hidden * (self.model.table.sizes.layers + 2)
-        return self._of_pass(per_token, ends + max(layer, predictions), waiting)
+        return replace(self._of_pass(per_token, ends + max(layer, predictions), waiting), seconds=seconds)
 
-    def solve(self, method: Method, has_vectors: bool) -> dict[str, Any]:
+    def solve(self, method: Method, has_vectors: bool, seconds: Estimate) -> Cost:
         """The costliest step decides. It holds its sums while batches run, and then while it solves."""
         streams = (4 if method.drift else 2) + (3 if self.model.table.sizes.experts else 0)  # an input and an output
         per_token = 4 * self._hidden * streams + (6 if method.drift else 4) * self._widest
@@ -162,7 +173,12 @@ class Footprint:
             held, waiting = self._split(count * Moments.size(inputs, target))
             solving = self._solving(outputs, inputs, count, method, has_vectors)
             needs.append(self._of_pass(per_token, layer + held + max(running, solving), waiting + KERNEL_BYTES))
-        return {key: max(need[key] for need in needs) for key in needs[0]}
+        return Cost(
+            memory=max(need.memory for need in needs),
+            gpu_memory=max(need.gpu_memory for need in needs),
+            scratch=max(need.scratch for need in needs),
+            seconds=seconds,
+        )
 
     def _solving(self, outputs: int, inputs: int, count: int, method: Method, has_vectors: bool) -> float:
         """The factors, the weights and their solutions, a piece in float32 copies, and a search for its scales."""
@@ -184,13 +200,14 @@ class Footprint:
             for members in table.fused_sets
         }
 
-    def _of_pass(self, per_token: int, computing: float, waiting: float = 0) -> dict[str, Any]:
+    def _of_pass(self, per_token: int, computing: float, waiting: float = 0) -> Cost:
         """For a pass that keeps that many bytes of hidden states for each token."""
-        states = self.samples.most_tokens * per_token
+        added = 2 * 4 * self._hidden * self._added_states * self.samples.pictures.all_tokens  # in up to two streams
+        states = self.samples.all_tokens * per_token + added
         on_device = min(states, self.ctx.settings.memory.hidden_gb * 1e9)
         in_ram = min(states - on_device, _ram_for_states(self.ctx))
         needs = placed(self.ctx, self.model, on_device + computing, self._layer_weights, waiting + in_ram)
-        return needs | {"disk": int(states - on_device - in_ram)}
+        return replace(needs, scratch=int(states - on_device - in_ram))
 
     def _split(self, sums: int) -> tuple[float, float]:
         """What the device holds of some sums, and what waits in RAM."""
@@ -211,6 +228,12 @@ class Footprint:
         return self.model.table.sizes.hidden
 
     @property
+    def _added_states(self) -> int:
+        """How many of the tower's outputs are added between the language model's layers."""
+        vision = (self.model.source_config or {}).get("vision_config") or {}
+        return len(vision.get("deepstack_visual_indexes") or ())
+
+    @property
     def _choices(self) -> float:
         """The experts that a token goes through."""
         experts = self.model.table.sizes.experts
@@ -218,7 +241,7 @@ class Footprint:
 
     @property
     def _batch_tokens(self) -> int:
-        return min(self.samples.most_tokens, max(BATCH_TOKENS[self._device], self.samples.length))
+        return min(self.samples.all_tokens, max(BATCH_TOKENS[self._device], self.samples.longest))
 
     @property
     def _running(self) -> int:

@@ -20,7 +20,7 @@ from stages.numerics.quantized import Parts
 from stages.passes.footprint import TABLE_RUN
 from stages.passes.input_squares import InputSquares
 from stages.passes.method import Request
-from stages.passes.walk import Walk, solved_weight
+from stages.passes.solutions import Solutions, solved_weight
 from stages.runtime.layer import Layer
 from stages.runtime.linear import ReferenceLinear
 from stages.runtime.runner import Runner
@@ -39,14 +39,14 @@ class _Task:
 class LayerSolutions:
     """It solves what the walk lacks of a layer, and puts each request's solution into the cache once it is whole."""
 
-    def __init__(self, walk: Walk, layer: int, runner: Runner) -> None:
-        self.method, self._walk, self._layer, self._runner = walk.method, walk, layer, runner
-        self._device, self._peers = walk.ctx.device, walk.ctx.peers
-        self._open = walk.missing(layer)
+    def __init__(self, solutions: Solutions, layer: int, runner: Runner) -> None:
+        self.method, self._solutions, self._layer, self._runner = solutions.method, solutions, layer, runner
+        self._device, self._peers = solutions.walk.ctx.device, solutions.walk.ctx.peers
+        self._open = solutions.missing(layer)
         self._found: dict[Request, dict[str, Parts]] = defaultdict(dict)  # compact, and by the names of weights
         self._notes: dict[Request, list[Note]] = defaultdict(list)
         self._uninstalled: dict[WeightInfo, tuple[Parts, Encoding]] = {}
-        self.is_recorded = walk.has_record(layer)
+        self.is_recorded = solutions.record(layer) is not None
         self._measures = not (self.is_recorded or self.method.sequential)
         self._squares = InputSquares()
         if self.method.sequential:
@@ -60,7 +60,7 @@ class LayerSolutions:
     @property
     def unsolved(self) -> list[WeightInfo]:
         names = (name for request in self._open for name in request.names if name not in self._found[request])
-        return [self._walk.infos[name] for name in dict.fromkeys(names)]
+        return [self._solutions.infos[name] for name in dict.fromkeys(names)]
 
     def unsolved_among(self, infos: Iterable[WeightInfo]) -> list[WeightInfo]:
         unsolved = set(self.unsolved)
@@ -78,13 +78,13 @@ class LayerSolutions:
         """`count` such sums are held at once."""
         target = target if self.method.drift else None
         home = self._runner.budget.home_for_sums(count * Moments.size(width, target))
-        return Moments(width, target, home, self._runner.dtype, self._walk.token_worth)
+        return Moments(width, target, home, self._runner.dtype, self._solutions.token_worth)
 
     def token_emphasis(self, infos: Sequence[WeightInfo], batch: int, tokens: int) -> torch.Tensor | None:
         """[tokens, 1]: by the gradients at some layers' outputs or, without any, at the layer's."""
         if not self.method.gradient_emphasis:
             return None
-        squares = self._walk.sensitivity.result().of_tokens(self._layer, infos, batch)
+        squares = self._solutions.sensitivity.of_tokens(self._layer, infos, batch)
         if len(squares) != tokens:  # a routed layer sees other tokens
             return None
         return squares[:, None].to(self._device) ** TOKEN_POWER
@@ -106,7 +106,7 @@ class LayerSolutions:
             by_shapes = defaultdict(list)
             for names in request.sets:
                 by_input = defaultdict(list)  # engines may fuse layers that do not read the same
-                for info in (self._walk.infos[name] for name in names if name not in self._found[request]):
+                for info in (self._solutions.infos[name] for name in names if name not in self._found[request]):
                     if info in moments:
                         by_input[moments[info]].append(info)
                 for members in by_input.values():
@@ -135,7 +135,7 @@ class LayerSolutions:
     ) -> Problem:
         output_moments = []
         if solver.across_rows and members[0].float_reason is None:
-            sensitivity = self._walk.sensitivity.result()
+            sensitivity = self._solutions.sensitivity
             output_moments = [sensitivity.output_moments(info).to(self._device) for info in members]
         return Problem(members[0].name, [weights[info].weight for info in members], moments, output_moments)
 
@@ -184,12 +184,12 @@ class LayerSolutions:
     def _keep_if_whole(self, request: Request) -> None:
         if len(self._found[request]) == len(request.names):
             self._open.remove(request)
-            self._walk.keep_solution(request, self._found.pop(request), self._notes.pop(request))
+            self._solutions.keep_solution(request, self._found.pop(request), self._notes.pop(request))
 
     def _give_up(self, request: Request, error: Exception) -> None:
         """What only another job wishes for must not stop this one. That job will meet the error itself."""
         is_met_by_all = isinstance(error, UserError) or (is_out_of_memory(error) and self._peers.count == 1)
-        if self._walk.is_own(request) or not is_met_by_all:
+        if self._solutions.is_own(request) or not is_met_by_all:
             raise error
         if request in self._open:
             self._open.remove(request)
@@ -197,12 +197,12 @@ class LayerSolutions:
     def record(self, warnings: Sequence[Note]) -> None:
         """Keeps what was seen in the layer, unless the cache has that."""
         if not self.is_recorded:
-            self._walk.keep_record(self._layer, self._squares.tensors(self._peers), warnings)
+            self._solutions.keep_record(self._layer, self._squares.tensors(self._peers), warnings)
 
     def _read_cached(self) -> None:
-        for request, part in self._walk.cached_solutions(self._layer).items():
+        for request, part in self._solutions.cached_solutions(self._layer).items():
             for name in request.names:
-                info = self._walk.infos[name]
+                info = self._solutions.infos[name]
                 weight = solved_weight(info, request.solver, part.tensors.__getitem__)
                 parts = {key: entry.read() for key, entry in weight.parts.items()}
                 self._uninstalled[info] = parts, weight.encoding

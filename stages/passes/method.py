@@ -8,12 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pipeline.digest import digest_of
-from pipeline.store import Store
-from stages.data.samples import SAMPLES, Samples
-from stages.models.model import model_of
 from stages.models.table import FusedSet, Table, WeightInfo
 from stages.numerics.gptq import Solver
-from stages.passes.first_tokens import with_openings
 
 EXPERTS_PER_REQUEST = 16  # their solutions wait in memory until all are found, and then become one file
 
@@ -29,10 +25,6 @@ class Method:
     emphasis: bool = True  # weigh tokens by how much their error matters
     fast_products: bool = True  # in bfloat16, where the device has it
     gradient_emphasis: bool = False  # a token matters by its gradient
-
-    def samples_in(self, store: Store) -> Samples:
-        samples = SAMPLES.require(store)
-        return with_openings(samples, model_of(store).table) if self.openings else samples
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,29 @@
-"""The solver's hidden states at a few layers, so that a later run need not take its samples through those before."""
+"""A pass's hidden states at a few layers, so that a later run need not take its samples through those before."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from pipeline.cache import CachedResult
 from pipeline.context import Context
-from stages.data.samples import Samples
+from stages.passes.walk import Walk
 from stages.runtime.layer_inputs import LayerInputs
 
 
 @dataclass(frozen=True)
 class SavedStreams:
-    ctx: Context
-    samples: Samples
-    keys: dict[int, str]  # by the layer whose inputs are kept: what they depend on
+    walk: Walk
+    keys: Mapping[int, str]  # by the layer whose inputs are kept: what they depend on
+
+    @property
+    def ctx(self) -> Context:
+        return self.walk.ctx
 
     def restore(self, streams: Sequence[LayerInputs], solved: int) -> int:
         """Takes the streams to the last layer that they are kept for, within the solved ones, and gives its number."""
-        kept = self.keys if self._suffices(streams) else ()
+        kept = self.keys if self.keys and self._suffices(streams) else ()
         for layer in sorted((each for each in kept if each <= solved), reverse=True):
             with self._result(layer) as cached:
                 parts = {number: part for number in self._numbers() if (part := cached.get(str(number)))}
@@ -43,11 +46,11 @@ class SavedStreams:
                     cached.put(str(number), next(share for share in self.ctx.peers.gather(own) if share))
 
     def _result(self, layer: int) -> AbstractContextManager[CachedResult]:
-        return self.ctx.cached_result("streams", self.samples.digest(), layer, self.keys[layer])
+        return self.ctx.key("streams", layer, self.keys[layer]).opened(self.walk.data_digest)
 
     def _suffices(self, streams: Sequence[LayerInputs]) -> bool:
         """Not where layers hand each other more than the hidden states."""
         return all(self.ctx.peers.gather(streams[0].is_only_hidden))
 
     def _numbers(self) -> range:
-        return range(self.samples.batch_count(self.ctx))
+        return range(self.walk.samples.batch_count(self.ctx))

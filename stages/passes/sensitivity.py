@@ -1,22 +1,29 @@
-"""How much an error in each linear layer's output moves the model's predictions: the result, and the request for it."""
+"""How much an error in each linear layer's output moves the model's predictions: the result, and its pass."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from pipeline.cache import Part
 from pipeline.context import Context
 from pipeline.errors import UserError
 from pipeline.lazy import torch
-from pipeline.precision import repeatable_gradients
 from pipeline.store import Store
-from pipeline.work import Work
-from stages.data.samples import SAMPLES
-from stages.models.model import whole_model_of
+from pipeline.work import Cost, Work
+from stages.data.samples import Samples
+from stages.models.model import model_of
 from stages.models.table import WeightInfo
-from stages.passes.duration import Duration
-from stages.passes.footprint import Footprint, outputs_of, run_length
+from stages.numerics.products import fast_dtype
+from stages.passes.footprint import outputs_of, run_length
+from stages.passes.gradient_sums import GradientSums
+from stages.passes.layer_pass import Pass
+from stages.passes.walk import Walk
+
+if TYPE_CHECKING:
+    from stages.passes.visits import BackVisit, EmbeddingVisit, HeadVisit
 
 
 @dataclass(frozen=True)
@@ -26,15 +33,15 @@ class Sensitivity:
     G is the second moment of the gradients at the layer's outputs, and H that of its inputs.
     """
 
-    parts: Sequence[Part]  # one for each layer, and one for the embedding and the head
+    parts: Mapping[int, Part]  # by layer. The embedding's is -1, and the head's comes after the last
 
     def output_moments(self, info: WeightInfo) -> torch.Tensor:
         """The diagonal blocks of G: [runs, length, length]."""
-        return self._read(info.layer, f"{outputs_of(info)}.outputs")
+        return self._read(self._layer_of(info), f"{outputs_of(info)}.outputs")
 
     def input_costs(self, info: WeightInfo) -> torch.Tensor:
         """[inputs]: what is left of H's diagonal for a solver, which makes up for each column in later ones."""
-        return self._read(info.layer, f"{info.name}.inputs")
+        return self._read(self._layer_of(info), f"{info.name}.inputs")
 
     def of_tokens(self, layer: int, infos: Sequence[WeightInfo], batch: int) -> torch.Tensor:
         """[tokens]: the squared length of the gradient at some layers' outputs or, without any, at the layer's."""
@@ -42,33 +49,63 @@ class Sensitivity:
         found = [self._read(layer, name) for name in names if name in self.parts[layer].tensors]
         return torch.stack(found).sum(0) if found else torch.empty(0)
 
-    def _read(self, layer: int | None, name: str) -> torch.Tensor:
-        return self.parts[-1 if layer is None else layer].tensors[name].read()
+    def _layer_of(self, info: WeightInfo) -> int:
+        if info.layer is not None:
+            return info.layer
+        return max(self.parts) if info.kind == "head" else -1
+
+    def _read(self, layer: int, name: str) -> torch.Tensor:
+        return self.parts[layer].tensors[name].read()
 
 
-def sensitivity(store: Store, ctx: Context) -> Work[Sensitivity]:
-    model, samples = whole_model_of(store), SAMPLES.require(store)
-    sizes = model.table.sizes
-    if model.table.head is None:
-        raise UserError(f"{model.folder} has no head, so it has no predictions to aim at. Use quant.effort=full.")
+@dataclass(frozen=True)
+class Gradients(Pass):
+    """Differentiates the model a layer at a time, from its predictions back. Its result is `Sensitivity`."""
 
-    def measure() -> Sensitivity:
-        with ctx.cached_result("sensitivities", samples.digest()) as cached:
-            parts = [cached.get(str(index)) for index in range(sizes.layers + 1)]
-            if not all(parts):
-                from stages.passes.gradients import measure_gradients
+    label = "sensitivity"
+    kind = "sensitivities"
 
-                with repeatable_gradients(ctx.device):
-                    measure_gradients(store, ctx, cached, parts)
-        return Sensitivity([part for part in parts if part])
+    def plan(self, store: Store, ctx: Context, samples: Samples | None = None) -> Work[Sensitivity]:
+        if (model := model_of(store)).table.head is None:
+            raise UserError(f"{model.folder} has no head, so it has no predictions to aim at. Use quant.effort=full.")
+        return super().plan(store, ctx, samples)
 
-    def cached_bytes() -> int:
-        distinct = {outputs_of(info): info for members in model.table.fused_sets for info in members}
-        kept = sum(4 * info.shape[0] * run_length(info) for info in distinct.values())
-        for info in model.table.weights:  # a cost for each input, and a gradient for each token
-            kept += 4 * (sum(info.shape) + samples.most_tokens * (info.kind == "linear"))
-        return kept
+    def product_dtype(self, device: torch.device) -> torch.dtype:
+        return fast_dtype(device)
 
-    needs = Footprint(ctx, model, samples).sensitivity()
-    needs |= {"cached": cached_bytes, "seconds": Duration(ctx, model, samples).sensitivity}
-    return Work("sensitivity", measure, samples.drawn, *store.values(), key=ctx.outline, **needs)
+    def at_head(self, head: HeadVisit) -> None:
+        info = head.walk.model.table.head
+        assert info
+        sums = GradientSums([[info]], head)
+        head.run(gradients=sums.add)
+        head.keep(sums.tensors())
+
+    def backward(self, layer: BackVisit) -> None:
+        sets = [infos for infos in layer.walk.model.table.input_sets if infos[0].layer == layer.index]
+        sums = GradientSums(sets, layer)
+        for number in layer.inputs:
+            sums.add_stream(number, layer.gradients[number])
+        layer.run(gradients=sums.add)
+        layer.keep(sums.tensors())
+
+    def at_embedding(self, embedding: EmbeddingVisit) -> None:
+        info = embedding.walk.model.table.embedding
+        sums = GradientSums([[info]], embedding)
+        for ids, gradients in embedding.lookups():
+            sums.add_lookups(info, ids, gradients)
+        embedding.keep(sums.tensors())
+
+    def cost(self, walk: Walk) -> Cost:
+        return replace(super().cost(walk), cached=partial(_cached_bytes, walk))
+
+    def result(self, walk: Walk) -> Sensitivity:
+        return Sensitivity({step.layer: part for step in walk.steps for part in walk.parts_of(step)})
+
+
+def _cached_bytes(walk: Walk) -> int:
+    table = walk.model.table
+    distinct = {outputs_of(info): info for members in table.fused_sets for info in members}
+    kept = sum(4 * info.shape[0] * run_length(info) for info in distinct.values())
+    for info in table.weights:  # a cost for each input, and a gradient for each token
+        kept += 4 * (sum(info.shape) + walk.samples.all_tokens * (info.kind == "linear"))
+    return kept

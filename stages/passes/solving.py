@@ -1,97 +1,154 @@
-"""The solver's walk: takes the samples through the model, and solves each layer while it has that layer's inputs."""
+"""The solver's pass. Each solution goes to the cache as it is found, so that nothing is ever solved twice."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
-import torch
-
+from pipeline.cache import Part
+from pipeline.context import Context
+from pipeline.lazy import torch
+from pipeline.store import Store
+from pipeline.work import Cost, Work
+from stages.data.samples import Samples
+from stages.models.model import model_of
 from stages.numerics.products import fast_dtype
-from stages.passes.expert_step import solve_experts
-from stages.passes.footprint import budget_for, layers_with_saved_streams
-from stages.passes.layer_solutions import LayerSolutions
-from stages.passes.linear_step import solve_linears
-from stages.passes.overflow import overflow
-from stages.passes.saved_streams import SavedStreams
-from stages.passes.two_streams import TwoStreams
-from stages.passes.walk import Walk
-from stages.runtime.layer import Layer
-from stages.runtime.layer_inputs import LayerInputs
-from stages.runtime.partial_run import PartialRun
-from stages.runtime.runner import Runner
-from stages.runtime.trace import steps_of, works_in_place
+from stages.passes.first_tokens import with_openings
+from stages.passes.footprint import layers_with_saved_streams
+from stages.passes.layer_pass import Pass
+from stages.passes.method import Method, Request
+from stages.passes.sensitivity import Gradients
+from stages.passes.solutions import Solutions, stored_layout
+from stages.passes.walk import Step, Walk
+
+if TYPE_CHECKING:
+    from stages.passes.visits import HeadVisit, LayerVisit
+
+_ADVICE = {"starved": " Such a layer stays near plain rounding: raise data.samples."}
+PART_HEADER_BYTES = 4096  # and what is left of a file's last block on the disk
 
 
-def solve_model(walk: Walk) -> None:
-    """Puts all that the walk lacks into the cache. Layers that lack nothing are only passed through."""
-    ctx, method, samples = walk.ctx, walk.method, walk.method.samples_in(walk.store)
-    to_do = walk.layers_to_do()
-    wanted = (request for layer in to_do for request in walk.missing(layer))
-    if method.gradient_emphasis or any(request.solver.across_rows for request in wanted):
-        walk.sensitivity.result()  # before this pass takes its own memory
-    batches = samples.batches(ctx)
-    runner = Runner(walk.store, budget_for(ctx), fast_dtype(ctx.device) if method.fast_products else torch.float32)
-    streams = [runner.embed(batches) for _ in range(2 if method.drift else 1)]
-    keys = {layer: walk.names.links[layer - 1] for layer in layers_with_saved_streams(ctx, runner.model)}
-    saved = SavedStreams(ctx, samples, keys)
-    first, last = saved.restore(streams, to_do[0]), to_do[-1]
-    with ctx.progress.track("solve", last + 1 - first) as advance:
-        for layer in runner.layers():
-            if layer.index < first:
-                continue
-            if layer.index > first:
-                saved.save(streams, layer.index)
-            # The last layer's output serves only the warning that float16 would overflow.
-            goes_on = layer.index < last or layer.tracks_products
-            _solve_layer(runner, layer, streams, LayerSolutions(walk, layer.index, runner), goes_on)
-            advance(1)
-            if layer.index == last:
-                return
-        _solve_head(runner, streams, walk)
-        advance(1)
+@dataclass(frozen=True)
+class Solved:
+    solutions: Mapping[Request, Part]
+    records: Sequence[Part]  # of what was seen in each layer, and then in the head
 
 
-def _solve_layer(
-    runner: Runner, exact: Layer, streams: Sequence[LayerInputs], solutions: LayerSolutions, goes_on: bool
-) -> None:
-    """Takes the streams through a layer. In a sequential walk, its twin gets quantized weights as they are found."""
-    with runner.trying():
-        steps = [] if solutions.is_complete else steps_of(exact, runner.probe)
-        twin = runner.twin(exact)
-        exact.works_in_place = twin.works_in_place = works_in_place(exact, runner.probe)
-    solutions.install(twin)
-    runs = TwoStreams(
-        *(PartialRun(layer, stream, steps) for layer, stream in zip((twin, exact), streams, strict=False))
-    )
-    for step in steps:
-        solve_step = solve_experts if step.sites[0] in exact.experts else solve_linears
-        solve_step(step, runs, exact, solutions)
-    while unsolved := solutions.unsolved:  # never called, so there is nothing to solve them on
-        width = unsolved[0].shape[1]
-        alike = [info for info in unsolved if info.shape[1] == width]
-        solutions.solve(dict.fromkeys(alike, solutions.moments(width, None)), exact.weights)
-    solutions.install(twin)
-    for number in runs.batches() if goes_on else ():
-        twin.track(runs.quantized.finish(number))
-        runs.finish_exact(number)
-    twin.check()
-    solutions.record([("overflow", warning.rstrip(".")) for warning in overflow(float(twin.peak), runner.model)])
-    twin.close()
+@dataclass(frozen=True)
+class Solving(Pass):
+    """Its result is `Solved`."""
+
+    method: Method
+    requests: tuple[Request, ...]
+
+    label = "solve"
+    kind = "solutions"
+    changes_layers = True  # to their cached solutions, in a sequential walk
+
+    def forward(self, layer: LayerVisit) -> None:
+        from stages.passes.solver_steps import solve_layer
+
+        solve_layer(layer, layer.walk.state(self._solutions))
+
+    def at_head(self, head: HeadVisit) -> None:
+        from stages.passes.solver_steps import solve_head
+
+        solve_head(head, head.walk.state(self._solutions))
+
+    def result(self, walk: Walk) -> Solved:
+        wanted = walk.state(self._solutions)
+        solutions = {request: part for request in self.requests if (part := wanted.solution(request))}
+        records = [part for layer in wanted.recorded_layers if (part := wanted.record(layer))]
+        if self.requests:
+            _warn_of_troubles([*solutions.values(), *records], walk.ctx)
+        return Solved(solutions, records)
+
+    def _solutions(self, walk: Walk) -> Solutions:
+        return Solutions(walk, self.method, self.requests)
+
+    # How the model is run.
+
+    def samples_from(self, samples: Samples, store: Store) -> Samples:
+        return with_openings(samples, model_of(store).table) if self.method.openings else samples
+
+    def needs(self, walk: Walk) -> Sequence[Work[Any]]:
+        is_across_rows = any(request.solver.across_rows for request in self._with_wishes(walk))
+        return [Gradients().plan(walk.store, walk.ctx)] if self.method.gradient_emphasis or is_across_rows else []
+
+    def product_dtype(self, device: torch.device) -> torch.dtype:
+        return fast_dtype(device) if self.method.fast_products else torch.float32
+
+    @property
+    def streams(self) -> int:
+        return 2 if self.method.drift else 1
+
+    # What the cache holds. A part's name says what it depends on, so walks can share a result.
+
+    def shared(self) -> Solving:
+        """Sequential walks share one if they agree in their first layer."""
+        first_layer = tuple(request for request in self.requests if request.layer == 0)
+        return replace(self, requests=first_layer if self.method.sequential else ())
+
+    def wishes(self) -> Sequence[Hashable] | None:
+        """On the float model's inputs, a solution does not depend on the others."""
+        return None if self.method.sequential else self.requests
+
+    def part_names(self, walk: Walk, step: Step) -> Sequence[str]:
+        wanted = walk.state(self._solutions)
+        if step.layer not in wanted.recorded_layers:
+            return []
+        solutions = map(wanted.names.of_solution, wanted.own_requests(step.layer))
+        return [*solutions, wanted.names.of_record(step.layer)]
+
+    def lacks(self, walk: Walk, step: Step) -> bool:
+        """Once the walk has to be made, it serves the wishes too."""
+        return super().lacks(walk, step) or bool(walk.state(self._solutions).missing(step.layer))
+
+    def is_done(self, walk: Walk) -> bool:
+        return not any(Pass.lacks(self, walk, step) for step in walk.steps)
+
+    def resume_points(self, walk: Walk) -> Mapping[int, str]:
+        links = walk.state(self._solutions).names.links
+        return {layer: links[layer - 1] for layer in layers_with_saved_streams(walk.ctx, walk.model)}
+
+    # Estimates.
+
+    def cost(self, walk: Walk) -> Cost:
+        has_vectors = any(request.solver.rounding.encoding.grid.width > 1 for request in self._with_wishes(walk))
+        cost = walk.footprint.solve(self.method, has_vectors, seconds=partial(self._seconds, walk))
+        return replace(cost, cached=partial(self._cached_bytes, walk))
+
+    def _with_wishes(self, walk: Walk) -> list[Request]:
+        return list(dict.fromkeys([*self.requests, *cast(Sequence[Request], walk.wished)]))
+
+    def _seconds(self, walk: Walk) -> dict[Hashable, float]:
+        wanted = walk.state(self._solutions)
+        return walk.duration.solve(self.method, wanted.requests, wanted.infos)
+
+    def _cached_bytes(self, walk: Walk) -> dict[Hashable, float]:
+        wanted = walk.state(self._solutions)
+        streams = len(layers_with_saved_streams(walk.ctx, walk.model)) * self.streams
+        states = 4 * streams * walk.samples.all_tokens * walk.model.table.sizes.hidden
+        records = sum(4 * info.shape[1] + 256 for info in wanted.infos.values())
+        pieces: dict[Hashable, float] = {"walk": states + records}
+        for request in wanted.requests:
+            of_one_set = 0
+            for name in request.sets[0]:
+                layout = stored_layout(wanted.infos[name], request.solver)
+                of_one_set += sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+            pieces[request] = len(request.sets) * of_one_set + PART_HEADER_BYTES
+        return pieces
 
 
-def _solve_head(runner: Runner, streams: Sequence[LayerInputs], walk: Walk) -> None:
-    """A head that is the embedding too must stay near its own weights, so it does not make up for earlier errors."""
-    table = runner.model.table
-    head, requests = table.head, walk.missing(table.sizes.layers)
-    assert head
-    solutions = LayerSolutions(walk, table.sizes.layers, runner)
-    aims_at_float = walk.method.drift and not any(request.is_embedding for request in requests)
-    moments = solutions.moments(head.shape[1], "inputs" if aims_at_float else None) if requests else None
-    for number in streams[0]:
-        inputs = runner.head_inputs(streams[0], number)
-        solutions.see([head], inputs)
-        if moments:
-            moments.add(inputs, runner.head_inputs(streams[1], number) if aims_at_float else None, None)
-    if moments:
-        solutions.solve_table(moments, runner.store[head.weight])
-    solutions.record([])
+def _warn_of_troubles(parts: Iterable[Part], ctx: Context) -> None:
+    troubles = defaultdict(list)
+    for part in parts:
+        for kind, note in part.notes:
+            troubles[kind].append(note)
+    for kind, notes in troubles.items():
+        where = f"in {len(notes)} places (the manifest lists them)"
+        ctx.warn(f"{kind.capitalize()}, {where}: {notes[0]}.{_ADVICE.get(kind, '')}", {kind: notes})

@@ -14,13 +14,12 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _NAME = "quantkiln"
-Tap = Callable[[str, torch.Tensor], torch.Tensor]
-"""Is given q, k or v [batch, heads, tokens, head size] after clipping, norm and RoPE, and returns what to use."""
+Tap = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, ...]]
+"""Is given q, k and v [batch, heads, tokens, head size] after clipping, norm and RoPE, and returns what to use."""
 
 
 def _tapped(module: Any, *arguments: Any, **options: Any) -> Any:
-    heads = [module.tap(which, values) for which, values in zip("qkv", arguments, strict=False)]
-    return module.attend(module, *heads, *arguments[3:], **options)
+    return module.attend(module, *module.tap(*arguments[:3]), *arguments[3:], **options)
 
 
 AttentionInterface.register(_NAME, _tapped)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from stages.models.table import FusedSet, WeightInfo
+from stages.runtime.calls import ExpertCall
 
 
 @dataclass(frozen=True)
@@ -21,26 +22,28 @@ class Routing:
 
     def of(self, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The numbers of the expert's tokens, and their weights [its tokens, 1]."""
-        stored_tensors = self.by_expert.get(expert, self.chosen.new_empty(0, dtype=torch.int64))
-        return stored_tensors // self.chosen.shape[1], self.weights.reshape(-1, 1)[stored_tensors]
+        positions = self.by_expert.get(expert, self.chosen.new_empty(0, dtype=torch.int64))
+        return positions // self.chosen.shape[1], self.weights.reshape(-1, 1)[positions]
 
     @cached_property
     def by_expert(self) -> dict[int, torch.Tensor]:
         """Places in the flattened choices, for each expert that has any. So a GPU is waited for once, not for each."""
-        experts, stored_tensors = self.chosen.flatten().sort(stable=True)
+        experts, positions = self.chosen.flatten().sort(stable=True)
         starts = torch.searchsorted(experts, torch.arange(self.count + 1, device=experts.device)).tolist()
-        return {
-            expert: stored_tensors[start:end] for expert, (start, end) in enumerate(pairwise(starts)) if start < end
-        }
+        return {expert: positions[start:end] for expert, (start, end) in enumerate(pairwise(starts)) if start < end}
 
 
 class Experts:
     """Stands in for the forward pass of a module of experts, and keeps that module's activation and norm."""
 
     def __init__(
-        self, module: Any, infos: Iterable[WeightInfo], project: Callable[[WeightInfo, torch.Tensor], torch.Tensor]
+        self,
+        module: Any,
+        infos: Iterable[WeightInfo],
+        project: Callable[[WeightInfo, torch.Tensor], torch.Tensor],
+        show: Callable[[ExpertCall], None],
     ) -> None:
-        self._module, self._project = module, project
+        self._module, self._project, self._show = module, project, show
         by_expert: dict[int | None, dict[str, WeightInfo]] = {}
         for info in infos:
             by_expert.setdefault(info.expert, {})[info.part] = info
@@ -53,7 +56,10 @@ class Experts:
         routing, total = self.routing(tokens, *positional, *named.values()), torch.zeros_like(tokens)
         for expert in routing.by_expert:
             rows, weights = routing.of(expert)
-            total.index_add_(0, rows, self.output(expert, self.activated(expert, tokens[rows])) * weights)
+            inputs = tokens[rows]
+            outputs = self.output(expert, self.activated(expert, inputs))
+            self._show(ExpertCall(expert, inputs, outputs, weights[:, 0]))
+            total.index_add_(0, rows, outputs * weights)
         return total.view_as(hidden)
 
     def routing(self, tokens: torch.Tensor, *choices: torch.Tensor) -> Routing:

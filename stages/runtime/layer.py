@@ -18,14 +18,13 @@ from stages.models.live import quietly
 from stages.models.table import WeightInfo
 from stages.numerics.products import linear
 from stages.runtime.attention import AttentionIn, install_tap
+from stages.runtime.calls import AttentionCall, ExpertCall, Watchers, WeightCall
 from stages.runtime.experts import Experts
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.lazy_weight import LazyWeight
 from stages.runtime.linear import ReferenceLinear
 from stages.runtime.modules import intercepting, set_tensor
 
-Watch = Callable[[str, str, torch.Tensor], None]
-"""Is shown [tokens, *channels] of a weight's "input" or "output", or of the q, k or v that attention "reads"."""
 GradientWatch = Callable[[WeightInfo, torch.Tensor, torch.Tensor], None]
 """Is shown a linear layer's inputs, and the gradients at its outputs."""
 
@@ -51,7 +50,8 @@ class Layer:
     ) -> None:
         self.index, self.name, self.dtype = index, name, dtype
         self.weights, self.others = dict(weights.linears), dict(weights.others)
-        self.watch: Watch | None = None
+        self.watchers = Watchers()
+        self.is_tapped = False
         self.watch_gradients: GradientWatch | None = None
         self.peak = torch.zeros(())  # the largest magnitude among the outputs that were tracked
         self.tracks_products = False  # and among the inputs and outputs of its products, if the model's range is narrow
@@ -67,7 +67,7 @@ class Layer:
         for site, each in self.infos.items():
             module = self.module.get_submodule(site)
             if each[0].kind == "expert":
-                module.forward = self.experts[site] = Experts(module, each, self.project)
+                module.forward = self.experts[site] = Experts(module, each, self.project, self._saw_expert)
             elif site in self.sites:
                 module.forward = partial(self.project_site, site)
                 device = next(iter(self.weights[each[0]].parts.values())).device
@@ -115,14 +115,16 @@ class Layer:
                 self.peak = torch.stack(torch.aminmax(values)).abs().max().float().maximum(self.peak)
 
     def tap(self, attention: str, rounding: Mapping[str, Callable[[torch.Tensor], torch.Tensor]]) -> None:
-        """Shows q, k and v to the watch, and rounds k and v as a quantized cache would."""
+        """Shows q, k and v to the watcher, and rounds k and v as a quantized cache would."""
 
-        def seen(which: str, heads: torch.Tensor) -> torch.Tensor:
-            if self.watch:
-                self.watch("reads", which, heads.transpose(1, 2).flatten(0, 1))
-            return rounding[which](heads) if which in rounding else heads
+        def seen(*heads: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            if self.watchers.attention:
+                self.watchers.attention(AttentionCall(*(values.transpose(1, 2).flatten(0, 1) for values in heads)))
+            named = zip("qkv", heads, strict=True)
+            return tuple(rounding[which](values) if which in rounding else values for which, values in named)
 
         install_tap(self.module.get_submodule(self.inner(attention)), seen)
+        self.is_tapped = True
 
     def project(self, info: WeightInfo, inputs: torch.Tensor) -> torch.Tensor:
         if inputs.requires_grad:
@@ -150,9 +152,12 @@ class Layer:
             self._saw(info, inputs[0], outputs)
 
     def _saw(self, info: WeightInfo, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
-        if self.watch and inputs.ndim > 1 and outputs.ndim > 1:
-            self.watch("input", info.name, inputs.flatten(0, -2))
-            self.watch("output", info.name, outputs.flatten(0, -2))
+        if self.watchers.weights and inputs.ndim > 1 and outputs.ndim > 1:
+            self.watchers.weights(WeightCall(info, inputs.flatten(0, -2), outputs.flatten(0, -2)))
+
+    def _saw_expert(self, call: ExpertCall) -> None:
+        if self.watchers.experts:
+            self.watchers.experts(call)
 
 
 class _Projection(torch.autograd.Function):

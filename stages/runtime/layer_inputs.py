@@ -48,6 +48,8 @@ class LayerInputs:
         self._tensors: dict[str, Kept] = {}  # by content: most batches have the same masks and rotary tables
         self._masks: list[Kept] = []
         self._carried: dict[Output, dict[int, Any]] = {}
+        self._added: dict[tuple[int, int], Kept] = {}  # by batch and layer: what the model adds to that one's output
+        self._text_rows: dict[int, torch.Tensor] = {}  # by batch, for those with pictures
         self.is_only_hidden = True  # no layer gets another's further outputs, or an object that one could write to
 
     def __iter__(self) -> Iterator[int]:
@@ -74,6 +76,18 @@ class LayerInputs:
             return known[id(value)]
 
         self.hidden[number], self._calls[number] = hidden, [mapped(call, kept) for call in calls]
+
+    def add_pictures(self, number: int, is_text: torch.Tensor, added: Mapping[int, torch.Tensor]) -> None:
+        """For a batch with pictures. `added` has, by layer, what the model adds to the hidden states after it."""
+        self._text_rows[number] = is_text.flatten().nonzero()[:, 0]
+        for layer, values in added.items():
+            self._added[number, layer] = self.budget.keep(values)
+
+    def of_text(self, number: int, by_token: torch.Tensor) -> torch.Tensor:
+        """The rows of a batch's tokens that are no part of a picture."""
+        if number not in self._text_rows:
+            return by_token
+        return by_token[self._text_rows[number].to(by_token.device)]
 
     def _kept(self, value: torch.Tensor) -> Kept:
         digest = hasher()
@@ -114,7 +128,10 @@ class LayerInputs:
         for wanted, values in self._carried.items():
             if wanted.layer < layer and not self._is_used_after(wanted, layer, number):
                 values.pop(number, None)
-        self.hidden[number] = hidden = first_of(output)
+        hidden = first_of(output)
+        if added := self._added.get((number, layer)):
+            hidden = hidden + added()
+        self.hidden[number] = hidden
         return hidden
 
     def _is_used_after(self, wanted: Output, layer: int, number: int) -> bool:

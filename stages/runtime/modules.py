@@ -22,17 +22,19 @@ def set_tensor(root: torch.nn.Module, key: str, value: torch.Tensor) -> None:
 
 
 @contextmanager
-def intercepting(root: torch.nn.Module, functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """Each named module calls its function instead, with its own forward before its arguments."""
+def intercepting(
+    root: torch.nn.Module, functions: Mapping[str, Callable[..., Any]], method: str = "forward"
+) -> Iterator[None]:
+    """Each named module calls its function in place of that method, with the method before its arguments."""
     with ExitStack() as undo:
         for name, function in functions.items():
             module = root.get_submodule(name)
             attributes = vars(module)
-            if "forward" in attributes:
-                undo.callback(attributes.__setitem__, "forward", attributes["forward"])
+            if method in attributes:
+                undo.callback(attributes.__setitem__, method, attributes[method])
             else:
-                undo.callback(attributes.pop, "forward")
-            attributes["forward"] = partial(function, module.forward)
+                undo.callback(attributes.pop, method)
+            attributes[method] = partial(function, getattr(module, method))
         yield
 
 

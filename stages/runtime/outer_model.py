@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -14,6 +15,7 @@ from stages.models.live import quietly
 from stages.runtime.hidden_states import MemoryBudget
 from stages.runtime.layer_inputs import Call, LayerInputs, Output, mapped
 from stages.runtime.modules import Reached, intercepting
+from stages.runtime.seen import Seen
 
 Answer = Callable[[int, torch.Tensor], torch.Tensor]
 """From a layer's number and its input to the hidden states that it is to return."""
@@ -28,6 +30,7 @@ class OuterModel:
         self._layers = [f"{layers}.{index}" for index in range(len(model.get_submodule(layers)))]
         head = model.get_output_embeddings()
         self._head = next((name for name, module in model.named_modules() if module is head), None)
+        self._seeing = [name for name, module in model.named_modules() if hasattr(module, "get_image_features")]
         errors = []
         for self._return_length in _RETURN_LENGTHS:
             try:
@@ -37,17 +40,40 @@ class OuterModel:
                 errors.append(error)
         raise next((error for error in errors if isinstance(error, _NoChain)), errors[0])
 
-    def start(self, batches: Mapping[int, torch.Tensor], budget: MemoryBudget) -> LayerInputs:
-        """For batches of token ids [samples, length]."""
+    def start(
+        self,
+        batches: Mapping[int, torch.Tensor],
+        budget: MemoryBudget,
+        seen: Mapping[int, Callable[[], Seen]] | None = None,
+    ) -> LayerInputs:
+        """For batches of token ids [samples, length]. `seen` is for those with pictures."""
         inputs = LayerInputs(batches, budget)
         for number, ids in sorted(batches.items(), key=lambda item: -item[1].shape[1]):
-            inputs.add(number, *self._record(ids, lambda _, hidden: hidden)[:2])
+            if seen and number in seen:
+                self._start_with_pictures(inputs, number, seen[number]())
+            else:
+                calls, _ = self._record(ids, lambda _, hidden: hidden)
+                inputs.add(number, calls[0].hidden, [layer.call for layer in calls])
         return inputs
+
+    def tower_output(self, inputs: Mapping[str, torch.Tensor]) -> Any:
+        """What the language model is given of a sample's pictures."""
+
+        def stop(get_image_features: Callable[..., Any], *positional: Any, **named: Any) -> None:
+            raise Reached(get_image_features(*positional, **named))
+
+        on_device = {name: value.to(self._device) for name, value in inputs.items()}
+        try:
+            with intercepting(self._model, dict.fromkeys(self._seeing, stop), "get_image_features"), quietly():
+                self._model(**on_device, use_cache=False, return_dict=True)
+        except Reached as reached:
+            return reached.args[0]
+        raise _NoChain("it does not ask its tower for a picture's features in the usual way")
 
     def head_inputs(self, inputs: LayerInputs, number: int) -> torch.Tensor:
         """[tokens, width], once `inputs` has passed the last layer."""
         final, last = inputs.hidden[number].clone(), len(self._layers) - 1
-        found = self._record(inputs.ids[number], lambda index, hidden: final if index == last else hidden)[2]
+        _, found = self._record(inputs.ids[number], lambda index, hidden: final if index == last else hidden)
         if found is None:
             raise _NoChain("it has no head that predicts tokens")
         return found.flatten(0, -2)
@@ -69,15 +95,37 @@ class OuterModel:
             raise _NoChain("its head does not give one prediction for each token")
         return logits
 
-    def _forward(self, ids: torch.Tensor, functions: Mapping[str, Callable[..., Any]]) -> Any:
-        with intercepting(self._model, functions), quietly():
-            return self._model(input_ids=ids.to(self._device), use_cache=False, return_dict=True)
+    def _start_with_pictures(self, inputs: LayerInputs, number: int, seen: Seen) -> None:
+        """If layers return zeros, the next one gets just what the model adds. A trial with ones shows that it adds."""
+        ids = inputs.ids[number]
+        calls, _ = self._record(ids, lambda _, hidden: torch.zeros_like(hidden), seen)
+        trial, at_head = self._record(ids, lambda _, hidden: torch.ones_like(hidden), seen)
+        _, at_head_of_text = self._record(ids, lambda _, hidden: torch.ones_like(hidden))
+        for plain, shifted in zip(calls[1:], trial[1:], strict=True):
+            if not torch.equal(shifted.hidden, plain.hidden + 1):
+                raise _NoChain("it changes the hidden states between its layers")
+        if at_head is not None and at_head_of_text is not None and not torch.equal(at_head, at_head_of_text):
+            raise _NoChain("it adds a picture's features after its last layer")
+        added = {after.index - 1: after.hidden for after in calls[1:] if after.hidden.any()}
+        inputs.add(number, calls[0].hidden, [layer.call for layer in calls])
+        inputs.add_pictures(number, ids != self._model.config.image_token_id, added)
 
-    def _record(self, ids: torch.Tensor, answer: Answer) -> tuple[torch.Tensor, list[Call], torch.Tensor | None]:
-        """The first layer's input, every layer's call, and the head's input."""
-        seen: list[_Seen] = []
+    def _forward(self, ids: torch.Tensor, functions: Mapping[str, Callable[..., Any]], seen: Seen | None = None) -> Any:
+        inputs = {"input_ids": ids.to(self._device)}
+        towers: dict[str, Callable[..., Any]] = {}
+        if seen:
+            inputs |= seen.model_inputs(self._device)
+            towers = dict.fromkeys(self._seeing, lambda *_, **__: seen.tower_output(self._device))
+        with intercepting(self._model, functions), intercepting(self._model, towers, "get_image_features"), quietly():
+            return self._model(**inputs, use_cache=False, return_dict=True)
+
+    def _record(
+        self, ids: torch.Tensor, answer: Answer, seen: Seen | None = None
+    ) -> tuple[list[_LayerCall], torch.Tensor | None]:
+        """Every layer's call, and the head's input."""
+        calls: list[_LayerCall] = []
         functions: dict[str, Callable[..., Any]] = {
-            name: partial(self._answer, index, answer, seen) for index, name in enumerate(self._layers)
+            name: partial(self._answer, index, answer, calls) for index, name in enumerate(self._layers)
         }
         at_head: list[torch.Tensor] = []
 
@@ -86,23 +134,23 @@ class OuterModel:
             raise Reached
 
         with suppress(Reached):
-            self._forward(ids, functions | ({self._head: stop} if self._head else {}))
-        if [each.index for each in seen] != list(range(len(self._layers))):
+            self._forward(ids, functions | ({self._head: stop} if self._head else {}), seen)
+        if [layer.index for layer in calls] != list(range(len(self._layers))):
             raise _NoChain("it does not call each of its layers once, in order")
-        for before, after in pairwise(seen):
+        for before, after in pairwise(calls):
             if after.hidden.shape != before.answer.shape:
                 raise ValueError("its layers do not pass on hidden states of one shape")
-            if after.hidden is not before.answer and not torch.equal(after.hidden, before.answer):
+            if not (seen or after.hidden is before.answer or torch.equal(after.hidden, before.answer)):
                 raise _NoChain("it changes the hidden states between its layers")
-        return seen[0].hidden, [each.call for each in seen], next(iter(at_head), None)
+        return calls, next(iter(at_head), None)
 
     def _answer(
-        self, index: int, answer: Answer, seen: list[_Seen], _layer: Any, *positional: Any, **named: Any
+        self, index: int, answer: Answer, calls: list[_LayerCall], _layer: Any, *positional: Any, **named: Any
     ) -> Any:
         hidden = positional[0] if positional else named["hidden_states"]
         marker = Output(index - 1, 0)
         call = ((marker, *positional[1:]), named) if positional else ((), named | {"hidden_states": marker})
-        seen.append(_Seen(index, hidden, call, result := answer(index, hidden)))
+        calls.append(_LayerCall(index, hidden, call, result := answer(index, hidden)))
         if self._head is None and index + 1 == len(self._layers):
             raise Reached
         if not self._return_length:
@@ -122,7 +170,8 @@ class OuterModel:
 
         trials = []
         for trial in (1, 2):
-            _, calls, at_head = self._record(self._probe_ids, partial(noise, trial))
+            layers, at_head = self._record(self._probe_ids, partial(noise, trial))
+            calls = [layer.call for layer in layers]
             trials.append([mapped(call, fingerprint) for call in (*calls, ((at_head,), {}))])
         if trials[0] != trials[1]:
             raise _NoChain("it computes with a layer's output outside of the next layer")
@@ -132,6 +181,9 @@ class _NoChain(ValueError):
     pass
 
 
-class _Seen:
-    def __init__(self, index: int, hidden: torch.Tensor, call: Call, answer: torch.Tensor) -> None:
-        self.index, self.hidden, self.call, self.answer = index, hidden, call, answer
+@dataclass(frozen=True)
+class _LayerCall:
+    index: int
+    hidden: torch.Tensor  # that the layer was given
+    call: Call
+    answer: torch.Tensor  # that it returned

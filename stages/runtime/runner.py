@@ -25,8 +25,9 @@ from stages.runtime.layer import Layer, LayerWeights
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.lazy_weight import LazyWeight, rows_of
 from stages.runtime.linear import ReferenceLinear, on_grid
-from stages.runtime.modules import set_tensor
+from stages.runtime.modules import first_of, set_tensor
 from stages.runtime.outer_model import OuterModel
+from stages.runtime.seen import Seen
 from stages.runtime.self_check import check_layer
 
 PROBE_SHAPE = (2, 12)  # samples and tokens of the batch that shows how a layer is built
@@ -37,12 +38,10 @@ class CannotRun(UserError):
 
 
 class Runner:
-    def __init__(
-        self, store: Store, budget: MemoryBudget, dtype: torch.dtype = torch.float32, sees_attention: bool = False
-    ) -> None:
-        """Products run in `dtype`. With `sees_attention`, a layer's watch is also shown q, k and v."""
+    def __init__(self, store: Store, budget: MemoryBudget, dtype: torch.dtype = torch.float32) -> None:
+        """Products run in `dtype`."""
         self.store, self.budget, self.dtype, self.model = store, budget, dtype, whole_model_of(store)
-        self._table, self._taps = self.model.table, sees_attention or KV.get(store) is not None
+        self._table = self.model.table
         self._checked: set[object] = set()
         finish_work(list(store.values()))
         self._keys = self._entries_by_key()
@@ -72,10 +71,27 @@ class Runner:
                 "limit. What needs no data takes the model: recipe=fp8, or recipe=gptq quant.effort=round."
             ) from error
 
-    def embed(self, batches: Mapping[int, torch.Tensor]) -> LayerInputs:
-        """The first layer's inputs for token ids [samples, length]."""
+    def embed(
+        self, batches: Mapping[int, torch.Tensor], seen: Mapping[int, Callable[[], Seen]] | None = None
+    ) -> LayerInputs:
+        """The first layer's inputs for token ids [samples, length]. `seen` is for the batches with pictures."""
         with self.trying():
-            return self._outer.start(batches, self.budget)
+            return self._outer.start(batches, self.budget, seen)
+
+    def look_at(self, inputs: Mapping[str, torch.Tensor]) -> Seen:
+        """Runs the vision tower on one sample, which is given as the model's inputs."""
+        with self.trying():
+            return Seen.of(inputs, self._outer.tower_output(inputs))
+
+    def show_attention(self, layer: Layer) -> None:
+        """Lets a watcher of the layer see q, k and v."""
+        if layer.is_tapped or layer.index not in self._table.attention:
+            return
+        with self.trying():
+            before = first_of(layer.run(self.probe, 0))
+            layer.tap(self._table.attention[layer.index].live, {})
+            if not torch.allclose(first_of(layer.run(self.probe, 0)), before, 1e-3, 1e-3, equal_nan=True):
+                raise ValueError(f"layer {layer.index} computes something else while its attention is watched")
 
     def layers(self) -> Iterator[Layer]:
         """Each is closed when the next is asked for. For a GPU, the next one is read into RAM meanwhile."""
@@ -146,13 +162,12 @@ class Runner:
         name, infos = f"{self._table.layers}.{index}", self._table.by_layer[index]
         layer = Layer(index, name, self._empty[index], infos, weights, dtype)
         layer.tracks_products = self.model.dtype == torch.float16
-        if self._taps and index in self._table.attention:
+        if (kv := KV.get(self.store)) and index in self._table.attention:
             rounding = {}
-            if (kv := KV.get(self.store)) and rounds_kv:
-                for which in "kv":
-                    scales = self.store[kv_scale(index, which)].read().to(self.budget.device)
-                    scales = scales if len(scales.unique()) > 1 else scales[:1]  # layers may differ in their heads
-                    rounding[which] = partial(on_grid, grid=kv.grid, scale=scales[:, None, None])
+            for which in "kv" if rounds_kv else ():
+                scales = self.store[kv_scale(index, which)].read().to(self.budget.device)
+                scales = scales if len(scales.unique()) > 1 else scales[:1]  # layers may differ in their heads
+                rounding[which] = partial(on_grid, grid=kv.grid, scale=scales[:, None, None])
             layer.tap(self._table.attention[index].live, rounding)
         return layer
 
@@ -202,10 +217,13 @@ class Runner:
             parameter._is_hf_initialized = True  # as transformers marks what it has loaded, so that it is passed over
         with quietly(), torch.random.fork_rng(devices=[]):
             whole.initialize_weights()
+        of_tower = {info.live for info in self._table.stacks["tower"]}
         for key, like in whole.state_dict().items():
             if key in self._keys and not key.startswith(f"{self._table.layers}."):
                 table = None if key in self._table.conversions or like.ndim != 2 else self._keys[key][0]
-                set_tensor(whole, key, LazyWeight(like, device, cache(partial(self._value, key, like, device)), table))
+                load = partial(self._value, key, like, device)
+                # A tower is read again for each sample, so that memory follows one of its weights.
+                set_tensor(whole, key, LazyWeight(like, device, load if key in of_tower else cache(load), table))
             elif self._table.lacks_tower and like.is_meta and not key.startswith(f"{self._table.layers}."):
                 # Text never reaches it, but a model asks its first parameter for its device.
                 set_tensor(whole, key, LazyWeight(like, device, partial(torch.zeros, like.shape, device=device)))

@@ -18,7 +18,7 @@ def drafting_sets(model: Model, sets: Sets, excluded: Sequence[str]) -> Sets:
     list, so it is quantized only whole, and only where one encoding holds for all the layers.
     """
     table, last = model.table, model.table.sizes.layers - 1
-    spots = {spot: info for info in table.by_layer[None] if not info.live and (spot := spot_of(model, info))}
+    spots = {spot: info for info in table.stacks["drafter"] if (spot := spot_of(model, info))}
     if not (layers := sorted({spot.layer for spot in spots if spot.layer and spot.layer > last})):
         return {}
     encodings = {each for members, each in sets.items() if members[0].layer is not None}

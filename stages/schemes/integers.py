@@ -71,7 +71,8 @@ def _in_groups(scheme: WeightOnly | Gptq, sets_with: Callable[[int | None], Sets
     options = {group: sets_with(group) for group in USUAL_GROUPS}
     excluded = scheme.left_out(store).values()
     left = {group: weight_count(set(uneven_sets(sets)).difference(*excluded)) for group, sets in options.items()}
-    record(store, group_size=(group := ctx.first_that_plans(sorted(options, key=left.__getitem__))))
+    group = ctx.decided(None, *sorted(options, key=left.__getitem__))
+    record(store, group_size=group)
     return options[group]
 
 

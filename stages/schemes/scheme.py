@@ -15,7 +15,7 @@ from pipeline.lazy import torch
 from pipeline.options import Positive
 from pipeline.ranks import Rank
 from pipeline.store import Store
-from pipeline.work import Work
+from pipeline.work import Cost, Work
 from stages.data.samples import MEASURED, SAMPLES
 from stages.models.fused_scales import quantized_among
 from stages.models.model import Model, is_tied, model_of, published_experts, refuse_rounding_twice
@@ -283,11 +283,12 @@ def rounded_for(
     """A search for scales runs on the device. Plain rounding stays on the CPU, so its bytes are the same anywhere."""
     if not rounding.search:
         return rounded(weights, rounding)
-    report, sizes = ctx.report, [math.prod(weight.shape) for weight in weights]
-    report.lazy_seconds.append(partial(rounding_seconds, rounding.encoding, sum(sizes), ctx))
-    on_gpu = rounding_gpu_bytes(max(sizes), rounding.encoding.grid.width > 1, ctx)
-    report.lazy_gpu_memory = max(report.lazy_gpu_memory, on_gpu)
-    return rounded(weights, rounding, lambda: checked(ctx.device), costs)
+    sizes = [math.prod(weight.shape) for weight in weights]
+    cost = Cost(
+        gpu_memory=rounding_gpu_bytes(max(sizes), rounding.encoding.grid.width > 1, ctx),
+        writing_seconds=partial(rounding_seconds, rounding.encoding, sum(sizes), ctx),
+    )
+    return rounded(weights, rounding, Work("round", lambda: checked(ctx.device), cost=cost), costs)
 
 
 def _as_stored(store: Store, sets: Sets) -> tuple[Sets, dict[str, str]]:

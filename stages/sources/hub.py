@@ -112,6 +112,12 @@ class Download:
     name: str
     revision: str | None
 
+    @property
+    def place(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HUB_CACHE).absolute()
+
     @cached_property
     def _files(self) -> dict[str, int]:
         """With the bytes that are still to come. Where the Hub cannot be reached, none will."""

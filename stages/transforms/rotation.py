@@ -59,9 +59,10 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
     if done or KV.get(store):
         raise UserError("A rotation comes after another, or after KV scales. Rotate once, before anything else.")
     before, head = store.copy(), model.vocab * model.table.sizes.hidden
+    key = ctx.key("rotations", kinds)
 
     def probed() -> str | None:
-        with ctx.cached_result("rotations", kinds) as cached:
+        with key.opened() as cached:
             if not (part := cached.get("kind")):
                 from stages.passes.sameness import logit_gap
 
@@ -70,8 +71,8 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
         return cast(str | None, part.notes)
 
     layer = sum(math.prod(info.shape) for info in model.table.by_layer[0])
-    work = Work("rotate", probed, *before.values(), **placed(ctx, model, 4 * (layer + 2 * head), layer))
-    kind = ctx.decided(work, lambda: kinds[0], kinds)
+    cost = placed(ctx, model, 4 * (layer + 2 * head), layer)
+    kind = ctx.decided(Work("rotate", probed, *before.values(), cost=cost, key=key.outline), kinds[0], caveats=())
     if kind != kinds[0]:
         problem = f"Rotating {ROTATED[kinds[0]]} would change what this {model.model_type} computes"
         if asked != "auto":

@@ -14,12 +14,12 @@ from pipeline.work import Work
 from stages.models.model import whole_model_of
 from stages.models.provenance import record
 from stages.numerics.rounding import peak_of
-from stages.passes.statistics import Statistics, Subjects, statistics
+from stages.passes.statistics import Peaks, Statistics
 
 
 def smooth(store: Store, ctx: Context, alpha: float) -> None:
     """Which layers read which norm shows only when the model runs, so every tensor that might change waits for that."""
-    table, observed = whole_model_of(store).table, statistics(store, ctx, Subjects(norms=True))
+    table, observed = whole_model_of(store).table, Peaks(norms=True).plan(store, ctx)
 
     def checked() -> Statistics:
         found, count = observed.result(), table.sizes.layers

@@ -223,10 +223,10 @@ def test_plan_has_a_row_for_each_point(tiny, data):
     )
     points = json.loads((result := command(*words, "--json")).out)
     assert [each.get("shared") for each in points] == [
-        {"solve": [2], "evaluate": [2]},
-        {"solve": [1], "evaluate": [1]},
+        {"solve": [2], "reference": [2, 4], "evaluate": [2]},
+        {"solve": [1], "reference": [1, 4], "evaluate": [1]},
         None,
-        {},
+        {"reference": [1, 2]},
     ]
     assert result.code == 1 and "cannot hold INT5" in points[2]["refused"]
     assert "solve with 2" in command(*words).out.splitlines()[1]

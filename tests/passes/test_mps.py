@@ -11,6 +11,7 @@ from mock_gpu import MPS, mock_gpu
 from support import command, digests, manifest, refusal, run, succeeds
 
 from pipeline.entry import Entry
+from pipeline.work import Work
 from stages.numerics.device_check import checked
 from stages.numerics.grids import FP8, Encoding, Grid
 from stages.numerics.lazy_rounding import rounded
@@ -97,7 +98,7 @@ def test_the_writers_threads_take_turns_on_it(monkeypatch):
     monkeypatch.setattr(Rounding, "fit", fit)
     monkeypatch.setattr(torch.Tensor, "to", lambda self, *_: self)
     weights = [Entry.of(torch.ones(4, 32)) for _ in range(4)]
-    members = rounded(weights, Rounding(Encoding(Grid("int", 4), (1, 32))), lambda: MPS)
+    members = rounded(weights, Rounding(Encoding(Grid("int", 4), (1, 32))), Work("round", lambda: MPS))
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda member: member.parts["scales"].read(), members))
     assert crowds == [1, 1, 1, 1]

@@ -35,7 +35,7 @@ def test_gradients_have_the_moments_that_the_whole_model_gives(tiny):
             inputs = seen[name][0]
             weighted = (gradients * (1 if name == names[-1] else inputs.norm(dim=-1, keepdim=True))).flatten(0, 1)
             expected[name] += weighted.T @ weighted / 16 / IDS.numel()
-    found = {name: entry for part in known.parts for name, entry in part.tensors.items()}
+    found = {name: entry for part in known.parts.values() for name, entry in part.tensors.items()}
     for name in names[:2]:
         assert relative(found[f"{name}.outputs"].read()[0], expected[name].detach()) < 0.25
     for name in names:

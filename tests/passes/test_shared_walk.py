@@ -13,10 +13,14 @@ from support import command, digests, ended, forked_run, manifest, provenance, r
 
 from pipeline.errors import UserError
 from stages.numerics.gptq import Solver
-from stages.passes import solving
+from stages.passes import driver
 
 SMALL = {"num_hidden_layers": 2, "intermediate_size": 256}
 FAST = "quant.effort=fast", "evaluate.enabled=false"
+
+
+def _solves(walk):
+    return walk.layer_pass.label == "solve"
 
 
 @pytest.fixture
@@ -28,7 +32,8 @@ def done(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given: counts.update([key(*given)]) or original(*given))
 
-    counting(solving, "solve_model", lambda _: "walk")
+    drive = driver.drive
+    monkeypatch.setattr(driver, "drive", lambda walk: counts.update(["walk"] * _solves(walk)) or drive(walk))
     counting(
         Solver,
         "factorize",

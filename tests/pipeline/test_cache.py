@@ -26,7 +26,7 @@ from support import (
 from tiny_models import build_tiny
 
 from pipeline.cache import CachedResult
-from stages.passes import scoring, solving
+from stages.passes import driver, solver_steps
 from stages.runtime.runner import Runner
 
 PARTS = 5  # of a solved layer: its four steps, and the record of what was seen in it
@@ -44,11 +44,9 @@ class Scale(Stage):
 def counted(monkeypatch):
     counts = Counter()
 
-    def count(owner, name):
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, **k: counts.update([name]) or original(*a, **k))
-
-    count(Runner, "embed"), count(solving, "solve_model"), count(scoring, "score")
+    embed, drive = Runner.embed, driver.drive
+    monkeypatch.setattr(Runner, "embed", lambda *given: counts.update(["embed"]) or embed(*given))
+    monkeypatch.setattr(driver, "drive", lambda walk: counts.update([walk.layer_pass.label]) or drive(walk))
     return counts
 
 
@@ -68,7 +66,7 @@ def test_a_sweep_over_tp_calibrates_once(tiny, data, counted):
 
 def test_a_sweep_over_exports_solves_and_scores_once(tiny, data, scored, counted):
     run("-m", "recipe=gptq", f"model.path={tiny()}", *data, *scored, "export=gptq,compressed_tensors")
-    assert (counted["solve_model"], counted["score"]) == (1, 1)
+    assert (counted["solve"], counted["evaluate"]) == (1, 1)
 
 
 def test_two_sinks_solve_once_even_with_the_cache_off(tiny, data, scored, counted):
@@ -84,7 +82,7 @@ def test_two_sinks_solve_once_even_with_the_cache_off(tiny, data, scored, counte
         "+stages.export.folder=gptq",
         "cache.enabled=false",
     )
-    assert counted["solve_model"] == 1 and not parts()
+    assert counted["solve"] == 1 and not parts()
     for folder in ("out", "out/ct", "out/gptq"):
         succeeds("verify", folder)
 
@@ -193,16 +191,16 @@ def test_showing_and_clearing(tiny, data):
 
 
 def test_nothing_is_kept_from_weights_that_change_during_a_run(tiny, data, monkeypatch):
-    file, solve_layer = copied(tiny()) / "model.safetensors", solving._solve_layer
+    file, solve_layer = copied(tiny()) / "model.safetensors", solver_steps.solve_layer
     before, job = file.read_bytes(), ("recipe=gptq", "quant.effort=plain", "model.path=model", *data)
 
-    def rewriting(runner, layer, *rest):
+    def rewriting(layer, *rest):
         if layer.index == 1:
             file.write_bytes(before[:-200_000] + bytes(200_000))
-        solve_layer(runner, layer, *rest)
+        solve_layer(layer, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(solving, "_solve_layer", rewriting)
+        patch.setattr(solver_steps, "solve_layer", rewriting)
         assert "changed during the run" in refusal(*job)
     assert [part.name[0] for part in parts()] == ["0"] * PARTS
 
@@ -267,10 +265,12 @@ def test_a_rule_for_a_late_layer_starts_from_kept_hidden_states(tiny, data, monk
     model = tiny(**sizes) if is_kept else build_tiny(Path("model"), family, num_hidden_layers=8, **shares)
     job = "recipe=gptq", "export=compressed_tensors", f"model.path={model}", *data, "evaluate.enabled=false"
     job += (f"quant.effort={effort}",)
-    rule, walked, solve_layer = "quant.rules=[{match:'*.7.mlp.*',bits:8}]", [], solving._solve_layer
+    rule, walked, solve_layer = "quant.rules=[{match:'*.7.mlp.*',bits:8}]", [], solver_steps.solve_layer
     fresh = digests(run(*job, rule, "cache.enabled=false", output="fresh"))
     run(*job)
-    monkeypatch.setattr(solving, "_solve_layer", lambda *given: walked.append(given[1].index) or solve_layer(*given))
+    monkeypatch.setattr(
+        solver_steps, "solve_layer", lambda *given: walked.append(given[0].index) or solve_layer(*given)
+    )
     assert digests(run(*job, rule, output="changed")) == fresh
     assert walked == list(range(6 if is_kept else 0, 8))
 

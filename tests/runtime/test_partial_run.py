@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import opened, pretrained
 
+from stages.runtime.calls import Watchers
 from stages.runtime.hidden_states import MemoryBudget
 from stages.runtime.partial_run import PartialRun
 from stages.runtime.runner import Runner
@@ -30,7 +31,7 @@ def test_step_by_step_a_layer_gives_its_output_and_repeats_no_product(shrunk, mo
     for name in feeders:
         norm = layer.module.get_submodule(name)
         norm.forward = counted(name, norm.forward)
-    layer.watch = lambda kind, name, _: calls.update([name] if kind == "input" and name.endswith("proj") else [])
+    layer.watchers = Watchers(weights=lambda call: calls.update([call.name] if call.info.is_linear else []))
     partial_run = PartialRun(layer, runner.embed({0: IDS}), steps)
     for step in steps:
         partial_run.arguments_of(step, 0)

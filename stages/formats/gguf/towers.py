@@ -18,7 +18,7 @@ from stages.formats.gguf.settings import differences
 from stages.formats.gguf.tensors import in_file
 from stages.models.model import Model, model_of
 from stages.models.table import WeightInfo
-from stages.targets.layout import Places, Spot, TargetTensor, To, places_of, spot_of, target_tensors
+from stages.targets.layout import Places, Spot, TargetTensor, To, places_of, target_tensors
 from stages.targets.transforms import Pick, PlusOne, View, rope_pairs
 
 _GELU = ("gelu", "gelu_pytorch_tanh", "gelu_new")
@@ -58,11 +58,11 @@ class Tower:
 
     def layout(self) -> list[TargetTensor]:
         def placed() -> Iterator[tuple[WeightInfo, Spot, To]]:
-            for info in self.model.table.by_layer[None]:
+            for info in self.model.table.stacks["tower"]:
                 name = re.sub(r"^model\.(visual\.|vision_(tower|model)\.)?", "", info.weight)
                 number = re.search(r"\.(\d+)\.", name)
                 spot = Spot(number and int(number[1]), re.sub(r"\.\d+\.", ".#.", name, count=1))
-                for to in () if spot_of(self.model, info) else places_of(spot, places):
+                for to in places_of(spot, places):
                     yield info, spot, To(self.numbered(to.name, spot.layer or 0), *to.transforms)
 
         places = self.places()

@@ -1,0 +1,37 @@
+"""What a stage's costly result depends on, written once for both the plan and the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.cache import CachedResult
+from pipeline.digest import digest_of, library_versions
+from pipeline.session import Session
+
+
+@dataclass(frozen=True)
+class ResultKey:
+    session: Session
+    kind: str
+    options: tuple[object, ...]
+    origin: Callable[[], str]  # stands for the incoming store, with files by their content
+    planned_origin: Callable[[], str]  # likewise, with files by their place, so that none is read
+
+    def outline(self, *planned: object) -> str:
+        """It is the same in plans that would share the result. `planned` stands for what only a run finds."""
+        return digest_of(self.planned_origin(), self.kind, self.options, planned)
+
+    def wishes(self, *planned: object) -> Sequence[Any]:
+        """What later work with this outline will want. Doing it now saves that work its own pass."""
+        if not self.session.wishes:
+            return ()
+        return self.session.wishes.get(self.outline(*planned), ())
+
+    def opened(self, *found: object) -> AbstractContextManager[CachedResult]:
+        """The result's place in the cache. `found` is what only a run knows, such as the samples."""
+        machine = (self.session.machine, library_versions())
+        key = digest_of(self.origin(), self.options, found, machine)
+        return self.session.cache.cached_result(self.kind, key)

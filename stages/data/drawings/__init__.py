@@ -1,0 +1,30 @@
+"""Pictures that a seeded program draws, each with model-written questions and answers about it."""
+
+from __future__ import annotations
+
+import io
+import random
+from pathlib import Path
+
+from stages.data.chats import PICTURE, Chat
+from stages.data.picture_rows import PictureChat
+from stages.data.pictures import Picture
+
+
+def drawn_chat(part: Path, seed: int, number: int) -> PictureChat:
+    """The sorts of picture take turns. `part` is that of the shipped text from which a page takes its words."""
+    from stages.data.drawings import figures, scenes
+
+    sorts = (
+        scenes.landscape, figures.chart, scenes.still_life, scenes.texture, figures.page_from(part), scenes.landscape,
+        scenes.shapes, figures.table, scenes.texture, scenes.still_life,
+    )  # fmt: skip
+    draw = random.Random(f"{part.name} {seed} {number}")
+    drawing = sorts[number % len(sorts)](draw)
+    drawing.image.save(file := io.BytesIO(), "JPEG", quality=draw.randint(70, 95))
+    messages: list[dict[str, str]] = []
+    for question, answer in drawing.turns:
+        messages.append({"role": "user", "content": question if messages else PICTURE + question})
+        messages.append({"role": "assistant", "content": answer})
+    row = "A drawn picture"
+    return PictureChat(Chat(messages), (Picture(file.getvalue(), row),), row)

@@ -1,0 +1,91 @@
+"""Which pictures the options `data` or `evaluate` ask for, of a model that may see none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from pipeline.context import Context
+from pipeline.errors import UserError
+from stages.data.drawings import drawn_chat
+from stages.data.picture_samples import DrawnPictures, PictureSampler, Processor, SourcePictures, without_pictures
+from stages.data.samples import PictureAmount
+from stages.data.source import Source
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What a job's model can do with pictures."""
+
+    has_tower: bool = False
+    processor: Processor | None = None  # None if the model's folder lacks it, or if quantkiln does not know its family
+    is_written_blind: Callable[[], bool] = bool  # whether each of the job's checkpoints leaves the tower out
+
+
+@dataclass
+class PicturePlan:
+    sight: Sight
+    positions: int
+    asked: int | Literal["auto"]
+    ctx: Context
+    key: str
+    supplies: list[DrawnPictures | SourcePictures] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.asked not in ("auto", 0) and not self.sight.processor:
+            lack = "processor that quantkiln can use" if self.sight.has_tower else "vision tower"
+            raise UserError(f"{self.key}.pictures={self.asked}, and this model has no {lack}. Leave it out.")
+
+    @property
+    def sees(self) -> bool:
+        return self.sight.processor is not None
+
+    @property
+    def has_own(self) -> bool:
+        """Whether the user's files have pictures."""
+        return any(isinstance(supply, SourcePictures) and supply.is_known_to_have_some for supply in self.supplies)
+
+    def of_source(self, source: Source, usual: int, seed: int | None) -> SourcePictures | None:
+        if not self.sight.processor:
+            return None
+        supply = SourcePictures(PictureSampler(self.sight.processor, self.positions), source, self._count(usual), seed)
+        supply.declare(self.ctx)
+        self.supplies.append(supply)
+        return supply
+
+    def drawn(self, part: Path, usual: int, seed: int) -> DrawnPictures | None:
+        """`part` is that of the shipped text which they go with."""
+        if not (self.sight.processor and self._count(usual)):
+            return None
+        supply = DrawnPictures(
+            PictureSampler(self.sight.processor, self.positions, enlarges=False),
+            partial(drawn_chat, part, seed),
+            self._count(usual),
+            self.ctx,
+            self.key,
+            is_asked_for=self.asked != "auto",
+            is_needless=self.sight.is_written_blind,
+        )
+        self.supplies.append(supply)
+        return supply
+
+    def amount(self) -> PictureAmount:
+        return sum((supply.amount() for supply in self.supplies), PictureAmount())
+
+    def finish(self, drawn: int) -> None:
+        """Warns once it is known how many samples with pictures there are."""
+        if drawn or self.asked == 0 or not self.sight.has_tower or self.sight.is_written_blind():
+            return
+        if any(isinstance(supply, DrawnPictures) for supply in self.supplies):
+            return  # it has said why
+        if self.sight.processor:
+            remedy = f"Add chats with pictures to {self.key}.path, or add mixed to it for drawn ones."
+        else:
+            remedy = "Its folder has no processor that quantkiln can use."
+        self.ctx.warn(f"{without_pictures(self.key)} {remedy}")
+
+    def _count(self, usual: int) -> int:
+        return usual if self.asked == "auto" else self.asked

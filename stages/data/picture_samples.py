@@ -1,0 +1,201 @@
+"""Samples with pictures: those of a user's source, and those that are drawn by a program."""
+
+from __future__ import annotations
+
+import heapq
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from pipeline.context import Context
+from pipeline.digest import digest_of, stamp
+from pipeline.errors import UserError, cause
+from pipeline.lazy import torch
+from pipeline.text import private, sentence
+from stages.data.picture_rows import PictureChat, PictureRow
+from stages.data.samples import PictureAmount, Pictures, Sample
+from stages.data.source import Source
+from stages.data.templates import transcript
+
+PICTURES = "pictures"  # the kind of the drawn ones
+
+
+class Processor(Protocol):
+    """What makes a model's inputs of a text and its pictures."""
+
+    @property
+    def tokenizer(self) -> Any: ...
+
+    @property
+    def digest(self) -> str: ...
+
+    def inputs(self, text: str, images: list[Any], enlarges: bool) -> dict[str, torch.Tensor]: ...
+
+    def amount_of(self, inputs: Mapping[str, torch.Tensor]) -> PictureAmount: ...
+
+
+@dataclass(frozen=True)
+class PictureSampler:
+    processor: Processor
+    positions: int
+    enlarges: bool = True  # small pictures, if the model's processor does
+
+    def sample(self, chat: PictureChat) -> Sample:
+        """A chat is one sample, whatever its length."""
+        written = transcript(chat.chat, self.processor.tokenizer, has_pictures=True)
+        inputs = partial(self._inputs, chat, written.text)
+        ids = inputs()["input_ids"][0].tolist()
+        if len(ids) > self.positions:
+            raise UserError(
+                f"{chat.row} makes {len(ids):,} tokens with its pictures, and the model has {self.positions:,} "
+                "positions. Scale the pictures down, or shorten the chat."
+            )
+        text_ids = self._encode(written.text)
+        scored = _carried_over(written.scored(text_ids, self._encode), text_ids, ids)
+        digest = digest_of(ids, self.processor.digest, self.enlarges, [picture.digest() for picture in chat.pictures])
+        return Sample(ids, scored, pictures=Pictures(digest, inputs))
+
+    def amount(self, chat: PictureChat, count: int) -> PictureAmount:
+        """Of that many chats like this one."""
+        written = transcript(chat.chat, self.processor.tokenizer, has_pictures=True)
+        one = self.processor.amount_of(self._inputs(chat, written.text))
+        return replace(one, count=count, all_tokens=count * one.all_tokens, all_patches=count * one.all_patches)
+
+    def _inputs(self, chat: PictureChat, text: str) -> dict[str, torch.Tensor]:
+        images = [picture.open() for picture in chat.pictures]
+        try:
+            return self.processor.inputs(text, images, self.enlarges)
+        except UserError:
+            raise
+        except Exception as error:  # a processor may raise anything
+            raise UserError(f"{chat.row} is refused by the model's processor: {cause(error)}.") from error
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.processor.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+
+def _carried_over(flags: list[bool], text_ids: list[int], ids: list[int]) -> list[bool]:
+    """From a text's tokens to the same ones after the processor has put in those of the pictures."""
+    carried = [False] * len(ids)
+    for old, new, size in SequenceMatcher(None, text_ids, ids, autojunk=False).get_matching_blocks():
+        carried[new : new + size] = flags[old : old + size]
+    return carried
+
+
+@dataclass(frozen=True)
+class DrawnPictures:
+    """The stand-ins for a user's pictures, as the shipped text is for a user's text."""
+
+    sampler: PictureSampler
+    draw: Callable[[int], PictureChat]  # by its number
+    count: int
+    ctx: Context
+    key: str
+    is_asked_for: bool
+    is_needless: Callable[[], bool]  # which only the finished plan knows
+
+    @cached_property
+    def _expected(self) -> PictureAmount:
+        """A job that did not ask for pictures goes on without them if the processor cannot take them."""
+        try:
+            return self.sampler.amount(self.draw(0), self.count)
+        except UserError as error:
+            if self.is_asked_for:
+                raise
+            self.ctx.warn(sentence("{} {}", without_pictures(self.key), private(error)))
+            return PictureAmount()
+
+    def amount(self) -> PictureAmount:
+        return PictureAmount() if self.is_needless() and not self.is_asked_for else self._expected
+
+    def samples(self) -> list[Sample]:
+        chats = map(self.draw, range(self.amount().count))
+        return [replace(self.sampler.sample(chat), kind=PICTURES) for chat in chats]
+
+
+def without_pictures(key: str) -> str:
+    what = "calibrated" if key == "data" else "scored"
+    return f"This model sees pictures, and is {what} on text alone ({key}.pictures=0 says so without this warning)."
+
+
+@dataclass(frozen=True)
+class SourcePictures:
+    """Up to `count` of a source's chats with pictures. With a seed they are a random draw, and else the first."""
+
+    sampler: PictureSampler
+    source: Source
+    count: int
+    seed: int | None
+
+    def declare(self, ctx: Context) -> None:
+        """Reads local files through, so that a bad picture is refused before any work is done."""
+        chats = self._survey.chats if self.source.files else []
+        for picture in (picture for chat in chats for picture in chat.pictures):
+            if isinstance(picture.content, Path):
+                ctx.input(picture.content)
+
+    @property
+    def is_known_to_have_some(self) -> bool:
+        return bool(self.source.files and self._survey.chats)
+
+    @property
+    def is_known_to_lack_text(self) -> bool:
+        return bool(self.source.files) and self.lacks_text
+
+    @property
+    def lacks_text(self) -> bool:
+        """Whether each of the source's rows has a picture."""
+        return bool(self._survey.chats) and not self._survey.has_text
+
+    @cached_property
+    def _expected(self) -> PictureAmount:
+        """A Hub dataset is not there yet."""
+        if not (self.source.files and self._survey.largest):
+            return PictureAmount()
+        return self.sampler.amount(self._survey.largest, len(self._survey.chats))
+
+    def amount(self) -> PictureAmount:
+        return self._expected
+
+    def samples(self) -> list[Sample]:
+        return [self.sampler.sample(chat) for chat in self._survey.chats]
+
+    @cached_property
+    def _survey(self) -> _Survey:
+        if not (self.count and self.source.may_hold_chats):
+            return _Survey([], None, has_text=True)
+        return _survey_of(self.source, tuple(map(stamp, self.source.files)), self.count, self.seed)
+
+
+@dataclass(frozen=True)
+class _Survey:
+    chats: list[PictureChat]
+    largest: PictureChat | None
+    has_text: bool
+
+
+@lru_cache(maxsize=8)
+def _survey_of(source: Source, stamps: object, count: int, seed: int | None) -> _Survey:
+    """A job is planned several times. `stamps` tell whether its files are still the same."""
+    draw = random.Random(seed)
+    kept: list[tuple[float, int, PictureRow]] = []
+    has_text = False
+    for number, row in enumerate(source.rows()):
+        if not isinstance(row, PictureRow):
+            has_text = has_text or bool(row)
+            continue
+        priority = -number if seed is None else draw.random()
+        heapq.heappush(kept, (priority, number, row))
+        if len(kept) > count:
+            heapq.heappop(kept)
+    chats = [row.parsed() for *_, row in sorted(kept, reverse=True)]
+    return _Survey(chats, max(chats, key=_pixels_in, default=None), has_text)
+
+
+def _pixels_in(chat: PictureChat) -> int:
+    images = (picture.open() for picture in chat.pictures)
+    return sum(image.width * image.height for image in images)

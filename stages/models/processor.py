@@ -1,0 +1,110 @@
+"""A vision model's own processor, which makes its inputs of a text and pictures."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from pipeline.context import Context
+from pipeline.digest import digest_of, file_digest
+from pipeline.errors import reading
+from pipeline.files import read_json
+from pipeline.lazy import torch
+from stages.data.picture_plan import Sight
+from stages.data.samples import PictureAmount
+from stages.models.live import quietly
+from stages.models.manifests import recorded
+from stages.models.model import Model
+
+_CONFIGS = ("processor_config.json", "preprocessor_config.json")
+_QWEN = "qwen3_vl", "Qwen3VLProcessor"
+_IDEFICS = "idefics3", "Idefics3Processor"
+# By model_type: the module and the class in transformers. SmolVLM's own class differs only in videos.
+_CLASSES = {
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
+    **dict.fromkeys(("idefics3", "smolvlm"), _IDEFICS),
+    "gemma3": ("gemma3", "Gemma3Processor"),
+    "gemma4": ("gemma4", "Gemma4Processor"),
+    "mistral3": ("pixtral", "PixtralProcessor"),
+}
+
+
+class ModelProcessor:
+    """For pictures alone, and with Pillow. transformers' own loader wants torchvision, for videos."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._files = [model.companions[name] for name in _CONFIGS if name in model.companions]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self._processor.tokenizer
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([file_digest(file) for file in self._files])
+
+    def inputs(self, text: str, images: list[Any], enlarges: bool) -> dict[str, torch.Tensor]:
+        """For one sample. Without `enlarges`, a small picture is not scaled up to be cut into tiles."""
+        start = self.tokenizer.bos_token
+        options = {"add_special_tokens": not (start and text.startswith(start)), "return_tensors": "pt"}
+        if not enlarges and hasattr(self._processor.image_processor, "do_image_splitting"):
+            options["do_image_splitting"] = False
+        with quietly():
+            inputs = self._processor(text=[text], images=[images], **options)
+        if not (inputs["input_ids"] == self._config.image_token_id).any():
+            raise ValueError("its chat template leaves pictures out")
+        return {name: value for name, value in inputs.items() if torch.is_tensor(value) and name != "attention_mask"}
+
+    def amount_of(self, inputs: Mapping[str, torch.Tensor]) -> PictureAmount:
+        vision, pixels = self._config.vision_config, inputs["pixel_values"]
+        patches = pixels.numel() // (3 * vision.patch_size**2 * getattr(vision, "temporal_patch_size", 1))
+        attended = patches
+        if tile := getattr(vision, "image_size", None):
+            attended = min(patches, (tile // vision.patch_size) ** 2)
+        tokens = inputs["input_ids"].numel()
+        return PictureAmount(1, tokens, tokens, patches, patches, attended, pixels.nbytes)
+
+    @cached_property
+    def _config(self) -> Any:
+        return self._model.live_config()
+
+    @cached_property
+    def _processor(self) -> Any:
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        module, name = _CLASSES[self._model.model_type]
+        tokenizer = self._model.tokenizer()
+        with reading(f"the processor in {self._model.folder}", "Restore the model's own files."), quietly():
+            usual = getattr(importlib.import_module(f"transformers.models.{module}.processing_{module}"), name)
+            unchecked = type(name, (usual,), {"check_argument_for_proper_class": lambda *_: None})
+            parts = dict.fromkeys(usual.get_attributes()) | {
+                "tokenizer": tokenizer,
+                "image_processor": AutoImageProcessor.from_pretrained(
+                    self._files[-1].parent, backend="pil", trust_remote_code=False
+                ),
+            }
+            saved = _settings_in(self._model.companions.get(_CONFIGS[0]))
+            settings = {key: saved[key] for key in inspect.signature(usual.__init__).parameters if key in saved}
+            return unchecked(**settings | parts)
+
+
+def _settings_in(file: Path | None) -> dict[str, Any]:
+    return read_json(file) if file else {}
+
+
+def sight_of(model: Model, ctx: Context) -> Sight:
+    if not model.table.stacks["tower"] or model.table.lacks_tower:
+        return Sight()
+    has_processor = model.model_type in _CLASSES and any(name in model.companions for name in _CONFIGS)
+    return Sight(True, ModelProcessor(model) if has_processor else None, partial(_is_written_blind, ctx))
+
+
+def _is_written_blind(ctx: Context) -> bool:
+    """Whether the job writes checkpoints, and leaves the tower out of each."""
+    written = [recorded(facts) for facts in ctx.report.checkpoints.values()]
+    return bool(written) and all(provenance.is_blind for provenance in written)

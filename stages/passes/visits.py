@@ -1,0 +1,174 @@
+"""What a pass is given at each step of its walk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from pipeline.errors import UserError
+from stages.models.table import WeightInfo
+from stages.passes.footprint import LOGITS
+from stages.passes.walk import Step, Walk
+from stages.runtime.calls import AttentionCall, ExpertCall, GradientCall, Watchers, WeightCall
+from stages.runtime.hidden_states import HiddenStates
+from stages.runtime.layer import Layer
+from stages.runtime.layer_inputs import LayerInputs
+from stages.runtime.modules import first_of
+from stages.runtime.runner import Runner
+
+GradientWatcher = Callable[[GradientCall], object]
+
+
+@dataclass
+class Visit:
+    walk: Walk
+    step: Step
+    runner: Runner
+    has_run: bool = field(default=False, kw_only=True)
+
+    @property
+    def index(self) -> int:
+        return self.step.layer
+
+    def keep(self, tensors: Mapping[str, torch.Tensor], notes: Any = None) -> None:
+        """Caches this step's part, which all processes must have alike."""
+        self.walk.keep(self.step.name, tensors, notes)
+
+    def finish(self) -> None:
+        """Does what the next step needs, if the pass has not."""
+
+    def _begin(self) -> None:
+        if self.has_run:
+            label = self.walk.layer_pass.label
+            raise UserError(f"The pass {label} runs layer {self.index} twice. Give all its watchers to one run().")
+        self.has_run = True
+
+
+@dataclass
+class LayerVisit(Visit):
+    """A layer on the way forward. `index` and `run` are public."""
+
+    streams: Sequence[LayerInputs]
+    layer: Layer
+    goes_on: bool  # a later step needs this one's outputs
+
+    def run(
+        self,
+        weights: Callable[[WeightCall], object] | None = None,
+        experts: Callable[[ExpertCall], object] | None = None,
+        attention: Callable[[AttentionCall], object] | None = None,
+        outputs: Callable[[int, torch.Tensor], object] | None = None,
+    ) -> None:
+        """Takes the batches through the layer. `outputs` is shown each one's number and hidden states."""
+        self._begin()
+        layer, inputs = self.layer, self.streams[0]
+        if attention:
+            self.runner.show_attention(layer)
+        layer.watchers = Watchers(weights, experts, attention)
+        for number in inputs:
+            hidden = layer.advance(inputs, number)
+            layer.track(hidden)
+            if outputs:
+                outputs(number, hidden)
+        layer.watchers = Watchers()
+        layer.check()
+
+    def finish(self) -> None:
+        if self.goes_on and not self.has_run:
+            self.run()
+
+
+@dataclass
+class HeadVisit(Visit):
+    streams: Sequence[LayerInputs]
+    gradients: HiddenStates
+
+    def inputs(self, number: int, stream: int = 0) -> torch.Tensor:
+        """[tokens, width] for one batch, without the tokens of pictures: nothing is predicted from those."""
+        inputs = self.streams[stream]
+        return inputs.of_text(number, self.runner.head_inputs(inputs, number))
+
+    def run(self, gradients: GradientWatcher | None = None) -> None:
+        """Finds the gradients at the last layer's output, with which the way back begins."""
+        self._begin()
+        for number in self.streams[0]:
+            self.gradients[number] = self._from_predictions(number, gradients)
+
+    def finish(self) -> None:
+        if self.walk.layer_pass.goes_back and not self.has_run:
+            self.run()
+
+    def _from_predictions(self, number: int, watcher: GradientWatcher | None) -> torch.Tensor:
+        """The gradient of a random loss, whose second moment is the KL's curvature.
+
+        The loss is the sum over the vocabulary of sqrt(p) log(p), each with a random sign and sqrt(p) held fixed. It
+        has the same moment as a label drawn from p, with far less noise.
+        """
+        runner, inputs = self.runner, self.streams[0]
+        head = runner.model.table.head
+        assert head
+        generator = torch.Generator(runner.budget.device).manual_seed(self.walk.ctx.seed + number)
+        inputs.hidden[number] = final = inputs.hidden[number].detach().requires_grad_()
+        states = self.inputs(number)
+        at_states = []
+        for rows in states.detach().split(max(64, LOGITS // runner.model.vocab)):
+            products: list[torch.Tensor] = []
+            logits = runner.logits(rows.requires_grad_(), products.append)
+            chances = logits.detach().softmax(-1)
+            signs = torch.randint(2, chances.shape, generator=generator, dtype=torch.int8, device=chances.device)
+            pull = chances.sqrt().mul_(signs.mul_(2).sub_(1))
+            pull.addcmul_(chances, pull.sum(-1, keepdim=True), value=-1)
+            at_inputs, at_outputs = torch.autograd.grad(logits, [rows, *products], pull)
+            if watcher:
+                _show(watcher, number, head, rows.detach(), at_outputs)
+            at_states.append(at_inputs)
+        inputs.hidden.discard(number)
+        return torch.autograd.grad(states, final, torch.cat(at_states))[0]
+
+
+@dataclass
+class BackVisit(Visit):
+    """A layer on the way back. `index` and `run` are public."""
+
+    inputs: LayerInputs
+    gradients: HiddenStates  # at the layer's output until it has run, and then at its input
+
+    def run(self, gradients: GradientWatcher | None = None) -> None:
+        """Runs the layer again from its kept input, and takes the gradients back through it."""
+        self._begin()
+        layer, inputs = self.runner.layer(self.index), self.inputs
+        for number in inputs:
+            layer.watch_gradients = gradients and partial(_show, gradients, number)
+            inputs.hidden[number] = hidden = inputs.hidden[number].detach().requires_grad_()
+            with self.runner.trying():
+                output = first_of(layer.run(inputs, number))
+                (self.gradients[number],) = torch.autograd.grad(output, hidden, self.gradients[number])
+            inputs.hidden.discard(number)
+        layer.close()
+
+    def finish(self) -> None:
+        if not self.has_run:
+            self.run()
+
+
+@dataclass
+class EmbeddingVisit(Visit):
+    inputs: LayerInputs
+    gradients: HiddenStates
+
+    def lookups(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """For each batch: the ids [tokens] that were looked up, and the gradients [tokens, hidden] at their rows."""
+        multiplier = self.runner.embedding_multiplier()
+        for number, ids in self.inputs.ids.items():
+            gradients = (self.gradients[number] * multiplier).flatten(0, -2)
+            yield self.inputs.of_text(number, ids.flatten()), self.inputs.of_text(number, gradients)
+
+
+def _show(
+    watcher: GradientWatcher, batch: int, info: WeightInfo, inputs: torch.Tensor, gradients: torch.Tensor
+) -> None:
+    watcher(GradientCall(info, inputs.flatten(0, -2).float(), gradients.flatten(0, -2), batch))
