@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import sys
 from functools import cache, partial
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from support import build_model, write_ids
+from support import ROOT, build_model, write_ids
 from tiny_models import build_tiny
 
 from pipeline.digest import OWN_PACKAGES
@@ -95,6 +96,16 @@ def shrunk(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ids_file(tmp_path_factory):
     return write_ids(tmp_path_factory.mktemp("data") / "ids.jsonl")
+
+
+@pytest.fixture
+def pruning_stage(monkeypatch):
+    """The docs' own files, as reap.py and reaped.yaml."""
+    for title, text in re.findall(r'title="(reap.+)"\n((?s:.*?))^```', (ROOT / "docs/stages.md").read_text(), re.M):
+        Path(title).write_text(text)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield
+    sys.modules.pop("reap", None)
 
 
 @pytest.fixture

@@ -67,8 +67,10 @@ def write_checkpoint(format: Format, store: Store, to: Destination, engine: str 
 def _record_texts(store: Store) -> None:
     """Those that the tensors depend on."""
     if samples := samples_behind(store):
-        texts = dict.fromkeys([*provenance_of(store).texts, *samples.names])
-        record(store, texts=tuple(texts), pictures=samples.pictures.count)
+        done = provenance_of(store)
+        record(store, texts=tuple(dict.fromkeys([*done.texts, *samples.names])))
+        if not done.is_blind:
+            record(store, pictures=max(done.pictures, samples.pictures.count))
 
 
 def _refusal(format: Format, store: Store) -> str | None:

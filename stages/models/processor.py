@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,8 +20,8 @@ from stages.data.samples import PictureAmount
 from stages.models.live import quietly
 from stages.models.manifests import recorded
 from stages.models.model import Model
+from stages.sources.companions import PROCESSOR_CONFIGS
 
-_CONFIGS = ("processor_config.json", "preprocessor_config.json")
 _QWEN = "qwen3_vl", "Qwen3VLProcessor"
 _IDEFICS = "idefics3", "Idefics3Processor"
 # By model_type: the module and the class in transformers. SmolVLM's own class differs only in videos.
@@ -38,7 +39,7 @@ class ModelProcessor:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._files = [model.companions[name] for name in _CONFIGS if name in model.companions]
+        self._files = [model.companions[name] for name in PROCESSOR_CONFIGS if name in model.companions]
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -80,7 +81,7 @@ class ModelProcessor:
         module, name = _CLASSES[self._model.model_type]
         tokenizer = self._model.tokenizer()
         with reading(f"the processor in {self._model.folder}", "Restore the model's own files."), quietly():
-            usual = getattr(importlib.import_module(f"transformers.models.{module}.processing_{module}"), name)
+            usual = _processor_class(module, name)
             unchecked = type(name, (usual,), {"check_argument_for_proper_class": lambda *_: None})
             parts = dict.fromkeys(usual.get_attributes()) | {
                 "tokenizer": tokenizer,
@@ -88,9 +89,23 @@ class ModelProcessor:
                     self._files[-1].parent, backend="pil", trust_remote_code=False
                 ),
             }
-            saved = _settings_in(self._model.companions.get(_CONFIGS[0]))
+            saved = _settings_in(self._model.companions.get(PROCESSOR_CONFIGS[0]))
             settings = {key: saved[key] for key in inspect.signature(usual.__init__).parameters if key in saved}
             return unchecked(**settings | parts)
+
+
+def _processor_class(family: str, name: str) -> Any:
+    """Pixtral's imports a function from its image processor for torchvision. The one for Pillow has it too."""
+    package = f"transformers.models.{family}"
+    for_torchvision = f"{package}.image_processing_{family}"
+    is_replaced = family == "pixtral" and for_torchvision not in sys.modules
+    if is_replaced:
+        sys.modules[for_torchvision] = importlib.import_module(f"{package}.image_processing_pil_{family}")
+    try:
+        return getattr(importlib.import_module(f"{package}.processing_{family}"), name)
+    finally:
+        if is_replaced:
+            del sys.modules[for_torchvision]
 
 
 def _settings_in(file: Path | None) -> dict[str, Any]:
@@ -100,7 +115,7 @@ def _settings_in(file: Path | None) -> dict[str, Any]:
 def sight_of(model: Model, ctx: Context) -> Sight:
     if not model.table.stacks["tower"] or model.table.lacks_tower:
         return Sight()
-    has_processor = model.model_type in _CLASSES and any(name in model.companions for name in _CONFIGS)
+    has_processor = model.model_type in _CLASSES and any(name in model.companions for name in PROCESSOR_CONFIGS)
     return Sight(True, ModelProcessor(model) if has_processor else None, partial(_is_written_blind, ctx))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from pipeline.cache import CachedResult, Part
 from pipeline.context import Context
@@ -13,11 +14,13 @@ from pipeline.pull import pull
 from pipeline.store import Store
 from pipeline.work import Cost, Work
 from stages.data.samples import Pictures, Samples
-from stages.models.model import model_of
+from stages.models.model import Model, model_of
 from stages.passes.duration import Duration
 from stages.passes.footprint import Footprint, budget_for
 from stages.runtime.hidden_states import bytes_of
 from stages.runtime.seen import Seen
+
+_NOT_COMPUTING = ("text_config", "dtype", "transformers_version", "tie_word_embeddings", "_name_or_path")
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,7 @@ def tower_outputs(store: Store, ctx: Context, samples: Samples) -> Work[TowerOut
         wanted = {pictures.digest: pictures for pictures in pictured if pictures}
         if not wanted:
             return TowerOutputs({})
-        settings = {key: value for key, value in model.config.items() if key != "text_config"}
-        with ctx.only_after(None).key("pictures", settings).opened(_digest_of_tower(store)) as cached:
+        with ctx.only_after(None).key("pictures", _settings_of_tower(model)).opened(_digest_of_tower(store)) as cached:
             parts = {name: part for name in wanted if (part := cached.get(name))}
             if missing := [pictures for name, pictures in wanted.items() if name not in parts]:
                 parts |= _looked_at(missing, store, ctx, cached)
@@ -59,6 +61,16 @@ def tower_outputs(store: Store, ctx: Context, samples: Samples) -> Work[TowerOut
         cost = Footprint(ctx, model, samples).tower(seconds=Duration(ctx, model, samples).tower)
     key = ctx.only_after(None).key("pictures", model.folder)
     return Work("pictures", compute, samples.drawn, cost=cost, key=partial(key.outline, samples.options))
+
+
+def _settings_of_tower(model: Model) -> object:
+    """Without what a checkpoint of the same tower may say otherwise."""
+
+    def computing(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in settings.items() if key not in _NOT_COMPUTING}
+
+    whole = model.live_config().to_dict()
+    return computing(whole | {"vision_config": computing(whole["vision_config"])})
 
 
 def _digest_of_tower(store: Store) -> str:

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from pipeline.entry import Entry
+from stages.numerics.products import linear
 
 TABLE_BLOCK = 1 << 22  # elements of an embedding table that are read at a time
 
@@ -36,6 +38,15 @@ class LazyWeight(torch.Tensor):
             return rows_of(weight.table, wanted.cpu()).to(weight.device, weight.dtype)[places]
         args, kwargs = tree_map_only(cls, lambda weight: weight.load(), (args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+class FastLinears(TorchFunctionMode):
+    """Takes a model's own linear layers by the fastest route on the device."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.linear and not kwargs:
+            return linear(*tree_map_only(LazyWeight, lambda weight: weight.load(), args))
+        return function(*args, **kwargs or {})
 
 
 def rows_of(table: Entry, wanted: torch.Tensor) -> torch.Tensor:

@@ -23,7 +23,7 @@ from stages.numerics.quantized import Quantized
 from stages.runtime.hidden_states import MemoryBudget
 from stages.runtime.layer import Layer, LayerWeights
 from stages.runtime.layer_inputs import LayerInputs
-from stages.runtime.lazy_weight import LazyWeight, rows_of
+from stages.runtime.lazy_weight import FastLinears, LazyWeight, rows_of
 from stages.runtime.linear import ReferenceLinear, on_grid
 from stages.runtime.modules import first_of, set_tensor
 from stages.runtime.outer_model import OuterModel
@@ -80,7 +80,7 @@ class Runner:
 
     def look_at(self, inputs: Mapping[str, torch.Tensor]) -> Seen:
         """Runs the vision tower on one sample, which is given as the model's inputs."""
-        with self.trying():
+        with self.trying(), FastLinears():
             return Seen.of(inputs, self._outer.tower_output(inputs))
 
     def show_attention(self, layer: Layer) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from pipeline.lazy import torch
@@ -39,8 +38,13 @@ class Seen:
         inputs = {name: value.to(device) for name, value in self.tensors.items() if not name.startswith(_FEATURE)}
         return inputs | {"pixel_values": torch.zeros(1, device=device)}
 
-    def tower_output(self, device: torch.device) -> SimpleNamespace:
+    def tower_output(self, device: torch.device) -> Any:
+        from transformers.modeling_outputs import BaseModelOutputWithPooling
+
         def filled(names: Any) -> Any:
             return self.tensors[names].to(device) if isinstance(names, str) else [filled(name) for name in names]
 
-        return SimpleNamespace(**{key: filled(names) for key, names in self.features.items()})
+        output = BaseModelOutputWithPooling()
+        for key, names in self.features.items():
+            output[key] = filled(names)
+        return output

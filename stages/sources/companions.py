@@ -18,6 +18,7 @@ TOKENIZER = (
     "tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json", "*.model", "*.tiktoken",
     "tekken.json", "chat_template*", "additional_chat_templates/*",
 )  # fmt: skip
+PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json")  # of a model that sees pictures
 IMATRIX = "imatrix.gguf"
 WHOLE_MODELS = ("*.gguf",)  # these need no other file
 WEIGHTS = (

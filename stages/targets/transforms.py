@@ -121,6 +121,20 @@ class View(Transform):
 
 
 @dataclass(frozen=True)
+class ChannelsLast(Transform):
+    """A convolution's kernel, from [outputs, channels, ...] to [outputs, ..., channels]."""
+
+    keeps_blocks = False
+
+    def forth(self, entry: Entry) -> Entry:
+        outputs, channels, *sides = entry.shape
+        return entry.map(lambda value: value.movedim(1, -1), shape=(outputs, *sides, channels))
+
+    def back(self, entry: Entry, shape: Shape) -> Entry:
+        return entry.map(lambda value: value.movedim(-1, 1), shape=shape)
+
+
+@dataclass(frozen=True)
 class Transpose(Transform):
     """Of each of some runs of rows, which stay one below the other."""
 

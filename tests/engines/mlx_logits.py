@@ -1,4 +1,4 @@
-"""Runs in mlx-lm's environment. For each line of a folder, token ids and a loader, it prints the logits."""
+"""Runs in mlx-lm's environment. For each line of a folder, token ids and options, it prints the logits."""
 
 import json
 import sys
@@ -13,8 +13,10 @@ for line in sys.stdin:
         tokens = mx.array([ids])
         if options.get("loader") == "mlx_vlm":  # as it generates
             model = import_module("mlx_vlm.utils").load_model(Path(folder))
-            embedded = model.get_input_embeddings(tokens).inputs_embeds
-            logits = model.language_model(tokens, inputs_embeds=embedded).logits
+            inputs = mx.load(options["pictures"]) if "pictures" in options else {}
+            embedded = model.get_input_embeddings(tokens, **inputs)
+            further = {name: value for name, value in embedded.to_dict().items() if value is not None}
+            logits = model.language_model(tokens, **inputs | further).logits
         else:
             logits = import_module("mlx_lm.utils").load_model(Path(folder))[0](tokens)
         answer = logits[0].astype(mx.float32).tolist()

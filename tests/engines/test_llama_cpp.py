@@ -238,6 +238,15 @@ def test_a_tower_sees_what_transformers_does(engine, name):
     confirm(f"{name}, tower", files[1])
 
 
+@pytest.mark.parametrize("name", ["idefics3", "gemma3", "mistral3", "qwen3_vl"])
+def test_a_tower_in_q8_0_sees_nearly_the_same(engine, name):
+    model, pixels = vision_model(name), picture(64)
+    output = run(*FLOAT, "export.vision=Q8_0", "model.path=model")
+    assert "Q8_0" in types_in(output / "mmproj.gguf").values()
+    assert relative(seen_in(engine, output, pixels), seen_by(model, pixels)) < 0.03
+    succeeds("verify", output, "--against", "model")
+
+
 @pytest.mark.slow
 def test_smolvlm_describes_a_picture_as_it_does_in_transformers(engine):
     image = Image.new("RGB", (512, 512), "white")

@@ -7,15 +7,20 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from config_keys import FAMILIES, TOKENS, changed_model, changes_of, written
 from gguf_models import TOWERS, published_gpt_oss, vision_model, with_drafter
 from mlx_models import FINGERPRINTS, NAMES, PUBLISHED_KEYS, ROUNDED, as_published, fingerprint, mlx_model
+from PIL import Image, ImageDraw
 from real_engines import asking
-from support import ROOT, answers, command, edit_json, opened, pretrained, read_json, relative, run, succeeds
+from safetensors.torch import save_file
+from seeing_models import SEEING, chat_about, logits_on, seeing_model, write_picture, write_rows
+from support import ROOT, answers, command, drawn, edit_json, opened, pretrained, read_json, relative, run, succeeds
 
 from stages.engines.agreement import log_probabilities
 from stages.formats.mlx.format import MlxFolder
 from stages.models.model import model_of
+from stages.numerics.quantized import Quantized
 
 pytestmark = pytest.mark.engine
 BIN = ROOT / ".engines/mlx/bin"
@@ -23,9 +28,14 @@ IN_ENGINE = "--engine", "mlx", "--engine-path", BIN
 
 
 @pytest.fixture(scope="module")
-def logits():
+def ask():
     with asking("mlx", "mlx_logits.py") as ask:
-        yield lambda folder, **options: ask(folder, TOKENS, **options)
+        yield ask
+
+
+@pytest.fixture(scope="module")
+def logits(ask):
+    return lambda folder, **options: ask(folder, TOKENS, **options)
 
 
 def assert_runs_as_we_do(logits, folder, source=None):
@@ -117,7 +127,45 @@ def test_we_read_the_float_folder_that_mlx_lm_saves(logits, name):
 @pytest.mark.parametrize("name", TOWERS)
 def test_a_vision_models_language_model_runs(logits, name):
     vision_model(name)
-    assert_runs_as_we_do(logits, run(*ROUNDED, "model.path=model"), Path("model"))
+    assert_runs_as_we_do(logits, run(*ROUNDED, "export.vision=false", "model.path=model"), Path("model"))
+
+
+@pytest.mark.parametrize("case", [*SEEING, "gemma4, causal"])
+def test_a_vision_model_gives_transformers_logits_on_a_picture(ask, case):
+    name = case.removesuffix(", causal")
+    model = seeing_model(name, **{"use_bidirectional_attention": None} if "causal" in case else {})
+    chats = write_rows("chats.jsonl", [{"messages": chat_about(write_picture("a.png"))}])
+    output = run(*ROUNDED, "quant.bits=8", "quant.rotate=none", "model.path=model")
+    succeeds("verify", output, "--against", "model")
+    (sample,) = drawn("model", "recipe=gptq", "quant.group_size=32", f"data.path={chats}")
+    inputs = {key: value.contiguous() for key, value in sample.pictures.inputs().items()}
+    ids = inputs.pop("input_ids")
+    save_file(inputs, "inputs.safetensors")
+    expected = logits_on(with_weights_of(output, model), sample)
+    found = ask(output, ids, loader="mlx_vlm", pictures=str(Path("inputs.safetensors").absolute()))
+    assert answers(output)["mlx_vlm"] == ("loads" if relative(found, expected) < 2e-3 else "departs")
+    assert (answers(output)["mlx_vlm"] == "departs") == (case == "gemma4")
+    assert transformers.AutoConfig.from_pretrained(output).model_type == name
+    if answers(output)["mlx"] == "loads":
+        assert relative(ask(output, TOKENS), model(TOKENS).logits[0]) < 2e-3
+    else:
+        with pytest.raises(AssertionError, match="not supported"):
+            ask(output, TOKENS)
+
+
+def with_weights_of(folder, model):
+    """transformers' model, with the folder's rounded weights as our reader finds them."""
+    store = MlxFolder.align_with_source(opened(folder), opened("model"))[0]
+    table = model_of(store).table
+    for info in (info for info in table.weights if isinstance(store[info.weight], Quantized)):
+        values = store[info.weight].read()
+        if info.kind != "expert":
+            model.get_parameter(info.live).copy_(values)
+        elif info.part == "down":
+            model.get_parameter(f"{info.live}.down_proj")[info.expert] = values
+        else:
+            model.get_parameter(f"{info.live}.gate_up_proj")[info.expert].chunk(2)[info.part == "up"].copy_(values)
+    return model
 
 
 @pytest.mark.parametrize(
@@ -181,6 +229,19 @@ def test_verify_sees_a_folder_that_mlx_lm_computes_otherwise_or_refuses(logits, 
     assert "Problem: The log-probabilities" in command("verify", output, *IN_ENGINE).out
     edit_json(output / "config.json", partial_rotary_factor=None)
     assert "mlx-lm does not run it" in command("verify", output, *IN_ENGINE).out
+
+
+@pytest.mark.slow
+def test_smolvlm_describes_a_picture(logits):
+    image = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(image).ellipse((96, 96, 416, 416), "red")
+    image.save("picture.png")
+    job = "recipe=mlx", "data.samples=8", "evaluate.enabled=false"
+    output = run(*job, "model.path=HuggingFaceTB/SmolVLM-256M-Instruct")
+    edit_json(output / "preprocessor_config.json", do_image_splitting=False)  # one tile, and not seventeen
+    asked = "--image", "picture.png", "--prompt", "Describe this picture.", "--max-tokens", "24"
+    printed = subprocess.check_output([BIN / "mlx_vlm.generate", "--model", output.absolute(), *asked], text=True)
+    assert "red" in printed.lower().split() and "circ" in printed, printed
 
 
 @pytest.mark.slow

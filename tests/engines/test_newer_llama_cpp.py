@@ -30,6 +30,14 @@ def test_a_float_file_gives_transformers_log_probabilities(logits, name):
     assert gap(logits, output, expected) < 0.01
 
 
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5_moe"])
+def test_a_model_with_pruned_experts_and_a_drafter_does_too(logits, data, pruning_stage, name):
+    sizes = {"num_nextn_predict_layers": 1, "topk_group": 1} if name == "deepseek_v3" else {"num_experts": 8}
+    job = "recipe=reaped.yaml", "quant=none", f"model.path={with_drafter(gguf_model(name, **sizes))}", *data
+    expected = pretrained(run(*job, "evaluate.enabled=false", "export=hf", output="folder"))(TOKENS).logits[0]
+    assert gap(logits, run(*job, "evaluate.enabled=false"), expected) < 0.01
+
+
 @pytest.mark.parametrize("name", TOWERS)
 def test_a_vision_models_language_model_does_too(logits, name):
     expected = vision_model(name)(TOKENS).logits[0]

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import opened, succeeds
+from seeing_models import seeing_model, write_chats
+from support import edit_json, manifest, opened, process, succeeds
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
@@ -53,3 +54,18 @@ def test_plan_gives_the_memory_of_a_wide_layer_as_the_benchmark_measured_it(ids_
     job = "recipe=gptq", "quant.effort=fast", "model.path=wide", f"data.path={ids_file}"
     planned = json.loads(succeeds("plan", *job, "data.samples=16", "data.seq_len=512", "--json"))["peak_memory"]
     assert planned == pytest.approx(4.4e9, rel=0.25)
+
+
+@pytest.mark.slow
+def test_memory_does_not_follow_the_pictures_and_plan_counts_them():
+    """The pixels of 128 of these would take over 150 MB."""
+    seeing_model("idefics3")
+    edit_json("model/preprocessor_config.json", size={"longest_edge": 384})
+    peaks = {}
+    for count in (8, 128):
+        job = "recipe=gptq", "quant.group_size=32", "model.path=model", f"data.path={write_chats(count=count)}"
+        job += f"data.pictures={count}", "evaluate.enabled=false", "memory.hidden_gb=0.001"
+        assert f"up to {count} chats" in succeeds("plan", *job)
+        assert (running := process("run", *job, f"output=out{count}")).communicate() and not running.returncode
+        peaks[count] = manifest(f"out{count}")["peak_memory"]
+    assert peaks[128] < peaks[8] + 100e6

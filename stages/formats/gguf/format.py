@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from pipeline.context import Context
 from pipeline.entry import Entry
@@ -70,7 +71,7 @@ _KEPT = re.compile(r"tokenizer\.|general\.(?!architecture|file_type|quanti|align
 class GgufFile(Format):
     max_shard_gb: Positive | None = 200.0  # which the Hub advises as the most for a file
     model_name: str | None = None
-    vision: bool = True
+    vision: bool | Literal["Q8_0"] = True
     drafter: bool = True
     imatrix: bool = False
 
@@ -100,6 +101,10 @@ class GgufFile(Format):
                     "exactly. Quantize the float model with recipe=gguf."
                 )
 
+    def as_stored(self, store: Store) -> Mapping[str, Entry]:
+        tower = self._tower(model_of(store))
+        return tower.in_q8_0(store) if tower and self.vision == "Q8_0" else {}
+
     def write(self, store: Store, to: Destination) -> CheckpointView:
         model, warn, store = whole_model_of(store), to.ctx.warn, store.copy()
         for weight in _distinct_weights(store):
@@ -117,7 +122,8 @@ class GgufFile(Format):
         tensors |= {tensor.name: in_file(tensor, store) for tensor in layout}
         metadata, habits = self._metadata(store, settings | about.pooling(model), tensors, to.ctx)
         files = in_parts("model", metadata, tensors, self.max_shard_gb and self.max_shard_gb * 1e9)
-        files |= {MMPROJ: (tower.metadata(), tower.tensors(store))} if tower else {}
+        if tower:
+            files[MMPROJ] = tower.metadata(), tower.tensors(Store({**store, **self.as_stored(store)}, store.facts))
         for name, (keys, entries) in files.items():
             to.ctx.save_tensors(to.path(name), entries, partial(gguf_container, keys))
         if self.imatrix:
@@ -130,7 +136,7 @@ class GgufFile(Format):
         )
 
     def _warn_of_idle_keys(self, model: Model, tied: bool, warn: Callable[[str], None]) -> None:
-        if not self.vision and not tower_of(model):
+        if self.vision is not True and not tower_of(model):
             warn("This model has no vision tower that GGUF holds, so export.vision had no effect.")
         if not self.drafter and len(self._language_model(model, tied)) == len(layout_of(model, tied)):
             warn("This model has no drafting layer that GGUF holds, so export.drafter had no effect.")

@@ -14,10 +14,15 @@ from pipeline.lazy import torch
 from pipeline.store import Store
 from stages.formats.gguf.container import Metadata
 from stages.formats.gguf.families.family import mlp
+from stages.formats.gguf.layout import is_matrix
 from stages.formats.gguf.settings import differences
 from stages.formats.gguf.tensors import in_file
 from stages.models.model import Model, model_of
 from stages.models.table import WeightInfo
+from stages.numerics.block_types import BLOCK_TYPES
+from stages.numerics.lazy_rounding import rounded
+from stages.numerics.rounding import Rounding
+from stages.sources.companions import PROCESSOR_CONFIGS
 from stages.targets.layout import Places, Spot, TargetTensor, To, places_of, target_tensors
 from stages.targets.transforms import Pick, PlusOne, View, rope_pairs
 
@@ -77,6 +82,13 @@ class Tower:
     def tensors(self, store: Store) -> dict[str, Entry]:
         found = {tensor.name: in_file(tensor, store) for tensor in self.layout()}
         return {name: entry.to(torch.float32) if "_embd" in name else entry for name, entry in found.items()}
+
+    def in_q8_0(self, store: Store) -> dict[str, Entry]:
+        """The linear layers whose rows fill whole blocks. The others stay floats."""
+        rounding = Rounding(BLOCK_TYPES["Q8_0"])
+        infos = (tensor.first for tensor in self.layout() if tensor.first.kind == "linear" and is_matrix(tensor))
+        fitting = (info for info in infos if not info.shape[1] % rounding.encoding.group)
+        return {info.weight: rounded([store[info.weight]], rounding)[0] for info in fitting}
 
     def metadata(self) -> Metadata:
         vision = self.vision
@@ -242,7 +254,6 @@ def tower_of(model: Model) -> Tower | None:
     if model.table.lacks_tower:
         return None
     kinds = (each for each in (SmolVlm, Gemma3, Pixtral, Qwen3Vl) if model.model_type in each.model_types)
-    names = ("processor_config.json", "preprocessor_config.json")
-    files = (read_json(model.companions[name]) for name in names if name in model.companions)
+    files = (read_json(model.companions[name]) for name in PROCESSOR_CONFIGS if name in model.companions)
     processors = (own for each in files if "image_mean" in (own := each.get("image_processor", each)))
     return kind(model, processor) if (kind := next(kinds, None)) and (processor := next(processors, None)) else None

@@ -12,17 +12,19 @@ from pipeline.tensorfile import dtype_name
 from stages.engines.mlx import ignored_window
 from stages.formats.mlx.families import Config, Family
 from stages.formats.mlx.layout import family_of
+from stages.formats.mlx.towers import Tower
 from stages.models.model import Model
 from stages.models.obeyed import FULL, USEFUL_CONTEXT, declared_settings, full_attention_rope, undeclared_settings
 
 _NOT_WRITTEN = ("_name_or_path", "architectures", "auto_map", "quantization", "quantization_config", "torch_dtype")
 _ONLY_MLX_OBEYS = ("rope_traditional", "model_file")
+_ONLY_MLX_VLM_READS = ("mm_tokens_per_image", "rope_global_base_freq")
 # What every family obeys, or what `_departures` judges by itself.
 _READ_BY_ALL = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
     head_dim rms_norm_eps layer_types sliding_window"""
 
 
-def config_for(model: Model, is_tied: bool) -> Config:
+def config_for(model: Model, is_tied: bool, tower: Tower | None = None) -> Config:
     """What mlx-lm would compute otherwise is refused.
 
     It has the source's own keys, which other loaders read, and transformers' defaults, since mlx-lm has others.
@@ -45,6 +47,8 @@ def config_for(model: Model, is_tied: bool) -> Config:
     if (window := ignored_window(config)) and full_attention_rope(config)["rope_type"] == "default":
         own["max_position_embeddings"] = window  # up to there, no layer would slide
     stop = {"eos_token_id": model.config.get("eos_token_id") or own.get("eos_token_id")}
+    if tower:
+        return tower.config_around(own) | stop
     return {"model_type": family.wrapper, "text_config": own} | stop if family.wrapper else own | stop
 
 
@@ -55,7 +59,8 @@ def _finite(value: Config) -> Any:
 
 def language_config(config: Mapping[str, Any], is_tied: bool) -> Config:
     """Of a folder, which mlx-lm may have written with a vision model's config around it."""
-    own = {key: value for key, value in (config.get("text_config") or config).items() if key not in _NOT_WRITTEN}
+    given = config.get("text_config") or config
+    own = {key: value for key, value in given.items() if key not in (*_NOT_WRITTEN, *_ONLY_MLX_VLM_READS)}
     stop = {"eos_token_id": config["eos_token_id"]} if "eos_token_id" in config else {}
     return own | stop | {"tie_word_embeddings": is_tied}
 

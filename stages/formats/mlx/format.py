@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from stages.formats.mlx.families import FAMILIES
 from stages.formats.mlx.layout import family_of, layout_of, module_of
 from stages.formats.mlx.scheme import MENU
 from stages.formats.mlx.tensors import in_folder, read_weights, settings_of
+from stages.formats.mlx.towers import PREFIX, Tower, own_name, tower_of
 from stages.models.config_differences import setting_problems
 from stages.models.kv_scales import KV
 from stages.models.live import SAME_AS
@@ -35,12 +37,11 @@ from stages.sources.shards import read_shards, weight_files
 from stages.sources.weights import Tensors
 from stages.targets.layout import TargetTensor
 
-PREFIX = "language_model."
-
 
 @dataclass(frozen=True)
 class MlxFolder(Format):
     max_shard_gb: Positive = 5.0
+    vision: bool = True
 
     name = usual_engine = "mlx"
     menu = MENU
@@ -48,7 +49,7 @@ class MlxFolder(Format):
     # Writing.
 
     def parameters(self, model: Model) -> int:
-        return sum(math.prod(tensor.shape) for tensor in layout_of(model, model.table.tied))
+        return sum(math.prod(tensor.shape) for tensor in self._layout(model, model.table.tied))
 
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
         if parallel.embedding or self.sharding(store, parallel).layout != Layout():
@@ -72,21 +73,33 @@ class MlxFolder(Format):
 
     def write(self, store: Store, to: Destination) -> CheckpointView:
         model, store = whole_model_of(store), store.copy()
-        config, layout = config_for(model, is_tied(store)), layout_of(model, is_tied(store))
+        tower, layout = self._tower(model), self._layout(model, is_tied(store))
+        config = config_for(model, _shares_head(tower, is_tied(store)), tower)
         record_left_out(store, layout, to.ctx)
-        if (context := config.get("max_position_embeddings", model.positions)) < model.positions:
+        if not self.vision and not tower_of(model):
+            to.ctx.warn("This model has no vision tower that MLX holds, so export.vision had no effect.")
+        if (
+            context := config.get("text_config", config).get("max_position_embeddings", model.positions)
+        ) < model.positions:
             to.ctx.warn(f"mlx-lm has no sliding window in this family, so the folder's context length is {context}.")
-        prefix = PREFIX * bool(family_of(model)[0].wrapper)
         tensors, modules = dict[str, Entry](), dict[str, dict[str, Any]]()
         for tensor in layout:
             own, settings = in_folder(tensor, store, model.dtype)
-            tensors |= {prefix + name: entry for name, entry in own.items()}
-            modules |= {prefix + module_of(tensor): settings} if settings else {}
+            in_full = partial(_full_name, model, tower, tensor)
+            tensors |= {in_full(name): entry for name, entry in own.items()}
+            modules |= {in_full(module_of(tensor)): settings} if settings else {}
         write_shards(tensors, self.max_shard_gb * 1e9, to)
         usual = dict(Counter(tuple(each.items()) for each in modules.values()).most_common(1)[0][0])
         quantization = usual | {name: each for name, each in modules.items() if each != usual}
         config |= {"quantization": quantization, "quantization_config": quantization}
         return CheckpointView(self.name, store, Layout(), config, tensors, family=model.text_type)
+
+    def _tower(self, model: Model) -> Tower | None:
+        return tower_of(model) if self.vision else None
+
+    def _layout(self, model: Model, tied: bool) -> list[TargetTensor]:
+        tower = self._tower(model)
+        return [*layout_of(model, _shares_head(tower, tied)), *(tower.layout() if tower else ())]
 
     # Reading.
 
@@ -139,9 +152,30 @@ class MlxFolder(Format):
         if own.table.tied and model.table.head:
             renamed[model.table.head.weight] = renamed[model.table.embedding.weight]
         source |= _after_adding_one(layout, source, own.dtype)
+        renamed |= _tower_in(own.folder, model)
         read_back = cls.model(Source(model.folder, config_for(model, own.table.tied)))
         found, wanted = (config_for(each, own.table.tied) for each in (own, read_back))
         return renamed, source, setting_problems(found, wanted)
+
+
+def _full_name(model: Model, tower: Tower | None, tensor: TargetTensor, name: str) -> str:
+    """Of a part of that tensor. In a vision model's folder, the language model is one module of several."""
+    if tensor.first.stack == "tower":
+        return name
+    if tower:
+        return tower.language_name(name)
+    return PREFIX + name if family_of(model)[0].wrapper else name
+
+
+def _shares_head(tower: Tower | None, tied: bool) -> bool:
+    return tied and not (tower and tower.needs_head)
+
+
+def _tower_in(folder: Path, source: Model) -> dict[str, Entry]:
+    """Under the source's names. It is empty for a folder without one."""
+    tower, entries = tower_of(source), read_shards(folder)
+    layout = [tensor for tensor in tower.layout() if tensor.name in entries] if tower else []
+    return read_weights(layout, Tensors(entries, folder), {}, None)
 
 
 def _after_adding_one(layout: Sequence[TargetTensor], store: Store, dtype: torch.dtype) -> dict[str, Entry]:
@@ -155,8 +189,9 @@ def _language_model(source: Source) -> tuple[Tensors, dict[str, Any], tuple[str,
     """Its tensors and its modules' settings, without a vision model's prefix, and the folder's other parts."""
     entries = read_shards(source.folder)
     prefix = PREFIX * any(name.startswith(PREFIX) for name in entries)
-    own = {name.removeprefix(prefix): entry for name, entry in entries.items() if name.startswith(prefix)}
+    model_type = str(source.config.get("model_type"))
+    own = {own_name(name, model_type): entry for name, entry in entries.items() if name.startswith(prefix)}
     others = {name.partition(".")[0]: None for name in entries if not name.startswith(prefix)}
     settings = source.config.get("quantization") or {}
-    quantization = {name.removeprefix(prefix): each for name, each in settings.items()}
+    quantization = {own_name(name, model_type): each for name, each in settings.items()}
     return Tensors(own, source.folder), quantization, tuple(others)
