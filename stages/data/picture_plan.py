@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from pipeline.context import Context
 from pipeline.errors import UserError
-from stages.data.drawings import drawn_chat
 from stages.data.picture_samples import DrawnPictures, PictureSampler, Processor, SourcePictures, without_pictures
 from stages.data.samples import PictureAmount
 from stages.data.source import Source
@@ -61,8 +59,9 @@ class PicturePlan:
         if not (self.sight.processor and self._count(usual)):
             return None
         supply = DrawnPictures(
-            PictureSampler(self.sight.processor, self.positions, enlarges=False),
-            partial(drawn_chat, part, seed),
+            PictureSampler(self.sight.processor, self.positions),
+            part,
+            seed,
             self._count(usual),
             self.ctx,
             self.key,

@@ -26,6 +26,7 @@ class PictureChat:
     chat: Chat  # with PICTURE in its text where each one stands
     pictures: tuple[Picture, ...]
     row: str
+    may_be_tiled: bool = True  # as some processors scale even a small picture up, to cut it into many
 
 
 @dataclass(frozen=True)

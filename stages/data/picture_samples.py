@@ -16,6 +16,7 @@ from pipeline.digest import digest_of, stamp
 from pipeline.errors import UserError, cause
 from pipeline.lazy import torch
 from pipeline.text import private, sentence
+from stages.data.drawings import drawn_chat, is_tiled
 from stages.data.picture_rows import PictureChat, PictureRow
 from stages.data.samples import PictureAmount, Pictures, Sample
 from stages.data.source import Source
@@ -33,7 +34,7 @@ class Processor(Protocol):
     @property
     def digest(self) -> str: ...
 
-    def inputs(self, text: str, images: list[Any], enlarges: bool) -> dict[str, torch.Tensor]: ...
+    def inputs(self, text: str, images: list[Any], may_tile: bool) -> dict[str, torch.Tensor]: ...
 
     def amount_of(self, inputs: Mapping[str, torch.Tensor]) -> PictureAmount: ...
 
@@ -42,7 +43,6 @@ class Processor(Protocol):
 class PictureSampler:
     processor: Processor
     positions: int
-    enlarges: bool = True  # small pictures, if the model's processor does
 
     def sample(self, chat: PictureChat) -> Sample:
         """A chat is one sample, whatever its length."""
@@ -56,7 +56,7 @@ class PictureSampler:
             )
         text_ids = self._encode(written.text)
         scored = _carried_over(written.scored(text_ids, self._encode), text_ids, ids)
-        digest = digest_of(ids, self.processor.digest, self.enlarges, [picture.digest() for picture in chat.pictures])
+        digest = digest_of(ids, self.processor.digest, [picture.digest() for picture in chat.pictures])
         return Sample(ids, scored, pictures=Pictures(digest, inputs))
 
     def amount(self, chat: PictureChat, count: int) -> PictureAmount:
@@ -68,7 +68,7 @@ class PictureSampler:
     def _inputs(self, chat: PictureChat, text: str) -> dict[str, torch.Tensor]:
         images = [picture.open() for picture in chat.pictures]
         try:
-            return self.processor.inputs(text, images, self.enlarges)
+            return self.processor.inputs(text, images, chat.may_be_tiled)
         except UserError:
             raise
         except Exception as error:  # a processor may raise anything
@@ -91,7 +91,8 @@ class DrawnPictures:
     """The stand-ins for a user's pictures, as the shipped text is for a user's text."""
 
     sampler: PictureSampler
-    draw: Callable[[int], PictureChat]  # by its number
+    part: Path  # of the shipped text, which they go with
+    seed: int
     count: int
     ctx: Context
     key: str
@@ -102,18 +103,24 @@ class DrawnPictures:
     def _expected(self) -> PictureAmount:
         """A job that did not ask for pictures goes on without them if the processor cannot take them."""
         try:
-            return self.sampler.amount(self.draw(0), self.count)
+            return sum(map(self._amount_of, (True, False)), PictureAmount())
         except UserError as error:
             if self.is_asked_for:
                 raise
             self.ctx.warn(sentence("{} {}", without_pictures(self.key), private(error)))
             return PictureAmount()
 
+    def _amount_of(self, tiled: bool) -> PictureAmount:
+        numbers = [number for number in range(self.count) if is_tiled(self.part, number) == tiled]
+        if not numbers:
+            return PictureAmount()
+        return self.sampler.amount(drawn_chat(self.part, self.seed, numbers[0]), len(numbers))
+
     def amount(self) -> PictureAmount:
         return PictureAmount() if self.is_needless() and not self.is_asked_for else self._expected
 
     def samples(self) -> list[Sample]:
-        chats = map(self.draw, range(self.amount().count))
+        chats = (drawn_chat(self.part, self.seed, number) for number in range(self.amount().count))
         return [replace(self.sampler.sample(chat), kind=PICTURES) for chat in chats]
 
 

@@ -49,11 +49,11 @@ class ModelProcessor:
     def digest(self) -> str:
         return digest_of([file_digest(file) for file in self._files])
 
-    def inputs(self, text: str, images: list[Any], enlarges: bool) -> dict[str, torch.Tensor]:
-        """For one sample. Without `enlarges`, a small picture is not scaled up to be cut into tiles."""
+    def inputs(self, text: str, images: list[Any], may_tile: bool) -> dict[str, torch.Tensor]:
+        """For one sample. Without `may_tile`, a picture is not cut into tiles."""
         start = self.tokenizer.bos_token
         options = {"add_special_tokens": not (start and text.startswith(start)), "return_tensors": "pt"}
-        if not enlarges and hasattr(self._processor.image_processor, "do_image_splitting"):
+        if not may_tile and hasattr(self._processor.image_processor, "do_image_splitting"):
             options["do_image_splitting"] = False
         with quietly():
             inputs = self._processor(text=[text], images=[images], **options)

@@ -6,9 +6,15 @@ import io
 import random
 from pathlib import Path
 
+from stages.data import shipped
 from stages.data.chats import PICTURE, Chat
 from stages.data.picture_rows import PictureChat
 from stages.data.pictures import Picture
+
+
+def is_tiled(part: Path, number: int) -> bool:
+    """Tiles take many times as long. But a model is served on them, and calibrating on a few scenes so gains much."""
+    return part == shipped.CALIBRATION and number % 20 in (0, 2, 3)
 
 
 def drawn_chat(part: Path, seed: int, number: int) -> PictureChat:
@@ -27,4 +33,4 @@ def drawn_chat(part: Path, seed: int, number: int) -> PictureChat:
         messages.append({"role": "user", "content": question if messages else PICTURE + question})
         messages.append({"role": "assistant", "content": answer})
     row = "A drawn picture"
-    return PictureChat(Chat(messages), (Picture(file.getvalue(), row),), row)
+    return PictureChat(Chat(messages), (Picture(file.getvalue(), row),), row, is_tiled(part, number))
