@@ -17,7 +17,7 @@ import transformers
 from families import CALIBRATION, command
 from tiny_models import auto_class, build_tiny
 
-from stages.models.demo import write_byte_tokenizer
+from stages.families.demo import write_byte_tokenizer
 
 _WHOLE_BLOCKS = {"num_key_value_heads": 4, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
 TRAITS: dict[str, tuple[str, dict[str, Any]]] = {

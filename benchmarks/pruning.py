@@ -12,7 +12,7 @@ from common import GRANITE, HERE, downloaded, row, table
 
 import quantkiln
 
-SCORES = 'scores = (seen["sums"] / seen["tokens"].clamp(min=1))'
+SCORES = 'scores = seen["sums"] if self.by_sum else seen["sums"] / seen["tokens"].clamp(min=1)'
 RANDOM = "scores = torch.rand(experts, generator=torch.Generator().manual_seed(1000 * ctx.seed + len(kept)))"
 JOB = {"quant": "none", "export": "hf", "data.samples": 32, "evaluate.enabled": True}
 
@@ -27,10 +27,13 @@ files["chance.yaml"] = files["reaped.yaml"].replace("reap.PruneExperts", "chance
 for name, text in files.items():
     Path(name).write_text(text, "utf-8")
 
+CASES = {
+    "by the sum": ("reaped.yaml", {"stages.reap.by_sum": True}),
+    "by the mean": ("reaped.yaml", {}),
+    **{f"at random, seed {seed}": ("chance.yaml", {"seed": seed, "data.samples": 1}) for seed in (0, 1)},
+}
 table("24 of 32 experts", "KL", "On its worst kind")
-for name, recipe, seed in [("by REAP", "reaped.yaml", 0), *(("at random", "chance.yaml", seed) for seed in range(3))]:
-    options = JOB | {"model.path": model, "seed": seed, "output": "pruned", "overwrite": True}
-    if recipe == "chance.yaml":
-        options["data.samples"] = 1  # which it does not look at
+for name, (recipe, own) in CASES.items():
+    options = JOB | {"model.path": model, "output": "pruned", "overwrite": True} | own
     metrics = quantkiln.run(recipe, options, quiet=True).metrics
     row(name, f"{metrics['kl']:.3f}", f"{max(kind['kl'] for kind in metrics['kinds'].values()):.3f}")

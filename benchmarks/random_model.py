@@ -13,9 +13,9 @@ import torch
 
 from pipeline.entry import full
 from pipeline.tensorfile import TensorWriter, safetensors_container
+from stages.families.demo import write_byte_tokenizer
 from stages.formats.format import Source
 from stages.formats.hf.folder import HuggingFace
-from stages.models.demo import write_byte_tokenizer
 
 PIECE = 1 << 24
 

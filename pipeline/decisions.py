@@ -36,9 +36,9 @@ class Decisions:
         self.made[name] = work.result()
 
     @property
-    def downloads(self) -> dict[str, Work[Any]]:
-        """The open ones that fetch an input. They come first, as the job's identity depends on them."""
-        return {name: work for name, work in self.open.items() if work.cost.download}
+    def first(self) -> dict[str, Work[Any]]:
+        """The open ones that the rest of the plan stands on, such as fetching an input."""
+        return {name: work for name, work in self.open.items() if work.cost.download or work.cost.comes_first}
 
 
 @dataclass(frozen=True)

@@ -77,11 +77,11 @@ def checked_plan(job: Job, progress: Progress) -> Plan:
     """With what the job downloads."""
     plan = make_plan(job, progress)
     plan.check_paths()
-    while plan.awaits_download:  # everything else has been checked, so the download is worth its time
+    while plan.is_preliminary:  # everything else has been checked, so a download is worth its time
         if not check_vacant(plan):
             Estimates(plan).check_disk()
         decisions = plan.session.decisions
-        for name, work in decisions.downloads.items():
+        for name, work in decisions.first.items():
             decisions.make(name, work)
         plan = make_plan(job, progress, decisions.made)
         plan.check_paths()

@@ -56,12 +56,13 @@ class Plan:
     def wishes(self) -> Wishes:
         """What other jobs' work could do for this one. A guess is not worth that, and it takes a cache."""
         session = self.session
-        return wishes_of(self.work) if session.settings.cache.enabled and not session.report.guesses else {}
+        is_settled = not session.report.guesses or self.is_preliminary
+        return wishes_of(self.work) if session.settings.cache.enabled and is_settled else {}
 
     @property
-    def awaits_download(self) -> bool:
-        """Whether a stage has planned without files that a run will fetch."""
-        return bool(self.session.decisions.downloads)
+    def is_preliminary(self) -> bool:
+        """Whether a stage has planned without what a run does first, such as fetching files."""
+        return bool(self.session.decisions.first)
 
     def output_bytes(self) -> int:
         return sum(file.nbytes for file in self.session.outputs.tensor_files.values())

@@ -25,6 +25,7 @@ class Cost:
     writing_seconds: Estimate | None = None  # that it adds to the writing of the files
     download: tuple[Path, Estimate] | None = None  # where to, and how much
     copied: Estimate | None = None  # files of the download that will go into the output
+    comes_first: bool = False  # as a download does: before the run claims its output, and before a sweep shares work
 
 
 FREE = Cost()

@@ -17,7 +17,7 @@ from stages.engines import mlx_question, vllm_question
 from stages.engines.asking import ask, engine_python
 from stages.engines.checkpoint_view import CheckpointView
 from stages.engines.engine import flags_for
-from stages.engines.llama_cpp import LLAMA_CPP
+from stages.engines.llama_cpp import ALWAYS_STARTED, LLAMA_CPP
 from stages.engines.llama_cpp_programs import AWKWARD_TEXT, LlamaCpp
 from stages.engines.ollama_server import Ollama
 from stages.formats.gguf.container import open_gguf, towers_beside
@@ -66,7 +66,7 @@ def _in_llama_cpp(engine: LlamaCpp, subject: Subject, result: Result) -> None:
     ours, theirs = tokenizer(text).input_ids, engine.token_ids(file, text)
     if ours[-1] == tokenizer("a").input_ids[-1] and not metadata.get("tokenizer.ggml.add_eos_token"):
         ours.pop()
-    if metadata.get("tokenizer.ggml.model") == "gemma4" and ours[0] != tokenizer.bos_token_id:
+    if metadata.get("tokenizer.ggml.model") in ALWAYS_STARTED and ours[0] != tokenizer.bos_token_id:
         ours.insert(0, tokenizer.bos_token_id)
     if ours != theirs:
         same = next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), -1)

@@ -112,6 +112,9 @@ def checkpoint_lines(checkpoints: Mapping[str, Mapping[str, Any]], warnings: Seq
         yield from [f"In {folder}:"] if folder != "." else []
         yield from (f"Left in float ({reason}): {by_layers(names)}" for reason, names in done.floats.items())
         yield from (f"Changed: {step}" for step in done.steps)
+        if done.solved_share is not None and done.solved:
+            yield f"Solved: {done.solved_share:.1%} of the matrices' weights"
+            yield from [f"Only rounded: {by_layers(list(done.only_rounded))}"] if done.only_rounded else []
         if done.pictures:
             yield f"Calibrated on pictures: up to {done.pictures} chats"
         if done.rotation:

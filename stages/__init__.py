@@ -6,6 +6,7 @@ from stages.data.evaluation import Evaluation
 from stages.evaluate import Evaluate
 from stages.export import Export
 from stages.extract_kv_scales import ExtractKvScales
+from stages.families.llama import Llama
 from stages.fit import Fit, Fitted
 from stages.formats.format import Format
 from stages.formats.gguf.format import GgufFile
@@ -22,7 +23,7 @@ from stages.formats.mlx.scheme import Mlx
 from stages.formats.trtllm.format import TrtLlm
 from stages.load import Checkpoint, Load
 from stages.models.architecture import Architecture, Stored
-from stages.models.families.llama import Llama
+from stages.models.family import Family
 from stages.models.model import change_model, settings_of
 from stages.models.provenance import record_step
 from stages.models.sharding import Parallel
@@ -41,12 +42,14 @@ from stages.schemes.kv_cache import KvCache
 from stages.schemes.scheme import Scheme
 from stages.shard import Shard
 from stages.smooth import Smooth
+from stages.targets.gguf_layout import GgufLayout
+from stages.targets.mlx_layout import MlxLayout
 
 __all__ = [
     "W8A8", "AddDrafter", "Architecture", "AwqFolder", "Calibrate", "Checkpoint", "CompressedTensors", "Data",
-    "Evaluate", "Evaluation", "Export", "ExtractKvScales", "Fit", "Fitted", "Format", "Fp8", "Fp8Folder", "Gguf",
-    "GgufFile", "Gptq", "GptqFolder", "HuggingFace", "KvCache", "Llama", "Load", "LoadDrafter", "Mlx", "MlxFolder",
-    "ModelOpt", "Mxfp4", "Mxfp4Folder", "Nvfp4", "Observer", "Parallel", "Pass", "Quantize", "Rotate",
-    "SaveKvParameters", "SaveKvScales", "SaveStatistics", "Scheme", "Shard", "Smooth", "Spec", "Stored", "TrtLlm",
-    "WeightOnly", "change_model", "record_step", "settings_of",
+    "Evaluate", "Evaluation", "Export", "ExtractKvScales", "Family", "Fit", "Fitted", "Format", "Fp8", "Fp8Folder",
+    "Gguf", "GgufFile", "GgufLayout", "Gptq", "GptqFolder", "HuggingFace", "KvCache", "Llama", "Load", "LoadDrafter",
+    "Mlx", "MlxFolder", "MlxLayout", "ModelOpt", "Mxfp4", "Mxfp4Folder", "Nvfp4", "Observer", "Parallel", "Pass",
+    "Quantize", "Rotate", "SaveKvParameters", "SaveKvScales", "SaveStatistics", "Scheme", "Shard", "Smooth", "Spec",
+    "Stored", "TrtLlm", "WeightOnly", "change_model", "record_step", "settings_of",
 ]  # fmt: skip

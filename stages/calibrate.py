@@ -7,8 +7,7 @@ from pipeline.errors import listed
 from pipeline.options import Count
 from stages.data.calibration import Data
 from stages.data.samples import SAMPLES
-from stages.formats.statistics_files import SAVED_STATISTICS
-from stages.models.model import published_experts, whole_model_of
+from stages.models.model import MODEL, published_experts, whole_model_of
 from stages.models.processor import sight_of
 
 
@@ -20,7 +19,7 @@ class Calibrate(Stage):
     usual_seq_len: Count = 512  # where data.seq_len is null, and the model has that many positions
 
     def run(self, store: Store, ctx: Context) -> None:
-        if not SAVED_STATISTICS.get(store):
+        if MODEL.get(store):  # what was loaded need not be a model
             model = whole_model_of(store)
             kept = published_experts(store)
             demand = model.demand_of(members for members in model.table.fused_sets if members[0] not in kept)

@@ -119,7 +119,7 @@ class Evaluate(Stage):
                 ctx.warn(
                     "Each KV head is scored with its own scale. For the ranks' scales, evaluate the finished files."
                 )
-            gaps = _gaps(store, reference, ctx) + overflow(score.figures["peak_activation"], model)
+            gaps = _gaps(store, reference, samples, ctx) + overflow(score.figures["peak_activation"], model)
             for warning in (*gaps, *unequal_scale_warnings(store)):
                 ctx.warn(warning)
             if (bound := self.options.max_kl) is not None:
@@ -145,7 +145,7 @@ def _obstacle(store: Store) -> str | None:
     return None
 
 
-def _gaps(store: Store, reference: Store, ctx: Context) -> list[str]:
+def _gaps(store: Store, reference: Store, samples: Samples, ctx: Context) -> list[str]:
     """Why the score may not be that of what is written."""
     report, gaps = ctx.report, []
     if reference == store and not report.checkpoints:
@@ -155,7 +155,11 @@ def _gaps(store: Store, reference: Store, ctx: Context) -> list[str]:
             "The reference was quantized before, so the score leaves out what that cost. "
             "If there is a float original, name it in evaluate.reference."
         )
-    written = (recorded(facts) for facts in report.checkpoints.values())
+    written = [recorded(facts) for facts in report.checkpoints.values()]
+    if any(sample.pictures for sample in samples.drawn.result()) and any(each.is_blind for each in written):
+        gaps.append("The score counts answers about pictures, which the output can no longer see.")
+    if unseen := [name for provenance in written for name in provenance.unscored]:
+        gaps.append(f"The score leaves out the rounding of {listed(unseen, 'and', limit=3)}, which export.like has.")
     if unscored := [option for each in (provenance_of(store), *written) for option in each.departures]:
         gaps.append(f"The score leaves out the {listed(dict.fromkeys(unscored), 'and')} of the rank files.")
     if ctx.changed_later:

@@ -100,7 +100,7 @@ class Fit(Stage):
     def run(self, store: Store, ctx: Context) -> None:
         refuse_rounding_twice(store)
         search, floats = self._search(store, ctx, self.weights.rotation), store.copy()
-        costs, parameters = search.measured_costs(), self.format.parameters(whole_model_of(store))
+        costs, parameters = search.measured_costs(), self.format.parameters(store)
         if bound := self.budget.kl:
             # The text that is scored has no part in the measurements and solutions, so it stays out of their keys.
             scorer = Scorer.plan(self.evaluate, floats, ctx.aside(), is_final=False)

@@ -14,15 +14,27 @@ from pipeline.manifest import Manifest
 from pipeline.options import Builder, Location, Revision
 from pipeline.text import private, sentence
 from pipeline.work import Cost, Work
+from stages.families.demo import NOTICE, demo_model
 from stages.formats.checkpoint import format_of, no_weights, open_checkpoint
 from stages.formats.format import Source
+from stages.formats.gguf.converted import lay_out_like
 from stages.formats.hf.folder import HuggingFace
 from stages.formats.statistics_files import SAVED_STATISTICS, file_name
 from stages.formats.trtllm.format import TrtLlm
 from stages.models.architecture import Architecture
-from stages.models.demo import NOTICE, demo_model
+from stages.models.family import Family
 from stages.models.merging import merge_adapter, trained_vocabulary
-from stages.models.model import FILES_READ, LOADER, MODEL, SOURCE, change_model, is_tied, model_of, refuse_quantized
+from stages.models.model import (
+    BEFORE_ADAPTER,
+    FILES_READ,
+    LOADER,
+    MODEL,
+    SOURCE,
+    change_model,
+    is_tied,
+    model_of,
+    refuse_quantized,
+)
 from stages.models.provenance import provenance_of, record
 from stages.sources import hub
 from stages.sources.adapter import CONFIG, WEIGHTS, Adapter, read_adapter, refuse_mlx_adapter
@@ -44,6 +56,7 @@ class Checkpoint:
     gpu_arch: str | None = None
     adapter: Location = None
     dequantize: bool = False
+    family: Family | None = None
 
     def open(self, ctx: Context, dtype: str, key: str) -> Store:
         """A Hub model is planned from its config first, and downloaded only once the whole job has been checked."""
@@ -65,16 +78,24 @@ class Checkpoint:
                 f"{folder} holds a PEFT adapter. To merge it, name it in model.adapter and its base in model.path. "
                 f"To leave it out, move {CONFIG} away."
             )
-        options = self.architecture, self.gpu_arch, self.trust_remote_code, self.dequantize
+        options = self.architecture, self.gpu_arch, self.trust_remote_code, self.dequantize, self.family
         source = Source.at(folder, dtype, *options)
         store = open_checkpoint(source, with_weights=not later)
         if self.gpu_arch and format_of(source) is not TrtLlm:
             raise UserError(f"model.gpu_arch is for rank files, and {folder} has none. Did you mean export.gpu_arch?")
+        if model_of(store).absent:
+            raise UserError(
+                f"{folder} was laid out by llama.cpp's converter, so only its matrices can be read back. "
+                "Start from the float model. The run that made it has scored it."
+            )
+        if self.family and (text_type := model_of(store).text_type) not in self.family.model_types:
+            raise UserError(f"model.family is not for a {text_type}. Add that to its model_types, or leave it out.")
         self._warn_of(source, store, ctx)
         if not model_of(store).files and not later:
             ctx.report.blockers.append(no_weights(folder))
         _record_source(store, ctx)
         files = [*model_of(store).files, *([folder / "config.json"] if source.config else [])]
+        BEFORE_ADAPTER.set(store, store.copy())
         if self.adapter:
             adapter = find_adapter(self.adapter)
             ctx.input(adapter.folder)
@@ -170,6 +191,7 @@ class Load(Stage):
 
     model: Checkpoint
     dtype: Dtype = "auto"
+    like: Location = None  # a float GGUF file of the model, which is to be the layout of the output
 
     def run(self, store: Store, ctx: Context) -> None:
         if self.model.path is None:
@@ -178,7 +200,11 @@ class Load(Stage):
         store.update(opened)
         store.facts.update(opened.facts)
         LOADER.set(store, ctx)
-        SOURCE.set(store, opened if self.dtype == "auto" else self.model.open(ctx, "auto", "model.path"))
+        exact = opened if self.dtype == "auto" else self.model.open(ctx, "auto", "model.path")
+        SOURCE.set(store, exact)
+        if self.like:
+            path = Path(self.like).expanduser()
+            lay_out_like(path, store, BEFORE_ADAPTER.require(opened), BEFORE_ADAPTER.require(exact), ctx)
 
 
 def trusted_code(manifest: Manifest | None) -> dict[str, Any]:
@@ -189,4 +215,4 @@ def trusted_code(manifest: Manifest | None) -> dict[str, Any]:
     builder = Builder()
     checkpoint: Checkpoint = builder.instance(Checkpoint, manifest.config.get("model") or {}, "model")
     refuse(builder.problems)
-    return {"trust_remote_code": True, "architecture": checkpoint.architecture}
+    return {"trust_remote_code": True, "architecture": checkpoint.architecture, "family": checkpoint.family}

@@ -8,6 +8,7 @@ from stages.models.model import whole_model_of
 from stages.models.sharding import Parallel
 from stages.passes.statistics import Peaks
 from stages.schemes.kv_cache import KvCache
+from stages.schemes.per_rank import apply_per_rank
 from stages.schemes.scheme import Scheme
 from stages.schemes.solved_weights import FLOAT_MODEL, FloatModel
 from stages.transforms.rotation import rotate
@@ -27,5 +28,8 @@ class Quantize(Stage):
             ctx = rotate(store, ctx, self.weights.rotation)
         model, before = whole_model_of(store), store.copy()
         observe = cache(lambda: Peaks(attention=self.kv.dtype is not None).plan(before, ctx))
-        self.weights.apply(store, ctx, self.per_rank.resolve(model.spec) if self.per_rank else None, observe)
+        if self.per_rank:
+            apply_per_rank(self.weights, self.per_rank.resolve(model.spec), store, ctx, observe)
+        else:
+            self.weights.apply(store, ctx, observe)
         self.kv.apply(store, observe)

@@ -113,7 +113,8 @@ def _with_same_code(checkpoint: Checkpoint, store: Store) -> Checkpoint:
     model = model_of(store)
     family = model.declaration.architecture if model.declaration else None
     own = None if type(family).__module__.startswith("stages.") else family
-    return replace(checkpoint, architecture=own, trust_remote_code=model.trust_remote_code)
+    own_family = None if type(model.family).__module__.startswith("stages.") else model.family
+    return replace(checkpoint, architecture=own, family=own_family, trust_remote_code=model.trust_remote_code)
 
 
 def _recorded_digests(manifest: Manifest, paths: Sequence[Path]) -> dict[Path, str]:

@@ -21,7 +21,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode, import_protobu
 
 from stages.data.shipped import some_prose
 from stages.engines.llama_cpp_programs import AWKWARD_TEXT
-from stages.models.demo import write_byte_tokenizer
+from stages.families.demo import write_byte_tokenizer
 from stages.models.tokenizers import KIMI_CUT
 
 _SMALL = {
@@ -77,6 +77,11 @@ _OSS = {
     "sliding_window": 16,
     "rope_parameters": _YARN,
 }
+_MINIMAX = {
+    "head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.5},
+}  # fmt: skip
+_UNIFIED = {key: value for key, value in _GEMMA4.items() if "per_layer" not in key} | {"attention_k_eq_v": True}
 _LFM_EXPERTS = _EXPERTS | {"layer_types": ["conv", "full_attention"], "num_experts": 4, "num_dense_layers": 1}
 _MAMBA = {
     "layer_types": ["linear_attention", "full_attention"], "mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16,
@@ -124,6 +129,10 @@ MODELS = {
     "deepseek_v3, plain q": ("deepseek_v3", _LATENT | {"q_lora_rank": None, "norm_topk_prob": False}),
     "glm4_moe": ("glm4_moe", _ROUTED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}),
     "glm4_moe, air": ("glm4_moe", _ROUTED | {"head_dim": 32, "routed_scaling_factor": 1.0}),
+    "glm4_moe_lite": ("glm4_moe_lite", _LATENT | {"rms_norm_eps": 1e-6}),
+    "glm_moe_dsa": ("glm_moe_dsa", _LATENT | {"index_n_heads": 32, "index_head_dim": 128, "rms_norm_eps": 1e-6}),
+    "minimax_m2": ("minimax_m2", _MINIMAX),
+    "gemma4_unified": ("gemma4_unified_text", _UNIFIED),
     "gpt_oss": ("gpt_oss", _OSS),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32}),
     "lfm2_moe": ("lfm2_moe", _LFM_EXPERTS),

@@ -22,11 +22,11 @@ from pipeline.plan import make_plan
 from quantkiln.cli import dispatch
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
+from stages.families.demo import write_byte_tokenizer
 from stages.formats.checkpoint import open_checkpoint
 from stages.formats.format import Source
 from stages.formats.trtllm.reader import RankFiles
 from stages.formats.trtllm.simulator import Simulator
-from stages.models.demo import write_byte_tokenizer
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"

@@ -106,7 +106,7 @@ def changes(contents: Contents) -> Iterator[list[str]]:
     if done.is_blind:
         yield ["Left out", f"all but the language model, so {BLIND}"]
     elif done.left_out:
-        yield ["Left out", "all but the language model"]
+        yield ["Left out", "what the format has no place for, such as layers that draft tokens or hear"]
 
 
 def scheme(contents: Contents) -> str:

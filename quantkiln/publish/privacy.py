@@ -18,6 +18,9 @@ from stages.sources.hub import hub_model, public_name
 _PLACE_KEY = re.compile(r"(.*_)?(path|dir|file)")
 _TEXT_KEY = re.compile(r"id2label|added_tokens_decoder|prompts|.*tokens?")
 
+# Their names come from inside the user's data. One may have no ending.
+_PICTURE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$|[/\\][^./\\]+$", re.IGNORECASE)
+
 
 class Privacy:
     def __init__(self, manifest: Manifest) -> None:
@@ -29,6 +32,7 @@ class Privacy:
         config = self.config(old.config)
         hidden = {old.files[name].digest for name in left_out}  # their digests stay, so that replay knows them
         names = {each.path: "left out" if each.digest in hidden else place(each.path).public for each in old.inputs}
+        names |= {each.path: "picture" for each in old.inputs if each.stage != "load" and _PICTURE.search(each.path)}
         notes = {key: note for key, note in old.notes.items() if key not in texts["unpublished"]}
         facts = old.checkpoints["."]
         return replace(

@@ -138,7 +138,7 @@ def _sweep(overrides: Sequence[Override]) -> int:
     for number in range(len(every)):
         check(number, may_download=False)
     # What the points share is known by the model's files, so those are fetched once all has been checked.
-    for number in [number for number, point in ready.items() if point.wishes and point.awaits_download]:
+    for number in [number for number, point in ready.items() if point.wishes and point.is_preliminary]:
         check(number, may_download=True)
     progress.say(f"Planned {len(every)} points, of which {len(ready)} can run.")
     if ready:
@@ -156,7 +156,7 @@ class _Ready:
 
     job: Job
     wishes: Wishes  # what the other points can do for it
-    awaits_download: bool
+    is_preliminary: bool
 
 
 def _checked(point: Point, may_download: bool) -> _Ready:
@@ -166,11 +166,11 @@ def _checked(point: Point, may_download: bool) -> _Ready:
     try:
         plan = checked_plan(point.job, Progress(quiet=True)) if may_download else make_plan(point.job)
         plan.check_paths()
-        is_done = not plan.awaits_download and finished(plan)
+        is_done = not plan.is_preliminary and finished(plan)
     except Exception as error:
         raise UserError(explanation(error)) from error
     refuse(plan.session.report.blockers[:1])
-    return _Ready(point.job, {} if is_done else plan.wishes(), plan.awaits_download)
+    return _Ready(point.job, {} if is_done else plan.wishes(), plan.is_preliminary)
 
 
 def _launch(jobs: list[Job], overrides: Sequence[Override], for_hydra: Sequence[Override]) -> list[str]:

@@ -103,11 +103,18 @@ def _check(
     store = open_checkpoint(opened)
     if not model_of(store).files:
         raise UserError(no_weights(folder))
-    parts = (each.parts.values() if isinstance(each, Quantized) else each.pieces() for each in store.values())
+    present = [entry for name, entry in store.items() if name not in model_of(store).absent]
+    parts = (each.parts.values() if isinstance(each, Quantized) else each.pieces() for each in present)
     for _ in pull(list(dict.fromkeys(chain(*parts)))):  # the readers refuse what is not finite, or not consistent
         pass
     result["remarks"] += unequal_scale_warnings(store)
-    result["checked"].append("every tensor's name, shape and values against the format")
+    if model_of(store).absent:
+        result["remarks"].append(
+            "llama.cpp's converter laid it out, so only the model's own matrices can be read back."
+        )
+        result["checked"].append("those matrices' names, shapes and values against the format")
+    else:
+        result["checked"].append("every tensor's name, shape and values against the format")
     source = None
     if options.against:
         if Path(options.against).exists() and hub.with_its_folder(Path(options.against)).samefile(folder):
@@ -122,6 +129,8 @@ def _check(
             source = with_adapter(source, find_adapter(adapter), adapter)
         rotations = [provenance_of(store).rotation] if manifest else list(ROTATED)
         _check_against(store, source, format_of(opened), rotations, result)
+        if model_of(store).absent:  # which an engine's answer is held against
+            store = format_of(opened).align_with_source(store, source)[0]
     if options.engine_check:
         engine = ENGINES[options.engine]
         if format_of(opened).name not in engine.formats:

@@ -39,7 +39,7 @@ class PicturePlan:
 
     @property
     def sees(self) -> bool:
-        return self.sight.processor is not None
+        return self.sight.processor is not None and self.asked != 0
 
     @property
     def has_own(self) -> bool:
@@ -47,10 +47,12 @@ class PicturePlan:
         return any(isinstance(supply, SourcePictures) and supply.is_known_to_have_some for supply in self.supplies)
 
     def of_source(self, source: Source, usual: int, seed: int | None) -> SourcePictures | None:
-        if not self.sight.processor:
+        if not (self.sight.processor and self.sees):
             return None
-        supply = SourcePictures(PictureSampler(self.sight.processor, self.positions), source, self._count(usual), seed)
-        supply.declare(self.ctx)
+        supply = SourcePictures(
+            PictureSampler(self.sight.processor, self.positions), source, self._count(usual), seed, self.ctx
+        )
+        supply.declare()
         self.supplies.append(supply)
         return supply
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -43,17 +43,15 @@ class Processor(Protocol):
 class PictureSampler:
     processor: Processor
     positions: int
+    changes: dict[str, None] = field(default_factory=dict)  # what had to be done to chats, in sentences
 
     def sample(self, chat: PictureChat) -> Sample:
         """A chat is one sample, whatever its length."""
         written = transcript(chat.chat, self.processor.tokenizer, has_pictures=True)
+        if written.change:
+            self.changes[written.change] = None
         inputs = partial(self._inputs, chat, written.text)
         ids = inputs()["input_ids"][0].tolist()
-        if len(ids) > self.positions:
-            raise UserError(
-                f"{chat.row} makes {len(ids):,} tokens with its pictures, and the model has {self.positions:,} "
-                "positions. Scale the pictures down, or shorten the chat."
-            )
         text_ids = self._encode(written.text)
         scored = _carried_over(written.scored(text_ids, self._encode), text_ids, ids)
         digest = digest_of(ids, self.processor.digest, [picture.digest() for picture in chat.pictures])
@@ -68,11 +66,17 @@ class PictureSampler:
     def _inputs(self, chat: PictureChat, text: str) -> dict[str, torch.Tensor]:
         images = [picture.open() for picture in chat.pictures]
         try:
-            return self.processor.inputs(text, images, chat.may_be_tiled)
+            inputs = self.processor.inputs(text, images, chat.may_be_tiled)
         except UserError:
             raise
         except Exception as error:  # a processor may raise anything
             raise UserError(f"{chat.row} is refused by the model's processor: {cause(error)}.") from error
+        if (tokens := inputs["input_ids"].numel()) > self.positions:
+            raise UserError(
+                f"{chat.row} makes {tokens:,} tokens with its pictures, and the model has {self.positions:,} "
+                "positions. Scale the pictures down, or shorten the chat."
+            )
+        return inputs
 
     def _encode(self, text: str) -> list[int]:
         return list(self.processor.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
@@ -137,13 +141,14 @@ class SourcePictures:
     source: Source
     count: int
     seed: int | None
+    ctx: Context
 
-    def declare(self, ctx: Context) -> None:
+    def declare(self) -> None:
         """Reads local files through, so that a bad picture is refused before any work is done."""
         chats = self._survey.chats if self.source.files else []
         for picture in (picture for chat in chats for picture in chat.pictures):
             if isinstance(picture.content, Path):
-                ctx.input(picture.content)
+                self.ctx.input(picture.content)
 
     @property
     def is_known_to_have_some(self) -> bool:
@@ -169,7 +174,10 @@ class SourcePictures:
         return self._expected
 
     def samples(self) -> list[Sample]:
-        return [self.sampler.sample(chat) for chat in self._survey.chats]
+        samples = [self.sampler.sample(chat) for chat in self._survey.chats]
+        for change in self.sampler.changes:
+            self.ctx.warn(sentence("{} holds chats with pictures. {}.", self.source.name, change))
+        return samples
 
     @cached_property
     def _survey(self) -> _Survey:
@@ -192,6 +200,8 @@ def _survey_of(source: Source, stamps: object, count: int, seed: int | None) -> 
     kept: list[tuple[float, int, PictureRow]] = []
     has_text = False
     for number, row in enumerate(source.rows()):
+        if seed is None and has_text and len(kept) == count:
+            break
         if not isinstance(row, PictureRow):
             has_text = has_text or bool(row)
             continue

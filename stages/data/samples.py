@@ -104,7 +104,8 @@ class Samples:
 
     @property
     def most(self) -> int:
-        return self.most_tokens // self.length
+        """Of text or, if there are none, with pictures."""
+        return self.most_tokens // self.length or self.pictures.count
 
     @property
     def tokens(self) -> int:
@@ -116,8 +117,10 @@ class Samples:
     def overlap_with(self, other: Samples) -> dict[str, float]:
         """For each kind, the share of its samples that have a run of tokens in common with the others."""
         theirs, overlaps = {run for sample in other.drawn.result() for run in sample.runs(RUN)}, defaultdict(list)
+        pictured = {sample.pictures.digest for sample in other.drawn.result() if sample.pictures}
         for sample in self.drawn.result():
-            overlaps[sample.kind].append(not theirs.isdisjoint(sample.runs(1)))
+            is_same = bool(sample.pictures and sample.pictures.digest in pictured)
+            overlaps[sample.kind].append(is_same or not theirs.isdisjoint(sample.runs(1)))
         return {kind: sum(each) / len(each) for kind, each in overlaps.items() if any(each)}
 
     def batch_count(self, ctx: Context) -> int:

@@ -23,7 +23,7 @@ CHARACTERS = 16  # per token: more than real text takes, so that this much of a 
 MOST_OVERFLOW = 16  # times the tokens that are asked for: no more chats are read in the hope of a useful beginning
 REMEMBERED_CHATS = 16  # that a chat's opening is compared with
 SHORTENED = "They share a long opening, such as a system prompt, so all but the first have only its two ends"
-UNSEEN = "The model cannot see, so the pictures beside them are left out"
+UNSEEN = "The pictures beside them are left out, as the model cannot see or the job takes none"
 
 
 class _WholeChat(Sample):
@@ -178,7 +178,8 @@ class Sampler:
             return None
         if row.has_picture_parts:
             raise UserError(
-                f"{row.row} has a picture, and this model has no vision tower or no processor for one. Drop the row."
+                f"{row.row} has a picture, but the job has pictures=0, or the model has no vision tower or no "
+                "processor for one. Drop the row."
             )
         self.changes[UNSEEN] = None
         return row.chat

@@ -53,6 +53,7 @@ class CheckpointView:
     files: Sequence[str] = ()  # of weights, where an engine is given those and not the folder
     family: str | None = None  # the type of the model within, where the files leave out what wraps it
     habits: TextHabits = TextHabits()
+    is_converted: bool = False  # llama.cpp's own converter has laid it out
 
     @property
     def model(self) -> Model:

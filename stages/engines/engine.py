@@ -84,6 +84,7 @@ class Engine:
     known: Sequence[Known]
     limits: Sequence[Limit]
     command: Callable[[CheckpointView], str]  # with DIR for the folder
+    has_converter: bool = False  # so it loads whatever that has laid out
 
     @property
     def formats(self) -> list[str]:
@@ -101,6 +102,8 @@ class Engine:
         return [*filter(None, listed), *unlisted]
 
     def _unknown(self, written: CheckpointView) -> Iterator[str]:
+        if written.is_converted and self.has_converter:
+            return
         model, kv = written.model, KV.get(written.store)
         family = written.family or model.model_type
         parts = {f"a {family}": ("model", "", family)}

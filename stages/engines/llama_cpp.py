@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 
 from stages.engines.checkpoint_view import CheckpointView
-from stages.engines.engine import Engine, Known, Limit
+from stages.engines.engine import Engine, Known, Limit, among
 from stages.engines.names import TESTED_MODELS, TESTED_TOWERS
 
 FAMILIES = f"{TESTED_MODELS} {TESTED_TOWERS}"
+ALWAYS_STARTED = ("gemma4",)  # kinds of tokenizer whose texts it starts with the BOS token, whatever a file says
+FINER_AT_70B = ("llama", "qwen2")  # architectures whose values get a finer type in a mix, if they have 80 layers
 
 
 def _command(written: CheckpointView) -> str:
@@ -40,7 +42,7 @@ ROUNDED_RAMP = Limit(
 WHATEVER_THE_FLAGS = (
     ROUNDED_RAMP,
     Limit("departs", "gives the norms within attention the model's epsilon of {:g}, and transformers 1e-06", "",
-          "models/", families="deepseek_v3 qwen3_next qwen3_5*", whole=_unusual_epsilon),
+          "models/", families="deepseek_v3 glm4_moe_lite glm_moe_dsa qwen3_next qwen3_5*", whole=_unusual_epsilon),
     Limit("departs", "does not compose accents (NFC) as this tokenizer does, so decomposed text gets other ids",
           "Give it composed text, which is what keyboards type.", "llama-vocab.cpp",
           whole=lambda written: written.habits.composes_accents),
@@ -64,9 +66,22 @@ _LIMITS = (
           whole=lambda written: own_yarn_beta(written, "beta_slow", 1)),
     Limit("departs", "takes LongRoPE's factors for long texts on short ones too, if its context is above {}",
           "With --ctx-size {} it is exact.", "llama-model.cpp", flags="--ctx-size {}", whole=short_context),
+    Limit("note", "attends to all tokens in build 9222, and not to the {} that this model's indexer chooses",
+          "For longer texts, use a build of August 2026 or later.", "models/glm-dsa.cpp", families="glm_moe_dsa",
+          whole=lambda written: written.language_config.index_topk),
+    Limit("note", "loads this file in any build that loads the float file of export.like", "", "llama-model.cpp",
+          whole=lambda written: written.is_converted and not among(written.model.text_type, FAMILIES)),
     *WHATEVER_THE_FLAGS,
 )
 # fmt: on
 
 _VERSIONS = "build 9222, and that of llama-cpp-python 0.3.38"
-LLAMA_CPP = Engine("llama_cpp", "llama.cpp", _VERSIONS, [Known("run", "gguf", "*", "*", FAMILIES)], _LIMITS, _command)
+LLAMA_CPP = Engine(
+    "llama_cpp",
+    "llama.cpp",
+    _VERSIONS,
+    [Known("run", "gguf", "*", "*", FAMILIES)],
+    _LIMITS,
+    _command,
+    has_converter=True,
+)

@@ -15,7 +15,7 @@ from stages.engines.vllm import has_own_head
 from stages.models.obeyed import sliding_window
 
 # Mistral's window is in every layer, and mlx-lm needs one that sees the whole text.
-_SLIDING = ("gemma3_text", "gemma4_text", "gpt_oss", "llama", "olmo3", "smollm3")
+_SLIDING = ("gemma3_text", "gemma4_text", "gemma4_unified_text", "gpt_oss", "llama", "olmo3", "smollm3")
 
 
 def ignored_window(config: object) -> int | None:

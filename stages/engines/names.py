@@ -9,9 +9,10 @@ LINEAR, EXPERTS = "linear transposed", "expert unstacked"
 W8A8, FP8_STATIC, FP8_BLOCKS = "int8/channel/dynamic", "float8/tensor/static", "float8/block/dynamic"
 FP8_DYNAMIC, FP8_TENSOR = "float8/channel/dynamic", "float8/tensor/dynamic"
 # What the tests run in llama.cpp and MLX: language models, and in llama.cpp also vision models with their tower.
-TESTED_MODELS = """deepseek_v3 gemma2 gemma3_text gemma4_text glm4_moe gpt2 gpt_oss granite granitemoe granitemoehybrid
-    lfm2 lfm2_moe llama ministral3 mistral mixtral nemotron_h olmo2 olmo3 phi3 qwen2 qwen2_moe qwen3 qwen3_5_moe_text
-    qwen3_5_text qwen3_moe qwen3_next qwen3_vl_moe_text qwen3_vl_text smollm3"""
+TESTED_MODELS = """deepseek_v3 gemma2 gemma3_text gemma4_text gemma4_unified_text glm4_moe glm4_moe_lite glm_moe_dsa
+    gpt2 gpt_oss granite granitemoe granitemoehybrid lfm2 lfm2_moe llama minimax_m2 ministral3 mistral mixtral
+    nemotron_h olmo2 olmo3 phi3 qwen2 qwen2_moe qwen3 qwen3_5_moe_text qwen3_5_text
+    qwen3_moe qwen3_next qwen3_vl_moe_text qwen3_vl_text smollm3"""
 TESTED_TOWERS = "gemma3 idefics3 mistral3 qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe smolvlm"
 
 

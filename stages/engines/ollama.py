@@ -14,10 +14,10 @@ from stages.engines.engine import Engine, Known, Limit, among
 
 _RUN = """llama mistral mixtral granite granitemoe granitemoehybrid smollm3 olmo[23] phi3 qwen[23] qwen[23]_moe gpt2
     qwen3_next qwen3_5_text qwen3_5_moe_text gemma2 gemma[34]_text glm4_moe deepseek_v3 gpt_oss lfm2 lfm2_moe
-    nemotron_h idefics3 smolvlm gemma3 mistral3 qwen3_5 qwen3_5_moe"""
+    nemotron_h gemma4_unified_text glm4_moe_lite minimax_m2 idefics3 smolvlm gemma3 mistral3 qwen3_5 qwen3_5_moe"""
 _KNOWN = (Known("run", "gguf", "*", families=_RUN), Known("source", "gguf", "*", families=llama_cpp.FAMILIES))
 WITH_LLAMA_SERVER = "0.30"
-OWN_CHATS = "gemma4_text nemotron_h"  # the families whose chats it lays out with code of its own
+OWN_CHATS = "gemma4* nemotron_h"  # the families whose chats it lays out with code of its own
 
 
 def _has(written: CheckpointView, part: str) -> bool:
@@ -42,6 +42,7 @@ _OF_ITS_OWN_CODE = (
     Limit("refuses", "this family's tower in a file of its own", "For that, use export.vision=false.", "llm/server.go",
           families="qwen3_5*", whole=lambda written: _has(written, "mmproj")),
     Limit("refuses", "Qwen3-VL as llama.cpp lays it out", "", "qwen3vl/", families="qwen3_vl*"),
+    Limit("refuses", "GLM-5", "", "llama/llama.cpp/", families="glm_moe_dsa"),
     Limit("may not load", "Ministral 3", "", "mistral3/", families="ministral3"),
     Limit("refuses", "latent attention without a rank for its queries", "", "llama/llama.cpp/",
           families="deepseek_v3", whole=lambda written: not _has(written, "attn_q_a")),

@@ -16,7 +16,8 @@ from pipeline.files import read_json
 from pipeline.ranks import Layout
 from pipeline.recipe_file import escaped
 from pipeline.system import listing
-from stages.models.families import FAMILIES
+from stages.families import built_in
+from stages.models.family import Family
 from stages.sources.weights import open_weights
 
 TYPES = ("safetensors", "bin", "pt", "npz")
@@ -66,7 +67,8 @@ class Metadata:
     def model_type(self, given: str | None) -> str:
         if (self.get("model type"), given) not in (("llama", "mistral"), ("llama", "xverse")):  # AMMO labels these so
             self.check("model type", given, "scales.model_type is")
-        by_class = next((each.model_type for each in FAMILIES if each.served_as == self.get("architecture")), None)
+        declared = (family.rank_files for family in built_in(Family) if family.rank_files)
+        by_class = next((each.model_type for each in declared if each.served_as == self.get("architecture")), None)
         if not (found := given or self.get("model type") or by_class):
             raise UserError("No JSON file beside the weights gives the model type. Set scales.model_type.")
         return str(found)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
@@ -17,9 +17,11 @@ from pipeline.ranks import Rank
 from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
 from stages.engines.checkpoint_view import CheckpointView
+from stages.families import family_for, vision_for
+from stages.models.anatomy import VISION
 from stages.models.architecture import Architecture
-from stages.models.discovery import Shapes
-from stages.models.families import FAMILIES
+from stages.models.discovery import OUTSIDE, Shapes
+from stages.models.family import Family
 from stages.models.live import with_text_settings
 from stages.models.model import Declaration, Model, is_tied, model_of, table_for
 from stages.models.provenance import BLIND, provenance_of, record
@@ -29,7 +31,6 @@ from stages.numerics.grids import Encoding
 from stages.passes.simulation import Simulation
 from stages.schemes.menu import Menu
 from stages.sources.companions import companions_in
-from stages.targets.layout import TargetTensor
 
 DTYPES = ("float16", "bfloat16", "float32")
 _STORAGE_KEYS = ("quantization_config", "transformers_weights", "expert_dtype")
@@ -47,6 +48,7 @@ class Source:
     gpu_arch: str | None = None
     trust_remote_code: bool = False
     dequantize: bool = False
+    family: Family | None = None  # a user's own
 
     @staticmethod
     def at(folder: Path, *given: Any, **options: Any) -> Source:
@@ -57,9 +59,13 @@ class Source:
             config["quantization_config"] = config.get("quantization_config") or nested
         return Source(folder, config, *given, **options)
 
+    def family_of(self, config: dict[str, Any]) -> Family:
+        return self.family or family_for(config)
+
     def declaration(self, config: dict[str, Any]) -> Declaration | None:
-        kind = config.get("model_type")
-        family = self.architecture or next((each() for each in FAMILIES if each.model_type == kind), None)
+        declared = self.family_of(config).rank_files
+        is_bare = declared and declared.model_type == config.get("model_type")  # and not within a vision model
+        family = self.architecture or (declared() if declared and is_bare else None)
         with reading(self.folder / "config.json", "Restore the model's own file."):
             if family is None:
                 return None
@@ -78,8 +84,13 @@ class Source:
     ) -> Model:
         """`stored` is the dtype that the weights have."""
         folder, trusted = self.folder, self.trust_remote_code
-        table = table_for(declaration, config or {}, folder, trusted, shapes)
-        return Model(table, declaration, self.dtype_for(stored), folder, config, companions_in(folder), trusted)
+        known = config or {"model_type": declaration and declaration.architecture.model_type}
+        family = self.family_of(known)
+        with reading(folder / "config.json", "Restore the model's own file."):
+            runnable = family.runnable(known)
+        table = table_for(declaration, runnable, folder, trusted, shapes)
+        model = Model(table, declaration, self.dtype_for(stored), folder, config, companions_in(folder), trusted)
+        return replace(model, family=family, vision=vision_for(known))
 
     def dtype_for(self, stored: object) -> torch.dtype:
         name = next((name for name in (self.dtype, stored) if name in DTYPES), "float32")
@@ -124,9 +135,9 @@ class Format:
         """What cannot be split so, worded to follow "cannot split"."""
         return None
 
-    def parameters(self, model: Model) -> int:
+    def parameters(self, store: Store) -> int:
         """How many of the source's weights it keeps."""
-        return model.table.parameters
+        return model_of(store).table.parameters
 
     def ranks(self, store: Store, parallel: Parallel) -> list[Rank]:
         return []
@@ -189,20 +200,29 @@ def refuse_bidirectional(store: Store, format: Format) -> None:
         raise UserError(f"export={format.name} cannot say is_causal=false, by which tokens see the later ones.")
 
 
-def record_left_out(store: Store, layout: Iterable[TargetTensor], ctx: Context) -> None:
+def record_left_out(store: Store, kept: Iterable[str], ctx: Context) -> None:
     """The tensors for which a format's layout has no place."""
-    written = {store[info.weight] for tensor in layout for info in tensor.weights}
-    if left := [name for name, entry in store.items() if entry not in written]:
-        tower = {info.weight for info in model_of(store).table.stacks["tower"]}
-        is_blind = bool(tower) and tower <= set(left)
-        if is_blind:
-            ctx.warn(f"The model's vision tower is left out, so {BLIND}.")
-        if others := [name for name in left if name not in tower]:
-            ctx.warn(f"The files have no place for {listed(others, 'and', limit=3)}, which is left out.")
-        gone = {stored.name for stored in model_of(store).table.stored if store[stored.first.weight] not in written}
-        floats = {why: [n for n in names if n not in gone] for why, names in provenance_of(store).floats.items()}
-        record(store, left_out=tuple(left), is_blind=is_blind or provenance_of(store).is_blind)
-        record(store, floats={why: names for why, names in floats.items() if names})
+    model, written = model_of(store), {store[name] for name in kept}
+    left = [name for name, entry in store.items() if entry not in written]
+    tower = {info.weight for info in model.table.stacks["tower"]}
+    is_unread = any(VISION.search(part) or "mmproj" in part for part in model.unread)
+    if is_unread or (tower and tower <= set(left)):
+        ctx.warn(f"The model's vision tower is left out, so {BLIND}.")
+        record(store, is_blind=True)
+    if others := [name for name in left if name not in tower]:
+        ctx.warn(f"The files have no place for {listed(others, 'and', limit=3)}, which is left out.")
+    if left:
+        record(store, left_out=tuple(left))
+        forget_floats(store, set(left))
+    if is_unread:
+        record(store, floats={why: names for why, names in provenance_of(store).floats.items() if why != OUTSIDE})
+
+
+def forget_floats(store: Store, weights: Collection[str]) -> None:
+    """Those that are not written as floats after all."""
+    gone = {stored.name for stored in model_of(store).table.stored if stored.first.weight in weights}
+    floats = {why: [name for name in names if name not in gone] for why, names in provenance_of(store).floats.items()}
+    record(store, floats={why: names for why, names in floats.items() if names})
 
 
 def float_config(store: Store) -> dict[str, Any]:

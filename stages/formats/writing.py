@@ -38,7 +38,6 @@ def write_checkpoint(format: Format, store: Store, to: Destination, engine: str 
     if not (written := format.write(store, to)):
         return {}
     ctx, model = to.ctx, written.model
-    _record_texts(written.store)
     judge = Judge(written, cache(partial(_would_hold, written.store)), ctx.warn)
     verdicts = judge.of_named(engine) if engine else judge.of_all(format.usual_engine)
     ctx.report.as_stored |= {store[name]: entry for name, entry in format.as_stored(store).items()}
@@ -46,16 +45,18 @@ def write_checkpoint(format: Format, store: Store, to: Destination, engine: str 
         ctx.save(to.path(name), path)
     if written.config:
         ctx.save(to.path("config.json"), json_bytes({**written.config, **guard(written)}))
-    ctx.report.checkpoints[to.path(".")] = {
+    ctx.report.checkpoints[to.path(".")] = facts = {
         "format": format.name,
         "dtype": dtype_name(model.dtype),
-        "parameters": format.parameters(model),
+        "parameters": format.parameters(written.store),
         "tp": written.layout.tp,
         **({"gpu_arch": written.gpu_arch} if written.gpu_arch else {}),
         **asdict(KvSize.of(written.store)),
         "engines": verdicts,
         "provenance": asdict(provenance_of(written.store)),
     }
+    _record_texts(written.store)  # which pictures are drawn depends on what the checkpoint has left out
+    facts["provenance"] = asdict(provenance_of(written.store))
     likely = loaders(verdicts) or answering(verdicts, UNKNOWN)
     for name in sorted(likely, key=lambda name: name != format.usual_engine)[:1]:
         command = with_flags(ENGINES[name].command(written), verdicts[name])
@@ -69,8 +70,7 @@ def _record_texts(store: Store) -> None:
     if samples := samples_behind(store):
         done = provenance_of(store)
         record(store, texts=tuple(dict.fromkeys([*done.texts, *samples.names])))
-        if not done.is_blind:
-            record(store, pictures=max(done.pictures, samples.pictures.count))
+        record(store, pictures=max(done.pictures, samples.pictures.count))
 
 
 def _refusal(format: Format, store: Store) -> str | None:

@@ -12,8 +12,6 @@ from typing import Any
 from pipeline.errors import UserError, reading
 from pipeline.lazy import torch
 
-SAME_AS = {"kimi_k2": "deepseek_v3"}  # these bring code of their own, which computes the same
-
 
 @contextmanager
 def quietly() -> Iterator[None]:
@@ -32,9 +30,9 @@ def live_config(settings: Mapping[str, Any], folder: Path, trust_remote_code: bo
     from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
     with reading(folder / "config.json", "Restore the model's own file."), quietly():
-        kind = SAME_AS.get(settings["model_type"], settings["model_type"])
+        kind = settings["model_type"]
         if kind in CONFIG_MAPPING:
-            text = json.dumps({**settings, "model_type": kind})
+            text = json.dumps(settings)
             config = CONFIG_MAPPING[kind].from_dict(json.loads(text, object_hook=_special_float))
         elif "auto_map" not in settings:
             raise UserError(

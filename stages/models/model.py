@@ -18,9 +18,9 @@ from stages.data.amount import Demand
 from stages.models.architecture import Architecture, declared_table
 from stages.models.discovery import Shapes, check_size, discovered_table
 from stages.models.drafting_layers import drafting_shapes
-from stages.models.families import FAMILIES
+from stages.models.family import Family, Vision
 from stages.models.kv_scales import kv_scale_names
-from stages.models.live import SAME_AS, empty_model, live_config, quietly, with_text_settings
+from stages.models.live import empty_model, live_config, quietly, with_text_settings
 from stages.models.spec import Spec
 from stages.models.table import FusedSet, Table, WeightInfo
 from stages.models.tokenizers import load_tokenizer
@@ -47,6 +47,10 @@ class Model:
     files: tuple[Path, ...] = ()  # that hold or describe its weights; none if the folder has only a config
     is_packed: bool = False  # its config calls it quantized, and its files are not there to say how
     unread: tuple[str, ...] = ()  # parts of its checkpoint that the store lacks
+    family: Family = field(default_factory=Family)  # of its language model
+    vision: Vision | None = None
+    is_laid_out_by_file: bool = False  # a converter's, from which the output will take all but the matrices
+    absent: tuple[str, ...] = ()  # weights that its files hold only in a converter's form, which cannot be read back
 
     @property
     def config(self) -> dict[str, Any]:
@@ -65,7 +69,7 @@ class Model:
     def text_type(self) -> str:
         """That of the language model within."""
         kind = str(((self.source_config or {}).get("text_config") or {}).get("model_type", self.model_type))
-        return SAME_AS.get(kind, kind)
+        return self.family.same_as.get(kind, kind)
 
     @property
     def was_saved_with_head(self) -> bool:
@@ -119,7 +123,7 @@ class Model:
             raise UserError(
                 f"This output needs each tensor's role, and quantkiln has not declared those of {self.model_type}. "
                 "That is our limit, and no fault of the model: recipe=fp8, gptq and w8a8 take it. "
-                f"Declared are {listed((each.model_type for each in FAMILIES), 'and', limit=20)}; "
+                "docs/families.md lists those that are declared. "
                 "model.architecture adds your own, which inspect and verify import with --trust."
             )
         return self.declaration
@@ -129,10 +133,10 @@ class Model:
         with reading(f"the tokenizer in {self.folder}", remedy), quietly():
             if not (files := tokenizer_files(self.companions)):
                 raise ValueError("there is none")
-            return load_tokenizer(files, self.live_config(), self.trust_remote_code)
+            return load_tokenizer(files, self.live_config(), self.trust_remote_code, self.family)
 
     def live_config(self) -> Any:
-        settings = self.architecture.runnable(self.config) if self.declaration else self.config
+        settings = (self.architecture if self.declaration else self.family).runnable(self.config)
         return live_config(settings, self.folder, self.trust_remote_code)
 
     def empty(self) -> Any:
@@ -142,6 +146,7 @@ class Model:
 
 MODEL = Fact[Model]("model", "load")
 SOURCE = Fact[Store]("source", "load")  # the store as it was loaded, in the source's own dtype
+BEFORE_ADAPTER = Fact[Store]("before adapter", "load")
 FILES_READ = Fact[tuple[Path, ...]]("files read", "load")  # for the weights, the config and any adapter
 LOADER = Fact[Context]("loader", "load")  # the stage that loaded it
 RANK_SHAPES = Fact[Shapes]("rank", "shard")  # set once the store holds only one rank's share
@@ -182,7 +187,7 @@ def change_model(store: Store, **settings: Any) -> None:
     config, declaration = with_text_settings(model.config, settings), model.declaration
     with reading(f"the config with {listed(settings, 'and')} changed", "Check the values."):
         declaration = declaration and replace(declaration, spec=declaration.architecture.spec(config))
-    table_with = partial(table_for, declaration, config, model.folder, model.trust_remote_code)
+    table_with = partial(table_for, declaration, model.family.runnable(config), model.folder, model.trust_remote_code)
     stored_tensors = model.table.stored
     if model.table.stacks["drafter"]:
         # Any tensor past the new last layer would be taken for a drafting layer's.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import inspect
 import sys
 from collections.abc import Mapping
@@ -21,17 +21,6 @@ from stages.models.live import quietly
 from stages.models.manifests import recorded
 from stages.models.model import Model
 from stages.sources.companions import PROCESSOR_CONFIGS
-
-_QWEN = "qwen3_vl", "Qwen3VLProcessor"
-_IDEFICS = "idefics3", "Idefics3Processor"
-# By model_type: the module and the class in transformers. SmolVLM's own class differs only in videos.
-_CLASSES = {
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
-    **dict.fromkeys(("idefics3", "smolvlm"), _IDEFICS),
-    "gemma3": ("gemma3", "Gemma3Processor"),
-    "gemma4": ("gemma4", "Gemma4Processor"),
-    "mistral3": ("pixtral", "PixtralProcessor"),
-}
 
 
 class ModelProcessor:
@@ -78,7 +67,8 @@ class ModelProcessor:
     def _processor(self) -> Any:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        module, name = _CLASSES[self._model.model_type]
+        assert self._model.vision
+        module, name = self._model.vision.processor
         tokenizer = self._model.tokenizer()
         with reading(f"the processor in {self._model.folder}", "Restore the model's own files."), quietly():
             usual = _processor_class(module, name)
@@ -95,12 +85,13 @@ class ModelProcessor:
 
 
 def _processor_class(family: str, name: str) -> Any:
-    """Pixtral's imports a function from its image processor for torchvision. The one for Pillow has it too."""
+    """One may import a function from its image processor for torchvision. The one for Pillow has it too."""
     package = f"transformers.models.{family}"
     for_torchvision = f"{package}.image_processing_{family}"
-    is_replaced = family == "pixtral" and for_torchvision not in sys.modules
+    for_pillow = f"{package}.image_processing_pil_{family}"
+    is_replaced = importlib.util.find_spec(for_pillow) and not importlib.util.find_spec("torchvision")
     if is_replaced:
-        sys.modules[for_torchvision] = importlib.import_module(f"{package}.image_processing_pil_{family}")
+        sys.modules[for_torchvision] = importlib.import_module(for_pillow)
     try:
         return getattr(importlib.import_module(f"{package}.processing_{family}"), name)
     finally:
@@ -115,7 +106,7 @@ def _settings_in(file: Path | None) -> dict[str, Any]:
 def sight_of(model: Model, ctx: Context) -> Sight:
     if not model.table.stacks["tower"] or model.table.lacks_tower:
         return Sight()
-    has_processor = model.model_type in _CLASSES and any(name in model.companions for name in PROCESSOR_CONFIGS)
+    has_processor = model.vision and any(name in model.companions for name in PROCESSOR_CONFIGS)
     return Sight(True, ModelProcessor(model) if has_processor else None, partial(_is_written_blind, ctx))
 
 

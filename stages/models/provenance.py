@@ -14,7 +14,7 @@ ROTATED: dict[Any, str] = {"stream": "the residual stream", "values": "each head
 BLIND = "it can no longer see pictures"
 _OF_QUANTIZING = (
     "solved", "samples", "tokens_per_input", "bounded_samples", "imatrix", "like", "mix", "group_size", "rules",
-    "budgeted", "floats",
+    "budgeted", "floats", "solved_share", "only_rounded", "unscored",
 )  # fmt: skip
 
 
@@ -38,6 +38,9 @@ class Provenance:
     bounded_samples: bool = False  # data.samples=auto took fewer than the model could use, to bound the time
     imatrix: bool = False  # the weights were rounded by an importance matrix of the user's
     like: bool = False  # their types are those of another file
+    solved_share: float | None = None  # of the matrices' weights, in a file that a converter has laid out
+    only_rounded: tuple[str, ...] = ()  # the other quantized tensors of that file
+    unscored: tuple[str, ...] = ()  # those of them that stand for no weight of the model, so that no score sees them
     mix: str | None = None  # of block types
     group_size: int | None = None  # that `auto` came to
     rules: Names = field(default_factory=dict)  # by pattern

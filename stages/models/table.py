@@ -214,6 +214,18 @@ class Table:
         return dict(found)
 
     @cached_property
+    def by_name(self) -> Mapping[str, WeightInfo]:
+        return {info.weight: info for info in self.weights}
+
+    def of_expert(self, info: WeightInfo, expert: int) -> WeightInfo:
+        """The same projection of another expert."""
+        return self._experts[info.live, info.part, expert]
+
+    @cached_property
+    def _experts(self) -> Mapping[tuple[str | None, str, int | None], WeightInfo]:
+        return {(info.live, info.part, info.expert): info for info in self.weights if info.kind == "expert"}
+
+    @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {info.weight: info.shape for info in self.weights}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.files import read_json
+from stages.models.family import Family
 
 _WORD = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]%s"
 KIMI_CUT = "|".join([
@@ -23,14 +24,12 @@ TEKKEN_CUT = "|".join([
 _TEKKEN_TOKENS = ("[INST]", "<SPECIAL_999>")
 
 
-def load_tokenizer(files: Mapping[str, Path], config: Any, trust_remote_code: bool) -> Any:
+def load_tokenizer(files: Mapping[str, Path], config: Any, trust_remote_code: bool, family: Family) -> Any:
     """The files may come from two folders, as an adapter brings some of its own."""
     from transformers import AutoTokenizer
 
     folder = files.get("tokenizer_config.json", next(iter(files.values()))).parent
-    if "tiktoken.model" in files and config.get_text_config().model_type == "deepseek_v3":
-        tokenizer = _kimi(files)
-    else:
+    if (tokenizer := family.tokenizer(files)) is None:
         options = {"config": config, "trust_remote_code": trust_remote_code, "mistral_format": False}
         tokenizer = AutoTokenizer.from_pretrained(folder, **options)
     if hasattr(tokenizer, "backend_tokenizer"):
@@ -66,7 +65,7 @@ def _joins_digits(backend: Any) -> bool:
     return bool(backend.pre_tokenizer) and len(backend.pre_tokenizer.pre_tokenize_str("1234")) == 2
 
 
-def _kimi(files: Mapping[str, Path]) -> Any:
+def kimi_tokenizer(files: Mapping[str, Path]) -> Any:
     """Its files have only each token's rank. How it cuts text is in its own code, which is not run."""
     from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
@@ -146,7 +146,6 @@ class Encoding:
     block: tuple[int, int] = (1, 0)  # the rows and columns that share a scale; 0 is all of them
     precision: Precision = "portable"  # what holds the scales exactly
     inputs: Literal["dynamic", "static"] | None = None  # whether activations go on the same grid when served
-    per_rank: bool = False  # the blocks of columns are the shares of tensor-parallel ranks
     negative: bool = False  # a scale may be negative, which gives a block's extreme value the grid's longer side
     least_zero: int = 1  # as an unsigned code: GPTQ v1 stores the zero point minus one, so it cannot say 0
     has_global_scale: bool = True  # or else NVFP4's is 1, and the blocks' scales stand alone
@@ -189,8 +188,9 @@ class Encoding:
         shared = {"global_scale": ((1,), torch.float32)} if self.precision == "e4m3" else {}
         return {"codes": (shape, self.grid.code_dtype), **parts, **shared}
 
-    def within_rank(self) -> Encoding:
-        return replace(self, block=(self.block[0], 0), per_rank=False) if self.per_rank else self
+    def of_one_block(self) -> Encoding:
+        """Of a weight that is cut down to one block of columns."""
+        return self
 
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(-(-length // size) if size else 1 for length, size in zip(shape, self.block, strict=True))

@@ -8,9 +8,8 @@ from pipeline.devices import in_turn
 from pipeline.entry import Entry
 from pipeline.lazy import torch
 from pipeline.work import Work
-from stages.numerics.grids import Encoding, in_blocks
 from stages.numerics.quantized import Quantized, largest
-from stages.numerics.rounding import Rounding, global_scale, peak_of, round_half_away, round_to
+from stages.numerics.rounding import Rounding, global_scale, peak_of, round_to
 
 
 def rounded(
@@ -67,13 +66,3 @@ def rounded(
 
 def _item(stacked: Entry, index: int) -> Entry:
     return stacked.map(lambda value: value[index], shape=stacked.shape[1:])
-
-
-def rounded_like_tensorrt(weight: Entry, encoding: Encoding) -> Quantized:
-    """TensorRT-LLM's weight-only arithmetic: the peak over 2^(b-1), codes from that scale before it is stored."""
-    shape = encoding.scale_shape(weight.shape)
-    exact = weight.map(
-        lambda w: peak_of(in_blocks(w, encoding.block), 1, 3) / -encoding.grid.low, shape=shape, dtype=torch.float32
-    )
-    codes = weight.map(lambda w, scales: round_half_away(w, encoding, scales), exact, dtype=torch.int8)
-    return Quantized(encoding, {"codes": codes, "scales": exact.to(weight.dtype).to(torch.float32)}, weight)

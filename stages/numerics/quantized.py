@@ -49,11 +49,10 @@ class Quantized(Entry):
     added last, and for each block the super_scales and super_offsets that its own are multiples of.
     """
 
-    __slots__ = ("encoding", "original", "parts")
+    __slots__ = ("encoding", "parts")
 
-    def __init__(self, encoding: Encoding, parts: Mapping[str, Entry], original: Entry | None = None) -> None:
+    def __init__(self, encoding: Encoding, parts: Mapping[str, Entry]) -> None:
         self.encoding, self.parts = encoding, dict(parts)
-        self.original = original  # the float weight, if this is its rounding by `WeightOnly`
         names = list(parts)
 
         def compute(*values: torch.Tensor) -> torch.Tensor:
@@ -80,16 +79,26 @@ class Quantized(Entry):
             if start % size and end - first > 1:
                 raise UserError(f"A layer in {self.encoding} cannot be cut at {start}, inside a block.")
             parts |= {name: parts[name].narrow(axis, first, end - first) for name in self._per_block}
-            if axis and encoding.per_rank and end - first == 1:
-                encoding = encoding.within_rank()
-        return Quantized(encoding, parts, self.original and self.original.narrow(axis, start, length))
+            if axis and end - first == 1:
+                encoding = encoding.of_one_block()
+        return self.derived(encoding, parts, lambda whole: whole.narrow(axis, start, length))
 
     def padded(self, axis: int, length: int) -> Quantized:
         shape = (length, self.shape[1]) if axis == 0 else (self.shape[0], length)
         blocks = self.encoding.scale_shape(shape)[axis]
         parts = self.parts | {"codes": pad(self.parts["codes"], axis, length)}
         parts |= {name: pad(parts[name], axis, blocks) for name in self._per_block}
-        return Quantized(self.encoding, parts, self.original and pad(self.original, axis, length))
+        return self.derived(self.encoding, parts, lambda whole: pad(whole, axis, length))
+
+    def derived(self, encoding: Encoding, parts: Mapping[str, Entry], how: Callable[[Entry], Entry]) -> Quantized:
+        """The weight that was made of this one. `how` would make it of a float weight."""
+        return Quantized(encoding, parts)
+
+    def joined(
+        self, members: Sequence[Quantized], encoding: Encoding, parts: Mapping[str, Entry], axis: int
+    ) -> Quantized:
+        """The weight that was made of several, of which this is the first."""
+        return Quantized(encoding, parts)
 
 
 class Rearranged(Entry):
@@ -136,8 +145,7 @@ def fuse(members: Sequence[Entry], name: str) -> Entry:
             f"The parts of {name} differ in their {part}, so they cannot be joined. Quantize the float model again."
         )
         parts[part] = concat(each) if part in first.encoding.parts_by_row else common(each, problem)
-    originals = [member.original for member in quantized if member.original]
-    return Quantized(first.encoding, parts, concat(originals) if len(originals) == len(members) else None)
+    return first.joined(quantized, first.encoding, parts, axis=0)
 
 
 def common(entries: Sequence[Entry], problem: str) -> Entry:

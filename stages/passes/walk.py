@@ -115,7 +115,7 @@ class Walk:
         self.footprint = Footprint(ctx, self.model, self.samples)
         self.duration = Duration(ctx, self.model, self.samples)
         self.pictures = tower_outputs(store, ctx, samples)
-        self._key = ctx.key(layer_pass.kind, layer_pass.shared().key)
+        self._key = ctx.key(layer_pass.kind, layer_pass.shared().key, self.model.source_config)
         self._parts: dict[str, Part | None] = {}
         self._states: dict[object, Any] = {}
         if layer_pass.goes_back and self.model.table.head is None:
@@ -187,7 +187,11 @@ class Walk:
     def outline(self) -> str:
         """Passes that grant each other's wishes are one piece of work."""
         is_shared = self.layer_pass.wishes() is not None
-        key = self._key if is_shared else self.ctx.key(self.layer_pass.kind, self.layer_pass.key)
+        key = (
+            self._key
+            if is_shared
+            else self.ctx.key(self.layer_pass.kind, self.layer_pass.key, self.model.source_config)
+        )
         return key.outline(self.given_samples.options)
 
     @contextmanager

@@ -14,8 +14,8 @@ from stages.engines.names import USUAL_GROUPS
 from stages.models.model import Model, model_of
 from stages.models.provenance import record
 from stages.numerics.grids import Encoding, Grid
-from stages.numerics.lazy_rounding import rounded_like_tensorrt
 from stages.numerics.quantized import Quantized
+from stages.numerics.tensorrt_rounding import rounded_like_tensorrt
 from stages.schemes.scheme import Effort, Quantizing, Rotating
 from stages.schemes.selection import Sets, matching, uneven_sets, weight_count
 

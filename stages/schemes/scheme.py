@@ -13,14 +13,12 @@ from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.lazy import torch
 from pipeline.options import Positive
-from pipeline.ranks import Rank
 from pipeline.store import Store
 from pipeline.work import Cost, Work
 from stages.data.samples import MEASURED, SAMPLES
 from stages.models.fused_scales import quantized_among
-from stages.models.model import Model, is_tied, model_of, published_experts, refuse_rounding_twice
+from stages.models.model import is_tied, model_of, published_experts, refuse_rounding_twice
 from stages.models.provenance import record
-from stages.models.sharding import KERNEL_TILE, Sharding
 from stages.models.table import FusedSet, WeightInfo
 from stages.numerics.block_rounding import rounding_for
 from stages.numerics.block_types import BlockType
@@ -80,8 +78,8 @@ class Scheme:
         """That is to come before it."""
         return "none"
 
-    def apply(self, store: Store, ctx: Context, ranks: Sharding | None, observe: Observe) -> None:
-        """`ranks` asks for scales per rank's share, where a layer is split along its inputs."""
+    def apply(self, store: Store, ctx: Context, observe: Observe) -> None:
+        """Changes the store's weights."""
 
 
 @dataclass(frozen=True)
@@ -111,12 +109,10 @@ class Quantizing(Scheme):
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
         raise NotImplementedError
 
-    def apply(self, store: Store, ctx: Context, ranks: Sharding | None, observe: Observe) -> None:
-        refuse_rounding_twice(store)
-        model = model_of(store)
-        sets = self._chosen(store, ctx)
-        if ranks:
-            sets = {members: _per_rank(encoding, model, members[0], ranks) for members, encoding in sets.items()}
+    def apply(self, store: Store, ctx: Context, observe: Observe) -> None:
+        self.apply_to(self.chosen(store, ctx), store, ctx, observe)
+
+    def apply_to(self, sets: Sets, store: Store, ctx: Context, observe: Observe) -> None:
         weights = self.quantize(store.copy(), ctx, sets)
         self._record(store, sets)
         store.update(weights)
@@ -126,7 +122,9 @@ class Quantizing(Scheme):
     def _record(self, store: Store, sets: Sets) -> None:
         record(store, solved=False)
 
-    def _chosen(self, store: Store, ctx: Context) -> Sets:
+    def chosen(self, store: Store, ctx: Context) -> Sets:
+        """The layers that it takes, each with its encoding. Why the others stay float is recorded."""
+        refuse_rounding_twice(store)
         model, table = model_of(store), model_of(store).table
         if not table.fused_sets:
             raise UserError(f"quantkiln finds no linear layer to quantize in a {model.model_type}. That is our limit.")
@@ -207,7 +205,7 @@ class Solvable(Quantizing):
         if solved := self._to_solve(as_stored):
             samples, demand = SAMPLES.require(store), model_of(store).demand_of(solved)
             record(store, solved=True, samples=samples.most, bounded_samples=samples.is_bounded)
-            record(store, tokens_per_input=samples.most_tokens / demand.inputs)
+            record(store, tokens_per_input=samples.all_tokens / demand.inputs)
         else:
             record(store, solved=False)
         if self.moves_weights:  # so that the result is scored, even if all of it was too fine to solve
@@ -298,13 +296,6 @@ def _as_stored(store: Store, sets: Sets) -> tuple[Sets, dict[str, str]]:
         return sets, {}
     as_head: Sets = {(head,) if members == (embedding,) else members: each for members, each in sets.items()}
     return as_head, {embedding.weight: head.weight}
-
-
-def _per_rank(encoding: Encoding, model: Model, info: WeightInfo, ranks: Sharding) -> Encoding:
-    share = ranks.share(model.spec, info.part, Rank(0, ranks.layout), 1 if encoding.inputs else KERNEL_TILE)
-    if encoding.block != (1, 0) or not share.axis or share.length == share.total:
-        return encoding
-    return replace(encoding, block=(1, share.length), per_rank=True)
 
 
 def _add_input_scales(store: Store, observed: Work[Statistics]) -> None:

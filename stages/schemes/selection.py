@@ -117,5 +117,9 @@ def record_selection(store: Store, rules: Groups, left_out: Groups, uneven: Iter
     for stored in table.stored:
         if (reason := reasons.get(stored.first, stored.first.float_reason)) and reason != KEPT:
             floats[reason].append(stored.name)
-    matched = {rule: {table.stored_names[info]: 0 for each in sets for info in each} for rule, sets in rules.items()}
+
+    def stored_name(info: WeightInfo) -> str:
+        return table.stored_names.get(info, info.name)  # a target's own matrix has none
+
+    matched = {rule: {stored_name(info): 0 for each in sets for info in each} for rule, sets in rules.items()}
     record(store, floats=dict(floats), rules={rule: list(names) for rule, names in matched.items()})

@@ -93,7 +93,7 @@ def fallen_back(
 def _by_name(tensors: tuple[TargetTensor, ...], table: Table) -> dict[str, list[TargetTensor]]:
     found: dict[str, list[TargetTensor]] = {}
     for tensor in tensors:
-        own = (name for info in tensor.weights for name in (info.name, table.stored_names[info]))
+        own = (name for info in tensor.weights for name in (info.name, table.stored_names.get(info, info.name)))
         for name in {tensor.name, tensor.name.removesuffix(".weight"), *own}:
             found.setdefault(name, []).append(tensor)
     return found

@@ -112,6 +112,10 @@ class TargetTensor:
         return [stored.narrow(0, index, 1) for index in range(len(self.groups))] if self.is_stacked else [stored]
 
 
+def weights_in(layout: Iterable[TargetTensor]) -> list[str]:
+    return [info.weight for tensor in layout for info in tensor.weights]
+
+
 def spot_of(model: Model, info: WeightInfo) -> Spot | None:
     """None outside of the language model."""
     table = model.table

@@ -22,7 +22,7 @@ MOST_STRETCH = 4  # of a drafter's channel, against the usual one
 def value_pairs(table: Table) -> Iterator[tuple[WeightInfo, WeightInfo]]:
     """Attention only mixes a head's values over tokens, so the output projection can turn them back.
 
-    That fails where a gate scales each channel in between. Qwen3.5 has one, in the rows of q that are to spare.
+    That fails where a gate scales each channel in between. Such a gate lies in the rows of q that are to spare.
     """
     for layer in range(table.sizes.layers):
         parts = {info.part: info for info in table.by_layer[layer] if info.kind == "linear"}

@@ -31,7 +31,6 @@ from stages.transforms.stream_layout import StreamLayout, stream_layout
 Rotation = Literal["auto", "none", "values", "stream"]
 """The stream's comes with that of the values, where they can be rotated. Auto is whichever is free."""
 
-ALWAYS_TIED = ("gemma",)  # engines take the embedding for its head, and a rotated stream needs the two apart
 TOLERANCE = 1e-3  # of the logits' spread; both sides run in float32
 
 
@@ -52,8 +51,10 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
         raise UserError(f"quantkiln cannot rotate {ROTATED[asked]} in a {model.model_type}. Ask for auto instead.")
     if asked != "auto":
         kinds = [asked]
-    elif "stream" in kinds and (is_tied(store) or has_drafter(store)):
+    elif "stream" in kinds and (is_tied(store) or has_drafter(store) or model.is_laid_out_by_file):
         kinds.remove("stream")
+    if asked == "auto" and model.is_laid_out_by_file and any(v.bias in store for v, _ in value_pairs(model.table)):
+        return ctx  # the output will have that file's biases, as it will its norms
     if not kinds:
         return ctx
     if done or KV.get(store):
@@ -107,7 +108,7 @@ def possible_rotations(store: Store) -> list[str]:
     # Whatever else reads or writes the stream would not follow: an embedding model's pooling, or a tower left behind.
     is_read = "modules.json" in model.companions or not model.was_saved_with_head
     has_other_parts = unknown_tensors(store) or model.unread
-    keeps_stream = is_read or has_other_parts or model.text_type in ALWAYS_TIED
+    keeps_stream = is_read or has_other_parts or model.family.is_always_tied
     return [kind for kind in _foldable(model) if kind == "values" or not keeps_stream]
 
 

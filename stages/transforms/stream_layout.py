@@ -24,12 +24,6 @@ _WRITERS_BIAS = re.compile(rf"\.({_WRITERS})[._]bias$")
 _INNER_READER = re.compile(r"\.(q_b_proj|kv_b_proj)\.")  # its input is no stream, even if it is as wide
 
 _TOWER = re.compile(r"model\.(visual|vision_tower|vision_model|multi_modal_projector|connector)\.")
-_QWEN_PROJECTORS = r"\.(merger|deepstack_merger_list\.\d+)\.linear_fc2\."
-_PROJECTORS = {  # by model type: the layers whose outputs take the place of embeddings, or are added to the stream
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN_PROJECTORS),
-    **dict.fromkeys(("idefics3", "smolvlm"), r"\.modality_projection\.proj\."),
-    "mistral3": r"\.multi_modal_projector\.linear_2\.",
-}
 _DRAFTERS_OWN = ("fc.weight", "pre_fc_norm_embedding.weight", "pre_fc_norm_hidden.weight", "norm.weight")
 
 Tensors = Mapping[str, WeightInfo]
@@ -47,7 +41,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Drafter:
-    """Qwen's layers that draft further tokens. They have a stream of their own, and share the embedding and head."""
+    """Layers that draft further tokens. They have a stream of their own, and share the embedding and head."""
 
     stream: Stream
     joiner: str  # [hidden, 2 * hidden]: it starts the stream from a token's embedding and the model's last state
@@ -100,8 +94,7 @@ def _layout(model: Model) -> StreamLayout:
 
 
 def _add_of_tower(stream: Stream, info: WeightInfo, model: Model) -> None:
-    """No text runs a tower, so nothing would show a mistake here. Only towers that a test has run are taken."""
-    projectors = _PROJECTORS.get(model.model_type)
+    projectors = model.vision and model.vision.projectors
     if not (projectors and _TOWER.match(info.weight)):
         raise _UnknownLayout
     if re.search(projectors, info.weight):

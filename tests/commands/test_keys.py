@@ -35,7 +35,7 @@ OTHER = {
     "model.revision": "v2",
     "model.adapter": "nowhere/",
     "model.gpu_arch": "sm80",
-    "model.architecture": "{_target_:stages.models.families.mistral.Mixtral}",
+    "model.architecture": "{_target_:stages.families.mistral.Mixtral}",
     "parallel.embedding": "vocab",
     "data.path": "other.jsonl",
     "data.column": "other",

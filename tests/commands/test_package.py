@@ -25,7 +25,7 @@ from support import (
 
 from quantkiln.publish.allowed import Allowed
 from stages.data.shipped import some_prose
-from stages.models.demo import write_byte_tokenizer
+from stages.families.demo import write_byte_tokenizer
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 

@@ -46,7 +46,9 @@ def test_the_score_on_pictures_is_the_one_that_transformers_gives(name):
         divergences += (p.exp() * (p - q)).sum(-1).tolist()
     assert len(divergences) == 3 * (len(ANSWER["content"]) + 1)
     assert manifest(output)["metrics"]["kl"] == pytest.approx(sum(divergences) / len(divergences), rel=2e-3)
-    assert provenance(output)["pictures"] == 3
+    assert provenance(output)["pictures"] == 3 and "flatters it" in " ".join(manifest(output)["warnings"])
+    succeeds("package", output, "upload", "--license", "mit")
+    assert "0.png" not in Path("upload/quantkiln.json").read_text()
 
 
 @pytest.mark.parametrize("words", ["quant.effort=best", "recipe=w8a8 quant.effort=plain", "recipe=fp8 kv=fp8"])
@@ -129,6 +131,21 @@ def test_a_file_may_mix_text_and_pictures(model):
     rows = write_rows("rows.jsonl", [{"messages": chat} for chat in (plain, chat_about(write_picture("a.png"))) * 3])
     with_pictures = [bool(sample.pictures) for sample in samples_of(model, f"data.path={rows}", "data.pictures=2")]
     assert with_pictures == [False, True, True]
+
+
+def test_without_pictures_a_chat_keeps_its_text_or_is_refused(model):
+    write_rows("rows.jsonl", [{"messages": [{"role": "user", "content": "Who?"}, ANSWER], "image": "gone.png"}])
+    (sample,) = samples_of(model, "data.path=rows.jsonl", "data.pictures=0")
+    assert not sample.pictures
+    assert "pictures=0" in refusal(*SOLVED, f"model.path={model}", f"data.path={write_chats()}", "data.pictures=0")
+
+
+@pytest.mark.further
+def test_a_folder_that_is_converted_without_its_tower_says_so(model):
+    first = run("recipe=mlx", "quant.effort=round", f"model.path={model}", output="first")
+    assert not provenance(first)["is_blind"]
+    again = provenance(run("recipe=convert", "export=mlx", f"model.path={first}"))
+    assert again["is_blind"] and "visual" not in str(again["floats"])
 
 
 def damaged():

@@ -328,7 +328,7 @@ def test_verify_sees_a_file_that_llama_cpp_computes_or_cuts_otherwise(engine, mo
     file = run(*FLOAT, f"model.path={model}") / "model.gguf"
     Path("bad.gguf").write_bytes(file.read_bytes().replace(b"qwen2", b"gpt-2"))
     assert "gives other token ids" in command("verify", "bad.gguf", "--against", model, *in_engine(engine)).out
-    monkeypatch.setattr("stages.formats.gguf.families.llama.paired", lambda config: {})
+    monkeypatch.setattr("stages.families.llama.paired", lambda config: {})
     assert "Problem: The log-probabilities" in command("verify", file, *in_engine(engine)).out
 
 

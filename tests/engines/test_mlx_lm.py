@@ -83,6 +83,11 @@ def test_gemma_3_loads_in_mlx_vlm_only_with_a_float_embedding_that_is_its_head(l
     assert_mlx_vlm_does_as_it_is_said_to(logits, output)
 
 
+def test_an_indexer_chooses_the_tokens_that_it_does_in_transformers(logits):
+    model = mlx_model("glm_moe_dsa", index_topk=8)
+    assert_runs_as_we_do(logits, run(*ROUNDED, "quant.bits=8", f"model.path={model}"), model)
+
+
 def test_mistral_with_a_window_in_every_layer_runs_up_to_there(logits):
     output = run(*ROUNDED, f"model.path={mlx_model('mistral', sliding_window=4096, max_position_embeddings=32768)}")
     assert read_json(output / "config.json")["max_position_embeddings"] == 4096

@@ -38,6 +38,11 @@ def test_a_model_with_pruned_experts_and_a_drafter_does_too(logits, data, prunin
     assert gap(logits, run(*job, "evaluate.enabled=false"), expected) < 0.01
 
 
+def test_an_indexer_chooses_the_tokens_that_it_does_in_transformers(logits):
+    model = gguf_model("glm_moe_dsa", index_topk=8, indexer_types=["full", "shared"])
+    assert gap(logits, run(*FLOAT, f"model.path={model}"), pretrained(model)(TOKENS).logits[0]) < 0.01
+
+
 @pytest.mark.parametrize("name", TOWERS)
 def test_a_vision_models_language_model_does_too(logits, name):
     expected = vision_model(name)(TOKENS).logits[0]

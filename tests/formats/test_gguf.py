@@ -44,9 +44,9 @@ from pipeline.entry import Entry
 from pipeline.plan import make_plan
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
+from stages.families.demo import write_byte_tokenizer
 from stages.formats.gguf.blocks import packed, row_bytes, unpacked
 from stages.formats.gguf.container import gguf_container, open_gguf, type_of
-from stages.models.demo import write_byte_tokenizer
 from stages.models.model import model_of
 from stages.numerics.block_rounding import BlockRounding
 from stages.numerics.block_types import BLOCK_TYPES

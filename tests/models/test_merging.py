@@ -23,7 +23,7 @@ from support import (
     write_adapter,
 )
 
-from stages.models.demo import write_byte_tokenizer
+from stages.families.demo import write_byte_tokenizer
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 

@@ -8,8 +8,8 @@ from support import SHARED, needs_shared
 from pipeline import Entry
 from stages.formats.trtllm.layouts import interleaves, lay_out, read_out
 from stages.numerics.grids import Encoding, Grid
-from stages.numerics.lazy_rounding import rounded_like_tensorrt
 from stages.numerics.packing import pack_words, unpack_words
+from stages.numerics.tensorrt_rounding import rounded_like_tensorrt
 
 
 @given(bits=st.integers(2, 8), rows=st.integers(1, 3), count=st.integers(1, 100), seed=st.integers(0, 999))

@@ -21,7 +21,7 @@ WATCHING = """
 import json
 from dataclasses import dataclass
 from pipeline import Stage
-from stages import Pass
+from stages import Pass, change_model
 
 @dataclass(frozen=True)
 class Sums(Pass):
@@ -45,10 +45,12 @@ class Sums(Pass):
 class Watch(Stage):
     power: int = 1
     changes_first: bool = False
+    epsilon: float = 1e-5
 
     def run(self, store, ctx):
         if self.changes_first:
             store["model.norm.weight"] = store["model.norm.weight"].map(lambda value: 2 * value)
+        change_model(store, rms_norm_eps=self.epsilon)
         layers = ctx.decided(Sums(self.power).plan(store, ctx), [])
         as_floats = [{name: float(value) for name, value in sums.items()} for sums in layers]
         ctx.save("sums.json", json.dumps(as_floats).encode())
@@ -77,6 +79,7 @@ def test_a_pass_is_shown_what_transformers_computes_and_is_cached_by_its_fields(
         assert [last["v"], last["model.layers.2.mlp.down_proj.weight"]] == pytest.approx(expected, rel=1e-4)
         assert last["rows"] == IDS.numel() and not manifest(f"out{power}")["reused"]
     assert manifest(run(*job, "+stages.watch.power=2"))["reused"] == {"passes": 6}
+    assert not manifest(run(*job, "+stages.watch.epsilon=0.1", output="changed"))["reused"]
     assert "Sums" in succeeds("plan", *job).partition("Costly work")[2]
     assert "before it plans its pass" in refusal(*job, "+stages.watch.changes_first=true")
 
@@ -120,6 +123,11 @@ def test_changing_any_field_changes_the_key(make, least):
 def test_a_field_that_is_no_plain_value_is_refused():
     with pytest.raises(Exception, match="Mine holds a Tensor"):
         _ = replace(Mine(), count=torch.zeros(3)).key
+
+
+def test_a_field_may_not_hide_the_key(own_code, tiny, data):
+    Path("watching.py").write_text(WATCHING.replace("    power: int\n", "    power: int\n    key: str = 'o_proj'\n"))
+    assert "has a field key" in refusal(*WATCH, f"model.path={tiny()}", *data)
 
 
 def reap_scores(model, layer, count):

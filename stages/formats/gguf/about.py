@@ -7,10 +7,10 @@ import re
 
 from pipeline.errors import UserError, reading, refuse
 from pipeline.files import read_json
-from stages.formats.gguf.container import Metadata
 from stages.models.model import Model
 from stages.models.provenance import Provenance
 from stages.sources.cards import public_tags, public_value
+from stages.targets.gguf_rope import Metadata
 
 _SAMPLING = {
     "temperature": "temp",

@@ -8,17 +8,18 @@ from collections.abc import Iterator
 
 from pipeline.lazy import torch
 from pipeline.store import Fact, Store
+from stages.engines.llama_cpp_pretokenizers import ALIASES
 from stages.formats.gguf import about
-from stages.formats.gguf.container import Metadata, open_gguf, open_parts, towers_beside, weight_shape
-from stages.formats.gguf.layout import is_matrix, layout_of
-from stages.formats.gguf.pretokenizers import ALIASES
+from stages.formats.gguf.container import open_gguf, open_parts, towers_beside, weight_shape
+from stages.formats.gguf.layout import layout_of
 from stages.formats.gguf.settings import differences, settings_for
-from stages.formats.gguf.tensors import in_file, read_weights
-from stages.formats.gguf.towers import tower_of
+from stages.formats.gguf.tensors import in_file, is_matrix, read_weights
+from stages.formats.gguf.towers import tower_of, tower_problems
 from stages.formats.gguf.vocabulary import STOPS, vocabulary
 from stages.models.model import Model, model_of
 from stages.sources.companions import tokenizer_files
 from stages.sources.weights import Tensors
+from stages.targets.gguf_rope import Metadata
 
 METADATA = Fact[Metadata]("gguf_metadata", "load")  # of the file that was read
 
@@ -51,7 +52,7 @@ def aligned(store: Store, source: Store) -> tuple[Store, Store, list[str]]:
         source[name], renamed[name] = entry.to(torch.bfloat16), renamed[name].to(torch.bfloat16)
     metadata = METADATA.require(store)
     problems = [*_setting_problems(own, metadata, model), *_tokenizer_problems(metadata, model, METADATA.get(source))]
-    return renamed, source, problems + (list(tower.problems(keys)) if tower else [])
+    return renamed, source, problems + (list(tower_problems(tower, keys)) if tower else [])
 
 
 def _setting_problems(model: Model, metadata: Metadata, source: Model) -> Iterator[str]:

@@ -18,14 +18,38 @@ from pipeline.files import JSON_LIMIT
 from pipeline.lazy import torch
 from pipeline.system import listing
 from pipeline.tensorfile import Container, InFile, dtype_name, refuse_pointer
+from stages.targets.gguf_rope import Metadata
 
-Metadata = dict[str, Any]
 ALIGNMENT = 32
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # struct's codes, by type
-_U32, _STRING, _ARRAY, _U64 = 4, 8, 9, 10
+_U32, _I32, _F32, _BOOL, _STRING, _ARRAY, _U64 = range(4, 11)
 _INTEGERS = {"split.no": 2, "split.count": 2, "split.tensors.count": 5}  # by their types; other keys' are _U32
 _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.I)
+
+
+class _Typed:
+    """A value that was read in another type than we would write it in. llama.cpp refuses a key of the wrong one."""
+
+    kind: int
+
+    @staticmethod
+    def of(value: Any, kind: int) -> Any:
+        typed = {int: _TypedInt, float: _TypedFloat, list: _TypedList}[type(value)](value)
+        typed.kind = kind
+        return typed
+
+
+class _TypedInt(_Typed, int):
+    pass
+
+
+class _TypedFloat(_Typed, float):
+    pass
+
+
+class _TypedList(_Typed, list[Any]):
+    pass
 
 
 class Blocks(Entry):
@@ -76,9 +100,9 @@ def gguf_container(metadata: Metadata, entries: Mapping[str, Entry]) -> Containe
 
 def _typed(key: str, value: Any) -> bytes:
     if isinstance(value, list):
-        return _array(_type_of(value[0]), tuple(value))
+        return _array(value.kind if isinstance(value, _Typed) else _type_of(value[0]), tuple(value))
     is_count = type(value) is int and value >= 0
-    kind = _INTEGERS.get(key, _U32 if is_count else _type_of(value))
+    kind = value.kind if isinstance(value, _Typed) else _INTEGERS.get(key, _U32 if is_count else _type_of(value))
     return struct.pack("<I", kind) + _encoded(kind, [value])
 
 
@@ -203,6 +227,8 @@ class _Header:
         if kind == _STRING:
             return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
         if kind != _ARRAY:
-            return self.numbers(kind, 1)[0]
+            (number,) = self.numbers(kind, 1)
+            return number if kind in (_U32, _F32, _BOOL) else _Typed.of(number, kind)
         kind, count = self.value(_U32), self.value(_U64)
-        return [self.value(kind) for _ in range(count)] if kind == _STRING else list(self.numbers(kind, count))
+        items = [self.value(kind) for _ in range(count)] if kind == _STRING else list(self.numbers(kind, count))
+        return items if items and kind in (_I32, _F32, _BOOL, _STRING) else _Typed.of(items, kind)

@@ -11,22 +11,21 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from pipeline.context import Context
 from pipeline.entry import Entry
 from pipeline.errors import UserError, listed
 from pipeline.lazy import torch
-from pipeline.options import Positive
+from pipeline.options import Location, Positive
 from pipeline.ranks import Layout
 from pipeline.store import Store
 from pipeline.system import listing
 from pipeline.tensorfile import dtype_name
 from stages.data.samples import SAMPLES
 from stages.engines.checkpoint_view import CheckpointView, TextHabits
-from stages.formats.format import Destination, Format, Source, record_left_out, refuse_bidirectional
-from stages.formats.gguf import about, rope
+from stages.families import built_in
+from stages.formats.format import Destination, Source, forget_floats, record_left_out
+from stages.formats.gguf import about
 from stages.formats.gguf.comparison import METADATA, aligned
-from stages.formats.gguf.container import (
-    Metadata,
+from stages.formats.gguf.container import (  # fmt: skip
     gguf_container,
     in_parts,
     open_gguf,
@@ -35,10 +34,13 @@ from stages.formats.gguf.container import (
     towers_beside,
     type_of,
     weight_shape,
-)  # fmt: skip
+)
+from stages.formats.gguf.contents import Contents
+from stages.formats.gguf.converted import CONVERTED
 from stages.formats.gguf.go_template import with_template
 from stages.formats.gguf.imatrix import imatrix_metadata, imatrix_tensors, is_measured, refuse_transformed
 from stages.formats.gguf.layout import family_of, layout_of, matrices_of
+from stages.formats.gguf.like_converted import LAYOUT, like_contents, read_matrices, with_read_matrices
 from stages.formats.gguf.modelfile import MODELFILE, modelfile
 from stages.formats.gguf.scheme import MENU
 from stages.formats.gguf.settings import (
@@ -49,18 +51,21 @@ from stages.formats.gguf.settings import (
     settings_in,
 )
 from stages.formats.gguf.tensors import exact_type, in_file, read_weights
-from stages.formats.gguf.towers import Tower, tower_of
+from stages.formats.gguf.towers import in_q8_0, tower_of, tower_tensors
 from stages.formats.gguf.vocabulary import Vocabulary, special_ids, vocabulary
-from stages.models.kv_scales import KV
-from stages.models.model import FILES_READ, MODEL, Model, is_tied, model_of, refuse_rounding_twice, whole_model_of
+from stages.formats.laid_out import LaidOutFormat, as_store
+from stages.models.family import Family
+from stages.models.model import FILES_READ, Model, is_tied, model_of, refuse_rounding_twice, whole_model_of
 from stages.models.provenance import provenance_of
-from stages.models.sharding import Parallel
 from stages.numerics.quantized import Quantized
 from stages.schemes.solved_weights import FLOAT_MODEL
 from stages.sources.adapter import CONFIG as ADAPTER_CONFIG
 from stages.sources.companions import IMATRIX, is_imatrix, tokenizer_files
 from stages.sources.weights import Tensors
-from stages.targets.layout import TargetTensor
+from stages.targets import gguf_rope
+from stages.targets.gguf_rope import Metadata
+from stages.targets.gguf_tower import GgufTower
+from stages.targets.layout import TargetTensor, weights_in
 
 MMPROJ = "mmproj.gguf"
 # What a file that is made from another keeps of it.
@@ -68,32 +73,40 @@ _KEPT = re.compile(r"tokenizer\.|general\.(?!architecture|file_type|quanti|align
 
 
 @dataclass(frozen=True)
-class GgufFile(Format):
+class GgufFile(LaidOutFormat):
     max_shard_gb: Positive | None = 200.0  # which the Hub advises as the most for a file
     model_name: str | None = None
     vision: bool | Literal["Q8_0"] = True
     drafter: bool = True
     imatrix: bool = False
+    like: Location = None
 
     name = "gguf"
     usual_engine = "llama_cpp"
     menu = MENU
+    kv_flag = "llama.cpp's --cache-type-k"
 
     # Writing.
 
-    def parameters(self, model: Model) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self._layout(model, model.table.tied))
-
-    def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
-        if parallel.embedding or self.sharding(store, parallel).layout != Layout():
-            raise UserError("With export=gguf, llama.cpp splits the one file over devices itself. Leave parallel out.")
+    def parameters(self, store: Store) -> int:
+        model, tower = model_of(store), self._tower(model_of(store))
+        shapes = [tensor.shape for tensor in tower.layout()] if tower else []
+        if converted := CONVERTED.get(store):
+            shapes += map(weight_shape, converted.entries.values())
+        else:
+            shapes += (tensor.shape for tensor in self._language_model(model, model.table.tied))
+        return sum(map(math.prod, shapes))
 
     def check(self, store: Store) -> None:
         super().check(store)
-        family_of(model_of(store))
-        refuse_bidirectional(store, self)
-        if KV.get(store):
-            raise UserError("export=gguf cannot hold KV scales. Use kv=none, and llama.cpp's --cache-type-k.")
+        if converted := CONVERTED.get(store):
+            converted.refuse_changes(store)
+            if not self.drafter:
+                raise UserError("export.like has its own layers. Leave out export.drafter, and convert with --no-mtp.")
+        elif self.like:
+            raise UserError("The recipe's load stage does not know of export.like. Give it like: ${export.like}.")
+        else:
+            family_of(model_of(store))
         for weight in _distinct_weights(store):
             if not exact_type(weight):
                 raise UserError(
@@ -103,7 +116,7 @@ class GgufFile(Format):
 
     def as_stored(self, store: Store) -> Mapping[str, Entry]:
         tower = self._tower(model_of(store))
-        return tower.in_q8_0(store) if tower and self.vision == "Q8_0" else {}
+        return in_q8_0(tower, store) if tower and self.vision == "Q8_0" else {}
 
     def write(self, store: Store, to: Destination) -> CheckpointView:
         model, warn, store = whole_model_of(store), to.ctx.warn, store.copy()
@@ -111,19 +124,16 @@ class GgufFile(Format):
             kind, encoding = exact_type(weight), weight.encoding
             if kind and (kind.grid.bits, kind.group) != (encoding.grid.bits, encoding.group):
                 warn(f"{encoding} is stored as {kind}: exactly, but in more bytes. Consider recipe=gguf.")
-        record_left_out(store, self._layout(model, is_tied(store)), to.ctx)
-        self._warn_of_idle_keys(model, is_tied(store), warn)
-        tower = self._tower(model)
-        settings, layout = settings_for(model, is_tied(store), warn), self._language_model(model, is_tied(store))
-        settings |= tower.text_settings() if tower else {}
-        if drafts := max(tensor.layer or 0 for tensor in layout) + 1 - settings["block_count"]:
-            settings |= {DRAFTS: drafts, "block_count": settings["block_count"] + drafts}
-        tensors = {name: Entry.of(torch.tensor(settings.pop(name))) for name in rope.TENSORS if name in settings}
-        tensors |= {tensor.name: in_file(tensor, store) for tensor in layout}
-        metadata, habits = self._metadata(store, settings | about.pooling(model), tensors, to.ctx)
+        tower, converted = self._tower(model), CONVERTED.get(store)
+        if self.vision is not True and not tower_of(model):
+            warn("This model has no vision tower that GGUF holds, so export.vision had no effect.")
+        contents = like_contents(converted, store, to.ctx) if converted else self._contents(store, tower, warn)
+        record_left_out(store, [*contents.weights, *weights_in(tower.layout() if tower else ())], to.ctx)
+        tensors, habits, metadata = contents.tensors, contents.habits, self._metadata(store, contents)
         files = in_parts("model", metadata, tensors, self.max_shard_gb and self.max_shard_gb * 1e9)
         if tower:
-            files[MMPROJ] = tower.metadata(), tower.tensors(Store({**store, **self.as_stored(store)}, store.facts))
+            forget_floats(store, rounded := self.as_stored(store))
+            files[MMPROJ] = tower.metadata(), tower_tensors(tower, Store({**store, **rounded}, store.facts))
         for name, (keys, entries) in files.items():
             to.ctx.save_tensors(to.path(name), entries, partial(gguf_container, keys))
         if self.imatrix:
@@ -132,50 +142,60 @@ class GgufFile(Format):
         habits = with_template(habits, metadata)
         family = model.model_type if tower else model.text_type
         return CheckpointView(
-            self.name, store, Layout(), tensors=tensors, files=list(files), family=family, habits=habits
+            self.name,
+            store,
+            Layout(),
+            tensors=tensors,
+            files=list(files),
+            family=family,
+            habits=habits,
+            is_converted=bool(converted),
         )
 
-    def _warn_of_idle_keys(self, model: Model, tied: bool, warn: Callable[[str], None]) -> None:
-        if self.vision is not True and not tower_of(model):
-            warn("This model has no vision tower that GGUF holds, so export.vision had no effect.")
-        if not self.drafter and len(self._language_model(model, tied)) == len(layout_of(model, tied)):
-            warn("This model has no drafting layer that GGUF holds, so export.drafter had no effect.")
-
-    def _tower(self, model: Model) -> Tower | None:
+    def _tower(self, model: Model) -> GgufTower | None:
         return tower_of(model) if self.vision else None
 
     def _language_model(self, model: Model, tied: bool) -> list[TargetTensor]:
         return [each for each in layout_of(model, tied) if self.drafter or (each.layer or 0) < model.table.sizes.layers]
 
-    def _layout(self, model: Model, tied: bool) -> list[TargetTensor]:
-        return [*self._language_model(model, tied), *(tower.layout() if (tower := self._tower(model)) else ())]
-
-    def _metadata(
-        self, store: Store, settings: Metadata, tensors: Mapping[str, Entry], ctx: Context
-    ) -> tuple[Metadata, TextHabits]:
-        model, done = model_of(store), provenance_of(store)
+    def _contents(self, store: Store, tower: GgufTower | None, warn: Callable[[str], None]) -> Contents:
+        """By the model's family."""
+        model, tied = model_of(store), is_tied(store)
+        layout = self._language_model(model, tied)
+        if not self.drafter and len(layout) == len(layout_of(model, tied)):
+            warn("This model has no drafting layer that GGUF holds, so export.drafter had no effect.")
+        settings = settings_for(model, tied, warn) | (tower.text_settings() if tower else {})
+        if drafts := max(tensor.layer or 0 for tensor in layout) + 1 - settings["block_count"]:
+            settings |= {DRAFTS: drafts, "block_count": settings["block_count"] + drafts}
+        tensors = {name: Entry.of(torch.tensor(settings.pop(name))) for name in gguf_rope.TENSORS if name in settings}
+        tensors |= {tensor.name: in_file(tensor, store) for tensor in layout}
         architecture, own_files = family_of(model)[0].architecture, tokenizer_files(model.companions)
+        keys = {f"{architecture}.{key}": value for key, value in (settings | about.pooling(model)).items()}
         kept = {key: value for key, value in (METADATA.get(store) or {}).items() if _KEPT.match(key)}
         if any(model.folder not in path.parents for path in own_files.values()):  # an adapter has brought them
             kept = {key: value for key, value in kept.items() if not key.startswith("tokenizer.")}
-        metadata = {
-            "general.architecture": architecture,
-            "general.type": "model",
-            "general.file_type": _file_type(done.mix, tensors),
-            "general.quantization_version": 2,
-            **about.description(done),
-            **about.sampling(model),
-            **{f"{architecture}.{key}": value for key, value in settings.items()},
-            **about.without_private_text(kept),
-        }
         if "tokenizer.ggml.tokens" in kept or not (own_files or model.files):  # a plan needs no tokens
             tokens = Vocabulary({}, TextHabits(), about.is_named_phi(kept), [])
         else:
             tokens = vocabulary(model)
         for warning in tokens.warnings:
-            ctx.warn(warning)
+            warn(warning)
+        keys |= about.without_private_text(kept) | tokens.keys
+        return Contents(architecture, keys, tensors, weights_in(layout), tokens.habits, tokens.is_phi)
+
+    def _metadata(self, store: Store, contents: Contents) -> Metadata:
+        model, done = model_of(store), provenance_of(store)
+        metadata = {
+            "general.architecture": contents.architecture,
+            "general.type": "model",
+            "general.file_type": _file_type(done.mix, contents.tensors),
+            "general.quantization_version": 2,
+            **about.description(done),
+            **about.sampling(model),
+            **contents.keys,
+        }
         name = self.model_name or _usual_name(store, metadata.get("general.name"))
-        return about.named(metadata | tokens.keys, name, self.parameters(model), tokens.is_phi), tokens.habits
+        return about.named(metadata, name, self.parameters(store), contents.is_phi)
 
     # Reading.
 
@@ -198,7 +218,9 @@ class GgufFile(Format):
     @classmethod
     def read(cls, source: Source) -> Store:
         entries, metadata = open_parts(files := cls.files(source))
-        family, settings = settings_in(metadata, entries)
+        if LAYOUT in metadata:
+            return read_matrices(source, entries, metadata)
+        family, settings = settings_in(metadata, entries, [source.family] if source.family else built_in(Family))
         config = config_for(family, settings, {name: weight_shape(entry) for name, entry in entries.items()})
         narrow = (dtype_name(entry.dtype) for entry in entries.values() if entry.dtype.itemsize == 2)
         model = source.model(source.declaration(config), config, next(narrow, "float32"))
@@ -208,19 +230,15 @@ class GgufFile(Format):
         model = replace(model, source_config=config | special_ids(metadata), unread=tuple(unread))
         refuse_unmodelled(settings, model)
         tensors, table = Tensors(entries, files[0]), model.table
-        store = Store(
-            read_weights(layout_of(model, table.tied), tensors, None if source.dtype == "auto" else model.dtype)
-        )
-        if table.tied and table.head:
-            store[table.head.weight] = store[table.embedding.weight]
-        tensors.finish([*rope.TENSORS, *family.unread, *past * (f"{family.architecture}.{DRAFTS}" in metadata)])
-        MODEL.set(store, model)
+        dtype = None if source.dtype == "auto" else model.dtype
+        store = as_store(read_weights(layout_of(model, table.tied), tensors, dtype), model)
+        tensors.finish([*gguf_rope.TENSORS, *family.unread, *past * (f"{family.architecture}.{DRAFTS}" in metadata)])
         METADATA.set(store, metadata)
         return store
 
     @classmethod
     def align_with_source(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
-        return aligned(store, source)
+        return with_read_matrices(store, source) if model_of(store).absent else aligned(store, source)
 
 
 def _usual_name(store: Store, kept: str | None) -> str | None:
@@ -238,7 +256,7 @@ def _save_imatrix(store: Store, to: Destination) -> None:
     refuse_rounding_twice(floats.store)
     refuse_transformed(floats.store, "export.imatrix")
     model, samples = model_of(floats.store), SAMPLES.require(floats.store)
-    matrices = matrices_of(model, is_tied(floats.store))
+    matrices = matrices_of(floats.store)
     measured = [tensor for tensor in matrices if is_measured(tensor, model.table.sizes.layers)]
     if is_tied(floats.store):
         measured = [tensor for tensor in measured if tensor.first is not model.table.head]

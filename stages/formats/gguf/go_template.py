@@ -13,7 +13,7 @@ from functools import lru_cache
 from itertools import pairwise, product
 
 from stages.engines.checkpoint_view import TextHabits
-from stages.formats.gguf.container import Metadata
+from stages.targets.gguf_rope import Metadata
 
 ROLES, EDGE = ("system", "user", "assistant", "tool"), ""  # EDGE stands for a chat's start and its end
 Joints = dict[tuple[str, str], str]  # the text between the messages of two roles

@@ -15,12 +15,13 @@ from pipeline.lazy import torch
 from pipeline.store import Store
 from pipeline.tensorfile import InFile, refuse_pointer
 from pipeline.work import Work
-from stages.formats.gguf.container import Metadata, is_gguf, open_gguf
+from stages.formats.gguf.container import is_gguf, open_gguf
 from stages.formats.gguf.layout import layout_of, matrices_of
 from stages.models.model import SOURCE, is_tied, model_of
 from stages.models.provenance import provenance_of
 from stages.models.table import WeightInfo
 from stages.passes.input_squares import MeasuredInputs
+from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import TargetTensor
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -83,9 +84,12 @@ def imatrix_costs(path: Path, store: Store, warn: Callable[[str], None]) -> dict
     """What a squared error costs in each column, for the first weight of each group that the file has."""
     refuse_transformed(store, "quant.imatrix")
     model, tied = model_of(store), is_tied(store)
-    table, by_tensor = model.table, _read(path, layout_of(model, tied))
+    table, by_tensor = (
+        model.table,
+        _read(path, matrices_of(store) if model.is_laid_out_by_file else layout_of(model, tied)),
+    )
     # llama-imatrix leaves the head out unless it is asked, so only a gap within the layers is worth a word.
-    in_layers = (tensor for tensor in matrices_of(model, tied) if tensor.layer is not None)
+    in_layers = (tensor for tensor in matrices_of(store) if tensor.layer is not None)
     if lacking := [each.name for each in in_layers if is_measured(each, table.sizes.layers) and each not in by_tensor]:
         warn(f"quant.imatrix lacks {listed(lacking, 'and', limit=3)}, whose inputs therefore count alike.")
     costs = {}

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from stages.formats.gguf.families.family import HEADS, KV_HEADS
-from stages.formats.gguf.layout import family_of
+from pipeline.store import Store
+from stages.engines.llama_cpp import FINER_AT_70B
+from stages.formats.gguf.converted import CONVERTED
+from stages.formats.gguf.layout import family_of, matrices_of
 from stages.formats.gguf.settings import settings_for
-from stages.models.model import Model
+from stages.models.model import model_of
 from stages.numerics.block_types import BLOCK_TYPES, SUPER_BLOCK, BlockType
+from stages.targets.gguf_layout import HEADS, KV_HEADS
+from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import TargetTensor
 
 Mix = Literal[
@@ -30,16 +33,15 @@ def fitting(kind: BlockType, width: int) -> BlockType | None:
     return BLOCK_TYPES[_FALLBACKS.get(kind.name, "IQ4_NL")] if width % kind.length else kind
 
 
-def types_in_mix(
-    mix: str, matrices: Sequence[TargetTensor], model: Model, has_data: bool
-) -> dict[TargetTensor, BlockType]:
+def types_in_mix(mix: str, store: Store, has_data: bool) -> dict[TargetTensor, BlockType]:
     """With data, the mix is the one that llama-quantize makes with an importance matrix."""
+    matrices = matrices_of(store)
     is_tied = not any(each.name == "output.weight" for each in matrices)
-    settings = settings_for(model, is_tied or model.table.tied, lambda _: None)
-    heads: Any = settings.get(KV_HEADS, settings[HEADS])
-    first = heads[0] if isinstance(heads, list) else heads  # it looks at the first layer alone
-    sharing, layers = first and settings[HEADS] // first, max(each.layer or 0 for each in matrices) + 1
-    is_70b = layers == 80 and family_of(model)[0].architecture in ("llama", "qwen2") and sharing > 1
+    architecture, settings = _settings_of(store, is_tied)
+    heads = _in_first_layer(settings.get(HEADS, 0))
+    kv_heads = _in_first_layer(settings.get(KV_HEADS, heads))
+    sharing, layers = kv_heads and heads // kv_heads, max(each.layer or 0 for each in matrices) + 1
+    is_70b = layers == 80 and architecture in FINER_AT_70B and sharing > 1
     rules = _Rules(layers, settings.get("expert_count", 0), sharing >= 4, is_70b, has_data)
     ordered = sorted(matrices, key=lambda each: (each.layer or 0, each.name))
     values = [each for each in ordered if each.name.endswith((".attn_v.weight", ".attn_qkv.weight"))]
@@ -49,6 +51,20 @@ def types_in_mix(
     found |= {each: rules.values(index, len(values), usual).get(mix) for index, each in enumerate(values)}
     found |= {each: rules.down(index, each.layer or 0).get(mix) for index, each in enumerate(downs)}
     return {each: BLOCK_TYPES[found[each] or usual] for each in matrices}
+
+
+def _settings_of(store: Store, is_tied: bool) -> tuple[str, Metadata]:
+    """The file's architecture, and its keys under that."""
+    if converted := CONVERTED.get(store):
+        prefix = f"{converted.architecture}."
+        return converted.architecture, {key.removeprefix(prefix): value for key, value in converted.metadata.items()}
+    model = model_of(store)
+    return family_of(model)[0].architecture, settings_for(model, is_tied or model.table.tied, lambda _: None)
+
+
+def _in_first_layer(count: int | list[int]) -> int:
+    """llama-quantize looks at no other."""
+    return count[0] if isinstance(count, list) else count
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pipeline.files import json_bytes
-from stages.formats.gguf.container import Metadata
 from stages.formats.gguf.go_template import go_template
+from stages.targets.gguf_rope import Metadata
 
 MODELFILE = "Modelfile"
 _PARAMETERS = {

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stages.formats.gguf import about
-from stages.formats.gguf.container import Metadata, gguf_container, open_gguf, type_of
+from stages.formats.gguf.container import gguf_container, open_gguf, type_of
 from stages.sources.companions import is_imatrix
+from stages.targets.gguf_rope import Metadata
 
 
 def type_label(file: Path) -> str:

@@ -18,7 +18,7 @@ from stages.formats.gguf.imatrix import imatrix_costs, is_measured
 from stages.formats.gguf.layout import matrices_of
 from stages.formats.gguf.like import Like, check_outcome, files_of, read_like
 from stages.formats.gguf.mixes import Mix, fitting, types_in_mix
-from stages.models.model import is_tied, model_of, published_experts
+from stages.models.model import model_of, published_experts
 from stages.models.provenance import record
 from stages.models.table import WeightInfo
 from stages.numerics.block_types import BLOCK_TYPES, SUPER_BLOCK, BlockType, TypeName
@@ -59,14 +59,14 @@ class Gguf(Targeted):
         return super().moves_weights and not self.imatrix
 
     def matrices(self, store: Store) -> tuple[TargetTensor, ...]:
-        return matrices_of(model_of(store), is_tied(store))
+        return matrices_of(store)
 
     def by_tensor(self, store: Store, ctx: Context) -> Mapping[TargetTensor, BlockType]:
         like, ruled, published = self._like(store, ctx), self._ruled(store), published_experts(store)
         record(store, mix=like.mix if like.is_whole else self.type, imatrix=bool(self.imatrix), like=bool(self.like))
         has_data = self.moves_weights or bool(self.imatrix)
         wanted = {}
-        for tensor, in_mix in types_in_mix(self.type, self.matrices(store), model_of(store), has_data).items():
+        for tensor, in_mix in types_in_mix(self.type, store, has_data).items():
             if in_mix.name in _NEED_DATA and not self._is_reached(tensor, store):
                 in_mix = BLOCK_TYPES["Q4_K"]
             if tensor.first not in published and (kind := ruled.get(tensor) or like.block_type(tensor, in_mix)):
@@ -125,7 +125,7 @@ def _input(name: str, key: str, ctx: Context) -> Path:
 
 def _units(store: Store) -> list[Unit]:
     found: dict[str, list[TargetTensor]] = defaultdict(list)
-    for tensor in matrices_of(model_of(store), is_tied(store)):
+    for tensor in matrices_of(store):
         name = f"blk.{tensor.layer}.*_exps" if tensor.is_stacked else tensor.name.removesuffix(".weight")
         found[tensor.first.name if tensor.is_part else name].append(tensor)
     return [Unit.of(pattern, tensors) for pattern, tensors in found.items()]

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline.entry import Entry
 from pipeline.errors import UserError, listed, refuse
-from stages.formats.gguf import rope
-from stages.formats.gguf.container import Metadata, weight_shape
-from stages.formats.gguf.families import FAMILIES
-from stages.formats.gguf.families.family import HEAD_SIZE, HEADS, KV_HEADS, WINDOW, Config, Family
+from stages.formats.gguf.container import weight_shape
 from stages.formats.gguf.layout import family_of, layout_of
+from stages.models.family import Family
 from stages.models.live import live_config
 from stages.models.model import Model
 from stages.models.obeyed import USEFUL_CONTEXT, declared_settings, undeclared_settings
+from stages.targets import gguf_rope
+from stages.targets.family_layout import Config
+from stages.targets.gguf_layout import HEAD_SIZE, HEADS, KV_HEADS, WINDOW, GgufLayout
+from stages.targets.gguf_rope import Metadata
 from stages.targets.transforms import Shape
 
 DRAFTS = "nextn_predict_layers"
 # Keys that llama.cpp obeys, with the values that change nothing.
 _OBEYED = {
-    rope.GAIN: 1.0, "rope.scaling.alpha": 0.0, "rope.scale_linear": 1.0, "rope.scaling.factor": 1.0,
+    gguf_rope.GAIN: 1.0, "rope.scaling.alpha": 0.0, "rope.scale_linear": 1.0, "rope.scaling.factor": 1.0,
     "attention.causal": True, "attention.temperature_scale": 0.0, "embedding_length_out": 0, "expert_group_count": 1,
     "rope.dimension_count": None, "attention.value_length": None, "expert_gating_func": None, "ssm.group_count": None,
-    rope.FREQUENCIES: None,
+    gguf_rope.FREQUENCIES: None,
 }  # fmt: skip
 
 
@@ -51,39 +53,44 @@ def settings_for(model: Model, is_tied: bool, warn: Callable[[str], None]) -> Me
     return settings
 
 
-def _computing(config: Any, family: Family) -> Config:
+def _computing(config: Any, family: GgufLayout) -> Config:
     settings = declared_settings(config) | undeclared_settings(config)
     return {key: value for key, value in settings.items() if key not in family.inert}
 
 
-def settings_in(metadata: Metadata, tensors: Mapping[str, Entry]) -> tuple[Family, Metadata]:
+def settings_in(
+    metadata: Metadata, tensors: Mapping[str, Entry], known: Sequence[Family]
+) -> tuple[GgufLayout, Metadata]:
     """A file's, with the defaults that llama.cpp fills in, and without the layers that draft further tokens."""
     name = metadata["general.architecture"]
     own = {key.removeprefix(f"{name}."): value for key, value in metadata.items() if key.startswith(f"{name}.")}
-    families = [each for each in FAMILIES if each.architecture == name and (not each.marker or own.get(each.marker))]
+    layouts = [kind() for family in known for kind in family.gguf]
+    of_architecture = [layout for layout in layouts if layout.architecture == name]
+    marked = [layout for layout in of_architecture if layout.marker and own.get(layout.marker)]
+    fitting = marked or [layout for layout in of_architecture if not layout.marker]
     if name == "clip":
         raise UserError("This GGUF file is a vision tower. Name the folder that has it and its language model.")
-    if not families:
-        known = listed(sorted({each.architecture for each in FAMILIES}), "and", limit=40)
-        raise UserError(f"This GGUF file is a {name!r}. That is past our limit: quantkiln reads {known}.")
+    if not fitting:
+        names = listed(sorted({layout.architecture for layout in layouts}), "and", limit=40)
+        raise UserError(f"This GGUF file is a {name!r}. That is past our limit: quantkiln reads {names}.")
     most = max(weight_shape(entry)[0] for entry in tensors.values())
     if own["block_count"] > len(tensors) or own.get("expert_count", 0) > most:
         raise ValueError("it counts more layers or experts than it has tensors for")
-    factors = {name: tensors[name].read().tolist() for name in rope.TENSORS if name in tensors}
+    factors = {name: tensors[name].read().tolist() for name in gguf_rope.TENSORS if name in tensors}
     own["block_count"] -= own.pop(DRAFTS, 0)
-    return families[-1], _filled(families[-1], own | factors)
+    return fitting[0], _filled(fitting[0], own | factors)
 
 
-def _filled(family: Family, own: Metadata) -> Metadata:
+def _filled(family: GgufLayout, own: Metadata) -> Metadata:
     size = own.get(HEAD_SIZE) or own["embedding_length"] // own[HEADS]
     sizes = dict.fromkeys((HEAD_SIZE, "attention.value_length", "rope.dimension_count"), size)
     scales = {"embedding_scale": 1.0, "residual_scale": 1.0, "attention.scale": size**-0.5}
     return sizes | scales | {"rope.freq_base": 10000.0, KV_HEADS: own[HEADS]} | family.defaults | own
 
 
-def config_for(family: Family, settings: Metadata, shapes: Mapping[str, Shape]) -> Config:
+def config_for(family: GgufLayout, settings: Metadata, shapes: Mapping[str, Shape]) -> Config:
     return {
-        "model_type": family.model_types[0],
+        "model_type": family.model_type,
         "vocab_size": shapes["token_embd.weight"][0],
         "tie_word_embeddings": "output.weight" not in shapes,
         "pad_token_id": None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 from pipeline.entry import Entry, concat, stack
@@ -11,13 +12,27 @@ from pipeline.lazy import torch
 from pipeline.store import Store
 from stages.formats.gguf.blocks import MXFP4, TYPES, packed, unpacked
 from stages.formats.gguf.container import Blocks, weight_shape
-from stages.formats.gguf.layout import is_matrix
 from stages.formats.scales import scales_as
 from stages.numerics.block_types import BLOCK_TYPES, BlockType
 from stages.numerics.grids import Encoding, spread
 from stages.numerics.quantized import Quantized, fuse
 from stages.sources.weights import Tensors, finite
 from stages.targets.layout import TargetTensor, restored
+
+# Parts of the names of the tensors that llama.cpp takes only as floats.
+_ALWAYS_FLOAT = re.compile(
+    r"norm|ffn_gate_inp|ffn_gate_tid2eid|position_embd|token_types|ssm_conv1d|shortconv\.conv|per_layer_model_proj"
+    r"|altup|laurel|indexer\.[kq]_proj|attn_rel_b|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)"
+)
+
+
+def is_matrix_named(name: str) -> bool:
+    return name.endswith(".weight") and not _ALWAYS_FLOAT.search(name)
+
+
+def is_matrix(tensor: TargetTensor) -> bool:
+    """llama.cpp wants all others as float32."""
+    return len(tensor.shape) > 1 and is_matrix_named(tensor.name)
 
 
 def exact_type(weight: Quantized) -> BlockType | None:

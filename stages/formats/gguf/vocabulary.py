@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,18 @@ from pipeline.digest import digest_of, stamp
 from pipeline.errors import listed
 from pipeline.files import read_json
 from stages.engines.checkpoint_view import TextHabits
-from stages.formats.gguf.container import Metadata
-from stages.formats.gguf.pretokenizers import byte_level_name, check_sentencepiece, lacking
+from stages.engines.llama_cpp import ALWAYS_STARTED
+from stages.engines.llama_cpp_pretokenizers import byte_level_name, check_sentencepiece, lacking
+from stages.formats.gguf.layout import family_of
 from stages.models.model import Model
 from stages.models.tokenizers import mend_tekken
+from stages.targets.gguf_rope import Metadata
 
 Warn = Callable[[str], None]
 _NO_MERGE = "\u2603 \u2603"  # llama.cpp wants a merge, and byte-level text never holds this character
 STOPS = ("eos", "eot", "eom")
 # llama.cpp stops at these by their spelling.
 _KNOWN_STOPS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<|endoftext|>")
-_SHOWN = re.compile(
-    r"<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|\"\|>"
-)  # Gemma 4's
 _SPANS_LINES = re.compile(r"\n[^\n]|[^\n]\n")
 _PHI_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"}
 
@@ -87,22 +86,23 @@ def vocabulary(model: Model) -> Vocabulary:
 
 def _vocabulary(model: Model) -> Vocabulary:
     tokenizer, warnings = trained_tokenizer(model), list[str]()
+    layout, _ = family_of(model)
     description = json.loads(tokenizer.backend_tokenizer.to_str())
     merging = description["model"]
     if merging["type"] != "BPE" or merging.get("continuing_subword_prefix") or merging.get("end_of_word_suffix"):
         lacking(f"is a {merging['type']} that is neither byte-level nor SentencePiece's BPE")
-    tokens, types = _tokens(description, model.vocab, warnings.append)
+    tokens, types = _tokens(description, model.vocab, layout.shown_tokens, warnings.append)
     merges = [" ".join(pair) for pair in merging["merges"]] or [_NO_MERGE]
     if merging.get("byte_fallback"):
         keys, habits = _sentencepiece(tokenizer, description, tokens)
-        if model.text_type == "gemma4_text" and not any(map(_SPANS_LINES.search, tokens)):
-            keys |= {"model": "gemma4", "merges": merges}  # a kind of its own, which cuts text at line breaks
+        if layout.tokenizer_model and not any(map(_SPANS_LINES.search, tokens)):
+            keys |= {"model": layout.tokenizer_model, "merges": merges}
     else:
         name, habits = byte_level_name(description)
         keys = {"model": "gpt2", "pre": name, "merges": merges}
     special_keys, further_stops = _special_tokens(tokenizer, model, warnings.append)
     keys |= {"tokens": tokens, "token_type": types} | special_keys
-    if keys["model"] == "gemma4":  # llama.cpp starts its texts so whatever the file says, as its chat template does
+    if keys["model"] in ALWAYS_STARTED:
         keys["add_bos_token"] = True
     space_eating = [each["content"] for each in description["added_tokens"] if each["lstrip"] or each["rstrip"]]
     is_phi = bool(space_eating) and _PHI_TOKENS.issubset(tokens)
@@ -115,7 +115,9 @@ def _vocabulary(model: Model) -> Vocabulary:
     return Vocabulary(metadata | _chat_templates(tokenizer.chat_template), habits, is_phi, warnings)
 
 
-def _tokens(description: Mapping[str, Any], count: int, warn: Warn) -> tuple[list[str], list[int]]:
+def _tokens(
+    description: Mapping[str, Any], count: int, shown: Collection[str], warn: Warn
+) -> tuple[list[str], list[int]]:
     """One for each row of the embedding."""
     from gguf import TokenType
 
@@ -123,9 +125,9 @@ def _tokens(description: Mapping[str, Any], count: int, warn: Warn) -> tuple[lis
     found = {number: (text, TokenType.NORMAL) for text, number in merging["vocab"].items()}
     for added in description["added_tokens"]:
         text, has_spaces = added["content"], merging.get("byte_fallback") and "\u2581" in added["content"]
-        if (added["special"] or re.fullmatch(r"<\|.*\|>", text)) and not _SHOWN.fullmatch(text):
+        if (added["special"] or re.fullmatch(r"<\|.*\|>", text)) and text not in shown:
             found[added["id"]] = text, TokenType.CONTROL
-        elif has_spaces and not added["normalized"]:  # plain text reaches it by merges alone, as Gemma's runs of spaces
+        elif has_spaces and not added["normalized"]:  # plain text reaches it by merges alone, as runs of spaces do
             found[added["id"]] = text, TokenType.NORMAL
         else:  # llama.cpp matches and prints these as they are, so with real spaces
             found[added["id"]] = text.replace("\u2581", " ") if has_spaces else text, TokenType.USER_DEFINED

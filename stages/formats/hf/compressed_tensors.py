@@ -57,12 +57,12 @@ class CompressedTensors(HuggingFace):
             return {"weight": parts["codes"]} | tensors | static
         if "zeros" in parts:
             tensors["weight_zero_point"] = packed(parts["zeros"].transpose(), bits).transpose()
-        # vLLM would take the shape of one of gpt-oss's experts for the weights of them all.
+        # vLLM would take the shape of one such expert for the weights of them all.
         shape = {} if is_w13_or_w2(name) else {"weight_shape": Entry.of(torch.tensor(weight.shape))}
         return {"weight_packed": packed(parts["codes"], bits)} | shape | tensors
 
     def unstacked(self, stored: StoredTensor, encoding: Encoding, model: Model) -> Sequence[StoredTensor]:
-        if model.text_type == "gpt_oss" and encoding.is_plain_integer and encoding.grid.symmetric:
+        if model.family.keeps_experts_stacked and encoding.is_plain_integer and encoding.grid.symmetric:
             return as_w13_and_w2(stored)
         return super().unstacked(stored, encoding, model)
 

@@ -29,6 +29,7 @@ from stages.models.sharding import Parallel, Sharding
 from stages.models.table import StoredTensor
 from stages.numerics.grids import FP8, MXFP4, Encoding
 from stages.numerics.quantized import Quantized, largest
+from stages.schemes.per_rank import PerRank
 from stages.sources.shards import read_shards, weight_files
 from stages.sources.weights import Tensors, finite, one_of_copies
 
@@ -60,7 +61,7 @@ class HuggingFace(Format):
 
     def unstacked(self, stored: StoredTensor, encoding: Encoding, model: Model) -> Sequence[StoredTensor]:
         """The tensors that stacked experts become once they are quantized. None at all if no engine reads any."""
-        return () if model.text_type == "gpt_oss" else stored.apart
+        return () if model.family.keeps_experts_stacked else stored.apart
 
     @classmethod
     def entries(cls, source: Source) -> dict[str, Entry]:
@@ -123,7 +124,9 @@ class HuggingFace(Format):
         unheld = {
             "a vision model without its tower, whose config calls for one": table.lacks_tower,
             "a KV scale for each rank. Use kv.per_rank=false": kv and kv.per_rank,
-            "scales that differ by rank. Quantize with recipe=trtllm": any(each.per_rank for each in distinct),
+            "scales that differ by rank. Quantize with recipe=trtllm": any(
+                isinstance(each, PerRank) for each in distinct
+            ),
             **{f"{each}. {other_way}": not self.holds(each) for each in distinct},
             f"{kv and kv.grid} KV scales. Make it with kv=none": kv and not ("kv" in extras and kv.grid == FP8),
             "a float model. Choose a quant": self.method and not distinct and not (kv and "mixed" in extras),
@@ -188,7 +191,7 @@ class HuggingFace(Format):
 
     @classmethod
     def model(cls, source: Source, shapes: Shapes | None = None) -> Model:
-        config, usual = source.config, "bfloat16" if cls.method else None  # gpt-oss's config names no dtype
+        config, usual = source.config, "bfloat16" if cls.method else None  # a quantized one may name no dtype
         return source.model(source.declaration(config), config, _config_dtype(source) or usual, shapes)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""quant_method "mxfp4", in which gpt-oss is published: its experts as MXFP4, and all else float."""
+"""quant_method "mxfp4": stacked experts as MXFP4, and all else float."""
 
 from __future__ import annotations
 
@@ -34,8 +34,10 @@ class Mxfp4Folder(HuggingFace):
     def check(self, store: Store) -> None:
         super().check(store)
         model = model_of(store)
-        if model.text_type != "gpt_oss":
-            raise UserError("export=mxfp4 is for gpt-oss.")
+        if not model.family.keeps_experts_stacked:
+            raise UserError(
+                f"Engines read export=mxfp4 only for models that are published so, and no {model.text_type}."
+            )
         if published_experts(store).keys() != {info for info in model.table.weights if info.kind == "expert"}:
             raise UserError("export=mxfp4 quantizes all experts, and nothing else. Use 'quant.exclude=[*self_attn*]'.")
 

@@ -20,7 +20,7 @@ _OF_ONE_EXPERT = re.compile(r"(.+)\.\d+\.w(13|2)_weight_(packed|scale)")
 
 
 def as_w13_and_w2(stored: StoredTensor) -> tuple[StoredTensor, ...]:
-    """gpt-oss's stacked experts as vLLM takes them quantized: gate and up interleaved as w13, and down as w2."""
+    """Stacked experts as vLLM takes them quantized: gate and up interleaved as w13, and down as w2."""
     module, name = stored.tensor.rpartition(".")[0], "w13_weight" if stored.interleaved else "w2_weight"
     return tuple(
         StoredTensor(f"{module}.{expert}.{name}", (group,), interleaved=stored.interleaved)

@@ -10,11 +10,12 @@ from typing import Any
 from pipeline.errors import UserError, refuse
 from pipeline.tensorfile import dtype_name
 from stages.engines.mlx import ignored_window
-from stages.formats.mlx.families import Config, Family
 from stages.formats.mlx.layout import family_of
-from stages.formats.mlx.towers import Tower
 from stages.models.model import Model
 from stages.models.obeyed import FULL, USEFUL_CONTEXT, declared_settings, full_attention_rope, undeclared_settings
+from stages.targets.family_layout import Config
+from stages.targets.mlx_layout import MlxLayout
+from stages.targets.mlx_tower import MlxTower
 
 _NOT_WRITTEN = ("_name_or_path", "architectures", "auto_map", "quantization", "quantization_config", "torch_dtype")
 _ONLY_MLX_OBEYS = ("rope_traditional", "model_file")
@@ -24,7 +25,7 @@ _READ_BY_ALL = """vocab_size hidden_size intermediate_size num_hidden_layers num
     head_dim rms_norm_eps layer_types sliding_window"""
 
 
-def config_for(model: Model, is_tied: bool, tower: Tower | None = None) -> Config:
+def config_for(model: Model, is_tied: bool, tower: MlxTower | None = None) -> Config:
     """What mlx-lm would compute otherwise is refused.
 
     It has the source's own keys, which other loaders read, and transformers' defaults, since mlx-lm has others.
@@ -40,7 +41,7 @@ def config_for(model: Model, is_tied: bool, tower: Tower | None = None) -> Confi
     if not (family.rope_keys == "nested" or FULL in own.get("rope_parameters", ())):
         own.pop("rope_parameters", None)
     own |= _engine_keys(family, config) | {
-        "model_type": family.model_types[0],
+        "model_type": family.model_type,
         "dtype": dtype_name(model.dtype),
         "tie_word_embeddings": is_tied and family.head != "required",
     }
@@ -86,7 +87,7 @@ def refuse_unmodelled(model: Model) -> None:
         )
 
 
-def _engine_keys(family: Family, config: Any) -> Config:
+def _engine_keys(family: MlxLayout, config: Any) -> Config:
     if family.rope_keys == "nested" or not (rope := full_attention_rope(config)):
         return family.keys(config)
     keys = {"rope_theta": rope.pop("rope_theta")}
@@ -96,7 +97,7 @@ def _engine_keys(family: Family, config: Any) -> Config:
     return keys | {"rope_scaling": None if rope["rope_type"] == "default" else scaling} | family.keys(config)
 
 
-def _departures(family: Family, config: Any) -> Iterator[str]:
+def _departures(family: MlxLayout, config: Any) -> Iterator[str]:
     for key, assumed in _assumed(family, config).items():
         value = vars(config).get(key, assumed)
         if not _means_the_same(value, assumed):
@@ -112,7 +113,7 @@ def _departures(family: Family, config: Any) -> Iterator[str]:
         yield f"without its sliding window of {window}"
 
 
-def _assumed(family: Family, config: Any) -> Config:
+def _assumed(family: MlxLayout, config: Any) -> Config:
     """The values that mlx-lm computes with for keys that it does not read.
 
     Of a key that the family does not list, that is transformers' default, which is how models were before it came.

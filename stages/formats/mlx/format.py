@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipeline.context import Context
 from pipeline.entry import Entry
 from pipeline.errors import UserError
 from pipeline.lazy import torch
@@ -19,48 +18,41 @@ from pipeline.ranks import Layout
 from pipeline.store import Store
 from pipeline.tensorfile import dtype_name, open_with_metadata
 from stages.engines.checkpoint_view import CheckpointView
-from stages.formats.format import DTYPES, Destination, Format, Source, record_left_out, refuse_bidirectional
+from stages.families import vision_for
+from stages.formats.format import DTYPES, Destination, Source, record_left_out
 from stages.formats.hf.shards import write_shards
+from stages.formats.laid_out import LaidOutFormat, as_store
 from stages.formats.mlx.config import config_for, language_config, refuse_unmodelled
-from stages.formats.mlx.families import FAMILIES
 from stages.formats.mlx.layout import family_of, layout_of, module_of
 from stages.formats.mlx.scheme import MENU
 from stages.formats.mlx.tensors import in_folder, read_weights, settings_of
-from stages.formats.mlx.towers import PREFIX, Tower, own_name, tower_of
 from stages.models.config_differences import setting_problems
-from stages.models.kv_scales import KV
-from stages.models.live import SAME_AS
-from stages.models.model import MODEL, Model, is_quantized, is_tied, model_of, whole_model_of
-from stages.models.sharding import Parallel
+from stages.models.model import Model, is_quantized, is_tied, model_of, whole_model_of
 from stages.numerics.quantized import Quantized
 from stages.sources.shards import read_shards, weight_files
 from stages.sources.weights import Tensors
-from stages.targets.layout import TargetTensor
+from stages.targets.layout import TargetTensor, weights_in
+from stages.targets.mlx_tower import PREFIX, MlxTower, tower_of
 
 
 @dataclass(frozen=True)
-class MlxFolder(Format):
+class MlxFolder(LaidOutFormat):
     max_shard_gb: Positive = 5.0
     vision: bool = True
 
     name = usual_engine = "mlx"
     menu = MENU
+    kv_flag = "mlx-lm's --kv-bits"
 
     # Writing.
 
-    def parameters(self, model: Model) -> int:
+    def parameters(self, store: Store) -> int:
+        model = model_of(store)
         return sum(math.prod(tensor.shape) for tensor in self._layout(model, model.table.tied))
-
-    def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
-        if parallel.embedding or self.sharding(store, parallel).layout != Layout():
-            raise UserError("With export=mlx, mlx-lm splits the model over machines itself. Leave parallel out.")
 
     def check(self, store: Store) -> None:
         super().check(store)
         family_of(model_of(store))
-        refuse_bidirectional(store, self)
-        if KV.get(store):
-            raise UserError("export=mlx cannot hold KV scales. Use kv=none, and mlx-lm's --kv-bits.")
         if not is_quantized(store):
             raise UserError("export=mlx cannot hold a float model. Use recipe=mlx.")
         for weight in store.values():
@@ -75,7 +67,7 @@ class MlxFolder(Format):
         model, store = whole_model_of(store), store.copy()
         tower, layout = self._tower(model), self._layout(model, is_tied(store))
         config = config_for(model, _shares_head(tower, is_tied(store)), tower)
-        record_left_out(store, layout, to.ctx)
+        record_left_out(store, weights_in(layout), to.ctx)
         if not self.vision and not tower_of(model):
             to.ctx.warn("This model has no vision tower that MLX holds, so export.vision had no effect.")
         if (
@@ -94,7 +86,7 @@ class MlxFolder(Format):
         config |= {"quantization": quantization, "quantization_config": quantization}
         return CheckpointView(self.name, store, Layout(), config, tensors, family=model.text_type)
 
-    def _tower(self, model: Model) -> Tower | None:
+    def _tower(self, model: Model) -> MlxTower | None:
         return tower_of(model) if self.vision else None
 
     def _layout(self, model: Model, tied: bool) -> list[TargetTensor]:
@@ -108,8 +100,7 @@ class MlxFolder(Format):
         """Also the float folders that mlx-lm has saved, whose tensors have its names and layouts."""
         if isinstance(settings := source.config.get("quantization"), dict):
             return "bits" in settings
-        kind = str((source.config.get("text_config") or source.config).get("model_type"))
-        if SAME_AS.get(kind, kind) not in FAMILIES or source.config.get("quantization_config"):
+        if not source.family_of(source.config).mlx or source.config.get("quantization_config"):
             return False
         shards = [file for file in weight_files(source.folder) if file.suffix == ".safetensors"]
         return bool(shards) and open_with_metadata(shards[0])[1].get("format") == "mlx"
@@ -133,11 +124,8 @@ class MlxFolder(Format):
         if quantization:  # floats are only a source, and are taken as transformers reads their config
             refuse_unmodelled(model)
         dtype = None if source.dtype == "auto" else model.dtype
-        store = Store(read_weights(layout_of(model, table.tied), tensors, quantization, dtype))
-        if table.tied and table.head:
-            store[table.head.weight] = store[table.embedding.weight]
+        store = as_store(read_weights(layout_of(model, table.tied), tensors, quantization, dtype), model)
         tensors.finish()
-        MODEL.set(store, model)
         return store
 
     @classmethod
@@ -153,12 +141,12 @@ class MlxFolder(Format):
             renamed[model.table.head.weight] = renamed[model.table.embedding.weight]
         source |= _after_adding_one(layout, source, own.dtype)
         renamed |= _tower_in(own.folder, model)
-        read_back = cls.model(Source(model.folder, config_for(model, own.table.tied)))
+        read_back = cls.model(Source(model.folder, config_for(model, own.table.tied), family=model.family))
         found, wanted = (config_for(each, own.table.tied) for each in (own, read_back))
         return renamed, source, setting_problems(found, wanted)
 
 
-def _full_name(model: Model, tower: Tower | None, tensor: TargetTensor, name: str) -> str:
+def _full_name(model: Model, tower: MlxTower | None, tensor: TargetTensor, name: str) -> str:
     """Of a part of that tensor. In a vision model's folder, the language model is one module of several."""
     if tensor.first.stack == "tower":
         return name
@@ -167,7 +155,7 @@ def _full_name(model: Model, tower: Tower | None, tensor: TargetTensor, name: st
     return PREFIX + name if family_of(model)[0].wrapper else name
 
 
-def _shares_head(tower: Tower | None, tied: bool) -> bool:
+def _shares_head(tower: MlxTower | None, tied: bool) -> bool:
     return tied and not (tower and tower.needs_head)
 
 
@@ -189,9 +177,10 @@ def _language_model(source: Source) -> tuple[Tensors, dict[str, Any], tuple[str,
     """Its tensors and its modules' settings, without a vision model's prefix, and the folder's other parts."""
     entries = read_shards(source.folder)
     prefix = PREFIX * any(name.startswith(PREFIX) for name in entries)
-    model_type = str(source.config.get("model_type"))
-    own = {own_name(name, model_type): entry for name, entry in entries.items() if name.startswith(prefix)}
+    vision = vision_for(source.config)
+    own_name = ((vision and vision.mlx) or MlxTower).own_name
+    own = {own_name(name): entry for name, entry in entries.items() if name.startswith(prefix)}
     others = {name.partition(".")[0]: None for name in entries if not name.startswith(prefix)}
     settings = source.config.get("quantization") or {}
-    quantization = {own_name(name, model_type): each for name, each in settings.items()}
+    quantization = {own_name(name): each for name, each in settings.items()}
     return Tensors(own, source.folder), quantization, tuple(others)

@@ -2,51 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 from pipeline.errors import UserError, listed
-from stages.formats.mlx.families import FAMILIES, Family
+from stages.families import built_in
+from stages.models.family import Family
 from stages.models.model import Model
 from stages.models.table import WeightInfo
-from stages.targets.layout import Spot, TargetTensor, To, places_of, spot_of, target_tensors
+from stages.targets.layout import TargetTensor
+from stages.targets.mlx_layout import MlxLayout
 
 
 @lru_cache(maxsize=4)
-def family_of(model: Model) -> tuple[Family, Any]:
-    """With the config of its language model."""
-    config = model.live_config().get_text_config()
-    if config.model_type not in FAMILIES:
+def family_of(model: Model) -> tuple[MlxLayout, Any]:
+    """Its layout, with the config of its language model."""
+    if not model.family.mlx:
+        known = sorted(name for family in built_in(Family) if family.mlx for name in family.model_types)
         raise UserError(
             f"quantkiln has no MLX layout for a {model.model_type}. That is our limit: it knows "
-            f"{listed(sorted(FAMILIES), 'and', limit=40)}. Use another export, such as compressed_tensors."
+            f"{listed(known, 'and', limit=50)}. Add yours with model.family, or use another export."
         )
-    if model.table.head is None:
-        raise UserError(f"{model.folder} has no head that predicts tokens, which mlx-lm needs. Use another export.")
-    return FAMILIES[config.model_type], config
+    return model.family.mlx(), model.live_config().get_text_config()
 
 
 @lru_cache(maxsize=4)
 def layout_of(model: Model, is_tied: bool) -> tuple[TargetTensor, ...]:
-    """Of the language model, without the layers that draft further tokens, which mlx-lm drops."""
-    (family, config), table = family_of(model), model.table
-    outside, inside = family.outside(config), family.inside(config)
-    if family.head == "never" and not is_tied:
-        raise UserError(f"mlx-lm has no place for a {config.model_type}'s own head. Use another export.")
-
-    def placed() -> Iterator[tuple[WeightInfo, Spot, To]]:
-        for info in table.weights:
-            spot = spot_of(model, info)
-            if not spot or (spot.layer or 0) >= table.sizes.layers:
-                continue
-            if spot.layer is not None:
-                for to in places_of(spot, inside) or [To(spot.name)]:
-                    yield info, spot, To(f"{family.layers}.{spot.layer}.{to.name}", *to.transforms)
-            elif not (info is table.head and is_tied and family.head != "required"):
-                yield from ((info, spot, to) for to in places_of(spot, outside) or [To(f"model.{spot.name}")])
-
-    return tuple(target_tensors(placed()))
+    layout, config = family_of(model)
+    return layout.tensors(model, config, is_tied)
 
 
 @lru_cache(maxsize=4)

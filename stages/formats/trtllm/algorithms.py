@@ -14,9 +14,9 @@ from stages.formats.scales import scales_as
 from stages.formats.trtllm.layouts import ANY, ARCHITECTURES, interleaves, lay_out, read_out
 from stages.models.sharding import KERNEL_TILE
 from stages.numerics.grids import FP8, INT8, Encoding, Grid
-from stages.numerics.lazy_rounding import rounded_like_tensorrt
 from stages.numerics.packing import pack_bytes, unpack_bytes
 from stages.numerics.quantized import Quantized
+from stages.numerics.tensorrt_rounding import WithOriginal, rounded_like_tensorrt
 from stages.sources.weights import FLOATS
 
 SHARED = "activation_scaling_factor"  # one for all experts
@@ -95,7 +95,7 @@ class PerChannel(Algorithm):
             stored = codes.transpose()
         elif kernel.gpu_arch != ANY:
             stored = kernel.stream(codes, self.bits)
-        elif weight.original:  # the builder rounds it, and lays it out for its own GPU
+        elif isinstance(weight, WithOriginal):  # the builder rounds it, and lays it out for its own GPU
             return {"weight": weight.original}
         else:
             raise UserError(

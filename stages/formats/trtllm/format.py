@@ -17,6 +17,7 @@ from pipeline.ranks import Layout, Rank
 from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
 from stages.engines.checkpoint_view import CheckpointView
+from stages.families import built_in
 from stages.formats.format import (
     DRAFTER_SETTINGS,
     DTYPES,
@@ -41,7 +42,7 @@ from stages.formats.trtllm.layouts import ANY, architecture_named
 from stages.formats.trtllm.names import DRAFTER, FLOAT_BY_DEFAULT, KV_SCALE, layer_name, quantized_as, rank_file_tensors
 from stages.formats.trtllm.reader import KV_GRIDS, RankFiles
 from stages.formats.trtllm.slices import other_tensors, rank_tensors, refuse_merged_scales
-from stages.models.families import FAMILIES
+from stages.models.family import Family
 from stages.models.kv_scales import KV, kv_scale
 from stages.models.model import RANK_SHAPES, Declaration, Model, encodings_of, model_of
 from stages.models.provenance import record
@@ -50,6 +51,7 @@ from stages.models.spec import FUSED, MLP
 from stages.models.table import StoredTensor
 from stages.numerics.grids import FP8, Grid
 from stages.numerics.quantized import Quantized, largest
+from stages.numerics.tensorrt_rounding import WithOriginal
 from stages.passes.simulation import Simulation
 
 SOURCE_CONFIG = "source_config.json"
@@ -153,7 +155,7 @@ class TrtLlm(Format):
 
     def _algorithm(self, store: Store) -> Algorithm:
         spec, encodings = model_of(store).spec, encodings_of(store)
-        distinct = list(dict.fromkeys(encoding.within_rank() for encoding in dict.fromkeys(encodings.values())))
+        distinct = list(dict.fromkeys(encoding.of_one_block() for encoding in dict.fromkeys(encodings.values())))
         if model_of(store).table.embedding in encodings:
             raise UserError("export=trtllm keeps the embedding float. Use quant.embedding=null.")
         if model_of(store).table.head in encodings:
@@ -220,9 +222,7 @@ class TrtLlm(Format):
         record(whole, departures=keys.departures(config, model.spec))
         if self.gpu_arch and not isinstance(sharded.algorithm, PerChannel | Grouped):
             to.ctx.warn("Only integer weights are laid out for a GPU, so export.gpu_arch had no effect.")
-        if kernel.gpu_arch == ANY and any(
-            isinstance(e, Quantized) and e.original and not e.encoding.group for e in whole.values()
-        ):
+        if kernel.gpu_arch == ANY and any(isinstance(e, WithOriginal) and not e.encoding.group for e in whole.values()):
             to.ctx.warn(
                 f"With export.gpu_arch={ANY} the files hold float weights, which trtllm-build rounds rank by rank."
             )
@@ -258,7 +258,8 @@ class TrtLlm(Format):
             config = read_json(path)
             return source.model(source.declaration(config), config, source.config["dtype"])
         engine = keys.engine_class(keys.class_name(source.config))
-        family = source.architecture or next(each() for each in FAMILIES if keys.CLASSES.get(each.served_as) is engine)
+        declared = (known.rank_files for known in built_in(Family) if known.rank_files)
+        family = source.architecture or next(each() for each in declared if keys.CLASSES.get(each.served_as) is engine)
         return source.model(Declaration(family, keys.spec_of(source.config)), None, source.config["dtype"])
 
     @classmethod

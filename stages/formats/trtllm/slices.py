@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cache, partial
 
 from pipeline.entry import Entry, concat
@@ -17,6 +16,8 @@ from stages.models.kv_scales import kv_scale
 from stages.models.model import model_of, unknown_tensors
 from stages.models.sharding import Sharding, Share, rounded_up
 from stages.numerics.quantized import Quantized, common, fuse, pad
+from stages.numerics.tensorrt_rounding import WithOriginal
+from stages.schemes.per_rank import PerRank
 from stages.sources.weights import one_of_copies
 
 
@@ -71,7 +72,7 @@ def _one(copies: Sequence[Entry], name: str) -> Entry:
     if not isinstance(first, Quantized):
         return one_of_copies(copies, name)
     each = [copy.parts for copy in copies if isinstance(copy, Quantized)]
-    return Quantized(first.encoding, {part: _same(each, part, name) for part in first.parts}, first.original)
+    return first.derived(first.encoding, {part: _same(each, part, name) for part in first.parts}, lambda whole: whole)
 
 
 def _same(each: Sequence[Mapping[str, Entry]], part: str, name: str) -> Entry:
@@ -86,19 +87,18 @@ def _side_by_side(shares: Sequence[Quantized], name: str) -> Quantized:
     encoding, each = shares[0].encoding, [share.parts for share in shares]
     if encoding.block == (1, 0):
         first, *others = (parts["scales"] for parts in each)
-        if shares[0].original or not all(torch.equal(first.read(), other.read()) for other in others):
-            encoding = replace(encoding, block=(1, shares[0].shape[1]), per_rank=True)
+        if isinstance(shares[0], WithOriginal) or not all(torch.equal(first.read(), other.read()) for other in others):
+            encoding = PerRank.of(encoding, shares[0].shape[1])
     spread = ("codes", "scales", "zeros") if encoding.group else ("codes",)
     parts = {
         part: concat([p[part] for p in each], 1) if part in spread else _same(each, part, name) for part in each[0]
     }
-    originals = [share.original for share in shares if share.original]
-    return Quantized(encoding, parts, concat(originals, 1) if originals else None)
+    return shares[0].joined(shares, encoding, parts, axis=1)
 
 
 def refuse_merged_scales(tensors: Mapping[str, Entry]) -> None:
     for name, entry in tensors.items():
-        if isinstance(entry, Quantized) and entry.encoding.per_rank:
+        if isinstance(entry, Quantized) and isinstance(entry.encoding, PerRank):
             raise UserError(
                 f"The scales of {name} differ by rank, so its shares cannot be merged without rounding again. "
                 "Use a multiple of the present tp and moe_tp, or convert the float model with recipe=trtllm."

@@ -1,24 +1,32 @@
-"""DeepSeek-V3, and the families that route as it does: Kimi K2 and GLM-4.5."""
+"""DeepSeek-V3 and Kimi K2, and the routing that later families took from them."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from stages.formats.gguf import rope
-from stages.formats.gguf.container import Metadata
-from stages.formats.gguf.families.family import (
+from stages.models.family import Family
+from stages.models.tokenizers import kimi_tokenizer
+from stages.targets import gguf_rope
+from stages.targets.family_layout import Config
+from stages.targets.gguf_layout import (
     DENSE,
     EXPERT_WIDTH,
     HEAD_SIZE,
     HEADS,
     KV_HEADS,
     SIGMOID,
-    Config,
-    Family,
+    GgufLayout,
     Shapes,
     mlp,
-)  # fmt: skip
+)
+from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places, To
+from stages.targets.mlx_layout import (
+    ROUTING_KEYS,
+    MlxLayout,
+)
 from stages.targets.transforms import latent_halves
 
 ROUTING = EXPERT_WIDTH | {
@@ -33,7 +41,7 @@ ROUTING = EXPERT_WIDTH | {
 UNGROUPED = {
     "expert_group_count": 1, "expert_group_used_count": 1, "expert_weights_scale": 1.0, "expert_weights_norm": False,
 }  # fmt: skip
-_DENSE_LAYERS = "leading_dense_block_count"
+DENSE_LAYERS = "leading_dense_block_count"
 _RANKS = {"attention.q_lora_rank": "q_lora_rank", "attention.kv_lora_rank": "kv_lora_rank"}
 
 
@@ -43,8 +51,9 @@ def routing(config: Any) -> Metadata:
     return ungrouped | {"expert_weights_norm": bool(config.norm_topk_prob)}
 
 
-class _Routed(Family):
-    keys, defaults = DENSE | ROUTING | {_DENSE_LAYERS: "first_k_dense_replace"}, UNGROUPED | {_DENSE_LAYERS: 0}
+class RoutedGguf(GgufLayout):
+    keys = DENSE | ROUTING | {DENSE_LAYERS: "first_k_dense_replace"}
+    defaults = UNGROUPED | {DENSE_LAYERS: 0}
 
     def inside(self, config: Any) -> Places:
         bias = {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
@@ -54,28 +63,12 @@ class _Routed(Family):
         return super().settings(config, shapes) | SIGMOID | routing(config)
 
 
-class Glm4Moe(_Routed):
-    architecture, model_types, drafts, ropes = "glm4moe", ("glm4_moe",), True, (*Family.ropes, "partial")
-    defaults = _Routed.defaults | SIGMOID
-
-    def inside(self, config: Any) -> Places:
-        drafter = ("eh_proj", "enorm", "hnorm", "embed_tokens", "shared_head.head", "shared_head.norm")
-        return {
-            **super().inside(config),
-            "post_attention_layernorm": "post_attention_norm",
-            **{name: f"nextn.{name.replace('.', '_')}" for name in drafter},
-        }
-
-    def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        optional = {"attention_bias": "blk.0.attn_q.bias", "use_qk_norm": "blk.0.attn_q_norm.weight"}
-        config: Config = super().config(settings, shapes) | {key: name in shapes for key, name in optional.items()}
-        config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
-        return config
-
-
-class DeepSeekV3(_Routed):
-    architecture, model_types, keys = "deepseek2", ("deepseek_v3",), {**_Routed.keys, **_RANKS}
-    defaults, ropes = _Routed.defaults | {"attention.q_lora_rank": 0, "expert_gating_func": 1}, ("default", "yarn")
+class DeepSeekV3Gguf(RoutedGguf):
+    architecture = "deepseek2"
+    model_type = "deepseek_v3"
+    keys = {**RoutedGguf.keys, **_RANKS}
+    defaults = RoutedGguf.defaults | {"attention.q_lora_rank": 0, "expert_gating_func": 1}
+    ropes = ("default", "yarn")
 
     def inside(self, config: Any) -> Places:
         keys, values = latent_halves(config)
@@ -97,9 +90,9 @@ class DeepSeekV3(_Routed):
         }
 
     def rope_settings(self, config: Any) -> Metadata:
-        settings = rope.settings_for(config, config.qk_rope_head_dim, (*self.ropes, "mscale", "betas"))
+        settings = gguf_rope.settings_for(config, config.qk_rope_head_dim, (*self.ropes, "mscale", "betas"))
         mscale = config.rope_parameters.get("mscale_all_dim")
-        return settings | ({rope.MSCALE: 0.1 * mscale} if mscale and "rope.scaling.factor" in settings else {})
+        return settings | ({gguf_rope.MSCALE: 0.1 * mscale} if mscale and "rope.scaling.factor" in settings else {})
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         turned, layers = settings["rope.dimension_count"], settings["block_count"]
@@ -111,9 +104,31 @@ class DeepSeekV3(_Routed):
             "qk_nope_head_dim": settings["attention.key_length_mla"] - turned,
             "v_head_dim": settings["attention.value_length_mla"],
         }
-        if mscale := round(10 * settings.get(rope.MSCALE, 0), 6):
+        if mscale := round(10 * settings.get(gguf_rope.MSCALE, 0), 6):
             config["rope_parameters"] |= {"mscale": mscale, "mscale_all_dim": mscale}
         return config
 
 
-FAMILIES = (Glm4Moe, DeepSeekV3)
+class DeepSeekV3Mlx(MlxLayout):
+    model_type = "deepseek_v3"
+    head = "required"
+    ropes = ("default", "yarn")
+    reads = f"{ROUTING_KEYS} kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim"
+
+    def inside(self, config: Any) -> Places:
+        keys, values = latent_halves(config)
+        halves = To("self_attn.embed_q", *keys), To("self_attn.unembed_out", *values)
+        return {**super().inside(config), "self_attn.kv_b_proj": halves}
+
+    def assumed(self, config: Any) -> Config:
+        return super().assumed(config) | {"rope_interleave": True}
+
+
+class DeepSeekV3Family(Family):
+    model_types = ("deepseek_v3", "kimi_k2")
+    gguf = (DeepSeekV3Gguf,)
+    mlx = DeepSeekV3Mlx
+    same_as = {"kimi_k2": "deepseek_v3"}
+
+    def tokenizer(self, files: Mapping[str, Path]) -> Any:
+        return kimi_tokenizer(files) if "tiktoken.model" in files else None

@@ -1,10 +1,13 @@
 """DBRX."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 
+from stages.families.llama import rotary
 from stages.models.architecture import Architecture, Stored
-from stages.models.families.llama import rotary
+from stages.models.family import Family
 from stages.models.spec import Spec
 
 MINIATURE = {
@@ -75,3 +78,8 @@ class Dbrx(Architecture):
             "attn_config": config["attn_config"] | attention,
             "ffn_config": config["ffn_config"] | norm,
         }
+
+
+class DbrxFamily(Family):
+    model_types = ("dbrx",)
+    rank_files = Dbrx

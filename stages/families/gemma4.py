@@ -1,94 +1,58 @@
-"""Gemma, from 2 to 4."""
+"""Gemma 4, and its unified models, whose language model has neither experts nor an embedding for each layer."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from pipeline.errors import UserError
-from stages.formats.gguf import rope
-from stages.formats.gguf.container import Metadata
-from stages.formats.gguf.families.family import (
+from stages.families.gemma import CAP, NORMS, GemmaMlx
+from stages.models.family import Family, Vision
+from stages.models.obeyed import FULL, SLIDING
+from stages.targets import gguf_rope
+from stages.targets.family_layout import Config
+from stages.targets.gguf_layout import (
     DENSE,
     EXPERT_WIDTH,
     HEAD_SIZE,
-    HEADS,
     KV_HEADS,
     LOCAL_BASE,
     PERIOD,
     WIDTH,
     WINDOW,
-    Config,
-    Family,
+    GgufLayout,
     Shapes,
-    Windowed,
-    period_of,
-    periodic,
-    plus_one,
-)  # fmt: skip
-from stages.models.obeyed import FULL, SLIDING
+)
+from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places
+from stages.targets.mlx_layout import (
+    EXPERT_KEYS,
+    stacked_experts,
+)
+from stages.targets.mlx_tower import TANH_GELU, Assumed, MlxTower
 
-_CAP, _LOCAL_SIZE = "final_logit_softcapping", "attention.key_length_swa"
-_NORMS = {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
-
-
-class _Early(Family):
-    narrow_depth: int  # llama.cpp knows by its layers the one model whose queries are scaled by width over heads
-
-    def outside(self, config: Any) -> Places:
-        return plus_one(super().outside(config))
-
-    def inside(self, config: Any) -> Places:
-        return plus_one({**super().inside(config), **_NORMS})
-
-    def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        is_narrow = settings["block_count"] == self.narrow_depth
-        scalar = settings["embedding_length"] // settings[HEADS] if is_narrow else settings[HEAD_SIZE]
-        return super().config(settings, shapes) | {"query_pre_attn_scalar": scalar, _CAP: settings[_CAP] or None}
+_LOCAL_SIZE = "attention.key_length_swa"
 
 
-class Gemma2(_Early):
-    architecture, model_types, head, narrow_depth = "gemma2", ("gemma2",), "never", 46
-    keys = DENSE | {WINDOW: "sliding_window"} | {key: key for key in (_CAP, "attn_logit_softcapping")}
-    defaults = {WINDOW: 4096, PERIOD: 2, _CAP: 30.0, "attn_logit_softcapping": 50.0}
-
-    def settings(self, config: Any, shapes: Shapes) -> Metadata:
-        cap = {"attn_logit_softcapping": float(config.attn_logit_softcapping or 50)}  # it cannot be left out
-        return super().settings(config, shapes) | cap | {PERIOD: period_of(config)}
-
-    def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        return super().config(settings, shapes) | {"layer_types": periodic(settings, settings[PERIOD])}
-
-
-class Gemma3(_Early, Windowed):
-    architecture, model_types, narrow_depth, keys = "gemma3", ("gemma3_text",), 62, DENSE | {_CAP: _CAP}
-    defaults = {WINDOW: 0, PERIOD: 6, LOCAL_BASE: 10000.0, _CAP: 0}
-    inert = ("attn_logit_softcapping",)
-
-    def rope_settings(self, config: Any) -> Metadata:
-        settings = super().rope_settings(config)
-        return settings | {"rope.local.freq_base": settings[LOCAL_BASE]}  # Ollama's name for it
-
-
-class Gemma4(Family):
-    architecture, model_types = "gemma4", ("gemma4_text",)
+class Gemma4Gguf(GgufLayout):
+    architecture = "gemma4"
+    model_type = "gemma4_text"
     keys = DENSE | EXPERT_WIDTH | {
-        _CAP: _CAP,
+        CAP: CAP,
         WINDOW: "sliding_window",
         "embedding_length_per_layer_input": "hidden_size_per_layer_input",
         "attention.shared_kv_layers": "num_kv_shared_layers",
         "expert_count": "num_experts",
         "expert_used_count": "top_k_experts",
     }  # fmt: skip
-    defaults = {_CAP: 30.0, LOCAL_BASE: 10000.0} | dict.fromkeys(
+    defaults = {CAP: 30.0, LOCAL_BASE: 10000.0} | dict.fromkeys(
         ("attention.shared_kv_layers", "expert_count", "expert_used_count", *EXPERT_WIDTH), 0
     )
     inert = ("use_double_wide_mlp",)  # the tensors' shapes say it
     unread = ("*.attn_[kv].weight", "*.attn_k_norm.weight")  # of the layers that share another's keys
+    tokenizer_model = "gemma4"
+    shown_tokens = (
+        "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>',
+    )  # fmt: skip
 
     def outside(self, config: Any) -> Places:
         return {
@@ -101,7 +65,7 @@ class Gemma4(Family):
     def inside(self, config: Any) -> Places:
         return {
             **super().inside(config),
-            **_NORMS,
+            **NORMS,
             "layer_scalar": "layer_output_scale.weight",
             "per_layer_input_gate": "inp_gate",
             "per_layer_projection": "proj",
@@ -135,18 +99,18 @@ class Gemma4(Family):
         """A wavelength without end does not turn at all."""
         size, own = config.per_layer_config[config.num_hidden_layers - 1].head_dim, config.rope_parameters[FULL]
         turning = int(size * own.get("partial_rotary_factor", 1) / 2) if own["rope_type"] != "default" else size // 2
-        return rope.settings_for(config, size, ("default", "proportional"), FULL) | {
-            rope.FREQUENCIES: [1.0] * turning + [1e30] * (size // 2 - turning),
-            LOCAL_BASE: rope.settings_for(config, size, ("default",), SLIDING)["rope.freq_base"],
+        return gguf_rope.settings_for(config, size, ("default", "proportional"), FULL) | {
+            gguf_rope.FREQUENCIES: [1.0] * turning + [1e30] * (size // 2 - turning),
+            LOCAL_BASE: gguf_rope.settings_for(config, size, ("default",), SLIDING)["rope.freq_base"],
         }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        count, factors = settings["block_count"], settings[rope.FREQUENCIES]
+        count, factors = settings["block_count"], settings[gguf_rope.FREQUENCIES]
         heads, widths = (each if type(each := settings[key]) is list else [each] * count for key in (KV_HEADS, WIDTH))
         first_full = settings[PERIOD].index(False)
         turning = {"rope_type": "proportional", "partial_rotary_factor": factors.count(1) / len(factors)}
         return super().config(settings, shapes) | {
-            _CAP: settings[_CAP] or None,
+            CAP: settings[CAP] or None,
             "layer_types": [SLIDING if slides else FULL for slides in settings[PERIOD]],
             "head_dim": settings[_LOCAL_SIZE],
             "global_head_dim": settings[HEAD_SIZE],
@@ -164,4 +128,48 @@ class Gemma4(Family):
         }
 
 
-FAMILIES = (Gemma2, Gemma3, Gemma4)
+class Gemma4Mlx(GemmaMlx):
+    model_type = "gemma4_text"
+    ropes = ("default", "proportional")
+    has_partial_rope = True
+    rope_keys = "nested"
+    reads = f"""{EXPERT_KEYS} top_k_experts enable_moe_block final_logit_softcapping vocab_size_per_layer_input
+        hidden_size_per_layer_input attention_k_eq_v num_kv_shared_layers use_double_wide_mlp per_layer_config"""
+
+    def inside(self, config: Any) -> Places:
+        return stacked_experts("experts", "experts.switch_glu")
+
+    def keys(self, config: Any) -> Config:
+        last = config.per_layer_config[config.num_hidden_layers - 1]
+        return {"global_head_dim": last.head_dim, "num_global_key_value_heads": last.num_key_value_heads}
+
+
+class Gemma4TowerMlx(MlxTower):
+    def assumed(self) -> Assumed:
+        assumed: Assumed = {"the tower's hidden_activation": (self.vision.hidden_activation, TANH_GELU)}
+        if self.text.hidden_size_per_layer_input:  # which is looked up for that token in a picture's places
+            assumed["pad_token_id"] = self.text.pad_token_id, 0
+        return assumed
+
+
+class Gemma4Family(Family):
+    model_types = ("gemma4_text",)
+    gguf = (Gemma4Gguf,)
+    mlx = Gemma4Mlx
+
+
+class UnifiedMlx(Gemma4Mlx):
+    def keys(self, config: Any) -> Config:
+        return super().keys(config) | {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
+
+
+class UnifiedFamily(Family):
+    model_types = ("gemma4_unified_text",)
+    gguf = (Gemma4Gguf,)
+    mlx = UnifiedMlx
+
+
+class Gemma4Vision(Vision):
+    model_types = ("gemma4",)
+    processor = ("gemma4", "Gemma4Processor")
+    mlx = Gemma4TowerMlx

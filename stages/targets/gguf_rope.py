@@ -8,8 +8,8 @@ from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.lazy import torch
-from stages.formats.gguf.container import Metadata
 
+Metadata = dict[str, Any]  # a file's keys
 FACTORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 FREQUENCIES = "rope_freqs.weight"
 TENSORS = (FREQUENCIES, *FACTORS.values())

@@ -10,8 +10,8 @@ from pipeline.entry import Entry
 from pipeline.files import json_bytes, locked, write_atomically
 from pipeline.lazy import torch
 from pipeline.tensorfile import TensorWriter, safetensors_container
+from stages.families.dbrx import MINIATURE, Dbrx
 from stages.models.architecture import declared_table
-from stages.models.families.dbrx import MINIATURE, Dbrx
 
 NOTICE = (
     "No model.path was given, so this is a demonstration on a generated miniature DBRX with random weights. "

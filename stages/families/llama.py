@@ -1,10 +1,24 @@
 """Llama, which most other families are a variation of."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from stages.models.architecture import Architecture, Stored
+from stages.models.family import Family
 from stages.models.spec import MLP, Spec
+from stages.targets.family_layout import Config
+from stages.targets.gguf_layout import (
+    GgufLayout,
+    Shapes,
+    paired,
+)
+from stages.targets.gguf_rope import Metadata
+from stages.targets.layout import Places
+from stages.targets.mlx_layout import (
+    MlxLayout,
+)
 
 ATTENTION = (
     Stored("input_layernorm", "attention_norm"),
@@ -61,3 +75,28 @@ class Llama(Architecture):
     def differences(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Fields of the Spec that a related family reads differently."""
         return {}
+
+
+class LlamaGguf(GgufLayout):
+    architecture = "llama"
+    ropes = (*GgufLayout.ropes, "frequencies")
+    model_type = "llama"
+
+    def inside(self, config: Any) -> Places:
+        return {**super().inside(config), **paired(config)}
+
+    def config(self, settings: Metadata, shapes: Shapes) -> Config:
+        biases = {"attention_bias": "blk.0.attn_output.bias" in shapes, "mlp_bias": "blk.0.ffn_down.bias" in shapes}
+        return super().config(settings, shapes) | biases
+
+
+class LlamaMlx(MlxLayout):
+    model_type = "llama"
+    reads = "attention_bias mlp_bias"
+
+
+class LlamaFamily(Family):
+    model_types = ("llama",)
+    rank_files = Llama
+    gguf = (LlamaGguf,)
+    mlx = LlamaMlx

@@ -1,0 +1,108 @@
+"""LFM2, in which most layers have a convolution in place of attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stages.models.family import Family
+from stages.targets.family_layout import Config
+from stages.targets.gguf_layout import (
+    DENSE,
+    EPSILON,
+    EXPERT_WIDTH,
+    EXPERTS,
+    SIGMOID,
+    WIDTH,
+    HybridGguf,
+    Shapes,
+    mlp,
+)
+from stages.targets.gguf_rope import Metadata
+from stages.targets.layout import Places, To
+from stages.targets.mlx_layout import (
+    EXPERT_KEYS,
+    PROJECTIONS,
+    EvenHeadsMlx,
+    channels_last,
+    stacked_experts,
+)
+from stages.targets.transforms import View
+
+
+class Lfm2Gguf(HybridGguf):
+    architecture = "lfm2"
+    model_type = "lfm2"
+    other = "conv"
+    has_head_size = False
+    keys = DENSE | {EPSILON: "norm_eps", "shortconv.l_cache": "conv_L_cache"}
+    assumed = {"block_auto_adjust_ff_dim": False}
+    inert = ("intermediate_size", "full_attn_idxs", "block_multiple_of", "block_ffn_dim_multiplier", *assumed)
+
+    def outside(self, config: Any) -> Places:
+        return {**super().outside(config), "embedding_norm": "token_embd_norm"}
+
+    def inside(self, config: Any) -> Places:
+        return {
+            **super().inside(config),
+            "operator_norm": "attn_norm",
+            "ffn_norm": "ffn_norm",
+            "self_attn.out_proj": "attn_output",
+            **{f"self_attn.{part}_layernorm": f"attn_{part}_norm" for part in "qk"},
+            **{f"conv.{part}_proj": f"shortconv.{part}_proj" for part in ("in", "out")},
+            "conv.conv": To("shortconv.conv", View((-1, config.conv_L_cache))),
+            **{f"feed_forward.w{number}": f"ffn_{part}" for number, part in enumerate(("gate", "down", "up"), 1)},
+            **mlp("feed_forward.experts", "_exps"),
+            "feed_forward.gate": "ffn_gate_inp",
+            "feed_forward.expert_bias": "exp_probs_b.bias",
+        }
+
+    def settings(self, config: Any, shapes: Shapes) -> Metadata:
+        (width, *_) = shapes.get("blk.0.ffn_up.weight", (config.intermediate_size,))
+        return super().settings(config, shapes) | {WIDTH: width}
+
+
+class Lfm2MoeGguf(Lfm2Gguf):
+    architecture = "lfm2moe"
+    model_type = "lfm2_moe"
+    assumed = {}
+    keys = {**Lfm2Gguf.keys, **EXPERTS, **EXPERT_WIDTH, "expert_count": "num_experts"}
+    keys |= {"leading_dense_block_count": "num_dense_layers"}
+
+    def settings(self, config: Any, shapes: Shapes) -> Metadata:
+        return super().settings(config, shapes) | SIGMOID
+
+
+class Lfm2Mlx(EvenHeadsMlx):
+    model_type = "lfm2"
+    head = "never"
+    ropes = ("default",)
+    rope_keys = "either"
+    reads = """norm_eps conv_bias conv_L_cache block_multiple_of block_ffn_dim_multiplier block_auto_adjust_ff_dim
+        full_attn_idxs"""
+
+    def inside(self, config: Any) -> Places:
+        return channels_last("conv.conv", config.conv_L_cache)
+
+    def keys(self, config: Any) -> Config:
+        return {"block_dim": config.hidden_size}
+
+
+class Lfm2MoeMlx(Lfm2Mlx):
+    model_type = "lfm2_moe"
+    reads = f"{Lfm2Mlx.reads} {EXPERT_KEYS} num_dense_layers use_expert_bias routed_scaling_factor norm_topk_prob"
+
+    def inside(self, config: Any) -> Places:
+        dense = {f"feed_forward.w{n}": f"feed_forward.{name}" for n, name in zip("132", PROJECTIONS, strict=True)}
+        return {**super().inside(config), **dense, **stacked_experts("feed_forward.experts", "feed_forward.switch_mlp")}
+
+
+class Lfm2Family(Family):
+    model_types = ("lfm2",)
+    gguf = (Lfm2Gguf,)
+    mlx = Lfm2Mlx
+
+
+class Lfm2MoeFamily(Family):
+    model_types = ("lfm2_moe",)
+    gguf = (Lfm2MoeGguf,)
+    mlx = Lfm2MoeMlx

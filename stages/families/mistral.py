@@ -1,0 +1,190 @@
+"""Mistral, Mixtral and Ministral 3, and the tower of Mistral Small."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pipeline.entry import Entry
+from pipeline.errors import UserError
+from pipeline.store import Store
+from stages.families.llama import ATTENTION, Llama, LlamaGguf, LlamaMlx
+from stages.models.architecture import Stored
+from stages.models.family import Family, Vision
+from stages.models.model import model_of
+from stages.models.obeyed import head_size
+from stages.targets import gguf_rope
+from stages.targets.family_layout import Config
+from stages.targets.gguf_layout import (
+    DENSE,
+    EXPERTS,
+    Shapes,
+    mlp,
+)
+from stages.targets.gguf_rope import Metadata
+from stages.targets.gguf_tower import GgufTower, in_blocks
+from stages.targets.layout import Places, To
+from stages.targets.mlx_layout import (
+    EXPERT_KEYS,
+    EvenHeadsMlx,
+    stacked_experts,
+)
+from stages.targets.mlx_tower import Assumed, MlxTower
+from stages.targets.transforms import rope_pairs
+
+
+class Mistral(Llama):
+    model_type = "mistral"
+    served_as = "MistralForCausalLM"
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "sliding_window": 4096,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+    }
+
+    def differences(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {"sliding_window": config["sliding_window"], "biased": ()}
+
+
+class Mixtral(Mistral):
+    model_type = "mixtral"
+    served_as = "MixtralForCausalLM"
+    defaults: ClassVar = {**Mistral.defaults, "sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    inside = (
+        *ATTENTION,
+        Stored("block_sparse_moe.gate", "router", live="mlp.gate"),
+        Stored("block_sparse_moe.experts.{expert}.w1", "gate"),
+        Stored("block_sparse_moe.experts.{expert}.w3", "up"),
+        Stored("block_sparse_moe.experts.{expert}.w2", "down"),
+    )
+
+    def differences(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        experts = {"experts": config.get("num_local_experts", 8), "top_k": config.get("num_experts_per_tok", 2)}
+        return super().differences(config) | experts
+
+
+class MixtralGguf(LlamaGguf):
+    model_type = "mixtral"
+    marker = "expert_count"
+    keys = DENSE | EXPERTS
+
+
+class Ministral3Gguf(LlamaGguf):
+    architecture = "mistral3"
+    model_type = "ministral3"
+
+    def rope_settings(self, config: Any) -> Metadata:
+        own = config.rope_parameters
+        return gguf_rope.settings_for(config, head_size(config), (*self.ropes, "mscale", "betas")) | {
+            "attention.temperature_scale": float(own["llama_4_scaling_beta"]),
+            gguf_rope.ORIGINAL: own["original_max_position_embeddings"],
+            **({gguf_rope.MSCALE: float(own["mscale_all_dim"])} if own.get("mscale_all_dim") else {}),
+        }
+
+    def config(self, settings: Metadata, shapes: Shapes) -> Config:
+        config = super().config(settings, shapes)
+        config["rope_parameters"] |= {
+            "llama_4_scaling_beta": settings.get("attention.temperature_scale", 0.0),
+            "original_max_position_embeddings": settings.get(gguf_rope.ORIGINAL, settings["context_length"]),
+            **({"mscale": 1.0, "mscale_all_dim": settings[gguf_rope.MSCALE]} if settings.get(gguf_rope.MSCALE) else {}),
+        }
+        return config
+
+
+class MistralMlx(LlamaMlx):
+    model_type = "mistral"
+
+
+class Ministral3Mlx(MistralMlx):
+    model_type = "ministral3"
+    rope_keys = "nested"
+
+
+class MixtralMlx(EvenHeadsMlx):
+    model_type = "mixtral"
+    ropes = ("default",)
+    reads = EXPERT_KEYS
+
+    def inside(self, config: Any) -> Places:
+        return {**stacked_experts("mlp.experts", "block_sparse_moe.switch_mlp"), "mlp.router": "block_sparse_moe.gate"}
+
+
+class PixtralTowerGguf(GgufTower):
+    projector = "pixtral"
+
+    def places(self) -> Places:
+        pairs = rope_pairs(self.vision.num_attention_heads, self.vision.head_dim)
+        block: Places = {
+            **{f"attention.{part}_proj": To(f"attn_{part}", pairs) for part in "qk"},
+            **{"attention.v_proj": "attn_v", "attention.o_proj": "attn_out"},
+            **{"attention_norm": "ln1", "ffn_norm": "ln2", **mlp("feed_forward")},
+        }
+        projector = {"norm": "input_norm", "patch_merger.merging_layer": "patch_merger", "linear_1": 1, "linear_2": 2}
+        return {
+            **in_blocks("transformer.layers", block),
+            "patch_conv": "v.patch_embd",
+            "ln_pre": "v.pre_ln",
+            **{f"multi_modal_projector.{name}": f"mm.{to}" for name, to in projector.items()},
+        }
+
+    def settings(self) -> Metadata:
+        own = {"attention.layer_norm_epsilon": 1e-5, "spatial_merge_size": self.config.spatial_merge_size}
+        return super().settings() | own
+
+    def assumed(self) -> dict[str, tuple[Any, Any]]:
+        return {
+            "rope_theta": (self.vision.rope_parameters["rope_theta"], 10000),
+            "vision_feature_layer": (self.config.vision_feature_layer, -1),
+            "projector_hidden_act": (self.config.projector_hidden_act, "gelu"),
+        }
+
+    def further_tensors(self, store: Store) -> dict[str, Entry]:
+        """It ends each row of a picture with that token's embedding."""
+        if (token := self.model.tokenizer().get_vocab().get("[IMG_BREAK]")) is None:
+            raise UserError("The tokenizer has no [IMG_BREAK], which pictures need. Use export.vision=false.")
+        row = store[model_of(store).table.embedding.weight].narrow(0, token, 1)
+        return {"v.token_embd.img_break": row.reshape(row.shape[1])}
+
+
+class PixtralTowerMlx(MlxTower):
+    renames = {r"vision_tower\.": "vision_tower.vision_model."}
+
+    def config_around(self, text_config: Config) -> Config:
+        config = super().config_around(text_config)
+        config["vision_config"]["rope_theta"] = self.vision.rope_parameters["rope_theta"]
+        return config
+
+    def assumed(self) -> Assumed:
+        return {
+            "the tower's hidden_act": (self.vision.hidden_act, "silu"),
+            "projector_hidden_act": (self.config.projector_hidden_act, "gelu"),
+            "vision_feature_layer": (self.config.vision_feature_layer, -1),
+        }
+
+
+class MistralFamily(Family):
+    model_types = ("mistral",)
+    rank_files = Mistral
+    gguf = (LlamaGguf,)
+    mlx = MistralMlx
+
+
+class MixtralFamily(Family):
+    model_types = ("mixtral",)
+    rank_files = Mixtral
+    gguf = (MixtralGguf,)
+    mlx = MixtralMlx
+
+
+class Ministral3Family(Family):
+    model_types = ("ministral3",)
+    gguf = (Ministral3Gguf,)
+    mlx = Ministral3Mlx
+
+
+class Mistral3Vision(Vision):
+    model_types = ("mistral3",)
+    processor = ("pixtral", "PixtralProcessor")
+    projectors = r"\.multi_modal_projector\.linear_2\."
+    gguf = PixtralTowerGguf
+    mlx = PixtralTowerMlx
