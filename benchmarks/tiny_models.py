@@ -19,7 +19,7 @@ _SIZES = {
     128: "hidden_size n_embd d_model dim emb_dim embed_dim embedding_dim embedding_size word_embed_proj_dim lru_width "
     "attention_hidden_size intermediate_size ffn_dim d_ff dff n_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim "
     "intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size d_inner projector_input_dim "
-    "projector_output_dim vision_output_dim",
+    "projector_output_dim vision_output_dim out_hidden_size projection_intermediate_size",
     64: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size expert_intermediate_size q_lora_rank global_head_dim",
     32: "head_dim d_head kv_channels v_head_dim kv_lora_rank linear_key_head_dim linear_value_head_dim index_head_dim "
@@ -40,10 +40,15 @@ _REQUIRED = (  # some configs give these no default
     "moe_intermediate_size"
 )
 _LATENT = {"num_key_value_heads": 4, "head_dim": 16, "qk_head_dim": 32}
+_INDEXER = {
+    "indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+}  # fmt: skip
 _OWN: dict[str, dict[str, Any]] = {  # what shrinking alone does not give, or leaves untried
     "dbrx": {"attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 10000.0}},
     "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "qwen4_exp_text": _INDEXER,
     "zaya": {"num_experts_per_tok": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "xmod": {"default_language": "en_XX"},

@@ -99,13 +99,16 @@ def ids_file(tmp_path_factory):
 
 
 @pytest.fixture
-def pruning_stage(monkeypatch):
-    """The docs' own files, as reap.py and reaped.yaml."""
-    for title, text in re.findall(r'title="(reap.+)"\n((?s:.*?))^```', (ROOT / "docs/stages.md").read_text(), re.M):
+def docs_files(monkeypatch):
+    """The docs' own stages and families, under the names that they give them."""
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("stages.md", "families.md"))
+    files = dict(re.findall(r'title="(.+)"\n((?s:.*?))^```', pages, re.MULTILINE))
+    for title, text in files.items():
         Path(title).write_text(text)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     yield
-    sys.modules.pop("reap", None)
+    for title in files:
+        sys.modules.pop(Path(title).stem, None)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import sentencepiece
 import torch
 import transformers
 from safetensors.torch import save_file
-from support import FAMILIES, VOCAB, edit_json, pretrained, read_json, tensors_of
+from support import FAMILIES, VOCAB, build_model, edit_json, pretrained, read_json, tensors_of
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers.convert_slow_tokenizer import bytes_to_unicode, import_protobuf
 
@@ -156,6 +156,13 @@ def gguf_model(name, folder="model", **changes):
     randomized(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     write_byte_tokenizer(Path(folder))
     return Path(folder)
+
+
+OWN_FAMILY = "model.family={_target_:ernie.Ernie}"  # of docs/families.md
+
+
+def own_family_model():
+    return build_model(Path("model"), "ernie4_5", torch.float32, **_SMALL, head_dim=16)
 
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 48, "patch_size": 8}

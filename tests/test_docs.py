@@ -30,13 +30,14 @@ def placeholders(tiny, monkeypatch):
         copied(folder, name)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     build_model(Path("PHI3"), "phi3", **sizes, pad_token_id=0)
+    build_model(Path("ERNIE"), "ernie4_5", **sizes, head_dim=16)
     write_drafter()
     os.rename("drafter", "DRAFTER")
     for name in ("calibration.txt", "held_out.txt"):
         Path(name).write_text(some_prose())
     monkeypatch.setattr(sys, "path", sys.path.copy())
     yield
-    for name in ("prune", "narrow"):
+    for name in ("prune", "narrow", "ernie"):
         sys.modules.pop(name, None)
 
 

@@ -55,6 +55,11 @@ class WeightInfo:
         return self.kind in ("linear", "expert", "router", "head")
 
     @property
+    def is_solvable(self) -> bool:
+        """Whether it is a plain product within the model that transformers runs."""
+        return self.kind in ("linear", "expert", "head") and self.live is not None
+
+    @property
     def is_quantized_by_default(self) -> bool:
         return self.kind in ("linear", "expert") and self.float_reason is None
 

@@ -185,7 +185,7 @@ class Solvable(Quantizing):
 
     def _to_solve(self, sets: Sets) -> Sets:
         """What is no product within the model that transformers runs, such as an embedding, can only be rounded."""
-        products = {members: each for members, each in sets.items() if members[0].is_linear and members[0].live}
+        products = {members: each for members, each in sets.items() if members[0].is_solvable}
         is_too_fine = all(isinstance(each, BlockType) and each.grid.bits >= THRIFT_BITS for each in products.values())
         if not self.moves_weights or ("thrift" in self.parts and is_too_fine):
             return {}

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from config_keys import FAMILIES, TOKENS, changed_model, changes_of, written
-from gguf_models import TOWERS, published_gpt_oss, vision_model, with_drafter
+from gguf_models import OWN_FAMILY, TOWERS, own_family_model, published_gpt_oss, vision_model, with_drafter
 from mlx_models import FINGERPRINTS, NAMES, PUBLISHED_KEYS, ROUNDED, as_published, fingerprint, mlx_model
 from PIL import Image, ImageDraw
 from real_engines import asking
@@ -81,6 +81,13 @@ def test_gemma_3_loads_in_mlx_vlm_only_with_a_float_embedding_that_is_its_head(l
     output = run(*ROUNDED, words, f"model.path={mlx_model('gemma3', tie_word_embeddings='exclude' in words)}")
     assert (answers(output)["mlx_vlm"] == "loads") == ("exclude" in words)
     assert_mlx_vlm_does_as_it_is_said_to(logits, output)
+
+
+def test_the_docs_family_runs(logits, docs_files):
+    model = own_family_model()
+    output = run(*ROUNDED, "quant.bits=8", f"model.path={model}", OWN_FAMILY)
+    assert relative(logits(output), pretrained(model)(TOKENS).logits[0]) < 0.03
+    succeeds("verify", output, "--against", model, "--trust")
 
 
 def test_an_indexer_chooses_the_tokens_that_it_does_in_transformers(logits):

@@ -2,7 +2,17 @@
 
 import pytest
 from config_keys import FAMILIES, TOKENS, changed_model, changes_of, written
-from gguf_models import KIMI_ROPE, LONG_ROPE, MODELS, TOWERS, gguf_model, vision_model, with_drafter
+from gguf_models import (
+    KIMI_ROPE,
+    LONG_ROPE,
+    MODELS,
+    OWN_FAMILY,
+    TOWERS,
+    gguf_model,
+    own_family_model,
+    vision_model,
+    with_drafter,
+)
 from real_engines import asking
 from support import answers, pretrained, run
 
@@ -31,11 +41,17 @@ def test_a_float_file_gives_transformers_log_probabilities(logits, name):
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5_moe"])
-def test_a_model_with_pruned_experts_and_a_drafter_does_too(logits, data, pruning_stage, name):
+def test_a_model_with_pruned_experts_and_a_drafter_does_too(logits, data, docs_files, name):
     sizes = {"num_nextn_predict_layers": 1, "topk_group": 1} if name == "deepseek_v3" else {"num_experts": 8}
     job = "recipe=reaped.yaml", "quant=none", f"model.path={with_drafter(gguf_model(name, **sizes))}", *data
     expected = pretrained(run(*job, "evaluate.enabled=false", "export=hf", output="folder"))(TOKENS).logits[0]
     assert gap(logits, run(*job, "evaluate.enabled=false"), expected) < 0.01
+
+
+def test_the_docs_family_does_too(logits, docs_files):
+    model = own_family_model()
+    output = run(*FLOAT, f"model.path={model}", OWN_FAMILY)
+    assert gap(logits, output, pretrained(model)(TOKENS).logits[0]) < 0.01
 
 
 def test_an_indexer_chooses_the_tokens_that_it_does_in_transformers(logits):

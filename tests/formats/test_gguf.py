@@ -149,7 +149,7 @@ def test_an_integer_solution_is_held_exactly(tiny, words, kind):
 @pytest.mark.parametrize(
     ("family", "changes", "words", "message"),
     [
-        ("dbrx", {}, "", "cannot write a dbrx as GGUF"),
+        ("dbrx", {}, "", "export.like=float.gguf"),
         ("llama", {"hidden_act": "gelu"}, "", "hidden_act=silu, and the model has gelu"),
         ("gpt2", {"scale_attn_weights": False}, "", "scale_attn_weights=True"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 8}}, "", "own beta_fast"),

@@ -146,7 +146,7 @@ def reap_scores(model, layer, count):
 
 @pytest.mark.parametrize(("name", "groups"), [("deepseek_v3", 2), ("qwen3_5_moe", 1)])
 @pytest.mark.quick("deepseek_v3-2")
-def test_the_docs_stage_prunes_the_lowest_experts_of_each_group(pruning_stage, data, name, groups):
+def test_the_docs_stage_prunes_the_lowest_experts_of_each_group(docs_files, data, name, groups):
     sizes = {"num_nextn_predict_layers": 1, "topk_group": 1} if groups > 1 else {"num_experts": 8}
     source = with_drafter(gguf_model(name, **sizes))
     whole = pretrained(source)

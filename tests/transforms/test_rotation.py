@@ -26,7 +26,7 @@ from support import (
     write_drafter,
 )
 
-from stages.transforms import folding, stream_layout
+from stages.transforms import folding
 
 STREAM = "recipe=rotate", "rotate.what=stream"
 SMALL = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 64}
@@ -120,7 +120,7 @@ def test_a_tower_follows_the_stream(name):
 
 def test_a_tower_that_no_test_has_run_keeps_the_stream(monkeypatch):
     vision_model("qwen3_5")
-    monkeypatch.delitem(stream_layout._PROJECTORS, "qwen3_5")
+    monkeypatch.setattr("stages.families.qwen3_5.Qwen35Vision.projectors", None)
     assert "cannot rotate" in command("plan", *STREAM, "model.path=model").err
 
 

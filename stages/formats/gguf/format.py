@@ -238,7 +238,7 @@ class GgufFile(LaidOutFormat):
 
     @classmethod
     def align_with_source(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
-        return with_read_matrices(store, source) if model_of(store).absent else aligned(store, source)
+        return with_read_matrices(store, source) if model_of(store).is_laid_out_by_file else aligned(store, source)
 
 
 def _usual_name(store: Store, kept: str | None) -> str | None:

@@ -32,7 +32,7 @@ _LONGEST_NAME = 256
 def is_measured(tensor: TargetTensor, layers: int) -> bool:
     """Whether text reaches it as the input of a product."""
     first = tensor.first
-    is_reached = first.is_linear and bool(first.live) and (tensor.layer or 0) < layers
+    is_reached = first.is_solvable and (tensor.layer or 0) < layers
     return is_reached and tensor.keeps_blocks
 
 

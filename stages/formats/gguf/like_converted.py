@@ -92,7 +92,7 @@ def read_matrices(source: Source, entries: Mapping[str, Entry], metadata: Metada
     others = [info for info in table.weights if info.weight not in weights and not (is_shared and info is table.head)]
     weights |= {info.weight: Entry(info.shape, model.dtype, absent) for info in others}
     own_head = table.head and weights.get(table.head.weight)
-    store = as_store(weights, replace(model, absent=tuple(info.weight for info in others)))
+    store = as_store(weights, replace(model, is_laid_out_by_file=True, absent=tuple(info.weight for info in others)))
     if table.head and own_head and table.head.weight not in model_of(store).absent:
         store[table.head.weight] = own_head
     return store
