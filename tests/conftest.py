@@ -23,10 +23,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`quick` names the cases that `make test` runs. The others are `further`."""
+    """`quick` names the cases that `make test` runs. The others are `further`. Those that `in_ci` lacks are `slow`."""
     for item in items:
         if (quick := item.get_closest_marker("quick")) and item.callspec.id not in quick.args:
             item.add_marker(pytest.mark.further)
+        if (in_ci := item.get_closest_marker("in_ci")) and item.callspec.id not in in_ci.args:
+            item.add_marker(pytest.mark.slow)
         if (posix := item.get_closest_marker("posix")) and os.name != "posix":
             item.add_marker(pytest.mark.skip(reason=posix.args[0]))
 
@@ -35,7 +37,7 @@ def pytest_collection_modifyitems(items):
 def pytest_pycollect_makeitem(obj):
     """A name that is no case's would drop a test from `make test` in silence."""
     items = yield
-    for quick in (mark for mark in getattr(obj, "pytestmark", ()) if items and mark.name == "quick"):
+    for quick in (mark for mark in getattr(obj, "pytestmark", ()) if items and mark.name in ("quick", "in_ci")):
         cases = [item.callspec.id for item in items]
         assert set(quick.args) <= set(cases), f"{obj.__name__} has only the cases {cases}"
     return items

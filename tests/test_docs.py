@@ -43,6 +43,20 @@ def placeholders(tiny, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.stem)
 @pytest.mark.quick("README", "stages")
+@pytest.mark.in_ci(
+    "README",
+    "stages",
+    "budgets",
+    "checks",
+    "data",
+    "engines",
+    "families",
+    "migrating",
+    "mlx",
+    "publishing",
+    "python",
+    "walkthrough",
+)
 def test_the_commands_work(page, placeholders):
     assert followed(page.read_text())
 

@@ -46,7 +46,8 @@ def job(tiny, data):
 def test_what_is_written_scores_under_the_bound_and_a_looser_one_is_smaller(tiny, job):
     sizes, source = [], pretrained(tiny(**SMALL))
     for bound in (0.001, 0.01):
-        result = command("run", *job, f"budget.kl={bound}", f"output={bound}")
+        # In float32, so that every processor makes the same attempts.
+        result = command("run", *job, "quant.without=[bfloat16]", f"budget.kl={bound}", f"output={bound}")
         assert result.code == 0 and result.err.count("solve: started") <= 1 <= result.err.count("budget: ") <= 3
         model = pretrained(str(bound))
         worst = max(divergence(model(ids).logits, source(ids).logits) for ids in (MANY[:8], IDS % 9))

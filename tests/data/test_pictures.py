@@ -33,6 +33,7 @@ def samples_of(model, *words, key="data"):
 
 @pytest.mark.parametrize("name", SEEING)
 @pytest.mark.quick("qwen3_vl")
+@pytest.mark.in_ci("qwen3_vl", "idefics3", "gemma3", "gemma4", "mistral3")
 def test_the_score_on_pictures_is_the_one_that_transformers_gives(name):
     exact, chats = seeing_model(name), write_chats()
     job = "model.path=model", f"data.path={chats}", f"evaluate.path={chats}"

@@ -46,7 +46,6 @@ from stages.data.shipped import some_prose
 from stages.engines.llama_cpp_programs import AWKWARD_TEXT, LlamaCpp
 from stages.formats.gguf.layout import matrices_of
 from stages.formats.gguf.mixes import Mix, fitting, types_in_mix
-from stages.models.model import is_tied, model_of
 
 pytestmark = pytest.mark.engine
 FLOAT = "recipe=convert", "export=gguf"
@@ -103,6 +102,19 @@ def test_a_float_file_gives_transformers_log_probabilities(engine, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.in_ci(
+    "llama3",
+    "mixtral",
+    "gpt2",
+    "phi3",
+    "gemma4",
+    "qwen3_next",
+    "qwen3_5",
+    "deepseek_v3",
+    "gpt_oss",
+    "granite4",
+    "nemotron_h, latent",
+)
 def test_a_solved_file_runs_as_we_run_it(engine, data, name):
     # That model's router has a near tie on an early token, which any rounding may tip. So all its experts are used.
     model = gguf_model(name, **{"top_k_experts": 4} if name == "gemma4, experts" else {})
@@ -115,7 +127,7 @@ def test_a_solved_file_runs_as_we_run_it(engine, data, name):
 def test_each_iq_mix_has_llama_quantizes_types(engine, tiny, family):
     model = tiny(family, num_hidden_layers=8, **{"num_local_experts": 8} if family == "mixtral" else {})
     floats, store = run(*FLOAT, f"model.path={model}") / "model.gguf", opened(model)
-    matrices = matrices_of(model_of(store), is_tied(store))
+    matrices = matrices_of(store)
     for mix in LOW_MIXES:
         log = subprocess.run(
             [engine.folder / "llama-quantize", "--dry-run", floats, mix], capture_output=True, text=True
@@ -123,7 +135,7 @@ def test_each_iq_mix_has_llama_quantizes_types(engine, tiny, family):
         theirs = dict(
             re.findall(r"\] +(\S+) +- .*-> .*\((\w+)\)", re.sub(r"(?m)^(warning|.*falling back).*\n", "", log.stderr))
         )
-        ours = types_in_mix(mix, matrices, model_of(store), has_data=False)
+        ours = types_in_mix(mix, store, has_data=False)
         assert {each.name: fitting(kind, each.shape[-1]).name.lower() for each, kind in ours.items()} == {
             name: kind.lower() for name, kind in theirs.items()
         }, mix
@@ -161,6 +173,7 @@ def test_each_mix_has_llama_quantizes_types_and_we_read_its_file(engine, tiny, m
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if "," not in name][11:])
+@pytest.mark.in_ci("deepseek_v3", "gemma4", "gpt_oss", "granite4", "nemotron_h", "qwen3_5_moe")
 def test_each_family_has_llama_quantizes_types_and_we_read_its_file(engine, name):
     model = gguf_model(name, hidden_size=256, **{"mamba_d_head": 128} if name == "granite4" else {})
     call(engine, "llama-quantize", run(*FLOAT, f"model.path={model}") / "model.gguf", "theirs.gguf", "Q4_K_M", 1)
@@ -382,7 +395,7 @@ def test_our_imatrix_is_llama_imatrixs_and_llama_quantize_takes_it(engine, name)
         run("recipe=gguf", "quant.effort=round", "export.imatrix=true", f"model.path={model}", *text) / "imatrix.gguf"
     )
     ours, theirs = ({each.name: each.data for each in gguf.GGUFReader(path).tensors} for path in (file, "theirs.gguf"))
-    matrices = {each.name for each in matrices_of(model_of(opened(model)), is_tied(opened(model)))}
+    matrices = {each.name for each in matrices_of(opened(model))}
     # A latent attention's halves are multiplied with what transformers never computes.
     wanted = {key for key in theirs if key.rpartition(".")[0] in matrices and not re.search(r"attn_[kv]_b", key)}
     assert wanted and wanted <= ours.keys()

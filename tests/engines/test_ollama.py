@@ -31,6 +31,19 @@ def engine():
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.in_ci(
+    "llama3",
+    "qwen3",
+    "qwen3_moe",
+    "gemma3",
+    "gemma4",
+    "qwen3_5",
+    "deepseek_v3",
+    "gpt_oss",
+    "gemma3, tower",
+    "qwen3_vl, tower",
+    "qwen3_5, drafter",
+)
 def test_it_does_what_a_run_says_of_it(engine, case):
     name = case.removesuffix(", tower").removesuffix(", drafter")
     if case.endswith("tower"):

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -59,8 +60,8 @@ def test_a_sweep_over_tp_calibrates_once(tiny, data, counted):
     out = succeeds(
         "run", "-m", "recipe=dbrx_int8kv", f"model.path={tiny()}", *data, "parallel.tp=1,2,4", "output=sweep"
     )
-    assert counted == {"embed": 3, "score": 1}  # once to calibrate, and once for each side of the score
-    assert out.count("Reused from the cache: evaluations (1), statistics (3)") == 2
+    assert [counted[label] for label in ("calibrate", "reference", "evaluate")] == [1, 1, 1]
+    assert out.count("Reused from the cache: evaluations (4), statistics (3)") == 2
     assert sorted(os.listdir("sweep")) == ["parallel.tp-1", "parallel.tp-2", "parallel.tp-4"]
 
 
@@ -95,10 +96,10 @@ def test_bytes_do_not_depend_on_workers_or_the_cache_and_random_state_is_kept(ti
     assert random.getstate() == state[0] and torch.equal(torch.get_rng_state(), state[1])
     assert digests(run(*job, "workers=1", output="warm")) == cold
     assert digests(run(*job, "workers=5", "cache.enabled=false", output="off")) == cold
-    for part in (each for each in parts() if each.name[0] == "1"):
+    for part in (each for each in parts() if re.match("1|forward1", each.name)):
         part.write_bytes(part.read_bytes()[:-4] + b"oops")
     assert digests(run(*job, output="damaged")) == cold
-    assert manifest("damaged")["reused"] == {"solutions": 2 * PARTS, "statistics": 2, "evaluations": 1}
+    assert manifest("damaged")["reused"] == {"solutions": 2 * PARTS, "statistics": 2, "evaluations": 3, "references": 5}
 
 
 def flip_last_byte(path):

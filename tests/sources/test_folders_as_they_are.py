@@ -148,6 +148,7 @@ def test_tekken_as_the_only_tokenizer(tiny):
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "idefics3"])
 @pytest.mark.parametrize("words", ["recipe=gguf export.vision=false", "recipe=gguf", "recipe=mlx"])
 @pytest.mark.further
+@pytest.mark.in_ci("recipe=gguf-gemma3", "recipe=mlx-qwen3_5", "recipe=gguf export.vision=false-idefics3")
 def test_a_vision_model_without_its_towers_weights_is_the_language_model_that_it_is(data, scored, name, words):
     def strip(tensors):
         for key in [key for key in tensors if not re.search("language_model|text_model|lm_head", key)]:
@@ -155,7 +156,7 @@ def test_a_vision_model_without_its_towers_weights_is_the_language_model_that_it
 
     vision_model(name)
     job = *words.split(), "model.path=model", *data, *scored
-    whole = run(*job, *["export.vision=false"] * (words == "recipe=gguf"), output="whole")
+    whole = run(*job, *["export.vision=false"] * ("vision" not in words), output="whole")
     edit_tensors("model/model.safetensors", strip)
     stripped = run(*job)
     assert digests(stripped) == digests(whole) and "taken as a language model" in manifest(stripped)["warnings"][0]
