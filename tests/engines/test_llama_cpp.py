@@ -127,7 +127,6 @@ def test_a_solved_file_runs_as_we_run_it(engine, data, name):
 def test_each_iq_mix_has_llama_quantizes_types(engine, tiny, family):
     model = tiny(family, num_hidden_layers=8, **{"num_local_experts": 8} if family == "mixtral" else {})
     floats, store = run(*FLOAT, f"model.path={model}") / "model.gguf", opened(model)
-    matrices = matrices_of(store)
     for mix in LOW_MIXES:
         log = subprocess.run(
             [engine.folder / "llama-quantize", "--dry-run", floats, mix], capture_output=True, text=True
