@@ -39,10 +39,12 @@ def _unusual_epsilon(written: CheckpointView) -> float | None:
 ROUNDED_RAMP = Limit(
     "departs", "rounds the ends of YaRN's ramp, which moves a few long wavelengths", "", "ggml_rope_yarn_corr_dims",
     whole=lambda written: written.rope.get("truncate") is False)
+ATTENTION_EPSILON = Limit(
+    "departs", "gives the norms within attention the model's epsilon of {:g}, and transformers 1e-06", "", "models/",
+    families="deepseek_v3 glm4_moe_lite glm_moe_dsa qwen3_next qwen3_5*", whole=_unusual_epsilon)
 WHATEVER_THE_FLAGS = (
     ROUNDED_RAMP,
-    Limit("departs", "gives the norms within attention the model's epsilon of {:g}, and transformers 1e-06", "",
-          "models/", families="deepseek_v3 glm4_moe_lite glm_moe_dsa qwen3_next qwen3_5*", whole=_unusual_epsilon),
+    ATTENTION_EPSILON,
     Limit("departs", "does not compose accents (NFC) as this tokenizer does, so decomposed text gets other ids",
           "Give it composed text, which is what keyboards type.", "llama-vocab.cpp",
           whole=lambda written: written.habits.composes_accents),

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from stages.engines.checkpoint_view import CheckpointView
 from stages.engines.engine import Engine, Known, Limit
-from stages.engines.llama_cpp import ROUNDED_RAMP, short_context
+from stages.engines.llama_cpp import ATTENTION_EPSILON, ROUNDED_RAMP, short_context
 from stages.engines.names import TESTED_MODELS
 from stages.engines.vllm import has_own_head
 from stages.models.obeyed import sliding_window
@@ -34,6 +34,7 @@ _OF_BOTH = (
     Limit("departs", "takes LongRoPE's factors for long texts on those under {} tokens too", "", "rope_utils.py",
           whole=short_context),
     replace(ROUNDED_RAMP, source="rope_utils.py"),
+    replace(ATTENTION_EPSILON, source="glm4_moe_lite.py", families="glm4_moe_lite"),
 )
 _OF_MLX_LM = (
     Limit("refuses", "a SmolVLM with its tower", "Run it with mlx-vlm, or use export.vision=false.", "utils.py",

@@ -52,6 +52,7 @@ OTHER = {
     "evaluate.separator": "x",
     "evaluate.reference": "x",
     "quant.effort": "fast",
+    "quant.mode": "mxfp4",
     "quant.without": "[search]",
     "quant.exclude": "[*down_proj]",
     "quant.rules": "[{match:*down_proj,group_size:32}]",

@@ -42,7 +42,8 @@ def assert_reaches_the_files(name, key, expected):
         assert (found - expected).abs().max() < 1e-3 or answers(output)["llama_cpp"] == "departs", (name, key)
     if output := written(*ROUNDED, "quant.bits=8"):
         config = read_json(output / "config.json")
-        assert key in config.get("text_config", config) or "rope" in key, (name, key)
+        saved_as = AutoConfig.from_pretrained("model").attribute_map.get(key, key)
+        assert {key, saved_as} & set(config.get("text_config", config)) or "rope" in key, (name, key)
 
 
 @settings(max_examples=12, suppress_health_check=list(HealthCheck))

@@ -43,7 +43,7 @@ def tensors_in(folder):
     [
         "qwen3_5_moe, drafter",
         "deepseek_v3",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in MODELS if name != "deepseek_v3"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in MODELS if name not in ("deepseek_v3", "gpt2")),
     ],
 )
 @pytest.mark.quick("qwen3_5_moe, drafter")
@@ -61,6 +61,21 @@ def test_without_its_family_a_model_gets_the_very_tensors_that_the_family_gives(
     rounded_by_all = ("token_embd", "attn_k_b", "attn_v_b", "blk.2." if "drafter" in case else "?")
     assert all(any(part in name for part in rounded_by_all) for name in done["only_rounded"]) and not done["unscored"]
     succeeds("verify", output, "--against", model)
+
+
+@pytest.mark.slow
+def test_gpt2s_fused_attention_is_solved_as_one_matrix_and_as_well(data, scored, monkeypatch):
+    """Its family solves the queries, keys and values apart, which gives other bytes."""
+    converted(gguf_model("gpt2"))
+    job = *SOLVED, *data, *scored, "quant.rotate=none"
+    by_family = run(*job, output="by_family")
+    without_families(monkeypatch)
+    output = run(*job, LIKE)
+    found, expected = tensors_in(output), tensors_in(by_family)
+    assert found.keys() == expected.keys()
+    assert all("attn_qkv.weight" in name for name in expected if found[name] != expected[name])
+    assert not any("attn_qkv" in name for name in provenance(output)["only_rounded"])
+    assert manifest(output)["metrics"]["kl"] == pytest.approx(manifest(by_family)["metrics"]["kl"], rel=0.2)
 
 
 @pytest.fixture

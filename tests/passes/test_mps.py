@@ -4,6 +4,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import mean
 
 import pytest
 import torch
@@ -48,7 +49,7 @@ def test_fp8_is_rounded_without_the_dtype_as_with_it():
         pytest.param("llama", "recipe=fit export=gguf budget.bits=4.5 quant.effort=best", id="fit", marks=SLOW),
         pytest.param("llama", "recipe=gguf quant.type=IQ4_NL", id="nonlinear", marks=SLOW),
         pytest.param("qwen2", "recipe=gguf quant.type=IQ3_XXS", id="vectors", marks=SLOW),
-        pytest.param("granitemoe", "recipe=evaluate quant=gptq quant.effort=best", id="experts", marks=SLOW),
+        pytest.param("granitemoe", "recipe=evaluate quant=gptq", id="experts", marks=SLOW),
         pytest.param("llama", "recipe=evaluate quant=nvfp4", id="nvfp4", marks=SLOW),
         pytest.param("llama", "recipe=evaluate quant=mxfp4 quant.effort=fast", id="mxfp4", marks=SLOW),
         pytest.param("llama", "recipe=w8a8", id="smoothing", marks=SLOW),
@@ -63,6 +64,22 @@ def test_auto_takes_it_and_scores_what_the_cpu_does(tiny, data, scored, family, 
     assert (there["machine"]["device"], here["machine"]["device"]) == ("mps", "cpu")
     assert there["metrics"]["kl"] == pytest.approx(here["metrics"]["kl"], rel=0.2)
     assert there["warnings"] == here["warnings"]
+
+
+@SLOW
+def test_experts_at_the_best_effort_score_there_what_they_do_on_the_cpu(tiny, data, scored):
+    """One run's score varies by a fifth with the seed, so this compares means."""
+    model = tiny("granitemoe", num_hidden_layers=1)
+    job = "recipe=evaluate", "quant=gptq", "quant.effort=best", f"model.path={model}", *data, *scored
+
+    def mean_score(folder, *words):
+        outputs = [run(*job, *words, f"seed={seed}", output=f"{folder}{seed}") for seed in range(5)]
+        return mean(manifest(output)["metrics"]["kl"] for output in outputs)
+
+    with mock_gpu(MPS):
+        there = mean_score("mps", "device=mps", "workers=1", "memory.hidden_gb=0.0001")
+    here = mean_score("cpu", "device=cpu")
+    assert there == pytest.approx(here, rel=0.2)
 
 
 @pytest.mark.parametrize("fault", ["wrong", "missing"])
