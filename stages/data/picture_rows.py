@@ -60,8 +60,10 @@ class PictureRow:
         chat = cleaned(Chat(messages, self.chat.tools), sys.maxsize, self.row)
         if unplaced:
             question = next((message for message in chat.messages if message["role"] == "user"), None)
-            if values or question is None:
+            if values:
                 raise UserError(f"{self.row} has more pictures than places for them. Mark each place with <image>.")
+            if question is None:
+                raise UserError(f"{self.row} has a picture, and no message with the role user to put it in. Add one.")
             question["content"] = PICTURE * len(unplaced) + question["content"]
             values = unplaced
         return PictureChat(chat, tuple(Picture.of(value, self.folder, self.row) for value in values), self.row)

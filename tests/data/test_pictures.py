@@ -175,6 +175,15 @@ def test_a_bad_picture_is_refused_by_its_row_before_any_work(model, picture, mes
     assert "Row 2 of rows.jsonl" in refused and message in refused
 
 
+def test_a_picture_that_no_user_asks_about_is_refused(model):
+    write_rows(
+        "rows.jsonl", [{"messages": [{"role": "usr", "content": "What?"}], "image": str(write_picture("a.png"))}]
+    )
+    assert (
+        "no message with the role user" in command("plan", *SOLVED, f"model.path={model}", "data.path=rows.jsonl").err
+    )
+
+
 @pytest.mark.further
 def test_a_datasets_images_are_read_and_its_urls_are_not(model, monkeypatch):
     import datasets

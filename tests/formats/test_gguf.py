@@ -285,6 +285,12 @@ def test_apps_are_told_its_name_licence_sampling_and_pooling():
     assert "TEMPLATE" not in Path("chat/Modelfile").read_text() and keys["tokenizer.ggml.eos_token_ids"] == [2, 3]
 
 
+def test_tokens_that_the_model_must_not_write_are_named(tiny):
+    edit_json(copied(tiny()) / "generation_config.json", suppress_tokens=[5, 7])
+    field = gguf.GGUFReader(run(*FLOAT, "model.path=model") / "model.gguf").fields["tokenizer.ggml.suppress_tokens"]
+    assert (field.contents(), field.types[-1]) == ([5, 7], gguf.GGUFValueType.INT32)
+
+
 @pytest.mark.parametrize("value", ["0.25", float("nan")])
 def test_a_default_for_sampling_that_is_no_number_is_refused(tiny, value):
     edit_json(copied(tiny()) / "generation_config.json", temperature=value)

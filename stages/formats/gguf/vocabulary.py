@@ -180,6 +180,8 @@ def _special_tokens(tokenizer: Any, model: Model, warn: Warn) -> tuple[Metadata,
     }
     flags: Metadata = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
     flags |= {"eos_token_ids": stops} if len(stops) > 1 else {}  # where Ollama looks for them
+    if suppressed := ids(generation.get("suppress_tokens")):  # which llama.cpp then never samples
+        flags["suppress_tokens"] = suppressed
     keys = {f"{name}_token_id": found[0] for name, found in named.items() if found}
     return keys | flags, tokenizer.convert_ids_to_tokens(left)
 
