@@ -5,12 +5,13 @@ import json
 import os
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import frontier
 from common import GPT2, GRANITE, HERE, QUANTKILN, WIDE_SMOL, Bench, downloaded, output_of, peer_command, row, table
-from llama_cpp import FINE_TABLE, PEERS_FINE_TABLE, LlamaCpp, call
+from llama_cpp import FINE_TABLE, PEERS_FINE_TABLE, PROGRAMS, THREADS, LlamaCpp, call
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -21,6 +22,7 @@ PEERS = {
     f"AutoRound, {AUTO_ROUND_STEPS} steps": "auto-round",
 }
 KINDS = {"answers": "Own answers", "code": "Code", "languages": "Languages", "prose": "WikiText"}
+LADDER = ("Q8_0", "Q4_K_M", "IQ4_XS", "IQ3_XXS", "IQ2_XXS")
 GPTQ = "quant=gptq", "quant.group_size=64"
 
 
@@ -108,6 +110,49 @@ def q4_k_m() -> None:
     }
     for what, file in files.items():
         by_kind(what, file)
+
+
+def ask(*words: object) -> list[dict]:
+    """LLAMA_SERVER may name a folder with a faster build: conda-forge's has no vector instructions."""
+    engine = "--engine-path", os.getenv("LLAMA_SERVER", PROGRAMS), f"--engine-flags=--threads {THREADS}"
+    return json.loads(output_of(*QUANTKILN, "ask", *words, *engine, "--max-tokens", 256, "--json"))
+
+
+def ladder() -> None:
+    """Each type by us and by llama-quantize: its KL, and its answers to the shipped questions."""
+    judge, text = llama_cpp_for(INSTRUCT), shipped_samples(INSTRUCT, 40) / "mixed.txt"
+    job = "-m", "recipe=ladder", f"quant.type={','.join(LADDER)}", f"model.path={downloaded(INSTRUCT)}"
+    ours = run("ladder", *job, "evaluate.enabled=false")
+    files = {"float": judge.floats}
+    for mix in LADDER:
+        files[f"{mix}, quantkiln"] = ours / f"quant.type-{mix}/model.gguf"
+        files[f"{mix}, llama-quantize"] = judge.quantized(mix, text, 40)
+    table("File", "MB", *KINDS.values(), "Mean", "End", "Loop", "Right", "Same text", "Right lost", "Right gained")
+    floats: list[dict] = []
+    for what, file in files.items():
+        (result,) = ask(file)
+        floats = floats or result["answers"]
+        pairs = list(zip(floats, result["answers"], strict=True))
+        same = sum(first["text"] == other["text"] for first, other in pairs) / len(pairs)
+        changes = Counter((first["right"], other["right"]) for first, other in pairs)
+        shares = [f"{share:.0%}" for share in (result["ended"], result["looped"], result["right"], same)]
+        scores = bench.score(file, *outside_texts(), model=INSTRUCT) if what != "float" else {}
+        kls = [f"{scores.get(kind, 0):.4f}" for kind in (*KINDS, "kl")]
+        row(what, f"{file.stat().st_size / 1e6:.1f}", *kls, *shares, changes[True, False], changes[False, True])
+
+
+def own_answers() -> None:
+    """Calibration on the model's sampled answers beside the shipped text, against that text alone."""
+    chats = bench.work / "own-answers.jsonl"
+    if not chats.exists():
+        ask(llama_cpp_for(INSTRUCT).floats, "--save", chats, "--temperature", 0.8)
+    job = "recipe=gguf", "quant.effort=fast", f"model.path={downloaded(INSTRUCT)}", "data.samples=16"
+    table("Calibrated on", "Seed", *KINDS.values(), "Mean")
+    for seed in range(3):
+        for what, path in {"the shipped text": "mixed", "that and its answers": f"[mixed,{chats}]"}.items():
+            output = run("own-answers", *job, f"data.path={path}", f"seed={seed}", "evaluate.enabled=false")
+            scores = bench.score(output / "model.gguf", *some_outside_texts(3), model=INSTRUCT)
+            row(what, seed, *(f"{scores[kind]:.4f}" for kind in (*KINDS, "kl")))
 
 
 def large() -> None:
@@ -358,6 +403,8 @@ PARTS = {
         four_bits,
         peers,
         q4_k_m,
+        ladder,
+        own_answers,
         large,
         few_tokens,
         first_tokens,

@@ -29,13 +29,9 @@ def table(header: str, rows: list[tuple[str, ...]]) -> list[str]:
 
 def commented(path: Path, prefix: str = "") -> Iterator[tuple[str, str, str]]:
     """Each key that has a comment beside it, with its value."""
-    parent = ""
-    for line in path.read_text(encoding="utf-8").splitlines():
-        if match := re.fullmatch(r"(\w+):", line):
-            parent = f"{match[1]}."
-        elif match := re.fullmatch(r"( *)(\w+): (.+?)  # (.+)", line):
-            text = re.sub(r"[\[{].*[\]}]|\S*[$~]\S*[^\s.]", r"`\g<0>`", match[4])
-            yield f"`{prefix}{parent if match[1] else ''}{match[2]}`", f"`{match[3]}`", text
+    for key, value, comment in File(Tree(), path).explained_keys():
+        text = re.sub(r"[\[{].*[\]}]|\S*[$~]\S*[^\s.]", r"`\g<0>`", comment)
+        yield f"`{prefix}{key}`", f"`{value}`", text
 
 
 def group(folder: Path) -> list[str]:

@@ -16,6 +16,7 @@ from pipeline.text import leaves_its_folder
 
 TENSOR_FILES = (".safetensors", ".gguf")
 NAME = "quantkiln.json"
+ANSWERS = "quantkiln.answers.json"  # which `quantkiln ask` puts beside it later
 FORMAT_VERSION = 1
 PUBLIC = "public"  # the note that has `Plan.for_the_public`
 

@@ -81,7 +81,8 @@ class Output:
     def commit(self) -> None:
         """The old output is deleted after this, so a power cut must find the new one on the disk."""
         for path in (*self.staging.rglob("*"), self.staging):
-            system.flush(path)
+            if not path.is_symlink() and os.access(path, os.W_OK):  # the others are a user's, and only carried over
+                system.flush(path)
         if not self.path.exists():
             system.rename(self.staging, self.path)
         elif not system.exchange(self.staging, self.path):

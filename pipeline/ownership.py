@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pipeline.digest import file_digest
 from pipeline.errors import UserError
-from pipeline.manifest import NAME, FileRecord, Manifest
+from pipeline.manifest import ANSWERS, NAME, FileRecord, Manifest
 from pipeline.system import listing
 
 # What overwrite=true replaces in a checkpoint that has no manifest.
@@ -30,7 +30,7 @@ def foreign_files(output: Path) -> list[str]:
     try:
         manifest = Manifest.read(output)
         unedited = (name for name, record in manifest.files.items() if not _is_edited(output / name, record))
-        ours = {*unedited, NAME, *(f"{inner}/{NAME}" for inner in manifest.checkpoints)}
+        ours = {*unedited, NAME, ANSWERS, *(f"{inner}/{NAME}" for inner in manifest.checkpoints)}
     except UserError:
         names = [path.name for path in output.iterdir()] if (output / "config.json").is_file() else []
         ours = set(filter(_CHECKPOINT.fullmatch, names))

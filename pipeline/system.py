@@ -13,7 +13,8 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -223,21 +224,43 @@ def reset_peak_memory() -> None:
 # Processes.
 
 
-def end_with_descendants(process: subprocess.Popen[bytes]) -> None:
-    """It must have been started with `start_new_session`. Windows has no sessions, so there we go by parents."""
-    if sys.platform == "win32":
-        import psutil
+@contextmanager
+def own_process(command: Sequence[str | Path], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a program that ends with this block, or with this process, and so do all that it starts.
 
-        family = [each for each in psutil.process_iter(["ppid"]) if each.info["ppid"] == process.pid]
-        process.kill()
-        ended = []
-        for member in family:  # which grows
-            with suppress(psutil.Error):
-                if member.create_time() >= psutil.Process().create_time():  # or else its parent had that id before
-                    family += member.children()
-                    member.kill()
-                    ended.append(member)
-        psutil.wait_procs(ended, timeout=30)  # their files are open until then
-    else:
+    A watcher ends them when its standard input closes, which happens even if we are killed.
+    """
+    since = time.time()
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options) as process:
+        watching = [sys.executable, "-P", __file__, str(process.pid), str(since)]
+        try:
+            with subprocess.Popen(watching, stdin=subprocess.PIPE, start_new_session=True):
+                yield process
+        finally:
+            _end_with_descendants(process.pid, since)  # the watcher may not have got so far
+
+
+def _end_with_descendants(pid: int, since: float) -> None:
+    """That process was started after `since`, in a session of its own."""
+    if sys.platform != "win32":
         with suppress(ProcessLookupError, PermissionError):  # the second is macOS's answer when all have ended
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(pid, signal.SIGKILL)
+        return
+    import psutil
+
+    # Windows has no sessions, so there we go by parents. The list grows as it is walked.
+    family = [member for member in psutil.process_iter(["ppid"]) if pid in (member.pid, member.info["ppid"])]
+    ended = []
+    for member in family:
+        with suppress(psutil.Error):
+            if member.create_time() >= since - 1:  # or else its parent had that id before
+                family += member.children()
+                member.kill()
+                ended.append(member)
+    psutil.wait_procs(ended, timeout=30)  # their files are open until then
+
+
+if __name__ == "__main__":  # the watcher of `own_process`
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.stdin.buffer.read()
+    _end_with_descendants(int(sys.argv[1]), float(sys.argv[2]))

@@ -19,6 +19,7 @@ from pipeline.plan import make_plan
 from pipeline.progress import Progress
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse, typed
+from stages.models.kv_size import USUAL_CONTEXT
 
 Recipe = str | os.PathLike[str]
 
@@ -67,6 +68,8 @@ class Plan:
     kv_bytes_per_token: int  # when it is served, in the layers that keep every token
     kv_bytes_in_windows: int  # and in all, in those with a sliding window
     kv_window: int  # once they hold this many tokens
+    context: int  # the tokens that it is likely to be served with
+    expert_bytes: int  # of a GGUF file, those that llama.cpp's --cpu-moe leaves in RAM
     checkpoints: dict[str, dict[str, Any]]  # by folder: the format, the engines' answers and the provenance
     warnings: list[str]
     config: dict[str, Any] | None  # the config.json that would be written
@@ -175,6 +178,8 @@ def plan_job(job: Job, totals: Totals | None = None) -> Plan:
         gpu_memory=estimates.gpu_memory(),
         disk=sum(count for _, count in estimates.disk()),
         **{key: served.get(key, 0) for key in ("kv_bytes_per_token", "kv_bytes_in_windows", "kv_window")},
+        context=served.get("provenance", {}).get("context") or USUAL_CONTEXT,
+        expert_bytes=served.get("expert_bytes", 0),
         checkpoints=session.report.checkpoints,
         warnings=warnings,
         config=json.loads(configs[0]) if configs and isinstance(configs[0], bytes) else None,

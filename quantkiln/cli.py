@@ -19,6 +19,7 @@ VERBS = {
     "diff": "what differs between two recipes, revisions or outputs, and what follows",
     "inspect": "what a checkpoint holds",
     "verify": "whether a checkpoint is whole, obeys its format, and matches its source",
+    "ask": "have a real engine answer questions, and count the answers that end, loop and are right",
     "compare": "finished runs side by side",
     "package": "make an output or a sweep ready to upload, with a model card and no local path",
     "replay": "run an output's manifest again, and compare the bytes",

@@ -11,14 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from quantkiln.show import html_notes, html_table
+from quantkiln.show import html_notes, html_page, html_table
 
-_STYLE = """
-body { font: 15px system-ui, sans-serif; margin: 2rem; color: #222; background: white }
-table { border-collapse: collapse; margin-bottom: 1.5rem }
-th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #ddd }
-svg { max-width: 100%; height: auto; margin-top: 1.5rem }
-"""
 Table = tuple[Sequence[str], Sequence[Sequence[str]]]  # its header and its rows
 
 
@@ -32,11 +26,7 @@ def page(tables: Sequence[Table], notes: Sequence[str], runs: Sequence[dict[str,
         buffer = io.StringIO()
         plots(runs).savefig(buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
         picture = buffer.getvalue()[buffer.getvalue().index("<svg") :]
-    return (
-        f'<!doctype html>\n<html lang="en"><meta charset="utf-8">'
-        f"<title>quantkiln compare</title><style>{_STYLE}</style>\n"
-        f"<h1>Runs compared</h1>\n{text}{picture}</html>\n"
-    )
+    return html_page("Runs compared", text + picture)
 
 
 def plots(runs: Sequence[dict[str, Any]]) -> Figure:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError, reading
 from pipeline.manifest import NAME, TENSOR_FILES, Manifest
+from quantkiln.asking.kept import Summary, summary_of
 from quantkiln.compose.keys import settings_of
+from quantkiln.show import names_of
 from stages.data.shipped import MIXED
 from stages.engines import ENGINES
-from stages.models.manifests import read_manifest
+from stages.models.manifests import manifest_folder, read_manifest, recorded
 from stages.passes.scores import Score, standard_error
 from stages.sources.companions import is_imatrix
 
@@ -36,19 +39,57 @@ def compared(folders: Sequence[Path], baseline: int | None = None) -> list[Run]:
         raise UserError(
             f"{first} and {second} were scored on different text, so they cannot be ranked. Evaluate them alike."
         )
-    keys = dict.fromkeys(key for each in settings for key in each if key not in ("output", "overwrite"))
-    differing = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
-    unique = len({folder.resolve().name for folder in folders}) == len(folders)
+    applied = list(map(_applied, settings, manifests))
+    differing = _differing_keys(applied)
     runs = []
-    for folder, manifest, own in zip(folders, manifests, settings, strict=True):
+    for folder, name, manifest, run_settings in zip(folders, names_of(folders), manifests, applied, strict=True):
+        summary = summary_of(manifest_folder(folder), manifest)
         with reading(folder / NAME, "Restore it, or run the recipe again."):
-            name = folder.resolve().name if unique else str(folder)
-            runs.append({"name": name, "settings": {key: own.get(key) for key in differing}, **figures(manifest)})
+            shown = {key: run_settings[key] for key in differing if key in run_settings}
+            runs.append({"name": name, "settings": shown, **figures(manifest), **_answers(summary)})
     ranked = [run for run in runs if _can_be_ranked(run)]
     for run in runs:
         run["best"] = _can_be_ranked(run) and not any(_beats(other, run) for other in ranked)
         run |= {} if baseline is None else _differences(run, runs[baseline])
     return runs
+
+
+def _applied(settings: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:
+    """Without the settings that had no part in the run's result."""
+    idle = ["output", "overwrite", "workers", "cache.", "memory."]
+    if not manifest.metrics:
+        idle.append("evaluate.")
+    is_calibrated = any(recorded(facts).texts for facts in manifest.checkpoints.values())
+    if not (is_calibrated or any(map(is_imatrix, manifest.files))):
+        idle.append("data.")
+    if settings.get("quant.effort") == "round":
+        idle.append("quant.damping")
+    if settings.get("quant.imatrix"):
+        idle += ["quant.effort", "quant.damping"]
+    if not manifest.checkpoints:
+        idle += ["export.", "parallel."]
+    return {key: value for key, value in settings.items() if not key.startswith(tuple(idle))}
+
+
+def _differing_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Those that differ among the runs that have them. A user's own stage differs by being there."""
+    values = defaultdict(list)
+    for run_settings in settings:
+        for key, value in run_settings.items():
+            values[key].append(value)
+    differing = []
+    for key, given in values.items():
+        is_added_stage = key.startswith("stages.") and key.count(".") == 1 and len(given) < len(settings)
+        if is_added_stage or any(value != given[0] for value in given):
+            differing.append(key)
+    return differing
+
+
+def _answers(summary: Summary | None) -> Run:
+    """What `quantkiln ask` has counted."""
+    if not summary:
+        return {"asked": None, "ended": None, "looped": None, "right": None}
+    return {"asked": summary, **{name: share.value for name, share in summary.tally.shares.items()}}
 
 
 def _can_be_ranked(run: Run) -> bool:

@@ -8,16 +8,25 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from rich.filesize import decimal as size
 
-from pipeline.errors import listed
+from pipeline.errors import UserError, listed
 from pipeline.progress import printable
 from quantkiln.cli import VERBS
 
 SHOWN_RULES = 12
+_STYLE = """
+body { font: 15px system-ui, sans-serif; margin: 2rem; color: #222; background: white }
+table { border-collapse: collapse; margin-bottom: 1.5rem }
+th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #ddd }
+td { vertical-align: top; white-space: pre-wrap; overflow-wrap: break-word; max-width: 40rem }
+svg { max-width: 100%; height: auto; margin-top: 1.5rem }
+"""
 Rows = Iterable[Sequence[object]]
 
 
@@ -34,13 +43,27 @@ def parser_for(verb: str, results: bool = True, opens_models: bool = False) -> a
     return parser
 
 
+def names_of(places: Sequence[Path]) -> list[str]:
+    """Their last names, or their whole paths if those would not tell them apart."""
+    names = [place.resolve().name for place in places]
+    return names if len(set(names)) == len(names) else list(map(str, places))
+
+
+def refuse_other_than_page(path: Path) -> None:
+    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"{path} exists, and is no page. Give --html a name that ends in .html.")
+
+
 def say(*lines: object) -> None:
     for line in lines:
         print(printable(line))
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(result, indent=2, default=str))
+    def plain(value: Any) -> Any:
+        return vars(value) if is_dataclass(value) else str(value)
+
+    print(json.dumps(result, indent=2, default=plain))
 
 
 def cell(value: object) -> str:
@@ -67,7 +90,17 @@ def print_table(header: Sequence[str], rows: Rows, width: int | None = None) -> 
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
+class Markup(str):
+    """Markdown already, so that it is not escaped again."""
+
+
+def markdown_link(file: str) -> Markup:
+    return Markup(f"[{markdown(file)}]({quote(file)})")
+
+
 def markdown(value: object) -> str:
+    if isinstance(value, Markup):
+        return value
     text = html.escape(" ".join(printable(cell(value)).splitlines()), quote=False).replace("@", "@&#8203;")
     return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
@@ -91,6 +124,14 @@ def html_table(header: Sequence[str], rows: Rows) -> str:
 
 def html_notes(notes: Iterable[str]) -> str:
     return "".join(f"<p>{html.escape(note)}</p>\n" for note in notes)
+
+
+def html_page(title: str, body: str) -> str:
+    """It needs no other file."""
+    return (
+        f'<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+        f"<title>{title}</title><style>{_STYLE}</style>\n<h1>{title}</h1>\n{body}</html>\n"
+    )
 
 
 def duration(seconds: float) -> str:

@@ -15,7 +15,6 @@ from stages.models.kv_size import KvSize
 if TYPE_CHECKING:
     from quantkiln.api import Plan, Result
 
-SERVED_TOKENS = 8192  # a usual context
 ASSUMED_RATE = f"There is no GPU here to probe, so its part is taken at {ASSUMED_GPU_RATE / 1e12:.0f} TFLOP a second."
 
 
@@ -33,9 +32,16 @@ def plan_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Disk", f"at most {size(plan.disk)}, with the download and the cache"
     if plan.checkpoints:
         windows = f", and up to {size(plan.kv_bytes_in_windows)} in sliding windows" if plan.kv_bytes_in_windows else ""
-        total = plan.bytes + KvSize(plan.kv_bytes_per_token, plan.kv_bytes_in_windows, plan.kv_window).at(SERVED_TOKENS)
+        total = plan.bytes + KvSize(plan.kv_bytes_per_token, plan.kv_bytes_in_windows, plan.kv_window).at(plan.context)
         cache = f"a KV cache of {size(plan.kv_bytes_per_token)} for each token{windows}"
-        yield "To serve it", f"the weights, and {cache}: {size(total)} with {SERVED_TOKENS:,} tokens"
+        yield "To serve it", f"the weights, and {cache}: {size(total)} with {plan.context:,} tokens"
+    if plan.expert_bytes:
+        yield "Experts", experts_apart(plan.expert_bytes, plan.bytes)
+
+
+def experts_apart(expert_bytes: int, total: int) -> str:
+    rest = size(total - expert_bytes)
+    return f"{size(expert_bytes)}, which llama.cpp's --cpu-moe leaves in RAM. The rest takes {rest}"
 
 
 def plan_html(plan: Plan) -> str:

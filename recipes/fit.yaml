@@ -10,6 +10,7 @@ budget:
   gb: null  # The most gigabytes (10^9 bytes) that the weight files may take.
   bits: null  # Or the most bits for each weight of the source, counting all that is in those files.
   kl: null  # Or the most KL divergence on the worst kind of text, for the smallest checkpoint that scores under it.
+  context: null  # The tokens that it will be served with. budget.gb then holds their KV cache too.
 
 stages:
   quantize:

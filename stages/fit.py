@@ -14,7 +14,7 @@ from rich.filesize import decimal as size
 
 from pipeline import Context, Stage, Store, UserError
 from pipeline.errors import listed, refuse
-from pipeline.options import Builder, Positive
+from pipeline.options import Builder, Count, Positive
 from pipeline.recipe_file import RECIPE, recipe_text
 from pipeline.work import Cost, Work
 from stages.budgets.quality import LIKELY_FACTOR, SOLVES, USUAL_RATIO, attempts_at
@@ -28,6 +28,7 @@ from stages.formats.format import Format
 from stages.models.model import encodings_of, is_tied, refuse_rounding_twice, whole_model_of
 from stages.models.provenance import provenance_of, record
 from stages.models.sharding import Parallel
+from stages.passes.statistics import Peaks
 from stages.quantize import Quantize
 from stages.reference import is_original
 from stages.schemes.kv_cache import KvCache
@@ -48,6 +49,7 @@ class Budget:
     gb: Positive | None = None
     bits: Positive | None = None
     kl: Positive | None = None
+    context: Count | None = None  # the tokens whose KV cache `gb` holds too
 
     def __post_init__(self) -> None:
         if [self.gb, self.bits, self.kl].count(None) != 2:
@@ -99,6 +101,7 @@ class Fit(Stage):
 
     def run(self, store: Store, ctx: Context) -> None:
         refuse_rounding_twice(store)
+        self._refuse_long_context(store)
         search, floats = self._search(store, ctx, self.weights.rotation), store.copy()
         costs, parameters = search.measured_costs(), self.format.parameters(store)
         if bound := self.budget.kl:
@@ -126,18 +129,39 @@ class Fit(Stage):
         MEASURED.set(store, True)
         self._record(store, ctx, keys)
 
+    def _refuse_long_context(self, store: Store) -> None:
+        positions = whole_model_of(store).positions
+        if self.budget.context and self.budget.context > positions:
+            raise UserError(f"The model takes {positions:,} tokens at most. Use budget.context={positions} or less.")
+
+    def _kv_bytes(self, search: Search) -> int:
+        """Of the cache for budget.context."""
+        if not self.budget.context:
+            return 0
+        served = search.store.copy()
+        self.kv.apply(served, lambda: Peaks(attention=True).plan(search.store, search.ctx.on_trial()))
+        return self.format.kv_size(served).at(self.budget.context)
+
     def _limit(self, search: Search, parameters: int) -> int:
-        gb, bits = self.budget.gb, self.budget.bits or 0
-        limit = round(min(gb * 1e9, sys.maxsize)) if gb else int(min(bits * parameters / 8, sys.maxsize))
-        if search.smallest > limit:
-            least, bits = math.ceil(search.smallest / 1e5) / 1e4, math.ceil(800 * search.smallest / parameters) / 100
-            readers = [engine for engine in ENGINES.values() if self.format.name in engine.formats]
-            other = " Naming an engine may allow less." * (not self.engine and len(readers) > 1)
-            raise UserError(
-                f"Nothing meets the budget: the smallest export={self.format.name} of this model takes "
-                f"{search.smallest:,} bytes. Use at least budget.gb={least:g} or budget.bits={bits:g}.{other}"
-            )
-        return limit
+        """The bytes that the weight files may take."""
+        kv_bytes = self._kv_bytes(search)
+        if self.budget.gb:
+            limit = round(min(self.budget.gb * 1e9, sys.maxsize)) - kv_bytes
+        else:
+            limit = int(min((self.budget.bits or 0) * parameters / 8, sys.maxsize))
+        if search.smallest <= limit:
+            return limit
+        least_gb = math.ceil((search.smallest + kv_bytes) / 1e5) / 1e4
+        least_bits = math.ceil(800 * search.smallest / parameters) / 100
+        message = f"Nothing meets the budget: the smallest export={self.format.name} of this model takes "
+        message += f"{search.smallest:,} bytes"
+        if kv_bytes:
+            message += f", and the KV cache for budget.context {kv_bytes:,}"
+        message += f". Use at least budget.gb={least_gb:g} or budget.bits={least_bits:g}."
+        readers = [engine for engine in ENGINES.values() if self.format.name in engine.formats]
+        if not self.engine and len(readers) > 1:
+            message += " Naming an engine may allow less."
+        raise UserError(message)
 
     def _quantize(self, store: Store, ctx: Context, keys: dict[str, Any]) -> None:
         scheme: Scheme = (builder := Builder()).instance(self.menu.scheme, keys, "quant")
@@ -217,6 +241,7 @@ class Fit(Stage):
         chosen: dict[str, dict[str, None]] = defaultdict(dict)
         for info, encoding in encodings_of(store).items():
             chosen[str(encoding)][names[info]] = None
+        record(store, context=self.budget.context)
         record(store, rules={}, budgeted={encoding: list(each) for encoding, each in sorted(chosen.items())})
         keys = {"_target_": f"stages.{self.menu.scheme.__name__}"} | keys
         own = {key: value for key, value in config["stages"][ctx.node.name].items() if key in ("needs", "kv")}

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,11 @@ class Composed:
     recipe: File
     sweep: list[str]  # that the recipe declares, as overrides
     only: dict[str, list[str]]  # further overrides, by the swept value of the points that get them
+    presets: dict[str, str]  # the one that each group has taken
+    read_keys: set[str]  # that a stage refers to, or that the framework reads
+
+    def reads(self, key: str) -> bool:
+        return _is_read(key, self.read_keys)
 
 
 def recipe_in(overrides: Sequence[Override], library: Library) -> File | None:
@@ -75,7 +81,8 @@ def compose(overrides: Sequence[Override], library: Library | None = None, is_po
             problems += unknown.values()
         problems += _clashes(overrides, composed, attempt, library, recipe)
         OmegaConf.set_struct(composed, False)
-        parameters_of_sweeper = composed.pop("hydra").sweeper.get("params") or {}
+        of_hydra = composed.pop("hydra")
+        parameters_of_sweeper = of_hydra.sweeper.get("params") or {}
         raw: Any = OmegaConf.to_container(composed)
         check_interpolations(raw)
         config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
@@ -90,7 +97,8 @@ def compose(overrides: Sequence[Override], library: Library | None = None, is_po
     folder = Path.cwd() if recipe.built_in else recipe.path.absolute().parent
     problems += _unused(raw, overrides, recipe)
     job = Job(config, folder if library.trusted else None, tuple(own), _aliases(raw), tuple(problems), _hidden(library))
-    return Composed(job, recipe, sweep, only)
+    presets = {group: of_hydra.runtime.choices.get(group) for group in GROUPS}
+    return Composed(job, recipe, sweep, only, presets, _read_keys(raw))
 
 
 def _unknown_presets(overrides: Sequence[Override], library: Library, recipe: File) -> Iterator[str]:
@@ -157,13 +165,20 @@ def _unknown_key(override: Override, config: DictConfig, library: Library) -> st
     return None
 
 
+def _read_keys(raw: dict[str, Any]) -> set[str]:
+    text = json.dumps({**raw, "stages": stages_of(raw)})
+    return {*re.findall(r"\$\{(?:[\w.]+:)?\s*\.*(\w+(?:\.\w+)*)", text), *_ALWAYS_USED}
+
+
+def _is_read(key: str, read_keys: set[str]) -> bool:
+    """Whether it, a section around it or a key within it is among those."""
+    return any(f"{key}.".startswith(f"{read}.") or read.startswith(f"{key}.") for read in read_keys)
+
+
 def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) -> Iterator[str]:
     """Keys that no stage reads, and which would therefore silently do nothing."""
-    read = set(re.findall(r"\$\{(?:[\w.]+:)?\s*\.*(\w+(?:\.\w+)*)", json.dumps({**raw, "stages": stages_of(raw)})))
-
-    def is_read(key: str) -> bool:
-        return any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in (*read, *_ALWAYS_USED))
-
+    read = _read_keys(raw)
+    is_read = partial(_is_read, read_keys=read)
     given = [
         each.key_or_group for each in overrides if not each.is_delete() and not each.key_or_group.startswith("hydra")
     ]
@@ -172,7 +187,7 @@ def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) ->
         section = key.partition(".")[0]
         if section not in _COMMON and not is_read(key):
             name = key if is_read(section) else section
-            yield f"{name} is a key that no stage reads. {choices(name, {*_COMMON, *_ALWAYS_USED, *read})}"
+            yield f"{name} is a key that no stage reads. {choices(name, {*_COMMON, *read})}"
     if Path(str(values.get("data.path"))).expanduser().is_file():
         yield from (f"{key} selects nothing within a file. Leave it out." for key in given if key in _OF_DATASETS)
     switched_on = [

@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import subprocess
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -100,6 +101,16 @@ class File:
     def purpose(self) -> str:
         first = self.tree.read(self.path).decode("utf-8-sig", "replace").partition("\n")[0]
         return first.lstrip("# ").strip() if first.startswith("#") else ""
+
+    def explained_keys(self) -> Iterator[tuple[str, str, str]]:
+        """Each key that has a comment beside it: its dotted name, its value, and the comment."""
+        section = ""
+        for line in self.tree.read(self.path).decode("utf-8-sig", "replace").splitlines():
+            if heading := re.fullmatch(r"(\w+):", line):
+                section = f"{heading[1]}."
+            elif setting := re.fullmatch(r"( *)(\w+): (.+?) +# (.+)", line):
+                indent, key, value, comment = setting.groups()
+                yield (section + key if indent else key), value, comment
 
 
 @dataclass

@@ -15,6 +15,7 @@ from hydra.core.override_parser.types import Glob, Override
 from pipeline.digest import digest_of
 from pipeline.errors import UserError, choices
 from pipeline.graph import Job
+from pipeline.manifest import NAME
 from pipeline.work import Wishes, joined
 from quantkiln.compose.job import compose
 from quantkiln.compose.library import GROUPS, Library
@@ -48,10 +49,24 @@ def points(overrides: Sequence[Override]) -> list[Point]:
         still_swept = [override for key, override in declared.items() if key not in typed]
         for more, more_varied in _combinations(still_swept, len(outer)):
             # A single point is named as it would be in the recipe's sweep, so that it can join that sweep's others.
-            name = _name([*varied, *more_varied] or pinned)
+            single = [*pinned, *(str(override.input_line) for override in more)] or _naming_words(fixed, composed.job)
+            name = _name([*varied, *more_varied] or single)
             its_own = _keys_for([*varied, *pinned, *more_varied], composed.only, typed)
             found.append(_point(name, composed.job, fixed, [*more, *its_own]))
     return _distinct_in_any_case(found)
+
+
+def _naming_words(overrides: Sequence[Override], job: Job) -> list[str]:
+    """For a sweep in which nothing varies: the keys that name the points in its folder, or else the scheme's."""
+    siblings = [path.parent.name for path in Path(str(job.config["output"])).expanduser().glob(f"*/{NAME}")]
+    as_siblings, of_the_scheme = [], []
+    for override in overrides:
+        key, word = override.key_or_group, str(override.input_line)
+        if any(re.search(rf"(^|_){re.escape(key)}-", name) for name in siblings):
+            as_siblings.append(word)
+        if key.startswith(("quant.", "budget.")):
+            of_the_scheme.append(word)
+    return as_siblings or of_the_scheme
 
 
 def _distinct_in_any_case(found: Sequence[Point]) -> list[Point]:

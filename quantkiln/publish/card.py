@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,19 @@ from huggingface_hub import ModelCard, ModelCardData
 from rich.filesize import decimal as size
 
 from pipeline.errors import listed
-from pipeline.manifest import NAME, Manifest
+from pipeline.manifest import NAME, TENSOR_FILES, Manifest
 from pipeline.recipe_file import RECIPE
+from quantkiln.asking import tally
+from quantkiln.asking.kept import how_asked
 from quantkiln.compose.keys import flattened
 from quantkiln.compose.overrides import typed
 from quantkiln.publish.contents import Contents
+from quantkiln.publish.marked_part import marked
 from quantkiln.publish.serving import library_of, serving, verdicts
 from quantkiln.quality import header, meaning, reference_of, score_rows
 from quantkiln.ranking import figures
-from quantkiln.show import markdown, markdown_code, markdown_table
+from quantkiln.show import Markup, markdown, markdown_code, markdown_link, markdown_table
+from quantkiln.summaries import experts_apart
 from stages.data.calibration import VARIED
 from stages.data.shipped import MIXED
 from stages.formats.gguf.publishing import is_tower
@@ -51,34 +56,73 @@ def model_card(contents: Contents, repo: str | None) -> bytes:
         ["Scheme", scheme(contents)],
         ["Size", size(scores["bytes"] or 0) + bits],
     ]
+    if contents.traits.expert_bytes:
+        rows.append(["Experts", experts_apart(contents.traits.expert_bytes, scores["bytes"])])
+    weights = [name for name in contents.copied if name.endswith(TENSOR_FILES)]
+    rows.append(["Files", Markup(", ".join(map(markdown_link, weights)))])
     accuracy = ["The run that made this checkpoint did not measure it."]
     if score := contents.score:
         accuracy = [markdown_table(header(score), score_rows(score)), markdown(meaning(score)), method(score)]
     sections = {
         "": [markdown_table(["", ""], rows)],
         "Accuracy": accuracy,
+        "Answers": answers({contents.name: contents}),
         "Serving": [*serving(contents, repo, [contents]), *verdicts([contents])],
+        "Prompts": prompts(contents),
         "Making it again": again(manifest, RECIPE, ".", "The second command also compares the bytes."),
     }
-    return card([contents], sections)
+    return card({contents.name: contents}, sections)
 
 
-def card(points: Sequence[Contents], sections: Mapping[str, Iterable[str]]) -> bytes:
-    """`sections` has paragraphs by title. What all cards say comes before and after them."""
-    first, is_quantized = points[0], any(each.layers for each in points)
-    relation = (
-        "finetune" if recorded(first.manifest.checkpoints["."]).adapters else "quantized" if is_quantized else None
-    )
-    formats = dict.fromkeys(each.manifest.checkpoints["."]["format"].replace("_", "-") for each in points)
-    own: dict[str, Any] = {"tags": ["quantkiln", *formats], "base_model_relation": relation}
-    data = ModelCardData(base_model=first.base_model, library_name=library_of(first), **own, **first.metadata)
-    warnings = dict.fromkeys(f"- {markdown(text)}" for each in points for text in each.manifest.warnings)
-    terms = f"The source's terms apply: see {markdown(listed(first.notices, 'and'))}." if first.notices else ""
-    parts = [f"# {markdown(first.name)}, {'quantized' if is_quantized else 'converted'} by quantkiln"]
-    for title, paragraphs in {**sections, "Warnings of the run": ["\n".join(warnings)], "Licence": [terms]}.items():
+def card(points: Mapping[str, Contents], sections: Mapping[str, Iterable[str]]) -> bytes:
+    """`points` are by the name that a reader knows them by, and `sections` has paragraphs by title."""
+    first = next(iter(points.values()))
+    is_quantized = any(point.traits.layers for point in points.values())
+    relation = "quantized" if is_quantized else None
+    if recorded(first.manifest.checkpoints["."]).adapters:
+        relation = "finetune"
+    formats = [point.manifest.checkpoints["."]["format"].replace("_", "-") for point in points.values()]
+    ours: dict[str, Any] = {"tags": ["quantkiln", *dict.fromkeys(formats)], "base_model_relation": relation}
+    data = ModelCardData(base_model=first.base_model, library_name=library_of(first), **ours, **first.metadata)
+    title = f"# {markdown(first.name)}, {'quantized' if is_quantized else 'converted'} by quantkiln"
+
+    sections = {**sections, "Warnings of the run": ["\n".join(_warnings(points))]}
+    if first.notices:
+        sections["Licence"] = [f"The source's terms apply: see {markdown(listed(first.notices, 'and'))}."]
+    parts = []
+    for heading, paragraphs in sections.items():
         if text := "\n\n".join(paragraphs):
-            parts += [f"## {title}", text] if title else [text]
-    return str(ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n\n".join(parts) + "\n")).encode()
+            parts.append(f"## {heading}\n\n{text}" if heading else text)
+    body = marked("\n\n".join(parts))
+    return str(ModelCard(f"---\n{data.to_yaml()}\n---\n\n{title}\n\n{body}\n")).encode()
+
+
+def _warnings(points: Mapping[str, Contents]) -> Iterator[str]:
+    """Each once, with the points that have it unless all do."""
+    names = defaultdict(list)
+    for name, point in points.items():
+        for warning in dict.fromkeys(point.manifest.warnings):
+            names[warning].append(name)
+    for warning, concerned in names.items():
+        whose = "" if len(concerned) == len(points) else f"{listed(concerned, 'and', limit=len(points))}: "
+        yield f"- {markdown(whose + warning)}"
+
+
+def answers(points: Mapping[str, Contents]) -> Iterator[str]:
+    """What `quantkiln ask` has counted."""
+    summaries = {name: summary for name, point in points.items() if (summary := point.answers)}
+    if summaries:
+        rows = [[name, *summary.tally.cells()] for name, summary in summaries.items()]
+        yield markdown_table(["", *tally.HEADER], rows)
+        yield markdown(" ".join(how_asked(summaries)))
+
+
+def prompts(contents: Contents) -> Iterator[str]:
+    traits = contents.traits
+    yield f"The model's context is {traits.positions:,} tokens."
+    if traits.prompt_format:
+        yield "Its chat template lays out a question like this:"
+        yield markdown_code(traits.prompt_format.splitlines())
 
 
 def changes(contents: Contents) -> Iterator[list[str]]:
@@ -110,7 +154,7 @@ def changes(contents: Contents) -> Iterator[list[str]]:
 
 
 def scheme(contents: Contents) -> str:
-    return "; ".join(f"{name} ({what})" for name, what in contents.layers.items()) or "float"
+    return "; ".join(f"{name} ({what})" for name, what in contents.traits.layers.items()) or "float"
 
 
 def _calibration(manifest: Manifest) -> str:

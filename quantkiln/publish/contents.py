@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,14 @@ from pipeline.files import json_bytes, read_json
 from pipeline.manifest import TENSOR_FILES, Manifest
 from pipeline.recipe_file import RECIPE, as_yaml, recipe_text
 from pipeline.store import Store
+from quantkiln.asking import kept
+from quantkiln.asking.kept import Summary, summary_of
 from quantkiln.compose.keys import flattened
 from quantkiln.publish.allowed import Allowed
+from quantkiln.publish.copies import Copy
 from quantkiln.publish.old_verdicts import judged_again
 from quantkiln.publish.privacy import Privacy, model_config
+from quantkiln.publish.traits import Traits
 from quantkiln.quality import scores_in
 from quantkiln.ranking import figures
 from stages.formats.checkpoint import open_checkpoint
@@ -37,10 +40,8 @@ from stages.formats.gguf.publishing import (
 )
 from stages.load import trusted_code
 from stages.models.earlier_manifests import UNPUBLISHED
-from stages.models.kv_scales import KV
-from stages.models.kv_size import KvSize
-from stages.models.manifests import read_manifest, recorded
-from stages.models.model import encodings_of, model_of
+from stages.models.manifests import is_package, read_manifest, recorded
+from stages.models.model import model_of
 from stages.passes.scores import Score
 from stages.sources.cards import CARD, card_facts
 from stages.sources.companions import CONFIGS, NOTICE, TOKENIZER, is_imatrix, matches
@@ -63,55 +64,60 @@ class Options:
 
 @dataclass(frozen=True)
 class Contents:
-    folder: Path  # of the output
+    place: Path  # the output, or where it lies in a repository
     manifest: Manifest  # as it is published, but still with the output's files
-    copied: dict[str, str]  # by published name: the output's file
+    sources: dict[str, Copy]  # by the output's name for each file
+    copied: dict[str, str]  # by published name: the output's name
     written: dict[str, bytes]
     name: str  # of the model
     label: str | None  # its type, if its files are named for that
     base_model: str | None
     metadata: dict[str, Any]  # those of `INHERITED` that the source's card has
-    layers: dict[str, str]  # what is quantized, and how
-    kv: KvSize
-    positions: int
-    header: NewHeader | None  # that the first GGUF file of the model gets
+    traits: Traits
 
     @staticmethod
     def of(folder: Path, options: Options, warn: Warn) -> Contents:
-        privacy = Privacy(manifest := _publishable(folder))
+        manifest = _publishable(folder)
+        privacy = Privacy(manifest)
         names, written = _public_files(folder, manifest, privacy, warn)
         public = privacy.manifest(manifest.files.keys() - {*names, CARD})
         if UNPUBLISHED in public.warnings:
             warn(f"{UNPUBLISHED} Add to the card those that its readers need: {' '.join(manifest.warnings)}")
-        facts, trusted = manifest.checkpoints["."], trusted_code(manifest) if options.trust else {}
-        store = open_checkpoint(Source.at(folder, gpu_arch=facts.get("gpu_arch"), **trusted))
-        model, public = model_of(store), judged_again(public, store)
-        if not (base_model := options.base_model or recorded(facts).source):
-            warn("The source was a local folder, so the card has no base_model. Name its Hub id with --base-model.")
-        name = options.name or _name(public, base_model)
-        label = header = new_name = None
+        if summary := summary_of(folder, manifest):
+            public = replace(public, notes=public.notes | {kept.NOTE: asdict(summary)})
+        facts = manifest.checkpoints["."]
+        store = opened(folder, manifest, options.trust)
+        public = judged_again(public, store)
+        base_model = options.base_model or recorded(facts).source
+        name = options.name or usual_name(public, base_model)
+        sources = {file: Copy(folder / file, manifest.files[file]) for file in names if file not in (*written, RECIPE)}
+        label = new_name = None
         if facts["format"] == "gguf":
-            label = _label(model.files[0], manifest)
-            in_header = options.name or _given_name(model.files[0], recorded(facts).source) or name
-            header = published_header(model.files[0], in_header, facts["parameters"])
-        if header:
-            new_name, public = in_header, _with_size_changed(public, model.files[0].name, header)
+            first = model_of(store).files[0]
+            label = label_of(first, manifest)
+            in_header = options.name or _given_name(first, recorded(facts).source) or name
+            if header := published_header(first, in_header, facts["parameters"]):
+                sources[first.name] = replace(sources[first.name], header=header)
+                public = _with_size_changed(public, first.name, header)
+                new_name = in_header
         public = replace(public, config=_with_model_name(public.config, new_name))
         written[RECIPE] = _recipe(folder, public, privacy, new_name)
         return Contents(
-            folder,
-            public,
-            {name: name for name in names if name not in written},
-            written,
-            name,
-            label,
-            base_model,
-            _metadata(folder, manifest, options.license, warn),
-            _layers(store),
-            KvSize.of(store),
-            model.positions,
-            header,
+            place=folder,
+            manifest=public,
+            sources=sources,
+            copied={file: file for file in sources},
+            written=written,
+            name=name,
+            label=label,
+            base_model=base_model,
+            metadata=card_metadata(folder, manifest, options.license),
+            traits=Traits.of(store, facts["format"]),
         )
+
+    @property
+    def answers(self) -> Summary | None:
+        return kept.published_summary(self.manifest)
 
     @property
     def score(self) -> Score | None:
@@ -129,17 +135,23 @@ class Contents:
 
     def named(self, label: str | None, own_folder: str = ".") -> Contents:
         """With its files named for the label, and with what is not shared with other types in `own_folder`."""
-        names = published_names(self.folder, self.copied, self.name, label) if label else {}
+        paths = {file: copy.source for file, copy in self.sources.items()}
+        names = published_names(paths, self.name, label) if label else {}
         copied = {names.get(name, name): name for name in self.copied if name != MODELFILE}
         written = {name: content for name, content in self.written.items() if name != RECIPE}
         written[Path(own_folder, RECIPE).as_posix()] = self.written[RECIPE]
         if label:
-            metadata = open_gguf(self.folder / self.models[0])[1]
+            metadata = open_gguf(paths[self.models[0]])[1]
             back = "/".join(".." for _ in Path(own_folder).parts) or "."
             written[Path(own_folder, MODELFILE).as_posix()] = modelfile(list(names.values()), metadata, back)
             written |= hub_files(metadata)
         manifest = replace(self.manifest, commands=[with_names(each, names) for each in self.manifest.commands])
         return replace(self, manifest=manifest, copied=copied, written=written, label=label)
+
+
+def opened(place: Path, manifest: Manifest, trust: bool) -> Store:
+    trusted = trusted_code(manifest) if trust else {}
+    return open_checkpoint(Source.at(place, gpu_arch=manifest.checkpoints["."].get("gpu_arch"), **trusted))
 
 
 def _publishable(folder: Path) -> Manifest:
@@ -148,7 +160,7 @@ def _publishable(folder: Path) -> Manifest:
     if list(manifest.checkpoints) != ["."]:
         inner = f" Name one of its folders: {listed(manifest.checkpoints)}." if manifest.checkpoints else ""
         raise UserError(f"{folder} is not one checkpoint.{inner}")
-    if "packaged" in manifest.notes:
+    if is_package(manifest):
         raise UserError(f"{folder} is a package already. Upload it, or package the output that it was made from.")
     refuse(f"{folder} missed its bound, so it is not fit to publish. {failure}" for failure in manifest.failures)
     weights = [name for name in manifest.files if name.endswith(TENSOR_FILES)]
@@ -161,13 +173,13 @@ def _publishable(folder: Path) -> Manifest:
     return manifest
 
 
-def _label(file: Path, manifest: Manifest) -> str:
+def label_of(file: Path, manifest: Manifest) -> str:
     """A budget's choice is none of llama.cpp's mixes, so it goes by its bits for each weight too."""
     is_budgeted = recorded(manifest.checkpoints["."]).budgeted
     return (f"{figures(manifest)['bits_per_weight']:.2f}bpw-" if is_budgeted else "") + type_label(file)
 
 
-def _name(public: Manifest, base_model: str | None) -> str:
+def usual_name(public: Manifest, base_model: str | None) -> str:
     source = base_model or flattened(public.config).get("model.path") or "model"
     name = recorded(public.checkpoints["."]).model_name(str(source).removesuffix(".gguf"))
     return re.sub(r"[^\w.-]+", "-", name or "").strip(".-") or "model"
@@ -184,13 +196,6 @@ def _with_size_changed(manifest: Manifest, name: str, header: NewHeader) -> Mani
     record = manifest.files[name]
     published = replace(record, size=record.size - header.replaced + len(header.content))
     return replace(manifest, files=manifest.files | {name: published})
-
-
-def _layers(store: Store) -> dict[str, str]:
-    encodings = {store[info.weight]: encoding for info, encoding in encodings_of(store).items()}  # a tied one once
-    counts = Counter(map(str, encodings.values())).most_common()
-    layers = {name: f"{count} {'matrix' if count == 1 else 'matrices'}" for name, count in counts}
-    return layers | ({"KV cache": str(kv.grid)} if (kv := KV.get(store)) else {})
 
 
 def _with_model_name(config: Any, name: str | None) -> Any:
@@ -212,12 +217,10 @@ def _recipe(folder: Path, public: Manifest, privacy: Privacy, model_name: str | 
     return as_yaml(recipe, text.partition("\n")[0].removeprefix("# "))
 
 
-def _metadata(folder: Path, manifest: Manifest, license: str | None, warn: Warn) -> dict[str, Any]:
+def card_metadata(folder: Path, manifest: Manifest, license: str | None) -> dict[str, Any]:
     done = recorded(manifest.checkpoints["."])
     card = done.card or (card_facts(folder / CARD) if CARD in manifest.files else {})
     metadata = {key: card[key] for key in INHERITED if key in card} | ({"license": license} if license else {})
-    if "license" not in metadata:
-        warn("The source's model card names no licence, so this one has none. Name it with --license.")
     return metadata | ({"pipeline_tag": "text-generation"} if done.is_blind and "pipeline_tag" in metadata else {})
 
 

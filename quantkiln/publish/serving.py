@@ -61,7 +61,7 @@ def verdicts(points: Sequence[Contents]) -> Iterator[str]:
         yield f"Such files are known to load in {listed(exact, 'and')}."
     if departing:
         yield f"In {listed(departing, 'and')}, such files load and depart from the model, as is said below."
-    if exact or departing:
+    if (exact or departing) and not any(point.answers for point in points):
         yield "These very ones were not tried in an engine."
     reasons = (reason for verdicts in every for verdict in verdicts.values() for reason in main_reasons(verdict))
     yield from map(markdown, dict.fromkeys(reasons))

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
 
 from rich.filesize import decimal as size
 
 from pipeline.recipe_file import RECIPE
-from quantkiln.publish.card import again, card, changes, inputs, method, scheme
+from quantkiln.publish.card import again, answers, card, changes, inputs, method, prompts, scheme
 from quantkiln.publish.contents import Contents
 from quantkiln.publish.serving import serving, verdicts
 from quantkiln.quality import meaning, with_error
 from quantkiln.ranking import Run, compared, figures
-from quantkiln.show import markdown, markdown_table
-from quantkiln.summaries import SERVED_TOKENS
+from quantkiln.show import markdown, markdown_link, markdown_table
+from quantkiln.summaries import experts_apart
+from stages.models.kv_size import USUAL_CONTEXT
+from stages.models.manifests import recorded
 from stages.sources.cards import CARD
 
 PICTURE = "frontier.png"
@@ -25,71 +28,133 @@ ENGINE_BYTES = 1e9  # left for an engine's own buffers
 
 def sweep_files(points: Mapping[str, Contents], repo: str | None) -> dict[str, bytes]:
     """`points` are by the file or the folder that a user takes."""
-    ranked = compared([each.folder for each in points.values()])
+    ranked = compared([point.place for point in points.values()])
     runs = {name: run | figures(points[name].manifest) for name, run in zip(points, ranked, strict=True)}
     runs = dict(sorted(runs.items(), key=lambda item: item[1]["bytes"]))
-    scores = {name: score for name in runs if (score := points[name].score)}
-    example = next((name for name in runs if points[name].label == "Q4_K_M"), list(runs)[len(runs) // 2])
-    usual, is_file = points[example], example in points[example].copied
-    recipe = next(name for name in usual.written if name.endswith(RECIPE))
+    points = {name: points[name] for name in runs}
+    scores = {name: score for name, point in points.items() if (score := point.score)}
+    advice = _Advice(points, runs)
+    example, reason = advice.example()
+    is_file = example in points[example].copied
+    what = "File" if is_file else "Folder"
+
     accuracy = ["The runs that made these files did not measure it."]
     if scores:
+        meanings = [f"- {markdown(f'{name}: {meaning(score)}')}" for name, score in scores.items()]
         accuracy = [f"![KL divergence against size]({PICTURE})", method(next(iter(scores.values())))]
-        accuracy += ["\n".join(f"- {markdown(f'{name}: {meaning(score)}')}" for name, score in scores.items())]
-    details = [[name, ". ".join([scheme(points[name]), *map(": ".join, changes(points[name]))])] for name in runs]
-    share_inputs = all(inputs(each.manifest) == inputs(usual.manifest) for each in points.values())
+        accuracy.append("\n".join(meanings))
     everything = list(points.values())
-    what = "File" if is_file else "Folder"
+    if is_file:
+        commands = serving(points[example], repo, everything)
+    else:
+        commands = serving(points[example], None, everything, "its folder")
     sections = {
-        "": [_table(runs, what)],
-        "Which one to take": _advice(points, runs),
+        "": [_table(runs, what), *_other_files(points)],
+        "Which one to take": advice.paragraphs(),
         "Serving": [
-            f"These commands take {markdown(example)}, and the others go likewise.",
-            *(serving(usual, repo, everything) if is_file else serving(usual, None, everything, "its folder")),
+            f"These commands take {markdown(example)}, {reason}, and the others go likewise.",
+            *commands,
             *verdicts(everything),
         ],
+        "Prompts": prompts(points[example]),
         "Accuracy": accuracy,
-        "What each holds": [markdown_table([what, "Holds"], details)],
-        "Making them again": again(
-            usual.manifest,
-            recipe if is_file else Path(example, recipe).as_posix(),
-            "." if share_inputs else example,
-            f"The first command makes one. The second makes {'all' if share_inputs else 'it'}, and compares the bytes.",
-        ),
+        "Answers": answers(points),
+        "What each holds": [markdown_table([what, "Holds"], _holdings(points, runs))],
+        "Making them again": _again(points, example, is_file),
     }
-    labelled = {points[name].label if is_file else name: runs[name] for name in scores}
-    return {CARD: card(everything, sections)} | ({PICTURE: _picture(labelled)} if scores else {})
+    files = {CARD: card(points, sections)}
+    if scores:
+        files[PICTURE] = _picture({points[name].label if is_file else name: runs[name] for name in scores})
+    return files
 
 
 def _table(runs: Mapping[str, Run], what: str) -> str:
     kinds = list(dict.fromkeys(kind for run in runs.values() for kind in run["kinds"]))
     header = [what, "Size", "Bits per weight", *(f"KL on {markdown(kind)}" for kind in kinds)]
+    if kinds:
+        header += ["Mean KL", "Top-1"]
     rows = []
     for name, run in runs.items():
-        scores = [f"{run['kinds'][kind]['kl']:.3g}" if kind in run["kinds"] else "" for kind in kinds]
-        overall = ["", ""] if run["kl"] is None else [with_error(run["kl"], run["kl_error"]), f"{run['top1']:.1%}"]
-        rows.append([name, size(run["bytes"]), f"{run['bits_per_weight']:.2f}", *scores, *overall * bool(kinds)])
-    return markdown_table([*header, *["Mean KL", "Top-1"] * bool(kinds)], rows)
+        row = [markdown_link(name), size(run["bytes"]), f"{run['bits_per_weight']:.2f}"]
+        row += [f"{run['kinds'][kind]['kl']:.3g}" if kind in run["kinds"] else "" for kind in kinds]
+        if run["kl"] is not None:
+            row += [with_error(run["kl"], run["kl_error"]), f"{run['top1']:.1%}"]
+        rows.append(row + [""] * (len(header) - len(row)))
+    return markdown_table(header, rows)
 
 
-def _advice(points: Mapping[str, Contents], runs: Mapping[str, Run]) -> Iterator[str]:
-    """For each format, the most accurate that fits. Without scores for all, the largest."""
-    tokens = min(SERVED_TOKENS, *(each.positions for each in points.values()))
-    needs = {name: run["bytes"] + points[name].kv.at(tokens) + ENGINE_BYTES for name, run in runs.items()}
-    is_scored = all(run["kl"] is not None for run in runs.values())
-    order = sorted(runs, key=lambda name: runs[name]["kl"] if is_scored else -runs[name]["bytes"])
-    formats = list(dict.fromkeys(run["format"] for run in runs.values()))
+def _other_files(points: Mapping[str, Contents]) -> Iterator[str]:
+    """In a ladder: later parts, towers and importance matrices."""
+    files: list[str] = []
+    for name, point in points.items():
+        if name in point.copied:
+            files += [file for file in point.copied if file.endswith(".gguf") and file != name]
+    if files:
+        yield f"With them go {', '.join(map(markdown_link, dict.fromkeys(files)))}."
 
-    def choice(gigabytes: int, format: str) -> str:
-        fitting = (name for name in order if runs[name]["format"] == format and needs[name] <= gigabytes * 1e9)
-        return next((f"{name}, which needs {size(int(needs[name]))}" for name in fitting), "none fits")
 
-    header = ["Memory", *(["Take"] if len(formats) == 1 else map(markdown, formats))]
-    yield markdown_table(header, [[f"{each} GB", *(choice(each, format) for format in formats)] for each in MEMORIES])
-    yield (
-        f"That is the {'most accurate' if is_scored else 'largest'} one that fits with a KV cache for {tokens:,} "
-        f"tokens, and {size(int(ENGINE_BYTES))} for the engine."
-    )
+def _holdings(points: Mapping[str, Contents], runs: Mapping[str, Run]) -> Iterator[list[str]]:
+    for name, point in points.items():
+        sentences = [scheme(point), *map(": ".join, changes(point))]
+        if point.traits.expert_bytes:
+            sentences.append(f"Experts: {experts_apart(point.traits.expert_bytes, runs[name]['bytes'])}")
+        yield [name, ". ".join(sentences)]
+
+
+def _again(points: Mapping[str, Contents], example: str, is_file: bool) -> Iterator[str]:
+    manifest = points[example].manifest
+    recipe = next(name for name in points[example].written if name.endswith(RECIPE))
+    if not is_file:
+        recipe = Path(example, recipe).as_posix()
+    share_inputs = all(inputs(point.manifest) == inputs(manifest) for point in points.values())
+    replayed, made = (".", "all") if share_inputs else (example, "it")
+    what = f"The first command makes one. The second makes {made}, and compares the bytes."
+    return again(manifest, recipe, replayed, what)
+
+
+class _Advice:
+    """For each memory and format, the most accurate point that fits. Without scores for all, the largest."""
+
+    def __init__(self, points: Mapping[str, Contents], runs: Mapping[str, Run]) -> None:
+        """Both are in the order of their sizes."""
+        self._runs = runs
+        contexts = [recorded(point.manifest.checkpoints["."]).context or 0 for point in points.values()]
+        positions = [point.traits.positions for point in points.values()]
+        self._tokens = min(max(contexts) or USUAL_CONTEXT, *positions)
+        self._needs = {
+            name: run["bytes"] + points[name].traits.kv.at(self._tokens) + ENGINE_BYTES for name, run in runs.items()
+        }
+        self._is_scored = all(run["kl"] is not None for run in runs.values())
+        self._formats = list(dict.fromkeys(run["format"] for run in runs.values()))
+
+    def example(self) -> tuple[str, str]:
+        """The point for the least memory that any fits, and why it is the one."""
+        for gigabytes, format in product(MEMORIES, self._formats):
+            if name := self._choice(gigabytes, format):
+                return name, f"the one for {gigabytes} GB"
+        return next(iter(self._runs)), "the smallest"
+
+    def paragraphs(self) -> Iterator[str]:
+        rows = []
+        for gigabytes in MEMORIES:
+            row = [f"{gigabytes} GB"]
+            for format in self._formats:
+                name = self._choice(gigabytes, format)
+                row.append(f"{name}, which needs {size(int(self._needs[name]))}" if name else "none fits")
+            rows.append(row)
+        columns = ["Take"] if len(self._formats) == 1 else map(markdown, self._formats)
+        yield markdown_table(["Memory", *columns], rows)
+        yield (
+            f"That is the {'most accurate' if self._is_scored else 'largest'} one that fits with a KV cache for "
+            f"{self._tokens:,} tokens, and {size(int(ENGINE_BYTES))} for the engine."
+        )
+
+    def _choice(self, gigabytes: float, format: str) -> str | None:
+        runs = self._runs
+        fitting = [name for name in runs if runs[name]["format"] == format and self._needs[name] <= gigabytes * 1e9]
+        if self._is_scored:
+            return min(fitting, key=lambda name: runs[name]["kl"], default=None)
+        return max(fitting, key=lambda name: runs[name]["bytes"], default=None)
 
 
 def _picture(runs: Mapping[str | None, Run]) -> bytes:

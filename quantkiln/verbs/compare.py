@@ -19,6 +19,8 @@ from pipeline.errors import UserError, choices, listed
 from pipeline.files import write_atomically
 from pipeline.manifest import NAME
 from quantkiln import quality
+from quantkiln.asking import tally
+from quantkiln.asking.kept import how_asked
 from quantkiln.compose.keys import flattened
 from quantkiln.compose.overrides import typed
 from quantkiln.quality import meaning, score_rows, with_error
@@ -31,6 +33,7 @@ from quantkiln.show import (
     parser_for,
     print_json,
     print_table,
+    refuse_other_than_page,
     say,
     size_change,
 )
@@ -43,6 +46,7 @@ _OF_A_SCORE = [
     f"evaluate.{key}" for key in ("reference", "adapter", "path", "samples", "seq_len", "column", "separator")
 ]
 _CSV = "bytes bits_per_weight kl perplexity seconds peak_memory best kl_error kl_p99 top1 failed kl_p999 resumed"
+_CSV_OF_ANSWERS = ("ended", "looped", "right")
 _CSV_OF_KINDS, _CSV_CHANGES = ("kl", "kl_error", "kl_p999", "top1"), ("bytes_change", "kl_change", "kl_change_error")
 
 
@@ -90,17 +94,17 @@ def main(arguments: list[str]) -> None:
     if options.baseline:
         folders, baseline = _with_baseline(folders, options.baseline)
     runs, changes = compared(folders, baseline), _CHANGES if options.baseline else {}
-    settings = {key: partial(_setting, key) for key in runs[0]["settings"]}
+    settings = {key: partial(_setting, key) for key in _keys_of(runs)}
     scores = {run["name"]: score for run in runs if (score := score_of(run))}
     by_kind = [[name, *row] for name, each in scores.items() for row in score_rows(each)[: len(each.figures["kinds"])]]
     tables = [_table(runs, settings | _COLUMNS | changes | _BEST)]
     tables += [(["run", *quality.header(*scores.values())], by_kind)] if len(by_kind) > len(scores) else []
+    tables += _answers_table(runs)
     notes = [*(f"{name}: {meaning(score)}" for name, score in scores.items()), *_legend(runs)]
     if options.html:
         from quantkiln.page import page
 
-        if options.html.exists() and options.html.suffix.lower() not in (".html", ".htm"):
-            raise UserError(f"{options.html} exists, and is no page. Give --html a name that ends in .html.")
+        refuse_other_than_page(options.html)
         write_atomically(options.html, page(tables, notes, runs).encode())
     if options.json:
         print_json(runs)
@@ -131,7 +135,18 @@ def _refuse_unscored_models(places: Sequence[Path]) -> None:
 
 
 def _setting(key: str, run: Run) -> str:
-    return cell(run["settings"][key])
+    """Empty if it did not apply to the run."""
+    return cell(run["settings"].get(key, ""))
+
+
+def _keys_of(runs: Sequence[Run]) -> list[str]:
+    return list(dict.fromkeys(key for run in runs for key in run["settings"]))
+
+
+def _answers_table(runs: Sequence[Run]) -> list[tuple[list[str], list[list[str]]]]:
+    """No table if `quantkiln ask` has asked none of them."""
+    rows = [[run["name"], *run["asked"].tally.cells()] for run in runs if run["asked"]]
+    return [(["run", *tally.HEADER], rows)] if rows else []
 
 
 def _table(runs: Sequence[Run], columns: Mapping[str, Callable[[Run], str]]) -> tuple[list[str], list[list[str]]]:
@@ -143,13 +158,14 @@ def _print_narrow(runs: Sequence[Run], changes: Mapping[str, Callable[[Run], str
     numbered = [run | {"name": str(number)} for number, run in enumerate(runs, 1)]
     header, rows = _table(runs, {key: _COLUMNS[key] for key in ("size", "bits/weight", "KL", "time", "memory")} | _BEST)
     tables = [(["#", *header], [[str(number), *row] for number, row in enumerate(rows, 1)])]
-    if runs[0]["settings"]:
+    if _keys_of(runs):
         words = {"settings that differ": lambda run: " ".join(f"{key}={_setting(key, run)}" for key in run["settings"])}
         tables.append(_table(numbered, words))
     tables += [_table(numbered, changes)] if changes else []
     scores = {run["name"]: score for run in numbered if (score := score_of(run))}
     if by_kind := [[name, *row] for name, score in scores.items() for row in score_rows(score)]:
         tables.append((["run", *quality.header(*scores.values())], by_kind))
+    tables += _answers_table(numbered)
     for (_, *header), rows in tables:
         print_table(["#", *header], rows, WIDTH)
         say("")
@@ -157,11 +173,13 @@ def _print_narrow(runs: Sequence[Run], changes: Mapping[str, Callable[[Run], str
 
 
 def _print_csv(runs: Sequence[Run], figures: Sequence[str]) -> None:
+    keys = _keys_of(runs)
     of_kinds = list(product(dict.fromkeys(kind for run in runs for kind in run["kinds"]), _CSV_OF_KINDS))
-    rows = [["run", *runs[0]["settings"], *figures, *map(".".join, of_kinds)]]
+    rows = [["run", *keys, *figures, *map(".".join, of_kinds), *_CSV_OF_ANSWERS]]
     for run in runs:
         by_kind = (run["kinds"].get(kind, {}).get(key) for kind, key in of_kinds)
-        rows.append([run["name"], *run["settings"].values(), *(run[key] for key in figures), *by_kind])
+        rows.append([run["name"], *map(run["settings"].get, keys), *(run[key] for key in figures), *by_kind])
+        rows[-1] += [run[key] for key in _CSV_OF_ANSWERS]
     csv.writer(sys.stdout).writerows(map(_inert, row) for row in rows)
 
 
@@ -182,6 +200,7 @@ def _legend(runs: Sequence[Run]) -> Iterator[str]:
         yield f"{RESUMED} The run found part of its work in the cache. From nothing, it takes longer."
     if any(run["kl_error"] is not None for run in runs):
         yield "± is one standard error over the scored windows. A difference of less than two, paired, is noise."
+    yield from how_asked({run["name"]: run["asked"] for run in runs if run["asked"]})
 
 
 def _with_baseline(folders: list[Path], text: str) -> tuple[list[Path], int]:

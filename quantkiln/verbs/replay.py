@@ -26,7 +26,7 @@ from quantkiln.compose.overrides import parse
 from quantkiln.compose.trust import foreign_code
 from quantkiln.show import parser_for, print_json, say
 from stages.models.earlier_manifests import is_from_9d0d84a
-from stages.models.manifests import files_folder, manifest_folder, outputs_in
+from stages.models.manifests import PACKAGED, RENAMED, files_folder, manifest_folder, outputs_in
 
 
 def main(arguments: list[str]) -> int:
@@ -71,7 +71,7 @@ def _replayed(place: Path, options: Namespace) -> dict[str, Any]:
         ]
         if differences and old.identity != new.identity and not remarks:
             remarks.append("The stages' code or inputs differ.")
-    count = len(old.files.keys() - old.notes.get("packaged", ()))
+    count = len(old.files.keys() - old.notes.get(PACKAGED, ()))
     return {"identical": not differences, "differences": differences, "remarks": remarks, "files": count}
 
 
@@ -110,9 +110,9 @@ def _changed_inputs(old: Manifest, inputs: Sequence[InputRecord]) -> Iterator[st
 
 def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
     yield from _changed_inputs(old, new.inputs)
-    packaged = old.notes.get("packaged")  # the files that `package` wrote. It also leaves some out
+    packaged = old.notes.get(PACKAGED)  # the files that `package` wrote. It also leaves some out
     for name in sorted(old.files.keys() - set(packaged) if packaged else old.files | new.files):
-        if old.files.get(name) != new.files.get(old.notes.get("renamed", {}).get(name, name)):
+        if old.files.get(name) != new.files.get(old.notes.get(RENAMED, {}).get(name, name)):
             yield f"The output {name} differs."
     # A name may differ, as files move. The earliest releases took each layer's error on other tokens.
     passed_over = {"name", "text_names", *(["layer_error"] if is_from_9d0d84a(old) else [])}

@@ -31,6 +31,7 @@ from quantkiln.compose.library import Library
 from quantkiln.compose.overrides import parse, quoted
 from quantkiln.compose.sweeps import Point, in_company, points
 from quantkiln.quality import print_scores
+from quantkiln.recipe_help import print_recipe_help
 from quantkiln.show import checkpoint_lines, print_table, say
 from quantkiln.verbs.list import main as show_presets
 
@@ -38,6 +39,7 @@ SHOWN_FILES = 12
 USAGE = """\
 usage: run recipe=NAME [KEY=VALUE ...]     Runs a recipe.
        run -m recipe=NAME KEY=A,B ...      Sweeps.
+       run recipe=NAME --help              Shows what a recipe is for, and its main keys.
        run recipe=NAME --cfg job           Prints all the keys of a recipe.
 
 Try `run recipe=dbrx_int8kv`. `quantkiln --help` has the other commands, and `run --hydra-help` Hydra's own flags.
@@ -62,6 +64,9 @@ def main(arguments: list[str]) -> int:
         raise UserError(
             "Hydra's tab completion does not know recipes. `quantkiln list` and `--cfg job` show the names."
         )
+    if flags.help and recipe_in(chosen, Library()):
+        print_recipe_help(chosen)
+        return 0
     if flags.help:  # Hydra's own takes seconds to list the groups
         say(USAGE)
         show_presets([])

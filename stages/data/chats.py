@@ -35,10 +35,10 @@ def cleaned(chat: Chat, room: int, where: str) -> Chat:
         role = role.strip().lower()
         if room > 0:
             rest = {key: value for key, value in message.items() if value is not None}  # tables fill gaps with null
-            calls = {"tool_calls": _parsed(rest["tool_calls"])} if "tool_calls" in rest else {}
+            calls = {"tool_calls": parsed_tools(rest["tool_calls"])} if "tool_calls" in rest else {}
             messages.append(rest | calls | {"role": _ROLES.get(role, role), "content": content[:room]})
             room -= _TURN if role == "system" and len(messages) == 1 else len(content) + _TURN
-    return Chat(messages, _parsed(chat.tools) or None)
+    return Chat(messages, parsed_tools(chat.tools) or None)
 
 
 def length_of(chat: Chat) -> int:
@@ -55,14 +55,14 @@ def _text(content: Any) -> str | None:
     return content or "" if isinstance(content, str | None) else None
 
 
-def _parsed(value: Any, is_json: bool = True) -> Any:
+def parsed_tools(value: Any, is_json: bool = True) -> Any:
     """Tools and their calls, with what was kept as JSON text made a mapping."""
     if isinstance(value, str) and is_json:
         with suppress(ValueError):
-            return _parsed(json.loads(value), False)
+            return parsed_tools(json.loads(value), False)
     if isinstance(value, dict):
-        return {key: _parsed(each, key == "arguments") for key, each in value.items()}
-    return [_parsed(each, False) for each in value] if isinstance(value, list) else value
+        return {key: parsed_tools(each, key == "arguments") for key, each in value.items()}
+    return [parsed_tools(each, False) for each in value] if isinstance(value, list) else value
 
 
 def without_tools(chat: Chat) -> Chat:

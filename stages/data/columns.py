@@ -27,6 +27,10 @@ class Columns:
     key: str
     is_one_of_several: bool = False  # the columns may be meant for another source
 
+    @property
+    def separator_key(self) -> str:
+        return f"{self.key}.separator"
+
     def candidates(self, names: Sequence[str]) -> list[tuple[str, ...]]:
         """Each choice of columns that the names allow."""
 

@@ -48,7 +48,7 @@ def data_files(path: Path, pattern: str | None, key: str) -> list[Path]:
         files = [file for file in files if kind_of(file) == ".arrow"]
     if not files:
         raise UserError(
-            f"{key}.path={path} is no data that can be read. Give a file of type {listed(_READERS, limit=20)}."
+            f"{key}.path={path} is no data that can be read. Give a file of type {listed(SUFFIXES, limit=20)}."
         )
     return files
 
@@ -151,3 +151,4 @@ _READERS: dict[str, Callable[[Path, Columns], Iterator[Any]]] = {
     ".parquet": _columnar,
     ".arrow": _columnar,
 }
+SUFFIXES = tuple(_READERS)

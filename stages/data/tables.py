@@ -24,7 +24,7 @@ def table_records(lines: Callable[[], Iterator[str]], usual: str, columns: Colum
         if any(cell.strip() for cell in row[len(names) :]):
             raise UserError(
                 f"Row {number} of {source} has {len(row)} fields and its header has {len(names)}. "
-                f"Quote text that holds the separator, or set {columns.key}.separator."
+                f"Quote text that holds the separator, or set {columns.separator_key}."
             )
         yield {name: of_cell(row[at]) if at < len(row) else None for name, at in needed.items()}
 
@@ -55,7 +55,7 @@ def _header(lines: list[str], usual: str, columns: Columns, source: str) -> tupl
         if len(wide := [each for each, names in fitting.items() if len(names) > 1]) > 1:
             raise UserError(
                 f"The fields of {source} could be separated by {listed(SEPARATORS[each] for each in wide)}. "
-                f"Choose with {columns.key}.separator."
+                f"Choose with {columns.separator_key}."
             )
         for separator in wide or fitting:
             names = fitting[separator]

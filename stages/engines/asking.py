@@ -15,9 +15,23 @@ from types import ModuleType
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.system import end_with_descendants
+from pipeline.system import own_process
 
 _WHERE = "Name the folder of its environment's python in --engine-path."
+
+
+def engine_program(name: str, path: Path | None) -> Path:
+    """The program in or near `path` or, without one, on PATH."""
+    folders = [str(path), str(path / "bin"), str(path.parent)] if path else [None]
+    for folder in folders:
+        if program := shutil.which(name, path=folder):
+            return Path(program).absolute()
+    raise UserError(f"{path or 'PATH'} has no {name}. Name its folder in --engine-path.")
+
+
+def environment_of(python: Path, asker: ModuleType) -> dict[str, str]:
+    """The variables for an engine that is a Python package. vLLM calls programs beside its python, such as ninja."""
+    return os.environ | asker.ENVIRONMENT | {"PATH": f"{python.parent}{os.pathsep}{os.getenv('PATH', '')}"}
 
 
 def engine_python(command_name: str, path: Path | None) -> Path:
@@ -40,14 +54,9 @@ def started(
     """What it prints goes to the file "log" in the folder. Nothing that it starts outlives it."""
     with (
         (folder / "log").open("wb") as log,
-        subprocess.Popen(
-            command, cwd=folder, env=variables, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-        ) as engine,
+        own_process(command, cwd=folder, env=variables, stdout=log, stderr=log) as engine,
     ):
-        try:
-            yield engine
-        finally:
-            end_with_descendants(engine)
+        yield engine
 
 
 def run_engine(
@@ -66,8 +75,7 @@ def run_engine(
 
 def ask(title: str, asker: ModuleType, python: Path, question: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     """`asker` is the script that runs there. The answer has log-probabilities, or a message under "error"."""
-    # vLLM calls programs of its environment, such as ninja.
-    variables = os.environ | asker.ENVIRONMENT | {"PATH": f"{python.parent}{os.pathsep}{os.getenv('PATH', '')}"}
+    variables = environment_of(python, asker)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "question.json").write_text(json.dumps(question), "utf-8")

@@ -54,6 +54,7 @@ class CheckpointView:
     family: str | None = None  # the type of the model within, where the files leave out what wraps it
     habits: TextHabits = TextHabits()
     is_converted: bool = False  # llama.cpp's own converter has laid it out
+    expert_bytes: int = 0  # that an engine can be told to leave in RAM
 
     @property
     def model(self) -> Model:

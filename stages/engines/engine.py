@@ -5,6 +5,7 @@ Formats, kinds, forms and families are given as globs, separated by spaces. name
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -85,6 +86,8 @@ class Engine:
     limits: Sequence[Limit]
     command: Callable[[CheckpointView], str]  # with DIR for the folder
     has_converter: bool = False  # so it loads whatever that has laid out
+    # The tokens that it holds for a family's sliding window. None if it holds them all.
+    held_for_window: Callable[[str, int], int | None] = lambda family, window: window
 
     @property
     def formats(self) -> list[str]:
@@ -100,6 +103,19 @@ class Engine:
         listed = (limit.found_in(written) for limit in self.limits)
         unlisted = (Limit("may not load", what, "", "") for what in self._unknown(written))
         return [*filter(None, listed), *unlisted]
+
+    def settings_among(self, flags: str, variables: str) -> tuple[list[str], dict[str, str]]:
+        """Those of a verdict's flags and variables that its notes call for. A manifest could name any other."""
+        words: list[str] = []
+        environment = {}
+        for limit in of_outcome(self.limits, "note"):
+            pattern = re.escape(limit.flags).replace(r"\{\}", r"[\d.]+")
+            if limit.flags and (given := re.search(pattern, flags)):
+                words += given[0].split()
+            if limit.variable in variables.split():
+                name, _, value = limit.variable.partition("=")
+                environment[name] = value
+        return words, environment
 
     def _unknown(self, written: CheckpointView) -> Iterator[str]:
         if written.is_converted and self.has_converter:

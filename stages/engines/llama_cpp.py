@@ -5,17 +5,27 @@ from __future__ import annotations
 import math
 
 from stages.engines.checkpoint_view import CheckpointView
-from stages.engines.engine import Engine, Known, Limit, among
+from stages.engines.engine import Engine, Known, Limit, among, flags
 from stages.engines.names import TESTED_MODELS, TESTED_TOWERS
+from stages.models.kv_size import in_steps
+from stages.models.provenance import provenance_of
 
 FAMILIES = f"{TESTED_MODELS} {TESTED_TOWERS}"
 ALWAYS_STARTED = ("gemma4",)  # kinds of tokenizer whose texts it starts with the BOS token, whatever a file says
 FINER_AT_70B = ("llama", "qwen2")  # architectures whose values get a finer type in a mix, if they have 80 layers
+_SLIDING = "gemma[234]* gpt_oss olmo3"  # the families whose windows it is known to save room on
+_SLOTS, _BATCH = 4, 512  # llama-server's defaults
 
 
 def _command(written: CheckpointView) -> str:
     pictures = (f" --mmproj DIR/{name}" for name in written.files if name.startswith("mmproj"))
-    return f"llama-server --model DIR/{next(iter(written.files))}{''.join(pictures)}"
+    context = flags(ctx_size=provenance_of(written.store).context)
+    return f"llama-server --model DIR/{next(iter(written.files))}{''.join(pictures)}{context}"
+
+
+def _held_for_window(family: str, window: int) -> int | None:
+    """llama-server keeps a window for each of its slots, and room for one batch of a prompt."""
+    return in_steps(_SLOTS * window + _BATCH) if among(family, _SLIDING) else None
 
 
 def own_yarn_beta(written: CheckpointView, key: str, usual: float) -> str | None:
@@ -86,4 +96,5 @@ LLAMA_CPP = Engine(
     _LIMITS,
     _command,
     has_converter=True,
+    held_for_window=_held_for_window,
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +11,13 @@ from typing import Any
 
 from pipeline.errors import UserError
 from stages.data.shipped import some_prose
-from stages.engines.asking import run_engine
+from stages.engines.asking import engine_program, run_engine
 
 # What tokenizers cut differently: digits, runs of spaces, contractions, and other scripts.
 AWKWARD_TEXT = (
     "In 1905,  1234567 pots (3.14%) weren't   fired; WE'LL see.\n\n\tif x==10:\n        return  y \r\n"
     "Größe, naïve café, Привет мир, 窯で焼く, 🔥🏺 ١٢٣ — end"
 )
-_PROGRAMS = ("llama-tokenize", "llama-perplexity")
 
 
 @dataclass(frozen=True)
@@ -29,11 +27,8 @@ class LlamaCpp:
 
     @staticmethod
     def at(path: Path | None, seconds: float) -> LlamaCpp:
-        for place in (path, path / "bin", path.parent) if path else (None,):
-            found = [shutil.which(program, path=place and str(place)) for program in _PROGRAMS]
-            if all(found):
-                return LlamaCpp(Path(str(found[0])).parent.absolute(), seconds)
-        raise UserError(f"{path or 'PATH'} has no {' and '.join(_PROGRAMS)}. Name their folder in --engine-path.")
+        engine_program("llama-tokenize", path)
+        return LlamaCpp(engine_program("llama-perplexity", path).parent, seconds)
 
     def token_ids(self, model: Path, text: str) -> list[int]:
         with tempfile.TemporaryDirectory() as name:

@@ -53,5 +53,13 @@ _OF_MLX_VLM = (
 # fmt: on
 
 _KNOWN = [Known("run", "mlx", "*", "*", TESTED_MODELS)]
-MLX = Engine("mlx", "mlx-lm", "0.32", _KNOWN, _OF_BOTH + _OF_MLX_LM, lambda _: "mlx_lm.chat --model DIR")
+MLX = Engine(
+    "mlx",
+    "mlx-lm",
+    "0.32",
+    _KNOWN,
+    _OF_BOTH + _OF_MLX_LM,
+    lambda _: "mlx_lm.chat --model DIR",
+    held_for_window=lambda family, window: window if family in _SLIDING else None,
+)
 MLX_VLM = Engine("mlx_vlm", "mlx-vlm", "0.8.6", _KNOWN, _OF_BOTH + _OF_MLX_VLM, lambda _: "mlx_vlm.chat --model DIR")

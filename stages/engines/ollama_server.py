@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-import shutil
-import socket
 import tempfile
-import time
-import urllib.error
-import urllib.request
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,10 +15,9 @@ from typing import Any
 from pipeline.errors import UserError
 from pipeline.system import link
 from stages.data.shipped import some_prose
-from stages.engines.asking import run_engine, started
+from stages.engines.asking import engine_program, run_engine, started
+from stages.engines.server import LOOPBACK, MODEL, Server, free_port
 
-Ask = Callable[..., dict[str, Any]]
-"""Takes a path under /api, and the request's fields."""
 PROMPTS = 16
 
 
@@ -35,50 +28,44 @@ class Ollama:
 
     @staticmethod
     def at(path: Path | None, seconds: float) -> Ollama:
-        for place in (path, path / "bin", path.parent) if path else (None,):
-            if found := shutil.which("ollama", path=place and str(place)):
-                return Ollama(Path(found).absolute(), seconds)
-        raise UserError(f"{path or 'PATH'} has no ollama. Name its folder in --engine-path.")
+        return Ollama(engine_program("ollama", path), seconds)
 
     @contextmanager
-    def serving(self, files: Sequence[Path], more: str = "") -> Iterator[Ask]:
-        """It copies the files into its store, which is among the temporary files. `more` is for the Modelfile."""
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            host = f"127.0.0.1:{free.getsockname()[1]}"
-        with tempfile.TemporaryDirectory() as name:
-            home, client = Path(name), Path(name, "client")
-            own = {
-                "HOME": name,
-                "USERPROFILE": name,
+    def serving(
+        self, files: Sequence[Path], modelfile: str = "", variables: Mapping[str, str] | None = None
+    ) -> Iterator[Server]:
+        """It copies the files into its store, which is among the temporary files.
+
+        `modelfile` has the lines that follow those of the files.
+        """
+        host = f"{LOOPBACK}:{free_port()}"
+        with tempfile.TemporaryDirectory() as home:
+            environment = {
+                **os.environ,
+                **(variables or {}),
+                "HOME": home,
+                "USERPROFILE": home,
                 "OLLAMA_HOST": host,
-                "OLLAMA_MODELS": f"{name}/models",
+                "OLLAMA_MODELS": f"{home}/models",
                 "OLLAMA_NO_CLOUD": "1",
             }
-            client.mkdir()
-            # An output's own Modelfile could name any file or remote model, so it is not used.
-            for number, each in enumerate(files):
-                link(each.absolute(), client / f"{number}.gguf")
-            modelfile = "".join(f"FROM ./{at}.gguf\n" for at in range(len(files))) + more
-            (client / "Modelfile").write_bytes(modelfile.encode())
-            with started([self.program, "serve"], home, os.environ | own) as server:
-                while server.poll() is None and b"Listening on" not in (home / "log").read_bytes():
-                    time.sleep(0.05)
-                code, log = run_engine(
-                    "Ollama", [self.program, "create", "own"], client, self.seconds, os.environ | own
-                )
-                if code:
-                    raise UserError(f"Ollama does not import it: {log.rpartition('Error: ')[2].strip()[:400]}")
-                yield lambda path, **fields: self._ask(f"http://{host}/api/{path}", fields)
+            with started([self.program, "serve"], Path(home), environment) as process:
+                server = Server("Ollama", f"http://{host}", self.seconds, process=process, log=Path(home, "log"))
+                server.wait_until_ready("api/version")
+                self._create(files, modelfile, Path(home, "client"), environment)
+                yield server
 
-    def _ask(self, address: str, fields: dict[str, Any]) -> dict[str, Any]:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            request = json.dumps({"model": "own", "stream": False, **fields}).encode()
-            with direct.open(address, request, self.seconds) as reply:
-                return dict(json.load(reply))
-        except OSError as error:
-            cause = error.read().decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else error
-            raise UserError(f"Ollama does not run it: {str(cause)[:400]}") from error
+    def _create(self, files: Sequence[Path], modelfile: str, folder: Path, environment: Mapping[str, str]) -> None:
+        """An output's own Modelfile could name any file or remote model, so it is not used."""
+        folder.mkdir()
+        sources = ""
+        for number, file in enumerate(files):
+            link(file.absolute(), folder / f"{number}.gguf")
+            sources += f"FROM ./{number}.gguf\n"
+        (folder / "Modelfile").write_bytes((sources + modelfile).encode())
+        code, log = run_engine("Ollama", [self.program, "create", MODEL], folder, self.seconds, environment)
+        if code:
+            raise UserError(f"Ollama does not import it: {log.rpartition('Error: ')[2].strip()[:400]}")
 
     def answer(self, files: Sequence[Path], tokenizer: Any, length: int, top: int) -> dict[str, Any]:
         """It takes and gives only text, and scores no token of a prompt, so it gets one for each position."""
@@ -86,10 +73,12 @@ class Ollama:
         whole = tokenizer(some_prose(), return_offsets_mapping=True)
         tokens, rows = whole.input_ids[:length], []
         options = {"num_predict": 1, "temperature": 0, "num_ctx": 2 * length}
-        with self.serving(files) as ask:
+        with self.serving(files) as server:
             for count in range(length - PROMPTS + 1, length + 1):
                 prompt = some_prose()[: whole.offset_mapping[count - 1][1]]
-                reply = ask("generate", prompt=prompt, raw=True, logprobs=True, top_logprobs=20, options=options)
+                reply = call(
+                    server, "generate", prompt=prompt, raw=True, logprobs=True, top_logprobs=20, options=options
+                )
                 is_same = tokenizer(prompt).input_ids == tokens[:count]
                 if is_same and (found := reply.get("prompt_eval_count", count)) != count:
                     raise UserError(f"Ollama cuts a text into {found} tokens, and the tokenizer into {count}.")
@@ -98,6 +87,11 @@ class Ollama:
         if not any(rows):
             raise UserError("Ollama gave no log-probabilities for tokens that can be told by their text.")
         return {"tokens": tokens, "first": length - PROMPTS, "rows": rows}
+
+
+def call(server: Server, path: str, **fields: Any) -> dict[str, Any]:
+    """A request in Ollama's own protocol."""
+    return server.request(f"api/{path}", {"model": MODEL, "stream": False, **fields})
 
 
 def _by_text(tokenizer: Any) -> dict[str, int]:

@@ -5,9 +5,7 @@ usage: vllm_question.py FOLDER, where FOLDER has question.json and gets answer.j
 
 import json
 import os
-import signal
 import sys
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -59,14 +57,7 @@ def answer(question: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _end_with_the_asker() -> None:
-    """Its end of the pipe closes however it dies. This process leads a group that holds all of vLLM's."""
-    os.read(0, 1)
-    os.killpg(0, signal.SIGKILL)
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_the_asker, daemon=True).start()
     folder = Path(sys.argv[1])
     question = json.loads((folder / "question.json").read_bytes())
     (folder / "answer.json").write_text(json.dumps(answer(question)), "utf-8")

@@ -16,12 +16,14 @@ from pipeline.lazy import torch
 from pipeline.ranks import Rank
 from pipeline.store import Fact, Store
 from pipeline.tensorfile import dtype_name
+from stages.engines import ENGINES
 from stages.engines.checkpoint_view import CheckpointView
 from stages.families import family_for, vision_for
 from stages.models.anatomy import VISION
 from stages.models.architecture import Architecture
 from stages.models.discovery import OUTSIDE, Shapes
 from stages.models.family import Family
+from stages.models.kv_size import KvSize
 from stages.models.live import with_text_settings
 from stages.models.model import Declaration, Model, is_tied, model_of, table_for
 from stages.models.provenance import BLIND, provenance_of, record
@@ -138,6 +140,11 @@ class Format:
     def parameters(self, store: Store) -> int:
         """How many of the source's weights it keeps."""
         return model_of(store).table.parameters
+
+    @classmethod
+    def kv_size(cls, store: Store) -> KvSize:
+        """In its usual engine."""
+        return KvSize.of(store, ENGINES[cls.usual_engine].held_for_window)
 
     def ranks(self, store: Store, parallel: Parallel) -> list[Rank]:
         return []

@@ -17,7 +17,6 @@ from stages.engines.transformers import guard
 from stages.engines.verdict import UNKNOWN, Judge, Verdicts, answering, loaders, with_flags
 from stages.formats.checkpoint import FORMATS
 from stages.formats.format import Destination, Format
-from stages.models.kv_size import KvSize
 from stages.models.model import RANK_SHAPES, refuse_mismatch
 from stages.models.provenance import provenance_of, record
 
@@ -51,7 +50,8 @@ def write_checkpoint(format: Format, store: Store, to: Destination, engine: str 
         "parameters": format.parameters(written.store),
         "tp": written.layout.tp,
         **({"gpu_arch": written.gpu_arch} if written.gpu_arch else {}),
-        **asdict(KvSize.of(written.store)),
+        **asdict(format.kv_size(written.store)),
+        **({"expert_bytes": written.expert_bytes} if written.expert_bytes else {}),
         "engines": verdicts,
         "provenance": asdict(provenance_of(written.store)),
     }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from pipeline.store import Store
 from stages.models.kv_scales import KV
 from stages.models.model import Model, model_of
 
+STEP = 256  # tokens
+USUAL_CONTEXT = 8192
 _FUSED = ("qkv_proj", "query_key_value", "c_attn", "Wqkv")
 
 
@@ -23,17 +26,29 @@ class KvSize:
     kv_window: int  # the tokens that fill them
 
     @staticmethod
-    def of(store: Store) -> KvSize:
-        model, width = model_of(store), 1 if KV.get(store) else 2
-        layers = list(_cached_layers(model))
-        sliding = [(values, window) for values, window in layers if values and window and window < model.positions]
-        growing = sum(values for values, _ in layers) - sum(values for values, _ in sliding)
-        held, longest = sum(values * window for values, window in sliding), max((w for _, w in sliding), default=0)
-        return KvSize(width * growing, width * held, longest)
+    def of(store: Store, held_for_window: Callable[[str, int], int | None]) -> KvSize:
+        """The function gives the tokens that an engine holds for a family's window, or None if it holds them all."""
+        model = model_of(store)
+        value_bytes = 1 if KV.get(store) else 2
+        per_token = in_windows = longest = 0
+        for values, window in _cached_layers(model):
+            held = held_for_window(model.text_type, window) if window else None
+            if values and held and held < model.positions:
+                in_windows += value_bytes * values * held
+                longest = max(longest, held)
+            else:
+                per_token += value_bytes * values
+        return KvSize(per_token, in_windows, longest)
 
     def at(self, tokens: int) -> int:
-        in_windows = self.kv_bytes_in_windows * min(tokens, self.kv_window) // max(self.kv_window, 1)
-        return self.kv_bytes_per_token * tokens + in_windows
+        room = in_steps(tokens)
+        in_windows = self.kv_bytes_in_windows * min(room, self.kv_window) // max(self.kv_window, 1)
+        return self.kv_bytes_per_token * room + in_windows
+
+
+def in_steps(tokens: int) -> int:
+    """llama.cpp and mlx-lm make room for that many, and vLLM's steps are finer."""
+    return math.ceil(tokens / STEP) * STEP
 
 
 def _cached_layers(model: Model) -> Iterator[tuple[int, int | None]]:

@@ -18,6 +18,8 @@ from stages.sources.companions import WHOLE_MODELS, matches
 # RUNS, and its note LADDER lists its files. A *place* is an output's folder, or such a file.
 RUNS, LADDER = "runs", "ladder"
 POINTS = "points"  # in each manifest of a packaged sweep, the note that has the folders of them all
+PACKAGED = "packaged"  # the note that has the files that `package` wrote itself
+RENAMED = "renamed"  # and the one that has, by their published names, the run's names for files
 
 
 def _rungs(folders: Iterable[Path]) -> dict[Path, list[str]]:
@@ -69,6 +71,10 @@ def read_manifest(place: Path) -> Manifest:
         for facts in upgraded.checkpoints.values():
             recorded(facts)  # for its refusal
     return upgraded.sealed() if upgraded is not manifest and manifest == manifest.sealed() else upgraded
+
+
+def is_package(manifest: Manifest) -> bool:
+    return PACKAGED in manifest.notes
 
 
 def find_manifest(place: Path) -> Manifest | None:

@@ -14,7 +14,7 @@ ROTATED: dict[Any, str] = {"stream": "the residual stream", "values": "each head
 BLIND = "it can no longer see pictures"
 _OF_QUANTIZING = (
     "solved", "samples", "tokens_per_input", "bounded_samples", "imatrix", "like", "mix", "group_size", "rules",
-    "budgeted", "floats", "solved_share", "only_rounded", "unscored",
+    "budgeted", "context", "floats", "solved_share", "only_rounded", "unscored",
 )  # fmt: skip
 
 
@@ -45,6 +45,7 @@ class Provenance:
     group_size: int | None = None  # that `auto` came to
     rules: Names = field(default_factory=dict)  # by pattern
     budgeted: Names = field(default_factory=dict)  # by the encoding that a budget chose
+    context: int | None = None  # the tokens whose KV cache it has left room for
     floats: Names = field(default_factory=dict)  # by the reason why they stay so
     left_out: tuple[str, ...] = ()  # tensors that a format had no place for
     is_blind: bool = False  # a vision tower is among them

@@ -178,3 +178,13 @@ def test_a_rotated_output_takes_a_budget(tiny, data):
     rotated = run("recipe=rotate", f"model.path={tiny('qwen2', tie_word_embeddings=True)}", output="rotated")
     output = run("recipe=fit", "budget.bits=9", "evaluate.enabled=false", f"model.path={rotated}", *data)
     assert manifest(output)["checkpoints"]["."]["provenance"]["rotation"]
+
+
+def test_a_context_takes_its_cache_from_the_budget(tiny):
+    job = "plan", "recipe=fit", f"model.path={tiny(**SMALL)}", "budget.gb=0.0004"
+    cache = 2 * 256 * 2 * 32 * 2  # layers, tokens, K and V, their width, and bytes
+    assert "with 200 tokens" in succeeds(*job, "budget.context=200")
+    assert json.loads(succeeds(*job, "budget.context=200", "--json"))["bytes"] <= 400_000 - cache
+    assert f"budget.context {cache:,}" in command(*job, "budget.context=200", "budget.gb=0.0001").err
+    assert f"budget.context {cache // 2:,}" in command(*job, "budget.context=9", "budget.gb=0.0001", "kv=fp8").err
+    assert "budget.context=256 or less" in command(*job, "budget.context=257").err

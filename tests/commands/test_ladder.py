@@ -21,7 +21,8 @@ ROUNDED = "-m", "recipe=gguf", "quant.effort=round"
 
 def rows(card, first):
     """Of the table that has a row which starts so."""
-    table = next(each for each in card.text.split("\n\n") if f"\n| {first}" in each)
+    without_links = re.sub(r"\[(.*?)\]\(\1\)", r"\1", card.text)
+    table = next(each for each in without_links.split("\n\n") if f"\n| {first}" in each)
     return [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
 
 
@@ -48,7 +49,7 @@ def test_a_ladder_is_named_described_verified_and_replayed(tiny, data, scored, m
         assert (modelfile.parent / modelfile.read_text().split()[1]).samefile(f"repo/{file}")
     assert [row[1].partition(",")[0] for row in rows(card, "1.0")] == ["none fits", *files]
     assert "Calibration: up to 8 samples of ids.jsonl" in card.text
-    assert "llama-server -hf me/tune:Q4_K_M" in card.text and card.data.license == "mit"
+    assert "llama-server -hf me/tune:Q3_K_M" in card.text and card.data.license == "mit"
     assert all(
         Path("repo", name).is_file() for name in re.findall(r"(?:--model |--file |recipe=|\]\()([\w./-]+)", card.text)
     )
@@ -139,7 +140,9 @@ def test_the_ladders_recipe_gives_a_repository_with_two_efforts_and_one_imatrix(
     assert sorted(path.name for path in Path("repo").glob("*.gguf")) == [*files, "imatrix.gguf"]
     card = ModelCard.load("repo/README.md")
     told = [
-        re.findall(r"up to (\d+) samples.*effort (\w+)", line) for line in card.text.splitlines() if "matri" in line
+        re.findall(r"up to (\d+) samples.*effort (\w+)", line)
+        for line in card.text.splitlines()
+        if " matrices)" in line
     ]
     assert told[:3] == [[("160", "full")], [("160", "fast")], []]
     assert [row[1] for row in rows(card, "a-Q4")] == [size(Path("repo", file).stat().st_size) for file in files]
@@ -186,7 +189,7 @@ def test_a_ladder_reads_each_manifest_a_few_times(tiny, monkeypatch):
 
 def test_each_command_that_downloads_gets_the_file_that_it_names(tiny, data):
     job = f"model.path={tiny(num_hidden_layers=1, intermediate_size=256)}", "quant.effort=round", *data
-    run("recipe=fit", "export=gguf", "budget.bits=9", *job, "evaluate.enabled=false", output="out/budget")
+    run("recipe=fit", "export=gguf", "budget.bits=8.3", *job, "evaluate.enabled=false", output="out/budget")
     run("recipe=gguf", "quant.type=Q8_0", *job, output="out/mix")
     succeeds("package", "out", "repo", "--name", "a", "--repo", "me/a")
     card, files = Path("repo/README.md").read_text(), sorted(path.name for path in Path("repo").glob("*.gguf"))

@@ -238,3 +238,13 @@ def test_rules_are_shown_one_by_one_and_a_budgets_guess_is_not(tiny):
     assert '| quant.rules: b | {"bits": 2} | {"bits": 3} |' in text and "rules: a" not in text
     result = diff("fit budget.bits=6", "fit budget.bits=7", f"model.path={tiny(num_hidden_layers=1)}")
     assert result["size"]["old"] < result["size"]["new"] and not result["tensors"]
+
+
+def test_compare_leaves_out_settings_that_did_not_apply(tiny, data):
+    model = f"model.path={tiny(num_hidden_layers=1)}"
+    run("recipe=gguf", model, "quant.effort=round", "quant.type=Q4_0", "data.samples=3", output="a")
+    run("recipe=gguf", model, "quant.effort=round", "quant.type=Q8_0", output="b")
+    run("recipe=gptq", model, "quant.effort=fast", "quant.damping=0.5", *data, "evaluate.enabled=false", output="c")
+    settings = [each["settings"] for each in json.loads(succeeds("compare", "a", "b", "c", "--json"))]
+    assert settings[0].keys() - settings[2].keys() == {"quant.type"}
+    assert not [key for each in settings for key in each if key.startswith(("data.", "evaluate.", "quant.damping"))]

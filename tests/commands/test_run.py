@@ -227,3 +227,15 @@ def test_a_size_without_end_is_no_limit(tiny, data, scored, key):
     job = "recipe=fit", "export=gguf", "quant.effort=round", f"model.path={model}", *data, *scored
     output = run(*job, f"{key}=1e300", *([] if "budget" in key else ["budget.gb=1"]))
     assert (list(provenance(output)["budgeted"]) == ["Q8_0"]) == (key != "budget.kl")
+
+
+def test_a_recipes_help_has_its_purpose_and_its_own_keys():
+    fit, scales = (succeeds("run", f"recipe={name}", "--help") for name in ("fit", "extract_kv_scales"))
+    assert "The most accurate checkpoint" in fit and "budget.context" in fit and "quant.type" not in fit
+    assert "scales.in_place" in scales and "data.path" not in scales
+
+
+def test_a_sweep_of_one_value_is_named_as_the_points_beside_it(tiny):
+    job = "-m", "recipe=gptq", "quant.effort=round", f"model.path={tiny(num_hidden_layers=1)}"
+    run(*job, "quant.bits=4,8")
+    assert sorted(path.name for path in run(*job, "quant.bits=3").iterdir()) == [f"quant.bits-{n}" for n in (3, 4, 8)]

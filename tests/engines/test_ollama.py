@@ -1,5 +1,7 @@
 """GGUF files in the real Ollama."""
 
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,7 @@ from gguf_models import MODELS, TOKENIZER_VOCAB, TOWERS, gguf_model, vision_mode
 from real_engines import installed
 from support import command, edit_json, manifest, pretrained, run
 
-from stages.engines.ollama_server import Ollama
+from stages.engines.ollama_server import Ollama, call
 
 pytestmark = pytest.mark.engine
 CASES = [*(name for name in MODELS), *(f"{name}, tower" for name in TOWERS), "qwen3_5, drafter", "glm4_moe, drafter"]
@@ -64,10 +66,12 @@ def test_it_does_what_a_run_says_of_it(engine, case):
     assert (said == {"answer": "loads", "reasons": []}) == ("OK" in result.out), result.out
 
 
+@contextmanager
 def serving(engine, output):
     first, _, rest = (output / "Modelfile").read_text().partition("\n")
     assert first == "FROM ./model.gguf"
-    return engine.serving([output / "model.gguf"], rest)
+    with engine.serving([output / "model.gguf"], rest) as server:
+        yield partial(call, server)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

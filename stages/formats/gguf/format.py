@@ -50,7 +50,7 @@ from stages.formats.gguf.settings import (
     settings_for,
     settings_in,
 )
-from stages.formats.gguf.tensors import exact_type, in_file, read_weights
+from stages.formats.gguf.tensors import exact_type, expert_bytes, in_file, read_weights
 from stages.formats.gguf.towers import in_q8_0, tower_of, tower_tensors
 from stages.formats.gguf.vocabulary import Vocabulary, special_ids, vocabulary
 from stages.formats.laid_out import LaidOutFormat, as_store
@@ -150,6 +150,7 @@ class GgufFile(LaidOutFormat):
             family=family,
             habits=habits,
             is_converted=bool(converted),
+            expert_bytes=expert_bytes(tensors),
         )
 
     def _tower(self, model: Model) -> GgufTower | None:

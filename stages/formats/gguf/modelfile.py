@@ -9,6 +9,7 @@ from stages.formats.gguf.go_template import go_template
 from stages.targets.gguf_rope import Metadata
 
 MODELFILE = "Modelfile"
+HUB_FILES = ("template", "params")
 _PARAMETERS = {
     "temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repeat_penalty",
 }  # fmt: skip

@@ -29,10 +29,10 @@ def mix_label(metadata: Metadata) -> str | None:
     return names.get(metadata.get("general.file_type", -1))
 
 
-def published_names(folder: Path, files: Iterable[str], name: str, label: str) -> dict[str, str]:
-    """For the GGUF files among a run's."""
+def published_names(files: Mapping[str, Path], name: str, label: str) -> dict[str, str]:
+    """For the GGUF files among a run's, which are given by the names that the run gave them."""
     return {
-        file: f"mmproj-{name}-{type_label(folder / file)}.gguf"
+        file: f"mmproj-{name}-{type_label(files[file])}.gguf"
         if is_tower(file)
         else f"{name}-{label}{file.removeprefix('model')}"
         for file in files

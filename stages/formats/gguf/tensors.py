@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pipeline.entry import Entry, concat, stack
 from pipeline.errors import UserError, listed
@@ -107,3 +107,8 @@ def _as_type(kind: BlockType, weight: Quantized, name: str) -> Quantized:
     if "zeros" in weight.parts:
         codes = codes.map(lambda each, zeros: each - spread(zeros, encoding.block, each.shape), weight.parts["zeros"])
     return Quantized(kind, {"codes": codes, "scales": scales})
+
+
+def expert_bytes(tensors: Mapping[str, Entry]) -> int:
+    """Of a file's tensors that llama.cpp's --cpu-moe leaves in RAM."""
+    return sum(entry.nbytes for name, entry in tensors.items() if re.search(r"\.ffn_\w+_(ch)?exps", name))

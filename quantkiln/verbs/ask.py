@@ -1,0 +1,209 @@
+"""`quantkiln ask`"""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from pipeline.digest import digest_of
+from pipeline.errors import UserError, listed
+from pipeline.files import write_atomically
+from pipeline.progress import Progress, printable
+from quantkiln.asking import report
+from quantkiln.asking.interview import LEAST_ROOM, Interview
+from quantkiln.asking.kept import AnswerFile, Asking, Conditions
+from quantkiln.asking.model import SERVED_BY, AskedModel
+from quantkiln.asking.question import Question
+from quantkiln.asking.question_files import read_questions
+from quantkiln.asking.report import Outcome
+from quantkiln.asking.shipped import shipped_questions
+from quantkiln.show import as_path, names_of, parser_for, print_json, refuse_other_than_page
+from stages.engines import ENGINES
+from stages.engines.chat_servers import starter_for
+from stages.engines.server import Server
+from stages.models.manifests import outputs_in
+from stages.sources.hub import with_its_folder
+
+API_KEY = "QUANTKILN_API_KEY"  # the variable that has the key for --url
+MOST_PARALLEL = 256
+TEMPLATE_TOKENS = 512  # for what a chat template adds
+Questions = Mapping[int, Question]  # by number
+
+
+@dataclass(frozen=True)
+class _Host:
+    """Who is to answer for a model."""
+
+    title: str
+    server: Callable[[Questions], AbstractContextManager[Server]]
+
+
+def main(arguments: list[str]) -> int:
+    options = _parsed(arguments)
+    _refuse_bad_options(options)
+    in_order = read_questions(options.questions, options.separator) if options.questions else shipped_questions()
+    questions = dict(enumerate(in_order, 1))
+    models = _models(options)
+    hosts = [_host(model, options) for model in models]
+    outcomes = []
+    try:
+        for model, host in zip(models, hosts, strict=True):
+            outcomes.append(Outcome(model.name))
+            _ask(model, host, questions, outcomes[-1], options)
+    finally:  # after Ctrl-C too
+        _report(outcomes, questions, options)
+    return int(any(outcome.failure for outcome in outcomes))
+
+
+def _parsed(arguments: list[str]) -> Namespace:
+    parser = parser_for("ask")
+    add = parser.add_argument
+    add("outputs", nargs="*", type=as_path, help="outputs, a sweep's folder, or GGUF files. Put the float model first")
+    add("--questions", type=as_path, metavar="FILE", help="your own, in place of the shipped ones")
+    add("--separator", help="of a table of questions, if that is not clear")
+    add("--engine", choices=SERVED_BY, help="(default: the usual one for each format)")
+    add("--engine-path", type=as_path, metavar="BIN", help="the folder of its python or programs")
+    add("--engine-flags", default="", metavar="FLAGS", help="for its server, as in --engine-flags='--threads 8'")
+    add("--engine-timeout", type=float, default=1800, metavar="SECONDS", help="for each answer (default: 1800)")
+    add("--url", help=f"a running server, such as http://localhost:8080. Its key, if any, goes in ${API_KEY}")
+    add("--model", metavar="NAME", help="what that server calls the model, if it has several")
+    add("--parallel", type=int, default=4, metavar="N", help="questions at a time (default: 4)")
+    add("--max-tokens", type=int, default=1024, metavar="N", help="of an answer (default: 1024)")
+    add("--html", type=as_path, metavar="FILE", help="also write one page with the answers side by side")
+    add("--save", type=as_path, metavar="FILE", help="write the first model's chats as a .jsonl file for data.path")
+    add("--temperature", type=float, default=0.0, help="sample the answers, for --save (default: 0, greedy)")
+    add("--seed", type=int, default=0, help="for sampling")
+    return parser.parse_intermixed_args(arguments)
+
+
+def _refuse_bad_options(options: Namespace) -> None:
+    if options.url and (options.engine or options.engine_path or options.engine_flags):
+        raise UserError("--url names a server that runs already. Leave out --engine and its options.")
+    if options.model and not options.url:
+        raise UserError("--model is for --url. Name an output without it.")
+    if options.engine == "ollama" and options.engine_flags:
+        raise UserError("Ollama's server takes no flags. Set its variables, and leave out --engine-flags.")
+    if not 1 <= options.parallel <= MOST_PARALLEL:
+        raise UserError(f"--parallel takes 1 to {MOST_PARALLEL}.")
+    if not (options.max_tokens > 0 and 0 < options.engine_timeout < 1e9):
+        raise UserError("--max-tokens and --engine-timeout take a number above 0.")
+    if not 0 <= options.temperature <= 2:
+        raise UserError("--temperature takes 0 to 2.")
+    if options.html:
+        refuse_other_than_page(options.html)
+    if options.save and (options.save.exists() or options.save.suffix.lower() != ".jsonl"):
+        raise UserError(f"--save {options.save} must name a new file that ends in .jsonl.")
+
+
+def _models(options: Namespace) -> list[AskedModel]:
+    places = [place for output in options.outputs for place in outputs_in(with_its_folder(output))]
+    if options.url and len(places) > 1:
+        raise UserError("--url serves one model. Name only that output, or none.")
+    if not places and not options.url:
+        raise UserError("Name an output to ask, or a running server in --url.")
+    models = [AskedModel.at(place, name) for place, name in zip(places, names_of(places), strict=True)]
+    return models or [AskedModel(options.model or "the server's")]
+
+
+def _host(model: AskedModel, options: Namespace) -> _Host:
+    if options.url:
+        return _Host("A running server", lambda _: _running_server(options))
+    engine = model.engine(options.engine)
+    start = starter_for(engine, options.engine_path, options.engine_timeout)
+
+    def server(questions: Questions) -> AbstractContextManager[Server]:
+        longest = max(question.tokens for question in questions.values())
+        context = longest + longest // 4 + TEMPLATE_TOKENS + options.max_tokens  # as the longest is an estimate
+        return start(model.serving(engine, context, options.parallel, options.engine_flags))
+
+    return _Host(ENGINES[engine].title, server)
+
+
+@contextmanager
+def _running_server(options: Namespace) -> Iterator[Server]:
+    url = options.url.rstrip("/").removesuffix("/chat/completions")
+    address = urlsplit(url)
+    if address.scheme not in ("http", "https") or not address.hostname or address.username:
+        raise UserError(f"--url takes an address such as http://localhost:8080. A key goes in ${API_KEY}.")
+    base = url if address.path else f"{url}/v1"
+    server = Server("The server", base, options.engine_timeout, api_key=os.environ.get(API_KEY))
+    if options.model:
+        yield replace(server, model=options.model)
+        return
+    names = server.models()
+    if len(names) > 1:
+        raise UserError(f"The server has {listed(names, 'and')}. Choose one with --model.")
+    yield replace(server, model=names[0]) if names else server
+
+
+def _ask(model: AskedModel, host: _Host, questions: Questions, outcome: Outcome, options: Namespace) -> None:
+    """Fills the outcome, and keeps it with the output."""
+    questions = _within_context(questions, model, outcome)
+    if model.lacks_chat_template:
+        outcome.warnings.append("It has no chat template, so the engine lays out the chats in a way of its own.")
+    conditions = Conditions(host.title, digest_of(repr(questions)), not options.questions, options.max_tokens)
+    home = None if options.temperature else model.home  # sampled answers are no result to compare
+    kept = AnswerFile.read(home) if home else AnswerFile()
+    if kept.unfinished and kept.unfinished.conditions == conditions:
+        outcome.answers = {answer.number: answer for answer in kept.unfinished.answers if not answer.error}
+    unasked = {number: question for number, question in questions.items() if number not in outcome.answers}
+    outcome.failure = "It was interrupted."
+    try:
+        with host.server(questions) as server, Progress().track(f"ask {model.name}", len(unasked)) as advance:
+            interview = Interview(
+                server, model.context, options.max_tokens, options.temperature, options.seed, options.parallel
+            )
+            for answer in interview.answers(unasked):
+                outcome.answers[answer.number] = answer
+                advance(1)
+        outcome.failure = outcome.fault_of_the_server()
+    except UserError as error:
+        outcome.failure = str(error)
+    finally:
+        if home and outcome.answers:
+            _keep(Asking(conditions, outcome.in_order()), kept, home, outcome)
+
+
+def _within_context(questions: Questions, model: AskedModel, outcome: Outcome) -> Questions:
+    """Without our documents that are too long for it. A question of the user's is asked whatever its length."""
+    if model.context is None:
+        return questions
+    longest = model.context - LEAST_ROOM
+    fitting = {number: question for number, question in questions.items() if question.document_tokens <= longest}
+    if left_out := len(questions) - len(fitting):
+        outcome.warnings.append(f"{left_out} questions are left out, as its context has only {model.context:,} tokens.")
+    return fitting
+
+
+def _keep(asking: Asking, kept: AnswerFile, home: Path, outcome: Outcome) -> None:
+    try:
+        if outcome.failure:
+            replace(kept, unfinished=asking).write(home)
+            outcome.failure += f" The answers so far are kept in {home}, and the same command goes on from there."
+        else:
+            AnswerFile(finished=asking).write(home)
+    except OSError as error:
+        outcome.warnings.append(f"Its answers could not be kept in {home}: {error.strerror}.")
+
+
+def _report(outcomes: list[Outcome], questions: Questions, options: Namespace) -> None:
+    has_answers = any(outcome.answers for outcome in outcomes)
+    if options.json:
+        print_json(report.as_json(outcomes))
+    elif has_answers:
+        report.print_report(outcomes)
+    if options.html and has_answers:
+        write_atomically(options.html, report.as_page(outcomes).encode(errors="replace"))
+    if options.save and outcomes[0].answers:
+        chats = report.as_chats(outcomes[0], questions)
+        write_atomically(options.save, "".join(chats).encode(errors="replace"))
+        Progress().say(f"Saved {len(chats)} chats of {outcomes[0].name} in {options.save}.")
+    for outcome in outcomes:
+        if outcome.failure:
+            print(printable(f"Error: {outcome.name}: {outcome.failure}"), file=sys.stderr)
