@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from real_engines import installed
 from safetensors.torch import load_file
-from support import ROOT, build_model, copied, succeeds, write_drafter
+from support import ROOT, build_model, copied, succeeds, write_adapter, write_drafter
 
 from quantkiln.compose.old_flags import FLAGS, WITHOUT_KEY
 from stages.data.shipped import some_prose
@@ -31,6 +31,8 @@ def placeholders(tiny, monkeypatch):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     build_model(Path("PHI3"), "phi3", **sizes, pad_token_id=0)
     build_model(Path("ERNIE"), "ernie4_5", **sizes, head_dim=16)
+    write_adapter(llama)
+    os.rename("adapter", "my-lora")
     write_drafter()
     os.rename("drafter", "DRAFTER")
     for name in ("calibration.txt", "held_out.txt"):
@@ -57,7 +59,9 @@ def placeholders(tiny, monkeypatch):
     "python",
     "walkthrough",
 )
-def test_the_commands_work(page, placeholders):
+def test_the_commands_work(page, placeholders, monkeypatch):
+    if page.stem == "walkthrough":
+        monkeypatch.setenv("PATH", str(installed("llama_cpp") / "bin"), prepend=os.pathsep)
     assert followed(page.read_text())
 
 
@@ -74,13 +78,17 @@ def test_the_commands_of_each_release_work(release, name, placeholders, monkeypa
 
 
 @pytest.mark.slow
-def test_llama_cpp_runs_what_the_walkthrough_makes_of_a_real_model():
+def test_the_walkthrough_works_on_a_real_model(monkeypatch):
+    monkeypatch.setenv("PATH", str(installed("llama_cpp") / "bin"), prepend=os.pathsep)
     page = (ROOT / "docs/walkthrough.md").read_text()
+    (training,) = [text for _, title, text in BLOCK.findall(page) if title == "train.py"]
+    exec(training, {})
     (briefly,) = re.findall(r"add `(data\.samples.*?)`", page)
     followed(page.replace("output=ladder", f"output=ladder {briefly}"))
     assert all(Path(name).is_file() for name in re.findall(r"upload/[\w./-]+", page))
-    engine = "--engine", "llama_cpp", "--engine-path", installed("llama_cpp")
-    assert succeeds("verify", "upload", *engine).count("llama.cpp's log-probabilities") == 8
+    card = Path("upload/README.md").read_text()
+    assert "Trained on the studio" in card and "## Answers" in card
+    assert succeeds("verify", "upload", "--engine", "llama_cpp").count("llama.cpp's log-probabilities") == 4
 
 
 def followed(page):
@@ -96,6 +104,9 @@ def followed(page):
             if (words := shlex.split(line, comments=True)) and words[0] in ("run", "quantkiln"):
                 succeeds(*words[words[0] == "quantkiln" :])
                 ran += 1
+            elif words[:1] == ["echo"] and words[2] == ">>":
+                with open(words[3], "a") as file:
+                    print(words[1], file=file)
     return ran
 
 
