@@ -25,6 +25,7 @@ class Answer:
     ended: bool = False  # by itself, and not at the limit of tokens
     looped: bool = False
     right: bool | None = None  # None if nothing is expected
+    garbled: bool = False  # the engine could not read what the model wrote
     error: str | None = None  # which the engine gave in place of an answer
     status: int = 200  # of HTTP
 
@@ -48,6 +49,12 @@ class Answer:
             right = not looped and question.expect.is_met_by(text, calls)
         return Answer(number, question.kind, question.last_words, text.strip(), thinking, calls, ended, looped, right)
 
+    @staticmethod
+    def of_garbled(number: int, question: Question, text: str) -> Answer:
+        """That is the model's fault, so it counts: as wrong, and as not ended."""
+        right = False if question.expect else None
+        return Answer(number, question.kind, question.last_words, text, right=right, garbled=True)
+
     @property
     def shown(self) -> str:
         """Its text and its calls, or its error."""
@@ -62,7 +69,7 @@ class Answer:
         if self.looped:
             words.append("loops")
         if not self.ended:
-            words.append("cut off")
+            words.append("garbled" if self.garbled else "cut off")
         return ", ".join(words) or "ended"
 
 

@@ -64,6 +64,8 @@ class Interview:
         try:
             reply = self.server.request("chat/completions", self._request(number, question))
         except ErrorReply as error:
+            if error.garbled_text is not None:
+                return Answer.of_garbled(number, question, error.garbled_text)
             if error.status not in _ERRORS_OF_A_QUESTION:
                 raise
             return Answer(number, question.kind, question.last_words, error=str(error), status=error.status)

@@ -21,16 +21,18 @@ Kept = TypeVar("Kept")
 
 @dataclass(frozen=True)
 class Conditions:
-    """Answers compare, and an unfinished asking goes on, only where these are the same."""
+    """Answers compare only where these are the same."""
 
     engine: str  # its title
     questions: str  # their digest
     is_shipped: bool
     max_tokens: int
+    context: int | None  # the model's
 
     def __str__(self) -> str:
         whose = "quantkiln's model-written questions" if self.is_shipped else "custom questions"
-        return f"{self.engine} answered {whose}, greedily, with up to {self.max_tokens:,} tokens for each"
+        text = f"{self.engine} answered {whose}, greedily, with up to {self.max_tokens:,} tokens for each"
+        return f"{text}, as far as a context of {self.context:,} has room" if self.context else text
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Summary:
 @dataclass(frozen=True)
 class Asking:
     conditions: Conditions
+    server_key: str  # the digest of how the server was reached or started
     answers: list[Answer]
 
 
@@ -58,6 +61,13 @@ class AnswerFile:
     def read(folder: Path) -> AnswerFile:
         path = folder / ANSWERS
         return _built(AnswerFile, read_json(path), path) if path.is_file() else AnswerFile()
+
+    def to_go_on_from(self, conditions: Conditions, server_key: str) -> dict[int, Answer]:
+        """By number, those of an unfinished asking of the very same kind. Errors and empty ones are asked again."""
+        asking = self.unfinished
+        if not asking or (asking.conditions, asking.server_key) != (conditions, server_key):
+            return {}
+        return {answer.number: answer for answer in asking.answers if answer.shown and not answer.error}
 
     def write(self, folder: Path) -> None:
         write_atomically(folder / ANSWERS, json_bytes(asdict(self)))

@@ -5,9 +5,14 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 CHARACTERS_PER_TOKEN = 3  # few, so that an estimate of a chat's tokens is seldom too low
+# A whole number or a decimal with its sign, and no part of a fraction. The dash in 9-5 is no sign.
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?<![\d/])(?<!\d\.)\d++(?:\.\d++)?+(?!/\d)", re.ASCII)
+# Of the scripts that put spaces between words, which Unicode has before Thai.
+_SPACED_LETTER = r"[^\W_\u0e00-\U0010ffff]"
 
 
 @dataclass(frozen=True)
@@ -18,19 +23,19 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Contains:
-    """The answer has this text as whole words, in any letter case, and calls no tool."""
+    """The answer has this text as whole words in any letter case, or this number, and calls no tool."""
 
     text: str
 
     def is_met_by(self, text: str, calls: list[ToolCall]) -> bool:
-        wanted = _plain(self.text)
-        pattern = re.escape(wanted)
-        # 12 is not within 120, 3.12 or 12.5. Scripts without spaces have no whole words.
-        if re.match("[a-z0-9]", wanted):
-            pattern = rf"(?<![a-z0-9])(?<!\d\.){pattern}"
-        if re.search("[a-z0-9]$", wanted):
-            pattern = rf"{pattern}(?![a-z0-9])(?!\.\d*[1-9])"
-        return not calls and bool(re.search(pattern, _plain(text)))
+        wanted, given = _plain(self.text), _plain(text)
+        if calls:
+            return False
+        if _NUMBER.fullmatch(wanted):
+            return Decimal(wanted) in map(Decimal, _NUMBER.findall(given))
+        before = rf"(?<!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, wanted) else ""
+        after = rf"(?!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, wanted[-1:]) else ""
+        return bool(re.search(before + re.escape(wanted) + after, given))
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def _messages(cells: Mapping[str, Any], row: str) -> list[dict[str, Any]]:
     asked = cells[name]
     if isinstance(asked, str):
         parts = [cells.get("context"), asked]
-        if name == "instruction":
+        if name != "input":
             parts.append(cells.get("input"))
         asked = [{"role": "user", "content": "\n\n".join(str(part) for part in parts if part)}]
     if not isinstance(asked, list) or not all(isinstance(message, dict) for message in asked):

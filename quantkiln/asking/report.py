@@ -34,7 +34,7 @@ class Outcome:
         """A server may refuse some questions, such as those with tools. It may not fail at one, or give nothing."""
         answers = self.in_order()
         if failed := [answer for answer in answers if answer.status >= 500]:
-            return f"The server failed at {len(failed)} questions. {failed[0].error}"
+            return f"The server failed at {len(failed)} of the questions. {failed[0].error}"
         if all(answer.error for answer in answers):
             return f"No question was answered. {answers[0].error}"
         if not any(answer.text or answer.thinking or answer.calls for answer in answers):
@@ -47,12 +47,14 @@ class Outcome:
         answers = self.in_order()
         errors = Counter(answer.error for answer in answers if answer.error)
         for error, count in errors.most_common(SHOWN_DIFFERENCES):
-            yield f"{count} questions are in no share, as {error}"
+            yield f"The shares leave out {count} of the questions. {error}"
+        if garbled := sum(answer.garbled for answer in answers):
+            yield f"In {garbled} of the answers, the model wrote what the engine could not read."
         silent = [answer for answer in answers if not answer.shown]
         if empty := sum(answer.ended for answer in silent):
-            yield f"{empty} answers are empty: the model ended its turn without a word."
+            yield f"In {empty} of the answers, the model ended its turn without a word."
         if unfinished := sum(bool(answer.thinking) and not answer.ended for answer in silent):
-            yield f"{unfinished} answers were cut off while the model thought. Raise --max-tokens."
+            yield f"In {unfinished} of the answers, the model was cut off while it thought. Raise --max-tokens."
 
 
 def as_json(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pipeline.errors import listed
 from quantkiln.publish.contents import Contents
@@ -11,6 +11,7 @@ from quantkiln.show import markdown, markdown_code
 from stages.engines.verdict import DEPARTS, Verdicts, answering, loaders, main_reasons, title_of, with_flags
 from stages.formats.gguf.modelfile import MODELFILE
 from stages.formats.gguf.publishing import is_found_by
+from stages.models.manifests import recorded
 
 
 def library_of(contents: Contents) -> str:
@@ -30,11 +31,24 @@ def serving(
         name = re.sub(r"[^a-z0-9._-]", "", contents.name.lower())[:80].strip("._-") or "model"
         commands = [command for command in commands if not command.startswith("ollama")]
         commands += [f"ollama create {name} --file {modelfile}", f"ollama run {name}"]
+    context = budgeted_context(points)
     if commands:
-        yield from (f"In {folder}:", markdown_code(commands))
+        yield from (f"In {folder}:", markdown_code(_with_context(commands, context)))
     if repo and contents.label:
         downloads = _downloads(contents, repo, [point.models[0] for point in points], has_ollama)
-        yield from ("Or have the engine download the file:", markdown_code(downloads))
+        yield from ("Or have the engine download the file:", markdown_code(_with_context(downloads, context)))
+
+
+def budgeted_context(points: Sequence[Contents]) -> int | None:
+    """The longest that a budget has left room for. The card's advice and commands are for that one."""
+    contexts = [recorded(point.manifest.checkpoints["."]).context for point in points]
+    return max(filter(None, contexts), default=None)
+
+
+def _with_context(commands: Iterable[str], context: int | None) -> Iterator[str]:
+    for command in commands:
+        lacks_it = context and command.startswith("llama-server") and "--ctx-size" not in command
+        yield f"{command} --ctx-size {context}" if lacks_it else command
 
 
 def _downloads(contents: Contents, repo: str, models: Sequence[str], has_ollama: bool) -> Iterator[str]:
@@ -63,6 +77,8 @@ def verdicts(points: Sequence[Contents]) -> Iterator[str]:
         yield f"In {listed(departing, 'and')}, such files load and depart from the model, as is said below."
     if (exact or departing) and not any(point.answers for point in points):
         yield "These very ones were not tried in an engine."
+    elif (exact or departing) and not all(point.answers for point in points):
+        yield "Only those in the table of answers were tried in an engine."
     reasons = (reason for verdicts in every for verdict in verdicts.values() for reason in main_reasons(verdict))
     yield from map(markdown, dict.fromkeys(reasons))
 

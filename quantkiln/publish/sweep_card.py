@@ -12,13 +12,12 @@ from rich.filesize import decimal as size
 from pipeline.recipe_file import RECIPE
 from quantkiln.publish.card import again, answers, card, changes, inputs, method, prompts, scheme
 from quantkiln.publish.contents import Contents
-from quantkiln.publish.serving import serving, verdicts
+from quantkiln.publish.serving import budgeted_context, serving, verdicts
 from quantkiln.quality import meaning, with_error
 from quantkiln.ranking import Run, compared, figures
 from quantkiln.show import markdown, markdown_link, markdown_table
 from quantkiln.summaries import experts_apart
 from stages.models.kv_size import USUAL_CONTEXT
-from stages.models.manifests import recorded
 from stages.sources.cards import CARD
 
 PICTURE = "frontier.png"
@@ -118,9 +117,8 @@ class _Advice:
     def __init__(self, points: Mapping[str, Contents], runs: Mapping[str, Run]) -> None:
         """Both are in the order of their sizes."""
         self._runs = runs
-        contexts = [recorded(point.manifest.checkpoints["."]).context or 0 for point in points.values()]
         positions = [point.traits.positions for point in points.values()]
-        self._tokens = min(max(contexts) or USUAL_CONTEXT, *positions)
+        self._tokens = min(budgeted_context(list(points.values())) or USUAL_CONTEXT, *positions)
         self._needs = {
             name: run["bytes"] + points[name].traits.kv.at(self._tokens) + ENGINE_BYTES for name, run in runs.items()
         }

@@ -38,8 +38,8 @@ from stages.sources.cards import CARD
 _WRITTEN_AGAIN = (CARD, PICTURE, MODELFILE, *HUB_FILES)
 
 
-def write_updated(source: Path, output: Output, options: Options, repo: str | None, warn: Warn) -> None:
-    """Into the output's staging folder. The repository itself is only read."""
+def write_updated(source: Path, output: Output, options: Options, repo: str | None, warn: Warn) -> list[str]:
+    """Into the output's staging folder. The repository itself is only read. Gives a line for each new point."""
     folder = output.path
     manifests = {place: _published_manifest(place) for place in outputs_in(folder)}
     first_place, first_manifest = next(iter(manifests.items()))
@@ -75,6 +75,20 @@ def write_updated(source: Path, output: Output, options: Options, repo: str | No
             carry_over(path, target)
         elif not any(path.iterdir()):  # git needs its empty folders
             target.mkdir(parents=True, exist_ok=True)
+    if strays := [path.name for path in users_files if path.name.endswith(TENSOR_FILES)]:
+        warn(f"No type of the package has {listed(strays, 'and')}. Delete that, unless it is yours to publish.")
+    return _changes(old_points, points, warn)
+
+
+def _changes(old_points: list[Contents], points: dict[str, Contents], warn: Warn) -> list[str]:
+    kept_places = {point.place for point in points.values()}
+    replaced = [point for point in old_points if point.place not in kept_places]
+    old_places = {point.place for point in old_points}
+    new_points = [point for point in points.values() if point.place not in old_places]
+    if any(point.answers for point in replaced) and not all(point.answers for point in new_points):
+        warn("What was replaced had answers on the card. For new ones, run quantkiln ask, and update again.")
+    lines = [f"Added: {point.label or point.place.name}" for point in new_points]
+    return lines + [f"Replaced: {point.place.name}" for point in replaced]
 
 
 def _published_manifest(place: Path) -> Manifest:

@@ -47,7 +47,12 @@ class _Host:
 def main(arguments: list[str]) -> int:
     options = _parsed(arguments)
     _refuse_bad_options(options)
-    in_order = read_questions(options.questions, options.separator) if options.questions else shipped_questions()
+    if options.questions:
+        in_order = read_questions(options.questions, options.separator)
+        if not any(question.expect for question in in_order):
+            Progress().warn(f"{options.questions} has no column named expect or answer, so no answer counts as right.")
+    else:
+        in_order = shipped_questions()
     questions = dict(enumerate(in_order, 1))
     models = _models(options)
     hosts = [_host(model, options) for model in models]
@@ -108,7 +113,7 @@ def _models(options: Namespace) -> list[AskedModel]:
     if not places and not options.url:
         raise UserError("Name an output to ask, or a running server in --url.")
     models = [AskedModel.at(place, name) for place, name in zip(places, names_of(places), strict=True)]
-    return models or [AskedModel(options.model or "the server's")]
+    return models or [AskedModel(options.model or "served")]
 
 
 def _host(model: AskedModel, options: Namespace) -> _Host:
@@ -145,13 +150,23 @@ def _running_server(options: Namespace) -> Iterator[Server]:
 def _ask(model: AskedModel, host: _Host, questions: Questions, outcome: Outcome, options: Namespace) -> None:
     """Fills the outcome, and keeps it with the output."""
     questions = _within_context(questions, model, outcome)
+    if model.context and model.context < options.max_tokens:
+        outcome.warnings.append(f"Its context of {model.context:,} tokens cuts answers off before --max-tokens does.")
     if model.lacks_chat_template:
         outcome.warnings.append("It has no chat template, so the engine lays out the chats in a way of its own.")
-    conditions = Conditions(host.title, digest_of(repr(questions)), not options.questions, options.max_tokens)
+    conditions = Conditions(
+        engine=host.title,
+        questions=digest_of(repr(questions)),
+        is_shipped=not options.questions,
+        max_tokens=options.max_tokens,
+        context=model.context,
+    )
+    server_key = digest_of(options.url, options.model, options.engine_path, options.engine_flags)
     home = None if options.temperature else model.home  # sampled answers are no result to compare
     kept = AnswerFile.read(home) if home else AnswerFile()
-    if kept.unfinished and kept.unfinished.conditions == conditions:
-        outcome.answers = {answer.number: answer for answer in kept.unfinished.answers if not answer.error}
+    outcome.answers = kept.to_go_on_from(conditions, server_key)
+    if outcome.answers:
+        Progress().say(f"{model.name}: going on from {len(outcome.answers)} kept answers.")
     unasked = {number: question for number, question in questions.items() if number not in outcome.answers}
     outcome.failure = "It was interrupted."
     try:
@@ -166,8 +181,9 @@ def _ask(model: AskedModel, host: _Host, questions: Questions, outcome: Outcome,
     except UserError as error:
         outcome.failure = str(error)
     finally:
-        if home and outcome.answers:
-            _keep(Asking(conditions, outcome.in_order()), kept, home, outcome)
+        if home and any(not answer.error for answer in outcome.answers.values()):
+            asking = Asking(conditions, server_key, outcome.in_order())
+            _keep(asking, len(outcome.answers) == len(questions), kept, home, outcome)
 
 
 def _within_context(questions: Questions, model: AskedModel, outcome: Outcome) -> Questions:
@@ -181,15 +197,17 @@ def _within_context(questions: Questions, model: AskedModel, outcome: Outcome) -
     return fitting
 
 
-def _keep(asking: Asking, kept: AnswerFile, home: Path, outcome: Outcome) -> None:
+def _keep(asking: Asking, is_whole: bool, kept: AnswerFile, home: Path, outcome: Outcome) -> None:
+    """`is_whole` says that each question was put, though the server may have failed at some."""
+    if is_whole and kept.finished and kept.finished.conditions.questions != asking.conditions.questions:
+        outcome.warnings.append("These answers replace the ones to other questions that it had kept.")
     try:
-        if outcome.failure:
-            replace(kept, unfinished=asking).write(home)
-            outcome.failure += f" The answers so far are kept in {home}, and the same command goes on from there."
-        else:
-            AnswerFile(finished=asking).write(home)
+        AnswerFile(asking if is_whole else kept.finished, asking if outcome.failure else None).write(home)
     except OSError as error:
         outcome.warnings.append(f"Its answers could not be kept in {home}: {error.strerror}.")
+        return
+    if outcome.failure:
+        outcome.failure += f" The answers so far are kept in {home}, and the same command goes on from there."
 
 
 def _report(outcomes: list[Outcome], questions: Questions, options: Namespace) -> None:
@@ -200,7 +218,7 @@ def _report(outcomes: list[Outcome], questions: Questions, options: Namespace) -
         report.print_report(outcomes)
     if options.html and has_answers:
         write_atomically(options.html, report.as_page(outcomes).encode(errors="replace"))
-    if options.save and outcomes[0].answers:
+    if options.save and not outcomes[0].failure:
         chats = report.as_chats(outcomes[0], questions)
         write_atomically(options.save, "".join(chats).encode(errors="replace"))
         Progress().say(f"Saved {len(chats)} chats of {outcomes[0].name} in {options.save}.")

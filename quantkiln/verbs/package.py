@@ -42,10 +42,13 @@ def main(arguments: list[str]) -> None:
     options, folder, output = _options(given), given.folder, Output(given.destination)
     output.check([folder], [Path.cwd()])
     warnings = _missing_points(folder)
+    changes = []
     with output.claimed():
         if given.update and output.occupied:
-            write_updated(folder, output, options, given.repo, warnings.append)
+            changes = write_updated(folder, output, options, given.repo, warnings.append)
         else:
+            if given.update:
+                warnings.append(f"{output.path} had no package to update, so this is a new one.")
             _write_new(folder, output, options, given.repo, warnings.append)
         files = _sizes_in(output.staging)
         output.commit()
@@ -56,6 +59,7 @@ def main(arguments: list[str]) -> None:
     repo = read_manifest(outputs_in(output.path)[0]).notes[PUBLISHED_AS]["repo"]
     say(
         *(f"Warning: {warning}" for warning in warnings),
+        *changes,
         f"Wrote {output.path}: {len(files)} files, {size(sum(files.values()))}.",
         *(f"  {size(count):>8}  {name}" for name, count in files.items() if name.endswith(TENSOR_FILES)),
         f"Next: read its {CARD}, then hf upload {repo or 'YOUR/NAME'} {shlex.quote(str(given.destination))} .",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import socket
 import subprocess
 import time
@@ -27,8 +28,11 @@ class ErrorReply(UserError):
     """The server is there, and has answered one request with an HTTP error."""
 
     def __init__(self, title: str, status: int, message: str) -> None:
-        super().__init__(f"{title} answered with error {status}: {message}")
+        super().__init__(f"{title} answered with error {status}: {message.rstrip('.')}.")
         self.status = status
+        # llama-server fails a request if the model has written broken characters, or a broken tool call.
+        unparsed = re.match(r"Failed to parse input at pos \d+:(.*)", message)
+        self.garbled_text = unparsed[1].strip() if unparsed else None
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):

@@ -111,6 +111,11 @@ def test_the_interval_is_wilsons():
         (Contains("1200"), said("That is 1,200."), True),
         (Contains("12"), said("12.00 euros"), True),
         (Contains("12"), said("3.12, 12.5 or 112"), False),
+        (Contains("5"), said("-5, or 5/2, or 1/5"), False),
+        (Contains("5"), said("from 9-5"), True),
+        (Contains("2.5"), said("2.50"), True),
+        (Contains("ἄλφα"), said("Ἄλφα."), True),
+        (Contains("день"), said("полдень"), False),
         (Contains("ice"), said("Nice."), False),
         (Contains("東京"), said("首都は東京です"), True),
         (Contains("Paris"), said("<think>Paris?</think>Lyon"), False),
@@ -207,14 +212,30 @@ def test_a_fault_is_named_and_the_answers_so_far_are_kept(server, out, fault):
     result = command(*words)
     assert result.code == 1 and message in result.err and "goes on from there" in result.err
     assert json.loads(result.out)[0]["right"] == 1 / 2
-    assert json.loads(succeeds("compare", out, "--json"))[0]["right"] is None
+    assert json.loads(succeeds("compare", out, "--json"))[0]["right"] == (1 / 2 if fault == "error" else None)
+    command(*words, "--save", "chats.jsonl")
+    assert not Path("chats.jsonl").exists()
     server.replies, server.requests = REPLIES, []
     assert json.loads(succeeds(*words))[0]["right"] == 2 / 3 and len(server.requests) == 1
 
 
+def test_another_model_does_not_go_on_from_the_kept_answers(server, out):
+    server.replies["Rain?"] = b""
+    assert command("ask", out, *server.asking, "--model", "one", "--parallel", 1).code == 1
+    server.replies, server.requests = REPLIES, []
+    succeeds("ask", out, *server.asking, "--model", "other")
+    assert len(server.requests) == len(ROWS)
+
+
+def test_what_the_engine_cannot_parse_is_a_wrong_answer(server):
+    server.replies["Capital?"] = lambda handler: handler.reply({"error": "Failed to parse input at pos 2: Paris"}, 500)
+    (result,) = json.loads(succeeds("ask", *server.asking, "--json"))
+    assert (result["ended"], result["right"]) == (2 / 4, 1 / 3)
+
+
 def test_a_server_that_takes_no_tools_answers_the_rest(server):
     server.replies["Rain?"] = lambda handler: handler.reply({"error": "no tools"}, 400)
-    assert "1 questions are in no share, as The server answered with error 400" in succeeds("ask", *server.asking)
+    assert "leave out 1 of the questions. The server answered with error 400" in succeeds("ask", *server.asking)
     server.replies = dict.fromkeys(REPLIES, said(""))
     assert "All answers are empty" in command("ask", *server.asking).err
 

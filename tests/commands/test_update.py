@@ -53,7 +53,8 @@ def test_an_update_gives_what_packaging_all_would_and_keeps_what_the_user_wrote(
 
 
 def test_a_type_is_replaced_with_all_its_parts(job, repo):
-    succeeds("package", run(*job, "quant.type=Q8_0", "export.max_shard_gb=0.0003", output="split"), "repo", "--update")
+    split = run(*job, "quant.type=Q8_0", "export.max_shard_gb=0.0003", output="split")
+    assert "Replaced: a-Q8_0.gguf" in succeeds("package", split, "repo", "--update")
     assert not Path("repo/a-Q8_0.gguf").exists() and len(parts := list(repo.glob("a-Q8_0-0*"))) > 1
     assert all(f"]({part.name})" in CARD.read_text() for part in parts)
     assert succeeds("verify", "repo").count("OK") == 2
