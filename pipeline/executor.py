@@ -95,7 +95,7 @@ def check_vacant(plan: Plan) -> Manifest | None:
     if not output.occupied:
         return None
     if plan.session.settings.overwrite:
-        if foreign := foreign_files(output.path):
+        if foreign := foreign_files(output.path, plan.job.checkpoint_files):
             raise UserError(
                 f"{output.path} holds {listed(foreign, 'and', limit=4)}, which quantkiln did not write, and "
                 "overwrite=true replaces only its own. Move that away, or choose another output."

@@ -28,6 +28,7 @@ class Job:
     aliases: dict[str, str] = field(default_factory=dict)
     problems: tuple[str, ...] = ()  # found while composing, and reported with the graph's own
     warnings: tuple[str, ...] = ()
+    checkpoint_files: str = ""  # a pattern for the names of a checkpoint's own files, which a run may replace
     wishes: Wishes = field(default_factory=dict)  # of the points of its sweep
     trims_cache: bool = True  # or else a later point needs what it leaves there
 

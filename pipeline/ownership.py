@@ -13,33 +13,35 @@ from pipeline.errors import UserError
 from pipeline.manifest import ANSWERS, NAME, FileRecord, Manifest
 from pipeline.system import listing
 
-# What overwrite=true replaces in a checkpoint that has no manifest.
-_CHECKPOINT = re.compile(
-    r"(generation_|source_|quantize_|hf_quant_|tokenizer_)?config\.json|(model(-\d+-of-\d+)?|rank\d+)\.safetensors"
-    r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt|special_tokens_map\.json"
-    r"|added_tokens\.json|chat_template\.jinja|quantkiln\.json|(model(-\d+-of-\d+)?|mmproj|imatrix)\.gguf"
-)
 # The names that the cache gives its files. Each holds a digest, so no file of a user's has one by chance.
 _CACHED = re.compile(
     r"digests/[0-9a-f]{32}|results/\w+/[0-9a-f]{32}/(lock|users|partial|\w+\.[0-9a-f]{32}\.safetensors)"
 )
 
 
-def foreign_files(output: Path) -> list[str]:
-    """What an output folder holds besides one run's result. A folder with nothing of ours is named as a whole."""
+def foreign_files(output: Path, checkpoint_files: str) -> list[str]:
+    """What an output folder holds besides one run's result. A folder with nothing of ours is named as a whole.
+
+    `checkpoint_files` is the pattern of `Job`.
+    """
+    is_of_checkpoint = re.compile(checkpoint_files).fullmatch
     try:
         manifest = Manifest.read(output)
-        unedited = (name for name, record in manifest.files.items() if not _is_edited(output / name, record))
+        unedited = (
+            name
+            for name, record in manifest.files.items()
+            if is_of_checkpoint(Path(name).name) or not _is_edited(output / name, record)
+        )
         ours = {*unedited, NAME, ANSWERS, *(f"{inner}/{NAME}" for inner in manifest.checkpoints)}
     except UserError:
         names = [path.name for path in output.iterdir()] if (output / "config.json").is_file() else []
-        ours = set(filter(_CHECKPOINT.fullmatch, names))
+        ours = set(filter(is_of_checkpoint, names))
     return list(_others(output, {Path(name) for name in ours}, Path()))
 
 
 def _is_edited(path: Path, record: FileRecord) -> bool:
     """A README or a licence that the user changed is theirs now. A changed file of the checkpoint is damage."""
-    if _CHECKPOINT.fullmatch(path.name) or not path.is_file() or record.size > 1 << 24:
+    if not path.is_file() or record.size > 1 << 24:
         return False
     return file_digest(path) != record.digest
 

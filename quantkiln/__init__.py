@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from quantkiln.api import BoundMissed, Plan, Result, UserError, plan, run
+    from pipeline.errors import UserError
+    from quantkiln.api import plan, run
+    from quantkiln.results import BoundMissed, Plan, Result
 
 __all__ = ["BoundMissed", "Plan", "Result", "UserError", "plan", "run"]
 HOME = Path(__file__).parent

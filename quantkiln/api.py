@@ -7,77 +7,20 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.estimates import Estimates
 from pipeline.executor import check_vacant, execute, seeded
 from pipeline.graph import Job
-from pipeline.manifest import Manifest
 from pipeline.plan import make_plan
 from pipeline.progress import Progress
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse, typed
+from quantkiln.results import BoundMissed, Plan, Result
 from stages.models.kv_size import USUAL_CONTEXT
 
 Recipe = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Result:
-    output: Path
-    metrics: dict[str, Any]  # empty if the run was not scored
-    warnings: list[str]
-    manifest: Manifest = field(repr=False)
-    is_fresh: bool  # or else the output already held this very result
-
-    def _repr_html_(self) -> str:
-        from quantkiln.summaries import result_html
-
-        return result_html(self)
-
-
-class BoundMissed(UserError):
-    """The output is whole and kept, but it missed a bound such as evaluate.max_kl."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__(result)
-        self.result = result
-
-    def __str__(self) -> str:
-        return " ".join(self.result.manifest.failures)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a run would do. `quantkiln plan --json` prints these fields."""
-
-    stages: list[dict[str, Any]]
-    files: dict[str, dict[str, int]]  # the number of tensors in each file of them, and their bytes
-    small_files: list[str]
-    output: Path
-    bytes: int
-    work: list[str]  # the costly passes
-    work_keys: dict[str, list[str]]  # plans with the same key for a pass share its result
-    seconds: float  # by itself on this machine, with an empty cache, and without the download
-    gpu_operations: float  # if it is planned for a GPU that is not here, whose time is then at a stated rate
-    peak_memory: int
-    gpu_memory: int
-    disk: int  # the most bytes that the run adds, with its download and its cache
-    kv_bytes_per_token: int  # when it is served, in the layers that keep every token
-    kv_bytes_in_windows: int  # and in all, in those with a sliding window
-    kv_window: int  # once they hold this many tokens
-    context: int  # the tokens that it is likely to be served with
-    expert_bytes: int  # of a GGUF file, those that llama.cpp's --cpu-moe leaves in RAM
-    checkpoints: dict[str, dict[str, Any]]  # by folder: the format, the engines' answers and the provenance
-    warnings: list[str]
-    config: dict[str, Any] | None  # the config.json that would be written
-
-    def _repr_html_(self) -> str:
-        from quantkiln.summaries import plan_html
-
-        return plan_html(self)
 
 
 @dataclass

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import sys
 import traceback
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from pipeline.errors import UserError, cause, choices, writing
 from pipeline.progress import printable
@@ -64,3 +66,16 @@ def explanation(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {cause(error)}{place}. HYDRA_FULL_ERROR=1 shows the traceback."
+
+
+def parser_for(verb: str, results: bool = True, opens_models: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"quantkiln {verb}", description=VERBS[verb], allow_abbrev=False)
+    if results:
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    if opens_models:
+        parser.add_argument("--trust", action="store_true", help="run the model's own code, and its declared family")
+    return parser
+
+
+def as_path(text: str) -> Path:
+    return Path(text).expanduser()

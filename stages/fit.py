@@ -28,12 +28,13 @@ from stages.formats.format import Format
 from stages.models.model import encodings_of, is_tied, refuse_rounding_twice, whole_model_of
 from stages.models.provenance import provenance_of, record
 from stages.models.sharding import Parallel
+from stages.numerics.efforts import Effort
 from stages.passes.statistics import Peaks
 from stages.quantize import Quantize
 from stages.reference import is_original
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.menu import Choice, Menu
-from stages.schemes.scheme import Effort, Rotating, Scheme
+from stages.schemes.scheme import Rotating, Scheme
 from stages.transforms.rotation import ChangedByRotation, Rotation, has_drafter, possible_rotations, rotate
 
 ROTATION_GAIN = 0.8  # the share of the KL that a rotated stream leaves at best
@@ -173,8 +174,9 @@ class Fit(Stage):
         store, scheme = store.copy(), self.menu.scheme(exclude=self.weights.exclude)
         ctx = replace(ctx, changes=rotate(store, ctx.on_trial(), rotation).changes)
         excluded = {info for sets in scheme.left_out(store).values() for members in sets for info in members}
-        across_rows = "rows" in self.weights.parts
-        return Search(store, ctx, self.format, self.menu, self.kv, self.parallel, self.engine, excluded, across_rows)
+        return Search(
+            store, ctx, self.format, self.menu, self.kv, self.parallel, self.engine, excluded, self.weights.parts
+        )
 
     def _for_size(self, store: Store, ctx: Context, search: Search, costs: Work[Costs], limit: int) -> dict[str, Any]:
         found = self._candidates(store, ctx, Candidates(search, costs.result(), {}), limit)

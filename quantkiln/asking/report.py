@@ -11,7 +11,8 @@ from typing import Any
 from quantkiln.asking.answer import Answer
 from quantkiln.asking.question import Question
 from quantkiln.asking.tally import HEADER, INTERVALS, Share, Tally
-from quantkiln.show import html_notes, html_page, html_table, print_table, say
+from quantkiln.showing.html import html_notes, html_page, html_table
+from quantkiln.showing.terminal import print_table, say
 
 SHOWN_DIFFERENCES = 3
 SHOWN_CHARACTERS = 160

@@ -20,6 +20,7 @@ from pipeline.graph import Job, stages_of
 from pipeline.options import parameters
 from pipeline.settings import Settings
 from pipeline.text import sentence
+from quantkiln.compose.checkpoint_files import CHECKPOINT_FILES
 from quantkiln.compose.hydra_session import hydra_session
 from quantkiln.compose.keys import flattened
 from quantkiln.compose.library import BUILT_IN, GROUPS, File, Library
@@ -96,7 +97,15 @@ def compose(overrides: Sequence[Override], library: Library | None = None, is_po
     own = [file.path.absolute() for file in library.used if not file.tree.revision]
     folder = Path.cwd() if recipe.built_in else recipe.path.absolute().parent
     problems += _unused(raw, overrides, recipe)
-    job = Job(config, folder if library.trusted else None, tuple(own), _aliases(raw), tuple(problems), _hidden(library))
+    job = Job(
+        config,
+        folder if library.trusted else None,
+        tuple(own),
+        _aliases(raw),
+        tuple(problems),
+        _hidden(library),
+        CHECKPOINT_FILES,
+    )
     presets = {group: of_hydra.runtime.choices.get(group) for group in GROUPS}
     return Composed(job, recipe, sweep, only, presets, _read_keys(raw))
 

@@ -17,15 +17,15 @@ from pipeline.manifest import NAME, TENSOR_FILES, Manifest
 from pipeline.recipe_file import RECIPE
 from quantkiln.asking import tally
 from quantkiln.asking.kept import how_asked
+from quantkiln.comparing.ranking import figures
 from quantkiln.compose.keys import flattened
 from quantkiln.compose.overrides import typed
 from quantkiln.publish.contents import Contents
 from quantkiln.publish.marked_part import marked
 from quantkiln.publish.serving import library_of, serving, verdicts
-from quantkiln.quality import header, meaning, reference_of, score_rows
-from quantkiln.ranking import figures
-from quantkiln.show import Markup, markdown, markdown_code, markdown_link, markdown_table
-from quantkiln.summaries import experts_apart
+from quantkiln.showing.checkpoints import experts_apart
+from quantkiln.showing.markdown import Markup, markdown, markdown_code, markdown_link, markdown_table
+from quantkiln.showing.scores import header, meaning, reference_of, score_rows
 from stages.data.calibration import VARIED
 from stages.data.shipped import MIXED
 from stages.formats.gguf.publishing import is_tower

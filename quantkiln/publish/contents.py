@@ -18,14 +18,14 @@ from pipeline.recipe_file import RECIPE, as_yaml, recipe_text
 from pipeline.store import Store
 from quantkiln.asking import kept
 from quantkiln.asking.kept import Summary, summary_of
+from quantkiln.comparing.ranking import figures
 from quantkiln.compose.keys import flattened
 from quantkiln.publish.allowed import Allowed
 from quantkiln.publish.copies import Copy
 from quantkiln.publish.old_verdicts import judged_again
 from quantkiln.publish.privacy import Privacy, model_config
 from quantkiln.publish.traits import Traits
-from quantkiln.quality import scores_in
-from quantkiln.ranking import figures
+from quantkiln.showing.scores import scores_in
 from stages.formats.checkpoint import open_checkpoint
 from stages.formats.format import Source
 from stages.formats.gguf.container import open_gguf

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pipeline.errors import listed
 from quantkiln.publish.contents import Contents
-from quantkiln.show import markdown, markdown_code
+from quantkiln.showing.markdown import markdown, markdown_code
 from stages.engines.verdict import DEPARTS, Verdicts, answering, loaders, main_reasons, title_of, with_flags
 from stages.formats.gguf.modelfile import MODELFILE
 from stages.formats.gguf.publishing import is_found_by

@@ -10,13 +10,13 @@ from pathlib import Path
 from rich.filesize import decimal as size
 
 from pipeline.recipe_file import RECIPE
+from quantkiln.comparing.ranking import Run, compared, figures
 from quantkiln.publish.card import again, answers, card, changes, inputs, method, prompts, scheme
 from quantkiln.publish.contents import Contents
 from quantkiln.publish.serving import budgeted_context, serving, verdicts
-from quantkiln.quality import meaning, with_error
-from quantkiln.ranking import Run, compared, figures
-from quantkiln.show import markdown, markdown_link, markdown_table
-from quantkiln.summaries import experts_apart
+from quantkiln.showing.checkpoints import experts_apart
+from quantkiln.showing.markdown import markdown, markdown_link, markdown_table
+from quantkiln.showing.scores import meaning, with_error
 from stages.models.kv_size import USUAL_CONTEXT
 from stages.sources.cards import CARD
 
@@ -158,7 +158,7 @@ class _Advice:
 def _picture(runs: Mapping[str | None, Run]) -> bytes:
     from matplotlib.figure import Figure
 
-    from quantkiln.page import draw_frontier
+    from quantkiln.comparing.page import draw_frontier
 
     figure, buffer = Figure(figsize=(7, 4), layout="constrained"), io.BytesIO()
     draw_frontier(figure.subplots(), {str(label): run for label, run in runs.items()})

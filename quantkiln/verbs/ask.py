@@ -23,7 +23,9 @@ from quantkiln.asking.question import Question
 from quantkiln.asking.question_files import read_questions
 from quantkiln.asking.report import Outcome
 from quantkiln.asking.shipped import shipped_questions
-from quantkiln.show import as_path, names_of, parser_for, print_json, refuse_other_than_page
+from quantkiln.cli import as_path, parser_for
+from quantkiln.showing.html import refuse_other_than_page
+from quantkiln.showing.terminal import names_of, print_json
 from stages.engines import ENGINES
 from stages.engines.chat_servers import starter_for
 from stages.engines.server import Server

@@ -7,7 +7,8 @@ from rich.filesize import decimal as size
 from pipeline.cache import clear, contents
 from pipeline.errors import UserError
 from pipeline.settings import CacheSettings
-from quantkiln.show import parser_for, print_json, print_table, say
+from quantkiln.cli import parser_for
+from quantkiln.showing.terminal import print_json, print_table, say
 
 
 def main(arguments: list[str]) -> None:

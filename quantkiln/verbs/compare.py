@@ -18,25 +18,17 @@ from rich.filesize import decimal as size
 from pipeline.errors import UserError, choices, listed
 from pipeline.files import write_atomically
 from pipeline.manifest import NAME
-from quantkiln import quality
 from quantkiln.asking import tally
 from quantkiln.asking.kept import how_asked
+from quantkiln.cli import as_path, parser_for
+from quantkiln.comparing.ranking import Run, are_rivals, compared, score_of
 from quantkiln.compose.keys import flattened
 from quantkiln.compose.overrides import typed
-from quantkiln.quality import meaning, score_rows, with_error
-from quantkiln.ranking import Run, are_rivals, compared, score_of
-from quantkiln.show import (
-    as_path,
-    cell,
-    markdown,
-    markdown_table,
-    parser_for,
-    print_json,
-    print_table,
-    refuse_other_than_page,
-    say,
-    size_change,
-)
+from quantkiln.showing.html import refuse_other_than_page
+from quantkiln.showing.markdown import markdown, markdown_table
+from quantkiln.showing.scores import header as score_header
+from quantkiln.showing.scores import meaning, score_rows, with_error
+from quantkiln.showing.terminal import cell, print_json, print_table, say, size_change
 from stages.models.manifests import manifest_folder, outputs_in, read_manifest
 from stages.sources.companions import WHOLE_MODELS, matches
 from stages.sources.hub import with_its_folder
@@ -98,11 +90,11 @@ def main(arguments: list[str]) -> None:
     scores = {run["name"]: score for run in runs if (score := score_of(run))}
     by_kind = [[name, *row] for name, each in scores.items() for row in score_rows(each)[: len(each.figures["kinds"])]]
     tables = [_table(runs, settings | _COLUMNS | changes | _BEST)]
-    tables += [(["run", *quality.header(*scores.values())], by_kind)] if len(by_kind) > len(scores) else []
+    tables += [(["run", *score_header(*scores.values())], by_kind)] if len(by_kind) > len(scores) else []
     tables += _answers_table(runs)
     notes = [*(f"{name}: {meaning(score)}" for name, score in scores.items()), *_legend(runs)]
     if options.html:
-        from quantkiln.page import page
+        from quantkiln.comparing.page import page
 
         refuse_other_than_page(options.html)
         write_atomically(options.html, page(tables, notes, runs).encode())
@@ -164,7 +156,7 @@ def _print_narrow(runs: Sequence[Run], changes: Mapping[str, Callable[[Run], str
     tables += [_table(numbered, changes)] if changes else []
     scores = {run["name"]: score for run in numbered if (score := score_of(run))}
     if by_kind := [[name, *row] for name, score in scores.items() for row in score_rows(score)]:
-        tables.append((["run", *quality.header(*scores.values())], by_kind))
+        tables.append((["run", *score_header(*scores.values())], by_kind))
     tables += _answers_table(numbered)
     for (_, *header), rows in tables:
         print_table(["#", *header], rows, WIDTH)

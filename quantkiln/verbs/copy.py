@@ -4,8 +4,9 @@ from pathlib import Path
 
 from pipeline.errors import UserError
 from pipeline.files import write_atomically
+from quantkiln.cli import parser_for
 from quantkiln.compose.library import SUFFIXES, Library
-from quantkiln.show import parser_for, say
+from quantkiln.showing.terminal import say
 
 
 def main(arguments: list[str]) -> None:

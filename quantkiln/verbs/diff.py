@@ -10,9 +10,12 @@ from typing import Any
 from rich.filesize import decimal as size
 
 from pipeline.errors import listed
-from quantkiln.changes import changes
-from quantkiln.show import by_layers, markdown, markdown_table, parser_for, print_json, print_table, say, size_change
-from quantkiln.sides import side
+from quantkiln.cli import parser_for
+from quantkiln.comparing.changes import changes
+from quantkiln.comparing.sides import side
+from quantkiln.showing.checkpoints import by_layers
+from quantkiln.showing.markdown import markdown, markdown_table
+from quantkiln.showing.terminal import print_json, print_table, say, size_change
 
 SHOWN = 20
 

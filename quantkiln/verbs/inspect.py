@@ -9,8 +9,10 @@ from typing import Any
 from rich.filesize import decimal as size
 
 from pipeline.tensorfile import dtype_name
-from quantkiln.quality import print_scores
-from quantkiln.show import as_path, checkpoint_lines, parser_for, print_json, print_table, say
+from quantkiln.cli import as_path, parser_for
+from quantkiln.showing.checkpoints import checkpoint_lines
+from quantkiln.showing.scores import print_scores
+from quantkiln.showing.terminal import print_json, print_table, say
 from stages.formats.checkpoint import format_of, open_checkpoint, tensors_in
 from stages.formats.format import Source
 from stages.load import trusted_code

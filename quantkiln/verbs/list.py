@@ -1,7 +1,8 @@
 """`quantkiln list`"""
 
+from quantkiln.cli import parser_for
 from quantkiln.compose.library import GROUPS, Library
-from quantkiln.show import parser_for, print_json, print_table
+from quantkiln.showing.terminal import print_json, print_table
 
 
 def main(arguments: list[str]) -> None:

@@ -12,10 +12,11 @@ from rich.filesize import decimal as size
 from pipeline.errors import UserError, listed
 from pipeline.manifest import NAME, TENSOR_FILES
 from pipeline.output import LOG, Output
+from quantkiln.cli import as_path, parser_for
 from quantkiln.publish.contents import Contents, Options, Warn
 from quantkiln.publish.repository import PUBLISHED_AS, Repository, by_name
 from quantkiln.publish.update import write_updated
-from quantkiln.show import as_path, parser_for, print_json, say
+from quantkiln.showing.terminal import print_json, say
 from stages.models.manifests import outputs_in, read_manifest
 from stages.sources.cards import CARD
 from stages.sources.hub import HUB_ID

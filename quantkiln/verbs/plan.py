@@ -9,12 +9,14 @@ from dataclasses import asdict
 from rich.filesize import decimal as size
 
 from pipeline.errors import UserError, listed
-from quantkiln.api import Plan, Totals, plan_job
+from quantkiln.api import Totals, plan_job
+from quantkiln.cli import parser_for
 from quantkiln.compose.job import compose
 from quantkiln.compose.overrides import parse
 from quantkiln.compose.sweeps import Point, points
-from quantkiln.show import checkpoint_lines, duration, parser_for, print_json, print_table, say
-from quantkiln.summaries import ASSUMED_RATE, plan_rows
+from quantkiln.results import ASSUMED_RATE, Plan, plan_rows
+from quantkiln.showing.checkpoints import checkpoint_lines
+from quantkiln.showing.terminal import duration, print_json, print_table, say
 
 
 def main(arguments: list[str]) -> int:

@@ -23,16 +23,18 @@ from pipeline.plan import make_plan
 from pipeline.progress import Progress
 from pipeline.system import reset_peak_memory
 from pipeline.work import Wishes
-from quantkiln.api import BoundMissed, Result, run_job
+from quantkiln.api import run_job
 from quantkiln.cli import explanation
 from quantkiln.compose.hydra_session import hydra_session
 from quantkiln.compose.job import compose, recipe_in, words_for_hydra
 from quantkiln.compose.library import Library
 from quantkiln.compose.overrides import parse, quoted
 from quantkiln.compose.sweeps import Point, in_company, points
-from quantkiln.quality import print_scores
-from quantkiln.recipe_help import print_recipe_help
-from quantkiln.show import checkpoint_lines, print_table, say
+from quantkiln.results import BoundMissed, Result
+from quantkiln.showing.checkpoints import checkpoint_lines
+from quantkiln.showing.recipe_help import print_recipe_help
+from quantkiln.showing.scores import print_scores
+from quantkiln.showing.terminal import print_table, say
 from quantkiln.verbs.list import main as show_presets
 
 SHOWN_FILES = 12

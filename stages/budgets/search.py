@@ -20,6 +20,7 @@ from stages.formats.writing import write_checkpoint
 from stages.models.model import MODEL, is_tied, model_of
 from stages.models.sharding import Parallel
 from stages.models.table import WeightInfo
+from stages.numerics.efforts import Part
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.knapsack import cheapest, undominated
 from stages.passes.sensitivity import Gradients
@@ -43,7 +44,7 @@ class Search:
     parallel: Parallel
     engine: str | None
     excluded: Collection[WeightInfo]
-    across_rows: bool  # the solver will carry errors along rows too
+    parts: Collection[Part]  # of the solver's method
 
     @cached_property
     def options(self) -> dict[Unit, list[Encoding | None]]:
@@ -180,14 +181,12 @@ class Search:
                 return [0.0]
             is_head_too = unit.weights == [table.embedding] and is_tied(self.store)
             infos = [*unit.weights, *([table.head] if is_head_too and table.head else [])]
-            costs = iter(
-                rounding_costs(store, known.result(), infos, [each for each in options if each], self.across_rows)
-            )
+            costs = iter(rounding_costs(store, known.result(), infos, [each for each in options if each], self.parts))
             return [next(costs) if each else 0.0 for each in options]
 
         def measure() -> Costs:
             asked = [(unit.pattern, options) for unit, options in self.options.items()]
-            with ctx.key("costs", asked, self.across_rows, is_tied(self.store)).opened(samples.digest()) as cached:
+            with ctx.key("costs", asked, "rows" in self.parts, is_tied(self.store)).opened(samples.digest()) as cached:
                 if not (part := cached.get("costs")):
                     part = cached.put(
                         "costs", {}, {unit.pattern: of(unit, each) for unit, each in self.options.items()}

@@ -44,8 +44,8 @@ class Solver:
     damping: Damping = Damping()
     desc_act: bool = False  # groups follow the processing order
     columns: tuple[int, ...] = ()  # groups follow this order
-    descends: bool = False  # from the sweep's solution
-    across_rows: bool = False  # later outputs make up for the errors of earlier ones, by their gradients
+    descent: bool = False  # from the sweep's solution
+    rows: bool = False  # later outputs make up for the errors of earlier ones, by their gradients
 
     @property
     def is_shuffled(self) -> bool:
@@ -250,7 +250,7 @@ class _Batch:
 
     @cached_property
     def _descent(self) -> Descent | None:
-        if not self.solver.descends:
+        if not self.solver.descent:
             return None
         encoding, feedback = self.solver.rounding.encoding, self.factors.feedback
         hessian = torch.empty_like(feedback)

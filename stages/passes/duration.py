@@ -64,7 +64,7 @@ class Duration:
     ) -> dict[Hashable, float]:
         """By the pieces that other jobs may share: the walk, each set's sums and factors, and each solution."""
         pieces: dict[Hashable, float] = {}
-        pieces["walk"] = self._of_pass((2 if method.drift else 1) * self._forward, method.fast_products)
+        pieces["walk"] = self._of_pass((2 if method.drift else 1) * self._forward, method.bfloat16)
         for request in requests:
             members, count = [infos[name] for name in request.sets[0]], len(request.sets)
             first, solver = members[0], request.solver
@@ -74,7 +74,7 @@ class Duration:
             if method.drift:
                 sums += 2 * tokens * width * min(self._heights.get(first.fused_name, rows), width)
                 solving += 4 * rows * width**2 + width**3 / 3
-            pieces[first.fused_name] = _seconds(count * sums, self.ctx, method.fast_products)
+            pieces[first.fused_name] = _seconds(count * sums, self.ctx, method.bfloat16)
             pieces[first.fused_name, solver.factorization] = _seconds(count * width**3 / 3, self.ctx)
             pieces[request] = _seconds(count * solving, self.ctx)
         return pieces

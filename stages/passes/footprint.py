@@ -185,8 +185,8 @@ class Footprint:
         weights = count * outputs * inputs
         piece = min(weights, max(PIECE_WEIGHTS[self._device], count * PIECE_ROWS * inputs))
         # The drift has factors of its own, and after it the descent multiplies the sweep's out.
-        factors = 4 * count * inputs**2 * (2 if method.drift or method.gradient_emphasis else 1)
-        copies = 11 if method.gradient_emphasis else 7
+        factors = 4 * count * inputs**2 * (2 if method.drift or method.tokens else 1)
+        copies = 11 if method.tokens else 7
         search = search_bytes(piece, has_vectors, self._device)
         return factors + (11 if method.drift else 6) * weights + 4 * copies * piece + search
 

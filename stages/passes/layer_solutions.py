@@ -82,7 +82,7 @@ class LayerSolutions:
 
     def token_emphasis(self, infos: Sequence[WeightInfo], batch: int, tokens: int) -> torch.Tensor | None:
         """[tokens, 1]: by the gradients at some layers' outputs or, without any, at the layer's."""
-        if not self.method.gradient_emphasis:
+        if not self.method.tokens:
             return None
         squares = self._solutions.sensitivity.of_tokens(self._layer, infos, batch)
         if len(squares) != tokens:  # a routed layer sees other tokens
@@ -134,7 +134,7 @@ class LayerSolutions:
         self, solver: Solver, members: FusedSet, moments: Moments, weights: Mapping[WeightInfo, ReferenceLinear]
     ) -> Problem:
         output_moments = []
-        if solver.across_rows and members[0].float_reason is None:
+        if solver.rows and members[0].float_reason is None:
             sensitivity = self._solutions.sensitivity
             output_moments = [sensitivity.output_moments(info).to(self._device) for info in members]
         return Problem(members[0].name, [weights[info].weight for info in members], moments, output_moments)

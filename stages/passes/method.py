@@ -16,15 +16,15 @@ EXPERTS_PER_REQUEST = 16  # their solutions wait in memory until all are found, 
 
 @dataclass(frozen=True)
 class Method:
-    """What the walk adds to plain GPTQ."""
+    """The parts of the method that belong to the walk. `numerics/efforts.py` says what each does."""
 
-    sequential: bool = False  # solve on what the quantized layers before give, and not on the float model's inputs
-    drift: bool = False  # aim at the float model's outputs, not at its weights
-    residual: bool = False  # and at closing the gap between the residual streams
-    openings: bool = False  # add samples of a first token alone
-    emphasis: bool = True  # weigh tokens by how much their error matters
-    fast_products: bool = True  # in bfloat16, where the device has it
-    gradient_emphasis: bool = False  # a token matters by its gradient
+    sequential: bool = False
+    drift: bool = False
+    residual: bool = False
+    openings: bool = False
+    emphasis: bool = True
+    bfloat16: bool = True
+    tokens: bool = False
 
 
 @dataclass(frozen=True)

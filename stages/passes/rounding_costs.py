@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
 from pipeline.store import Store
 from stages.models.table import WeightInfo
 from stages.numerics.block_rounding import rounding_for
+from stages.numerics.efforts import Part
 from stages.numerics.grids import Encoding
 from stages.numerics.hessian import column_costs
 from stages.numerics.quantized import dequantize
@@ -22,7 +23,11 @@ SAMPLED_ROWS = 32
 
 
 def rounding_costs(
-    store: Store, known: Sensitivity, infos: Sequence[WeightInfo], encodings: Sequence[Encoding], across_rows: bool
+    store: Store,
+    known: Sensitivity,
+    infos: Sequence[WeightInfo],
+    encodings: Sequence[Encoding],
+    parts: Collection[Part],
 ) -> list[float]:
     """Summed over some weights. A sample of their rows is rounded, each drawn as often as it matters."""
     totals = torch.zeros(len(encodings), dtype=torch.float64)
@@ -30,7 +35,7 @@ def rounding_costs(
     for info in infos:
         alike[info.part if info.kind == "expert" else info.name].append(info)  # a layer's experts are sampled together
     for members in alike.values():
-        shares = torch.cat([_row_costs(known, info, across_rows) for info in members]).double()
+        shares = torch.cat([_row_costs(known, info, parts) for info in members]).double()
         marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * shares.sum()
         drawn, height = torch.searchsorted(shares.cumsum(0), marks).clamp(max=len(shares) - 1), members[0].shape[0]
         by_member = {index: drawn[drawn // height == index] % height for index in (drawn // height).unique().tolist()}
@@ -41,9 +46,9 @@ def rounding_costs(
     return totals.tolist()
 
 
-def _row_costs(known: Sensitivity, info: WeightInfo, across_rows: bool) -> torch.Tensor:
+def _row_costs(known: Sensitivity, info: WeightInfo, parts: Collection[Part]) -> torch.Tensor:
     moments = known.output_moments(info)
-    if across_rows and info.kind == "linear":
+    if "rows" in parts and info.kind == "linear":
         return torch.cat([column_costs(run, run.device, OWN_DAMPING) for run in moments])
     return moments.diagonal(dim1=1, dim2=2).flatten()
 

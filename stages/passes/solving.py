@@ -76,11 +76,11 @@ class Solving(Pass):
         return with_openings(samples, model_of(store).table) if self.method.openings else samples
 
     def needs(self, walk: Walk) -> Sequence[Work[Any]]:
-        is_across_rows = any(request.solver.across_rows for request in self._with_wishes(walk))
-        return [Gradients().plan(walk.store, walk.ctx)] if self.method.gradient_emphasis or is_across_rows else []
+        has_rows = any(request.solver.rows for request in self._with_wishes(walk))
+        return [Gradients().plan(walk.store, walk.ctx)] if self.method.tokens or has_rows else []
 
     def product_dtype(self, device: torch.device) -> torch.dtype:
-        return fast_dtype(device) if self.method.fast_products else torch.float32
+        return fast_dtype(device) if self.method.bfloat16 else torch.float32
 
     @property
     def streams(self) -> int:

@@ -8,10 +8,10 @@ from typing import Literal
 from pipeline.context import Context
 from pipeline.errors import UserError
 from pipeline.store import Store
-from stages.engines import names
 from stages.models.model import model_of
+from stages.numerics.efforts import Effort
 from stages.numerics.grids import FP4, FP8, INT8, MXFP4, Encoding
-from stages.schemes.scheme import Effort, Solvable
+from stages.schemes.scheme import Solvable
 from stages.schemes.selection import Sets
 
 _BLOCKS = {"channel": (1, 0), "tensor": (0, 0), "block": (128, 128)}
@@ -22,7 +22,7 @@ class Fp8(Solvable):
     weights: Literal["channel", "tensor", "block"] = "channel"
     activations: Literal["dynamic", "static"] = "dynamic"
 
-    form = names.FP8_DYNAMIC
+    usual_encoding = Encoding(FP8, inputs="dynamic")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,10 +37,10 @@ class Fp8(Solvable):
 
 @dataclass(frozen=True)
 class W8A8(Solvable):
-    form = names.W8A8
+    usual_encoding = Encoding(INT8, inputs="dynamic")
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
-        return dict.fromkeys(model_of(store).table.fused_sets, Encoding(INT8, inputs="dynamic"))
+        return dict.fromkeys(model_of(store).table.fused_sets, self.usual_encoding)
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,12 @@ class Nvfp4(Solvable):
     activations: bool = True
     effort: Effort = "full"
 
-    form = "nvfp4/other/static"
+    usual_encoding = Encoding(FP4, (1, 16), "e4m3", "static")
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
         return dict.fromkeys(
-            model_of(store).table.fused_sets, Encoding(FP4, (1, 16), "e4m3", "static" if self.activations else None)
+            model_of(store).table.fused_sets,
+            replace(self.usual_encoding, inputs="static" if self.activations else None),
         )
 
 
@@ -61,7 +62,7 @@ class Mxfp4(Solvable):
     activations: bool = False
     effort: Effort = "full"
 
-    form = "mxfp4/group/float"
+    usual_encoding = MXFP4
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
         encoding = replace(MXFP4, inputs="dynamic" if self.activations else None)

@@ -13,10 +13,11 @@ from pipeline.tensorfile import dtype_name
 from stages.engines.names import USUAL_GROUPS
 from stages.models.model import Model, model_of
 from stages.models.provenance import record
+from stages.numerics.efforts import Effort
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.quantized import Quantized
 from stages.numerics.tensorrt_rounding import rounded_like_tensorrt
-from stages.schemes.scheme import Effort, Quantizing, Rotating
+from stages.schemes.scheme import Quantizing, Rotating
 from stages.schemes.selection import Sets, matching, uneven_sets, weight_count
 
 Bits = Literal[2, 3, 4, 5, 6, 7, 8]
@@ -131,7 +132,7 @@ class Gptq(Rotating):
             raise UserError("quant.desc_act=true needs the solver. Turn it off, or raise quant.effort.")
 
     @property
-    def shuffles_groups(self) -> bool:
+    def uses_desc_act(self) -> bool:
         return self.desc_act
 
     def encodings(self, store: Store, ctx: Context) -> Sets:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from pipeline.context import Context
 from pipeline.entry import Entry
@@ -24,8 +24,9 @@ from stages.numerics.block_rounding import rounding_for
 from stages.numerics.block_types import BlockType
 from stages.numerics.descent import Descent
 from stages.numerics.device_check import checked
+from stages.numerics.efforts import THRIFT_BITS, Effort, Part, parts_of
 from stages.numerics.gptq import Solver
-from stages.numerics.grids import FP8, Encoding
+from stages.numerics.grids import FP8, Encoding, Grid
 from stages.numerics.hessian import ATTENTION_GUARD, CAUTION, GUARD, Damping
 from stages.numerics.lazy_rounding import rounded
 from stages.numerics.quantized import Quantized, fuse
@@ -50,21 +51,6 @@ from stages.sources.weights import in_row_blocks
 from stages.targets.transforms import Pick
 from stages.transforms.rotation import Rotation
 
-Effort = Literal["round", "plain", "fast", "full", "best"]
-Part = Literal[
-    "search", "guard", "caution", "emphasis", "thrift", "sequential", "drift", "residual", "openings", "rows", "tokens",
-    "descent", "bfloat16",
-]  # fmt: skip
-_FAST: set[Part] = {"bfloat16", "search", "guard", "caution", "emphasis", "thrift"}
-_FULL: set[Part] = _FAST | {"sequential", "drift", "residual", "openings"}
-_PARTS: dict[Effort, set[Part]] = {  # of the method, which docs/solver.md explains
-    "round": set(),
-    "plain": {"bfloat16", "sequential"},
-    "fast": _FAST,
-    "full": _FULL,
-    "best": _FULL - {"openings"} | {"rows", "tokens", "descent"},  # no gradients would say how much an opening counts
-}
-THRIFT_BITS = 8  # a model whose block types all have this many is rounded, and not solved
 Observe = Callable[[], Work[Statistics]]
 """Asks for the statistics of the model as it was before quantization."""
 
@@ -86,7 +72,7 @@ class Scheme:
 class Quantizing(Scheme):
     exclude: tuple[str, ...] = ()
 
-    form: ClassVar[str] = "int4/group/float"  # its usual encoding, in the words of engines
+    usual_encoding: ClassVar[Encoding] = Encoding(Grid("int", 4), (1, 128))
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
         raise NotImplementedError
@@ -101,7 +87,7 @@ class Quantizing(Scheme):
         model, published = model_of(store), published_experts(store)
         kept = {members for members in model.table.fused_sets if members[0] in published}
         return (
-            {UNLOADABLE: unloadable_experts(model, self.form).difference(kept, *excluded.values())}
+            {UNLOADABLE: unloadable_experts(model, self.usual_encoding).difference(kept, *excluded.values())}
             | excluded
             | {KEPT: kept}
         )
@@ -167,12 +153,10 @@ class Solvable(Quantizing):
 
     @property
     def parts(self) -> set[Part]:
-        parts = _PARTS[self.effort] - set(self.without)
-        # Without quantized layers before it, a layer has nothing to make up for.
-        return parts if "sequential" in parts else parts - {"drift", "residual", "openings"}
+        return parts_of(self.effort, self.without)
 
     @property
-    def shuffles_groups(self) -> bool:
+    def uses_desc_act(self) -> bool:
         return False
 
     def column_orders(self, store: Store) -> Mapping[WeightInfo, Pick]:
@@ -231,16 +215,7 @@ class Solvable(Quantizing):
         return found
 
     def _method(self) -> Method:
-        parts = self.parts
-        return Method(
-            sequential="sequential" in parts,
-            drift="drift" in parts,
-            residual="residual" in parts,
-            openings="openings" in parts,
-            emphasis="emphasis" in parts,
-            fast_products="bfloat16" in parts,
-            gradient_emphasis="tokens" in parts,
-        )
+        return Method(**{part.name: part.name in self.parts for part in fields(Method)})
 
     def _solvers(self, store: Store, sets: Sets) -> dict[FusedSet, Solver]:
         parts, orders = self.parts, self.column_orders(store)
@@ -251,9 +226,9 @@ class Solvable(Quantizing):
             return Solver(
                 rounding_for(encoding, "search" in parts),
                 damping,
-                desc_act=self.shuffles_groups,
-                descends="descent" in parts and Descent.suits(encoding),
-                across_rows="rows" in parts,
+                desc_act=self.uses_desc_act,
+                descent="descent" in parts and Descent.suits(encoding),
+                rows="rows" in parts,
             )
 
         solvers = {}

@@ -16,7 +16,7 @@ from pipeline.context import Context
 from pipeline.errors import UserError, listed, refuse
 from pipeline.store import Store
 from stages.engines import ENGINES
-from stages.engines.names import FOLDERS
+from stages.engines.names import FOLDERS, form_of
 from stages.models.model import Model, model_of
 from stages.models.provenance import record
 from stages.models.table import FusedSet, Table, WeightInfo
@@ -101,8 +101,9 @@ def weight_count(sets: Iterable[FusedSet]) -> int:
     return sum(math.prod(info.shape) for members in sets for info in members)
 
 
-def unloadable_experts(model: Model, form: str) -> set[FusedSet]:
-    """Experts that the float model stacks, in a family for which no engine is known to load them in that form."""
+def unloadable_experts(model: Model, encoding: Encoding) -> set[FusedSet]:
+    """Experts that the float model stacks, in a family for which no engine is known to load them so encoded."""
+    form = form_of(encoding)
     engines, formats = ENGINES.values(), [*FOLDERS.split(), "mxfp4"]
     is_known = any(each.knows(name, "unstacked", form, model.text_type) for each in engines for name in formats)
     stacked = {info for stored in model.table.stored if stored.apart and not is_known for info in stored.weights}

@@ -14,8 +14,9 @@ from pipeline.store import Store
 from stages.models.model import is_tied, model_of
 from stages.models.table import FusedSet, Table, WeightInfo
 from stages.numerics.block_rounding import rounding_for
+from stages.numerics.efforts import Effort
 from stages.numerics.grids import Encoding
-from stages.schemes.scheme import Effort, Rotating, rounded_for
+from stages.schemes.scheme import Rotating, rounded_for
 from stages.schemes.selection import UNLOADABLE, Sets, weight_count
 from stages.targets.layout import TargetTensor, restored
 from stages.targets.transforms import Pick

@@ -54,7 +54,11 @@ def located(name: object, start: Path) -> str:
 
 
 def hub_model(path: object) -> tuple[str, str] | None:
-    """The id and the revision of a file or folder in the Hub's cache."""
+    """The id and the revision of a file or folder in the Hub's cache.
+
+    The Hub's API cannot tell: a manifest's path may be of a cache that is gone or on another machine, and
+    `scan_cache_dir` passes over a whole model if one of its branches was never downloaded.
+    """
     found = re.search(r"/models--([\w.-]+)/snapshots/(\w+)", any_path(path).as_posix())
     return (found[1].replace("--", "/"), found[2]) if found else None
 

@@ -159,7 +159,7 @@ def output_error(encoding, weight, inputs, parts):
 def test_descent_lowers_the_sweeps_error_with_scales_that_can_be_stored(grid, desc_act):
     (weight, inputs), encoding = example(), Encoding(grid, (1, 32), "bfloat16")
     swept, descended = (
-        solve(problem(weight, inputs), encoding, desc_act=desc_act, descends=each)[0] for each in (False, True)
+        solve(problem(weight, inputs), encoding, desc_act=desc_act, descent=each)[0] for each in (False, True)
     )
     assert output_error(encoding, weight, inputs, descended) < 0.98 * output_error(encoding, weight, inputs, swept)
     assert torch.equal(descended["scales"], descended["scales"].bfloat16().float())

@@ -10,7 +10,7 @@ import torch
 import transformers
 from support import IDS, MANY, command, copied, drawn, manifest, pretrained, refusal, run, succeeds, write_ids
 
-from quantkiln.quality import meaning
+from quantkiln.showing.scores import meaning
 from stages.data.shipped import SHARES
 from stages.passes.scores import Against, Score, ScoredText, standard_error
 

@@ -11,7 +11,7 @@ from pipeline.errors import UserError
 from pipeline.lazy import torch
 from stages.formats.gguf import vector_blocks
 from stages.numerics.block_types import BLOCK_TYPES, BlockType, VectorType
-from stages.numerics.grids import FP4, Encoding, Grid, nonzero
+from stages.numerics.grids import MXFP4, Grid, nonzero
 from stages.numerics.quantized import Quantized
 
 
@@ -24,8 +24,10 @@ class Field(NamedTuple):
     shift: int = 0  # the lowest of those bits
 
 
-MXFP4 = BlockType(FP4, (1, 32), "e8m0", name="MXFP4")  # it is carried over, and no scheme's choice
-TYPES = BLOCK_TYPES | {"MXFP4": MXFP4}
+MXFP4_BLOCKS = BlockType(
+    MXFP4.grid, MXFP4.block, MXFP4.precision, name="MXFP4"
+)  # it is carried over, and no scheme's choice
+TYPES = BLOCK_TYPES | {"MXFP4": MXFP4_BLOCKS}
 _FLOATS = Field("floats", 8)  # the bytes of the float16 scale, and of the offset if there is one
 _NIBBLES, _SIX_BITS = Field("codes", 4, 16), Field("multipliers", 6)
 _FIELDS = {
@@ -47,7 +49,7 @@ _FIELDS = {
 def _field_bytes(kind: BlockType) -> list[int]:
     each = 1 + kind.has_offsets
     counts = {
-        "floats": 1 if kind == MXFP4 else 2 * each,
+        "floats": 1 if kind == MXFP4_BLOCKS else 2 * each,
         "codes": kind.length,
         "multipliers": each * kind.length // kind.group,
     }
@@ -70,7 +72,7 @@ def packed(kind: BlockType, parts: Mapping[str, Entry]) -> Entry:
 def unpacked(kind: BlockType, stored: Entry, name: str) -> Quantized:
     shape = (stored.shape[0], stored.shape[1] // row_bytes(kind, kind.length) * kind.length)
     return Quantized(
-        Encoding(kind.grid, kind.block, kind.precision) if kind == MXFP4 else kind,
+        MXFP4 if kind == MXFP4_BLOCKS else kind,
         {part: Entry(*form, partial(_checked, kind, part, name), stored) for part, form in kind.layout(shape).items()},
     )
 
@@ -89,7 +91,7 @@ def _pack(kind: BlockType, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
         values["multipliers"] = levels.round_().to(torch.int8).view(torch.uint8) + _bias(kind.multipliers)
     else:
         floats = torch.cat([blocks[name] for name in names], -1)
-    values["floats"] = (floats.log2().round() + 127).byte() if kind == MXFP4 else floats.half().view(torch.uint8)
+    values["floats"] = (floats.log2().round() + 127).byte() if kind == MXFP4_BLOCKS else floats.half().view(torch.uint8)
     return torch.cat([_bytes_of(field, values[field.of]) for field in _FIELDS[kind.name]], -1).flatten(1)
 
 
@@ -109,7 +111,7 @@ def _unpack(kind: BlockType, part: str, stored: torch.Tensor) -> torch.Tensor:
 
     if part == "codes":
         return (values("codes") - _bias(kind.grid)).view(kind.grid.code_dtype).flatten(1)
-    if kind == MXFP4:
+    if kind == MXFP4_BLOCKS:
         return (values("floats").float() - 127).exp2().flatten(1)
     index = int(part.endswith("offsets"))
     floats = values("floats").view(torch.float16)[..., index, None].float()

@@ -10,7 +10,7 @@ from pipeline.entry import Entry, concat, stack
 from pipeline.errors import UserError, listed
 from pipeline.lazy import torch
 from pipeline.store import Store
-from stages.formats.gguf.blocks import MXFP4, TYPES, packed, unpacked
+from stages.formats.gguf.blocks import MXFP4_BLOCKS, TYPES, packed, unpacked
 from stages.formats.gguf.container import Blocks, weight_shape
 from stages.formats.scales import scales_as
 from stages.numerics.block_types import BLOCK_TYPES, BlockType
@@ -43,7 +43,7 @@ def exact_type(weight: Quantized) -> BlockType | None:
     if encoding.inputs or "g_idx" in weight.parts or encoding.block[0] != 1 or encoding.group % 32:
         return None
     if encoding.precision == "e8m0":
-        return MXFP4
+        return MXFP4_BLOCKS
     kinds = (BLOCK_TYPES[name] for name in ("Q4_0", "Q5_0", "Q8_0") if grid.kind == "int" and not weight.shape[1] % 32)
     return next((kind for kind in kinds if kind.grid.bits >= grid.bits + (not grid.symmetric)), None)
 
@@ -91,7 +91,7 @@ def _parts(tensor: TargetTensor, tensors: Tensors) -> list[Entry]:
 
 
 def _packed(kind: BlockType, weight: Quantized, tensor: TargetTensor) -> Entry:
-    if weight.encoding != kind and kind != MXFP4:
+    if weight.encoding != kind and kind != MXFP4_BLOCKS:
         weight = _as_type(kind, weight, tensor.name)
     return concat([packed(kind, piece.parts) for piece in tensor.pieces(weight) if isinstance(piece, Quantized)])
 

@@ -12,7 +12,7 @@ from pipeline.errors import UserError, reading
 from pipeline.manifest import NAME, TENSOR_FILES, Manifest
 from quantkiln.asking.kept import Summary, summary_of
 from quantkiln.compose.keys import settings_of
-from quantkiln.show import names_of
+from quantkiln.showing.terminal import names_of
 from stages.data.shipped import MIXED
 from stages.engines import ENGINES
 from stages.models.manifests import manifest_folder, read_manifest, recorded

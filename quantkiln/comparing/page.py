@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from quantkiln.show import html_notes, html_page, html_table
+from quantkiln.showing.html import html_notes, html_page, html_table
 
 Table = tuple[Sequence[str], Sequence[Sequence[str]]]  # its header and its rows
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from quantkiln.show import print_table, say
+from quantkiln.showing.terminal import print_table, say
 from stages.passes.scores import Score
 
 # Rules of thumb, each for the KLs under its bound. docs/checks.md says what lies in each.

@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Override
 from quantkiln.compose.job import compose
 from quantkiln.compose.keys import flattened
 from quantkiln.compose.library import GROUPS, Library
-from quantkiln.show import print_table, say
+from quantkiln.showing.terminal import print_table, say
 
 WIDTH = 120
 _COMMON_KEYS = ("model.path", "model.adapter", "output", "data.path", "data.samples", "evaluate.path", "engine")

@@ -12,9 +12,9 @@ from pipeline.errors import UserError, listed
 from pipeline.graph import needs_of, stages_of
 from pipeline.lazy import torch
 from pipeline.manifest import TENSOR_FILES
+from quantkiln.comparing.sides import Side
 from quantkiln.compose.keys import flattened, settings_of
-from quantkiln.quality import scores_in
-from quantkiln.sides import Side
+from quantkiln.showing.scores import scores_in
 
 
 def changes(old: Side, new: Side) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""What `quantkiln verify` and `quantkiln replay` check of an output."""

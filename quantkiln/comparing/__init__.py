@@ -1,0 +1,1 @@
+"""Runs and recipes side by side, for `quantkiln compare` and `quantkiln diff`."""

@@ -1,0 +1,46 @@
+"""The parts of the solver's method, and the parts that each effort has. docs/solver.md explains them.
+
+A part has one name: in `quant.without`, here, and in the field that carries it to where it works.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal
+
+Effort = Literal["round", "plain", "fast", "full", "best"]
+Part = Literal[
+    "search",  # Rounding.search: try several scales for each group
+    "guard",  # Damping.guard: damp more where tokens are few
+    "caution",  # Damping.caution: damp against text that is unlike the samples
+    "emphasis",  # Method.emphasis: weigh tokens by how much their error matters
+    "thrift",  # only round a model whose block types all have THRIFT_BITS
+    "sequential",  # Method.sequential: solve on what the quantized layers before give
+    "drift",  # Method.drift: aim at the float model's outputs, and not at its weights
+    "residual",  # Method.residual: also aim to close the gap between the residual streams
+    "openings",  # Method.openings: add samples of a first token alone
+    "rows",  # Solver.rows: later rows make up for the errors of earlier ones
+    "tokens",  # Method.tokens: weigh tokens by their gradients
+    "descent",  # Solver.descent: improve on the sweep's solution, one code at a time
+    "bfloat16",  # Method.bfloat16: multiply in that, where the device has it
+]
+THRIFT_BITS = 8
+
+_FAST: set[Part] = {"bfloat16", "search", "guard", "caution", "emphasis", "thrift"}
+# Without quantized layers before it, a layer has nothing to make up for.
+_NEED_SEQUENTIAL: set[Part] = {"drift", "residual", "openings"}
+_FULL: set[Part] = {*_FAST, "sequential", *_NEED_SEQUENTIAL}
+# No gradients would say how much an opening counts.
+_BEST: set[Part] = (_FULL - {"openings"}) | {"rows", "tokens", "descent"}
+_PARTS: dict[Effort, set[Part]] = {
+    "round": set(),
+    "plain": {"bfloat16", "sequential"},
+    "fast": _FAST,
+    "full": _FULL,
+    "best": _BEST,
+}
+
+
+def parts_of(effort: Effort, without: Iterable[Part]) -> set[Part]:
+    parts = _PARTS[effort].difference(without)
+    return parts if "sequential" in parts else parts - _NEED_SEQUENTIAL
