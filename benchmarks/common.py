@@ -29,7 +29,9 @@ class Bench:
     def __init__(self, description: str, parts: list[str]) -> None:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)} (default: all)")
-        parser.add_argument("--work", type=Path, default=HERE.parent / ".bench", help="room for models and outputs")
+        parser.add_argument(
+            "--work", type=Path, default=HERE.parent / ".bench", help="room for models and outputs"
+        )
         parser.add_argument("--model", default=SMOL, help="another model for the standard workload")
         parser.add_argument(
             "--wikitext",
@@ -42,14 +44,23 @@ class Bench:
             parser.error(f"no such part: {', '.join(unknown)}")
         self.valid, self.test = (options.wikitext / name for name in ("valid.txt", "test.txt"))
         if not (self.valid.is_file() and self.test.is_file()):
-            parser.error(f"{options.wikitext} needs valid.txt and test.txt. Name their folder with --wikitext.")
+            parser.error(
+                f"{options.wikitext} needs valid.txt and test.txt. Name their folder with --wikitext."
+            )
         self.parts, self.work, self.model = options.parts or parts, options.work, options.model
         self.work.mkdir(parents=True, exist_ok=True)
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # no side is to pay for compiling its source at each start
+        os.environ.pop(
+            "PYTHONDONTWRITEBYTECODE", None
+        )  # no side is to pay for compiling its source at each start
 
     def windows(self, samples: int = 64) -> list[str]:
         """Of WikiText. The run does not score itself, as its peers do not."""
-        data = [f"data.path={self.valid}", f"data.samples={samples}", "data.seq_len=512", "data.shuffle=false"]
+        data = [
+            f"data.path={self.valid}",
+            f"data.samples={samples}",
+            "data.seq_len=512",
+            "data.shuffle=false",
+        ]
         return [*data, "evaluate.enabled=false"]
 
     def standard(self) -> list[str]:
@@ -59,7 +70,9 @@ class Bench:
     def score(self, checkpoint: Path, *texts: Path, model: str | None = None) -> dict[str, float]:
         """Through transformers. Without texts, on the standard windows of the test text."""
         arguments = downloaded(model or self.model), checkpoint, self.work, *(texts or [self.test])
-        scores: dict[str, float] = json.loads(output_of(sys.executable, HERE / "score.py", *arguments))
+        scores: dict[str, float] = json.loads(
+            output_of(sys.executable, HERE / "score.py", *arguments)
+        )
         return scores
 
     def measure(self, *command: object) -> Measure:
@@ -69,17 +82,23 @@ class Bench:
             _, status, usage = os.wait4(child.pid, 0)
         if status:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read_text()[-2000:]}")
-        return Measure(time.perf_counter() - started, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime)
+        return Measure(
+            time.perf_counter() - started, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime
+        )
 
 
-def peer_command(name: str, model: Path, output: Path, text: Path, *options: object) -> list[object]:
+def peer_command(
+    name: str, model: Path, output: Path, text: Path, *options: object
+) -> list[object]:
     """Of a peer that make has installed."""
     script = HERE / "peers" / f"by_{name.replace('-', '_')}.py"
     return [HERE.parent / ".bench" / name / "bin/python", script, model, output, text, *options]
 
 
 def output_of(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(
+        list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
 
 
 def downloaded(model: str) -> Path:
@@ -87,7 +106,9 @@ def downloaded(model: str) -> Path:
 
     patterns = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
     return Path(
-        model if Path(model).is_dir() else snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*")
+        model
+        if Path(model).is_dir()
+        else snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*")
     )
 
 

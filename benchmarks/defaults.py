@@ -39,7 +39,10 @@ TRIALS = {
     "shares 20/20/20/20/20": ({}, shares(20, 20, 20, 20, 20)),
     "shares 50/15/15/5/15": ({}, shares(50, 15, 15, 5, 15)),
     "best": (BEST, nullcontext()),
-    "best, tokens by their gradient's length": (BEST, patch("stages.passes.layer_solutions.TOKEN_POWER", 0.5)),
+    "best, tokens by their gradient's length": (
+        BEST,
+        patch("stages.passes.layer_solutions.TOKEN_POWER", 0.5),
+    ),
 }
 
 
@@ -47,11 +50,21 @@ def scored(name: str, seed: int) -> dict[str, float]:
     """Kept for the next time. The cache does not see a patch, so its solutions are removed."""
     output = work / f"{name.replace('/', '-')} {seed}"
     if not (kept := output.with_name(f"{output.name}.json")).exists():
-        job = {"model.path": model, "export": "compressed_tensors", "data.samples": SAMPLES, "seed": seed}
+        job = {
+            "model.path": model,
+            "export": "compressed_tensors",
+            "data.samples": SAMPLES,
+            "seed": seed,
+        }
         keys, patched = TRIALS[name]
         shutil.rmtree(work / "cache/results/solutions", ignore_errors=True)
         with patched:
-            rest = {"output": output, "overwrite": True, "cache.dir": work / "cache", "evaluate.enabled": False}
+            rest = {
+                "output": output,
+                "overwrite": True,
+                "cache.dir": work / "cache",
+                "evaluate.enabled": False,
+            }
             quantkiln.run("gptq", job | keys | rest, quiet=True)
         kept.write_text(json.dumps(scores(model, output, work, *files)))
     return json.loads(kept.read_text())
@@ -63,5 +76,8 @@ work.mkdir(exist_ok=True)
 table("Trial", *(file.stem.title() for file in files), "Mean", "Mean of each draw")
 for name in sys.argv[4:] or TRIALS:
     draws = [scored(name, seed) for seed in SEEDS]
-    means = (f"{fmean(draw[key] for draw in draws):.4f}" for key in (*(file.stem for file in files), "kl"))
+    means = (
+        f"{fmean(draw[key] for draw in draws):.4f}"
+        for key in (*(file.stem for file in files), "kl")
+    )
     row(name, *means, ", ".join(f"{draw['kl']:.4f}" for draw in draws))

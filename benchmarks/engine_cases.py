@@ -40,7 +40,11 @@ ON_LLAMA = [
     f"quant=fp8_dynamic {CT} parallel.tp=2",
     FLOAT,
 ]
-ON_GPT_OSS = [f"{INT4} {CT}", f"{INT4} {CT} quant.bits=8", "quant=mxfp4 export=mxfp4 quant.exclude=[*self_attn*]"]
+ON_GPT_OSS = [
+    f"{INT4} {CT}",
+    f"{INT4} {CT} quant.bits=8",
+    "quant=mxfp4 export=mxfp4 quant.exclude=[*self_attn*]",
+]
 ALONE = {"llama": ON_LLAMA, "gpt_oss": ON_GPT_OSS}
 ON_EVERY_FAMILY = {
     "4 bits and the head": f"{INT4} {CT} quant.head=true",

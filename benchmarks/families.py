@@ -25,7 +25,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from quantkiln.cli import dispatch
 
 RECIPES = ("recipe=fp8", "recipe=gptq quant.group_size=32 export=compressed_tensors")
-CALIBRATION, TEST = torch.randint(1, VOCAB - 1, (24, 48), generator=torch.Generator().manual_seed(0)).split(16)
+CALIBRATION, TEST = torch.randint(
+    1, VOCAB - 1, (24, 48), generator=torch.Generator().manual_seed(0)
+).split(16)
 TOLERANCE = 0.05
 MOST_BYTES = 6 << 30  # some configs have sizes that shrinking does not find
 
@@ -44,16 +46,25 @@ def verdict(model_type: str) -> tuple[str, str]:
     except Exception as error:
         return "not built", " ".join(str(error).split())[:100]
     for name, ids in (("data", CALIBRATION), ("evaluate", TEST)):
-        Path(f"{name}.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist()))
+        Path(f"{name}.jsonl").write_text(
+            "".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist())
+        )
     texts = " ".join(f"{key}.path={key}.jsonl {key}.seq_len=48" for key in ("data", "evaluate"))
     for number, recipe in enumerate(RECIPES):
-        code, text = command(f"run {recipe} model.path=model {texts} cache.enabled=false output={number}")
+        code, text = command(
+            f"run {recipe} model.path=model {texts} cache.enabled=false output={number}"
+        )
         if code:
-            return "traceback" if "HYDRA_FULL_ERROR" in text else "refused", text.rpartition("Error: ")[2].strip()
+            return "traceback" if "HYDRA_FULL_ERROR" in text else "refused", text.rpartition(
+                "Error: "
+            )[2].strip()
         ours = json.loads(Path(f"{number}/quantkiln.json").read_text())["metrics"]["kl"]
         theirs = divergence(Path(str(number)), source, TEST)
         if not abs(ours - theirs) <= TOLERANCE * theirs:
-            return "wrong", f"{recipe} reports a KL of {ours:.4g}, and transformers finds {theirs:.4g}"
+            return (
+                "wrong",
+                f"{recipe} reports a KL of {ours:.4g}, and transformers finds {theirs:.4g}",
+            )
         code, text = command(f"verify {number} --against model")
         if code:
             return "wrong", f"{recipe} fails verify: {text[:300]}"
@@ -78,8 +89,13 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     counts = Counter[str]()
     with multiprocessing.get_context("fork").Pool() as pool:
-        for model_type, outcome, cause in pool.imap(tried, sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        for model_type, outcome, cause in pool.imap(
+            tried, sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        ):
             counts[outcome] += 1
             print(f"{model_type}: {outcome}. {cause}".strip(), flush=True)
-    print(f"transformers {transformers.__version__}:", ", ".join(f"{n} {name}" for name, n in counts.most_common()))
+    print(
+        f"transformers {transformers.__version__}:",
+        ", ".join(f"{n} {name}" for name, n in counts.most_common()),
+    )
     sys.exit(bool(counts["wrong"] or counts["traceback"]))

@@ -33,7 +33,9 @@ def ours(written: int, samples: int, seed: int, folder: Path) -> Path:
 def theirs(samples: list[Sample], folder: Path) -> Path:
     """It cuts the text into tokens anew, and drops a window that comes out short, so a little more follows."""
     text = folder / "samples.txt"
-    text.write_text("".join(tokenizer.decode(sample.ids) for sample in [*samples, samples[0]]), "utf-8")
+    text.write_text(
+        "".join(tokenizer.decode(sample.ids) for sample in [*samples, samples[0]]), "utf-8"
+    )
     return LlamaCpp(floats, folder).quantized("Q4_K_M", text, len(samples))
 
 
@@ -44,7 +46,9 @@ def drawn(count: int, seed: int) -> list[Sample]:
 CASES = {
     f"llama-quantize, {FEW} samples": lambda seed, folder: theirs(drawn(FEW, seed), folder),
     f"{FEW} samples": lambda seed, folder: ours(FEW, FEW, seed, folder),
-    f"{FEW} samples and {MORE - FEW} variations": lambda seed, folder: ours(FEW, MORE, seed, folder),
+    f"{FEW} samples and {MORE - FEW} variations": lambda seed, folder: ours(
+        FEW, MORE, seed, folder
+    ),
     f"{MORE} samples": lambda seed, folder: ours(MORE, MORE, seed, folder),
 }
 
@@ -54,7 +58,11 @@ def kl_of(case: str, seed: int) -> float:
     folder = work / f"{case} {seed}"
     folder.mkdir(parents=True, exist_ok=True)
     if not (kept := folder / "scores.json").exists():
-        kept.write_text(json.dumps(scores(model, CASES[case](seed, folder), work, *sorted(texts.glob("*.json")))))
+        kept.write_text(
+            json.dumps(
+                scores(model, CASES[case](seed, folder), work, *sorted(texts.glob("*.json")))
+            )
+        )
     return float(json.loads(kept.read_text())["kl"])
 
 

@@ -16,12 +16,16 @@ HUGE = 500  # the stream is about 3,000 long with it, and 3 without
 TOKENS = 1501
 
 source, checkpoint, text = map(Path, sys.argv[1:])
-ids = AutoTokenizer.from_pretrained(source)(text.read_text("utf-8"), add_special_tokens=False, verbose=False).input_ids
+ids = AutoTokenizer.from_pretrained(source)(
+    text.read_text("utf-8"), add_special_tokens=False, verbose=False
+).input_ids
 firsts = torch.tensor(list(dict.fromkeys(ids))[:TOKENS])[:, None]
 keys = {"model.path": checkpoint, "model.dequantize": True, "export": "hf", "overwrite": True}
 floats = quantkiln.run("convert", keys | {"output": f"{checkpoint}-floats"}, quiet=True).output
 for name, folder in {"float": source, "quantized": floats}.items():
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, num_hidden_layers=LAYERS).model
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, num_hidden_layers=LAYERS
+    ).model
     model.norm = torch.nn.Identity()
     with torch.no_grad():
         lengths = model(firsts, use_cache=False).last_hidden_state[:, 0].norm(dim=-1)

@@ -4,7 +4,10 @@ from collections import defaultdict
 from pathlib import Path
 
 OURS = "recipe="
-KINDS, LADDER = "SmolLM2-135M-Instruct, mean of four kinds", "GPT-2 from IQ2_XXS to Q6_K, on WikiText"
+KINDS, LADDER = (
+    "SmolLM2-135M-Instruct, mean of four kinds",
+    "GPT-2 from IQ2_XXS to Q6_K, on WikiText",
+)
 
 
 def keep_point(work: Path, panel: str, series: str, size: float, kl: float) -> None:
@@ -16,10 +19,14 @@ def draw(work: Path, picture: Path) -> None:
     from matplotlib.figure import Figure
 
     panels = defaultdict(lambda: defaultdict(dict))
-    for panel, name, size, kl in (line.split("\t") for line in (work / "points.tsv").read_text().splitlines()):
+    for panel, name, size, kl in (
+        line.split("\t") for line in (work / "points.tsv").read_text().splitlines()
+    ):
         panels[panel][name][round(float(size) / 1e6, 1)] = float(kl)
     figure = Figure(figsize=(6 * len(panels), 5.5), layout="constrained")
-    for axes, (title, series) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+    for axes, (title, series) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+    ):
         for name, points in sorted(series.items(), key=lambda item: not item[0].startswith(OURS)):
             sizes, kls = zip(*sorted(points.items()), strict=True)
             axes.plot(sizes, kls, marker="o" if name.startswith(OURS) else "X", label=name)

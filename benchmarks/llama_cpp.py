@@ -17,7 +17,9 @@ PEERS_FINE_TABLE = "--token-embedding-type", "q8_0", "--output-tensor-type", "q8
 
 
 def call(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        list(map(str, command)), check=True, capture_output=True, text=True
+    ).stdout
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,16 @@ class LlamaCpp:
         return _reading("llama-imatrix", self.floats, text, windows, *flags, "-o", self.imatrix)
 
     def quantize_command(self, mix: str, imatrix: Path, file: Path, *options: str) -> list[object]:
-        return [PROGRAMS / "llama-quantize", "--imatrix", imatrix, *options, self.floats, file, mix, THREADS]
+        return [
+            PROGRAMS / "llama-quantize",
+            "--imatrix",
+            imatrix,
+            *options,
+            self.floats,
+            file,
+            mix,
+            THREADS,
+        ]
 
     def kl(self, file: Path, text: Path) -> float:
         self.folder.mkdir(exist_ok=True)
@@ -52,11 +63,26 @@ class LlamaCpp:
         if not base[1].exists():
             call(*_reading("llama-perplexity", self.floats, text, WINDOWS, *base))
         for _ in range(3):  # now and then its last lines are lost
-            printed = call(*_reading("llama-perplexity", file, text, WINDOWS, *base, "--kl-divergence"))
+            printed = call(
+                *_reading("llama-perplexity", file, text, WINDOWS, *base, "--kl-divergence")
+            )
             if found := re.search(r"Mean\s+KLD:\s+(\S+)", printed):
                 return float(found[1])
         raise RuntimeError(f"llama-perplexity gave no KL for {file}.")
 
 
 def _reading(program: str, model: Path, text: Path, windows: int, *more: object) -> list[object]:
-    return [PROGRAMS / program, "-m", model, "-f", text, "-c", 512, "--chunks", windows, "-t", THREADS, *more]
+    return [
+        PROGRAMS / program,
+        "-m",
+        model,
+        "-f",
+        text,
+        "-c",
+        512,
+        "--chunks",
+        windows,
+        "-t",
+        THREADS,
+        *more,
+    ]

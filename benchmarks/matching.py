@@ -32,7 +32,9 @@ def seconds_of(function) -> float:
     return time.perf_counter() - started
 
 
-plan = make_plan(compose(parse(["recipe=gguf", f"model.path={model}", f"export.like={floats}"])).job)
+plan = make_plan(
+    compose(parse(["recipe=gguf", f"model.path={model}", f"export.like={floats}"])).job
+)
 (matching,) = plan.session.decisions.first.values()
 
 
@@ -49,4 +51,9 @@ forget()
 reading = 2 * seconds_of(read_all)
 forget()
 size, seconds = sum(path.stat().st_size for path in files), seconds_of(matching.result)
-row(f"{size / 1e9:.1f} GB", f"{seconds:.2f} s", f"{reading:.2f} s", f"{(peak_memory() - before) / 1e6:.0f} MB")
+row(
+    f"{size / 1e9:.1f} GB",
+    f"{seconds:.2f} s",
+    f"{reading:.2f} s",
+    f"{(peak_memory() - before) / 1e6:.0f} MB",
+)

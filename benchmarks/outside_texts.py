@@ -59,11 +59,21 @@ REQUESTS = {
 # Files of CPython, which every machine that runs this has: its library, its C headers and its shell scripts.
 SOURCES = {
     "reported": {
-        "stdlib": ["argparse.py", "asyncio/base_events.py", "http/client.py", "tarfile.py", "statistics.py"],
+        "stdlib": [
+            "argparse.py",
+            "asyncio/base_events.py",
+            "http/client.py",
+            "tarfile.py",
+            "statistics.py",
+        ],
         "include": ["object.h", "pyport.h"],
         "LIBPL": ["install-sh"],
     },
-    "tuning": {"stdlib": ["smtplib.py", "calendar.py"], "include": ["pymem.h"], "LIBPL": ["makesetup"]},
+    "tuning": {
+        "stdlib": ["smtplib.py", "calendar.py"],
+        "include": ["pymem.h"],
+        "LIBPL": ["makesetup"],
+    },
 }
 LANGUAGES = {
     "reported": ["spa", "cmn_hans", "fra", "rus", "deu_1996", "jpn", "por_BR", "arb"],
@@ -89,20 +99,32 @@ def answers(requests: list[str]) -> list[tuple[list[int], int]]:
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     chats = [[{"role": "user", "content": request}] for request in requests]
     tokenizer.padding_side = "left"
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    prompts = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
     torch.manual_seed(0)
-    sampled = model.generate(**prompts, max_new_tokens=ANSWER_LEN, do_sample=True, temperature=0.8, top_k=50)
+    sampled = model.generate(
+        **prompts, max_new_tokens=ANSWER_LEN, do_sample=True, temperature=0.8, top_k=50
+    )
     found = []
     for mask, row in zip(prompts["attention_mask"], sampled.tolist(), strict=True):
         prompt, answer = row[len(mask) - int(mask.sum()) : len(mask)], row[len(mask) :]
-        end = answer.index(tokenizer.eos_token_id) if tokenizer.eos_token_id in answer else len(answer)
+        end = (
+            answer.index(tokenizer.eos_token_id)
+            if tokenizer.eos_token_id in answer
+            else len(answer)
+        )
         found.append((prompt + answer[:end], len(prompt) - 1))
     return found
 
 
 def source_files(names: dict[str, list[str]]) -> list[str]:
     places = sysconfig.get_paths() | {"LIBPL": sysconfig.get_config_var("LIBPL")}
-    return [Path(places[place], name).read_text("utf-8") for place, each in names.items() for name in each]
+    return [
+        Path(places[place], name).read_text("utf-8")
+        for place, each in names.items()
+        for name in each
+    ]
 
 
 def declaration(language: str) -> str:

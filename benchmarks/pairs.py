@@ -19,11 +19,21 @@ from tiny_models import auto_class, build_tiny
 
 from stages.families.demo import write_byte_tokenizer
 
-_WHOLE_BLOCKS = {"num_key_value_heads": 4, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+_WHOLE_BLOCKS = {
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
 TRAITS: dict[str, tuple[str, dict[str, Any]]] = {
     "dense": ("llama", {"num_key_value_heads": 4}),
-    "experts": ("qwen3_moe", {"num_key_value_heads": 4, "moe_intermediate_size": 128, "norm_topk_prob": True}),
-    "hybrid": ("qwen3_next", _WHOLE_BLOCKS | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+    "experts": (
+        "qwen3_moe",
+        {"num_key_value_heads": 4, "moe_intermediate_size": 128, "norm_topk_prob": True},
+    ),
+    "hybrid": (
+        "qwen3_next",
+        _WHOLE_BLOCKS | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    ),
     "tied": ("qwen2", {"num_key_value_heads": 4, "tie_word_embeddings": True}),
     "vision": ("idefics3", {"text_config": {"num_key_value_heads": 4}}),
     "embedding": ("qwen3", {"num_key_value_heads": 4}),
@@ -75,7 +85,11 @@ class Case(NamedTuple):
 
 def cases(seed: int = 0) -> list[Case]:
     """A job that is refused shows nothing of its other pairs, so those that can run cover all that they can first."""
-    every, chosen, met = [Case(*each) for each in product(TRAITS, SCHEMES, FORMATS, SOURCES, TRANSFORMS)], [], set()
+    every, chosen, met = (
+        [Case(*each) for each in product(TRAITS, SCHEMES, FORMATS, SOURCES, TRANSFORMS)],
+        [],
+        set(),
+    )
     random.Random(seed).shuffle(every)
     for pool in ([each for each in every if each.is_plausible], every):
         left = {each: each.pairs() - met for each in pool}
@@ -99,7 +113,10 @@ def build_trait(folder: Path, trait: str, **changes: Any) -> Path:
         (folder / "1_Pooling").mkdir(exist_ok=True)
         (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_lasttoken": True}))
         kinds = {"": "Transformer", "1_Pooling": "Pooling"}
-        modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+        modules = [
+            {"path": path, "type": f"sentence_transformers.models.{kind}"}
+            for path, kind in kinds.items()
+        ]
         (folder / "modules.json").write_text(json.dumps(modules))
     return folder
 
@@ -113,37 +130,58 @@ def _source(kind: str, model: Path, work: Path) -> tuple[str, Path]:
         tensors = load_file(shutil.copytree(model, made) / "model.safetensors")
         listing = {name: f"pytorch_model-{index % 2}.bin" for index, name in enumerate(tensors)}
         for file in set(listing.values()):
-            torch.save({name: each for name, each in tensors.items() if listing[name] == file}, made / file)
+            torch.save(
+                {name: each for name, each in tensors.items() if listing[name] == file}, made / file
+            )
         (made / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": listing}))
         (made / "model.safetensors").unlink()
     elif kind == "adapter":
         from peft import LoraConfig, get_peft_model
 
         torch.manual_seed(0)
-        options = LoraConfig(r=4, lora_alpha=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
-        (adapted := get_peft_model(loaded(model, dtype=torch.float32), options)).save_pretrained(made)
-        adapted.merge_and_unload().bfloat16().save_pretrained(shutil.copytree(model, work / "merged"))
+        options = LoraConfig(
+            r=4, lora_alpha=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False
+        )
+        (adapted := get_peft_model(loaded(model, dtype=torch.float32), options)).save_pretrained(
+            made
+        )
+        adapted.merge_and_unload().bfloat16().save_pretrained(
+            shutil.copytree(model, work / "merged")
+        )
         return f"model.path={model} model.adapter={made}", work / "merged"
     elif kind != "safetensors":
-        job = {"dequantized": "fp8", "rotated output": "rotate", "gguf": "convert export=gguf"}[kind]
-        code, text = command(f"run recipe={job} model.path={model} output={made} cache.enabled=false")
+        job = {"dequantized": "fp8", "rotated output": "rotate", "gguf": "convert export=gguf"}[
+            kind
+        ]
+        code, text = command(
+            f"run recipe={job} model.path={model} output={made} cache.enabled=false"
+        )
         if code:
             raise ValueError(text)
-    return f"model.path={made if made.exists() else model}" + " model.dequantize=true" * (kind == "dequantized"), model
+    return f"model.path={made if made.exists() else model}" + " model.dequantize=true" * (
+        kind == "dequantized"
+    ), model
 
 
 def written(case: Case, model: Path, work: Path) -> tuple[Path, Path] | None:
     """The output and the model that it was scored against, or None if the job is refused while planning."""
     work.mkdir(parents=True)
-    (text := work / "ids.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in IDS.tolist()))
+    (text := work / "ids.jsonl").write_text(
+        "".join(json.dumps({"input_ids": row}) + "\n" for row in IDS.tolist())
+    )
     try:
         source, reference = _source(case.source, model, work)
     except ValueError:
         assert not case.is_plausible
         return None
-    keys = f"recipe=base {SCHEMES[case.scheme][0]}".removeprefix("recipe=base " * (case.scheme == "fit"))
+    keys = f"recipe=base {SCHEMES[case.scheme][0]}".removeprefix(
+        "recipe=base " * (case.scheme == "fit")
+    )
     keys += f" {source} export={case.format} output={work / 'out'} cache.enabled=false evaluate.reference={reference}"
-    keys += "".join(f" {key}.path={text} {key}.samples=4 {key}.seq_len={IDS.shape[1]}" for key in ("data", "evaluate"))
+    keys += "".join(
+        f" {key}.path={text} {key}.samples=4 {key}.seq_len={IDS.shape[1]}"
+        for key in ("data", "evaluate")
+    )
     if case.transform != "none":
         keys += f" +stages.transform={{_target_:stages.{case.transform},needs:[calibrate]}}"
         keys += " stages.quantize.needs=[transform]"
@@ -166,10 +204,15 @@ def fault_in_transformers(case: Case, output: Path, reference: Path) -> str | No
     p, q = exact.logits.log_softmax(-1), own.logits.float().log_softmax(-1)
     theirs = float((p.exp() * (p - q)).sum(-1).mean())
     # It leaves the activations of experts float, and without a GPU those of the fp8 format too.
-    is_finer = "quant=fp8" in SCHEMES[case.scheme][0] and (case.format == "fp8" or case.trait in ("experts", "hybrid"))
+    is_finer = "quant=fp8" in SCHEMES[case.scheme][0] and (
+        case.format == "fp8" or case.trait in ("experts", "hybrid")
+    )
     if not ours * (0.3 if is_finer else 0.85) - 1e-5 <= theirs <= min(ours * 1.15 + 1e-5, 0.1):
         return f"its KL is {theirs:.3g}, and {ours:.3g} was reported"
     vectors = [each.hidden_states[-1] for each in (exact, own)]
-    if case.trait == "embedding" and (off := float((vectors[1] - vectors[0]).norm() / vectors[0].norm())) > 0.7:
+    if (
+        case.trait == "embedding"
+        and (off := float((vectors[1] - vectors[0]).norm() / vectors[0].norm())) > 0.7
+    ):
         return f"its vectors are off by {off:.2f} of their length"
     return None

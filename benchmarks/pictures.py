@@ -12,7 +12,12 @@ from pathlib import Path
 import torch
 from common import downloaded, row, table
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3ImageProcessorPil, Idefics3Processor
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    Idefics3ImageProcessorPil,
+    Idefics3Processor,
+)
 
 import quantkiln
 
@@ -22,7 +27,12 @@ NAMES = (
     "motorcycle_left.png", "rocket.jpg",
 )  # fmt: skip
 QUESTION, ANSWER_TOKENS = "Describe this image in detail.", 128
-FOUR_BITS = {"model.path": MODEL, "quant.group_size": 64, "export": "compressed_tensors", "evaluate.enabled": False}
+FOUR_BITS = {
+    "model.path": MODEL,
+    "quant.group_size": 64,
+    "export": "compressed_tensors",
+    "evaluate.enabled": False,
+}
 
 
 def write_chats(photographs: Path, file: Path) -> None:
@@ -35,19 +45,30 @@ def write_chats(photographs: Path, file: Path) -> None:
     )
     rows = []
     for path in (photographs / name for name in NAMES):
-        parts = [{"type": "image", "path": str(path.absolute())}, {"type": "text", "text": QUESTION}]
+        parts = [
+            {"type": "image", "path": str(path.absolute())},
+            {"type": "text", "text": QUESTION},
+        ]
         question = {"role": "user", "content": parts}
         prompt = processor.apply_chat_template([question], add_generation_prompt=True)
-        inputs = processor(text=prompt, images=[Image.open(path).convert("RGB")], return_tensors="pt")
+        inputs = processor(
+            text=prompt, images=[Image.open(path).convert("RGB")], return_tensors="pt"
+        )
         ids = model.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False)
-        answer = processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+        answer = processor.decode(
+            ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+        ).strip()
         rows.append(json.dumps({"messages": [question, {"role": "assistant", "content": answer}]}))
     file.write_text("\n".join(rows), "utf-8")
 
 
 def kl_by_kind(name: str, options: dict[str, object]) -> dict[str, float]:
     output = quantkiln.run("gptq", FOUR_BITS | options | {"output": work / name}, quiet=True).output
-    scoring = {"model.path": output, "evaluate.path": ["mixed", str(chats)], "output": work / f"{name}, scored"}
+    scoring = {
+        "model.path": output,
+        "evaluate.path": ["mixed", str(chats)],
+        "output": work / f"{name}, scored",
+    }
     kinds = quantkiln.run("evaluate", scoring, quiet=True).metrics["kinds"]
     return {kind: figures["kl"] for kind, figures in kinds.items()}
 
@@ -58,7 +79,10 @@ if not (chats := work / "photographs.jsonl").exists():
     write_chats(Path(sys.argv[1]), chats)
 cases: dict[str, dict[str, object]] = {"rounded": {"quant.effort": "round"}}
 for seed in map(int, sys.argv[3:] or (0, 1)):
-    cases |= {f"text alone, seed {seed}": {"data.pictures": 0, "seed": seed}, f"default, seed {seed}": {"seed": seed}}
+    cases |= {
+        f"text alone, seed {seed}": {"data.pictures": 0, "seed": seed},
+        f"default, seed {seed}": {"seed": seed},
+    }
 table("SmolVLM-256M-Instruct, INT4", "KL on photographs", "On drawn pictures", "On text")
 for name, options in cases.items():
     kl = kl_by_kind(name, options)

@@ -30,10 +30,15 @@ for name, text in files.items():
 CASES = {
     "by the sum": ("reaped.yaml", {"stages.reap.by_sum": True}),
     "by the mean": ("reaped.yaml", {}),
-    **{f"at random, seed {seed}": ("chance.yaml", {"seed": seed, "data.samples": 1}) for seed in (0, 1)},
+    **{
+        f"at random, seed {seed}": ("chance.yaml", {"seed": seed, "data.samples": 1})
+        for seed in (0, 1)
+    },
 }
 table("24 of 32 experts", "KL", "On its worst kind")
 for name, (recipe, own) in CASES.items():
     options = JOB | {"model.path": model, "output": "pruned", "overwrite": True} | own
     metrics = quantkiln.run(recipe, options, quiet=True).metrics
-    row(name, f"{metrics['kl']:.3f}", f"{max(kind['kl'] for kind in metrics['kinds'].values()):.3f}")
+    row(
+        name, f"{metrics['kl']:.3f}", f"{max(kind['kl'] for kind in metrics['kinds'].values()):.3f}"
+    )

@@ -21,7 +21,11 @@ PIECE = 1 << 24
 
 folder, config = Path(sys.argv[1]), json.loads(sys.argv[2])
 table = HuggingFace.model(Source(folder, config)).table
-shapes = {place.tensor: place.shape for place in table.stored if not (table.tied and place.first is table.head)}
+shapes = {
+    place.tensor: place.shape
+    for place in table.stored
+    if not (table.tied and place.first is table.head)
+}
 torch.manual_seed(0)
 noise = (0.02 * torch.randn(2 * PIECE)).bfloat16()
 entries = {name: full(shape, 0, torch.bfloat16) for name, shape in shapes.items()}

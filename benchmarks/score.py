@@ -24,28 +24,43 @@ Sample = tuple[list[int], int]  # token ids, and the first position that is scor
 def loaded(path: Path) -> torch.nn.Module:
     folder, options = (path.parent, {"gguf_file": path.name}) if path.is_file() else (path, {})
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).to(DEVICE)
-    with suppress(RuntimeError):  # the first call decompresses, and FP4 comes out as bfloat16 whatever was asked
+    with suppress(
+        RuntimeError
+    ):  # the first call decompresses, and FP4 comes out as bfloat16 whatever was asked
         model(torch.zeros(1, 2, dtype=torch.long, device=DEVICE))
     return torch.nn.Module.float(model)
 
 
 def log_probabilities(model: torch.nn.Module, sample: Sample) -> torch.Tensor:
     ids, first = sample
-    return model(torch.tensor([ids], device=DEVICE), use_cache=False).logits[0, first:].log_softmax(-1).cpu()
+    return (
+        model(torch.tensor([ids], device=DEVICE), use_cache=False)
+        .logits[0, first:]
+        .log_softmax(-1)
+        .cpu()
+    )
 
 
 def samples_of(text: Path, source: Path) -> list[Sample]:
     if text.suffix == ".json":
         return json.loads(text.read_text())
-    ids = AutoTokenizer.from_pretrained(source)(text.read_text("utf-8"), add_special_tokens=False, verbose=False)
-    return [(window, 0) for window in torch.tensor(ids.input_ids[: WINDOWS * SEQ_LEN]).view(WINDOWS, -1).tolist()]
+    ids = AutoTokenizer.from_pretrained(source)(
+        text.read_text("utf-8"), add_special_tokens=False, verbose=False
+    )
+    return [
+        (window, 0)
+        for window in torch.tensor(ids.input_ids[: WINDOWS * SEQ_LEN]).view(WINDOWS, -1).tolist()
+    ]
 
 
 def reference(source: Path, samples: list[Sample], work: Path) -> list[torch.Tensor]:
     saved = work / f"reference-{hashlib.sha256(f'{source}{samples}'.encode()).hexdigest()[:16]}.pt"
     if not saved.exists():
         model = loaded(source)
-        torch.save([log_probabilities(model, sample) for sample in samples], partial := saved.with_suffix(".partial"))
+        torch.save(
+            [log_probabilities(model, sample) for sample in samples],
+            partial := saved.with_suffix(".partial"),
+        )
         partial.rename(saved)
     return torch.load(saved, weights_only=True, mmap=True)
 
@@ -54,7 +69,9 @@ def size_of(checkpoint: Path) -> int:
     size = checkpoint.stat().st_size if checkpoint.is_file() else 0
     for file in checkpoint.glob("*.safetensors"):
         # A peer that computes in float32 also saves its floats so. They count as the source's 16 bits.
-        wide = sum(tensor.nbytes for tensor in load_file(file).values() if tensor.dtype == torch.float32)
+        wide = sum(
+            tensor.nbytes for tensor in load_file(file).values() if tensor.dtype == torch.float32
+        )
         size += file.stat().st_size - wide // 2
     return size
 

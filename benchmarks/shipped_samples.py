@@ -23,4 +23,6 @@ texts = {kind: shipped.held_out_samples(scoring, kind) for kind in shipped.SHARE
 folder.mkdir()
 for name, samples in (texts | {shipped.MIXED: shipped.calibration_samples(sampler)}).items():
     (folder / f"{name}.json").write_text(json.dumps([sample.ids for sample in samples]))
-    (folder / f"{name}.txt").write_text("".join(tokenizer.decode(sample.ids) for sample in samples), "utf-8")
+    (folder / f"{name}.txt").write_text(
+        "".join(tokenizer.decode(sample.ids) for sample in samples), "utf-8"
+    )

@@ -11,7 +11,15 @@ import transformers
 
 VOCAB, LAYERS, MOST_PARAMETERS = 320, 4, 20_000_000
 
-_DEPTHS = ["num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "num_blocks"]
+_DEPTHS = [
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "encoder_layers",
+    "num_blocks",
+]
 # Each size, under the names that configs give it.
 _SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
@@ -34,7 +42,9 @@ _SIZES = {
     "top_k_experts",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers n_shared_experts",
 }
-_SMALL = {name: size for size, names in _SIZES.items() for name in names.split()} | dict.fromkeys(_DEPTHS, LAYERS)
+_SMALL = {name: size for size, names in _SIZES.items() for name in names.split()} | dict.fromkeys(
+    _DEPTHS, LAYERS
+)
 _REQUIRED = (  # some configs give these no default
     "head_dim num_key_value_heads num_experts_per_tok n_routed_experts n_shared_experts num_experts top_k_experts "
     "moe_intermediate_size"
@@ -46,8 +56,14 @@ _INDEXER = {
 }  # fmt: skip
 _OWN: dict[str, dict[str, Any]] = {  # what shrinking alone does not give, or leaves untried
     "dbrx": {"attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 10000.0}},
-    "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
-    "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gemma4_text": {
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
+    "gemma3n_text": {
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
     "qwen4_exp_text": _INDEXER,
     "zaya": {"num_experts_per_tok": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
@@ -65,12 +81,20 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
             continue
         if isinstance(value, dict) and name.endswith("config"):
             small[name] = _shrunk(value)
-        elif name in _SMALL and (value > 0 if type(value) is int else value is None and name in _REQUIRED.split()):
+        elif name in _SMALL and (
+            value > 0 if type(value) is int else value is None and name in _REQUIRED.split()
+        ):
             small[name] = _SMALL[name]
         elif name.endswith(("token_id", "token_index")) and value is not None:
             small[name] = 0 if name.startswith(("pad", "bos", "eos")) else VOCAB - 1
-        elif isinstance(value, list) and len(value) == depth:  # one entry for each layer: keep every kind of layer
-            kinds = [_SMALL.get(name, kind) for index, kind in enumerate(value) if kind not in value[:index]]
+        elif (
+            isinstance(value, list) and len(value) == depth
+        ):  # one entry for each layer: keep every kind of layer
+            kinds = [
+                _SMALL.get(name, kind)
+                for index, kind in enumerate(value)
+                if kind not in value[:index]
+            ]
             small[name] = (kinds * LAYERS)[:LAYERS]
         else:
             small[name] = value

@@ -14,7 +14,9 @@ from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt4
 from vllm.model_executor.layers.fusion import fused_act_quant
 from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8, modelopt, mxfp4
-from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding as packed_table
+from vllm.model_executor.layers.quantization.compressed_tensors import (
+    compressed_tensors_embedding as packed_table,
+)
 from vllm.platforms import PlatformEnum
 from vllm.scalar_type import scalar_types
 
@@ -38,20 +40,30 @@ def _spread(scales: Tensor, like: Tensor) -> Tensor:
 def _integers(words: Tensor, scales: Tensor, bits: int, zeros: Tensor | None = None) -> Tensor:
     """Zero points are packed along the outputs."""
     levels = _fields(words, bits)
-    levels = levels - (2 ** (bits - 1) if zeros is None else _spread(_fields(zeros.mT, bits).mT, levels))
+    levels = levels - (
+        2 ** (bits - 1) if zeros is None else _spread(_fields(zeros.mT, bits).mT, levels)
+    )
     return levels * _spread(scales, levels)
 
 
 def _rounded(inputs: Tensor, dtype: torch.dtype, group: int = 0) -> Tensor:
     """Dynamic activations, by token or in groups."""
     blocks = inputs.float().unflatten(-1, (-1, group or inputs.shape[-1]))
-    steps = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-20) / (127 if dtype == torch.int8 else 448)
-    levels = (blocks / steps).round() if dtype == torch.int8 else (blocks / steps).clamp(-448, 448).to(dtype).float()
+    steps = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-20) / (
+        127 if dtype == torch.int8 else 448
+    )
+    levels = (
+        (blocks / steps).round()
+        if dtype == torch.int8
+        else (blocks / steps).clamp(-448, 448).to(dtype).float()
+    )
     return (levels * steps).flatten(-2)
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return functional.linear(inputs.float(), weight, None if bias is None else bias.float()).to(dtype)
+    return functional.linear(inputs.float(), weight, None if bias is None else bias.float()).to(
+        dtype
+    )
 
 
 class PackedIntegers(kernels.MPLinearKernel):
@@ -74,16 +86,22 @@ class PackedIntegers(kernels.MPLinearKernel):
         return _product(x, layer.plain, bias, x.dtype)
 
 
-def _replace_linear(kernel: Any, weight: Callable[[Any], Tensor], inputs: Callable[[Tensor], Tensor]) -> None:
+def _replace_linear(
+    kernel: Any, weight: Callable[[Any], Tensor], inputs: Callable[[Tensor], Tensor]
+) -> None:
     kernel.is_supported = kernel.can_implement = classmethod(lambda *_: (True, None))
     kernel.process_weights_after_loading = lambda *_: None
-    kernel.apply_weights = lambda _, layer, x, bias=None, **__: _product(inputs(x), weight(layer), bias, x.dtype)
+    kernel.apply_weights = lambda _, layer, x, bias=None, **__: _product(
+        inputs(x), weight(layer), bias, x.dtype
+    )
 
 
 def _replace_experts(method: Any, weight: Callable[[Any, Any, str], Tensor]) -> None:
     """Activations stay float."""
 
-    def apply(self: Any, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
+    def apply(
+        self: Any, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any
+    ) -> Tensor:
         total = torch.zeros(x.shape)
         matrices = zip(weight(self, layer, "w13"), weight(self, layer, "w2"), strict=True)
         for expert, (inward, down) in enumerate(matrices):
@@ -96,7 +114,9 @@ def _replace_experts(method: Any, weight: Callable[[Any, Any, str], Tensor]) -> 
             else:  # gpt-oss
                 gate, up = (x.float() @ inward.T + inner[expert]).unflatten(-1, (-1, 2)).unbind(-1)
                 gate, up = gate.clamp(max=7), up.clamp(-7, 7)
-                total += share * ((gate * (1.702 * gate).sigmoid() * (up + 1)) @ down.T + outer[expert])
+                total += share * (
+                    (gate * (1.702 * gate).sigmoid() * (up + 1)) @ down.T + outer[expert]
+                )
         return total.to(x.dtype)
 
     method.apply, method.is_monolithic = apply, False
@@ -114,11 +134,15 @@ def _blocks(layer: Any) -> Tensor:
 
 def _fp4(pairs: Tensor, scales: Tensor) -> Tensor:
     levels = _FP4[torch.stack([pairs % 16, pairs // 16], -1).flatten(-2).long()]
-    return _scaled(levels, (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float())
+    return _scaled(
+        levels, (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+    )
 
 
 def _integer_experts(method: Any, layer: Any, name: str) -> Tensor:
-    words, scales, zeros = (getattr(layer, f"{name}_weight_{part}", None) for part in ("packed", "scale", "zero_point"))
+    words, scales, zeros = (
+        getattr(layer, f"{name}_weight_{part}", None) for part in ("packed", "scale", "zero_point")
+    )
     return _integers(words, scales, method.num_bits, zeros)
 
 
@@ -144,13 +168,18 @@ def _gptq_experts(method: Any, layer: Any, name: str) -> Tensor:
 
 def _awq_experts(_: Any, layer: Any, name: str) -> Tensor:
     codes, zeros = (
-        _fields(getattr(layer, f"{name}_{part}"), 4).unflatten(-1, (-1, 8))[..., _AWQ_PLACES].flatten(-2).mT
+        _fields(getattr(layer, f"{name}_{part}"), 4)
+        .unflatten(-1, (-1, 8))[..., _AWQ_PLACES]
+        .flatten(-2)
+        .mT
         for part in ("qweight", "qzeros")
     )
     return _scaled(codes - _spread(zeros, codes), getattr(layer, f"{name}_scales").mT)
 
 
-def _static_fp8(inputs: Tensor, scale: Tensor | None = None, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+def _static_fp8(
+    inputs: Tensor, scale: Tensor | None = None, *_: Any, **__: Any
+) -> tuple[Tensor, Tensor]:
     scale = inputs.float().abs().max().reshape(1) / 448 if scale is None else scale
     return (inputs.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
@@ -169,19 +198,30 @@ def install() -> None:
     fused_act_quant._FUSED_ACT_QUANT.clear()
     _custom_ops.scaled_fp8_quant = _static_fp8
     _replace_linear(
-        kernels.EmulationMxfp4LinearKernel, lambda layer: _fp4(layer.weight, layer.weight_scale), Tensor.float
+        kernels.EmulationMxfp4LinearKernel,
+        lambda layer: _fp4(layer.weight, layer.weight_scale),
+        Tensor.float,
     )
-    _replace_linear(kernels.CPUFp8BlockScaledMMKernel, _blocks, lambda x: _rounded(x, torch.float8_e4m3fn, 128))
+    _replace_linear(
+        kernels.CPUFp8BlockScaledMMKernel, _blocks, lambda x: _rounded(x, torch.float8_e4m3fn, 128)
+    )
     _replace_linear(kernels.CPUInt8ScaledMMLinearKernel, _blocks, lambda x: _rounded(x, torch.int8))
     # On a CPU, vLLM refuses 8 bits before it looks for a kernel. Its rule for groups still applies.
     check = auto_gptq.verify_marlin_supported
-    auto_gptq.verify_marlin_supported = lambda quant_type, group_size: check(scalar_types.uint4b8, group_size)
+    auto_gptq.verify_marlin_supported = lambda quant_type, group_size: check(
+        scalar_types.uint4b8, group_size
+    )
     packed, *scaled = (
-        import_module(f"{packed_table.__package__}.compressed_tensors_moe.compressed_tensors_moe_{scheme}")
+        import_module(
+            f"{packed_table.__package__}.compressed_tensors_moe.compressed_tensors_moe_{scheme}"
+        )
         for scheme in ("wna16", "w8a8_fp8", "w8a8_int8", "w4a4_nvfp4", "w4a4_mxfp4")
     )
     for module in (packed, auto_awq, auto_gptq):
-        module.select_wna16_moe_backend = lambda *_, **__: (packed.WNA16MoEBackend.CPU, CPUExpertsInt4)
+        module.select_wna16_moe_backend = lambda *_, **__: (
+            packed.WNA16MoEBackend.CPU,
+            CPUExpertsInt4,
+        )
     _replace_experts(auto_awq.AutoAWQMoEMethod, _awq_experts)
     _replace_experts(auto_gptq.AutoGPTQMoEMethod, _gptq_experts)
     _replace_experts(packed.CompressedTensorsWNA16MoEMethod, _integer_experts)
@@ -189,5 +229,8 @@ def install() -> None:
         for name, member in list(vars(module).items()):
             if name.startswith("select_") and name.endswith("_moe_backend"):
                 setattr(module, name, lambda *_, **__: (None, CPUExpertsInt4))
-            elif hasattr(member, "get_fused_moe_quant_config") and member.__module__ == module.__name__:
+            elif (
+                hasattr(member, "get_fused_moe_quant_config")
+                and member.__module__ == module.__name__
+            ):
                 _replace_experts(member, _scaled_experts)

@@ -24,7 +24,11 @@ float model. If a recipe's keys would overrule a preset that the command line na
 
 def table(header: str, rows: list[tuple[str, ...]]) -> list[str]:
     names = header.split(", ")
-    return ["", *(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])] if rows else []
+    return (
+        ["", *(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])]
+        if rows
+        else []
+    )
 
 
 def commented(path: Path, prefix: str = "") -> Iterator[tuple[str, str, str]]:
@@ -43,9 +47,13 @@ def group(folder: Path) -> list[str]:
         own = yaml.safe_load(path.read_text())
         explained = {key for key, _, _ in commented(path)}
         changed = [
-            f"`{key}={own[key]}`" for key in own if key not in ("defaults", "_target_") and f"`{key}`" not in explained
+            f"`{key}={own[key]}`"
+            for key in own
+            if key not in ("defaults", "_target_") and f"`{key}`" not in explained
         ]
-        rows.append((f"`{folder.name}={path.stem}`", File(Tree(), path).purpose(), ", ".join(changed)))
+        rows.append(
+            (f"`{folder.name}={path.stem}`", File(Tree(), path).purpose(), ", ".join(changed))
+        )
     for path in files:
         heirs = [each.stem for each in presets if inherits(each, path)]
         keys += [
@@ -70,7 +78,9 @@ def page() -> str:
     lines = [
         INTRODUCTION,
         "## Recipes",
-        *table("Recipe, For", [(f"`{path.stem}`", File(Tree(), path).purpose()) for path in recipes]),
+        *table(
+            "Recipe, For", [(f"`{path.stem}`", File(Tree(), path).purpose()) for path in recipes]
+        ),
     ]
     lines += [
         "",
@@ -80,7 +90,9 @@ def page() -> str:
     for name in GROUPS:
         lines += group(ROOT / "configs" / name)
     own = [(*row, path.stem) for path in recipes for row in commented(path)]
-    return "\n".join([*lines, "", "## Keys of single recipes", *table("Key, Default, Meaning, In", own), ""])
+    return "\n".join(
+        [*lines, "", "## Keys of single recipes", *table("Key, Default, Meaning, In", own), ""]
+    )
 
 
 if __name__ == "__main__":

@@ -78,7 +78,9 @@ class CachedResult:
         partial = self.folder / "partial"  # the result's lock makes this name ours
         entries = {key: Entry.of(tensor) for key, tensor in tensors.items()}
         try:
-            with closing(TensorWriter(partial, safetensors_container(entries, {"notes": json.dumps(notes)}))) as writer:
+            with closing(
+                TensorWriter(partial, safetensors_container(entries, {"notes": json.dumps(notes)}))
+            ) as writer:
                 for key, tensor in tensors.items():
                     writer.append(key, tensor)
                 digest = writer.finish()
@@ -150,5 +152,7 @@ def clear(root: Path) -> None:
     """Removes only what a cache puts there."""
     if not (root / LOCK).exists():
         return
-    with locked(root / LOCK, busy=f"A run is using the cache in {root}. Clear it when that has ended."):
+    with locked(
+        root / LOCK, busy=f"A run is using the cache in {root}. Clear it when that has ended."
+    ):
         remove_cached_files(root)

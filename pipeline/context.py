@@ -36,17 +36,25 @@ class Context:
     received: Mapping[str, Entry]  # the tensors as the stage was given them
     rank: Rank | None = None
     inputs: list[Path] = field(default_factory=list)
-    remote: list[str] = field(default_factory=list)  # inputs that are none of the user's files, by name or by digest
+    remote: list[str] = field(
+        default_factory=list
+    )  # inputs that are none of the user's files, by name or by digest
     changes: tuple[str, ...] = ()
     has_output: bool = False
     is_idle: bool = False  # a stage may say that, in this job, it does nothing
-    changed_later: list[str] = field(default_factory=list)  # stages that go on to change the tensors it reports on
+    changed_later: list[str] = field(
+        default_factory=list
+    )  # stages that go on to change the tensors it reports on
     _asides: list[Context] = field(default_factory=list)
     _identity: str | None = None
 
     def __post_init__(self) -> None:
         session = self._session
-        self.settings, self.seed, self.recipe = session.settings, session.settings.seed, session.config
+        self.settings, self.seed, self.recipe = (
+            session.settings,
+            session.settings.seed,
+            session.config,
+        )
         self.peers, self.digest = session.peers, session.inputs.digest
         self.report, self.outputs = session.report, session.outputs  # of the whole run, so far
 
@@ -66,7 +74,9 @@ class Context:
         """Declare a file that the stage reads, or a folder that it reads from: it is protected, and a file's
         content goes into cache keys and the manifest. Options of type `Path` are declared for you."""
         if not path.exists():
-            raise UserError(f"{path} does not exist. Check the path; a relative one starts at {Path.cwd()}.")
+            raise UserError(
+                f"{path} does not exist. Check the path; a relative one starts at {Path.cwd()}."
+            )
         self._session.inputs.add(path.absolute(), self.node.name)
         if path.is_file():
             self.inputs.append(path.absolute())
@@ -78,7 +88,9 @@ class Context:
         A path goes into a message through `sentence`. What a user's stage says may hold any, so it is not published.
         """
         if not (isinstance(message, Text) or self.node.is_built_in):
-            message = private(message, f"The stage {self.node.name}, which is not quantkiln's, gave a warning.")
+            message = private(
+                message, f"The stage {self.node.name}, which is not quantkiln's, gave a warning."
+            )
             self.report.private_details += details or ()
         if message not in self.report.warnings:
             self.report.warnings.append(message)
@@ -116,14 +128,18 @@ class Context:
             return decisions.guess(stage, guesses)
         decisions.works[stage].append(work)
         name = digest_of(stage, work.label, work.key and work.key())
-        if name not in decisions.made and decisions.is_deciding:  # the work of another decision has come upon this one
+        if (
+            name not in decisions.made and decisions.is_deciding
+        ):  # the work of another decision has come upon this one
             decisions.make(name, work)
         if name in decisions.made:
             result: T = decisions.made[name]
             return result
         decisions.open.setdefault(name, work)
         if caveats is None:
-            caveats = [f"What stages.{stage} chooses is a guess. A run first does its pass {work.label}."]
+            caveats = [
+                f"What stages.{stage} chooses is a guess. A run first does its pass {work.label}."
+            ]
         self.report.guesses += caveats
         return decisions.guess(stage, guesses)
 
@@ -131,7 +147,11 @@ class Context:
         """Whatever is declared or warned of through this one stays in a session of its own."""
         session = copy(self._session)
         session.cache = self._session.cache
-        session.progress, session.outputs, session.report = Progress(quiet=True), Outputs(), Report()
+        session.progress, session.outputs, session.report = (
+            Progress(quiet=True),
+            Outputs(),
+            Report(),
+        )
         return replace(self, _session=session)
 
     def aside(self) -> Context:
@@ -163,7 +183,9 @@ class Context:
     def identity(self) -> str:
         """Stands for the store as this stage leaves it."""
         if self._identity is None:
-            self._identity = digest_of(self._origin(), self._options(), [each._origin() for each in self._asides])
+            self._identity = digest_of(
+                self._origin(), self._options(), [each._origin() for each in self._asides]
+            )
         return self._identity
 
     def _options(self) -> tuple[str, int]:
@@ -172,23 +194,38 @@ class Context:
     def _origin(self) -> str:
         files = [(self._session.inputs.name(path), self.digest(path)) for path in self.inputs]
         before = [need.identity() for need in self.needs]
-        return digest_of(before, self.node.code, files, self.remote, self.changes, self.seed, self.rank)
+        return digest_of(
+            before, self.node.code, files, self.remote, self.changes, self.seed, self.rank
+        )
 
     def _planned_origin(self) -> str:
         before = [
-            (need._planned_origin(), need._options(), [aside._planned_origin() for aside in need._asides])
+            (
+                need._planned_origin(),
+                need._options(),
+                [aside._planned_origin() for aside in need._asides],
+            )
             for need in self.needs
         ]
         settings = self.settings
-        place = (settings.device, settings.cache.root if settings.cache.enabled else settings.output)
-        return digest_of(before, self.inputs, self.remote, self.changes, self.seed, self.rank, place)
+        place = (
+            settings.device,
+            settings.cache.root if settings.cache.enabled else settings.output,
+        )
+        return digest_of(
+            before, self.inputs, self.remote, self.changes, self.seed, self.rank, place
+        )
 
     def _claim(self, name: str) -> str:
         path = PurePosixPath(name)
         if leaves_its_folder(name):
-            raise UserError(f"stages.{self.node.name} would write {name}, outside the output. Use a relative name.")
+            raise UserError(
+                f"stages.{self.node.name} would write {name}, outside the output. Use a relative name."
+            )
         spelling = str.lower if IGNORES_CASE else str
         if spelling(str(path)) in map(spelling, (*self.outputs.files, *self.outputs.tensor_files)):
-            raise UserError(f"{path} would be written twice. Give stages.{self.node.name} its own folder or file name.")
+            raise UserError(
+                f"{path} would be written twice. Give stages.{self.node.name} its own folder or file name."
+            )
         self.has_output = True
         return str(path)

@@ -17,11 +17,19 @@ T = TypeVar("T")
 class Decisions:
     """Of one plan."""
 
-    made: dict[str, Any] = field(default_factory=dict)  # by name: the results that earlier plans have found
-    refused: dict[str, int] = field(default_factory=dict)  # by stage: how many of its guesses could not be planned
-    open: dict[str, Work[Any]] = field(default_factory=dict)  # by name: the work that will make each of the others
+    made: dict[str, Any] = field(
+        default_factory=dict
+    )  # by name: the results that earlier plans have found
+    refused: dict[str, int] = field(
+        default_factory=dict
+    )  # by stage: how many of its guesses could not be planned
+    open: dict[str, Work[Any]] = field(
+        default_factory=dict
+    )  # by name: the work that will make each of the others
     with_further_guesses: set[str] = field(default_factory=set)  # stages
-    works: dict[str, list[Work[Any]]] = field(default_factory=lambda: defaultdict(list))  # made or open, by stage
+    works: dict[str, list[Work[Any]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )  # made or open, by stage
     is_deciding: bool = False  # such work is running
 
     def guess(self, stage: str, guesses: Sequence[T]) -> T:
@@ -38,7 +46,11 @@ class Decisions:
     @property
     def first(self) -> dict[str, Work[Any]]:
         """The open ones that the rest of the plan stands on, such as fetching an input."""
-        return {name: work for name, work in self.open.items() if work.cost.download or work.cost.comes_first}
+        return {
+            name: work
+            for name, work in self.open.items()
+            if work.cost.download or work.cost.comes_first
+        }
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ class FailedTrial(UserError):
     """A GPU does not compute what the CPU does. With `device=auto`, the run goes on without it."""
 
     def __init__(self, finding: str) -> None:
-        super().__init__(f"{finding} Use device=cpu, or try another version of torch or of the driver.")
+        super().__init__(
+            f"{finding} Use device=cpu, or try another version of torch or of the driver."
+        )
         self.finding = finding
 
 

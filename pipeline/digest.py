@@ -92,7 +92,9 @@ def library_versions() -> dict[str, str]:
 
 def code_digest(classes: Iterable[type]) -> str:
     """Covers each class's whole package or file, and whatever those import from outside the installed libraries."""
-    homes = {base.__module__.partition(".")[0] for cls in classes for base in cls.__mro__} | {__package__}
+    homes = {base.__module__.partition(".")[0] for cls in classes for base in cls.__mro__} | {
+        __package__
+    }
     digests: dict[Path, str] = {}
     pending = list(homes - sys.stdlib_module_names)
     for name in pending:  # which grows
@@ -115,17 +117,29 @@ def _own_digests(package: str) -> dict[Path, str]:
 def _places(name: str) -> list[Path]:
     """A top-level module's file, or a package's folders."""
     spec = sys.modules[name].__spec__ if name in sys.modules else find_spec(name)
-    file = getattr(sys.modules.get(name), "__file__", None) or (spec.origin if spec and spec.has_location else None)
-    return [Path(each) for each in (spec and spec.submodule_search_locations) or ([file] if file else [])]
+    file = getattr(sys.modules.get(name), "__file__", None) or (
+        spec.origin if spec and spec.has_location else None
+    )
+    return [
+        Path(each)
+        for each in (spec and spec.submodule_search_locations) or ([file] if file else [])
+    ]
 
 
 def _is_users(name: str) -> bool:
-    libraries = [Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix, site.getusersitepackages())]
+    libraries = [
+        Path(prefix).resolve()
+        for prefix in (sys.prefix, sys.base_prefix, site.getusersitepackages())
+    ]
     return any(not any(map(place.resolve().is_relative_to, libraries)) for place in _places(name))
 
 
 def _sources(name: str) -> list[Path]:
-    return [file for place in _places(name) for file in ([place] if place.is_file() else place.rglob("*.py"))]
+    return [
+        file
+        for place in _places(name)
+        for file in ([place] if place.is_file() else place.rglob("*.py"))
+    ]
 
 
 def imports_in(source: bytes) -> Iterator[str]:

@@ -25,7 +25,11 @@ class Entry:
     __slots__ = ("_cut", "compute", "dtype", "inputs", "shape")
 
     def __init__(
-        self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[..., torch.Tensor], *inputs: Lazy
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        compute: Callable[..., torch.Tensor],
+        *inputs: Lazy,
     ) -> None:
         self.shape, self.dtype, self.compute, self.inputs = tuple(shape), dtype, compute, inputs
         self._cut: weakref.ref[_Cut] | None = None
@@ -62,12 +66,16 @@ class Entry:
         dtype: torch.dtype | None = None,
     ) -> Entry:
         """`function(value, *other values)`, lazily. State the shape and the dtype if it changes them."""
-        return Entry(self.shape if shape is None else shape, dtype or self.dtype, function, self, *others)
+        return Entry(
+            self.shape if shape is None else shape, dtype or self.dtype, function, self, *others
+        )
 
     def to(self, dtype: torch.dtype) -> Entry:
         return self if dtype == self.dtype else self.each(lambda value: value.to(dtype), dtype)
 
-    def each(self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> Entry:
+    def each(
+        self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype
+    ) -> Entry:
         """Like `map`, for a function that may be given the tensor a piece at a time."""
         return self.map(elementwise, dtype=dtype)
 
@@ -75,8 +83,12 @@ class Entry:
         if length == self.shape[axis]:
             return self
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
-        is_share = 0 < self.shape[axis] <= MOST_SHARES * length and not (start % length or self.shape[axis] % length)
-        if not is_share or self.nbytes > TASK_BYTES:  # for a large one, an unwanted copy costs more than the calls
+        is_share = 0 < self.shape[axis] <= MOST_SHARES * length and not (
+            start % length or self.shape[axis] % length
+        )
+        if (
+            not is_share or self.nbytes > TASK_BYTES
+        ):  # for a large one, an unwanted copy costs more than the calls
             return Entry(shape, self.dtype, lambda value: value.narrow(axis, start, length), self)
         cut = self._cut and self._cut()
         if not cut or (cut.axis, cut.length) != (axis, length):
@@ -84,7 +96,11 @@ class Entry:
         return Entry(shape, self.dtype, itemgetter(start // length), cut)
 
     def reshape(self, *shape: int) -> Entry:
-        return self if shape == self.shape else _Reshaped(shape, self.dtype, lambda value: value.reshape(shape), self)
+        return (
+            self
+            if shape == self.shape
+            else _Reshaped(shape, self.dtype, lambda value: value.reshape(shape), self)
+        )
 
     def transpose(self) -> Entry:
         return self.map(lambda value: value.T, shape=self.shape[::-1])
@@ -103,7 +119,9 @@ class _Cut:
         self.inputs, self.axis, self.length = (whole,), axis, length
 
     def evaluate(self, whole: torch.Tensor) -> Sequence[torch.Tensor]:
-        split: Callable[..., Any] = torch.split_copy if self.axis else torch.split  # runs of rows need no copy
+        split: Callable[..., Any] = (
+            torch.split_copy if self.axis else torch.split
+        )  # runs of rows need no copy
         return tuple(split(whole, self.length, self.axis))
 
 
@@ -127,14 +145,18 @@ class _Joined(Entry):
         self.parts = parts
         self.starts = list(accumulate((part.shape[0] for part in parts), initial=0))
 
-    def each(self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> Entry:
+    def each(
+        self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype
+    ) -> Entry:
         return _Joined([part.each(elementwise, dtype) for part in self.parts])
 
     def narrow(self, axis: int, start: int, length: int) -> Entry:
         if axis:
             return _Joined([part.narrow(axis, start, length) for part in self.parts])
         kept = []
-        for number in range(bisect_right(self.starts, start) - 1, bisect_left(self.starts, start + length)):
+        for number in range(
+            bisect_right(self.starts, start) - 1, bisect_left(self.starts, start + length)
+        ):
             part, before = self.parts[number], self.starts[number]
             first, end = max(start - before, 0), min(start + length - before, part.shape[0])
             if first < end:
@@ -170,7 +192,9 @@ def _in_one_dtype(parts: Sequence[Entry]) -> Sequence[Entry]:
         widest = reduce(torch.promote_types, dtypes)
     except RuntimeError as error:
         names = listed(sorted(map(str, dtypes)), "and")
-        raise UserError(f"Tensors of {names} cannot be joined. Give them one dtype with to().") from error
+        raise UserError(
+            f"Tensors of {names} cannot be joined. Give them one dtype with to()."
+        ) from error
     return [part.to(widest) for part in parts]
 
 

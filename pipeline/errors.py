@@ -17,7 +17,9 @@ def refuse(problems: Iterable[str]) -> None:
     if len(found) == 1:
         raise UserError(found[0])
     if found:
-        raise UserError(f"{len(found)} problems:\n" + "\n".join(f"- {problem}" for problem in found))
+        raise UserError(
+            f"{len(found)} problems:\n" + "\n".join(f"- {problem}" for problem in found)
+        )
 
 
 @contextmanager
@@ -41,19 +43,27 @@ def writing() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, UserError) or not is_out_of_disk(error):
             raise
-        raise UserError(f"The disk is full ({cause(error)}). Free space, or move output or cache.dir.") from error
+        raise UserError(
+            f"The disk is full ({cause(error)}). Free space, or move output or cache.dir."
+        ) from error
 
 
 def is_out_of_disk(error: BaseException) -> bool:
     """Libraries in Rust and C++ raise errors of their own, with the system's words in them."""
     codes = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
-    return getattr(error, "errno", None) in codes or any(os.strerror(code) in str(error) for code in codes)
+    return getattr(error, "errno", None) in codes or any(
+        os.strerror(code) in str(error) for code in codes
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has a class for it on CUDA only."""
     kind = type(error).__name__
-    words = ("DefaultCPUAllocator: can't allocate", "DefaultCPUAllocator: not enough", "MPS backend out of memory")
+    words = (
+        "DefaultCPUAllocator: can't allocate",
+        "DefaultCPUAllocator: not enough",
+        "MPS backend out of memory",
+    )
     return kind in ("MemoryError", "OutOfMemoryError") or any(each in str(error) for each in words)
 
 

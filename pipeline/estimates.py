@@ -27,7 +27,10 @@ from pipeline.pull import TASK_BYTES
 
 INTERPRETER_BYTES = 270_000_000  # Python with torch imported
 CUDA_BYTES = 1_000_000_000  # of the host's memory, for CUDA's libraries
-SPARE_SHARE, SPARE_BYTES = 0.02, 2_000_000  # of disk, for the cache's headers, the manifest and half-filled blocks
+SPARE_SHARE, SPARE_BYTES = (
+    0.02,
+    2_000_000,
+)  # of disk, for the cache's headers, the manifest and half-filled blocks
 ASSUMED_GPU_RATE = 50e12  # operations a second
 PROBED_BYTES = 1 << 25
 READING = 1 / 3  # the time to read a byte, as a share of that to write and flush one
@@ -46,7 +49,9 @@ class Estimates:
 
     def memory(self) -> int:
         """The costliest work, or the tensors that are in flight while writing. On a Mac, with the GPU's part."""
-        writing = (self.plan.session.settings.workers + 1) * (3 * max(self._sizes, default=0) + 2 * TASK_BYTES)
+        writing = (self.plan.session.settings.workers + 1) * (
+            3 * max(self._sizes, default=0) + 2 * TASK_BYTES
+        )
         most = max((work.cost.memory for work in self.plan.work), default=0)
         for_the_gpu = self.gpu_memory()
         if for_the_gpu and has_own_memory(self.plan.session.settings.device_type):
@@ -69,9 +74,14 @@ class Estimates:
         pieces: dict[tuple[str, Hashable], float] = {}
         for work in plan.work:
             if not work.is_done:
-                pieces |= {(work.label, piece): amount for piece, amount in work.pieces(work.cost.seconds).items()}
+                pieces |= {
+                    (work.label, piece): amount
+                    for piece, amount in work.pieces(work.cost.seconds).items()
+                }
         if plan.output_bytes():
-            read = sum(stamp[2] for source in session.inputs.declared.values() if (stamp := source.stamp))
+            read = sum(
+                stamp[2] for source in session.inputs.declared.values() if (stamp := source.stamp)
+            )
             moved = plan.output_bytes() + READING * (read + sum(self._downloads.values()))
             writing = moved * seconds_per_byte(_existing(session.output.path.parent))
             computing = sum(self._sizes) * seconds_per_element() + self._lazy_seconds
@@ -96,7 +106,9 @@ class Estimates:
         for work in self.plan.work:
             if work.cost.download:
                 folder, estimate = work.cost.download
-                downloads |= {(folder, piece): count for piece, count in work.pieces(estimate).items()}
+                downloads |= {
+                    (folder, piece): count for piece, count in work.pieces(estimate).items()
+                }
         return downloads
 
     def disk(self) -> list[tuple[Path, int]]:
@@ -110,25 +122,42 @@ class Estimates:
     def disk_by_piece(self) -> dict[tuple[Path, Hashable], int]:
         """By folder and piece. A piece that several plans have is stored once."""
         session = self.plan.session
-        small = (content for content in session.outputs.files.values() if isinstance(content, bytes | Path))
-        written = sum(len(content) if isinstance(content, bytes) else content.stat().st_size for content in small)
+        small = (
+            content
+            for content in session.outputs.files.values()
+            if isinstance(content, bytes | Path)
+        )
+        written = sum(
+            len(content) if isinstance(content, bytes) else content.stat().st_size
+            for content in small
+        )
         written += sum(file.container.size for file in session.outputs.tensor_files.values())
         copied = sum(sum(work.pieces(work.cost.copied).values()) for work in self.plan.work)
         scratch = max((work.cost.scratch for work in self.plan.work), default=0)
-        pieces: dict[tuple[Path, Hashable], float] = {(session.output.path, "output"): written + copied + scratch}
+        pieces: dict[tuple[Path, Hashable], float] = {
+            (session.output.path, "output"): written + copied + scratch
+        }
         pieces |= self._downloads
         cache = session.cache.root.absolute()
         for work in self.plan.work:
-            pieces |= {(cache, piece): count for piece, count in work.pieces(work.cost.cached).items()}
-        spare = {(folder, "spare"): SPARE_BYTES for folder in (cache, *(folder for folder, _ in pieces))}
+            pieces |= {
+                (cache, piece): count for piece, count in work.pieces(work.cost.cached).items()
+            }
+        spare = {
+            (folder, "spare"): SPARE_BYTES for folder in (cache, *(folder for folder, _ in pieces))
+        }
         return {key: int(count * (1 + SPARE_SHARE)) for key, count in pieces.items()} | spare
 
     def check_disk(self) -> None:
         session, needs = self.plan.session, Counter[int]()
         # A part of what it caches may be there: from a run that was stopped and left its log, or from another point.
-        has_points_before = bool(session.wishes) and any(session.output.path.parent.glob(f"*/{NAME}"))
+        has_points_before = bool(session.wishes) and any(
+            session.output.path.parent.glob(f"*/{NAME}")
+        )
         is_begun = session.output.log.exists() or has_points_before
-        held = sum(kind["bytes"] for kind in contents(session.cache.root).values()) if is_begun else 0
+        held = (
+            sum(kind["bytes"] for kind in contents(session.cache.root).values()) if is_begun else 0
+        )
         for path, count in self.disk():
             count = max(count - held, 0) if path == session.cache.root.absolute() else count
             folder = _existing(path)

@@ -62,7 +62,9 @@ def _execute(job: Job, progress: Progress, confined: bool) -> Outcome:
         done = peers.by_leader(lambda: _claim(plan, held))
         held.enter_context(session.cache.in_use)
         with progress.job():
-            outcome = Outcome(session.output.path, done or _produce(_decided(plan), started), fresh=not done)
+            outcome = Outcome(
+                session.output.path, done or _produce(_decided(plan), started), fresh=not done
+            )
         session.cache.in_use.close()
         if peers.leads and not done and session.settings.cache.enabled and job.trims_cache:
             trim(session.cache.root, session.settings.cache.max_gb * 1e9)
@@ -104,15 +106,23 @@ def check_vacant(plan: Plan) -> Manifest | None:
     with suppress(UserError):
         return Manifest.read(output.path)
     names = listed(sorted(path.name for path in output.path.iterdir()), "and", limit=4)
-    raise UserError(f"{output.path} already holds {names}. Choose another output, or replace it with overwrite=true.")
+    raise UserError(
+        f"{output.path} already holds {names}. Choose another output, or replace it with overwrite=true."
+    )
 
 
 def finished(plan: Plan) -> Manifest | None:
     """The manifest of the output, if that is this very job's result and whole. Any other content is refused."""
     path, earlier = plan.session.output.path, check_vacant(plan)
     if earlier and (earlier.identity != plan.identity() or earlier.damage(path)):
-        what = "a damaged copy of this result" if earlier.identity == plan.identity() else "the result of another run"
-        raise UserError(f"{path} already holds {what}. Choose another output, or replace it with overwrite=true.")
+        what = (
+            "a damaged copy of this result"
+            if earlier.identity == plan.identity()
+            else "the result of another run"
+        )
+        raise UserError(
+            f"{path} already holds {what}. Choose another output, or replace it with overwrite=true."
+        )
     return earlier
 
 
@@ -148,14 +158,21 @@ def _decided(plan: Plan) -> Plan:
 def _produce(plan: Plan, started: float) -> Manifest:
     session, peers = plan.session, plan.session.peers
     with ThreadPoolExecutor(1) as background:
-        sources = [path for path, source in session.inputs.declared.items() if source.stamp and peers.leads]
+        sources = [
+            path for path, source in session.inputs.declared.items() if source.stamp and peers.leads
+        ]
         digests = [background.submit(session.inputs.digest, path) for path in sources]
         try:
             contents = small_files(session)
             reports = {name: work.result() for name, work in session.outputs.reports.items()}
             files = write_tensor_files(session)
             inputs = [
-                InputRecord(session.inputs.declared[path].stage, str(path), path.stat().st_size, digest.result())
+                InputRecord(
+                    session.inputs.declared[path].stage,
+                    str(path),
+                    path.stat().st_size,
+                    digest.result(),
+                )
                 for path, digest in zip(sources, digests, strict=True)
             ]
         finally:
@@ -178,7 +195,9 @@ def _produce(plan: Plan, started: float) -> Manifest:
             metrics=_metrics(reports),
             commands=list(map(str, session.report.commands)),
             warnings=list(map(str, session.report.warnings)),
-            notes=session.report.details | {PUBLIC: plan.for_the_public()} | ({"code": code} if code else {}),
+            notes=session.report.details
+            | {PUBLIC: plan.for_the_public()}
+            | ({"code": code} if code else {}),
             failures=session.report.failures,
             reused=dict(session.cache.reused),
             seconds=round(time.monotonic() - started, 2),
@@ -227,7 +246,9 @@ def _logged(session: Session) -> Iterator[None]:
         raise
     except BaseException as error:
         progress.record(traceback.format_exc())
-        progress.say(f"The run stopped, and wrote nothing to {session.output.path}. Its log is {log}")
+        progress.say(
+            f"The run stopped, and wrote nothing to {session.output.path}. Its log is {log}"
+        )
         if isinstance(error, KeyboardInterrupt):
             progress.say(_what_is_kept(session))
         raise

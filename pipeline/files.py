@@ -24,7 +24,9 @@ JSON_LIMIT = 100_000_000  # bytes; the safetensors library allows a header the s
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path, "Correct or restore the file."):
         if path.stat().st_size > JSON_LIMIT:
-            raise UserError(f"{path} is larger than the limit of {size(JSON_LIMIT)} for a JSON file.")
+            raise UserError(
+                f"{path} is larger than the limit of {size(JSON_LIMIT)} for a JSON file."
+            )
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict):
             raise ValueError("it holds no JSON object")
@@ -56,7 +58,9 @@ def locked(path: Path, shared: bool = False, busy: str | None = None) -> Iterato
                 if busy:
                     raise UserError(busy)
                 time.sleep(RETRY_SECONDS)
-            if os.fstat(file.fileno()).st_nlink:  # or else its last holder removed it while we waited
+            if os.fstat(
+                file.fileno()
+            ).st_nlink:  # or else its last holder removed it while we waited
                 yield
                 return
 

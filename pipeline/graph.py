@@ -28,7 +28,9 @@ class Job:
     aliases: dict[str, str] = field(default_factory=dict)
     problems: tuple[str, ...] = ()  # found while composing, and reported with the graph's own
     warnings: tuple[str, ...] = ()
-    checkpoint_files: str = ""  # a pattern for the names of a checkpoint's own files, which a run may replace
+    checkpoint_files: str = (
+        ""  # a pattern for the names of a checkpoint's own files, which a run may replace
+    )
     wishes: Wishes = field(default_factory=dict)  # of the points of its sweep
     trims_cache: bool = True  # or else a later point needs what it leaves there
 
@@ -56,7 +58,11 @@ class Node:
 def stages_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The recipe's stages, without those that were dropped by setting them to null."""
     stages = config.get("stages")
-    return {name: spec for name, spec in stages.items() if spec is not None} if isinstance(stages, dict) else {}
+    return (
+        {name: spec for name, spec in stages.items() if spec is not None}
+        if isinstance(stages, dict)
+        else {}
+    )
 
 
 def needs_of(spec: Any) -> tuple[str, ...]:
@@ -66,7 +72,13 @@ def needs_of(spec: Any) -> tuple[str, ...]:
 
 def targets_of(value: Any) -> Iterator[str]:
     """Every name in a config that building it would import."""
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    items = (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, list)
+        else ()
+    )
     for key, item in items:
         if key == "_target_":
             yield str(item)
@@ -79,11 +91,15 @@ def build(job: Job) -> tuple[Settings, list[Node]]:
     if job.folder and str(job.folder) not in sys.path:
         sys.path.append(str(job.folder))  # last, so that a user's file never hides a library
     top = Builder()
-    settings = top.instance(Settings, {k: job.config[k] for k in parameters(Settings) if k in job.config}, "")
+    settings = top.instance(
+        Settings, {k: job.config[k] for k in parameters(Settings) if k in job.config}, ""
+    )
     specs = stages_of(job.config)
     problems = [*job.problems, *top.problems, *_shadowed(job)]
     if not specs:
-        problems.append("The recipe has no stages. Start it with `defaults: [base, _self_]`, or add `stages:`.")
+        problems.append(
+            "The recipe has no stages. Start it with `defaults: [base, _self_]`, or add `stages:`."
+        )
     order = _order(specs, problems)
     nodes = {name: _node(name, spec, job, problems) for name, spec in specs.items()}
     refuse(problems)
@@ -94,11 +110,16 @@ def _order(specs: Mapping[str, Any], problems: list[str]) -> list[str]:
     edges = {name: needs_of(spec) for name, spec in specs.items()}
     for name, needs in edges.items():
         unknown = [need for need in needs if need not in specs]
-        problems += [f"stages.{name} needs {need}, which is no stage. {choices(need, specs)}" for need in unknown]
+        problems += [
+            f"stages.{name} needs {need}, which is no stage. {choices(need, specs)}"
+            for need in unknown
+        ]
     try:
         return list(TopologicalSorter(edges).static_order())
     except CycleError as error:
-        problems.append(f"The stages form a cycle: {' -> '.join(error.args[1])}. Remove one of these needs.")
+        problems.append(
+            f"The stages form a cycle: {' -> '.join(error.args[1])}. Remove one of these needs."
+        )
         return []
 
 
@@ -110,13 +131,19 @@ def _node(name: str, spec: Any, job: Job, problems: list[str]) -> Node | None:
     try:
         cls = locate(spec["_target_"])
     except UserError as error:
-        problems.append(f"{key}._target_: {error}. A stage of your own goes in a file beside the recipe.")
+        problems.append(
+            f"{key}._target_: {error}. A stage of your own goes in a file beside the recipe."
+        )
         return None
     if not isinstance(cls, type) or not callable(getattr(cls, "run", None)):
-        problems.append(f"{key}._target_: {spec['_target_']} is not a class with a run(store, ctx) method.")
+        problems.append(
+            f"{key}._target_: {spec['_target_']} is not a class with a run(store, ctx) method."
+        )
         return None
     builder = Builder(job.aliases)
-    stage = builder.instance(cls, {k: v for k, v in spec.items() if k not in ("_target_", "needs")}, key)
+    stage = builder.instance(
+        cls, {k: v for k, v in spec.items() if k not in ("_target_", "needs")}, key
+    )
     problems += builder.problems
     options = json.dumps(builder.settings, sort_keys=True)
     classes, paths, places = frozenset(builder.classes), tuple(builder.paths), tuple(builder.places)
@@ -130,7 +157,11 @@ def _shadowed(job: Job) -> Iterator[str]:
     for target in targets_of(stages_of(job.config)):
         module, _, attribute = target.partition(".")
         own = job.folder and job.folder / f"{module}.py"
-        if own and own.is_file() and f"class {attribute}" in own.read_text(encoding="utf-8", errors="replace"):
+        if (
+            own
+            and own.is_file()
+            and f"class {attribute}" in own.read_text(encoding="utf-8", errors="replace")
+        ):
             found = find_spec(module)
             if found and Path(found.origin or "").resolve() != own.resolve():
                 yield f"{own} is hidden by the installed module {module} ({found.origin}). Rename your file."

@@ -37,4 +37,6 @@ class Inputs:
     def refuse_changes(self) -> None:
         for path, declared in self.declared.items():
             if declared.stamp and not (path.exists() and stamp(path) == declared.stamp):
-                raise UserError(f"{path} changed during the run, so the result was not kept. Run again.")
+                raise UserError(
+                    f"{path} changed during the run, so the result was not kept. Run again."
+                )

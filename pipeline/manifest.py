@@ -65,27 +65,41 @@ class Manifest:
             raise UserError(f"{folder} has no {NAME}. Name the output folder of a finished run.")
         content = read_json(path)
         if (version := content.get("format_version")) != FORMAT_VERSION:
-            raise UserError(f"{path} has format version {version!r}, not {FORMAT_VERSION}. Upgrade quantkiln.")
+            raise UserError(
+                f"{path} has format version {version!r}, not {FORMAT_VERSION}. Upgrade quantkiln."
+            )
         builder = Builder(imports=False)
         manifest: Manifest | None = builder.instance(Manifest, content, "")
         if manifest is None:
-            raise UserError(f"{path} is damaged: {builder.problems[0][:200]} Restore it, or run the recipe again.")
+            raise UserError(
+                f"{path} is damaged: {builder.problems[0][:200]} Restore it, or run the recipe again."
+            )
         for name in manifest.files:
             if leaves_its_folder(name) or "\0" in name:
-                raise UserError(f"{path} names {name!r}, a file outside its folder. Run the recipe again.")
+                raise UserError(
+                    f"{path} names {name!r}, a file outside its folder. Run the recipe again."
+                )
         return manifest
 
     def write(self, folder: Path) -> None:
         """Each checkpoint in a subfolder gets a copy about itself, so that it can be moved alone."""
         for inner in self.checkpoints.keys() - {"."}:
             prefix = f"{inner}/"
-            files = {name.removeprefix(prefix): file for name, file in self.files.items() if name.startswith(prefix)}
-            replace(self, folder=inner, files=files, checkpoints={".": self.checkpoints[inner]}).write(folder / inner)
+            files = {
+                name.removeprefix(prefix): file
+                for name, file in self.files.items()
+                if name.startswith(prefix)
+            }
+            replace(
+                self, folder=inner, files=files, checkpoints={".": self.checkpoints[inner]}
+            ).write(folder / inner)
         write_atomically(folder / NAME, json_bytes(asdict(self.sealed())))
 
     def damage(self, folder: Path, unread: Collection[str] = ()) -> list[str]:
         """How the files differ from what was written. Reads every byte, but for the files that are `unread`."""
-        found = [f"{NAME} has changed since it was written."] if self.seal != self.sealed().seal else []
+        found = (
+            [f"{NAME} has changed since it was written."] if self.seal != self.sealed().seal else []
+        )
         for name, record in self.files.items():
             path = folder / name
             if not path.is_file():

@@ -63,13 +63,17 @@ class Builder:
 
     def __init__(self, aliases: Mapping[str, str] | None = None, imports: bool = True) -> None:
         self.imports = imports  # whether a nested `_target_` may choose a subclass
-        self.aliases = aliases or {}  # stages.quantize.weights -> quant, where one is just "${quant}"
+        self.aliases = (
+            aliases or {}
+        )  # stages.quantize.weights -> quant, where one is just "${quant}"
         self.problems: list[str] = []
         # What the built objects' results depend on: their code, the files they were given, their other options.
         self.classes: set[type] = set()
         self.paths: list[Path] = []
         self.settings: dict[str, str] = {}
-        self.places: list[str] = []  # the values, as they were given, of the options that hold a path or a pattern
+        self.places: list[
+            str
+        ] = []  # the values, as they were given, of the options that hold a path or a pattern
 
     def instance(self, cls: type, options: Mapping[str, Any], key: str) -> Any:
         """`cls(**options)`, or None after noting what is wrong."""
@@ -77,7 +81,9 @@ class Builder:
         for name, value in options.items():
             where = self.aliases.get(f"{key}.{name}", f"{key}.{name}").lstrip(".")
             if name not in known:
-                self.problems.append(f"{where} is not an option of {cls.__name__}. {choices(str(name), known)}")
+                self.problems.append(
+                    f"{where} is not an option of {cls.__name__}. {choices(str(name), known)}"
+                )
                 continue
             try:
                 arguments[name] = self._convert(value, known[name][0], where)
@@ -95,11 +101,15 @@ class Builder:
             return None
         self.classes.add(cls)
         self.paths += [value for value in _leaves(arguments) if isinstance(value, Path)]
-        self.places += map(str, filter(None, _leaves([options[name] for name in options if _is_place(known[name][0])])))
+        self.places += map(
+            str,
+            filter(None, _leaves([options[name] for name in options if _is_place(known[name][0])])),
+        )
         self.settings |= {
             f"{key}.{name}": cls.__qualname__ if name == "_target_" else repr(arguments[name])
             for name in ("_target_", *arguments)
-            if name == "_target_" or ("location" not in get_args(known[name][0]) and _is_plain(arguments[name]))
+            if name == "_target_"
+            or ("location" not in get_args(known[name][0]) and _is_plain(arguments[name]))
         }
         return built
 
@@ -109,7 +119,9 @@ class Builder:
             return value
         if origin is Annotated:
             result = self._convert(value, arguments[0], key)
-            if ("positive" in arguments and result <= 0) or ("not negative" in arguments and result < 0):
+            if ("positive" in arguments and result <= 0) or (
+                "not negative" in arguments and result < 0
+            ):
                 raise _Mismatch
             return result
         if origin in (Union, UnionType):
@@ -126,11 +138,16 @@ class Builder:
             items = [value] if isinstance(value, str) else value
             if isinstance(items, list | tuple):
                 each = arguments[0] if arguments else Any
-                converted = [self._convert(item, each, f"{key}.{i}") for i, item in enumerate(items)]
+                converted = [
+                    self._convert(item, each, f"{key}.{i}") for i, item in enumerate(items)
+                ]
                 return converted if (origin or hint) is list else tuple(converted)
         elif (origin or hint) in (dict, Mapping):
             if isinstance(value, dict):
-                return {k: self._convert(v, arguments[1] if arguments else Any, f"{key}.{k}") for k, v in value.items()}
+                return {
+                    k: self._convert(v, arguments[1] if arguments else Any, f"{key}.{k}")
+                    for k, v in value.items()
+                }
         elif hint in _WORDS:
             return _scalar(value, hint)
         elif isinstance(value, dict) and isinstance(hint, type):
@@ -140,7 +157,9 @@ class Builder:
     def _nested(self, node: Mapping[str, Any], base: type, key: str) -> Any:
         options = dict(node)
         try:
-            cls = locate(options.pop("_target_")) if self.imports and "_target_" in options else base
+            cls = (
+                locate(options.pop("_target_")) if self.imports and "_target_" in options else base
+            )
         except UserError as error:
             self.problems.append(f"{key}._target_: {error}.")
             return None
@@ -150,7 +169,9 @@ class Builder:
 
 
 def _is_place(hint: Any) -> bool:
-    return hint in (Path, "place") or (get_origin(hint) is not Literal and any(map(_is_place, get_args(hint))))
+    return hint in (Path, "place") or (
+        get_origin(hint) is not Literal and any(map(_is_place, get_args(hint)))
+    )
 
 
 def _scalar(value: Any, hint: type) -> Any:
@@ -175,7 +196,9 @@ def _describe(hint: Any) -> str:
         return listed(arguments, limit=20)
     if (origin or hint) in (list, tuple, Sequence):
         return "a list" + (f", each item {_describe(arguments[0])}" if arguments else "")
-    return _WORDS.get(hint) or ("a mapping" if origin else f"the options of a {getattr(hint, '__name__', 'value')}")
+    return _WORDS.get(hint) or (
+        "a mapping" if origin else f"the options of a {getattr(hint, '__name__', 'value')}"
+    )
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -20,7 +20,11 @@ class Output:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self._work = self.path.parent / f".{self.path.name}.quantkiln"
-        self.staging, self.scratch, self._old = self._work / "new", self._work / "scratch", self._work / "old"
+        self.staging, self.scratch, self._old = (
+            self._work / "new",
+            self._work / "scratch",
+            self._work / "old",
+        )
         self._given = self._work.with_name(f"{self._work.name}.given")
         self.log = self.path.parent / f"{self.path.name}{LOG}"
 
@@ -31,18 +35,26 @@ class Output:
     def check(self, inputs: Iterable[Path], precious: Iterable[Path]) -> None:
         """Refuse what no `overwrite` allows. Nothing may be written into `inputs`; `precious` must survive."""
         if character := system.forbidden_in("".join(self.path.parts[1:])):
-            raise UserError(f"output={self.path} has a {character}, which no name can hold here. Choose another.")
+            raise UserError(
+                f"output={self.path} has a {character}, which no name can hold here. Choose another."
+            )
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"output={self.path} is a file. Name a folder.")
         if os.path.ismount(self.path):
-            raise UserError(f"output={self.path} is a mount point, which cannot be replaced. Name a folder inside it.")
+            raise UserError(
+                f"output={self.path} is a mount point, which cannot be replaced. Name a folder inside it."
+            )
         inputs = list(inputs)
         for kept in (*inputs, *precious):
             if any(system.lies_in(step.resolve(), self.path) for step in _route(kept)):
-                raise UserError(f"output={self.path} is or holds {kept}, which this run needs. Choose another output.")
+                raise UserError(
+                    f"output={self.path} is or holds {kept}, which this run needs. Choose another output."
+                )
         for folder in inputs:
             if system.lies_in(self.path, folder.resolve()):
-                raise UserError(f"output={self.path} lies inside the input {folder}. Choose an output outside it.")
+                raise UserError(
+                    f"output={self.path} lies inside the input {folder}. Choose an output outside it."
+                )
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -52,7 +64,9 @@ class Output:
             try:
                 self._tidy()
                 self.staging.mkdir(parents=True)
-                self.scratch.mkdir(exist_ok=True)  # Windows may have kept a file that was still mapped
+                self.scratch.mkdir(
+                    exist_ok=True
+                )  # Windows may have kept a file that was still mapped
                 yield
             finally:
                 self._tidy()
@@ -81,14 +95,18 @@ class Output:
     def commit(self) -> None:
         """The old output is deleted after this, so a power cut must find the new one on the disk."""
         for path in (*self.staging.rglob("*"), self.staging):
-            if not path.is_symlink() and os.access(path, os.W_OK):  # the others are a user's, and only carried over
+            if not path.is_symlink() and os.access(
+                path, os.W_OK
+            ):  # the others are a user's, and only carried over
                 system.flush(path)
         if not self.path.exists():
             system.rename(self.staging, self.path)
         elif not system.exchange(self.staging, self.path):
             self._move_aside()  # if the run dies here, the next one puts it back
             system.rename(self.staging, self.path)
-            system.rename(self._old, self._work / uuid.uuid4().hex)  # from here on, it must not be put back
+            system.rename(
+                self._old, self._work / uuid.uuid4().hex
+            )  # from here on, it must not be put back
         system.flush(self.path.parent)
 
     def _move_aside(self) -> None:
@@ -105,7 +123,9 @@ class Output:
             return
         if self._old.exists() and not self.path.exists():
             self._old.rename(self.path)
-        for description in list(self._work.rglob("*.json")):  # first, so that no half-deleted folder looks whole
+        for description in list(
+            self._work.rglob("*.json")
+        ):  # first, so that no half-deleted folder looks whole
             with suppress(OSError):
                 description.unlink()
         shutil.rmtree(self._work, ignore_errors=True)
@@ -116,4 +136,7 @@ def _route(path: Path) -> list[Path]:
     links = [step for step in (path, *path.parents) if step.is_symlink()]
     if not path.exists():
         return [path]
-    return [path, *(step for link in links for step in (link.parent, *_route(link.parent / link.readlink())))]
+    return [
+        path,
+        *(step for link in links for step in (link.parent, *_route(link.parent / link.readlink()))),
+    ]

@@ -30,9 +30,13 @@ def stages_code(config: Mapping[str, Any], folder: Path, files: Disk) -> dict[st
     found: dict[str, dict[str, str]] = {}
     for stage, spec in stages_of(config).items():
         names = list(dict.fromkeys(target.partition(".")[0] for target in targets_of(spec)))
-        for name in (each for each in names if each.isidentifier() and each not in OWN_PACKAGES):  # which grows
+        for name in (
+            each for each in names if each.isidentifier() and each not in OWN_PACKAGES
+        ):  # which grows
             for path in (*files.listing(folder / f"{name}.py"), *files.listing(folder / name)):
                 if path.suffix == ".py":
-                    found.setdefault(stage, {})[Path(os.path.relpath(path, folder)).as_posix()] = files.digest(path)
+                    found.setdefault(stage, {})[Path(os.path.relpath(path, folder)).as_posix()] = (
+                        files.digest(path)
+                    )
                     names += set(imports_in(files.source(path))) - set(names)
     return {stage: dict(sorted(each.items())) for stage, each in found.items()}

@@ -34,7 +34,9 @@ def foreign_files(output: Path, checkpoint_files: str) -> list[str]:
         )
         ours = {*unedited, NAME, ANSWERS, *(f"{inner}/{NAME}" for inner in manifest.checkpoints)}
     except UserError:
-        names = [path.name for path in output.iterdir()] if (output / "config.json").is_file() else []
+        names = (
+            [path.name for path in output.iterdir()] if (output / "config.json").is_file() else []
+        )
         ours = set(filter(is_of_checkpoint, names))
     return list(_others(output, {Path(name) for name in ours}, Path()))
 
@@ -57,7 +59,11 @@ def _others(root: Path, ours: set[Path], inner: Path) -> Iterator[str]:
 
 def cached_files(root: Path) -> list[Path]:
     paths = (*root.glob("digests/*"), *root.glob("results/*/*/*"))
-    return [path for path in paths if _CACHED.fullmatch(path.relative_to(root).as_posix()) and path.is_file()]
+    return [
+        path
+        for path in paths
+        if _CACHED.fullmatch(path.relative_to(root).as_posix()) and path.is_file()
+    ]
 
 
 def remove_cached_files(root: Path) -> None:

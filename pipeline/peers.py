@@ -37,9 +37,13 @@ class Peers:
     def device(self, kind: str) -> torch.device:
         if not is_present(kind):
             remedy = "install torch with CUDA" if kind == "cuda" else "a Mac with Apple silicon"
-            raise UserError(f"device={kind}, but torch sees no GPU here. Use device=cpu, or {remedy}.")
+            raise UserError(
+                f"device={kind}, but torch sees no GPU here. Use device=cpu, or {remedy}."
+            )
         if kind == "cuda":
-            return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            return torch.device(
+                "cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+            )
         return torch.device("mps", 0) if kind == "mps" else torch.device("cpu")
 
     def by_all(self, action: Callable[[], T]) -> T:
@@ -65,7 +69,10 @@ class Peers:
             yield
             return
         # NCCL needs a GPU for each process; processes that share one talk through gloo.
-        own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+        own_gpu = (
+            device.type == "cuda"
+            and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+        )
         if own_gpu:
             torch.cuda.set_device(device)
         with _talking():
@@ -127,4 +134,6 @@ def _talking() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise UserError(f"Lost another process of this run ({cause(error)}). See its log, then run again.") from error
+        raise UserError(
+            f"Lost another process of this run ({cause(error)}). See its log, then run again."
+        ) from error

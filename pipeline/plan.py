@@ -44,10 +44,16 @@ class Plan:
     @cached_property
     def nodes(self) -> list[Lazy]:
         session = self.session
-        entries = (entry for file in session.outputs.tensor_files.values() for entry in file.tensors.values())
+        entries = (
+            entry
+            for file in session.outputs.tensor_files.values()
+            for entry in file.tensors.values()
+        )
         pieces = [piece for entry in entries for piece in entry.pieces()]
         later = [content for content in session.outputs.files.values() if isinstance(content, Work)]
-        return upstream([*pieces, *later, *session.outputs.reports.values(), *session.decisions.open.values()])
+        return upstream(
+            [*pieces, *later, *session.outputs.reports.values(), *session.decisions.open.values()]
+        )
 
     @cached_property
     def work(self) -> list[Work[Any]]:
@@ -74,11 +80,16 @@ class Plan:
         """The forms of the run's texts that may be published, and the values in its config that may not."""
         report, settings = self.session.report, self.job.config
         own = settings["output"], (settings.get("cache") or {}).get("dir")
-        places = {*(value for ctx in self.contexts for value in ctx.node.places), *map(str, filter(None, own))}
+        places = {
+            *(value for ctx in self.contexts for value in ctx.node.places),
+            *map(str, filter(None, own)),
+        }
         remote = {name for ctx in self.contexts for name in ctx.remote}
         return {
             "warnings": [str(public_form(warning)) for warning in report.warnings],
-            "commands": [command.public for command in report.commands if isinstance(command, Text)],
+            "commands": [
+                command.public for command in report.commands if isinstance(command, Text)
+            ],
             "unpublished": report.private_details,
             "places": sorted(places - remote),
         }
@@ -86,7 +97,8 @@ class Plan:
     def check_paths(self) -> None:
         session = self.session
         session.output.check(
-            session.inputs.declared, [*self.job.files, Path.cwd(), session.settings.cache.root.absolute()]
+            session.inputs.declared,
+            [*self.job.files, Path.cwd(), session.settings.cache.root.absolute()],
         )
         if limit := system.longest_path():
             self._refuse_longer_paths(limit)
@@ -107,7 +119,10 @@ class Plan:
 
 
 def make_plan(
-    job: Job, progress: Progress | None = None, decided: Mapping[str, Any] | None = None, cache: Cache | None = None
+    job: Job,
+    progress: Progress | None = None,
+    decided: Mapping[str, Any] | None = None,
+    cache: Cache | None = None,
 ) -> Plan:
     """`decided` has the decisions that this run has made so far, and `cache` is the one that it has begun to use."""
     settings, nodes = build(job)
@@ -127,8 +142,17 @@ def make_plan(
             break
         except UserError as error:
             refusals.setdefault(len(steps), error)
-        before = (past for need in node.needs for step in steps[need].values() for past in (*step.history, step))
-        guessing = [step.ctx.node.name for step in before if step.ctx.node.name in decisions.with_further_guesses]
+        before = (
+            past
+            for need in node.needs
+            for step in steps[need].values()
+            for past in (*step.history, step)
+        )
+        guessing = [
+            step.ctx.node.name
+            for step in before
+            if step.ctx.node.name in decisions.with_further_guesses
+        ]
         if not guessing:
             raise refusals[max(refusals)]  # of the plan that came furthest
         refused_guesses[guessing[-1]] = refused_guesses.get(guessing[-1], 0) + 1
@@ -140,15 +164,25 @@ def make_plan(
     _note_later_changes(every, session)
     plan = Plan(job, session, [step.ctx for step in every])
     used = {*plan.work, *upstream(work for works in decisions.works.values() for work in works)}
-    for warning in (*job.warnings, *(text for work, text in session.report.unless_used if work not in used)):
+    for warning in (
+        *job.warnings,
+        *(text for work, text in session.report.unless_used if work not in used),
+    ):
         every[0].ctx.warn(warning)
     return plan
 
 
 def _refuse_lost_work(steps: Sequence[_Step]) -> None:
-    useful = {past.ctx.node.name for step in steps if step.ctx.has_output for past in (*step.history, step)}
+    useful = {
+        past.ctx.node.name
+        for step in steps
+        if step.ctx.has_output
+        for past in (*step.history, step)
+    }
     if not useful:
-        raise UserError("The recipe writes nothing. Add an export stage, or set evaluate.enabled=true.")
+        raise UserError(
+            "The recipe writes nothing. Add an export stage, or set evaluate.enabled=true."
+        )
     refuse(
         f"stages.{step.ctx.node.name} changes tensors that no output uses. Name it in the needs of a later stage."
         for step in steps
@@ -168,11 +202,15 @@ def _note_later_changes(steps: Sequence[_Step], session: Session) -> None:
         and any(step.store.get(name) is not entry for name, entry in step.ctx.received.items())
     ]
     for step in reporting:
-        names = (later.ctx.node.name for later in changing if set(step.history) <= set(later.history))
+        names = (
+            later.ctx.node.name for later in changing if set(step.history) <= set(later.history)
+        )
         step.ctx.changed_later += dict.fromkeys(names)
 
 
-def _run(node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]) -> dict[Rank | None, _Step]:
+def _run(
+    node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]
+) -> dict[Rank | None, _Step]:
     def start(rank: Rank | None) -> _Step:
         before = [runs.get(rank) or runs[None] for runs in needs]
         store = _incoming(before)
@@ -185,7 +223,9 @@ def _run(node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]
 
     splits = {tuple(runs) for runs in needs if None not in runs}
     if len(splits) > 1:
-        raise UserError(f"stages.{node.name} needs branches with different ranks. Give each branch its own stage.")
+        raise UserError(
+            f"stages.{node.name} needs branches with different ranks. Give each branch its own stage."
+        )
     ranks: Sequence[Rank | None] = splits.pop() if splits else ()
     if not ranks and hasattr(node.stage, "ranks"):
         whole = start(None)
@@ -194,9 +234,13 @@ def _run(node: Node, session: Session, needs: Sequence[dict[Rank | None, _Step]]
     for step in steps.values():
         node.stage.run(step.store, step.ctx)
         if strays := [name for name, entry in step.store.items() if not isinstance(entry, Entry)]:
-            raise UserError(f"stages.{node.name} stored {strays[0]}, which is no Entry. Wrap a tensor in Entry.of().")
+            raise UserError(
+                f"stages.{node.name} stored {strays[0]}, which is no Entry. Wrap a tensor in Entry.of()."
+            )
         if works := session.decisions.works[node.name]:
-            DECIDED.set(step.store, Decided(tuple(works)).merged(DECIDED.get(step.store) or Decided(), None))
+            DECIDED.set(
+                step.store, Decided(tuple(works)).merged(DECIDED.get(step.store) or Decided(), None)
+            )
     return steps
 
 

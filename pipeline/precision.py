@@ -40,6 +40,8 @@ def repeatable_gradients(device: torch.device) -> Iterator[None]:
     with ExitStack() as undo:
         if device.type != "cpu":
             undo.enter_context(sdpa_kernel(SDPBackend.MATH))
-            undo.callback(setattr, torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
+            undo.callback(
+                setattr, torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic
+            )
             torch.backends.cudnn.deterministic = True
         yield

@@ -29,7 +29,9 @@ class Progress:
         self.quiet, self._warnings_are_results = quiet, warnings_are_results
         self.log: Path | None = None
         self.warned: list[str] = []
-        self.pending: Callable[[], Mapping[str, float]] = dict  # estimates the seconds of unfinished work, by label
+        self.pending: Callable[[], Mapping[str, float]] = (
+            dict  # estimates the seconds of unfinished work, by label
+        )
         self._started = time.monotonic()
         self._draw: Callable[[str, float, timedelta], None] | None = None
 
@@ -42,11 +44,18 @@ class Progress:
         if not self.quiet and message not in self.warned:
             self.warned.append(message)
             self.record(line := f"Warning: {message}")
-            print(printable(line), file=sys.stdout if self._warnings_are_results else sys.stderr, flush=True)
+            print(
+                printable(line),
+                file=sys.stdout if self._warnings_are_results else sys.stderr,
+                flush=True,
+            )
 
     def record(self, line: str) -> None:
         if self.log:
-            with suppress(OSError), self.log.open("a", encoding="utf-8") as file:  # a full disk has its own error
+            with (
+                suppress(OSError),
+                self.log.open("a", encoding="utf-8") as file,
+            ):  # a full disk has its own error
                 print(time.strftime("%F %T"), line, file=file)
 
     @contextmanager
@@ -59,9 +68,16 @@ class Progress:
         from rich import progress
         from rich.console import Console
 
-        columns = "{task.description}", progress.BarColumn(), progress.TaskProgressColumn(), "{task.fields[left]}"
+        columns = (
+            "{task.description}",
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            "{task.fields[left]}",
+        )
         console, shares_terminal = Console(stderr=True), sys.stdout.isatty()
-        with progress.Progress(*columns, console=console, transient=True, redirect_stdout=shares_terminal) as bar:
+        with progress.Progress(
+            *columns, console=console, transient=True, redirect_stdout=shares_terminal
+        ) as bar:
             task = bar.add_task("starting", total=1, left="")
             self._draw = lambda label, share, left: bar.update(
                 task, description=label, completed=share, left=f"{left} left"
@@ -98,4 +114,6 @@ class Progress:
         tell(f"{label}: started")
         advance(0)
         yield advance
-        self.say(f"{label}: done in {time.monotonic() - started:.1f} s, peak memory {size(peak_memory())}")
+        self.say(
+            f"{label}: done in {time.monotonic() - started:.1f} s, peak memory {size(peak_memory())}"
+        )

@@ -20,9 +20,15 @@ def recipe_text(config: Mapping[str, Any], title: str) -> bytes:
     stages, keys = escaped(stages_of(config)), references(config)
     for (name, option), key in keys.items():
         stages[name][option] = f"${{{key}}}"
-    used = {key: escaped(value) for key, value in config.items() if key in (*keys.values(), "seed", "device")}
+    used = {
+        key: escaped(value)
+        for key, value in config.items()
+        if key in (*keys.values(), "seed", "device")
+    }
     # The default export has keys that others lack.
-    return as_yaml({"defaults": [{"override /export": None}, "_self_"], **used, "stages": stages}, title)
+    return as_yaml(
+        {"defaults": [{"override /export": None}, "_self_"], **used, "stages": stages}, title
+    )
 
 
 def as_yaml(recipe: Mapping[str, Any], title: str) -> bytes:
@@ -35,7 +41,9 @@ def with_keys(config: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str,
     tree = OmegaConf.create(escaped(dict(config)))
     for key, value in values.items():
         if OmegaConf.select(tree, key, default=...) is ...:
-            raise UserError(f"{key} is no key of this run. Keys that name inputs are such as model.path and data.path.")
+            raise UserError(
+                f"{key} is no key of this run. Keys that name inputs are such as model.path and data.path."
+            )
         OmegaConf.update(tree, key, escaped(value), merge=False)
     changed: Any = OmegaConf.to_container(tree, resolve=True)
     for (name, option), key in references(config).items():

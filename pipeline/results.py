@@ -42,13 +42,25 @@ class Outputs:
 class Report:
     """Goes into the summary and the manifest."""
 
-    checkpoints: dict[str, dict[str, Any]] = field(default_factory=dict)  # by folder: what its files do not say
+    checkpoints: dict[str, dict[str, Any]] = field(
+        default_factory=dict
+    )  # by folder: what its files do not say
     commands: list[str] = field(default_factory=list)  # what to do with the result
     warnings: list[str] = field(default_factory=list)
-    unless_used: list[tuple[Work[Any], str]] = field(default_factory=list)  # warnings, if no output needs the work
+    unless_used: list[tuple[Work[Any], str]] = field(
+        default_factory=list
+    )  # warnings, if no output needs the work
     details: dict[str, list[str]] = field(default_factory=dict)  # what warnings only count
-    private_details: list[str] = field(default_factory=list)  # those of their keys that are not published
+    private_details: list[str] = field(
+        default_factory=list
+    )  # those of their keys that are not published
     blockers: list[str] = field(default_factory=list)  # why the job can be planned, but not run
-    guesses: list[str] = field(default_factory=list)  # what a plan only guesses at, and a run finds out
-    failures: list[str] = field(default_factory=list)  # missed bounds: the output is kept, the exit code tells
-    as_stored: dict[Entry, Entry] = field(default_factory=dict)  # tensors that the files round further, for a score
+    guesses: list[str] = field(
+        default_factory=list
+    )  # what a plan only guesses at, and a run finds out
+    failures: list[str] = field(
+        default_factory=list
+    )  # missed bounds: the output is kept, the exit code tells
+    as_stored: dict[Entry, Entry] = field(
+        default_factory=dict
+    )  # tensors that the files round further, for a score

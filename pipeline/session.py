@@ -44,7 +44,11 @@ class Session:
     @property
     def machine(self) -> dict[str, Any]:
         """What the order of floating-point sums depends on."""
-        machine = {"device": self.device.type, "threads": torch.get_num_threads(), "processes": self.peers.count}
+        machine = {
+            "device": self.device.type,
+            "threads": torch.get_num_threads(),
+            "processes": self.peers.count,
+        }
         if self.device.type == "cuda":
             machine["gpu"] = torch.cuda.get_device_name(self.device)
         return machine

@@ -16,7 +16,9 @@ T = TypeVar("T")
 class Store(dict[str, Entry]):
     """A dict of lazy tensors. Each stage gets its own copy, as its `needs` left it, and changes it in place."""
 
-    def __init__(self, tensors: Mapping[str, Entry] | None = None, facts: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Entry] | None = None, facts: Mapping[str, Any] | None = None
+    ) -> None:
         super().__init__(tensors or {})
         self.facts = dict(facts or {})
 
@@ -32,7 +34,9 @@ class Store(dict[str, Entry]):
         return names
 
     def __missing__(self, name: str) -> Entry:
-        raise UserError(f"The store has no tensor {name}. Check the name, and the needs of the stage that asks for it.")
+        raise UserError(
+            f"The store has no tensor {name}. Check the name, and the needs of the stage that asks for it."
+        )
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ def _merge(base: Mapping[str, Any], branches: Sequence[Mapping[str, Any]]) -> di
             if value is base.get(name) or changes.setdefault(name, value) is value:
                 continue
             if not hasattr(value, "merged"):
-                raise UserError(f"Two branches of the graph both change {name}. Make one of them need the other.")
+                raise UserError(
+                    f"Two branches of the graph both change {name}. Make one of them need the other."
+                )
             changes[name] = changes[name].merged(value, base.get(name))
     return {name: value for name, value in {**base, **changes}.items() if value is not None}

@@ -33,7 +33,9 @@ def try_lock(file: IO[Any], shared: bool) -> bool:
     import portalocker
 
     try:
-        portalocker.lock(file, (portalocker.LOCK_SH if shared else portalocker.LOCK_EX) | portalocker.LOCK_NB)
+        portalocker.lock(
+            file, (portalocker.LOCK_SH if shared else portalocker.LOCK_EX) | portalocker.LOCK_NB
+        )
     except portalocker.AlreadyLocked:
         return False
     return True
@@ -81,7 +83,9 @@ def start_flush(file: io.FileIO, offset: int, count: int) -> None:
 
 def flush(path: Path) -> None:
     """Waits until a file's content, or a folder's list of names, has reached the disk."""
-    if sys.platform == "win32" and path.is_dir():  # it cannot be opened, and NTFS journals its names
+    if (
+        sys.platform == "win32" and path.is_dir()
+    ):  # it cannot be opened, and NTFS journals its names
         return
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
@@ -131,7 +135,9 @@ def changed_ns(path: Path) -> int:
         basic_info = (ctypes.c_int64 * 5)()  # created, read, written, changed, and the attributes
         with path.open("rb") as file:
             handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
-            if not ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, basic_info, len(bytes(basic_info))):
+            if not ctypes.windll.kernel32.GetFileInformationByHandleEx(
+                handle, 0, basic_info, len(bytes(basic_info))
+            ):
                 raise ctypes.WinError()
         ticks_before_1970 = 116_444_736_000_000_000
         return (basic_info[3] - ticks_before_1970) * 100
@@ -143,7 +149,9 @@ def changed_ns(path: Path) -> int:
 
 def listing(folder: Path, pattern: str | None = None) -> list[Path]:
     """In the same order on every system, and without what Finder and Explorer leave in a folder for themselves."""
-    found = folder.glob(pattern) if pattern else folder.iterdir()  # glob would take a closed folder for an empty one
+    found = (
+        folder.glob(pattern) if pattern else folder.iterdir()
+    )  # glob would take a closed folder for an empty one
     paths = (path for path in found if not _OF_A_FILE_BROWSER.fullmatch(path.name))
     return sorted(paths, key=lambda path: path.parts)
 
@@ -152,7 +160,9 @@ def lies_in(path: Path, folder: Path) -> bool:
     """Or is that folder. Both are resolved. The disk is asked too, as it may take two spellings for one name."""
     if path.is_relative_to(folder):
         return True
-    return folder.exists() and any(step.exists() and step.samefile(folder) for step in (path, *path.parents))
+    return folder.exists() and any(
+        step.exists() and step.samefile(folder) for step in (path, *path.parents)
+    )
 
 
 def forbidden_in(name: str) -> str | None:
@@ -189,7 +199,11 @@ def cache_folder() -> Path:
     import platformdirs
 
     home = os.environ.get("XDG_CACHE_HOME")
-    return Path(home, "quantkiln") if home else platformdirs.user_cache_path("quantkiln", appauthor=False)
+    return (
+        Path(home, "quantkiln")
+        if home
+        else platformdirs.user_cache_path("quantkiln", appauthor=False)
+    )
 
 
 # Memory.
@@ -231,7 +245,9 @@ def own_process(command: Sequence[str | Path], **options: Any) -> Iterator[subpr
     A watcher ends them when its standard input closes, which happens even if we are killed.
     """
     since = time.time()
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, start_new_session=True, **options
+    ) as process:
         watching = [sys.executable, "-P", __file__, str(process.pid), str(since)]
         try:
             with subprocess.Popen(watching, stdin=subprocess.PIPE, start_new_session=True):
@@ -243,13 +259,19 @@ def own_process(command: Sequence[str | Path], **options: Any) -> Iterator[subpr
 def _end_with_descendants(pid: int, since: float) -> None:
     """That process was started after `since`, in a session of its own."""
     if sys.platform != "win32":
-        with suppress(ProcessLookupError, PermissionError):  # the second is macOS's answer when all have ended
+        with suppress(
+            ProcessLookupError, PermissionError
+        ):  # the second is macOS's answer when all have ended
             os.killpg(pid, signal.SIGKILL)
         return
     import psutil
 
     # Windows has no sessions, so there we go by parents. The list grows as it is walked.
-    family = [member for member in psutil.process_iter(["ppid"]) if pid in (member.pid, member.info["ppid"])]
+    family = [
+        member
+        for member in psutil.process_iter(["ppid"])
+        if pid in (member.pid, member.info["ppid"])
+    ]
     ended = []
     for member in family:
         with suppress(psutil.Error):

@@ -68,7 +68,9 @@ def _load(shape: Sequence[int], dtype: torch.dtype, path: Path, offset: int) -> 
 def refuse_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
-            raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+            raise UserError(
+                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+            )
 
 
 def open_tensors(path: Path) -> dict[str, Entry]:
@@ -77,11 +79,16 @@ def open_tensors(path: Path) -> dict[str, Entry]:
 
 def open_with_metadata(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     """Reads and checks the header only."""
-    with reading(path, "It is damaged or not safetensors: download it again."), path.open("rb") as file:
+    with (
+        reading(path, "It is damaged or not safetensors: download it again."),
+        path.open("rb") as file,
+    ):
         refuse_pointer(path)
         length, total = int.from_bytes(file.read(8), "little"), path.stat().st_size
         if length > JSON_LIMIT:
-            raise ValueError(f"its header claims {size(length)}, over the limit of {size(JSON_LIMIT)}")
+            raise ValueError(
+                f"its header claims {size(length)}, over the limit of {size(JSON_LIMIT)}"
+            )
         if 8 + length > total:
             raise ValueError("it is cut off inside its header")
         header = json.loads(file.read(length))
@@ -92,15 +99,22 @@ def open_with_metadata(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
             shape, (start, stop) = tensor["shape"], tensor["data_offsets"]
             if tensor["dtype"] not in _CODES:
                 raise ValueError(f"{name} has the unknown dtype {tensor['dtype']}")
-            if not all(type(n) is int and 0 <= n < 1 << 48 for n in (*shape, start, stop)) or len(shape) > 8:
+            if (
+                not all(type(n) is int and 0 <= n < 1 << 48 for n in (*shape, start, stop))
+                or len(shape) > 8
+            ):
                 raise ValueError(f"{name} has an impossible shape or place")
-            entries[name] = InFile(shape, getattr(torch, _CODES[tensor["dtype"]]), path, 8 + length + start)
+            entries[name] = InFile(
+                shape, getattr(torch, _CODES[tensor["dtype"]]), path, 8 + length + start
+            )
             if start != end or stop - start != entries[name].nbytes:
                 raise ValueError(f"the place of {name} does not fit its shape or its neighbours")
             end = stop
         if total != 8 + length + end:
             state = "cut off" if total < 8 + length + end else "too long"
-            raise ValueError(f"it is {state}, with {total} bytes where its header needs {8 + length + end}")
+            raise ValueError(
+                f"it is {state}, with {total} bytes where its header needs {8 + length + end}"
+            )
         return entries, dict(metadata)
 
 
@@ -113,17 +127,27 @@ class Container:
     size: int
 
 
-def safetensors_container(entries: Mapping[str, Entry], metadata: Mapping[str, str] | None = None) -> Container:
+def safetensors_container(
+    entries: Mapping[str, Entry], metadata: Mapping[str, str] | None = None
+) -> Container:
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     starts, end = {}, 0
     # Files keep the order of arrival. Only sizes that would misalign their successors go last, widest first.
-    for name, entry in sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize if item[1].nbytes % 8 else -9):
+    for name, entry in sorted(
+        entries.items(), key=lambda item: -item[1].dtype.itemsize if item[1].nbytes % 8 else -9
+    ):
         starts[name], end = end, end + entry.nbytes
-        header[name] = {"dtype": _code_of(entry.dtype), "shape": entry.shape, "data_offsets": (starts[name], end)}
+        header[name] = {
+            "dtype": _code_of(entry.dtype),
+            "shape": entry.shape,
+            "data_offsets": (starts[name], end),
+        }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     text = len(text).to_bytes(8, "little") + text
-    return Container(text, {name: len(text) + start for name, start in starts.items()}, len(text) + end)
+    return Container(
+        text, {name: len(text) + start for name, start in starts.items()}, len(text) + end
+    )
 
 
 class TensorWriter:
@@ -144,7 +168,9 @@ class TensorWriter:
             self._start = self._end = self._next[name]
         # A tensor operation gives up the interpreter lock, and waiting for it again costs more than a small write.
         piece = piece if piece.is_cpu and piece.is_contiguous() else piece.cpu().contiguous()
-        self._waiting.append(memoryview((ctypes.c_char * piece.nbytes).from_address(piece.data_ptr())))
+        self._waiting.append(
+            memoryview((ctypes.c_char * piece.nbytes).from_address(piece.data_ptr()))
+        )
         self._tensors.append(piece)
         self._next[name] = self._end = self._end + piece.nbytes
         if self._end - self._start >= GATHERED_BYTES or len(self._waiting) >= GATHERED_PIECES:

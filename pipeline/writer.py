@@ -33,7 +33,9 @@ def write_tensor_files(session: Session) -> dict[str, FileRecord]:
     with session.progress.track("write", sum(files[name].nbytes for name in mine)) as advance:
         for group in groups.values():
             records |= _write_together(session, group, advance)
-    written = {name: record for share in session.peers.gather(records) for name, record in share.items()}
+    written = {
+        name: record for share in session.peers.gather(records) for name, record in share.items()
+    }
     return {name: written[name] for name in files}
 
 
@@ -43,15 +45,26 @@ def _write_together(
     """The files advance in step, piece by piece, so that what several of them slice is computed once."""
     with ExitStack() as opened:
         writers = {
-            name: opened.enter_context(closing(TensorWriter(session.output.staging / name, file.container)))
+            name: opened.enter_context(
+                closing(TensorWriter(session.output.staging / name, file.container))
+            )
             for name, file in files.items()
         }
         columns = [
-            [[(writers[name], key, piece) for piece in entry.pieces()] for key, entry in file.tensors.items()]
+            [
+                [(writers[name], key, piece) for piece in entry.pieces()]
+                for key, entry in file.tensors.items()
+            ]
             for name, file in files.items()
         ]
-        steps = (step for tensors in zip_longest(*columns, fillvalue=[]) for step in zip_longest(*tensors))
-        order: list[tuple[TensorWriter, str, Entry]] = [item for step in steps for item in step if item]
+        steps = (
+            step
+            for tensors in zip_longest(*columns, fillvalue=[])
+            for step in zip_longest(*tensors)
+        )
+        order: list[tuple[TensorWriter, str, Entry]] = [
+            item for step in steps for item in step if item
+        ]
         values = pull([piece for _, _, piece in order], session.settings.workers)
         opened.callback(values.close)
         for (writer, key, _), value in zip(order, values, strict=True):
@@ -62,11 +75,19 @@ def _write_together(
 
 def small_files(session: Session) -> dict[str, bytes]:
     """Their contents. All processes call this, as computing one may take them all."""
-    files = {name: each.result() if isinstance(each, Work) else each for name, each in session.outputs.files.items()}
-    return {name: each.read_bytes() if isinstance(each, Path) else each for name, each in files.items()}
+    files = {
+        name: each.result() if isinstance(each, Work) else each
+        for name, each in session.outputs.files.items()
+    }
+    return {
+        name: each.read_bytes() if isinstance(each, Path) else each for name, each in files.items()
+    }
 
 
 def write_small_files(folder: Path, contents: dict[str, bytes]) -> dict[str, FileRecord]:
     for name, content in contents.items():
         write_atomically(folder / name, content)
-    return {name: FileRecord(len(content), file_digest(folder / name)) for name, content in contents.items()}
+    return {
+        name: FileRecord(len(content), file_digest(folder / name))
+        for name, content in contents.items()
+    }

@@ -19,6 +19,10 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     for package in ("pipeline", "stages"):
-        if (found := find_spec(package)) and Path(found.origin or "").parent != HOME.parent / package:
-            raise ImportError(f"quantkiln needs the name {package}, which {found.origin} has. Rename that one.")
+        if (found := find_spec(package)) and Path(
+            found.origin or ""
+        ).parent != HOME.parent / package:
+            raise ImportError(
+                f"quantkiln needs the name {package}, which {found.origin} has. Rename that one."
+            )
     return getattr(import_module("quantkiln.api"), name)

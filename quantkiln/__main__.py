@@ -12,7 +12,11 @@ from quantkiln import HOME
 class _OwnPackages:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, [str(HOME.parent)]) if name in ("pipeline", "stages") else None
+        return (
+            PathFinder.find_spec(name, [str(HOME.parent)])
+            if name in ("pipeline", "stages")
+            else None
+        )
 
 
 def main(*verb: str) -> None:

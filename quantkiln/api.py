@@ -90,17 +90,30 @@ def plan_job(job: Job, totals: Totals | None = None) -> Plan:
     planned.check_paths()
     session, stages = planned.session, dict[str, dict[str, Any]]()
     for ctx in planned.contexts:
-        stage = {"name": ctx.node.name, "class": type(ctx.node.stage).__name__, "needs": ctx.node.needs, "runs": 0}
+        stage = {
+            "name": ctx.node.name,
+            "class": type(ctx.node.stage).__name__,
+            "needs": ctx.node.needs,
+            "runs": 0,
+        }
         stages.setdefault(ctx.node.name, stage)["runs"] += 0 if ctx.is_idle else 1
     outputs, report = session.outputs, session.report
     warnings = [*report.warnings, *report.blockers, *report.guesses]
-    checks = estimates.check_disk, lambda: check_vacant(planned), lambda: estimates.gpu_memory() and session.device
+    checks = (
+        estimates.check_disk,
+        lambda: check_vacant(planned),
+        lambda: estimates.gpu_memory() and session.device,
+    )
     for check in checks:  # true here, but perhaps not where it will run
         try:
             check()
         except UserError as error:
             warnings.append(str(error))
-    configs = [content for name, content in outputs.files.items() if name.rpartition("/")[2] == "config.json"]
+    configs = [
+        content
+        for name, content in outputs.files.items()
+        if name.rpartition("/")[2] == "config.json"
+    ]
     labels = sorted({work.label for work in planned.work if work.cost.memory})
     pieces = estimates.seconds_by_piece() | {("plan", session.output.path): planning}
     if totals:
@@ -109,18 +122,27 @@ def plan_job(job: Job, totals: Totals | None = None) -> Plan:
     served: dict[str, Any] = next(iter(report.checkpoints.values()), {})
     return Plan(
         stages=list(stages.values()),
-        files={name: {"tensors": len(f.tensors), "bytes": f.nbytes} for name, f in outputs.tensor_files.items()},
+        files={
+            name: {"tensors": len(f.tensors), "bytes": f.nbytes}
+            for name, f in outputs.tensor_files.items()
+        },
         small_files=list(outputs.files),
         output=session.output.path,
         bytes=planned.output_bytes(),
         work=labels,
-        work_keys={label: sorted({w.key() for w in planned.work if w.label == label and w.key}) for label in labels},
+        work_keys={
+            label: sorted({w.key() for w in planned.work if w.label == label and w.key})
+            for label in labels
+        },
         seconds=sum(pieces.values()),
         gpu_operations=estimates.assumed_operations(),
         peak_memory=estimates.memory(),
         gpu_memory=estimates.gpu_memory(),
         disk=sum(count for _, count in estimates.disk()),
-        **{key: served.get(key, 0) for key in ("kv_bytes_per_token", "kv_bytes_in_windows", "kv_window")},
+        **{
+            key: served.get(key, 0)
+            for key in ("kv_bytes_per_token", "kv_bytes_in_windows", "kv_window")
+        },
         context=served.get("provenance", {}).get("context") or USUAL_CONTEXT,
         expert_bytes=served.get("expert_bytes", 0),
         checkpoints=session.report.checkpoints,

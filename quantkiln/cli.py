@@ -68,12 +68,18 @@ def explanation(error: BaseException) -> str:
     return f"{type(error).__name__}: {cause(error)}{place}. HYDRA_FULL_ERROR=1 shows the traceback."
 
 
-def parser_for(verb: str, results: bool = True, opens_models: bool = False) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"quantkiln {verb}", description=VERBS[verb], allow_abbrev=False)
+def parser_for(
+    verb: str, results: bool = True, opens_models: bool = False
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"quantkiln {verb}", description=VERBS[verb], allow_abbrev=False
+    )
     if results:
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
     if opens_models:
-        parser.add_argument("--trust", action="store_true", help="run the model's own code, and its declared family")
+        parser.add_argument(
+            "--trust", action="store_true", help="run the model's own code, and its declared family"
+        )
     return parser
 
 

@@ -20,15 +20,27 @@ NO_TOKENIZER = "The model was given without tokenizer=, so the output has no tok
 
 @contextmanager
 def saved(
-    model: Any, tokenizer: Any, data: Any, overrides: Mapping[str, object], config: Mapping[str, Any]
+    model: Any,
+    tokenizer: Any,
+    data: Any,
+    overrides: Mapping[str, object],
+    config: Mapping[str, Any],
 ) -> Iterator[dict[str, object]]:
     """The keys that name the files. `config` is that of the job without them."""
     if model is None and tokenizer is not None:
-        raise UserError("tokenizer= goes with model=. A model that model.path names brings its own.")
+        raise UserError(
+            "tokenizer= goes with model=. A model that model.path names brings its own."
+        )
     if Peers.from_environment().count > 1:
-        raise UserError("Several processes cannot share model= or data=. Save them, and name the files in keys.")
+        raise UserError(
+            "Several processes cannot share model= or data=. Save them, and name the files in keys."
+        )
     taken = [] if model is None else ["model.path", *["model.adapter"] * _is_peft(model)]
-    refuse(f"model= and {key} both give the model. Leave one out." for key in taken if overrides.get(key))
+    refuse(
+        f"model= and {key} both give the model. Leave one out."
+        for key in taken
+        if overrides.get(key)
+    )
     with writing(), Output(Path(config["output"]).expanduser()).room_for_inputs() as folder:
         keys: dict[str, object] = {}
         if data is not None:
@@ -39,7 +51,9 @@ def saved(
 
 def _texts_asked_for(overrides: Mapping[str, object], config: Mapping[str, Any]) -> list[object]:
     """By the caller, with the key or with a preset. A recipe's own give way, as they do to any key."""
-    paths = overrides.get("data.path") or ("data" in overrides and (config.get("data") or {}).get("path"))
+    paths = overrides.get("data.path") or (
+        "data" in overrides and (config.get("data") or {}).get("path")
+    )
     return list(paths) if isinstance(paths, list | tuple) else [paths] if paths else []
 
 
@@ -58,12 +72,16 @@ def _save_model(model: Any, tokenizer: Any, folder: Path) -> dict[str, Path]:
             "This model holds an adapter. Give the PeftModel around it, or name the adapter in model.adapter."
         )
     # Saving changes the config, and unloading the modules. So both happen to a copy that shares the tensors.
-    twin = copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
+    twin = copy.deepcopy(
+        model, {id(each): each for each in (*model.parameters(), *model.buffers())}
+    )
     keys = {"model.path": folder / "model"}
     if _is_peft(twin):
         status = twin.get_model_status()
         if len(status.active_adapters) != 1 or status.enabled is not True or status.merged_adapters:
-            raise UserError("The PEFT model must have one active adapter, unmerged. Or give its merge_and_unload().")
+            raise UserError(
+                "The PEFT model must have one active adapter, unmerged. Or give its merge_and_unload()."
+            )
         (name,) = status.active_adapters
         _record_scales(twin, name)
         twin.save_pretrained(folder / "adapter", selected_adapters=[name])
@@ -97,7 +115,9 @@ def _save_with_sampling(model: Any, folder: Path) -> None:
         return
     model.generation_config = type(sampling)()
     model.save_pretrained(folder)
-    sampling.to_json_file(folder / "generation_config.json", use_diff=True, keys_to_pop=["compile_config"])
+    sampling.to_json_file(
+        folder / "generation_config.json", use_diff=True, keys_to_pop=["compile_config"]
+    )
 
 
 def _save_rows(data: Any, folder: Path) -> Path:
@@ -105,9 +125,15 @@ def _save_rows(data: Any, folder: Path) -> Path:
     from datasets import Dataset
 
     if isinstance(data, Dataset) and data.format["type"] != "custom":
-        pyarrow.parquet.write_table(data.with_format("arrow", data.format["columns"])[:], folder / "data.parquet")
+        pyarrow.parquet.write_table(
+            data.with_format("arrow", data.format["columns"])[:], folder / "data.parquet"
+        )
         return folder / "data.parquet"
-    if isinstance(data, str | Mapping) or hasattr(data, "columns") or not isinstance(data, Collection | Dataset):
+    if (
+        isinstance(data, str | Mapping)
+        or hasattr(data, "columns")
+        or not isinstance(data, Collection | Dataset)
+    ):
         raise UserError(
             f"data= takes a Dataset, or a list of texts or chats, and not a {type(data).__name__}. "
             "Give one split, column or list of rows, or name a file in data.path."
@@ -118,5 +144,7 @@ def _save_rows(data: Any, folder: Path) -> Path:
                 record = dict(row) if isinstance(row, Mapping) else {"text": row}
                 print(json.dumps(record, default=lambda array: array.tolist()), file=file)
             except (AttributeError, TypeError) as error:
-                raise UserError(f"data[{number}] is no text, chat or token ids: {cause(error)}.") from error
+                raise UserError(
+                    f"data[{number}] is no text, chat or token ids: {cause(error)}."
+                ) from error
     return folder / "data.jsonl"

@@ -56,7 +56,9 @@ class Plan:
     work: list[str]  # the costly passes
     work_keys: dict[str, list[str]]  # plans with the same key for a pass share its result
     seconds: float  # by itself on this machine, with an empty cache, and without the download
-    gpu_operations: float  # if it is planned for a GPU that is not here, whose time is then at a stated rate
+    gpu_operations: (
+        float  # if it is planned for a GPU that is not here, whose time is then at a stated rate
+    )
     peak_memory: int
     gpu_memory: int
     disk: int  # the most bytes that the run adds, with its download and its cache
@@ -65,7 +67,9 @@ class Plan:
     kv_window: int  # once they hold this many tokens
     context: int  # the tokens that it is likely to be served with
     expert_bytes: int  # of a GGUF file, those that llama.cpp's --cpu-moe leaves in RAM
-    checkpoints: dict[str, dict[str, Any]]  # by folder: the format, the engines' answers and the provenance
+    checkpoints: dict[
+        str, dict[str, Any]
+    ]  # by folder: the format, the engines' answers and the provenance
     warnings: list[str]
     config: dict[str, Any] | None  # the config.json that would be written
 
@@ -86,8 +90,14 @@ def plan_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     yield from [("GPU memory", f"about {size(plan.gpu_memory)}")] if plan.gpu_memory else []
     yield "Disk", f"at most {size(plan.disk)}, with the download and the cache"
     if plan.checkpoints:
-        windows = f", and up to {size(plan.kv_bytes_in_windows)} in sliding windows" if plan.kv_bytes_in_windows else ""
-        total = plan.bytes + KvSize(plan.kv_bytes_per_token, plan.kv_bytes_in_windows, plan.kv_window).at(plan.context)
+        windows = (
+            f", and up to {size(plan.kv_bytes_in_windows)} in sliding windows"
+            if plan.kv_bytes_in_windows
+            else ""
+        )
+        total = plan.bytes + KvSize(
+            plan.kv_bytes_per_token, plan.kv_bytes_in_windows, plan.kv_window
+        ).at(plan.context)
         cache = f"a KV cache of {size(plan.kv_bytes_per_token)} for each token{windows}"
         yield "To serve it", f"the weights, and {cache}: {size(total)} with {plan.context:,} tokens"
     if plan.expert_bytes:
@@ -95,7 +105,10 @@ def plan_rows(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _plan_html(plan: Plan) -> str:
-    notes = [*checkpoint_lines(plan.checkpoints, plan.warnings), *(f"Warning: {each}" for each in plan.warnings)]
+    notes = [
+        *checkpoint_lines(plan.checkpoints, plan.warnings),
+        *(f"Warning: {each}" for each in plan.warnings),
+    ]
     return html_table((), plan_rows(plan)) + html_notes(notes)
 
 
@@ -110,4 +123,6 @@ def _result_html(result: Result) -> str:
         *checkpoint_lines(manifest.checkpoints, result.warnings),
         *(f"Warning: {each}" for each in result.warnings),
     ]
-    return text + html_notes([*notes, *manifest.failures, *(f"Next: {each}" for each in manifest.commands)])
+    return text + html_notes(
+        [*notes, *manifest.failures, *(f"Next: {each}" for each in manifest.commands)]
+    )

@@ -22,9 +22,17 @@ class Calibrate(Stage):
         if MODEL.get(store):  # what was loaded need not be a model
             model = whole_model_of(store)
             kept = published_experts(store)
-            demand = model.demand_of(members for members in model.table.fused_sets if members[0] not in kept)
+            demand = model.demand_of(
+                members for members in model.table.fused_sets if members[0] not in kept
+            )
             samples = self.data.plan(model, sight_of(model, ctx), ctx, self.usual_seq_len, demand)
             SAMPLES.set(store, samples)
-            if given := [f"data.{key}" for key, value in asdict(self.data).items() if value != getattr(Data, key)]:
-                warning = f"Nothing in this job is calibrated, so {listed(given, 'and')} had no effect."
+            if given := [
+                f"data.{key}"
+                for key, value in asdict(self.data).items()
+                if value != getattr(Data, key)
+            ]:
+                warning = (
+                    f"Nothing in this job is calibrated, so {listed(given, 'and')} had no effect."
+                )
                 ctx.report.unless_used.append((samples.drawn, warning))

@@ -58,7 +58,11 @@ class Scorer:
     def measure(self, store: Store, *changes: object) -> Score:
         against = self.reference.against(self.ctx)
         figures = self.work(store, *changes).result()
-        return Score(against, ScoredText(self.samples.digest(), figures["tokens"], self.samples.names), figures)
+        return Score(
+            against,
+            ScoredText(self.samples.digest(), figures["tokens"], self.samples.names),
+            figures,
+        )
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,9 @@ class Evaluate(Stage):
             except UserError as error:
                 return give_up(error)
             as_stored = {
-                name: ctx.report.as_stored[each] for name, each in store.items() if each in ctx.report.as_stored
+                name: ctx.report.as_stored[each]
+                for name, each in store.items()
+                if each in ctx.report.as_stored
             }
             try:
                 score = scorer.measure(Store({**store, **as_stored}, store.facts), *as_stored)
@@ -115,19 +121,29 @@ class Evaluate(Stage):
             for kind, share in samples.overlap_with(calibration).items() if calibration else ():
                 message = "{:.0%} of the scored windows overlap the calibration samples in {}, which flatters it."
                 ctx.warn(sentence(message, share, place(kind)))
-            if (kv := KV.get(store)) and kv.per_rank and (self.options.is_asked_for or ctx.report.checkpoints):
+            if (
+                (kv := KV.get(store))
+                and kv.per_rank
+                and (self.options.is_asked_for or ctx.report.checkpoints)
+            ):
                 ctx.warn(
                     "Each KV head is scored with its own scale. For the ranks' scales, evaluate the finished files."
                 )
-            gaps = _gaps(store, reference, samples, ctx) + overflow(score.figures["peak_activation"], model)
+            gaps = _gaps(store, reference, samples, ctx) + overflow(
+                score.figures["peak_activation"], model
+            )
             for warning in (*gaps, *unequal_scale_warnings(store)):
                 ctx.warn(warning)
             if (bound := self.options.max_kl) is not None:
                 failures, (kind, kl) = ctx.report.failures, score.worst_kind
                 failures += [f"evaluate.max_kl cannot vouch for this output. {gap}" for gap in gaps]
                 if not kl <= bound:
-                    failures.append(f"The KL divergence on {kind} is {kl:.4g}, above evaluate.max_kl={bound}.")
-            is_as_loaded = store == SOURCE.require(store)  # so that the size of its files is that of what was scored
+                    failures.append(
+                        f"The KL divergence on {kind} is {kl:.4g}, above evaluate.max_kl={bound}."
+                    )
+            is_as_loaded = store == SOURCE.require(
+                store
+            )  # so that the size of its files is that of what was scored
             stored = sum(path.stat().st_size for path in model.files) if is_as_loaded else None
             return score.as_metrics() | {"parameters": model.table.parameters, "bytes": stored}
 
@@ -156,13 +172,23 @@ def _gaps(store: Store, reference: Store, samples: Samples, ctx: Context) -> lis
             "If there is a float original, name it in evaluate.reference."
         )
     written = [recorded(facts) for facts in report.checkpoints.values()]
-    if any(sample.pictures for sample in samples.drawn.result()) and any(each.is_blind for each in written):
+    if any(sample.pictures for sample in samples.drawn.result()) and any(
+        each.is_blind for each in written
+    ):
         gaps.append("The score counts answers about pictures, which the output can no longer see.")
     if unseen := [name for provenance in written for name in provenance.unscored]:
-        gaps.append(f"The score leaves out the rounding of {listed(unseen, 'and', limit=3)}, which export.like has.")
-    if unscored := [option for each in (provenance_of(store), *written) for option in each.departures]:
-        gaps.append(f"The score leaves out the {listed(dict.fromkeys(unscored), 'and')} of the rank files.")
+        gaps.append(
+            f"The score leaves out the rounding of {listed(unseen, 'and', limit=3)}, which export.like has."
+        )
+    if unscored := [
+        option for each in (provenance_of(store), *written) for option in each.departures
+    ]:
+        gaps.append(
+            f"The score leaves out the {listed(dict.fromkeys(unscored), 'and')} of the rank files."
+        )
     if ctx.changed_later:
         later = listed((f"stages.{name}" for name in ctx.changed_later), "and")
-        gaps.append(f"The score leaves out what {later} changes. Score the finished files with recipe=evaluate.")
+        gaps.append(
+            f"The score leaves out what {later} changes. Score the finished files with recipe=evaluate."
+        )
     return gaps

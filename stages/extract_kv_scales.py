@@ -38,7 +38,10 @@ class ExtractKvScales(Stage):
     def run(self, store: Store, ctx: Context) -> None:
         if self.path is None:
             raise UserError("Name the export whose scales you want: model.path=FOLDER.")
-        options, folder = self.scales, ctx.input(hub.folder_of(self.path, "model.path", self.revision))
+        options, folder = (
+            self.scales,
+            ctx.input(hub.folder_of(self.path, "model.path", self.revision)),
+        )
         if self.revision and hub.local_folder(self.path, "model.path"):
             ctx.warn("model.path is no Hub id, so model.revision had no effect.")
         files, metadata = rank_files(folder, options.load_format), Metadata.beside(folder)
@@ -58,9 +61,13 @@ class ExtractKvScales(Stage):
         ctx.save(options.name, content)
         target = (folder if options.in_place else ctx.settings.output) / options.name
         if options.in_place:
-            if target.absolute() in ctx.inputs or (target.exists() and "kv_cache" not in read_json(target)):
+            if target.absolute() in ctx.inputs or (
+                target.exists() and "kv_cache" not in read_json(target)
+            ):
                 raise UserError(f"{target} is a part of the export. Choose another scales.name.")
             if target.exists() and not ctx.settings.overwrite:
-                raise UserError(f"{target} exists. Replace it with overwrite=true, or choose another scales.name.")
+                raise UserError(
+                    f"{target} exists. Replace it with overwrite=true, or choose another scales.name."
+                )
             ctx.outputs.beside[target] = content
         announce_kv_file(ctx, target, len(scales), model_type)

@@ -35,11 +35,19 @@ from stages.reference import is_original
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.menu import Choice, Menu
 from stages.schemes.scheme import Rotating, Scheme
-from stages.transforms.rotation import ChangedByRotation, Rotation, has_drafter, possible_rotations, rotate
+from stages.transforms.rotation import (
+    ChangedByRotation,
+    Rotation,
+    has_drafter,
+    possible_rotations,
+    rotate,
+)
 
 ROTATION_GAIN = 0.8  # the share of the KL that a rotated stream leaves at best
 GUESSED = "The encodings are a guess. A run measures the model, and then chooses those that meet the budget."
-ATTEMPTS = f"budget.kl solves and scores up to {SOLVES} times, and the plan's time is that of one attempt."
+ATTEMPTS = (
+    f"budget.kl solves and scores up to {SOLVES} times, and the plan's time is that of one attempt."
+)
 GUESSED_BITS = 5  # for each weight, in the plan of a budget.kl
 
 
@@ -54,7 +62,9 @@ class Budget:
 
     def __post_init__(self) -> None:
         if [self.gb, self.bits, self.kl].count(None) != 2:
-            raise UserError("Give the budget as budget.kl, as budget.gb or as budget.bits, and only as one of them.")
+            raise UserError(
+                "Give the budget as budget.kl, as budget.gb or as budget.bits, and only as one of them."
+            )
 
 
 @dataclass(frozen=True)
@@ -120,10 +130,15 @@ class Fit(Stage):
             decide = partial(self._for_size, floats, ctx, search, costs, limit)
 
         guess = self._keys(
-            Candidates(search, search.guessed_costs, {}), search.likely_best(search.guessed_costs, limit)
+            Candidates(search, search.guessed_costs, {}),
+            search.likely_best(search.guessed_costs, limit),
         )
         # A budget.kl may come to 8 bits, and each attempt's solution stays in the cache.
-        cost = Cost(cached=lambda: (2 * SOLVES - 1) * parameters, scratch=parameters) if bound else Cost()
+        cost = (
+            Cost(cached=lambda: (2 * SOLVES - 1) * parameters, scratch=parameters)
+            if bound
+            else Cost()
+        )
         caveats = [GUESSED, ATTEMPTS] if bound else [GUESSED]
         keys = ctx.decided(Work("budget", decide, costs, cost=cost), guess, caveats=caveats)
         self._quantize(store, ctx, keys)
@@ -133,14 +148,18 @@ class Fit(Stage):
     def _refuse_long_context(self, store: Store) -> None:
         positions = whole_model_of(store).positions
         if self.budget.context and self.budget.context > positions:
-            raise UserError(f"The model takes {positions:,} tokens at most. Use budget.context={positions} or less.")
+            raise UserError(
+                f"The model takes {positions:,} tokens at most. Use budget.context={positions} or less."
+            )
 
     def _kv_bytes(self, search: Search) -> int:
         """Of the cache for budget.context."""
         if not self.budget.context:
             return 0
         served = search.store.copy()
-        self.kv.apply(served, lambda: Peaks(attention=True).plan(search.store, search.ctx.on_trial()))
+        self.kv.apply(
+            served, lambda: Peaks(attention=True).plan(search.store, search.ctx.on_trial())
+        )
         return self.format.kv_size(served).at(self.budget.context)
 
     def _limit(self, search: Search, parameters: int) -> int:
@@ -154,7 +173,9 @@ class Fit(Stage):
             return limit
         least_gb = math.ceil((search.smallest + kv_bytes) / 1e5) / 1e4
         least_bits = math.ceil(800 * search.smallest / parameters) / 100
-        message = f"Nothing meets the budget: the smallest export={self.format.name} of this model takes "
+        message = (
+            f"Nothing meets the budget: the smallest export={self.format.name} of this model takes "
+        )
         message += f"{search.smallest:,} bytes"
         if kv_bytes:
             message += f", and the KV cache for budget.context {kv_bytes:,}"
@@ -173,17 +194,35 @@ class Fit(Stage):
         """Its warnings are left to the run that follows the choice."""
         store, scheme = store.copy(), self.menu.scheme(exclude=self.weights.exclude)
         ctx = replace(ctx, changes=rotate(store, ctx.on_trial(), rotation).changes)
-        excluded = {info for sets in scheme.left_out(store).values() for members in sets for info in members}
+        excluded = {
+            info for sets in scheme.left_out(store).values() for members in sets for info in members
+        }
         return Search(
-            store, ctx, self.format, self.menu, self.kv, self.parallel, self.engine, excluded, self.weights.parts
+            store,
+            ctx,
+            self.format,
+            self.menu,
+            self.kv,
+            self.parallel,
+            self.engine,
+            excluded,
+            self.weights.parts,
         )
 
-    def _for_size(self, store: Store, ctx: Context, search: Search, costs: Work[Costs], limit: int) -> dict[str, Any]:
+    def _for_size(
+        self, store: Store, ctx: Context, search: Search, costs: Work[Costs], limit: int
+    ) -> dict[str, Any]:
         found = self._candidates(store, ctx, Candidates(search, costs.result(), {}), limit)
         return self._keys(found, found.search.best(found.costs, limit))
 
     def _for_quality(
-        self, store: Store, ctx: Context, search: Search, costs: Work[Costs], bound: float, scorer: Scorer
+        self,
+        store: Store,
+        ctx: Context,
+        search: Search,
+        costs: Work[Costs],
+        bound: float,
+        scorer: Scorer,
     ) -> dict[str, Any]:
         """The solutions are cached, so the run that follows the choice does not solve it again."""
         scorer.samples.drawn.result()  # a bad text is refused before the long work
@@ -217,7 +256,9 @@ class Fit(Stage):
             )
         return self._keys(found, min(met, key=found.search.size_of))
 
-    def _expect_choices_near(self, choice: Choice, found: Candidates, store: Store, ctx: Context) -> None:
+    def _expect_choices_near(
+        self, choice: Choice, found: Candidates, store: Store, ctx: Context
+    ) -> None:
         """One walk on the float model's inputs can then solve what the later attempts are likely to choose."""
         kl = found.search.predicted(found.costs, choice)
         for likely in found.search.spanning(found.costs, kl / LIKELY_FACTOR, kl * LIKELY_FACTOR):
@@ -228,14 +269,24 @@ class Fit(Stage):
     def _candidates(self, store: Store, ctx: Context, tied: Candidates, limit: int) -> Candidates:
         """Those of a rotated stream instead, if that pays for the head that it adds."""
         may_rotate = self.weights.rotation == "auto" and not provenance_of(store).rotation
-        if may_rotate and is_tied(store) and not has_drafter(store) and "stream" in possible_rotations(store):
+        if (
+            may_rotate
+            and is_tied(store)
+            and not has_drafter(store)
+            and "stream" in possible_rotations(store)
+        ):
             with suppress(ChangedByRotation):
-                if costs := _costs_if_better(untied := self._search(store, ctx, "stream"), tied, limit):
+                if costs := _costs_if_better(
+                    untied := self._search(store, ctx, "stream"), tied, limit
+                ):
                     return Candidates(untied, costs, {"rotate": "stream"})
         return tied
 
     def _keys(self, found: Candidates, choice: Choice) -> dict[str, Any]:
-        own = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self.weights).items()}
+        own = {
+            key: list(value) if isinstance(value, tuple) else value
+            for key, value in asdict(self.weights).items()
+        }
         return own | found.search.menu.keys(choice) | found.keys
 
     def _record(self, store: Store, ctx: Context, keys: dict[str, Any]) -> None:
@@ -244,10 +295,20 @@ class Fit(Stage):
         for info, encoding in encodings_of(store).items():
             chosen[str(encoding)][names[info]] = None
         record(store, context=self.budget.context)
-        record(store, rules={}, budgeted={encoding: list(each) for encoding, each in sorted(chosen.items())})
+        record(
+            store,
+            rules={},
+            budgeted={encoding: list(each) for encoding, each in sorted(chosen.items())},
+        )
         keys = {"_target_": f"stages.{self.menu.scheme.__name__}"} | keys
-        own = {key: value for key, value in config["stages"][ctx.node.name].items() if key in ("needs", "kv")}
-        stages = config["stages"] | {ctx.node.name: {"_target_": "stages.Quantize", **own, "weights": keys}}
+        own = {
+            key: value
+            for key, value in config["stages"][ctx.node.name].items()
+            if key in ("needs", "kv")
+        }
+        stages = config["stages"] | {
+            ctx.node.name: {"_target_": "stages.Quantize", **own, "weights": keys}
+        }
         title = "What a budget chose. It gives the same weights without the search."
         ctx.save(RECIPE, recipe_text(config | {"quant": keys, "stages": stages}, title))
 

@@ -39,7 +39,13 @@ from stages.models.provenance import provenance_of, record
 from stages.sources import hub
 from stages.sources.adapter import CONFIG, WEIGHTS, Adapter, read_adapter, refuse_mlx_adapter
 from stages.sources.cards import CARD, card_facts
-from stages.sources.companions import TOKENIZER, companions_in, is_linked_out, others_in, tokenizer_files
+from stages.sources.companions import (
+    TOKENIZER,
+    companions_in,
+    is_linked_out,
+    others_in,
+    tokenizer_files,
+)
 from stages.sources.shards import weight_sets
 
 Dtype = Literal["auto", "float16", "bfloat16", "float32"]
@@ -60,7 +66,11 @@ class Checkpoint:
 
     def open(self, ctx: Context, dtype: str, key: str) -> Store:
         """A Hub model is planned from its config first, and downloaded only once the whole job has been checked."""
-        folder = demo_model(ctx.settings.cache.root) if self.path is None else hub.local_folder(self.path, key)
+        folder = (
+            demo_model(ctx.settings.cache.root)
+            if self.path is None
+            else hub.local_folder(self.path, key)
+        )
         if folder and self.revision:
             ctx.warn(f"{key} is no Hub id, so model.revision had no effect.")
         folder = folder or self._downloaded(ctx, key)
@@ -78,18 +88,28 @@ class Checkpoint:
                 f"{folder} holds a PEFT adapter. To merge it, name it in model.adapter and its base in model.path. "
                 f"To leave it out, move {CONFIG} away."
             )
-        options = self.architecture, self.gpu_arch, self.trust_remote_code, self.dequantize, self.family
+        options = (
+            self.architecture,
+            self.gpu_arch,
+            self.trust_remote_code,
+            self.dequantize,
+            self.family,
+        )
         source = Source.at(folder, dtype, *options)
         store = open_checkpoint(source, with_weights=not later)
         if self.gpu_arch and format_of(source) is not TrtLlm:
-            raise UserError(f"model.gpu_arch is for rank files, and {folder} has none. Did you mean export.gpu_arch?")
+            raise UserError(
+                f"model.gpu_arch is for rank files, and {folder} has none. Did you mean export.gpu_arch?"
+            )
         if model_of(store).absent:
             raise UserError(
                 f"{folder} was laid out by llama.cpp's converter, so only its matrices can be read back. "
                 "Start from the float model. The run that made it has scored it."
             )
         if self.family and (text_type := model_of(store).text_type) not in self.family.model_types:
-            raise UserError(f"model.family is not for a {text_type}. Add that to its model_types, or leave it out.")
+            raise UserError(
+                f"model.family is not for a {text_type}. Add that to its model_types, or leave it out."
+            )
         self._warn_of(source, store, ctx)
         if not model_of(store).files and not later:
             ctx.report.blockers.append(no_weights(folder))
@@ -102,7 +122,9 @@ class Checkpoint:
             files += adapter.files
             store = with_adapter(store, adapter, hub.located(self.adapter, Path.cwd()))
             if model_of(store).table.tied and not is_tied(store):
-                ctx.warn("The adapter changes the embedding or the head, which were tied. The output holds both.")
+                ctx.warn(
+                    "The adapter changes the embedding or the head, which were tied. The output holds both."
+                )
         companions = model_of(store).companions
         for path in (*files, *companions.values()):
             ctx.input(path)
@@ -127,9 +149,20 @@ class Checkpoint:
         if self.dequantize and format_of(source) is HuggingFace:
             ctx.warn(sentence("{} is not quantized, so model.dequantize had no effect.", folder))
         if model.unread:
-            ctx.warn(sentence("Of {}, only the language model is read, and not {}.", folder, listed(model.unread)))
+            ctx.warn(
+                sentence(
+                    "Of {}, only the language model is read, and not {}.",
+                    folder,
+                    listed(model.unread),
+                )
+            )
         if model.table.lacks_tower:
-            ctx.warn(sentence("{} has no weights for its vision tower, so it is taken as a language model.", folder))
+            ctx.warn(
+                sentence(
+                    "{} has no weights for its vision tower, so it is taken as a language model.",
+                    folder,
+                )
+            )
 
     @staticmethod
     def recorded(manifest: Manifest) -> Checkpoint:
@@ -137,9 +170,15 @@ class Checkpoint:
         settings = manifest.config.get("model")
         settings = settings if isinstance(settings, dict) else {}
         path, adapter = (
-            settings.get(key) and hub.located(settings[key], Path(manifest.working_dir)) for key in ("path", "adapter")
+            settings.get(key) and hub.located(settings[key], Path(manifest.working_dir))
+            for key in ("path", "adapter")
         )
-        return Checkpoint(path, settings.get("revision"), adapter=adapter, dequantize=bool(settings.get("dequantize")))
+        return Checkpoint(
+            path,
+            settings.get("revision"),
+            adapter=adapter,
+            dequantize=bool(settings.get("dequantize")),
+        )
 
 
 def _record_source(store: Store, ctx: Context) -> None:
@@ -151,7 +190,9 @@ def _record_source(store: Store, ctx: Context) -> None:
         try:
             facts = card_facts(ctx.input(model.companions[CARD]))
         except UserError as error:
-            ctx.warn(sentence("The source's licence and tags are not carried over. {}", private(error)))
+            ctx.warn(
+                sentence("The source's licence and tags are not carried over. {}", private(error))
+            )
     companions = {name: path for name, path in model.companions.items() if source or name != CARD}
     MODEL.set(store, replace(model, companions=companions))
     record(store, source=source, card=facts, unneeded=tuple(others_in(model.folder, companions)))
@@ -159,7 +200,9 @@ def _record_source(store: Store, ctx: Context) -> None:
 
 def find_adapter(name: str) -> Adapter:
     key = "model.adapter"
-    return read_adapter(hub.local_folder(name, key) or hub.fetched(name, None, key, [CONFIG, *WEIGHTS, *TOKENIZER]))
+    return read_adapter(
+        hub.local_folder(name, key) or hub.fetched(name, None, key, [CONFIG, *WEIGHTS, *TOKENIZER])
+    )
 
 
 def with_adapter(base: Store, adapter: Adapter, name: str) -> Store:
@@ -167,8 +210,14 @@ def with_adapter(base: Store, adapter: Adapter, name: str) -> Store:
     refuse_quantized(base, "an adapter is merged into floats")
     store, before = base.copy(), provenance_of(base)
     trained_on, folder = str(adapter.config.get("base_model_name_or_path")), model_of(base).folder
-    places = [(start / trained_on).resolve() for start in (Path(), *adapter.folder.resolve().parents)]
-    if before.transform and folder.resolve() not in places and trained_on != (hub.hub_model(folder) or [""])[0]:
+    places = [
+        (start / trained_on).resolve() for start in (Path(), *adapter.folder.resolve().parents)
+    ]
+    if (
+        before.transform
+        and folder.resolve() not in places
+        and trained_on != (hub.hub_model(folder) or [""])[0]
+    ):
         raise UserError(
             f"{folder} is {before.transform}, and {adapter.folder} was trained on {trained_on}, so they do not fit. "
             f"Name the adapter's own base in model.path or, if that is this model, correct its {CONFIG}."
@@ -204,7 +253,9 @@ class Load(Stage):
         SOURCE.set(store, exact)
         if self.like:
             path = Path(self.like).expanduser()
-            lay_out_like(path, store, BEFORE_ADAPTER.require(opened), BEFORE_ADAPTER.require(exact), ctx)
+            lay_out_like(
+                path, store, BEFORE_ADAPTER.require(opened), BEFORE_ADAPTER.require(exact), ctx
+            )
 
 
 def trusted_code(manifest: Manifest | None) -> dict[str, Any]:
@@ -213,6 +264,12 @@ def trusted_code(manifest: Manifest | None) -> dict[str, Any]:
         return {"trust_remote_code": True}
     sys.path += [manifest.recipe_dir] if manifest.recipe_dir else []
     builder = Builder()
-    checkpoint: Checkpoint = builder.instance(Checkpoint, manifest.config.get("model") or {}, "model")
+    checkpoint: Checkpoint = builder.instance(
+        Checkpoint, manifest.config.get("model") or {}, "model"
+    )
     refuse(builder.problems)
-    return {"trust_remote_code": True, "architecture": checkpoint.architecture, "family": checkpoint.family}
+    return {
+        "trust_remote_code": True,
+        "architecture": checkpoint.architecture,
+        "family": checkpoint.family,
+    }

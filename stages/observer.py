@@ -32,13 +32,19 @@ class Observer:
     """
 
     def __init__(
-        self, model: torch.nn.Module, layer_class: type | str | None = None, norm_class: type | str | None = None
+        self,
+        model: torch.nn.Module,
+        layer_class: type | str | None = None,
+        norm_class: type | str | None = None,
     ) -> None:
         self._model = model
         self._layers = _find(
-            model, [layer_class] if layer_class else getattr(model, "_no_split_modules", None) or ["?"]
+            model,
+            [layer_class] if layer_class else getattr(model, "_no_split_modules", None) or ["?"],
         )
-        norms = {type(module).__name__ for module in model.modules() if "Norm" in type(module).__name__}
+        norms = {
+            type(module).__name__ for module in model.modules() if "Norm" in type(module).__name__
+        }
         self._norms = _find(model, [norm_class] if norm_class else sorted(norms) or ["?"])
         self._seen: dict[str, dict[str, Extremes]] = {kind: {} for kind in KINDS}
         self._open = False
@@ -54,10 +60,18 @@ class Observer:
         """Run token ids [samples, length], or a tokenizer's output. Tokens outside its attention mask never count."""
         if not self._open:
             raise UserError("Call observe() inside `with Observer(model) as observer:`.")
-        ids, mask = (batch["input_ids"], batch.get("attention_mask")) if isinstance(batch, Mapping) else (batch, None)
+        ids, mask = (
+            (batch["input_ids"], batch.get("attention_mask"))
+            if isinstance(batch, Mapping)
+            else (batch, None)
+        )
         ids = torch.atleast_2d(ids).to(next(self._model.parameters()).device)
         kept = None if mask is None else torch.atleast_2d(mask).bool().to(ids.device)
-        rows = [ids] if kept is None else [row[each][None] for row, each in zip(ids, kept, strict=True)]
+        rows = (
+            [ids]
+            if kept is None
+            else [row[each][None] for row, each in zip(ids, kept, strict=True)]
+        )
         # Hooks exist only during this call, so nothing else that runs the model, another observer included, is seen.
         with ExitStack() as undo, torch.no_grad():
             for module in self._model.modules():
@@ -85,12 +99,16 @@ class Observer:
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write inputs_stats.pth, outputs_stats.pth, key_stats.pth and value_stats.pth."""
-        for name, content in {file_name(kind): as_bytes(self._table(kind)) for kind in KINDS}.items():
+        for name, content in {
+            file_name(kind): as_bytes(self._table(kind)) for kind in KINDS
+        }.items():
             write_atomically(Path(folder) / name, content)
 
     def _table(self, kind: str) -> Table:
         if not self._seen[kind]:
-            raise UserError(f"No {kind} were seen. Call observe() first; layers must pass keys and values to a cache.")
+            raise UserError(
+                f"No {kind} were seen. Call observe() first; layers must pass keys and values to a cache."
+            )
         return table_of(kind, self._seen[kind])
 
     def _hook(self, undo: ExitStack) -> None:
@@ -100,9 +118,13 @@ class Observer:
             for name, module in layer.named_modules(prefix=prefix):
                 if isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D":
                     undo.enter_context(module.register_forward_hook(partial(self._saw, name, True)))
-            undo.enter_context(layer.register_forward_pre_hook(partial(self._lend_cache, prefix), with_kwargs=True))
+            undo.enter_context(
+                layer.register_forward_pre_hook(partial(self._lend_cache, prefix), with_kwargs=True)
+            )
 
-    def _saw(self, name: str, linear: bool, _module: Any, inputs: Any, output: torch.Tensor) -> None:
+    def _saw(
+        self, name: str, linear: bool, _module: Any, inputs: Any, output: torch.Tensor
+    ) -> None:
         if linear:
             self._add("inputs", name, inputs[0].flatten(0, -2))
         self._add("outputs", name, output.flatten(0, -2))
@@ -121,17 +143,25 @@ class Observer:
                 return keys, values
 
         parameters = list(inspect.signature(layer.forward).parameters)
-        argument = next((each for each in _CACHE_ARGUMENTS if each in parameters), _CACHE_ARGUMENTS[0])
+        argument = next(
+            (each for each in _CACHE_ARGUMENTS if each in parameters), _CACHE_ARGUMENTS[0]
+        )
         if argument in parameters[: len(positional)]:
             at = parameters.index(argument)
             return (*positional[:at], Cache(), *positional[at + 1 :]), named
-        return positional, {k: v for k, v in named.items() if k not in _CACHE_ARGUMENTS} | {argument: Cache()}
+        return positional, {k: v for k, v in named.items() if k not in _CACHE_ARGUMENTS} | {
+            argument: Cache()
+        }
 
 
 def _find(model: torch.nn.Module, classes: Any) -> dict[str, torch.nn.Module]:
     names = {each if isinstance(each, str) else each.__name__ for each in classes}
-    found = {name: module for name, module in model.named_modules() if type(module).__name__ in names}
+    found = {
+        name: module for name, module in model.named_modules() if type(module).__name__ in names
+    }
     if not found:
         known = {type(module).__name__ for module in model.modules()}
-        raise UserError(f"Name a layer_class and a norm_class that the model has. {choices(min(names), known)}")
+        raise UserError(
+            f"Name a layer_class and a norm_class that the model has. {choices(min(names), known)}"
+        )
     return found

@@ -41,7 +41,9 @@ class AddDrafter(Stage):
         if DRAFTER_SETTINGS.get(store):
             raise UserError(f"{model.folder} has a drafter already. Name its base in model.path.")
         if provenance_of(store).rotation == "stream":
-            raise UserError("The drafter reads the base's residual stream, which is rotated. Use quant.rotate=values.")
+            raise UserError(
+                "The drafter reads the base's residual stream, which is rotated. Use quant.rotate=values."
+            )
         for what, own, base in (
             ("hidden size", drafter.hidden, model.spec.hidden),
             ("vocabulary", drafter.vocab, model.spec.vocab),

@@ -35,10 +35,15 @@ class Reference:
         """The one that is named, or else the float original."""
         if not options.reference:
             return _float_ancestor(store, ctx, is_as_loaded, may_download=options.is_asked_for)
-        checkpoint = _with_same_code(Checkpoint(options.reference, adapter=options.adapter), SOURCE.require(store))
+        checkpoint = _with_same_code(
+            Checkpoint(options.reference, adapter=options.adapter), SOURCE.require(store)
+        )
         opened = checkpoint.open(ctx, "auto", _KEY)
         _refuse_other_sizes(store, opened)
-        names = [hub.public_name(model_of(opened).folder.absolute()), *provenance_of(opened).for_the_public().adapters]
+        names = [
+            hub.public_name(model_of(opened).folder.absolute()),
+            *provenance_of(opened).for_the_public().adapters,
+        ]
         return Reference(opened, {}, " with ".join(names))
 
     def against(self, ctx: Context) -> Against:
@@ -46,26 +51,38 @@ class Reference:
         for path, digest in self.recorded.items():
             if ctx.digest(path) != digest:
                 raise UserError(f"{path} has changed since the model was made from it. Set {_KEY}.")
-        digest = model_digest((path.name, ctx.digest(path)) for path in FILES_READ.require(self.store))
+        digest = model_digest(
+            (path.name, ctx.digest(path)) for path in FILES_READ.require(self.store)
+        )
         return Against(digest, is_original(self.store), self.name)
 
 
 def is_float(store: Store) -> bool:
-    return "quantization_config" not in model_of(store).config and not KV.get(store) and not is_quantized(store)
+    return (
+        "quantization_config" not in model_of(store).config
+        and not KV.get(store)
+        and not is_quantized(store)
+    )
 
 
 def is_original(store: Store) -> bool:
     return is_float(store) and not provenance_of(store).dequantized
 
 
-def _float_ancestor(store: Store, ctx: Context, is_as_loaded: bool, may_download: bool) -> Reference:
+def _float_ancestor(
+    store: Store, ctx: Context, is_as_loaded: bool, may_download: bool
+) -> Reference:
     """Where the manifests do not lead to an original, it is the earliest model that was read as floats."""
     dequantized: Reference | None = None
-    obstacle = UserError(f"The model is quantized and does not record its source. Name the float model in {_KEY}.")
+    obstacle = UserError(
+        f"The model is quantized and does not record its source. Name the float model in {_KEY}."
+    )
     try:
         for generation, ancestor in enumerate(_ancestors(SOURCE.require(store), ctx, may_download)):
             # A float output that is scored as it is has an ancestor too.
-            is_itself = is_as_loaded and not generation and find_manifest(model_of(ancestor.store).folder)
+            is_itself = (
+                is_as_loaded and not generation and find_manifest(model_of(ancestor.store).folder)
+            )
             if not is_float(ancestor.store) or (is_itself and is_original(ancestor.store)):
                 continue
             _refuse_other_sizes(store, ancestor.store)
@@ -90,10 +107,14 @@ def _ancestors(source: Store, ctx: Context, may_download: bool) -> Iterator[Refe
         if not manifest or not isinstance(manifest.config.get("model"), dict):
             return
         done = recorded(manifest.checkpoints["."]) if "." in manifest.checkpoints else Provenance()
-        if len(provenance_of(source).adapters) > len(done.adapters):  # an ancestor would lack what was merged since
+        if len(provenance_of(source).adapters) > len(
+            done.adapters
+        ):  # an ancestor would lack what was merged since
             return
         checkpoint, known = Checkpoint.recorded(manifest), len(ctx.inputs)
-        if "packaged" in manifest.notes and checkpoint.path != done.source:  # it has only a folder's last name
+        if (
+            "packaged" in manifest.notes and checkpoint.path != done.source
+        ):  # it has only a folder's last name
             return
         if checkpoint.path and not may_download:
             folder = hub.at_hand(checkpoint.path, checkpoint.revision, _KEY)
@@ -105,7 +126,9 @@ def _ancestors(source: Store, ctx: Context, may_download: bool) -> Iterator[Refe
 def _refuse_other_sizes(store: Store, reference: Store) -> None:
     own, other = (model_of(each).table.sizes for each in (store, reference))
     if (own.layers, own.hidden, own.vocab) != (other.layers, other.hidden, other.vocab):
-        raise UserError(f"{model_of(reference).folder} has other sizes than the model. Set {_KEY} to its source.")
+        raise UserError(
+            f"{model_of(reference).folder} has other sizes than the model. Set {_KEY} to its source."
+        )
 
 
 def _with_same_code(checkpoint: Checkpoint, store: Store) -> Checkpoint:
@@ -114,7 +137,9 @@ def _with_same_code(checkpoint: Checkpoint, store: Store) -> Checkpoint:
     family = model.declaration.architecture if model.declaration else None
     own = None if type(family).__module__.startswith("stages.") else family
     own_family = None if type(model.family).__module__.startswith("stages.") else model.family
-    return replace(checkpoint, architecture=own, family=own_family, trust_remote_code=model.trust_remote_code)
+    return replace(
+        checkpoint, architecture=own, family=own_family, trust_remote_code=model.trust_remote_code
+    )
 
 
 def _recorded_digests(manifest: Manifest, paths: Sequence[Path]) -> dict[Path, str]:
@@ -122,7 +147,11 @@ def _recorded_digests(manifest: Manifest, paths: Sequence[Path]) -> dict[Path, s
     records = [each for each in manifest.inputs if each.stage == "load"]
     names = Counter(any_path(each.path).name for each in records)
     digests = {each.path: each.digest for each in records}
-    digests |= {any_path(each.path).name: each.digest for each in records if names[any_path(each.path).name] == 1}
+    digests |= {
+        any_path(each.path).name: each.digest
+        for each in records
+        if names[any_path(each.path).name] == 1
+    }
     found = {
         path: digests.get(str(path)) or digests.get(path.name)
         for path in paths

@@ -37,19 +37,29 @@ class SaveKvParameters(Stage):
             model, observed = whole_model_of(store), Peaks(attention=True).plan(store, ctx)
             layers, heads = model.spec.layers, model.spec.kv_heads
             tables = Work(
-                "tabulate", lambda: [named_table(kind, model, observed.result()) for kind in ("key", "value")], observed
+                "tabulate",
+                lambda: [named_table(kind, model, observed.result()) for kind in ("key", "value")],
+                observed,
             )
         tp = self.tp or 1
         if heads % tp:
             sizes = listed(size for size in range(1, heads + 1) if heads % size == 0)
-            raise UserError(f"parallel.tp={tp} cannot split {heads} KV heads. These files allow tp {sizes}.")
+            raise UserError(
+                f"parallel.tp={tp} cannot split {heads} KV heads. These files allow tp {sizes}."
+            )
         if tp > 1:
-            ctx.warn("Every rank of Aphrodite 0.5 opens rank 0's files. For that engine, use parallel.tp=1.")
+            ctx.warn(
+                "Every rank of Aphrodite 0.5 opens rank 0's files. For that engine, use parallel.tp=1."
+            )
         if self.symmetric and not self.zero_offsets:
-            ctx.warn("Aphrodite 0.5 wants four values in each file. For that engine, add kv_params.zero_offsets=true.")
+            ctx.warn(
+                "Aphrodite 0.5 wants four values in each file. For that engine, add kv_params.zero_offsets=true."
+            )
 
         def content(layer: int, rank: int) -> bytes:
-            return kv_parameters(tables.result(), layer, rank, tp, self.symmetric, self.zero_offsets)
+            return kv_parameters(
+                tables.result(), layer, rank, tp, self.symmetric, self.zero_offsets
+            )
 
         for layer in range(layers):
             for rank in range(tp):

@@ -31,17 +31,28 @@ class SaveKvScales(Stage):
         if not (kv := KV.get(store)) or kv.grid != FP8:
             raise UserError(f"{self.name} holds FP8 scales. Use kv=fp8.")
         if provenance_of(store).rotation != provenance_of(SOURCE.require(store)).rotation:
-            raise UserError(f"{self.name} would hold the scales of rotated values. Use quant.rotate=none.")
+            raise UserError(
+                f"{self.name} would hold the scales of rotated values. Use quant.rotate=none."
+            )
         own_type = model.architecture.model_type
         if self.model_type not in (None, own_type):
-            ctx.warn(f"The model's type is {own_type}. Given {self.model_type}, an engine serves it with scales of 1.")
+            ctx.warn(
+                f"The model's type is {own_type}. Given {self.model_type}, an engine serves it with scales of 1."
+            )
         layers = [[store[kv_scale(layer, which)] for which in "kv"] for layer in range(spec.layers)]
 
         def content() -> bytes:
             heads = [k.read().maximum(v.read()) for k, v in layers]
-            ranks = [sharding.kv_heads(spec, Rank(rank, sharding.layout)) for rank in range(sharding.layout.tp)]
-            scales = [[float(layer[mine.start : mine.stop].max()) for layer in heads] for mine in ranks]
+            ranks = [
+                sharding.kv_heads(spec, Rank(rank, sharding.layout))
+                for rank in range(sharding.layout.tp)
+            ]
+            scales = [
+                [float(layer[mine.start : mine.stop].max()) for layer in heads] for mine in ranks
+            ]
             return kv_scales_file.as_bytes(self.model_type or own_type, scales)
 
-        ctx.save(self.name, Work("tabulate", content, *(scale for pair in layers for scale in pair)))
+        ctx.save(
+            self.name, Work("tabulate", content, *(scale for pair in layers for scale in pair))
+        )
         announce_kv_file(ctx, ctx.settings.output / self.name, sharding.layout.tp, own_type)

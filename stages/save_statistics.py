@@ -35,13 +35,20 @@ def named_table(kind: str, model: Model, observed: Statistics) -> Table:
     """Under the names of the family's own modules."""
     table = model.table
     if kind in ("key", "value"):
-        layers = {f"{table.layers}.{layer}": observed.get("reads", layer, kind[0]) for layer in table.attention}
+        layers = {
+            f"{table.layers}.{layer}": observed.get("reads", layer, kind[0])
+            for layer in table.attention
+        }
         return table_of(kind, {name: each for name, each in layers.items() if each})
 
     def extremes(info: WeightInfo) -> Extremes | None:
         if info.part == "norm":
             return observed.get("input", table.sizes.layers, HEAD_INPUT)
-        return None if info.layer is None else observed.get(kind.removesuffix("s"), info.layer, info.name)
+        return (
+            None
+            if info.layer is None
+            else observed.get(kind.removesuffix("s"), info.layer, info.name)
+        )
 
     norms: dict[str, Extremes] = {}
     linears: dict[str, Extremes] = {}
@@ -51,5 +58,7 @@ def named_table(kind: str, model: Model, observed: Statistics) -> Table:
             is_norm = len(group[0].shape) == 1
             parts = [extremes(info) for info in (group if kind == "outputs" else group[:1])]
             if all(parts) and (kind == "outputs" or not is_norm):
-                (norms if is_norm else linears)[name] = Extremes(torch.cat([part.table for part in parts if part], 1))
+                (norms if is_norm else linears)[name] = Extremes(
+                    torch.cat([part.table for part in parts if part], 1)
+                )
     return table_of(kind, norms | linears)

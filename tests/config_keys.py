@@ -12,12 +12,25 @@ from gguf_models import MODELS, gguf_model, settings_of
 from support import IDS, command, pretrained
 
 TOKENS = IDS[:1, :40]
-FAMILIES = list({model_type: name for name, (model_type, _) in reversed(MODELS.items())}.values())[::-1]
+FAMILIES = list({model_type: name for name, (model_type, _) in reversed(MODELS.items())}.values())[
+    ::-1
+]
 # Keys that transformers' shared code reads, whether or not a family declares them.
 _SHARED = {"is_causal": False, "sliding_window": 8, "attention_chunk_size": 8, "head_dim": 8}
-_OF_ROPE = {"partial_rotary_factor": 0.5, "attention_factor": 1.5, "beta_fast": 4.0, "truncate": False}
+_OF_ROPE = {
+    "partial_rotary_factor": 0.5,
+    "attention_factor": 1.5,
+    "beta_fast": 4.0,
+    "truncate": False,
+}
 _OTHER_WORDS = {"silu": "relu", "rope": "nope", "nope": "rope"}
-_NOT_OF_THE_MODEL = ("model_type", "transformers_version", "return_dict", "is_encoder_decoder", "tie_word_embeddings")
+_NOT_OF_THE_MODEL = (
+    "model_type",
+    "transformers_version",
+    "return_dict",
+    "is_encoder_decoder",
+    "tie_word_embeddings",
+)
 
 
 def _other(key, value):
@@ -33,7 +46,10 @@ def _other(key, value):
 def _changed_ropes(rope, prefix):
     for key, value in (_OF_ROPE | rope).items():
         if isinstance(value, dict):
-            yield from ((name, rope | {key: inner}) for name, inner in _changed_ropes(value, f"{prefix}{key}."))
+            yield from (
+                (name, rope | {key: inner})
+                for name, inner in _changed_ropes(value, f"{prefix}{key}.")
+            )
         elif "rope_theta" in rope and key != "rope_type":
             yield prefix + key, rope | {key: _other(key, value) if key in rope else value}
 
@@ -43,7 +59,9 @@ def changes_of(name):
     """By the key that differs: what to give the config."""
     model_type, settings = MODELS[name][0], settings_of(name)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings)).to_dict()
-    keys = (key for key, value in config.items() if not (isinstance(value, dict) or key.startswith("_")))
+    keys = (
+        key for key, value in config.items() if not (isinstance(value, dict) or key.startswith("_"))
+    )
     changes = {key: {key: _other(key, config[key])} for key in keys if key not in _NOT_OF_THE_MODEL}
     changes |= {key: {key: value} for key, value in _SHARED.items() if not config.get(key)}
     ropes = _changed_ropes(config.get("rope_parameters") or {}, "rope_parameters.")
@@ -74,6 +92,8 @@ def changed_model(name, key, **settings):
 
 def written(*words):
     """The output of ./model, or None if the job is refused with a message of ours."""
-    result = command("run", *words, "model.path=model", "output=out", "overwrite=true", "cache.enabled=false")
+    result = command(
+        "run", *words, "model.path=model", "output=out", "overwrite=true", "cache.enabled=false"
+    )
     assert "HYDRA_FULL_ERROR" not in result.err, result.err
     return None if result.code else Path("out")

@@ -37,7 +37,9 @@ def pytest_collection_modifyitems(items):
 def pytest_pycollect_makeitem(obj):
     """A name that is no case's would drop a test from `make test` in silence."""
     items = yield
-    for quick in (mark for mark in getattr(obj, "pytestmark", ()) if items and mark.name in ("quick", "in_ci")):
+    for quick in (
+        mark for mark in getattr(obj, "pytestmark", ()) if items and mark.name in ("quick", "in_ci")
+    ):
         cases = [item.callspec.id for item in items]
         assert set(quick.args) <= set(cases), f"{obj.__name__} has only the cases {cases}"
     return items
@@ -49,9 +51,13 @@ def workspace(tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)  # the tests expect the CPU's very bytes
+    monkeypatch.setattr(
+        torch.backends.mps, "is_available", lambda: False
+    )  # the tests expect the CPU's very bytes
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # thousands of small outputs need not reach the disk
+    monkeypatch.setattr(
+        os, "fsync", lambda _: None
+    )  # thousands of small outputs need not reach the disk
 
 
 def with_utf8_for_tests(method, encoding_at):
@@ -60,7 +66,9 @@ def with_utf8_for_tests(method, encoding_at):
     def checked(*arguments, **options):
         if len(arguments) <= encoding_at and "encoding" not in options:
             caller = sys._getframe(1).f_globals
-            assert caller["__name__"].partition(".")[0] not in OWN_PACKAGES, "this would follow Windows' code page"
+            assert caller["__name__"].partition(".")[0] not in OWN_PACKAGES, (
+                "this would follow Windows' code page"
+            )
             options["encoding"] = "utf-8"
         return method(*arguments, **options)
 
@@ -86,13 +94,21 @@ def brief_scores(request, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a small random model that transformers saved. Shared: copy it before changing it."""
-    return cache(lambda family="llama", **changes: build_model(tmp_path_factory.mktemp(family), family, **changes))
+    return cache(
+        lambda family="llama", **changes: build_model(
+            tmp_path_factory.mktemp(family), family, **changes
+        )
+    )
 
 
 @pytest.fixture(scope="session")
 def shrunk(tmp_path_factory):
     """Likewise for any model type of transformers, from its default config."""
-    return cache(lambda model_type, **changes: build_tiny(tmp_path_factory.mktemp(model_type), model_type, **changes))
+    return cache(
+        lambda model_type, **changes: build_tiny(
+            tmp_path_factory.mktemp(model_type), model_type, **changes
+        )
+    )
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,9 @@ from pipeline.peers import Peers
 from stages.runtime.lazy_weight import LazyWeight
 from stages.runtime.runner import Runner
 
-CUDA = torch.device("cuda", 99)  # no real one, so that nothing which is cached by device is shared with it
+CUDA = torch.device(
+    "cuda", 99
+)  # no real one, so that nothing which is cached by device is shared with it
 MPS = torch.device("mps", 99)
 CPU, PLAIN = torch.device("cpu"), torch._C.TensorBase
 WAITING = {
@@ -45,16 +47,25 @@ class StandIn:
 def operations_on_mps():
     """From the list that the installed torch was built from. A composite is run as its parts."""
     source = files("torchgen") / "packaged/ATen/native/native_functions.yaml"
-    functions = {each["func"].partition("(")[0]: each for each in yaml.load(source.read_bytes(), yaml.CSafeLoader)}
+    functions = {
+        each["func"].partition("(")[0]: each
+        for each in yaml.load(source.read_bytes(), yaml.CSafeLoader)
+    }
 
     def has_kernel(function):
         if "structured_delegate" in function:
             return has_kernel(functions[function["structured_delegate"]])
-        backends = ",".join(function.get("dispatch", () if "ufunc_inner_loop" in function else ["Composite"]))
+        backends = ",".join(
+            function.get("dispatch", () if "ufunc_inner_loop" in function else ["Composite"])
+        )
         return any(re.fullmatch("MPS|Composite.*", each.strip()) for each in backends.split(","))
 
     # torch chooses attention's kernel by the real device, which here is the CPU.
-    return {f"aten::{name}" for name, function in functions.items() if has_kernel(function) or "_for_cpu" in name}
+    return {
+        f"aten::{name}"
+        for name, function in functions.items()
+        if has_kernel(function) or "_for_cpu" in name
+    }
 
 
 def is_there(value):
@@ -108,9 +119,15 @@ class Factories(TorchFunctionMode):
         on_gpu = names_gpu(kwargs.get("device")) and function is not torch._C._nn._parse_to
         if on_gpu and function is torch.as_tensor:
             return function(*args, **kwargs | {"device": None}).to(StandIn.device)
-        if function is torch.nn.functional.one_hot and is_there(args[0]):  # it makes its zeros out of our sight
+        if function is torch.nn.functional.one_hot and is_there(
+            args[0]
+        ):  # it makes its zeros out of our sight
             return placed(function(placed(args[0].clone(), False), *args[1:], **kwargs))
-        if function is scaled_dot_product_attention and kwargs.get("is_causal") and is_there(args[0]):  # and its mask
+        if (
+            function is scaled_dot_product_attention
+            and kwargs.get("is_causal")
+            and is_there(args[0])
+        ):  # and its mask
             causal = torch.ones(args[0].shape[-2], args[1].shape[-2], dtype=torch.bool).tril()
             kwargs = kwargs | {"is_causal": False, "attn_mask": placed(causal)}
         result = function(*args, **kwargs | {"device": CPU} if on_gpu else kwargs)
@@ -129,11 +146,17 @@ class Operations(TorchDispatchMode):
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         if not any(map(is_there, tensors)):
             return function(*args, **kwargs)
-        if StandIn.device == MPS and function.namespace == "aten" and function.name() not in operations_on_mps():
+        if (
+            StandIn.device == MPS
+            and function.namespace == "aten"
+            and function.name() not in operations_on_mps()
+        ):
             raise NotImplementedError(f"MPS has no {function.name()}")
         if any(each.ndim and not is_there(each) for each in tensors) or function._schema.is_mutable:
             self.check_sides(name, args, tensors)
-        if name in WAITING or (name == "index" and any(each.dtype == torch.bool for each in tensors[1:])):
+        if name in WAITING or (
+            name == "index" and any(each.dtype == torch.bool for each in tensors[1:])
+        ):
             wait()
         if function is torch.ops.aten.mm.dtype:  # which only CUDA has
             return placed(args[0].float() @ args[1].float())
@@ -149,7 +172,9 @@ class Operations(TorchDispatchMode):
     def check_sides(name, args, tensors):
         """The host's scalars may join in, and its indices are copied."""
         strays = [
-            each for each in tensors if not is_there(each) and (each.ndim or (each is args[0] and name[-1] == "_"))
+            each
+            for each in tensors
+            if not is_there(each) and (each.ndim or (each is args[0] and name[-1] == "_"))
         ]
         if strays and (name == "copy_" or (name in ("index", "index_put_") and is_there(args[0]))):
             wait()
@@ -179,7 +204,9 @@ def tolist(self):
 
 
 def lazy_weight(cls, shape, dtype, device):
-    return placed(PLAIN._make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU), names_gpu(device))
+    return placed(
+        PLAIN._make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU), names_gpu(device)
+    )
 
 
 def with_factories(function):

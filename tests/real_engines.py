@@ -14,7 +14,9 @@ from pipeline.files import locked
 
 def installed(name):
     with locked(ROOT / ".engines/lock"):
-        subprocess.run(["make", f".engines/{name}/installed"], cwd=ROOT, check=True, capture_output=True)
+        subprocess.run(
+            ["make", f".engines/{name}/installed"], cwd=ROOT, check=True, capture_output=True
+        )
     return ROOT / ".engines" / name
 
 
@@ -28,7 +30,9 @@ def asking(name, script):
     def logits(checkpoint, ids, **options):
         if not running:
             running.append(
-                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=quiet)
+                subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=quiet
+                )
             )
         question = [str(Path(checkpoint).absolute()), ids[0].tolist(), options]
         print(json.dumps(question), file=running[0].stdin, flush=True)

@@ -41,7 +41,12 @@ _DENSE = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 50000.0},
 }  # fmt: skip
 _EXPERTS = {"intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2}
-_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2.0}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+}
 FAMILIES = {
     "llama": _DENSE,
     "mistral": _DENSE | {"sliding_window": None},
@@ -61,10 +66,18 @@ EXPERT_FAMILIES = ("mixtral", "granitemoe", "dbrx")
 
 
 def build_model(folder, family, dtype=torch.bfloat16, **changes):
-    settings = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0, **FAMILIES.get(family, {}), **changes}
+    settings = {
+        "vocab_size": VOCAB,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        **FAMILIES.get(family, {}),
+        **changes,
+    }
     for own_name in settings.keys() & {"n_layer", "n_layers"}:
         settings[own_name] = settings.pop("num_hidden_layers", settings[own_name])
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings)
+    )
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -76,22 +89,39 @@ def build_model(folder, family, dtype=torch.bfloat16, **changes):
 
 
 def write_drafter(
-    width=128, recurrent=True, prefix="lm_head", projection="input_proj", pickled=False, vocab=VOCAB, hidden=256
+    width=128,
+    recurrent=True,
+    prefix="lm_head",
+    projection="input_proj",
+    pickled=False,
+    vocab=VOCAB,
+    hidden=256,
 ):
     shapes = {f"{prefix}.0.linear": (width, width), f"{prefix}.1": (vocab, width)}
     shapes |= {projection: (width, 2 * hidden)} if width != 2 * hidden else {}
     shapes |= {"rnn_u": (hidden, hidden), "rnn_w": (hidden, hidden)} if recurrent else {}
     generator = torch.Generator().manual_seed(0)
-    tensors = {f"{name}.weight": torch.randn(shape, generator=generator) / 16 for name, shape in shapes.items()}
+    tensors = {
+        f"{name}.weight": torch.randn(shape, generator=generator) / 16
+        for name, shape in shapes.items()
+    }
     tensors |= {
         f"{n}.bias": torch.randn(s[0], generator=generator)
         for n, s in shapes.items()
         if n not in ("rnn_w", f"{prefix}.1")
     }
     Path("drafter").mkdir()
-    config = {"hidden_size": hidden, "exit_dim": width, "num_draft_layers": 1, "rnn": recurrent, "vocab_size": vocab}
+    config = {
+        "hidden_size": hidden,
+        "exit_dim": width,
+        "num_draft_layers": 1,
+        "rnn": recurrent,
+        "vocab_size": vocab,
+    }
     Path("drafter/config.json").write_text(json.dumps(config))
-    torch.save(tensors, "drafter/model.pt") if pickled else save_file(tensors, "drafter/model.safetensors")
+    torch.save(tensors, "drafter/model.pt") if pickled else save_file(
+        tensors, "drafter/model.safetensors"
+    )
     return tensors
 
 
@@ -103,7 +133,9 @@ def write_adapter(base, vocab=None, **options):
     model = pretrained(base) if isinstance(base, Path) else base
     if vocab:
         model.resize_token_embeddings(vocab, mean_resizing=False)
-    model = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": ["q_proj"]} | options))
+    model = get_peft_model(
+        model, LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": ["q_proj"]} | options)
+    )
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.05 * torch.randn_like(parameter)
@@ -118,7 +150,9 @@ def write_ids(path, ids=IDS):
 
 def pretrained(folder):
     """Not mapped, or Windows would keep its files from being changed."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, disable_mmap=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, disable_mmap=True
+    )
     return model.requires_grad_(False)
 
 
@@ -169,7 +203,9 @@ def planned(model, *words):
 
 def drawn(model, *words, key="data"):
     """The samples that a job would calibrate on or, with the key `evaluate`, score on."""
-    return next(work for work in planned(model, *words).work if work.label == f"read {key}").result()
+    return next(
+        work for work in planned(model, *words).work if work.label == f"read {key}"
+    ).result()
 
 
 def refusal(*words):
@@ -183,7 +219,9 @@ def refusal(*words):
 
 def process(*words, launcher=(), **options):
     arguments = [sys.executable, *launcher, "-m", "quantkiln", *map(str, words)]
-    return subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8", **options)
+    return subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8", **options
+    )
 
 
 def child_processes():
@@ -206,8 +244,12 @@ def child_processes():
 def forked(function, *arguments):
     context = child_processes()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)  # the server ignores sys.path
-        child = context.Process(target=_as_in_the_parent, args=(dict(os.environ), function, arguments))
+        patch.setenv(
+            "PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep
+        )  # the server ignores sys.path
+        child = context.Process(
+            target=_as_in_the_parent, args=(dict(os.environ), function, arguments)
+        )
         child.start()
     return child
 
@@ -249,7 +291,10 @@ def environment(folder, *requirements):
     """The programs of a new virtual environment."""
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     programs = folder.absolute() / "bin"
-    subprocess.run([programs / "pip", "install", "--quiet", "-c", ROOT / "constraints.txt", *requirements], check=True)
+    subprocess.run(
+        [programs / "pip", "install", "--quiet", "-c", ROOT / "constraints.txt", *requirements],
+        check=True,
+    )
     return programs
 
 
@@ -271,7 +316,10 @@ def provenance(folder):
 
 
 def answers(folder):
-    return {name: each["answer"] for name, each in manifest(folder)["checkpoints"]["."]["engines"].items()}
+    return {
+        name: each["answer"]
+        for name, each in manifest(folder)["checkpoints"]["."]["engines"].items()
+    }
 
 
 def digests(folder):

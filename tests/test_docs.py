@@ -24,11 +24,18 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE)
 def placeholders(tiny, monkeypatch):
     llama = tiny(num_key_value_heads=4, num_hidden_layers=2, intermediate_size=256)
     models = {"MODEL": llama, "databricks/dbrx-instruct": tiny("dbrx")}
-    models |= dict.fromkeys(["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"], llama)
+    models |= dict.fromkeys(
+        ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"], llama
+    )
     for name, folder in models.items():
         Path(name).parent.mkdir(exist_ok=True)
         copied(folder, name)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
     build_model(Path("PHI3"), "phi3", **sizes, pad_token_id=0)
     build_model(Path("ERNIE"), "ernie4_5", **sizes, head_dim=16)
     write_adapter(llama)
@@ -43,7 +50,9 @@ def placeholders(tiny, monkeypatch):
         sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.stem
+)
 @pytest.mark.quick("README", "stages")
 @pytest.mark.in_ci(
     "README",
@@ -71,7 +80,9 @@ def test_the_commands_work(page, placeholders, monkeypatch):
 def test_the_commands_of_each_release_work(release, name, placeholders, monkeypatch):
     monkeypatch.setattr(sys, "path", [each for each in sys.path if not each.endswith("/work")])
     sys.modules.pop("phi3", None)  # the releases' pages have a module of that name
-    text = subprocess.run(["git", "show", f"{release}:{name}"], cwd=ROOT, capture_output=True, text=True).stdout
+    text = subprocess.run(
+        ["git", "show", f"{release}:{name}"], cwd=ROOT, capture_output=True, text=True
+    ).stdout
     if "```sh" not in text:
         pytest.skip("that release has no commands there")
     assert followed(text)
@@ -88,7 +99,10 @@ def test_the_walkthrough_works_on_a_real_model(monkeypatch):
     assert all(Path(name).is_file() for name in re.findall(r"upload/[\w./-]+", page))
     card = Path("upload/README.md").read_text()
     assert "Trained on the studio" in card and "## Answers" in card
-    assert succeeds("verify", "upload", "--engine", "llama_cpp").count("llama.cpp's log-probabilities") == 4
+    assert (
+        succeeds("verify", "upload", "--engine", "llama_cpp").count("llama.cpp's log-probabilities")
+        == 4
+    )
 
 
 def followed(page):
@@ -117,7 +131,10 @@ def test_the_example_stage_prunes_what_it_says(placeholders):
     assert len([line for line in Path("prune.py").read_text().splitlines() if line]) <= 15
     succeeds("run", "recipe=pruned.yaml", "model.path=MODEL", "+stages.prune.share=0.5")
     tensors = load_file("outputs/pruned/model.safetensors")
-    zeros = [(tensors[f"model.layers.1.mlp.{name}_proj.weight"].float() == 0).float().mean() for name in ("down", "up")]
+    zeros = [
+        (tensors[f"model.layers.1.mlp.{name}_proj.weight"].float() == 0).float().mean()
+        for name in ("down", "up")
+    ]
     assert zeros == pytest.approx([0.5, 0], abs=0.01)
 
 
@@ -126,7 +143,9 @@ def test_the_workflows_pass_actionlint():
     blocks = BLOCK.findall((ROOT / "docs/sweeps.md").read_text())
     (text,) = [text for _, title, text in blocks if "workflows" in title]
     for workflow in (text, (ROOT / ".github/workflows/tests.yml").read_text()):
-        subprocess.run([installed("actionlint") / "bin/actionlint", "-"], input=workflow, text=True, check=True)
+        subprocess.run(
+            [installed("actionlint") / "bin/actionlint", "-"], input=workflow, text=True, check=True
+        )
 
 
 def test_the_page_of_keys_is_current():

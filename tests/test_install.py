@@ -13,7 +13,10 @@ pytestmark = pytest.mark.slow
 
 
 def wheel():
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", "../dist", ROOT], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", "../dist", ROOT],
+        check=True,
+    )
     return next(Path("../dist").glob("*.whl"))
 
 
@@ -22,7 +25,9 @@ def test_the_readmes_first_commands_work_from_an_empty_folder(source):
     programs = environment(Path("../environment"), source())
     subprocess.run([programs / "run", "recipe=dbrx_int8kv"], check=True)
     subprocess.run([programs / "quantkiln", "verify", "outputs/dbrx_int8kv"], check=True)
-    local = build_model(Path("local"), "dbrx")  # with no network, which a namespace of its own lacks
+    local = build_model(
+        Path("local"), "dbrx"
+    )  # with no network, which a namespace of its own lacks
     job = "recipe=dbrx_int8kv", f"model.path={local}", "output=offline"
     subprocess.run(["unshare", "--map-root-user", "--net", programs / "run", *job], check=True)
     assert len(manifest("offline")["metrics"]["kinds"]) == 5

@@ -9,7 +9,10 @@ import pytest
 from support import ROOT, run
 
 OLDEST = ROOT / ".engines/transformers"
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not OLDEST.is_dir(), reason="`make test-all` installs it")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not OLDEST.is_dir(), reason="`make test-all` installs it"),
+]
 READER = """
 import json, sys, torch, transformers
 from tiny_models import auto_class
@@ -33,9 +36,23 @@ def read(folders, *path):
 
 
 def test_configs_and_tokenizers_mean_the_same(tiny):
-    sources = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolVLM-256M-Instruct", tiny("qwen2"), tiny("granite")]
-    job = "recipe=gptq", "quant.effort=round", "quant.group_size=64", "quant.head=true", "export=compressed_tensors"
-    folders = [str(run(*job, f"model.path={source}", output=str(number))) for number, source in enumerate(sources)]
+    sources = [
+        "HuggingFaceTB/SmolLM2-135M",
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        tiny("qwen2"),
+        tiny("granite"),
+    ]
+    job = (
+        "recipe=gptq",
+        "quant.effort=round",
+        "quant.group_size=64",
+        "quant.head=true",
+        "export=compressed_tensors",
+    )
+    folders = [
+        str(run(*job, f"model.path={source}", output=str(number)))
+        for number, source in enumerate(sources)
+    ]
     (version, old), (_, new) = read(folders, OLDEST), read(folders)
     assert f'"transformers>={version},' in (ROOT / "pyproject.toml").read_text()
     assert all(old[folder] == pytest.approx(new[folder], abs=1e-3) for folder in folders)

@@ -16,7 +16,10 @@ from pipeline.recipe_file import with_keys
 from stages.models.manifests import read_manifest
 
 RELEASED, SOURCE = ROOT / "tests/released", ROOT / "tests/released/source"
-TWICE, LADDER = RELEASED / "2dae3db/twice", RELEASED / "2dae3db/ladder"  # the first is of dequantized weights
+TWICE, LADDER = (
+    RELEASED / "2dae3db/twice",
+    RELEASED / "2dae3db/ladder",
+)  # the first is of dequantized weights
 OUTPUTS = sorted({path.parent for path in RELEASED.glob("*/*/quantkiln.json")} - {TWICE})
 NAMES = {
     pipeline: "Context Entry Fact Rank Stage Store UserError",
@@ -27,16 +30,25 @@ NAMES = {
 }
 
 
-@pytest.mark.parametrize("folder", OUTPUTS, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
+@pytest.mark.parametrize(
+    "folder", OUTPUTS, ids=lambda folder: f"{folder.parent.name}/{folder.name}"
+)
 @pytest.mark.quick("39fba6e/ranks", "9d0d84a/gguf", "2dae3db/mlx")
 def test_an_output_opens_verifies_and_scores_what_it_did(folder):
-    assert json.loads(succeeds("inspect", folder, "--json"))["quantized_layers"] or folder.name == "rotated"
+    assert (
+        json.loads(succeeds("inspect", folder, "--json"))["quantized_layers"]
+        or folder.name == "rotated"
+    )
     assert "OK" in succeeds("verify", folder, "--against", SOURCE)
     text = f"evaluate.path={RELEASED / 'ids.jsonl'}", "evaluate.samples=4", "evaluate.seq_len=32"
     scored = run("recipe=evaluate", f"model.path={folder}", f"evaluate.reference={SOURCE}", *text)
-    assert manifest(scored)["metrics"]["kl"] == pytest.approx(manifest(folder)["metrics"]["kl"], rel=0.01)
+    assert manifest(scored)["metrics"]["kl"] == pytest.approx(
+        manifest(folder)["metrics"]["kl"], rel=0.01
+    )
     old, new = json.loads(succeeds("compare", folder, scored, "--json"))
-    assert old["reference"]["digest"] == new["reference"]["digest"] and old["reference"]["is_original"]
+    assert (
+        old["reference"]["digest"] == new["reference"]["digest"] and old["reference"]["is_original"]
+    )
     assert old["bits_per_weight"] == pytest.approx(new["bits_per_weight"], rel=0.02)
     if folder.name != "package":
         succeeds("package", folder, "package")
@@ -46,7 +58,10 @@ def test_an_output_opens_verifies_and_scores_what_it_did(folder):
 
 def test_an_older_ladder_verifies_and_compares():
     assert succeeds("verify", LADDER, "--against", SOURCE).count("OK") == 2
-    assert [run["best"] for run in json.loads(succeeds("compare", LADDER, "--json"))] == [True, True]
+    assert [run["best"] for run in json.loads(succeeds("compare", LADDER, "--json"))] == [
+        True,
+        True,
+    ]
 
 
 def test_an_older_card_gets_what_its_manifest_shows():
@@ -62,12 +77,21 @@ def test_what_was_done_to_an_older_output_is_known():
     def done(name):
         return json.loads(succeeds("inspect", RELEASED / name, "--json"))["provenance"]
 
-    assert (done("9d0d84a/rotated")["rotation"], done("9d0d84a/gguf")["rotation"]) == ("stream", None)
+    assert (done("9d0d84a/rotated")["rotation"], done("9d0d84a/gguf")["rotation"]) == (
+        "stream",
+        None,
+    )
     assert done("9d0d84a/fit")["budgeted"] and done("39fba6e/gptq")["solved"]
-    assert done("9d0d84a/package")["smoothed"] and "quant.exclude *.1.mlp.*" in done("9d0d84a/package")["floats"]
+    assert (
+        done("9d0d84a/package")["smoothed"]
+        and "quant.exclude *.1.mlp.*" in done("9d0d84a/package")["floats"]
+    )
     write_adapter(SOURCE)
     converted = run("recipe=convert", "export=hf", f"model.path={RELEASED / '9d0d84a/rotated'}")
-    assert "is rotated" in command("plan", "recipe=fp8", f"model.path={converted}", "model.adapter=adapter").err
+    assert (
+        "is rotated"
+        in command("plan", "recipe=fp8", f"model.path={converted}", "model.adapter=adapter").err
+    )
 
 
 @pytest.mark.parametrize("package", NAMES, ids=lambda package: package.__name__)
@@ -77,10 +101,14 @@ def test_public_names_stay(package):
 
 
 def test_an_older_output_is_judged_by_what_is_known_today():
-    (gguf_model("deepseek_v3", rope_parameters=KIMI_ROPE) / "chat_template.jinja").write_text("{{ tools }}")
+    (gguf_model("deepseek_v3", rope_parameters=KIMI_ROPE) / "chat_template.jinja").write_text(
+        "{{ tools }}"
+    )
     old = Manifest.read(output := run("recipe=convert", "export=gguf", "model.path=model"))
     engines = {name: {"answer": "loads", "reasons": []} for name in ("llama_cpp", "ollama")}
-    replace(old, notes={}, checkpoints={".": old.checkpoints["."] | {"engines": engines}}).write(output)
+    replace(old, notes={}, checkpoints={".": old.checkpoints["."] | {"engines": engines}}).write(
+        output
+    )
     succeeds("package", output, "package")
     card = Path("package/README.md").read_text()
     assert "Ollama 0.30 or later" in card and ".gguf --yarn-beta-fast 1" in card
@@ -89,7 +117,10 @@ def test_an_older_output_is_judged_by_what_is_known_today():
 def test_an_older_output_of_an_older_dequantized_one_is_known_for_that():
     twice = Manifest.read(TWICE)
     inputs = [replace(twice.inputs[0], path=str(TWICE / "model.gguf"))]
-    replace(twice, identity="later", inputs=inputs, config=with_keys(twice.config, {"model.dequantize": False})).write(
-        Path("later")
-    )
+    replace(
+        twice,
+        identity="later",
+        inputs=inputs,
+        config=with_keys(twice.config, {"model.dequantize": False}),
+    ).write(Path("later"))
     assert not read_manifest(Path("later")).metrics["reference"]["is_original"]

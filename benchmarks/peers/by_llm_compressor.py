@@ -9,9 +9,13 @@ from transformers import AutoModelForCausalLM
 from workload import dtype, options, tokenizer, windows
 
 model = AutoModelForCausalLM.from_pretrained(options.source, dtype=dtype)
-weights = QuantizationArgs(num_bits=4, symmetric=True, strategy="group", group_size=options.group_size)
+weights = QuantizationArgs(
+    num_bits=4, symmetric=True, strategy="group", group_size=options.group_size
+)
 groups = {"group_0": QuantizationScheme(targets=["Linear"], weights=weights)}
-choice = {"scheme": options.scheme, "targets": "Linear"} if options.scheme else {"config_groups": groups}
+choice = (
+    {"scheme": options.scheme, "targets": "Linear"} if options.scheme else {"config_groups": groups}
+)
 oneshot(
     model=model,
     dataset=Dataset.from_dict({"input_ids": windows, "attention_mask": torch.ones_like(windows)}),

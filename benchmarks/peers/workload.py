@@ -23,5 +23,13 @@ dtype = torch.bfloat16 if has_bfloat16 else torch.float32
 
 tokenizer = AutoTokenizer.from_pretrained(options.source)
 text = Path(options.text).read_text(encoding="utf-8")
-ids = json.loads(text) if options.text.endswith(".json") else tokenizer(text, add_special_tokens=False).input_ids
-windows = torch.tensor(ids).flatten()[: options.samples * options.seq_len].view(options.samples, options.seq_len)
+ids = (
+    json.loads(text)
+    if options.text.endswith(".json")
+    else tokenizer(text, add_special_tokens=False).input_ids
+)
+windows = (
+    torch.tensor(ids)
+    .flatten()[: options.samples * options.seq_len]
+    .view(options.samples, options.seq_len)
+)

@@ -47,7 +47,17 @@ class Answer:
         right = None
         if question.expect:
             right = not looped and question.expect.is_met_by(text, calls)
-        return Answer(number, question.kind, question.last_words, text.strip(), thinking, calls, ended, looped, right)
+        return Answer(
+            number,
+            question.kind,
+            question.last_words,
+            text.strip(),
+            thinking,
+            calls,
+            ended,
+            looped,
+            right,
+        )
 
     @staticmethod
     def of_garbled(number: int, question: Question, text: str) -> Answer:
@@ -58,7 +68,9 @@ class Answer:
     @property
     def shown(self) -> str:
         """Its text and its calls, or its error."""
-        calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in self.calls]
+        calls = [
+            f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in self.calls
+        ]
         return self.error or "\n".join([self.text, *calls]).strip()
 
     @property

@@ -32,7 +32,9 @@ class Interview:
         waiting: SimpleQueue[list[int]] = SimpleQueue()
         for numbers in _in_turns(questions):
             waiting.put(numbers)
-        results: SimpleQueue[Answer | Exception | None] = SimpleQueue()  # None says that a worker is done
+        results: SimpleQueue[Answer | Exception | None] = (
+            SimpleQueue()
+        )  # None says that a worker is done
         has_failed = Event()
 
         def work() -> None:
@@ -68,7 +70,9 @@ class Interview:
                 return Answer.of_garbled(number, question, error.garbled_text)
             if error.status not in _ERRORS_OF_A_QUESTION:
                 raise
-            return Answer(number, question.kind, question.last_words, error=str(error), status=error.status)
+            return Answer(
+                number, question.kind, question.last_words, error=str(error), status=error.status
+            )
         try:
             return Answer.of(number, question, reply["choices"][0])
         except (LookupError, TypeError, AttributeError) as error:

@@ -67,7 +67,9 @@ class AnswerFile:
         asking = self.unfinished
         if not asking or (asking.conditions, asking.server_key) != (conditions, server_key):
             return {}
-        return {answer.number: answer for answer in asking.answers if answer.shown and not answer.error}
+        return {
+            answer.number: answer for answer in asking.answers if answer.shown and not answer.error
+        }
 
     def write(self, folder: Path) -> None:
         write_atomically(folder / ANSWERS, json_bytes(asdict(self)))
@@ -104,5 +106,7 @@ def _built(kind: type[Kept], content: Any, path: Path) -> Kept:
     builder = Builder(imports=False)
     value: Kept = builder.instance(kind, content, "")
     if builder.problems:
-        raise UserError(f"The answers in {path} are damaged: {builder.problems[0][:200]} Delete them, and ask again.")
+        raise UserError(
+            f"The answers in {path} are damaged: {builder.problems[0][:200]} Delete them, and ask again."
+        )
     return value

@@ -31,12 +31,16 @@ class AskedModel:
     modelfile: str = ""
     lacks_chat_template: bool = False
     facts: dict[str, Any] = field(default_factory=dict)  # that its manifest has of it
-    home: Path | None = None  # the output that keeps its answers. A package keeps none, as it is to be public
+    home: Path | None = (
+        None  # the output that keeps its answers. A package keeps none, as it is to be public
+    )
 
     @staticmethod
     def at(place: Path, name: str) -> AskedModel:
         if not place.exists():
-            raise UserError(f"{place} is not there. Name an output, a sweep's folder or a GGUF file.")
+            raise UserError(
+                f"{place} is not there. Name an output, a sweep's folder or a GGUF file."
+            )
         manifest = find_manifest(place)
         source = Source.at(place)
         format = format_of(source)
@@ -63,7 +67,9 @@ class AskedModel:
         """The one that is to serve it."""
         name = named or self.usual_engine
         if name not in SERVED_BY:
-            raise UserError(f"{self.name} is for {ENGINES[name].title}. Serve it there, and name that in --url.")
+            raise UserError(
+                f"{self.name} is for {ENGINES[name].title}. Serve it there, and name that in --url."
+            )
         is_plain_folder_in_mlx = name == "mlx" and self.format == "hf"
         if self.format not in ENGINES[name].formats and not is_plain_folder_in_mlx:
             raise UserError(
@@ -75,7 +81,9 @@ class AskedModel:
         """`flags` are the user's."""
         assert self.path
         verdict = self.facts.get("engines", {}).get(engine, {})
-        needed, variables = ENGINES[engine].settings_among(verdict.get("flags", ""), verdict.get("variables", ""))
+        needed, variables = ENGINES[engine].settings_among(
+            verdict.get("flags", ""), verdict.get("variables", "")
+        )
         return Serving(
             path=self.path,
             context=min(context, self.context or context),

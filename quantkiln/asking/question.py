@@ -99,7 +99,9 @@ def _plain(text: str) -> str:
 def _is_same(given: Any, wanted: Any) -> bool:
     """As JSON values, but for the letter case of texts."""
     if isinstance(given, dict) and isinstance(wanted, dict):
-        return given.keys() == wanted.keys() and all(_is_same(given[key], wanted[key]) for key in wanted)
+        return given.keys() == wanted.keys() and all(
+            _is_same(given[key], wanted[key]) for key in wanted
+        )
     if isinstance(given, list) and isinstance(wanted, list):
         return len(given) == len(wanted) and all(map(_is_same, given, wanted))
     if isinstance(given, str) and isinstance(wanted, str):

@@ -17,25 +17,45 @@ from stages.data.files import SUFFIXES, kind_of, read_rows
 
 QUESTION_LIMIT = 10_000
 # The names that people give each column. Of the first two lists, the earliest name that a file has is taken.
-_ASKING = ("messages", "conversations", "question", "prompt", "instruction", "query", "problem", "input", "text")
+_ASKING = (
+    "messages",
+    "conversations",
+    "question",
+    "prompt",
+    "instruction",
+    "query",
+    "problem",
+    "input",
+    "text",
+)
 _EXPECTING = ("expect", "expected", "expected_answer", "answer")
 _OTHERS = ("system", "context", "tools", "kind")
-_NO_EXPECTATION = 'Give it a text, a call such as {"name": "f", "arguments": {}}, or {"json": VALUE}.'
+_NO_EXPECTATION = (
+    'Give it a text, a call such as {"name": "f", "arguments": {}}, or {"json": VALUE}.'
+)
 
 
 def read_questions(path: Path, separator: str | None = None) -> list[Question]:
     if not path.is_file() or not kind_of(path):
-        raise UserError(f"--questions {path} is no file of questions. Give one of type {listed(SUFFIXES, limit=20)}.")
+        raise UserError(
+            f"--questions {path} is no file of questions. Give one of type {listed(SUFFIXES, limit=20)}."
+        )
     questions = []
     rows = read_rows(path, _QuestionColumns((), separator, "--questions"))
     for number, row in enumerate(islice(rows, 2 * QUESTION_LIMIT + 1), 1):
         cells = _filled_cells(row)
         if cells:
-            questions.append(_question(cells, f"Row {number} of {path}", path.name.partition(".")[0]))
+            questions.append(
+                _question(cells, f"Row {number} of {path}", path.name.partition(".")[0])
+            )
         if len(questions) > QUESTION_LIMIT or number > 2 * QUESTION_LIMIT:
-            raise UserError(f"{path} has more than the limit of {QUESTION_LIMIT:,} questions. Split it.")
+            raise UserError(
+                f"{path} has more than the limit of {QUESTION_LIMIT:,} questions. Split it."
+            )
     if not questions:
-        raise UserError(f"{path} has no questions. Give each row a column named question or messages.")
+        raise UserError(
+            f"{path} has no questions. Give each row a column named question or messages."
+        )
     return questions
 
 
@@ -54,12 +74,16 @@ class _QuestionColumns(Columns):
             raise self.undecided(names, source)
         known = [name for name in names if _usual(name) in (*_ASKING, *_EXPECTING, *_OTHERS)]
         if len(set(map(_usual, known))) < len(known):
-            raise UserError(f"{source} has two columns of one name, among {listed(known, 'and')}. Rename one.")
+            raise UserError(
+                f"{source} has two columns of one name, among {listed(known, 'and')}. Rename one."
+            )
         return known
 
     def undecided(self, names: Sequence[str], source: str) -> UserError:
         shown = listed((repr(name[:40]) for name in names), "and")
-        return UserError(f"{source} has no column of questions, but {shown}. Name one question or messages.")
+        return UserError(
+            f"{source} has no column of questions, but {shown}. Name one question or messages."
+        )
 
     def of_records(self, records: Iterable[Any], source: str) -> Iterator[Any]:
         return iter(records)
@@ -102,7 +126,9 @@ def _question(cells: Mapping[str, Any], row: str, usual_kind: str) -> Question:
 def _messages(cells: Mapping[str, Any], row: str) -> list[dict[str, Any]]:
     name = next((name for name in _ASKING if name in cells), None)
     if name is None:
-        raise UserError(f"{row} has no question, but {listed(cells, 'and')}. Add question or messages to it.")
+        raise UserError(
+            f"{row} has no question, but {listed(cells, 'and')}. Add question or messages to it."
+        )
     asked = cells[name]
     if isinstance(asked, str):
         parts = [cells.get("context"), asked]
@@ -110,7 +136,9 @@ def _messages(cells: Mapping[str, Any], row: str) -> list[dict[str, Any]]:
             parts.append(cells.get("input"))
         asked = [{"role": "user", "content": "\n\n".join(str(part) for part in parts if part)}]
     if not isinstance(asked, list) or not all(isinstance(message, dict) for message in asked):
-        raise UserError(f"{row} has a {name} that is neither a text nor a list of messages. Correct it.")
+        raise UserError(
+            f"{row} has a {name} that is neither a text nor a list of messages. Correct it."
+        )
     if "system" in cells:
         asked = [{"role": "system", "content": cells["system"]}, *asked]
     return cleaned(Chat(asked), sys.maxsize, row).messages
@@ -118,7 +146,9 @@ def _messages(cells: Mapping[str, Any], row: str) -> list[dict[str, Any]]:
 
 def _for_the_protocol(message: Mapping[str, Any], number: int) -> dict[str, Any]:
     """Without the keys that servers refuse. A call has an id there, and its arguments as text."""
-    sent = {key: message[key] for key in ("role", "content", "name", "tool_call_id") if key in message}
+    sent = {
+        key: message[key] for key in ("role", "content", "name", "tool_call_id") if key in message
+    }
     for index, call in enumerate(message.get("tool_calls") or ()):
         function = call.get("function", call)
         arguments = json.dumps(function.get("arguments", {}), ensure_ascii=False)
@@ -139,7 +169,9 @@ def _tools(given: Any, row: str) -> list[dict[str, Any]]:
     for tool in tools if isinstance(tools, list) else [tools]:
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or "name" not in function:
-            raise UserError(f"{row} has a tool without a name. Give tools as a list of JSON objects.")
+            raise UserError(
+                f"{row} has a tool without a name. Give tools as a list of JSON objects."
+            )
         functions.append({"type": "function", "function": function})
     return functions
 
@@ -149,7 +181,9 @@ def _expectation(given: Any, row: str) -> Expectation:
     if isinstance(given, str) and given.startswith("{"):  # a table's cell holds a call as JSON
         value = parsed_tools(given)
     if isinstance(value, str):
-        return Contains(value.rpartition("#### ")[2])  # GSM8K and its like have the result after that mark
+        return Contains(
+            value.rpartition("#### ")[2]
+        )  # GSM8K and its like have the result after that mark
     if isinstance(value, int | float):
         return Contains(str(value).removesuffix(".0"))
     if isinstance(value, dict) and value.keys() == {"json"}:

@@ -90,7 +90,11 @@ def print_report(outcomes: Sequence[Outcome]) -> None:
 
 def as_page(outcomes: Sequence[Outcome]) -> str:
     """With every answer, side by side."""
-    questions = {number: answer.question for outcome in outcomes for number, answer in outcome.answers.items()}
+    questions = {
+        number: answer.question
+        for outcome in outcomes
+        for number, answer in outcome.answers.items()
+    }
     rows = []
     for number, question in sorted(questions.items()):
         row = [str(number), question]
@@ -108,13 +112,20 @@ def as_chats(outcome: Outcome, questions: Mapping[int, Question]) -> list[str]:
     lines = []
     for answer in outcome.in_order():
         question = questions[answer.number]
-        if answer.error or answer.looped or question.document_tokens or not (answer.shown or answer.thinking):
+        if (
+            answer.error
+            or answer.looped
+            or question.document_tokens
+            or not (answer.shown or answer.thinking)
+        ):
             continue
         reply: dict[str, Any] = {"role": "assistant", "content": answer.text}
         if answer.thinking:
             reply["reasoning_content"] = answer.thinking
         if answer.calls:
-            reply["tool_calls"] = [{"type": "function", "function": asdict(call)} for call in answer.calls]
+            reply["tool_calls"] = [
+                {"type": "function", "function": asdict(call)} for call in answer.calls
+            ]
         chat = {"messages": [*question.messages, reply], "tools": question.tools or None}
         lines.append(json.dumps(chat, ensure_ascii=False) + "\n")
     return lines
@@ -128,10 +139,14 @@ def _tables(outcomes: Sequence[Outcome]) -> Iterator[Table]:
         rows[0].append("")
         for row, outcome in zip(rows[1:], outcomes[1:], strict=True):
             pairs = _pairs(outcomes[0], outcome)
-            row.append(str(Share(sum(first.shown == other.shown for first, other in pairs), len(pairs))))
+            row.append(
+                str(Share(sum(first.shown == other.shown for first, other in pairs), len(pairs)))
+            )
     yield header, rows
 
-    checked = [answer for outcome in outcomes for answer in outcome.in_order() if answer.right is not None]
+    checked = [
+        answer for outcome in outcomes for answer in outcome.in_order() if answer.right is not None
+    ]
     kinds = list(dict.fromkeys(answer.kind for answer in checked))
     if len(kinds) > 1:
         rows = [[kind, *(_right_of_kind(outcome, kind) for outcome in outcomes)] for kind in kinds]
@@ -152,13 +167,19 @@ def _notes(outcomes: Sequence[Outcome]) -> Iterator[str]:
 
 def _pairs(first: Outcome, other: Outcome) -> list[tuple[Answer, Answer]]:
     """For the questions that both have answered."""
-    pairs = [(first.answers[answer.number], answer) for answer in other.in_order() if answer.number in first.answers]
+    pairs = [
+        (first.answers[answer.number], answer)
+        for answer in other.in_order()
+        if answer.number in first.answers
+    ]
     return [(one, another) for one, another in pairs if not (one.error or another.error)]
 
 
 def _differences(first: Outcome, other: Outcome) -> list[tuple[Answer, Answer]]:
     """Those with another verdict come before those that only have other words."""
-    differing = [(one, another) for one, another in _pairs(first, other) if one.shown != another.shown]
+    differing = [
+        (one, another) for one, another in _pairs(first, other) if one.shown != another.shown
+    ]
     return sorted(differing, key=lambda pair: pair[0].verdict == pair[1].verdict)
 
 

@@ -14,9 +14,25 @@ TOKENS_PER_LINE = 21  # by GPT-2's and SmolLM2's tokenizers. Granite's takes a t
 _SECRETS = {"garden gate": 0.1, "boat shed": 0.35, "bell tower": 0.6, "wine cellar": 0.85}
 _PASSWORDS = ("walrus", "tulip", "cactus", "violin", "comet", "falcon", "pepper", "marble")
 _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-_PEOPLE = ("the cook", "the driver", "a neighbour", "the teacher", "an old friend", "the doctor", "a visitor")
+_PEOPLE = (
+    "the cook",
+    "the driver",
+    "a neighbour",
+    "the teacher",
+    "an old friend",
+    "the doctor",
+    "a visitor",
+)
 _DEEDS = ("painted", "repaired", "cleaned", "measured", "moved", "counted", "checked", "carried")
-_THINGS = ("the chairs", "the windows", "some boxes", "the lamps", "the tables", "two doors", "the books")
+_THINGS = (
+    "the chairs",
+    "the windows",
+    "some boxes",
+    "the lamps",
+    "the tables",
+    "two doors",
+    "the books",
+)
 _PLACES = ("in the kitchen", "near the river", "behind the school", "at the market", "in the hall")
 _WEATHER = ("it rained", "the sun was out", "it was cold", "the wind was strong", "it was warm")
 
@@ -40,10 +56,14 @@ def _buried_facts(tokens: int) -> list[Question]:
     for door, password in passwords.items():
         message = {"role": "user", "content": f"{document}\n\nWhat is the password for the {door}?"}
         kind = f"a fact in {tokens:,} tokens"
-        questions.append(Question(kind, [message], expect=Contains(password), document_tokens=tokens))
+        questions.append(
+            Question(kind, [message], expect=Contains(password), document_tokens=tokens)
+        )
     return questions
 
 
 def _diary_line(chance: random.Random) -> str:
-    day, person, deed, thing, place, weather = map(chance.choice, (_DAYS, _PEOPLE, _DEEDS, _THINGS, _PLACES, _WEATHER))
+    day, person, deed, thing, place, weather = map(
+        chance.choice, (_DAYS, _PEOPLE, _DEEDS, _THINGS, _PLACES, _WEATHER)
+    )
     return f"On {day} morning {person} {deed} {thing} {place}, and {weather} all day."

@@ -36,10 +36,18 @@ class Subject:
     source: Store | None
 
 
-def _in_python(title: str, asker: ModuleType, python: Path, seconds: float, subject: Subject, result: Result) -> None:
+def _in_python(
+    title: str, asker: ModuleType, python: Path, seconds: float, subject: Subject, result: Result
+) -> None:
     from stages.engines.agreement import question_about
 
-    answer = ask(title, asker, python, question := question_about(subject.store, subject.path, subject.tp), seconds)
+    answer = ask(
+        title,
+        asker,
+        python,
+        question := question_about(subject.store, subject.path, subject.tp),
+        seconds,
+    )
     if "error" in answer:
         raise UserError(f"{title} does not run it: {shorten(answer['error'], 600)}")
     _judge(title, subject.store, question | answer, result)
@@ -55,21 +63,37 @@ def _in_llama_cpp(engine: LlamaCpp, subject: Subject, result: Result) -> None:
         answer["tokens"][0] = metadata["tokenizer.ggml.bos_token_id"]  # as the model saw them
     # Its kernels round activations to 8 bits or to the weights' dtype, and its activation functions to float16.
     is_coarse = is_quantized(subject.store) or model.dtype.itemsize == 2
-    _judge("llama.cpp", subject.store, answer | {"dtype": "bfloat16" if is_coarse else "float16"}, result)
+    _judge(
+        "llama.cpp",
+        subject.store,
+        answer | {"dtype": "bfloat16" if is_coarse else "float16"},
+        result,
+    )
     owner = model_of(subject.source or subject.store)
     if not tokenizer_files(owner.companions):
-        result["remarks"].append("There is no tokenizer to compare token ids with. Name its model in --against.")
+        result["remarks"].append(
+            "There is no tokenizer to compare token ids with. Name its model in --against."
+        )
         return
     tokenizer = trained_tokenizer(owner)
-    specials = [token for token in tokenizer.all_special_tokens if tokenizer.convert_tokens_to_ids(token) < model.vocab]
+    specials = [
+        token
+        for token in tokenizer.all_special_tokens
+        if tokenizer.convert_tokens_to_ids(token) < model.vocab
+    ]
     text = AWKWARD_TEXT + "".join(specials[:20]) + "."
     ours, theirs = tokenizer(text).input_ids, engine.token_ids(file, text)
-    if ours[-1] == tokenizer("a").input_ids[-1] and not metadata.get("tokenizer.ggml.add_eos_token"):
+    if ours[-1] == tokenizer("a").input_ids[-1] and not metadata.get(
+        "tokenizer.ggml.add_eos_token"
+    ):
         ours.pop()
     if metadata.get("tokenizer.ggml.model") in ALWAYS_STARTED and ours[0] != tokenizer.bos_token_id:
         ours.insert(0, tokenizer.bos_token_id)
     if ours != theirs:
-        same = next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), -1)
+        same = next(
+            (at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]),
+            -1,
+        )
         result["problems"].append(
             f"llama.cpp gives other token ids than the tokenizer, from {tokenizer.decode(ours[same:][:4])!r} on."
         )
@@ -90,7 +114,9 @@ def _judge(title: str, store: Store, answer: dict[str, Any], result: Result) -> 
     from stages.engines.agreement import agreement
 
     found, name = agreement(store, answer), f"{title} {answer.get('version', '')}".strip()
-    result["engine"] = {key: answer[key] for key in ("version", "dtype") if key in answer} | asdict(found)
+    result["engine"] = {key: answer[key] for key in ("version", "dtype") if key in answer} | asdict(
+        found
+    )
     result["remarks" if found.holds else "problems"].append(
         f"The log-probabilities of {name} are typically {found.distance:.3g} from ours, "
         f"and {answer['dtype']} explains up to {found.allowed:.3g}."
@@ -99,8 +125,12 @@ def _judge(title: str, store: Store, answer: dict[str, Any], result: Result) -> 
 
 
 CHECKS: dict[str, Callable[[Path | None, float], Callable[[Subject, Result], None]]] = {
-    "vllm": lambda path, seconds: partial(_in_python, "vLLM", vllm_question, engine_python("vllm", path), seconds),
-    "mlx": lambda path, seconds: partial(_in_python, "mlx-lm", mlx_question, engine_python("mlx_lm", path), seconds),
+    "vllm": lambda path, seconds: partial(
+        _in_python, "vLLM", vllm_question, engine_python("vllm", path), seconds
+    ),
+    "mlx": lambda path, seconds: partial(
+        _in_python, "mlx-lm", mlx_question, engine_python("mlx_lm", path), seconds
+    ),
     "llama_cpp": lambda path, seconds: partial(_in_llama_cpp, LlamaCpp.at(path, seconds)),
     "ollama": lambda path, seconds: partial(_in_ollama, Ollama.at(path, seconds)),
 }

@@ -30,10 +30,14 @@ from stages.models.manifests import PACKAGED, RENAMED, files_folder, manifest_fo
 
 def replayed(place: Path, options: Namespace) -> dict[str, Any]:
     old, folder = Manifest.read(manifest_folder(place)), files_folder(place)
-    given: Any = OmegaConf.create({each.key_or_group: each.value() for each in parse(options.places)})
+    given: Any = OmegaConf.create(
+        {each.key_or_group: each.value() for each in parse(options.places)}
+    )
     config = with_keys(old.config, {key: _from_here(value) for key, value in given.items()})
     if (foreign := foreign_code(config)) and not options.trust:
-        raise UserError(f"This manifest would run {listed(foreign, 'and')}. If you trust that code, add --trust.")
+        raise UserError(
+            f"This manifest would run {listed(foreign, 'and')}. If you trust that code, add --trust."
+        )
     remarks = [
         f"The library {name} was {old.libraries.get(name)}, and is {version}."
         for name, version in library_versions().items()
@@ -41,7 +45,10 @@ def replayed(place: Path, options: Namespace) -> dict[str, Any]:
     ]
     new, differences = _again(old, config, files_folder(options.folder).parent)
     if new:
-        differences = [*_differences(old, new), *(f"On disk, {each}" for each in old.damage(folder))]
+        differences = [
+            *_differences(old, new),
+            *(f"On disk, {each}" for each in old.damage(folder)),
+        ]
         remarks += [
             f"The {key} differ: {value}, then {new.machine[key]}."
             for key, value in old.machine.items()
@@ -50,7 +57,12 @@ def replayed(place: Path, options: Namespace) -> dict[str, Any]:
         if differences and old.identity != new.identity and not remarks:
             remarks.append("The stages' code or inputs differ.")
     count = len(old.files.keys() - old.notes.get(PACKAGED, ()))
-    return {"identical": not differences, "differences": differences, "remarks": remarks, "files": count}
+    return {
+        "identical": not differences,
+        "differences": differences,
+        "remarks": remarks,
+        "files": count,
+    }
 
 
 def _from_here(value: Any) -> Any:
@@ -72,9 +84,13 @@ def _again(old: Manifest, config: dict[str, Any], near: Path) -> tuple[Manifest 
         try:
             inputs = make_plan(job).session.inputs.declared
         except UserError as error:
-            raise UserError(f"{error} To say where an input is now, add its key, as in data.path=FILE.") from error
+            raise UserError(
+                f"{error} To say where an input is now, add its key, as in data.path=FILE."
+            ) from error
         files = [
-            InputRecord(each.stage, str(path), 0, file_digest(path)) for path, each in inputs.items() if path.is_file()
+            InputRecord(each.stage, str(path), 0, file_digest(path))
+            for path, each in inputs.items()
+            if path.is_file()
         ]
         if changed := list(_changed_inputs(old, files)):
             return None, changed
@@ -83,7 +99,11 @@ def _again(old: Manifest, config: dict[str, Any], near: Path) -> tuple[Manifest 
 
 def _changed_inputs(old: Manifest, inputs: Sequence[InputRecord]) -> Iterator[str]:
     before = {(record.stage, record.digest) for record in old.inputs}
-    return (f"The input {record.path} has changed." for record in inputs if (record.stage, record.digest) not in before)
+    return (
+        f"The input {record.path} has changed."
+        for record in inputs
+        if (record.stage, record.digest) not in before
+    )
 
 
 def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
@@ -104,8 +124,14 @@ def _agree(old: Any, new: Any, passed_over: set[str]) -> bool:
         old, new = _with_kinds_in_a_list(old), _with_kinds_in_a_list(new)
         return all(_agree(old[key], new.get(key), passed_over) for key in old.keys() - passed_over)
     if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(_agree(a, b, passed_over) for a, b in zip(old, new, strict=True))
-    return math.isclose(old, new, rel_tol=1e-5) if type(old) is type(new) is float else bool(old == new)
+        return len(old) == len(new) and all(
+            _agree(a, b, passed_over) for a, b in zip(old, new, strict=True)
+        )
+    return (
+        math.isclose(old, new, rel_tol=1e-5)
+        if type(old) is type(new) is float
+        else bool(old == new)
+    )
 
 
 def _with_kinds_in_a_list(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -28,8 +28,16 @@ def changes(old: Side, new: Side) -> dict[str, Any]:
         for name, pair in _pairs(stages_of(old.config), stages_of(new.config)).items()
     }
     inputs = _changed_inputs(old, new)
-    code = {name: list(_pairs(*pair.values())) for name, pair in _pairs(old.code, new.code).items() if len(pair) == 2}
-    stages = dict.fromkeys(inputs.values(), "input changed") | stages | dict.fromkeys(code, "code changed")
+    code = {
+        name: list(_pairs(*pair.values()))
+        for name, pair in _pairs(old.code, new.code).items()
+        if len(pair) == 2
+    }
+    stages = (
+        dict.fromkeys(inputs.values(), "input changed")
+        | stages
+        | dict.fromkeys(code, "code changed")
+    )
     result: dict[str, Any] = {
         "recipe": "new" if old.is_absent else "deleted" if new.is_absent else None,
         "keys": keys,
@@ -37,34 +45,59 @@ def changes(old: Side, new: Side) -> dict[str, Any]:
         "inputs": list(map(str, inputs)),
         "code": list(dict.fromkeys(file for files in code.values() for file in files)),
         "rerun": [] if new.is_absent else _rerun(new, stages, "seed" in keys or old.is_absent),
-        "size": {which: _bytes(each) for which, each in (("old", old), ("new", new)) if each.files is not None},
-        "engines": {which: _takers(each) for which, each in (("old", old), ("new", new)) if each.checkpoints},
+        "size": {
+            which: _bytes(each)
+            for which, each in (("old", old), ("new", new))
+            if each.files is not None
+        },
+        "engines": {
+            which: _takers(each) for which, each in (("old", old), ("new", new)) if each.checkpoints
+        },
     }
     result |= {"bytes": {}, "tensors": {}, "values": [], "metrics": {}}
     if old.files is not None and new.files is not None:
         result["bytes"] = _pairs(
-            *({name: sum(e.nbytes for e in each.values()) for name, each in s.items()} for s in (old.files, new.files))
+            *(
+                {name: sum(e.nbytes for e in each.values()) for name, each in s.items()}
+                for s in (old.files, new.files)
+            )
         )
         result["tensors"] = _pairs(
-            *({name: entry.describe() for name, entry in _by_name(files).items()} for files in (old.files, new.files))
+            *(
+                {name: entry.describe() for name, entry in _by_name(files).items()}
+                for files in (old.files, new.files)
+            )
         )
         if old.is_guessed or new.is_guessed:
             result["tensors"] = {}
         if old.manifest and new.manifest:
             result["values"] = _other_values(old.files, new.files)
-            result["metrics"] = _pairs(*(_numbers(manifest.metrics) for manifest in (old.manifest, new.manifest)))
-    result["refused"] = {which: each.refusal for which, each in (("old", old), ("new", new)) if each.refusal}
+            result["metrics"] = _pairs(
+                *(_numbers(manifest.metrics) for manifest in (old.manifest, new.manifest))
+            )
+    result["refused"] = {
+        which: each.refusal for which, each in (("old", old), ("new", new)) if each.refusal
+    }
     result["remarks"] = list(dict.fromkeys(each.remark for each in (old, new) if each.remark))
     result["different"] = any(
-        result[part] for part in ("recipe", "keys", "stages", "bytes", "tensors", "values", "metrics")
+        result[part]
+        for part in ("recipe", "keys", "stages", "bytes", "tensors", "values", "metrics")
     )
     if old.manifest and new.manifest:
-        small = [name for name in _pairs(old.manifest.files, new.manifest.files) if not name.endswith(TENSOR_FILES)]
+        small = [
+            name
+            for name in _pairs(old.manifest.files, new.manifest.files)
+            if not name.endswith(TENSOR_FILES)
+        ]
         if small:
             result["remarks"].append(f"These files differ too: {listed(small, 'and')}.")
         before, after = (scores_in(side.metrics).get("") for side in (old.manifest, new.manifest))
         if before and after and not before.compares_with(after):
-            how = "on different text" if before.text.digest != after.text.digest else "against different models"
+            how = (
+                "on different text"
+                if before.text.digest != after.text.digest
+                else "against different models"
+            )
             result["remarks"].append(f"The metrics were taken {how}, and cannot be ranked.")
         result["different"] |= bool(small)
     return result
@@ -84,47 +117,72 @@ def _changed_inputs(old: Side, new: Side) -> dict[Path, str]:
     found: dict[Path, str] = {}
     for path in sorted(old.inputs.keys() & new.inputs.keys()):
         if any(versions := [version(each, path) for each in (old, new)]):
-            before, after = (each or (file_digest(path) if path.is_file() else None) for each in versions)
+            before, after = (
+                each or (file_digest(path) if path.is_file() else None) for each in versions
+            )
             found |= {path: new.inputs[path]} if before != after else {}
-    alike = {name for name, spec in stages_of(old.config).items() if stages_of(new.config).get(name) == spec}
-    known = {*old.inputs.values()} & {*new.inputs.values()} & alike  # a folder that has gained or lost a file
+    alike = {
+        name
+        for name, spec in stages_of(old.config).items()
+        if stages_of(new.config).get(name) == spec
+    }
+    known = (
+        {*old.inputs.values()} & {*new.inputs.values()} & alike
+    )  # a folder that has gained or lost a file
     either = old.inputs | new.inputs
     return found | {
-        path: either[path] for path in sorted(old.inputs.keys() ^ new.inputs.keys()) if either[path] in known
+        path: either[path]
+        for path in sorted(old.inputs.keys() ^ new.inputs.keys())
+        if either[path] in known
     }
 
 
 def _bytes(side: Side) -> int:
-    return sum(entry.nbytes for tensors in (side.files or {}).values() for entry in tensors.values())
+    return sum(
+        entry.nbytes for tensors in (side.files or {}).values() for entry in tensors.values()
+    )
 
 
 def _takers(side: Side) -> list[str]:
     from stages.engines.verdict import loaders
 
-    return sorted({name for facts in side.checkpoints.values() for name in loaders(facts["engines"])})
+    return sorted(
+        {name for facts in side.checkpoints.values() for name in loaders(facts["engines"])}
+    )
 
 
 def _pairs(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     pairs = {
-        key: {which: each[key] for which, each in (("old", old), ("new", new)) if key in each} for key in {**old, **new}
+        key: {which: each[key] for which, each in (("old", old), ("new", new)) if key in each}
+        for key in {**old, **new}
     }
-    return {key: pair for key, pair in pairs.items() if len(pair) == 1 or pair["old"] != pair["new"]}
+    return {
+        key: pair for key, pair in pairs.items() if len(pair) == 1 or pair["old"] != pair["new"]
+    }
 
 
 def _rerun(new: Side, changed: Mapping[str, str], everything: bool) -> list[str]:
     specs = stages_of(new.config)
     stale = {name for name in specs if everything or name in changed}
-    while more := {name for name, spec in specs.items() if name not in stale and stale.intersection(needs_of(spec))}:
+    while more := {
+        name
+        for name, spec in specs.items()
+        if name not in stale and stale.intersection(needs_of(spec))
+    }:
         stale |= more
     return [name for name in specs if name in stale - new.idle]
 
 
 def _by_name(files: Mapping[str, Mapping[str, Entry]]) -> dict[str, Entry]:
     """The first file that has a name stands for all: ranks are alike."""
-    return {name: entry for tensors in reversed(list(files.values())) for name, entry in tensors.items()}
+    return {
+        name: entry for tensors in reversed(list(files.values())) for name, entry in tensors.items()
+    }
 
 
-def _other_values(old: Mapping[str, Mapping[str, Entry]], new: Mapping[str, Mapping[str, Entry]]) -> list[str]:
+def _other_values(
+    old: Mapping[str, Mapping[str, Entry]], new: Mapping[str, Mapping[str, Entry]]
+) -> list[str]:
     def raw(entry: Entry) -> torch.Tensor:
         return entry.read().flatten().view(torch.uint8)
 
@@ -132,7 +190,11 @@ def _other_values(old: Mapping[str, Mapping[str, Entry]], new: Mapping[str, Mapp
     for file, tensors in new.items():
         for name, entry in tensors.items():
             before = old.get(file, {}).get(name) or anywhere.get(name)
-            if before and before.describe() == entry.describe() and not torch.equal(raw(before), raw(entry)):
+            if (
+                before
+                and before.describe() == entry.describe()
+                and not torch.equal(raw(before), raw(entry))
+            ):
                 differing[name] = None
     return list(differing)
 

@@ -24,7 +24,9 @@ def page(tables: Sequence[Table], notes: Sequence[str], runs: Sequence[dict[str,
     picture = "<p>No run was evaluated, so there is nothing to plot. Set evaluate.enabled=true.</p>"
     if any(run["kl"] is not None for run in runs):
         buffer = io.StringIO()
-        plots(runs).savefig(buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        plots(runs).savefig(
+            buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
         picture = buffer.getvalue()[buffer.getvalue().index("<svg") :]
     return html_page("Runs compared", text + picture)
 
@@ -46,11 +48,15 @@ def plots(runs: Sequence[dict[str, Any]]) -> Figure:
 def draw_frontier(axes: Axes, runs: Mapping[str, dict[str, Any]]) -> None:
     """By label. A run that another beats is hollow."""
     front = sorted((run["bytes"] / 1e6, run["kl"]) for run in runs.values() if run["best"])
-    axes.plot([size for size, _ in front], [kl for _, kl in front], color="0.7", linestyle="--", zorder=0)
+    axes.plot(
+        [size for size, _ in front], [kl for _, kl in front], color="0.7", linestyle="--", zorder=0
+    )
     for index, (label, run) in enumerate(runs.items()):
         if run["bytes"] and run["kl"] is not None:
             point, colour = (run["bytes"] / 1e6, run["kl"]), f"C{index % 10}"
-            axes.scatter(*point, s=70, edgecolor=colour, facecolor=colour if run["best"] else "white")
+            axes.scatter(
+                *point, s=70, edgecolor=colour, facecolor=colour if run["best"] else "white"
+            )
             axes.errorbar(*point, yerr=run["kl_error"], color=colour, zorder=0)
             axes.annotate(label, point, xytext=(7, 3), textcoords="offset points", parse_math=False)
     if all(run["kl"] is None or run["kl"] > 0 for run in runs.values()):

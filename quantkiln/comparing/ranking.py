@@ -28,11 +28,14 @@ def compared(folders: Sequence[Path], baseline: int | None = None) -> list[Run]:
     manifests = [read_manifest(folder) for folder in folders]
     settings = [_with_short_classes(settings_of(manifest.config)) for manifest in manifests]
     scored = {
-        str(each.metrics["text"]): at for at, each in zip(folders, manifests, strict=True) if "text" in each.metrics
+        str(each.metrics["text"]): at
+        for at, each in zip(folders, manifests, strict=True)
+        if "text" in each.metrics
     }
     # Models cut the shipped text into other tokens. They are listed together, and each is ranked among its own.
     asked = {
-        tuple(str(each.get(f"evaluate.{key}") or MIXED) for key in ("path", "samples", "seq_len")) for each in settings
+        tuple(str(each.get(f"evaluate.{key}") or MIXED) for key in ("path", "samples", "seq_len"))
+        for each in settings
     }
     if len(scored) > 1 and (len(asked) > 1 or asked.pop()[0] != MIXED):
         first, second, *_ = scored.values()
@@ -42,7 +45,9 @@ def compared(folders: Sequence[Path], baseline: int | None = None) -> list[Run]:
     applied = list(map(_applied, settings, manifests))
     differing = _differing_keys(applied)
     runs = []
-    for folder, name, manifest, run_settings in zip(folders, names_of(folders), manifests, applied, strict=True):
+    for folder, name, manifest, run_settings in zip(
+        folders, names_of(folders), manifests, applied, strict=True
+    ):
         summary = summary_of(manifest_folder(folder), manifest)
         with reading(folder / NAME, "Restore it, or run the recipe again."):
             shown = {key: run_settings[key] for key in differing if key in run_settings}
@@ -79,7 +84,9 @@ def _differing_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
             values[key].append(value)
     differing = []
     for key, given in values.items():
-        is_added_stage = key.startswith("stages.") and key.count(".") == 1 and len(given) < len(settings)
+        is_added_stage = (
+            key.startswith("stages.") and key.count(".") == 1 and len(given) < len(settings)
+        )
         if is_added_stage or any(value != given[0] for value in given):
             differing.append(key)
     return differing
@@ -99,7 +106,9 @@ def _can_be_ranked(run: Run) -> bool:
 def _with_short_classes(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A group's class stands under the group's own key, as in export=GgufFile."""
     return {
-        key.removesuffix("._target_"): str(value).removeprefix("stages.") if key.endswith("._target_") else value
+        key.removesuffix("._target_"): str(value).removeprefix("stages.")
+        if key.endswith("._target_")
+        else value
         for key, value in settings.items()
     }
 
@@ -107,7 +116,9 @@ def _with_short_classes(settings: Mapping[str, Any]) -> dict[str, Any]:
 def figures(manifest: Manifest) -> Run:
     metrics, checkpoints = manifest.metrics, manifest.checkpoints.values()
     # A run that writes no checkpoint has scored the one that it loaded.
-    weights = (name for name in manifest.files if name.endswith(TENSOR_FILES) and not is_imatrix(name))
+    weights = (
+        name for name in manifest.files if name.endswith(TENSOR_FILES) and not is_imatrix(name)
+    )
     count = sum(manifest.files[name].size for name in weights) or metrics.get("bytes")
     parameters = sum(facts["parameters"] for facts in checkpoints) or metrics.get("parameters")
     kinds = {kind: _scores(each) for kind, each in metrics.get("kinds", {}).items()}
@@ -138,7 +149,9 @@ def _paired_error(run: Run, other: Run) -> float | None:
     """Of the difference. A hard window is hard for both, so it is smaller than either's own."""
     kinds = zip(run["kinds"].values(), other["kinds"].values(), strict=False)
     pairs = (zip(own["windows"], theirs["windows"], strict=False) for own, theirs in kinds)
-    return standard_error([[(tokens, kl - other_kl) for (tokens, kl), (_, other_kl) in each] for each in pairs])
+    return standard_error(
+        [[(tokens, kl - other_kl) for (tokens, kl), (_, other_kl) in each] for each in pairs]
+    )
 
 
 def score_of(run: Run) -> Score | None:
@@ -154,7 +167,9 @@ def are_rivals(run: Run, other: Run) -> bool:
     """Scored on the same tokens against the same model, and for a common engine."""
     formats = {run["format"], other["format"]}
     # A run that only scores does not say its format.
-    is_for_one = None in formats or any(formats <= set(engine.formats) for engine in ENGINES.values())
+    is_for_one = None in formats or any(
+        formats <= set(engine.formats) for engine in ENGINES.values()
+    )
     return are_scored_alike(run, other) and is_for_one
 
 
@@ -168,7 +183,10 @@ def _beats(run: Run, other: Run) -> bool:
 
 
 def _differences(run: Run, baseline: Run) -> Run:
-    changes = {key: None if None in (run[key], baseline[key]) else run[key] - baseline[key] for key in ("bytes", "kl")}
+    changes = {
+        key: None if None in (run[key], baseline[key]) else run[key] - baseline[key]
+        for key in ("bytes", "kl")
+    }
     is_comparable = are_scored_alike(run, baseline)
     error = _paired_error(run, baseline) if is_comparable else None
     return {

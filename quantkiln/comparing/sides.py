@@ -33,8 +33,12 @@ class Side:
     checkpoints: dict[str, dict[str, Any]] = field(default_factory=dict)
     manifest: Manifest | None = None
     idle: set[str] = field(default_factory=set)
-    code: dict[str, dict[str, str]] = field(default_factory=dict)  # by stage: the digests of the user's modules
-    inputs: dict[Path, str] = field(default_factory=dict)  # the files that it reads, each with its stage
+    code: dict[str, dict[str, str]] = field(
+        default_factory=dict
+    )  # by stage: the digests of the user's modules
+    inputs: dict[Path, str] = field(
+        default_factory=dict
+    )  # the files that it reads, each with its stage
     recorded: dict[Path, str] = field(default_factory=dict)  # their digests, for an output
     is_guessed: bool = False  # a budget has yet to choose its tensors
     refusal: str | None = None
@@ -55,11 +59,15 @@ def side(text: str, shared: Sequence[str], trusted: bool) -> Side:
             tree.revision or first[: -len(Path(first).suffix)] not in Library().recipe_names()
         )
         if is_file and not tree.listing(Path(first).expanduser()):
-            return Side(compose(parse(["recipe=base"]), Library(tree, trusted)).job.config, is_absent=True)
+            return Side(
+                compose(parse(["recipe=base"]), Library(tree, trusted)).job.config, is_absent=True
+            )
         first = f"recipe={quoted(first)}"
     composed = compose(parse([first, *shared, *rest]), Library(tree, trusted))
     found = Side(composed.job.config | ({"sweep": composed.sweep} if composed.sweep else {}), tree)
-    found.code = stages_code(found.config, Path() if composed.recipe.built_in else composed.recipe.path.parent, tree)
+    found.code = stages_code(
+        found.config, Path() if composed.recipe.built_in else composed.recipe.path.parent, tree
+    )
     if (foreign := foreign_code(found.config)) and not trusted:
         found.remark = f"Not planned, as that would run {listed(foreign, 'and')}. If you trust that code, add --trust."
     else:
@@ -76,7 +84,11 @@ def _output(folder: Path) -> Side:
     records = {_short(each.path, manifest.working_dir): each for each in manifest.inputs}
     return Side(
         manifest.config,
-        files={name: tensors_in(folder / name) for name in manifest.files if name.endswith(TENSOR_FILES)},
+        files={
+            name: tensors_in(folder / name)
+            for name in manifest.files
+            if name.endswith(TENSOR_FILES)
+        },
         checkpoints=manifest.checkpoints,
         manifest=manifest,
         code=manifest.notes.get("code", {}),
@@ -97,8 +109,14 @@ def _named_texts(config: dict[str, Any], tree: Tree) -> dict[Path, str]:
     found: dict[Path, str] = {}
     for stage, spec in stages_of(config).items():
         for key, value in flattened(spec).items():
-            for name in (value if isinstance(value, list) else [value]) if key in ("data.path", "options.path") else ():
-                if isinstance(name, str) and ((path := Path(name).expanduser()).is_file() or tree.revision):
+            for name in (
+                (value if isinstance(value, list) else [value])
+                if key in ("data.path", "options.path")
+                else ()
+            ):
+                if isinstance(name, str) and (
+                    (path := Path(name).expanduser()).is_file() or tree.revision
+                ):
                     found |= {_short(file, Path.cwd()): stage for file in tree.listing(path)}
     return found
 
@@ -106,7 +124,9 @@ def _named_texts(config: dict[str, Any], tree: Tree) -> dict[Path, str]:
 def _at_revision(revision: str, file: str) -> tuple[Tree, str]:
     """As in git, a path starts at the repository's root unless it starts with a dot."""
     if not revision or revision.startswith("-"):
-        raise UserError(f"{revision!r} is no git revision. Write a side as REV:path, such as HEAD~1:recipes/mine.yaml.")
+        raise UserError(
+            f"{revision!r} is no git revision. Write a side as REV:path, such as HEAD~1:recipes/mine.yaml."
+        )
     tree, is_as_typed = Tree(revision), file.startswith(("./", "../")) or not Path(file).suffix
     return tree, file if is_as_typed else os.path.normpath(tree.root() / file)
 
@@ -119,10 +139,14 @@ def _plan(found: Side, job: Job) -> None:
         else:
             session = (plan := make_plan(job)).session
             found.idle = {ctx.node.name for ctx in plan.contexts if ctx.is_idle}
-            found.files = {name: file.tensors for name, file in session.outputs.tensor_files.items()}
+            found.files = {
+                name: file.tensors for name, file in session.outputs.tensor_files.items()
+            }
             found.is_guessed = bool(session.report.guesses)
             found.checkpoints = session.report.checkpoints
             files = (path for path in session.inputs.declared if path.is_file())
-            found.inputs = {_short(path, Path.cwd()): session.inputs.declared[path].stage for path in files}
+            found.inputs = {
+                _short(path, Path.cwd()): session.inputs.declared[path].stage for path in files
+            }
     except UserError as error:
         found.refusal = str(error)

@@ -32,23 +32,37 @@ def hydra_session(trusted: bool = True) -> Iterator[Hydra]:
     theirs = (GlobalHydra, JobRuntime, VersionBase)  # new ones are made when they are asked for
     borrowed = [
         (store, "repo", own),
-        (Singleton, "_instances", {kind: each for kind, each in Singleton._instances.items() if kind not in theirs}),
+        (
+            Singleton,
+            "_instances",
+            {kind: each for kind, each in Singleton._instances.items() if kind not in theirs},
+        ),
     ]
     with ExitStack() as undo:
         for owner, name, value in borrowed:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
-        vars(store)["__deepcopy__"] = lambda _: store  # Hydra copies it for each config, and changes only what it loads
+        vars(store)["__deepcopy__"] = lambda _: (
+            store
+        )  # Hydra copies it for each config, and changes only what it loads
         undo.callback(vars(store).pop, "__deepcopy__")
         if not trusted:
-            OmegaConf.register_new_resolver("oc.env", lambda name, *_: f"<environment variable {name}>", replace=True)
+            OmegaConf.register_new_resolver(
+                "oc.env", lambda name, *_: f"<environment variable {name}>", replace=True
+            )
             undo.callback(OmegaConf.register_new_resolver, "oc.env", oc.env, replace=True)
         try:
             # This folder has no YAML. Hydra's plain `initialize` inspects the whole stack, which is slow.
-            with initialize_config_dir(str(Path(__file__).absolute().parent), job_name="run", version_base="1.3"):
+            with initialize_config_dir(
+                str(Path(__file__).absolute().parent), job_name="run", version_base="1.3"
+            ):
                 hydra = GlobalHydra.instance().hydra
                 assert hydra
                 yield hydra
         except (HydraException, OmegaConfBaseException) as error:
-            lines = re.split("Config search path|    object_type", f"{error}\n{error.__cause__ or ''}")[0]
-            raise UserError(f"The recipe does not compose: {' '.join(lines.split())[:500]}") from error
+            lines = re.split(
+                "Config search path|    object_type", f"{error}\n{error.__cause__ or ''}"
+            )[0]
+            raise UserError(
+                f"The recipe does not compose: {' '.join(lines.split())[:500]}"
+            ) from error

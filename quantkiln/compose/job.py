@@ -47,7 +47,11 @@ class Composed:
 
 def recipe_in(overrides: Sequence[Override], library: Library) -> File | None:
     named = [each.value() for each in overrides if each.key_or_group == "recipe"]
-    return library.recipe(str(getattr(named[-1], "text", named[-1]))) if named and named[-1] is not None else None
+    return (
+        library.recipe(str(getattr(named[-1], "text", named[-1])))
+        if named and named[-1] is not None
+        else None
+    )
 
 
 def words_for_hydra(overrides: Sequence[Override], recipe: str | None) -> list[str]:
@@ -55,13 +59,20 @@ def words_for_hydra(overrides: Sequence[Override], recipe: str | None) -> list[s
     return [f"recipe={recipe}", *others] if recipe else others
 
 
-def compose(overrides: Sequence[Override], library: Library | None = None, is_point: bool = False) -> Composed:
+def compose(
+    overrides: Sequence[Override], library: Library | None = None, is_point: bool = False
+) -> Composed:
     library = library or Library()
     recipe = recipe_in(overrides, library)
     if recipe is None:
-        raise UserError("Name a recipe, as in `run recipe=dbrx_int8kv`. `quantkiln list` shows them all.")
+        raise UserError(
+            "Name a recipe, as in `run recipe=dbrx_int8kv`. `quantkiln list` shows them all."
+        )
     with hydra_session(library.trusted) as hydra:
-        name, problems = library.register(recipe, str([each.input_line for each in overrides])), list[str]()
+        name, problems = (
+            library.register(recipe, str([each.input_line for each in overrides])),
+            list[str](),
+        )
         refuse(_unknown_presets(overrides, library, recipe))
 
         def attempt(chosen: Sequence[Override]) -> DictConfig:
@@ -71,12 +82,20 @@ def compose(overrides: Sequence[Override], library: Library | None = None, is_po
 
         try:
             composed = attempt(overrides)
-        except HydraException:  # Hydra stops at the first unknown key; the user should hear of all problems at once
+        except (
+            HydraException
+        ):  # Hydra stops at the first unknown key; the user should hear of all problems at once
             known = attempt(
-                [each for each in overrides if each.key_or_group in GROUPS or each.is_add() or each.is_force_add()]
+                [
+                    each
+                    for each in overrides
+                    if each.key_or_group in GROUPS or each.is_add() or each.is_force_add()
+                ]
             )
             unknown = {
-                each.input_line: problem for each in overrides if (problem := _unknown_key(each, known, library))
+                each.input_line: problem
+                for each in overrides
+                if (problem := _unknown_key(each, known, library))
             }
             composed = attempt([each for each in overrides if each.input_line not in unknown])
             problems += unknown.values()
@@ -93,7 +112,9 @@ def compose(overrides: Sequence[Override], library: Library | None = None, is_po
     sweep += _declared(config.pop("sweep", None))
     only = _only(config.pop("only", None))
     if only and not (sweep or is_point):
-        problems.append("only is for some points of a sweep, and this is a single run. Give the keys themselves.")
+        problems.append(
+            "only is for some points of a sweep, and this is a single run. Give the keys themselves."
+        )
     own = [file.path.absolute() for file in library.used if not file.tree.revision]
     folder = Path.cwd() if recipe.built_in else recipe.path.absolute().parent
     problems += _unused(raw, overrides, recipe)
@@ -110,13 +131,25 @@ def compose(overrides: Sequence[Override], library: Library | None = None, is_po
     return Composed(job, recipe, sweep, only, presets, _read_keys(raw))
 
 
-def _unknown_presets(overrides: Sequence[Override], library: Library, recipe: File) -> Iterator[str]:
+def _unknown_presets(
+    overrides: Sequence[Override], library: Library, recipe: File
+) -> Iterator[str]:
     for each in overrides:
-        if each.key_or_group in GROUPS and not each.is_delete() and not isinstance(each.value(), dict):
+        if (
+            each.key_or_group in GROUPS
+            and not each.is_delete()
+            and not isinstance(each.value(), dict)
+        ):
             group, name = each.key_or_group, str(getattr(each.value(), "text", each.value()))
-            presets = [preset for preset in library.presets(group, recipe) if not preset.startswith("_")]
+            presets = [
+                preset for preset in library.presets(group, recipe) if not preset.startswith("_")
+            ]
             if name not in presets:
-                path = f" A folder, file or Hub id is named as {group}.path=..." if group in ("model", "data") else ""
+                path = (
+                    f" A folder, file or Hub id is named as {group}.path=..."
+                    if group in ("model", "data")
+                    else ""
+                )
                 yield f"{group}={name} is no preset. {choices(name, presets)}{path}"
 
 
@@ -137,7 +170,9 @@ def _clashes(
         overruled = {
             f"{group}.{key}": (value, values.get(key))
             for key, value in preset.load().items()
-            if key != "defaults" and value not in (None, [], values.get(key)) and f"{group}.{key}" not in given
+            if key != "defaults"
+            and value not in (None, [], values.get(key))
+            and f"{group}.{key}" not in given
         }
         if overruled and attempt([]).hydra.runtime.choices.get(group) != name:
             for key, (wanted, found) in overruled.items():
@@ -146,11 +181,19 @@ def _clashes(
 
 def _hidden(library: Library) -> tuple[str, ...]:
     """The user's files that were used in place of built-in ones of the same name."""
-    built_in = {path.relative_to(path.parents[1]).with_suffix("") for path in BUILT_IN.glob("recipes/*.yaml")}
-    built_in |= {path.relative_to(path.parents[1]).with_suffix("") for path in BUILT_IN.glob("configs/*/*.yaml")}
+    built_in = {
+        path.relative_to(path.parents[1]).with_suffix("")
+        for path in BUILT_IN.glob("recipes/*.yaml")
+    }
+    built_in |= {
+        path.relative_to(path.parents[1]).with_suffix("")
+        for path in BUILT_IN.glob("configs/*/*.yaml")
+    }
     own = dict.fromkeys(file.path for file in library.used if not file.built_in)
     hiding = (path for path in own if Path(path.absolute().parent.name, path.stem) in built_in)
-    return tuple(sentence("{} is used in place of the built-in {}.", path, path.stem) for path in hiding)
+    return tuple(
+        sentence("{} is used in place of the built-in {}.", path, path.stem) for path in hiding
+    )
 
 
 def _unknown_key(override: Override, config: DictConfig, library: Library) -> str | None:
@@ -165,10 +208,16 @@ def _unknown_key(override: Override, config: DictConfig, library: Library) -> st
         names = list(node) if isinstance(node, dict) else []
         if step not in names:
             built_in = {} if prefix else library.recipes()[-1]
-            if owners := [f"recipe={name}" for name, file in built_in.items() if section in file.load()]:
+            if owners := [
+                f"recipe={name}" for name, file in built_in.items() if section in file.load()
+            ]:
                 return f"{key} is a key of {listed(owners)}."
             known = [prefix + name for name in names if not name.startswith(("_", "hydra"))]
-            hint = choices(prefix + step, known) if known else f"Choose a preset of {section} that has it."
+            hint = (
+                choices(prefix + step, known)
+                if known
+                else f"Choose a preset of {section} that has it."
+            )
             return f"{key} is no key of this recipe. {hint} A + in front adds a new key."
         node, prefix = node[step], f"{prefix}{step}."
     return None
@@ -189,7 +238,9 @@ def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) ->
     read = _read_keys(raw)
     is_read = partial(_is_read, read_keys=read)
     given = [
-        each.key_or_group for each in overrides if not each.is_delete() and not each.key_or_group.startswith("hydra")
+        each.key_or_group
+        for each in overrides
+        if not each.is_delete() and not each.key_or_group.startswith("hydra")
     ]
     values = flattened(raw)
     for key in values:
@@ -198,9 +249,15 @@ def _unused(raw: dict[str, Any], overrides: Sequence[Override], recipe: File) ->
             name = key if is_read(section) else section
             yield f"{name} is a key that no stage reads. {choices(name, {*_COMMON, *read})}"
     if Path(str(values.get("data.path"))).expanduser().is_file():
-        yield from (f"{key} selects nothing within a file. Leave it out." for key in given if key in _OF_DATASETS)
+        yield from (
+            f"{key} selects nothing within a file. Leave it out."
+            for key in given
+            if key in _OF_DATASETS
+        )
     switched_on = [
-        key for key in ("quant", "kv", "engine", "evaluate.path", "evaluate.max_kl") if raw.get(key) or values.get(key)
+        key
+        for key in ("quant", "kv", "engine", "evaluate.path", "evaluate.max_kl")
+        if raw.get(key) or values.get(key)
     ]
     for key in [*given, *switched_on]:
         if key.partition(".")[0] in _COMMON and not is_read(key):
@@ -228,8 +285,12 @@ def _declared(sweep: Any) -> Iterator[str]:
 def _only(keys_by_value: Any) -> dict[str, list[str]]:
     if keys_by_value is None:
         return {}
-    if not isinstance(keys_by_value, dict) or not all(isinstance(keys, dict) for keys in keys_by_value.values()):
-        raise UserError("only takes a swept value and then a key, as in +only.Q4_K_M.quant.effort=full.")
+    if not isinstance(keys_by_value, dict) or not all(
+        isinstance(keys, dict) for keys in keys_by_value.values()
+    ):
+        raise UserError(
+            "only takes a swept value and then a key, as in +only.Q4_K_M.quant.effort=full."
+        )
     return {
         str(swept): [f"{key}={typed(value)}" for key, value in flattened(keys).items()]
         for swept, keys in keys_by_value.items()

@@ -12,7 +12,11 @@ from pipeline.recipe_file import references
 def flattened(node: Any, prefix: str = "") -> dict[str, Any]:
     if not isinstance(node, Mapping):
         return {prefix[:-1]: node}
-    return {key: value for name, inner in node.items() for key, value in flattened(inner, f"{prefix}{name}.").items()}
+    return {
+        key: value
+        for name, inner in node.items()
+        for key, value in flattened(inner, f"{prefix}{name}.").items()
+    }
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,5 +24,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     stages, repeated = stages_of(config), references(config)
     for name, spec in stages.items():
         if isinstance(spec, dict):
-            stages[name] = {option: value for option, value in spec.items() if (name, option) not in repeated}
+            stages[name] = {
+                option: value for option, value in spec.items() if (name, option) not in repeated
+            }
     return flattened({**config, "stages": stages})

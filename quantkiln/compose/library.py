@@ -39,7 +39,11 @@ class Tree(Disk):
             paths = list(map(Path, names.decode().split("\0")))
         else:
             paths = system.listing(folder) if folder.is_dir() else []
-        return {path.stem: folder / path.name for path in reversed(paths) if path.suffix.lower() in SUFFIXES}
+        return {
+            path.stem: folder / path.name
+            for path in reversed(paths)
+            if path.suffix.lower() in SUFFIXES
+        }
 
     def root(self) -> Path:
         """Of the repository, from the working folder."""
@@ -58,12 +62,23 @@ class Tree(Disk):
         if not path.resolve().is_relative_to(self.root().resolve()):
             return []
         names = self._git(
-            "--literal-pathspecs", "ls-tree", "-r", "-z", "--name-only", self.revision, "--", os.path.relpath(path)
+            "--literal-pathspecs",
+            "ls-tree",
+            "-r",
+            "-z",
+            "--name-only",
+            self.revision,
+            "--",
+            os.path.relpath(path),
         )
         return [Path(os.fsdecode(name)) for name in names.split(b"\0") if name]
 
     def source(self, path: Path) -> bytes:
-        return self._git("cat-file", "blob", f"{self.revision}:./{path}") if self.revision else super().source(path)
+        return (
+            self._git("cat-file", "blob", f"{self.revision}:./{path}")
+            if self.revision
+            else super().source(path)
+        )
 
     def digest(self, path: Path) -> str:
         """Of the file as a checkout would have it, so with Git LFS and line endings applied."""
@@ -74,11 +89,15 @@ class Tree(Disk):
             return hashlib.file_digest(git.stdout, hasher).hexdigest()  # type: ignore[call-overload]
 
     def _git(self, *arguments: str, most: int = -1) -> bytes:
-        with subprocess.Popen(["git", *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as git:
+        with subprocess.Popen(
+            ["git", *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        ) as git:
             assert git.stdout and git.stderr
             output = git.stdout.read(most)
             if len(output) != most and git.wait():
-                raise UserError(f"git cannot read {self.revision}: {git.stderr.read().decode().strip()}")
+                raise UserError(
+                    f"git cannot read {self.revision}: {git.stderr.read().decode().strip()}"
+                )
             return output
 
 
@@ -95,7 +114,8 @@ class File:
 
     def load(self) -> dict[str, Any]:
         return load_yaml(
-            self.tree.read(self.path), f"{self.tree.revision}:{self.path}" if self.tree.revision else self.path
+            self.tree.read(self.path),
+            f"{self.tree.revision}:{self.path}" if self.tree.revision else self.path,
         )
 
     def purpose(self) -> str:
@@ -126,27 +146,46 @@ class Library:
         """By name, in the order in which they are looked for."""
         own = [(self.tree, folder) for folder in (beside, Path("recipes")) if folder]
         folders = [*own, (Tree(), BUILT_IN / "recipes")]
-        return [{name: File(tree, path) for name, path in tree.files(folder).items()} for tree, folder in folders]
+        return [
+            {name: File(tree, path) for name, path in tree.files(folder).items()}
+            for tree, folder in folders
+        ]
 
     def recipe_names(self) -> dict[str, File]:
-        return dict(sorted({name: file for found in reversed(self.recipes()) for name, file in found.items()}.items()))
+        return dict(
+            sorted(
+                {
+                    name: file for found in reversed(self.recipes()) for name, file in found.items()
+                }.items()
+            )
+        )
 
     def recipe(self, name: str) -> File:
         path = Path(name).expanduser()
         if path.suffix.lower() in SUFFIXES and (self.tree.revision or path.is_file()):
             return File(self.tree, path)
         known = self.recipe_names()
-        if (stem := path.stem if path.suffix.lower() in SUFFIXES and len(path.parts) == 1 else name) not in known:
+        if (
+            stem := path.stem if path.suffix.lower() in SUFFIXES and len(path.parts) == 1 else name
+        ) not in known:
             raise UserError(f"recipe={name} is no recipe and no file. {choices(name, known)}")
         return known[stem]
 
     def presets(self, group: str, recipe: File | None = None) -> dict[str, File]:
-        found = {name: File(Tree(), path) for name, path in Tree().files(BUILT_IN / "configs" / group).items()}
+        found = {
+            name: File(Tree(), path)
+            for name, path in Tree().files(BUILT_IN / "configs" / group).items()
+        }
         for folder in self._config_folders(recipe):
-            found |= {name: File(self.tree, path) for name, path in self.tree.files(folder / group).items()}
+            found |= {
+                name: File(self.tree, path)
+                for name, path in self.tree.files(folder / group).items()
+            }
         return dict(sorted(found.items()))
 
-    def register(self, recipe: File | None, overrides: str = "", everything: bool = False) -> str | None:
+    def register(
+        self, recipe: File | None, overrides: str = "", everything: bool = False
+    ) -> str | None:
         """Fills the store of a `hydra_session`, and returns the name under which the recipe is in it.
 
         Loading takes most of a short command's time, so a preset that nothing mentions is left out.
@@ -156,12 +195,25 @@ class Library:
         for file in self.recipe_names().values() if everything else ():
             self._register(file, names, ())
         name = self._register(recipe, names, ()) if recipe else None
-        left = {(group, name): file for group in GROUPS for name, file in self.presets(group, recipe).items()}
-        while due := [key for key in left if everything or key[1] in overrides or key[1] in self._defaults]:
+        left = {
+            (group, name): file
+            for group in GROUPS
+            for name, file in self.presets(group, recipe).items()
+        }
+        while due := [
+            key for key in left if everything or key[1] in overrides or key[1] in self._defaults
+        ]:
             for group, preset in due:
                 file = left.pop((group, preset))
-                header = re.search(rb"^#\s*@package\s+(\S+)", file.tree.read(file.path), re.MULTILINE)
-                store.store(preset, self._content(file), group=group, package=header[1].decode() if header else None)
+                header = re.search(
+                    rb"^#\s*@package\s+(\S+)", file.tree.read(file.path), re.MULTILINE
+                )
+                store.store(
+                    preset,
+                    self._content(file),
+                    group=group,
+                    package=header[1].decode() if header else None,
+                )
         return name
 
     def _register(self, file: File, names: dict[File, str], children: tuple[File, ...]) -> str:
@@ -170,7 +222,9 @@ class Library:
             raise UserError(f"{file.path} inherits through more than the limit of {DEPTH} recipes.")
         if file not in names:
             name = re.sub(r"[^A-Za-z0-9_]", "_", file.path.stem)
-            name = name if name[0].isalpha() and typed(name) == name else f"_{name}"  # or Hydra reads another type
+            name = (
+                name if name[0].isalpha() and typed(name) == name else f"_{name}"
+            )  # or Hydra reads another type
             while name in names.values():
                 name += "_"
             names[file], content = name, self._content(file)
@@ -186,19 +240,29 @@ class Library:
 
     def _parent(self, name: str, child: File, children: tuple[File, ...]) -> File:
         wanted = Path(name).with_suffix("") if Path(name).suffix.lower() in SUFFIXES else Path(name)
-        folders = Library().recipes()[-1:] if child.built_in else self.recipes(child.path.parent / wanted.parent)
+        folders = (
+            Library().recipes()[-1:]
+            if child.built_in
+            else self.recipes(child.path.parent / wanted.parent)
+        )
         found = [each[wanted.name] for each in folders if wanted.name in each]
         line = {(file.tree, file.path.resolve()) for file in (*children, child)}
         if fresh := [file for file in found if (file.tree, file.path.resolve()) not in line]:
             return fresh[0]
         if found:
-            raise UserError(f"{child.path} inherits {name}, which forms a cycle. Remove it from its defaults.")
-        raise UserError(f"{child.path} inherits {name}, which is no recipe. {choices(name, self.recipe_names())}")
+            raise UserError(
+                f"{child.path} inherits {name}, which forms a cycle. Remove it from its defaults."
+            )
+        raise UserError(
+            f"{child.path} inherits {name}, which is no recipe. {choices(name, self.recipe_names())}"
+        )
 
     def _primary(self, recipe: File | None) -> File:
         for folder in reversed(self._config_folders(recipe)):
             path = self.tree.files(folder).get("config")
-            if path and re.search(rb"^\s*- recipe:", self.tree.read(path), re.MULTILINE):  # or it is another program's
+            if path and re.search(
+                rb"^\s*- recipe:", self.tree.read(path), re.MULTILINE
+            ):  # or it is another program's
                 return File(self.tree, path)
         return File(Tree(), BUILT_IN / "configs" / "config.yaml")
 
@@ -212,8 +276,14 @@ class Library:
         content = file.load()
         self.used.append(file)
         self._defaults += str(content.get("defaults"))
-        if not self.trusted and isinstance(hydra := content.pop("hydra", None), dict) and "sweeper" in hydra:
-            content["hydra"] = {"sweeper": hydra["sweeper"]}  # its other keys can import packages and read variables
+        if (
+            not self.trusted
+            and isinstance(hydra := content.pop("hydra", None), dict)
+            and "sweeper" in hydra
+        ):
+            content["hydra"] = {
+                "sweeper": hydra["sweeper"]
+            }  # its other keys can import packages and read variables
         return content
 
 

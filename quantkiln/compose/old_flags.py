@@ -53,7 +53,11 @@ WITHOUT_KEY = {
 def replacement(flag: str, following: str) -> str:
     flag, _, value = flag.partition("=")
     name = flag.lstrip("-").replace("-", "_")
-    value = value or (following if following and not following.startswith("-") and "=" not in following else "VALUE")
+    value = value or (
+        following
+        if following and not following.startswith("-") and "=" not in following
+        else "VALUE"
+    )
     if name in FLAGS:
         return f"{flag} is a flag of an older script. Write {FLAGS[name].format(value)}"
     if name in WITHOUT_KEY:

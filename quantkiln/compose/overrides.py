@@ -17,7 +17,9 @@ from pipeline.errors import UserError, refuse
 from pipeline.recipe_file import escaped
 from quantkiln.compose.old_flags import replacement
 
-_PATHS = re.compile(r"\+*(output|recipe|.*\.(path|dir|cache_dir|reference|adapter|separator)|quant\.(imatrix|like))")
+_PATHS = re.compile(
+    r"\+*(output|recipe|.*\.(path|dir|cache_dir|reference|adapter|separator)|quant\.(imatrix|like))"
+)
 _PATH_START = re.compile(r"/|(\.\.?|~|[A-Za-z]:)[/\\]|\\\\")
 
 
@@ -30,15 +32,21 @@ def typed(value: object) -> str:
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{key}:{typed(item)}" for key, item in value.items()) + "}"
     if isinstance(value, str | os.PathLike):
-        text = value if isinstance(value, str) else escaped(os.fspath(value))  # only text may interpolate
+        text = (
+            value if isinstance(value, str) else escaped(os.fspath(value))
+        )  # only text may interpolate
         is_plain = (
-            text.isidentifier() and text.isascii() and text.lower() not in ("null", "true", "false", "inf", "nan")
+            text.isidentifier()
+            and text.isascii()
+            and text.lower() not in ("null", "true", "false", "inf", "nan")
         )
         return text if is_plain else quoted(text)
     if isinstance(value, Sequence):
         return f"[{','.join(map(typed, value))}]"
     if not isinstance(value, Real | None):
-        raise UserError(f"A {type(value).__name__} is no value for a key. Give text, a number, a list or a mapping.")
+        raise UserError(
+            f"A {type(value).__name__} is no value for a key. Give text, a number, a list or a mapping."
+        )
     return "null" if value is None else str(value).lower()
 
 
@@ -48,9 +56,13 @@ def _paths(key: str, value: str, sweeping: bool) -> str:
         return quoted(value if key == "recipe" else escaped(value))
     if key == "output":
         return quoted(value)
-    if key.endswith(("data.path", "evaluate.path", "options.path")) and re.fullmatch(r"\[.*\]", value):
+    if key.endswith(("data.path", "evaluate.path", "options.path")) and re.fullmatch(
+        r"\[.*\]", value
+    ):
         return re.sub(
-            r"""[^\[\],'"]+|(['"]).*?\1""", lambda item: item[0] if item[1] else quoted(item[0].strip()), value
+            r"""[^\[\],'"]+|(['"]).*?\1""",
+            lambda item: item[0] if item[1] else quoted(item[0].strip()),
+            value,
         )
     return ",".join(map(quoted, value.split(",") if sweeping and "(" not in value[:7] else [value]))
 
@@ -63,12 +75,18 @@ def _meant_by(word: str) -> str:
 
 
 def parse(words: Sequence[str], sweeping: bool = False) -> list[Override]:
-    refuse(replacement(word, following) for word, following in pairwise([*words, ""]) if word.startswith("-"))
+    refuse(
+        replacement(word, following)
+        for word, following in pairwise([*words, ""])
+        if word.startswith("-")
+    )
     parser, overrides = OverridesParser.create(), []
     for word in words:
         key, equals, value = word.partition("=")
         if not equals and not word.startswith("~"):
-            raise UserError(f"{word} is not KEY=VALUE. {_meant_by(word)}; quote a path with spaces.")
+            raise UserError(
+                f"{word} is not KEY=VALUE. {_meant_by(word)}; quote a path with spaces."
+            )
         is_path = _PATHS.fullmatch(key) or _PATH_START.match(value)
         if is_path and value not in ("", "null") and not value.startswith(("'", '"', "glob(")):
             word = f"{key}={_paths(key, value, sweeping)}"
@@ -80,5 +98,7 @@ def parse(words: Sequence[str], sweeping: bool = False) -> list[Override]:
                 f"Quote the value twice: \"{key}='VALUE'\", or \"{key}=['A','B']\" for a list."
             ) from error
         if override.is_sweep_override() and not sweeping:
-            raise UserError(f'{word} has several values. Add -m to sweep them, or write a list as "{key}=[{value}]".')
+            raise UserError(
+                f'{word} has several values. Add -m to sweep them, or write a list as "{key}=[{value}]".'
+            )
     return overrides

@@ -41,15 +41,21 @@ def points(overrides: Sequence[Override]) -> list[Point]:
         except UserError as error:
             found.append(Point(_name(varied), error))
             continue
-        declared = {override.key_or_group: override for override in parse(composed.sweep, sweeping=True)}
+        declared = {
+            override.key_or_group: override for override in parse(composed.sweep, sweeping=True)
+        }
         typed = {override.key_or_group for override in fixed}
-        pinned = [str(override.input_line) for override in fixed if override.key_or_group in declared]
+        pinned = [
+            str(override.input_line) for override in fixed if override.key_or_group in declared
+        ]
         known = [*pinned, *(word for override in declared.values() for word in _words(override))]
         _refuse_unknown_values(composed.only, swept_values | set(map(_value, known)))
         still_swept = [override for key, override in declared.items() if key not in typed]
         for more, more_varied in _combinations(still_swept, len(outer)):
             # A single point is named as it would be in the recipe's sweep, so that it can join that sweep's others.
-            single = [*pinned, *(str(override.input_line) for override in more)] or _naming_words(fixed, composed.job)
+            single = [*pinned, *(str(override.input_line) for override in more)] or _naming_words(
+                fixed, composed.job
+            )
             name = _name([*varied, *more_varied] or single)
             its_own = _keys_for([*varied, *pinned, *more_varied], composed.only, typed)
             found.append(_point(name, composed.job, fixed, [*more, *its_own]))
@@ -58,7 +64,9 @@ def points(overrides: Sequence[Override]) -> list[Point]:
 
 def _naming_words(overrides: Sequence[Override], job: Job) -> list[str]:
     """For a sweep in which nothing varies: the keys that name the points in its folder, or else the scheme's."""
-    siblings = [path.parent.name for path in Path(str(job.config["output"])).expanduser().glob(f"*/{NAME}")]
+    siblings = [
+        path.parent.name for path in Path(str(job.config["output"])).expanduser().glob(f"*/{NAME}")
+    ]
     as_siblings, of_the_scheme = [], []
     for override in overrides:
         key, word = override.key_or_group, str(override.input_line)
@@ -88,13 +96,17 @@ def _refuse_unknown_values(only: Iterable[str], known: set[str]) -> None:
             raise UserError(f"only.{value} is no value of this sweep. {choices(value, known)}")
 
 
-def _keys_for(words: Sequence[str], only: Mapping[str, list[str]], typed: set[str]) -> list[Override]:
+def _keys_for(
+    words: Sequence[str], only: Mapping[str, list[str]], typed: set[str]
+) -> list[Override]:
     """What `only` gives the point with those overrides. A recipe's own yields to a key on the command line."""
     values = set(map(_value, words))
     overrides = []
     for value, keys in only.items():
         for override in parse(keys) if value.lower() in values else ():
-            is_from_recipe = not any(f"only.{value}.{override.key_or_group}.".startswith(f"{key}.") for key in typed)
+            is_from_recipe = not any(
+                f"only.{value}.{override.key_or_group}.".startswith(f"{key}.") for key in typed
+            )
             if not (is_from_recipe and override.key_or_group in typed):
                 overrides.append(override)
     return overrides
@@ -133,14 +145,21 @@ def in_company(jobs: Sequence[Job], wishes: Sequence[Wishes]) -> list[Job]:
     return accompanied
 
 
-def _combinations(overrides: Sequence[Override], others: int = 1) -> list[tuple[list[Override], list[str]]]:
+def _combinations(
+    overrides: Sequence[Override], others: int = 1
+) -> list[tuple[list[Override], list[str]]]:
     """For each point: all its overrides, and the words among them that vary."""
     choices = [_words(each) for each in overrides]
     if others * math.prod(map(len, choices)) > POINT_LIMIT:
-        raise UserError(f"The sweep has more than the limit of {POINT_LIMIT} points. Split it into several.")
+        raise UserError(
+            f"The sweep has more than the limit of {POINT_LIMIT} points. Split it into several."
+        )
     parsed = {word: parse([word])[0] for words in choices for word in words}
     swept = [each.is_sweep_override() for each in overrides]
-    return [([parsed[word] for word in words], list(compress(words, swept))) for words in product(*choices)]
+    return [
+        ([parsed[word] for word in words], list(compress(words, swept)))
+        for words in product(*choices)
+    ]
 
 
 def _words(override: Override) -> list[str]:
@@ -155,7 +174,9 @@ def _words(override: Override) -> list[str]:
     else:
         values = []
     if not values:
-        raise UserError(f"{override.input_line} gives no values to sweep. List them, as in {key}=A,B.")
+        raise UserError(
+            f"{override.input_line} gives no values to sweep. List them, as in {key}=A,B."
+        )
     return [f"{key}={each}" for each in dict.fromkeys(values)]
 
 
@@ -166,9 +187,12 @@ def _name(words: Sequence[str]) -> str:
         key, _, value = word.partition("=")
         value = value.strip("'\"")
         last_name = re.split(r"[/\\]", value.rstrip("/\\"))[-1]
-        simple = re.sub(r"[^A-Za-z0-9._-]+", "-", last_name).strip("-")[:40].rstrip(".")  # Windows drops a last dot
+        simple = (
+            re.sub(r"[^A-Za-z0-9._-]+", "-", last_name).strip("-")[:40].rstrip(".")
+        )  # Windows drops a last dot
         parts.append(
-            f"{re.sub(r'[^A-Za-z0-9._]', '', key)}-{simple}" + ("" if simple == value else f"-{digest_of(value)[:6]}")
+            f"{re.sub(r'[^A-Za-z0-9._]', '', key)}-{simple}"
+            + ("" if simple == value else f"-{digest_of(value)[:6]}")
         )
     name = "_".join(parts) or "run"
     return name if len(name) <= 160 else f"{name[:150]}-{digest_of(name)[:8]}"

@@ -14,5 +14,9 @@ def foreign_code(config: Mapping[str, Any]) -> list[str]:
 
     own = {f"stages.{name}" for name in stages.__all__}
     foreign = [target for target in targets_of(stages_of(config)) if target not in own]
-    remote = [key for key, value in flattened(config).items() if key.endswith("trust_remote_code") and value]
+    remote = [
+        key
+        for key, value in flattened(config).items()
+        if key.endswith("trust_remote_code") and value
+    ]
     return list(dict.fromkeys(foreign + remote[:1]))

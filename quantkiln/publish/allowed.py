@@ -29,7 +29,9 @@ _WORD_KEYS = re.compile(
     r"|d?type|model_input_names|errors|backend|language|cache_implementation|activation_function|layer_types"
     r"|(default_prompt|similarity_fn|module_output)_name|attention_layers"
 )
-_TOKEN_KEYS = re.compile(r"(?!(\w+_)?(hf|huggingface|hub|auth|api|access|wandb|gh|github)_token)\w+_tokens?")
+_TOKEN_KEYS = re.compile(
+    r"(?!(\w+_)?(hf|huggingface|hub|auth|api|access|wandb|gh|github)_token)\w+_tokens?"
+)
 
 
 @dataclass
@@ -42,7 +44,11 @@ class Allowed:
         """A stage of the user's, or an earlier release, may have put others into the output."""
         names = self.manifest.files
         read = read_by_loaders(self.folder, names)
-        return [name for name in names if name in read or _WRITTEN_BY_A_RUN.fullmatch(name) or NOTICE.fullmatch(name)]
+        return [
+            name
+            for name in names
+            if name in read or _WRITTEN_BY_A_RUN.fullmatch(name) or NOTICE.fullmatch(name)
+        ]
 
     def keys(self, name: str, code: Collection[str]) -> dict[str, Any]:
         """A config without the text under keys that neither transformers nor the model's own `code` knows."""
@@ -50,12 +56,18 @@ class Allowed:
         words = {word for each in code for word in re.findall(r"\w+", self._text(each))}
         return self._known(settings, words | set(_declared(settings)), f"{name}: ")
 
-    def _known(self, settings: Mapping[str, Any], declared: set[str], prefix: str) -> dict[str, Any]:
+    def _known(
+        self, settings: Mapping[str, Any], declared: set[str], prefix: str
+    ) -> dict[str, Any]:
         """A number or a switch gives nothing away, and an engine may read any."""
         kept = {}
         for key, value in settings.items():
-            is_token = re.match("tokenizer|special|.*processor", prefix) and _TOKEN_KEYS.fullmatch(key)
-            is_word = _WORD_KEYS.fullmatch(key) and all(re.fullmatch(r"[\w.+-]*", each) for each in _texts(value))
+            is_token = re.match("tokenizer|special|.*processor", prefix) and _TOKEN_KEYS.fullmatch(
+                key
+            )
+            is_word = _WORD_KEYS.fullmatch(key) and all(
+                re.fullmatch(r"[\w.+-]*", each) for each in _texts(value)
+            )
             is_read = key in declared or _TEXT_KEYS.fullmatch(key) or is_token or is_word
             is_section = isinstance(value, dict) and (key.endswith("_config") or not is_read)
             if is_section and re.fullmatch(r"\w+", key) and not _TEXT_KEYS.fullmatch(key):
@@ -80,5 +92,8 @@ def _declared(settings: Mapping[str, Any]) -> Iterator[str]:
     kinds = re.findall(r'"model_type": "([^"]+)"', json.dumps(settings))
     classes = [CONFIG_MAPPING[kind] for kind in kinds if kind in CONFIG_MAPPING]
     for each in (*classes, *(inner for outer in classes for inner in outer.sub_configs.values())):
-        yield from (member.name for member in (fields(each) if hasattr(each, "__dataclass_fields__") else ()))
+        yield from (
+            member.name
+            for member in (fields(each) if hasattr(each, "__dataclass_fields__") else ())
+        )
         yield from getattr(each, "attribute_map", ())

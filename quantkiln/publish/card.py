@@ -24,7 +24,13 @@ from quantkiln.publish.contents import Contents
 from quantkiln.publish.marked_part import marked
 from quantkiln.publish.serving import library_of, serving, verdicts
 from quantkiln.showing.checkpoints import experts_apart
-from quantkiln.showing.markdown import Markup, markdown, markdown_code, markdown_link, markdown_table
+from quantkiln.showing.markdown import (
+    Markup,
+    markdown,
+    markdown_code,
+    markdown_link,
+    markdown_table,
+)
 from quantkiln.showing.scores import header, meaning, reference_of, score_rows
 from stages.data.calibration import VARIED
 from stages.data.shipped import MIXED
@@ -49,7 +55,11 @@ _INPUT_KEYS = (
 
 def model_card(contents: Contents, repo: str | None) -> bytes:
     manifest, scores = contents.manifest, figures(contents.manifest)
-    bits = f", {scores['bits_per_weight']:.2f} bits for each weight" if scores["bits_per_weight"] else ""
+    bits = (
+        f", {scores['bits_per_weight']:.2f} bits for each weight"
+        if scores["bits_per_weight"]
+        else ""
+    )
     rows = [
         *changes(contents),
         ["Format", " ".join(filter(None, [manifest.checkpoints["."]["format"], contents.label]))],
@@ -62,14 +72,20 @@ def model_card(contents: Contents, repo: str | None) -> bytes:
     rows.append(["Files", Markup(", ".join(map(markdown_link, weights)))])
     accuracy = ["The run that made this checkpoint did not measure it."]
     if score := contents.score:
-        accuracy = [markdown_table(header(score), score_rows(score)), markdown(meaning(score)), method(score)]
+        accuracy = [
+            markdown_table(header(score), score_rows(score)),
+            markdown(meaning(score)),
+            method(score),
+        ]
     sections = {
         "": [markdown_table(["", ""], rows)],
         "Accuracy": accuracy,
         "Answers": answers({contents.name: contents}),
         "Serving": [*serving(contents, repo, [contents]), *verdicts([contents])],
         "Prompts": prompts(contents),
-        "Making it again": again(manifest, RECIPE, ".", "The second command also compares the bytes."),
+        "Making it again": again(
+            manifest, RECIPE, ".", "The second command also compares the bytes."
+        ),
     }
     return card({contents.name: contents}, sections)
 
@@ -81,14 +97,23 @@ def card(points: Mapping[str, Contents], sections: Mapping[str, Iterable[str]]) 
     relation = "quantized" if is_quantized else None
     if recorded(first.manifest.checkpoints["."]).adapters:
         relation = "finetune"
-    formats = [point.manifest.checkpoints["."]["format"].replace("_", "-") for point in points.values()]
-    ours: dict[str, Any] = {"tags": ["quantkiln", *dict.fromkeys(formats)], "base_model_relation": relation}
-    data = ModelCardData(base_model=first.base_model, library_name=library_of(first), **ours, **first.metadata)
+    formats = [
+        point.manifest.checkpoints["."]["format"].replace("_", "-") for point in points.values()
+    ]
+    ours: dict[str, Any] = {
+        "tags": ["quantkiln", *dict.fromkeys(formats)],
+        "base_model_relation": relation,
+    }
+    data = ModelCardData(
+        base_model=first.base_model, library_name=library_of(first), **ours, **first.metadata
+    )
     title = f"# {markdown(first.name)}, {'quantized' if is_quantized else 'converted'} by quantkiln"
 
     sections = {**sections, "Warnings of the run": ["\n".join(_warnings(points))]}
     if first.notices:
-        sections["Licence"] = [f"The source's terms apply: see {markdown(listed(first.notices, 'and'))}."]
+        sections["Licence"] = [
+            f"The source's terms apply: see {markdown(listed(first.notices, 'and'))}."
+        ]
     parts = []
     for heading, paragraphs in sections.items():
         if text := "\n\n".join(paragraphs):
@@ -104,7 +129,11 @@ def _warnings(points: Mapping[str, Contents]) -> Iterator[str]:
         for warning in dict.fromkeys(point.manifest.warnings):
             names[warning].append(name)
     for warning, concerned in names.items():
-        whose = "" if len(concerned) == len(points) else f"{listed(concerned, 'and', limit=len(points))}: "
+        whose = (
+            ""
+            if len(concerned) == len(points)
+            else f"{listed(concerned, 'and', limit=len(points))}: "
+        )
         yield f"- {markdown(whose + warning)}"
 
 
@@ -130,14 +159,21 @@ def changes(contents: Contents) -> Iterator[list[str]]:
     done = recorded(contents.manifest.checkpoints["."])
     yield from (["Merged adapter", adapter] for adapter in done.adapters)
     yield from (["Changed", step] for step in done.steps)
-    yield from [["Weights", f"{done.transform}, so adapters made for the source do not fit"]] if done.transform else []
+    yield from (
+        [["Weights", f"{done.transform}, so adapters made for the source do not fit"]]
+        if done.transform
+        else []
+    )
     if done.dequantized:
         yield ["Weights", "made from weights that were quantized before"]
     had_tower = any(map(is_tower, contents.manifest.files)) or done.is_blind
     if done.rotation == "stream" and had_tower:
         yield ["Pictures", "no mmproj file of the unrotated model fits these weights"]
     if contents.label and (done.budgeted or done.rules):
-        yield ["Types", f"chosen by {'a budget' if done.budgeted else 'rules'}, and not as in llama.cpp's mix"]
+        yield [
+            "Types",
+            f"chosen by {'a budget' if done.budgeted else 'rules'}, and not as in llama.cpp's mix",
+        ]
     keys = flattened(contents.manifest.config)
     if done.like:
         yield ["Types", f"as in {keys.get('quant.like') or 'another file'}"]
@@ -146,11 +182,17 @@ def changes(contents: Contents) -> Iterator[list[str]]:
     elif IMATRIX in contents.copied.values():
         yield ["Importance matrix", f"measured on {_texts(keys.get('data.path'), _SHIPPED)}"]
     if done.imatrix:
-        yield ["Calibration", f"rounded by the importance matrix {keys.get('quant.imatrix') or 'of an earlier run'}"]
+        yield [
+            "Calibration",
+            f"rounded by the importance matrix {keys.get('quant.imatrix') or 'of an earlier run'}",
+        ]
     if done.is_blind:
         yield ["Left out", f"all but the language model, so {BLIND}"]
     elif done.left_out:
-        yield ["Left out", "what the format has no place for, such as layers that draft tokens or hear"]
+        yield [
+            "Left out",
+            "what the format has no place for, such as layers that draft tokens or hear",
+        ]
 
 
 def scheme(contents: Contents) -> str:
@@ -158,7 +200,10 @@ def scheme(contents: Contents) -> str:
 
 
 def _calibration(manifest: Manifest) -> str:
-    done, effort = recorded(manifest.checkpoints["."]), flattened(manifest.config).get("quant.effort", "round")
+    done, effort = (
+        recorded(manifest.checkpoints["."]),
+        flattened(manifest.config).get("quant.effort", "round"),
+    )
     texts = _texts(done.texts, _SHIPPED)
     if VARIED in manifest.notes:
         texts += f", with variations {listed(manifest.notes[VARIED], 'and')}"
@@ -204,4 +249,8 @@ def again(manifest: Manifest, recipe: str, replayed: str, what: str) -> Iterator
 def _as_typed(value: object) -> object:
     if not isinstance(value, list):
         return value
-    return f"[{','.join(value)}]" if all(re.fullmatch(r"[\w./-]+", each) for each in value) else typed(value)
+    return (
+        f"[{','.join(value)}]"
+        if all(re.fullmatch(r"[\w./-]+", each) for each in value)
+        else typed(value)
+    )

@@ -82,7 +82,9 @@ class Contents:
         names, written = _public_files(folder, manifest, privacy, warn)
         public = privacy.manifest(manifest.files.keys() - {*names, CARD})
         if UNPUBLISHED in public.warnings:
-            warn(f"{UNPUBLISHED} Add to the card those that its readers need: {' '.join(manifest.warnings)}")
+            warn(
+                f"{UNPUBLISHED} Add to the card those that its readers need: {' '.join(manifest.warnings)}"
+            )
         if summary := summary_of(folder, manifest):
             public = replace(public, notes=public.notes | {kept.NOTE: asdict(summary)})
         facts = manifest.checkpoints["."]
@@ -90,7 +92,11 @@ class Contents:
         public = judged_again(public, store)
         base_model = options.base_model or recorded(facts).source
         name = options.name or usual_name(public, base_model)
-        sources = {file: Copy(folder / file, manifest.files[file]) for file in names if file not in (*written, RECIPE)}
+        sources = {
+            file: Copy(folder / file, manifest.files[file])
+            for file in names
+            if file not in (*written, RECIPE)
+        }
         label = new_name = None
         if facts["format"] == "gguf":
             first = model_of(store).files[0]
@@ -125,12 +131,18 @@ class Contents:
 
     @property
     def notices(self) -> list[str]:
-        return [name for name in (*self.copied, *self.written) if NOTICE.fullmatch(name) or name == SOURCE_CARD]
+        return [
+            name
+            for name in (*self.copied, *self.written)
+            if NOTICE.fullmatch(name) or name == SOURCE_CARD
+        ]
 
     @property
     def models(self) -> list[str]:
         """The files of weights, without a vision tower's."""
-        weights = (name for name in self.copied if name.endswith(TENSOR_FILES) and not is_imatrix(name))
+        weights = (
+            name for name in self.copied if name.endswith(TENSOR_FILES) and not is_imatrix(name)
+        )
         return sorted(name for name in weights if not is_tower(name))
 
     def named(self, label: str | None, own_folder: str = ".") -> Contents:
@@ -143,40 +155,60 @@ class Contents:
         if label:
             metadata = open_gguf(paths[self.models[0]])[1]
             back = "/".join(".." for _ in Path(own_folder).parts) or "."
-            written[Path(own_folder, MODELFILE).as_posix()] = modelfile(list(names.values()), metadata, back)
+            written[Path(own_folder, MODELFILE).as_posix()] = modelfile(
+                list(names.values()), metadata, back
+            )
             written |= hub_files(metadata)
-        manifest = replace(self.manifest, commands=[with_names(each, names) for each in self.manifest.commands])
+        manifest = replace(
+            self.manifest, commands=[with_names(each, names) for each in self.manifest.commands]
+        )
         return replace(self, manifest=manifest, copied=copied, written=written, label=label)
 
 
 def opened(place: Path, manifest: Manifest, trust: bool) -> Store:
     trusted = trusted_code(manifest) if trust else {}
-    return open_checkpoint(Source.at(place, gpu_arch=manifest.checkpoints["."].get("gpu_arch"), **trusted))
+    return open_checkpoint(
+        Source.at(place, gpu_arch=manifest.checkpoints["."].get("gpu_arch"), **trusted)
+    )
 
 
 def _publishable(folder: Path) -> Manifest:
     """The weights' digests are checked later, as they are copied."""
     manifest = read_manifest(folder)
     if list(manifest.checkpoints) != ["."]:
-        inner = f" Name one of its folders: {listed(manifest.checkpoints)}." if manifest.checkpoints else ""
+        inner = (
+            f" Name one of its folders: {listed(manifest.checkpoints)}."
+            if manifest.checkpoints
+            else ""
+        )
         raise UserError(f"{folder} is not one checkpoint.{inner}")
     if is_package(manifest):
-        raise UserError(f"{folder} is a package already. Upload it, or package the output that it was made from.")
-    refuse(f"{folder} missed its bound, so it is not fit to publish. {failure}" for failure in manifest.failures)
+        raise UserError(
+            f"{folder} is a package already. Upload it, or package the output that it was made from."
+        )
+    refuse(
+        f"{folder} missed its bound, so it is not fit to publish. {failure}"
+        for failure in manifest.failures
+    )
     weights = [name for name in manifest.files if name.endswith(TENSOR_FILES)]
     refuse(
         f"{folder / name} is past the Hub's limit of {size(HUB_FILE_LIMIT)}. Split it with export.max_shard_gb=200."
         for name in weights
         if manifest.files[name].size > HUB_FILE_LIMIT
     )
-    refuse(f"In {folder}, {damage} Run the recipe again." for damage in manifest.damage(folder, unread=weights))
+    refuse(
+        f"In {folder}, {damage} Run the recipe again."
+        for damage in manifest.damage(folder, unread=weights)
+    )
     return manifest
 
 
 def label_of(file: Path, manifest: Manifest) -> str:
     """A budget's choice is none of llama.cpp's mixes, so it goes by its bits for each weight too."""
     is_budgeted = recorded(manifest.checkpoints["."]).budgeted
-    return (f"{figures(manifest)['bits_per_weight']:.2f}bpw-" if is_budgeted else "") + type_label(file)
+    return (f"{figures(manifest)['bits_per_weight']:.2f}bpw-" if is_budgeted else "") + type_label(
+        file
+    )
 
 
 def usual_name(public: Manifest, base_model: str | None) -> str:
@@ -220,18 +252,26 @@ def _recipe(folder: Path, public: Manifest, privacy: Privacy, model_name: str | 
 def card_metadata(folder: Path, manifest: Manifest, license: str | None) -> dict[str, Any]:
     done = recorded(manifest.checkpoints["."])
     card = done.card or (card_facts(folder / CARD) if CARD in manifest.files else {})
-    metadata = {key: card[key] for key in INHERITED if key in card} | ({"license": license} if license else {})
-    return metadata | ({"pipeline_tag": "text-generation"} if done.is_blind and "pipeline_tag" in metadata else {})
+    metadata = {key: card[key] for key in INHERITED if key in card} | (
+        {"license": license} if license else {}
+    )
+    return metadata | (
+        {"pipeline_tag": "text-generation"} if done.is_blind and "pipeline_tag" in metadata else {}
+    )
 
 
-def _public_files(folder: Path, manifest: Manifest, privacy: Privacy, warn: Warn) -> tuple[list[str], dict[str, bytes]]:
+def _public_files(
+    folder: Path, manifest: Manifest, privacy: Privacy, warn: Warn
+) -> tuple[list[str], dict[str, bytes]]:
     """The output's files that are published, and those that get other content or another name."""
     allowed, done = Allowed(folder, manifest), recorded(manifest.checkpoints["."])
     written: dict[str, bytes] = {}
     if linked := [name for name in allowed.files() if name in done.linked]:
         problem = f"{listed(linked, 'and')} came through links out of the model's folder"
         if any(matches(name, TOKENIZER) for name in linked):
-            raise UserError(f"{problem}, and are not published. Copy them into that folder, and run again.")
+            raise UserError(
+                f"{problem}, and are not published. Copy them into that folder, and run again."
+            )
         warn(f"{problem}, so they are left out. Copy in what is to be public, and run again.")
     names = [name for name in allowed.files() if name not in linked]
     code = [name for name in names if name.endswith(".py")]
@@ -240,14 +280,24 @@ def _public_files(folder: Path, manifest: Manifest, privacy: Privacy, warn: Warn
             public = model_config(allowed.keys(name, code))
             written |= {name: json_bytes(public)} if public != read_json(folder / name) else {}
         is_searched = name.endswith(("config.json", ".py")) or NOTICE.fullmatch(name)
-        if is_searched and privacy.finds_place_in(written.get(name) or (folder / name).read_bytes()):
-            raise UserError(f"{folder / name} holds a local path. Take it out of the source, and run again.")
+        if is_searched and privacy.finds_place_in(
+            written.get(name) or (folder / name).read_bytes()
+        ):
+            raise UserError(
+                f"{folder / name} holds a local path. Take it out of the source, and run again."
+            )
     # The card of a model from the Hub is public already, unless it was edited in the cache.
     if done.source and CARD in manifest.files.keys() - done.linked:
         card = (folder / CARD).read_bytes()
         written |= {} if privacy.finds_place_in(card) else {SOURCE_CARD: card}
-    others = [name for name in manifest.files if name not in (*names, *linked, *[CARD] * (SOURCE_CARD in written))]
+    others = [
+        name
+        for name in manifest.files
+        if name not in (*names, *linked, *[CARD] * (SOURCE_CARD in written))
+    ]
     for what, left_out in (("files", others), ("keys", allowed.dropped)):
         if left_out:
-            warn(f"These {what} are left out, as no loader is known to need them: {listed(left_out, 'and', limit=30)}.")
+            warn(
+                f"These {what} are left out, as no loader is known to need them: {listed(left_out, 'and', limit=30)}."
+            )
     return names, written

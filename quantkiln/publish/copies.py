@@ -25,7 +25,9 @@ class Copy:
             carry_over(self.source, target)
             return self.record
         header = self.header or NewHeader(0, b"")
-        source_digest, digest = copy_with_digests(self.source, target, header.replaced, header.content)
+        source_digest, digest = copy_with_digests(
+            self.source, target, header.replaced, header.content
+        )
         if source_digest != self.record.digest:
             raise UserError(
                 f"{self.source} has changed since it was written: its digest differs. Run the recipe again."

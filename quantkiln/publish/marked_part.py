@@ -10,7 +10,10 @@ from pipeline.errors import UserError
 
 _BEGIN, _END = "<!-- quantkiln: begin", "<!-- quantkiln: end -->"
 _ADVICE = "Write your own text above or below this part, which an update rewrites."
-_MARKED = re.compile(rf"^{_BEGIN}(?: (?P<digest>[0-9a-f]{{8}}))?[^\n]*\n(?P<text>.*?)^{_END}", re.MULTILINE | re.DOTALL)
+_MARKED = re.compile(
+    rf"^{_BEGIN}(?: (?P<digest>[0-9a-f]{{8}}))?[^\n]*\n(?P<text>.*?)^{_END}",
+    re.MULTILINE | re.DOTALL,
+)
 
 
 def marked(text: str) -> str:
@@ -20,7 +23,9 @@ def marked(text: str) -> str:
 
 def with_new_part(card: Path, new_card: bytes) -> bytes:
     """The card as it lies there, with the marked part of the new one in place of its own."""
-    old_text = card.read_bytes().decode(errors="surrogateescape")  # so that the user's bytes come back as they are
+    old_text = card.read_bytes().decode(
+        errors="surrogateescape"
+    )  # so that the user's bytes come back as they are
     parts = list(_MARKED.finditer(old_text))
     if len(parts) != 1:
         raise UserError(
@@ -35,7 +40,9 @@ def with_new_part(card: Path, new_card: bytes) -> bytes:
         )
     (new_part,) = _MARKED.finditer(new_card.decode())
     new_text = new_part[0].replace("\n", "\r\n") if "\r\n" in old_text else new_part[0]
-    return (old_text[: part.start()] + new_text + old_text[part.end() :]).encode(errors="surrogateescape")
+    return (old_text[: part.start()] + new_text + old_text[part.end() :]).encode(
+        errors="surrogateescape"
+    )
 
 
 def _digest(text: str) -> str:

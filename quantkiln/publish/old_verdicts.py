@@ -26,9 +26,13 @@ def judged_again(manifest: Manifest, store: Store) -> Manifest:
     if facts["format"] == "gguf":
         tensors, metadata = open_parts(model.files)
         files = [name for name in manifest.files if name.endswith(".gguf") and not is_imatrix(name)]
-        written = replace(written, tensors=tensors, files=files, habits=with_template(TextHabits(), metadata))
+        written = replace(
+            written, tensors=tensors, files=files, habits=with_template(TextHabits(), metadata)
+        )
     judge = Judge(written, would_hold=lambda _: False, warn=lambda _: None)
     verdicts = judge.verdicts([ENGINES[name] for name in facts["engines"]])
-    commands = [with_flags(ENGINES[name].command(written), verdicts[name]) for name in loaders(verdicts)[:1]]
+    commands = [
+        with_flags(ENGINES[name].command(written), verdicts[name]) for name in loaders(verdicts)[:1]
+    ]
     commands = [command.replace("DIR", ".") for command in commands]
     return replace(manifest, checkpoints={".": facts | {"engines": verdicts}}, commands=commands)

@@ -30,15 +30,28 @@ class Privacy:
         """`left_out` are the output's files that are not published."""
         old, texts = self._manifest, self._manifest.notes[PUBLIC]
         config = self.config(old.config)
-        hidden = {old.files[name].digest for name in left_out}  # their digests stay, so that replay knows them
-        names = {each.path: "left out" if each.digest in hidden else place(each.path).public for each in old.inputs}
-        names |= {each.path: "picture" for each in old.inputs if each.stage != "load" and _PICTURE.search(each.path)}
+        hidden = {
+            old.files[name].digest for name in left_out
+        }  # their digests stay, so that replay knows them
+        names = {
+            each.path: "left out" if each.digest in hidden else place(each.path).public
+            for each in old.inputs
+        }
+        names |= {
+            each.path: "picture"
+            for each in old.inputs
+            if each.stage != "load" and _PICTURE.search(each.path)
+        }
         notes = {key: note for key, note in old.notes.items() if key not in texts["unpublished"]}
         facts = old.checkpoints["."]
         return replace(
             old,
-            config=with_keys(config, {"model.revision": self.revision}) if self.revision else config,
-            inputs=[replace(each, path=f"<{each.stage}>/{names[each.path]}") for each in old.inputs],
+            config=with_keys(config, {"model.revision": self.revision})
+            if self.revision
+            else config,
+            inputs=[
+                replace(each, path=f"<{each.stage}>/{names[each.path]}") for each in old.inputs
+            ],
             checkpoints={".": facts | {"provenance": asdict(recorded(facts).for_the_public())}},
             working_dir=".",
             recipe_dir=None,
@@ -51,7 +64,9 @@ class Privacy:
     @cached_property
     def revision(self) -> str | None:
         """Of the model, if that was read from the Hub's cache."""
-        loaded = (hub_model(record.path) for record in self._manifest.inputs if record.stage == "load")
+        loaded = (
+            hub_model(record.path) for record in self._manifest.inputs if record.stage == "load"
+        )
         hub, model = next(loaded, None), self.config(self._manifest.config.get("model") or {})
         return hub[1] if hub and model.get("path") == hub[0] and "revision" in model else None
 
@@ -63,7 +78,11 @@ class Privacy:
             return list(map(self.config, value))
         if not isinstance(value, str) or value in self._hub_ids:
             return value
-        is_place = value in self._manifest.notes[PUBLIC]["places"] or _is_rooted(value) or self._was_read(value)
+        is_place = (
+            value in self._manifest.notes[PUBLIC]["places"]
+            or _is_rooted(value)
+            or self._was_read(value)
+        )
         return public_name(value) if is_place else value
 
     def finds_place_in(self, content: bytes) -> bool:
@@ -84,7 +103,9 @@ class Privacy:
 
     def _was_read(self, value: str) -> bool:
         path = self._start / value
-        return _has_slash(value) and any(any_path(each.path).is_relative_to(path) for each in self._manifest.inputs)
+        return _has_slash(value) and any(
+            any_path(each.path).is_relative_to(path) for each in self._manifest.inputs
+        )
 
 
 def model_config(value: Any, key: str = "") -> Any:
@@ -95,7 +116,11 @@ def model_config(value: Any, key: str = "") -> Any:
         return {name: model_config(item, str(name)) for name, item in value.items()}
     if isinstance(value, list):
         return [model_config(item, key) for item in value]
-    is_place = isinstance(value, str) and _has_slash(value) and (_is_rooted(value) or _PLACE_KEY.fullmatch(key))
+    is_place = (
+        isinstance(value, str)
+        and _has_slash(value)
+        and (_is_rooted(value) or _PLACE_KEY.fullmatch(key))
+    )
     return public_name(value) if is_place else value
 
 
@@ -105,7 +130,9 @@ def _has_slash(value: str) -> bool:
 
 def _is_rooted(value: str) -> bool:
     on_posix = r"(~|\.\.?|/[\w.][^/\n]*)(/[^/\n]+)+/?"
-    first_folder = r"[A-Za-z]:|~|\.\.?|\\\\[\w.$?-]+|\\Users"  # a drive, a relative start, or a host
+    first_folder = (
+        r"[A-Za-z]:|~|\.\.?|\\\\[\w.$?-]+|\\Users"  # a drive, a relative start, or a host
+    )
     on_windows = rf"({first_folder})([/\\]+[^/\\\n]+)+[/\\]?"
     return bool(re.fullmatch(f"{on_posix}|{on_windows}", value))
 
@@ -114,4 +141,6 @@ def _with_kinds_renamed(metrics: dict[str, Any]) -> dict[str, Any]:
     """A kind has the name of its file."""
     if "kl" not in metrics:
         return {stage: _with_kinds_renamed(each) for stage, each in metrics.items()}
-    return metrics | {"kinds": {place(kind).public: figures for kind, figures in metrics["kinds"].items()}}
+    return metrics | {
+        "kinds": {place(kind).public: figures for kind, figures in metrics["kinds"].items()}
+    }

@@ -20,7 +20,9 @@ from stages.models.manifests import LADDER, PACKAGED, POINTS, RENAMED, RUNS
 from stages.sources.cards import CARD
 from stages.sources.companions import IMATRIX
 
-PUBLISHED_AS = "published_as"  # the note that has the model's "name" and the "repo", for a later update
+PUBLISHED_AS = (
+    "published_as"  # the note that has the model's "name" and the "repo", for a later update
+)
 
 
 def by_name(points: Sequence[Contents], as_ladder: bool) -> dict[str, Contents]:
@@ -56,40 +58,66 @@ class Repository:
         elif as_ladder:
             repository._add_ladder(points)
         else:
-            whole = {name: repository._add_whole(point, name, None) for name, point in points.items()}
+            whole = {
+                name: repository._add_whole(point, name, None) for name, point in points.items()
+            }
             repository.written |= sweep_files(whole, repo)
         return repository
 
     def _add_ladder(self, points: Mapping[str, Contents]) -> None:
         rungs = {label: point.named(label, f"{RUNS}/{label}") for label, point in points.items()}
-        matrices = {point.sources[IMATRIX].record for point in points.values() if IMATRIX in point.sources}
+        matrices = {
+            point.sources[IMATRIX].record for point in points.values() if IMATRIX in point.sources
+        }
         if len(matrices) > 1:
-            rungs = {label: _with_own_imatrix(rung, f"{RUNS}/{label}") for label, rung in rungs.items()}
+            rungs = {
+                label: _with_own_imatrix(rung, f"{RUNS}/{label}") for label, rung in rungs.items()
+            }
         shared = sweep_files({rung.models[0]: rung for rung in rungs.values()}, self.repo)
         for label, rung in rungs.items():
-            self._add(replace(rung, written=rung.written | shared), ".", f"{RUNS}/{label}", {LADDER: rung.models})
+            self._add(
+                replace(rung, written=rung.written | shared),
+                ".",
+                f"{RUNS}/{label}",
+                {LADDER: rung.models},
+            )
 
     def _add_whole(self, contents: Contents, folder: str, repo: str | None) -> Contents:
         contents = contents.named(contents.label)
-        self._add(replace(contents, written=contents.written | {CARD: model_card(contents, repo)}), folder, folder, {})
+        self._add(
+            replace(contents, written=contents.written | {CARD: model_card(contents, repo)}),
+            folder,
+            folder,
+            {},
+        )
         return contents
 
-    def _add(self, contents: Contents, folder: str, of_manifest: str, notes: Mapping[str, object]) -> None:
-        places = {name: Path(folder, name).as_posix() for name in contents.copied | contents.written}
+    def _add(
+        self, contents: Contents, folder: str, of_manifest: str, notes: Mapping[str, object]
+    ) -> None:
+        places = {
+            name: Path(folder, name).as_posix() for name in contents.copied | contents.written
+        }
         for name, place in places.items():
             if name in contents.written:
-                is_same = self.written.setdefault(place, contents.written[name]) == contents.written[name]
+                is_same = (
+                    self.written.setdefault(place, contents.written[name]) == contents.written[name]
+                )
             else:
                 copy = contents.sources[contents.copied[name]]
                 is_same = self.copied.setdefault(place, copy).record == copy.record
             if not is_same:
-                raise UserError(f"{contents.place} has another {name} than the other points. Package it by itself.")
+                raise UserError(
+                    f"{contents.place} has another {name} than the other points. Package it by itself."
+                )
         del places[CARD]  # which is the user's to edit, so no digest is kept of it
         notes = {
             **contents.manifest.notes,
             **notes,
             PACKAGED: list(contents.written),
-            RENAMED: {name: runs_name for name, runs_name in contents.copied.items() if name != runs_name},
+            RENAMED: {
+                name: runs_name for name, runs_name in contents.copied.items() if name != runs_name
+            },
             PUBLISHED_AS: {"name": contents.name, "repo": self.repo},
         }
         self.manifests[of_manifest] = replace(contents.manifest, notes=notes), places
@@ -105,7 +133,9 @@ class Repository:
 
 def _with_own_imatrix(point: Contents, folder: str) -> Contents:
     """Points that had other samples, or another machine, measured other sums."""
-    copied = {f"{folder}/{name}" if name == IMATRIX else name: own for name, own in point.copied.items()}
+    copied = {
+        f"{folder}/{name}" if name == IMATRIX else name: own for name, own in point.copied.items()
+    }
     return replace(point, copied=copied)
 
 
@@ -115,9 +145,14 @@ def _refuse_unlike(points: Sequence[Contents]) -> None:
     def source_of(point: Contents) -> set[str]:
         return {each.digest for each in point.manifest.inputs if each.stage == "load"}
 
-    scorings = {point.place: (score.against, score.text) for point in points if (score := point.score)}
+    scorings = {
+        point.place: (score.against, score.text) for point in points if (score := point.score)
+    }
     sources = {point.place: source_of(point) for point in points}
-    for what, values in (("made from different models", sources), ("scored in different ways", scorings)):
+    for what, values in (
+        ("made from different models", sources),
+        ("scored in different ways", scorings),
+    ):
         for (first, own), (second, other) in pairwise(values.items()):
             if own != other:
                 raise UserError(

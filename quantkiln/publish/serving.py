@@ -8,7 +8,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pipeline.errors import listed
 from quantkiln.publish.contents import Contents
 from quantkiln.showing.markdown import markdown, markdown_code
-from stages.engines.verdict import DEPARTS, Verdicts, answering, loaders, main_reasons, title_of, with_flags
+from stages.engines.verdict import (
+    DEPARTS,
+    Verdicts,
+    answering,
+    loaders,
+    main_reasons,
+    title_of,
+    with_flags,
+)
 from stages.formats.gguf.modelfile import MODELFILE
 from stages.formats.gguf.publishing import is_found_by
 from stages.models.manifests import recorded
@@ -22,10 +30,16 @@ def library_of(contents: Contents) -> str:
 
 
 def serving(
-    contents: Contents, repo: str | None, points: Sequence[Contents], folder: str = "the folder of these files"
+    contents: Contents,
+    repo: str | None,
+    points: Sequence[Contents],
+    folder: str = "the folder of these files",
 ) -> Iterator[str]:
     """`points` are all that the repository holds."""
-    commands, has_ollama = list(contents.manifest.commands), "ollama" in loaders(_verdicts_on(contents))
+    commands, has_ollama = (
+        list(contents.manifest.commands),
+        "ollama" in loaders(_verdicts_on(contents)),
+    )
     if has_ollama:
         modelfile = next(name for name in contents.written if name.endswith(MODELFILE))
         name = re.sub(r"[^a-z0-9._-]", "", contents.name.lower())[:80].strip("._-") or "model"
@@ -36,7 +50,10 @@ def serving(
         yield from (f"In {folder}:", markdown_code(_with_context(commands, context)))
     if repo and contents.label:
         downloads = _downloads(contents, repo, [point.models[0] for point in points], has_ollama)
-        yield from ("Or have the engine download the file:", markdown_code(_with_context(downloads, context)))
+        yield from (
+            "Or have the engine download the file:",
+            markdown_code(_with_context(downloads, context)),
+        )
 
 
 def budgeted_context(points: Sequence[Contents]) -> int | None:
@@ -51,7 +68,9 @@ def _with_context(commands: Iterable[str], context: int | None) -> Iterator[str]
         yield f"{command} --ctx-size {context}" if lacks_it else command
 
 
-def _downloads(contents: Contents, repo: str, models: Sequence[str], has_ollama: bool) -> Iterator[str]:
+def _downloads(
+    contents: Contents, repo: str, models: Sequence[str], has_ollama: bool
+) -> Iterator[str]:
     """By its type where no other file's name holds that, and otherwise by its name."""
     label, file = str(contents.label), contents.models[0]
     is_unique = is_found_by(label, file, models)
@@ -68,7 +87,9 @@ def verdicts(points: Sequence[Contents]) -> Iterator[str]:
     departing: list[str] = []
     for name in loaders(every[0]):
         if all(name in loaders(verdicts) for verdicts in every):
-            strictest = max((verdicts[name] for verdicts in every), key=lambda verdict: "needs" in verdict)
+            strictest = max(
+                (verdicts[name] for verdicts in every), key=lambda verdict: "needs" in verdict
+            )
             departs = any(name in answering(verdicts, DEPARTS) for verdicts in every)
             (departing if departs else exact).append(title_of(name, strictest))
     if exact:
@@ -79,7 +100,12 @@ def verdicts(points: Sequence[Contents]) -> Iterator[str]:
         yield "These very ones were not tried in an engine."
     elif (exact or departing) and not all(point.answers for point in points):
         yield "Only those in the table of answers were tried in an engine."
-    reasons = (reason for verdicts in every for verdict in verdicts.values() for reason in main_reasons(verdict))
+    reasons = (
+        reason
+        for verdicts in every
+        for verdict in verdicts.values()
+        for reason in main_reasons(verdict)
+    )
     yield from map(markdown, dict.fromkeys(reasons))
 
 

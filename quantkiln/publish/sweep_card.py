@@ -28,7 +28,9 @@ ENGINE_BYTES = 1e9  # left for an engine's own buffers
 def sweep_files(points: Mapping[str, Contents], repo: str | None) -> dict[str, bytes]:
     """`points` are by the file or the folder that a user takes."""
     ranked = compared([point.place for point in points.values()])
-    runs = {name: run | figures(points[name].manifest) for name, run in zip(points, ranked, strict=True)}
+    runs = {
+        name: run | figures(points[name].manifest) for name, run in zip(points, ranked, strict=True)
+    }
     runs = dict(sorted(runs.items(), key=lambda item: item[1]["bytes"]))
     points = {name: points[name] for name in runs}
     scores = {name: score for name, point in points.items() if (score := point.score)}
@@ -40,7 +42,10 @@ def sweep_files(points: Mapping[str, Contents], repo: str | None) -> dict[str, b
     accuracy = ["The runs that made these files did not measure it."]
     if scores:
         meanings = [f"- {markdown(f'{name}: {meaning(score)}')}" for name, score in scores.items()]
-        accuracy = [f"![KL divergence against size]({PICTURE})", method(next(iter(scores.values())))]
+        accuracy = [
+            f"![KL divergence against size]({PICTURE})",
+            method(next(iter(scores.values()))),
+        ]
         accuracy.append("\n".join(meanings))
     everything = list(points.values())
     if is_file:
@@ -63,7 +68,9 @@ def sweep_files(points: Mapping[str, Contents], repo: str | None) -> dict[str, b
     }
     files = {CARD: card(points, sections)}
     if scores:
-        files[PICTURE] = _picture({points[name].label if is_file else name: runs[name] for name in scores})
+        files[PICTURE] = _picture(
+            {points[name].label if is_file else name: runs[name] for name in scores}
+        )
     return files
 
 
@@ -96,7 +103,9 @@ def _holdings(points: Mapping[str, Contents], runs: Mapping[str, Run]) -> Iterat
     for name, point in points.items():
         sentences = [scheme(point), *map(": ".join, changes(point))]
         if point.traits.expert_bytes:
-            sentences.append(f"Experts: {experts_apart(point.traits.expert_bytes, runs[name]['bytes'])}")
+            sentences.append(
+                f"Experts: {experts_apart(point.traits.expert_bytes, runs[name]['bytes'])}"
+            )
         yield [name, ". ".join(sentences)]
 
 
@@ -120,7 +129,8 @@ class _Advice:
         positions = [point.traits.positions for point in points.values()]
         self._tokens = min(budgeted_context(list(points.values())) or USUAL_CONTEXT, *positions)
         self._needs = {
-            name: run["bytes"] + points[name].traits.kv.at(self._tokens) + ENGINE_BYTES for name, run in runs.items()
+            name: run["bytes"] + points[name].traits.kv.at(self._tokens) + ENGINE_BYTES
+            for name, run in runs.items()
         }
         self._is_scored = all(run["kl"] is not None for run in runs.values())
         self._formats = list(dict.fromkeys(run["format"] for run in runs.values()))
@@ -138,7 +148,9 @@ class _Advice:
             row = [f"{gigabytes} GB"]
             for format in self._formats:
                 name = self._choice(gigabytes, format)
-                row.append(f"{name}, which needs {size(int(self._needs[name]))}" if name else "none fits")
+                row.append(
+                    f"{name}, which needs {size(int(self._needs[name]))}" if name else "none fits"
+                )
             rows.append(row)
         columns = ["Take"] if len(self._formats) == 1 else map(markdown, self._formats)
         yield markdown_table(["Memory", *columns], rows)
@@ -149,7 +161,11 @@ class _Advice:
 
     def _choice(self, gigabytes: float, format: str) -> str | None:
         runs = self._runs
-        fitting = [name for name in runs if runs[name]["format"] == format and self._needs[name] <= gigabytes * 1e9]
+        fitting = [
+            name
+            for name in runs
+            if runs[name]["format"] == format and self._needs[name] <= gigabytes * 1e9
+        ]
         if self._is_scored:
             return min(fitting, key=lambda name: runs[name]["kl"], default=None)
         return max(fitting, key=lambda name: runs[name]["bytes"], default=None)

@@ -40,7 +40,9 @@ class Traits:
 
 
 def _layers(store: Store) -> dict[str, str]:
-    encodings = {store[info.weight]: encoding for info, encoding in encodings_of(store).items()}  # a tied one once
+    encodings = {
+        store[info.weight]: encoding for info, encoding in encodings_of(store).items()
+    }  # a tied one once
     layers = {}
     for name, count in Counter(map(str, encodings.values())).most_common():
         layers[name] = f"{count} {'matrix' if count == 1 else 'matrices'}"
@@ -56,10 +58,15 @@ def _prompt_format(model: Model) -> str | None:
     except UserError:
         return None
     for chat in ([_SYSTEM, _QUESTION], [_QUESTION]):
-        in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in chat]
+        in_parts = [
+            message | {"content": [{"type": "text", "text": message["content"]}]}
+            for message in chat
+        ]
         for messages in (chat, in_parts):  # a vision model's template may take only parts
             try:
-                text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+                text = tokenizer.apply_chat_template(
+                    messages, add_generation_prompt=True, tokenize=False
+                )
             except Exception:  # a template is a program, and may raise anything
                 continue
             if _QUESTION["content"] in text:

@@ -13,7 +13,15 @@ from pipeline.manifest import NAME, TENSOR_FILES, Manifest
 from pipeline.output import Output
 from pipeline.recipe_file import RECIPE
 from pipeline.text import without_user
-from quantkiln.publish.contents import Contents, Options, Warn, card_metadata, label_of, opened, usual_name
+from quantkiln.publish.contents import (
+    Contents,
+    Options,
+    Warn,
+    card_metadata,
+    label_of,
+    opened,
+    usual_name,
+)
 from quantkiln.publish.copies import Copy, carry_over
 from quantkiln.publish.marked_part import with_new_part
 from quantkiln.publish.repository import PUBLISHED_AS, Repository, by_name
@@ -38,7 +46,9 @@ from stages.sources.cards import CARD
 _WRITTEN_AGAIN = (CARD, PICTURE, MODELFILE, *HUB_FILES)
 
 
-def write_updated(source: Path, output: Output, options: Options, repo: str | None, warn: Warn) -> list[str]:
+def write_updated(
+    source: Path, output: Output, options: Options, repo: str | None, warn: Warn
+) -> list[str]:
     """Into the output's staging folder. The repository itself is only read. Gives a line for each new point."""
     folder = output.path
     manifests = {place: _published_manifest(place) for place in outputs_in(folder)}
@@ -47,8 +57,12 @@ def write_updated(source: Path, output: Output, options: Options, repo: str | No
     old_points = [_published(place, manifest, options) for place, manifest in manifests.items()]
     name = old_points[0].name
     if options.name not in (None, name):
-        raise UserError(f"The model in {folder} is named {name}. Leave --name out, or package it anew.")
-    new_points = [Contents.of(place, replace(options, name=name), warn) for place in outputs_in(source)]
+        raise UserError(
+            f"The model in {folder} is named {name}. Leave --name out, or package it anew."
+        )
+    new_points = [
+        Contents.of(place, replace(options, name=name), warn) for place in outputs_in(source)
+    ]
 
     has_folders = first_place.is_dir() and first_place != folder
     as_ladder = not has_folders and all(point.label for point in [*old_points, *new_points])
@@ -63,7 +77,11 @@ def write_updated(source: Path, output: Output, options: Options, repo: str | No
 
     ours = _files_of_ours(manifests, folder)
     for file, content in repository.written.items():
-        if PurePosixPath(file).name == CARD and (folder / file).exists() and folder / file not in ours:
+        if (
+            PurePosixPath(file).name == CARD
+            and (folder / file).exists()
+            and folder / file not in ours
+        ):
             repository.written[file] = with_new_part(folder / file, content)
             ours.add(folder / file)
     users_files = [path for path in folder.rglob("*") if path not in ours]
@@ -76,7 +94,9 @@ def write_updated(source: Path, output: Output, options: Options, repo: str | No
         elif not any(path.iterdir()):  # git needs its empty folders
             target.mkdir(parents=True, exist_ok=True)
     if strays := [path.name for path in users_files if path.name.endswith(TENSOR_FILES)]:
-        warn(f"No type of the package has {listed(strays, 'and')}. Delete that, unless it is yours to publish.")
+        warn(
+            f"No type of the package has {listed(strays, 'and')}. Delete that, unless it is yours to publish."
+        )
     return _changes(old_points, points, warn)
 
 
@@ -86,7 +106,9 @@ def _changes(old_points: list[Contents], points: dict[str, Contents], warn: Warn
     old_places = {point.place for point in old_points}
     new_points = [point for point in points.values() if point.place not in old_places]
     if any(point.answers for point in replaced) and not all(point.answers for point in new_points):
-        warn("What was replaced had answers on the card. For new ones, run quantkiln ask, and update again.")
+        warn(
+            "What was replaced had answers on the card. For new ones, run quantkiln ask, and update again."
+        )
     lines = [f"Added: {point.label or point.place.name}" for point in new_points]
     return lines + [f"Replaced: {point.place.name}" for point in replaced]
 
@@ -94,7 +116,9 @@ def _changes(old_points: list[Contents], points: dict[str, Contents], warn: Warn
 def _published_manifest(place: Path) -> Manifest:
     manifest = find_manifest(place)
     if not (manifest and is_package(manifest)):
-        raise UserError(f"{place} is no package. Give --update a folder that quantkiln package wrote.")
+        raise UserError(
+            f"{place} is no package. Give --update a folder that quantkiln package wrote."
+        )
     weights = [name for name in manifest.files if name.endswith(TENSOR_FILES)]
     damage = manifest.damage(files_folder(place), unread=weights)
     refuse(
@@ -113,7 +137,9 @@ def _with_facts_of_the_card(options: Options, card: Path) -> Options:
         data = ModelCard(card.read_text("utf-8-sig", errors="replace")).data
     for key in ("base_model", "license"):
         if getattr(options, key) not in (None, data.get(key)):
-            raise UserError(f"An update leaves the top of {card} alone. Set {key} there, and leave its option out.")
+            raise UserError(
+                f"An update leaves the top of {card} alone. Set {key} there, and leave its option out."
+            )
     return replace(options, base_model=data.get("base_model"), license=data.get("license"))
 
 
@@ -134,7 +160,9 @@ def _published(place: Path, manifest: Manifest, options: Options) -> Contents:
     label = None
     if format_name == "gguf":
         first = model_of(store).files[0]
-        label = manifest_folder(place).name if LADDER in manifest.notes else label_of(first, manifest)
+        label = (
+            manifest_folder(place).name if LADDER in manifest.notes else label_of(first, manifest)
+        )
         name = name or first.name.rpartition(f"-{label}")[0]
     as_of_the_run = replace(
         manifest,
@@ -165,11 +193,16 @@ def _in_a_ladder(old_points: list[Contents], new_points: list[Contents]) -> dict
     return points
 
 
-def _sole_replacement(old_points: list[Contents], new_points: list[Contents], folder: Path) -> Contents:
+def _sole_replacement(
+    old_points: list[Contents], new_points: list[Contents], folder: Path
+) -> Contents:
     """Only GGUF files can lie side by side, and moving a checkpoint into a folder would break its users' commands."""
     old, new = old_points[0], new_points[0]
     formats = {point.manifest.checkpoints["."]["format"] for point in (old, new)}
-    if len(old_points) == len(new_points) == len(formats) == 1 and old.traits.layers == new.traits.layers:
+    if (
+        len(old_points) == len(new_points) == len(formats) == 1
+        and old.traits.layers == new.traits.layers
+    ):
         return new
     raise UserError(
         f"{folder} has its weights at its top, where only GGUF files can join GGUF files, and only the same "
@@ -192,7 +225,11 @@ def _files_of_ours(manifests: dict[Path, Manifest], folder: Path) -> set[Path]:
 
 
 def _refuse_files_in_the_way(users_files: list[Path], repository: Repository, folder: Path) -> None:
-    needed = {*repository.copied, *repository.written, *(f"{inner}/{NAME}" for inner in repository.manifests)}
+    needed = {
+        *repository.copied,
+        *repository.written,
+        *(f"{inner}/{NAME}" for inner in repository.manifests),
+    }
     in_the_way = {folder / file for file in needed}.intersection(users_files)
     if in_the_way:
         raise UserError(

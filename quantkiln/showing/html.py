@@ -28,7 +28,11 @@ def html_page(title: str, body: str) -> str:
 
 def html_table(header: Sequence[str], rows: Rows) -> str:
     def row(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{html.escape(str(each))}</{tag}>" for each in cells) + "</tr>\n"
+        return (
+            "<tr>"
+            + "".join(f"<{tag}>{html.escape(str(each))}</{tag}>" for each in cells)
+            + "</tr>\n"
+        )
 
     return f"<table>{row('th', header) * any(header)}{''.join(row('td', cells) for cells in rows)}</table>\n"
 

@@ -18,7 +18,9 @@ class Markup(str):
 def markdown(value: object) -> str:
     if isinstance(value, Markup):
         return value
-    text = html.escape(" ".join(printable(cell(value)).splitlines()), quote=False).replace("@", "@&#8203;")
+    text = html.escape(" ".join(printable(cell(value)).splitlines()), quote=False).replace(
+        "@", "@&#8203;"
+    )
     return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
 

@@ -24,7 +24,11 @@ def with_error(kl: float, error: float | None, form: str = "{:.3g}") -> str:
 
 
 def header(*scores: Score) -> tuple[str, ...]:
-    whose = "the original's" if all(score.against.is_original for score in scores) else "the reference's"
+    whose = (
+        "the original's"
+        if all(score.against.is_original for score in scores)
+        else "the reference's"
+    )
     return "text", "KL", "99.9% under", "top-1", "perplexity", whose
 
 

@@ -34,11 +34,17 @@ def print_table(header: Sequence[str], rows: Rows, width: int | None = None) -> 
     from rich.table import Column, Table
     from rich.text import Text
 
-    table = Table(*(Column(Text(printable(name)), overflow="fold") for name in header), box=None, pad_edge=False)
+    table = Table(
+        *(Column(Text(printable(name)), overflow="fold") for name in header),
+        box=None,
+        pad_edge=False,
+    )
     table.show_header = any(header)
     for row in rows:
         table.add_row(*(Text(printable(cell(value))) for value in row))
-    console = Console(width=min(Console().width if sys.stdout.isatty() else 10_000, width or 10_000))
+    console = Console(
+        width=min(Console().width if sys.stdout.isatty() else 10_000, width or 10_000)
+    )
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -52,7 +52,9 @@ def main(arguments: list[str]) -> int:
     if options.questions:
         in_order = read_questions(options.questions, options.separator)
         if not any(question.expect for question in in_order):
-            Progress().warn(f"{options.questions} has no column named expect or answer, so no answer counts as right.")
+            Progress().warn(
+                f"{options.questions} has no column named expect or answer, so no answer counts as right."
+            )
     else:
         in_order = shipped_questions()
     questions = dict(enumerate(in_order, 1))
@@ -71,31 +73,69 @@ def main(arguments: list[str]) -> int:
 def _parsed(arguments: list[str]) -> Namespace:
     parser = parser_for("ask")
     add = parser.add_argument
-    add("outputs", nargs="*", type=as_path, help="outputs, a sweep's folder, or GGUF files. Put the float model first")
+    add(
+        "outputs",
+        nargs="*",
+        type=as_path,
+        help="outputs, a sweep's folder, or GGUF files. Put the float model first",
+    )
     add("--questions", type=as_path, metavar="FILE", help="your own, in place of the shipped ones")
     add("--separator", help="of a table of questions, if that is not clear")
     add("--engine", choices=SERVED_BY, help="(default: the usual one for each format)")
     add("--engine-path", type=as_path, metavar="BIN", help="the folder of its python or programs")
-    add("--engine-flags", default="", metavar="FLAGS", help="for its server, as in --engine-flags='--threads 8'")
-    add("--engine-timeout", type=float, default=1800, metavar="SECONDS", help="for each answer (default: 1800)")
-    add("--url", help=f"a running server, such as http://localhost:8080. Its key, if any, goes in ${API_KEY}")
+    add(
+        "--engine-flags",
+        default="",
+        metavar="FLAGS",
+        help="for its server, as in --engine-flags='--threads 8'",
+    )
+    add(
+        "--engine-timeout",
+        type=float,
+        default=1800,
+        metavar="SECONDS",
+        help="for each answer (default: 1800)",
+    )
+    add(
+        "--url",
+        help=f"a running server, such as http://localhost:8080. Its key, if any, goes in ${API_KEY}",
+    )
     add("--model", metavar="NAME", help="what that server calls the model, if it has several")
     add("--parallel", type=int, default=4, metavar="N", help="questions at a time (default: 4)")
     add("--max-tokens", type=int, default=1024, metavar="N", help="of an answer (default: 1024)")
-    add("--html", type=as_path, metavar="FILE", help="also write one page with the answers side by side")
-    add("--save", type=as_path, metavar="FILE", help="write the first model's chats as a .jsonl file for data.path")
-    add("--temperature", type=float, default=0.0, help="sample the answers, for --save (default: 0, greedy)")
+    add(
+        "--html",
+        type=as_path,
+        metavar="FILE",
+        help="also write one page with the answers side by side",
+    )
+    add(
+        "--save",
+        type=as_path,
+        metavar="FILE",
+        help="write the first model's chats as a .jsonl file for data.path",
+    )
+    add(
+        "--temperature",
+        type=float,
+        default=0.0,
+        help="sample the answers, for --save (default: 0, greedy)",
+    )
     add("--seed", type=int, default=0, help="for sampling")
     return parser.parse_intermixed_args(arguments)
 
 
 def _refuse_bad_options(options: Namespace) -> None:
     if options.url and (options.engine or options.engine_path or options.engine_flags):
-        raise UserError("--url names a server that runs already. Leave out --engine and its options.")
+        raise UserError(
+            "--url names a server that runs already. Leave out --engine and its options."
+        )
     if options.model and not options.url:
         raise UserError("--model is for --url. Name an output without it.")
     if options.engine == "ollama" and options.engine_flags:
-        raise UserError("Ollama's server takes no flags. Set its variables, and leave out --engine-flags.")
+        raise UserError(
+            "Ollama's server takes no flags. Set its variables, and leave out --engine-flags."
+        )
     if not 1 <= options.parallel <= MOST_PARALLEL:
         raise UserError(f"--parallel takes 1 to {MOST_PARALLEL}.")
     if not (options.max_tokens > 0 and 0 < options.engine_timeout < 1e9):
@@ -114,7 +154,9 @@ def _models(options: Namespace) -> list[AskedModel]:
         raise UserError("--url serves one model. Name only that output, or none.")
     if not places and not options.url:
         raise UserError("Name an output to ask, or a running server in --url.")
-    models = [AskedModel.at(place, name) for place, name in zip(places, names_of(places), strict=True)]
+    models = [
+        AskedModel.at(place, name) for place, name in zip(places, names_of(places), strict=True)
+    ]
     return models or [AskedModel(options.model or "served")]
 
 
@@ -126,7 +168,9 @@ def _host(model: AskedModel, options: Namespace) -> _Host:
 
     def server(questions: Questions) -> AbstractContextManager[Server]:
         longest = max(question.tokens for question in questions.values())
-        context = longest + longest // 4 + TEMPLATE_TOKENS + options.max_tokens  # as the longest is an estimate
+        context = (
+            longest + longest // 4 + TEMPLATE_TOKENS + options.max_tokens
+        )  # as the longest is an estimate
         return start(model.serving(engine, context, options.parallel, options.engine_flags))
 
     return _Host(ENGINES[engine].title, server)
@@ -137,7 +181,9 @@ def _running_server(options: Namespace) -> Iterator[Server]:
     url = options.url.rstrip("/").removesuffix("/chat/completions")
     address = urlsplit(url)
     if address.scheme not in ("http", "https") or not address.hostname or address.username:
-        raise UserError(f"--url takes an address such as http://localhost:8080. A key goes in ${API_KEY}.")
+        raise UserError(
+            f"--url takes an address such as http://localhost:8080. A key goes in ${API_KEY}."
+        )
     base = url if address.path else f"{url}/v1"
     server = Server("The server", base, options.engine_timeout, api_key=os.environ.get(API_KEY))
     if options.model:
@@ -149,13 +195,19 @@ def _running_server(options: Namespace) -> Iterator[Server]:
     yield replace(server, model=names[0]) if names else server
 
 
-def _ask(model: AskedModel, host: _Host, questions: Questions, outcome: Outcome, options: Namespace) -> None:
+def _ask(
+    model: AskedModel, host: _Host, questions: Questions, outcome: Outcome, options: Namespace
+) -> None:
     """Fills the outcome, and keeps it with the output."""
     questions = _within_context(questions, model, outcome)
     if model.context and model.context < options.max_tokens:
-        outcome.warnings.append(f"Its context of {model.context:,} tokens cuts answers off before --max-tokens does.")
+        outcome.warnings.append(
+            f"Its context of {model.context:,} tokens cuts answers off before --max-tokens does."
+        )
     if model.lacks_chat_template:
-        outcome.warnings.append("It has no chat template, so the engine lays out the chats in a way of its own.")
+        outcome.warnings.append(
+            "It has no chat template, so the engine lays out the chats in a way of its own."
+        )
     conditions = Conditions(
         engine=host.title,
         questions=digest_of(repr(questions)),
@@ -169,12 +221,22 @@ def _ask(model: AskedModel, host: _Host, questions: Questions, outcome: Outcome,
     outcome.answers = kept.to_go_on_from(conditions, server_key)
     if outcome.answers:
         Progress().say(f"{model.name}: going on from {len(outcome.answers)} kept answers.")
-    unasked = {number: question for number, question in questions.items() if number not in outcome.answers}
+    unasked = {
+        number: question for number, question in questions.items() if number not in outcome.answers
+    }
     outcome.failure = "It was interrupted."
     try:
-        with host.server(questions) as server, Progress().track(f"ask {model.name}", len(unasked)) as advance:
+        with (
+            host.server(questions) as server,
+            Progress().track(f"ask {model.name}", len(unasked)) as advance,
+        ):
             interview = Interview(
-                server, model.context, options.max_tokens, options.temperature, options.seed, options.parallel
+                server,
+                model.context,
+                options.max_tokens,
+                options.temperature,
+                options.seed,
+                options.parallel,
             )
             for answer in interview.answers(unasked):
                 outcome.answers[answer.number] = answer
@@ -193,23 +255,39 @@ def _within_context(questions: Questions, model: AskedModel, outcome: Outcome) -
     if model.context is None:
         return questions
     longest = model.context - LEAST_ROOM
-    fitting = {number: question for number, question in questions.items() if question.document_tokens <= longest}
+    fitting = {
+        number: question
+        for number, question in questions.items()
+        if question.document_tokens <= longest
+    }
     if left_out := len(questions) - len(fitting):
-        outcome.warnings.append(f"{left_out} questions are left out, as its context has only {model.context:,} tokens.")
+        outcome.warnings.append(
+            f"{left_out} questions are left out, as its context has only {model.context:,} tokens."
+        )
     return fitting
 
 
 def _keep(asking: Asking, is_whole: bool, kept: AnswerFile, home: Path, outcome: Outcome) -> None:
     """`is_whole` says that each question was put, though the server may have failed at some."""
-    if is_whole and kept.finished and kept.finished.conditions.questions != asking.conditions.questions:
-        outcome.warnings.append("These answers replace the ones to other questions that it had kept.")
+    if (
+        is_whole
+        and kept.finished
+        and kept.finished.conditions.questions != asking.conditions.questions
+    ):
+        outcome.warnings.append(
+            "These answers replace the ones to other questions that it had kept."
+        )
     try:
-        AnswerFile(asking if is_whole else kept.finished, asking if outcome.failure else None).write(home)
+        AnswerFile(
+            asking if is_whole else kept.finished, asking if outcome.failure else None
+        ).write(home)
     except OSError as error:
         outcome.warnings.append(f"Its answers could not be kept in {home}: {error.strerror}.")
         return
     if outcome.failure:
-        outcome.failure += f" The answers so far are kept in {home}, and the same command goes on from there."
+        outcome.failure += (
+            f" The answers so far are kept in {home}, and the same command goes on from there."
+        )
 
 
 def _report(outcomes: list[Outcome], questions: Questions, options: Namespace) -> None:

@@ -15,7 +15,9 @@ def main(arguments: list[str]) -> None:
     parser = parser_for("cache")
     parser.usage = "quantkiln cache [clear] [cache.dir=FOLDER] [--json]"
     options, words = parser.parse_known_args(arguments)
-    folders = [Path(word.partition("=")[2]).expanduser() for word in words if word.startswith("cache.dir=")]
+    folders = [
+        Path(word.partition("=")[2]).expanduser() for word in words if word.startswith("cache.dir=")
+    ]
     if strays := [word for word in words if word != "clear" and not word.startswith("cache.dir=")]:
         raise UserError(f"{strays[0]} means nothing here. The usage is: {parser.usage}")
     root = CacheSettings(*folders[-1:]).root  # type: ignore[arg-type]
@@ -26,7 +28,11 @@ def main(arguments: list[str]) -> None:
     if options.json:
         print_json({"dir": root, "bytes": total, "contents": found, "cleared": "clear" in words})
         return
-    say(f"Removed {size(total)} from {root}." if "clear" in words else f"{root} holds {size(total)}.")
+    say(
+        f"Removed {size(total)} from {root}."
+        if "clear" in words
+        else f"{root} holds {size(total)}."
+    )
     if found and "clear" not in words:
         print_table(
             ["kind", "results", "parts", "size"],

@@ -35,11 +35,15 @@ from stages.sources.hub import with_its_folder
 
 WIDTH, RESUMED = 100, "+"
 _OF_A_SCORE = [
-    f"evaluate.{key}" for key in ("reference", "adapter", "path", "samples", "seq_len", "column", "separator")
+    f"evaluate.{key}"
+    for key in ("reference", "adapter", "path", "samples", "seq_len", "column", "separator")
 ]
 _CSV = "bytes bits_per_weight kl perplexity seconds peak_memory best kl_error kl_p99 top1 failed kl_p999 resumed"
 _CSV_OF_ANSWERS = ("ended", "looped", "right")
-_CSV_OF_KINDS, _CSV_CHANGES = ("kl", "kl_error", "kl_p999", "top1"), ("bytes_change", "kl_change", "kl_change_error")
+_CSV_OF_KINDS, _CSV_CHANGES = (
+    ("kl", "kl_error", "kl_p999", "top1"),
+    ("bytes_change", "kl_change", "kl_change_error"),
+)
 
 
 def _shown(key: str, form: Callable[[Any], str]) -> Callable[[Run], str]:
@@ -76,21 +80,34 @@ _CHANGES: dict[str, Callable[[Run], str]] = {
 def main(arguments: list[str]) -> None:
     parser = parser_for("compare")
     parser.add_argument("folders", nargs="+", type=as_path, help="outputs, or a sweep's folder")
-    parser.add_argument("--baseline", metavar="RUN", help="show differences from this output, or run of the table")
+    parser.add_argument(
+        "--baseline", metavar="RUN", help="show differences from this output, or run of the table"
+    )
     parser.add_argument("--csv", action="store_true", help="print CSV")
     parser.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
-    parser.add_argument("--html", metavar="FILE", type=Path, help="also write one self-contained page with plots")
+    parser.add_argument(
+        "--html", metavar="FILE", type=Path, help="also write one self-contained page with plots"
+    )
     options = parser.parse_args(arguments)
-    folders, baseline = [run for folder in options.folders for run in outputs_in(with_its_folder(folder))], None
+    folders, baseline = (
+        [run for folder in options.folders for run in outputs_in(with_its_folder(folder))],
+        None,
+    )
     _refuse_unscored_models(folders)
     if options.baseline:
         folders, baseline = _with_baseline(folders, options.baseline)
     runs, changes = compared(folders, baseline), _CHANGES if options.baseline else {}
     settings = {key: partial(_setting, key) for key in _keys_of(runs)}
     scores = {run["name"]: score for run in runs if (score := score_of(run))}
-    by_kind = [[name, *row] for name, each in scores.items() for row in score_rows(each)[: len(each.figures["kinds"])]]
+    by_kind = [
+        [name, *row]
+        for name, each in scores.items()
+        for row in score_rows(each)[: len(each.figures["kinds"])]
+    ]
     tables = [_table(runs, settings | _COLUMNS | changes | _BEST)]
-    tables += [(["run", *score_header(*scores.values())], by_kind)] if len(by_kind) > len(scores) else []
+    tables += (
+        [(["run", *score_header(*scores.values())], by_kind)] if len(by_kind) > len(scores) else []
+    )
     tables += _answers_table(runs)
     notes = [*(f"{name}: {meaning(score)}" for name, score in scores.items()), *_legend(runs)]
     if options.html:
@@ -112,15 +129,23 @@ def _refuse_unscored_models(places: Sequence[Path]) -> None:
     """Another tool's checkpoint has no figures yet. The remedy scores it as the first of ours was scored."""
     ours = [place for place in places if (manifest_folder(place) / NAME).exists()]
     for place in places:
-        if place not in ours and (matches(place.name.lower(), WHOLE_MODELS) or (place / "config.json").exists()):
+        if place not in ours and (
+            matches(place.name.lower(), WHOLE_MODELS) or (place / "config.json").exists()
+        ):
             keys = flattened(read_manifest(ours[0]).config) if ours else {}
             scored = f"{place.name.removesuffix('.gguf')}-scored"
             given = {key: keys.get(key) for key in _OF_A_SCORE}
             if not given["evaluate.reference"]:
                 given["evaluate.reference"] = keys.get("model.path") or "SOURCE"
                 given["evaluate.adapter"] = keys.get("model.adapter")
-            words = [f"{key}={typed(each) if isinstance(each, list) else each}" for key, each in given.items() if each]
-            scoring = shlex.join(["run", "recipe=evaluate", f"model.path={place}", *words, f"output={scored}"])
+            words = [
+                f"{key}={typed(each) if isinstance(each, list) else each}"
+                for key, each in given.items()
+                if each
+            ]
+            scoring = shlex.join(
+                ["run", "recipe=evaluate", f"model.path={place}", *words, f"output={scored}"]
+            )
             raise UserError(
                 f"{place} is no output of quantkiln. Score it, and compare {scored} in its place: {scoring}"
             )
@@ -141,17 +166,30 @@ def _answers_table(runs: Sequence[Run]) -> list[tuple[list[str], list[list[str]]
     return [(["run", *tally.HEADER], rows)] if rows else []
 
 
-def _table(runs: Sequence[Run], columns: Mapping[str, Callable[[Run], str]]) -> tuple[list[str], list[list[str]]]:
-    return ["run", *columns], [[run["name"], *(show(run) for show in columns.values())] for run in runs]
+def _table(
+    runs: Sequence[Run], columns: Mapping[str, Callable[[Run], str]]
+) -> tuple[list[str], list[list[str]]]:
+    return ["run", *columns], [
+        [run["name"], *(show(run) for show in columns.values())] for run in runs
+    ]
 
 
-def _print_narrow(runs: Sequence[Run], changes: Mapping[str, Callable[[Run], str]], notes: Sequence[str]) -> None:
+def _print_narrow(
+    runs: Sequence[Run], changes: Mapping[str, Callable[[Run], str]], notes: Sequence[str]
+) -> None:
     """One table would not fit a terminal. The first has the runs' names, and the others their numbers."""
     numbered = [run | {"name": str(number)} for number, run in enumerate(runs, 1)]
-    header, rows = _table(runs, {key: _COLUMNS[key] for key in ("size", "bits/weight", "KL", "time", "memory")} | _BEST)
+    header, rows = _table(
+        runs,
+        {key: _COLUMNS[key] for key in ("size", "bits/weight", "KL", "time", "memory")} | _BEST,
+    )
     tables = [(["#", *header], [[str(number), *row] for number, row in enumerate(rows, 1)])]
     if _keys_of(runs):
-        words = {"settings that differ": lambda run: " ".join(f"{key}={_setting(key, run)}" for key in run["settings"])}
+        words = {
+            "settings that differ": lambda run: " ".join(
+                f"{key}={_setting(key, run)}" for key in run["settings"]
+            )
+        }
         tables.append(_table(numbered, words))
     tables += [_table(numbered, changes)] if changes else []
     scores = {run["name"]: score for run in numbered if (score := score_of(run))}
@@ -166,11 +204,15 @@ def _print_narrow(runs: Sequence[Run], changes: Mapping[str, Callable[[Run], str
 
 def _print_csv(runs: Sequence[Run], figures: Sequence[str]) -> None:
     keys = _keys_of(runs)
-    of_kinds = list(product(dict.fromkeys(kind for run in runs for kind in run["kinds"]), _CSV_OF_KINDS))
+    of_kinds = list(
+        product(dict.fromkeys(kind for run in runs for kind in run["kinds"]), _CSV_OF_KINDS)
+    )
     rows = [["run", *keys, *figures, *map(".".join, of_kinds), *_CSV_OF_ANSWERS]]
     for run in runs:
         by_kind = (run["kinds"].get(kind, {}).get(key) for kind, key in of_kinds)
-        rows.append([run["name"], *map(run["settings"].get, keys), *(run[key] for key in figures), *by_kind])
+        rows.append(
+            [run["name"], *map(run["settings"].get, keys), *(run[key] for key in figures), *by_kind]
+        )
         rows[-1] += [run[key] for key in _CSV_OF_ANSWERS]
     csv.writer(sys.stdout).writerows(map(_inert, row) for row in rows)
 
@@ -200,13 +242,23 @@ def _with_baseline(folders: list[Path], text: str) -> tuple[list[Path], int]:
     path, names = Path(text).expanduser(), [folder.resolve().name for folder in folders]
     if (path / NAME).is_file():
         places = [folder.resolve() for folder in folders]
-        return (folders, places.index(path.resolve())) if path.resolve() in places else ([path, *folders], 0)
+        return (
+            (folders, places.index(path.resolve()))
+            if path.resolve() in places
+            else ([path, *folders], 0)
+        )
     if names.count(text) != 1:
-        raise UserError(f"--baseline {text} is no output, and not the name of one run. {choices(text, set(names))}")
+        raise UserError(
+            f"--baseline {text} is no output, and not the name of one run. {choices(text, set(names))}"
+        )
     return folders, names.index(text)
 
 
 def _inert(value: object) -> str:
     """A spreadsheet would run text that begins like a formula."""
     text = "" if value is None else cell(value)
-    return f"'{text}" if isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return (
+        f"'{text}"
+        if isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@"))
+        else text
+    )

@@ -12,7 +12,12 @@ from quantkiln.showing.terminal import say
 def main(arguments: list[str]) -> None:
     parser = parser_for("copy", results=False)
     parser.add_argument("name", help="a recipe")
-    parser.add_argument("destination", nargs="?", default="recipes", help="a YAML file or a folder (default: recipes)")
+    parser.add_argument(
+        "destination",
+        nargs="?",
+        default="recipes",
+        help="a YAML file or a folder (default: recipes)",
+    )
     options = parser.parse_args(arguments)
     source, destination = (
         Library().recipe(options.name.removeprefix("recipe=")).path,

@@ -22,16 +22,30 @@ SHOWN = 20
 
 def main(arguments: list[str]) -> int:
     parser = parser_for("diff")
-    parser.add_argument("old", help='a recipe with overrides ("gptq quant.bits=3"), a file, REV:path, or an output')
-    parser.add_argument("new", help="likewise")
-    parser.add_argument("overrides", nargs="*", help="KEY=VALUE for both recipes, such as model.path=...")
     parser.add_argument(
-        "--markdown", action="store_true", help="print Markdown for a pull request, and fail if a side is refused"
+        "old", help='a recipe with overrides ("gptq quant.bits=3"), a file, REV:path, or an output'
     )
-    parser.add_argument("--exit-code", action="store_true", help="exit with 1 if the sides differ, as git does")
-    parser.add_argument("--trust", action="store_true", help="import the recipes' own stages, and read their variables")
+    parser.add_argument("new", help="likewise")
+    parser.add_argument(
+        "overrides", nargs="*", help="KEY=VALUE for both recipes, such as model.path=..."
+    )
+    parser.add_argument(
+        "--markdown",
+        action="store_true",
+        help="print Markdown for a pull request, and fail if a side is refused",
+    )
+    parser.add_argument(
+        "--exit-code", action="store_true", help="exit with 1 if the sides differ, as git does"
+    )
+    parser.add_argument(
+        "--trust",
+        action="store_true",
+        help="import the recipes' own stages, and read their variables",
+    )
     options = parser.parse_intermixed_args(arguments)
-    result = changes(*(side(text, options.overrides, options.trust) for text in (options.old, options.new)))
+    result = changes(
+        *(side(text, options.overrides, options.trust) for text in (options.old, options.new))
+    )
     if options.json:
         print_json(result)
     elif options.markdown:
@@ -56,10 +70,15 @@ def _sentences(result: dict[str, Any]) -> Iterator[str]:
     else:
         yield from [f"The recipe is {result['recipe']}."] if result["recipe"] else []
         yield from _consequence("Size", result["size"], size)
-        yield from _consequence("Loads in", result["engines"], lambda names: listed(names, "and") or "no engine")
+        yield from _consequence(
+            "Loads in", result["engines"], lambda names: listed(names, "and") or "no engine"
+        )
     if result["rerun"]:
         yield f"Would run again: {', '.join(result['rerun'])}."
-    for what, names in (("Inputs with other content", result["inputs"]), ("Code that changed", result["code"])):
+    for what, names in (
+        ("Inputs with other content", result["inputs"]),
+        ("Code that changed", result["code"]),
+    ):
         yield from [f"{what}: {listed(names, 'and')}."] if names else []
     if values := result["values"]:
         yield f"Tensors that hold other values: {by_layers(values)}."
@@ -77,11 +96,18 @@ def _consequence(what: str, sides: dict[str, Any], show: Callable[[Any], str]) -
 
 def _by_rule(key: str, old: Any, new: Any) -> list[list[Any]]:
     """A list of rules as a row for each pattern that changed. A change of their order alone is shown whole."""
-    if not all(isinstance(side, list) and all(type(r) is dict and "match" in r for r in side) for side in (old, new)):
+    if not all(
+        isinstance(side, list) and all(type(r) is dict and "match" in r for r in side)
+        for side in (old, new)
+    ):
         return [[key, old, new]]
-    before, after = ({str(r["match"]): {k: r[k] for k in r if k != "match"} for r in side} for side in (old, new))
+    before, after = (
+        {str(r["match"]): {k: r[k] for k in r if k != "match"} for r in side} for side in (old, new)
+    )
     changed = (match for match in before | after if before.get(match) != after.get(match))
-    return [[f"{key}: {m}", before.get(m, "(absent)"), after.get(m, "(absent)")] for m in changed] or [[key, old, new]]
+    return [
+        [f"{key}: {m}", before.get(m, "(absent)"), after.get(m, "(absent)")] for m in changed
+    ] or [[key, old, new]]
 
 
 def _tables(result: dict[str, Any]) -> list[tuple[str, list[str], list[list[Any]]]]:

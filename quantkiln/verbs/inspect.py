@@ -31,18 +31,26 @@ def main(arguments: list[str]) -> None:
     result: dict[str, Any] = {}
     if not manifest or "." in manifest.checkpoints:
         result = _checkpoint(
-            Source.at(options.folder, **(trusted_code(manifest) if options.trust else {})), options.tensors
+            Source.at(options.folder, **(trusted_code(manifest) if options.trust else {})),
+            options.tensors,
         )
     if manifest:
         sizes = {name: file.size for name, file in manifest.files.items()}
         result = manifest.checkpoints.get(".", {}) | result | {"files": sizes}
-        result |= {key: getattr(manifest, key) for key in ("metrics", "failures", "warnings", "commands")}
+        result |= {
+            key: getattr(manifest, key) for key in ("metrics", "failures", "warnings", "commands")
+        }
     if options.json:
         print_json(result)
         return
     tensors, files = result.pop("tensors", {}), result.pop("files", {})
     metrics, result = result.pop("metrics", {}), result | {"engines": None, "provenance": None}
-    rows = [(key.replace("_", " "), item) for key, value in result.items() if value for item in _lines(value)]
+    rows = [
+        (key.replace("_", " "), item)
+        for key, value in result.items()
+        if value
+        for item in _lines(value)
+    ]
     print_table(["", ""], [*rows, *((name, size(count)) for name, count in files.items())])
     say(*checkpoint_lines(manifest.checkpoints, manifest.warnings) if manifest else ())
     print_scores(metrics)
@@ -67,7 +75,9 @@ def _checkpoint(source: Source, with_tensors: bool) -> dict[str, Any]:
         "dtype": dtype_name(model.dtype),
         "layers": model.table.sizes.layers,
         "parameters": model.table.parameters,
-        "bits_per_weight": round(8 * sum(path.stat().st_size for path in weights) / model.table.parameters, 2),
+        "bits_per_weight": round(
+            8 * sum(path.stat().st_size for path in weights) / model.table.parameters, 2
+        ),
         "quantized_layers": Counter(map(str, encodings_of(store).values())),
         "kv_cache": (kv := KV.get(store)) and str(kv.grid),
         "parallel": sharding and asdict(sharding.layout) | {"embedding": sharding.embedding},
@@ -75,6 +85,7 @@ def _checkpoint(source: Source, with_tensors: bool) -> dict[str, Any]:
     }
     if with_tensors:
         result["tensors"] = {
-            path.name: {name: entry.describe() for name, entry in tensors_in(path).items()} for path in weights
+            path.name: {name: entry.describe() for name, entry in tensors_in(path).items()}
+            for path in weights
         }
     return result

@@ -32,13 +32,28 @@ _FORMS = {
 
 def main(arguments: list[str]) -> None:
     parser = parser_for("package", opens_models=True)
-    parser.add_argument("folder", type=as_path, help="an output or a sweep's folder, which is not changed")
+    parser.add_argument(
+        "folder", type=as_path, help="an output or a sweep's folder, which is not changed"
+    )
     parser.add_argument("destination", type=as_path, help="a new or empty folder")
-    parser.add_argument("--update", action="store_true", help="add to the package in that folder, or replace in it")
-    parser.add_argument("--base-model", metavar="ID", help="the source's Hub id, if it was read from a folder")
-    parser.add_argument("--license", metavar="ID", type=str.lower, help="if the source's model card does not name it")
-    parser.add_argument("--name", help="of the model, in the card and in GGUF files (default: the source's)")
-    parser.add_argument("--repo", metavar="ID", help="where it will be on the Hub, for the card's commands")
+    parser.add_argument(
+        "--update", action="store_true", help="add to the package in that folder, or replace in it"
+    )
+    parser.add_argument(
+        "--base-model", metavar="ID", help="the source's Hub id, if it was read from a folder"
+    )
+    parser.add_argument(
+        "--license",
+        metavar="ID",
+        type=str.lower,
+        help="if the source's model card does not name it",
+    )
+    parser.add_argument(
+        "--name", help="of the model, in the card and in GGUF files (default: the source's)"
+    )
+    parser.add_argument(
+        "--repo", metavar="ID", help="where it will be on the Hub, for the card's commands"
+    )
     given = parser.parse_args(arguments)
     options, folder, output = _options(given), given.folder, Output(given.destination)
     output.check([folder], [Path.cwd()])
@@ -62,18 +77,28 @@ def main(arguments: list[str]) -> None:
         *(f"Warning: {warning}" for warning in warnings),
         *changes,
         f"Wrote {output.path}: {len(files)} files, {size(sum(files.values()))}.",
-        *(f"  {size(count):>8}  {name}" for name, count in files.items() if name.endswith(TENSOR_FILES)),
+        *(
+            f"  {size(count):>8}  {name}"
+            for name, count in files.items()
+            if name.endswith(TENSOR_FILES)
+        ),
         f"Next: read its {CARD}, then hf upload {repo or 'YOUR/NAME'} {shlex.quote(str(given.destination))} .",
     )
 
 
-def _write_new(folder: Path, output: Output, options: Options, repo: str | None, warn: Warn) -> None:
+def _write_new(
+    folder: Path, output: Output, options: Options, repo: str | None, warn: Warn
+) -> None:
     _refuse_occupied(output)
     points = [Contents.of(place, options, warn) for place in outputs_in(folder)]
     if not points[0].base_model:
-        warn("The source was a local folder, so the card has no base_model. Name its Hub id with --base-model.")
+        warn(
+            "The source was a local folder, so the card has no base_model. Name its Hub id with --base-model."
+        )
     if "license" not in points[0].metadata:
-        warn("The source's model card names no licence, so this one has none. Name it with --license.")
+        warn(
+            "The source's model card names no licence, so this one has none. Name it with --license."
+        )
     as_ladder = all(point.label for point in points)
     Repository.of(by_name(points, as_ladder), as_ladder, repo).write(output.staging)
     _refuse_occupied(output)  # a user may have put something there while the weights were copied
@@ -91,7 +116,9 @@ def _sizes_in(folder: Path) -> dict[str, int]:
 
 def _options(given: Namespace) -> Options:
     for key, (pattern, what) in _FORMS.items():
-        if (value := getattr(given, key)) is not None and not re.fullmatch(pattern, value, re.ASCII):
+        if (value := getattr(given, key)) is not None and not re.fullmatch(
+            pattern, value, re.ASCII
+        ):
             raise UserError(f"--{key.replace('_', '-')} takes {what}, and not {value!r}.")
     return Options(given.base_model, given.license, given.name, given.trust)
 
@@ -104,9 +131,14 @@ def _missing_points(folder: Path) -> list[str]:
         return [f"{problem} Give a sweep an output of its own."] if inner else []
     stopped = (path.name.removesuffix(LOG) for path in sorted(folder.glob(f"*{LOG}")))
     unfinished = [name for name in stopped if not (folder / name).exists()]
-    return [f"The point {name} did not finish, so it is left out. Run the sweep again for it." for name in unfinished]
+    return [
+        f"The point {name} did not finish, so it is left out. Run the sweep again for it."
+        for name in unfinished
+    ]
 
 
 def _refuse_occupied(output: Output) -> None:
     if output.occupied:
-        raise UserError(f"{output.path} is not empty. Name a new folder or, to add to a package, add --update.")
+        raise UserError(
+            f"{output.path} is not empty. Name a new folder or, to add to a package, add --update."
+        )

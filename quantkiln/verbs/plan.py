@@ -22,13 +22,21 @@ from quantkiln.showing.terminal import duration, print_json, print_table, say
 def main(arguments: list[str]) -> int:
     parser = parser_for("plan")
     parser.usage = "quantkiln plan [-m] recipe=NAME [KEY=VALUE ...] [--config] [--json]"
-    parser.add_argument("--config", action="store_true", help="print the config.json that would be written")
-    parser.add_argument("-m", "--multirun", action="store_true", help="plan each point of a sweep, in one table")
+    parser.add_argument(
+        "--config", action="store_true", help="print the config.json that would be written"
+    )
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="plan each point of a sweep, in one table"
+    )
     options, words = parser.parse_known_args(arguments)
     if options.multirun:
         if options.config:
             raise UserError("--config is for one point. Leave -m out, or use --json.")
-        overrides = [each for each in parse(words, sweeping=True) if not each.key_or_group.startswith("hydra")]
+        overrides = [
+            each
+            for each in parse(words, sweeping=True)
+            if not each.key_or_group.startswith("hydra")
+        ]
         return _sweep(points(overrides), options.json)
     composed = compose(parse(words))
     result = asdict(plan := plan_job(composed.job))
@@ -48,7 +56,8 @@ def main(arguments: list[str]) -> int:
     say("")
     if result["files"]:
         print_table(
-            ["file", "tensors", "size"], [[name, f["tensors"], size(f["bytes"])] for name, f in result["files"].items()]
+            ["file", "tensors", "size"],
+            [[name, f["tensors"], size(f["bytes"])] for name, f in result["files"].items()],
         )
     say(
         f"Also: {', '.join([*result['small_files'][:12], 'quantkiln.json'])}",
@@ -78,7 +87,17 @@ def _sweep(every: Sequence[Point], as_json: bool) -> int:
     for number, point in enumerate(every, 1):
         if number in refusals:
             results.append({"name": point.name, "refused": refusals[number]})
-            rows.append([number, point.name, "", "", "", "", f"refused: {' '.join(refusals[number].split())}"])
+            rows.append(
+                [
+                    number,
+                    point.name,
+                    "",
+                    "",
+                    "",
+                    "",
+                    f"refused: {' '.join(refusals[number].split())}",
+                ]
+            )
             continue
         plan = plans[number]
         shared = {
@@ -87,7 +106,9 @@ def _sweep(every: Sequence[Point], as_json: bool) -> int:
             if number in some and len(some) > 1
         }
         results.append({"name": point.name, "shared": shared, **asdict(plan)})
-        sharing = "; ".join(f"{label} with {listed(others, 'and')}" for label, others in shared.items())
+        sharing = "; ".join(
+            f"{label} with {listed(others, 'and')}" for label, others in shared.items()
+        )
         figures = size(plan.bytes), duration(plan.seconds), size(plan.peak_memory)
         rows.append([number, point.name, *figures, ", ".join(plan.work), sharing])
     if as_json:
@@ -111,4 +132,8 @@ def _warnings(plans: Mapping[int, Plan]) -> Iterator[str]:
         for warning in dict.fromkeys(plan.warnings):
             numbers[warning].append(number)
     for warning, some in numbers.items():
-        yield f"Warning: {warning}" if len(some) == len(plans) else f"Warning for {listed(some, 'and')}: {warning}"
+        yield (
+            f"Warning: {warning}"
+            if len(some) == len(plans)
+            else f"Warning for {listed(some, 'and')}: {warning}"
+        )

@@ -14,11 +14,17 @@ def main(arguments: list[str]) -> int:
     parser = parser_for("replay")
     parser.add_argument("folder", type=lambda text: Path(text).expanduser().resolve())
     parser.add_argument(
-        "--trust", action="store_true", help="run code that the manifest names and quantkiln does not ship"
+        "--trust",
+        action="store_true",
+        help="run code that the manifest names and quantkiln does not ship",
     )
-    parser.add_argument("places", nargs="*", help="where the inputs are now, such as data.path=FILE")
+    parser.add_argument(
+        "places", nargs="*", help="where the inputs are now, such as data.path=FILE"
+    )
     options = parser.parse_intermixed_args(arguments)
-    findings = check_each(options.folder, partial(replayed, options=options), None if options.json else _lines)
+    findings = check_each(
+        options.folder, partial(replayed, options=options), None if options.json else _lines
+    )
     return conclude(options.folder, findings, "identical", options.json)
 
 

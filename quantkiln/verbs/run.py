@@ -61,7 +61,9 @@ def main(arguments: list[str]) -> int:
     sweeping = flags.multirun or "hydra.mode=MULTIRUN" in overrides
     chosen = parse([*overrides, *flags.overrides], sweeping)
     if flags.config_path or flags.config_name or flags.config_dir or flags.experimental_rerun:
-        raise UserError("That flag of Hydra's does not apply. Name a file as recipe=FILE; presets go in ./configs.")
+        raise UserError(
+            "That flag of Hydra's does not apply. Name a file as recipe=FILE; presets go in ./configs."
+        )
     if flags.shell_completion:
         raise UserError(
             "Hydra's tab completion does not know recipes. `quantkiln list` and `--cfg job` show the names."
@@ -98,7 +100,9 @@ def _ask_hydra(parser: Any, flags: Any, overrides: Sequence[Override]) -> int:
 
 def _run(job: Job) -> Result:
     try:
-        result = run_job(job, Progress(quiet=not Peers.from_environment().leads, warnings_are_results=True))
+        result = run_job(
+            job, Progress(quiet=not Peers.from_environment().leads, warnings_are_results=True)
+        )
     except BoundMissed as missed:
         result = missed.result
     _summarize(result)
@@ -108,20 +112,34 @@ def _run(job: Job) -> Result:
 def _summarize(outcome: Result) -> None:
     manifest = outcome.manifest
     if Peers.from_environment().leads:
-        total, memory = size(sum(file.size for file in manifest.files.values())), size(manifest.peak_memory)
+        total, memory = (
+            size(sum(file.size for file in manifest.files.values())),
+            size(manifest.peak_memory),
+        )
         what = f"{len(manifest.files)} files, {total}" if manifest.files else "the manifest"
         took = f"{what}, in {manifest.seconds:.1f} s with {memory} of memory"
-        say(f"Wrote {outcome.output}: {took}." if outcome.is_fresh else f"{outcome.output} already holds this result.")
+        say(
+            f"Wrote {outcome.output}: {took}."
+            if outcome.is_fresh
+            else f"{outcome.output} already holds this result."
+        )
         files = sorted(manifest.files.items(), key=lambda item: -item[1].size)
         say(*(f"  {size(file.size):>8}  {name}" for name, file in files[:SHOWN_FILES]))
         if len(files) > SHOWN_FILES:
             say(f"  and {len(files) - SHOWN_FILES} more")
         say(*checkpoint_lines(manifest.checkpoints, manifest.warnings))
         if manifest.reused and outcome.is_fresh:
-            say("Reused from the cache: " + ", ".join(f"{kind} ({count})" for kind, count in manifest.reused.items()))
+            say(
+                "Reused from the cache: "
+                + ", ".join(f"{kind} ({count})" for kind, count in manifest.reused.items())
+            )
         print_scores(manifest.metrics)
         say(
-            *([f"Warnings: {len(manifest.warnings)}, above and in the manifest."] if manifest.warnings else []),
+            *(
+                [f"Warnings: {len(manifest.warnings)}, above and in the manifest."]
+                if manifest.warnings
+                else []
+            ),
             *(f"Next: {command}" for command in manifest.commands if not manifest.failures),
         )
         for failure in manifest.failures:
@@ -136,7 +154,9 @@ def _sweep(overrides: Sequence[Override]) -> int:
 
     def check(number: int, may_download: bool) -> None:
         try:  # all processes must go on to the same points
-            ready[number] = Peers.from_environment().by_all(partial(_checked, every[number], may_download))
+            ready[number] = Peers.from_environment().by_all(
+                partial(_checked, every[number], may_download)
+            )
         except UserError as error:
             progress.say(f"{every[number].name} is refused: {error}")
             states[number] = f"refused: {shorten(str(error), 160)}"
@@ -145,15 +165,21 @@ def _sweep(overrides: Sequence[Override]) -> int:
     for number in range(len(every)):
         check(number, may_download=False)
     # What the points share is known by the model's files, so those are fetched once all has been checked.
-    for number in [number for number, point in ready.items() if point.wishes and point.is_preliminary]:
+    for number in [
+        number for number, point in ready.items() if point.wishes and point.is_preliminary
+    ]:
         check(number, may_download=True)
     progress.say(f"Planned {len(every)} points, of which {len(ready)} can run.")
     if ready:
-        jobs = in_company([point.job for point in ready.values()], [point.wishes for point in ready.values()])
+        jobs = in_company(
+            [point.job for point in ready.values()], [point.wishes for point in ready.values()]
+        )
         ended = _launch(jobs, overrides, for_hydra)
         states |= dict(zip(ready, ended, strict=True))
     if not progress.quiet:
-        print_table(["point", "state"], [(point.name, states[number]) for number, point in enumerate(every)])
+        print_table(
+            ["point", "state"], [(point.name, states[number]) for number, point in enumerate(every)]
+        )
     return int(any(state not in ("done", "already done") for state in states.values()))
 
 
@@ -171,7 +197,9 @@ def _checked(point: Point, may_download: bool) -> _Ready:
     if isinstance(point.job, UserError):
         raise point.job
     try:
-        plan = checked_plan(point.job, Progress(quiet=True)) if may_download else make_plan(point.job)
+        plan = (
+            checked_plan(point.job, Progress(quiet=True)) if may_download else make_plan(point.job)
+        )
         plan.check_paths()
         is_done = not plan.is_preliminary and finished(plan)
     except Exception as error:
@@ -180,7 +208,9 @@ def _checked(point: Point, may_download: bool) -> _Ready:
     return _Ready(point.job, {} if is_done else plan.wishes(), plan.is_preliminary)
 
 
-def _launch(jobs: list[Job], overrides: Sequence[Override], for_hydra: Sequence[Override]) -> list[str]:
+def _launch(
+    jobs: list[Job], overrides: Sequence[Override], for_hydra: Sequence[Override]
+) -> list[str]:
     """Through the launcher that Hydra is configured with. The jobs are composed already; it only passes numbers."""
     from hydra._internal.callbacks import Callbacks
     from hydra.core.plugins import Plugins
@@ -200,8 +230,12 @@ def _launch(jobs: list[Job], overrides: Sequence[Override], for_hydra: Sequence[
         config = hydra.compose_config("config", [*ours, *words], RunMode.MULTIRUN)
         context = HydraContext(hydra.config_loader, Callbacks(config))
         task = partial(_run_point, jobs, os.getcwd())
-        launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
-        results = launcher.launch([[f"+point={number}"] for number in range(len(jobs))], initial_job_idx=0)
+        launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=context, task_function=task, config=config
+        )
+        results = launcher.launch(
+            [[f"+point={number}"] for number in range(len(jobs))], initial_job_idx=0
+        )
     if logs.is_dir() and not any(logs.iterdir()):
         logs.rmdir()
     return [result.return_value for result in results]
@@ -211,11 +245,19 @@ def _run_point(jobs: list[Job], folder: str, config: Any) -> str:
     os.chdir(folder)
     gc.collect()  # the point before has left its models, which refer to themselves
     reset_peak_memory()
-    place = f"Point {config.point + 1} of {len(jobs)}: {Path(jobs[config.point].config['output']).name}"
+    place = (
+        f"Point {config.point + 1} of {len(jobs)}: {Path(jobs[config.point].config['output']).name}"
+    )
     Progress(quiet=not Peers.from_environment().leads).say(place)
     try:
         outcome = _run(jobs[config.point])
     except Exception as error:
         Progress().say(f"Error: {explanation(error)}")
         return f"failed: {explanation(error)}"
-    return "failed its bound" if outcome.manifest.failures else "done" if outcome.is_fresh else "already done"
+    return (
+        "failed its bound"
+        if outcome.manifest.failures
+        else "done"
+        if outcome.is_fresh
+        else "already done"
+    )

@@ -23,18 +23,32 @@ def main(arguments: list[str]) -> int:
     parser = parser_for("verify", opens_models=True)
     parser.add_argument("folder", type=lambda text: hub.with_its_folder(Path(text).expanduser()))
     parser.add_argument("--against", metavar="MODEL", help="the float model: a folder or a Hub id")
-    parser.add_argument("--adapter", help="a PEFT adapter to merge into that, for another tool's checkpoint")
-    parser.add_argument("--gpu-arch", help="the GPU that rank files are laid out for, if they have no manifest")
-    parser.add_argument("--engine", choices=list(CHECKS), help="load it there, and compare log-probabilities")
-    parser.add_argument("--engine-path", type=as_path, metavar="BIN", help="the folder of its python or programs")
-    parser.add_argument("--engine-timeout", type=float, default=1800, metavar="SECONDS", help="(default: 1800)")
+    parser.add_argument(
+        "--adapter", help="a PEFT adapter to merge into that, for another tool's checkpoint"
+    )
+    parser.add_argument(
+        "--gpu-arch", help="the GPU that rank files are laid out for, if they have no manifest"
+    )
+    parser.add_argument(
+        "--engine", choices=list(CHECKS), help="load it there, and compare log-probabilities"
+    )
+    parser.add_argument(
+        "--engine-path", type=as_path, metavar="BIN", help="the folder of its python or programs"
+    )
+    parser.add_argument(
+        "--engine-timeout", type=float, default=1800, metavar="SECONDS", help="(default: 1800)"
+    )
     options = parser.parse_args(arguments)
     if options.engine_path and not options.engine:
         raise UserError(f"--engine-path needs --engine {listed(CHECKS)}.")
     if options.adapter and not options.against:
         raise UserError("--adapter is merged into --against. Name its base there.")
-    options.engine_check = options.engine and CHECKS[options.engine](options.engine_path, options.engine_timeout)
-    findings = check_each(options.folder, partial(verified, options=options), None if options.json else _lines)
+    options.engine_check = options.engine and CHECKS[options.engine](
+        options.engine_path, options.engine_timeout
+    )
+    findings = check_each(
+        options.folder, partial(verified, options=options), None if options.json else _lines
+    )
     for name in without_manifests(options.folder):
         problem = f"{name} is missing, or has no manifest. Copy it again, or name it alone to check it without one."
         findings[name] = {"ok": False, "problems": [problem]}

@@ -28,10 +28,14 @@ def attempts_at(
 ) -> list[Attempt[T]]:
     """`choose` gives the smallest choice whose predicted KL is at most the given one, with that prediction."""
     made: list[Attempt[T]] = []
-    while len(made) < SOLVES and not any(NEAR_ENOUGH * bound <= each.scored <= bound for each in made):
+    while len(made) < SOLVES and not any(
+        NEAR_ENOUGH * bound <= each.scored <= bound for each in made
+    ):
         # If all so far have missed, the last one must not.
         is_last_chance = len(made) == SOLVES - 1 and not any(each.scored <= bound for each in made)
-        choice, predicted = choose(_prediction_for((LAST_AIM if is_last_chance else AIM) * bound, made))
+        choice, predicted = choose(
+            _prediction_for((LAST_AIM if is_last_chance else AIM) * bound, made)
+        )
         if any(each.choice == choice for each in made):
             if any(each.scored <= bound for each in made):
                 break
@@ -50,6 +54,12 @@ def _prediction_for(kl: float, made: Sequence[Attempt[T]]) -> float:
     near, far, power = by_distance[0], by_distance[-1], 1.0
     if near.predicted != far.predicted:
         power = math.log(near.scored / far.scored) / math.log(near.predicted / far.predicted)
-    if 0 < power < FLAT and kl < near.scored:  # a straight line sees an error that no choice removes, as a KV cache's
-        return near.predicted + (kl - near.scored) * (near.predicted - far.predicted) / (near.scored - far.scored)
-    return float(near.predicted * (kl / near.scored) ** (1 / min(max(power, FLAT), 2)))  # noise can give any power
+    if (
+        0 < power < FLAT and kl < near.scored
+    ):  # a straight line sees an error that no choice removes, as a KV cache's
+        return near.predicted + (kl - near.scored) * (near.predicted - far.predicted) / (
+            near.scored - far.scored
+        )
+    return float(
+        near.predicted * (kl / near.scored) ** (1 / min(max(power, FLAT), 2))
+    )  # noise can give any power

@@ -51,14 +51,18 @@ class Search:
         """What the named engine is known to load or, without one, each engine that loads the usual 4 bits."""
         menu, model = self.menu, model_of(self.store)
         units = [
-            u for u in menu.units(self.store) if u.weights[0] not in self.excluded and any(map(u.fits, menu.encodings))
+            u
+            for u in menu.units(self.store)
+            if u.weights[0] not in self.excluded and any(map(u.fits, menu.encodings))
         ]
         if not menu.may_keep_tables_float:  # its engines take all that it holds
             return {unit: _offered(unit, [*filter(unit.fits, menu.encodings)]) for unit in units}
         kinds = {info: kind_of(stored) for stored in model.table.stored for info in stored.weights}
         layers = [unit for unit in units if unit.weights[0].layer is not None]
         four_bits = [each for each in menu.encodings if each.grid == Grid("int", 4)]
-        usual: dict[Unit, Encoding] = {u: next(filter(u.fits, [*four_bits[:0:-1], four_bits[0]])) for u in layers}
+        usual: dict[Unit, Encoding] = {
+            u: next(filter(u.fits, [*four_bits[:0:-1], four_bits[0]])) for u in layers
+        }
         readers = set(self._loaders(usual))
 
         @cache
@@ -66,7 +70,9 @@ class Search:
             return ENGINES[engine].knows(self.format.name, kind, form_of(encoding), model.text_type)
 
         def is_known(unit: Unit, encoding: Encoding) -> bool:
-            return unit.fits(encoding) and all(knows(name, kinds[unit.weights[0]], encoding) for name in readers)
+            return unit.fits(encoding) and all(
+                knows(name, kinds[unit.weights[0]], encoding) for name in readers
+            )
 
         def loading(some: Sequence[Unit], encoding: Encoding) -> set[str]:
             """Limits depend on shapes and on the other layers, which only planning the files tells."""
@@ -83,19 +89,32 @@ class Search:
             if mixing := loading(experts[:1], replace(usual[experts[0]], grid=Grid("int", 8))):
                 readers = mixing
             else:
-                together = Unit("*.experts.*", tuple(members for unit in experts for members in unit.sets))
+                together = Unit(
+                    "*.experts.*", tuple(members for unit in experts for members in unit.sets)
+                )
                 layers = [*(unit for unit in layers if unit not in experts), together]
         found: dict[Unit, list[Encoding | None]] = {
-            unit: [each for each in allowed if is_known(unit, each)] or [usual[unit]] for unit in layers
+            unit: [each for each in allowed if is_known(unit, each)] or [usual[unit]]
+            for unit in layers
         }
-        tables = [unit for unit in units if unit not in usual and loading([unit], four_bits[0]) == readers]
-        return found | {unit: [None, *(each for each in allowed if is_known(unit, each))] for unit in tables}
+        tables = [
+            unit for unit in units if unit not in usual and loading([unit], four_bits[0]) == readers
+        ]
+        return found | {
+            unit: [None, *(each for each in allowed if is_known(unit, each))] for unit in tables
+        }
 
     def _on_trial(self, floats: Store, choice: Choice) -> tuple[Store, Destination]:
         """Ready to be written. No weight is read."""
         store, ctx = floats.copy(), self.ctx.on_trial()
         FLOAT_MODEL.set(store, FloatModel(floats, ctx))
-        sets = {some: each for unit, each in choice.items() if each for some in unit.sets if some[0].weight in store}
+        sets = {
+            some: each
+            for unit, each in choice.items()
+            if each
+            for some in unit.sets
+            if some[0].weight in store
+        }
         store |= self.menu.plain.quantize(store.copy(), ctx, sets)
         self.kv.apply(store, lambda: Peaks(attention=True).plan(floats, ctx))
         self.format.shard(store, ctx, self.parallel)
@@ -106,13 +125,20 @@ class Search:
         model = model_of(self.store)
         table = model.table.with_one_expert()
         others = model.table.shapes.keys() - table.shapes.keys()
-        store = Store({name: entry for name, entry in self.store.items() if name not in others}, self.store.facts)
+        store = Store(
+            {name: entry for name, entry in self.store.items() if name not in others},
+            self.store.facts,
+        )
         MODEL.set(store, replace(model, table=table))
         return store
 
     def _loaders(self, choice: Choice) -> list[str]:
         """The engines that are known to load it."""
-        return loaders(write_checkpoint(self.format, *self._on_trial(self._with_one_expert, choice), self.engine))
+        return loaders(
+            write_checkpoint(
+                self.format, *self._on_trial(self._with_one_expert, choice), self.engine
+            )
+        )
 
     def size_of(self, choice: Choice) -> int:
         """Of the weight files, to the byte."""
@@ -141,7 +167,9 @@ class Search:
         while high - low > high // 2000:
             middle = (low + high) // 2
             low, high = (
-                (low, middle) if self.predicted(costs, self._within(costs, middle)) <= kl else (middle + 1, high)
+                (low, middle)
+                if self.predicted(costs, self._within(costs, middle)) <= kl
+                else (middle + 1, high)
             )
         return self._within(costs, high)
 
@@ -152,13 +180,25 @@ class Search:
         for unit, options in self.options.items():
             sizes = [self._bytes({unit: option}) for option in options]
             smallest, largest = sorted(self._bytes({unit: end[unit]}) for end in ends)
-            worthwhile = [options[index] for index in undominated(list(zip(sizes, costs[unit.pattern], strict=True)))]
-            likely[unit] = [option for option in worthwhile if smallest <= self._bytes({unit: option}) <= largest]
+            worthwhile = [
+                options[index]
+                for index in undominated(list(zip(sizes, costs[unit.pattern], strict=True)))
+            ]
+            likely[unit] = [
+                option
+                for option in worthwhile
+                if smallest <= self._bytes({unit: option}) <= largest
+            ]
         count = max(map(len, likely.values()))
-        return [{unit: own[number % len(own)] for unit, own in likely.items()} for number in range(count)]
+        return [
+            {unit: own[number % len(own)] for unit, own in likely.items()}
+            for number in range(count)
+        ]
 
     def predicted(self, costs: Costs, choice: Choice) -> float:
-        return sum(costs[unit.pattern][self.options[unit].index(each)] for unit, each in choice.items())
+        return sum(
+            costs[unit.pattern][self.options[unit].index(each)] for unit, each in choice.items()
+        )
 
     @cached_property
     def guessed_costs(self) -> Costs:
@@ -166,7 +206,9 @@ class Search:
         costs = {}
         for unit, options in self.options.items():
             count = weight_count(unit.sets)
-            costs[unit.pattern] = [count * 4 ** (-8 * self._bytes({unit: each}) / count) for each in options]
+            costs[unit.pattern] = [
+                count * 4 ** (-8 * self._bytes({unit: each}) / count) for each in options
+            ]
         return costs
 
     def measured_costs(self, on: Search | None = None) -> Work[Costs]:
@@ -181,15 +223,23 @@ class Search:
                 return [0.0]
             is_head_too = unit.weights == [table.embedding] and is_tied(self.store)
             infos = [*unit.weights, *([table.head] if is_head_too and table.head else [])]
-            costs = iter(rounding_costs(store, known.result(), infos, [each for each in options if each], self.parts))
+            costs = iter(
+                rounding_costs(
+                    store, known.result(), infos, [each for each in options if each], self.parts
+                )
+            )
             return [next(costs) if each else 0.0 for each in options]
 
         def measure() -> Costs:
             asked = [(unit.pattern, options) for unit, options in self.options.items()]
-            with ctx.key("costs", asked, "rows" in self.parts, is_tied(self.store)).opened(samples.digest()) as cached:
+            with ctx.key("costs", asked, "rows" in self.parts, is_tied(self.store)).opened(
+                samples.digest()
+            ) as cached:
                 if not (part := cached.get("costs")):
                     part = cached.put(
-                        "costs", {}, {unit.pattern: of(unit, each) for unit, each in self.options.items()}
+                        "costs",
+                        {},
+                        {unit.pattern: of(unit, each) for unit, each in self.options.items()},
                     )
             return dict(part.notes)
 
@@ -197,11 +247,17 @@ class Search:
 
     def _within(self, costs: Costs, room: float) -> Choice:
         items = [
-            [(self._bytes({unit: each}), cost) for each, cost in zip(options, costs[unit.pattern], strict=True)]
+            [
+                (self._bytes({unit: each}), cost)
+                for each, cost in zip(options, costs[unit.pattern], strict=True)
+            ]
             for unit, options in self.options.items()
         ]
         chosen = cheapest(items, room)
-        return {unit: options[index] for (unit, options), index in zip(self.options.items(), chosen, strict=True)}
+        return {
+            unit: options[index]
+            for (unit, options), index in zip(self.options.items(), chosen, strict=True)
+        }
 
     def _bytes(self, choice: Choice) -> int:
         width = model_of(self.store).dtype.itemsize
@@ -216,4 +272,6 @@ def _offered(unit: Unit, fitting: Sequence[Encoding]) -> list[Encoding | None]:
     """What cannot be measured gets the finest encoding or, if it is a table and so large, the finest under 8 bits."""
     if unit.is_measured:
         return [*fitting]
-    return [[each for each in fitting if each.grid.bits < 8 or unit.weights[0].kind != "embedding"][-1]]
+    return [
+        [each for each in fitting if each.grid.bits < 8 or unit.weights[0].kind != "embedding"][-1]
+    ]

@@ -19,7 +19,9 @@ KL_EXPONENT = -0.12
 class Demand:
     """Of a model, on its calibration text."""
 
-    inputs: float  # the tokens that it takes for every linear layer to see one for each of its inputs
+    inputs: (
+        float  # the tokens that it takes for every linear layer to see one for each of its inputs
+    )
     weights: float  # that a token goes through
 
     def enough(self, length: int) -> int:

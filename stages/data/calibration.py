@@ -41,7 +41,9 @@ class Data:
     cache_dir: Location = None
     pictures: CountOrZero | Literal["auto"] = "auto"
 
-    def plan(self, model: TextModel, sight: Sight, ctx: Context, usual_length: int, demand: Demand) -> Samples:
+    def plan(
+        self, model: TextModel, sight: Sight, ctx: Context, usual_length: int, demand: Demand
+    ) -> Samples:
         """Checks what it can. It reads no data, but to count the pictures of a model that sees them."""
         whole = Sampler.of(model, 1, self.seq_len, usual_length, "data")
         enough, affordable = demand.enough(whole.length), demand.affordable(whole.length)
@@ -65,21 +67,29 @@ class Data:
         for source, count in zip(named, counts, strict=True):
             supplies.append(pictures.of_source(source, count, seed) if source else None)
         if None in named and not pictures.has_own:
-            pictures.drawn(shipped.CALIBRATION, math.ceil(DRAWN_SHARE * counts[named.index(None)]), ctx.seed)
+            pictures.drawn(
+                shipped.CALIBRATION, math.ceil(DRAWN_SHARE * counts[named.index(None)]), ctx.seed
+            )
 
         def draw() -> list[Sample]:
             by_source = []
             for source, count, supply in zip(named, counts, supplies, strict=True):
                 if not (supply and supply.lacks_text):
                     sampler = replace(whole, count=count, seed=seed, changes={}, sees=pictures.sees)
-                    by_source.append(_of_source(source, sampler, ctx) if source else self._of_shipped(sampler, ctx))
+                    by_source.append(
+                        _of_source(source, sampler, ctx)
+                        if source
+                        else self._of_shipped(sampler, ctx)
+                    )
             of_text = [sample for turn in zip_longest(*by_source) for sample in turn if sample]
             with_pictures = [sample for supply in pictures.supplies for sample in supply.samples()]
             pictures.finish(len(with_pictures))
             return of_text + with_pictures
 
         without_text = (
-            count for count, supply in zip(counts, supplies, strict=True) if supply and supply.is_known_to_lack_text
+            count
+            for count, supply in zip(counts, supplies, strict=True)
+            if supply and supply.is_known_to_lack_text
         )
         return Samples(
             Work("read data", draw),
@@ -97,7 +107,9 @@ class Data:
         if len(samples) < sampler.count:
             if self.samples != "auto":
                 _warn_of_variations(len(samples), ctx)
-            ctx.report.details[VARIED] = [f"past the first {len(samples)} samples of the shipped text"]
+            ctx.report.details[VARIED] = [
+                f"past the first {len(samples)} samples of the shipped text"
+            ]
             samples += variations(samples, sampler.count - len(samples), sampler)
         if REFUSED in sampler.changes:  # the other changes are what the corpus is made for
             ctx.warn(f"The shipped text holds chats. {REFUSED}.")

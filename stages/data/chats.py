@@ -34,9 +34,13 @@ def cleaned(chat: Chat, room: int, where: str) -> Chat:
             raise UserError(f"{where} has a message without a role and a text as content.")
         role = role.strip().lower()
         if room > 0:
-            rest = {key: value for key, value in message.items() if value is not None}  # tables fill gaps with null
+            rest = {
+                key: value for key, value in message.items() if value is not None
+            }  # tables fill gaps with null
             calls = {"tool_calls": parsed_tools(rest["tool_calls"])} if "tool_calls" in rest else {}
-            messages.append(rest | calls | {"role": _ROLES.get(role, role), "content": content[:room]})
+            messages.append(
+                rest | calls | {"role": _ROLES.get(role, role), "content": content[:room]}
+            )
             room -= _TURN if role == "system" and len(messages) == 1 else len(content) + _TURN
     return Chat(messages, parsed_tools(chat.tools) or None)
 
@@ -75,20 +79,35 @@ def without_tools(chat: Chat) -> Chat:
     def as_lines(values: Any) -> list[str]:
         return list(map(as_json, values if isinstance(values, list) else [values]))
 
-    turns = [("system", "\n".join(["You can call these tools:", *as_lines(chat.tools)]))] if chat.tools else []
+    turns = (
+        [("system", "\n".join(["You can call these tools:", *as_lines(chat.tools)]))]
+        if chat.tools
+        else []
+    )
     for message in chat.messages:
         role = message["role"] if message["role"] in ("system", "assistant") else "user"
-        turns += [(role, text) for text in (message["content"], *as_lines(message.get("tool_calls", []))) if text]
+        turns += [
+            (role, text)
+            for text in (message["content"], *as_lines(message.get("tool_calls", [])))
+            if text
+        ]
     return _merged(turns)
 
 
 def without_system(chat: Chat) -> Chat:
     """The user says what the system prompt did. Tools become text too."""
     messages = without_tools(chat).messages
-    return _merged([("assistant" if each["role"] == "assistant" else "user", each["content"]) for each in messages])
+    return _merged(
+        [
+            ("assistant" if each["role"] == "assistant" else "user", each["content"])
+            for each in messages
+        ]
+    )
 
 
 def _merged(turns: list[tuple[str, str]]) -> Chat:
     """Many templates want the roles to alternate."""
     runs = groupby(turns, key=lambda turn: turn[0])
-    return Chat([{"role": role, "content": "\n\n".join(text for _, text in run)} for role, run in runs])
+    return Chat(
+        [{"role": role, "content": "\n\n".join(text for _, text in run)} for role, run in runs]
+    )

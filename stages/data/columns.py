@@ -15,7 +15,11 @@ from stages.data.chats import Chat
 from stages.data.picture_rows import is_picture_column, with_pictures
 
 USUAL = ("text", "messages", "input_ids", "article", "sentence", "content", "conversations")
-_USUAL_PARTS = (("instruction", "input", "output"), ("instruction", "output"), ("prompt", "completion"))
+_USUAL_PARTS = (
+    ("instruction", "input", "output"),
+    ("instruction", "output"),
+    ("prompt", "completion"),
+)
 ROWS_TOGETHER = 64  # that are read at a time from a columnar file. Each may hold pictures
 _BESIDE = ("attention_mask", "tools")  # these say how to read the chosen column
 
@@ -36,7 +40,11 @@ class Columns:
 
         def spelled(wanted: str) -> list[str]:
             alike = [name for name in names if name.strip().lower() == wanted.lower()]
-            return [name for name in alike if name == wanted] if self.asked and wanted in alike else alike
+            return (
+                [name for name in alike if name == wanted]
+                if self.asked and wanted in alike
+                else alike
+            )
 
         if not self.asked and (usual := [name for name in names if name.strip().lower() in USUAL]):
             return [(name,) for name in usual]
@@ -57,7 +65,11 @@ class Columns:
 
     def undecided(self, names: Sequence[str], source: str) -> UserError:
         asked = listed(self.asked, "and")
-        problem = f"has no single column {asked}" if self.asked else "does not make clear which column to read"
+        problem = (
+            f"has no single column {asked}"
+            if self.asked
+            else "does not make clear which column to read"
+        )
         options = listed((repr(name[:40]) for name in names), limit=12)
         return UserError(
             f"{source} {problem}. Set {self.key}.column to {options}, or to a list to join, or name one text."
@@ -80,15 +92,25 @@ class Columns:
             elif any(value is not None for value in record.values()):
                 chosen = chosen or self.choose(list(record), source)
                 if not record.keys() & set(chosen):
-                    raise UserError(f"{row} has no {chosen[0]}, as earlier rows do. Add it, or drop the row.")
+                    raise UserError(
+                        f"{row} has no {chosen[0]}, as earlier rows do. Add it, or drop the row."
+                    )
                 example = _example(record, chosen, row)
-                yield with_pictures(example, record, folder, row) if isinstance(example, Chat) else example
+                yield (
+                    with_pictures(example, record, folder, row)
+                    if isinstance(example, Chat)
+                    else example
+                )
 
     def of_dataset(self, dataset: Any, source: str) -> Iterator[Any]:
         dataset = dataset.select_columns(self.needed(dataset.column_names, source))
         _leave_pictures_unopened(dataset.info.features)
         batches = dataset.iter(ROWS_TOGETHER)
-        records = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
+        records = (
+            dict(zip(batch, row, strict=True))
+            for batch in batches
+            for row in zip(*batch.values(), strict=True)
+        )
         return self.of_records(records, source)
 
 
@@ -117,8 +139,14 @@ def _example(record: Mapping[str, Any], chosen: Sequence[str], where: str) -> An
     if all(isinstance(item, dict) for item in items):
         return Chat(items, record.get("tools"))
     if isinstance(mask, list) and len(mask) != len(items):
-        raise UserError(f"{where} has {len(items)} token ids and an attention_mask of {len(mask)}. Tokenize it again.")
-    return [item for item, kept in zip(items, mask, strict=True) if kept] if isinstance(mask, list) else items
+        raise UserError(
+            f"{where} has {len(items)} token ids and an attention_mask of {len(mask)}. Tokenize it again."
+        )
+    return (
+        [item for item, kept in zip(items, mask, strict=True) if kept]
+        if isinstance(mask, list)
+        else items
+    )
 
 
 def of_cell(cell: str) -> Any:
@@ -126,6 +154,8 @@ def of_cell(cell: str) -> Any:
     if cell.startswith("["):
         with suppress(ValueError):
             items = json.loads(cell)
-            if (len(items) > 1 and all(type(n) is int for n in items)) or (items and isinstance(items[0], dict)):
+            if (len(items) > 1 and all(type(n) is int for n in items)) or (
+                items and isinstance(items[0], dict)
+            ):
                 return items
     return cell

@@ -43,11 +43,17 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         if self.enabled is False and self.max_kl is not None:
-            raise UserError("evaluate.max_kl needs a score. Leave it out, or leave out evaluate.enabled=false.")
+            raise UserError(
+                "evaluate.max_kl needs a score. Leave it out, or leave out evaluate.enabled=false."
+            )
         if self.adapter and not self.reference:
-            raise UserError("evaluate.adapter is merged into evaluate.reference. Name its base there.")
+            raise UserError(
+                "evaluate.adapter is merged into evaluate.reference. Name its base there."
+            )
         if self.seq_len == 1:
-            raise UserError("evaluate.seq_len must be 2 or more, so that there is a token to predict.")
+            raise UserError(
+                "evaluate.seq_len must be 2 or more, so that there is a token to predict."
+            )
 
     @property
     def is_asked_for(self) -> bool:
@@ -57,14 +63,20 @@ class Evaluation:
 
     def plan(self, model: TextModel, sight: Sight, ctx: Context) -> Samples:
         """Checks what it can. It reads no data, but to count the pictures of a model that sees them."""
-        usual = Sampler.of(model, self.samples or USUAL_SAMPLES, self.seq_len, USUAL_LENGTH, "evaluate")
+        usual = Sampler.of(
+            model, self.samples or USUAL_SAMPLES, self.seq_len, USUAL_LENGTH, "evaluate"
+        )
         named = sources(self.path, self.column, self.separator, Selection("test"), ctx, "evaluate")
         kinds, longest = _kinds(named), max(usual.length, min(LONGEST_CHAT, model.positions))
         of_shipped = self.samples or shipped.usual_scored_samples(usual.length)
         counts = {kind: usual.count if source else of_shipped for kind, source in kinds.items()}
         ctx.remote += [shipped.digest(shipped.HELD_OUT)] if None in kinds.values() else []
         pictures = PicturePlan(sight, model.positions, self.pictures, ctx, "evaluate")
-        supplies = {kind: pictures.of_source(source, usual.count, None) for kind, source in kinds.items() if source}
+        supplies = {
+            kind: pictures.of_source(source, usual.count, None)
+            for kind, source in kinds.items()
+            if source
+        }
         drawn = None
         if None in kinds.values() and PICTURES not in kinds:
             drawn = pictures.drawn(shipped.HELD_OUT, DRAWN_PICTURES, seed=0)
@@ -73,28 +85,42 @@ class Evaluation:
             found = {}
             for kind, source in kinds.items():
                 name = f"evaluate.path={source.path if source else shipped.MIXED}"
-                sampler = replace(usual, count=counts[kind], source=name, is_for_scoring=True, changes={})
+                sampler = replace(
+                    usual, count=counts[kind], source=name, is_for_scoring=True, changes={}
+                )
                 if source:
                     sampler = replace(sampler, longest_chat=longest, cut_off=[], sees=pictures.sees)
                     found[kind] = _of_source(source, sampler, supplies[kind], ctx)
                 else:
                     found[kind] = shipped.held_out_samples(sampler, kind)
-            short = [kind for kind, source in kinds.items() if not source and len(found[kind]) < (self.samples or 0)]
+            short = [
+                kind
+                for kind, source in kinds.items()
+                if not source and len(found[kind]) < (self.samples or 0)
+            ]
             if short:
                 tokens = sum(len(sample.ids) for kind in short for sample in found[kind])
                 ctx.warn(
                     f"evaluate.samples asks for more {listed(short, 'and')} than ships with quantkiln, so all of it is "
                     f"used: {tokens:,} tokens. Add yours with 'evaluate.path=[{shipped.MIXED},FILE]'."
                 )
-            samples = [replace(sample, kind=kind) for kind, some in found.items() for sample in some]
+            samples = [
+                replace(sample, kind=kind) for kind, some in found.items() for sample in some
+            ]
             samples += drawn.samples() if drawn else []
             pictures.finish(sum(bool(sample.pictures) for sample in samples))
             return samples
 
         # The last chat of each kind is taken whole, though it may be more than is still asked for.
-        with_text = [kind for kind in kinds if not ((supply := supplies.get(kind)) and supply.is_known_to_lack_text)]
+        with_text = [
+            kind
+            for kind in kinds
+            if not ((supply := supplies.get(kind)) and supply.is_known_to_lack_text)
+        ]
         with_chats = sum(source.may_hold_chats for kind in with_text if (source := kinds[kind]))
-        most_tokens = sum(counts[kind] for kind in with_text) * usual.length + with_chats * (longest - usual.length)
+        most_tokens = sum(counts[kind] for kind in with_text) * usual.length + with_chats * (
+            longest - usual.length
+        )
         length = longest if with_chats else usual.length
         texts = self.path, self.samples, self.seq_len, self.column, self.separator, self.pictures
         return Samples(
@@ -107,7 +133,9 @@ class Evaluation:
         )
 
 
-def _of_source(source: Source, sampler: Sampler, pictures: SourcePictures | None, ctx: Context) -> list[Sample]:
+def _of_source(
+    source: Source, sampler: Sampler, pictures: SourcePictures | None, ctx: Context
+) -> list[Sample]:
     samples = []
     if not (pictures and pictures.lacks_text):
         samples = source.draw(sampler)
@@ -115,7 +143,9 @@ def _of_source(source: Source, sampler: Sampler, pictures: SourcePictures | None
     if pictures:
         samples += [sample for sample in pictures.samples() if any(sample.scored)]
     if not samples:
-        raise UserError(f"{sampler.source} holds no answers to score. Add the assistant's turns to its chats.")
+        raise UserError(
+            f"{sampler.source} holds no answers to score. Add the assistant's turns to its chats."
+        )
     return samples
 
 
@@ -137,7 +167,9 @@ def _kinds(named: list[Source | None]) -> dict[str, Source | None]:
 def _by_file(source: Source | None) -> Iterator[tuple[str, Source | None]]:
     if source is None:
         yield from dict.fromkeys(shipped.SHARES).items()
-    elif not source.files or kind_of(source.files[0]) == ".arrow":  # one dataset, on the Hub or saved from it
+    elif (
+        not source.files or kind_of(source.files[0]) == ".arrow"
+    ):  # one dataset, on the Hub or saved from it
         yield Path(source.path).absolute().name, source
     else:
         for file in source.files:

@@ -35,16 +35,26 @@ def is_of_split(path: Path, split: str) -> bool:
 def data_files(path: Path, pattern: str | None, key: str) -> list[Path]:
     """The file, or those of a folder that match the pattern."""
     inside = [
-        file for file in listing(path, "**/*") if not any(p.startswith(".") for p in file.relative_to(path).parts)
+        file
+        for file in listing(path, "**/*")
+        if not any(p.startswith(".") for p in file.relative_to(path).parts)
     ]
     files = [file for file in inside or [path] if file.is_file() and kind_of(file)]
     if (
         pattern
         and inside
-        and not (files := [file for file in files if fnmatchcase(file.relative_to(path).as_posix(), pattern)])
+        and not (
+            files := [
+                file for file in files if fnmatchcase(file.relative_to(path).as_posix(), pattern)
+            ]
+        )
     ):
-        raise UserError(f"{key}.files={pattern} matches no data file in {path}. Correct it, or set it to null.")
-    if any(kind_of(file) == ".arrow" for file in files):  # what save_to_disk wrote; its JSON files are no data
+        raise UserError(
+            f"{key}.files={pattern} matches no data file in {path}. Correct it, or set it to null."
+        )
+    if any(
+        kind_of(file) == ".arrow" for file in files
+    ):  # what save_to_disk wrote; its JSON files are no data
         files = [file for file in files if kind_of(file) == ".arrow"]
     if not files:
         raise UserError(
@@ -95,7 +105,11 @@ def _whole_lines(file: IO[str], path: Path) -> Iterator[str]:
 def _json(path: Path, columns: Columns) -> Iterator[Any]:
     """One value on each line, or one array for the whole file, under either extension."""
     with _open(path) as file:
-        lines = ((number, line) for number, line in enumerate(_whole_lines(file, path), 1) if not line.isspace())
+        lines = (
+            (number, line)
+            for number, line in enumerate(_whole_lines(file, path), 1)
+            if not line.isspace()
+        )
         head = list(islice(lines, 2))
         try:
             first = json.loads(head[0][1]) if head else None
@@ -105,7 +119,11 @@ def _json(path: Path, columns: Columns) -> Iterator[Any]:
         if len(head) > 1:
             records = (_parsed(number, line) for number, line in chain(head, lines))
         else:
-            records = iter(first if isinstance(first, list) and not all(type(n) is int for n in first) else [first])
+            records = iter(
+                first
+                if isinstance(first, list) and not all(type(n) is int for n in first)
+                else [first]
+            )
         yield from columns.of_records(records, str(path))
 
 
@@ -138,7 +156,9 @@ def _columnar(path: Path, columns: Columns) -> Iterator[Any]:
             table = pyarrow.parquet.ParquetFile(file)
             names = columns.needed(table.schema_arrow.names, str(path))
             batches = table.iter_batches(ROWS_TOGETHER, columns=names)
-        yield from columns.of_records((row for batch in batches for row in batch.select(names).to_pylist()), str(path))
+        yield from columns.of_records(
+            (row for batch in batches for row in batch.select(names).to_pylist()), str(path)
+        )
 
 
 _READERS: dict[str, Callable[[Path, Columns], Iterator[Any]]] = {

@@ -9,7 +9,13 @@ from typing import Literal
 
 from pipeline.context import Context
 from pipeline.errors import UserError
-from stages.data.picture_samples import DrawnPictures, PictureSampler, Processor, SourcePictures, without_pictures
+from stages.data.picture_samples import (
+    DrawnPictures,
+    PictureSampler,
+    Processor,
+    SourcePictures,
+    without_pictures,
+)
 from stages.data.samples import PictureAmount
 from stages.data.source import Source
 
@@ -19,8 +25,12 @@ class Sight:
     """What a job's model can do with pictures."""
 
     has_tower: bool = False
-    processor: Processor | None = None  # None if the model's folder lacks it, or if quantkiln does not know its family
-    is_written_blind: Callable[[], bool] = bool  # whether each of the job's checkpoints leaves the tower out
+    processor: Processor | None = (
+        None  # None if the model's folder lacks it, or if quantkiln does not know its family
+    )
+    is_written_blind: Callable[[], bool] = (
+        bool  # whether each of the job's checkpoints leaves the tower out
+    )
 
 
 @dataclass
@@ -35,7 +45,9 @@ class PicturePlan:
     def __post_init__(self) -> None:
         if self.asked not in ("auto", 0) and not self.sight.processor:
             lack = "processor that quantkiln can use" if self.sight.has_tower else "vision tower"
-            raise UserError(f"{self.key}.pictures={self.asked}, and this model has no {lack}. Leave it out.")
+            raise UserError(
+                f"{self.key}.pictures={self.asked}, and this model has no {lack}. Leave it out."
+            )
 
     @property
     def sees(self) -> bool:
@@ -44,13 +56,20 @@ class PicturePlan:
     @property
     def has_own(self) -> bool:
         """Whether the user's files have pictures."""
-        return any(isinstance(supply, SourcePictures) and supply.is_known_to_have_some for supply in self.supplies)
+        return any(
+            isinstance(supply, SourcePictures) and supply.is_known_to_have_some
+            for supply in self.supplies
+        )
 
     def of_source(self, source: Source, usual: int, seed: int | None) -> SourcePictures | None:
         if not (self.sight.processor and self.sees):
             return None
         supply = SourcePictures(
-            PictureSampler(self.sight.processor, self.positions), source, self._count(usual), seed, self.ctx
+            PictureSampler(self.sight.processor, self.positions),
+            source,
+            self._count(usual),
+            seed,
+            self.ctx,
         )
         supply.declare()
         self.supplies.append(supply)
@@ -83,7 +102,9 @@ class PicturePlan:
         if any(isinstance(supply, DrawnPictures) for supply in self.supplies):
             return  # it has said why
         if self.sight.processor:
-            remedy = f"Add chats with pictures to {self.key}.path, or add mixed to it for drawn ones."
+            remedy = (
+                f"Add chats with pictures to {self.key}.path, or add mixed to it for drawn ones."
+            )
         else:
             remedy = "Its folder has no processor that quantkiln can use."
         self.ctx.warn(f"{without_pictures(self.key)} {remedy}")

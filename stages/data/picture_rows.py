@@ -26,7 +26,9 @@ class PictureChat:
     chat: Chat  # with PICTURE in its text where each one stands
     pictures: tuple[Picture, ...]
     row: str
-    may_be_tiled: bool = True  # as some processors scale even a small picture up, to cut it into many
+    may_be_tiled: bool = (
+        True  # as some processors scale even a small picture up, to cut it into many
+    )
 
 
 @dataclass(frozen=True)
@@ -59,14 +61,22 @@ class PictureRow:
             messages.append(message | {"content": text})
         chat = cleaned(Chat(messages, self.chat.tools), sys.maxsize, self.row)
         if unplaced:
-            question = next((message for message in chat.messages if message["role"] == "user"), None)
+            question = next(
+                (message for message in chat.messages if message["role"] == "user"), None
+            )
             if values:
-                raise UserError(f"{self.row} has more pictures than places for them. Mark each place with <image>.")
+                raise UserError(
+                    f"{self.row} has more pictures than places for them. Mark each place with <image>."
+                )
             if question is None:
-                raise UserError(f"{self.row} has a picture, and no message with the role user to put it in. Add one.")
+                raise UserError(
+                    f"{self.row} has a picture, and no message with the role user to put it in. Add one."
+                )
             question["content"] = PICTURE * len(unplaced) + question["content"]
             values = unplaced
-        return PictureChat(chat, tuple(Picture.of(value, self.folder, self.row) for value in values), self.row)
+        return PictureChat(
+            chat, tuple(Picture.of(value, self.folder, self.row) for value in values), self.row
+        )
 
     def _pieces(self, content: Any) -> Iterator[str | Mapping[str, Any]]:
         """A message's texts and its picture parts, in order."""
@@ -76,7 +86,9 @@ class PictureRow:
                 continue
             text = part.get("text") if isinstance(part, dict) else part
             if not isinstance(text, str):
-                raise UserError(f"{self.row} has a part that is neither text nor a picture. Remove it.")
+                raise UserError(
+                    f"{self.row} has a part that is neither text nor a picture. Remove it."
+                )
             first, *others = _PLACEHOLDER.split(text)
             yield first
             for after_picture in others:
@@ -90,11 +102,15 @@ class PictureRow:
             if part.get(key):
                 return part[key]
         if not unplaced:
-            raise UserError(f"{self.row} has a place for a picture, and no picture for it. Add it to its images.")
+            raise UserError(
+                f"{self.row} has a place for a picture, and no picture for it. Add it to its images."
+            )
         return unplaced.pop(0)
 
 
-def with_pictures(chat: Chat, record: Mapping[str, Any], folder: Path, row: str) -> Chat | PictureRow:
+def with_pictures(
+    chat: Chat, record: Mapping[str, Any], folder: Path, row: str
+) -> Chat | PictureRow:
     """The chat itself, if it has none."""
     beside = []
     for name, value in record.items():

@@ -43,7 +43,9 @@ class Processor(Protocol):
 class PictureSampler:
     processor: Processor
     positions: int
-    changes: dict[str, None] = field(default_factory=dict)  # what had to be done to chats, in sentences
+    changes: dict[str, None] = field(
+        default_factory=dict
+    )  # what had to be done to chats, in sentences
 
     def sample(self, chat: PictureChat) -> Sample:
         """A chat is one sample, whatever its length."""
@@ -54,14 +56,18 @@ class PictureSampler:
         ids = inputs()["input_ids"][0].tolist()
         text_ids = self._encode(written.text)
         scored = _carried_over(written.scored(text_ids, self._encode), text_ids, ids)
-        digest = digest_of(ids, self.processor.digest, [picture.digest() for picture in chat.pictures])
+        digest = digest_of(
+            ids, self.processor.digest, [picture.digest() for picture in chat.pictures]
+        )
         return Sample(ids, scored, pictures=Pictures(digest, inputs))
 
     def amount(self, chat: PictureChat, count: int) -> PictureAmount:
         """Of that many chats like this one."""
         written = transcript(chat.chat, self.processor.tokenizer, has_pictures=True)
         one = self.processor.amount_of(self._inputs(chat, written.text))
-        return replace(one, count=count, all_tokens=count * one.all_tokens, all_patches=count * one.all_patches)
+        return replace(
+            one, count=count, all_tokens=count * one.all_tokens, all_patches=count * one.all_patches
+        )
 
     def _inputs(self, chat: PictureChat, text: str) -> dict[str, torch.Tensor]:
         images = [picture.open() for picture in chat.pictures]
@@ -70,7 +76,9 @@ class PictureSampler:
         except UserError:
             raise
         except Exception as error:  # a processor may raise anything
-            raise UserError(f"{chat.row} is refused by the model's processor: {cause(error)}.") from error
+            raise UserError(
+                f"{chat.row} is refused by the model's processor: {cause(error)}."
+            ) from error
         if (tokens := inputs["input_ids"].numel()) > self.positions:
             raise UserError(
                 f"{chat.row} makes {tokens:,} tokens with its pictures, and the model has {self.positions:,} "
@@ -79,13 +87,17 @@ class PictureSampler:
         return inputs
 
     def _encode(self, text: str) -> list[int]:
-        return list(self.processor.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+        return list(
+            self.processor.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        )
 
 
 def _carried_over(flags: list[bool], text_ids: list[int], ids: list[int]) -> list[bool]:
     """From a text's tokens to the same ones after the processor has put in those of the pictures."""
     carried = [False] * len(ids)
-    for old, new, size in SequenceMatcher(None, text_ids, ids, autojunk=False).get_matching_blocks():
+    for old, new, size in SequenceMatcher(
+        None, text_ids, ids, autojunk=False
+    ).get_matching_blocks():
         carried[new : new + size] = flags[old : old + size]
     return carried
 

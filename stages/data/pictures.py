@@ -17,7 +17,14 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MOST_PIXELS = 64_000_000
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs
+FORMATS = (
+    "PNG",
+    "JPEG",
+    "WEBP",
+    "GIF",
+    "BMP",
+    "TIFF",
+)  # Pillow hands some others to outside programs
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _INLINE = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
 
@@ -35,7 +42,9 @@ class Picture:
         if isinstance(value, bytes):
             return Picture(value, row)
         if not isinstance(value, str) or not value.strip():
-            raise UserError(f"{row} has a picture without a path or content. Add one, or drop the row.")
+            raise UserError(
+                f"{row} has a picture without a path or content. Add one, or drop the row."
+            )
         name = value.strip().removeprefix("file://")
         if inline := _INLINE.match(name):
             return Picture(_decoded(name[inline.end() :], row), row)
@@ -57,7 +66,10 @@ class Picture:
                     f"{self.row} names the picture {source}, which is not there. "
                     "A relative path starts at the data file's folder."
                 )
-            with warnings.catch_warnings(action="ignore"), Image.open(source, formats=FORMATS) as image:
+            with (
+                warnings.catch_warnings(action="ignore"),
+                Image.open(source, formats=FORMATS) as image,
+            ):
                 if image.width * image.height > MOST_PIXELS:
                     raise Image.DecompressionBombError
                 return _on_white(ImageOps.exif_transpose(image))
@@ -66,7 +78,11 @@ class Picture:
                 f"{self.row} has a picture over the limit of {MOST_PIXELS:,} pixels. Scale it down."
             ) from error
         except (OSError, SyntaxError, ValueError) as error:
-            reason = "its format is not known" if isinstance(error, Image.UnidentifiedImageError) else cause(error)
+            reason = (
+                "its format is not known"
+                if isinstance(error, Image.UnidentifiedImageError)
+                else cause(error)
+            )
             raise UserError(
                 f"{self.row} has a picture that cannot be read: {reason}. "
                 "Save it again as PNG or JPEG, or drop the row."
@@ -84,7 +100,9 @@ def _decoded(text: str, row: str) -> bytes:
     try:
         return base64.b64decode(text)
     except ValueError as error:
-        raise UserError(f"{row} has a picture whose base64 is damaged. Encode it again, or drop the row.") from error
+        raise UserError(
+            f"{row} has a picture whose base64 is damaged. Encode it again, or drop the row."
+        ) from error
 
 
 def _on_white(image: Image) -> Image:

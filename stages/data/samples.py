@@ -24,7 +24,9 @@ class Pictures:
     """Those of one sample. Their pixels are large, so they are made only while the tower runs."""
 
     digest: str  # of all that the inputs depend on
-    inputs: Callable[[], Mapping[str, torch.Tensor]]  # all of the model's, as its processor gives them
+    inputs: Callable[
+        [], Mapping[str, torch.Tensor]
+    ]  # all of the model's, as its processor gives them
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ class PictureAmount:
 @dataclass(frozen=True)
 class Sample:
     ids: list[int]
-    scored: list[bool]  # for each position, whether what it predicts counts in a score. In a chat, the assistant's
+    scored: list[
+        bool
+    ]  # for each position, whether what it predicts counts in a score. In a chat, the assistant's
     kind: str = ""
     pictures: Pictures | None = None
 
@@ -64,7 +68,10 @@ class Sample:
 
     @staticmethod
     def joined(parts: Sequence[Sample]) -> Sample:
-        return Sample([n for part in parts for n in part.ids], [flag for part in parts for flag in part.scored])
+        return Sample(
+            [n for part in parts for n in part.ids],
+            [flag for part in parts for flag in part.scored],
+        )
 
     @property
     def content(self) -> object:
@@ -76,7 +83,9 @@ class Sample:
     def runs(self, step: int) -> Iterator[int]:
         """Hashes of its runs of tokens, but for those that every chat may have, such as a system prompt."""
         starts = range(0, len(self.ids) - RUN + 1, step)
-        return (hash(tuple(self.ids[at : at + RUN])) for at in starts if all(self.scored[at : at + RUN]))
+        return (
+            hash(tuple(self.ids[at : at + RUN])) for at in starts if all(self.scored[at : at + RUN])
+        )
 
 
 @dataclass(frozen=True)
@@ -116,7 +125,10 @@ class Samples:
 
     def overlap_with(self, other: Samples) -> dict[str, float]:
         """For each kind, the share of its samples that have a run of tokens in common with the others."""
-        theirs, overlaps = {run for sample in other.drawn.result() for run in sample.runs(RUN)}, defaultdict(list)
+        theirs, overlaps = (
+            {run for sample in other.drawn.result() for run in sample.runs(RUN)},
+            defaultdict(list),
+        )
         pictured = {sample.pictures.digest for sample in other.drawn.result() if sample.pictures}
         for sample in self.drawn.result():
             is_same = bool(sample.pictures and sample.pictures.digest in pictured)
@@ -135,7 +147,9 @@ class Samples:
         """A sample with pictures is a batch by itself."""
         drawn = self.drawn.result()
         of_text = [place for place, sample in enumerate(drawn) if not sample.pictures]
-        batches = batched([len(drawn[place].ids) for place in of_text], BATCH_TOKENS[ctx.device.type])
+        batches = batched(
+            [len(drawn[place].ids) for place in of_text], BATCH_TOKENS[ctx.device.type]
+        )
         together = [[of_text[number] for number in batch] for batch in batches]
         alone = [[place] for place, sample in enumerate(drawn) if sample.pictures]
         return together + alone
@@ -143,17 +157,24 @@ class Samples:
     def batches(self, ctx: Context) -> dict[int, torch.Tensor]:
         """This process's batches, each as token ids [samples, length]."""
         drawn = self.drawn.result()
-        return {number: torch.tensor([drawn[at].ids for at in places]) for number, places in self.members(ctx).items()}
+        return {
+            number: torch.tensor([drawn[at].ids for at in places])
+            for number, places in self.members(ctx).items()
+        }
 
 
 SAMPLES = Fact[Samples]("samples", "calibrate")
-MEASURED = Fact[bool]("measured", "quantize")  # by a scheme that takes samples, even if no value depends on them
+MEASURED = Fact[bool](
+    "measured", "quantize"
+)  # by a scheme that takes samples, even if no value depends on them
 
 
 def samples_behind(store: Store) -> Samples | None:
     """The samples, if any of the store's tensors depends on them."""
     samples, decided = SAMPLES.get(store), DECIDED.get(store)
-    if samples and samples.drawn in upstream([*store.values(), *(decided.works if decided else ())]):
+    if samples and samples.drawn in upstream(
+        [*store.values(), *(decided.works if decided else ())]
+    ):
         return samples
     return None
 

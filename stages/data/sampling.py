@@ -19,7 +19,9 @@ from stages.data.picture_rows import PictureRow
 from stages.data.samples import Sample
 from stages.data.templates import shared_length, transcript
 
-CHARACTERS = 16  # per token: more than real text takes, so that this much of a row always fills a window
+CHARACTERS = (
+    16  # per token: more than real text takes, so that this much of a row always fills a window
+)
 MOST_OVERFLOW = 16  # times the tokens that are asked for: no more chats are read in the hope of a useful beginning
 REMEMBERED_CHATS = 16  # that a chat's opening is compared with
 SHORTENED = "They share a long opening, such as a system prompt, so all but the first have only its two ends"
@@ -51,17 +53,29 @@ class Sampler:
     seed: int | None = None  # None keeps the rows' order
     source: str = ""
     is_for_scoring: bool = False  # so that a window in which nothing is scored is of no use
-    changes: dict[str, None] = field(default_factory=dict)  # what had to be done to chats, in sentences
-    longest_chat: int | None = None  # if given, a chat is a sample of its own, of up to so many tokens
-    cut_off: list[int] = field(default_factory=list)  # and this has the tokens that each longer sample lost
+    changes: dict[str, None] = field(
+        default_factory=dict
+    )  # what had to be done to chats, in sentences
+    longest_chat: int | None = (
+        None  # if given, a chat is a sample of its own, of up to so many tokens
+    )
+    cut_off: list[int] = field(
+        default_factory=list
+    )  # and this has the tokens that each longer sample lost
     sees: bool = False  # the chats with pictures are drawn apart, so it passes over them
 
     @staticmethod
-    def of(model: TextModel, count: int, length: int | None, usual_length: int, key: str) -> Sampler:
+    def of(
+        model: TextModel, count: int, length: int | None, usual_length: int, key: str
+    ) -> Sampler:
         """Its copies share a tokenizer, which is loaded when the first needs it."""
         if length and length > model.positions:
-            raise UserError(f"{key}.seq_len={length} is more than the model's {model.positions} positions.")
-        return Sampler(cache(model.tokenizer), model.vocab, count, length or min(usual_length, model.positions))
+            raise UserError(
+                f"{key}.seq_len={length} is more than the model's {model.positions} positions."
+            )
+        return Sampler(
+            cache(model.tokenizer), model.vocab, count, length or min(usual_length, model.positions)
+        )
 
     @cached_property
     def _start(self) -> list[int]:
@@ -71,9 +85,14 @@ class Sampler:
 
     def consecutive(self, prefix: Callable[[int], str]) -> list[Sample]:
         """The first windows of one long text, of which `prefix` gives as many characters as asked."""
-        needed = self.count * self.length + 64  # the last tokens of a prefix may differ from the whole text's
+        needed = (
+            self.count * self.length + 64
+        )  # the last tokens of a prefix may differ from the whole text's
         characters = 5 * needed
-        while len(ids := self._encode(text := prefix(characters))) < needed and len(text) == characters:
+        while (
+            len(ids := self._encode(text := prefix(characters))) < needed
+            and len(text) == characters
+        ):
             characters *= 2
         windows = self._windows(Sample.of(ids if text.strip() else []), with_bos=False)
         return self._checked(self._full(windows) or windows)
@@ -91,7 +110,11 @@ class Sampler:
             if isinstance(piece, Sample):
                 taken = [piece]
             elif isinstance(piece, Chat) and self.longest_chat:
-                taken = [chat for chat in [self._whole_chat(piece, self.longest_chat)] if self._is_useful(chat)]
+                taken = [
+                    chat
+                    for chat in [self._whole_chat(piece, self.longest_chat)]
+                    if self._is_useful(chat)
+                ]
             # In a random draw, the next piece does not continue an unfinished one.
             elif isinstance(piece, Unfinished) and self.seed is not None:
                 taken = self._full(self._windows(Sample.of(self._encode(piece))))
@@ -102,7 +125,11 @@ class Sampler:
                 windows = self._windows(Sample.joined([begun, tokens]))
                 if isinstance(piece, Chat):
                     windows, overflow = windows[:1], overflow + windows[1:]
-                begun = windows.pop() if windows and len(windows[-1].ids) < self.length else Sample.of([])
+                begun = (
+                    windows.pop()
+                    if windows and len(windows[-1].ids) < self.length
+                    else Sample.of([])
+                )
                 taken = list(filter(self._is_useful, windows))
             samples += taken
             filled += sum(map(self._share_of_a_window, taken))
@@ -144,7 +171,9 @@ class Sampler:
 
     def _tokens(self, piece: str | Chat) -> Sample:
         if isinstance(piece, str):
-            return Sample.of(self._encode(piece if isinstance(piece, Unfinished) else piece + "\n\n"))
+            return Sample.of(
+                self._encode(piece if isinstance(piece, Unfinished) else piece + "\n\n")
+            )
         chat = transcript(piece, self.tokenizer())
         self.changes.update({chat.change: None} if chat.change else {})
         ids = self._encode(chat.text)
@@ -156,7 +185,9 @@ class Sampler:
         for number, row in enumerate(map(self._without_pictures, rows), 1):
             if isinstance(row, str):
                 text = (begun + row if begun else row.lstrip()).replace("\r\n", "\n")
-                *whole, begun = _cut_between_words(text if isinstance(row, Unfinished) else text.rstrip(), most)
+                *whole, begun = _cut_between_words(
+                    text if isinstance(row, Unfinished) else text.rstrip(), most
+                )
                 yield from map(Unfinished, whole)
                 if begun and not isinstance(row, Unfinished):
                     yield begun
@@ -169,7 +200,9 @@ class Sampler:
                 room = CHARACTERS * (self.longest_chat or self.length)
                 yield cleaned(row, room, f"Row {number} of {self.source}")
             elif row is not None:
-                raise UserError(f"Row {number} of {self.source} is not text, chat messages or token ids: {row!r:.60}.")
+                raise UserError(
+                    f"Row {number} of {self.source} is not text, chat messages or token ids: {row!r:.60}."
+                )
 
     def _without_pictures(self, row: Any) -> Any:
         if not isinstance(row, PictureRow):
@@ -188,10 +221,20 @@ class Sampler:
         """A seeded draw in random order. It holds only as many pieces as could be needed."""
         if self.seed is None:
             return pieces
-        draw, kept, window = random.Random(self.seed), list[tuple[float, int, int, Any]](), CHARACTERS * self.length
+        draw, kept, window = (
+            random.Random(self.seed),
+            list[tuple[float, int, int, Any]](),
+            CHARACTERS * self.length,
+        )
         held, enough = 0, self.count * window
         for index, piece in enumerate(pieces):
-            worth = window if isinstance(piece, Sample) else len(piece) if isinstance(piece, str) else length_of(piece)
+            worth = (
+                window
+                if isinstance(piece, Sample)
+                else len(piece)
+                if isinstance(piece, str)
+                else length_of(piece)
+            )
             heapq.heappush(kept, (draw.random(), index, worth, piece))
             held += worth
             while held - kept[0][2] >= enough:
@@ -209,7 +252,10 @@ class Sampler:
             lead = [] if tokens.ids[first : first + 1] == start else start
             part = slice(first, first + self.length - len(lead))
             windows.append(
-                Sample(lead + tokens.ids[part], [all(tokens.scored[part])] * len(lead) + tokens.scored[part])
+                Sample(
+                    lead + tokens.ids[part],
+                    [all(tokens.scored[part])] * len(lead) + tokens.scored[part],
+                )
             )
             first = part.stop
         return windows
@@ -222,11 +268,24 @@ class Sampler:
 
     def _checked(self, samples: list[Sample]) -> list[Sample]:
         filled_before = accumulate(map(self._share_of_a_window, samples), initial=0)
-        samples = [sample for sample, filled in zip(samples, filled_before, strict=False) if filled < self.count]
+        samples = [
+            sample
+            for sample, filled in zip(samples, filled_before, strict=False)
+            if filled < self.count
+        ]
         if not samples:
-            what = "text to score, which in a chat is the assistant's" if self.is_for_scoring else "text"
-            raise UserError(f"{self.source} holds no {what}. Give a file with text, chat messages or token ids.")
-        for extreme in (min(min(each.ids) for each in samples), max(max(each.ids) for each in samples)):
+            what = (
+                "text to score, which in a chat is the assistant's"
+                if self.is_for_scoring
+                else "text"
+            )
+            raise UserError(
+                f"{self.source} holds no {what}. Give a file with text, chat messages or token ids."
+            )
+        for extreme in (
+            min(min(each.ids) for each in samples),
+            max(max(each.ids) for each in samples),
+        ):
             if not 0 <= extreme < self.vocab:
                 raise UserError(
                     f"{self.source} gives the token id {extreme}, outside the vocabulary of {self.vocab}. "

@@ -17,8 +17,16 @@ from stages.data.samples import Sample
 from stages.data.sampling import Sampler
 
 MIXED = "mixed"  # its name in a list of paths
-CALIBRATION, HELD_OUT = (Path(__file__).with_name("corpus") / part for part in ("calibration", "held_out"))
-SHARES = {"chat": 0.35, "code": 0.15, "languages": 0.3, "math": 0.05, "prose": 0.15}  # of the calibration samples
+CALIBRATION, HELD_OUT = (
+    Path(__file__).with_name("corpus") / part for part in ("calibration", "held_out")
+)
+SHARES = {
+    "chat": 0.35,
+    "code": 0.15,
+    "languages": 0.3,
+    "math": 0.05,
+    "prose": 0.15,
+}  # of the calibration samples
 SCORED_TOKENS = 2560  # of each kind, unless a number of samples is asked for
 BYTES_PER_TOKEN, SHORTEST_EXCERPT = 4, 256
 _PAUSE = re.compile(r"\n|[.!?] |[。।]")  # the end of a line or of a sentence
@@ -26,9 +34,13 @@ _PAUSE = re.compile(r"\n|[.!?] |[。।]")  # the end of a line or of a sentence
 
 @cache
 def rows(part: Path, kind: str) -> list[str | Chat]:
-    lines = (line for file in sorted(part.glob("*.jsonl")) for line in file.read_bytes().splitlines())
+    lines = (
+        line for file in sorted(part.glob("*.jsonl")) for line in file.read_bytes().splitlines()
+    )
     records = (record for record in map(json.loads, lines) if record["kind"] == kind)
-    return [record.get("text") or Chat(record["messages"], record.get("tools")) for record in records]
+    return [
+        record.get("text") or Chat(record["messages"], record.get("tools")) for record in records
+    ]
 
 
 @cache
@@ -44,7 +56,9 @@ def calibration_samples(sampler: Sampler) -> list[Sample]:
         if sampler.seed is not None:
             pieces = random.Random(sampler.seed).sample(pieces, len(pieces))
         wanted = share * sampler.count * sampler.length * BYTES_PER_TOKEN
-        samples = in_order.from_rows(_beginnings_first(pieces, max(SHORTEST_EXCERPT, wanted / len(pieces))))
+        samples = in_order.from_rows(
+            _beginnings_first(pieces, max(SHORTEST_EXCERPT, wanted / len(pieces)))
+        )
         turns += [((number + 0.5) / share, sample) for number, sample in enumerate(samples)]
     return [sample for _, sample in sorted(turns, key=lambda turn: turn[0])[: sampler.count]]
 
@@ -54,7 +68,11 @@ def _beginnings_first(pieces: Sequence[str | Chat], size: float) -> Iterator[str
     rests = []
     for piece in pieces:
         if isinstance(piece, str):
-            ends = (end.end() for end in _PAUSE.finditer(piece) if len(piece[: end.end()].encode()) >= size)
+            ends = (
+                end.end()
+                for end in _PAUSE.finditer(piece)
+                if len(piece[: end.end()].encode()) >= size
+            )
             cut = next(ends, len(piece))
             piece, rest = piece[:cut], piece[cut:]
             rests.append(rest)

@@ -92,32 +92,52 @@ def sources(
         )
     if separator not in (None, "tab") and len(separator or "") != 1:
         raise UserError(f"{key}.separator must be one character, or the word tab.")
-    columns = Columns((column,) if isinstance(column, str) else column or (), separator, key, len(paths) > 1)
+    columns = Columns(
+        (column,) if isinstance(column, str) else column or (), separator, key, len(paths) > 1
+    )
     found = [
-        None if name == MIXED else Source(name, tuple(_local_files(name, selection, ctx, key)), columns, selection)
+        None
+        if name == MIXED
+        else Source(name, tuple(_local_files(name, selection, ctx, key)), columns, selection)
         for name in paths
     ]
-    if separator and not any(kind_of(file) in (".csv", ".tsv") for each in found if each for file in each.files):
-        raise UserError(f"{key}.separator is for .csv and .tsv files, and {key}.path has none. Leave it out.")
+    if separator and not any(
+        kind_of(file) in (".csv", ".tsv") for each in found if each for file in each.files
+    ):
+        raise UserError(
+            f"{key}.separator is for .csv and .tsv files, and {key}.path has none. Leave it out."
+        )
     if column and not any(found):
-        raise UserError(f"{key}.column selects nothing in the shipped text. Leave it out, or name yours in {key}.path.")
+        raise UserError(
+            f"{key}.column selects nothing in the shipped text. Leave it out, or name yours in {key}.path."
+        )
     return found
 
 
 def _local_files(name: str, selection: Selection, ctx: Context, key: str) -> list[Path]:
     path, split = Path(name).expanduser(), selection.split
-    looks_local = name.startswith((".", "~")) or "\\" in name or is_anchored(name) or len(path.parts) > 2
+    looks_local = (
+        name.startswith((".", "~")) or "\\" in name or is_anchored(name) or len(path.parts) > 2
+    )
     if not (path.exists() or kind_of(path) or looks_local):
-        local = sorted(glob(selection.files or "", recursive=True))  # the path may name a loader, such as json
+        local = sorted(
+            glob(selection.files or "", recursive=True)
+        )  # the path may name a loader, such as json
         ctx.remote += [name, selection.files] if selection.files and not local else [name]
         for file in local:
             ctx.input(Path(file))
         return []
     if not path.exists() and "," in name:
-        raise UserError(f"{name} does not exist. For several sources write '{key}.path=[{name}]'; -m sweeps them.")
+        raise UserError(
+            f"{name} does not exist. For several sources write '{key}.path=[{name}]'; -m sweeps them."
+        )
     files = data_files(ctx.input(path), selection.files, key)
-    if key == "evaluate" and not all(any(is_of_split(file.relative_to(path), s) for s in _SPLITS) for file in files):
-        others = [each.name for each in sorted(path.glob("[!.]*")) if each.is_file() and not kind_of(each)]
+    if key == "evaluate" and not all(
+        any(is_of_split(file.relative_to(path), s) for s in _SPLITS) for file in files
+    ):
+        others = [
+            each.name for each in sorted(path.glob("[!.]*")) if each.is_file() and not kind_of(each)
+        ]
         if others:
             message = "Not scored, as their types are not read: {} in {}. Save text as .txt."
             ctx.warn(sentence(message, private(listed(others, "and"), "some files"), path))
@@ -125,13 +145,19 @@ def _local_files(name: str, selection: Selection, ctx: Context, key: str) -> lis
     chosen = [file for file in files if is_of_split(file.relative_to(path), split)]
     # `evaluate` has no key for its split, and the default one asks for no particular files.
     if not chosen and path.is_dir() and split != "train" and key == "data" and not selection.files:
-        raise UserError(f"No file in {path} is named for {key}.split={split}. Correct it, or name a file.")
+        raise UserError(
+            f"No file in {path} is named for {key}.split={split}. Correct it, or name a file."
+        )
     if 0 < len(chosen) < len(files):
         message = "Of the {} files in {}, only the {} named for {} are read."
         ctx.warn(sentence(message, len(files), path, len(chosen), split))
-    named = (each for each in _SPLITS for file in files if is_of_split(file.relative_to(path), each))
+    named = (
+        each for each in _SPLITS for file in files if is_of_split(file.relative_to(path), each)
+    )
     if not chosen and not selection.files and (other := next(named, None)):
-        raise UserError(f"{path} has files named for {other}, and none for {split}. Name a file in {key}.path.")
+        raise UserError(
+            f"{path} has files named for {other}, and none for {split}. Name a file in {key}.path."
+        )
     return [ctx.input(file) for file in chosen or files]
 
 
@@ -140,7 +166,9 @@ def names_of(named: Iterable[Source | None]) -> tuple[str, ...]:
     return tuple(source.name.public if source else MIXED for source in named)
 
 
-def warn_of_poor_samples(found: list[Sample], sampler: Sampler, source: Source, ctx: Context) -> None:
+def warn_of_poor_samples(
+    found: list[Sample], sampler: Sampler, source: Source, ctx: Context
+) -> None:
     key = source.columns.key
 
     def warn(message: str) -> None:

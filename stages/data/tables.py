@@ -14,7 +14,9 @@ PREAMBLE = 20  # lines in which a header is looked for
 SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}
 
 
-def table_records(lines: Callable[[], Iterator[str]], usual: str, columns: Columns, source: str) -> Iterator[Any]:
+def table_records(
+    lines: Callable[[], Iterator[str]], usual: str, columns: Columns, source: str
+) -> Iterator[Any]:
     """`lines` reads the file from its start, and `usual` is the separator that its name suggests."""
     if not (header := _header(list(islice(lines(), PREAMBLE)), usual, columns, source)):
         return
@@ -44,12 +46,19 @@ def _is_title(row: list[str]) -> bool:
     return any(not cell or cell.startswith(" ") for cell in row[1:])
 
 
-def _header(lines: list[str], usual: str, columns: Columns, source: str) -> tuple[int, str, list[str]] | None:
+def _header(
+    lines: list[str], usual: str, columns: Columns, source: str
+) -> tuple[int, str, list[str]] | None:
     """Its line, separator and names. It is the first line that names the column, unless that stands within a table."""
     separators = (
-        [columns.separator.replace("tab", "\t")] if columns.separator else [*dict.fromkeys([usual, *SEPARATORS])]
+        [columns.separator.replace("tab", "\t")]
+        if columns.separator
+        else [*dict.fromkeys([usual, *SEPARATORS])]
     )
-    tables = [{each: next(csv.reader([line], delimiter=each), []) for each in separators} for line in lines]
+    tables = [
+        {each: next(csv.reader([line], delimiter=each), []) for each in separators}
+        for line in lines
+    ]
     for number, splits in enumerate(tables):
         fitting = {each: names for each, names in splits.items() if columns.candidates(names)}
         if len(wide := [each for each, names in fitting.items() if len(names) > 1]) > 1:
@@ -60,9 +69,13 @@ def _header(lines: list[str], usual: str, columns: Columns, source: str) -> tupl
         for separator in wide or fitting:
             names = fitting[separator]
             above = (earlier[separator] for earlier in tables[:number] if wide)
-            if first := next((row for row in above if len(row) == len(names) and not _is_title(row)), None):
+            if first := next(
+                (row for row in above if len(row) == len(names) and not _is_title(row)), None
+            ):
                 raise columns.undecided(first, source)
             return number, separator, names
-    if top := next((splits for line, splits in zip(lines, tables, strict=True) if line.strip()), None):
+    if top := next(
+        (splits for line, splits in zip(lines, tables, strict=True) if line.strip()), None
+    ):
         raise columns.undecided(max(top.values(), key=len), source)
     return None

@@ -15,7 +15,9 @@ from stages.data.chats import PICTURE, Chat, without_system, without_tools
 
 REFUSED = "The chat template refuses them, so they became plain text"
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_TODAY = datetime(2025, 1, 1)  # for templates that print the date: the bytes must not depend on the day of the run
+_TODAY = datetime(
+    2025, 1, 1
+)  # for templates that print the date: the bytes must not depend on the day of the run
 _MARK = "\ue000"  # of Unicode's private use, so that no text begins or ends as it does
 
 Render = Callable[[Chat], str | None]
@@ -25,7 +27,9 @@ Render = Callable[[Chat], str | None]
 @dataclass(frozen=True)
 class Transcript:
     text: str
-    answers: list[tuple[int, int]]  # the start and the end of each of the assistant's turns, in characters
+    answers: list[
+        tuple[int, int]
+    ]  # the start and the end of each of the assistant's turns, in characters
     change: str | None  # why and how it departs from the chat that was given
 
     def scored(self, ids: Sequence[int], encode: Callable[[str], list[int]]) -> list[bool]:
@@ -45,8 +49,14 @@ def transcript(chat: Chat, tokenizer: Any, has_pictures: bool = False) -> Transc
     """In the richest form that the model's template takes without leaving anything out."""
     forms = (
         (chat, None),
-        (without_tools(chat), "The chat template does not take their tools or turns, so those became ordinary turns"),
-        (without_system(chat), "The chat template takes no system prompt, so that went into the user's turn"),
+        (
+            without_tools(chat),
+            "The chat template does not take their tools or turns, so those became ordinary turns",
+        ),
+        (
+            without_system(chat),
+            "The chat template takes no system prompt, so that went into the user's turn",
+        ),
     )
     ways = (_with_pictures,) if has_pictures else (str, _as_one_part)
     renders = [partial(_by_template, tokenizer, way) for way in ways if tokenizer.chat_template]
@@ -65,7 +75,10 @@ def _as_one_part(text: str) -> list[dict[str, str]]:
 
 def _with_pictures(text: str) -> list[dict[str, str]]:
     pieces = [piece for piece in re.split(f"({PICTURE})", text) if piece] or [""]
-    return [{"type": "image"} if piece == PICTURE else {"type": "text", "text": piece} for piece in pieces]
+    return [
+        {"type": "image"} if piece == PICTURE else {"type": "text", "text": piece}
+        for piece in pieces
+    ]
 
 
 def _by_template(tokenizer: Any, as_content: Callable[[str], object], chat: Chat) -> str | None:
@@ -73,23 +86,36 @@ def _by_template(tokenizer: Any, as_content: Callable[[str], object], chat: Chat
     try:
         template = tokenizer.get_chat_template(tools=chat.tools)
         template = _NOW.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
-        return str(tokenizer.apply_chat_template(messages, chat.tools, chat_template=template, tokenize=False))
+        return str(
+            tokenizer.apply_chat_template(
+                messages, chat.tools, chat_template=template, tokenize=False
+            )
+        )
     except Exception:  # a template is a program, and may raise anything
         return None
 
 
 def _as_plain_text(chat: Chat) -> str:
-    return "".join(f"{message['role'].title()}: {message['content']}\n\n" for message in chat.messages)
+    return "".join(
+        f"{message['role'].title()}: {message['content']}\n\n" for message in chat.messages
+    )
 
 
 def _altered(chat: Chat) -> Iterator[Chat]:
     """The chat with one sort of its parts changed. Some templates pass over what they do not know, in silence."""
     if chat.tools:
         yield replace(chat, tools=None)
-    for role in {message["role"] for message in chat.messages if message["content"]} - {"assistant"}:
-        yield replace(chat, messages=[_marked(each) if each["role"] == role else each for each in chat.messages])
+    for role in {message["role"] for message in chat.messages if message["content"]} - {
+        "assistant"
+    }:
+        yield replace(
+            chat,
+            messages=[_marked(each) if each["role"] == role else each for each in chat.messages],
+        )
     if any(message.get("tool_calls") for message in chat.messages):
-        yield replace(chat, messages=[_marked(each) | {"content": each["content"]} for each in chat.messages])
+        yield replace(
+            chat, messages=[_marked(each) | {"content": each["content"]} for each in chat.messages]
+        )
 
 
 def _answers(chat: Chat, text: str, render: Render) -> Iterator[tuple[int, int]]:
@@ -97,9 +123,16 @@ def _answers(chat: Chat, text: str, render: Render) -> Iterator[tuple[int, int]]
     for index, message in enumerate(chat.messages):
         if message["role"] == "assistant":
             before, after = chat.messages[:index], chat.messages[index + 1 :]
-            turns = {"role": "assistant", "content": _MARK}, _marked(message)  # a tool's result may need its call
+            turns = (
+                {"role": "assistant", "content": _MARK},
+                _marked(message),
+            )  # a tool's result may need its call
             other = next(
-                filter(None, (render(replace(chat, messages=[*before, turn, *after])) for turn in turns)), None
+                filter(
+                    None,
+                    (render(replace(chat, messages=[*before, turn, *after])) for turn in turns),
+                ),
+                None,
             )
             if other and other != text:
                 start = shared_length(text, other)
@@ -117,7 +150,10 @@ def _marked(message: dict[str, Any]) -> dict[str, Any]:
 
     def marked(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: {_MARK: _MARK} if key == "arguments" else marked(each) for key, each in value.items()}
+            return {
+                key: {_MARK: _MARK} if key == "arguments" else marked(each)
+                for key, each in value.items()
+            }
         return list(map(marked, value)) if isinstance(value, list) else value
 
     return dict(marked(message), content=message["content"] and _MARK)

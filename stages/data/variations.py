@@ -15,7 +15,9 @@ VARIATION = "variation"  # the kind of such a sample
 REPLACED_SHARE = 0.35
 MOST_VARIATIONS = 4  # of one sample
 VARIATION_WORTH = 0.1  # of new text, in what it shows of a layer's inputs
-RANK_POWER = 3  # a vocabulary has its common tokens first, and half of the draws are from its first eighth
+RANK_POWER = (
+    3  # a vocabulary has its common tokens first, and half of the draws are from its first eighth
+)
 
 
 def variations(samples: Sequence[Sample], count: int, sampler: Sampler) -> list[Sample]:
@@ -25,7 +27,9 @@ def variations(samples: Sequence[Sample], count: int, sampler: Sampler) -> list[
     """
     tokenizer, draw = sampler.tokenizer(), random.Random(sampler.seed or 0)
     special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
-    ordinary = [token for token in range(min(len(tokenizer), sampler.vocab)) if token not in special]
+    ordinary = [
+        token for token in range(min(len(tokenizer), sampler.vocab)) if token not in special
+    ]
 
     def varied(token: int) -> int:
         if token in special or draw.random() >= REPLACED_SHARE:
@@ -33,7 +37,10 @@ def variations(samples: Sequence[Sample], count: int, sampler: Sampler) -> list[
         return ordinary[int(len(ordinary) * draw.random() ** RANK_POWER)]
 
     originals = islice([*samples] * MOST_VARIATIONS, count)
-    return [replace(sample, ids=[varied(token) for token in sample.ids], kind=VARIATION) for sample in originals]
+    return [
+        replace(sample, ids=[varied(token) for token in sample.ids], kind=VARIATION)
+        for sample in originals
+    ]
 
 
 def worth_of(samples: Sequence[Sample]) -> float:

@@ -10,5 +10,10 @@ from stages.engines.transformers import TRANSFORMERS
 from stages.engines.trtllm import TRTLLM
 from stages.engines.vllm import VLLM
 
-EngineName = Literal["vllm", "sglang", "trtllm", "llama_cpp", "ollama", "mlx", "mlx_vlm", "transformers"]
-ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, TRTLLM, LLAMA_CPP, OLLAMA, MLX, MLX_VLM, TRANSFORMERS)}
+EngineName = Literal[
+    "vllm", "sglang", "trtllm", "llama_cpp", "ollama", "mlx", "mlx_vlm", "transformers"
+]
+ENGINES = {
+    engine.name: engine
+    for engine in (VLLM, SGLANG, TRTLLM, LLAMA_CPP, OLLAMA, MLX, MLX_VLM, TRANSFORMERS)
+}

@@ -42,7 +42,9 @@ def question_about(store: Store, folder: Path, tp: int) -> dict[str, Any]:
     model, sizes = model_of(store), model_of(store).table.sizes
     has_tokenizer = bool(tokenizer_files(model.companions))
     tokens = (
-        model.tokenizer()(some_prose())["input_ids"] if has_tokenizer else [7 * index + 3 for index in range(TOKENS)]
+        model.tokenizer()(some_prose())["input_ids"]
+        if has_tokenizer
+        else [7 * index + 3 for index in range(TOKENS)]
     )
     return {
         "folder": str(folder.absolute()),
@@ -52,7 +54,9 @@ def question_about(store: Store, folder: Path, tp: int) -> dict[str, Any]:
         "has_kv_scales": KV.get(store) is not None,
         "has_tokenizer": has_tokenizer,
         "trust_remote_code": model.trust_remote_code,
-        "kv_cache_bytes": max(1 << 26, 4096 * sizes.layers * sizes.hidden),  # 1,024 tokens without grouped queries
+        "kv_cache_bytes": max(
+            1 << 26, 4096 * sizes.layers * sizes.hidden
+        ),  # 1,024 tokens without grouped queries
     }
 
 
@@ -60,12 +64,19 @@ def agreement(store: Store, answer: Mapping[str, Any]) -> Agreement:
     """The answer has the "tokens", the engine's "dtype", and its "rows" from the position "first" on."""
     ids, scored = torch.tensor([answer["tokens"]]), with_fused_scales(store)
     exact, coarse = (
-        log_probabilities(scored, ids, dtype) for dtype in (torch.float32, getattr(torch, answer["dtype"]))
+        log_probabilities(scored, ids, dtype)
+        for dtype in (torch.float32, getattr(torch, answer["dtype"]))
     )
     exact, coarse = exact[answer.get("first", 0) :], coarse[answer.get("first", 0) :]
-    rows = {at: [*map(torch.tensor, zip(*row, strict=True))] for at, row in enumerate(answer["rows"]) if row}
+    rows = {
+        at: [*map(torch.tensor, zip(*row, strict=True))]
+        for at, row in enumerate(answer["rows"])
+        if row
+    }
     distances = [(theirs - exact[at, tokens]).abs().mean() for at, (tokens, theirs) in rows.items()]
-    noises = [(coarse[at, tokens] - exact[at, tokens]).abs().mean() for at, (tokens, _) in rows.items()]
+    noises = [
+        (coarse[at, tokens] - exact[at, tokens]).abs().mean() for at, (tokens, _) in rows.items()
+    ]
     distance, noise = (float(torch.stack(each).median()) for each in (distances, noises))
     return Agreement(distance, SLACK * noise + 1e-4)
 
@@ -75,7 +86,9 @@ def log_probabilities(store: Store, ids: torch.Tensor, dtype: torch.dtype) -> to
 
     def rounded(value: Any) -> Any:
         return (
-            value.to(dtype).to(value.dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+            value.to(dtype).to(value.dtype)
+            if isinstance(value, torch.Tensor) and value.is_floating_point()
+            else value
         )
 
     def coarsely(forward: Callable[..., Any], *positional: Any, **named: Any) -> Any:

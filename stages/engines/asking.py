@@ -31,7 +31,11 @@ def engine_program(name: str, path: Path | None) -> Path:
 
 def environment_of(python: Path, asker: ModuleType) -> dict[str, str]:
     """The variables for an engine that is a Python package. vLLM calls programs beside its python, such as ninja."""
-    return os.environ | asker.ENVIRONMENT | {"PATH": f"{python.parent}{os.pathsep}{os.getenv('PATH', '')}"}
+    return (
+        os.environ
+        | asker.ENVIRONMENT
+        | {"PATH": f"{python.parent}{os.pathsep}{os.getenv('PATH', '')}"}
+    )
 
 
 def engine_python(command_name: str, path: Path | None) -> Path:
@@ -60,7 +64,11 @@ def started(
 
 
 def run_engine(
-    title: str, command: Sequence[str | Path], folder: Path, seconds: float, variables: Mapping[str, str] | None = None
+    title: str,
+    command: Sequence[str | Path],
+    folder: Path,
+    seconds: float,
+    variables: Mapping[str, str] | None = None,
 ) -> tuple[int, str]:
     """Its exit code, and all that it printed."""
     with started(command, folder, variables) as engine:
@@ -73,16 +81,22 @@ def run_engine(
     return engine.returncode, (folder / "log").read_text("utf-8", errors="replace")
 
 
-def ask(title: str, asker: ModuleType, python: Path, question: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+def ask(
+    title: str, asker: ModuleType, python: Path, question: Mapping[str, Any], seconds: float
+) -> dict[str, Any]:
     """`asker` is the script that runs there. The answer has log-probabilities, or a message under "error"."""
     variables = environment_of(python, asker)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "question.json").write_text(json.dumps(question), "utf-8")
-        script = shutil.copy(str(asker.__file__), folder)  # beside its source, our vllm.py would hide the engine
+        script = shutil.copy(
+            str(asker.__file__), folder
+        )  # beside its source, our vllm.py would hide the engine
         code, text = run_engine(title, [python, script, folder], folder, seconds, variables)
         if not (folder / "answer.json").exists():
-            return {"error": f"it ended with code {code}: {' '.join(text.strip().splitlines()[-2:])}"}
+            return {
+                "error": f"it ended with code {code}: {' '.join(text.strip().splitlines()[-2:])}"
+            }
         answer: dict[str, Any] = json.loads((folder / "answer.json").read_bytes())
     if answer.get("is_missing"):
         raise UserError(f"{python} cannot import {title.lower()}. {_WHERE}")

@@ -43,7 +43,9 @@ def starter_for(engine: str, path: Path | None, seconds: float) -> Starter:
     return partial(_vllm, engine_python("vllm", path), seconds)
 
 
-def _llama_server(program: Path, seconds: float, serving: Serving) -> AbstractContextManager[Server]:
+def _llama_server(
+    program: Path, seconds: float, serving: Serving
+) -> AbstractContextManager[Server]:
     command = [str(program), "--model", str(serving.path), "--jinja"]
     command += ["--parallel", str(serving.parallel)]
     command += ["--ctx-size", str(serving.context * serving.parallel)]  # which its slots divide
@@ -61,12 +63,22 @@ def _ollama(ollama: Ollama, serving: Serving) -> Iterator[Server]:
 @contextmanager
 def _mlx_lm(python: Path, seconds: float, serving: Serving) -> Iterator[Server]:
     command = [str(python), "-m", "mlx_lm", "server", "--model", str(serving.path)]
-    with _listening("mlx-lm", command, environment_of(python, mlx_question), seconds, serving) as server:
-        yield replace(server, model="default_model")  # it would take any other name for one on the Hub
+    with _listening(
+        "mlx-lm", command, environment_of(python, mlx_question), seconds, serving
+    ) as server:
+        yield replace(
+            server, model="default_model"
+        )  # it would take any other name for one on the Hub
 
 
 def _vllm(python: Path, seconds: float, serving: Serving) -> AbstractContextManager[Server]:
-    command = [str(python), "-m", "vllm.entrypoints.openai.api_server", "--model", str(serving.path)]
+    command = [
+        str(python),
+        "-m",
+        "vllm.entrypoints.openai.api_server",
+        "--model",
+        str(serving.path),
+    ]
     command += ["--served-model-name", MODEL, "--enforce-eager"]
     command += ["--max-model-len", str(serving.context)]
     command += ["--max-num-seqs", str(serving.parallel)]
@@ -84,6 +96,8 @@ def _listening(
         tempfile.TemporaryDirectory() as folder,
         started(command, Path(folder), {**variables, **serving.variables}) as process,
     ):
-        server = Server(title, f"http://{LOOPBACK}:{port}", seconds, process=process, log=Path(folder, "log"))
+        server = Server(
+            title, f"http://{LOOPBACK}:{port}", seconds, process=process, log=Path(folder, "log")
+        )
         server.wait_until_ready("health")
         yield replace(server, url=f"{server.url}/v1")

@@ -34,7 +34,9 @@ class TextHabits:
 
     composes_accents: bool = False
     cuts_words_by_case: bool = False
-    unmerged_word: str | None = None  # one of the vocabulary that is cut otherwise if whole words are looked up first
+    unmerged_word: str | None = (
+        None  # one of the vocabulary that is cut otherwise if whole words are looked up first
+    )
     omits_space_after_special: bool = False
     space_eating_tokens: str = ""
     further_stops: str = ""  # the stop tokens that a file has no key for
@@ -51,7 +53,9 @@ class CheckpointView:
     tensors: Collection[str] = ()  # the names in its weight files
     gpu_arch: str | None = None  # that they are laid out for
     files: Sequence[str] = ()  # of weights, where an engine is given those and not the folder
-    family: str | None = None  # the type of the model within, where the files leave out what wraps it
+    family: str | None = (
+        None  # the type of the model within, where the files leave out what wraps it
+    )
     habits: TextHabits = TextHabits()
     is_converted: bool = False  # llama.cpp's own converter has laid it out
     expert_bytes: int = 0  # that an engine can be told to leave in RAM
@@ -78,15 +82,24 @@ class CheckpointView:
         """Each distinct one."""
         table, found = self.model.table, []
         kinds = {info: kind_of(stored) for stored in table.stored for info in stored.groups[0]}
-        for members in (*table.fused_sets, *((info,) for info in (table.head, table.embedding) if info)):
-            if members[0].expert in (None, 0) and isinstance(weight := self.store[members[0].weight], Quantized):
+        for members in (
+            *table.fused_sets,
+            *((info,) for info in (table.head, table.embedding) if info),
+        ):
+            if members[0].expert in (None, 0) and isinstance(
+                weight := self.store[members[0].weight], Quantized
+            ):
                 shapes = [rank_shape(info, table.sizes, self.layout) for info in members]
                 outputs, shuffled = sum(shape[0] for shape in shapes), "g_idx" in weight.parts
-                found.append(KernelCall(weight.encoding, kinds[members[0]], outputs, shapes[0][1], shuffled))
+                found.append(
+                    KernelCall(weight.encoding, kinds[members[0]], outputs, shapes[0][1], shuffled)
+                )
         return list(dict.fromkeys(found))
 
     @cached_property
     def has_float_experts(self) -> bool:
         """Beside layers that are quantized."""
         infos = (info for info in self.model.table.weights if info.expert == 0)
-        return bool(self.calls) and any(not isinstance(self.store[info.weight], Quantized) for info in infos)
+        return bool(self.calls) and any(
+            not isinstance(self.store[info.weight], Quantized) for info in infos
+        )

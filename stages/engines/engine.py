@@ -25,14 +25,22 @@ def among(name: str, globs: str) -> bool:
 class Known:
     """Layers that it loads. The kind "model" is a family in floats, "kv" its KV scales, "drafter" its MTP."""
 
-    evidence: Literal["run", "source"]  # a test has had it load a tiny checkpoint, or its loader was read
+    evidence: Literal[
+        "run", "source"
+    ]  # a test has had it load a tiny checkpoint, or its loader was read
     formats: str
     kinds: str
     forms: str = "*"
     families: str = "*"  # for a layer, by the type of the language model
 
     def covers(self, format: str, kind: str, form: str, family: str) -> bool:
-        return all(map(among, (format, kind, form, family), (self.formats, self.kinds, self.forms, self.families)))
+        return all(
+            map(
+                among,
+                (format, kind, form, family),
+                (self.formats, self.kinds, self.forms, self.families),
+            )
+        )
 
 
 Outcome = Literal["refuses", "misreads", "may not load", "departs", "note"]
@@ -63,7 +71,9 @@ class Limit:
 
     def found_in(self, written: CheckpointView) -> Limit | None:
         """With its texts filled in, or None if it does not hold."""
-        if not (among(written.format, self.formats) and among(written.model.text_type, self.families)):
+        if not (
+            among(written.format, self.formats) and among(written.model.text_type, self.families)
+        ):
             return None
         if not self._has_layer(written) or not (value := self.whole(written)):
             return None
@@ -99,7 +109,9 @@ class Engine:
     def limits_on(self, written: CheckpointView) -> list[Limit]:
         """Whatever its lists lack is a limit too."""
         if written.format not in self.formats:
-            return [Limit("refuses", f"export={written.format}", f"Use export={self.formats[0]}.", "")]
+            return [
+                Limit("refuses", f"export={written.format}", f"Use export={self.formats[0]}.", "")
+            ]
         listed = (limit.found_in(written) for limit in self.limits)
         unlisted = (Limit("may not load", what, "", "") for what in self._unknown(written))
         return [*filter(None, listed), *unlisted]
@@ -126,10 +138,19 @@ class Engine:
         if model.sees_later_tokens:
             parts["a model whose tokens see the later ones"] = "bidirectional", "", model.text_type
         for call in written.calls:
-            layers = {"linear": "layers", "head": "head", "embedding": "embedding", "transposed": "layers"}
+            layers = {
+                "linear": "layers",
+                "head": "head",
+                "embedding": "embedding",
+                "transposed": "layers",
+            }
             what = f"this family's {layers.get(call.kind, 'experts')} as {call.encoding}"
             parts[what] = call.kind, form_of(call.encoding), model.text_type
-        parts |= {f"this family's {kv.grid} KV scales": ("kv", str(kv.grid), model.text_type)} if kv else {}
+        parts |= (
+            {f"this family's {kv.grid} KV scales": ("kv", str(kv.grid), model.text_type)}
+            if kv
+            else {}
+        )
         yield from (what for what, part in parts.items() if not self.knows(written.format, *part))
         if added := [name for name in unknown_tensors(written.store) if name in written.tensors]:
             yield f"a checkpoint with {added[0]}, which is no part of the model"
@@ -151,7 +172,9 @@ def gpt_oss_as_published(evidence: Literal["run", "source"]) -> tuple[Known, Kno
 def flags(**values: object) -> str:
     """Command-line flags, each after a space. True is a switch, and False and None are left out."""
     given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
-    return "".join(f" {flag}" if value is True else f" {flag} {value}" for flag, value in given.items())
+    return "".join(
+        f" {flag}" if value is True else f" {flag} {value}" for flag, value in given.items()
+    )
 
 
 def above_one(size: int) -> int | None:

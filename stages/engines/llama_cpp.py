@@ -11,8 +11,13 @@ from stages.models.kv_size import in_steps
 from stages.models.provenance import provenance_of
 
 FAMILIES = f"{TESTED_MODELS} {TESTED_TOWERS}"
-ALWAYS_STARTED = ("gemma4",)  # kinds of tokenizer whose texts it starts with the BOS token, whatever a file says
-FINER_AT_70B = ("llama", "qwen2")  # architectures whose values get a finer type in a mix, if they have 80 layers
+ALWAYS_STARTED = (
+    "gemma4",
+)  # kinds of tokenizer whose texts it starts with the BOS token, whatever a file says
+FINER_AT_70B = (
+    "llama",
+    "qwen2",
+)  # architectures whose values get a finer type in a mix, if they have 80 layers
 _SLIDING = "gemma[234]* gpt_oss olmo3"  # the families whose windows it is known to save room on
 _SLOTS, _BATCH = 4, 512  # llama-server's defaults
 
@@ -37,7 +42,11 @@ def own_yarn_beta(written: CheckpointView, key: str, usual: float) -> str | None
 def short_context(written: CheckpointView) -> int | None:
     """The length up to which a LongRoPE has other factors than for long texts."""
     rope = written.rope
-    return rope["original_max_position_embeddings"] if rope.get("long_factor") != rope.get("short_factor") else None
+    return (
+        rope["original_max_position_embeddings"]
+        if rope.get("long_factor") != rope.get("short_factor")
+        else None
+    )
 
 
 def _unusual_epsilon(written: CheckpointView) -> float | None:

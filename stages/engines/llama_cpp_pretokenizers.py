@@ -18,7 +18,9 @@ _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
-def _pattern(words: tuple[str, ...], digits: str, after_signs: str = "", marks: str = "") -> tuple[str]:
+def _pattern(
+    words: tuple[str, ...], digits: str, after_signs: str = "", marks: str = ""
+) -> tuple[str]:
     signs = rf" ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n{after_signs}]*"
     return ("|".join([*words, digits, signs, r"\s*[\r\n]+|\s+(?!\S)|\s+"]),)
 
@@ -37,7 +39,10 @@ _NAMES: dict[tuple[tuple[str, ...], bool], str] = {
     (_pattern(_WORDS, _THREE_DIGITS), False): "dbrx",
     (_pattern(_WORDS, _DIGIT), False): "qwen2",
     (_pattern(_CASED_WORDS, _DIGIT, "/"), True): "tekken",
-    (_pattern(tuple(f"{word}{_CONTRACTION}?" for word in _CASED_WORDS), _THREE_DIGITS, "/"), False): "gpt-4o",
+    (
+        _pattern(tuple(f"{word}{_CONTRACTION}?" for word in _CASED_WORDS), _THREE_DIGITS, "/"),
+        False,
+    ): "gpt-4o",
     (_pattern((_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+"), _DIGIT, marks=r"\p{M}"), False): "qwen35",
     (_DEEPSEEK, False): "deepseek-v3",
     ((KIMI_CUT,), False): "kimi-k2",
@@ -53,7 +58,9 @@ ALIASES = {
 
 
 def lacking(what: str) -> NoReturn:
-    raise UserError(f"The tokenizer {what}, which llama.cpp cannot do, so it would get other ids. Use another export.")
+    raise UserError(
+        f"The tokenizer {what}, which llama.cpp cannot do, so it would get other ids. Use another export."
+    )
 
 
 def byte_level_name(description: Mapping[str, Any]) -> tuple[str, TextHabits]:
@@ -73,7 +80,9 @@ def byte_level_name(description: Mapping[str, Any]) -> tuple[str, TextHabits]:
     cuts = tuple(_cut(step) for step in steps if step.get("use_regex", True))
     name = _NAMES.get((cuts, bool(model.get("ignore_merges"))))
     if not name:
-        name = _NAMES.get((cuts, not model.get("ignore_merges"))) or lacking(f"cuts text by {' and '.join(cuts)[:200]}")
+        name = _NAMES.get((cuts, not model.get("ignore_merges"))) or lacking(
+            f"cuts text by {' and '.join(cuts)[:200]}"
+        )
         habits = replace(habits, unmerged_word=_unreached(description))
     if name == "falcon" and any(re.match(r"\u0120\d", token) for token in model["vocab"]):
         lacking("cuts a space from the digit after it, though it has tokens for both together")
@@ -84,9 +93,14 @@ def _unreached(description: Mapping[str, Any]) -> str | None:
     """A token that its own letters do not merge into. Without one, looking whole words up changes nothing."""
     from tokenizers.models import BPE
 
-    vocab, added = description["model"]["vocab"], {each["content"] for each in description["added_tokens"]}
+    vocab, added = (
+        description["model"]["vocab"],
+        {each["content"] for each in description["added_tokens"]},
+    )
     merging = BPE(vocab, [tuple(pair) for pair in description["model"]["merges"]])
-    return next((token for token in vocab if token not in added and len(merging.tokenize(token)) > 1), None)
+    return next(
+        (token for token in vocab if token not in added and len(merging.tokenize(token)) > 1), None
+    )
 
 
 def check_sentencepiece(description: Mapping[str, Any]) -> None:
@@ -100,11 +114,18 @@ def check_sentencepiece(description: Mapping[str, Any]) -> None:
 def _steps(step: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
-    return [inner for each in step.get("pretokenizers") or step.get("normalizers") or () for inner in _steps(each)]
+    return [
+        inner
+        for each in step.get("pretokenizers") or step.get("normalizers") or ()
+        for inner in _steps(each)
+    ]
 
 
 def _cut(step: Mapping[str, Any]) -> str:
-    keeps_matches = (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True))
+    keeps_matches = (step.get("behavior"), step.get("invert")) in (
+        ("Isolated", False),
+        ("Removed", True),
+    )
     if step["type"] == "Split" and keeps_matches:
         return str(step["pattern"].get("Regex")).replace("\r", r"\r").replace("\n", r"\n")
     if step["type"] == "Punctuation" and step["behavior"] != "Contiguous":

@@ -42,22 +42,44 @@ class LlamaCpp:
         with tempfile.TemporaryDirectory() as name:
             exact = "--flash-attn off --cache-type-k f32 --cache-type-v f32 --chunks 1 --no-warmup"
             window = f"--ctx-size {length} --batch-size {length} --kl-divergence-base logits"
-            self._run("llama-perplexity", model, some_prose(), Path(name), *f"{flags} {exact} {window}".split())
+            self._run(
+                "llama-perplexity",
+                model,
+                some_prose(),
+                Path(name),
+                *f"{flags} {exact} {window}".split(),
+            )
             data = Path(name, "logits").read_bytes()
         length, vocab, _, *tokens = numpy.frombuffer(data, "<i4", 3 + length, offset=8).tolist()
         form = numpy.dtype([("scale", "<f4"), ("base", "<f4"), ("codes", "<u2", vocab + vocab % 2)])
         rows = []
         for row in numpy.frombuffer(data, form, offset=8 + 4 * (3 + length)):
             likeliest = numpy.argsort(row["codes"][:vocab])[-top:]
-            likeliest = likeliest[row["codes"][likeliest] > 0]  # the others are only known to be tiny
-            rows.append([(int(token), float(row["base"] + row["scale"] * row["codes"][token])) for token in likeliest])
+            likeliest = likeliest[
+                row["codes"][likeliest] > 0
+            ]  # the others are only known to be tiny
+            rows.append(
+                [
+                    (int(token), float(row["base"] + row["scale"] * row["codes"][token]))
+                    for token in likeliest
+                ]
+            )
         return {"tokens": tokens, "first": length // 2, "rows": rows}
 
     def _run(self, program: str, model: Path, text: str, folder: Path, *options: str) -> str:
         (folder / "text").write_bytes(text.encode())
-        command: list[str | Path] = [self.folder / program, "--model", model.absolute(), "--file", "text", *options]
+        command: list[str | Path] = [
+            self.folder / program,
+            "--model",
+            model.absolute(),
+            "--file",
+            "text",
+            *options,
+        ]
         code, log = run_engine("llama.cpp", command, folder, self.seconds)
         if code:
             lines = re.findall(r".*(?:error|ASSERT).*", log) or log.strip().splitlines()[-1:]
-            raise UserError(f"llama.cpp does not run it: {program} ended with code {code}: {' '.join(lines[:1])[:400]}")
+            raise UserError(
+                f"llama.cpp does not run it: {program} ended with code {code}: {' '.join(lines[:1])[:400]}"
+            )
         return log

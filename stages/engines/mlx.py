@@ -15,7 +15,15 @@ from stages.engines.vllm import has_own_head
 from stages.models.obeyed import sliding_window
 
 # Mistral's window is in every layer, and mlx-lm needs one that sees the whole text.
-_SLIDING = ("gemma3_text", "gemma4_text", "gemma4_unified_text", "gpt_oss", "llama", "olmo3", "smollm3")
+_SLIDING = (
+    "gemma3_text",
+    "gemma4_text",
+    "gemma4_unified_text",
+    "gpt_oss",
+    "llama",
+    "olmo3",
+    "smollm3",
+)
 
 
 def ignored_window(config: object) -> int | None:
@@ -24,7 +32,10 @@ def ignored_window(config: object) -> int | None:
 
 
 def _sees_pictures_both_ways(written: CheckpointView) -> bool:
-    return "vision_config" in written.config and written.language_config.use_bidirectional_attention == "vision"
+    return (
+        "vision_config" in written.config
+        and written.language_config.use_bidirectional_attention == "vision"
+    )
 
 
 # fmt: off
@@ -62,4 +73,11 @@ MLX = Engine(
     lambda _: "mlx_lm.chat --model DIR",
     held_for_window=lambda family, window: window if family in _SLIDING else None,
 )
-MLX_VLM = Engine("mlx_vlm", "mlx-vlm", "0.8.6", _KNOWN, _OF_BOTH + _OF_MLX_VLM, lambda _: "mlx_vlm.chat --model DIR")
+MLX_VLM = Engine(
+    "mlx_vlm",
+    "mlx-vlm",
+    "0.8.6",
+    _KNOWN,
+    _OF_BOTH + _OF_MLX_VLM,
+    lambda _: "mlx_vlm.chat --model DIR",
+)

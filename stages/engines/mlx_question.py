@@ -18,7 +18,9 @@ def answer(question: dict[str, Any]) -> dict[str, Any]:
 
         model, _ = mlx_lm.utils.load_model(Path(question["folder"]))
         logits = model(mx.array([question["tokens"]]))[0]
-        chances = logits.astype(mx.float32) - mx.logsumexp(logits.astype(mx.float32), -1, keepdims=True)
+        chances = logits.astype(mx.float32) - mx.logsumexp(
+            logits.astype(mx.float32), -1, keepdims=True
+        )
         tokens = mx.argsort(-chances, -1)[:, : question["top"]]
         rows = zip(tokens.tolist(), mx.take_along_axis(chances, tokens, -1).tolist(), strict=True)
     except Exception as error:

@@ -6,7 +6,11 @@ from stages.numerics.grids import Encoding
 USUAL_GROUPS = (128, 64, 32)  # that engines have kernels for
 CT, FOLDERS = "compressed_tensors", "compressed_tensors gptq awq fp8 modelopt hf"
 LINEAR, EXPERTS = "linear transposed", "expert unstacked"
-W8A8, FP8_STATIC, FP8_BLOCKS = "int8/channel/dynamic", "float8/tensor/static", "float8/block/dynamic"
+W8A8, FP8_STATIC, FP8_BLOCKS = (
+    "int8/channel/dynamic",
+    "float8/tensor/static",
+    "float8/block/dynamic",
+)
 FP8_DYNAMIC, FP8_TENSOR = "float8/channel/dynamic", "float8/tensor/dynamic"
 # What the tests run in llama.cpp and MLX: language models, and in llama.cpp also vision models with their tower.
 TESTED_MODELS = """deepseek_v3 gemma2 gemma3_text gemma4_text gemma4_unified_text glm4_moe glm4_moe_lite glm_moe_dsa
@@ -27,5 +31,13 @@ def form_of(encoding: Encoding) -> str:
     """The grid (with a z for zero points), what shares a scale, and the activations: int4/group/float."""
     grid, (rows, group) = encoding.grid, encoding.block
     name = {"e4m3": "nvfp4", "e8m0": "mxfp4"}.get(encoding.precision, f"{grid.kind}{grid.bits}")
-    scope = "block" if rows > 1 else "group" if group in USUAL_GROUPS else "other" if group else "channel"
+    scope = (
+        "block"
+        if rows > 1
+        else "group"
+        if group in USUAL_GROUPS
+        else "other"
+        if group
+        else "channel"
+    )
     return f"{name}{'' if grid.symmetric else 'z'}/{scope if rows else 'tensor'}/{encoding.inputs or 'float'}"

@@ -15,7 +15,10 @@ from stages.engines.engine import Engine, Known, Limit, among
 _RUN = """llama mistral mixtral granite granitemoe granitemoehybrid smollm3 olmo[23] phi3 qwen[23] qwen[23]_moe gpt2
     qwen3_next qwen3_5_text qwen3_5_moe_text gemma2 gemma[34]_text glm4_moe deepseek_v3 gpt_oss lfm2 lfm2_moe
     nemotron_h gemma4_unified_text glm4_moe_lite minimax_m2 idefics3 smolvlm gemma3 mistral3 qwen3_5 qwen3_5_moe"""
-_KNOWN = (Known("run", "gguf", "*", families=_RUN), Known("source", "gguf", "*", families=llama_cpp.FAMILIES))
+_KNOWN = (
+    Known("run", "gguf", "*", families=_RUN),
+    Known("source", "gguf", "*", families=llama_cpp.FAMILIES),
+)
 WITH_LLAMA_SERVER = "0.30"
 OWN_CHATS = "gemma4* nemotron_h"  # the families whose chats it lays out with code of its own
 
@@ -25,7 +28,9 @@ def _has(written: CheckpointView, part: str) -> bool:
 
 
 def _has_own_ramp(written: CheckpointView) -> bool:
-    return any(llama_cpp.own_yarn_beta(written, *end) for end in (("beta_fast", 32), ("beta_slow", 1)))
+    return any(
+        llama_cpp.own_yarn_beta(written, *end) for end in (("beta_fast", 32), ("beta_slow", 1))
+    )
 
 
 def _command(written: CheckpointView) -> str:
@@ -67,4 +72,6 @@ _LIMITS = (
 )
 # fmt: on
 
-OLLAMA = Engine("ollama", "Ollama", "0.24, and the source of 0.30 to 0.32", _KNOWN, _LIMITS, _command)
+OLLAMA = Engine(
+    "ollama", "Ollama", "0.24, and the source of 0.30 to 0.32", _KNOWN, _LIMITS, _command
+)

@@ -50,12 +50,16 @@ class Ollama:
                 "OLLAMA_NO_CLOUD": "1",
             }
             with started([self.program, "serve"], Path(home), environment) as process:
-                server = Server("Ollama", f"http://{host}", self.seconds, process=process, log=Path(home, "log"))
+                server = Server(
+                    "Ollama", f"http://{host}", self.seconds, process=process, log=Path(home, "log")
+                )
                 server.wait_until_ready("api/version")
                 self._create(files, modelfile, Path(home, "client"), environment)
                 yield server
 
-    def _create(self, files: Sequence[Path], modelfile: str, folder: Path, environment: Mapping[str, str]) -> None:
+    def _create(
+        self, files: Sequence[Path], modelfile: str, folder: Path, environment: Mapping[str, str]
+    ) -> None:
         """An output's own Modelfile could name any file or remote model, so it is not used."""
         folder.mkdir()
         sources = ""
@@ -63,11 +67,17 @@ class Ollama:
             link(file.absolute(), folder / f"{number}.gguf")
             sources += f"FROM ./{number}.gguf\n"
         (folder / "Modelfile").write_bytes((sources + modelfile).encode())
-        code, log = run_engine("Ollama", [self.program, "create", MODEL], folder, self.seconds, environment)
+        code, log = run_engine(
+            "Ollama", [self.program, "create", MODEL], folder, self.seconds, environment
+        )
         if code:
-            raise UserError(f"Ollama does not import it: {log.rpartition('Error: ')[2].strip()[:400]}")
+            raise UserError(
+                f"Ollama does not import it: {log.rpartition('Error: ')[2].strip()[:400]}"
+            )
 
-    def answer(self, files: Sequence[Path], tokenizer: Any, length: int, top: int) -> dict[str, Any]:
+    def answer(
+        self, files: Sequence[Path], tokenizer: Any, length: int, top: int
+    ) -> dict[str, Any]:
         """It takes and gives only text, and scores no token of a prompt, so it gets one for each position."""
         ids = _by_text(tokenizer)
         whole = tokenizer(some_prose(), return_offsets_mapping=True)
@@ -77,15 +87,35 @@ class Ollama:
             for count in range(length - PROMPTS + 1, length + 1):
                 prompt = some_prose()[: whole.offset_mapping[count - 1][1]]
                 reply = call(
-                    server, "generate", prompt=prompt, raw=True, logprobs=True, top_logprobs=20, options=options
+                    server,
+                    "generate",
+                    prompt=prompt,
+                    raw=True,
+                    logprobs=True,
+                    top_logprobs=20,
+                    options=options,
                 )
                 is_same = tokenizer(prompt).input_ids == tokens[:count]
                 if is_same and (found := reply.get("prompt_eval_count", count)) != count:
-                    raise UserError(f"Ollama cuts a text into {found} tokens, and the tokenizer into {count}.")
-                likeliest = reply["logprobs"][0]["top_logprobs"] if is_same and reply.get("logprobs") else ()
-                rows.append([(ids[each["token"]], each["logprob"]) for each in likeliest if each["token"] in ids][:top])
+                    raise UserError(
+                        f"Ollama cuts a text into {found} tokens, and the tokenizer into {count}."
+                    )
+                likeliest = (
+                    reply["logprobs"][0]["top_logprobs"]
+                    if is_same and reply.get("logprobs")
+                    else ()
+                )
+                rows.append(
+                    [
+                        (ids[each["token"]], each["logprob"])
+                        for each in likeliest
+                        if each["token"] in ids
+                    ][:top]
+                )
         if not any(rows):
-            raise UserError("Ollama gave no log-probabilities for tokens that can be told by their text.")
+            raise UserError(
+                "Ollama gave no log-probabilities for tokens that can be told by their text."
+            )
         return {"tokens": tokens, "first": length - PROMPTS, "rows": rows}
 
 
@@ -99,7 +129,8 @@ def _by_text(tokenizer: Any) -> dict[str, int]:
     tokens = tokenizer.get_vocab()
     if tokenizer.backend_tokenizer.model.byte_fallback:
         texts = [
-            chr(int(each[3:5], 16)) if re.fullmatch("<0x..>", each) else each.replace("\u2581", " ") for each in tokens
+            chr(int(each[3:5], 16)) if re.fullmatch("<0x..>", each) else each.replace("\u2581", " ")
+            for each in tokens
         ]
     else:
         texts = tokenizer.batch_decode([[number] for number in tokens.values()])

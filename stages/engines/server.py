@@ -61,7 +61,9 @@ class Server:
         with suppress(ValueError, RecursionError):
             if isinstance(reply := json.loads(content), dict):
                 return reply
-        raise UserError(f"{self.title} sent no JSON object, but {_message_in(content)!r}. {self._remedy()}")
+        raise UserError(
+            f"{self.title} sent no JSON object, but {_message_in(content)!r}. {self._remedy()}"
+        )
 
     def models(self) -> list[str]:
         """Those that it lists in the OpenAI protocol. A server need not list any."""
@@ -89,14 +91,18 @@ class Server:
             with self._open(path, body) as reply:
                 return bytes(reply.read(REPLY_LIMIT))
         except urllib.error.HTTPError as error:
-            raise ErrorReply(self.title, error.code, _message_in(error.read(REPLY_LIMIT))) from error
+            raise ErrorReply(
+                self.title, error.code, _message_in(error.read(REPLY_LIMIT))
+            ) from error
         except (OSError, HTTPException) as error:
             reason = getattr(error, "reason", error)
             if isinstance(reason, TimeoutError):
                 raise UserError(
                     f"{self.title} gave no answer in {self.seconds:g} s. Raise --engine-timeout."
                 ) from error
-            raise UserError(f"{self.title} does not answer ({cause(reason)}). {self._remedy()}") from error
+            raise UserError(
+                f"{self.title} does not answer ({cause(reason)}). {self._remedy()}"
+            ) from error
 
     def _open(self, path: str, body: dict[str, Any] | None) -> Any:
         headers = {"Content-Type": "application/json"}

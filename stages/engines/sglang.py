@@ -10,7 +10,17 @@ from pipeline.errors import listed
 from pipeline.text import Text, sentence
 from stages.engines.checkpoint_view import CheckpointView, KernelCall
 from stages.engines.engine import Engine, Known, Limit, above_one, flags, gpt_oss_as_published
-from stages.engines.names import CT, EXPERTS, FOLDERS, FP8_BLOCKS, FP8_DYNAMIC, FP8_STATIC, FP8_TENSOR, LINEAR, W8A8
+from stages.engines.names import (
+    CT,
+    EXPERTS,
+    FOLDERS,
+    FP8_BLOCKS,
+    FP8_DYNAMIC,
+    FP8_STATIC,
+    FP8_TENSOR,
+    LINEAR,
+    W8A8,
+)
 from stages.engines.vllm import DRAFTERS, FP8_EXPERTS, TIED_HEADS, has_own_head
 
 # From models/: the families that build the head with the quantization config, and those that read kv_cache_scales.json.
@@ -22,13 +32,24 @@ _FLOAT_HEADS = "dbrx gpt2 gpt_oss mamba2 minicpm3 mixtral opt stablelm"
 _OTHERS = """cohere cohere2 gemma gemma2 gemma3 gemma3n gemma4 glm4v glm4v_moe gpt_bigcode llama4 llama4_text llava
     mistral3 qwen2_vl qwen2_5_vl qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe"""
 _KV_FILES = "llama mistral qwen2 qwen3 opt glm4 solar hunyuan mimo mimo_v2 arcee apertus"
-_MARLIN, _FP8 = "int[48]/group/float int4z/group/float", f"{FP8_DYNAMIC} {FP8_STATIC} {FP8_TENSOR} {FP8_BLOCKS}"
+_MARLIN, _FP8 = (
+    "int[48]/group/float int4z/group/float",
+    f"{FP8_DYNAMIC} {FP8_STATIC} {FP8_TENSOR} {FP8_BLOCKS}",
+)
 
 _KNOWN = (
     Known("source", FOLDERS, "model", families=f"{_HEADS} {_FLOAT_HEADS} {_OTHERS}"),
-    Known("source", FOLDERS, LINEAR, f"{_MARLIN} int[48]/channel/float {_FP8} {W8A8} nvfp4/*/static"),
+    Known(
+        "source", FOLDERS, LINEAR, f"{_MARLIN} int[48]/channel/float {_FP8} {W8A8} nvfp4/*/static"
+    ),
     Known("source", FOLDERS, "expert", f"{_MARLIN} {_FP8} nvfp4/*/static mxfp4/*/float"),
-    Known("source", FOLDERS, "unstacked", f"{_MARLIN} {_FP8}", "llama4_text qwen3_5_moe_text qwen3_vl_moe_text"),
+    Known(
+        "source",
+        FOLDERS,
+        "unstacked",
+        f"{_MARLIN} {_FP8}",
+        "llama4_text qwen3_5_moe_text qwen3_vl_moe_text",
+    ),
     Known("source", f"{CT} gptq", "head", f"{_MARLIN} int[48]/channel/float", _HEADS),
     Known("source", FOLDERS, "kv", "FP8", "llama mistral"),
     DRAFTERS,
@@ -48,8 +69,12 @@ def _command(written: CheckpointView) -> str:
 
 def announce_kv_file(ctx: Context, path: Path, tp: int, model_type: str) -> None:
     if model_type not in _KV_FILES.split():
-        ctx.warn(f"SGLang reads this file for {listed(_KV_FILES.split(), 'and', limit=20)}, and not for {model_type}.")
-    command = "python -m sglang.launch_server --model-path MODEL" + flags(tp=tp, kv_cache_dtype="fp8_e4m3")
+        ctx.warn(
+            f"SGLang reads this file for {listed(_KV_FILES.split(), 'and', limit=20)}, and not for {model_type}."
+        )
+    command = "python -m sglang.launch_server --model-path MODEL" + flags(
+        tp=tp, kv_cache_dtype="fp8_e4m3"
+    )
     file = Text(shlex.quote(str(path)), shlex.quote(path.name))
     ctx.report.commands.append(sentence("{} --quantization-param-path {}", command, file))
 

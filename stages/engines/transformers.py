@@ -47,7 +47,9 @@ _LIMITS = (
 )
 # fmt: on
 
-TRANSFORMERS = Engine("transformers", "transformers", "5.27", _KNOWN, _LIMITS, lambda _: "transformers serve DIR")
+TRANSFORMERS = Engine(
+    "transformers", "transformers", "5.27", _KNOWN, _LIMITS, lambda _: "transformers serve DIR"
+)
 
 
 def guard(written: CheckpointView) -> dict[str, str]:
@@ -55,4 +57,6 @@ def guard(written: CheckpointView) -> dict[str, str]:
     weight file's, and shows it. Other engines do not read the key."""
     if not (limits := of_outcome(TRANSFORMERS.limits_on(written), "misreads")):
         return {}
-    return {"transformers_weights": f"Do not load this in transformers 5.27, which misreads {limits[0].what}."}
+    return {
+        "transformers_weights": f"Do not load this in transformers 5.27, which misreads {limits[0].what}."
+    }

@@ -15,7 +15,9 @@ _FAMILIES = """afmoe cohere2 deepseek_v3 deepseek_v32 exaone4 gemma3 gemma3_text
     phi3 qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5* qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe seed_oss
     starcoder2"""
 _KNOWN = (
-    Known("source", "trtllm", "model kv linear transposed expert joined"),  # the format holds only what it builds
+    Known(
+        "source", "trtllm", "model kv linear transposed expert joined"
+    ),  # the format holds only what it builds
     Known("source", "trtllm", "unstacked", families="granitemoe"),
     Known("source", _FOLDERS, "model", families=_FAMILIES),
     Known("source", _FOLDERS, "linear", f"{FP8_STATIC} {FP8_DYNAMIC} {FP8_BLOCKS} nvfp4/*/static"),
@@ -25,7 +27,11 @@ _KNOWN = (
 
 def _command(written: CheckpointView) -> str:
     if written.format == "trtllm":
-        drafts = " --speculative_decoding_mode explicit_draft_tokens" if "redrafter_num_beams" in written.config else ""
+        drafts = (
+            " --speculative_decoding_mode explicit_draft_tokens"
+            if "redrafter_num_beams" in written.config
+            else ""
+        )
         return f"trtllm-build --checkpoint_dir DIR --output_dir engine --gemm_plugin auto{drafts}"
     sizes = {"pp": written.layout.pp, "ep": written.layout.moe_ep}
     more = "".join(f" --{name}_size {size}" for name, size in sizes.items() if size > 1)
@@ -58,4 +64,6 @@ _LIMITS = (
 )
 # fmt: on
 
-TRTLLM = Engine("trtllm", "TensorRT-LLM", "1.2, and the PyTorch backend of 1.3", _KNOWN, _LIMITS, _command)
+TRTLLM = Engine(
+    "trtllm", "TensorRT-LLM", "1.2, and the PyTorch backend of 1.3", _KNOWN, _LIMITS, _command
+)

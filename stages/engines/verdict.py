@@ -37,7 +37,9 @@ def title_of(name: str, verdict: Mapping[str, Any]) -> str:
 
 def main_reasons(verdict: Mapping[str, Any]) -> list[str]:
     """One reason is enough to keep a user away from an engine. Of one that they may use, they should know all."""
-    return list(verdict["reasons"] if verdict["answer"] in (LOADS, DEPARTS) else verdict["reasons"][:1])
+    return list(
+        verdict["reasons"] if verdict["answer"] in (LOADS, DEPARTS) else verdict["reasons"][:1]
+    )
 
 
 def with_flags(command: str, verdict: Mapping[str, Any]) -> str:
@@ -61,8 +63,13 @@ class Judge:
         """Of each engine that reads the format. What its `usual` engine would silently misread is refused."""
         engine = ENGINES[usual]
         misread = of_outcome(engine.limits_on(self.written), "misreads")
-        refuse(f"{self._explained(engine, limit)} For another engine, name it in engine=." for limit in misread)
-        return self.verdicts([each for each in ENGINES.values() if self.written.format in each.formats])
+        refuse(
+            f"{self._explained(engine, limit)} For another engine, name it in engine=."
+            for limit in misread
+        )
+        return self.verdicts(
+            [each for each in ENGINES.values() if self.written.format in each.formats]
+        )
 
     def verdicts(self, engines: list[Engine]) -> Verdicts:
         verdicts = {engine.name: self._verdict(engine) for engine in engines}
@@ -76,12 +83,17 @@ class Judge:
         lasting = [limit for limit in limits if not limit.fixed_in]
         fixed = [limit for limit in limits if limit.fixed_in]
         if objections := of_outcome(lasting, "refuses", "misreads"):
-            return {"answer": FAILS, "reasons": [self._explained(engine, limit) for limit in objections]}
+            return {
+                "answer": FAILS,
+                "reasons": [self._explained(engine, limit) for limit in objections],
+            }
         for note in of_outcome(lasting, "note"):
             self.warn(self._explained(engine, note))
         doubts, departures = of_outcome(lasting, "may not load"), of_outcome(lasting, "departs")
         conditions = {
-            "needs": max((str(limit.fixed_in) for limit in fixed), key=_version_numbers, default=""),
+            "needs": max(
+                (str(limit.fixed_in) for limit in fixed), key=_version_numbers, default=""
+            ),
             "flags": flags_for(lasting),
             "variables": " ".join(limit.variable for limit in lasting if limit.variable),
         }

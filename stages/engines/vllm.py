@@ -5,7 +5,17 @@ from __future__ import annotations
 from pipeline.tensorfile import dtype_name
 from stages.engines.checkpoint_view import CheckpointView
 from stages.engines.engine import Engine, Known, Limit, above_one, flags, gpt_oss_as_published
-from stages.engines.names import CT, EXPERTS, FOLDERS, FP8_BLOCKS, FP8_DYNAMIC, FP8_STATIC, FP8_TENSOR, LINEAR, W8A8
+from stages.engines.names import (
+    CT,
+    EXPERTS,
+    FOLDERS,
+    FP8_BLOCKS,
+    FP8_DYNAMIC,
+    FP8_STATIC,
+    FP8_TENSOR,
+    LINEAR,
+    W8A8,
+)
 from stages.models.model import is_tied
 
 _RUN = """llama mistral mixtral qwen2 qwen3 qwen3_moe qwen3_next granite granitemoe gpt2 glm4_moe gpt_oss gemma3_text
@@ -25,17 +35,32 @@ _OTHERS = """aria cohere2_vision deepseek_v32 gemma3 gemma3n gemma4 glm4v glm4v_
     qwen3_vl qwen3_vl_moe smolvlm"""
 # Those whose float experts are stacked, and whose loader also takes them one by one.
 _UNSTACKING = "granitemoe granitemoehybrid granitemoeshared llama4_text qwen3_5_moe_text qwen3_vl_moe_text gemma4_text"
-_INTEGERS, _FLOATS = "int?/group/float int?/channel/float int4z/group/float", f"{FP8_DYNAMIC} {FP8_STATIC} {FP8_BLOCKS}"
+_INTEGERS, _FLOATS = (
+    "int?/group/float int?/channel/float int4z/group/float",
+    f"{FP8_DYNAMIC} {FP8_STATIC} {FP8_BLOCKS}",
+)
 _EXPERTS = f"int?/group/float int4z/group/float {_FLOATS} {FP8_TENSOR} {W8A8} nvfp4/* mxfp4/*"
 
 # Not Qwen's: a config's names for the main model's layer 0 would match its mtp.layers.0 too.
 DRAFTERS = Known("source", FOLDERS, "drafter", families="deepseek_v3 deepseek_v32 glm4_moe")
 _KNOWN = (
     Known("run", FOLDERS, "model", families=_RUN),
-    Known("source", FOLDERS, "model", families=f"{_EMBEDDINGS} {_HEADS} {_FLOAT_HEADS} {_NO_HEADS} {_OTHERS}"),
+    Known(
+        "source",
+        FOLDERS,
+        "model",
+        families=f"{_EMBEDDINGS} {_HEADS} {_FLOAT_HEADS} {_NO_HEADS} {_OTHERS}",
+    ),
     Known("run", f"{CT} gptq awq", LINEAR, _INTEGERS),
-    Known("run", f"{CT} fp8 modelopt", LINEAR, f"{_FLOATS} {FP8_TENSOR} {W8A8} nvfp4/*/static mxfp4/*"),
-    Known("source", CT, LINEAR, "int8z/group/float int4z/channel/float float8/channel/static nvfp4/*/float"),
+    Known(
+        "run", f"{CT} fp8 modelopt", LINEAR, f"{_FLOATS} {FP8_TENSOR} {W8A8} nvfp4/*/static mxfp4/*"
+    ),
+    Known(
+        "source",
+        CT,
+        LINEAR,
+        "int8z/group/float int4z/channel/float float8/channel/static nvfp4/*/float",
+    ),
     Known("run", f"{CT} gptq", "head", _INTEGERS, f"{_EMBEDDINGS} {_HEADS}"),
     Known("run", CT, "embedding", "int[248]/group/float int[248]/channel/float", _EMBEDDINGS),
     Known("source", f"{CT} fp8 modelopt", "kv", "FP8"),

@@ -46,14 +46,24 @@ def answer(question: dict[str, Any]) -> dict[str, Any]:
             skip_mm_profiling=True,
             **options,
         )
-        sampling = vllm.SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=question["top"], detokenize=False)
-        (result,) = model.generate([{"prompt_token_ids": question["tokens"]}], sampling, use_tqdm=False)
+        sampling = vllm.SamplingParams(
+            max_tokens=1, temperature=0, prompt_logprobs=question["top"], detokenize=False
+        )
+        (result,) = model.generate(
+            [{"prompt_token_ids": question["tokens"]}], sampling, use_tqdm=False
+        )
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}", "is_missing": getattr(error, "name", None) == "vllm"}
+        return {
+            "error": f"{type(error).__name__}: {error}",
+            "is_missing": getattr(error, "name", None) == "vllm",
+        }
     return {
         "version": vllm.__version__,
         "dtype": str(model.llm_engine.model_config.dtype).removeprefix("torch."),
-        "rows": [[(token, each.logprob) for token, each in row.items()] for row in result.prompt_logprobs[1:]],
+        "rows": [
+            [(token, each.logprob) for token, each in row.items()]
+            for row in result.prompt_logprobs[1:]
+        ],
     }
 
 

@@ -31,7 +31,11 @@ class Dbrx(Architecture):
     layers = "transformer.blocks"
     attention = "norm_attn_norm.attn"
     mlp = "ffn"
-    outside = (Stored("transformer.wte", "embedding"), Stored("transformer.norm_f", "norm"), Stored("lm_head", "head"))
+    outside = (
+        Stored("transformer.wte", "embedding"),
+        Stored("transformer.norm_f", "norm"),
+        Stored("lm_head", "head"),
+    )
     inside = (
         Stored("norm_attn_norm.norm_1", "attention_norm"),
         Stored("norm_attn_norm.attn.Wqkv", "q k v"),
@@ -73,7 +77,11 @@ class Dbrx(Architecture):
         attention = {"rope_theta": spec.rope_theta, "clip_qkv": spec.clip_qkv or 1e30}
         norm = {"moe_normalize_expert_weights": spec.router_norm and float(spec.router_norm)}
         return {
-            **{key: value for key, value in config.items() if key not in ("rope_theta", "rope_scaling")},
+            **{
+                key: value
+                for key, value in config.items()
+                if key not in ("rope_theta", "rope_scaling")
+            },
             "rope_parameters": rope,
             "attn_config": config["attn_config"] | attention,
             "ffn_config": config["ffn_config"] | norm,

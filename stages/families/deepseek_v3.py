@@ -47,7 +47,11 @@ _RANKS = {"attention.q_lora_rank": "q_lora_rank", "attention.kv_lora_rank": "kv_
 
 def routing(config: Any) -> Metadata:
     """To choose from all groups is to have none, and llama.cpp takes it only so."""
-    ungrouped = {"expert_group_count": 1, "expert_group_used_count": 1} if config.topk_group == config.n_group else {}
+    ungrouped = (
+        {"expert_group_count": 1, "expert_group_used_count": 1}
+        if config.topk_group == config.n_group
+        else {}
+    )
     return ungrouped | {"expert_weights_norm": bool(config.norm_topk_prob)}
 
 
@@ -90,9 +94,13 @@ class DeepSeekV3Gguf(RoutedGguf):
         }
 
     def rope_settings(self, config: Any) -> Metadata:
-        settings = gguf_rope.settings_for(config, config.qk_rope_head_dim, (*self.ropes, "mscale", "betas"))
+        settings = gguf_rope.settings_for(
+            config, config.qk_rope_head_dim, (*self.ropes, "mscale", "betas")
+        )
         mscale = config.rope_parameters.get("mscale_all_dim")
-        return settings | ({gguf_rope.MSCALE: 0.1 * mscale} if mscale and "rope.scaling.factor" in settings else {})
+        return settings | (
+            {gguf_rope.MSCALE: 0.1 * mscale} if mscale and "rope.scaling.factor" in settings else {}
+        )
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         turned, layers = settings["rope.dimension_count"], settings["block_count"]

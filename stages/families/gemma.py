@@ -51,8 +51,13 @@ class EarlyGemmaGguf(GgufLayout):
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         is_narrow = settings["block_count"] == self.narrow_depth
-        scalar = settings["embedding_length"] // settings[HEADS] if is_narrow else settings[HEAD_SIZE]
-        return super().config(settings, shapes) | {"query_pre_attn_scalar": scalar, CAP: settings[CAP] or None}
+        scalar = (
+            settings["embedding_length"] // settings[HEADS] if is_narrow else settings[HEAD_SIZE]
+        )
+        return super().config(settings, shapes) | {
+            "query_pre_attn_scalar": scalar,
+            CAP: settings[CAP] or None,
+        }
 
 
 class Gemma2Gguf(EarlyGemmaGguf):
@@ -60,15 +65,21 @@ class Gemma2Gguf(EarlyGemmaGguf):
     model_type = "gemma2"
     head = "never"
     narrow_depth = 46
-    keys = DENSE | {WINDOW: "sliding_window"} | {key: key for key in (CAP, "attn_logit_softcapping")}
+    keys = (
+        DENSE | {WINDOW: "sliding_window"} | {key: key for key in (CAP, "attn_logit_softcapping")}
+    )
     defaults = {WINDOW: 4096, PERIOD: 2, CAP: 30.0, "attn_logit_softcapping": 50.0}
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
-        cap = {"attn_logit_softcapping": float(config.attn_logit_softcapping or 50)}  # it cannot be left out
+        cap = {
+            "attn_logit_softcapping": float(config.attn_logit_softcapping or 50)
+        }  # it cannot be left out
         return super().settings(config, shapes) | cap | {PERIOD: period_of(config)}
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        return super().config(settings, shapes) | {"layer_types": periodic(settings, settings[PERIOD])}
+        return super().config(settings, shapes) | {
+            "layer_types": periodic(settings, settings[PERIOD])
+        }
 
 
 class Gemma3Gguf(EarlyGemmaGguf, WindowedGguf):
@@ -86,7 +97,9 @@ class Gemma3Gguf(EarlyGemmaGguf, WindowedGguf):
 
 class GemmaMlx(MlxLayout):
     def assumed(self, config: Any) -> Config:
-        both_ways = config.use_bidirectional_attention == "vision" and "vision"  # which is only for pictures
+        both_ways = (
+            config.use_bidirectional_attention == "vision" and "vision"
+        )  # which is only for pictures
         return {
             "hidden_activation": "gelu_pytorch_tanh",
             "attention_bias": False,
@@ -107,10 +120,16 @@ class Gemma3Mlx(GemmaMlx):
 
     def keys(self, config: Any) -> Config:
         local = config.rope_parameters[SLIDING]["rope_theta"]
-        return {"rope_local_base_freq": local, "sliding_window_pattern": period_and_layers(config, SLIDING)[0]}
+        return {
+            "rope_local_base_freq": local,
+            "sliding_window_pattern": period_and_layers(config, SLIDING)[0],
+        }
 
     def assumed(self, config: Any) -> Config:
-        local = {"rope_type": "default", "rope_theta": config.rope_parameters[SLIDING]["rope_theta"]}
+        local = {
+            "rope_type": "default",
+            "rope_theta": config.rope_parameters[SLIDING]["rope_theta"],
+        }
         return super().assumed(config) | {
             "final_logit_softcapping": None,
             "attn_logit_softcapping": None,
@@ -121,7 +140,10 @@ class Gemma3Mlx(GemmaMlx):
 
 class Gemma3TowerGguf(SiglipTowerGguf):
     projector = "gemma3"
-    in_float32 = ("_embd", "input_projection")  # llama.cpp transposes the second, and cannot in bfloat16
+    in_float32 = (
+        "_embd",
+        "input_projection",
+    )  # llama.cpp transposes the second, and cannot in bfloat16
 
     def places(self) -> Places:
         return {
@@ -132,7 +154,9 @@ class Gemma3TowerGguf(SiglipTowerGguf):
 
     def settings(self) -> Metadata:
         patches = self.vision.image_size // self.vision.patch_size
-        return super().settings() | {"projector.scale_factor": patches // math.isqrt(self.config.mm_tokens_per_image)}
+        return super().settings() | {
+            "projector.scale_factor": patches // math.isqrt(self.config.mm_tokens_per_image)
+        }
 
 
 class Gemma3TowerMlx(MlxTower):
@@ -146,7 +170,9 @@ class Gemma3TowerMlx(MlxTower):
         }
 
     def assumed(self) -> Assumed:
-        return super().assumed() | {"vision_use_head": (getattr(self.vision, "vision_use_head", True), False)}
+        return super().assumed() | {
+            "vision_use_head": (getattr(self.vision, "vision_use_head", True), False)
+        }
 
 
 class GemmaFamily(Family):

@@ -48,7 +48,10 @@ class Gemma4Gguf(GgufLayout):
         ("attention.shared_kv_layers", "expert_count", "expert_used_count", *EXPERT_WIDTH), 0
     )
     inert = ("use_double_wide_mlp",)  # the tensors' shapes say it
-    unread = ("*.attn_[kv].weight", "*.attn_k_norm.weight")  # of the layers that share another's keys
+    unread = (
+        "*.attn_[kv].weight",
+        "*.attn_k_norm.weight",
+    )  # of the layers that share another's keys
     tokenizer_model = "gemma4"
     shown_tokens = (
         "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>',
@@ -76,7 +79,10 @@ class Gemma4Gguf(GgufLayout):
             **dict.fromkeys(("experts.gate_proj", "experts.up_proj"), "ffn_gate_up_exps"),
             "experts.down_proj": "ffn_down_exps",
             "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
-            **{f"post_feedforward_layernorm_{number}": f"post_ffw_norm_{number}" for number in (1, 2)},
+            **{
+                f"post_feedforward_layernorm_{number}": f"post_ffw_norm_{number}"
+                for number in (1, 2)
+            },
         }
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
@@ -92,23 +98,40 @@ class Gemma4Gguf(GgufLayout):
             KV_HEADS: [layer.num_key_value_heads for layer in layers],
             WIDTH: [shapes[f"blk.{index}.ffn_up.weight"][0] for index in range(len(layers))],
             **dict.fromkeys((HEAD_SIZE, "attention.value_length"), size),
-            **dict.fromkeys((_LOCAL_SIZE, "attention.value_length_swa", "rope.dimension_count_swa"), local),
+            **dict.fromkeys(
+                (_LOCAL_SIZE, "attention.value_length_swa", "rope.dimension_count_swa"), local
+            ),
         }
 
     def rope_settings(self, config: Any) -> Metadata:
         """A wavelength without end does not turn at all."""
-        size, own = config.per_layer_config[config.num_hidden_layers - 1].head_dim, config.rope_parameters[FULL]
-        turning = int(size * own.get("partial_rotary_factor", 1) / 2) if own["rope_type"] != "default" else size // 2
+        size, own = (
+            config.per_layer_config[config.num_hidden_layers - 1].head_dim,
+            config.rope_parameters[FULL],
+        )
+        turning = (
+            int(size * own.get("partial_rotary_factor", 1) / 2)
+            if own["rope_type"] != "default"
+            else size // 2
+        )
         return gguf_rope.settings_for(config, size, ("default", "proportional"), FULL) | {
             gguf_rope.FREQUENCIES: [1.0] * turning + [1e30] * (size // 2 - turning),
-            LOCAL_BASE: gguf_rope.settings_for(config, size, ("default",), SLIDING)["rope.freq_base"],
+            LOCAL_BASE: gguf_rope.settings_for(config, size, ("default",), SLIDING)[
+                "rope.freq_base"
+            ],
         }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         count, factors = settings["block_count"], settings[gguf_rope.FREQUENCIES]
-        heads, widths = (each if type(each := settings[key]) is list else [each] * count for key in (KV_HEADS, WIDTH))
+        heads, widths = (
+            each if type(each := settings[key]) is list else [each] * count
+            for key in (KV_HEADS, WIDTH)
+        )
         first_full = settings[PERIOD].index(False)
-        turning = {"rope_type": "proportional", "partial_rotary_factor": factors.count(1) / len(factors)}
+        turning = {
+            "rope_type": "proportional",
+            "partial_rotary_factor": factors.count(1) / len(factors),
+        }
         return super().config(settings, shapes) | {
             CAP: settings[CAP] or None,
             "layer_types": [SLIDING if slides else FULL for slides in settings[PERIOD]],
@@ -141,13 +164,20 @@ class Gemma4Mlx(GemmaMlx):
 
     def keys(self, config: Any) -> Config:
         last = config.per_layer_config[config.num_hidden_layers - 1]
-        return {"global_head_dim": last.head_dim, "num_global_key_value_heads": last.num_key_value_heads}
+        return {
+            "global_head_dim": last.head_dim,
+            "num_global_key_value_heads": last.num_key_value_heads,
+        }
 
 
 class Gemma4TowerMlx(MlxTower):
     def assumed(self) -> Assumed:
-        assumed: Assumed = {"the tower's hidden_activation": (self.vision.hidden_activation, TANH_GELU)}
-        if self.text.hidden_size_per_layer_input:  # which is looked up for that token in a picture's places
+        assumed: Assumed = {
+            "the tower's hidden_activation": (self.vision.hidden_activation, TANH_GELU)
+        }
+        if (
+            self.text.hidden_size_per_layer_input
+        ):  # which is looked up for that token in a picture's places
             assumed["pad_token_id"] = self.text.pad_token_id, 0
         return assumed
 

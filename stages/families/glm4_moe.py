@@ -28,7 +28,14 @@ class Glm4MoeGguf(RoutedGguf):
     defaults = RoutedGguf.defaults | SIGMOID
 
     def inside(self, config: Any) -> Places:
-        drafter = ("eh_proj", "enorm", "hnorm", "embed_tokens", "shared_head.head", "shared_head.norm")
+        drafter = (
+            "eh_proj",
+            "enorm",
+            "hnorm",
+            "embed_tokens",
+            "shared_head.head",
+            "shared_head.norm",
+        )
         return {
             **super().inside(config),
             "post_attention_layernorm": "post_attention_norm",
@@ -36,8 +43,13 @@ class Glm4MoeGguf(RoutedGguf):
         }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        optional = {"attention_bias": "blk.0.attn_q.bias", "use_qk_norm": "blk.0.attn_q_norm.weight"}
-        config: Config = super().config(settings, shapes) | {key: name in shapes for key, name in optional.items()}
+        optional = {
+            "attention_bias": "blk.0.attn_q.bias",
+            "use_qk_norm": "blk.0.attn_q_norm.weight",
+        }
+        config: Config = super().config(settings, shapes) | {
+            key: name in shapes for key, name in optional.items()
+        }
         config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
         return config
 

@@ -16,7 +16,9 @@ def dense_layers(config: Any) -> int:
     """Engines know only how many come first."""
     count: int = config.mlp_layer_types.count("dense")
     if "dense" in config.mlp_layer_types[count:]:
-        raise UserError("llama.cpp and mlx-lm have no dense layer after one with experts. Use another export.")
+        raise UserError(
+            "llama.cpp and mlx-lm have no dense layer after one with experts. Use another export."
+        )
     return count
 
 

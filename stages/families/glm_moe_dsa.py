@@ -25,7 +25,9 @@ class GlmMoeDsaGguf(Glm4MoeLiteGguf):
     defaults = DeepSeekV3Gguf.defaults | {"expert_gating_func": 2}
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
-        return super().settings(config, shapes) | {_HAS_INDEXER: [kind == "full" for kind in config.indexer_types]}
+        return super().settings(config, shapes) | {
+            _HAS_INDEXER: [kind == "full" for kind in config.indexer_types]
+        }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         has_indexer = settings.get(_HAS_INDEXER, [True] * settings["block_count"])

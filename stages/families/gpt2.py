@@ -82,10 +82,15 @@ class Gpt2Gguf(GgufLayout):
         return {**super().outside(config), "embed_positions": "position_embd"}
 
     def inside(self, config: Any) -> Places:
-        return {**super().inside(config), **{f"self_attn.{part}_proj": "attn_qkv" for part in "qkv"}}
+        return {
+            **super().inside(config),
+            **{f"self_attn.{part}_proj": "attn_qkv" for part in "qkv"},
+        }
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
-        return {key: getattr(config, name) for key, name in self.keys.items()} | {WIDTH: shapes["blk.0.ffn_up.bias"][0]}
+        return {key: getattr(config, name) for key, name in self.keys.items()} | {
+            WIDTH: shapes["blk.0.ffn_up.bias"][0]
+        }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         return {name: settings[key] for key, name in self.keys.items()}
@@ -115,7 +120,10 @@ class Gpt2Mlx(MlxLayout):
 
     def assumed(self, config: Any) -> Config:
         scaling = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
-        return scaling | {"activation_function": "gelu_new", "n_inner": config.n_inner and 4 * config.n_embd}
+        return scaling | {
+            "activation_function": "gelu_new",
+            "n_inner": config.n_inner and 4 * config.n_embd,
+        }
 
 
 class Gpt2Family(Family):

@@ -30,16 +30,25 @@ class GptOssGguf(GgufLayout):
     model_type = "gpt_oss"
     head = "required"
     defaults = {PERIOD: 2}
-    keys = DENSE | EXPERTS | {WINDOW: "sliding_window", "expert_feed_forward_length": "intermediate_size"}
+    keys = (
+        DENSE
+        | EXPERTS
+        | {WINDOW: "sliding_window", "expert_feed_forward_length": "intermediate_size"}
+    )
     ropes = (*GgufLayout.ropes, "untruncated")
 
     def inside(self, config: Any) -> Places:
-        gate, up = (Pick(tuple(range(first, 2 * config.intermediate_size, 2)), axis=1) for first in (0, 1))
+        gate, up = (
+            Pick(tuple(range(first, 2 * config.intermediate_size, 2)), axis=1) for first in (0, 1)
+        )
         return {
             **super().inside(config),
             "post_attention_layernorm": "post_attention_norm",
             "self_attn.sinks": "attn_sinks.weight",
-            "mlp.experts.gate_up_proj_bias": (To("ffn_gate_exps.bias", gate), To("ffn_up_exps.bias", up)),
+            "mlp.experts.gate_up_proj_bias": (
+                To("ffn_gate_exps.bias", gate),
+                To("ffn_up_exps.bias", up),
+            ),
             "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
         }
 
@@ -47,7 +56,9 @@ class GptOssGguf(GgufLayout):
         return super().settings(config, shapes) | {PERIOD: period_of(config)}
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        return super().config(settings, shapes) | {"layer_types": periodic(settings, settings[PERIOD])}
+        return super().config(settings, shapes) | {
+            "layer_types": periodic(settings, settings[PERIOD])
+        }
 
 
 class GptOssMlx(MlxLayout):
@@ -56,9 +67,14 @@ class GptOssMlx(MlxLayout):
     reads = EXPERT_KEYS
 
     def inside(self, config: Any) -> Places:
-        gate, up = (Pick(tuple(range(first, 2 * config.intermediate_size, 2)), axis=1) for first in (0, 1))
+        gate, up = (
+            Pick(tuple(range(first, 2 * config.intermediate_size, 2)), axis=1) for first in (0, 1)
+        )
         both = To("mlp.experts.gate_proj.bias", gate), To("mlp.experts.up_proj.bias", up)
-        return {"mlp.experts.gate_up_proj_bias": both, "mlp.experts.down_proj_bias": "mlp.experts.down_proj.bias"}
+        return {
+            "mlp.experts.gate_up_proj_bias": both,
+            "mlp.experts.down_proj_bias": "mlp.experts.down_proj.bias",
+        }
 
     def assumed(self, config: Any) -> Config:
         return {"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "attention_bias": True}

@@ -38,7 +38,9 @@ GRANITE = {
     "attention.scale": "attention_multiplier",
 }
 _SHARED_WIDTH, _HAS_ROPE = "expert_shared_feed_forward_length", "rope.scaling.finetuned"
-_MULTIPLIER_KEYS = "attention_bias embedding_multiplier logits_scaling residual_multiplier attention_multiplier"
+_MULTIPLIER_KEYS = (
+    "attention_bias embedding_multiplier logits_scaling residual_multiplier attention_multiplier"
+)
 
 
 class Granite(Llama):
@@ -64,10 +66,15 @@ class GraniteMoe(Granite):
         Stored("block_sparse_moe.input_linear", "gate up", experts="stacked"),
         Stored("block_sparse_moe.output_linear", "down", experts="stacked"),
     )
-    unstacked = tuple(Stored(f"block_sparse_moe.experts.{{expert}}.{role}_proj", role) for role in MLP)
+    unstacked = tuple(
+        Stored(f"block_sparse_moe.experts.{{expert}}.{role}_proj", role) for role in MLP
+    )
 
     def differences(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        experts = {"experts": config.get("num_local_experts", 8), "top_k": config.get("num_experts_per_tok", 2)}
+        experts = {
+            "experts": config.get("num_local_experts", 8),
+            "top_k": config.get("num_experts_per_tok", 2),
+        }
         return super().differences(config) | experts
 
 
@@ -96,7 +103,10 @@ class Granite4Gguf(HybridGguf):
 
     def inside(self, config: Any) -> Places:
         width, ending = config.shared_intermediate_size, "_shexp" * bool(config.num_local_experts)
-        halves = To(f"ffn_gate{ending}", Pick.run(0, width)), To(f"ffn_up{ending}", Pick.run(width, 2 * width))
+        halves = (
+            To(f"ffn_gate{ending}", Pick.run(0, width)),
+            To(f"ffn_up{ending}", Pick.run(width, 2 * width)),
+        )
         return {
             **super().inside(config),
             **paired(config),
@@ -110,8 +120,17 @@ class Granite4Gguf(HybridGguf):
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
         """With several groups, llama.cpp would norm each by itself, and transformers does not."""
         own = {"ssm.inner_size": 2 * config.hidden_size, "ssm.group_count": 1}
-        dense = {} if config.num_local_experts else {WIDTH: config.shared_intermediate_size, "expert_used_count": 0}
-        return super().settings(config, shapes) | own | dense | {_HAS_ROPE: config.position_embedding_type == "rope"}
+        dense = (
+            {}
+            if config.num_local_experts
+            else {WIDTH: config.shared_intermediate_size, "expert_used_count": 0}
+        )
+        return (
+            super().settings(config, shapes)
+            | own
+            | dense
+            | {_HAS_ROPE: config.position_embedding_type == "rope"}
+        )
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         return super().config({_SHARED_WIDTH: settings[WIDTH]} | settings, shapes) | {
@@ -147,8 +166,14 @@ class Granite4Mlx(EvenHeadsMlx):
 
     def inside(self, config: Any) -> Places:
         width = config.shared_intermediate_size
-        halves = To("mlp.gate_proj", Pick.run(0, width)), To("mlp.up_proj", Pick.run(width, 2 * width))
-        dense: Places = {"shared_mlp.input_linear": halves, "shared_mlp.output_linear": "mlp.down_proj"}
+        halves = (
+            To("mlp.gate_proj", Pick.run(0, width)),
+            To("mlp.up_proj", Pick.run(width, 2 * width)),
+        )
+        dense: Places = {
+            "shared_mlp.input_linear": halves,
+            "shared_mlp.output_linear": "mlp.down_proj",
+        }
         return {
             **stacked_experts("block_sparse_moe.experts", "block_sparse_moe.switch_mlp"),
             "block_sparse_moe.router": "block_sparse_moe.router.layer",
@@ -157,9 +182,15 @@ class Granite4Mlx(EvenHeadsMlx):
         }
 
     def keys(self, config: Any) -> Config:
-        dense = {} if config.num_local_experts else {"intermediate_size": config.shared_intermediate_size}
+        dense = (
+            {}
+            if config.num_local_experts
+            else {"intermediate_size": config.shared_intermediate_size}
+        )
         return dense | {
-            "layer_types": ["mamba" if kind == LINEAR else "attention" for kind in config.layer_types],
+            "layer_types": [
+                "mamba" if kind == LINEAR else "attention" for kind in config.layer_types
+            ],
             "position_embedding_type": config.position_embedding_type or "nope",
         }
 

@@ -36,7 +36,13 @@ class Lfm2Gguf(HybridGguf):
     has_head_size = False
     keys = DENSE | {EPSILON: "norm_eps", "shortconv.l_cache": "conv_L_cache"}
     assumed = {"block_auto_adjust_ff_dim": False}
-    inert = ("intermediate_size", "full_attn_idxs", "block_multiple_of", "block_ffn_dim_multiplier", *assumed)
+    inert = (
+        "intermediate_size",
+        "full_attn_idxs",
+        "block_multiple_of",
+        "block_ffn_dim_multiplier",
+        *assumed,
+    )
 
     def outside(self, config: Any) -> Places:
         return {**super().outside(config), "embedding_norm": "token_embd_norm"}
@@ -50,7 +56,10 @@ class Lfm2Gguf(HybridGguf):
             **{f"self_attn.{part}_layernorm": f"attn_{part}_norm" for part in "qk"},
             **{f"conv.{part}_proj": f"shortconv.{part}_proj" for part in ("in", "out")},
             "conv.conv": To("shortconv.conv", View((-1, config.conv_L_cache))),
-            **{f"feed_forward.w{number}": f"ffn_{part}" for number, part in enumerate(("gate", "down", "up"), 1)},
+            **{
+                f"feed_forward.w{number}": f"ffn_{part}"
+                for number, part in enumerate(("gate", "down", "up"), 1)
+            },
             **mlp("feed_forward.experts", "_exps"),
             "feed_forward.gate": "ffn_gate_inp",
             "feed_forward.expert_bias": "exp_probs_b.bias",
@@ -92,8 +101,15 @@ class Lfm2MoeMlx(Lfm2Mlx):
     reads = f"{Lfm2Mlx.reads} {EXPERT_KEYS} num_dense_layers use_expert_bias routed_scaling_factor norm_topk_prob"
 
     def inside(self, config: Any) -> Places:
-        dense = {f"feed_forward.w{n}": f"feed_forward.{name}" for n, name in zip("132", PROJECTIONS, strict=True)}
-        return {**super().inside(config), **dense, **stacked_experts("feed_forward.experts", "feed_forward.switch_mlp")}
+        dense = {
+            f"feed_forward.w{n}": f"feed_forward.{name}"
+            for n, name in zip("132", PROJECTIONS, strict=True)
+        }
+        return {
+            **super().inside(config),
+            **dense,
+            **stacked_experts("feed_forward.experts", "feed_forward.switch_mlp"),
+        }
 
 
 class Lfm2Family(Family):

@@ -49,8 +49,13 @@ class Llama(Architecture):
         Stored("model.norm", "norm"),
         Stored("lm_head", "head"),
     )
-    inside: ClassVar[Sequence[Stored]] = (*ATTENTION, *(Stored(f"mlp.{role}_proj", role) for role in MLP))
-    defaults: ClassVar[Mapping[str, Any]] = {}  # transformers' values for absent keys, where they are not Llama's
+    inside: ClassVar[Sequence[Stored]] = (
+        *ATTENTION,
+        *(Stored(f"mlp.{role}_proj", role) for role in MLP),
+    )
+    defaults: ClassVar[
+        Mapping[str, Any]
+    ] = {}  # transformers' values for absent keys, where they are not Llama's
 
     def spec(self, config: Mapping[str, Any]) -> Spec:
         config = {**self.defaults, **config}
@@ -86,7 +91,10 @@ class LlamaGguf(GgufLayout):
         return {**super().inside(config), **paired(config)}
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        biases = {"attention_bias": "blk.0.attn_output.bias" in shapes, "mlp_bias": "blk.0.ffn_down.bias" in shapes}
+        biases = {
+            "attention_bias": "blk.0.attn_output.bias" in shapes,
+            "mlp_bias": "blk.0.ffn_down.bias" in shapes,
+        }
         return super().config(settings, shapes) | biases
 
 

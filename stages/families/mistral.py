@@ -49,7 +49,12 @@ class Mistral(Llama):
 class Mixtral(Mistral):
     model_type = "mixtral"
     served_as = "MixtralForCausalLM"
-    defaults: ClassVar = {**Mistral.defaults, "sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    defaults: ClassVar = {
+        **Mistral.defaults,
+        "sliding_window": None,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-5,
+    }
     inside = (
         *ATTENTION,
         Stored("block_sparse_moe.gate", "router", live="mlp.gate"),
@@ -59,7 +64,10 @@ class Mixtral(Mistral):
     )
 
     def differences(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        experts = {"experts": config.get("num_local_experts", 8), "top_k": config.get("num_experts_per_tok", 2)}
+        experts = {
+            "experts": config.get("num_local_experts", 8),
+            "top_k": config.get("num_experts_per_tok", 2),
+        }
         return super().differences(config) | experts
 
 
@@ -75,18 +83,30 @@ class Ministral3Gguf(LlamaGguf):
 
     def rope_settings(self, config: Any) -> Metadata:
         own = config.rope_parameters
-        return gguf_rope.settings_for(config, head_size(config), (*self.ropes, "mscale", "betas")) | {
+        return gguf_rope.settings_for(
+            config, head_size(config), (*self.ropes, "mscale", "betas")
+        ) | {
             "attention.temperature_scale": float(own["llama_4_scaling_beta"]),
             gguf_rope.ORIGINAL: own["original_max_position_embeddings"],
-            **({gguf_rope.MSCALE: float(own["mscale_all_dim"])} if own.get("mscale_all_dim") else {}),
+            **(
+                {gguf_rope.MSCALE: float(own["mscale_all_dim"])}
+                if own.get("mscale_all_dim")
+                else {}
+            ),
         }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         config = super().config(settings, shapes)
         config["rope_parameters"] |= {
             "llama_4_scaling_beta": settings.get("attention.temperature_scale", 0.0),
-            "original_max_position_embeddings": settings.get(gguf_rope.ORIGINAL, settings["context_length"]),
-            **({"mscale": 1.0, "mscale_all_dim": settings[gguf_rope.MSCALE]} if settings.get(gguf_rope.MSCALE) else {}),
+            "original_max_position_embeddings": settings.get(
+                gguf_rope.ORIGINAL, settings["context_length"]
+            ),
+            **(
+                {"mscale": 1.0, "mscale_all_dim": settings[gguf_rope.MSCALE]}
+                if settings.get(gguf_rope.MSCALE)
+                else {}
+            ),
         }
         return config
 
@@ -106,7 +126,10 @@ class MixtralMlx(EvenHeadsMlx):
     reads = EXPERT_KEYS
 
     def inside(self, config: Any) -> Places:
-        return {**stacked_experts("mlp.experts", "block_sparse_moe.switch_mlp"), "mlp.router": "block_sparse_moe.gate"}
+        return {
+            **stacked_experts("mlp.experts", "block_sparse_moe.switch_mlp"),
+            "mlp.router": "block_sparse_moe.gate",
+        }
 
 
 class PixtralTowerGguf(GgufTower):
@@ -119,7 +142,12 @@ class PixtralTowerGguf(GgufTower):
             **{"attention.v_proj": "attn_v", "attention.o_proj": "attn_out"},
             **{"attention_norm": "ln1", "ffn_norm": "ln2", **mlp("feed_forward")},
         }
-        projector = {"norm": "input_norm", "patch_merger.merging_layer": "patch_merger", "linear_1": 1, "linear_2": 2}
+        projector = {
+            "norm": "input_norm",
+            "patch_merger.merging_layer": "patch_merger",
+            "linear_1": 1,
+            "linear_2": 2,
+        }
         return {
             **in_blocks("transformer.layers", block),
             "patch_conv": "v.patch_embd",
@@ -128,7 +156,10 @@ class PixtralTowerGguf(GgufTower):
         }
 
     def settings(self) -> Metadata:
-        own = {"attention.layer_norm_epsilon": 1e-5, "spatial_merge_size": self.config.spatial_merge_size}
+        own = {
+            "attention.layer_norm_epsilon": 1e-5,
+            "spatial_merge_size": self.config.spatial_merge_size,
+        }
         return super().settings() | own
 
     def assumed(self) -> dict[str, tuple[Any, Any]]:
@@ -141,7 +172,9 @@ class PixtralTowerGguf(GgufTower):
     def further_tensors(self, store: Store) -> dict[str, Entry]:
         """It ends each row of a picture with that token's embedding."""
         if (token := self.model.tokenizer().get_vocab().get("[IMG_BREAK]")) is None:
-            raise UserError("The tokenizer has no [IMG_BREAK], which pictures need. Use export.vision=false.")
+            raise UserError(
+                "The tokenizer has no [IMG_BREAK], which pictures need. Use export.vision=false."
+            )
         row = store[model_of(store).table.embedding.weight].narrow(0, token, 1)
         return {"v.token_embd.img_break": row.reshape(row.shape[1])}
 

@@ -41,7 +41,12 @@ class NemotronHGguf(HybridGguf):
         "ssm.group_count": "n_groups",
         "ssm.time_step_rank": "mamba_num_heads",
     }
-    inert = (*ROUTING.values(), "moe_shared_expert_intermediate_size", "moe_shared_expert_overlap", "expand")
+    inert = (
+        *ROUTING.values(),
+        "moe_shared_expert_intermediate_size",
+        "moe_shared_expert_overlap",
+        "expand",
+    )
 
     def outside(self, config: Any) -> Places:
         return {**super().outside(config), "norm_f": "output_norm"}
@@ -55,14 +60,19 @@ class NemotronHGguf(HybridGguf):
             **mlp("mixer"),
             **mlp("mixer.experts", "_exps"),
             **mlp("mixer.shared_experts", "_shexp"),
-            **{"mixer.fc1_latent_proj": "ffn_latent_down", "mixer.fc2_latent_proj": "ffn_latent_up"},
+            **{
+                "mixer.fc1_latent_proj": "ffn_latent_down",
+                "mixer.fc2_latent_proj": "ffn_latent_up",
+            },
             "mixer.gate": "ffn_gate_inp",
             "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
         }
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
         return super().settings(config, shapes) | {
-            "attention.layer_norm_epsilon": float(config.layer_norm_epsilon),  # which newer builds want too
+            "attention.layer_norm_epsilon": float(
+                config.layer_norm_epsilon
+            ),  # which newer builds want too
             "block_count": len(config.layer_types),
             WIDTH: [config.intermediate_size * (kind == self.feeds) for kind in config.layer_types],
             "ssm.inner_size": config.mamba_num_heads * config.mamba_head_dim,
@@ -73,10 +83,17 @@ class NemotronHGguf(HybridGguf):
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         config, widths = super().config(settings, shapes), settings[WIDTH]
-        layers = [self.feeds if width else kind for width, kind in zip(widths, config.pop("layer_types"), strict=True)]
+        layers = [
+            self.feeds if width else kind
+            for width, kind in zip(widths, config.pop("layer_types"), strict=True)
+        ]
         del config["rope_parameters"]
         size = settings["ssm.inner_size"] // settings["ssm.time_step_rank"]
-        return config | {"layers_block_type": layers, "intermediate_size": max(widths), "mamba_head_dim": size}
+        return config | {
+            "layers_block_type": layers,
+            "intermediate_size": max(widths),
+            "mamba_head_dim": size,
+        }
 
 
 class NemotronHMoeGguf(NemotronHGguf):
@@ -93,7 +110,9 @@ class NemotronHMoeGguf(NemotronHGguf):
         return super().settings(config, shapes) | routing(config)
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        return super().config(settings, shapes) | {"moe_latent_size": settings["moe_latent_size"] or None}
+        return super().config(settings, shapes) | {
+            "moe_latent_size": settings["moe_latent_size"] or None
+        }
 
 
 class NemotronHMlx(MlxLayout):
@@ -108,7 +127,10 @@ class NemotronHMlx(MlxLayout):
         return {"embedding": "backbone.embeddings", "norm_f": "backbone.norm_f", "head": "lm_head"}
 
     def inside(self, config: Any) -> Places:
-        experts = {"mixer.experts.up_proj": "mixer.switch_mlp.fc1", "mixer.experts.down_proj": "mixer.switch_mlp.fc2"}
+        experts = {
+            "mixer.experts.up_proj": "mixer.switch_mlp.fc1",
+            "mixer.experts.down_proj": "mixer.switch_mlp.fc2",
+        }
         return {**experts, **channels_last("mixer.conv1d", config.conv_kernel)}
 
     def keys(self, config: Any) -> Config:

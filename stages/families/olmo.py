@@ -29,7 +29,10 @@ class Olmo2Gguf(GgufLayout):
     has_head_size = False
 
     def inside(self, config: Any) -> Places:
-        norms = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm"}
+        norms = {
+            "post_attention_layernorm": "post_attention_norm",
+            "post_feedforward_layernorm": "post_ffw_norm",
+        }
         return {**super().inside(config), **norms}
 
 
@@ -40,7 +43,9 @@ class Olmo3Gguf(WindowedGguf, Olmo2Gguf):
 
     def rope_settings(self, config: Any) -> Metadata:
         settings = super().rope_settings(config)
-        if settings[LOCAL_BASE] != settings["rope.freq_base"]:  # llama.cpp reads the key, and does not use it here
+        if (
+            settings[LOCAL_BASE] != settings["rope.freq_base"]
+        ):  # llama.cpp reads the key, and does not use it here
             raise gguf_rope.unsaid("another rope_theta in the layers that slide")
         return settings
 
@@ -56,7 +61,9 @@ class Olmo3Mlx(MlxLayout):
 
     def assumed(self, config: Any) -> Config:
         local = {"rope_type": "default", "rope_theta": config.rope_parameters[FULL]["rope_theta"]}
-        return super().assumed(config) | {"rope_parameters": config.rope_parameters | {SLIDING: local}}
+        return super().assumed(config) | {
+            "rope_parameters": config.rope_parameters | {SLIDING: local}
+        }
 
 
 class Olmo2Family(Family):

@@ -26,7 +26,11 @@ class Phi3Gguf(GgufLayout):
     inert = ("original_max_position_embeddings",)
 
     def inside(self, config: Any) -> Places:
-        return {**super().inside(config), "self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
+        return {
+            **super().inside(config),
+            "self_attn.qkv_proj": "attn_qkv",
+            "mlp.gate_up_proj": "ffn_up",
+        }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         original = settings.get(gguf_rope.ORIGINAL, settings["context_length"])

@@ -23,7 +23,11 @@ from stages.targets.mlx_layout import (
 )
 from stages.targets.transforms import View
 
-QWEN_EXPERTS = {"expert_count": "num_experts", "expert_used_count": "num_experts_per_tok", **EXPERT_WIDTH}
+QWEN_EXPERTS = {
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    **EXPERT_WIDTH,
+}
 SHARED_WIDTH = {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
 SHARED: Places = {
     **mlp("mlp.shared_expert", "_shexp"),
@@ -34,15 +38,22 @@ SHARED: Places = {
 def window_of(config: Mapping[str, Any]) -> int | None:
     kinds = config.get("layer_types")
     slides = (
-        "sliding_attention" in kinds if kinds else config.get("max_window_layers", 28) < config["num_hidden_layers"]
+        "sliding_attention" in kinds
+        if kinds
+        else config.get("max_window_layers", 28) < config["num_hidden_layers"]
     )
-    return config.get("sliding_window", 4096) if config.get("use_sliding_window") and slides else None
+    return (
+        config.get("sliding_window", 4096) if config.get("use_sliding_window") and slides else None
+    )
 
 
 class Qwen2(Llama):
     model_type = "qwen2"
     served_as = "Qwen2ForCausalLM"
-    defaults: ClassVar[Mapping[str, Any]] = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+    }
 
     def differences(self, config: Mapping[str, Any]) -> dict[str, Any]:
         return {"biased": ("q", "k", "v"), "sliding_window": window_of(config)}

@@ -110,15 +110,26 @@ class Qwen3VlTowerGguf(GgufTower):
     def places(self) -> Places:
         block = {"norm1": "ln1", "norm2": "ln2", "attn.qkv": "attn_qkv", "attn.proj": "attn_out"}
         frame = View((self.vision.hidden_size, -1, self.vision.patch_size, self.vision.patch_size))
-        frames = (To(f"v.patch_embd.weight{'.1' * time}", Pick((time,), axis=2), frame) for time in (0, 1))
+        frames = (
+            To(f"v.patch_embd.weight{'.1' * time}", Pick((time,), axis=2), frame) for time in (0, 1)
+        )
         merger = {"norm": "norm", "linear_fc1": "fc1", "linear_fc2": "fc2"}
         return {
-            **in_blocks("blocks", block | {"mlp.linear_fc1": "ffn_up", "mlp.linear_fc2": "ffn_down"}),
+            **in_blocks(
+                "blocks", block | {"mlp.linear_fc1": "ffn_up", "mlp.linear_fc2": "ffn_down"}
+            ),
             "patch_embed.proj.weight": tuple(frames),
             "patch_embed.proj.bias": "v.patch_embd.bias",
             "pos_embed": "v.position_embd",
-            **{"merger.norm": "v.post_ln", "merger.linear_fc1": "mm.0", "merger.linear_fc2": "mm.2"},
-            **{f"deepstack_merger_list.#.{name}": f"v.deepstack.#.{to}" for name, to in merger.items()},
+            **{
+                "merger.norm": "v.post_ln",
+                "merger.linear_fc1": "mm.0",
+                "merger.linear_fc2": "mm.2",
+            },
+            **{
+                f"deepstack_merger_list.#.{name}": f"v.deepstack.#.{to}"
+                for name, to in merger.items()
+            },
         }
 
     def numbered(self, name: str, number: int) -> str:
@@ -136,7 +147,10 @@ class Qwen3VlTowerGguf(GgufTower):
 
     def assumed(self) -> dict[str, tuple[Any, Any]]:
         return {
-            **{key: (getattr(self.vision, key), 2) for key in ("temporal_patch_size", "spatial_merge_size")},
+            **{
+                key: (getattr(self.vision, key), 2)
+                for key in ("temporal_patch_size", "spatial_merge_size")
+            },
             "rope_theta": (self.vision.rope_parameters["rope_theta"], 10000),
         }
 
@@ -153,16 +167,22 @@ class QwenTowerMlx(MlxTower):
         return config
 
     def assumed(self) -> Assumed:
-        return super().assumed() | {"the tower's rope_theta": (self.vision.rope_parameters["rope_theta"], 10000)}
+        return super().assumed() | {
+            "the tower's rope_theta": (self.vision.rope_parameters["rope_theta"], 10000)
+        }
 
 
 class Qwen3VlTowerMlx(QwenTowerMlx):
     def text_keys(self) -> Config:
         sections = self.text.rope_parameters.get("mrope_section", [24, 20, 20])
-        return {"rope_scaling": {"type": "default", "rope_type": "default", "mrope_section": sections}}
+        return {
+            "rope_scaling": {"type": "default", "rope_type": "default", "mrope_section": sections}
+        }
 
     def assumed(self) -> Assumed:
-        return super().assumed() | {"rope_type": (self.text.rope_parameters["rope_type"], "default")}
+        return super().assumed() | {
+            "rope_type": (self.text.rope_parameters["rope_type"], "default")
+        }
 
 
 class Qwen3VlMoeTowerMlx(Qwen3VlTowerMlx):

@@ -43,12 +43,19 @@ class DeltaNetGguf(GgufLayout):
         return plus_one(super().outside(config))
 
     def inside(self, config: Any) -> Places:
-        places: Places = {**super().inside(config), **SHARED, "post_attention_layernorm": "post_attention_norm"}
+        places: Places = {
+            **super().inside(config),
+            **SHARED,
+            "post_attention_layernorm": "post_attention_norm",
+        }
         return {**plus_one(places), "linear_attn.norm": "ssm_norm"}
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
         width = config.linear_num_value_heads * config.linear_value_head_dim
-        return super().settings(config, shapes) | {"ssm.inner_size": width, _INTERVAL: period_of(config)}
+        return super().settings(config, shapes) | {
+            "ssm.inner_size": width,
+            _INTERVAL: period_of(config),
+        }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         layers = periodic(settings, settings[_INTERVAL], LINEAR)
@@ -69,7 +76,11 @@ class Qwen3NextGguf(DeltaNetGguf):
         values = config.linear_num_value_heads // heads * config.linear_value_head_dim
         ends = (0, size, 2 * size, 2 * size + values, 2 * size + 2 * values)
         q, k, v, z = (
-            tuple(head * ends[-1] + row for head in range(heads) for row in range(*ends[part : part + 2]))
+            tuple(
+                head * ends[-1] + row
+                for head in range(heads)
+                for row in range(*ends[part : part + 2])
+            )
             for part in range(4)
         )
         return {
@@ -95,7 +106,12 @@ class Qwen3NextMlx(MlxLayout):
         return {**super().outside(config), "norm": To("model.norm", PlusOne())}
 
     def inside(self, config: Any) -> Places:
-        norms = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
+        norms = (
+            "input_layernorm",
+            "post_attention_layernorm",
+            "self_attn.q_norm",
+            "self_attn.k_norm",
+        )
         return {
             **super().inside(config),
             **{name: To(name, PlusOne()) for name in norms},

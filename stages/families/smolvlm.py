@@ -18,7 +18,10 @@ class SmolVlmTowerGguf(SiglipTowerGguf):
 
     def settings(self) -> Metadata:
         longest = self.processor.get("size", {}).get("longest_edge", self.vision.image_size)
-        return super().settings() | {"projector.scale_factor": self.config.scale_factor, "preproc_image_size": longest}
+        return super().settings() | {
+            "projector.scale_factor": self.config.scale_factor,
+            "preproc_image_size": longest,
+        }
 
 
 class SmolVlmTowerMlx(MlxTower):
@@ -36,7 +39,10 @@ class SmolVlmTowerMlx(MlxTower):
         return super().assumed() | {
             "the language model's model_type": (text.model_type, "llama"),
             "rope_type": (full_attention_rope(text)["rope_type"], "default"),
-            "head_dim": (getattr(text, "head_dim", None), text.hidden_size // text.num_attention_heads),
+            "head_dim": (
+                getattr(text, "head_dim", None),
+                text.hidden_size // text.num_attention_heads,
+            ),
             **{key: (getattr(text, key, False), False) for key in ("attention_bias", "mlp_bias")},
         }
 

@@ -37,7 +37,9 @@ FORMATS: tuple[type[Format], ...] = (
 
 def format_of(source: Source) -> type[Format]:
     if not ((source.folder / "config.json").is_file() or FORMATS[0].claims(source)):
-        raise UserError(f"{source.folder} has no config.json. Name the folder that holds the model's files.")
+        raise UserError(
+            f"{source.folder} has no config.json. Name the folder that holds the model's files."
+        )
     with reading(source.folder / "config.json", "Restore the checkpoint's own file."):
         found = next((each for each in FORMATS if each.claims(source)), None)
         if found is None:
@@ -56,13 +58,22 @@ def open_checkpoint(source: Source, with_weights: bool = True) -> Store:
         files = kind.files(source) if with_weights else []
         store = kind.read(source) if files else _shapes_only(source)
     MODEL.set(store, replace(model_of(store), files=tuple(files)))
-    if manifest and "." in manifest.checkpoints:  # what the files themselves show holds over what it says
-        PROVENANCE.set(store, replace(recorded(manifest.checkpoints["."]), departures=provenance_of(store).departures))
+    if (
+        manifest and "." in manifest.checkpoints
+    ):  # what the files themselves show holds over what it says
+        PROVENANCE.set(
+            store,
+            replace(
+                recorded(manifest.checkpoints["."]), departures=provenance_of(store).departures
+            ),
+        )
     return _dequantized(store) if source.dequantize else store
 
 
 def tensors_in(file: Path) -> dict[str, Entry]:
-    return next((found for each in FORMATS if (found := each.tensors_in(file))), None) or open_weights(file)
+    return next(
+        (found for each in FORMATS if (found := each.tensors_in(file))), None
+    ) or open_weights(file)
 
 
 def _shapes_only(source: Source) -> Store:
@@ -80,9 +91,14 @@ def _shapes_only(source: Source) -> Store:
         parts = {name: Entry(*form, absent) for name, form in encoding.layout(info.shape).items()}
         store[info.weight] = Quantized(encoding, parts)
     for info in table.weights:
-        if info.kind in ("embedding", "head"):  # in blocks, as readers give them, for a true estimate of memory
+        if info.kind in (
+            "embedding",
+            "head",
+        ):  # in blocks, as readers give them, for a true estimate of memory
             blocks = in_row_blocks(store[info.weight])
-            store[info.weight] = concat([Entry(block.shape, model.dtype, absent) for block in blocks])
+            store[info.weight] = concat(
+                [Entry(block.shape, model.dtype, absent) for block in blocks]
+            )
     if table.tied and table.head:
         store[table.head.weight] = store[table.embedding.weight]
     return store
@@ -91,19 +107,28 @@ def _shapes_only(source: Source) -> Store:
 def _dequantized(store: Store) -> Store:
     """The float model that a quantized one stands for. Scales for activations and the KV cache have no part in it."""
     model, scales = model_of(store), kv_scale_names(model_of(store).table)
-    floats = Store({name: entry for name, entry in store.items() if name not in scales}, store.facts)
-    weights = {entry: name for name, entry in floats.items() if isinstance(entry, Quantized)}  # a tied one only once
-    plain = {w: finite(Entry(w.shape, w.dtype, w.compute, *w.inputs), name, model.dtype) for w, name in weights.items()}
+    floats = Store(
+        {name: entry for name, entry in store.items() if name not in scales}, store.facts
+    )
+    weights = {
+        entry: name for name, entry in floats.items() if isinstance(entry, Quantized)
+    }  # a tied one only once
+    plain = {
+        w: finite(Entry(w.shape, w.dtype, w.compute, *w.inputs), name, model.dtype)
+        for w, name in weights.items()
+    }
     floats |= {name: plain[entry] for name, entry in floats.items() if entry in plain}
-    config = model.source_config and {key: each for key, each in model.config.items() if key != "quantization_config"}
+    config = model.source_config and {
+        key: each for key, each in model.config.items() if key != "quantization_config"
+    }
     MODEL.set(floats, replace(model, source_config=config, is_packed=False))
     done = provenance_of(store)
-    PROVENANCE.set(floats, replace(done.as_floats(), dequantized=done.dequantized or is_quantized(store)))
+    PROVENANCE.set(
+        floats, replace(done.as_floats(), dequantized=done.dequantized or is_quantized(store))
+    )
     KV.remove(floats)
     return floats
 
 
 def no_weights(folder: Path) -> str:
-    return (
-        f"{folder} has a config.json but no weights. Add its model.safetensors or pytorch_model.bin, or their shards."
-    )
+    return f"{folder} has a config.json but no weights. Add its model.safetensors or pytorch_model.bin, or their shards."

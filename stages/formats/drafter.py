@@ -24,9 +24,14 @@ class Drafter:
 
 
 def drafter_files(folder: Path) -> tuple[Path, Path]:
-    weights = next((folder / name for name in ("model.safetensors", "model.pt") if (folder / name).is_file()), None)
+    weights = next(
+        (folder / name for name in ("model.safetensors", "model.pt") if (folder / name).is_file()),
+        None,
+    )
     if weights is None or not (folder / "config.json").is_file():
-        raise UserError(f"drafter.path={folder} must hold config.json, and model.safetensors or model.pt.")
+        raise UserError(
+            f"drafter.path={folder} must hold config.json, and model.safetensors or model.pt."
+        )
     return folder / "config.json", weights
 
 
@@ -34,13 +39,17 @@ def read_drafter(config_file: Path, weights: Path) -> Drafter:
     entries = {}
     for name, entry in open_weights(weights).items():
         usual = re.sub(
-            r"^input_projs\.", "input_proj.", re.sub(r"^(lm_heads?\.0|lm_heads?|0)\.(?=\d)", "lm_head.", name)
+            r"^input_projs\.",
+            "input_proj.",
+            re.sub(r"^(lm_heads?\.0|lm_heads?|0)\.(?=\d)", "lm_head.", name),
         )
         entries[name if usual in entries else usual] = entry
     tensors = Tensors(entries, weights)
     with reading(config_file, "Restore the drafter's own file."):
         config = read_json(config_file)
-        hidden, width, layers = (int(config[key]) for key in ("hidden_size", "exit_dim", "num_draft_layers"))
+        hidden, width, layers = (
+            int(config[key]) for key in ("hidden_size", "exit_dim", "num_draft_layers")
+        )
         head = entries.get(f"lm_head.{layers}.weight")
         vocab = config.get("vocab_size") or (head.shape[0] if head else 0)
         recurrent = bool(config.get("rnn", "rnn_u.weight" in entries))

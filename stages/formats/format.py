@@ -57,7 +57,9 @@ class Source:
         """A format whose files have their config within needs no config.json, and one of them may be named."""
         file = folder / "config.json"
         config = read_json(file) if file.is_file() else {}
-        if isinstance(text := config.get("text_config"), dict) and (nested := text.pop("quantization_config", None)):
+        if isinstance(text := config.get("text_config"), dict) and (
+            nested := text.pop("quantization_config", None)
+        ):
             config["quantization_config"] = config.get("quantization_config") or nested
         return Source(folder, config, *given, **options)
 
@@ -66,16 +68,24 @@ class Source:
 
     def declaration(self, config: dict[str, Any]) -> Declaration | None:
         declared = self.family_of(config).rank_files
-        is_bare = declared and declared.model_type == config.get("model_type")  # and not within a vision model
+        is_bare = declared and declared.model_type == config.get(
+            "model_type"
+        )  # and not within a vision model
         family = self.architecture or (declared() if declared and is_bare else None)
         with reading(self.folder / "config.json", "Restore the model's own file."):
             if family is None:
                 return None
             spec, saved = family.spec(config), str((config.get("architectures") or [""])[0])
             # A declaration has a head that predicts tokens. A model that was saved without it has one if it is tied.
-            has_other_head = re.search(r"For(Sequence|Token)Classification$|ForQuestionAnswering$", saved)
+            has_other_head = re.search(
+                r"For(Sequence|Token)Classification$|ForQuestionAnswering$", saved
+            )
             is_headless = re.search(r"(?<!Head)Model$", saved) and not spec.tied
-            return None if (has_other_head or is_headless) and not self.architecture else Declaration(family, spec)
+            return (
+                None
+                if (has_other_head or is_headless) and not self.architecture
+                else Declaration(family, spec)
+            )
 
     def model(
         self,
@@ -91,7 +101,15 @@ class Source:
         with reading(folder / "config.json", "Restore the model's own file."):
             runnable = family.runnable(known)
         table = table_for(declaration, runnable, folder, trusted, shapes)
-        model = Model(table, declaration, self.dtype_for(stored), folder, config, companions_in(folder), trusted)
+        model = Model(
+            table,
+            declaration,
+            self.dtype_for(stored),
+            folder,
+            config,
+            companions_in(folder),
+            trusted,
+        )
         return replace(model, family=family, vision=vision_for(known))
 
     def dtype_for(self, stored: object) -> torch.dtype:
@@ -125,7 +143,9 @@ class Format:
         if DRAFTER_SETTINGS.get(store):
             raise UserError(f"export={self.name} cannot hold a drafter.")
         if departures := provenance_of(store).departures:
-            raise UserError(f"export={self.name} would lose the {listed(departures, 'and')} of the rank files.")
+            raise UserError(
+                f"export={self.name} would lose the {listed(departures, 'and')} of the rank files."
+            )
 
     def sharding(self, store: Store, parallel: Parallel) -> Sharding:
         """The layout asked for or, if the engine's rules refuse it, an error that names those that fit."""
@@ -204,7 +224,9 @@ class Format:
 def refuse_bidirectional(store: Store, format: Format) -> None:
     """For a format that does not keep the model's own config."""
     if model_of(store).sees_later_tokens:
-        raise UserError(f"export={format.name} cannot say is_causal=false, by which tokens see the later ones.")
+        raise UserError(
+            f"export={format.name} cannot say is_causal=false, by which tokens see the later ones."
+        )
 
 
 def record_left_out(store: Store, kept: Iterable[str], ctx: Context) -> None:
@@ -217,18 +239,30 @@ def record_left_out(store: Store, kept: Iterable[str], ctx: Context) -> None:
         ctx.warn(f"The model's vision tower is left out, so {BLIND}.")
         record(store, is_blind=True)
     if others := [name for name in left if name not in tower]:
-        ctx.warn(f"The files have no place for {listed(others, 'and', limit=3)}, which is left out.")
+        ctx.warn(
+            f"The files have no place for {listed(others, 'and', limit=3)}, which is left out."
+        )
     if left:
         record(store, left_out=tuple(left))
         forget_floats(store, set(left))
     if is_unread:
-        record(store, floats={why: names for why, names in provenance_of(store).floats.items() if why != OUTSIDE})
+        record(
+            store,
+            floats={
+                why: names for why, names in provenance_of(store).floats.items() if why != OUTSIDE
+            },
+        )
 
 
 def forget_floats(store: Store, weights: Collection[str]) -> None:
     """Those that are not written as floats after all."""
-    gone = {stored.name for stored in model_of(store).table.stored if stored.first.weight in weights}
-    floats = {why: [name for name in names if name not in gone] for why, names in provenance_of(store).floats.items()}
+    gone = {
+        stored.name for stored in model_of(store).table.stored if stored.first.weight in weights
+    }
+    floats = {
+        why: [name for name in names if name not in gone]
+        for why, names in provenance_of(store).floats.items()
+    }
     record(store, floats={why: names for why, names in floats.items() if names})
 
 
@@ -236,13 +270,18 @@ def float_config(store: Store) -> dict[str, Any]:
     """The source's config, true to the store's dtype and head, and silent on how its weights were stored."""
     model, dtype = model_of(store), dtype_name(model_of(store).dtype)
     text_config = model.config.get("text_config") or model.config
-    ties = ["tie_word_embeddings", *text_config.keys() & {"tie_embedding"}]  # LFM2's word for it, which would win
+    ties = [
+        "tie_word_embeddings",
+        *text_config.keys() & {"tie_embedding"},
+    ]  # LFM2's word for it, which would win
     untied = dict.fromkeys(ties, False) if model.table.tied and not is_tied(store) else {}
 
     def corrected(source: dict[str, Any]) -> dict[str, Any]:
         config = {key: value for key, value in source.items() if key not in _STORAGE_KEYS}
         inner = {
-            key: corrected(value) for key, value in config.items() if key.endswith("_config") and type(value) is dict
+            key: corrected(value)
+            for key, value in config.items()
+            if key.endswith("_config") and type(value) is dict
         }
         return config | inner | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
 

@@ -14,13 +14,20 @@ NAME, DTYPE = "kv_cache_scales.json", "float8_e4m3fn"
 
 
 def check_name(name: str) -> None:
-    if any_path(name).name != name or not name.endswith(".json") or name in ("config.json", "quantkiln.json"):
+    if (
+        any_path(name).name != name
+        or not name.endswith(".json")
+        or name in ("config.json", "quantkiln.json")
+    ):
         raise UserError(f"scales.name={name} must be a file name of its own that ends in .json.")
 
 
 def as_bytes(model_type: str, scales: Sequence[Sequence[float]]) -> bytes:
     """`scales` is by rank, then by layer."""
-    factors = {str(rank): {str(layer): scale for layer, scale in enumerate(each)} for rank, each in enumerate(scales)}
+    factors = {
+        str(rank): {str(layer): scale for layer, scale in enumerate(each)}
+        for rank, each in enumerate(scales)
+    }
     content = {"model_type": model_type, "kv_cache": {"dtype": DTYPE, "scaling_factor": factors}}
     refuse(violations(content))
     return json_bytes(content)

@@ -19,13 +19,17 @@ class LaidOutFormat(Format):
 
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
         if parallel.embedding or self.sharding(store, parallel).layout != Layout():
-            raise UserError(f"With export={self.name}, the engine splits the model itself. Leave parallel out.")
+            raise UserError(
+                f"With export={self.name}, the engine splits the model itself. Leave parallel out."
+            )
 
     def check(self, store: Store) -> None:
         super().check(store)
         refuse_bidirectional(store, self)
         if KV.get(store):
-            raise UserError(f"export={self.name} cannot hold KV scales. Use kv=none, and {self.kv_flag}.")
+            raise UserError(
+                f"export={self.name} cannot hold KV scales. Use kv=none, and {self.kv_flag}."
+            )
 
 
 def as_store(weights: dict[str, Any], model: Model) -> Store:

@@ -21,7 +21,9 @@ def scales_as(weight: Quantized, dtype: torch.dtype, name: str) -> Entry:
         "Set dtype= to the type that they have, or choose another export or quant.scale_precision."
     )
     scales, precision = weight.parts["scales"], weight.encoding.precision
-    finer = precision in FLOATS and torch.finfo(getattr(torch, precision)).eps < torch.finfo(dtype).eps
+    finer = (
+        precision in FLOATS and torch.finfo(getattr(torch, precision)).eps < torch.finfo(dtype).eps
+    )
     # Scales that are still to be computed will use all their digits. Stored ones may be coarser than their type.
     if finer and any(isinstance(each, Work) for each in upstream([scales])):
         raise UserError(problem)
@@ -36,7 +38,9 @@ def scales_as(weight: Quantized, dtype: torch.dtype, name: str) -> Entry:
 
 def powers_of_two(exponents: Entry) -> Entry:
     """Scales that are stored in a byte each, as their exponent plus 127."""
-    return exponents.map(lambda value: (value.view(torch.uint8).float() - 127).exp2(), dtype=torch.float32)
+    return exponents.map(
+        lambda value: (value.view(torch.uint8).float() - 127).exp2(), dtype=torch.float32
+    )
 
 
 def exponents_of(scales: Entry) -> Entry:
@@ -46,8 +50,14 @@ def exponents_of(scales: Entry) -> Entry:
 
 def drop_unused_zeros(store: Store) -> None:
     """Some formats store zero points for a symmetric grid too, and the others must know which it is."""
-    weights = {name: entry for name, entry in store.items() if isinstance(entry, Quantized) and "zeros" in entry.parts}
+    weights = {
+        name: entry
+        for name, entry in store.items()
+        if isinstance(entry, Quantized) and "zeros" in entry.parts
+    }
     if not any(weight.parts["zeros"].read().any() for weight in weights.values()):
         for name, weight in weights.items():
             encoding = replace(weight.encoding, grid=replace(weight.encoding.grid, symmetric=True))
-            store[name] = Quantized(encoding, {part: each for part, each in weight.parts.items() if part != "zeros"})
+            store[name] = Quantized(
+                encoding, {part: each for part, each in weight.parts.items() if part != "zeros"}
+            )

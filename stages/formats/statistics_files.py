@@ -16,7 +16,9 @@ from stages.sources.weights import load_pickle
 Table = dict[str, dict[str, "torch.Tensor"]]
 """{statistic: {module name: float16 tensor}}"""
 
-SAVED_STATISTICS = Fact[Path]("saved_statistics", "load")  # a folder of them, loaded in place of a model
+SAVED_STATISTICS = Fact[Path](
+    "saved_statistics", "load"
+)  # a folder of them, loaded in place of a model
 
 _EXTREMES = ("max", "min", "absmax")
 KINDS = {
@@ -64,18 +66,28 @@ def read_kv_tables(folder: Path) -> list[Table]:
                     or list(each) != layers
                     or not all(t.ndim == 2 and t.isfinite().all() for t in each.values())
                 ):
-                    raise ValueError("it does not hold a finite [KV heads, head size] for each layer")
+                    raise ValueError(
+                        "it does not hold a finite [KV heads, head size] for each layer"
+                    )
     return tables
 
 
-def kv_parameters(tables: list[Table], layer: int, rank: int, tp: int, symmetric: bool, padded: bool) -> bytes:
+def kv_parameters(
+    tables: list[Table], layer: int, rank: int, tp: int, symmetric: bool, padded: bool
+) -> bytes:
     """Bare float32 values for K and then V: a scale and, unless symmetric and not `padded`, an offset."""
     values = []
     for table in tables:
-        top, bottom, peak = (list(table[statistic].values())[layer].float().chunk(tp)[rank] for statistic in _EXTREMES)
+        top, bottom, peak = (
+            list(table[statistic].values())[layer].float().chunk(tp)[rank]
+            for statistic in _EXTREMES
+        )
         if symmetric:
             scale, offset = peak.max().item() / 127, [0.0] if padded else []
         else:
-            scale, offset = (top.max() - bottom.min()).item() / 255, [(top.max() + bottom.min()).item() / 2]
+            scale, offset = (
+                (top.max() - bottom.min()).item() / 255,
+                [(top.max() + bottom.min()).item() / 2],
+            )
         values += [max(scale, 2**-24), *offset]
     return struct.pack(f"<{len(values)}f", *values)

@@ -27,7 +27,9 @@ def check_held(format: Format, store: Store) -> None:
     """Refuses a store that belies its config, or that the format cannot hold, and names the formats that can."""
     refuse_mismatch(store)
     if not RANK_SHAPES.get(store) and (refusal := _refusal(format, store)):
-        others = [f"export={name}" for name in _KINDS if name != format.name and _would_hold(store, name)]
+        others = [
+            f"export={name}" for name in _KINDS if name != format.name and _would_hold(store, name)
+        ]
         raise UserError(f"{refusal} {listed(others, 'and')} would hold it." if others else refusal)
 
 
@@ -55,7 +57,9 @@ def write_checkpoint(format: Format, store: Store, to: Destination, engine: str 
         "engines": verdicts,
         "provenance": asdict(provenance_of(written.store)),
     }
-    _record_texts(written.store)  # which pictures are drawn depends on what the checkpoint has left out
+    _record_texts(
+        written.store
+    )  # which pictures are drawn depends on what the checkpoint has left out
     facts["provenance"] = asdict(provenance_of(written.store))
     likely = loaders(verdicts) or answering(verdicts, UNKNOWN)
     for name in sorted(likely, key=lambda name: name != format.usual_engine)[:1]:

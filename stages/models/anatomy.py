@@ -20,12 +20,18 @@ def layer_list(model: Any) -> str:
     """The name of the language model's list of layers: the largest list in the decoder that is no tower."""
     decoder = set(model.get_decoder().modules())
     lists = {
-        name: (module in decoder, not _TOWER.search(name), sum(each.numel() for each in module.parameters()))
+        name: (
+            module in decoder,
+            not _TOWER.search(name),
+            sum(each.numel() for each in module.parameters()),
+        )
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.ModuleList) and not re.search(r"\.\d+(\.|$)", name)
     }
     if not lists:
-        raise UserError(f"quantkiln finds no list of layers in a {type(model).__name__}. That is a limit of ours.")
+        raise UserError(
+            f"quantkiln finds no list of layers in a {type(model).__name__}. That is a limit of ours."
+        )
     return max(lists, key=lambda name: lists[name])
 
 
@@ -68,7 +74,11 @@ class ExpertLayout:
 
 
 def expert_layout(module: Any) -> ExpertLayout | None:
-    shapes = {name: tuple(each.shape) for name, each in module.named_parameters(recurse=False) if each.ndim == 3}
+    shapes = {
+        name: tuple(each.shape)
+        for name, each in module.named_parameters(recurse=False)
+        if each.ndim == 3
+    }
     inward = "gate_up_proj" if "gate_up_proj" in shapes else "up_proj"
     if shapes.keys() != {inward, "down_proj"}:
         return None
@@ -78,7 +88,14 @@ def expert_layout(module: Any) -> ExpertLayout | None:
         hidden, width = down[::step]
         if shapes[inward] == (count, *(len(parts) * width, hidden)[::step]):
             interleaved = len(parts) > 1 and not getattr(module, "is_concatenated", True)
-            return ExpertLayout(count, hidden, width, {inward: parts, "down_proj": ("down",)}, transposed, interleaved)
+            return ExpertLayout(
+                count,
+                hidden,
+                width,
+                {inward: parts, "down_proj": ("down",)},
+                transposed,
+                interleaved,
+            )
     return None
 
 

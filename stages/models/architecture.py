@@ -11,7 +11,12 @@ from stages.models.fusion import FUSED
 from stages.models.spec import MLP, PROJECTIONS, Spec, store_name
 from stages.models.table import Attention, Kind, StoredTensor, Table, WeightInfo
 
-_KINDS: dict[str, Kind] = {"embedding": "embedding", "positions": "embedding", "head": "head", "router": "router"}
+_KINDS: dict[str, Kind] = {
+    "embedding": "embedding",
+    "positions": "embedding",
+    "head": "head",
+    "router": "router",
+}
 _FUSED_AS = {part: name for name, parts in FUSED.items() for part in parts}
 
 
@@ -22,7 +27,9 @@ class Stored:
     name: str
     roles: str  # separated by spaces, in the order of their rows
     transposed: bool = False  # [inputs, outputs]
-    experts: Literal["stacked", "flat"] | None = None  # all in one [E, N, K] or [E*N, K]; else {expert} is in the name
+    experts: Literal["stacked", "flat"] | None = (
+        None  # all in one [E, N, K] or [E*N, K]; else {expert} is in the name
+    )
     bare: bool = False  # the tensor's name has no ".weight"
     live: str | None = None  # its name in transformers' module tree, if that differs
 
@@ -35,7 +42,9 @@ class Architecture:
     layers: ClassVar[str]  # the list of decoder layers
     outside: ClassVar[Sequence[Stored]]
     inside: ClassVar[Sequence[Stored]]
-    unstacked: ClassVar[Sequence[Stored]] = ()  # the experts' names once quantized, if the float ones are stacked
+    unstacked: ClassVar[
+        Sequence[Stored]
+    ] = ()  # the experts' names once quantized, if the float ones are stacked
     ignored: ClassVar[Sequence[str]] = ("*.rotary_emb.inv_freq",)  # buffers that old files hold
     # Within a layer of transformers:
     attention: ClassVar[str] = "self_attn"
@@ -55,36 +64,69 @@ def declared_table(family: Architecture, spec: Spec) -> Table:
     stored_tensors = list(_stored(family, spec, None, early))
     for layer in range(spec.layers):
         stored_tensors += _stored(family, spec, layer, family.inside)
-    stored_tensors += _stored(family, spec, None, [each for each in family.outside if each not in early])
+    stored_tensors += _stored(
+        family, spec, None, [each for each in family.outside if each not in early]
+    )
     names = [f"{family.layers}.{layer}.{family.attention}" for layer in range(spec.layers)]
     attention = {layer: Attention(name, name) for layer, name in enumerate(names)}
     return Table(stored_tensors, spec, family.layers, spec.tied, attention, family.ignored)
 
 
-def _stored(family: Architecture, spec: Spec, layer: int | None, modules: Sequence[Stored]) -> Iterator[StoredTensor]:
+def _stored(
+    family: Architecture, spec: Spec, layer: int | None, modules: Sequence[Stored]
+) -> Iterator[StoredTensor]:
     prefix = "" if layer is None else f"{family.layers}.{layer}."
-    live = {role: prefix + (each.live or each.name) for each in modules for role in each.roles.split()}
+    live = {
+        role: prefix + (each.live or each.name) for each in modules for role in each.roles.split()
+    }
 
     @cache
     def info(role: str, expert: int | None) -> WeightInfo:
-        kind = "expert" if expert is not None else "linear" if role in PROJECTIONS else _KINDS.get(role, "other")
+        kind = (
+            "expert"
+            if expert is not None
+            else "linear"
+            if role in PROJECTIONS
+            else _KINDS.get(role, "other")
+        )
         key = f"{live[role]}.weight" if expert is None else f"{prefix}{family.mlp}.experts"
         reason = "a router" if kind == "router" else None
         weight = store_name(role, layer, expert)
-        return WeightInfo(weight, spec.shape(role), kind, key, layer, expert, role, _FUSED_AS.get(role, ""), reason)
+        return WeightInfo(
+            weight,
+            spec.shape(role),
+            kind,
+            key,
+            layer,
+            expert,
+            role,
+            _FUSED_AS.get(role, ""),
+            reason,
+        )
 
     def weights(declared: Stored) -> list[StoredTensor]:
-        roles, name = declared.roles.split(), prefix + declared.name + ("" if declared.bare else ".weight")
+        roles, name = (
+            declared.roles.split(),
+            prefix + declared.name + ("" if declared.bare else ".weight"),
+        )
         if not spec.has(roles[0]):
             return []
         experts = range(spec.experts) if spec.experts and roles[0] in MLP else [None]
         groups = tuple(tuple(info(role, expert) for role in roles) for expert in experts)
         if not declared.experts:
             return [
-                StoredTensor(name.format(expert=group[0].expert), (group,), declared.transposed) for group in groups
+                StoredTensor(name.format(expert=group[0].expert), (group,), declared.transposed)
+                for group in groups
             ]
-        apart = [stored for each in family.unstacked if each.roles.split()[0] in roles for stored in weights(each)]
-        return [StoredTensor(name, groups, declared.transposed, declared.experts, apart=tuple(apart))]
+        apart = [
+            stored
+            for each in family.unstacked
+            if each.roles.split()[0] in roles
+            for stored in weights(each)
+        ]
+        return [
+            StoredTensor(name, groups, declared.transposed, declared.experts, apart=tuple(apart))
+        ]
 
     def bias_of(weight: WeightInfo) -> WeightInfo:
         key = None if weight.kind == "expert" else f"{weight.module}.bias"
@@ -95,4 +137,6 @@ def _stored(family: Architecture, spec: Spec, layer: int | None, modules: Sequen
             yield stored
             if stored.first.part in spec.biased:
                 groups = tuple(tuple(map(bias_of, group)) for group in stored.groups)
-                yield replace(stored, tensor=f"{stored.name}.bias", groups=groups, transposed=False, apart=())
+                yield replace(
+                    stored, tensor=f"{stored.name}.bias", groups=groups, transposed=False, apart=()
+                )

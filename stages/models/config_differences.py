@@ -18,7 +18,8 @@ def setting_problems(config: Mapping[str, Any], source: Mapping[str, Any]) -> li
         f"Its config gives the model's {name} as {own.get(name)}, and the source's as {expected.get(name)}."
         for name in {**expected, **own}
         if _public(own.get(name)) != _public(expected.get(name)) and not _INERT.search(name)
-        if name in own or "'" not in repr(expected[name])  # a package leaves out text that no loader reads
+        if name in own
+        or "'" not in repr(expected[name])  # a package leaves out text that no loader reads
     ]
 
 
@@ -29,4 +30,8 @@ def _public(value: Any) -> Any:
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
-        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+        yield from (
+            _flattened(value, f"{prefix}{key}.")
+            if isinstance(value, dict)
+            else [(f"{prefix}{key}", value)]
+        )

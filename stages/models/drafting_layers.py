@@ -20,7 +20,8 @@ def drafting_shapes(old: Table, new: Table, changes: Mapping[str, Any]) -> dict[
     old_twins, new_twins = _by_name_in_layer(old), _by_name_in_layer(new)
     lengths = {
         old.sizes.vocab: new.sizes.vocab,
-        2 * old.sizes.hidden: 2 * new.sizes.hidden,  # where a token's embedding is joined with the hidden state
+        2 * old.sizes.hidden: 2
+        * new.sizes.hidden,  # where a token's embedding is joined with the hidden state
         old.sizes.hidden: new.sizes.hidden,
     }
     shapes = {}
@@ -30,7 +31,9 @@ def drafting_shapes(old: Table, new: Table, changes: Mapping[str, Any]) -> dict[
             name = f"{found['list']}{int(found['index']) + new.sizes.layers - old.sizes.layers}.{found['rest']}"
         if not found or old_twins.get(found["rest"]) != stored.shape:
             shapes[name] = tuple(lengths.get(length, length) for length in stored.shape)
-        elif found["rest"] in new_twins:  # or else it is gone from the other layers too, as a pruned expert is
+        elif (
+            found["rest"] in new_twins
+        ):  # or else it is gone from the other layers too, as a pruned expert is
             shapes[name] = new_twins[found["rest"]]
     return shapes
 
@@ -43,5 +46,7 @@ def _by_name_in_layer(table: Table) -> dict[str, Shape]:
         outputs, inputs = info.shape
         stacked = table.sizes.experts, outputs * (2 if info.fused_as else 1), inputs
         named.append((f"{info.live}.{info.fused_as or 'down_proj'}", stacked))
-    named += [(stored.tensor, stored.shape) for stored in table.stored if stored.first.layer is not None]
+    named += [
+        (stored.tensor, stored.shape) for stored in table.stored if stored.first.layer is not None
+    ]
     return {found["rest"]: shape for name, shape in named if (found := _IN_A_LAYER.fullmatch(name))}

@@ -27,7 +27,9 @@ _PLACES = {
     "cache": ("dir",),
 }
 OLD_VERDICTS = "old verdicts"  # a note: its engines' answers know no departures, flags or versions
-UNPUBLISHED = "The run gave warnings that are not published, as its release did not mark the paths in them."
+UNPUBLISHED = (
+    "The run gave warnings that are not published, as its release did not mark the paths in them."
+)
 
 
 def is_from_9d0d84a(manifest: Manifest) -> bool:
@@ -41,8 +43,12 @@ def from_9d0d84a(old: Manifest) -> Manifest:
     loaded = (hub_model(each.path) for each in old.inputs if each.stage == "load")
     provenance = Provenance(
         source=(next(loaded, None) or [None])[0],
-        adapters=(located(model["adapter"], Path(old.working_dir)),) if model.get("adapter") else (),
-        rotation=next((kind for kind, words in ROTATED.items() if words in notes.get("rotated", "")), None),
+        adapters=(located(model["adapter"], Path(old.working_dir)),)
+        if model.get("adapter")
+        else (),
+        rotation=next(
+            (kind for kind, words in ROTATED.items() if words in notes.get("rotated", "")), None
+        ),
         smoothed="stages.Smooth" in targets_of(stages_of(old.config)),
         rules=notes.get("rules", {}),
         budgeted=notes.get("chosen", {}),
@@ -54,15 +60,26 @@ def from_9d0d84a(old: Manifest) -> Manifest:
             name: {"answer": "does not load" if objections else "not known", "reasons": objections}
             for name, objections in facts.get("engines", {}).items()
         }
-        own = {"engines": engines, "provenance": asdict(replace(provenance, solved=facts.get("solved")))}
+        own = {
+            "engines": engines,
+            "provenance": asdict(replace(provenance, solved=facts.get("solved"))),
+        }
         kept = {key: value for key, value in facts.items() if key != "solved"}
         return {"tp": 1, "dtype": "auto", "parameters": source["parameters"]} | kept | own
 
     def scores(metrics: dict[str, Any]) -> dict[str, Any]:
         if "kl" not in metrics:
             return {stage: scores(each) for stage, each in metrics.items()}
-        figures: dict[str, Any] = {"kl_error": None, "kl_p99": None, "kl_p999": None, "windows": []} | metrics
-        loaded = {"parameters": source["parameters"], "bytes": None if old.config.get("quant") else source.get("bytes")}
+        figures: dict[str, Any] = {
+            "kl_error": None,
+            "kl_p99": None,
+            "kl_p999": None,
+            "windows": [],
+        } | metrics
+        loaded = {
+            "parameters": source["parameters"],
+            "bytes": None if old.config.get("quant") else source.get("bytes"),
+        }
         return {"kinds": {"text": figures}} | figures | loaded
 
     return replace(
@@ -70,7 +87,9 @@ def from_9d0d84a(old: Manifest) -> Manifest:
         checkpoints={folder: checkpoint(facts) for folder, facts in old.checkpoints.items()},
         metrics=scores(old.metrics),
         notes={
-            key: each for key, each in notes.items() if key not in ("source", "rules", "chosen", "float", "rotated")
+            key: each
+            for key, each in notes.items()
+            if key not in ("source", "rules", "chosen", "float", "rotated")
         },
     )
 
@@ -79,7 +98,9 @@ def from_2dae3db(old: Manifest) -> Manifest:
     """Up to 2dae3db, a score did not name its reference, weights did not name their text, and no path was marked."""
     return replace(
         old,
-        checkpoints={folder: _with_history(facts, old) for folder, facts in old.checkpoints.items()},
+        checkpoints={
+            folder: _with_history(facts, old) for folder, facts in old.checkpoints.items()
+        },
         metrics=_with_references(old.metrics, old),
         notes=old.notes | {PUBLIC: _for_the_public(old), OLD_VERDICTS: True},
     )
@@ -110,9 +131,13 @@ def _was_quantized_before(old: Manifest, stage: str, later: tuple[str, ...] = ()
     for folder in {Path(record.path).parent for record in old.inputs if record.stage == stage}:
         with suppress(UserError):
             earlier = Manifest.read(folder)
-            if earlier.identity not in later and _was_quantized_before(earlier, "load", (*later, earlier.identity)):
+            if earlier.identity not in later and _was_quantized_before(
+                earlier, "load", (*later, earlier.identity)
+            ):
                 return True
-    named = [Path(old.working_dir, name, "config.json") for name in _values(old, "evaluate", "reference")]
+    named = [
+        Path(old.working_dir, name, "config.json") for name in _values(old, "evaluate", "reference")
+    ]
     return stage == "evaluate" and any(
         file.is_file() and b'"quantization_config"' in file.read_bytes() for file in named
     )
@@ -121,11 +146,16 @@ def _was_quantized_before(old: Manifest, stage: str, later: tuple[str, ...] = ()
 def _with_history(facts: dict[str, Any], old: Manifest) -> dict[str, Any]:
     done, quant = facts["provenance"], old.config.get("quant")
     was_solved = bool(quant and (done["solved"] or done["budgeted"]))
-    was_observed = old.config.get("kv") or "static" in str(quant) or "stages.Smooth" in targets_of(old.config)
+    was_observed = (
+        old.config.get("kv") or "static" in str(quant) or "stages.Smooth" in targets_of(old.config)
+    )
     texts = _text_names(old, "data") if was_solved or was_observed else []
-    is_blind = any(map(VISION.search, done.get("left_out", ()))) and not any("mmproj" in name for name in old.files)
+    is_blind = any(map(VISION.search, done.get("left_out", ()))) and not any(
+        "mmproj" in name for name in old.files
+    )
     return facts | {
-        "provenance": done | {"dequantized": _was_quantized_before(old, "load"), "texts": texts, "is_blind": is_blind}
+        "provenance": done
+        | {"dequantized": _was_quantized_before(old, "load"), "texts": texts, "is_blind": is_blind}
     }
 
 
@@ -134,7 +164,9 @@ def _with_references(metrics: dict[str, Any], old: Manifest) -> dict[str, Any]:
         return {stage: _with_references(each, old) for stage, each in metrics.items()}
 
     def digest_of_files_read_by(stage: str) -> str:
-        return model_digest((Path(each.path).name, each.digest) for each in old.inputs if each.stage == stage)
+        return model_digest(
+            (Path(each.path).name, each.digest) for each in old.inputs if each.stage == stage
+        )
 
     named = _values(old, "evaluate", "reference")
     has_own_files = digest_of_files_read_by("evaluate") != model_digest([])
@@ -149,11 +181,18 @@ def _with_references(metrics: dict[str, Any], old: Manifest) -> dict[str, Any]:
 def _for_the_public(old: Manifest) -> dict[str, list[str]]:
     output = str(old.config.get("output"))
     folder = shlex.quote(str(Path(output).expanduser() / old.folder))
-    places = {value for group, keys in _PLACES.items() for key in keys for value in _values(old, group, key)}
+    places = {
+        value
+        for group, keys in _PLACES.items()
+        for key in keys
+        for value in _values(old, group, key)
+    }
     datasets = {name for name in _values(old, "data", "path") if _is_on_the_hub(old, name)}
     return {
         "warnings": [UNPUBLISHED] if old.warnings else [],
-        "commands": [_from_within(command, folder) for command in old.commands if f" {folder}" in command],
+        "commands": [
+            _from_within(command, folder) for command in old.commands if f" {folder}" in command
+        ],
         "unpublished": [],
         "places": sorted({output, *places} - datasets),
     }

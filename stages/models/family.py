@@ -13,13 +13,19 @@ class Family:
     """A language model's traits, and its layout in each format that has one of its own. All are optional."""
 
     model_types: ClassVar[tuple[str, ...]] = ()  # in config.json, or in its text_config
-    gguf: ClassVar[Sequence[type[Any]]] = ()  # subclasses of GgufLayout. Of those that fit a model, the last is taken
+    gguf: ClassVar[
+        Sequence[type[Any]]
+    ] = ()  # subclasses of GgufLayout. Of those that fit a model, the last is taken
     mlx: ClassVar[type[Any] | None] = None  # a subclass of MlxLayout
     rank_files: ClassVar[type[Architecture] | None] = None
 
-    same_as: ClassVar[Mapping[str, str]] = {}  # for a type that brings code of its own, the one that computes the same
+    same_as: ClassVar[
+        Mapping[str, str]
+    ] = {}  # for a type that brings code of its own, the one that computes the same
     is_always_tied: ClassVar[bool] = False  # engines take the embedding for its head
-    keeps_experts_stacked: ClassVar[bool] = False  # engines read them quantized only as MXFP4, or as w13 and w2
+    keeps_experts_stacked: ClassVar[bool] = (
+        False  # engines read them quantized only as MXFP4, or as w13 and w2
+    )
 
     def tokenizer(self, files: Mapping[str, Path]) -> Any:
         """None if transformers reads those files."""

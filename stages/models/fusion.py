@@ -25,7 +25,17 @@ FUSED = {
 }
 
 # The axis of [outputs, inputs] that tensor parallelism splits.
-SPLIT_AXIS = {"q": 0, "k": 0, "v": 0, "gate": 0, "up": 0, "qkv_proj": 0, "gate_up_proj": 0, "out": 1, "down": 1}
+SPLIT_AXIS = {
+    "q": 0,
+    "k": 0,
+    "v": 0,
+    "gate": 0,
+    "up": 0,
+    "qkv_proj": 0,
+    "gate_up_proj": 0,
+    "out": 1,
+    "down": 1,
+}
 
 ROUTER = re.compile(r"(^|\.)(router|gate)(\.|$)")
 

@@ -55,14 +55,19 @@ def _cached_layers(model: Model) -> Iterator[tuple[int, int | None]]:
     """For each layer: the values that a token takes there, and its window."""
     sizes = model.table.sizes
     if model.declaration and not (model.spec.sliding_window and model.source_config):
-        yield from [(2 * sizes.kv_heads * sizes.head_size, model.spec.sliding_window)] * sizes.layers
+        yield from [
+            (2 * sizes.kv_heads * sizes.head_size, model.spec.sliding_window)
+        ] * sizes.layers
         return
     config = model.live_config().get_text_config()
 
     def setting(key: str) -> Any:
         return vars(config).get(config.attribute_map.get(key, key))
 
-    windows = {"sliding_attention": setting("sliding_window"), "chunked_attention": setting("attention_chunk_size")}
+    windows = {
+        "sliding_attention": setting("sliding_window"),
+        "chunked_attention": setting("attention_chunk_size"),
+    }
     kinds = dict(enumerate(setting("layer_types") or ()))
     for layer in range(sizes.layers - (setting("num_kv_shared_layers") or 0)):
         yield _values_per_token(model, layer), windows.get(kinds.get(layer, "sliding_attention"))
@@ -80,4 +85,8 @@ def _values_per_token(model: Model, layer: int) -> int:
     if fused := next((rows[name] for name in _FUSED if name in rows), None):
         return fused - sizes.heads * sizes.head_size
     # A layer with queries alone reads an earlier layer's keys and values.
-    return 0 if "q" in rows or layer not in model.table.attention else 2 * sizes.kv_heads * sizes.head_size
+    return (
+        0
+        if "q" in rows or layer not in model.table.attention
+        else 2 * sizes.kv_heads * sizes.head_size
+    )

@@ -63,16 +63,26 @@ def empty_model(config: Any, folder: Path, trust_remote_code: bool, as_saved: bo
     remedy = "transformers cannot build that model."
     with reading(folder / "config.json", remedy), quietly(), torch.device("meta"):
         sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        speaks = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+        speaks = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(
+            config, "auto_map"
+        )
         if getattr(config, "is_encoder_decoder", False) or not (sees or speaks):
             raise UserError(
                 f"{folder} is a {config.model_type!r}, and quantkiln takes only decoder-only language models."
             )
-        named = getattr(transformers, str((config.architectures or [""])[0]), None) if as_saved else None
+        named = (
+            getattr(transformers, str((config.architectures or [""])[0]), None)
+            if as_saved
+            else None
+        )
         if type(config) is getattr(named, "config_class", None):
             return named._from_config(config, dtype=torch.float32).eval()  # type: ignore[union-attr]
-        auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        return auto.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code).eval()
+        auto = (
+            transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        )
+        return auto.from_config(
+            config, dtype=torch.float32, trust_remote_code=trust_remote_code
+        ).eval()
 
 
 def with_text_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,11 @@ RENAMED = "renamed"  # and the one that has, by their published names, the run's
 
 def _rungs(folders: Iterable[Path]) -> dict[Path, list[str]]:
     """For those that have a manifest of a ladder: its model's files."""
-    found = {folder: Manifest.read(folder).notes.get(LADDER) for folder in folders if (folder / NAME).exists()}
+    found = {
+        folder: Manifest.read(folder).notes.get(LADDER)
+        for folder in folders
+        if (folder / NAME).exists()
+    }
     return {folder: names for folder, names in sorted(found.items()) if names}
 
 
@@ -33,7 +37,11 @@ def outputs_in(folder: Path) -> list[Path]:
     if (folder / NAME).exists():
         return [folder]
     rungs = [folder / Path(names[0]).name for names in _rungs(folder.glob(f"{RUNS}/*")).values()]
-    points = [] if (folder / "config.json").exists() else sorted(path.parent for path in folder.glob(f"[!.]*/{NAME}"))
+    points = (
+        []
+        if (folder / "config.json").exists()
+        else sorted(path.parent for path in folder.glob(f"[!.]*/{NAME}"))
+    )
     return rungs or points or [folder]
 
 
@@ -44,15 +52,23 @@ def without_manifests(folder: Path) -> list[str]:
     manifests = [Manifest.read(manifest_folder(place)) for place in places]
     listed = {name for manifest in manifests for name in manifest.files}
     models = [path.name for path in listing(folder) if matches(path.name.lower(), WHOLE_MODELS)]
-    unlisted = [name for name in models if name not in listed] if LADDER in manifests[0].notes else []
+    unlisted = (
+        [name for name in models if name not in listed] if LADDER in manifests[0].notes else []
+    )
     expected = {name for manifest in manifests for name in manifest.notes.get(POINTS, ())}
-    expected |= {path.parent.name for path in folder.glob("[!.]*/*") if path.name.endswith(TENSOR_FILES)}
+    expected |= {
+        path.parent.name for path in folder.glob("[!.]*/*") if path.name.endswith(TENSOR_FILES)
+    }
     return sorted([*unlisted, *(name for name in expected if not (folder / name / NAME).exists())])
 
 
 def manifest_folder(place: Path) -> Path:
     """In a ladder, a file's name holds that of its manifest's folder."""
-    likely = () if place.is_dir() else (each for each in place.parent.glob(f"{RUNS}/*") if each.name in place.name)
+    likely = (
+        ()
+        if place.is_dir()
+        else (each for each in place.parent.glob(f"{RUNS}/*") if each.name in place.name)
+    )
     return next((folder for folder, names in _rungs(likely).items() if place.name in names), place)
 
 
@@ -70,7 +86,11 @@ def read_manifest(place: Path) -> Manifest:
         upgraded = upgraded if PUBLIC in upgraded.notes else from_2dae3db(upgraded)
         for facts in upgraded.checkpoints.values():
             recorded(facts)  # for its refusal
-    return upgraded.sealed() if upgraded is not manifest and manifest == manifest.sealed() else upgraded
+    return (
+        upgraded.sealed()
+        if upgraded is not manifest and manifest == manifest.sealed()
+        else upgraded
+    )
 
 
 def is_package(manifest: Manifest) -> bool:
@@ -83,7 +103,9 @@ def find_manifest(place: Path) -> Manifest | None:
 
 def recorded(facts: Mapping[str, Any]) -> Provenance:
     """Of one of a manifest's checkpoints."""
-    provenance: Provenance | None = (builder := Builder(imports=False)).instance(Provenance, facts["provenance"], "")
+    provenance: Provenance | None = (builder := Builder(imports=False)).instance(
+        Provenance, facts["provenance"], ""
+    )
     if provenance is None:
         raise ValueError(builder.problems[0])
     return provenance

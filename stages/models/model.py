@@ -41,16 +41,26 @@ class Model:
     declaration: Declaration | None
     dtype: torch.dtype
     folder: Path
-    source_config: dict[str, Any] | None  # Hugging Face's; rank files of other tools come without one
-    companions: Mapping[str, Path] = field(default_factory=dict)  # the tokenizer's files and the like, by name
+    source_config: (
+        dict[str, Any] | None
+    )  # Hugging Face's; rank files of other tools come without one
+    companions: Mapping[str, Path] = field(
+        default_factory=dict
+    )  # the tokenizer's files and the like, by name
     trust_remote_code: bool = False
-    files: tuple[Path, ...] = ()  # that hold or describe its weights; none if the folder has only a config
+    files: tuple[
+        Path, ...
+    ] = ()  # that hold or describe its weights; none if the folder has only a config
     is_packed: bool = False  # its config calls it quantized, and its files are not there to say how
     unread: tuple[str, ...] = ()  # parts of its checkpoint that the store lacks
     family: Family = field(default_factory=Family)  # of its language model
     vision: Vision | None = None
-    is_laid_out_by_file: bool = False  # a converter's, from which the output will take all but the matrices
-    absent: tuple[str, ...] = ()  # weights that its files hold only in a converter's form, which cannot be read back
+    is_laid_out_by_file: bool = (
+        False  # a converter's, from which the output will take all but the matrices
+    )
+    absent: tuple[
+        str, ...
+    ] = ()  # weights that its files hold only in a converter's form, which cannot be read back
 
     @property
     def config(self) -> dict[str, Any]:
@@ -63,24 +73,35 @@ class Model:
 
     @property
     def model_type(self) -> str:
-        return self.declaration.architecture.model_type if self.declaration else str(self.config["model_type"])
+        return (
+            self.declaration.architecture.model_type
+            if self.declaration
+            else str(self.config["model_type"])
+        )
 
     @property
     def text_type(self) -> str:
         """That of the language model within."""
-        kind = str(((self.source_config or {}).get("text_config") or {}).get("model_type", self.model_type))
+        kind = str(
+            ((self.source_config or {}).get("text_config") or {}).get("model_type", self.model_type)
+        )
         return self.family.same_as.get(kind, kind)
 
     @property
     def was_saved_with_head(self) -> bool:
         """A tied model that was saved as its base class has a head here, though its users read the hidden states."""
-        return not re.search(r"(?<!Head)Model$", str(((self.source_config or {}).get("architectures") or [""])[0]))
+        return not re.search(
+            r"(?<!Head)Model$", str(((self.source_config or {}).get("architectures") or [""])[0])
+        )
 
     @property
     def sees_later_tokens(self) -> bool:
         """transformers obeys is_causal in every family, though none declares it."""
         config = self.source_config or {}
-        return False in (config.get("is_causal"), (config.get("text_config") or {}).get("is_causal"))
+        return False in (
+            config.get("is_causal"),
+            (config.get("text_config") or {}).get("is_causal"),
+        )
 
     @property
     def vocab(self) -> int:
@@ -96,8 +117,13 @@ class Model:
         if self.declaration:
             return self.spec.top_k / self.spec.experts
         settings = self.live_config().get_text_config()
-        counts = (getattr(settings, key, None) for key in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
-        return next((each for each in counts if isinstance(each, int)), 2) / self.table.sizes.experts
+        counts = (
+            getattr(settings, key, None)
+            for key in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+        )
+        return (
+            next((each for each in counts if isinstance(each, int)), 2) / self.table.sizes.experts
+        )
 
     def demand_of(self, sets: Iterable[FusedSet]) -> Demand:
         """If those are to be calibrated."""
@@ -105,9 +131,14 @@ class Model:
         def share_of(members: FusedSet) -> float:
             return self.routed_share if members[0].kind == "expert" else 1
 
-        inputs = max((members[0].shape[1] / share_of(members) for members in sets), default=self.table.sizes.hidden)
+        inputs = max(
+            (members[0].shape[1] / share_of(members) for members in sets),
+            default=self.table.sizes.hidden,
+        )
         all_sets = self.table.fused_sets
-        weights = sum(share_of(members) * math.prod(info.shape) for members in all_sets for info in members)
+        weights = sum(
+            share_of(members) * math.prod(info.shape) for members in all_sets for info in members
+        )
         return Demand(inputs, weights)
 
     @property
@@ -141,13 +172,17 @@ class Model:
 
     def empty(self) -> Any:
         """transformers' model, without weights."""
-        return empty_model(self.live_config(), self.folder, self.trust_remote_code, as_saved=not self.declaration)
+        return empty_model(
+            self.live_config(), self.folder, self.trust_remote_code, as_saved=not self.declaration
+        )
 
 
 MODEL = Fact[Model]("model", "load")
 SOURCE = Fact[Store]("source", "load")  # the store as it was loaded, in the source's own dtype
 BEFORE_ADAPTER = Fact[Store]("before adapter", "load")
-FILES_READ = Fact[tuple[Path, ...]]("files read", "load")  # for the weights, the config and any adapter
+FILES_READ = Fact[tuple[Path, ...]](
+    "files read", "load"
+)  # for the weights, the config and any adapter
 LOADER = Fact[Context]("loader", "load")  # the stage that loaded it
 RANK_SHAPES = Fact[Shapes]("rank", "shard")  # set once the store holds only one rank's share
 
@@ -158,13 +193,19 @@ def model_of(store: Store) -> Model:
 
 def whole_model_of(store: Store) -> Model:
     if RANK_SHAPES.get(store):
-        raise UserError("A stage that works on the whole model comes after shard. Name an earlier stage in its needs.")
+        raise UserError(
+            "A stage that works on the whole model comes after shard. Name an earlier stage in its needs."
+        )
     refuse_mismatch(store)
     return model_of(store)
 
 
 def table_for(
-    declaration: Declaration | None, config: Mapping[str, Any], folder: Path, trusted: bool, shapes: Shapes | None
+    declaration: Declaration | None,
+    config: Mapping[str, Any],
+    folder: Path,
+    trusted: bool,
+    shapes: Shapes | None,
 ) -> Table:
     """Without a declaration, transformers tells what the model is."""
     if declaration:
@@ -186,8 +227,12 @@ def change_model(store: Store, **settings: Any) -> None:
     model = model_of(store)
     config, declaration = with_text_settings(model.config, settings), model.declaration
     with reading(f"the config with {listed(settings, 'and')} changed", "Check the values."):
-        declaration = declaration and replace(declaration, spec=declaration.architecture.spec(config))
-    table_with = partial(table_for, declaration, model.family.runnable(config), model.folder, model.trust_remote_code)
+        declaration = declaration and replace(
+            declaration, spec=declaration.architecture.spec(config)
+        )
+    table_with = partial(
+        table_for, declaration, model.family.runnable(config), model.folder, model.trust_remote_code
+    )
     stored_tensors = model.table.stored
     if model.table.stacks["drafter"]:
         # Any tensor past the new last layer would be taken for a drafting layer's.
@@ -197,7 +242,10 @@ def change_model(store: Store, **settings: Any) -> None:
         shapes |= drafting_shapes(model.table, table_with(shapes), settings)
     else:
         shapes = {stored.tensor: stored.shape for stored in stored_tensors}
-    MODEL.set(store, replace(model, table=table_with(shapes), declaration=declaration, source_config=config))
+    MODEL.set(
+        store,
+        replace(model, table=table_with(shapes), declaration=declaration, source_config=config),
+    )
 
 
 def refuse_mismatch(store: Store) -> None:
@@ -229,7 +277,9 @@ def is_tied(store: Store) -> bool:
 
 
 def is_quantized(store: Store) -> bool:
-    return model_of(store).is_packed or any(isinstance(entry, Quantized) for entry in store.values())
+    return model_of(store).is_packed or any(
+        isinstance(entry, Quantized) for entry in store.values()
+    )
 
 
 def published_experts(store: Store) -> dict[WeightInfo, Encoding]:

@@ -26,14 +26,20 @@ def declared_settings(config: Any) -> dict[str, Any]:
     from transformers import PreTrainedConfig
 
     names = _field_names(type(config)) - _field_names(PreTrainedConfig) | {"per_layer_config"}
-    settings = {key: value for key, value in config.to_dict().items() if key in names and not _INERT.search(key)}
+    settings = {
+        key: value
+        for key, value in config.to_dict().items()
+        if key in names and not _INERT.search(key)
+    }
     if SLIDING not in (settings.get("layer_types") or [SLIDING]):
         settings.pop("sliding_window", None)
     if settings.get("use_bidirectional_attention") == "vision":  # which an engine does for pictures
         del settings["use_bidirectional_attention"]
     if not settings.get("hidden_size_per_layer_input"):
         settings.pop("vocab_size_per_layer_input", None)
-    if "n_group" in settings and settings["n_group"] == settings.get("topk_group"):  # so all experts can be chosen
+    if "n_group" in settings and settings["n_group"] == settings.get(
+        "topk_group"
+    ):  # so all experts can be chosen
         settings |= {"n_group": 1, "topk_group": 1}
     return settings | {"head_dim": head_size(config)}
 
@@ -42,7 +48,11 @@ def undeclared_settings(config: Any) -> dict[str, Any]:
     """Those that its class does not declare, and that the model's code reads all the same."""
     declared = _field_names(type(config)) | {"head_dim", "per_layer_config", *config.attribute_map}
     read = _keys_read_in(Path(inspect.getfile(type(config))).parent)
-    given = {key: value for key, value in vars(config).items() if value is not None and not _INERT.search(key)}
+    given = {
+        key: value
+        for key, value in vars(config).items()
+        if value is not None and not _INERT.search(key)
+    }
     return {key: value for key, value in given.items() if key in read and key not in declared}
 
 

@@ -28,7 +28,9 @@ class ModelProcessor:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._files = [model.companions[name] for name in PROCESSOR_CONFIGS if name in model.companions]
+        self._files = [
+            model.companions[name] for name in PROCESSOR_CONFIGS if name in model.companions
+        ]
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -41,18 +43,27 @@ class ModelProcessor:
     def inputs(self, text: str, images: list[Any], may_tile: bool) -> dict[str, torch.Tensor]:
         """For one sample. Without `may_tile`, a picture is not cut into tiles."""
         start = self.tokenizer.bos_token
-        options = {"add_special_tokens": not (start and text.startswith(start)), "return_tensors": "pt"}
+        options = {
+            "add_special_tokens": not (start and text.startswith(start)),
+            "return_tensors": "pt",
+        }
         if not may_tile and hasattr(self._processor.image_processor, "do_image_splitting"):
             options["do_image_splitting"] = False
         with quietly():
             inputs = self._processor(text=[text], images=[images], **options)
         if not (inputs["input_ids"] == self._config.image_token_id).any():
             raise ValueError("its chat template leaves pictures out")
-        return {name: value for name, value in inputs.items() if torch.is_tensor(value) and name != "attention_mask"}
+        return {
+            name: value
+            for name, value in inputs.items()
+            if torch.is_tensor(value) and name != "attention_mask"
+        }
 
     def amount_of(self, inputs: Mapping[str, torch.Tensor]) -> PictureAmount:
         vision, pixels = self._config.vision_config, inputs["pixel_values"]
-        patches = pixels.numel() // (3 * vision.patch_size**2 * getattr(vision, "temporal_patch_size", 1))
+        patches = pixels.numel() // (
+            3 * vision.patch_size**2 * getattr(vision, "temporal_patch_size", 1)
+        )
         attended = patches
         if tile := getattr(vision, "image_size", None):
             attended = min(patches, (tile // vision.patch_size) ** 2)
@@ -70,7 +81,10 @@ class ModelProcessor:
         assert self._model.vision
         module, name = self._model.vision.processor
         tokenizer = self._model.tokenizer()
-        with reading(f"the processor in {self._model.folder}", "Restore the model's own files."), quietly():
+        with (
+            reading(f"the processor in {self._model.folder}", "Restore the model's own files."),
+            quietly(),
+        ):
             usual = _processor_class(module, name)
             unchecked = type(name, (usual,), {"check_argument_for_proper_class": lambda *_: None})
             parts = dict.fromkeys(usual.get_attributes()) | {
@@ -80,7 +94,11 @@ class ModelProcessor:
                 ),
             }
             saved = _settings_in(self._model.companions.get(PROCESSOR_CONFIGS[0]))
-            settings = {key: saved[key] for key in inspect.signature(usual.__init__).parameters if key in saved}
+            settings = {
+                key: saved[key]
+                for key in inspect.signature(usual.__init__).parameters
+                if key in saved
+            }
             return unchecked(**settings | parts)
 
 
@@ -89,7 +107,9 @@ def _processor_class(family: str, name: str) -> Any:
     package = f"transformers.models.{family}"
     for_torchvision = f"{package}.image_processing_{family}"
     for_pillow = f"{package}.image_processing_pil_{family}"
-    is_replaced = importlib.util.find_spec(for_pillow) and not importlib.util.find_spec("torchvision")
+    is_replaced = importlib.util.find_spec(for_pillow) and not importlib.util.find_spec(
+        "torchvision"
+    )
     if is_replaced:
         sys.modules[for_torchvision] = importlib.import_module(for_pillow)
     try:
@@ -107,7 +127,9 @@ def sight_of(model: Model, ctx: Context) -> Sight:
     if not model.table.stacks["tower"] or model.table.lacks_tower:
         return Sight()
     has_processor = model.vision and any(name in model.companions for name in PROCESSOR_CONFIGS)
-    return Sight(True, ModelProcessor(model) if has_processor else None, partial(_is_written_blind, ctx))
+    return Sight(
+        True, ModelProcessor(model) if has_processor else None, partial(_is_written_blind, ctx)
+    )
 
 
 def _is_written_blind(ctx: Context) -> bool:

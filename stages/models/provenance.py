@@ -26,21 +26,31 @@ class Provenance:
     card: dict[str, Any] = field(default_factory=dict)  # its licence, languages and tags
     adapters: tuple[str, ...] = ()  # that were merged, in order: each a Hub id or an absolute path
     dequantized: bool = False  # the weights were quantized once, and then read as floats
-    texts: tuple[str, ...] = ()  # the public names of the calibration texts that the weights depend on
+    texts: tuple[
+        str, ...
+    ] = ()  # the public names of the calibration texts that the weights depend on
     pictures: int = 0  # the most samples with pictures that were among those
     steps: tuple[str, ...] = ()  # what users' stages have done, each in its own words
-    rotation: Literal["values", "stream"] | None = None  # the stream's comes with that of the values, if any
+    rotation: Literal["values", "stream"] | None = (
+        None  # the stream's comes with that of the values, if any
+    )
     untied: int = 0  # the weights of the head that the rotation added
     smoothed: bool = False
     solved: bool | None = None  # whether a solver moved the weights; None if that is not known
     samples: int | None = None  # the most that it was given
     tokens_per_input: float | None = None  # that so many give the neediest layer
-    bounded_samples: bool = False  # data.samples=auto took fewer than the model could use, to bound the time
+    bounded_samples: bool = (
+        False  # data.samples=auto took fewer than the model could use, to bound the time
+    )
     imatrix: bool = False  # the weights were rounded by an importance matrix of the user's
     like: bool = False  # their types are those of another file
-    solved_share: float | None = None  # of the matrices' weights, in a file that a converter has laid out
+    solved_share: float | None = (
+        None  # of the matrices' weights, in a file that a converter has laid out
+    )
     only_rounded: tuple[str, ...] = ()  # the other quantized tensors of that file
-    unscored: tuple[str, ...] = ()  # those of them that stand for no weight of the model, so that no score sees them
+    unscored: tuple[
+        str, ...
+    ] = ()  # those of them that stand for no weight of the model, so that no score sees them
     mix: str | None = None  # of block types
     group_size: int | None = None  # that `auto` came to
     rules: Names = field(default_factory=dict)  # by pattern
@@ -49,9 +59,13 @@ class Provenance:
     floats: Names = field(default_factory=dict)  # by the reason why they stay so
     left_out: tuple[str, ...] = ()  # tensors that a format had no place for
     is_blind: bool = False  # a vision tower is among them
-    departures: tuple[str, ...] = ()  # options by which rank files compute something else than their model
+    departures: tuple[
+        str, ...
+    ] = ()  # options by which rank files compute something else than their model
     linked: tuple[str, ...] = ()  # files that came through a link out of the model's folder
-    unneeded: tuple[str, ...] = ()  # files of that folder that no loader reads, and that were not copied
+    unneeded: tuple[
+        str, ...
+    ] = ()  # files of that folder that no loader reads, and that were not copied
 
     @property
     def transform(self) -> str | None:
@@ -72,12 +86,22 @@ class Provenance:
 
     def merged(self, other: Provenance, base: Provenance) -> Provenance:
         """Of two branches that each changed other tensors."""
-        changes = {name: value for name, value in vars(other).items() if value != getattr(base, name)}
+        changes = {
+            name: value for name, value in vars(other).items() if value != getattr(base, name)
+        }
         changes["steps"] = tuple(dict.fromkeys([*self.steps, *other.steps]))
         floats = set().union(*other.floats.values())
         if self.solved is not None and other.solved is not None:
-            changes["floats"] = {why: kept for why, names in self.floats.items() if (kept := sorted(floats & {*names}))}
-        return replace(replace(self, **changes), solved=self.solved or other.solved, rules=self.rules | other.rules)
+            changes["floats"] = {
+                why: kept
+                for why, names in self.floats.items()
+                if (kept := sorted(floats & {*names}))
+            }
+        return replace(
+            replace(self, **changes),
+            solved=self.solved or other.solved,
+            rules=self.rules | other.rules,
+        )
 
 
 PROVENANCE = Fact[Provenance]("provenance", "load")

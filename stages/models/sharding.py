@@ -15,7 +15,9 @@ from stages.models.fusion import SPLIT_AXIS
 from stages.models.spec import MLP, Spec
 from stages.models.table import Sizes, WeightInfo
 
-KERNEL_TILE = 64  # kernels for integer weights take each rank's share in tiles of this many channels
+KERNEL_TILE = (
+    64  # kernels for integer weights take each rank's share in tiles of this many channels
+)
 
 
 def rounded_up(count: int, multiple: int) -> int:
@@ -61,7 +63,9 @@ class Sharding:
             return Share(0, 0, shape[0], shape[0])
         if role in MLP and spec.experts:
             parts, index = self.layout.moe_tp, rank.moe_tp
-        total = rounded_up(shape[axis], parts * (ffn_multiple if role in MLP and not spec.experts else 1))
+        total = rounded_up(
+            shape[axis], parts * (ffn_multiple if role in MLP and not spec.experts else 1)
+        )
         return Share(axis, index * total // parts, total // parts, total)
 
     def misfit(self, spec: Sizes) -> str | None:
@@ -71,7 +75,10 @@ class Sharding:
             (spec.kv_heads % tp and tp % spec.kv_heads, f"{spec.kv_heads} KV heads"),
             (spec.experts % moe_ep, f"{spec.experts} experts"),
             (spec.ffn % moe_tp, f"an MLP of width {spec.ffn}"),
-            (self.embedding == "hidden" and spec.hidden % tp, f"an embedding of width {spec.hidden}"),
+            (
+                self.embedding == "hidden" and spec.hidden % tp,
+                f"an embedding of width {spec.hidden}",
+            ),
         ]
         return next((what for broken, what in rules if broken), None)
 
@@ -99,7 +106,9 @@ class Parallel:
         sharding = self._sharding(spec, inherited)
         layout = sharding.layout
         if layout.pp > spec.layers:
-            raise UserError(f"parallel.pp={layout.pp} cannot split {spec.layers} layers. Use pp {spec.layers} or less.")
+            raise UserError(
+                f"parallel.pp={layout.pp} cannot split {spec.layers} layers. Use pp {spec.layers} or less."
+            )
         if not (problem := sharding.misfit(spec) or misfit(sharding)):
             return sharding
 
@@ -116,23 +125,39 @@ class Parallel:
             advice.append(f"tp {listed(tps, limit=20)}")
         if eps := fitting("moe_ep", Parallel(layout.tp, embedding=self.embedding)):
             advice.append(f"moe_ep {listed(eps, limit=20)} at tp {layout.tp}")
-        experts = f" with moe_tp={layout.moe_tp} and moe_ep={layout.moe_ep}" if layout.moe_ep > 1 else ""
-        allows = f"This model allows {', or '.join(advice)}." if advice else "No tp fits: choose another quant."
+        experts = (
+            f" with moe_tp={layout.moe_tp} and moe_ep={layout.moe_ep}" if layout.moe_ep > 1 else ""
+        )
+        allows = (
+            f"This model allows {', or '.join(advice)}."
+            if advice
+            else "No tp fits: choose another quant."
+        )
         raise UserError(f"parallel.tp={layout.tp}{experts} cannot split {problem}. {allows}")
 
     def _sharding(self, spec: Sizes, inherited: Sharding | None) -> Sharding:
-        if inherited and not (self.tp or (self.moe_tp and self.moe_ep)):  # what is not given stays as it was
+        if inherited and not (
+            self.tp or (self.moe_tp and self.moe_ep)
+        ):  # what is not given stays as it was
             old, embedding = inherited.layout, self.embedding or inherited.embedding
             experts = self.moe_ep or (None if self.moe_tp else old.moe_ep)
-            return Parallel(old.tp, self.pp or old.pp, self.moe_tp, experts, embedding)._sharding(spec, None)
+            return Parallel(old.tp, self.pp or old.pp, self.moe_tp, experts, embedding)._sharding(
+                spec, None
+            )
         tp = self.tp or (self.moe_tp or 1) * (self.moe_ep or 1)
         moe_ep = self.moe_ep or max(1, tp // (self.moe_tp or tp))
         moe_tp = self.moe_tp or max(1, tp // moe_ep)
         if moe_tp * moe_ep != tp:
-            divisors = listed((size for size in range(1, min(tp, 1024) + 1) if tp % size == 0), limit=20)
-            raise UserError(f"parallel.moe_tp times parallel.moe_ep must be parallel.tp={tp}. Set one, to {divisors}.")
+            divisors = listed(
+                (size for size in range(1, min(tp, 1024) + 1) if tp % size == 0), limit=20
+            )
+            raise UserError(
+                f"parallel.moe_tp times parallel.moe_ep must be parallel.tp={tp}. Set one, to {divisors}."
+            )
         if moe_ep > 1 and not spec.experts:
-            raise UserError("This model has no experts. Leave parallel.moe_tp and parallel.moe_ep out.")
+            raise UserError(
+                "This model has no experts. Leave parallel.moe_tp and parallel.moe_ep out."
+            )
         layout = Layout(tp, self.pp or 1, moe_tp, moe_ep)
         kept = inherited.embedding if inherited and inherited.layout == layout else None
         return Sharding(layout, self.embedding or kept)
@@ -144,5 +169,6 @@ def rank_shape(info: WeightInfo, sizes: Sizes, layout: Layout) -> tuple[int, ...
     if info.part in ("k", "v"):  # with more ranks than heads, neighbours hold copies of one
         ranks = min(ranks, sizes.kv_heads)
     return tuple(
-        -(-length // ranks) if axis == SPLIT_AXIS.get(info.part) else length for axis, length in enumerate(info.shape)
+        -(-length // ranks) if axis == SPLIT_AXIS.get(info.part) else length
+        for axis, length in enumerate(info.shape)
     )

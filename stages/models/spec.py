@@ -35,7 +35,11 @@ PROJECTIONS = tuple(role for roles in FUSED for role in roles)
 def store_name(role: str, layer: int | None = None, expert: int | None = None) -> str:
     if layer is None:
         return f"{TOP_ROLES[role]}.weight"
-    inner = LAYER_ROLES[role] if expert is None else LAYER_ROLES[role].replace("mlp.", f"mlp.experts.{expert}.")
+    inner = (
+        LAYER_ROLES[role]
+        if expert is None
+        else LAYER_ROLES[role].replace("mlp.", f"mlp.experts.{expert}.")
+    )
     return f"model.layers.{layer}.{inner}.weight"
 
 
@@ -58,7 +62,9 @@ class Spec(Sizes):
     residual_multiplier: float = 1.0
     attention_scale: float | None = None  # None: 1/sqrt(head_size)
     logits_divisor: float = 1.0
-    oddities: tuple[str, ...] = ()  # config keys that change what it computes in ways that no field here says
+    oddities: tuple[
+        str, ...
+    ] = ()  # config keys that change what it computes in ways that no field here says
 
     def __post_init__(self) -> None:
         counts = ["hidden", "layers", "heads", "kv_heads", "head_size", "ffn", "vocab", "positions"]
@@ -67,7 +73,9 @@ class Spec(Sizes):
                 raise ValueError(f"it gives the model's {name} as {value!r}")
         numbers = ["norm_eps", "embedding_multiplier", "residual_multiplier", "logits_divisor"]
         for name in numbers + [
-            n for n in ("rope_theta", "clip_qkv", "attention_scale", "sliding_window") if getattr(self, n) is not None
+            n
+            for n in ("rope_theta", "clip_qkv", "attention_scale", "sliding_window")
+            if getattr(self, n) is not None
         ]:
             if type(value := getattr(self, name)) not in (int, float) or not 0 < value < 1e30:
                 raise ValueError(f"it gives the model's {name} as {value!r}")
@@ -77,13 +85,23 @@ class Spec(Sizes):
             raise ValueError(f"it describes more than the limit of {MODULE_LIMIT} modules")
 
     def has(self, role: str) -> bool:
-        optional = {"q_norm": self.qk_norm, "k_norm": self.qk_norm, "router": self.experts, "gate": self.gated}
+        optional = {
+            "q_norm": self.qk_norm,
+            "k_norm": self.qk_norm,
+            "router": self.experts,
+            "gate": self.gated,
+        }
         return not self.rope_theta if role == "positions" else bool(optional.get(role, True))
 
     def shape(self, role: str) -> tuple[int, ...]:
         """Linear weights are [outputs, inputs]."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        rows = {"embedding": self.vocab, "head": self.vocab, "positions": self.positions, "router": self.experts}
+        rows = {
+            "embedding": self.vocab,
+            "head": self.vocab,
+            "positions": self.positions,
+            "router": self.experts,
+        }
         rows |= {"q": queries, "k": keys, "v": keys, "gate": self.ffn, "up": self.ffn}
         if role in rows:
             return rows[role], self.hidden

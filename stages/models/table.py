@@ -14,7 +14,9 @@ from pipeline.lazy import torch
 from stages.numerics.quantized import Quantized, fuse
 
 Kind = Literal["linear", "expert", "router", "embedding", "head", "buffer", "other"]
-Stack = Literal["language", "tower", "audio", "drafter"]  # a tower is for pictures, and includes its projector
+Stack = Literal[
+    "language", "tower", "audio", "drafter"
+]  # a tower is for pictures, and includes its projector
 MODULE_LIMIT = 200_000
 
 
@@ -25,7 +27,9 @@ class WeightInfo:
     weight: str  # its name in the store
     shape: tuple[int, ...]
     kind: Kind = "other"
-    live: str | None = None  # its key in transformers' state dict; for an expert, the name of the experts' module
+    live: str | None = (
+        None  # its key in transformers' state dict; for an expert, the name of the experts' module
+    )
     layer: int | None = None  # None outside the language model's layers
     expert: int | None = None
     part: str = ""  # q, k, v, out, gate, up, down and so on, where that is known
@@ -48,7 +52,11 @@ class WeightInfo:
     @property
     def module(self) -> str | None:
         """The module of transformers that computes with it."""
-        return self.live if self.live is None or self.kind == "expert" else self.live.rpartition(".")[0]
+        return (
+            self.live
+            if self.live is None or self.kind == "expert"
+            else self.live.rpartition(".")[0]
+        )
 
     @property
     def is_linear(self) -> bool:
@@ -76,7 +84,9 @@ class StoredTensor:
     transposed: bool = False  # [inputs, outputs]
     experts: Literal["stacked", "flat"] | None = None  # all in one [E, N, K] or [E*N, K]
     interleaved: bool = False  # the outputs of a group's members alternate
-    apart: tuple[StoredTensor, ...] = ()  # the tensors that stacked experts become once they are quantized
+    apart: tuple[
+        StoredTensor, ...
+    ] = ()  # the tensors that stacked experts become once they are quantized
 
     @property
     def name(self) -> str:
@@ -94,7 +104,11 @@ class StoredTensor:
     def matrix_shape(self) -> tuple[int, ...]:
         """Of one group, outputs first."""
         group = self.groups[0]
-        return (sum(info.shape[0] for info in group), *group[0].shape[1:]) if len(group) > 1 else group[0].shape
+        return (
+            (sum(info.shape[0] for info in group), *group[0].shape[1:])
+            if len(group) > 1
+            else group[0].shape
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -132,20 +146,32 @@ class StoredTensor:
                 matrix = _regrouped(matrix, group[0].shape[0])
             start = 0
             for info in group:
-                found[info.weight] = matrix.narrow(0, start, info.shape[0]) if len(group) > 1 else matrix
+                found[info.weight] = (
+                    matrix.narrow(0, start, info.shape[0]) if len(group) > 1 else matrix
+                )
                 start += math.prod(info.shape[:1])
         return found
 
     def fused(self, store: Mapping[str, Entry]) -> list[Entry]:
         """The reverse of `cut`."""
-        matrices = [fuse([store[info.weight] for info in group], self.name) for group in self.groups]
-        return [_regrouped(each, len(self.groups[0])) for each in matrices] if self.interleaved else matrices
+        matrices = [
+            fuse([store[info.weight] for info in group], self.name) for group in self.groups
+        ]
+        return (
+            [_regrouped(each, len(self.groups[0])) for each in matrices]
+            if self.interleaved
+            else matrices
+        )
 
 
 def _regrouped(matrix: Entry, runs: int) -> Entry:
     """Reads the rows as `runs` runs, and takes the first of each run, then the second of each, and so on."""
-    if isinstance(matrix, Quantized):  # every format that holds such experts has scales for each row
-        return Quantized(matrix.encoding, {name: _regrouped(part, runs) for name, part in matrix.parts.items()})
+    if isinstance(
+        matrix, Quantized
+    ):  # every format that holds such experts has scales for each row
+        return Quantized(
+            matrix.encoding, {name: _regrouped(part, runs) for name, part in matrix.parts.items()}
+        )
     return matrix.map(lambda value: value.unflatten(0, (runs, -1)).transpose(0, 1).flatten(0, 1))
 
 
@@ -188,9 +214,13 @@ class Table:
     tied: bool  # the config makes the head and the embedding one tensor
     attention: Mapping[int, Attention]  # by layer
     ignored: Sequence[str] = ()  # globs of stored buffers that mean nothing
-    ties: Mapping[str, str] = field(default_factory=dict)  # further keys of transformers for a tensor of the store
+    ties: Mapping[str, str] = field(
+        default_factory=dict
+    )  # further keys of transformers for a tensor of the store
     conversions: Mapping[str, Conversion] = field(default_factory=dict)  # by key of transformers
-    lacks_tower: bool = False  # the config has a vision tower, and the files have none of its tensors
+    lacks_tower: bool = (
+        False  # the config has a vision tower, and the files have none of its tensors
+    )
 
     @cached_property
     def weights(self) -> list[WeightInfo]:
@@ -228,7 +258,11 @@ class Table:
 
     @cached_property
     def _experts(self) -> Mapping[tuple[str | None, str, int | None], WeightInfo]:
-        return {(info.live, info.part, info.expert): info for info in self.weights if info.kind == "expert"}
+        return {
+            (info.live, info.part, info.expert): info
+            for info in self.weights
+            if info.kind == "expert"
+        }
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -257,17 +291,25 @@ class Table:
         sets: dict[object, list[WeightInfo]] = defaultdict(list)
         for members in self.fused_sets:
             first = members[0]
-            sets[(first.live, first.part) if first.kind == "expert" else first.weight].extend(members)
+            sets[(first.live, first.part) if first.kind == "expert" else first.weight].extend(
+                members
+            )
         return list(sets.values())
 
     @cached_property
     def stored_names(self) -> dict[WeightInfo, str]:
         """What the files call each weight's module, with experts apart where they can be."""
-        return {info: stored.name for stored in self.stored_with(set(self.weights)) for info in stored.weights}
+        return {
+            info: stored.name
+            for stored in self.stored_with(set(self.weights))
+            for info in stored.weights
+        }
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(info.shape) for info in self.weights if info is not self.head or not self.tied)
+        return sum(
+            math.prod(info.shape) for info in self.weights if info is not self.head or not self.tied
+        )
 
     def with_one_expert(self) -> Table:
         """Engines run a layer's experts alike, so the first stands for all where only that is asked."""
@@ -276,7 +318,9 @@ class Table:
             apart = tuple(each for each in stored.apart if not each.first.expert)
             return replace(stored, groups=stored.groups[:1], apart=apart)
 
-        return replace(self, stored=[first_of(stored) for stored in self.stored if not stored.first.expert])
+        return replace(
+            self, stored=[first_of(stored) for stored in self.stored if not stored.first.expert]
+        )
 
     def stored_with(self, quantized: Container[WeightInfo]) -> Iterator[StoredTensor]:
         """The tensors of a checkpoint in which those weights are quantized."""

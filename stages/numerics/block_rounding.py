@@ -23,17 +23,23 @@ class BlockRounding(Rounding):
 
     def check(self, parts: Sequence[Mapping[str, torch.Tensor]]) -> None:
         if not max_among(parts, self.encoding.parameters).isfinite():
-            raise UserError(f"A weight is too large for the 16-bit scales of {self.encoding}. Leave it float.")
+            raise UserError(
+                f"A weight is too large for the 16-bit scales of {self.encoding}. Leave it float."
+            )
 
     def _unchecked(
         self, weight: torch.Tensor, peak: torch.Tensor | None, importance: torch.Tensor | None
     ) -> torch.Tensor:
         kind = self.encoding
-        costs = weight.new_ones(kind.group, dtype=torch.float32) if importance is None else importance
+        costs = (
+            weight.new_ones(kind.group, dtype=torch.float32) if importance is None else importance
+        )
         costs = costs.reshape(-1, kind.group).contiguous()
         fitted = []
         for rows in row_chunks(weight, 16, SEARCH_CHUNK):
-            blocks = Blocks(kind.grid, weight[rows].float().reshape(-1, kind.group).contiguous(), costs)
+            blocks = Blocks(
+                kind.grid, weight[rows].float().reshape(-1, kind.group).contiguous(), costs
+            )
             if isinstance(kind, VectorType):
                 fitted.append(_vector_parameters(kind, blocks, self.search))
             else:
@@ -42,7 +48,11 @@ class BlockRounding(Rounding):
 
 
 def rounding_for(encoding: Encoding, search: bool) -> Rounding:
-    return BlockRounding(encoding, search) if isinstance(encoding, BlockType) else Rounding(encoding, search)
+    return (
+        BlockRounding(encoding, search)
+        if isinstance(encoding, BlockType)
+        else Rounding(encoding, search)
+    )
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,11 @@ class _Search:
         if grid.is_uniform:
             ends = [grid.low - past / 4 for past in (0, *range(-4, 0), *range(1, 9))]
         else:
-            ends = [end * (1 + past / 25) for end in (grid.low, grid.high) for past in (0, -3, -2, -1, 1, 2, 3, 4, 5)]
+            ends = [
+                end * (1 + past / 25)
+                for end in (grid.low, grid.high)
+                for past in (0, -3, -2, -1, 1, 2, 3, 4, 5)
+            ]
         peak = _signed_peak(self.blocks.values)
         ends = ends if self.is_thorough else ends[:1]
         candidates = peak.new_zeros(len(ends), 2, len(peak))
@@ -86,7 +100,10 @@ class _Search:
         if self.kind.multipliers:
             bottom = bottom.clamp(max=0)
         span = top - bottom
-        cuts = [(0.0, 0.0), *product((-0.5, 0.4, 0.8, 1.2, 1.8), (0, 0.5, 1))]  # further steps, and the share below
+        cuts = [
+            (0.0, 0.0),
+            *product((-0.5, 0.4, 0.8, 1.2, 1.8), (0, 0.5, 1)),
+        ]  # further steps, and the share below
         cuts = cuts if self.is_thorough else cuts[:1]
         candidates = span.new_empty(len(cuts), 2, len(span))
         for number, (past, below) in enumerate(cuts):
@@ -94,7 +111,9 @@ class _Search:
             torch.add(bottom, step * (past * below), out=candidates[number, 1])
         return candidates
 
-    def _as_multiples(self, wanted: torch.Tensor, multipliers: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    def _as_multiples(
+        self, wanted: torch.Tensor, multipliers: Grid
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The best multiples of their super-block's float16 near the wanted [2, blocks], and those float16."""
         by_super_block = wanted.view(2, -1, SUPER_BLOCK // self.kind.group)
         reach = multipliers.low or multipliers.high
@@ -103,7 +122,9 @@ class _Search:
         nearest = (wanted / nonzero(supers)).round_()
         moves = (0, -1, 1) if self.is_thorough else (0,)
         pairs = list(product(moves, moves if self.kind.has_offsets else (0,)))
-        candidates = multipliers.snap_(nearest + torch.tensor(pairs).to(supers)[..., None]).mul_(supers)
+        candidates = multipliers.snap_(nearest + torch.tensor(pairs).to(supers)[..., None]).mul_(
+            supers
+        )
         return self.blocks.best(candidates), supers
 
 
@@ -124,7 +145,9 @@ def _vector_parameters(kind: VectorType, blocks: Blocks, is_thorough: bool) -> t
         best = torch.where(gain > most_gain, agreement / size, best)
         most_gain = torch.maximum(gain, most_gain)
     wanted = best.view(-1, SUPER_BLOCK // kind.group)
-    supers = (wanted.amax(1, keepdim=True) * (kind.divisor / 31)).half().float().expand_as(wanted) / kind.divisor
+    supers = (wanted.amax(1, keepdim=True) * (kind.divisor / 31)).half().float().expand_as(
+        wanted
+    ) / kind.divisor
     multipliers = 2 * (wanted / nonzero(supers) / 2).floor_().clamp_(0, 15) + 1
     return torch.stack([supers * multipliers, supers]).flatten(1)
 

@@ -52,14 +52,28 @@ class VectorType(BlockType):
     divisor: int = 1
 
 
-def _vector_type(name: TypeName, group: int, magnitudes: tuple[int, ...], divisor: int) -> VectorType:
+def _vector_type(
+    name: TypeName, group: int, magnitudes: tuple[int, ...], divisor: int
+) -> VectorType:
     bits = int(name[2])
-    grid = VectorGrid("vector", bits, True, name, magnitudes, 8 if bits == 2 else 4, not name.endswith("_S"))
-    return VectorType(grid, (1, group), "float32", name=name, multipliers=Grid("unsigned", 4), divisor=divisor)
+    grid = VectorGrid(
+        "vector", bits, True, name, magnitudes, 8 if bits == 2 else 4, not name.endswith("_S")
+    )
+    return VectorType(
+        grid, (1, group), "float32", name=name, multipliers=Grid("unsigned", 4), divisor=divisor
+    )
 
 
-def _block_type(name: TypeName, grid: Grid, group: int = 32, multipliers: Grid | None = None) -> BlockType:
-    return BlockType(grid, (1, group), "float32" if multipliers else "float16", name=name, multipliers=multipliers)
+def _block_type(
+    name: TypeName, grid: Grid, group: int = 32, multipliers: Grid | None = None
+) -> BlockType:
+    return BlockType(
+        grid,
+        (1, group),
+        "float32" if multipliers else "float16",
+        name=name,
+        multipliers=multipliers,
+    )
 
 
 BLOCK_TYPES = {

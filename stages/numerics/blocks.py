@@ -28,7 +28,9 @@ class Blocks:
 
     grid: Grid
     values: torch.Tensor  # [blocks, group], float32 and contiguous
-    costs: torch.Tensor  # [blocks of a row, group]: of a squared error. Every row of blocks has the same
+    costs: (
+        torch.Tensor
+    )  # [blocks of a row, group]: of a squared error. Every row of blocks has the same
 
     def refitted(self, candidates: torch.Tensor, fits_offsets: bool) -> torch.Tensor:
         """Each candidate after a least-squares fit to the levels that it gives."""

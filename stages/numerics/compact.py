@@ -28,10 +28,14 @@ def compacted(encoding: Encoding, parts: Parts) -> Parts:
     return compact
 
 
-def expanded(encoding: Encoding, compact: dict[str, Entry], shape: tuple[int, ...]) -> dict[str, Entry]:
+def expanded(
+    encoding: Encoding, compact: dict[str, Entry], shape: tuple[int, ...]
+) -> dict[str, Entry]:
     """The reverse of `compacted`, for one weight of that shape."""
     grid, blocks = encoding.grid, encoding.scale_shape(shape)
-    codes = compact["codes"].map(partial(_codes, grid, shape[1]), shape=shape, dtype=grid.code_dtype)
+    codes = compact["codes"].map(
+        partial(_codes, grid, shape[1]), shape=shape, dtype=grid.code_dtype
+    )
     parts = compact | {"codes": codes}
     for name in _multiples(encoding):
         repeat = partial(torch.repeat_interleave, repeats=SUPER_BLOCK // encoding.group, dim=1)
@@ -40,10 +44,14 @@ def expanded(encoding: Encoding, compact: dict[str, Entry], shape: tuple[int, ..
     return parts
 
 
-def compact_layout(encoding: Encoding, shape: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def compact_layout(
+    encoding: Encoding, shape: tuple[int, ...]
+) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """As `Encoding.layout`, for the compact parts."""
     rows, columns = shape
-    layout = encoding.layout(shape) | {"codes": ((rows, words_for(columns, _bits(encoding.grid))), torch.int32)}
+    layout = encoding.layout(shape) | {
+        "codes": ((rows, words_for(columns, _bits(encoding.grid))), torch.int32)
+    }
     for name in _multiples(encoding):
         layout[name] = (layout[name][0], torch.int8)
         layout[_SUPER + name] = ((rows, columns // SUPER_BLOCK), torch.float32)
@@ -58,7 +66,11 @@ def _multiples(encoding: Encoding) -> list[str]:
 
 
 def _bits(grid: Grid) -> int:
-    return (len(_signed_magnitudes(grid)) - 1).bit_length() if isinstance(grid, VectorGrid) else grid.bits
+    return (
+        (len(_signed_magnitudes(grid)) - 1).bit_length()
+        if isinstance(grid, VectorGrid)
+        else grid.bits
+    )
 
 
 def _signed_magnitudes(grid: VectorGrid) -> list[int]:

@@ -18,7 +18,9 @@ class Descent:
 
     encoding: Encoding
     hessian: torch.Tensor  # [B, K, K]
-    groups: torch.Tensor | None  # [B, groups, group]: each one's columns, if their scales may change
+    groups: (
+        torch.Tensor | None
+    )  # [B, groups, group]: each one's columns, if their scales may change
     routine: BlockRoutine
 
     @staticmethod
@@ -43,23 +45,40 @@ class Descent:
         grid, diagonal = self.encoding.grid, self.hessian.diagonal(dim1=1, dim2=2)[..., None]
         for first in range(0, levels.shape[1], BLOCK):
             block = slice(first, first + BLOCK)
-            values, shares = levels[:, block] * steps[:, block], self.hessian[:, block] / diagonal[:, block]
+            values, shares = (
+                levels[:, block] * steps[:, block],
+                self.hessian[:, block] / diagonal[:, block],
+            )
             aims, changes = torch.baddbmm(values, shares, errors), torch.zeros_like(values)
             own_steps, feedback = steps[:, block].contiguous(), shares[:, :, block].contiguous()
             roots = diagonal[:, block, 0].sqrt()
             self.routine(
-                SweepState(values, own_steps, feedback, roots, aims, changes, grid, grid.low), 0, len(roots[0])
+                SweepState(values, own_steps, feedback, roots, aims, changes, grid, grid.low),
+                0,
+                len(roots[0]),
             )
             levels[:, block] = aims
             errors[:, block] += changes
 
-    def _scales(self, levels: torch.Tensor, steps: torch.Tensor, errors: torch.Tensor, groups: torch.Tensor) -> None:
+    def _scales(
+        self, levels: torch.Tensor, steps: torch.Tensor, errors: torch.Tensor, groups: torch.Tensor
+    ) -> None:
         """Each group's best as it will be stored, given all the others."""
         batch = torch.arange(len(levels), device=levels.device)[:, None]
         for columns in groups.unbind(1):
-            own, rows, old = levels[batch, columns], self.hessian[batch, columns], steps[batch, columns[:, :1]]
-            curvature = (own * (rows.take_along_dim(columns[:, None], 2) @ own)).sum(1, keepdim=True)
-            growth = (own * (rows @ errors)).sum(1, keepdim=True) / (curvature * old).where(curvature > 0, torch.inf)
-            new = storable((old.abs() * (1 + growth.clamp(-0.5, 0.5))).clamp(max=6e4), self.encoding.precision)
+            own, rows, old = (
+                levels[batch, columns],
+                self.hessian[batch, columns],
+                steps[batch, columns[:, :1]],
+            )
+            curvature = (own * (rows.take_along_dim(columns[:, None], 2) @ own)).sum(
+                1, keepdim=True
+            )
+            growth = (own * (rows @ errors)).sum(1, keepdim=True) / (curvature * old).where(
+                curvature > 0, torch.inf
+            )
+            new = storable(
+                (old.abs() * (1 + growth.clamp(-0.5, 0.5))).clamp(max=6e4), self.encoding.precision
+            )
             steps[batch, columns] = (new := new * old.sign()).expand_as(own)
             errors[batch, columns] += own * (old - new)

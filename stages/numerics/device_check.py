@@ -18,7 +18,12 @@ from stages.numerics.rounding import round_to
 
 TOKENS, INPUTS, OUTPUTS = 1024, 512, 96
 # Of the relative difference. TF32 gives 3e-4. Codes differ at ties, so solutions are compared by their error.
-TOLERANCES = {"float32 sums": 2e-5, "bfloat16 products": 1e-2, "a solved layer": 0.05, "searched scales": 0.05}
+TOLERANCES = {
+    "float32 sums": 2e-5,
+    "bfloat16 products": 1e-2,
+    "a solved layer": 0.05,
+    "searched scales": 0.05,
+}
 
 
 @cache
@@ -40,7 +45,9 @@ def _results(device: torch.device) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     shapes = (TOKENS, 32), (32, INPUTS), (TOKENS, INPUTS), (OUTPUTS, INPUTS)
     causes, mixing, noise, weight = (torch.randn(shape, generator=generator) for shape in shapes)
-    inputs = causes @ mixing + noise  # related to each other, so that the solver is far ahead of plain rounding
+    inputs = (
+        causes @ mixing + noise
+    )  # related to each other, so that the solver is far ahead of plain rounding
     there, own_weight, dtype = inputs.to(device), weight.to(device), fast_dtype(device)
     exact, fast = (Moments(INPUTS, "inputs", device, each) for each in (torch.float32, dtype))
     for moments in (exact, fast):
@@ -52,7 +59,10 @@ def _results(device: torch.device) -> dict[str, torch.Tensor]:
         return (inputs @ (dequantize(encoding, parts).cpu() - weight).T).norm()
 
     integers, blocks = Encoding(Grid("int", 4), (1, 64)), BLOCK_TYPES["Q4_K"]
-    solver, problems = Solver(rounding_for(integers, True)), [Problem("a trial", [own_weight], fast)]
+    solver, problems = (
+        Solver(rounding_for(integers, True)),
+        [Problem("a trial", [own_weight], fast)],
+    )
     (solved,) = solver.solve(problems, solver.factorize(problems, device), Peers()).members
     scales = dict(zip(blocks.parameters, rounding_for(blocks, True).fit(own_weight), strict=True))
     return {

@@ -27,9 +27,13 @@ Note = tuple[str, str]  # a kind of trouble, and what happened
 @dataclass(frozen=True)
 class Problem:
     name: str
-    members: Sequence[torch.Tensor]  # float weights [N, K] that share the input, and any scale that is one per tensor
+    members: Sequence[
+        torch.Tensor
+    ]  # float weights [N, K] that share the input, and any scale that is one per tensor
     moments: Moments  # finished
-    output_moments: Sequence[torch.Tensor] = ()  # of each member's gradients: [runs, length, length]
+    output_moments: Sequence[
+        torch.Tensor
+    ] = ()  # of each member's gradients: [runs, length, length]
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,9 @@ class Solver:
     def factorize(self, problems: Sequence[Problem], device: torch.device) -> Factors:
         for problem, diagonal in zip(problems, _diagonals(problems), strict=True):
             if not diagonal.isfinite().all():
-                raise UserError(f"The input of {problem.name} holds NaN or infinity. Check the weights before it.")
+                raise UserError(
+                    f"The input of {problem.name} holds NaN or infinity. Check the weights before it."
+                )
         hessians = _hessians(problems, self.damping)
         return Factors.of(hessians, device, self.rounding.encoding.grid.width)
 
@@ -78,18 +84,30 @@ class Solver:
                 if not is_out_of_memory(error) or peers.count > 1 or not batch.can_be_halved:
                     raise
             if not batch.halvings:
-                notes.append(("smaller pieces", f"{problems[0].name} ran out of memory, and was solved in pieces"))
+                notes.append(
+                    (
+                        "smaller pieces",
+                        f"{problems[0].name} ran out of memory, and was solved in pieces",
+                    )
+                )
             batch = replace(batch, halvings=batch.halvings + 1)
 
     def _troubles(self, problems: Sequence[Problem], factors: Factors) -> list[Note]:
         notes = []
-        for problem, diagonal, rescue in zip(problems, _diagonals(problems), factors.rescues, strict=True):
+        for problem, diagonal, rescue in zip(
+            problems, _diagonals(problems), factors.rescues, strict=True
+        ):
             name, tokens, width = problem.name, problem.moments.tokens, len(diagonal)
             if tokens < width:
                 outcome = "" if tokens else ", so it was rounded plainly"
                 notes.append(("starved", f"{name} saw {tokens} tokens for {width} inputs{outcome}"))
             if tokens and (dead := int((diagonal == 0).sum())):
-                notes.append(("dead channels", f"{name} has {dead} inputs that were always zero, and rounded plainly"))
+                notes.append(
+                    (
+                        "dead channels",
+                        f"{name} has {dead} inputs that were always zero, and rounded plainly",
+                    )
+                )
             if rescue:
                 notes.append(("failed factorization", f"{name} needed a damping of {rescue:g}"))
         _, trouble = block_routine(factors.feedback.device, self.rounding.encoding.grid)
@@ -111,7 +129,10 @@ class _Batch:
     @property
     def can_be_halved(self) -> bool:
         smaller = replace(self, halvings=self.halvings + 1)
-        return any(smaller._pieces(member) != self._pieces(member) for member in range(len(self.problems[0].members)))
+        return any(
+            smaller._pieces(member) != self._pieces(member)
+            for member in range(len(self.problems[0].members))
+        )
 
     def solved_members(self) -> list[Parts]:
         targets = self._targets()
@@ -138,7 +159,9 @@ class _Batch:
         weights = [[problem.members[member] for problem in self.problems] for member in members]
         if self.problems[0].moments.target is None:
             return [_stacked(of_member) for of_member in weights]
-        factors = Factors.of(_hessians(self.problems, self.solver.damping.for_drift()), self.factors.order.device)
+        factors = Factors.of(
+            _hessians(self.problems, self.solver.damping.for_drift()), self.factors.order.device
+        )
         targets = [_stacked(of_member).to(torch.float32, copy=True) for of_member in weights]
         for member, index in product(members, range(len(self.problems))):
             for rows in self._pieces(member):
@@ -158,9 +181,13 @@ class _Batch:
                 of_rows = output_moments[:, rows.start // length : -(-rows.stop // length)]
             pieces.append(self._solved_piece(targets[:, rows].float(), peaks, of_rows))
         by_row = self.solver.rounding.encoding.parts_by_row
-        return pieces[0] | {name: torch.cat([piece[name] for piece in pieces], 1) for name in by_row}
+        return pieces[0] | {
+            name: torch.cat([piece[name] for piece in pieces], 1) for name in by_row
+        }
 
-    def _solved_piece(self, weights: torch.Tensor, peaks: torch.Tensor, output_moments: torch.Tensor | None) -> Parts:
+    def _solved_piece(
+        self, weights: torch.Tensor, peaks: torch.Tensor, output_moments: torch.Tensor | None
+    ) -> Parts:
         encoding = self.solver.rounding.encoding
         fitted = [self._fitted(index, weight, peaks[index]) for index, weight in enumerate(weights)]
         self.solver.rounding.check(fitted)
@@ -196,16 +223,28 @@ class _Batch:
         """[K, N], with the columns in processing order."""
         block_height = self.solver.rounding.encoding.block[0]
         per_row = spread(per_block, (block_height, 1), (height, 0)).expand(height, -1)
-        return per_row.T.contiguous().index_select(0, self._groups[index][self.factors.order[index]])
+        return per_row.T.contiguous().index_select(
+            0, self._groups[index][self.factors.order[index]]
+        )
 
-    def _swept(self, weights: torch.Tensor, steps: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _swept(
+        self, weights: torch.Tensor, steps: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The levels, and the steps as the descent leaves them. Each process takes a share of the rows."""
         encoding, peers = self.solver.rounding.encoding, self.peers
         routine, _ = block_routine(weights.device, encoding.grid)
         mine = (..., slice(peers.index, None, peers.count))
         own_weights, own_steps = weights[mine].contiguous(), steps[mine].contiguous()
         feedback = self.factors.feedback
-        levels = sweep(own_weights, own_steps, feedback, self._roots, encoding.grid, encoding.lowest_level, routine)
+        levels = sweep(
+            own_weights,
+            own_steps,
+            feedback,
+            self._roots,
+            encoding.grid,
+            encoding.lowest_level,
+            routine,
+        )
 
         def of_all(own: torch.Tensor) -> torch.Tensor:
             if peers.count == 1:
@@ -235,7 +274,9 @@ class _Batch:
         order = self.factors.order
         if not self.solver.is_shuffled:
             return None
-        return order.new_tensor(self.solver.columns).expand_as(order) if self.solver.columns else order
+        return (
+            order.new_tensor(self.solver.columns).expand_as(order) if self.solver.columns else order
+        )
 
     @cached_property
     def _groups(self) -> torch.Tensor:

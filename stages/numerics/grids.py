@@ -46,7 +46,12 @@ class Grid:
 
     @property
     def low(self) -> int:
-        return {"int": -self.high - 1, "float": -self.high, "unsigned": 0, "nonlinear": IQ4_LEVELS[0]}[self.kind]
+        return {
+            "int": -self.high - 1,
+            "float": -self.high,
+            "unsigned": 0,
+            "nonlinear": IQ4_LEVELS[0],
+        }[self.kind]
 
     @property
     def is_uniform(self) -> bool:
@@ -72,7 +77,11 @@ class Grid:
             halves = values.sub_(self.low).mul_(2).int()
             return _nearest_iq4(values.device).index_select(0, halves.flatten()).view(values.shape)
         if self.bits == 8:
-            return self.decode(values.to(self.code_dtype)) if has_float8(values.device) else _nearest_e4m3(values)
+            return (
+                self.decode(values.to(self.code_dtype))
+                if has_float8(values.device)
+                else _nearest_e4m3(values)
+            )
         # E2M1 is spaced by 0.5 below 2, by 1 below 4, and by 2 above; ties go to the even code.
         spacing = values.abs().mul_(0.5).floor_().clamp_(max=2).exp2_().mul_(0.5)
         return values.div_(spacing).round_().mul_(spacing)
@@ -80,7 +89,9 @@ class Grid:
     def encode_(self, values: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """The nearest codes. May overwrite `values`."""
         if out is None:
-            out = torch.empty_like(values, dtype=self.code_dtype, device=home_of(self.code_dtype, values.device))
+            out = torch.empty_like(
+                values, dtype=self.code_dtype, device=home_of(self.code_dtype, values.device)
+            )
         if self == FP8:  # on a CPU, the cast itself is known to saturate
             values = values.to(out.device)
             return out.copy_(values if values.is_cpu else values.clamp_(self.low, self.high))
@@ -91,7 +102,11 @@ class Grid:
         if self.is_uniform or self == FP8:
             return levels.to(home_of(self.code_dtype, levels.device)).to(self.code_dtype)
         halves = levels.sub_(self.low).mul_(2).int()
-        return _codes_by_halves(self, levels.device).index_select(0, halves.flatten()).view(levels.shape)
+        return (
+            _codes_by_halves(self, levels.device)
+            .index_select(0, halves.flatten())
+            .view(levels.shape)
+        )
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         if self.is_uniform or (self == FP8 and codes.is_cuda):
@@ -103,7 +118,9 @@ class Grid:
 def _nearest_e4m3(values: torch.Tensor) -> torch.Tensor:
     """Without the dtype. E4M3 has eight levels from each power of two to the next, and from 0 to 2 ** -6."""
     values = values.float()
-    power_below = (values.view(torch.int32) & 0x7F800000).view(torch.float32)  # the exponent's bits alone
+    power_below = (values.view(torch.int32) & 0x7F800000).view(
+        torch.float32
+    )  # the exponent's bits alone
     spacing = power_below.clamp_(min=2**-6).div_(8)
     return values.div_(spacing).round_().mul_(spacing)
 
@@ -145,9 +162,15 @@ class Encoding:
     grid: Grid
     block: tuple[int, int] = (1, 0)  # the rows and columns that share a scale; 0 is all of them
     precision: Precision = "portable"  # what holds the scales exactly
-    inputs: Literal["dynamic", "static"] | None = None  # whether activations go on the same grid when served
-    negative: bool = False  # a scale may be negative, which gives a block's extreme value the grid's longer side
-    least_zero: int = 1  # as an unsigned code: GPTQ v1 stores the zero point minus one, so it cannot say 0
+    inputs: Literal["dynamic", "static"] | None = (
+        None  # whether activations go on the same grid when served
+    )
+    negative: bool = (
+        False  # a scale may be negative, which gives a block's extreme value the grid's longer side
+    )
+    least_zero: int = (
+        1  # as an unsigned code: GPTQ v1 stores the zero point minus one, so it cannot say 0
+    )
     has_global_scale: bool = True  # or else NVFP4's is 1, and the blocks' scales stand alone
 
     def __str__(self) -> str:
@@ -164,7 +187,12 @@ class Encoding:
     @property
     def is_plain_integer(self) -> bool:
         """Integers with scales along each row, and float activations. A subclass stores its scales in its own way."""
-        return type(self) is Encoding and self.grid.kind == "int" and self.block[0] == 1 and not self.inputs
+        return (
+            type(self) is Encoding
+            and self.grid.kind == "int"
+            and self.block[0] == 1
+            and not self.inputs
+        )
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -184,7 +212,10 @@ class Encoding:
     def layout(self, shape: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and the dtype of each part of a weight."""
         blocks = self.scale_shape(shape)
-        parts = {name: (blocks, torch.int8 if name == "zeros" else torch.float32) for name in self.parameters}
+        parts = {
+            name: (blocks, torch.int8 if name == "zeros" else torch.float32)
+            for name in self.parameters
+        }
         shared = {"global_scale": ((1,), torch.float32)} if self.precision == "e4m3" else {}
         return {"codes": (shape, self.grid.code_dtype), **parts, **shared}
 
@@ -193,7 +224,10 @@ class Encoding:
         return self
 
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(-(-length // size) if size else 1 for length, size in zip(shape, self.block, strict=True))
+        return tuple(
+            -(-length // size) if size else 1
+            for length, size in zip(shape, self.block, strict=True)
+        )
 
 
 MXFP4 = Encoding(FP4, (1, 32), "e8m0")
@@ -216,5 +250,7 @@ def in_blocks(matrix: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
     """[N, K] as [row blocks, rows, column blocks, columns], short blocks filled with zeros."""
     rows, columns = (size or length for size, length in zip(block, matrix.shape, strict=True))
     if matrix.shape[0] % rows or matrix.shape[1] % columns:
-        matrix = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows))
+        matrix = torch.nn.functional.pad(
+            matrix, (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows)
+        )
     return matrix.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))

@@ -11,7 +11,13 @@ from pipeline.lazy import torch
 from stages.numerics.rounding import row_chunks
 
 DAMPING = 0.01  # GPTQ's share of the mean diagonal
-RESCUES = (0.1, 1.0, 10.0, 100.0, 1000.0)  # further shares of it, which are tried in turn if a factorization fails
+RESCUES = (
+    0.1,
+    1.0,
+    10.0,
+    100.0,
+    1000.0,
+)  # further shares of it, which are tried in turn if a factorization fails
 # Shares of the median diagonal. A guard is that at one token for each input, and falls with the root of the tokens.
 GUARD = 1.75
 ATTENTION_GUARD = 0.5  # the inputs of q, k and v lie in fewer directions, which fewer tokens show
@@ -35,7 +41,9 @@ class Damping:
         of the mean counts where a few tokens are huge, and keeps the solver from serving those alone.
         """
         of_median = self.caution + self.guard * math.sqrt(len(diagonal) / max(tokens, 1))
-        median = diagonal.where(diagonal > 0, torch.nan).nanmedian()  # of the inputs that are ever used
+        median = diagonal.where(
+            diagonal > 0, torch.nan
+        ).nanmedian()  # of the inputs that are ever used
         added = self.of_mean * _or_one(diagonal.mean()) + of_median * _or_one(median)
         return added.expand_as(diagonal)
 
@@ -64,7 +72,9 @@ class Hessian:
 class Factors:
     """Of a batch of damped Hessians. With its inputs in `order`, each is feedback' diag(pivots)^2 feedback."""
 
-    order: torch.Tensor  # [B, K]: by falling diagonal, so that the most important input is rounded first
+    order: (
+        torch.Tensor
+    )  # [B, K]: by falling diagonal, so that the most important input is rounded first
     feedback: torch.Tensor  # [B, K, K]: lower triangular, with ones on its diagonal
     pivots: torch.Tensor  # [B, K]
     rescues: list[float]  # the further damping that each needed, or 0
@@ -78,7 +88,9 @@ class Factors:
         diagonals = torch.stack([hessian.matrix.diagonal() for hessian in hessians]).to(device)
         runs = diagonals.unflatten(1, (-1, width)).sum(2).argsort(dim=1, stable=True)
         # Cholesky's factor of the inputs in rising order, turned round, is the one that the sweep needs.
-        rising = (width * runs[..., None] + torch.arange(width - 1, -1, -1, device=device)).flatten(1)
+        rising = (width * runs[..., None] + torch.arange(width - 1, -1, -1, device=device)).flatten(
+            1
+        )
         upper = diagonals.new_empty(*rising.shape, rising.shape[1])
         rescues = [0.0] * len(hessians)
 
@@ -95,7 +107,9 @@ class Factors:
             while failed:
                 if not untried:
                     name = hessians[index].name
-                    raise UserError(f"The Hessian of {name} cannot be factorized. Leave it float with quant.exclude.")
+                    raise UserError(
+                        f"The Hessian of {name} cannot be factorized. Leave it float with quant.exclude."
+                    )
                 rescues[index] = untried.pop(0)
                 (failed,) = failures(index, index + 1)
         for matrix in upper:
@@ -106,7 +120,9 @@ class Factors:
     def times_inverse(self, index: int, rows: torch.Tensor) -> torch.Tensor:
         """Rows [N, K] times the inverse of one of the Hessians."""
         feedback, order = self.feedback[index], self.order[index]
-        halfway = torch.linalg.solve_triangular(feedback, rows.index_select(1, order), upper=False, left=False)
+        halfway = torch.linalg.solve_triangular(
+            feedback, rows.index_select(1, order), upper=False, left=False
+        )
         halfway /= self.pivots[index].square()
         solved = torch.linalg.solve_triangular(feedback.T, halfway, upper=True, left=False)
         return torch.as_tensor(solved.index_select(1, order.argsort()))
@@ -121,7 +137,9 @@ def _turn_round(matrix: torch.Tensor) -> None:
         top[rows], opposite[:] = opposite.flip(0, 1), top[rows].flip(0, 1)
 
 
-def column_costs(hessian: torch.Tensor, device: torch.device, relative_damping: float) -> torch.Tensor:
+def column_costs(
+    hessian: torch.Tensor, device: torch.device, relative_damping: float
+) -> torch.Tensor:
     """What a squared rounding error in each column costs a solver, which makes up for it in later columns."""
     diagonal = hessian.diagonal()
     damping = relative_damping * diagonal + DAMPING * _or_one(diagonal.mean())

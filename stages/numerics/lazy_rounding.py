@@ -27,13 +27,24 @@ def rounded(
     shared: dict[str, Entry] = {}
     peaks = []
     if encoding.block == (0, 0) or encoding.precision == "e4m3":
-        peaks = [largest([member.map(peak_of, shape=(), dtype=torch.float32) for member in members])]
+        peaks = [
+            largest([member.map(peak_of, shape=(), dtype=torch.float32) for member in members])
+        ]
         if encoding.precision == "e4m3":
-            shared["global_scale"] = peaks[0].map(lambda peak: global_scale(encoding, peak), shape=(1,))
+            shared["global_scale"] = peaks[0].map(
+                lambda peak: global_scale(encoding, peak), shape=(1,)
+            )
         else:
-            shared["scales"] = peaks[0].map(lambda peak: rounding.fit(peak.reshape(1, 1))[0], shape=(1, 1))
+            shared["scales"] = peaks[0].map(
+                lambda peak: rounding.fit(peak.reshape(1, 1))[0], shape=(1, 1)
+            )
 
-    def there(compute: Callable[..., torch.Tensor], shape: Sequence[int], dtype: torch.dtype, *inputs: Entry) -> Entry:
+    def there(
+        compute: Callable[..., torch.Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *inputs: Entry,
+    ) -> Entry:
         if device is None:
             return Entry(shape, dtype, compute, *inputs)
 
@@ -53,7 +64,9 @@ def rounded(
             fitted = there(fit_by_costs, shape, torch.float32, weight, costs)
         else:
             fitted = there(rounding.fit, shape, torch.float32, weight, *peaks)
-        parts = {name: _item(fitted, index).to(layout[name][1]) for index, name in enumerate(names)} | shared
+        parts = {
+            name: _item(fitted, index).to(layout[name][1]) for index, name in enumerate(names)
+        } | shared
 
         def nearest(values: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
             return round_to(values, encoding, dict(zip(parts, others, strict=True)))

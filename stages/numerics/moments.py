@@ -15,7 +15,9 @@ Target = Literal["inputs"] | int | None
 class Moments:
     """Sums over tokens: Z'Z of a layer's inputs and, if it has a target T, T'Z."""
 
-    def __init__(self, width: int, target: Target, home: torch.device, dtype: torch.dtype, worth: float = 1) -> None:
+    def __init__(
+        self, width: int, target: Target, home: torch.device, dtype: torch.dtype, worth: float = 1
+    ) -> None:
         """The sums are kept at `home`. The products are in `dtype`, on the device of the inputs.
 
         `worth` is what a token tells, against one of text that does not repeat itself.
@@ -32,7 +34,9 @@ class Moments:
         """In bytes."""
         return 4 * (width + _target_width(width, target)) * width
 
-    def add(self, inputs: torch.Tensor, target: torch.Tensor | None, emphasis: torch.Tensor | None) -> None:
+    def add(
+        self, inputs: torch.Tensor, target: torch.Tensor | None, emphasis: torch.Tensor | None
+    ) -> None:
         """inputs [tokens, K], target [tokens, target width], emphasis [tokens, 1]: a factor on each token's error."""
 
         def weighted(rows: torch.Tensor) -> torch.Tensor:

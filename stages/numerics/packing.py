@@ -35,7 +35,11 @@ def pack_bytes(values: torch.Tensor, bits: int) -> torch.Tensor:
         packed[byte] = packed[byte] | part if byte in packed else part
         if shift + bits > 8:
             packed[byte + 1] = lane >> 8 - shift
-    return packed[0].contiguous() if len(packed) == 1 else torch.stack(list(packed.values()), -1).flatten(-2)
+    return (
+        packed[0].contiguous()
+        if len(packed) == 1
+        else torch.stack(list(packed.values()), -1).flatten(-2)
+    )
 
 
 def unpack_bytes(packed: torch.Tensor, bits: int) -> torch.Tensor:
@@ -56,7 +60,12 @@ def pack_words(values: torch.Tensor, bits: int) -> torch.Tensor:
     count = values.shape[1]
     if spare := -count % per_word(bits):
         values = torch.nn.functional.pad(values, (0, spare))
-    return pack_bytes(values, bits).flatten().view(torch.int32).view(len(values), -1)[:, : words_for(count, bits)]
+    return (
+        pack_bytes(values, bits)
+        .flatten()
+        .view(torch.int32)
+        .view(len(values), -1)[:, : words_for(count, bits)]
+    )
 
 
 def unpack_words(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:

@@ -7,7 +7,10 @@ from typing import Any
 
 from pipeline.lazy import torch
 
-STRIP, GPU_STRIP = 192, 2048  # columns; narrower strips skip more of a symmetric product, but run slower
+STRIP, GPU_STRIP = (
+    192,
+    2048,
+)  # columns; narrower strips skip more of a symmetric product, but run slower
 
 
 @cache
@@ -22,13 +25,17 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def linear(
+    inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     rows = inputs.flatten(0, -2)
     is_native = rows.is_cpu and rows.dtype in (torch.float32, fast_dtype(rows.device))
     if not is_native or not len(rows) or not torch.backends.mkldnn.is_available():
         return torch.nn.functional.linear(inputs, weight, bias)
     # oneDNN uses the full vector width on every x86 processor, which the default BLAS does not.
-    outputs = torch.ops.mkldnn._linear_pointwise(evened(rows).contiguous(), weight.contiguous(), bias, "none", [], "")
+    outputs = torch.ops.mkldnn._linear_pointwise(
+        evened(rows).contiguous(), weight.contiguous(), bias, "none", [], ""
+    )
     return outputs[: len(rows)].unflatten(0, inputs.shape[:-1])  # type: ignore[no-any-return]
 
 
@@ -38,7 +45,9 @@ def evened(rows: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(rows, (0, 0, 0, spare)) if spare else rows
 
 
-def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype) -> None:
+def add_product(
+    total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype
+) -> None:
     """total += left' right, with the factors rounded to `dtype` and the sums in float32.
 
     A product that is itself rounded to bfloat16 is no longer positive definite.
@@ -67,7 +76,12 @@ def add_gram(total: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> Non
     strip = max(STRIP, width // 8) if rows.is_cpu else GPU_STRIP
     rows = rows if rows.is_cpu else rows.to(dtype)
     for first in range(0, width, strip):
-        add_product(total[first : first + strip, first:], rows[:, first : first + strip], rows[:, first:], dtype)
+        add_product(
+            total[first : first + strip, first:],
+            rows[:, first : first + strip],
+            rows[:, first:],
+            dtype,
+        )
 
 
 def times(rows: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:

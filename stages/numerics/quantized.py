@@ -21,7 +21,9 @@ def _by_column(parts: Mapping[str, torch.Tensor], per_block: torch.Tensor) -> to
 
 def dequantize(encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
     rows, columns = parts["codes"].shape
-    levels = encoding.grid.decode(parts["codes"]).to(parts["scales"].device)  # FP8 codes cannot lie on every device
+    levels = encoding.grid.decode(parts["codes"]).to(
+        parts["scales"].device
+    )  # FP8 codes cannot lie on every device
     blocks = in_blocks(levels, (1, 1) if "g_idx" in parts else encoding.block)
     for name, apply in (("zeros", blocks.sub_), ("scales", blocks.mul_), ("offsets", blocks.add_)):
         if name in parts:
@@ -36,9 +38,13 @@ def steps_and_offsets(parts: Parts) -> tuple[torch.Tensor, torch.Tensor | None]:
     return steps, -steps * parts["zeros"] if "zeros" in parts else parts.get("offsets")
 
 
-def for_each_weight(encoding: Encoding, parts: Parts, per_block: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+def for_each_weight(
+    encoding: Encoding, parts: Parts, per_block: torch.Tensor, shape: tuple[int, ...]
+) -> torch.Tensor:
     """One value for each block, made to broadcast against the weight's shape."""
-    return spread(_by_column(parts, per_block), (1, 1) if "g_idx" in parts else encoding.block, shape)
+    return spread(
+        _by_column(parts, per_block), (1, 1) if "g_idx" in parts else encoding.block, shape
+    )
 
 
 class Quantized(Entry):
@@ -65,7 +71,9 @@ class Quantized(Entry):
         return list(self.encoding.parameters)
 
     def map(self, function: Callable[..., torch.Tensor], *others: Any, **result: Any) -> Entry:
-        raise UserError("A stage changes a weight that is already quantized. Put that stage before quantize.")
+        raise UserError(
+            "A stage changes a weight that is already quantized. Put that stage before quantize."
+        )
 
     def narrow(self, axis: int, start: int, length: int) -> Quantized:
         if length == self.shape[axis]:
@@ -77,8 +85,12 @@ class Quantized(Entry):
         elif size := encoding.block[axis]:
             first, end = start // size, -(-(start + length) // size)
             if start % size and end - first > 1:
-                raise UserError(f"A layer in {self.encoding} cannot be cut at {start}, inside a block.")
-            parts |= {name: parts[name].narrow(axis, first, end - first) for name in self._per_block}
+                raise UserError(
+                    f"A layer in {self.encoding} cannot be cut at {start}, inside a block."
+                )
+            parts |= {
+                name: parts[name].narrow(axis, first, end - first) for name in self._per_block
+            }
             if axis and end - first == 1:
                 encoding = encoding.of_one_block()
         return self.derived(encoding, parts, lambda whole: whole.narrow(axis, start, length))
@@ -90,12 +102,18 @@ class Quantized(Entry):
         parts |= {name: pad(parts[name], axis, blocks) for name in self._per_block}
         return self.derived(self.encoding, parts, lambda whole: pad(whole, axis, length))
 
-    def derived(self, encoding: Encoding, parts: Mapping[str, Entry], how: Callable[[Entry], Entry]) -> Quantized:
+    def derived(
+        self, encoding: Encoding, parts: Mapping[str, Entry], how: Callable[[Entry], Entry]
+    ) -> Quantized:
         """The weight that was made of this one. `how` would make it of a float weight."""
         return Quantized(encoding, parts)
 
     def joined(
-        self, members: Sequence[Quantized], encoding: Encoding, parts: Mapping[str, Entry], axis: int
+        self,
+        members: Sequence[Quantized],
+        encoding: Encoding,
+        parts: Mapping[str, Entry],
+        axis: int,
     ) -> Quantized:
         """The weight that was made of several, of which this is the first."""
         return Quantized(encoding, parts)
@@ -106,12 +124,16 @@ class Rearranged(Entry):
 
     __slots__ = ("tensors",)
 
-    def __init__(self, value: Entry, tensors: Mapping[str, tuple[Entry, Callable[[Entry], Entry]]]) -> None:
+    def __init__(
+        self, value: Entry, tensors: Mapping[str, tuple[Entry, Callable[[Entry], Entry]]]
+    ) -> None:
         """`tensors` are the target's, each with the function that makes it of a float weight."""
         super().__init__(value.shape, value.dtype, lambda each: each, value)
         self.tensors = tensors
 
-    def each(self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> Entry:
+    def each(
+        self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype
+    ) -> Entry:
         """A cast, or a check."""
         return Rearranged(super().each(elementwise, dtype), self.tensors)
 
@@ -133,17 +155,21 @@ def fuse(members: Sequence[Entry], name: str) -> Entry:
     if len(members) == 1 or not quantized:
         return concat(members)
     first = quantized[0]
-    if len(quantized) < len(members) or any(member.encoding != first.encoding for member in quantized):
-        raise UserError(f"The parts of {name} are quantized differently, and engines fuse them. Treat them alike.")
+    if len(quantized) < len(members) or any(
+        member.encoding != first.encoding for member in quantized
+    ):
+        raise UserError(
+            f"The parts of {name} are quantized differently, and engines fuse them. Treat them alike."
+        )
     height = first.encoding.block[0]
     if height and any(member.shape[0] % height for member in members[:-1]):
-        raise UserError(f"The parts of {name} do not end on blocks of {height} rows. Use quant=fp8_dynamic.")
+        raise UserError(
+            f"The parts of {name} do not end on blocks of {height} rows. Use quant=fp8_dynamic."
+        )
     parts = {}
     for part in first.parts:
         each = [member.parts[part] for member in quantized]
-        problem = (
-            f"The parts of {name} differ in their {part}, so they cannot be joined. Quantize the float model again."
-        )
+        problem = f"The parts of {name} differ in their {part}, so they cannot be joined. Quantize the float model again."
         parts[part] = concat(each) if part in first.encoding.parts_by_row else common(each, problem)
     return first.joined(quantized, first.encoding, parts, axis=0)
 
@@ -164,5 +190,8 @@ def largest(entries: Sequence[Entry]) -> Entry:
     """[1]: the maximum over all the entries' values."""
     unique = dict.fromkeys(entries)
     return Entry(
-        (1,), torch.float32, lambda *values: torch.stack([v.max().float() for v in values]).amax(0, True), *unique
+        (1,),
+        torch.float32,
+        lambda *values: torch.stack([v.max().float() for v in values]).amax(0, True),
+        *unique,
     )

@@ -10,7 +10,9 @@ from pipeline.lazy import torch
 
 def rotate_vectors(values: torch.Tensor) -> torch.Tensor:
     """Along the last axis: fixed random signs, then the Hartley transform. As float32."""
-    spectrum = torch.fft.fft(values.float() * _signs(values.shape[-1]).to(values.device), norm="ortho")
+    spectrum = torch.fft.fft(
+        values.float() * _signs(values.shape[-1]).to(values.device), norm="ortho"
+    )
     return torch.sub(spectrum.real, spectrum.imag)
 
 

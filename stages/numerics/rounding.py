@@ -63,7 +63,10 @@ class Rounding:
     search: bool = False  # try several scales per block, and keep the one with the least error
 
     def fit(
-        self, weight: torch.Tensor, peak: torch.Tensor | None = None, importance: torch.Tensor | None = None
+        self,
+        weight: torch.Tensor,
+        peak: torch.Tensor | None = None,
+        importance: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """[parameters, row blocks, column blocks], as float32. Zero points are signed levels.
 
@@ -76,18 +79,31 @@ class Rounding:
 
     def check(self, parts: Sequence[Mapping[str, torch.Tensor]]) -> None:
         """Refuses weights whose scales cannot be stored."""
-        if self.encoding.precision in ("portable", "float16") and max_among(parts, ["scales"]) > 65504:
-            raise UserError("A weight is too large for a 16-bit scale. Use quant.scale_precision=float32.")
+        if (
+            self.encoding.precision in ("portable", "float16")
+            and max_among(parts, ["scales"]) > 65504
+        ):
+            raise UserError(
+                "A weight is too large for a 16-bit scale. Use quant.scale_precision=float32."
+            )
 
     def _unchecked(
         self, weight: torch.Tensor, peak: torch.Tensor | None, importance: torch.Tensor | None
     ) -> torch.Tensor:
         encoding = self.encoding
-        outer = global_scale(encoding, peak) if peak is not None and encoding.precision == "e4m3" else None
+        outer = (
+            global_scale(encoding, peak)
+            if peak is not None and encoding.precision == "e4m3"
+            else None
+        )
         if peak is not None and encoding.block == (0, 0):
             weight = peak.reshape(1, 1)
         fitted = []
-        for rows in row_chunks(weight, encoding.block[0] or 1, SEARCH_CHUNK) if self.search else [slice(None)]:
+        for rows in (
+            row_chunks(weight, encoding.block[0] or 1, SEARCH_CHUNK)
+            if self.search
+            else [slice(None)]
+        ):
             blocks = in_blocks(weight[rows], encoding.block)
             fitted.append(self._fit(blocks if outer is None else blocks / outer, importance))
         return torch.cat(fitted, 1)[: len(encoding.parameters)]
@@ -97,8 +113,12 @@ class Rounding:
     ) -> dict[str, torch.Tensor]:
         """All but the codes. The caller checks them, many at a time, as that waits for the device."""
         layout = self.encoding.layout(weight.shape)
-        fitted = zip(self.encoding.parameters, self._unchecked(weight, peak, importance), strict=True)
-        shared = {"global_scale": global_scale(self.encoding, peak)} if "global_scale" in layout else {}
+        fitted = zip(
+            self.encoding.parameters, self._unchecked(weight, peak, importance), strict=True
+        )
+        shared = (
+            {"global_scale": global_scale(self.encoding, peak)} if "global_scale" in layout else {}
+        )
         return {name: values.to(layout[name][1]) for name, values in fitted} | shared
 
     def _fit(self, blocks: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
@@ -135,7 +155,9 @@ class Rounding:
                 scale = torch.where(top > -bottom, -scale, scale)
             return scale, torch.zeros_like(scale)
         steps, least = grid.high - grid.low, self.encoding.least_zero
-        scale = storable(torch.maximum((top - bottom) / steps, top / (steps - least)) * shrink, precision)
+        scale = storable(
+            torch.maximum((top - bottom) / steps, top / (steps - least)) * shrink, precision
+        )
         zero = (-bottom * shrink / scale).round().clamp(least, steps)
         return scale, zero + grid.low
 
@@ -162,7 +184,9 @@ def _shrinks(encoding: Encoding, columns: int, device: torch.device) -> torch.Te
     return factors.to(device).view(-1, 1, 1, 1, 1)
 
 
-def round_to(weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+def round_to(
+    weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch.Tensor]
+) -> torch.Tensor:
     """The nearest codes, given the other parts."""
     grid = encoding.grid
     if not (weight.is_cpu and (grid.is_uniform or grid == FP8)):
@@ -172,14 +196,20 @@ def round_to(weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch
     steps = _steps(parts)
     absent = torch.zeros_like(steps)
     blocks = torch.stack([parts.get("offsets", absent), steps, parts.get("zeros", absent).float()])
-    return rounding.codes(weight, blocks, encoding.block, (encoding.lowest_level, grid.high), grid.code_dtype)
+    return rounding.codes(
+        weight, blocks, encoding.block, (encoding.lowest_level, grid.high), grid.code_dtype
+    )
 
 
-def plain_codes(weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+def plain_codes(
+    weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch.Tensor]
+) -> torch.Tensor:
     """As `round_to`, for any grid and device."""
     dtype = encoding.grid.code_dtype
     codes = torch.empty(weight.shape, dtype=dtype, device=home_of(dtype, weight.device))
-    blocks = {name: parts[name] for name in ("offsets", "zeros") if name in parts} | {"steps": _steps(parts)}
+    blocks = {name: parts[name] for name in ("offsets", "zeros") if name in parts} | {
+        "steps": _steps(parts)
+    }
     for rows, spread_out in _by_rows(weight, encoding, blocks):
         exact = weight[rows].to(torch.float32, copy=True)
         if "offsets" in blocks:
@@ -194,7 +224,9 @@ def plain_codes(weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, to
 
 
 def _steps(parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    return nonzero(parts["scales"] * parts["global_scale"] if "global_scale" in parts else parts["scales"])
+    return nonzero(
+        parts["scales"] * parts["global_scale"] if "global_scale" in parts else parts["scales"]
+    )
 
 
 def round_half_away(weight: torch.Tensor, encoding: Encoding, scales: torch.Tensor) -> torch.Tensor:
@@ -202,7 +234,9 @@ def round_half_away(weight: torch.Tensor, encoding: Encoding, scales: torch.Tens
     codes = torch.empty(weight.shape, dtype=torch.int8)
     for rows, each in _by_rows(weight, encoding, {"scales": torch.where(scales == 0, 1, scales)}):
         exact = weight[rows].to(torch.float32, copy=True).div_(each["scales"])
-        exact.add_(exact.sign(), alpha=0.5 - 2**-25)  # a full half would carry the float just under a tie over it
+        exact.add_(
+            exact.sign(), alpha=0.5 - 2**-25
+        )  # a full half would carry the float just under a tie over it
         codes[rows] = exact.clamp_(encoding.grid.low, encoding.grid.high)  # the cast truncates
     return codes
 
@@ -213,4 +247,10 @@ def _by_rows(
     height = encoding.block[0]
     for rows in row_chunks(weight, height or 1):
         mine = slice(rows.start // height, rows.stop // height) if height else slice(None)
-        yield rows, {name: spread(each[mine], encoding.block, weight[rows].shape) for name, each in blocks.items()}
+        yield (
+            rows,
+            {
+                name: spread(each[mine], encoding.block, weight[rows].shape)
+                for name, each in blocks.items()
+            },
+        )

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from pipeline.lazy import torch
 
 STAGES = 8
-OWN_DAMPING, MEAN_DAMPING = 0.3, 0.01  # the shares of its own diagonal, and of the mean one, that G gains
+OWN_DAMPING, MEAN_DAMPING = (
+    0.3,
+    0.01,
+)  # the shares of its own diagonal, and of the mean one, that G gains
 
 
 def in_row_stages(

@@ -68,13 +68,17 @@ def _round_vector(state: SweepState, grid: VectorGrid, first: int, end: int) -> 
     exact = state.aims[:, first:stop].clone()
     for place, column in enumerate(range(first, stop)):
         errors = state.weights[:, column] - exact[:, place]
-        exact[:, place + 1 :] += state.feedback[:, column + 1 : stop, column, None] * errors[:, None]
+        exact[:, place + 1 :] += (
+            state.feedback[:, column + 1 : stop, column, None] * errors[:, None]
+        )
     exact = exact.div_(state.steps[:, first:stop]).clamp_(-FARTHEST_VALUE, FARTHEST_VALUE).mT
     signed_before = state.aims[:, start:first].sign().prod(1)[..., None]
     signs = grid.signs(exact, state.roots[:, None, first:stop].square(), signed_before)
     own = slice(first, first + grid.length)
     unit = state.feedback[:, own, own].tril(-1) + torch.eye(grid.length, device=exact.device)
-    levels = grid.best(exact[..., : grid.length], signs[..., : grid.length], unit * state.roots[:, own, None])
+    levels = grid.best(
+        exact[..., : grid.length], signs[..., : grid.length], unit * state.roots[:, own, None]
+    )
     for place in range(grid.length):
         _settle(state, first + place, end, levels[..., place])
 
@@ -85,7 +89,9 @@ def compiled_block(state: SweepState, first: int, end: int) -> None:
 
     grid, device = state.grid, state.weights.device
     if isinstance(grid, VectorGrid):
-        kernels.vector_block(state, first, end, grid.table(device), *grid.halves(device), grid.has_parity)
+        kernels.vector_block(
+            state, first, end, grid.table(device), *grid.halves(device), grid.has_parity
+        )
     else:
         kernels.scalar_block(state, first, end)
 
@@ -116,7 +122,9 @@ def checked_kernel(device: torch.device, grid: Grid) -> tuple[BlockRoutine, str 
     steps = (torch.rand(2, 1, 70, generator=generator) / 8 + 0.2).repeat(1, width, 1)
     feedback = torch.randn(2, width, width, generator=generator).tril(-1) / 8
     roots = torch.rand(2, width, generator=generator) + 0.5
-    weights, steps, feedback, roots = (tensor.to(device) for tensor in (weights, steps, feedback, roots))
+    weights, steps, feedback, roots = (
+        tensor.to(device) for tensor in (weights, steps, feedback, roots)
+    )
     try:
         fused = sweep(weights, steps, feedback, roots, grid, grid.low, fused_block)
         plain = sweep(weights, steps, feedback, roots, grid, grid.low, plain_block)

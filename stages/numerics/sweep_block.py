@@ -17,9 +17,13 @@ class SweepState:
 
     weights: torch.Tensor  # [B, K, N]
     steps: torch.Tensor  # [B, K, N]
-    feedback: torch.Tensor  # [B, K, K]: at [k, i] with i < k, the share of column i's error that column k takes
+    feedback: (
+        torch.Tensor
+    )  # [B, K, K]: at [k, i] with i < k, the share of column i's error that column k takes
     roots: torch.Tensor  # [B, K]: the root of what a squared error costs in each column
-    aims: torch.Tensor  # [B, K, N]: the weights, with their shares of earlier blocks' errors. They become the levels
+    aims: (
+        torch.Tensor
+    )  # [B, K, N]: the weights, with their shares of earlier blocks' errors. They become the levels
     errors: torch.Tensor  # [B, K, N]
     grid: Grid
     low: int  # the lowest level that may be taken

@@ -20,11 +20,17 @@ class WithOriginal(Quantized):
         super().__init__(encoding, parts)
         self.original = original
 
-    def derived(self, encoding: Encoding, parts: Mapping[str, Entry], how: Callable[[Entry], Entry]) -> Quantized:
+    def derived(
+        self, encoding: Encoding, parts: Mapping[str, Entry], how: Callable[[Entry], Entry]
+    ) -> Quantized:
         return WithOriginal(encoding, parts, how(self.original))
 
     def joined(
-        self, members: Sequence[Quantized], encoding: Encoding, parts: Mapping[str, Entry], axis: int
+        self,
+        members: Sequence[Quantized],
+        encoding: Encoding,
+        parts: Mapping[str, Entry],
+        axis: int,
     ) -> Quantized:
         originals = [member.original for member in members if isinstance(member, WithOriginal)]
         if len(originals) < len(members):
@@ -36,7 +42,13 @@ def rounded_like_tensorrt(weight: Entry, encoding: Encoding) -> Quantized:
     """TensorRT-LLM's weight-only arithmetic: the peak over 2^(b-1), codes from that scale before it is stored."""
     shape = encoding.scale_shape(weight.shape)
     exact = weight.map(
-        lambda w: peak_of(in_blocks(w, encoding.block), 1, 3) / -encoding.grid.low, shape=shape, dtype=torch.float32
+        lambda w: peak_of(in_blocks(w, encoding.block), 1, 3) / -encoding.grid.low,
+        shape=shape,
+        dtype=torch.float32,
     )
-    codes = weight.map(lambda w, scales: round_half_away(w, encoding, scales), exact, dtype=torch.int8)
-    return WithOriginal(encoding, {"codes": codes, "scales": exact.to(weight.dtype).to(torch.float32)}, weight)
+    codes = weight.map(
+        lambda w, scales: round_half_away(w, encoding, scales), exact, dtype=torch.int8
+    )
+    return WithOriginal(
+        encoding, {"codes": codes, "scales": exact.to(weight.dtype).to(torch.float32)}, weight
+    )

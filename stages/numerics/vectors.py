@@ -9,7 +9,9 @@ from typing import NamedTuple
 from pipeline.lazy import torch
 from stages.numerics.grids import FARTHEST_VALUE, SIGNED_TOGETHER, Grid
 
-COMPARED_COSTS = 1 << 25  # of vectors against rows of the table, that the plain routines hold at a time
+COMPARED_COSTS = (
+    1 << 25
+)  # of vectors against rows of the table, that the plain routines hold at a time
 
 
 class Halves(NamedTuple):
@@ -73,7 +75,9 @@ class VectorGrid(Grid):
             return self.plain_nearest(runs, costs).view(values.shape)
         from stages.numerics.cpu import vectors
 
-        levels = vectors.nearest(runs, costs, self.table(runs.device), *self.halves(runs.device), self.has_parity)
+        levels = vectors.nearest(
+            runs, costs, self.table(runs.device), *self.halves(runs.device), self.has_parity
+        )
         return levels.view(values.shape)
 
     def plain_nearest(self, runs: torch.Tensor, costs: torch.Tensor) -> torch.Tensor:
@@ -85,32 +89,49 @@ class VectorGrid(Grid):
         costs = costs.view_as(wanted)
         chosen = []
         together = COMPARED_COSTS // len(table)
-        for own_wanted, own_costs in zip(wanted.split(together), costs.split(together), strict=True):
+        for own_wanted, own_costs in zip(
+            wanted.split(together), costs.split(together), strict=True
+        ):
             of_halves = runs.new_zeros(len(own_wanted), 2, len(halves.magnitudes))
             for place in range(half):
                 gaps = halves.magnitudes[:, place] - own_wanted[..., place, None]
                 of_halves += gaps.square_().mul_(own_costs[..., place, None])
-            chosen.append(of_halves[:, 0, halves.first].add_(of_halves[:, 1, halves.second]).argmin(1))
+            chosen.append(
+                of_halves[:, 0, halves.first].add_(of_halves[:, 1, halves.second]).argmin(1)
+            )
         return table[torch.cat(chosen)].view_as(signs).mul_(signs)
 
-    def signs(self, values: torch.Tensor, costs: torch.Tensor, before: torch.Tensor | int = 1) -> torch.Tensor:
+    def signs(
+        self, values: torch.Tensor, costs: torch.Tensor, before: torch.Tensor | int = 1
+    ) -> torch.Tensor:
         """Their own, but that the cheapest is turned where the parity needs it. `before` is the product of others."""
         signs = torch.where(values < 0, -1.0, 1.0)
         if self.has_parity:
             cheapest = (values.abs() * costs).argmin(-1, keepdim=True)
-            signs.scatter_(-1, cheapest, signs.gather(-1, cheapest) * signs.prod(-1, keepdim=True) * before)
+            signs.scatter_(
+                -1, cheapest, signs.gather(-1, cheapest) * signs.prod(-1, keepdim=True) * before
+            )
         return signs
 
-    def best(self, values: torch.Tensor, signs: torch.Tensor, whitening: torch.Tensor) -> torch.Tensor:
+    def best(
+        self, values: torch.Tensor, signs: torch.Tensor, whitening: torch.Tensor
+    ) -> torch.Tensor:
         """For values [B, N, length], the levels with these signs whose errors e have the shortest whitening @ e.
 
         `whitening` [B, length, length] is lower triangular.
         """
-        table, halves, half = self.table(values.device), self.halves(values.device), self.length // 2
+        table, halves, half = (
+            self.table(values.device),
+            self.halves(values.device),
+            self.length // 2,
+        )
         # [B, N, length, halves]: what each choice for either half adds to the whitened error.
         of_first, of_second = values.new_zeros(2, *values.shape, len(halves.magnitudes))
         for place in range(self.length):
-            gaps = halves.magnitudes[:, place % half] * signs[..., place, None] - values[..., place, None]
+            gaps = (
+                halves.magnitudes[:, place % half] * signs[..., place, None]
+                - values[..., place, None]
+            )
             whitened = of_first if place < half else of_second
             whitened[:, :, place:] += gaps[:, :, None] * whitening[:, None, place:, place, None]
         costs = torch.zeros_like(of_first[:, :, 0])
@@ -118,7 +139,9 @@ class VectorGrid(Grid):
             costs += of_first[:, :, place].square()
         costs = costs[..., halves.first]
         for place in range(half, self.length):
-            costs += (of_first[:, :, place, halves.first] + of_second[:, :, place, halves.second]).square_()
+            costs += (
+                of_first[:, :, place, halves.first] + of_second[:, :, place, halves.second]
+            ).square_()
         return table[costs.argmin(-1)] * signs
 
 

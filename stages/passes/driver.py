@@ -34,7 +34,9 @@ class _Driver:
         self.walk, self.layer_pass = walk, walk.layer_pass
         self.lacking = [step for step in walk.steps if self.layer_pass.lacks(walk, step)]
         self.last = self.lacking[-1]
-        self.runner = Runner(walk.store, budget_for(walk.ctx), self.layer_pass.product_dtype(walk.ctx.device))
+        self.runner = Runner(
+            walk.store, budget_for(walk.ctx), self.layer_pass.product_dtype(walk.ctx.device)
+        )
         batches = walk.samples.batches(walk.ctx)
         seen = walk.pictures.result().by_batch(walk.samples, walk.ctx)
         self.streams = [self.runner.embed(batches, seen) for _ in range(self.layer_pass.streams)]
@@ -61,7 +63,9 @@ class _Driver:
             if self.layer_pass.goes_back:
                 self.layer_inputs.append(self.streams[0].copy())
             step = Step("forward", layer.index)
-            visit = LayerVisit(self.walk, step, self.runner, self.streams, layer, goes_on=step != self.last)
+            visit = LayerVisit(
+                self.walk, step, self.runner, self.streams, layer, goes_on=step != self.last
+            )
             if step in self.lacking:
                 self._take(visit)
             elif self.layer_pass.changes_layers:
@@ -87,7 +91,9 @@ class _Driver:
         """Caches what the pass returns, unless it has cached its parts itself."""
         step = visit.step
         findings = self._call_pass(visit)
-        if step.name in self.layer_pass.part_names(self.walk, step) and not self.walk.part(step.name):
+        if step.name in self.layer_pass.part_names(self.walk, step) and not self.walk.part(
+            step.name
+        ):
             visit.keep(self.walk.combined(findings or {}))
 
     def _call_pass(self, visit: Visit) -> Findings | None:

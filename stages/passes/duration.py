@@ -68,21 +68,32 @@ class Duration:
         for request in requests:
             members, count = [infos[name] for name in request.sets[0]], len(request.sets)
             first, solver = members[0], request.solver
-            rows, width, tokens = sum(info.shape[0] for info in members), first.shape[1], self._tokens(first)
+            rows, width, tokens = (
+                sum(info.shape[0] for info in members),
+                first.shape[1],
+                self._tokens(first),
+            )
             sums = tokens * width**2
-            solving = rows * width * (width + SWEEP_OPERATIONS + search_operations(solver.rounding.encoding))
+            solving = (
+                rows
+                * width
+                * (width + SWEEP_OPERATIONS + search_operations(solver.rounding.encoding))
+            )
             if method.drift:
                 sums += 2 * tokens * width * min(self._heights.get(first.fused_name, rows), width)
                 solving += 4 * rows * width**2 + width**3 / 3
             pieces[first.fused_name] = _seconds(count * sums, self.ctx, method.bfloat16)
-            pieces[first.fused_name, solver.factorization] = _seconds(count * width**3 / 3, self.ctx)
+            pieces[first.fused_name, solver.factorization] = _seconds(
+                count * width**3 / 3, self.ctx
+            )
             pieces[request] = _seconds(count * solving, self.ctx)
         return pieces
 
     @cached_property
     def _heights(self) -> dict[str, int]:
         return {
-            members[0].fused_name: sum(info.shape[0] for info in members) for members in self.model.table.fused_sets
+            members[0].fused_name: sum(info.shape[0] for info in members)
+            for members in self.model.table.fused_sets
         }
 
     def _tokens(self, info: WeightInfo) -> float:
@@ -96,7 +107,11 @@ class Duration:
         return sum(2 * self._tokens(info) * math.prod(info.shape) for info in infos) + attention
 
     def _head(self) -> float:
-        return self.samples.all_tokens * self.model.vocab * (2 * self.model.table.sizes.hidden + SOFTMAX_OPERATIONS)
+        return (
+            self.samples.all_tokens
+            * self.model.vocab
+            * (2 * self.model.table.sizes.hidden + SOFTMAX_OPERATIONS)
+        )
 
     def _of_pass(self, operations: float, is_fast: bool = False) -> float:
         start = 0 if self.ctx.settings.lacks_its_gpu else START_SECONDS

@@ -25,7 +25,9 @@ def solve_experts(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSo
 class _ExpertStep:
     """It takes a few experts at a time through all batches. Of the kept states, only their tokens' rows are read."""
 
-    def __init__(self, step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions) -> None:
+    def __init__(
+        self, step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions
+    ) -> None:
         self.step, self.runs, self.exact, self.solutions = step, runs, exact, solutions
         self.site = step.sites[0]
         self.numbers = list(runs.quantized.inputs)
@@ -34,7 +36,9 @@ class _ExpertStep:
         self.budget = runs.quantized.inputs.budget
         # By batch. The hidden states are [tokens, hidden].
         self.routes: dict[int, Routing] = {}
-        self.tokens, self.exact_tokens, self.gaps, self.totals = (HiddenStates(self.budget) for _ in range(4))
+        self.tokens, self.exact_tokens, self.gaps, self.totals = (
+            HiddenStates(self.budget) for _ in range(4)
+        )
         self.shapes: dict[int, torch.Size] = {}  # of the experts' input and output
         self.emphasis: dict[int, torch.Tensor | None] = {}
         self.gradients: dict[int, torch.Tensor | None] = {}
@@ -50,7 +54,9 @@ class _ExpertStep:
             self._solve_inward(experts)
             self._add_outputs(self._solve_down(experts))
         for number in self.numbers:
-            self.runs.quantized.keep_output(self.site, number, self.totals.pop(number).view(self.shapes[number]))
+            self.runs.quantized.keep_output(
+                self.site, number, self.totals.pop(number).view(self.shapes[number])
+            )
 
     def _gather(self, number: int) -> None:
         runs, method = self.runs, self.solutions.method
@@ -59,15 +65,26 @@ class _ExpertStep:
         self.tokens[number] = tokens = arguments[0].flatten(0, -2)
         self.routes[number] = routing = self.experts.routing(tokens, *arguments[1:])
         self.totals[number] = tokens.new_zeros(tokens.shape)
-        self.emphasis[number] = None if self.experts.has_output_norm else runs.emphasis(self.step, number, method)
+        self.emphasis[number] = (
+            None if self.experts.has_output_norm else runs.emphasis(self.step, number, method)
+        )
         self.gradients[number] = self.solutions.token_emphasis((), number, len(tokens))
         if runs.exact:
-            self.exact_tokens[number] = runs.exact.arguments_of(self.step, number)[0][0].flatten(0, -2)
-            if not self.experts.has_output_norm and (gap := runs.gap(self.step, number, method)) is not None:
+            self.exact_tokens[number] = runs.exact.arguments_of(self.step, number)[0][0].flatten(
+                0, -2
+            )
+            if (
+                not self.experts.has_output_norm
+                and (gap := runs.gap(self.step, number, method)) is not None
+            ):
                 # An expert takes this times its weight: the least shares whose routed sum closes the gap.
-                self.gaps[number] = gap / routing.weights.square().sum(1, keepdim=True).clamp(min=1e-12)
+                self.gaps[number] = gap / routing.weights.square().sum(1, keepdim=True).clamp(
+                    min=1e-12
+                )
 
-    def _exact_rows(self, number: int, rows: torch.Tensor, own: torch.Tensor) -> torch.Tensor | None:
+    def _exact_rows(
+        self, number: int, rows: torch.Tensor, own: torch.Tensor
+    ) -> torch.Tensor | None:
         """Where tokens arrive routed already, the float model has zeros for one that it sent to another expert."""
         if number not in self.exact_tokens:
             return None
@@ -106,7 +123,9 @@ class _ExpertStep:
                 self.solutions.see([down[expert]], inputs)
                 if down[expert] in sums:
                     target = self._wanted_output(expert, number, tokens)
-                    emphasis = self._emphasis(rows, weights, self.gradients[number], self.emphasis[number])
+                    emphasis = self._emphasis(
+                        rows, weights, self.gradients[number], self.emphasis[number]
+                    )
                     sums[down[expert]].add(inputs, target, emphasis)
         self._solve(sums)
         return activated
@@ -132,10 +151,14 @@ class _ExpertStep:
         """The routing weights, times the first of the tokens' own factors that is known."""
         if not self.solutions.method.emphasis:
             return None
-        return next((weights * factors[rows] for factors in of_tokens if factors is not None), weights)
+        return next(
+            (weights * factors[rows] for factors in of_tokens if factors is not None), weights
+        )
 
     def _add_outputs(self, activated: dict[int, HiddenStates]) -> None:
         for number in self.numbers:
             for expert, stream in activated.items():
                 rows, weights = self.routes[number].of(expert)
-                self.totals.add_rows(number, rows, self.experts.output(expert, stream.pop(number)) * weights)
+                self.totals.add_rows(
+                    number, rows, self.experts.output(expert, stream.pop(number)) * weights
+                )

@@ -49,4 +49,8 @@ def with_openings(samples: Samples, table: Table) -> Samples:
             return drawn
         return drawn + [Sample.of([token]) for token in range(count)]
 
-    return replace(samples, drawn=Work("add openings", draw, samples.drawn), most_tokens=samples.most_tokens + count)
+    return replace(
+        samples,
+        drawn=Work("add openings", draw, samples.drawn),
+        most_tokens=samples.most_tokens + count,
+    )

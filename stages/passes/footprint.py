@@ -45,7 +45,9 @@ def outputs_of(info: WeightInfo) -> str:
 def run_length(info: WeightInfo) -> int:
     """Outputs are related to each other in runs of this many. All with all would take more room than the weights."""
     is_starved = info.kind == "expert" and outputs_of(info) == info.name
-    longest = _EXPERT_RUN if is_starved else _LONGEST_RUN if info.kind in ("linear", "expert") else 1
+    longest = (
+        _EXPERT_RUN if is_starved else _LONGEST_RUN if info.kind in ("linear", "expert") else 1
+    )
     return next(size for size in range(longest, 0, -1) if info.shape[0] % size == 0)
 
 
@@ -72,7 +74,10 @@ def sensitivity_sums(sets: Sequence[Sequence[WeightInfo]]) -> int:
 
 def budget_for(ctx: Context) -> MemoryBudget:
     """All processes must keep their sums alike to add them up, so the smallest card decides."""
-    on_device, for_sums = ctx.settings.memory.hidden_gb * 1e9, min(ctx.peers.gather(_room_for_sums(ctx)))
+    on_device, for_sums = (
+        ctx.settings.memory.hidden_gb * 1e9,
+        min(ctx.peers.gather(_room_for_sums(ctx))),
+    )
     return MemoryBudget(on_device, ctx.scratch, checked(ctx.device), _ram_for_states(ctx), for_sums)
 
 
@@ -105,7 +110,10 @@ def rounding_gpu_bytes(weights: int, has_vectors: bool, ctx: Context) -> int:
     """For rounding tensors of that many weights while the files are written, with each worker at one."""
     if ctx.settings.device_type == "cpu":
         return 0
-    return int(CONTEXT_BYTES + ctx.settings.workers * (6 * weights + search_bytes(weights, has_vectors, "cuda")))
+    return int(
+        CONTEXT_BYTES
+        + ctx.settings.workers * (6 * weights + search_bytes(weights, has_vectors, "cuda"))
+    )
 
 
 def placed(ctx: Context, model: Model, computing: float, layer: int, waiting: float = 0) -> Cost:
@@ -113,7 +121,9 @@ def placed(ctx: Context, model: Model, computing: float, layer: int, waiting: fl
     if ctx.settings.device_type == "cpu":
         return Cost(memory=int(LIBRARY_BYTES + computing + waiting))
     reading = 2 * max(layer, model.vocab * model.table.sizes.hidden) * model.dtype.itemsize
-    return Cost(memory=int(LIBRARY_BYTES + reading + waiting), gpu_memory=int(CONTEXT_BYTES + computing))
+    return Cost(
+        memory=int(LIBRARY_BYTES + reading + waiting), gpu_memory=int(CONTEXT_BYTES + computing)
+    )
 
 
 @dataclass(frozen=True)
@@ -133,18 +143,26 @@ class Footprint:
         pictures, vision = self.samples.pictures, self.model.live_config().vision_config
         largest_weight = max(math.prod(info.shape) for info in self.model.table.stacks["tower"])
         activations = 4 * pictures.patches * (8 * vision.hidden_size + 3 * vision.intermediate_size)
-        cost = placed(self.ctx, self.model, activations + 8 * largest_weight + 4 * pictures.pixel_bytes, 0)
+        cost = placed(
+            self.ctx, self.model, activations + 8 * largest_weight + 4 * pictures.pixel_bytes, 0
+        )
         features = 4 * self._hidden * (1 + self._added_states)
         return replace(cost, seconds=seconds, cached=lambda: features * pictures.all_tokens)
 
     def evaluate(self, has_vectors: bool, seconds: Estimate) -> Cost:
         """A quantized layer is widened to float32. After the layers, both models' heads are."""
-        layer: float = self._stored_layer + 4 * self._dense_weights + self._running + 8 * self._largest_weight
+        layer: float = (
+            self._stored_layer + 4 * self._dense_weights + self._running + 8 * self._largest_weight
+        )
         if self._device != "cpu":  # where the next layer's scales may be searched meanwhile
-            layer += 6 * self._largest_weight + search_bytes(self._largest_weight, has_vectors, self._device)
+            layer += 6 * self._largest_weight + search_bytes(
+                self._largest_weight, has_vectors, self._device
+            )
         heads = 12 * self._head_weights + self._logits(6) + self._running
         embedding = 1.5 * self._head_weights
-        return replace(self._of_pass(4 * self._hidden, max(layer, heads), waiting=embedding), seconds=seconds)
+        return replace(
+            self._of_pass(4 * self._hidden, max(layer, heads), waiting=embedding), seconds=seconds
+        )
 
     def sensitivity(self, seconds: Estimate) -> Cost:
         by_layer = defaultdict(list)
@@ -154,16 +172,26 @@ class Footprint:
         # Autograd keeps a layer's activations, and each one has a gradient.
         activations = (1.5 + self._choices) * self._running + 8 * self._largest_weight
         if self._device != "cpu":  # where attention is not fused in this pass
-            activations += 16 * self._batch_tokens * self.model.table.sizes.heads * self.samples.longest
-        layer = self._stored_layer + held + max(activations, 4 * self._widest**2 + 8 * self._chunk(self._widest**2))
+            activations += (
+                16 * self._batch_tokens * self.model.table.sizes.heads * self.samples.longest
+            )
+        layer = (
+            self._stored_layer
+            + held
+            + max(activations, 4 * self._widest**2 + 8 * self._chunk(self._widest**2))
+        )
         predictions = 4 * self._head_weights + self._logits(10) + self._running
         ends = 4 * self._head_weights + 16 * self._hidden**2
         per_token = 4 * self._hidden * (self.model.table.sizes.layers + 2)
-        return replace(self._of_pass(per_token, ends + max(layer, predictions), waiting), seconds=seconds)
+        return replace(
+            self._of_pass(per_token, ends + max(layer, predictions), waiting), seconds=seconds
+        )
 
     def solve(self, method: Method, has_vectors: bool, seconds: Estimate) -> Cost:
         """The costliest step decides. It holds its sums while batches run, and then while it solves."""
-        streams = (4 if method.drift else 2) + (3 if self.model.table.sizes.experts else 0)  # an input and an output
+        streams = (4 if method.drift else 2) + (
+            3 if self.model.table.sizes.experts else 0
+        )  # an input and an output
         per_token = 4 * self._hidden * streams + (6 if method.drift else 4) * self._widest
         layer = self._stored_layer + (1.5 * self._layer_weights if method.sequential else 0)
         running = 4 * self._dense_weights + self._running + 8 * self._largest_weight
@@ -172,7 +200,11 @@ class Footprint:
             target: Target = min(outputs, inputs) if method.drift else None
             held, waiting = self._split(count * Moments.size(inputs, target))
             solving = self._solving(outputs, inputs, count, method, has_vectors)
-            needs.append(self._of_pass(per_token, layer + held + max(running, solving), waiting + KERNEL_BYTES))
+            needs.append(
+                self._of_pass(
+                    per_token, layer + held + max(running, solving), waiting + KERNEL_BYTES
+                )
+            )
         return Cost(
             memory=max(need.memory for need in needs),
             gpu_memory=max(need.gpu_memory for need in needs),
@@ -180,7 +212,9 @@ class Footprint:
             seconds=seconds,
         )
 
-    def _solving(self, outputs: int, inputs: int, count: int, method: Method, has_vectors: bool) -> float:
+    def _solving(
+        self, outputs: int, inputs: int, count: int, method: Method, has_vectors: bool
+    ) -> float:
         """The factors, the weights and their solutions, a piece in float32 copies, and a search for its scales."""
         weights = count * outputs * inputs
         piece = min(weights, max(PIECE_WEIGHTS[self._device], count * PIECE_ROWS * inputs))
@@ -193,20 +227,30 @@ class Footprint:
     def _steps(self) -> Iterator[tuple[int, int, int]]:
         """The outputs, the inputs and the number of the weights that are solved at once."""
         table = self.model.table
-        experts = min(table.sizes.experts, experts_together(self._hidden, table.sizes.ffn, self._device))
+        experts = min(
+            table.sizes.experts, experts_together(self._hidden, table.sizes.ffn, self._device)
+        )
         yield min(self.model.vocab, max(TABLE_RUN // self._hidden, self._hidden)), self._hidden, 1
         yield from {
-            (sum(info.shape[0] for info in members), members[0].shape[1], experts if members[0].kind == "expert" else 1)
+            (
+                sum(info.shape[0] for info in members),
+                members[0].shape[1],
+                experts if members[0].kind == "expert" else 1,
+            )
             for members in table.fused_sets
         }
 
     def _of_pass(self, per_token: int, computing: float, waiting: float = 0) -> Cost:
         """For a pass that keeps that many bytes of hidden states for each token."""
-        added = 2 * 4 * self._hidden * self._added_states * self.samples.pictures.all_tokens  # in up to two streams
+        added = (
+            2 * 4 * self._hidden * self._added_states * self.samples.pictures.all_tokens
+        )  # in up to two streams
         states = self.samples.all_tokens * per_token + added
         on_device = min(states, self.ctx.settings.memory.hidden_gb * 1e9)
         in_ram = min(states - on_device, _ram_for_states(self.ctx))
-        needs = placed(self.ctx, self.model, on_device + computing, self._layer_weights, waiting + in_ram)
+        needs = placed(
+            self.ctx, self.model, on_device + computing, self._layer_weights, waiting + in_ram
+        )
         return replace(needs, scratch=int(states - on_device - in_ram))
 
     def _split(self, sums: int) -> tuple[float, float]:
@@ -217,7 +261,11 @@ class Footprint:
         return min(elements, SEARCH_CHUNK if self._device == "cpu" else GPU_CHUNK)
 
     def _logits(self, copies: int) -> int:
-        return 4 * copies * min(max(LOGITS, 64 * self.model.vocab), self._batch_tokens * self.model.vocab)
+        return (
+            4
+            * copies
+            * min(max(LOGITS, 64 * self.model.vocab), self._batch_tokens * self.model.vocab)
+        )
 
     @property
     def _device(self) -> str:
@@ -246,7 +294,9 @@ class Footprint:
     @property
     def _running(self) -> int:
         """The activations of a batch, and what a product of them with themselves takes."""
-        return 4 * self._batch_tokens * 6 * (self._hidden + self._widest) + 4 * self._widest * min(self._widest, 2048)
+        return 4 * self._batch_tokens * 6 * (self._hidden + self._widest) + 4 * self._widest * min(
+            self._widest, 2048
+        )
 
     @property
     def _head_weights(self) -> int:
@@ -259,7 +309,9 @@ class Footprint:
     @cached_property
     def _widest(self) -> int:
         """Of the linear layers' inputs."""
-        return max((members[0].shape[1] for members in self.model.table.fused_sets), default=self._hidden)
+        return max(
+            (members[0].shape[1] for members in self.model.table.fused_sets), default=self._hidden
+        )
 
     @cached_property
     def _layer_weights(self) -> int:
@@ -268,7 +320,10 @@ class Footprint:
     @cached_property
     def _dense_weights(self) -> int:
         """Of a layer, without its routed experts."""
-        return max(sum(math.prod(info.shape) for info in infos if info.kind != "expert") for infos in self._layers)
+        return max(
+            sum(math.prod(info.shape) for info in infos if info.kind != "expert")
+            for infos in self._layers
+        )
 
     @cached_property
     def _largest_weight(self) -> int:

@@ -17,7 +17,9 @@ from stages.runtime.calls import GradientCall
 if TYPE_CHECKING:
     from stages.passes.visits import Visit
 
-INPUT_DAMPING = 0.2  # of each input's own moment, as other text leaves a solver less to make up errors with
+INPUT_DAMPING = (
+    0.2  # of each input's own moment, as other text leaves a solver less to make up errors with
+)
 
 
 class GradientSums:
@@ -34,7 +36,9 @@ class GradientSums:
             for name, info in {outputs_of(info): info for info in infos}.items():
                 self._outputs[name] = zeros(info.shape[0] // (size := run_length(info)), size, size)
             # A fused set's first member stands for all, and a layer's experts add to one H.
-            adding = [info for info in infos if info is first or (info.expert and info.part == first.part)]
+            adding = [
+                info for info in infos if info is first or (info.expert and info.part == first.part)
+            ]
             self._inputs |= dict.fromkeys(adding, zeros(first.shape[1], first.shape[1]))
         self._of_tokens: dict[str, torch.Tensor] = {}
 
@@ -79,5 +83,7 @@ class GradientSums:
                 costs = column_costs(moments, self._device, INPUT_DAMPING)
             found |= {f"{info.name}.inputs": costs.cpu() for info in members}
             for name, count in Counter(map(outputs_of, members)).items():
-                found[f"{name}.outputs"] = mirrored(peers.reduce(self._outputs[name])).cpu() / (tokens * count)
+                found[f"{name}.outputs"] = mirrored(peers.reduce(self._outputs[name])).cpu() / (
+                    tokens * count
+                )
         return found

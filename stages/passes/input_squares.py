@@ -16,7 +16,9 @@ class InputSquares:
     """Of one layer, while batches go through it."""
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[str, ...], torch.Tensor] = {}  # by the names of the weights that read those inputs
+        self._sums: dict[
+            tuple[str, ...], torch.Tensor
+        ] = {}  # by the names of the weights that read those inputs
         self._tokens: Counter[tuple[str, ...]] = Counter()
 
     def add(self, infos: Sequence[WeightInfo], inputs: torch.Tensor) -> None:
@@ -29,7 +31,11 @@ class InputSquares:
         """Over all processes. For each weight [K + 1]: the sums, and then the number of tokens."""
         own: dict[str, torch.Tensor] = {}
         if self._sums:
-            on_host = torch.cat(list(self._sums.values())).cpu().split([len(sums) for sums in self._sums.values()])
+            on_host = (
+                torch.cat(list(self._sums.values()))
+                .cpu()
+                .split([len(sums) for sums in self._sums.values()])
+            )
             for names, sums in zip(self._sums, on_host, strict=True):
                 own |= dict.fromkeys(names, torch.cat([sums, torch.tensor([self._tokens[names]])]))
         totals: dict[str, torch.Tensor] = {}

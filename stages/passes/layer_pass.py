@@ -37,11 +37,22 @@ class Pass(Walker):
                 f"stages.{ctx.node.name} changes tensors before it plans its pass {self.label}. "
                 "Plan the pass first, or make the change in a stage of its own."
             )
-        if taken := [name for name in vars(self) if hasattr(Pass, name) or name in ("label", "kind")]:
-            raise UserError(f"The pass {type(self).__name__} has a field {taken[0]}, as each Pass does. Rename it.")
+        if taken := [
+            name for name in vars(self) if hasattr(Pass, name) or name in ("label", "kind")
+        ]:
+            raise UserError(
+                f"The pass {type(self).__name__} has a field {taken[0]}, as each Pass does. Rename it."
+            )
         walk = Walk(self, store.copy(), ctx, samples or SAMPLES.require(store))
         compute = partial(self._compute, walk)
-        return Work(self.label, compute, *walk.inputs, cost=self.cost(walk), key=walk.outline, wishes=self.wishes())
+        return Work(
+            self.label,
+            compute,
+            *walk.inputs,
+            cost=self.cost(walk),
+            key=walk.outline,
+            wishes=self.wishes(),
+        )
 
     def forward(self, layer: LayerVisit) -> Findings | None:
         """Is called for each layer that the cache lacks, from the first to the last."""

@@ -40,10 +40,17 @@ class LayerSolutions:
     """It solves what the walk lacks of a layer, and puts each request's solution into the cache once it is whole."""
 
     def __init__(self, solutions: Solutions, layer: int, runner: Runner) -> None:
-        self.method, self._solutions, self._layer, self._runner = solutions.method, solutions, layer, runner
+        self.method, self._solutions, self._layer, self._runner = (
+            solutions.method,
+            solutions,
+            layer,
+            runner,
+        )
         self._device, self._peers = solutions.walk.ctx.device, solutions.walk.ctx.peers
         self._open = solutions.missing(layer)
-        self._found: dict[Request, dict[str, Parts]] = defaultdict(dict)  # compact, and by the names of weights
+        self._found: dict[Request, dict[str, Parts]] = defaultdict(
+            dict
+        )  # compact, and by the names of weights
         self._notes: dict[Request, list[Note]] = defaultdict(list)
         self._uninstalled: dict[WeightInfo, tuple[Parts, Encoding]] = {}
         self.is_recorded = solutions.record(layer) is not None
@@ -59,7 +66,12 @@ class LayerSolutions:
 
     @property
     def unsolved(self) -> list[WeightInfo]:
-        names = (name for request in self._open for name in request.names if name not in self._found[request])
+        names = (
+            name
+            for request in self._open
+            for name in request.names
+            if name not in self._found[request]
+        )
         return [self._solutions.infos[name] for name in dict.fromkeys(names)]
 
     def unsolved_among(self, infos: Iterable[WeightInfo]) -> list[WeightInfo]:
@@ -80,7 +92,9 @@ class LayerSolutions:
         home = self._runner.budget.home_for_sums(count * Moments.size(width, target))
         return Moments(width, target, home, self._runner.dtype, self._solutions.token_worth)
 
-    def token_emphasis(self, infos: Sequence[WeightInfo], batch: int, tokens: int) -> torch.Tensor | None:
+    def token_emphasis(
+        self, infos: Sequence[WeightInfo], batch: int, tokens: int
+    ) -> torch.Tensor | None:
         """[tokens, 1]: by the gradients at some layers' outputs or, without any, at the layer's."""
         if not self.method.tokens:
             return None
@@ -89,7 +103,9 @@ class LayerSolutions:
             return None
         return squares[:, None].to(self._device) ** TOKEN_POWER
 
-    def solve(self, moments: Mapping[WeightInfo, Moments], weights: Mapping[WeightInfo, ReferenceLinear]) -> None:
+    def solve(
+        self, moments: Mapping[WeightInfo, Moments], weights: Mapping[WeightInfo, ReferenceLinear]
+    ) -> None:
         """Solves those weights in every way that is asked for. Solvers that can share a factorization do."""
         for sums in dict.fromkeys(moments.values()):
             sums.finish(self._peers)
@@ -106,7 +122,11 @@ class LayerSolutions:
             by_shapes = defaultdict(list)
             for names in request.sets:
                 by_input = defaultdict(list)  # engines may fuse layers that do not read the same
-                for info in (self._solutions.infos[name] for name in names if name not in self._found[request]):
+                for info in (
+                    self._solutions.infos[name]
+                    for name in names
+                    if name not in self._found[request]
+                ):
                     if info in moments:
                         by_input[moments[info]].append(info)
                 for members in by_input.values():
@@ -123,7 +143,10 @@ class LayerSolutions:
         factors: Factors | None = None
         for task in tasks:
             solver = task.request.solver
-            problems = [self._problem(solver, members, moments[members[0]], weights) for members in task.sets]
+            problems = [
+                self._problem(solver, members, moments[members[0]], weights)
+                for members in task.sets
+            ]
             try:
                 factors = factors or solver.factorize(problems, self._device)
                 self._solve_task(task, problems, factors)
@@ -131,13 +154,19 @@ class LayerSolutions:
                 self._give_up(task.request, error)
 
     def _problem(
-        self, solver: Solver, members: FusedSet, moments: Moments, weights: Mapping[WeightInfo, ReferenceLinear]
+        self,
+        solver: Solver,
+        members: FusedSet,
+        moments: Moments,
+        weights: Mapping[WeightInfo, ReferenceLinear],
     ) -> Problem:
         output_moments = []
         if solver.rows and members[0].float_reason is None:
             sensitivity = self._solutions.sensitivity
             output_moments = [sensitivity.output_moments(info).to(self._device) for info in members]
-        return Problem(members[0].name, [weights[info].weight for info in members], moments, output_moments)
+        return Problem(
+            members[0].name, [weights[info].weight for info in members], moments, output_moments
+        )
 
     def _solve_task(self, task: _Task, problems: Sequence[Problem], factors: Factors) -> None:
         request, encoding = task.request, task.request.solver.rounding.encoding
@@ -145,9 +174,14 @@ class LayerSolutions:
         for infos, stacked in zip(zip(*task.sets, strict=True), solution.members, strict=True):
             compact = _on_host(compacted(encoding, stacked))
             for index, info in enumerate(infos):
-                self._found[request][info.name] = {name: part[index] for name, part in compact.items()}
+                self._found[request][info.name] = {
+                    name: part[index] for name, part in compact.items()
+                }
                 if self.method.sequential:
-                    self._uninstalled[info] = {name: part[index] for name, part in stacked.items()}, encoding
+                    self._uninstalled[info] = (
+                        {name: part[index] for name, part in stacked.items()},
+                        encoding,
+                    )
         self._notes[request] += solution.notes
         self._keep_if_whole(request)
 
@@ -167,15 +201,24 @@ class LayerSolutions:
                 except Exception as error:
                     self._give_up(request, error)
 
-    def _solve_runs(self, request: Request, problem: Problem, factors: Factors, weight: Entry) -> None:
+    def _solve_runs(
+        self, request: Request, problem: Problem, factors: Factors, weight: Entry
+    ) -> None:
         encoding = request.solver.rounding.encoding
         height, width = weight.shape
         length = max(TABLE_RUN // width, width)
         runs = []
         for first in range(0, height, length):
             rows = weight.narrow(0, first, min(length, height - first)).read().to(self._device)
-            solution = request.solver.solve([replace(problem, members=[rows])], factors, self._peers)
-            runs.append({name: part[0] for name, part in _on_host(compacted(encoding, solution.members[0])).items()})
+            solution = request.solver.solve(
+                [replace(problem, members=[rows])], factors, self._peers
+            )
+            runs.append(
+                {
+                    name: part[0]
+                    for name, part in _on_host(compacted(encoding, solution.members[0])).items()
+                }
+            )
             self._notes[request] = list(dict.fromkeys([*self._notes[request], *solution.notes]))
         joined = {name: torch.cat([run[name] for run in runs]) for name in encoding.parts_by_row}
         self._found[request][problem.name] = runs[0] | joined
@@ -184,11 +227,15 @@ class LayerSolutions:
     def _keep_if_whole(self, request: Request) -> None:
         if len(self._found[request]) == len(request.names):
             self._open.remove(request)
-            self._solutions.keep_solution(request, self._found.pop(request), self._notes.pop(request))
+            self._solutions.keep_solution(
+                request, self._found.pop(request), self._notes.pop(request)
+            )
 
     def _give_up(self, request: Request, error: Exception) -> None:
         """What only another job wishes for must not stop this one. That job will meet the error itself."""
-        is_met_by_all = isinstance(error, UserError) or (is_out_of_memory(error) and self._peers.count == 1)
+        is_met_by_all = isinstance(error, UserError) or (
+            is_out_of_memory(error) and self._peers.count == 1
+        )
         if self._solutions.is_own(request) or not is_met_by_all:
             raise error
         if request in self._open:
@@ -211,8 +258,14 @@ class LayerSolutions:
         """In a sequential walk, gives the layer the weights that have been found since. Its activations stay float."""
         while self._uninstalled:
             info, (parts, encoding) = self._uninstalled.popitem()
-            needed = {name: part.to(self._device) for name, part in parts.items() if not name.startswith("super_")}
-            bias = {name: part for name, part in layer.weights[info].parts.items() if name == "bias"}
+            needed = {
+                name: part.to(self._device)
+                for name, part in parts.items()
+                if not name.startswith("super_")
+            }
+            bias = {
+                name: part for name, part in layer.weights[info].parts.items() if name == "bias"
+            }
             layer.weights[info] = ReferenceLinear(needed | bias, replace(encoding, inputs=None))
 
 

@@ -25,10 +25,14 @@ def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSo
     outputs, width = infos[0].shape
     # The float model's outputs are the target where they are needed or narrower. Its inputs say the same otherwise.
     aims_at_output = len(infos) == step.calls == 1 and (bool(step.multiplier) or outputs <= width)
-    moments = solutions.moments(width, outputs if aims_at_output else "inputs") if unsolved else None
+    moments = (
+        solutions.moments(width, outputs if aims_at_output else "inputs") if unsolved else None
+    )
     is_last = len(solutions.unsolved) == len(unsolved)
     for number in runs.batches():
-        calls = [arguments[0].flatten(0, -2) for arguments in runs.quantized.arguments_of(step, number)]
+        calls = [
+            arguments[0].flatten(0, -2) for arguments in runs.quantized.arguments_of(step, number)
+        ]
         for inputs in calls:
             solutions.see(infos, inputs)
         if moments is None or not calls:
@@ -66,7 +70,12 @@ def _emphasis(
 
 
 def _targets(
-    step: Step, runs: TwoStreams, infos: Sequence[WeightInfo], moments: Moments, number: int, method: Method
+    step: Step,
+    runs: TwoStreams,
+    infos: Sequence[WeightInfo],
+    moments: Moments,
+    number: int,
+    method: Method,
 ) -> list[torch.Tensor]:
     """[tokens, target width] for each of the step's calls. There are none without the float stream."""
     if not runs.exact:

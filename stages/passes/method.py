@@ -11,7 +11,9 @@ from pipeline.digest import digest_of
 from stages.models.table import FusedSet, Table, WeightInfo
 from stages.numerics.gptq import Solver
 
-EXPERTS_PER_REQUEST = 16  # their solutions wait in memory until all are found, and then become one file
+EXPERTS_PER_REQUEST = (
+    16  # their solutions wait in memory until all are found, and then become one file
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ class Request:
     the same in every job on that model."""
 
     layer: int  # the head counts as the one after the last
-    sets: tuple[tuple[str, ...], ...]  # one set of weights that share their scheme, or the like one of several experts
+    sets: tuple[
+        tuple[str, ...], ...
+    ]  # one set of weights that share their scheme, or the like one of several experts
     solver: Solver
     is_embedding: bool = False  # the head's solution will be the embedding too
 
@@ -46,7 +50,9 @@ class Request:
         return digest_of(self.sets, repr(self.solver), self.is_embedding)
 
 
-def requests_for(table: Table, solvers: Mapping[FusedSet, Solver], is_embedding: bool) -> list[Request]:
+def requests_for(
+    table: Table, solvers: Mapping[FusedSet, Solver], is_embedding: bool
+) -> list[Request]:
     """`is_embedding` says that the embedding will take the head's solution."""
     together = defaultdict(list)
     for members, solver in solvers.items():
@@ -54,7 +60,11 @@ def requests_for(table: Table, solvers: Mapping[FusedSet, Solver], is_embedding:
         if first.expert is None:
             key: object = first.name
         else:
-            key = first.live, first.expert // EXPERTS_PER_REQUEST, tuple(info.part for info in members)
+            key = (
+                first.live,
+                first.expert // EXPERTS_PER_REQUEST,
+                tuple(info.part for info in members),
+            )
         together[layer_of(first, table), key, solver].append(tuple(info.name for info in members))
     return [
         Request(layer, tuple(sets), solver, is_embedding and layer == table.sizes.layers)
@@ -78,7 +88,9 @@ def by_layer(requests: Iterable[Request], table: Table) -> list[list[Request]]:
 class PartNames:
     """The names of a walk's results in the cache."""
 
-    links: Sequence[str]  # for each layer and the head: what its results depend on, besides the model and the samples
+    links: Sequence[
+        str
+    ]  # for each layer and the head: what its results depend on, besides the model and the samples
 
     @staticmethod
     def of(method: Method, requests: Sequence[Request], table: Table) -> PartNames:

@@ -8,4 +8,6 @@ def overflow(peak: float, model: Model) -> list[str]:
     """A warning, or none."""
     if peak <= torch.finfo(model.dtype).max:
         return []
-    return [f"Activations reach {peak:.3g}, which overflows the model's dtype when served. Use dtype=bfloat16."]
+    return [
+        f"Activations reach {peak:.3g}, which overflows the model's dtype when served. Use dtype=bfloat16."
+    ]

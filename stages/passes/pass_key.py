@@ -25,7 +25,9 @@ def key_of(layer_pass: object) -> object:
 
 def _plain(value: object) -> object:
     """`repr` would not do for just anything: that of a tensor leaves values out, and a field may be hidden from it."""
-    if value is None or isinstance(value, int | float | str | bytes | PurePath | Enum | torch.dtype):
+    if value is None or isinstance(
+        value, int | float | str | bytes | PurePath | Enum | torch.dtype
+    ):
         return repr(value)
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
@@ -34,5 +36,8 @@ def _plain(value: object) -> object:
     if isinstance(value, dict):
         return [[_plain(name), _plain(item)] for name, item in value.items()]
     if is_dataclass(value) and not isinstance(value, type):
-        return [type(value).__qualname__, *(_plain(getattr(value, field.name)) for field in fields(value))]
+        return [
+            type(value).__qualname__,
+            *(_plain(getattr(value, field.name)) for field in fields(value)),
+        ]
     raise TypeError(type(value).__name__)

@@ -33,15 +33,27 @@ def rounding_costs(
     totals = torch.zeros(len(encodings), dtype=torch.float64)
     alike = defaultdict(list)
     for info in infos:
-        alike[info.part if info.kind == "expert" else info.name].append(info)  # a layer's experts are sampled together
+        alike[info.part if info.kind == "expert" else info.name].append(
+            info
+        )  # a layer's experts are sampled together
     for members in alike.values():
         shares = torch.cat([_row_costs(known, info, parts) for info in members]).double()
         marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * shares.sum()
-        drawn, height = torch.searchsorted(shares.cumsum(0), marks).clamp(max=len(shares) - 1), members[0].shape[0]
-        by_member = {index: drawn[drawn // height == index] % height for index in (drawn // height).unique().tolist()}
-        sample = torch.cat([rows_of(store[members[index].weight], rows) for index, rows in by_member.items()]).float()
+        drawn, height = (
+            torch.searchsorted(shares.cumsum(0), marks).clamp(max=len(shares) - 1),
+            members[0].shape[0],
+        )
+        by_member = {
+            index: drawn[drawn // height == index] % height
+            for index in (drawn // height).unique().tolist()
+        }
+        sample = torch.cat(
+            [rows_of(store[members[index].weight], rows) for index, rows in by_member.items()]
+        ).float()
         columns = known.input_costs(members[0])
-        errors = torch.stack([_squared_errors(sample, encoding, columns) @ columns for encoding in encodings])
+        errors = torch.stack(
+            [_squared_errors(sample, encoding, columns) @ columns for encoding in encodings]
+        )
         totals += errors.mean(1) * shares.sum() / 2
     return totals.tolist()
 
@@ -53,8 +65,12 @@ def _row_costs(known: Sensitivity, info: WeightInfo, parts: Collection[Part]) ->
     return moments.diagonal(dim1=1, dim2=2).flatten()
 
 
-def _squared_errors(weight: torch.Tensor, encoding: Encoding, columns: torch.Tensor) -> torch.Tensor:
+def _squared_errors(
+    weight: torch.Tensor, encoding: Encoding, columns: torch.Tensor
+) -> torch.Tensor:
     rounding = rounding_for(encoding, search=True)
     parts = rounding.parts(weight, peak_of(weight), columns / columns.max() + 1e-12)
     rounding.check([parts])
-    return (dequantize(encoding, parts | {"codes": round_to(weight, encoding, parts)}) - weight).square()
+    return (
+        dequantize(encoding, parts | {"codes": round_to(weight, encoding, parts)}) - weight
+    ).square()

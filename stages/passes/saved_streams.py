@@ -26,12 +26,17 @@ class SavedStreams:
         kept = self.keys if self.keys and self._suffices(streams) else ()
         for layer in sorted((each for each in kept if each <= solved), reverse=True):
             with self._result(layer) as cached:
-                parts = {number: part for number in self._numbers() if (part := cached.get(str(number)))}
+                parts = {
+                    number: part for number in self._numbers() if (part := cached.get(str(number)))
+                }
                 if len(parts) == len(self._numbers()):
                     for index, stream in enumerate(streams):
                         for number in stream:
                             stream.hidden[number] = (
-                                parts[number].tensors[str(index)].read().to(self.ctx.device, copy=True)
+                                parts[number]
+                                .tensors[str(index)]
+                                .read()
+                                .to(self.ctx.device, copy=True)
                             )
                     return layer
         return 0
@@ -42,8 +47,14 @@ class SavedStreams:
                 for number in self._numbers():
                     if cached.has(str(number)):
                         continue
-                    own = {str(at): each.hidden[number].cpu() for at, each in enumerate(streams) if number in each.ids}
-                    cached.put(str(number), next(share for share in self.ctx.peers.gather(own) if share))
+                    own = {
+                        str(at): each.hidden[number].cpu()
+                        for at, each in enumerate(streams)
+                        if number in each.ids
+                    }
+                    cached.put(
+                        str(number), next(share for share in self.ctx.peers.gather(own) if share)
+                    )
 
     def _result(self, layer: int) -> AbstractContextManager[CachedResult]:
         return self.ctx.key("streams", layer, self.keys[layer]).opened(self.walk.data_digest)

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 Windows = Sequence[Sequence[float]]  # the scored tokens and the mean KL of each
 
-COMPARED_TOKENS = 2048  # about as many give each layer's error, so that the reference's states are small to keep
+COMPARED_TOKENS = (
+    2048  # about as many give each layer's error, so that the reference's states are small to keep
+)
 
 
 class WindowScore(NamedTuple):
@@ -54,7 +56,11 @@ class Score:
         return Score(Against(**metrics["reference"]), text, metrics)
 
     def as_metrics(self) -> dict[str, Any]:
-        text = {"text": self.text.digest, "tokens": self.text.tokens, "text_names": list(self.text.names)}
+        text = {
+            "text": self.text.digest,
+            "tokens": self.text.tokens,
+            "text_names": list(self.text.names),
+        }
         return {**self.figures, **text, "reference": asdict(self.against)}
 
     def compares_with(self, other: Score) -> bool:
@@ -86,7 +92,9 @@ def _figures(windows: Sequence[WindowScore]) -> dict[str, Any]:
     means = [[len(window.divergences), fmean(window.divergences)] for window in windows]
     return {
         "perplexity": math.exp(min(sum(window.loss for window in windows) / predicted, 700)),
-        "reference_perplexity": math.exp(min(sum(window.reference_loss for window in windows) / predicted, 700)),
+        "reference_perplexity": math.exp(
+            min(sum(window.reference_loss for window in windows) / predicted, 700)
+        ),
         "kl": max(fmean(divergences), 0.0),
         "kl_error": standard_error([means]),
         "kl_p99": max(divergences[math.ceil(0.99 * tokens) - 1], 0.0),
@@ -106,5 +114,7 @@ def standard_error(kinds: Sequence[Windows]) -> float | None:
         count, total = len(windows), sum(tokens for tokens, _ in windows)
         mean = sum(tokens * kl for tokens, kl in windows) / total
         squares = sum((tokens * (kl - mean) / total) ** 2 for tokens, kl in windows)
-        variance += squares * count / (count - 1) if count > 1 else mean**2  # one window may be off by all of itself
+        variance += (
+            squares * count / (count - 1) if count > 1 else mean**2
+        )  # one window may be off by all of itself
     return math.sqrt(variance) / len(kinds)

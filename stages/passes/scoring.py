@@ -50,7 +50,11 @@ class Referencing(Pass):
         walk = head.walk
         for number, name in enumerate(self.part_names(walk, head.step)):
             if not walk.part(name):
-                own = {"states": _scored_states(head, number)} if number in head.streams[0].ids else {}
+                own = (
+                    {"states": _scored_states(head, number)}
+                    if number in head.streams[0].ids
+                    else {}
+                )
                 walk.keep(name, walk.combined(own))
 
     def part_names(self, walk: Walk, step: Step) -> Sequence[str]:
@@ -61,7 +65,9 @@ class Referencing(Pass):
     def cost(self, walk: Walk) -> Cost:
         sizes, tokens = walk.model.table.sizes, walk.samples.all_tokens
         kept = 4 * sizes.hidden * (tokens + sizes.layers * min(tokens, 2 * COMPARED_TOKENS))
-        return replace(walk.footprint.evaluate(False, seconds=walk.duration.forward), cached=lambda: kept)
+        return replace(
+            walk.footprint.evaluate(False, seconds=walk.duration.forward), cached=lambda: kept
+        )
 
     def result(self, walk: Walk) -> ReferenceStates:
         *layers, head = map(walk.parts_of, walk.steps)
@@ -82,7 +88,9 @@ class Scoring(Pass):
         device = layer.runner.budget.device
         reference = REFERENCE.require(layer.walk.store).result().layers[layer.index]
         is_rotated = layer.walk.state(_Beside).is_rotated(layer)
-        errors = torch.zeros(2, dtype=widest_float(device), device=device)  # their sum, and the number of tokens
+        errors = torch.zeros(
+            2, dtype=widest_float(device), device=device
+        )  # their sum, and the number of tokens
         for number, states in _compared_states(layer).items():
             exact = reference.tensors[str(number)].read().to(device)
             gap = states - (rotate_vectors(exact) if is_rotated else exact)
@@ -107,14 +115,18 @@ class Scoring(Pass):
         return one.maximum(other) if name == "peak" else one + other
 
     def cost(self, walk: Walk) -> Cost:
-        has_vectors = any(encoding.grid.width > 1 for encoding in set(encodings_of(walk.store).values()))
+        has_vectors = any(
+            encoding.grid.width > 1 for encoding in set(encodings_of(walk.store).values())
+        )
         cost = walk.footprint.evaluate(has_vectors, seconds=walk.duration.scoring)
         return replace(cost, cached=lambda: 20 * walk.samples.all_tokens)
 
     def result(self, walk: Walk) -> dict[str, Any]:
         *layers, head = (part.tensors for step in walk.steps for part in walk.parts_of(step))
         drawn = walk.samples.drawn.result()
-        windows = [_window_score(sample, head[str(place)].read()) for place, sample in enumerate(drawn)]
+        windows = [
+            _window_score(sample, head[str(place)].read()) for place, sample in enumerate(drawn)
+        ]
         totals, tokens = torch.stack([layer["errors"].read() for layer in layers]).T
         return metrics_of(windows) | {
             "layer_error": (totals / tokens).tolist(),
@@ -139,13 +151,17 @@ class _Beside:
         if self._is_rotated is None:
             runners = self.runner(layer.runner), layer.runner
             exact, rounded = (runner.embed(runner.probe.ids).hidden[0] for runner in runners)
-            self._is_rotated = bool((rounded - rotate_vectors(exact)).norm() < (rounded - exact).norm())
+            self._is_rotated = bool(
+                (rounded - rotate_vectors(exact)).norm() < (rounded - exact).norm()
+            )
         return self._is_rotated
 
 
 def _compared_states(layer: LayerVisit) -> dict[int, torch.Tensor]:
     """Runs the layer, and gives its outputs [tokens, hidden] for some tokens of each batch."""
-    stride = layer.walk.samples.tokens // COMPARED_TOKENS | 1  # odd, so that it meets all positions of the windows
+    stride = (
+        layer.walk.samples.tokens // COMPARED_TOKENS | 1
+    )  # odd, so that it meets all positions of the windows
     states = {}
 
     def keep(number: int, hidden: torch.Tensor) -> None:
@@ -161,7 +177,9 @@ def _scored_states(head: HeadVisit, number: int) -> torch.Tensor:
     samples = head.walk.samples
     places, drawn = samples.members(head.walk.ctx)[number], samples.drawn.result()
     states = head.runner.head_inputs(head.streams[0], number)
-    return states[torch.tensor([drawn[place].scored for place in places], device=states.device).flatten()]
+    return states[
+        torch.tensor([drawn[place].scored for place in places], device=states.device).flatten()
+    ]
 
 
 def _sample_scores(
@@ -169,10 +187,16 @@ def _sample_scores(
 ) -> Sequence[torch.Tensor]:
     """For the samples of one batch, from the reference's scored states and the model's."""
     scored = torch.tensor([sample.scored for sample in members]).flatten()
-    following = torch.tensor([[*sample.ids[1:], -1] for sample in members]).flatten()[scored].to(states[0].device)
+    following = (
+        torch.tensor([[*sample.ids[1:], -1] for sample in members])
+        .flatten()[scored]
+        .to(states[0].device)
+    )
     together = max(64, LOGITS // runners[0].model.vocab)
     by_token = []
-    for exact, rounded, labels in zip(*(rows.split(together) for rows in (*states, following)), strict=True):
+    for exact, rounded, labels in zip(
+        *(rows.split(together) for rows in (*states, following)), strict=True
+    ):
         p, q = runners[0].logits(exact), runners[1].logits(rounded)
         by_token += [_token_scores(p[rows], q[rows], labels[rows]) for rows in row_chunks(p)]
     return torch.cat(by_token, 1).split([sum(sample.scored) for sample in members], 1)
@@ -181,13 +205,20 @@ def _sample_scores(
 def _token_scores(p: torch.Tensor, q: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """[5, tokens] from both models' logits, in the order of WindowScore's fields: KL(p || q) comes first."""
     p, q = p.log_softmax(-1), q.log_softmax(-1)
-    losses = [torch.nn.functional.nll_loss(each, labels, ignore_index=-1, reduction="none") for each in (q, p)]
+    losses = [
+        torch.nn.functional.nll_loss(each, labels, ignore_index=-1, reduction="none")
+        for each in (q, p)
+    ]
     agreed = p.argmax(-1) == q.argmax(-1)
-    gaps = q.clamp_(min=-1e30).sub_(p.clamp_(min=-1e30))  # some models rule tokens out with minus infinity
+    gaps = q.clamp_(min=-1e30).sub_(
+        p.clamp_(min=-1e30)
+    )  # some models rule tokens out with minus infinity
     return torch.stack([0 - gaps.mul_(p.exp_()).sum(-1), agreed, labels >= 0, *losses])
 
 
 def _window_score(sample: Sample, scores: torch.Tensor) -> WindowScore:
     divergences, *others = scores.double()
     agreed, predicted, loss, reference_loss = (float(values.sum()) for values in others)
-    return WindowScore(sample.kind, divergences.tolist(), int(agreed), int(predicted), loss, reference_loss)
+    return WindowScore(
+        sample.kind, divergences.tolist(), int(agreed), int(predicted), loss, reference_loss
+    )

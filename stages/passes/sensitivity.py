@@ -33,7 +33,9 @@ class Sensitivity:
     G is the second moment of the gradients at the layer's outputs, and H that of its inputs.
     """
 
-    parts: Mapping[int, Part]  # by layer. The embedding's is -1, and the head's comes after the last
+    parts: Mapping[
+        int, Part
+    ]  # by layer. The embedding's is -1, and the head's comes after the last
 
     def output_moments(self, info: WeightInfo) -> torch.Tensor:
         """The diagonal blocks of G: [runs, length, length]."""
@@ -67,7 +69,9 @@ class Gradients(Pass):
 
     def plan(self, store: Store, ctx: Context, samples: Samples | None = None) -> Work[Sensitivity]:
         if (model := model_of(store)).table.head is None:
-            raise UserError(f"{model.folder} has no head, so it has no predictions to aim at. Use quant.effort=full.")
+            raise UserError(
+                f"{model.folder} has no head, so it has no predictions to aim at. Use quant.effort=full."
+            )
         return super().plan(store, ctx, samples)
 
     def product_dtype(self, device: torch.device) -> torch.dtype:
@@ -81,7 +85,9 @@ class Gradients(Pass):
         head.keep(sums.tensors())
 
     def backward(self, layer: BackVisit) -> None:
-        sets = [infos for infos in layer.walk.model.table.input_sets if infos[0].layer == layer.index]
+        sets = [
+            infos for infos in layer.walk.model.table.input_sets if infos[0].layer == layer.index
+        ]
         sums = GradientSums(sets, layer)
         for number in layer.inputs:
             sums.add_stream(number, layer.gradients[number])
@@ -99,7 +105,9 @@ class Gradients(Pass):
         return replace(super().cost(walk), cached=partial(_cached_bytes, walk))
 
     def result(self, walk: Walk) -> Sensitivity:
-        return Sensitivity({step.layer: part for step in walk.steps for part in walk.parts_of(step)})
+        return Sensitivity(
+            {step.layer: part for step in walk.steps for part in walk.parts_of(step)}
+        )
 
 
 def _cached_bytes(walk: Walk) -> int:

@@ -65,18 +65,32 @@ class Solutions:
         return list(filter(self.is_own, self._by_layer[layer]))
 
     def cached_solutions(self, layer: int) -> dict[Request, Part]:
-        return {request: part for request in self.own_requests(layer) if (part := self.solution(request))}
+        return {
+            request: part
+            for request in self.own_requests(layer)
+            if (part := self.solution(request))
+        }
 
-    def keep_solution(self, request: Request, weights: Mapping[str, Parts], notes: Sequence[Note]) -> None:
-        tensors = {f"{name}.{key}": part for name, parts in weights.items() for key, part in parts.items()}
-        keep = self.walk.keep if self.is_own(request) else self.walk.cached.put  # another job's is not held open
+    def keep_solution(
+        self, request: Request, weights: Mapping[str, Parts], notes: Sequence[Note]
+    ) -> None:
+        tensors = {
+            f"{name}.{key}": part for name, parts in weights.items() for key, part in parts.items()
+        }
+        keep = (
+            self.walk.keep if self.is_own(request) else self.walk.cached.put
+        )  # another job's is not held open
         keep(self.names.of_solution(request), tensors, notes)
 
-    def keep_record(self, layer: int, tensors: Mapping[str, torch.Tensor], notes: Sequence[Note]) -> None:
+    def keep_record(
+        self, layer: int, tensors: Mapping[str, torch.Tensor], notes: Sequence[Note]
+    ) -> None:
         self.walk.keep(self.names.of_record(layer), tensors, notes)
 
 
-def stored_layout(info: WeightInfo, solver: Solver) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def stored_layout(
+    info: WeightInfo, solver: Solver
+) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The shape and the dtype of each tensor that the cache holds of a solved weight."""
     layout = compact_layout(solver.rounding.encoding, info.shape)
     if solver.is_shuffled:
@@ -84,7 +98,9 @@ def stored_layout(info: WeightInfo, solver: Solver) -> dict[str, tuple[tuple[int
     return layout
 
 
-def solved_weight(info: WeightInfo, solver: Solver, tensor_named: Callable[[str], Entry]) -> Quantized:
+def solved_weight(
+    info: WeightInfo, solver: Solver, tensor_named: Callable[[str], Entry]
+) -> Quantized:
     """From the tensors of its request's part. A table is larger than a layer, so it is unpacked in runs of rows."""
     encoding = solver.rounding.encoding
     compact = {key: tensor_named(f"{info.name}.{key}") for key in stored_layout(info, solver)}

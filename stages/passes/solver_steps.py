@@ -23,7 +23,10 @@ def solve_layer(visit: LayerVisit, wanted: Solutions) -> None:
         exact.works_in_place = twin.works_in_place = works_in_place(exact, runner.probe)
     solutions.install(twin)
     runs = TwoStreams(
-        *(PartialRun(layer, stream, steps) for layer, stream in zip((twin, exact), streams, strict=False))
+        *(
+            PartialRun(layer, stream, steps)
+            for layer, stream in zip((twin, exact), streams, strict=False)
+        )
     )
     for step in steps:
         solve_step = solve_experts if step.sites[0] in exact.experts else solve_linears
@@ -39,7 +42,9 @@ def solve_layer(visit: LayerVisit, wanted: Solutions) -> None:
         runs.finish_exact(number)
     visit.has_run = True
     twin.check()
-    solutions.record([("overflow", warning.rstrip(".")) for warning in overflow(float(twin.peak), runner.model)])
+    solutions.record(
+        [("overflow", warning.rstrip(".")) for warning in overflow(float(twin.peak), runner.model)]
+    )
     twin.close()
 
 
@@ -50,7 +55,9 @@ def solve_head(visit: HeadVisit, wanted: Solutions) -> None:
     assert head
     solutions = LayerSolutions(wanted, visit.index, runner)
     aims_at_float = wanted.method.drift and not any(request.is_embedding for request in requests)
-    moments = solutions.moments(head.shape[1], "inputs" if aims_at_float else None) if requests else None
+    moments = (
+        solutions.moments(head.shape[1], "inputs" if aims_at_float else None) if requests else None
+    )
     for number in visit.streams[0]:
         inputs = visit.inputs(number)
         solutions.see([head], inputs)

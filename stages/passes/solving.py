@@ -61,7 +61,9 @@ class Solving(Pass):
 
     def result(self, walk: Walk) -> Solved:
         wanted = walk.state(self._solutions)
-        solutions = {request: part for request in self.requests if (part := wanted.solution(request))}
+        solutions = {
+            request: part for request in self.requests if (part := wanted.solution(request))
+        }
         records = [part for layer in wanted.recorded_layers if (part := wanted.record(layer))]
         if self.requests:
             _warn_of_troubles([*solutions.values(), *records], walk.ctx)
@@ -113,12 +115,16 @@ class Solving(Pass):
 
     def resume_points(self, walk: Walk) -> Mapping[int, str]:
         links = walk.state(self._solutions).names.links
-        return {layer: links[layer - 1] for layer in layers_with_saved_streams(walk.ctx, walk.model)}
+        return {
+            layer: links[layer - 1] for layer in layers_with_saved_streams(walk.ctx, walk.model)
+        }
 
     # Estimates.
 
     def cost(self, walk: Walk) -> Cost:
-        has_vectors = any(request.solver.rounding.encoding.grid.width > 1 for request in self._with_wishes(walk))
+        has_vectors = any(
+            request.solver.rounding.encoding.grid.width > 1 for request in self._with_wishes(walk)
+        )
         cost = walk.footprint.solve(self.method, has_vectors, seconds=partial(self._seconds, walk))
         return replace(cost, cached=partial(self._cached_bytes, walk))
 
@@ -139,7 +145,9 @@ class Solving(Pass):
             of_one_set = 0
             for name in request.sets[0]:
                 layout = stored_layout(wanted.infos[name], request.solver)
-                of_one_set += sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+                of_one_set += sum(
+                    math.prod(shape) * dtype.itemsize for shape, dtype in layout.values()
+                )
             pieces[request] = len(request.sets) * of_one_set + PART_HEADER_BYTES
         return pieces
 

@@ -76,7 +76,10 @@ class Peaks(Pass):
             seen[name] = Extremes.of(values, self.everything) | seen.get(name)
 
         def see_weight(call: WeightCall) -> None:
-            for name, values in ((f"input:{call.info.name}", call.inputs), (f"output:{call.info.name}", call.outputs)):
+            for name, values in (
+                (f"input:{call.info.name}", call.inputs),
+                (f"output:{call.info.name}", call.outputs),
+            ):
                 if name in wanted or self.everything:
                     observe(name, values)
 
@@ -87,10 +90,14 @@ class Peaks(Pass):
         layer.run(weights=see_weight, attention=see_attention if self.attention else None)
         extremes = layer.walk.combined({name: found.table for name, found in seen.items()})
         if self.attention and layer.index in table.attention and "reads:k" not in extremes:
-            raise UserError("quantkiln cannot see this model's keys and values. That is our limit: use kv=none.")
+            raise UserError(
+                "quantkiln cannot see this model's keys and values. That is our limit: use kv=none."
+            )
         notes = {
             "peak": max(layer.walk.ctx.peers.gather(float(layer.layer.peak))),
-            "readers": {norm.name: [info.name for info in infos] for norm, infos in readers.items()},
+            "readers": {
+                norm.name: [info.name for info in infos] for norm, infos in readers.items()
+            },
         }
         layer.keep(extremes, notes)
 
@@ -107,8 +114,12 @@ class Peaks(Pass):
         return [step.name] if step.method == "forward" or self.everything else []
 
     def cost(self, walk: Walk) -> Cost:
-        matrices = [info for info in walk.model.table.weights if info.is_linear and info.layer is not None]
-        return replace(super().cost(walk), cached=lambda: sum(40 * sum(info.shape) for info in matrices))
+        matrices = [
+            info for info in walk.model.table.weights if info.is_linear and info.layer is not None
+        ]
+        return replace(
+            super().cost(walk), cached=lambda: sum(40 * sum(info.shape) for info in matrices)
+        )
 
     def result(self, walk: Walk) -> Statistics:
         """Also warns of what the statistics show."""
@@ -117,7 +128,11 @@ class Peaks(Pass):
         for warning in overflow(peak, walk.model):
             walk.ctx.warn(warning)
         firsts = [members[0] for members in walk.model.table.fused_sets]
-        unseen = [info.name for info in firsts if not statistics.absmax("input", info.layer or 0, info.name).any()]
+        unseen = [
+            info.name
+            for info in firsts
+            if not statistics.absmax("input", info.layer or 0, info.name).any()
+        ]
         if unseen:
             walk.ctx.warn(
                 f"{len(unseen)} layers saw no token, or only zeros (the manifest lists them), first {unseen[0]}. "

@@ -20,7 +20,13 @@ from stages.passes.footprint import Footprint, budget_for
 from stages.runtime.hidden_states import bytes_of
 from stages.runtime.seen import Seen
 
-_NOT_COMPUTING = ("text_config", "dtype", "transformers_version", "tie_word_embeddings", "_name_or_path")
+_NOT_COMPUTING = (
+    "text_config",
+    "dtype",
+    "transformers_version",
+    "tie_word_embeddings",
+    "_name_or_path",
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,11 @@ def tower_outputs(store: Store, ctx: Context, samples: Samples) -> Work[TowerOut
         wanted = {pictures.digest: pictures for pictures in pictured if pictures}
         if not wanted:
             return TowerOutputs({})
-        with ctx.only_after(None).key("pictures", _settings_of_tower(model)).opened(_digest_of_tower(store)) as cached:
+        with (
+            ctx.only_after(None)
+            .key("pictures", _settings_of_tower(model))
+            .opened(_digest_of_tower(store)) as cached
+        ):
             parts = {name: part for name in wanted if (part := cached.get(name))}
             if missing := [pictures for name, pictures in wanted.items() if name not in parts]:
                 parts |= _looked_at(missing, store, ctx, cached)
@@ -60,7 +70,9 @@ def tower_outputs(store: Store, ctx: Context, samples: Samples) -> Work[TowerOut
     if samples.pictures.count:
         cost = Footprint(ctx, model, samples).tower(seconds=Duration(ctx, model, samples).tower)
     key = ctx.only_after(None).key("pictures", model.folder)
-    return Work("pictures", compute, samples.drawn, cost=cost, key=partial(key.outline, samples.options))
+    return Work(
+        "pictures", compute, samples.drawn, cost=cost, key=partial(key.outline, samples.options)
+    )
 
 
 def _settings_of_tower(model: Model) -> object:
@@ -80,7 +92,9 @@ def _digest_of_tower(store: Store) -> str:
     return digest.hexdigest()
 
 
-def _looked_at(missing: list[Pictures], store: Store, ctx: Context, cached: CachedResult) -> dict[str, Part]:
+def _looked_at(
+    missing: list[Pictures], store: Store, ctx: Context, cached: CachedResult
+) -> dict[str, Part]:
     """In each round, every process takes one sample."""
     from stages.runtime.runner import Runner
 
@@ -89,8 +103,14 @@ def _looked_at(missing: list[Pictures], store: Store, ctx: Context, cached: Cach
     with ctx.progress.track("pictures", len(missing)) as advance:
         for first in range(0, len(missing), peers.count):
             together = missing[first : first + peers.count]
-            own = {pictures.digest: runner.look_at(pictures.inputs()) for pictures in peers.share(together)}
+            own = {
+                pictures.digest: runner.look_at(pictures.inputs())
+                for pictures in peers.share(together)
+            }
             for share in peers.gather(own):
-                parts |= {name: cached.put(name, seen.tensors, seen.features) for name, seen in share.items()}
+                parts |= {
+                    name: cached.put(name, seen.tensors, seen.features)
+                    for name, seen in share.items()
+                }
             advance(len(together))
     return parts

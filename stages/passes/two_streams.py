@@ -13,7 +13,9 @@ from stages.runtime.partial_run import PartialRun
 from stages.runtime.trace import Step
 
 WIDEST_GAP = 8  # times the median one, each relative to its token's length
-SHORTEST_SHARE = 1 / 16  # of the median length. An untrained token's embedding may be next to zero, and must not decide
+SHORTEST_SHARE = (
+    1 / 16
+)  # of the median length. An untrained token's embedding may be next to zero, and must not decide
 
 
 @dataclass(frozen=True)

@@ -26,14 +26,18 @@ SIMULATION_TOLERANCE = 0.02
 class Comparison:
     problems: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
-    layer_error: list[float] = field(default_factory=list)  # of each layer's contribution, against the source's
+    layer_error: list[float] = field(
+        default_factory=list
+    )  # of each layer's contribution, against the source's
 
 
 def compare(store: Store, source: Store, solved: bool, simulation: Simulation | None) -> Comparison:
     """Each weight must be a rounding of the source's, and a simulation must agree with transformers."""
     result, models = Comparison(), (model_of(store), model_of(source))
     if models[0].table.shapes != models[1].table.shapes:
-        result.problems.append("The two models have different tensors or shapes. Is this the checkpoint's source?")
+        result.problems.append(
+            "The two models have different tensors or shapes. Is this the checkpoint's source?"
+        )
         return result
     if models[0].source_config:
         result.problems += _config_problems(*models)
@@ -41,7 +45,9 @@ def compare(store: Store, source: Store, solved: bool, simulation: Simulation | 
     try:
         readers = _run_side_by_side(store, source, simulation, result)
     except CannotRun:
-        result.remarks.append("quantkiln cannot run this model a layer at a time. Only the weights were compared.")
+        result.remarks.append(
+            "quantkiln cannot run this model a layer at a time. Only the weights were compared."
+        )
     result.problems[:0] = weight_problems(store, source, readers, solved)
     return result
 
@@ -86,15 +92,23 @@ def _run_side_by_side(
                 layer.weights[info] = replace(
                     linear, encoding=linear.encoding and replace(linear.encoding, inputs=None)
                 )
-            check(f"layer {layer.index}", simulation.layer(layer.index, hidden) - hidden, added_by(layer))
+            check(
+                f"layer {layer.index}",
+                simulation.layer(layer.index, hidden) - hidden,
+                added_by(layer),
+            )
         result.layer_error.append(_typical_error(added, exact_layer.advance(inputs, 0) - hidden))
     if simulation:
         check(
-            "the head", simulation.head(inputs.hidden[0]).flatten(0, 1), rounded.logits(rounded.head_inputs(inputs, 0))
+            "the head",
+            simulation.head(inputs.hidden[0]).flatten(0, 1),
+            rounded.logits(rounded.head_inputs(inputs, 0)),
         )
     return readers
 
 
 def _typical_error(values: torch.Tensor, expected: torch.Tensor) -> float:
     """The median over tokens, which a token that is routed differently does not move."""
-    return float(((values - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)).median())
+    return float(
+        ((values - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)).median()
+    )

@@ -44,7 +44,9 @@ class Visit:
     def _begin(self) -> None:
         if self.has_run:
             label = self.walk.layer_pass.label
-            raise UserError(f"The pass {label} runs layer {self.index} twice. Give all its watchers to one run().")
+            raise UserError(
+                f"The pass {label} runs layer {self.index} twice. Give all its watchers to one run()."
+            )
         self.has_run = True
 
 
@@ -119,7 +121,9 @@ class HeadVisit(Visit):
             products: list[torch.Tensor] = []
             logits = runner.logits(rows.requires_grad_(), products.append)
             chances = logits.detach().softmax(-1)
-            signs = torch.randint(2, chances.shape, generator=generator, dtype=torch.int8, device=chances.device)
+            signs = torch.randint(
+                2, chances.shape, generator=generator, dtype=torch.int8, device=chances.device
+            )
             pull = chances.sqrt().mul_(signs.mul_(2).sub_(1))
             pull.addcmul_(chances, pull.sum(-1, keepdim=True), value=-1)
             at_inputs, at_outputs = torch.autograd.grad(logits, [rows, *products], pull)
@@ -146,7 +150,9 @@ class BackVisit(Visit):
             inputs.hidden[number] = hidden = inputs.hidden[number].detach().requires_grad_()
             with self.runner.trying():
                 output = first_of(layer.run(inputs, number))
-                (self.gradients[number],) = torch.autograd.grad(output, hidden, self.gradients[number])
+                (self.gradients[number],) = torch.autograd.grad(
+                    output, hidden, self.gradients[number]
+                )
             inputs.hidden.discard(number)
         layer.close()
 
@@ -169,6 +175,10 @@ class EmbeddingVisit(Visit):
 
 
 def _show(
-    watcher: GradientWatcher, batch: int, info: WeightInfo, inputs: torch.Tensor, gradients: torch.Tensor
+    watcher: GradientWatcher,
+    batch: int,
+    info: WeightInfo,
+    inputs: torch.Tensor,
+    gradients: torch.Tensor,
 ) -> None:
     watcher(GradientCall(info, inputs.flatten(0, -2).float(), gradients.flatten(0, -2), batch))

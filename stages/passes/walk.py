@@ -42,7 +42,9 @@ class Walker:
 
     label: ClassVar[str]  # in a plan and beside the progress bar
     kind: ClassVar[str]  # of its results in the cache
-    changes_layers: ClassVar[bool] = False  # so it is also given those that the cache has, on the way to later ones
+    changes_layers: ClassVar[bool] = (
+        False  # so it is also given those that the cache has, on the way to later ones
+    )
 
     @property
     def key(self) -> object:
@@ -119,7 +121,9 @@ class Walk:
         self._parts: dict[str, Part | None] = {}
         self._states: dict[object, Any] = {}
         if layer_pass.goes_back and self.model.table.head is None:
-            raise UserError(f"{self.model.folder} has no head, so it has no predictions to take gradients of.")
+            raise UserError(
+                f"{self.model.folder} has no head, so it has no predictions to take gradients of."
+            )
 
     @property
     def inputs(self) -> list[Lazy]:
@@ -170,11 +174,16 @@ class Walk:
 
     def combined(self, findings: Findings) -> dict[str, torch.Tensor]:
         """Of all processes."""
-        own = {str(name): torch.as_tensor(value).detach().cpu().contiguous() for name, value in findings.items()}
+        own = {
+            str(name): torch.as_tensor(value).detach().cpu().contiguous()
+            for name, value in findings.items()
+        }
         totals: dict[str, torch.Tensor] = {}
         for share in self.ctx.peers.gather(own):
             for name, value in share.items():
-                totals[name] = self.layer_pass.combine(name, totals[name], value) if name in totals else value
+                totals[name] = (
+                    self.layer_pass.combine(name, totals[name], value) if name in totals else value
+                )
         return totals
 
     @cached_property

@@ -39,8 +39,16 @@ def weight_problems(
     """`readers` are the weights that smoothing may have moved a norm's factors into."""
     factors, fits = _smoothing_factors(store, source, readers), []
     for info in model_of(source).table.weights:
-        own, wanted, factor = store[info.weight], source[info.weight], factors.get(info.weight, torch.ones(()))
-        pairs = [(each, forth(wanted)) for each, forth in own.tensors.values()] if isinstance(own, Rearranged) else []
+        own, wanted, factor = (
+            store[info.weight],
+            source[info.weight],
+            factors.get(info.weight, torch.ones(())),
+        )
+        pairs = (
+            [(each, forth(wanted)) for each, forth in own.tensors.values()]
+            if isinstance(own, Rearranged)
+            else []
+        )
         factor = torch.ones(()) if pairs else factor
         for entry, expected in pairs or [(own, wanted)]:
             if isinstance(entry, Quantized):
@@ -51,7 +59,9 @@ def weight_problems(
     for info, fit in fits:
         # A solver shrinks a weight whose inputs have become noisy, but turns it too. A wrong scale does not.
         growth = min(0.15, 0.03 + coarsest)
-        is_scaled = not 1 - max(growth, 0.03 + fit.turn / 2 if solved else 0) <= fit.gain <= 1 + growth
+        is_scaled = (
+            not 1 - max(growth, 0.03 + fit.turn / 2 if solved else 0) <= fit.gain <= 1 + growth
+        )
         is_solution = solved and fit.excess <= min(SOLVER_SHARE, SOLVER_NOISES * coarsest)
         if is_scaled or not (fit.is_nearest or is_solution):
             yield f"{info.weight} is not the source's tensor, rounded."
@@ -65,7 +75,9 @@ def _smoothing_factors(
     for norm, infos in readers.items():
         before, after = source[norm.weight].read().float(), store[norm.weight].read().float()
         each = (before / after).abs().clamp(2**-6, 2**10).log2().round().exp2()
-        factors |= {norm.weight: 1 / each, norm.bias: 1 / each} | {info.weight: each for info in infos}
+        factors |= {norm.weight: 1 / each, norm.bias: 1 / each} | {
+            info.weight: each for info in infos
+        }
     return factors
 
 
@@ -78,7 +90,9 @@ def _is_copy(entry: Entry, source: Entry, factor: torch.Tensor) -> bool:
         return torch.equal(entry.read(), source.read())
     blocks = [in_row_blocks(each) if len(each.shape) == 2 else [each] for each in (entry, source)]
     limits = torch.finfo(entry.dtype)
-    pairs = ((own.read().float(), expected.read().float()) for own, expected in zip(*blocks, strict=True))
+    pairs = (
+        (own.read().float(), expected.read().float()) for own, expected in zip(*blocks, strict=True)
+    )
     return all(
         torch.allclose(own, _expected(expected, factor, own), limits.eps, limits.eps * limits.tiny)
         for own, expected in pairs
@@ -99,7 +113,9 @@ def _fit(weight: Quantized, source: torch.Tensor, factor: torch.Tensor) -> _Fit:
     product = (stored * wanted).sum()
     low, high = float(product / size), float(stored.square().sum() / product.clamp(min=1e-30))
     return _Fit(
-        is_nearest=bool((beyond - bands(squares) * 2**-14).max() <= 0),  # scales may be rounded to bfloat16 afterwards
+        is_nearest=bool(
+            (beyond - bands(squares) * 2**-14).max() <= 0
+        ),  # scales may be rounded to bfloat16 afterwards
         noise=float((halves.sum() / 3 / size).sqrt()) if wanted.any() else 0.0,
         excess=float((beyond.clamp(min=0) / bands(squares).clamp(min=size / 1e4)).max().sqrt()),
         gain=min(max(1.0, low), high) if stored.any() and wanted.any() else 1.0,
@@ -109,8 +125,13 @@ def _fit(weight: Quantized, source: torch.Tensor, factor: torch.Tensor) -> _Fit:
 
 def _half_steps(weight: Quantized, values: torch.Tensor) -> torch.Tensor:
     """Half the distance between the grid's points around each value."""
-    grid, parts = weight.encoding.grid, {name: part.read() for name, part in weight.parts.items() if name != "codes"}
-    steps = for_each_weight(weight.encoding, parts, nonzero(steps_and_offsets(parts)[0]), weight.shape).abs()
+    grid, parts = (
+        weight.encoding.grid,
+        {name: part.read() for name, part in weight.parts.items() if name != "codes"},
+    )
+    steps = for_each_weight(
+        weight.encoding, parts, nonzero(steps_and_offsets(parts)[0]), weight.shape
+    ).abs()
     if isinstance(grid, VectorGrid):  # whose tables lack most combinations of their magnitudes
         return 0.8 * (grid.magnitudes[1] - grid.magnitudes[0]) * steps.expand_as(values)
     if grid == IQ4:  # whose levels are from 11 to 24 apart

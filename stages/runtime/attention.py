@@ -28,7 +28,10 @@ AttentionInterface.register(_NAME, _tapped)
 def install_tap(module: Any, tap: Tap) -> None:
     """Only this module's config changes, so the model goes on making masks for the function that really attends."""
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    module.tap, module.attend = tap, ALL_ATTENTION_FUNCTIONS.get(module.config._attn_implementation, eager)
+    module.tap, module.attend = (
+        tap,
+        ALL_ATTENTION_FUNCTIONS.get(module.config._attn_implementation, eager),
+    )
     module.config = copy.copy(module.config)
     module.config._attn_implementation_internal = _NAME
 
@@ -40,14 +43,23 @@ class AttentionIn(TorchFunctionMode):
         super().__init__()
         self.dtype = dtype
 
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
         if function is not scaled_dot_product_attention:
             return function(*args, **kwargs or {})
 
         def cast(value: Any) -> Any:
-            return value.to(self.dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+            return (
+                value.to(self.dtype)
+                if isinstance(value, torch.Tensor) and value.is_floating_point()
+                else value
+            )
 
-        arguments, options = list(map(cast, args)), {name: cast(value) for name, value in (kwargs or {}).items()}
+        arguments, options = (
+            list(map(cast, args)),
+            {name: cast(value) for name, value in (kwargs or {}).items()},
+        )
         # In float32, CUDA's only kernel for grouped queries holds every score at once.
         if self.dtype == torch.float32 and options.pop("enable_gqa", False):
             copies = arguments[0].shape[1] // arguments[1].shape[1]

@@ -20,19 +20,28 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 class Kept:
     """A tensor, wherever there was room for it. Dropping this frees the memory or the file."""
 
-    def __init__(self, at_home: Callable[[], torch.Tensor], device: torch.device | None = None) -> None:
+    def __init__(
+        self, at_home: Callable[[], torch.Tensor], device: torch.device | None = None
+    ) -> None:
         """`at_home` gives it where it lies. `device` is where it is needed, if it has been moved from there."""
         self.at_home, self._device = at_home, device
 
     def __call__(self) -> torch.Tensor:
-        return self.at_home() if self._device is None else self.at_home().to(self._device, copy=True)
+        return (
+            self.at_home() if self._device is None else self.at_home().to(self._device, copy=True)
+        )
 
 
 class MemoryBudget:
     """The bytes that the streams of one pass may hold together: on its device and, beside a GPU, in RAM."""
 
     def __init__(
-        self, budget: float, folder: Path | None, device: torch.device, in_ram: float = 0, for_sums: float = math.inf
+        self,
+        budget: float,
+        folder: Path | None,
+        device: torch.device,
+        in_ram: float = 0,
+        for_sums: float = math.inf,
     ) -> None:
         """`for_sums` is the room on the device for a layer's moments, which is apart from the budget."""
         self.folder, self.device, self._for_sums = folder, device, for_sums
@@ -64,7 +73,10 @@ class MemoryBudget:
         with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".hidden", delete=False) as file:
             file.write(bytes_of(batch))
         path = Path(file.name)
-        kept = Kept(lambda: torch.from_file(str(path), True, shape.numel(), dtype=dtype).view(shape), self.device)
+        kept = Kept(
+            lambda: torch.from_file(str(path), True, shape.numel(), dtype=dtype).view(shape),
+            self.device,
+        )
         weakref.finalize(kept, remove_unless_open, path)
         return kept
 

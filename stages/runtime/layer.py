@@ -46,7 +46,13 @@ class Layer:
     """
 
     def __init__(
-        self, index: int, name: str, empty: Any, infos: Sequence[WeightInfo], weights: LayerWeights, dtype: torch.dtype
+        self,
+        index: int,
+        name: str,
+        empty: Any,
+        infos: Sequence[WeightInfo],
+        weights: LayerWeights,
+        dtype: torch.dtype,
     ) -> None:
         self.index, self.name, self.dtype = index, name, dtype
         self.weights, self.others = dict(weights.linears), dict(weights.others)
@@ -55,10 +61,14 @@ class Layer:
         self.watch_gradients: GradientWatch | None = None
         self.peak = torch.zeros(())  # the largest magnitude among the outputs that were tracked
         self.tracks_products = False  # and among the inputs and outputs of its products, if the model's range is narrow
-        self.works_in_place = True  # so that it needs a copy of whatever is kept, unless a trace shows otherwise
+        self.works_in_place = (
+            True  # so that it needs a copy of whatever is kept, unless a trace shows otherwise
+        )
         self._widened: dict[WeightInfo, ReferenceLinear] | None = None
         self.module = filled_copy(empty, weights.others)
-        self.infos: dict[str, list[WeightInfo]] = defaultdict(list)  # the weights of each module that has any
+        self.infos: dict[str, list[WeightInfo]] = defaultdict(
+            list
+        )  # the weights of each module that has any
         for info in infos:
             if info.module and info.weight.endswith(".weight"):
                 self.infos[self.inner(info.module)].append(info)
@@ -67,11 +77,17 @@ class Layer:
         for site, each in self.infos.items():
             module = self.module.get_submodule(site)
             if each[0].kind == "expert":
-                module.forward = self.experts[site] = Experts(module, each, self.project, self._saw_expert)
+                module.forward = self.experts[site] = Experts(
+                    module, each, self.project, self._saw_expert
+                )
             elif site in self.sites:
                 module.forward = partial(self.project_site, site)
                 device = next(iter(self.weights[each[0]].parts.values())).device
-                set_tensor(module, "weight", LazyWeight(module.weight, device, partial(self.site_weight, site)))
+                set_tensor(
+                    module,
+                    "weight",
+                    LazyWeight(module.weight, device, partial(self.site_weight, site)),
+                )
             else:
                 module.register_forward_hook(partial(self._saw_module, each[0]))
 
@@ -91,7 +107,12 @@ class Layer:
         finally:
             self._widened = None
 
-    def run(self, inputs: LayerInputs, number: int, instead: Mapping[str, Callable[..., Any]] | None = None) -> Any:
+    def run(
+        self,
+        inputs: LayerInputs,
+        number: int,
+        instead: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> Any:
         """What the layer returns for one batch. `instead` intercepts some of its modules."""
         positional, named = inputs.call(self.index, number, self.works_in_place)
         is_plain = (self.dtype, inputs.budget.device.type) == (torch.float32, "cpu")
@@ -112,16 +133,24 @@ class Layer:
     def track(self, *tensors: torch.Tensor) -> None:
         for values in tensors:
             if values.numel():
-                self.peak = torch.stack(torch.aminmax(values)).abs().max().float().maximum(self.peak)
+                self.peak = (
+                    torch.stack(torch.aminmax(values)).abs().max().float().maximum(self.peak)
+                )
 
-    def tap(self, attention: str, rounding: Mapping[str, Callable[[torch.Tensor], torch.Tensor]]) -> None:
+    def tap(
+        self, attention: str, rounding: Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
+    ) -> None:
         """Shows q, k and v to the watcher, and rounds k and v as a quantized cache would."""
 
         def seen(*heads: torch.Tensor) -> tuple[torch.Tensor, ...]:
             if self.watchers.attention:
-                self.watchers.attention(AttentionCall(*(values.transpose(1, 2).flatten(0, 1) for values in heads)))
+                self.watchers.attention(
+                    AttentionCall(*(values.transpose(1, 2).flatten(0, 1) for values in heads))
+                )
             named = zip("qkv", heads, strict=True)
-            return tuple(rounding[which](values) if which in rounding else values for which, values in named)
+            return tuple(
+                rounding[which](values) if which in rounding else values for which, values in named
+            )
 
         install_tap(self.module.get_submodule(self.inner(attention)), seen)
         self.is_tapped = True
@@ -147,8 +176,12 @@ class Layer:
         weight = torch.cat([self.weights[info].weight.float() for info in self.infos[site]])
         return weight.T if is_transposed_linear(self.module.get_submodule(site)) else weight
 
-    def _saw_module(self, info: WeightInfo, _module: Any, inputs: tuple[Any, ...], outputs: Any) -> None:
-        if inputs and isinstance(outputs, torch.Tensor):  # a router that is no linear layer returns a tuple
+    def _saw_module(
+        self, info: WeightInfo, _module: Any, inputs: tuple[Any, ...], outputs: Any
+    ) -> None:
+        if inputs and isinstance(
+            outputs, torch.Tensor
+        ):  # a router that is no linear layer returns a tuple
             self._saw(info, inputs[0], outputs)
 
     def _saw(self, info: WeightInfo, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
@@ -178,7 +211,9 @@ class _Projection(torch.autograd.Function):
 
 
 def filled_copy(empty: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    configs = {id(module.config): module.config for module in empty.modules() if hasattr(module, "config")}
+    configs = {
+        id(module.config): module.config for module in empty.modules() if hasattr(module, "config")
+    }
     module = copy.deepcopy(empty, configs)
     for key, value in tensors.items():
         set_tensor(module, key, value)

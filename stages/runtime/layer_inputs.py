@@ -31,12 +31,16 @@ def _is_mask(value: torch.Tensor) -> bool:
 
 def mapped(call: Call, function: Callable[[Any], Any]) -> Call:
     """Looks inside tuples only. A mapping is passed on as it is, since layers leave state in it for later ones."""
-    return _each(function, call[0]), {name: _each(function, value) for name, value in call[1].items()}
+    return _each(function, call[0]), {
+        name: _each(function, value) for name, value in call[1].items()
+    }
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:
     """As a closure, this would refer to itself, and keep the hidden states until the garbage collector runs."""
-    return tuple(_each(function, item) for item in value) if type(value) is tuple else function(value)
+    return (
+        tuple(_each(function, item) for item in value) if type(value) is tuple else function(value)
+    )
 
 
 class LayerInputs:
@@ -45,12 +49,18 @@ class LayerInputs:
     def __init__(self, ids: Mapping[int, torch.Tensor], budget: MemoryBudget) -> None:
         self.ids, self.budget, self.hidden = ids, budget, HiddenStates(budget)
         self._calls: dict[int, list[Call]] = {}
-        self._tensors: dict[str, Kept] = {}  # by content: most batches have the same masks and rotary tables
+        self._tensors: dict[
+            str, Kept
+        ] = {}  # by content: most batches have the same masks and rotary tables
         self._masks: list[Kept] = []
         self._carried: dict[Output, dict[int, Any]] = {}
-        self._added: dict[tuple[int, int], Kept] = {}  # by batch and layer: what the model adds to that one's output
+        self._added: dict[
+            tuple[int, int], Kept
+        ] = {}  # by batch and layer: what the model adds to that one's output
         self._text_rows: dict[int, torch.Tensor] = {}  # by batch, for those with pictures
-        self.is_only_hidden = True  # no layer gets another's further outputs, or an object that one could write to
+        self.is_only_hidden = (
+            True  # no layer gets another's further outputs, or an object that one could write to
+        )
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.ids)
@@ -58,7 +68,10 @@ class LayerInputs:
     def copy(self) -> LayerInputs:
         """Stays at the present layer while this one goes on."""
         kept = copy.copy(self)
-        kept.hidden, kept._carried = self.hidden.copy(), {key: dict(each) for key, each in self._carried.items()}
+        kept.hidden, kept._carried = (
+            self.hidden.copy(),
+            {key: dict(each) for key, each in self._carried.items()},
+        )
         return kept
 
     def add(self, number: int, hidden: torch.Tensor, calls: Sequence[Call]) -> None:
@@ -77,7 +90,9 @@ class LayerInputs:
 
         self.hidden[number], self._calls[number] = hidden, [mapped(call, kept) for call in calls]
 
-    def add_pictures(self, number: int, is_text: torch.Tensor, added: Mapping[int, torch.Tensor]) -> None:
+    def add_pictures(
+        self, number: int, is_text: torch.Tensor, added: Mapping[int, torch.Tensor]
+    ) -> None:
         """For a batch with pictures. `added` has, by layer, what the model adds to the hidden states after it."""
         self._text_rows[number] = is_text.flatten().nonzero()[:, 0]
         for layer, values in added.items():
@@ -136,4 +151,8 @@ class LayerInputs:
 
     def _is_used_after(self, wanted: Output, layer: int, number: int) -> bool:
         later = self._calls[number][layer + 1 :]
-        return any(value is wanted for positional, named in later for value in (*positional, *named.values()))
+        return any(
+            value is wanted
+            for positional, named in later
+            for value in (*positional, *named.values())
+        )

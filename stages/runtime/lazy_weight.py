@@ -24,7 +24,11 @@ class LazyWeight(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
-        cls, like: torch.Tensor, device: torch.device, load: Callable[[], torch.Tensor], table: Entry | None = None
+        cls,
+        like: torch.Tensor,
+        device: torch.device,
+        load: Callable[[], torch.Tensor],
+        table: Entry | None = None,
     ) -> LazyWeight:
         """With `table`, looking up an embedding reads only the rows that it needs."""
         self = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
@@ -32,8 +36,14 @@ class LazyWeight(torch.Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if function is torch.ops.aten.embedding.default and isinstance(weight := args[0], cls) and weight.table:
+    def __torch_dispatch__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:  # type: ignore[override]
+        if (
+            function is torch.ops.aten.embedding.default
+            and isinstance(weight := args[0], cls)
+            and weight.table
+        ):
             wanted, places = args[1].unique(return_inverse=True)
             return rows_of(weight.table, wanted.cpu()).to(weight.device, weight.dtype)[places]
         args, kwargs = tree_map_only(cls, lambda weight: weight.load(), (args, kwargs or {}))
@@ -43,7 +53,9 @@ class LazyWeight(torch.Tensor):
 class FastLinears(TorchFunctionMode):
     """Takes a model's own linear layers by the fastest route on the device."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
         if function is torch.nn.functional.linear and not kwargs:
             return linear(*tree_map_only(LazyWeight, lambda weight: weight.load(), args))
         return function(*args, **kwargs or {})

@@ -19,7 +19,9 @@ class ReferenceLinear:
 
     parts: Mapping[str, torch.Tensor]  # a Quantized's parts, or "weight"; and "bias"
     encoding: Encoding | None = None
-    input_factors: torch.Tensor | None = None  # [inputs]: acts as if the weight's columns were multiplied by it
+    input_factors: torch.Tensor | None = (
+        None  # [inputs]: acts as if the weight's columns were multiplied by it
+    )
 
     @property
     def weight(self) -> torch.Tensor:
@@ -28,7 +30,10 @@ class ReferenceLinear:
         return self.parts["weight"]
 
     def to(self, device: torch.device) -> ReferenceLinear:
-        return replace(self, parts={name: part.to(home_of(part.dtype, device)) for name, part in self.parts.items()})
+        return replace(
+            self,
+            parts={name: part.to(home_of(part.dtype, device)) for name, part in self.parts.items()},
+        )
 
     def widened(self, dtype: torch.dtype) -> ReferenceLinear:
         return replace(self, parts={**self.parts, "weight": self.weight.to(dtype)})
@@ -40,14 +45,18 @@ class ReferenceLinear:
         if self.encoding and self.encoding.inputs:
             inputs = round_inputs(inputs.float(), self.encoding, self.parts.get("input_scale"))
         bias = self.parts.get("bias")
-        return linear(inputs.to(dtype), self.weight.to(dtype), None if bias is None else bias.to(dtype))
+        return linear(
+            inputs.to(dtype), self.weight.to(dtype), None if bias is None else bias.to(dtype)
+        )
 
 
 def on_grid(values: torch.Tensor, grid: Grid, scale: torch.Tensor) -> torch.Tensor:
     return grid.snap_(values / scale).mul_(scale)
 
 
-def round_inputs(inputs: torch.Tensor, encoding: Encoding, static: torch.Tensor | None) -> torch.Tensor:
+def round_inputs(
+    inputs: torch.Tensor, encoding: Encoding, static: torch.Tensor | None
+) -> torch.Tensor:
     grid = encoding.grid
     if static is not None and encoding.precision != "e4m3":
         return on_grid(inputs, grid, static)
@@ -59,4 +68,8 @@ def round_inputs(inputs: torch.Tensor, encoding: Encoding, static: torch.Tensor 
         scales = storable(peak_of(blocks, 1, 3) / (grid.high * static), "e4m3") * static
     else:
         scales = storable(peak_of(blocks, 1, 3) / grid.high, "float32")
-    return on_grid(blocks, grid, scales[:, None, :, None]).flatten(1)[:, : rows.shape[1]].reshape(inputs.shape)
+    return (
+        on_grid(blocks, grid, scales[:, None, :, None])
+        .flatten(1)[:, : rows.shape[1]]
+        .reshape(inputs.shape)
+    )

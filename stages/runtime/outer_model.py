@@ -24,13 +24,17 @@ _RETURN_LENGTHS = (0, 2, 3, 4, 1)  # of the tuple that layers return; 0 is a bar
 
 
 class OuterModel:
-    def __init__(self, model: Any, layers: str, device: torch.device, probe_ids: torch.Tensor) -> None:
+    def __init__(
+        self, model: Any, layers: str, device: torch.device, probe_ids: torch.Tensor
+    ) -> None:
         """Raises ValueError if the model's forward pass is not a chain of its layers."""
         self._model, self._device, self._probe_ids = model, device, probe_ids
         self._layers = [f"{layers}.{index}" for index in range(len(model.get_submodule(layers)))]
         head = model.get_output_embeddings()
         self._head = next((name for name, module in model.named_modules() if module is head), None)
-        self._seeing = [name for name, module in model.named_modules() if hasattr(module, "get_image_features")]
+        self._seeing = [
+            name for name, module in model.named_modules() if hasattr(module, "get_image_features")
+        ]
         errors = []
         for self._return_length in _RETURN_LENGTHS:
             try:
@@ -64,7 +68,10 @@ class OuterModel:
 
         on_device = {name: value.to(self._device) for name, value in inputs.items()}
         try:
-            with intercepting(self._model, dict.fromkeys(self._seeing, stop), "get_image_features"), quietly():
+            with (
+                intercepting(self._model, dict.fromkeys(self._seeing, stop), "get_image_features"),
+                quietly(),
+            ):
                 self._model(**on_device, use_cache=False, return_dict=True)
         except Reached as reached:
             return reached.args[0]
@@ -73,12 +80,16 @@ class OuterModel:
     def head_inputs(self, inputs: LayerInputs, number: int) -> torch.Tensor:
         """[tokens, width], once `inputs` has passed the last layer."""
         final, last = inputs.hidden[number].clone(), len(self._layers) - 1
-        _, found = self._record(inputs.ids[number], lambda index, hidden: final if index == last else hidden)
+        _, found = self._record(
+            inputs.ids[number], lambda index, hidden: final if index == last else hidden
+        )
         if found is None:
             raise _NoChain("it has no head that predicts tokens")
         return found.flatten(0, -2)
 
-    def logits(self, head_inputs: torch.Tensor, watch: Callable[[torch.Tensor], object]) -> torch.Tensor:
+    def logits(
+        self, head_inputs: torch.Tensor, watch: Callable[[torch.Tensor], object]
+    ) -> torch.Tensor:
         """For any number of tokens, with whatever scale or cap the model puts after its head. `watch` is shown what
         the head itself gives."""
 
@@ -87,7 +98,8 @@ class OuterModel:
             return products
 
         functions: dict[str, Callable[..., Any]] = {
-            name: partial(self._answer, index, lambda _, hidden: hidden, []) for index, name in enumerate(self._layers)
+            name: partial(self._answer, index, lambda _, hidden: hidden, [])
+            for index, name in enumerate(self._layers)
         }
         functions[str(self._head)] = at_head
         logits: torch.Tensor = self._forward(self._probe_ids[:1], functions).logits[0]
@@ -104,19 +116,32 @@ class OuterModel:
         for plain, shifted in zip(calls[1:], trial[1:], strict=True):
             if not torch.equal(shifted.hidden, plain.hidden + 1):
                 raise _NoChain("it changes the hidden states between its layers")
-        if at_head is not None and at_head_of_text is not None and not torch.equal(at_head, at_head_of_text):
+        if (
+            at_head is not None
+            and at_head_of_text is not None
+            and not torch.equal(at_head, at_head_of_text)
+        ):
             raise _NoChain("it adds a picture's features after its last layer")
         added = {after.index - 1: after.hidden for after in calls[1:] if after.hidden.any()}
         inputs.add(number, calls[0].hidden, [layer.call for layer in calls])
         inputs.add_pictures(number, ids != self._model.config.image_token_id, added)
 
-    def _forward(self, ids: torch.Tensor, functions: Mapping[str, Callable[..., Any]], seen: Seen | None = None) -> Any:
+    def _forward(
+        self,
+        ids: torch.Tensor,
+        functions: Mapping[str, Callable[..., Any]],
+        seen: Seen | None = None,
+    ) -> Any:
         inputs = {"input_ids": ids.to(self._device)}
         towers: dict[str, Callable[..., Any]] = {}
         if seen:
             inputs |= seen.model_inputs(self._device)
             towers = dict.fromkeys(self._seeing, lambda *_, **__: seen.tower_output(self._device))
-        with intercepting(self._model, functions), intercepting(self._model, towers, "get_image_features"), quietly():
+        with (
+            intercepting(self._model, functions),
+            intercepting(self._model, towers, "get_image_features"),
+            quietly(),
+        ):
             return self._model(**inputs, use_cache=False, return_dict=True)
 
     def _record(
@@ -125,7 +150,8 @@ class OuterModel:
         """Every layer's call, and the head's input."""
         calls: list[_LayerCall] = []
         functions: dict[str, Callable[..., Any]] = {
-            name: partial(self._answer, index, answer, calls) for index, name in enumerate(self._layers)
+            name: partial(self._answer, index, answer, calls)
+            for index, name in enumerate(self._layers)
         }
         at_head: list[torch.Tensor] = []
 
@@ -140,16 +166,28 @@ class OuterModel:
         for before, after in pairwise(calls):
             if after.hidden.shape != before.answer.shape:
                 raise ValueError("its layers do not pass on hidden states of one shape")
-            if not (seen or after.hidden is before.answer or torch.equal(after.hidden, before.answer)):
+            if not (
+                seen or after.hidden is before.answer or torch.equal(after.hidden, before.answer)
+            ):
                 raise _NoChain("it changes the hidden states between its layers")
         return calls, next(iter(at_head), None)
 
     def _answer(
-        self, index: int, answer: Answer, calls: list[_LayerCall], _layer: Any, *positional: Any, **named: Any
+        self,
+        index: int,
+        answer: Answer,
+        calls: list[_LayerCall],
+        _layer: Any,
+        *positional: Any,
+        **named: Any,
     ) -> Any:
         hidden = positional[0] if positional else named["hidden_states"]
         marker = Output(index - 1, 0)
-        call = ((marker, *positional[1:]), named) if positional else ((), named | {"hidden_states": marker})
+        call = (
+            ((marker, *positional[1:]), named)
+            if positional
+            else ((), named | {"hidden_states": marker})
+        )
         calls.append(_LayerCall(index, hidden, call, result := answer(index, hidden)))
         if self._head is None and index + 1 == len(self._layers):
             raise Reached

@@ -26,7 +26,9 @@ class PartialRun:
     def __init__(self, layer: Layer, inputs: LayerInputs, steps: Sequence[Step]) -> None:
         self.layer, self.inputs, self._steps = layer, inputs, steps
         self._blocks = {site: block for step in steps for site, block in step.blocks.items()}
-        self._outputs: dict[str, HiddenStates] = defaultdict(lambda: HiddenStates(inputs.budget))  # by site
+        self._outputs: dict[str, HiddenStates] = defaultdict(
+            lambda: HiddenStates(inputs.budget)
+        )  # by site
         self._inputs: dict[str, HiddenStates] = defaultdict(
             lambda: HiddenStates(inputs.budget)
         )  # of a block's last site
@@ -35,7 +37,9 @@ class PartialRun:
         """What the step's sites are called with, for each of their calls."""
         site, found = step.sites[0], []
 
-        def stop(forward: Callable[..., Any], *positional: torch.Tensor, **named: torch.Tensor) -> Any:
+        def stop(
+            forward: Callable[..., Any], *positional: torch.Tensor, **named: torch.Tensor
+        ) -> Any:
             found.append((*positional, *named.values()))
             if len(found) == step.calls:
                 raise Reached
@@ -46,7 +50,9 @@ class PartialRun:
         # What lies inside the step's own block is never needed again, as the block's last input is kept.
         keeping = [name for name in earlier if not (own and own.holds(name))]
         with suppress(Reached):
-            self.layer.run(self.inputs, number, self._replays(earlier, keeping, number) | {site: stop})
+            self.layer.run(
+                self.inputs, number, self._replays(earlier, keeping, number) | {site: stop}
+            )
         if found and own and own.name != site and site not in self.layer.experts:
             self._inputs[site][number] = found[0][0].to(self.layer.dtype)
         return found
@@ -72,13 +78,28 @@ class PartialRun:
             stream.discard(number)
         return self.inputs.advance(self.layer.index, number, output)
 
-    def _replays(self, sites: Sequence[str], keeping: Sequence[str], number: int) -> dict[str, Callable[..., Any]]:
-        replays = {self._blocks[site].name: partial(self._replay, site, site in keeping, number) for site in sites}
-        known = [self._blocks[site] for site in sites if number in self._outputs[site] or number in self._inputs[site]]
+    def _replays(
+        self, sites: Sequence[str], keeping: Sequence[str], number: int
+    ) -> dict[str, Callable[..., Any]]:
+        replays = {
+            self._blocks[site].name: partial(self._replay, site, site in keeping, number)
+            for site in sites
+        }
+        known = [
+            self._blocks[site]
+            for site in sites
+            if number in self._outputs[site] or number in self._inputs[site]
+        ]
         return {block.feeder: skipped for block in known if block.feeder} | replays
 
     def _replay(
-        self, site: str, keep: bool, number: int, forward: Callable[..., Any], *positional: Any, **named: Any
+        self,
+        site: str,
+        keep: bool,
+        number: int,
+        forward: Callable[..., Any],
+        *positional: Any,
+        **named: Any,
     ) -> Any:
         if number in self._outputs[site]:
             return self._blocks[site].wrapped(self._apart(self._outputs[site][number]))

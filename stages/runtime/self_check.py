@@ -29,7 +29,11 @@ def check_layer(layer: Layer, empty: Any, probe: LayerInputs) -> None:
         module = own.get_submodule(site)
         if site not in layer.experts:
             device = probe.budget.device
-            set_tensor(module, "weight", LazyWeight(module.weight, device, partial(layer.site_weight, site)))
+            set_tensor(
+                module,
+                "weight",
+                LazyWeight(module.weight, device, partial(layer.site_weight, site)),
+            )
             continue
         first = {info.part: layer.weights[info] for info in layer.infos[site] if info.expert == 0}
         layer.weights |= {info: first[info.part] for info in layer.infos[site]}
@@ -39,20 +43,32 @@ def check_layer(layer: Layer, empty: Any, probe: LayerInputs) -> None:
         module.config = _with_eager_experts(getattr(module, "config", None))
         for parameter, parts in layout.parts.items():
             weights = [first[part].weight.float() for part in parts]
-            matrix = torch.stack(weights, 1).flatten(0, 1) if layout.interleaved else torch.cat(weights)
-            set_tensor(module, parameter, (matrix.T if layout.transposed else matrix).expand(layout.count, -1, -1))
+            matrix = (
+                torch.stack(weights, 1).flatten(0, 1) if layout.interleaved else torch.cat(weights)
+            )
+            set_tensor(
+                module,
+                parameter,
+                (matrix.T if layout.transposed else matrix).expand(layout.count, -1, -1),
+            )
     positional, named = probe.call(layer.index, 0)
     with torch.no_grad(), quietly():
         expected = first_of(own(*positional, **named))
     state = [
-        value for value in (*positional, *named.values()) if isinstance(value, Sized) and not torch.is_tensor(value)
+        value
+        for value in (*positional, *named.values())
+        if isinstance(value, Sized) and not torch.is_tensor(value)
     ]
     lengths = list(map(len, state))
     computed = first_of(layer.run(probe, 0))
     if lengths != list(map(len, state)):
         raise ValueError(f"each call of layer {layer.index} adds to a state that later layers read")
-    if (computed - expected).norm() > TOLERANCE * (expected - probe.hidden[0]).norm() + 1e-6 * expected.norm():
-        raise ValueError(f"layer {layer.index}, as we run it, does not give what transformers' own module gives")
+    if (computed - expected).norm() > TOLERANCE * (
+        expected - probe.hidden[0]
+    ).norm() + 1e-6 * expected.norm():
+        raise ValueError(
+            f"layer {layer.index}, as we run it, does not give what transformers' own module gives"
+        )
 
 
 def _with_eager_experts(config: Any) -> Any:

@@ -24,7 +24,9 @@ class Block:
     """The outermost module that returns just a site's output, as attention returns its last projection's."""
 
     name: str
-    length: int = 0  # of the sequence that it returns, whose other items are None; 0 for a bare tensor
+    length: int = (
+        0  # of the sequence that it returns, whose other items are None; 0 for a bare tensor
+    )
     kind: type = tuple
     feeder: str | None = None  # the norm whose output nothing but this block reads
 
@@ -42,7 +44,9 @@ class Step:
     sites: tuple[str, ...]
     calls: int  # in one run of the layer
     blocks: Mapping[str, Block]  # by site; empty if they are called more than once
-    multiplier: float = 0.0  # if the step writes to the stream: the factor with which its output is added
+    multiplier: float = (
+        0.0  # if the step writes to the stream: the factor with which its output is added
+    )
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,11 @@ class _Call:
 
 
 def _identity(value: Any) -> object:
-    return (value.data_ptr(), value.numel(), value._version) if type(value) is torch.Tensor else object()
+    return (
+        (value.data_ptr(), value.numel(), value._version)
+        if type(value) is torch.Tensor
+        else object()
+    )
 
 
 def _calls(layer: Layer, probe: LayerInputs) -> tuple[list[_Call], torch.Tensor]:
@@ -66,7 +74,15 @@ def _calls(layer: Layer, probe: LayerInputs) -> tuple[list[_Call], torch.Tensor]
         alive.append(argument := next(iter((*positional, *named.values())), None))
         identity, result = _identity(argument), forward(*positional, **named)
         values = result.clone() if name in layer.sites else None
-        calls.append(_Call(name, identity, _identity(first_of(result) if result is not None else None), result, values))
+        calls.append(
+            _Call(
+                name,
+                identity,
+                _identity(first_of(result) if result is not None else None),
+                result,
+                values,
+            )
+        )
         return result
 
     names = [name for name, _ in layer.module.named_modules() if name]
@@ -79,9 +95,15 @@ def works_in_place(layer: Layer, probe: LayerInputs) -> bool:
     versions: list[tuple[torch.Tensor, int]] = []
 
     def record(forward: Callable[..., Any], *positional: Any, **named: Any) -> Any:
-        versions.extend((each, each._version) for each in (*positional, *named.values()) if torch.is_tensor(each))
+        versions.extend(
+            (each, each._version)
+            for each in (*positional, *named.values())
+            if torch.is_tensor(each)
+        )
         result = forward(*positional, **named)
-        versions.extend((each, each._version) for each in tree_leaves(result) if torch.is_tensor(each))
+        versions.extend(
+            (each, each._version) for each in tree_leaves(result) if torch.is_tensor(each)
+        )
         return result
 
     layer.run(probe, 0, {name: record for name, _ in layer.module.named_modules()})
@@ -96,29 +118,50 @@ def steps_of(layer: Layer, probe: LayerInputs) -> list[Step]:
         by_name[call.name].append(call)
     groups = defaultdict(list)
     for site in (name for name in by_name if name in layer.sites):
-        groups[site if site in layer.experts else tuple(call.input for call in by_name[site])].append(site)
-    held = {site: [call.values for call in by_name[site]] for sites in groups.values() for site in sites}
+        groups[
+            site if site in layer.experts else tuple(call.input for call in by_name[site])
+        ].append(site)
+    held = {
+        site: [call.values for call in by_name[site]] for sites in groups.values() for site in sites
+    }
     steps = []
     for sites in groups.values():
         count = len(by_name[sites[0]])
-        blocks = {site: _block(by_name[site][0], calls, by_name) for site in sites} if count == 1 else {}
+        blocks = (
+            {site: _block(by_name[site][0], calls, by_name) for site in sites} if count == 1 else {}
+        )
         if len(blocks) == 1:
             block = blocks[sites[0]]
-            blocks[sites[0]] = replace(block, feeder=_feeder(layer, probe, block, held[sites[0]][0], by_name))
+            blocks[sites[0]] = replace(
+                block, feeder=_feeder(layer, probe, block, held[sites[0]][0], by_name)
+            )
         writes = len(sites) == count == 1 and by_name[sites[0]][0].result.numel() == output.numel()
         steps.append(
-            Step(tuple(sites), count, blocks, _multiplier(layer, probe, sites[0], held, output) if writes else 0)
+            Step(
+                tuple(sites),
+                count,
+                blocks,
+                _multiplier(layer, probe, sites[0], held, output) if writes else 0,
+            )
         )
-    layer.run(probe, 0)  # so that the state which it leaves for later layers is that of an undisturbed run
+    layer.run(
+        probe, 0
+    )  # so that the state which it leaves for later layers is that of an undisturbed run
     return steps
 
 
 def _block(site: _Call, calls: Sequence[_Call], by_name: Mapping[str, Sequence[_Call]]) -> Block:
     found = Block(site.name)
     for call in calls:
-        if call.output == site.output and site.name.startswith(f"{call.name}.") and len(by_name[call.name]) == 1:
+        if (
+            call.output == site.output
+            and site.name.startswith(f"{call.name}.")
+            and len(by_name[call.name]) == 1
+        ):
             items = call.result if isinstance(call.result, tuple | list) else ()
-            if first_of(call.result).shape == site.result.shape and all(item is None for item in items[1:]):
+            if first_of(call.result).shape == site.result.shape and all(
+                item is None for item in items[1:]
+            ):
                 found = Block(call.name, len(items), type(items))
     return found
 
@@ -129,13 +172,24 @@ def skipped(_forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
 
 
 def _feeder(
-    layer: Layer, probe: LayerInputs, block: Block, values: Any, by_name: Mapping[str, Sequence[_Call]]
+    layer: Layer,
+    probe: LayerInputs,
+    block: Block,
+    values: Any,
+    by_name: Mapping[str, Sequence[_Call]],
 ) -> str | None:
     """The norm before the block, if NaN in place of its output changes nothing while the block's output is held."""
     norms = (
-        name for name, infos in layer.infos.items() if len(infos[0].shape) == 1 and len(by_name.get(name, ())) == 1
+        name
+        for name, infos in layer.infos.items()
+        if len(infos[0].shape) == 1 and len(by_name.get(name, ())) == 1
     )
-    if not (norm := next((name for name in norms if by_name[name][0].output == by_name[block.name][0].input), None)):
+    if not (
+        norm := next(
+            (name for name in norms if by_name[name][0].output == by_name[block.name][0].input),
+            None,
+        )
+    ):
         return None
     held = {block.name: lambda *_, **__: block.wrapped(values.clone())}
     peak = layer.peak
@@ -143,7 +197,9 @@ def _feeder(
         torch.testing.assert_close(
             layer.run(probe, 0, held | {norm: skipped}), layer.run(probe, 0, held), rtol=0, atol=0
         )
-    except Exception:  # also if the norm takes more than the hidden states, or NaN upsets another reader
+    except (
+        Exception
+    ):  # also if the norm takes more than the hidden states, or NaN upsets another reader
         return None
     finally:
         layer.peak = peak
@@ -151,7 +207,11 @@ def _feeder(
 
 
 def _multiplier(
-    layer: Layer, probe: LayerInputs, site: str, held: Mapping[str, Sequence[Any]], output: torch.Tensor
+    layer: Layer,
+    probe: LayerInputs,
+    site: str,
+    held: Mapping[str, Sequence[Any]],
+    output: torch.Tensor,
 ) -> float:
     """m, if adding d to the site's output, with those of all other sites held fixed, adds m times d to the layer's."""
     noise = torch.randn(held[site][0].shape, generator=torch.Generator().manual_seed(0)).to(output)
@@ -177,9 +237,13 @@ def norm_readers(layer: Layer, probe: LayerInputs) -> dict[WeightInfo, list[Weig
         infos = layer.infos.get(norm.name, [])
         if len(infos) != 1 or len(infos[0].shape) != 1:
             continue
-        names = [call.name for call in calls if call.input == norm.output and call.name in layer.infos]
+        names = [
+            call.name for call in calls if call.input == norm.output and call.name in layer.infos
+        ]
         candidates = [info for name in dict.fromkeys(names) for info in layer.infos[name]]
-        readers = [info for info in candidates if info.is_linear and info.shape[1:] == infos[0].shape]
+        readers = [
+            info for info in candidates if info.is_linear and info.shape[1:] == infos[0].shape
+        ]
         readers = [info for info in readers if info.kind != "expert" or info.part != "down"]
         if readers and _absorb_factors(layer, probe, norm.name, readers, output):
             found[infos[0]] = readers
@@ -192,10 +256,20 @@ def _absorb_factors(
 ) -> bool:
     factors = torch.arange(readers[0].shape[1], device=output.device).remainder(3).add(1).exp2()
     module = layer.module.get_submodule(norm)
-    changes = [(module._parameters, name, 1 / factors) for name in ("weight", "bias") if name in module._parameters]
+    changes = [
+        (module._parameters, name, 1 / factors)
+        for name in ("weight", "bias")
+        if name in module._parameters
+    ]
     for info in readers:
         if info not in layer.weights:
-            changes.append((layer.module.get_submodule(layer.inner(str(info.module)))._parameters, "weight", factors))
+            changes.append(
+                (
+                    layer.module.get_submodule(layer.inner(str(info.module)))._parameters,
+                    "weight",
+                    factors,
+                )
+            )
     before, weights = [(owner, name, owner[name]) for owner, name, _ in changes], layer.weights
     layer.weights = weights | {
         info: replace(weights[info], input_factors=factors) for info in readers if info in weights

@@ -27,11 +27,14 @@ class Fp8(Solvable):
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.weights, self.activations) == ("block", "static"):
-            raise UserError("FP8 blocks are served with dynamic activations only. Use quant.activations=dynamic.")
+            raise UserError(
+                "FP8 blocks are served with dynamic activations only. Use quant.activations=dynamic."
+            )
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
         return dict.fromkeys(
-            model_of(store).table.fused_sets, Encoding(FP8, _BLOCKS[self.weights], inputs=self.activations)
+            model_of(store).table.fused_sets,
+            Encoding(FP8, _BLOCKS[self.weights], inputs=self.activations),
         )
 
 

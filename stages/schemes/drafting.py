@@ -26,15 +26,24 @@ def drafting_sets(model: Model, sets: Sets, excluded: Sequence[str]) -> Sets:
     if len(encodings) != 1 or not all(members in sets for members in twins):
         return {}
     (encoding,) = encodings
-    is_read = any(engine.knows(CT, "drafter", form_of(encoding), model.text_type) for engine in ENGINES.values())
+    is_read = any(
+        engine.knows(CT, "drafter", form_of(encoding), model.text_type)
+        for engine in ENGINES.values()
+    )
     if not is_read or encoding.inputs == "static":  # nothing has observed their inputs
         return {}
     found: list[FusedSet] = []
     for layer in layers:
         for members in twins:
-            places = [spot._replace(layer=layer) for info in members if (spot := spot_of(model, info))]
+            places = [
+                spot._replace(layer=layer) for info in members if (spot := spot_of(model, info))
+            ]
             if not all(place in spots for place in places):
                 return {}
             found.append(tuple(spots[place] for place in places))
     names = (name for members in found for info in members for name in (info.name, info.weight))
-    return {} if any(fnmatchcase(name, glob) for name in names for glob in excluded) else dict.fromkeys(found, encoding)
+    return (
+        {}
+        if any(fnmatchcase(name, glob) for name in names for glob in excluded)
+        else dict.fromkeys(found, encoding)
+    )

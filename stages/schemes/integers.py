@@ -51,7 +51,9 @@ def _with_rules(
     if embedding:
         sets[(table.embedding,)] = replace(usual, grid=replace(usual.grid, bits=embedding))
     for rule in rules:
-        matched = [members for members in matching(table, rule.match, "quant.rules") if members in sets]
+        matched = [
+            members for members in matching(table, rule.match, "quant.rules") if members in sets
+        ]
         if not matched:
             raise UserError(
                 f"quant.rules: {rule.match!r} matches only layers that stay float or draft tokens. Remove the rule."
@@ -61,17 +63,24 @@ def _with_rules(
             block = encoding.block if rule.group_size is None else _block(rule.group_size)
             symmetric = encoding.grid.symmetric if rule.symmetric is None else rule.symmetric
             grid = Grid("int", rule.bits or encoding.grid.bits, symmetric)
-            sets[members] = replace(encoding, grid=grid, block=block, negative=encoding.negative and symmetric)
+            sets[members] = replace(
+                encoding, grid=grid, block=block, negative=encoding.negative and symmetric
+            )
     return sets
 
 
-def _in_groups(scheme: WeightOnly | Gptq, sets_with: Callable[[int | None], Sets], store: Store, ctx: Context) -> Sets:
+def _in_groups(
+    scheme: WeightOnly | Gptq, sets_with: Callable[[int | None], Sets], store: Store, ctx: Context
+) -> Sets:
     """`auto` is the largest group that leaves the fewest weights float, and that the stages after this one take."""
     if scheme.group_size != "auto":
         return sets_with(scheme.group_size)
     options = {group: sets_with(group) for group in USUAL_GROUPS}
     excluded = scheme.left_out(store).values()
-    left = {group: weight_count(set(uneven_sets(sets)).difference(*excluded)) for group, sets in options.items()}
+    left = {
+        group: weight_count(set(uneven_sets(sets)).difference(*excluded))
+        for group, sets in options.items()
+    }
     group = ctx.decided(None, *sorted(options, key=left.__getitem__))
     record(store, group_size=group)
     return options[group]
@@ -98,11 +107,15 @@ class WeightOnly(Quantizing):
             raise UserError("quant.rules: zero points, and 5 to 7 bits, need quant=gptq.")
         model = model_of(store)
         usual = Encoding(Grid("int", self.bits), precision=dtype_name(model.dtype))  # type: ignore[arg-type]
-        return _in_groups(self, lambda group: _with_rules(model, usual, group, self.rules), store, ctx)
+        return _in_groups(
+            self, lambda group: _with_rules(model, usual, group, self.rules), store, ctx
+        )
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Quantized]:
         return {
-            m.weight: rounded_like_tensorrt(store[m.weight], each) for members, each in sets.items() for m in members
+            m.weight: rounded_like_tensorrt(store[m.weight], each)
+            for members, each in sets.items()
+            for m in members
         }
 
 
@@ -123,13 +136,17 @@ class Gptq(Rotating):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.symmetric and self.zero_range != "v1":
-            raise UserError("quant.zero_range is for zero points. Leave it out, or set quant.symmetric=false.")
+            raise UserError(
+                "quant.zero_range is for zero points. Leave it out, or set quant.symmetric=false."
+            )
         if self.negative_scales and not self.symmetric:
             raise UserError(
                 "quant.negative_scales=true helps a symmetric grid only. Turn it off, or quant.symmetric on."
             )
         if self.desc_act and self.effort == "round":
-            raise UserError("quant.desc_act=true needs the solver. Turn it off, or raise quant.effort.")
+            raise UserError(
+                "quant.desc_act=true needs the solver. Turn it off, or raise quant.effort."
+            )
 
     @property
     def uses_desc_act(self) -> bool:
@@ -144,11 +161,15 @@ class Gptq(Rotating):
             least_zero=int(self.symmetric or self.zero_range == "v1"),
         )
         sets = _in_groups(
-            self, lambda group: _with_rules(model, usual, group, self.rules, self.head, self.embedding), store, ctx
+            self,
+            lambda group: _with_rules(model, usual, group, self.rules, self.head, self.embedding),
+            store,
+            ctx,
         )
         if self.negative_scales is None and self.effort == "best" and self.bits < 4:
             # They gain the most on a coarse grid, and the kernel that they break has none under 4 bits.
             return {
-                key: replace(each, negative=each.grid.symmetric and each.grid.bits < 4) for key, each in sets.items()
+                key: replace(each, negative=each.grid.symmetric and each.grid.bits < 4)
+                for key, each in sets.items()
             }
         return sets

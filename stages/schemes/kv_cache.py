@@ -34,15 +34,24 @@ class KvCache:
                 f"quantkiln finds no plain KV cache in a {model.model_type}: it has no scales for latent or linear "
                 "attention. Use kv=none."
             )
-        heads, observed = model.spec.kv_heads if self.per_rank else model.table.sizes.kv_heads, observe()
+        heads, observed = (
+            model.spec.kv_heads if self.per_rank else model.table.sizes.kv_heads,
+            observe(),
+        )
 
         def scales(layer: int, which: str, found: Statistics) -> torch.Tensor:
-            kinds = "kv" if grid == INT8 else which  # every engine with an INT8 cache has one scale for both
+            kinds = (
+                "kv" if grid == INT8 else which
+            )  # every engine with an INT8 cache has one scale for both
             shares = heads if self.per_rank else 1
-            peaks = torch.cat([found.absmax("reads", layer, kind).view(shares, -1) for kind in kinds], 1).amax(1)
+            peaks = torch.cat(
+                [found.absmax("reads", layer, kind).view(shares, -1) for kind in kinds], 1
+            ).amax(1)
             return usable_peak(peaks.expand(heads)) / grid.high
 
         KV.set(store, KvScales(grid, self.per_rank))
         for layer in model.table.attention:
             for which in "qkv":
-                store[kv_scale(layer, which)] = Entry([heads], torch.float32, partial(scales, layer, which), observed)
+                store[kv_scale(layer, which)] = Entry(
+                    [heads], torch.float32, partial(scales, layer, which), observed
+                )

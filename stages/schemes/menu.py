@@ -45,7 +45,9 @@ class Unit:
     def is_measured(self) -> bool:
         """Or else nothing tells what an error in it costs."""
         first = self.sets[0][0]
-        return self.keeps_blocks and (first.is_quantized_by_default or first.part in ("embedding", "head"))
+        return self.keeps_blocks and (
+            first.is_quantized_by_default or first.part in ("embedding", "head")
+        )
 
     def fits(self, encoding: Encoding) -> bool:
         length = encoding.length if isinstance(encoding, BlockType) else encoding.group or 1
@@ -60,7 +62,9 @@ class Menu:
     plain: Rotating  # the scheme, as it only rounds
     units: Callable[[Store], list[Unit]]
     encodings: Sequence[Encoding]
-    bytes_of: Callable[[Any, tuple[int, ...], int], int]  # of a weight, given the bytes of one of the model's floats
+    bytes_of: Callable[
+        [Any, tuple[int, ...], int], int
+    ]  # of a weight, given the bytes of one of the model's floats
     keys: Callable[[Choice], dict[str, Any]]
     may_keep_tables_float: bool
 
@@ -72,11 +76,17 @@ class Menu:
 def _integer_units(store: Store) -> list[Unit]:
     table = model_of(store).table
     found: dict[str, list[FusedSet]] = defaultdict(list)
-    tables = [(info,) for info in (table.embedding, table.head) if info and not (info is table.head and is_tied(store))]
+    tables = [
+        (info,)
+        for info in (table.embedding, table.head)
+        if info and not (info is table.head and is_tied(store))
+    ]
     for members in (*table.fused_sets, *tables):
         first = members[0]
         found[
-            f"{first.name.partition('.experts.')[0]}.experts.*" if first.kind == "expert" else first.fused_name
+            f"{first.name.partition('.experts.')[0]}.experts.*"
+            if first.kind == "expert"
+            else first.fused_name
         ].append(members)
     return [Unit(pattern, tuple(sets)) for pattern, sets in found.items()]
 
@@ -89,12 +99,22 @@ def _integer_bytes(encoding: Encoding, shape: tuple[int, ...], float_bytes: int)
 
 def _integer_keys(choice: Choice) -> dict[str, Any]:
     def settings(encoding: Encoding) -> dict[str, Any]:
-        return {"bits": encoding.grid.bits, "group_size": encoding.group or -1, "symmetric": encoding.grid.symmetric}
+        return {
+            "bits": encoding.grid.bits,
+            "group_size": encoding.group or -1,
+            "symmetric": encoding.grid.symmetric,
+        }
 
     chosen = {unit: encoding for unit, encoding in choice.items() if encoding}
     usual = Counter(chosen.values()).most_common(1)[0][0]
-    tables = {unit.weights[0].kind: each.grid.bits for unit, each in chosen.items() if unit.weights[0].layer is None}
-    rules = [{"match": unit.pattern, **settings(each)} for unit, each in chosen.items() if each != usual]
+    tables = {
+        unit.weights[0].kind: each.grid.bits
+        for unit, each in chosen.items()
+        if unit.weights[0].layer is None
+    }
+    rules = [
+        {"match": unit.pattern, **settings(each)} for unit, each in chosen.items() if each != usual
+    ]
     ends = {"head": "head" in tables, "embedding": tables.get("embedding")}
     return {**settings(usual), **ends, "rules": rules}
 

@@ -27,17 +27,24 @@ class PerRank(Encoding):
         return Encoding(**vars(replace(self, block=(1, 0))))
 
 
-def apply_per_rank(scheme: Scheme, sharding: Sharding, store: Store, ctx: Context, observe: Observe) -> None:
+def apply_per_rank(
+    scheme: Scheme, sharding: Sharding, store: Store, ctx: Context, observe: Observe
+) -> None:
     if not isinstance(scheme, Quantizing):
         return
     model, chosen = model_of(store), scheme.chosen(store, ctx)
-    sets = {members: _for_ranks(encoding, model, members[0], sharding) for members, encoding in chosen.items()}
+    sets = {
+        members: _for_ranks(encoding, model, members[0], sharding)
+        for members, encoding in chosen.items()
+    }
     scheme.apply_to(sets, store, ctx, observe)
 
 
 def _for_ranks(encoding: Encoding, model: Model, info: WeightInfo, sharding: Sharding) -> Encoding:
     """Only a layer that is split along its inputs gets more scales."""
-    share = sharding.share(model.spec, info.part, Rank(0, sharding.layout), 1 if encoding.inputs else KERNEL_TILE)
+    share = sharding.share(
+        model.spec, info.part, Rank(0, sharding.layout), 1 if encoding.inputs else KERNEL_TILE
+    )
     if encoding.block != (1, 0) or not share.axis or share.length == share.total:
         return encoding
     return PerRank.of(encoding, share.length)

@@ -83,11 +83,18 @@ class Quantizing(Scheme):
 
     def left_out(self, store: Store) -> dict[str, set[FusedSet]]:
         """What stays float whatever the encoding, by reason."""
-        excluded = {f"quant.exclude {each}": {*self.matching(store, each, "quant.exclude")} for each in self.exclude}
+        excluded = {
+            f"quant.exclude {each}": {*self.matching(store, each, "quant.exclude")}
+            for each in self.exclude
+        }
         model, published = model_of(store), published_experts(store)
         kept = {members for members in model.table.fused_sets if members[0] in published}
         return (
-            {UNLOADABLE: unloadable_experts(model, self.usual_encoding).difference(kept, *excluded.values())}
+            {
+                UNLOADABLE: unloadable_experts(model, self.usual_encoding).difference(
+                    kept, *excluded.values()
+                )
+            }
             | excluded
             | {KEPT: kept}
         )
@@ -113,21 +120,36 @@ class Quantizing(Scheme):
         refuse_rounding_twice(store)
         model, table = model_of(store), model_of(store).table
         if not table.fused_sets:
-            raise UserError(f"quantkiln finds no linear layer to quantize in a {model.model_type}. That is our limit.")
+            raise UserError(
+                f"quantkiln finds no linear layer to quantize in a {model.model_type}. That is our limit."
+            )
         left_out = self.left_out(store)
         excluded = {info for each in left_out.values() for members in each for info in members}
-        sets = {members: each for members, each in self.encodings(store, ctx).items() if members[0] not in excluded}
+        sets = {
+            members: each
+            for members, each in self.encodings(store, ctx).items()
+            if members[0] not in excluded
+        }
         if not sets:
-            raise UserError("quant.exclude leaves nothing to quantize. Narrow it, or use quant=none.")
+            raise UserError(
+                "quant.exclude leaves nothing to quantize. Narrow it, or use quant=none."
+            )
         uneven = misfits(sets, ctx)
-        rules = {rule.match: self.matching(store, rule.match, "quant.rules") for rule in getattr(self, "rules", ())}
+        rules = {
+            rule.match: self.matching(store, rule.match, "quant.rules")
+            for rule in getattr(self, "rules", ())
+        }
         taken = {members: each for members, each in sets.items() if members not in uneven}
         taken |= self._for_drafting(store, taken)
         record_selection(store, rules, left_out, uneven, taken)
         if left_out[UNLOADABLE]:
-            ctx.warn(f"This family's experts, which are most of its weights, stay float: {UNLOADABLE} so.")
+            ctx.warn(
+                f"This family's experts, which are most of its weights, stay float: {UNLOADABLE} so."
+            )
         if is_tied(store) and (table.head,) in sets:
-            ctx.warn("The head was tied to the embedding. Quantized, it is stored beside it, so the output grows.")
+            ctx.warn(
+                "The head was tied to the embedding. Quantized, it is stored beside it, so the output grows."
+            )
         return taken
 
     def _for_drafting(self, store: Store, sets: Sets) -> Sets:
@@ -144,7 +166,9 @@ class Solvable(Quantizing):
 
     def __post_init__(self) -> None:
         if self.effort == "round" and (self.damping != Solvable.damping or self.without):
-            raise UserError("quant.damping and quant.without need the solver. Leave them out, or raise quant.effort.")
+            raise UserError(
+                "quant.damping and quant.without need the solver. Leave them out, or raise quant.effort."
+            )
 
     @property
     def moves_weights(self) -> bool:
@@ -170,7 +194,10 @@ class Solvable(Quantizing):
     def _to_solve(self, sets: Sets) -> Sets:
         """What is no product within the model that transformers runs, such as an embedding, can only be rounded."""
         products = {members: each for members, each in sets.items() if members[0].is_solvable}
-        is_too_fine = all(isinstance(each, BlockType) and each.grid.bits >= THRIFT_BITS for each in products.values())
+        is_too_fine = all(
+            isinstance(each, BlockType) and each.grid.bits >= THRIFT_BITS
+            for each in products.values()
+        )
         if not self.moves_weights or ("thrift" in self.parts and is_too_fine):
             return {}
         return products
@@ -181,7 +208,9 @@ class Solvable(Quantizing):
         others = {members: encoding for members, encoding in sets.items() if members not in solved}
         weights = self._rounded(store, ctx, others)
         if solved:
-            weights |= solved_weights(store, ctx, self._solvers(store, solved), self._method(), bool(aliases))
+            weights |= solved_weights(
+                store, ctx, self._solvers(store, solved), self._method(), bool(aliases)
+            )
         return weights | {name: weights[same] for name, same in aliases.items()}
 
     def _record(self, store: Store, sets: Sets) -> None:
@@ -192,7 +221,9 @@ class Solvable(Quantizing):
             record(store, tokens_per_input=samples.all_tokens / demand.inputs)
         else:
             record(store, solved=False)
-        if self.moves_weights:  # so that the result is scored, even if all of it was too fine to solve
+        if (
+            self.moves_weights
+        ):  # so that the result is scored, even if all of it was too fine to solve
             MEASURED.set(store, True)
 
     def _rounded(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Entry]:
@@ -204,14 +235,18 @@ class Solvable(Quantizing):
             rounding = rounding_for(encoding, self.moves_weights or isinstance(encoding, BlockType))
             to_grid = partial(rounded_for, ctx, rounding=rounding, costs=costs.get(first))
             weights: Sequence[Entry] = [store[member.weight] for member in members]
-            if first.layer is None and len(members) == encoding.block[0] == 1:  # a table is larger than a layer
+            if (
+                first.layer is None and len(members) == encoding.block[0] == 1
+            ):  # a table is larger than a layer
                 weights = [fuse(to_grid(in_row_blocks(weights[0])), first.name)]
             elif order := orders.get(first):
                 reordered = to_grid([order.forth(weight) for weight in weights])
                 weights = [order.back(weight, weight.shape) for weight in reordered]
             else:
                 weights = to_grid(weights)
-            found |= {member.weight: weight for member, weight in zip(members, weights, strict=True)}
+            found |= {
+                member.weight: weight for member, weight in zip(members, weights, strict=True)
+            }
         return found
 
     def _method(self) -> Method:
@@ -222,7 +257,11 @@ class Solvable(Quantizing):
 
         @cache
         def solver_for(encoding: Encoding, guard: float) -> Solver:
-            damping = Damping(self.damping, guard if "guard" in parts else 0.0, CAUTION if "caution" in parts else 0.0)
+            damping = Damping(
+                self.damping,
+                guard if "guard" in parts else 0.0,
+                CAUTION if "caution" in parts else 0.0,
+            )
             return Solver(
                 rounding_for(encoding, "search" in parts),
                 damping,
@@ -269,7 +308,9 @@ def _as_stored(store: Store, sets: Sets) -> tuple[Sets, dict[str, str]]:
     head, embedding = model_of(store).table.head, model_of(store).table.embedding
     if not (head and is_tied(store)) or (head,) in sets or (embedding,) not in sets:
         return sets, {}
-    as_head: Sets = {(head,) if members == (embedding,) else members: each for members, each in sets.items()}
+    as_head: Sets = {
+        (head,) if members == (embedding,) else members: each for members, each in sets.items()
+    }
     return as_head, {embedding.weight: head.weight}
 
 
@@ -287,4 +328,7 @@ def _add_input_scales(store: Store, observed: Work[Statistics]) -> None:
     for infos in model_of(store).table.input_sets:
         if weights := quantized_among(store, infos):
             scale = scale_of(infos, next(iter(weights.values())).encoding)
-            store |= {name: Quantized(w.encoding, w.parts | {"input_scale": scale}) for name, w in weights.items()}
+            store |= {
+                name: Quantized(w.encoding, w.parts | {"input_scale": scale})
+                for name, w in weights.items()
+            }

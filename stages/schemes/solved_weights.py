@@ -22,7 +22,11 @@ from stages.passes.solving import Solved, Solving
 
 
 def solved_weights(
-    store: Store, ctx: Context, solvers: Mapping[FusedSet, Solver], method: Method, is_embedding: bool
+    store: Store,
+    ctx: Context,
+    solvers: Mapping[FusedSet, Solver],
+    method: Method,
+    is_embedding: bool,
 ) -> dict[str, Quantized]:
     """`is_embedding` says that the embedding will take the head's solution."""
     # Only a head that makes up for earlier errors depends on whether it is the embedding.

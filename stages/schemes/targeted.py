@@ -54,7 +54,11 @@ class Targeted(Rotating):
     def named(self, store: Store, pattern: str, key: str) -> Sequence[TargetTensor]:
         """By the target's names or the source's."""
         by_name = _by_name(self.matrices(store), model_of(store).table)
-        names = [pattern] if pattern in by_name else [name for name in by_name if fnmatchcase(name, pattern)]
+        names = (
+            [pattern]
+            if pattern in by_name
+            else [name for name in by_name if fnmatchcase(name, pattern)]
+        )
         if not names:
             example = next(each.name for each in self.matrices(store) if each.layer is not None)
             raise UserError(
@@ -64,7 +68,11 @@ class Targeted(Rotating):
         return list(dict.fromkeys(tensor for name in names for tensor in by_name[name]))
 
     def column_orders(self, store: Store) -> Mapping[WeightInfo, Pick]:
-        moved = (each for each in self.matrices(store) if each.pick and each.pick.axis and each.keeps_blocks)
+        moved = (
+            each
+            for each in self.matrices(store)
+            if each.pick and each.pick.axis and each.keeps_blocks
+        )
         return {info: each.pick for each in moved for info in each.weights if each.pick}
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
@@ -75,7 +83,9 @@ class Targeted(Rotating):
         for tensor in self.matrices(store):
             if (members := tensor.groups[0]) in apart and members in sets:
                 source, encoding = store[tensor.first.weight], wanted.get(tensor)
-                parts = encoding and rounded_for(ctx, [tensor.as_matrix(source)], rounding_for(encoding, search=True))
+                parts = encoding and rounded_for(
+                    ctx, [tensor.as_matrix(source)], rounding_for(encoding, search=True)
+                )
                 found[tensor] = parts or [tensor.forth(source)]
         others = {members: each for members, each in sets.items() if members not in apart}
         return {**super().quantize(store, ctx, others), **restored(found)}
@@ -86,7 +96,9 @@ def fallen_back(
 ) -> tuple[list[TargetTensor], float]:
     """The tensors whose rows did not fit the wanted encoding, and their share of the weights."""
     fallen = [tensor for tensor in wanted if found.get(tensor) != wanted[tensor]]
-    part, whole = (weight_count(group for each in some for group in each.groups) for some in (fallen, wanted))
+    part, whole = (
+        weight_count(group for each in some for group in each.groups) for some in (fallen, wanted)
+    )
     return fallen, part / max(whole, 1)
 
 
@@ -94,7 +106,11 @@ def fallen_back(
 def _by_name(tensors: tuple[TargetTensor, ...], table: Table) -> dict[str, list[TargetTensor]]:
     found: dict[str, list[TargetTensor]] = {}
     for tensor in tensors:
-        own = (name for info in tensor.weights for name in (info.name, table.stored_names.get(info, info.name)))
+        own = (
+            name
+            for info in tensor.weights
+            for name in (info.name, table.stored_names.get(info, info.name))
+        )
         for name in {tensor.name, tensor.name.removesuffix(".weight"), *own}:
             found.setdefault(name, []).append(tensor)
     return found

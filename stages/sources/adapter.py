@@ -17,9 +17,18 @@ from pipeline.lazy import torch
 from stages.sources.weights import finite, open_weights
 
 CONFIG, WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-_PART = re.compile(r"(.+)\.lora_(?:(?:embedding_)?([AB])(?:\.weight)?|B\.(bias)|(magnitude)_vector(?:\.weight)?)")
+_PART = re.compile(
+    r"(.+)\.lora_(?:(?:embedding_)?([AB])(?:\.weight)?|B\.(bias)|(magnitude)_vector(?:\.weight)?)"
+)
 _UNMERGEABLE = ("layer_replication", "alora_invocation_tokens", "use_qalora", "arrow_config")
-_KEEPS_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal")  # values of init_lora_weights
+_KEEPS_THE_BASE = (
+    "true",
+    "false",
+    "none",
+    "gaussian",
+    "eva",
+    "orthogonal",
+)  # values of init_lora_weights
 
 
 @dataclass(frozen=True)
@@ -27,9 +36,13 @@ class Adapter:
     folder: Path
     files: tuple[Path, ...]
     config: Mapping[str, Any]
-    updates: Mapping[str, Mapping[str, Entry]]  # by module: A and B, and perhaps bias and magnitude, in float32
+    updates: Mapping[
+        str, Mapping[str, Entry]
+    ]  # by module: A and B, and perhaps bias and magnitude, in float32
     replacements: Mapping[str, Entry]  # tensors that were trained whole
-    tokens: Mapping[str, tuple[list[int], Entry]]  # by module: the ids whose rows were trained, and those rows
+    tokens: Mapping[
+        str, tuple[list[int], Entry]
+    ]  # by module: the ids whose rows were trained, and those rows
 
     def targets(self, module: str) -> bool:
         """Whether its config gives the module a LoRA, by PEFT's rules."""
@@ -40,21 +53,26 @@ class Adapter:
         if isinstance(wanted, str) or layers in (None, []) or module in (wanted or ()):
             return _names(wanted, module)
         lists = config.get("layers_pattern") or r"[^.]*"
-        index = re.search(rf"(?:^|\.)(?:{lists if isinstance(lists, str) else '|'.join(lists)})\.(\d+)\.", module)
+        index = re.search(
+            rf"(?:^|\.)(?:{lists if isinstance(lists, str) else '|'.join(lists)})\.(\d+)\.", module
+        )
         return _names(wanted, module) and bool(
             index and int(index[1]) in (layers if type(layers) is list else [layers])
         )
 
     def saves(self, module: str) -> bool:
         """Whether its config has the module trained whole, alone or as a part of another."""
-        return any(f".{each}." in f".{module}." for each in self.config.get("modules_to_save") or ())
+        return any(
+            f".{each}." in f".{module}." for each in self.config.get("modules_to_save") or ()
+        )
 
     def scale(self, module: str, rank: int) -> float:
         with reading(self.folder / CONFIG, "Restore the adapter's own file."):
             patterns = (self.config.get("alpha_pattern") or {}).items()
             matches = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
             return float(
-                next(matches, self.config["lora_alpha"]) / (rank**0.5 if self.config.get("use_rslora") else rank)
+                next(matches, self.config["lora_alpha"])
+                / (rank**0.5 if self.config.get("use_rslora") else rank)
             )
 
 
@@ -65,7 +83,10 @@ def _names(patterns: str | list[str] | None, module: str) -> bool:
 
 
 def refuse_mlx_adapter(folder: Path) -> None:
-    if (folder / CONFIG).is_file() and read_json(folder / CONFIG).keys() & {"lora_parameters", "fine_tune_type"}:
+    if (folder / CONFIG).is_file() and read_json(folder / CONFIG).keys() & {
+        "lora_parameters",
+        "fine_tune_type",
+    }:
         raise UserError(
             f"{folder} is an adapter of mlx-lm, and model.adapter merges PEFT's. Merge it with "
             f"`mlx_lm.fuse --model BASE --adapter-path {shlex.quote(str(folder))} --dequantize`, "
@@ -96,14 +117,30 @@ def read_adapter(folder: Path) -> Adapter:
         if match := _PART.fullmatch(name):
             updates[match[1]][match[2] or match[3] or match[4]] = finite(entry, key, torch.float32)
         elif (module := name.removesuffix(".token_adapter.trainable_tokens_delta")) != name:
-            own = [each for end, each in ids.items() if module.endswith(end)] if isinstance(ids, dict) else [ids]
-            tokens |= {module: (own[0], entry)} if own else {}  # or else it is the copy that a tied head has
-        elif ".original_module." not in name:  # the untrained copy of a module that was trained whole
-            replacements[re.sub(r"\.(token_adapter\.)?(base_layer|modules_to_save)\.", ".", name)] = entry
+            own = (
+                [each for end, each in ids.items() if module.endswith(end)]
+                if isinstance(ids, dict)
+                else [ids]
+            )
+            tokens |= (
+                {module: (own[0], entry)} if own else {}
+            )  # or else it is the copy that a tied head has
+        elif (
+            ".original_module." not in name
+        ):  # the untrained copy of a module that was trained whole
+            replacements[
+                re.sub(r"\.(token_adapter\.)?(base_layer|modules_to_save)\.", ".", name)
+            ] = entry
     if halves := [module for module, parts in updates.items() if not {"A", "B"} <= parts.keys()]:
-        raise UserError(f"{weights} lacks lora_A or lora_B for {halves[0]}. Save the adapter again.")
+        raise UserError(
+            f"{weights} lacks lora_A or lora_B for {halves[0]}. Save the adapter again."
+        )
     if ids and not tokens:
-        raise UserError(f"{weights} lacks the trainable tokens that its config names. Save the adapter again.")
+        raise UserError(
+            f"{weights} lacks the trainable tokens that its config names. Save the adapter again."
+        )
     if not updates and not replacements:
-        raise UserError(f"{weights} holds no tensor. Save the adapter again, with all its shards gathered.")
+        raise UserError(
+            f"{weights} holds no tensor. Save the adapter again, with all its shards gathered."
+        )
     return Adapter(folder, (folder / CONFIG, weights), config, dict(updates), replacements, tokens)

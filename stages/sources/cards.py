@@ -26,14 +26,19 @@ def card_facts(card: Path) -> dict[str, Any]:
     with reading(card, "Correct the metadata at the top of the source's model card."):
         top = REGEX_YAML_BLOCK.search(card.read_text("utf-8-sig", errors="replace"))
         given = dict((top and yaml.load(top[2], yaml.BaseLoader)) or {})
-    facts = {key: public_tags(given.get(key)) if key == "tags" else public_value(given.get(key)) for key in _KEYS}
+    facts = {
+        key: public_tags(given.get(key)) if key == "tags" else public_value(given.get(key))
+        for key in _KEYS
+    }
     return {key: value for key, value in facts.items() if value and value != "null"}
 
 
 def public_value(value: Any) -> Any:
     """A word, a link on the web, or a list of those. Anything that may be a path is left out."""
     if isinstance(value, list):
-        return [item for item in value if not isinstance(item, list) and public_value(item) is not None]
+        return [
+            item for item in value if not isinstance(item, list) and public_value(item) is not None
+        ]
     if isinstance(value, str):
         return value if re.fullmatch(r"https?://\S+|[^/\\]*", value) else None
     return None if isinstance(value, dict) else value

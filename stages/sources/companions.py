@@ -18,7 +18,10 @@ TOKENIZER = (
     "tokenizer*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json", "*.model", "*.tiktoken",
     "tekken.json", "chat_template*", "additional_chat_templates/*",
 )  # fmt: skip
-PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json")  # of a model that sees pictures
+PROCESSOR_CONFIGS = (
+    "processor_config.json",
+    "preprocessor_config.json",
+)  # of a model that sees pictures
 IMATRIX = "imatrix.gguf"
 WHOLE_MODELS = ("*.gguf",)  # these need no other file
 WEIGHTS = (
@@ -55,7 +58,10 @@ def companions_in(folder: Path) -> dict[str, Path]:
     """By their names within the folder. A card or a licence that is a link out of it could be anything."""
     files = _files_in(folder)
     papers = [name for name in files if name == CARD or NOTICE.fullmatch(name)]
-    taken = {*read_by_loaders(folder, files), *(name for name in papers if not is_linked_out(name, files[name]))}
+    taken = {
+        *read_by_loaders(folder, files),
+        *(name for name in papers if not is_linked_out(name, files[name])),
+    }
     return {name: path for name, path in files.items() if name in taken}
 
 
@@ -70,7 +76,10 @@ def read_by_loaders(folder: Path, names: Collection[str]) -> list[str]:
     module_files = {f"{inner}/{name}" for inner in modules for name in _OF_A_MODULE}
     configs = [name for name in names if CONFIGS.fullmatch(name)]
     others = [name for name in names if _READ.fullmatch(name) or name in module_files]
-    classes = [*_auto_classes(folder / name for name in {*configs, "config.json"}), *modules.values()]
+    classes = [
+        *_auto_classes(folder / name for name in {*configs, "config.json"}),
+        *modules.values(),
+    ]
     return list(dict.fromkeys([*configs, *others, *_own_code(folder, names, classes)]))
 
 
@@ -95,8 +104,13 @@ def _own_code(folder: Path, names: Collection[str], classes: Iterable[str]) -> l
     for module in modules:  # which grows
         if (file := f"{module}.py") in names and file not in found:
             code = (folder / file).read_text("utf-8", errors="replace")
-            found += [file, *(name for name in names if f'"{name}"' in code and matches(name, TOKENIZER))]
-            for source, members in re.findall(r"^\s*from \.(\w*) import ([\w, ]*)", code, re.MULTILINE):
+            found += [
+                file,
+                *(name for name in names if f'"{name}"' in code and matches(name, TOKENIZER)),
+            ]
+            for source, members in re.findall(
+                r"^\s*from \.(\w*) import ([\w, ]*)", code, re.MULTILINE
+            ):
                 modules += re.findall(r"\w+", source or members)
     return found
 
@@ -106,7 +120,11 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
     A subfolder with weights is another checkpoint and is left out, unless it is a module of an embedding model.
     """
-    modules = (folder / "modules.json").read_text("utf-8", "replace") if (folder / "modules.json").is_file() else ""
+    modules = (
+        (folder / "modules.json").read_text("utf-8", "replace")
+        if (folder / "modules.json").is_file()
+        else ""
+    )
     found: dict[str, Path] = {}
     for place, folders, files in os.walk(folder):
         inner = Path(place).relative_to(folder)
@@ -114,10 +132,18 @@ def _files_in(folder: Path) -> dict[str, Path]:
         names = [name for name in sorted(files) if not name.startswith(".")]
         is_module = f'"{inner.as_posix()}"' in modules
         if inner == Path():
-            names = [name for name in names if not matches(name.lower(), (*WEIGHTS, *_DESCRIPTIONS))]
-        elif not is_module and any(matches(name.lower(), (*WEIGHTS, "quantkiln.json")) for name in names):
+            names = [
+                name for name in names if not matches(name.lower(), (*WEIGHTS, *_DESCRIPTIONS))
+            ]
+        elif not is_module and any(
+            matches(name.lower(), (*WEIGHTS, "quantkiln.json")) for name in names
+        ):
             folders[:], names = [], []
-        found |= {(inner / name).as_posix(): Path(place, name) for name in names if Path(place, name).is_file()}
+        found |= {
+            (inner / name).as_posix(): Path(place, name)
+            for name in names
+            if Path(place, name).is_file()
+        }
     return found
 
 

@@ -29,7 +29,10 @@ CONFIG = (
 )
 _OTHER_RUNTIMES = ("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "checkpoint-*/*")
 _MODULES = "[0-9]_*/*"  # an embedding model's further ones
-_WEIGHTS = (("model*.safetensors", "rank*.safetensors"), ("pytorch_model*.bin", "model.pt", "*rank*.npz"))
+_WEIGHTS = (
+    ("model*.safetensors", "rank*.safetensors"),
+    ("pytorch_model*.bin", "model.pt", "*rank*.npz"),
+)
 
 
 def local_folder(name: str, key: str) -> Path | None:
@@ -38,13 +41,19 @@ def local_folder(name: str, key: str) -> Path | None:
     if path.is_file() and not matches(path.name.lower(), WHOLE_MODELS):
         raise UserError(f"{key}={name} is a file. Name the folder that holds it.")
     if not path.exists() and not re.fullmatch(HUB_ID, name, re.ASCII):
-        raise UserError(f"{key}={name} does not exist. Check the path; a relative one starts at {Path.cwd()}.")
+        raise UserError(
+            f"{key}={name} does not exist. Check the path; a relative one starts at {Path.cwd()}."
+        )
     return with_its_folder(path) if path.exists() else None
 
 
 def with_its_folder(path: Path) -> Path:
     """A file of ours stands for its output, which has its tokenizer and its manifest."""
-    is_ours = matches(path.name.lower(), WHOLE_MODELS) and path.is_file() and (path.parent / NAME).exists()
+    is_ours = (
+        matches(path.name.lower(), WHOLE_MODELS)
+        and path.is_file()
+        and (path.parent / NAME).exists()
+    )
     return path.parent if is_ours and path.name in Manifest.read(path.parent).files else path
 
 
@@ -91,7 +100,9 @@ def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | Non
         if only:
             with disable_progress_bars():
                 return Path(snapshot_download(name, revision=revision, allow_patterns=list(only)))
-        folder = Path(snapshot_download(name, revision=revision, ignore_patterns=[*WEIGHTS, *_OTHER_RUNTIMES]))
+        folder = Path(
+            snapshot_download(name, revision=revision, ignore_patterns=[*WEIGHTS, *_OTHER_RUNTIMES])
+        )
         index = folder / "model.safetensors.index.json"
         shards = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else []
         for weights in _WEIGHTS:
@@ -100,7 +111,9 @@ def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | Non
             if any(any(folder.glob(pattern)) for pattern in (*weights, *shards)):
                 break
     except GatedRepoError as error:
-        raise UserError(f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`.") from error
+        raise UserError(
+            f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`."
+        ) from error
     except Exception as error:
         raise UserError(
             f"{key}={name} is no folder here, and cannot be fetched from the Hub ({shorten(cause(error), 160)}). "
@@ -134,12 +147,20 @@ class Download:
         return {}
 
     def size_of_companions(self) -> int:
-        return sum(count for name, count in self._files.items() if not matches(name, (*WEIGHTS, *_OTHER_RUNTIMES)))
+        return sum(
+            count
+            for name, count in self._files.items()
+            if not matches(name, (*WEIGHTS, *_OTHER_RUNTIMES))
+        )
 
     def size(self) -> int:
         kinds = (*_WEIGHTS, ("*.safetensors",))  # an index may give its shards any names
-        patterns = next((each for each in kinds if any(matches(name, each) for name in self._files)), ())
-        weights = (count for name, count in self._files.items() if matches(name, (*patterns, _MODULES)))
+        patterns = next(
+            (each for each in kinds if any(matches(name, each) for name in self._files)), ()
+        )
+        weights = (
+            count for name, count in self._files.items() if matches(name, (*patterns, _MODULES))
+        )
         return self.size_of_companions() + sum(weights)
 
 

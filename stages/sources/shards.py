@@ -12,15 +12,24 @@ from pipeline.text import leaves_its_folder
 from stages.sources.weights import open_weights
 
 SAFETENSORS = "model.safetensors"
-_IN_ORDER = (SAFETENSORS, f"{SAFETENSORS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_IN_ORDER = (
+    SAFETENSORS,
+    f"{SAFETENSORS}.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 # What torch.compile, PEFT, DDP, FSDP and activation checkpointing put into names.
-_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|_orig_mod\.)+|_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
+_WRAPPERS = re.compile(
+    r"^(module\.|base_model\.model\.|_orig_mod\.)+|_(orig_mod|(fsdp|checkpoint)_wrapped_module)\."
+)
 
 
 def weight_sets(folder: Path) -> list[Path]:
     """Each whole file or index that the folder has. transformers loads the first."""
     named = read_json(folder / "config.json").get("transformers_weights")
-    is_file = str(named).endswith((".safetensors", ".json", ".bin"))  # or else it keeps transformers out
+    is_file = str(named).endswith(
+        (".safetensors", ".json", ".bin")
+    )  # or else it keeps transformers out
     names = [_inside(str(named), folder / "config.json")] if is_file else _IN_ORDER
     return [folder / name for name in names if (folder / name).exists()]
 
@@ -30,15 +39,22 @@ def weight_files(folder: Path) -> list[Path]:
     first = weight_sets(folder)[:1]
     if not first or first[0].suffix != ".json":
         return first
-    shards = [folder / _inside(name, first[0]) for name in sorted(set(read_json(first[0])["weight_map"].values()))]
+    shards = [
+        folder / _inside(name, first[0])
+        for name in sorted(set(read_json(first[0])["weight_map"].values()))
+    ]
     if missing := [shard for shard in shards if not shard.is_file()]:
-        raise UserError(f"{first[0]} names {missing[0].name}, which is missing. Put that file beside it.")
+        raise UserError(
+            f"{first[0]} names {missing[0].name}, which is missing. Put that file beside it."
+        )
     return [*first, *shards]
 
 
 def _inside(name: str, listing: Path) -> str:
     if leaves_its_folder(name):
-        raise UserError(f"{listing} names {name}, which is outside its folder. Restore the model's own file.")
+        raise UserError(
+            f"{listing} names {name}, which is outside its folder. Restore the model's own file."
+        )
     return name
 
 

@@ -29,7 +29,9 @@ def load_pickle(path: Path) -> dict[str, object]:
     with reading(path, _DAMAGED):
         refuse_pointer(path)
         try:
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            content = torch.load(
+                path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
+            )
         except pickle.UnpicklingError as error:
             raise UserError(
                 f"{path} is damaged, or is a pickle that holds code as well as tensors, which is never run. "
@@ -40,13 +42,20 @@ def load_pickle(path: Path) -> dict[str, object]:
 
 def _open_pickle(path: Path) -> dict[str, Entry]:
     # A file that can be mapped is mapped anew for each tensor, so that its pages are let go with the tensor.
-    load = partial(load_pickle, path) if zipfile.is_zipfile(path) else cache(partial(load_pickle, path))
+    load = (
+        partial(load_pickle, path)
+        if zipfile.is_zipfile(path)
+        else cache(partial(load_pickle, path))
+    )
 
     def read(name: str) -> torch.Tensor:
         return torch.as_tensor(load()[name]).detach()
 
     tensors = {name: value for name, value in load().items() if isinstance(value, torch.Tensor)}
-    return {str(name): Entry(value.shape, value.dtype, partial(read, name)) for name, value in tensors.items()}
+    return {
+        str(name): Entry(value.shape, value.dtype, partial(read, name))
+        for name, value in tensors.items()
+    }
 
 
 def _open_npz(path: Path) -> dict[str, Entry]:
@@ -63,11 +72,19 @@ def _open_npz(path: Path) -> dict[str, Entry]:
             for member in archive.namelist():
                 with archive.open(member) as file:
                     first = numpy.lib.format.read_magic(file) == (1, 0)
-                    header = numpy.lib.format.read_array_header_1_0 if first else numpy.lib.format.read_array_header_2_0
+                    header = (
+                        numpy.lib.format.read_array_header_1_0
+                        if first
+                        else numpy.lib.format.read_array_header_2_0
+                    )
                     shape, _, dtype = header(file)
-                if dtype.kind in "fiub":  # NumPy has no bfloat16 or FP8, and stores those as raw bytes
+                if (
+                    dtype.kind in "fiub"
+                ):  # NumPy has no bfloat16 or FP8, and stores those as raw bytes
                     name = member.removesuffix(".npy")
-                    entries[name] = Entry(shape, torch.from_numpy(numpy.empty(0, dtype)).dtype, partial(read, name))
+                    entries[name] = Entry(
+                        shape, torch.from_numpy(numpy.empty(0, dtype)).dtype, partial(read, name)
+                    )
     return entries
 
 
@@ -99,7 +116,11 @@ class Tensors:
         return entry
 
     def finish(self, ignored: Iterable[str] = ()) -> None:
-        left = [n for n in self.entries if n not in self._taken and not any(fnmatchcase(n, each) for each in ignored)]
+        left = [
+            n
+            for n in self.entries
+            if n not in self._taken and not any(fnmatchcase(n, each) for each in ignored)
+        ]
         if left:
             raise UserError(
                 f"{self.source} holds {listed(left, 'and', limit=4)}, which its config does not explain. "
@@ -109,15 +130,18 @@ class Tensors:
 
 def in_row_blocks(entry: Entry) -> list[Entry]:
     rows = max(1, BLOCK * entry.dtype.itemsize * entry.shape[0] // entry.nbytes)
-    return [entry.narrow(0, first, min(rows, entry.shape[0] - first)) for first in range(0, entry.shape[0], rows)]
+    return [
+        entry.narrow(0, first, min(rows, entry.shape[0] - first))
+        for first in range(0, entry.shape[0], rows)
+    ]
 
 
 def one_of_copies(copies: Sequence[Entry], name: str) -> Entry:
     """The tensor, in blocks of rows, each checked against its copies as it is read."""
-    problem = (
-        f"The copies of {name} differ, though the config says that they are one tensor. Check the config and files."
+    problem = f"The copies of {name} differ, though the config says that they are one tensor. Check the config and files."
+    return concat(
+        [common(blocks, problem) for blocks in zip(*map(in_row_blocks, copies), strict=True)]
     )
-    return concat([common(blocks, problem) for blocks in zip(*map(in_row_blocks, copies), strict=True)])
 
 
 def finite(entry: Entry, name: str, dtype: torch.dtype) -> Entry:
@@ -126,7 +150,9 @@ def finite(entry: Entry, name: str, dtype: torch.dtype) -> Entry:
     def check(value: torch.Tensor) -> torch.Tensor:
         low, high = map(float, torch.aminmax(value if value.is_contiguous() else value.mT))
         if not -float("inf") < low <= high < float("inf"):
-            raise UserError(f"{name} holds NaN or infinity. The checkpoint is damaged: get another copy.")
+            raise UserError(
+                f"{name} holds NaN or infinity. The checkpoint is damaged: get another copy."
+            )
         if max(-low, high) > torch.finfo(dtype).max:
             raise UserError(
                 f"{name} holds {max(-low, high):.6g}, which overflows {dtype_name(dtype)}. Use dtype=bfloat16."

@@ -18,7 +18,9 @@ class FamilyLayout:
 
     engine: ClassVar[str]  # whose layout it is
     model_type: ClassVar[str]  # that the files are read back as
-    head: ClassVar[Literal["optional", "required", "never"]] = "optional"  # a tensor of its own, if it is tied
+    head: ClassVar[Literal["optional", "required", "never"]] = (
+        "optional"  # a tensor of its own, if it is tied
+    )
     ropes: ClassVar[tuple[str, ...]]  # the kinds of RoPE that the engine has for the family
     drafts: ClassVar[bool] = False  # the layers that draft further tokens go in too
 
@@ -47,10 +49,14 @@ class FamilyLayout:
                 f"{model.folder} has no head that predicts tokens, which {self.engine} needs. Use another export."
             )
         if self.head == "never" and not is_tied:
-            raise UserError(f"{self.engine} has no place for a {config.model_type}'s own head. Use another export.")
+            raise UserError(
+                f"{self.engine} has no place for a {config.model_type}'s own head. Use another export."
+            )
         return tuple(target_tensors(self._placed(model, config, is_tied)))
 
-    def _placed(self, model: Model, config: Any, is_tied: bool) -> Iterator[tuple[WeightInfo, Spot, To]]:
+    def _placed(
+        self, model: Model, config: Any, is_tied: bool
+    ) -> Iterator[tuple[WeightInfo, Spot, To]]:
         table, outside, inside = model.table, self.outside(config), self.inside(config)
         leaves_head_out = is_tied and self.head != "required"
         for info in table.weights:
@@ -59,5 +65,7 @@ class FamilyLayout:
                 continue
             if (spot.layer or 0) >= table.sizes.layers and not self.drafts:
                 continue
-            for to in places_of(spot, outside if spot.layer is None else inside) or [self.unlisted(info, spot)]:
+            for to in places_of(spot, outside if spot.layer is None else inside) or [
+                self.unlisted(info, spot)
+            ]:
                 yield info, spot, To(self.full_name(to.name, spot.layer), *to.transforms)

@@ -25,8 +25,16 @@ CONVERTING = (
     "and then use `run recipe=gguf model.path=MODEL export.like=float.gguf`."
 )
 
-HEADS, KV_HEADS, HEAD_SIZE = "attention.head_count", "attention.head_count_kv", "attention.key_length"
-WIDTH, EPSILON, WINDOW = "feed_forward_length", "attention.layer_norm_rms_epsilon", "attention.sliding_window"
+HEADS, KV_HEADS, HEAD_SIZE = (
+    "attention.head_count",
+    "attention.head_count_kv",
+    "attention.key_length",
+)
+WIDTH, EPSILON, WINDOW = (
+    "feed_forward_length",
+    "attention.layer_norm_rms_epsilon",
+    "attention.sliding_window",
+)
 PERIOD, LOCAL_BASE = "attention.sliding_window_pattern", "rope.freq_base_swa"
 DENSE = {
     "block_count": "num_hidden_layers",
@@ -48,14 +56,21 @@ def mlp(module: str, ending: str = "") -> dict[str, str]:
 
 def plus_one(places: Places, but: str = "") -> Places:
     """For norms that multiply by one plus their weight."""
-    norms = {name: to for name, to in places.items() if isinstance(to, str) and to.endswith("norm") and to != but}
+    norms = {
+        name: to
+        for name, to in places.items()
+        if isinstance(to, str) and to.endswith("norm") and to != but
+    }
     return {**places, **{name: To(to, PlusOne()) for name, to in norms.items()}}
 
 
 def paired(config: Any, module: str = "self_attn") -> Places:
     """For a RoPE that turns neighbouring rows of q and k together."""
     heads = {"q": config.num_attention_heads, "k": config.num_key_value_heads}
-    return {f"{module}.{part}_proj": To(f"attn_{part}", rope_pairs(heads[part], head_size(config))) for part in heads}
+    return {
+        f"{module}.{part}_proj": To(f"attn_{part}", rope_pairs(heads[part], head_size(config)))
+        for part in heads
+    }
 
 
 def periodic(settings: Metadata, period: int, usual: str = SLIDING) -> list[str]:
@@ -86,17 +101,25 @@ class GgufLayout(FamilyLayout):
     ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
 
     architecture: ClassVar[str]  # llama.cpp's name
-    marker: ClassVar[str | None] = None  # a key that tells its files from others of the architecture
+    marker: ClassVar[str | None] = (
+        None  # a key that tells its files from others of the architecture
+    )
     keys: ClassVar[Mapping[str, str]] = DENSE  # the config's key for each of the file's
     defaults: ClassVar[Metadata] = {}  # llama.cpp's, for keys that a file lacks
     assumed: ClassVar[Config] = {}
-    inert: ClassVar[tuple[str, ...]] = ()  # config keys that change nothing, or whose effect another key has
+    inert: ClassVar[
+        tuple[str, ...]
+    ] = ()  # config keys that change nothing, or whose effect another key has
     has_head_size: ClassVar[bool] = True  # or else it is the width over the heads
-    unread: ClassVar[tuple[str, ...]] = ()  # globs of tensors that other tools' files hold for nothing
+    unread: ClassVar[
+        tuple[str, ...]
+    ] = ()  # globs of tensors that other tools' files hold for nothing
     tokenizer_model: ClassVar[str | None] = (
         None  # llama.cpp's kind for the family's own, which cuts text at line breaks
     )
-    shown_tokens: ClassVar[tuple[str, ...]] = ()  # special ones that a server must print, as it parses them
+    shown_tokens: ClassVar[
+        tuple[str, ...]
+    ] = ()  # special ones that a server must print, as it parses them
 
     def outside(self, config: Any) -> Places:
         return {"embedding": "token_embd", "norm": "output_norm", "head": "output"}
@@ -113,8 +136,15 @@ class GgufLayout(FamilyLayout):
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
         """Keys within the architecture's, and under the names of `gguf_rope.TENSORS` a factor on each wavelength."""
-        found = {key: vars(config).get(config.attribute_map.get(name, name)) or 0 for key, name in self.keys.items()}
-        found |= {key: float(value) for key, value in found.items() if key.endswith(("epsilon", "scale", "capping"))}
+        found = {
+            key: vars(config).get(config.attribute_map.get(name, name)) or 0
+            for key, name in self.keys.items()
+        }
+        found |= {
+            key: float(value)
+            for key, value in found.items()
+            if key.endswith(("epsilon", "scale", "capping"))
+        }
         sizes = dict.fromkeys((HEAD_SIZE, "attention.value_length"), head_size(config))
         return found | sizes | self.rope_settings(config)
 
@@ -123,23 +153,37 @@ class GgufLayout(FamilyLayout):
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         """The reverse: that with which transformers computes what llama.cpp does."""
-        size = settings[HEAD_SIZE] if self.has_head_size else settings["embedding_length"] // settings[HEADS]
+        size = (
+            settings[HEAD_SIZE]
+            if self.has_head_size
+            else settings["embedding_length"] // settings[HEADS]
+        )
         found = {name: settings[key] for key, name in self.keys.items()}
-        return {**found, "head_dim": size, "rope_parameters": gguf_rope.parameters_for(settings), **self.assumed}
+        return {
+            **found,
+            "head_dim": size,
+            "rope_parameters": gguf_rope.parameters_for(settings),
+            **self.assumed,
+        }
 
 
 class WindowedGguf(GgufLayout):
     """Every so many layers, one sees the whole text. The others slide, with a RoPE of their own that is not scaled."""
 
     def rope_settings(self, config: Any) -> Metadata:
-        local = gguf_rope.settings_for(config, head_size(config), ("default",), SLIDING)["rope.freq_base"]
+        local = gguf_rope.settings_for(config, head_size(config), ("default",), SLIDING)[
+            "rope.freq_base"
+        ]
         own = gguf_rope.settings_for(config, head_size(config), self.ropes, FULL)
         window = config.sliding_window if SLIDING in config.layer_types else 0
         return own | {WINDOW: window, PERIOD: period_of(config), LOCAL_BASE: local}
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         config = super().config(settings, shapes)
-        local = {"rope_type": "default", "rope_theta": settings.get(LOCAL_BASE, settings["rope.freq_base"])}
+        local = {
+            "rope_type": "default",
+            "rope_theta": settings.get(LOCAL_BASE, settings["rope.freq_base"]),
+        }
         return config | {
             "sliding_window": settings[WINDOW] or settings["context_length"],
             "layer_types": periodic(settings, settings[PERIOD] if settings[WINDOW] else 1),
@@ -159,7 +203,10 @@ class HybridGguf(GgufLayout):
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         heads = settings[KV_HEADS]
         layers = [FULL if each else self.other for each in heads]
-        return super().config(settings, shapes) | {"num_key_value_heads": max(heads), "layer_types": layers}
+        return super().config(settings, shapes) | {
+            "num_key_value_heads": max(heads),
+            "layer_types": layers,
+        }
 
 
 def mamba(module: str, kernel: int, groups: int) -> Places:

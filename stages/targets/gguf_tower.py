@@ -20,7 +20,9 @@ _GELU = ("gelu", "gelu_pytorch_tanh", "gelu_new")
 def in_blocks(module: str, places: Places) -> Places:
     each = {name: To(to) if isinstance(to, str) else to for name, to in places.items()}
     return {
-        f"{module}.#.{name}": To(f"v.blk.#.{to.name}", *to.transforms) for name, to in each.items() if type(to) is To
+        f"{module}.#.{name}": To(f"v.blk.#.{to.name}", *to.transforms)
+        for name, to in each.items()
+        if type(to) is To
     }
 
 
@@ -28,7 +30,9 @@ class GgufTower:
     """In `places`, # stands for the number of a block."""
 
     projector: ClassVar[str]
-    in_float32: ClassVar[tuple[str, ...]] = ("_embd",)  # parts of the names of tensors that llama.cpp takes only so
+    in_float32: ClassVar[tuple[str, ...]] = (
+        "_embd",
+    )  # parts of the names of tensors that llama.cpp takes only so
 
     def __init__(self, model: Model, processor: dict[str, Any]) -> None:
         self.model, self.processor, self.config = model, processor, model.live_config()
@@ -77,7 +81,9 @@ class GgufTower:
         refuse(
             f"llama.cpp would run this vision tower with {key}={value}, and the model has {own}. "
             "To write the language model alone, use export.vision=false."
-            for key, (own, value) in (self.assumed() | {"hidden_act": (vision.hidden_act, activation)}).items()
+            for key, (own, value) in (
+                self.assumed() | {"hidden_act": (vision.hidden_act, activation)}
+            ).items()
             if own != value and not (own in _GELU and value == "gelu")
         )
         settings = self.settings() | {
@@ -85,7 +91,10 @@ class GgufTower:
             "embedding_length": vision.hidden_size,
             "feed_forward_length": vision.intermediate_size,
             "projection_dim": self.model.table.sizes.hidden,
-            **{key: [float(each) for each in self.processor[key]] for key in ("image_mean", "image_std")},
+            **{
+                key: [float(each) for each in self.processor[key]]
+                for key in ("image_mean", "image_std")
+            },
         }
         return {
             "general.architecture": "clip",
@@ -100,9 +109,18 @@ class GgufTower:
 class SiglipTowerGguf(GgufTower):
     def places(self) -> Places:
         # llama.cpp takes an MLP that is as wide as the tower for one of its own old files, which had the names swapped.
-        up, down = ("down", "up") if self.vision.intermediate_size == self.vision.hidden_size else ("up", "down")
+        up, down = (
+            ("down", "up")
+            if self.vision.intermediate_size == self.vision.hidden_size
+            else ("up", "down")
+        )
         block = {f"self_attn.{part}_proj": f"attn_{part}" for part in ("q", "k", "v", "out")}
-        block |= {"layer_norm1": "ln1", "layer_norm2": "ln2", "mlp.fc1": f"ffn_{up}", "mlp.fc2": f"ffn_{down}"}
+        block |= {
+            "layer_norm1": "ln1",
+            "layer_norm2": "ln2",
+            "mlp.fc1": f"ffn_{up}",
+            "mlp.fc2": f"ffn_{down}",
+        }
         return {
             **in_blocks("encoder.layers", block),
             "embeddings.patch_embedding": "v.patch_embd",

@@ -43,7 +43,9 @@ class Spot(NamedTuple):
 class TargetTensor:
     name: str
     layer: int | None
-    groups: tuple[FusedSet, ...]  # the weights that it holds: one group of them, or one for each expert
+    groups: tuple[
+        FusedSet, ...
+    ]  # the weights that it holds: one group of them, or one for each expert
     is_stacked: bool
     transforms: tuple[Transform, ...]
 
@@ -70,7 +72,9 @@ class TargetTensor:
     @property
     def keeps_blocks(self) -> bool:
         """Whether its weights can be quantized as they are in the store."""
-        return len(self.first.shape) == 2 and all(transform.keeps_blocks for transform in self.transforms)
+        return len(self.first.shape) == 2 and all(
+            transform.keeps_blocks for transform in self.transforms
+        )
 
     @property
     def pick(self) -> Pick | None:
@@ -85,7 +89,9 @@ class TargetTensor:
         if isinstance(source, Rearranged) and self.name in source.tensors:
             return source.tensors[self.name][0]
         if isinstance(source, Quantized) and not self.keeps_blocks:
-            raise UserError(f"{self.name} is a quantized layer, transposed. Start from the float model.")
+            raise UserError(
+                f"{self.name} is a quantized layer, transposed. Start from the float model."
+            )
         return reduce(lambda entry, transform: transform.forth(entry), self.transforms, source)
 
     def as_matrix(self, source: Entry) -> Entry:
@@ -93,7 +99,10 @@ class TargetTensor:
 
     def parts(self, store: Mapping[str, Entry]) -> list[Entry]:
         """One for each group."""
-        return [self.forth(fuse([store[info.weight] for info in group], self.name)) for group in self.groups]
+        return [
+            self.forth(fuse([store[info.weight] for info in group], self.name))
+            for group in self.groups
+        ]
 
     def pieces(self, matrix: Entry) -> list[Entry]:
         """A table is larger than a layer, so it is handled in runs of rows."""
@@ -101,15 +110,24 @@ class TargetTensor:
 
     def matrices_in(self, packed: Entry) -> list[Entry]:
         """Each group's rows of a tensor that is laid out as this one, but for its last axis."""
-        return [each.reshape(math.prod(each.shape[:-1]), each.shape[-1]) for each in self._of_groups(packed)]
+        return [
+            each.reshape(math.prod(each.shape[:-1]), each.shape[-1])
+            for each in self._of_groups(packed)
+        ]
 
     def floats_in(self, stored: Entry) -> list[Entry]:
         """The reverse of joining its `parts`."""
-        parts = (concat(self.pieces(each.reshape(*self.shapes[-1]))) for each in self._of_groups(stored))
+        parts = (
+            concat(self.pieces(each.reshape(*self.shapes[-1]))) for each in self._of_groups(stored)
+        )
         return [finite(part, self.name, stored.dtype) for part in parts]
 
     def _of_groups(self, stored: Entry) -> list[Entry]:
-        return [stored.narrow(0, index, 1) for index in range(len(self.groups))] if self.is_stacked else [stored]
+        return (
+            [stored.narrow(0, index, 1) for index in range(len(self.groups))]
+            if self.is_stacked
+            else [stored]
+        )
 
 
 def weights_in(layout: Iterable[TargetTensor]) -> list[str]:
@@ -125,10 +143,14 @@ def spot_of(model: Model, info: WeightInfo) -> Spot | None:
     expert = re.search(r"(?<=experts\.)(\d+)\.", info.weight)
     name = info.weight[: expert.start()] + info.weight[expert.end() :] if expert else info.weight
     if found := re.search(r"\bmtp\.(?:layers\.(\d+)\.)?(.+)", name):
-        return Spot(table.sizes.layers + int(found[1] or 0), found[2], int(expert[1]) if expert else None)
+        return Spot(
+            table.sizes.layers + int(found[1] or 0), found[2], int(expert[1]) if expert else None
+        )
     if found := re.fullmatch(rf"{layers}\.(\d+)\.(.+)", name):
         is_unused = int(found[1]) < table.sizes.layers and info.layer is None
-        return None if is_unused else Spot(int(found[1]), found[2], int(expert[1]) if expert else None)
+        return (
+            None if is_unused else Spot(int(found[1]), found[2], int(expert[1]) if expert else None)
+        )
     root = layers.removesuffix("layers")
     return Spot(None, name.removeprefix(root)) if name.startswith(root) else None
 
@@ -166,7 +188,9 @@ def restored(found: Mapping[TargetTensor, Sequence[Entry]]) -> dict[str, Entry]:
         sharing[tensor.groups].append(tensor)
     weights: dict[str, Entry] = {}
     for groups, tensors in sharing.items():
-        wholes = [_whole({each: found[each][index] for each in tensors}) for index in range(len(groups))]
+        wholes = [
+            _whole({each: found[each][index] for each in tensors}) for index in range(len(groups))
+        ]
         weights |= StoredTensor(tensors[0].name, groups).cut(wholes)
     return weights
 
@@ -179,13 +203,17 @@ def _whole(parts: Mapping[TargetTensor, Entry]) -> Entry:
         tensor: Entry(part.shape, part.dtype, lambda value: value, part).reshape(*tensor.shapes[-1])
         for tensor, part in parts.items()
     }
-    return Rearranged(_joined(floats), {tensor.name: (part, tensor.as_matrix) for tensor, part in parts.items()})
+    return Rearranged(
+        _joined(floats), {tensor.name: (part, tensor.as_matrix) for tensor, part in parts.items()}
+    )
 
 
 def _joined(parts: Mapping[TargetTensor, Entry]) -> Entry:
     pieces, picks = [], [tensor.pick for tensor in parts if tensor.pick]
     for tensor, part in parts.items():
-        for transform, shape in [*zip(tensor.transforms, tensor.shapes, strict=False)][bool(tensor.pick) :][::-1]:
+        for transform, shape in [*zip(tensor.transforms, tensor.shapes, strict=False)][
+            bool(tensor.pick) :
+        ][::-1]:
             part = transform.back(part, shape)
         pieces.append(part)
     if not picks:

@@ -27,19 +27,31 @@ def channels_last(name: str, length: int) -> Places:
 
 def period_and_layers(config: Any, usual: str) -> tuple[int, list[str]]:
     """How often a layer sees the whole text, and the layers' types that follow from that."""
-    period = config.layer_types.index(FULL) + 1 if FULL in config.layer_types else config.num_hidden_layers + 1
-    return period, [usual if (layer + 1) % period else FULL for layer in range(config.num_hidden_layers)]
+    period = (
+        config.layer_types.index(FULL) + 1
+        if FULL in config.layer_types
+        else config.num_hidden_layers + 1
+    )
+    return period, [
+        usual if (layer + 1) % period else FULL for layer in range(config.num_hidden_layers)
+    ]
 
 
 class MlxLayout(FamilyLayout):
     engine = "mlx-lm"
     ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "llama3", "yarn")
 
-    wrapper: ClassVar[str | None] = None  # the model_type that mlx-lm has it under, with the prefix language_model
+    wrapper: ClassVar[str | None] = (
+        None  # the model_type that mlx-lm has it under, with the prefix language_model
+    )
     layers: ClassVar[str] = "model.layers"
     has_partial_rope: ClassVar[bool] = False
-    rope_keys: ClassVar[str] = "flat"  # it reads rope_theta and its kin, the "nested" rope_parameters, or "either"
-    reads: ClassVar[str] = ""  # the keys that it obeys as transformers does, besides the sizes that all families have
+    rope_keys: ClassVar[str] = (
+        "flat"  # it reads rope_theta and its kin, the "nested" rope_parameters, or "either"
+    )
+    reads: ClassVar[str] = (
+        ""  # the keys that it obeys as transformers does, besides the sizes that all families have
+    )
 
     def outside(self, config: Any) -> Places:
         return {"embedding": "model.embed_tokens", "head": "lm_head"}
@@ -65,4 +77,6 @@ class MlxLayout(FamilyLayout):
 
 class EvenHeadsMlx(MlxLayout):
     def assumed(self, config: Any) -> Config:
-        return super().assumed(config) | {"head_dim": config.hidden_size // config.num_attention_heads}
+        return super().assumed(config) | {
+            "head_dim": config.hidden_size // config.num_attention_heads
+        }

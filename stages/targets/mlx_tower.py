@@ -22,7 +22,9 @@ Assumed = dict[str, tuple[Any, Any]]
 
 
 class MlxTower:
-    renames: ClassVar[dict[str, str]] = {}  # from a pattern at the start of a name, after `model.`, to mlx-vlm's
+    renames: ClassVar[
+        dict[str, str]
+    ] = {}  # from a pattern at the start of a name, after `model.`, to mlx-vlm's
     needs_head: ClassVar[bool] = False  # even where it is the embedding
 
     def __init__(self, model: Model) -> None:
@@ -36,7 +38,9 @@ class MlxTower:
             for pattern, start in self.renames.items():
                 name = re.sub(f"^{pattern}", start, name)
             is_convolution = len(info.shape) > 3
-            placed.append((info, Spot(None, name), To(name, ChannelsLast()) if is_convolution else To(name)))
+            placed.append(
+                (info, Spot(None, name), To(name, ChannelsLast()) if is_convolution else To(name))
+            )
         return target_tensors(placed)
 
     def language_name(self, name: str) -> str:

@@ -43,9 +43,13 @@ class Pick(Transform):
         order = self.order[::group] if self.axis and group else self.order
         if not self.axis:
             parts |= {name: self._of(parts[name], order) for name in entry.encoding.parameters}
-        elif "g_idx" in parts:  # a solver has made its groups of columns that this order puts together
+        elif (
+            "g_idx" in parts
+        ):  # a solver has made its groups of columns that this order puts together
             parts["codes"] = parts["codes"].map(self._checked, parts.pop("g_idx"), parts["scales"])
-        elif self.order == tuple(first - first % group + each for first in order for each in range(group)):
+        elif self.order == tuple(
+            first - first % group + each for first in order for each in range(group)
+        ):
             groups = tuple(first // group for first in order)
             parts |= {name: self._of(parts[name], groups) for name in entry.encoding.parameters}
         else:
@@ -62,10 +66,16 @@ class Pick(Transform):
 
     def _of(self, entry: Entry, order: tuple[int, ...]) -> Entry:
         shape = (*entry.shape[: self.axis], len(order), *entry.shape[self.axis + 1 :])
-        return entry.map(lambda value: value.index_select(self.axis, torch.tensor(order)), shape=shape)
+        return entry.map(
+            lambda value: value.index_select(self.axis, torch.tensor(order)), shape=shape
+        )
 
-    def _checked(self, codes: torch.Tensor, groups: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        if (torch.arange(scales.shape[1]) != groups[list(self.order)].view(scales.shape[1], -1).T).any():
+    def _checked(
+        self, codes: torch.Tensor, groups: torch.Tensor, scales: torch.Tensor
+    ) -> torch.Tensor:
+        if (
+            torch.arange(scales.shape[1]) != groups[list(self.order)].view(scales.shape[1], -1).T
+        ).any():
             raise UserError(_TORN)
         return codes
 
@@ -75,13 +85,17 @@ _TORN = "This export reorders a layer's inputs, which would tear its groups apar
 
 def regrouped(outer: int, inner: int, length: int = 1, start: int = 0) -> tuple[int, ...]:
     """An order for `outer` groups of `inner` runs of `length`: the first run of each group, then the second, ..."""
-    firsts = (start + (group * inner + run) * length for run in range(inner) for group in range(outer))
+    firsts = (
+        start + (group * inner + run) * length for run in range(inner) for group in range(outer)
+    )
     return tuple(first + each for first in firsts for each in range(length))
 
 
 def rope_pairs(heads: int, size: int) -> Pick:
     """Puts side by side the two rows that RoPE turns together, which transformers has in the halves of a head."""
-    return Pick(tuple(row for head in range(heads) for row in regrouped(2, size // 2, start=head * size)))
+    return Pick(
+        tuple(row for head in range(heads) for row in regrouped(2, size // 2, start=head * size))
+    )
 
 
 @dataclass(frozen=True)
@@ -143,7 +157,12 @@ class Transpose(Transform):
 
     def forth(self, entry: Entry) -> Entry:
         shape = (self.runs * entry.shape[1], entry.shape[0] // self.runs)
-        return Entry(shape, entry.dtype, lambda value: value.unflatten(0, (self.runs, -1)).mT.reshape(shape), entry)
+        return Entry(
+            shape,
+            entry.dtype,
+            lambda value: value.unflatten(0, (self.runs, -1)).mT.reshape(shape),
+            entry,
+        )
 
     def back(self, entry: Entry, shape: Shape) -> Entry:
         return self.forth(entry)

@@ -40,14 +40,20 @@ def with_rotated_values(tensors: Mapping[str, Entry], table: Table) -> Changes:
         size = values.shape[0] // table.sizes.kv_heads
         axes = {output.weight: -1, values.weight: 0, values.bias: 0}
         for name in axes.keys() & table.shapes.keys():
-            changes[name] = tensors[name].map(partial(_rotated_in_runs, size, axes[name]), dtype=torch.float32)
+            changes[name] = tensors[name].map(
+                partial(_rotated_in_runs, size, axes[name]), dtype=torch.float32
+            )
     return changes
 
 
-def with_rotated_stream(tensors: Mapping[str, Entry], model: Model, layout: StreamLayout) -> Changes:
+def with_rotated_stream(
+    tensors: Mapping[str, Entry], model: Model, layout: StreamLayout
+) -> Changes:
     """An RMS norm without gains commutes with a rotation, so its gains go into the layers that read it."""
     # The declared families' norms are plain ones. Telling that of another takes transformers' module.
-    has_one = not model.declaration and adds_one(model.empty().get_submodule(layout.final_norm.removesuffix(".weight")))
+    has_one = not model.declaration and adds_one(
+        model.empty().get_submodule(layout.final_norm.removesuffix(".weight"))
+    )
     folding = _Folding(tensors, model.table, offset=1.0 if has_one else 0.0)
     changes = folding.of_stream(layout.stream, stretch=folding.ones)
     if layout.drafter:
@@ -86,7 +92,9 @@ class _Folding:
         ratios = self._gains(drafter.final_norm).map(_bounded_ratios, models_gains)
         stretch = ratios.map(_normalized)
         state_gains = self._gains(drafter.state_norm).map(torch.mul, models_gains.map(_normalized))
-        joiner = self._along_rows(drafter.joiner, concat([self._gains(drafter.embedding_norm), state_gains]))
+        joiner = self._along_rows(
+            drafter.joiner, concat([self._gains(drafter.embedding_norm), state_gains])
+        )
         return self.of_stream(drafter.stream, stretch) | {
             drafter.joiner: _writing(joiner, stretch),
             drafter.embedding_norm: self._norm_with(self.ones),
@@ -95,7 +103,9 @@ class _Folding:
         }
 
     def _gains(self, norm: str) -> Entry:
-        return self.tensors[norm].map(lambda weight: weight.float() + self.offset, dtype=torch.float32)
+        return self.tensors[norm].map(
+            lambda weight: weight.float() + self.offset, dtype=torch.float32
+        )
 
     def _norm_with(self, gains: Entry) -> Entry:
         return gains.map(lambda values: values - self.offset)
@@ -106,7 +116,9 @@ class _Folding:
         def compute(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
             return _rotated_in_runs(self.table.sizes.hidden, -1, rows.float() * factors)
 
-        is_table = any(info and info.weight == name for info in (self.table.embedding, self.table.head))
+        is_table = any(
+            info and info.weight == name for info in (self.table.embedding, self.table.head)
+        )
         blocks = in_row_blocks(self.tensors[name]) if is_table else [self.tensors[name]]
         return concat([block.map(compute, factors, dtype=torch.float32) for block in blocks])
 

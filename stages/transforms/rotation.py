@@ -48,17 +48,25 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
         return ctx
     kinds = possible_rotations(store)
     if asked != "auto" and asked not in kinds:
-        raise UserError(f"quantkiln cannot rotate {ROTATED[asked]} in a {model.model_type}. Ask for auto instead.")
+        raise UserError(
+            f"quantkiln cannot rotate {ROTATED[asked]} in a {model.model_type}. Ask for auto instead."
+        )
     if asked != "auto":
         kinds = [asked]
     elif "stream" in kinds and (is_tied(store) or has_drafter(store) or model.is_laid_out_by_file):
         kinds.remove("stream")
-    if asked == "auto" and model.is_laid_out_by_file and any(v.bias in store for v, _ in value_pairs(model.table)):
+    if (
+        asked == "auto"
+        and model.is_laid_out_by_file
+        and any(v.bias in store for v, _ in value_pairs(model.table))
+    ):
         return ctx  # the output will have that file's biases, as it will its norms
     if not kinds:
         return ctx
     if done or KV.get(store):
-        raise UserError("A rotation comes after another, or after KV scales. Rotate once, before anything else.")
+        raise UserError(
+            "A rotation comes after another, or after KV scales. Rotate once, before anything else."
+        )
     before, head = store.copy(), model.vocab * model.table.sizes.hidden
     key = ctx.key("rotations", kinds)
 
@@ -67,13 +75,20 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
             if not (part := cached.get("kind")):
                 from stages.passes.sameness import logit_gap
 
-                gaps = ((kind, logit_gap(before, rotated(before, kind, torch.float32), ctx)) for kind in kinds)
-                part = cached.put("kind", {}, next((kind for kind, gap in gaps if gap <= TOLERANCE), None))
+                gaps = (
+                    (kind, logit_gap(before, rotated(before, kind, torch.float32), ctx))
+                    for kind in kinds
+                )
+                part = cached.put(
+                    "kind", {}, next((kind for kind, gap in gaps if gap <= TOLERANCE), None)
+                )
         return cast(str | None, part.notes)
 
     layer = sum(math.prod(info.shape) for info in model.table.by_layer[0])
     cost = placed(ctx, model, 4 * (layer + 2 * head), layer)
-    kind = ctx.decided(Work("rotate", probed, *before.values(), cost=cost, key=key.outline), kinds[0], caveats=())
+    kind = ctx.decided(
+        Work("rotate", probed, *before.values(), cost=cost, key=key.outline), kinds[0], caveats=()
+    )
     if kind != kinds[0]:
         problem = f"Rotating {ROTATED[kinds[0]]} would change what this {model.model_type} computes"
         if asked != "auto":
@@ -94,7 +109,9 @@ def _warn_of_other_parts(layout: StreamLayout, ctx: Context) -> None:
             "answers do not depend on them, but an engine may accept fewer of their drafts."
         )
     if layout.has_tower:
-        ctx.warn("The vision tower is rotated with the stream. No mmproj file of the unrotated model fits this one.")
+        ctx.warn(
+            "The vision tower is rotated with the stream. No mmproj file of the unrotated model fits this one."
+        )
 
 
 def possible_rotations(store: Store) -> list[str]:
@@ -129,7 +146,9 @@ def rotated(store: Store, kind: str, dtype: torch.dtype | None = None) -> Store:
     if kind == "stream" and (layout := stream_layout(model)):
         changes |= with_rotated_stream(dict(store) | changes, model, layout)
     result = store.copy()
-    result.update({name: finite(entry, name, dtype or store[name].dtype) for name, entry in changes.items()})
+    result.update(
+        {name: finite(entry, name, dtype or store[name].dtype) for name, entry in changes.items()}
+    )
     return result
 
 
@@ -143,10 +162,16 @@ def rotation_between(store: Store, source: Store, kinds: Sequence[str | None]) -
     def distance(kind: str | None) -> float:
         other = rotated(source, kind, torch.float32) if kind else source
         pairs = (
-            [each[info.weight].narrow(0, 0, min(256, info.shape[0])).read().float() for each in (store, other)]
+            [
+                each[info.weight].narrow(0, 0, min(256, info.shape[0])).read().float()
+                for each in (store, other)
+            ]
             for info in infos
         )
-        return sum(1 - float(torch.cosine_similarity(own.flatten(), theirs.flatten(), 0)) for own, theirs in pairs)
+        return sum(
+            1 - float(torch.cosine_similarity(own.flatten(), theirs.flatten(), 0))
+            for own, theirs in pairs
+        )
 
     possible = [kind for kind in _foldable(model_of(source)) if kind in kinds]
     return min([None, *possible], key=distance)

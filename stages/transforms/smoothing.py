@@ -33,10 +33,18 @@ def smooth(store: Store, ctx: Context, alpha: float) -> None:
     record(store, smoothed=True)
     found = Work("smooth", checked, observed)
     for layer in range(table.sizes.layers):
-        infos = [info for info in table.by_layer[layer] if info.live and (info.is_linear or len(info.shape) == 1)]
+        infos = [
+            info
+            for info in table.by_layer[layer]
+            if info.live and (info.is_linear or len(info.shape) == 1)
+        ]
         weights = {info.weight: store[info.weight] for info in infos}
-        factors = Work("smooth", partial(_factors, weights, found, layer, alpha), found, *weights.values())
-        store |= {name: entry.map(partial(_scaled, name), factors) for name, entry in weights.items()}
+        factors = Work(
+            "smooth", partial(_factors, weights, found, layer, alpha), found, *weights.values()
+        )
+        store |= {
+            name: entry.map(partial(_scaled, name), factors) for name, entry in weights.items()
+        }
 
 
 def _factors(
@@ -52,9 +60,13 @@ def _factors(
     return factors
 
 
-def _powers_of_two(activations: torch.Tensor, readers: Sequence[Entry], alpha: float) -> torch.Tensor:
+def _powers_of_two(
+    activations: torch.Tensor, readers: Sequence[Entry], alpha: float
+) -> torch.Tensor:
     weights = torch.stack([peak_of(reader.read(), 0) for reader in readers]).amax(0)
-    exponents = alpha * activations.clamp(min=1e-5).log2() - (1 - alpha) * weights.clamp(min=1e-5).log2()
+    exponents = (
+        alpha * activations.clamp(min=1e-5).log2() - (1 - alpha) * weights.clamp(min=1e-5).log2()
+    )
     # A factor on all channels changes nothing; without it, values stay well inside float16's range.
     return (exponents - exponents.median()).round().clamp(-6, 10).exp2()
 
@@ -64,5 +76,7 @@ def _scaled(name: str, value: torch.Tensor, factors: Mapping[str, torch.Tensor])
         return value
     result = value * factors[name].to(value.dtype)
     if not peak_of(result).isfinite():
-        raise UserError("Smoothing makes a weight overflow float16. Use dtype=bfloat16, or a lower alpha.")
+        raise UserError(
+            "Smoothing makes a weight overflow float16. Use dtype=bfloat16, or a lower alpha."
+        )
     return result

@@ -21,10 +21,17 @@ _MLP = re.compile(r"mlp|moe")
 _WRITERS = "o_proj|out_proj|down_proj|w2|output_linear|fc2_latent_proj"
 _WRITER = re.compile(rf"\.({_WRITERS})(\.weight)?$")
 _WRITERS_BIAS = re.compile(rf"\.({_WRITERS})[._]bias$")
-_INNER_READER = re.compile(r"\.(q_b_proj|kv_b_proj)\.")  # its input is no stream, even if it is as wide
+_INNER_READER = re.compile(
+    r"\.(q_b_proj|kv_b_proj)\."
+)  # its input is no stream, even if it is as wide
 
 _TOWER = re.compile(r"model\.(visual|vision_tower|vision_model|multi_modal_projector|connector)\.")
-_DRAFTERS_OWN = ("fc.weight", "pre_fc_norm_embedding.weight", "pre_fc_norm_hidden.weight", "norm.weight")
+_DRAFTERS_OWN = (
+    "fc.weight",
+    "pre_fc_norm_embedding.weight",
+    "pre_fc_norm_hidden.weight",
+    "norm.weight",
+)
 
 Tensors = Mapping[str, WeightInfo]
 """By their names within a layer."""
@@ -34,9 +41,13 @@ Tensors = Mapping[str, WeightInfo]
 class Stream:
     """The names of tensors in the store."""
 
-    readers: dict[str, list[str]] = field(default_factory=dict)  # [..., outputs, hidden], by the norm before them
+    readers: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # [..., outputs, hidden], by the norm before them
     writers: list[str] = field(default_factory=list)  # [..., hidden, inputs]
-    addends: list[str] = field(default_factory=list)  # [..., hidden]: the embedding, and the writers' biases
+    addends: list[str] = field(
+        default_factory=list
+    )  # [..., hidden]: the embedding, and the writers' biases
 
 
 @dataclass(frozen=True)
@@ -79,7 +90,9 @@ def _layout(model: Model) -> StreamLayout:
         if info in (table.embedding, table.head):
             continue
         if spot := spot_of(model, info):
-            layers[spot.layer][spot.name if spot.expert is None else f"{spot.expert}.{spot.name}"] = info
+            layers[spot.layer][
+                spot.name if spot.expert is None else f"{spot.expert}.{spot.name}"
+            ] = info
         else:
             _add_of_tower(stream, info, model)
     outside = layers.pop(None, {})
@@ -90,7 +103,9 @@ def _layout(model: Model) -> StreamLayout:
     for index in range(depth):
         _add_layer(stream, layers.pop(index, {}), hidden)
     drafter = _drafter(layers, depth, hidden) if layers else None
-    return StreamLayout(stream, final_norms[0], drafter, has_tower=any(map(_TOWER.match, table.shapes)))
+    return StreamLayout(
+        stream, final_norms[0], drafter, has_tower=any(map(_TOWER.match, table.shapes))
+    )
 
 
 def _add_of_tower(stream: Stream, info: WeightInfo, model: Model) -> None:
@@ -102,7 +117,9 @@ def _add_of_tower(stream: Stream, info: WeightInfo, model: Model) -> None:
 
 
 def _add_layer(stream: Stream, tensors: Tensors, hidden: int) -> None:
-    norms = {name for name in tensors if "norm" in name and name.count(".") == 1}  # not those inside a block
+    norms = {
+        name for name in tensors if "norm" in name and name.count(".") == 1
+    }  # not those inside a block
     known = next((pair for pair in _LAYER_NORMS if set(pair) == norms), None)
     if known is None:
         raise _UnknownLayout
@@ -125,5 +142,9 @@ def _drafter(layers: Mapping[int | None, Tensors], depth: int, hidden: int) -> D
         raise _UnknownLayout
     stream = Stream()
     for tensors in layers.values():
-        _add_layer(stream, {name: info for name, info in tensors.items() if name not in _DRAFTERS_OWN}, hidden)
+        _add_layer(
+            stream,
+            {name: info for name, info in tensors.items() if name not in _DRAFTERS_OWN},
+            hidden,
+        )
     return Drafter(stream, *(first[name].weight for name in _DRAFTERS_OWN))

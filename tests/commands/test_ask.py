@@ -31,7 +31,9 @@ ROWS = [
 
 def said(text, finish="stop", calls=()):
     calls = [{"function": call | {"arguments": json.dumps(call["arguments"])}} for call in calls]
-    return {"choices": [{"message": {"content": text, "tool_calls": calls}, "finish_reason": finish}]}
+    return {
+        "choices": [{"message": {"content": text, "tool_calls": calls}, "finish_reason": finish}]
+    }
 
 
 REPLIES = {
@@ -48,7 +50,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(request | {"path": self.path, "key": self.headers["Authorization"]})
+        self.server.requests.append(
+            request | {"path": self.path, "key": self.headers["Authorization"]}
+        )
         reply = self.server.replies.get(request["messages"][-1]["content"], said("No idea."))
         reply(self) if callable(reply) else self.reply(reply)
 
@@ -86,16 +90,22 @@ def test_it_counts_the_answers_that_end_loop_and_are_right(server, monkeypatch):
     (result,) = json.loads(succeeds("ask", *server.asking, "--json", "--html", "page.html"))
     assert (result["ended"], result["looped"], result["right"]) == (3 / 4, 1 / 4, 2 / 3)
     assert [answer["right"] for answer in result["answers"]] == [True, False, None, True]
-    sent = {(each["path"], each["model"], each["temperature"], each["key"]) for each in server.requests}
+    sent = {
+        (each["path"], each["model"], each["temperature"], each["key"]) for each in server.requests
+    }
     assert sent == {("/v1/chat/completions", "served", 0, "Bearer secret")}
-    assert [{"type": "function", "function": WEATHER}] in [request.get("tools") for request in server.requests]
+    assert [{"type": "function", "function": WEATHER}] in [
+        request.get("tools") for request in server.requests
+    ]
     page = Path("page.html").read_text()
     assert "&lt;b&gt;paris" in page and "<b>" not in page
 
 
 def test_several_questions_are_asked_at_a_time(server):
     together = threading.Barrier(len(ROWS), timeout=20)
-    server.replies = dict.fromkeys(REPLIES, lambda handler: handler.reply(said(str(together.wait()))))
+    server.replies = dict.fromkeys(
+        REPLIES, lambda handler: handler.reply(said(str(together.wait())))
+    )
     succeeds("ask", *server.asking)
 
 
@@ -140,7 +150,10 @@ def test_what_is_right(expect, reply, is_right):
 def test_a_list_loops_only_if_it_counts_on_for_ever():
     rows = "\n".join(f"{number} times seven is {7 * number}." for number in range(1, 21))
     choices = (said(rows, finish)["choices"][0] for finish in ("stop", "length"))
-    assert [Answer.of(1, Question("", [{"content": ""}]), choice).looped for choice in choices] == [False, True]
+    assert [Answer.of(1, Question("", [{"content": ""}]), choice).looped for choice in choices] == [
+        False,
+        True,
+    ]
 
 
 def test_no_shipped_question_gives_its_answer_away():
@@ -166,12 +179,17 @@ def test_no_shipped_question_gives_its_answer_away():
 )
 def test_a_file_is_read_as_people_write_it(name, text):
     Path(name).write_text(text)
-    assert read_questions(Path(name)) == [Question("q", [{"role": "user", "content": "Sum?"}], expect=Contains("12"))]
+    assert read_questions(Path(name)) == [
+        Question("q", [{"role": "user", "content": "Sum?"}], expect=Contains("12"))
+    ]
 
 
 def test_a_training_example_expects_the_call_that_it_ends_with():
     call = {"type": "function", "function": OSLO | {"arguments": json.dumps(OSLO["arguments"])}}
-    messages = [{"role": "user", "content": "Rain?"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    messages = [
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
     Path("q.jsonl").write_text(json.dumps({"messages": messages, "tools": json.dumps([WEATHER])}))
     (question,) = read_questions(Path("q.jsonl"))
     assert (question.messages, question.expect) == (messages[:1], Calls(ToolCall(**OSLO)))
@@ -190,13 +208,19 @@ def test_a_training_example_expects_the_call_that_it_ends_with():
 )
 def test_a_bad_file_is_refused_before_anything_is_asked(server, text, message):
     Path("q.jsonl").write_text(text)
-    assert message in command("ask", "--url", server.url, "--questions", "q.jsonl").err and not server.requests
+    assert (
+        message in command("ask", "--url", server.url, "--questions", "q.jsonl").err
+        and not server.requests
+    )
 
 
 FAULTS = {
     "slow": (lambda handler: time.sleep(3), "gave no answer in 1 s"),
     "dead": (lambda handler: handler.connection.close(), "does not answer"),
-    "error": (lambda handler: handler.reply({"error": {"message": "no memory"}}, 500), "error 500: no memory"),
+    "error": (
+        lambda handler: handler.reply({"error": {"message": "no memory"}}, 500),
+        "error 500: no memory",
+    ),
     "busy": (lambda handler: handler.reply(b"later", 503), "error 503: later"),
     "empty": (b"", "an empty reply"),
     "page": (b"<html>", "no JSON object"),
@@ -212,7 +236,9 @@ def test_a_fault_is_named_and_the_answers_so_far_are_kept(server, out, fault):
     result = command(*words)
     assert result.code == 1 and message in result.err and "goes on from there" in result.err
     assert json.loads(result.out)[0]["right"] == 1 / 2
-    assert json.loads(succeeds("compare", out, "--json"))[0]["right"] == (1 / 2 if fault == "error" else None)
+    assert json.loads(succeeds("compare", out, "--json"))[0]["right"] == (
+        1 / 2 if fault == "error" else None
+    )
     command(*words, "--save", "chats.jsonl")
     assert not Path("chats.jsonl").exists()
     server.replies, server.requests = REPLIES, []
@@ -228,14 +254,18 @@ def test_another_model_does_not_go_on_from_the_kept_answers(server, out):
 
 
 def test_what_the_engine_cannot_parse_is_a_wrong_answer(server):
-    server.replies["Capital?"] = lambda handler: handler.reply({"error": "Failed to parse input at pos 2: Paris"}, 500)
+    server.replies["Capital?"] = lambda handler: handler.reply(
+        {"error": "Failed to parse input at pos 2: Paris"}, 500
+    )
     (result,) = json.loads(succeeds("ask", *server.asking, "--json"))
     assert (result["ended"], result["right"]) == (2 / 4, 1 / 3)
 
 
 def test_a_server_that_takes_no_tools_answers_the_rest(server):
     server.replies["Rain?"] = lambda handler: handler.reply({"error": "no tools"}, 400)
-    assert "leave out 1 of the questions. The server answered with error 400" in succeeds("ask", *server.asking)
+    assert "leave out 1 of the questions. The server answered with error 400" in succeeds(
+        "ask", *server.asking
+    )
     server.replies = dict.fromkeys(REPLIES, said(""))
     assert "All answers are empty" in command("ask", *server.asking).err
 
@@ -244,10 +274,14 @@ def test_compare_and_the_card_show_the_result_and_no_question(server, out, tiny)
     succeeds("ask", out, *server.asking)
     succeeds("ask", out, "--url", server.url, "--temperature", 1)  # which is no result
     shares = "4", "75% (30-95)", "25% (5-70)", "67% (21-94)"
-    assert " | ".join(shares) in succeeds("compare", out, "--markdown") and shares[3] in succeeds("compare", out)
+    assert " | ".join(shares) in succeeds("compare", out, "--markdown") and shares[3] in succeeds(
+        "compare", out
+    )
     succeeds("verify", out)
     succeeds("package", out, "repo")
-    assert " | ".join(shares) in Path("repo/README.md").read_text() and shares[3] in succeeds("compare", "repo")
+    assert " | ".join(shares) in Path("repo/README.md").read_text() and shares[3] in succeeds(
+        "compare", "repo"
+    )
     succeeds("ask", "repo", *server.asking)
     published = b"".join(path.read_bytes() for path in Path("repo").iterdir())
     assert b"Capital?" not in published and server.url.encode() not in published
@@ -303,10 +337,15 @@ def test_it_starts_an_engine_for_each_output_and_shows_where_they_differ(server,
     write_llama_server(f'echo $$ >> pids; echo "$@" > flags; exec {sys.executable} echo.py "$@"')
     shutil.copytree(out, "worse")
     manifest = Path("worse/quantkiln.json")
-    manifest.write_text(manifest.read_text().replace('"llama_cpp": {', '"llama_cpp": {"flags": "--log-file x",'))
+    manifest.write_text(
+        manifest.read_text().replace('"llama_cpp": {', '"llama_cpp": {"flags": "--log-file x",')
+    )
     told = succeeds("ask", out, "worse", "--engine-path", "bin", "--questions", "own.jsonl")
     assert "Question 1: Capital?\n  out (right): Paris\n  worse (wrong): Lyon" in told
-    assert "--host 127.0.0.1" in Path("flags").read_text() and "--log-file" not in Path("flags").read_text()
+    assert (
+        "--host 127.0.0.1" in Path("flags").read_text()
+        and "--log-file" not in Path("flags").read_text()
+    )
     assert [ends_soon(int(pid)) for pid in Path("pids").read_text().split()] == [True, True]
 
 
@@ -316,7 +355,9 @@ def test_an_engine_that_does_not_start_says_why(out, tiny):
     assert "code 3: error: unknown architecture" in command("ask", out, "--engine-path", "bin").err
     assert (
         "Ollama does not read"
-        in command("ask", run("recipe=fp8", f"model.path={tiny()}", output="fp8"), "--engine", "ollama").err
+        in command(
+            "ask", run("recipe=fp8", f"model.path={tiny()}", output="fp8"), "--engine", "ollama"
+        ).err
     )
 
 

@@ -52,7 +52,9 @@ def test_the_kv_cache_grows_as_transformers_own_does(shrunk, family):
         quantkiln.plan("convert", {"model.path": shrunk(family), "export": "hf"}),
     )
     growing = in_windows = 0
-    for layer in model(IDS[:1, :4] % model.config.vocab_size, use_cache=True).past_key_values.layers:
+    for layer in model(
+        IDS[:1, :4] % model.config.vocab_size, use_cache=True
+    ).past_key_values.layers:
         if getattr(layer, "keys", None) is not None:
             per_token = 2 * (layer.keys[0, :, 0].numel() + layer.values[0, :, 0].numel())
             growing += per_token * (not layer.is_sliding)
@@ -62,25 +64,41 @@ def test_the_kv_cache_grows_as_transformers_own_does(shrunk, family):
 
 
 def test_latent_attention_and_a_quantized_cache(tiny, data):
-    transformers.DeepseekV3Config(num_hidden_layers=2, first_k_dense_replace=2).save_pretrained("latent")
+    transformers.DeepseekV3Config(num_hidden_layers=2, first_k_dense_replace=2).save_pretrained(
+        "latent"
+    )
     # DeepSeek gives 70,272 bytes for the 61 layers.
     assert plan("recipe=fp8", "model.path=latent")["kv_bytes_per_token"] == 2 * 70_272 // 61
-    assert plan("recipe=fp8", "kv=fp8", f"model.path={tiny()}", *data)["kv_bytes_per_token"] == 3 * 2 * 64
+    assert (
+        plan("recipe=fp8", "kv=fp8", f"model.path={tiny()}", *data)["kv_bytes_per_token"]
+        == 3 * 2 * 64
+    )
 
 
 @pytest.mark.parametrize(
     "job",
-    ["recipe=gptq quant.effort=best", "recipe=fit export=gguf budget.kl=0.05", "recipe=fp8 kv=fp8", "recipe=gguf"],
+    [
+        "recipe=gptq quant.effort=best",
+        "recipe=fit export=gguf budget.kl=0.05",
+        "recipe=fp8 kv=fp8",
+        "recipe=gguf",
+    ],
 )
 @pytest.mark.quick("recipe=gguf")
 def test_a_run_takes_no_more_disk_than_its_plan_says(tiny, data, scored, job, monkeypatch):
-    words, peaks, spilled = (*job.split(), f"model.path={tiny()}", *data, *scored, "memory.hidden_gb=0.0001"), [], []
+    words, peaks, spilled = (
+        (*job.split(), f"model.path={tiny()}", *data, *scored, "memory.hidden_gb=0.0001"),
+        [],
+        [],
+    )
     monkeypatch.setattr("pipeline.estimates.SPARE_BYTES", 100_000)
 
     def watched(function):
         def measuring(*arguments):
             result = function(*arguments)
-            peaks.append(sum(path.stat().st_size for path in Path("..").rglob("*") if path.is_file()))
+            peaks.append(
+                sum(path.stat().st_size for path in Path("..").rglob("*") if path.is_file())
+            )
             spilled.append(list(Path().rglob("*.hidden")))
             return result
 
@@ -99,7 +117,9 @@ def test_a_window_holds_no_more_than_the_tokens(window, tokens):
     sizes = {"num_hidden_layers": 1, "max_position_embeddings": 131072, "sliding_window": window}
     transformers.MistralConfig(**sizes).save_pretrained("model")
     total = plan("recipe=fp8", "model.path=model")["bytes"] + tokens * 2 * 1024 * 2
-    assert f": {size(total)} with 8,192 tokens" in succeeds("plan", "recipe=fp8", "model.path=model")
+    assert f": {size(total)} with 8,192 tokens" in succeeds(
+        "plan", "recipe=fp8", "model.path=model"
+    )
 
 
 def test_a_stopped_run_is_not_refused_for_the_room_that_its_cache_takes(tiny, data, monkeypatch):
@@ -113,12 +133,18 @@ def test_a_stopped_run_is_not_refused_for_the_room_that_its_cache_takes(tiny, da
 
 
 def test_a_download_that_does_not_fit_is_refused_before_it_starts(tiny, monkeypatch):
-    sizes = {"model.safetensors": 5e9, "pytorch_model.bin": 5e9, "onnx/model.onnx": 5e9, "figure.png": 1e8}
+    sizes = {
+        "model.safetensors": 5e9,
+        "pytorch_model.bin": 5e9,
+        "onnx/model.onnx": 5e9,
+        "figure.png": 1e8,
+    }
 
     def download(name, dry_run=False, **options):
         assert dry_run or "safetensors" not in str(options)
         files = [
-            SimpleNamespace(filename=name, file_size=int(size), will_download=True) for name, size in sizes.items()
+            SimpleNamespace(filename=name, file_size=int(size), will_download=True)
+            for name, size in sizes.items()
         ]
         return files if dry_run else tiny()
 
@@ -132,7 +158,9 @@ def test_a_plan_for_a_gpu_needs_only_the_config():
     transformers.LlamaConfig(num_hidden_layers=2, dtype="bfloat16").save_pretrained("model")
     job = "recipe=gguf", "model.path=model", "memory.ram_gb=1"
     there, here = (plan(*job, f"device={device}") for device in ("cuda", "cpu"))
-    assert there["gpu_memory"] > here["peak_memory"] > there["peak_memory"] and not here["gpu_memory"]
+    assert (
+        there["gpu_memory"] > here["peak_memory"] > there["peak_memory"] and not here["gpu_memory"]
+    )
     assert ("sees no GPU" in str(there["warnings"])) != torch.cuda.is_available()
 
 
@@ -153,16 +181,24 @@ def test_a_terminal_gets_one_bar(tiny, data):
     ours, theirs = os.openpty()
     words = sys.executable, "-m", "quantkiln", "run", "recipe=gptq", f"model.path={tiny()}", *data
     shown = ""
-    with subprocess.Popen(words, stderr=theirs, stdout=subprocess.DEVNULL, env=os.environ | {"TERM": "xterm"}):
+    with subprocess.Popen(
+        words, stderr=theirs, stdout=subprocess.DEVNULL, env=os.environ | {"TERM": "xterm"}
+    ):
         os.close(theirs)
         with suppress(OSError):  # which ends a terminal's output
             while True:
                 shown += os.read(ours, 4096).decode(errors="replace")
-    assert shown.count("\x1b[?25l") == 1 and re.search(r"solve .*\d:\d\d:\d\d left", shown)  # which hides the cursor
+    assert shown.count("\x1b[?25l") == 1 and re.search(
+        r"solve .*\d:\d\d:\d\d left", shown
+    )  # which hides the cursor
 
 
-def test_an_interrupted_run_says_what_is_kept_and_goes_on_from_there(tiny, data, monkeypatch, request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+def test_an_interrupted_run_says_what_is_kept_and_goes_on_from_there(
+    tiny, data, monkeypatch, request
+):
+    inherited = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a background job ignores the signal
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     job, put = ("recipe=gptq", f"model.path={tiny()}", *data), CachedResult.put
 

@@ -7,7 +7,18 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, command, copied, edit_tensors, manifest, refusal, run, succeeds, write_drafter, write_ids
+from support import (
+    ROOT,
+    command,
+    copied,
+    edit_tensors,
+    manifest,
+    refusal,
+    run,
+    succeeds,
+    write_drafter,
+    write_ids,
+)
 
 from pipeline.options import parameters
 from pipeline.settings import Settings
@@ -90,15 +101,21 @@ def outcome(*words):
     assert "HYDRA_FULL_ERROR" not in result.err, result.err
     if result.code:
         return result.err
-    return [manifest("out")[part] for part in ("files", "commands", "metrics", "warnings", "checkpoints")]
+    return [
+        manifest("out")[part]
+        for part in ("files", "commands", "metrics", "warnings", "checkpoints")
+    ]
 
 
 @pytest.mark.parametrize(
-    "recipe", [pytest.param(each, marks=() if each == "fp8" else pytest.mark.slow) for each in RECIPES]
+    "recipe",
+    [pytest.param(each, marks=() if each == "fp8" else pytest.mark.slow) for each in RECIPES],
 )
 @pytest.mark.further
 def test_no_key_is_ignored_in_silence(tiny, recipe):
-    model = tiny(num_hidden_layers=1, num_key_value_heads=4, intermediate_size=256, dtype=torch.float32)
+    model = tiny(
+        num_hidden_layers=1, num_key_value_heads=4, intermediate_size=256, dtype=torch.float32
+    )
     ids = torch.randint(256, (2, 8, 64), generator=torch.Generator().manual_seed(0))
     write_ids(Path("ids.jsonl"), ids[0]), write_ids(Path("other.jsonl"), ids[1]), write_drafter()
     data = ["data.path=ids.jsonl", "data.samples=4", "data.seq_len=32"]
@@ -110,7 +127,12 @@ def test_no_key_is_ignored_in_silence(tiny, recipe):
         "dbrx_int8kv": ["parallel.tp=2"],
         "kv_scales": ["parallel.tp=2"],
         "redrafter": ["drafter.path=drafter"],
-        "evaluate": ["quant=w8a16", "evaluate.path=ids.jsonl", "evaluate.seq_len=32", "evaluate.samples=4"],
+        "evaluate": [
+            "quant=w8a16",
+            "evaluate.path=ids.jsonl",
+            "evaluate.seq_len=32",
+            "evaluate.samples=4",
+        ],
     }
     job = [f"recipe={recipe}", f"model.path={model}", *extra.get(recipe, [])]
     if set(json.loads(succeeds("plan", *job, "--json"))["work"]) - {"evaluate", "rotate"}:
@@ -119,7 +141,10 @@ def test_no_key_is_ignored_in_silence(tiny, recipe):
     assert isinstance(usual, list), usual
     others = OTHER | {"evaluate.enabled": not manifest("out")["metrics"]}
     for key, value in flattened(compose(parse(job)).job.config).items():
-        if not f"{key}.".startswith(tuple(f"{each}." for each in NO_PART_OF_THE_RESULT)) and "_target_" not in key:
+        if (
+            not f"{key}.".startswith(tuple(f"{each}." for each in NO_PART_OF_THE_RESULT))
+            and "_target_" not in key
+        ):
             other = (
                 others[key]
                 if key in others or isinstance(value, str | list)
@@ -135,16 +160,27 @@ def test_no_key_is_ignored_in_silence(tiny, recipe):
 def test_a_recipes_own_keys_do_not_overrule_a_preset_of_the_command_line(tiny):
     Path("own.yaml").write_text("defaults: [gptq, _self_]\nquant: {bits: 4, group_size: 64}")
     job = "plan", "recipe=own.yaml", f"model.path={tiny()}"
-    assert "quant=w8a16 sets quant.bits=8, and the recipe sets 4" in command(*job, "quant=w8a16").err
+    assert (
+        "quant=w8a16 sets quant.bits=8, and the recipe sets 4" in command(*job, "quant=w8a16").err
+    )
     succeeds(*job, "quant=w8a16", "quant.bits=8"), succeeds(*job, "quant=gptq")
 
 
 def test_converting_to_rank_files_keeps_small_kv_scales(tiny, data):
-    folder = run("recipe=fp8", "quant=fp8_static", "kv=fp8", f"model.path={tiny(num_hidden_layers=1)}", *data)
+    folder = run(
+        "recipe=fp8", "quant=fp8_static", "kv=fp8", f"model.path={tiny(num_hidden_layers=1)}", *data
+    )
     ranks = run("recipe=convert", "export=trtllm", f"model.path={folder}", output="ranks")
-    before = max(load_file(folder / "model.safetensors")[f"model.layers.0.self_attn.{each}_scale"] for each in "kv")
+    before = max(
+        load_file(folder / "model.safetensors")[f"model.layers.0.self_attn.{each}_scale"]
+        for each in "kv"
+    )
     assert (
-        load_file(ranks / "rank0.safetensors")["transformer.layers.0.attention.kv_cache_scaling_factor"] == before < 1
+        load_file(ranks / "rank0.safetensors")[
+            "transformer.layers.0.attention.kv_cache_scaling_factor"
+        ]
+        == before
+        < 1
     )
 
 
@@ -185,8 +221,12 @@ def test_a_layer_that_saw_only_zeros_is_listed_and_gets_a_scale_that_float16_hol
 
     edit_tensors(copied(tiny(num_hidden_layers=1)) / "model.safetensors", silence)
     out = run("recipe=fp8", "quant=fp8_static", "kv=fp8", "model.path=model", *data)
-    assert manifest(out)["notes"]["unseen"] == [f"model.layers.0.self_attn.{each}_proj" for each in "qo"]
+    assert manifest(out)["notes"]["unseen"] == [
+        f"model.layers.0.self_attn.{each}_proj" for each in "qo"
+    ]
     scales = [
-        t for name, t in load_file(out / "model.safetensors").items() if name.endswith(("input_scale", "k_scale"))
+        t
+        for name, t in load_file(out / "model.safetensors").items()
+        if name.endswith(("input_scale", "k_scale"))
     ]
     assert all(scale.half() > 1e-4 for scale in scales)

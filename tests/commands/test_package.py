@@ -33,9 +33,11 @@ SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 def assert_private(folder, *places):
     for path in folder.rglob("*"):
         content = path.read_bytes()
-        assert not [place for place in (Path.home(), Path.cwd().parent, *places) if f"{place}/".encode() in content], (
-            path
-        )
+        assert not [
+            place
+            for place in (Path.home(), Path.cwd().parent, *places)
+            if f"{place}/".encode() in content
+        ], path
         if path.name in ("quantkiln.json", "recipe.yaml", "README.md", "config.json"):
             assert getpass.getuser().encode() not in content, path
 
@@ -48,23 +50,37 @@ def source(tiny, monkeypatch):
     (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\nThe source's card.")
     (folder / "LICENSE").write_text("Its terms.")
     (folder / "training.log").write_text(f"Saved to {Path.home()}/runs")
-    edit_json(folder / "config.json", _name_or_path="/mnt/someone/base", vision_tower="/mnt/models/clip")
+    edit_json(
+        folder / "config.json", _name_or_path="/mnt/someone/base", vision_tower="/mnt/models/clip"
+    )
     return folder
 
 
 @pytest.mark.parametrize(
-    "job", ["recipe=gptq export=compressed_tensors quant.group_size=32", "recipe=fit export=gguf budget.bits=8"]
+    "job",
+    [
+        "recipe=gptq export=compressed_tensors quant.group_size=32",
+        "recipe=fit export=gguf budget.bits=8",
+    ],
 )
 @pytest.mark.quick("recipe=fit export=gguf budget.bits=8")
 def test_a_package_is_private_whole_and_can_be_made_again(source, job):
     name, shown = ("<b>ids|", r"&lt;b&gt;ids\|") if os.name == "posix" else ("&ids", "&amp;ids")
     text = write_ids(Path(f"someone's {name}.jsonl")).absolute()
-    texts = [f"{key}.{each}" for key in ("data", "evaluate") for each in (f"path={text}", "samples=8", "seq_len=64")]
-    output = run(*job.split(), f"model.path={source}", *texts, output=Path("someone/out").absolute())
+    texts = [
+        f"{key}.{each}"
+        for key in ("data", "evaluate")
+        for each in (f"path={text}", "samples=8", "seq_len=64")
+    ]
+    output = run(
+        *job.split(), f"model.path={source}", *texts, output=Path("someone/out").absolute()
+    )
     before = {path: path.read_bytes() for path in output.iterdir()}
     package = Path("package")
     succeeds("package", output, package)
-    assert output / "training.log" not in before and provenance(output)["unneeded"] == ["training.log"]
+    assert output / "training.log" not in before and provenance(output)["unneeded"] == [
+        "training.log"
+    ]
     assert before == {path: path.read_bytes() for path in output.iterdir()}
     assert_private(package, "/mnt")
     assert (package / "LICENSE").read_text() == "Its terms."
@@ -76,11 +92,17 @@ def test_a_package_is_private_whole_and_can_be_made_again(source, job):
     )
     assert f"| user's {shown} | {manifest(output)['metrics']['kl']:.3g} ±" in card.text
     assert f"512 tokens of user's {shown}.jsonl" in card.text
-    assert any(line in card.text for line in ("    vllm serve . ", "    llama-server --model ./base-"))
+    assert any(
+        line in card.text for line in ("    vllm serve . ", "    llama-server --model ./base-")
+    )
     assert manifest(package)["config"]["model"]["revision"] == "0123abc"
     assert "revision: 0123abc" in (package / "recipe.yaml").read_text()
     succeeds("verify", package, "--against", source)
-    places = f"model.path={source}", f"data.path={shutil.copy(text, 'moved.jsonl')}", "evaluate.path=moved.jsonl"
+    places = (
+        f"model.path={source}",
+        f"data.path={shutil.copy(text, 'moved.jsonl')}",
+        "evaluate.path=moved.jsonl",
+    )
     assert "Identical" in succeeds("replay", package, *places)
     again = run(f"recipe={package}/recipe.yaml", *places, output="again")
     (weights,) = [name for name in digests(again) if name.startswith("model.")]
@@ -92,18 +114,49 @@ def test_a_package_is_private_whole_and_can_be_made_again(source, job):
 @pytest.mark.posix("a symbolic link needs a privilege on Windows")
 def test_only_what_a_loader_or_a_licence_needs_is_published(tiny):
     model = copied(tiny(**SMALL))
-    private = ["train.jsonl", "wandb/run/output.log", "training_args.json", "train.py", "vocab_notes.txt", "README.md"]
-    public = {"LICENSE.txt": "terms", "own.py": "from .helper import x", "helper.py": "x = config.own_kind"}
-    for name, text in (dict.fromkeys(private, '{"output_dir": "/srv/client/run1"}') | public).items():
+    private = [
+        "train.jsonl",
+        "wandb/run/output.log",
+        "training_args.json",
+        "train.py",
+        "vocab_notes.txt",
+        "README.md",
+    ]
+    public = {
+        "LICENSE.txt": "terms",
+        "own.py": "from .helper import x",
+        "helper.py": "x = config.own_kind",
+    }
+    for name, text in (
+        dict.fromkeys(private, '{"output_dir": "/srv/client/run1"}') | public
+    ).items():
         (model / name).parent.mkdir(parents=True, exist_ok=True)
         (model / name).write_text(text)
     Path("key").write_text("client")
     (model / "NOTICE").symlink_to(Path("key").absolute())
     labels = {"0": "/sports/tennis", "1": "/arts/music/jazz"}
-    kept = {"id2label": labels, "own_kind": "wide", "own_count": 3, "auto_map": {"AutoModel": "own.Model"}}
-    secrets = {"command": "train.py --data /srv/client/train.jsonl", "log": {"url": "file:///srv/client"}}
-    secrets |= {"gh_token": "client", "run_mode": "train.py --data /srv/client", "log_format": "file:///srv/client"}
-    edit_json(model / "config.json", **kept, **secrets, my_token="client", train_config={"prompt_template": "a client"})
+    kept = {
+        "id2label": labels,
+        "own_kind": "wide",
+        "own_count": 3,
+        "auto_map": {"AutoModel": "own.Model"},
+    }
+    secrets = {
+        "command": "train.py --data /srv/client/train.jsonl",
+        "log": {"url": "file:///srv/client"},
+    }
+    secrets |= {
+        "gh_token": "client",
+        "run_mode": "train.py --data /srv/client",
+        "log_format": "file:///srv/client",
+    }
+    edit_json(
+        model / "config.json",
+        **kept,
+        **secrets,
+        my_token="client",
+        train_config={"prompt_template": "a client"},
+    )
     for name in ("tokenizer_config.json", "generation_config.json"):
         edit_json(model / name, hub_token="client", **secrets)
     converted = run("recipe=convert", "export=hf", f"model.path={model}", output="converted")
@@ -111,13 +164,19 @@ def test_only_what_a_loader_or_a_licence_needs_is_published(tiny):
     told += succeeds("package", run("recipe=fp8", f"model.path={converted}"), "package")
     assert all(name in told for name in (*private, "NOTICE", "config.json: command", "log.url"))
     files = {path.name: path.read_bytes() for path in Path("package").iterdir()}
-    assert not [name for name, content in files.items() if b"client" in content or b"train.jsonl" in content]
-    assert public.keys() <= files.keys() and kept.items() <= read_json("package/config.json").items()
+    assert not [
+        name for name, content in files.items() if b"client" in content or b"train.jsonl" in content
+    ]
+    assert (
+        public.keys() <= files.keys() and kept.items() <= read_json("package/config.json").items()
+    )
     succeeds("verify", "package", "--against", model)
     assert "Identical" in succeeds("replay", "package", f"model.path={converted}")
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gemma4_text", "gpt_neo", "nemotron_h", "qwen3_5", "mistral3"])
+@pytest.mark.parametrize(
+    "family", ["gemma4", "gemma4_text", "gpt_neo", "nemotron_h", "qwen3_5", "mistral3"]
+)
 def test_a_config_as_transformers_saves_it_loses_no_key(family):
     transformers.CONFIG_MAPPING[family]().save_pretrained("model")
     assert Allowed(Path("model"), None).keys("config.json", []) == read_json("model/config.json")
@@ -139,12 +198,19 @@ def test_a_card_is_true_to_what_was_done(shrunk):
     text = read_json(model / "config.json")["text_config"]
     edit_json(model / "config.json", text_config=text | {"query_pre_attn_scalar": text["head_dim"]})
     write_byte_tokenizer(model)
-    (model / "README.md").write_text("---\nlanguage: [no, en]\npipeline_tag: image-text-to-text\n---\n")
+    (model / "README.md").write_text(
+        "---\nlanguage: [no, en]\npipeline_tag: image-text-to-text\n---\n"
+    )
     rotated = run("recipe=rotate", f"model.path={model}", output="rotated")
-    succeeds("package", run("recipe=gguf", "quant.effort=round", f"model.path={rotated}"), "package")
+    succeeds(
+        "package", run("recipe=gguf", "quant.effort=round", f"model.path={rotated}"), "package"
+    )
     card = ModelCard.load("package/README.md")
     assert (card.data.language, card.data.pipeline_tag) == (["no", "en"], "text-generation")
-    assert card.data.base_model == "org/base" and "rotated, so adapters made for the source do not fit" in card.text
+    assert (
+        card.data.base_model == "org/base"
+        and "rotated, so adapters made for the source do not fit" in card.text
+    )
 
 
 def test_a_card_claims_nothing_that_is_not_known(tiny):
@@ -159,7 +225,11 @@ def test_a_card_claims_nothing_that_is_not_known(tiny):
 
 @pytest.mark.parametrize(
     ("words", "library"),
-    [("recipe=fp8", "transformers"), ("recipe=fp8 quant=fp8_static export=fp8", "vllm"), ("recipe=mlx", "mlx")],
+    [
+        ("recipe=fp8", "transformers"),
+        ("recipe=fp8 quant=fp8_static export=fp8", "vllm"),
+        ("recipe=mlx", "mlx"),
+    ],
 )
 def test_a_card_names_a_library_that_loads_it(tiny, data, words, library):
     succeeds("package", run(*words.split(), f"model.path={tiny(**SMALL)}", *data), "package")
@@ -216,4 +286,6 @@ def test_the_whole_way_from_a_sweep_to_a_package():
     tokenizer = transformers.AutoTokenizer.from_pretrained("package")
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    assert "Paris" in tokenizer.decode(pretrained("package").generate(**asked, max_new_tokens=12, do_sample=False)[0])
+    assert "Paris" in tokenizer.decode(
+        pretrained("package").generate(**asked, max_new_tokens=12, do_sample=False)[0]
+    )

@@ -28,15 +28,32 @@ from stages.data.shipped import some_prose
 def test_runs_leave_the_process_as_it_was(tiny, ids_file):
     def state():
         root = logging.getLogger()
-        return os.getcwd(), root.level, list(root.handlers), random.getstate(), torch.get_rng_state().tolist()
+        return (
+            os.getcwd(),
+            root.level,
+            list(root.handlers),
+            random.getstate(),
+            torch.get_rng_state().tolist(),
+        )
 
-    keys = {"model.path": tiny(), "quant.exclude": ["*down_proj"], "quant.effort": "round", "quant.group_size": None}
+    keys = {
+        "model.path": tiny(),
+        "quant.exclude": ["*down_proj"],
+        "quant.effort": "round",
+        "quant.group_size": None,
+    }
     keys |= {"evaluate.path": ids_file, "evaluate.seq_len": 64, "evaluate.samples": 2}
     before = state()
     planned = quantkiln.plan("gptq", keys)
-    first, second = (quantkiln.run("gptq", keys | {"output": name}) for name in ("it's, [one]", Path("two")))
+    first, second = (
+        quantkiln.run("gptq", keys | {"output": name}) for name in ("it's, [one]", Path("two"))
+    )
     assert state() == before
-    assert first.output == Path("it's, [one]").resolve() and first.metrics == second.metrics and first.metrics["kl"] > 0
+    assert (
+        first.output == Path("it's, [one]").resolve()
+        and first.metrics == second.metrics
+        and first.metrics["kl"] > 0
+    )
     assert 0 < first.manifest.files["model.safetensors"].size - planned.bytes < 20_000
     words = (
         "recipe=gptq",
@@ -65,7 +82,9 @@ def test_it_works_inside_another_hydra_application(tiny, monkeypatch):
 
 
 def test_importing_it_brings_no_torch():
-    check = "import sys, quantkiln; quantkiln.run, quantkiln.Result; sys.exit('torch' in sys.modules)"
+    check = (
+        "import sys, quantkiln; quantkiln.run, quantkiln.Result; sys.exit('torch' in sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
@@ -74,13 +93,26 @@ def test_hydras_own_help():
 
 
 @pytest.mark.parametrize(
-    "name", ["a${seed}", pytest.param(r"b\${seed}", marks=pytest.mark.posix("a backslash parts folders")), "c${"]
+    "name",
+    [
+        "a${seed}",
+        pytest.param(r"b\${seed}", marks=pytest.mark.posix("a backslash parts folders")),
+        "c${",
+    ],
 )
 def test_a_path_is_literal(tiny, name):
     shutil.copytree(tiny(), f"{name}.model")
-    assert quantkiln.run("fp8", {"model.path": Path(f"{name}.model"), "output": Path(name)}).output.name == name
+    assert (
+        quantkiln.run(
+            "fp8", {"model.path": Path(f"{name}.model"), "output": Path(name)}
+        ).output.name
+        == name
+    )
     assert "Identical" in succeeds("replay", name, f"model.path={name}.model")
-    assert quantkiln.plan("fp8", {"model.path": tiny(), "output": "text${seed}"}).output.name == "text0"
+    assert (
+        quantkiln.plan("fp8", {"model.path": tiny(), "output": "text${seed}"}).output.name
+        == "text0"
+    )
 
 
 def test_a_program_keeps_its_own_modules_and_is_told_of_a_clash():
@@ -91,13 +123,20 @@ def test_a_program_keeps_its_own_modules_and_is_told_of_a_clash():
     assert f"needs the name pipeline, which {Path('pipeline.py').absolute()} has" in ended.stderr
 
 
-CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because it is so. " * 9}]
+CHAT = [
+    {"role": "user", "content": "Why?"},
+    {"role": "assistant", "content": "Because it is so. " * 9},
+]
 QUICK = {"data.samples": 4, "data.seq_len": 64, "evaluate.enabled": False, "quant.effort": "fast"}
 
 
 def state_of(model):
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    return tensors, (str(model), model.config.to_dict(), [each.training for each in model.modules()])
+    return tensors, (
+        str(model),
+        model.config.to_dict(),
+        [each.training for each in model.modules()],
+    )
 
 
 def assert_unchanged(model, state):
@@ -115,10 +154,15 @@ def test_a_model_and_rows_in_memory_give_the_tensors_of_their_files(tiny):
         ("chats", [{"messages": CHAT}] * 3, [CHAT] * 3),
     ):
         Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        files = quantkiln.run("gptq", QUICK | {"model.path": folder, "data.path": "rows.jsonl", "output": f"f/{name}"})
+        files = quantkiln.run(
+            "gptq", QUICK | {"model.path": folder, "data.path": "rows.jsonl", "output": f"f/{name}"}
+        )
         keys = QUICK | {"output": f"memory/{name}", "cache.enabled": False}
         result = quantkiln.run("gptq", keys, model=model, tokenizer=tokenizer, data=data)
-        assert digests(result.output)["model.safetensors"] == digests(files.output)["model.safetensors"]
+        assert (
+            digests(result.output)["model.safetensors"]
+            == digests(files.output)["model.safetensors"]
+        )
     assert len({digests(each)["model.safetensors"] for each in Path("memory").iterdir()}) == 3
     assert_unchanged(model, state)
 
@@ -126,7 +170,9 @@ def test_a_model_and_rows_in_memory_give_the_tensors_of_their_files(tiny):
 def test_a_peft_model_in_memory_is_merged_as_its_saved_adapter_is(tiny):
     folder = tiny(num_hidden_layers=1, dtype=torch.float32)
     state = state_of(model := write_adapter(folder, modules_to_save=["norm"]))
-    files = quantkiln.run("fp8", {"model.path": folder, "model.adapter": "adapter", "output": "files"})
+    files = quantkiln.run(
+        "fp8", {"model.path": folder, "model.adapter": "adapter", "output": "files"}
+    )
     result = quantkiln.run("fp8", model=model)
     assert digests(result.output)["model.safetensors"] == digests(files.output)["model.safetensors"]
     assert "without tokenizer=" in str(result.warnings)
@@ -154,19 +200,33 @@ def test_what_is_no_model_or_data_is_refused(given, message):
 
 @pytest.mark.posix("a name cannot hold < on Windows")
 def test_a_plan_and_a_result_show_as_tables(tiny, ids_file):
-    keys = {"model.path": tiny(), "evaluate.path": ids_file, "evaluate.seq_len": 64, "output": "<b>"}
+    keys = {
+        "model.path": tiny(),
+        "evaluate.path": ids_file,
+        "evaluate.seq_len": 64,
+        "output": "<b>",
+    }
     plan, result = quantkiln.plan("fp8", keys)._repr_html_(), quantkiln.run("fp8", keys)
-    assert "<td>Disk</td>" in plan and f"<td>{result.metrics['top1']:.1%}</td>" in result._repr_html_()
+    assert (
+        "<td>Disk</td>" in plan and f"<td>{result.metrics['top1']:.1%}</td>" in result._repr_html_()
+    )
     assert "&lt;b&gt;" in plan and "<b>" not in plan + result._repr_html_()
 
 
-@pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"target_parameters": ["experts.down_proj"]}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"use_rslora": True}, {"target_parameters": ["experts.down_proj"]}], ids=str
+)
 def test_a_peft_model_keeps_the_scale_that_it_has_at_the_time(tiny, options):
     model = write_adapter(tiny("mixtral", num_hidden_layers=1), **options)
     usual = model(IDS).logits
     with rescale_adapter_scale(model, 0.25):
-        expected, result = model(IDS).logits, quantkiln.run("convert", {"export": "hf"}, model=model)
-    assert relative(pretrained(result.output)(IDS).logits, expected) < 1e-4 < relative(usual, expected)
+        expected, result = (
+            model(IDS).logits,
+            quantkiln.run("convert", {"export": "hf"}, model=model),
+        )
+    assert (
+        relative(pretrained(result.output)(IDS).logits, expected) < 1e-4 < relative(usual, expected)
+    )
     assert not model.peft_config["default"].alpha_pattern
 
 
@@ -178,15 +238,25 @@ def test_a_temperature_without_do_sample_is_taken(tiny):
 
 
 def test_the_shipped_text_as_a_preset_joins_the_rows_that_are_given(tiny):
-    keys = {"model.path": tiny(num_hidden_layers=1), "data": "mixed", "data.samples": 2, "data.seq_len": 16}
+    keys = {
+        "model.path": tiny(num_hidden_layers=1),
+        "data": "mixed",
+        "data.samples": 2,
+        "data.seq_len": 16,
+    }
     result = quantkiln.run("w8a8", keys | {"evaluate.enabled": False}, data=[some_prose()])
     assert result.manifest.checkpoints["."]["provenance"]["texts"] == ("mixed", "data.jsonl")
 
 
 @contextmanager
 def full_disk():
-    resource = pytest.importorskip("resource", reason="Windows has no limit on a file's size to stand for a full disk")
-    before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource = pytest.importorskip(
+        "resource", reason="Windows has no limit on a file's size to stand for a full disk"
+    )
+    before, handler = (
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
+    )
     resource.setrlimit(resource.RLIMIT_FSIZE, (200, before[1]))
     try:
         yield
@@ -197,10 +267,18 @@ def full_disk():
 
 def test_a_full_disk_is_told_alike_by_all_that_writes(tiny, scored):
     model, output = pretrained(tiny()), run("recipe=fp8", f"model.path={tiny()}", *scored)
-    for given in ({"model": model}, {"data": [some_prose()]}, {"data": Dataset.from_dict({"text": [some_prose()]})}):
+    for given in (
+        {"model": model},
+        {"data": [some_prose()]},
+        {"data": Dataset.from_dict({"text": [some_prose()]})},
+    ):
         with pytest.raises(quantkiln.UserError, match="The disk is full"), full_disk():
             quantkiln.run("fp8", **given)
-    for words in (("package", output, "package"), ("compare", output, "--html", "a.html"), ("copy", "fit")):
+    for words in (
+        ("package", output, "package"),
+        ("compare", output, "--html", "a.html"),
+        ("copy", "fit"),
+    ):
         with full_disk():
             result = command(*words)
         assert "The disk is full" in result.err, words

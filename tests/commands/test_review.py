@@ -32,7 +32,9 @@ def test_a_commit_to_a_parent_or_a_preset_shows_in_the_child(tiny, monkeypatch):
     parent = "defaults: [gptq, override /quant: team, _self_]\nquant: {bits: %d}\n"
     Path("configs/quant/team.yaml").write_text("defaults: [gptq, _self_]\n")
     Path("recipes/parent.yaml").write_text(parent % 4)
-    Path("recipes/child.yaml").write_text(f"defaults: [parent, _self_]\nmodel: {{path: {tiny()}}}\n")
+    Path("recipes/child.yaml").write_text(
+        f"defaults: [parent, _self_]\nmodel: {{path: {tiny()}}}\n"
+    )
     commit()
     Path("recipes/parent.yaml").write_text(parent % 8)
     commit()
@@ -45,31 +47,43 @@ def test_a_commit_to_a_parent_or_a_preset_shows_in_the_child(tiny, monkeypatch):
     }
     assert result["bytes"]["model.safetensors"]["new"] > result["bytes"]["model.safetensors"]["old"]
     assert [
-        command("diff", f"{rev}:recipes/child.yaml", "child", "--exit-code").code for rev in ("HEAD", "HEAD~1", "x")
+        command("diff", f"{rev}:recipes/child.yaml", "child", "--exit-code").code
+        for rev in ("HEAD", "HEAD~1", "x")
     ] == [0, 1, 2]
     Path("configs/quant/team.yaml").write_text("defaults: [gptq, _self_]\ngroup_size: 100\n")
-    assert "The new side is refused: Groups of 100" in succeeds("diff", "HEAD:recipes/child.yaml", "recipes/child.yaml")
+    assert "The new side is refused: Groups of 100" in succeeds(
+        "diff", "HEAD:recipes/child.yaml", "recipes/child.yaml"
+    )
     monkeypatch.chdir("recipes")
     assert not diff("HEAD:recipes/child.yaml", "HEAD:./child.yaml")["different"]
 
 
 def test_a_change_of_layout_reruns_no_calibration(tiny):
     result = diff("dbrx_int8kv", "recipe=dbrx_int8kv parallel.tp=2", f"model.path={tiny()}")
-    assert result["rerun"] == ["shard", "export"] and list(result["bytes"]["rank1.safetensors"]) == ["new"]
+    assert result["rerun"] == ["shard", "export"] and list(
+        result["bytes"]["rank1.safetensors"]
+    ) == ["new"]
 
 
 def test_two_outputs(tiny, scored):
-    edit_tensors(copied(tiny()) / "model.safetensors", lambda tensors: tensors["model.norm.weight"].mul_(2))
+    edit_tensors(
+        copied(tiny()) / "model.safetensors", lambda tensors: tensors["model.norm.weight"].mul_(2)
+    )
     for name, model in (("a", tiny()), ("b", "model")):
         run("recipe=fp8", f"model.path={model}", *scored, output=name)
     result = diff("a", "b")
-    assert result["values"] == ["model.norm.weight"] and result["metrics"]["kl"]["new"] > result["metrics"]["kl"]["old"]
+    assert (
+        result["values"] == ["model.norm.weight"]
+        and result["metrics"]["kl"]["new"] > result["metrics"]["kl"]["old"]
+    )
     assert "No differences" in succeeds("diff", "a", "a", "--exit-code")
 
 
 def test_a_reviewed_recipe_imports_nothing_and_reads_no_variable(monkeypatch):
     monkeypatch.setenv("TOKEN", "secret")
-    Path("planted.py").write_text("open('ran', 'w').close()\nclass Stage:\n    def run(self, store, ctx): ...\n")
+    Path("planted.py").write_text(
+        "open('ran', 'w').close()\nclass Stage:\n    def run(self, store, ctx): ...\n"
+    )
     Path("theirs.yaml").write_text(
         "defaults: [trtllm, _self_]\ndata: {column: '${oc.env:TOKEN}'}\nstages: {x: {_target_: planted.Stage}}\n"
         "hydra: {searchpath: ['pkg://planted']}\n"
@@ -103,12 +117,18 @@ class TestCompare:
     def test_errors_are_paired_and_a_failed_run_is_never_best(self, sweep):
         command("run", *sweep, "quant.bits=2", "evaluate.max_kl=0.001", "output=sweep/failed")
         run(*sweep, "quant.negative_scales=true", output="sweep/negative")
-        failed, negative, plain, *_ = json.loads(succeeds("compare", "sweep", "--json", "--baseline", "sweep/negative"))
+        failed, negative, plain, *_ = json.loads(
+            succeeds("compare", "sweep", "--json", "--baseline", "sweep/negative")
+        )
         assert failed["failed"] and not failed["best"] and failed["bytes"] < plain["bytes"]
         own, other = ([kl for _, kl in each["windows"]] for each in (plain, negative))
         assert plain["kl_error"] == pytest.approx(statistics.stdev(own) / 8**0.5)
-        assert plain["kl_change_error"] == pytest.approx(statistics.stdev(map(operator.sub, own, other)) / 8**0.5)
-        assert plain["kl_change"] == pytest.approx(statistics.mean(own) - statistics.mean(other), rel=1e-3)
+        assert plain["kl_change_error"] == pytest.approx(
+            statistics.stdev(map(operator.sub, own, other)) / 8**0.5
+        )
+        assert plain["kl_change"] == pytest.approx(
+            statistics.mean(own) - statistics.mean(other), rel=1e-3
+        )
         text = succeeds("compare", "sweep", "--markdown", "--baseline", "negative")
         assert text.startswith("| run | ") and "| baseline |" in text and "The frontier: " in text
 
@@ -117,7 +137,11 @@ class TestCompare:
         run("recipe=gguf", *sweep[1:], "quant.type=Q8_0", output=f"sweep/{'long' * 12}")
         run(*sweep, "export=compressed_tensors", output="sweep/resumed")
         text = succeeds("compare", "sweep", "--baseline", "resumed")
-        assert max(map(len, text.splitlines())) <= 100 and "_target_" not in text and "export=GgufFile" in text
+        assert (
+            max(map(len, text.splitlines())) <= 100
+            and "_target_" not in text
+            and "export=GgufFile" in text
+        )
         runs = {each["format"]: each for each in json.loads(succeeds("compare", "sweep", "--json"))}
         assert runs["compressed_tensors"]["resumed"] and " s+ " in text and " s " in text
         worst = manifest(f"sweep/{'long' * 12}")["metrics"] | {"kl": 1.0}
@@ -133,11 +157,22 @@ class TestCompare:
 def test_a_users_text_stays_text(tiny, data):
     values = ["<b>x", "=1+1", "[red]a|b\x1b[0m"]
     for number, value in enumerate(values):
-        run("recipe=fp8", f"model.path={tiny()}", *data, f"data.column='{value}'", output=f"sweep/{number}")
+        run(
+            "recipe=fp8",
+            f"model.path={tiny()}",
+            *data,
+            f"data.column='{value}'",
+            output=f"sweep/{number}",
+        )
     terminal = succeeds("compare", "sweep", "--html", "page.html")
     assert "<b>x" in terminal and "=1+1" in terminal and "[red]a|b\\x1b[0m" in terminal
-    assert "&lt;b&gt;x" in Path("page.html").read_text() and "<b>" not in Path("page.html").read_text()
-    assert [row["data.column"] for row in csv.DictReader(io.StringIO(succeeds("compare", "sweep", "--csv")))][:2] == [
+    assert (
+        "&lt;b&gt;x" in Path("page.html").read_text() and "<b>" not in Path("page.html").read_text()
+    )
+    assert [
+        row["data.column"]
+        for row in csv.DictReader(io.StringIO(succeeds("compare", "sweep", "--csv")))
+    ][:2] == [
         "<b>x",
         "'=1+1",
     ]
@@ -150,36 +185,66 @@ def test_an_edit_to_a_stages_file_is_a_change():
     for folder, body in (("old", "pass"), ("new", "raise SystemExit")):
         Path(folder).mkdir()
         Path(folder, "own.py").write_text(f"class Own: {body}")
-        Path(folder, "mine.yaml").write_text("defaults: [fp8, _self_]\nstages: {own: {_target_: own.Own}}")
+        Path(folder, "mine.yaml").write_text(
+            "defaults: [fp8, _self_]\nstages: {own: {_target_: own.Own}}"
+        )
     result = command("diff", "old/mine.yaml", "new/mine.yaml", "--exit-code", "--json")
     assert result.code == 1 and json.loads(result.out)["stages"] == {"own": "code changed"}
 
 
 def test_noise_is_not_ranked(tiny, scored):
     output = run("recipe=fp8", f"model.path={tiny()}", *scored)
-    for name, kls in {"a": [1, 3, 1, 3], "noisier": [3, 1, 3, 1.4], "worse": [1.1, 3.1, 1.1, 3.11]}.items():
-        metrics = manifest(output)["metrics"] | {"kl": sum(kls) / 4, "windows": [[64, kl] for kl in kls]}
+    for name, kls in {
+        "a": [1, 3, 1, 3],
+        "noisier": [3, 1, 3, 1.4],
+        "worse": [1.1, 3.1, 1.1, 3.11],
+    }.items():
+        metrics = manifest(output)["metrics"] | {
+            "kl": sum(kls) / 4,
+            "windows": [[64, kl] for kl in kls],
+        }
         metrics |= {"kinds": {"ids": metrics | {"kinds": None}}}
         edit_json(copied(output, f"sweep/{name}") / "quantkiln.json", metrics=metrics)
-    assert [each["best"] for each in json.loads(succeeds("compare", "sweep", "--json"))] == [True, True, False]
+    assert [each["best"] for each in json.loads(succeeds("compare", "sweep", "--json"))] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_the_tail_of_the_kl_is_what_transformers_gives(tiny, scored):
-    output = run("recipe=gptq", "quant.effort=round", "export=compressed_tensors", f"model.path={tiny()}", *scored)
+    output = run(
+        "recipe=gptq",
+        "quant.effort=round",
+        "export=compressed_tensors",
+        f"model.path={tiny()}",
+        *scored,
+    )
     p, q = (pretrained(each)(IDS).logits.log_softmax(-1) for each in (tiny(), output))
     kl, metrics = (p.exp() * (p - q)).sum(-1), manifest(output)["metrics"]
-    assert metrics["kl_p99"] == pytest.approx(float(kl.quantile(0.99, interpolation="higher")), rel=0.02)
-    assert [value for _, value in metrics["windows"]] == pytest.approx(kl.mean(1).tolist(), rel=0.02)
+    assert metrics["kl_p99"] == pytest.approx(
+        float(kl.quantile(0.99, interpolation="higher")), rel=0.02
+    )
+    assert [value for _, value in metrics["windows"]] == pytest.approx(
+        kl.mean(1).tolist(), rel=0.02
+    )
 
 
 def test_a_text_with_other_content_or_an_imported_file_is_a_change(tiny, monkeypatch):
     monkeypatch.setattr("sys.path", sys.path.copy())
-    Path("reviewed_stage.py").write_text("import reviewed_helper\nclass Own:\n    def run(self, store, ctx): ...\n")
+    Path("reviewed_stage.py").write_text(
+        "import reviewed_helper\nclass Own:\n    def run(self, store, ctx): ...\n"
+    )
     Path("reviewed_helper.py").write_text("SHARE = 1\n")
-    keys = {"model": {"path": str(tiny())}, "data": {"path": "ids.jsonl", "samples": 2, "seq_len": 64}}
+    keys = {
+        "model": {"path": str(tiny())},
+        "data": {"path": "ids.jsonl", "samples": 2, "seq_len": 64},
+    }
     stages = {"own": {"_target_": "reviewed_stage.Own"}}
     Path("mine.yaml").write_text(
-        json.dumps({"defaults": ["fp8", {"override /kv": "fp8"}, "_self_"], **keys, "stages": stages})
+        json.dumps(
+            {"defaults": ["fp8", {"override /kv": "fp8"}, "_self_"], **keys, "stages": stages}
+        )
     )
     write_ids(Path("ids.jsonl"))
     commit()
@@ -201,10 +266,16 @@ def test_markdown_leads_with_consequences_and_takes_new_and_deleted_recipes(tiny
     Path("old.yaml").rename("new.yaml")
     model = f"model.path={tiny()}"
     lines = succeeds("diff", "gptq", "gptq quant.bits=3", model, "--markdown").splitlines()
-    assert [line.split(":")[0] for line in lines[:3]] == ["- Size", "- Loads in", "- Would run again"]
+    assert [line.split(":")[0] for line in lines[:3]] == [
+        "- Size",
+        "- Loads in",
+        "- Would run again",
+    ]
     assert "sglang and vllm before, no engine after" in lines[1]
     assert sum("up_proj.qweight" in line for line in lines) == 1
-    assert succeeds("diff", "HEAD:new.yaml", "new.yaml", model, "--markdown").startswith("- The recipe is new.\n- Size")
+    assert succeeds("diff", "HEAD:new.yaml", "new.yaml", model, "--markdown").startswith(
+        "- The recipe is new.\n- Size"
+    )
     assert diff("HEAD:old.yaml", "old.yaml")["recipe"] == "deleted"
     assert "Neither side" in command("diff", "HEAD:none.yaml", "none.yaml").err
     refused = command("diff", "gptq", "gptq quant.group_size=100", model, "--markdown")
@@ -236,7 +307,9 @@ def test_rules_are_shown_one_by_one_and_a_budgets_guess_is_not(tiny):
     sides = (f"gptq quant.rules=[{{match:a,bits:8}},{{match:b,bits:{bits}}}]" for bits in (2, 3))
     text = succeeds("diff", *sides, "--markdown")
     assert '| quant.rules: b | {"bits": 2} | {"bits": 3} |' in text and "rules: a" not in text
-    result = diff("fit budget.bits=6", "fit budget.bits=7", f"model.path={tiny(num_hidden_layers=1)}")
+    result = diff(
+        "fit budget.bits=6", "fit budget.bits=7", f"model.path={tiny(num_hidden_layers=1)}"
+    )
     assert result["size"]["old"] < result["size"]["new"] and not result["tensors"]
 
 
@@ -244,7 +317,22 @@ def test_compare_leaves_out_settings_that_did_not_apply(tiny, data):
     model = f"model.path={tiny(num_hidden_layers=1)}"
     run("recipe=gguf", model, "quant.effort=round", "quant.type=Q4_0", "data.samples=3", output="a")
     run("recipe=gguf", model, "quant.effort=round", "quant.type=Q8_0", output="b")
-    run("recipe=gptq", model, "quant.effort=fast", "quant.damping=0.5", *data, "evaluate.enabled=false", output="c")
-    settings = [each["settings"] for each in json.loads(succeeds("compare", "a", "b", "c", "--json"))]
+    run(
+        "recipe=gptq",
+        model,
+        "quant.effort=fast",
+        "quant.damping=0.5",
+        *data,
+        "evaluate.enabled=false",
+        output="c",
+    )
+    settings = [
+        each["settings"] for each in json.loads(succeeds("compare", "a", "b", "c", "--json"))
+    ]
     assert settings[0].keys() - settings[2].keys() == {"quant.type"}
-    assert not [key for each in settings for key in each if key.startswith(("data.", "evaluate.", "quant.damping"))]
+    assert not [
+        key
+        for each in settings
+        for key in each
+        if key.startswith(("data.", "evaluate.", "quant.damping"))
+    ]

@@ -7,7 +7,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import command, copied, digests, edit_tensors, process, provenance, read_json, refusal, run, succeeds
+from support import (
+    command,
+    copied,
+    digests,
+    edit_tensors,
+    process,
+    provenance,
+    read_json,
+    refusal,
+    run,
+    succeeds,
+)
 
 
 def write(name, text):
@@ -19,8 +30,13 @@ def write(name, text):
 @pytest.mark.further
 def test_the_bare_recipe_is_a_demonstration_and_says_so():
     out = succeeds("run", "recipe=dbrx_int8kv")
-    assert "miniature DBRX" in out and "Next: trtllm-build --checkpoint_dir outputs/dbrx_int8kv" in out
-    assert read_json("outputs/dbrx_int8kv/config.json")["quantization"]["kv_cache_quant_algo"] == "INT8"
+    assert (
+        "miniature DBRX" in out and "Next: trtllm-build --checkpoint_dir outputs/dbrx_int8kv" in out
+    )
+    assert (
+        read_json("outputs/dbrx_int8kv/config.json")["quantization"]["kv_cache_quant_algo"]
+        == "INT8"
+    )
     assert "Identical" in succeeds("replay", "outputs/dbrx_int8kv")
 
 
@@ -34,7 +50,9 @@ stages:
   export: {needs: [load]}
   mine: {_target_: nowhere.Mine}
 """
-    message = refusal(f"recipe={write('bad.yaml', recipe)}", "data.samples=many", "data.smaples=1", "workers=0")
+    message = refusal(
+        f"recipe={write('bad.yaml', recipe)}", "data.samples=many", "data.smaples=1", "workers=0"
+    )
     for part in (
         "a cycle",
         "quantise, which is no stage. Did you mean quantize?",
@@ -61,7 +79,10 @@ stages:
         ("recipe=trtllm data=my.txt", "data.path="),
         ("recipe=trtllm quant.bits=4", "Choose a preset of quant that has it"),
         ("recipe=trtllm --tp_size 2", "Write parallel.tp=2"),
-        ("--model_dir=/m --int8_kv_cache --n_layer 4", "Write model.path=/m\n- --int8_kv_cache is a flag"),
+        (
+            "--model_dir=/m --int8_kv_cache --n_layer 4",
+            "Write model.path=/m\n- --int8_kv_cache is a flag",
+        ),
         ("recipe=trtllm parallel.tp=1,2", "Add -m"),
         ("recipe=gptq quant.exclude=[a(]", "Quote the value"),
         ("recipe=reshard quant=w8a16", "quant has no effect in recipe=reshard"),
@@ -74,13 +95,18 @@ def test_mistakes_get_their_remedy(words, message):
     assert message in refusal(*words.split())
 
 
-@pytest.mark.parametrize("name", ["with space", "a[1]", "a=b", "a,b", "módèl-模型", "a~b", "(x) 'y'", "2024", "~/home"])
+@pytest.mark.parametrize(
+    "name", ["with space", "a[1]", "a=b", "a,b", "módèl-模型", "a~b", "(x) 'y'", "2024", "~/home"]
+)
 @pytest.mark.quick("with space", "a,b")
 def test_odd_paths_just_work(tiny, ids_file, name, monkeypatch):
     monkeypatch.setenv("HOME", os.getcwd())
     folder = copied(tiny(num_hidden_layers=1), Path(name).expanduser() / "model").parent
     shutil.copy(ids_file, folder)
-    write(folder / "mine.yml", "\ufeffdefaults:\r\n  - dbrx_int8kv\r\n  - _self_\r\ndata:\r\n  seq_len: 16\r\n")
+    write(
+        folder / "mine.yml",
+        "\ufeffdefaults:\r\n  - dbrx_int8kv\r\n  - _self_\r\ndata:\r\n  seq_len: 16\r\n",
+    )
     job = f"recipe={name}/mine.yml", f"model.path={name}/model", f"data.path={name}/ids.jsonl"
     succeeds("verify", run(*job, output=f"{name}/out"))
     succeeds("run", "-m", *job, "parallel.tp=1,2", f"output={name}/sweep")
@@ -98,7 +124,9 @@ def test_copied_recipes_and_own_presets(tiny):
     assert "tp: 4" in succeeds("run", "recipe=trtllm", "parallel.tp=4", "--cfg", "job")
 
 
-BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12))
+BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12)
+)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +136,10 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*
         ("a: " + "[" * 200 + "]" * 200, "nests deeper than the limit"),
         (BOMB, "Check its aliases"),
         ("a: &a [*a]", "Check its aliases"),
-        ("a0: x\n" + "".join(f"a{n + 1}: '{f'${{a{n}}}' * 9}'\n" for n in range(12)), "Check its interpolations"),
+        (
+            "a0: x\n" + "".join(f"a{n + 1}: '{f'${{a{n}}}' * 9}'\n" for n in range(12)),
+            "Check its interpolations",
+        ),
         ("a: ${b}\nb: ${a}", "form a cycle"),
         ("defaults: [limit]", "forms a cycle"),
         ("a: 1\na: 2", "duplicate key"),
@@ -124,7 +155,10 @@ def test_recipes_past_the_limits(text, message):
 class TestSweeps:
     @pytest.mark.further
     def test_a_failing_point_stops_no_other_and_running_again_finishes_the_rest(self, tiny):
-        edit_tensors(copied(tiny()) / "model.safetensors", lambda tensors: tensors["lm_head.weight"][0].fill_(1e6))
+        edit_tensors(
+            copied(tiny()) / "model.safetensors",
+            lambda tensors: tensors["lm_head.weight"][0].fill_(1e6),
+        )
         sweep = (
             "run",
             "-m",
@@ -135,13 +169,21 @@ class TestSweeps:
             "output=sweep",
         )
         result = command(*sweep)
-        assert result.code == 1 and result.err.index("tp-3 is refused") < result.err.index("write: started")
-        assert "failed: lm_head.weight" in result.out and Path("sweep/dtype-float32_parallel.tp-2/config.json").exists()
+        assert result.code == 1 and result.err.index("tp-3 is refused") < result.err.index(
+            "write: started"
+        )
+        assert (
+            "failed: lm_head.weight" in result.out
+            and Path("sweep/dtype-float32_parallel.tp-2/config.json").exists()
+        )
         assert "already done" in command(*sweep).out
 
     @pytest.mark.further
     def test_a_recipe_declares_one_and_an_override_wins(self, tiny):
-        write("grid.yaml", "defaults: [fp8, _self_]\nsweep:\n  quant: [w8a8, fp8_dynamic]\n  parallel.tp: [1, 2]\n")
+        write(
+            "grid.yaml",
+            "defaults: [fp8, _self_]\nsweep:\n  quant: [w8a8, fp8_dynamic]\n  parallel.tp: [1, 2]\n",
+        )
         assert len(os.listdir(run("recipe=grid.yaml", f"model.path={tiny()}"))) == 4
         fewer = run("recipe=grid.yaml", f"model.path={tiny()}", "parallel.tp=2", output="fewer")
         assert sorted(os.listdir(fewer)) == ["quant-fp8_dynamic", "quant-w8a8"]
@@ -154,17 +196,25 @@ class TestSweeps:
             f"model.path={tiny()},{tiny('qwen2')}",
             "quant.exclude=[*down_proj],[*o_proj,*down_proj]",
         )
-        assert len(os.listdir(out)) == 4 and not any(set(name) & set("=,[]* /") for name in os.listdir(out))
+        assert len(os.listdir(out)) == 4 and not any(
+            set(name) & set("=,[]* /") for name in os.listdir(out)
+        )
 
     def test_too_many_points(self):
-        assert "limit of 1000 points" in refusal("-m", "recipe=trtllm", "seed=range(0,1000000000000)")
+        assert "limit of 1000 points" in refusal(
+            "-m", "recipe=trtllm", "seed=range(0,1000000000000)"
+        )
 
-    @pytest.mark.parametrize("launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.slow)])
+    @pytest.mark.parametrize(
+        "launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.slow)]
+    )
     @pytest.mark.further
     def test_launchers(self, tiny, launcher):
         pytest.importorskip(f"hydra_plugins.hydra_{launcher.partition('_')[0]}_launcher")
         job = "recipe=trtllm", f"model.path={tiny()}"
-        with process("run", "-m", *job, "parallel.tp=1,2", f"hydra/launcher={launcher}", "output=sweep") as sweep:
+        with process(
+            "run", "-m", *job, "parallel.tp=1,2", f"hydra/launcher={launcher}", "output=sweep"
+        ) as sweep:
             _, err = sweep.communicate()
         assert sweep.returncode == 0, err
         assert digests("sweep/parallel.tp-2") == digests(run(*job, "parallel.tp=2"))
@@ -182,7 +232,12 @@ def test_a_users_own_pipeline_and_stages_modules_do_not_break_the_command():
 
 @pytest.mark.parametrize(
     ("words", "heavy"),
-    [("run --help", "torch"), ("list", "torch"), ("diff gptq fp8", "torch"), ("run recipe=trtllm", "transformers")],
+    [
+        ("run --help", "torch"),
+        ("list", "torch"),
+        ("diff gptq fp8", "torch"),
+        ("run recipe=trtllm", "transformers"),
+    ],
 )
 @pytest.mark.further
 def test_nothing_heavy_is_imported_before_it_is_needed(words, heavy):
@@ -194,7 +249,10 @@ def test_nothing_heavy_is_imported_before_it_is_needed(words, heavy):
     ("recipe", "message"),
     [
         ("defaults: [smooth, _self_]\nsmooth: {alfa: 0.9}", "Did you mean smooth.alpha?"),
-        ("defaults: [trtllm, _self_]\nstages: {lost: {_target_: stages.Smooth, needs: [calibrate]}}", "no output uses"),
+        (
+            "defaults: [trtllm, _self_]\nstages: {lost: {_target_: stages.Smooth, needs: [calibrate]}}",
+            "no output uses",
+        ),
         ("defaults: [reshard, override /quant: w4a16, _self_]", "quant has no effect"),
     ],
 )
@@ -230,12 +288,20 @@ def test_a_size_without_end_is_no_limit(tiny, data, scored, key):
 
 
 def test_a_recipes_help_has_its_purpose_and_its_own_keys():
-    fit, scales = (succeeds("run", f"recipe={name}", "--help") for name in ("fit", "extract_kv_scales"))
-    assert "The most accurate checkpoint" in fit and "budget.context" in fit and "quant.type" not in fit
+    fit, scales = (
+        succeeds("run", f"recipe={name}", "--help") for name in ("fit", "extract_kv_scales")
+    )
+    assert (
+        "The most accurate checkpoint" in fit
+        and "budget.context" in fit
+        and "quant.type" not in fit
+    )
     assert "scales.in_place" in scales and "data.path" not in scales
 
 
 def test_a_sweep_of_one_value_is_named_as_the_points_beside_it(tiny):
     job = "-m", "recipe=gptq", "quant.effort=round", f"model.path={tiny(num_hidden_layers=1)}"
     run(*job, "quant.bits=4,8")
-    assert sorted(path.name for path in run(*job, "quant.bits=3").iterdir()) == [f"quant.bits-{n}" for n in (3, 4, 8)]
+    assert sorted(path.name for path in run(*job, "quant.bits=3").iterdir()) == [
+        f"quant.bits-{n}" for n in (3, 4, 8)
+    ]

@@ -26,7 +26,13 @@ from support import (
 from stages.data.shipped import some_prose
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
-THREE_BITS = "recipe=gptq", "quant.effort=round", "quant.bits=3", "quant.group_size=32", "export=compressed_tensors"
+THREE_BITS = (
+    "recipe=gptq",
+    "quant.effort=round",
+    "quant.bits=3",
+    "quant.group_size=32",
+    "export=compressed_tensors",
+)
 TO_Q8 = "recipe=gguf", "quant.type=Q8_0", "model.dequantize=true"
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}"
 
@@ -46,9 +52,16 @@ def test_weights_that_are_quantized_twice_are_scored_against_the_original(coarse
     expected = divergence(pretrained(coarse)(IDS).logits, pretrained("model")(IDS).logits)
     job = *TO_Q8, f"model.path={coarse}"
     if route == "through floats":
-        job = *TO_Q8[:2], f"model.path={run('recipe=convert', 'export=hf', *job[2:], output='floats')}"
+        job = (
+            *TO_Q8[:2],
+            f"model.path={run('recipe=convert', 'export=hf', *job[2:], output='floats')}",
+        )
     result = command("run", *job, *scored, f"evaluate.max_kl={expected / 2}", "output=out")
-    assert result.code == 1 and "above evaluate.max_kl" in result.err and "against the original" in result.out
+    assert (
+        result.code == 1
+        and "above evaluate.max_kl" in result.err
+        and "against the original" in result.out
+    )
     assert manifest("out")["metrics"]["kl"] == pytest.approx(expected, rel=0.05)
     unasked = run(*job, output="unasked")
     assert manifest(unasked)["metrics"]["reference"] == manifest("out")["metrics"]["reference"]
@@ -81,11 +94,19 @@ def test_a_quantized_reference_that_is_named_is_called_so(coarse, scored):
 
 
 def test_runs_are_ranked_only_among_those_with_their_reference(tiny, scored):
-    job, first, second = ("recipe=gptq", "quant.effort=round", *scored), tiny(), tiny("mistral", rms_norm_eps=0.1)
+    job, first, second = (
+        ("recipe=gptq", "quant.effort=round", *scored),
+        tiny(),
+        tiny("mistral", rms_norm_eps=0.1),
+    )
     run(*job, f"model.path={first}", output="near")
     run(*job, f"model.path={first}", f"evaluate.reference={second}", output="far")
     run(
-        *job, f"model.path={first}", f"evaluate.reference={copied(first)}", "quant.negative_scales=false", output="same"
+        *job,
+        f"model.path={first}",
+        f"evaluate.reference={copied(first)}",
+        "quant.negative_scales=false",
+        output="same",
     )
     runs = json.loads(succeeds("compare", "near", "far", "same", "--baseline", "near", "--json"))
     assert runs[1]["kl"] > 2 * runs[0]["kl"] and runs[1]["best"]
@@ -97,7 +118,10 @@ def test_runs_are_ranked_only_among_those_with_their_reference(tiny, scored):
 
 
 def write_chats(*answers):
-    chats = [[{"role": "user", "content": "Tell me."}, {"role": "assistant", "content": text}] for text in answers]
+    chats = [
+        [{"role": "user", "content": "Tell me."}, {"role": "assistant", "content": text}]
+        for text in answers
+    ]
     Path("chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     return chats
 
@@ -110,19 +134,25 @@ def test_each_chat_is_scored_whole_and_by_itself(tiny):
     output = run(*THREE_BITS, "model.path=model", "evaluate.path=chats.jsonl", "evaluate.samples=3")
     tokenizer, sums, count = transformers.AutoTokenizer.from_pretrained(model), 0, 0
     for chat in chats:
-        ids = torch.tensor([tokenizer(tokenizer.apply_chat_template(chat, tokenize=False)).input_ids])
+        ids = torch.tensor(
+            [tokenizer(tokenizer.apply_chat_template(chat, tokenize=False)).input_ids]
+        )
         answer = slice(-len(chat[1]["content"]) - 2, -1)
         ours, exact = (pretrained(folder)(ids).logits[0, answer] for folder in (output, model))
         sums, count = sums + divergence(ours, exact) * len(ours), count + len(ours)
     metrics = manifest(output)["metrics"]
-    assert metrics["tokens"] == count > 1500 and metrics["kl"] == pytest.approx(sums / count, rel=0.01)
+    assert metrics["tokens"] == count > 1500 and metrics["kl"] == pytest.approx(
+        sums / count, rel=0.01
+    )
     assert not manifest(output)["warnings"]
 
 
 def test_what_is_cut_from_a_chat_is_counted(tiny):
     (copied(tiny(**SMALL)) / "chat_template.jinja").write_text(TEMPLATE)
     write_chats("Short.", "a" * 1000)
-    told = succeeds("run", *THREE_BITS, "model.path=model", "evaluate.path=chats.jsonl", "output=out")
+    told = succeeds(
+        "run", *THREE_BITS, "model.path=model", "evaluate.path=chats.jsonl", "output=out"
+    )
     lost = len("<user>Tell me.\n<assistant>\n") + 1000 - 256
     assert f"at least {lost} tokens unscored. A chat is scored up to 256 tokens" in told
 
@@ -130,14 +160,18 @@ def test_what_is_cut_from_a_chat_is_counted(tiny):
 @pytest.mark.parametrize("whose", ["the template's", "the chats'"])
 def test_the_turns_behind_a_long_system_prompt_are_calibrated_on(tiny, whose):
     model, prompt, words = copied(tiny(**SMALL)), "Be kind. " * 300, ()
-    (model / "chat_template.jinja").write_text(prompt + TEMPLATE if whose == "the template's" else TEMPLATE)
+    (model / "chat_template.jinja").write_text(
+        prompt + TEMPLATE if whose == "the template's" else TEMPLATE
+    )
     if whose == "the chats'":
         chats = write_chats(*(f"Answer {number}. " * 12 for number in range(80)))
         rows = (json.dumps([{"role": "system", "content": prompt}, *chat]) + "\n" for chat in chats)
         Path("chats.jsonl").write_text("".join(rows))
         words = ("data.path=chats.jsonl",)
     samples = drawn(model, "data.samples=40", "data.seq_len=128", *words)
-    texts = transformers.AutoTokenizer.from_pretrained(model).batch_decode([each.ids for each in samples])
+    texts = transformers.AutoTokenizer.from_pretrained(model).batch_decode(
+        [each.ids for each in samples]
+    )
     assert sum(text.count("Be kind.") > 8 for text in texts) <= 1
     turn = "<assistant>Answer" if words else "<user>"
     assert len(set(texts)) == 40 and sum(turn in text for text in texts) >= (35 if words else 8)
@@ -147,9 +181,13 @@ def test_the_turns_behind_a_long_system_prompt_are_calibrated_on(tiny, whose):
 def test_the_score_is_that_of_the_norms_that_an_mlx_folder_stores(scored, words):
     model = gguf_model("qwen3_5")
     pretrained(model).bfloat16().save_pretrained(model)
-    output = run(*words.split(), "quant.effort=round", "quant.bits=8", f"model.path={model}", *scored)
+    output = run(
+        *words.split(), "quant.effort=round", "quant.bits=8", f"model.path={model}", *scored
+    )
     of_files = run("recipe=evaluate", f"model.path={output}", *scored, output="again")
-    assert manifest(output)["metrics"]["kl"] == pytest.approx(manifest(of_files)["metrics"]["kl"], rel=1e-3)
+    assert manifest(output)["metrics"]["kl"] == pytest.approx(
+        manifest(of_files)["metrics"]["kl"], rel=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -166,27 +204,48 @@ def test_the_score_is_that_of_the_norms_that_an_mlx_folder_stores(scored, words)
 @pytest.mark.quick("recipe=w8a8", "recipe=fp8 kv=fp8")
 def test_a_card_names_the_text_that_the_output_depends_on(tiny, data, words):
     output = run(*words.split(), f"model.path={tiny(**SMALL)}", *data, "evaluate.enabled=false")
-    assert [line for line in card_of(output).splitlines() if line.startswith("|") and "ids.jsonl" in line]
+    assert [
+        line
+        for line in card_of(output).splitlines()
+        if line.startswith("|") and "ids.jsonl" in line
+    ]
 
 
 def test_the_text_stays_with_the_weights_and_is_not_claimed_where_it_had_no_part(tiny, data):
-    job = "recipe=gptq", "quant.group_size=32", f"model.path={tiny(**SMALL)}", *data, "evaluate.enabled=false"
+    job = (
+        "recipe=gptq",
+        "quant.group_size=32",
+        f"model.path={tiny(**SMALL)}",
+        *data,
+        "evaluate.enabled=false",
+    )
     converted = run("recipe=convert", "export=awq", f"model.path={run(*job)}", output="converted")
     assert "| Calibration | up to 8 samples of ids.jsonl |" in card_of(converted)
     assert "Calibration" not in card_of(run(*job, "quant.effort=round", output="rounded"))
 
 
 def test_a_card_speaks_of_variations_only_if_some_were_drawn(tiny, monkeypatch):
-    job = "recipe=gptq", "quant.group_size=32", f"model.path={tiny(**SMALL)}", "evaluate.enabled=false"
+    job = (
+        "recipe=gptq",
+        "quant.group_size=32",
+        f"model.path={tiny(**SMALL)}",
+        "evaluate.enabled=false",
+    )
     assert "variations" not in card_of(run(*job, "data.samples=168", "data.seq_len=16"))
-    monkeypatch.setattr("stages.data.shipped.rows", lambda part, kind: ["A few words that fill two windows."])
-    assert "with variations" in card_of(run(*job, "data.samples=24", "data.seq_len=16", output="varied"))
+    monkeypatch.setattr(
+        "stages.data.shipped.rows", lambda part, kind: ["A few words that fill two windows."]
+    )
+    assert "with variations" in card_of(
+        run(*job, "data.samples=24", "data.seq_len=16", output="varied")
+    )
 
 
 def test_another_tools_fine_tune_is_held_against_its_base_and_its_adapter(tiny, scored):
     base = tiny(**SMALL)
     write_adapter(base, target_modules=["down_proj"])
-    ours = run(*TO_Q8[:2], "quant.effort=round", f"model.path={base}", "model.adapter=adapter", *scored)
+    ours = run(
+        *TO_Q8[:2], "quant.effort=round", f"model.path={base}", "model.adapter=adapter", *scored
+    )
     shutil.copy(ours / "model.gguf", "theirs.gguf")
     advice = command("compare", ours, "theirs.gguf").err
     succeeds(*shlex.split(advice.rpartition(": ")[2]))
@@ -203,5 +262,8 @@ def test_another_tools_fine_tune_is_held_against_its_base_and_its_adapter(tiny, 
 def test_replay_compares_each_layers_error(tiny, scored):
     output = run("recipe=fp8", f"model.path={tiny(**SMALL)}", *scored)
     metrics = manifest(output)["metrics"]
-    edit_json(output / "quantkiln.json", metrics=metrics | {"layer_error": [2 * metrics["layer_error"][0]]})
+    edit_json(
+        output / "quantkiln.json",
+        metrics=metrics | {"layer_error": [2 * metrics["layer_error"][0]]},
+    )
     assert "The metrics differ" in command("replay", output).out

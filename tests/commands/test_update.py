@@ -23,17 +23,25 @@ def job(tiny):
 
 @pytest.fixture
 def repo(job):
-    succeeds("package", run("-m", *job, "quant.type=Q4_0,Q8_0"), "repo", "--name", "a", "--repo", "me/a")
+    succeeds(
+        "package", run("-m", *job, "quant.type=Q4_0,Q8_0"), "repo", "--name", "a", "--repo", "me/a"
+    )
     return Path("repo")
 
 
 def contents_of(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    return {
+        path.relative_to(folder): path.read_bytes()
+        for path in Path(folder).rglob("*")
+        if path.is_file()
+    }
 
 
 def test_an_update_gives_what_packaging_all_would_and_keeps_what_the_user_wrote(job, repo):
     CARD.write_text(
-        "".join(["---\nthumbnail: mine\n", CARD.read_text()[4:], "\nMy own words.\n"]).replace("\n", "\r\n")
+        "".join(["---\nthumbnail: mine\n", CARD.read_text()[4:], "\nMy own words.\n"]).replace(
+            "\n", "\r\n"
+        )
     )
     Path("repo/.git/refs").mkdir(parents=True)
     Path("repo/runs/notes.txt").write_text("mine")
@@ -48,8 +56,14 @@ def test_an_update_gives_what_packaging_all_would_and_keeps_what_the_user_wrote(
     assert updated.pop(Path("README.md")).decode() == expected
     assert updated.pop(Path("runs/notes.txt")) == b"mine" and Path("repo/.git/refs").is_dir()
     assert updated.keys() == whole.keys()
-    assert [name for name in whole if whole[name] != updated[name] and name.name != "quantkiln.json"] == []
-    assert succeeds("verify", "repo").count("OK") == succeeds("replay", "repo", job[-1]).count("Identical") == 3
+    assert [
+        name for name in whole if whole[name] != updated[name] and name.name != "quantkiln.json"
+    ] == []
+    assert (
+        succeeds("verify", "repo").count("OK")
+        == succeeds("replay", "repo", job[-1]).count("Identical")
+        == 3
+    )
 
 
 def test_a_type_is_replaced_with_all_its_parts(job, repo):
@@ -74,7 +88,10 @@ def test_a_folder_joins_other_folders_and_none_joins_a_checkpoint(job):
     with Path("repo/quant.bits-4/README.md").open("a") as card:
         card.write("Mine.")
     succeeds("package", run("-m", *job, "quant.bits=3") / "quant.bits-3", "repo", "--update")
-    assert succeeds("verify", "repo").count("OK") == 3 and "[quant.bits-3](quant.bits-3)" in CARD.read_text()
+    assert (
+        succeeds("verify", "repo").count("OK") == 3
+        and "[quant.bits-3](quant.bits-3)" in CARD.read_text()
+    )
     assert Path("repo/quant.bits-4/README.md").read_text().endswith("Mine.")
     succeeds("package", "out/quant.bits-4", "one")
     succeeds("package", "out/quant.bits-4", "one", "--update")
@@ -96,7 +113,9 @@ def fail_to_copy(monkeypatch):
 
 
 OBSTACLES = {
-    "between quantkiln's marks": lambda _: CARD.write_text(CARD.read_text().replace("## Serving", "## Mine")),
+    "between quantkiln's marks": lambda _: CARD.write_text(
+        CARD.read_text().replace("## Serving", "## Mine")
+    ),
     "exactly one part": lambda _: CARD.write_text("All mine."),
     "which no package wrote": lambda _: Path("repo/a-Q6_K.gguf").write_text("mine"),
     "Modelfile has": lambda _: Path("repo/runs/Q4_0/Modelfile").write_text("mine"),
@@ -125,13 +144,33 @@ def test_the_card_has_links_the_prompt_the_experts_and_each_warning_once(tiny):
     model = copied(tiny("mixtral", num_hidden_layers=1))
     template = "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}\n\n{% endfor %}<assistant>"
     edit_json(model / "tokenizer_config.json", chat_template=template)
-    succeeds("package", run("-m", *ROUNDED, "model.path=model", "quant.type=Q4_K_M,Q4_0,Q8_0"), "repo", "--name", "a")
+    succeeds(
+        "package",
+        run("-m", *ROUNDED, "model.path=model", "quant.type=Q4_K_M,Q4_0,Q8_0"),
+        "repo",
+        "--name",
+        "a",
+    )
     card = CARD.read_text()
-    assert re.findall(r"^\| \[(.*?)\]\(\1\)", card, re.MULTILINE) == ["a-Q4_0.gguf", "a-Q4_K_M.gguf", "a-Q8_0.gguf"]
-    assert "context is 256 tokens" in card and "    {system_prompt}\n    \n    <user>\n    {prompt}\n" in card
-    assert "| 8 GB | a-Q8_0.gguf" in card and re.findall(r"--model \./(\S+)", card) == ["a-Q8_0.gguf"]
-    assert re.findall(r"- (.*): [\d.]+% of the weights get a larger type", card) == ["a-Q4_K_M.gguf"]
+    assert re.findall(r"^\| \[(.*?)\]\(\1\)", card, re.MULTILINE) == [
+        "a-Q4_0.gguf",
+        "a-Q4_K_M.gguf",
+        "a-Q8_0.gguf",
+    ]
+    assert (
+        "context is 256 tokens" in card
+        and "    {system_prompt}\n    \n    <user>\n    {prompt}\n" in card
+    )
+    assert "| 8 GB | a-Q8_0.gguf" in card and re.findall(r"--model \./(\S+)", card) == [
+        "a-Q8_0.gguf"
+    ]
+    assert re.findall(r"- (.*): [\d.]+% of the weights get a larger type", card) == [
+        "a-Q4_K_M.gguf"
+    ]
     tensors = gguf.GGUFReader("repo/a-Q8_0.gguf").tensors
     experts = sum(int(tensor.n_bytes) for tensor in tensors if "_exps" in tensor.name)
     assert f"Experts: {size(experts)}, which llama.cpp's --cpu-moe" in card
-    assert quantkiln.plan("gguf", {"model.path": "model", "quant.type": "Q8_0"}).expert_bytes == experts
+    assert (
+        quantkiln.plan("gguf", {"model.path": "model", "quant.type": "Q8_0"}).expert_bytes
+        == experts
+    )

@@ -28,19 +28,32 @@ def plan_of(config, *words):
     return succeeds("plan", "recipe=gptq", "export=compressed_tensors", "model.path=model", *words)
 
 
-@pytest.mark.parametrize(("config", "samples"), [(QWEN3_32B, 504), (MANY_EXPERTS, 640)], ids=["wide", "experts"])
+@pytest.mark.parametrize(
+    ("config", "samples"), [(QWEN3_32B, 504), (MANY_EXPERTS, 640)], ids=["wide", "experts"]
+)
 def test_auto_gives_the_neediest_layer_ten_tokens_for_each_input(config, samples):
     provenance = json.loads(plan_of(config, "--json"))["checkpoints"]["."]["provenance"]
-    assert provenance["samples"] == samples and provenance["tokens_per_input"] == pytest.approx(10, abs=0.1)
+    assert provenance["samples"] == samples and provenance["tokens_per_input"] == pytest.approx(
+        10, abs=0.1
+    )
 
 
 def test_a_plan_says_where_the_bound_on_time_stops_auto_and_what_more_would_cost():
     text = plan_of(LLAMA_70B)
-    assert "280 samples give the neediest layer at most 5 tokens for each input. data.samples=auto stops there" in text
+    assert (
+        "280 samples give the neediest layer at most 5 tokens for each input. data.samples=auto stops there"
+        in text
+    )
     assert "data.samples=560 would give it 10, and take up to 2.0 times as long" in text
     assert "Short of tokens" not in plan_of(LLAMA_70B, "data.samples=560")
 
 
 def test_a_run_that_is_short_of_tokens_says_so(tiny, data):
-    text = succeeds("run", "recipe=gptq", "evaluate.enabled=false", f"model.path={tiny(num_hidden_layers=1)}", *data)
+    text = succeeds(
+        "run",
+        "recipe=gptq",
+        "evaluate.enabled=false",
+        f"model.path={tiny(num_hidden_layers=1)}",
+        *data,
+    )
     assert "Short of tokens: 8 samples give" in text and "stops there" not in text

@@ -8,7 +8,15 @@ import pytest
 import torch
 from gguf_models import seeing
 from PIL import Image
-from seeing_models import SEEING, chat_about, logits_on, seeing_model, write_chats, write_picture, write_rows
+from seeing_models import (
+    SEEING,
+    chat_about,
+    logits_on,
+    seeing_model,
+    write_chats,
+    write_picture,
+    write_rows,
+)
 from support import command, digests, manifest, planned, provenance, refusal, run, succeeds
 
 from stages.data import shipped
@@ -17,7 +25,10 @@ from stages.runtime.runner import Runner
 
 SOLVED = "recipe=gptq", "quant.group_size=32", "quant.effort=fast", "export=compressed_tensors"
 FEW = "data.samples=4", "data.seq_len=64", "evaluate.seq_len=64"
-QUESTION, ANSWER = {"type": "text", "text": "What is it?"}, {"role": "assistant", "content": "Blocks of many colors."}
+QUESTION, ANSWER = (
+    {"type": "text", "text": "What is it?"},
+    {"role": "assistant", "content": "Blocks of many colors."},
+)
 
 
 @pytest.fixture(scope="module")
@@ -39,20 +50,35 @@ def test_the_score_on_pictures_is_the_one_that_transformers_gives(name):
     job = "model.path=model", f"data.path={chats}", f"evaluate.path={chats}"
     output = run(*SOLVED, *job)
     rounded = seeing(
-        run("recipe=convert", "export=hf", "model.dequantize=true", f"model.path={output}", output="floats")
+        run(
+            "recipe=convert",
+            "export=hf",
+            "model.dequantize=true",
+            f"model.path={output}",
+            output="floats",
+        )
     )
     divergences = []
     for sample in samples_of("model", *job[1:], key="evaluate"):
-        p, q = (logits_on(each, sample)[torch.tensor(sample.scored)].log_softmax(-1) for each in (exact, rounded))
+        p, q = (
+            logits_on(each, sample)[torch.tensor(sample.scored)].log_softmax(-1)
+            for each in (exact, rounded)
+        )
         divergences += (p.exp() * (p - q)).sum(-1).tolist()
     assert len(divergences) == 3 * (len(ANSWER["content"]) + 1)
-    assert manifest(output)["metrics"]["kl"] == pytest.approx(sum(divergences) / len(divergences), rel=2e-3)
-    assert provenance(output)["pictures"] == 3 and "flatters it" in " ".join(manifest(output)["warnings"])
+    assert manifest(output)["metrics"]["kl"] == pytest.approx(
+        sum(divergences) / len(divergences), rel=2e-3
+    )
+    assert provenance(output)["pictures"] == 3 and "flatters it" in " ".join(
+        manifest(output)["warnings"]
+    )
     succeeds("package", output, "upload", "--license", "mit")
     assert "0.png" not in Path("upload/quantkiln.json").read_text()
 
 
-@pytest.mark.parametrize("words", ["quant.effort=best", "recipe=w8a8 quant.effort=plain", "recipe=fp8 kv=fp8"])
+@pytest.mark.parametrize(
+    "words", ["quant.effort=best", "recipe=w8a8 quant.effort=plain", "recipe=fp8 kv=fp8"]
+)
 @pytest.mark.quick("quant.effort=best")
 def test_each_pass_takes_pictures_and_the_tower_runs_once_for_each(model, monkeypatch, words):
     looks, look_at = [], Runner.look_at
@@ -74,9 +100,14 @@ def test_by_default_drawn_pictures_join_the_text_and_are_a_kind_of_their_own(mod
 
 
 def test_a_model_that_is_written_blind_says_so_and_sees_no_picture(model):
-    output = run("recipe=mlx", "quant.effort=fast", "export.vision=false", f"model.path={model}", *FEW)
+    output = run(
+        "recipe=mlx", "quant.effort=fast", "export.vision=false", f"model.path={model}", *FEW
+    )
     assert "it can no longer see pictures" in " ".join(manifest(output)["warnings"])
-    assert "pictures" not in manifest(output)["metrics"]["kinds"] and not provenance(output)["pictures"]
+    assert (
+        "pictures" not in manifest(output)["metrics"]["kinds"]
+        and not provenance(output)["pictures"]
+    )
     succeeds("package", output, "upload", "--license", "mit")
     assert "it can no longer see pictures" in Path("upload/README.md").read_text()
 
@@ -102,7 +133,10 @@ def forms(picture):
     def asked(*content, **columns):
         return {"messages": [{"role": "user", "content": list(content)}, ANSWER], **columns}
 
-    turns = [{"from": "human", "value": "<image>\nWhat is it?"}, {"from": "gpt", "value": ANSWER["content"]}]
+    turns = [
+        {"from": "human", "value": "<image>\nWhat is it?"},
+        {"from": "gpt", "value": ANSWER["content"]},
+    ]
     return [
         asked({"type": "image", "image": "../a.png"}, QUESTION),
         asked({"image": str(picture.absolute())}, QUESTION),
@@ -118,9 +152,16 @@ def test_each_form_of_a_chat_gives_the_same_sample(model):
     import pyarrow.parquet
 
     picture = write_picture("a.png")
-    files = [write_rows(f"rows/{number}.jsonl", [row, row]) for number, row in enumerate(forms(picture))]
-    held = forms(picture)[3] | {"images": [{"bytes": picture.read_bytes(), "path": "elsewhere.png"}]}
-    held["messages"] = [held["messages"][0], ANSWER | {"content": [{"type": "text", "text": ANSWER["content"]}]}]
+    files = [
+        write_rows(f"rows/{number}.jsonl", [row, row]) for number, row in enumerate(forms(picture))
+    ]
+    held = forms(picture)[3] | {
+        "images": [{"bytes": picture.read_bytes(), "path": "elsewhere.png"}]
+    }
+    held["messages"] = [
+        held["messages"][0],
+        ANSWER | {"content": [{"type": "text", "text": ANSWER["content"]}]},
+    ]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([held, held]), "rows/held.parquet")
     paths = ",".join(map(str, [*files, "rows/held.parquet"]))
     samples = samples_of(model, f"data.path=[{paths}]")
@@ -129,16 +170,27 @@ def test_each_form_of_a_chat_gives_the_same_sample(model):
 
 def test_a_file_may_mix_text_and_pictures(model):
     plain = [{"role": "user", "content": "Who?"}, ANSWER]
-    rows = write_rows("rows.jsonl", [{"messages": chat} for chat in (plain, chat_about(write_picture("a.png"))) * 3])
-    with_pictures = [bool(sample.pictures) for sample in samples_of(model, f"data.path={rows}", "data.pictures=2")]
+    rows = write_rows(
+        "rows.jsonl",
+        [{"messages": chat} for chat in (plain, chat_about(write_picture("a.png"))) * 3],
+    )
+    with_pictures = [
+        bool(sample.pictures)
+        for sample in samples_of(model, f"data.path={rows}", "data.pictures=2")
+    ]
     assert with_pictures == [False, True, True]
 
 
 def test_without_pictures_a_chat_keeps_its_text_or_is_refused(model):
-    write_rows("rows.jsonl", [{"messages": [{"role": "user", "content": "Who?"}, ANSWER], "image": "gone.png"}])
+    write_rows(
+        "rows.jsonl",
+        [{"messages": [{"role": "user", "content": "Who?"}, ANSWER], "image": "gone.png"}],
+    )
     (sample,) = samples_of(model, "data.path=rows.jsonl", "data.pictures=0")
     assert not sample.pictures
-    assert "pictures=0" in refusal(*SOLVED, f"model.path={model}", f"data.path={write_chats()}", "data.pictures=0")
+    assert "pictures=0" in refusal(
+        *SOLVED, f"model.path={model}", f"data.path={write_chats()}", "data.pictures=0"
+    )
 
 
 @pytest.mark.further
@@ -170,17 +222,22 @@ def huge():
     ],
 )
 def test_a_bad_picture_is_refused_by_its_row_before_any_work(model, picture, message):
-    write_rows("rows.jsonl", [{"messages": chat_about(each)} for each in (write_picture("a.png"), picture())])
+    write_rows(
+        "rows.jsonl",
+        [{"messages": chat_about(each)} for each in (write_picture("a.png"), picture())],
+    )
     refused = command("plan", *SOLVED, f"model.path={model}", "data.path=rows.jsonl").err
     assert "Row 2 of rows.jsonl" in refused and message in refused
 
 
 def test_a_picture_that_no_user_asks_about_is_refused(model):
     write_rows(
-        "rows.jsonl", [{"messages": [{"role": "usr", "content": "What?"}], "image": str(write_picture("a.png"))}]
+        "rows.jsonl",
+        [{"messages": [{"role": "usr", "content": "What?"}], "image": str(write_picture("a.png"))}],
     )
     assert (
-        "no message with the role user" in command("plan", *SOLVED, f"model.path={model}", "data.path=rows.jsonl").err
+        "no message with the role user"
+        in command("plan", *SOLVED, f"model.path={model}", "data.path=rows.jsonl").err
     )
 
 
@@ -189,8 +246,13 @@ def test_a_datasets_images_are_read_and_its_urls_are_not(model, monkeypatch):
     import datasets
 
     def served(image):
-        rows = {"messages": [[{"role": "user", "content": "What is it?"}, ANSWER]], "images": [[image]]}
-        dataset = datasets.Dataset.from_dict(rows).cast_column("images", datasets.List(datasets.Image()))
+        rows = {
+            "messages": [[{"role": "user", "content": "What is it?"}, ANSWER]],
+            "images": [[image]],
+        }
+        dataset = datasets.Dataset.from_dict(rows).cast_column(
+            "images", datasets.List(datasets.Image())
+        )
         monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: dataset)
 
     monkeypatch.setattr(datasets.Image, "decode_example", None)
@@ -202,7 +264,9 @@ def test_a_datasets_images_are_read_and_its_urls_are_not(model, monkeypatch):
 
 
 def test_a_model_without_a_tower_refuses_pictures(tiny):
-    assert "no vision tower" in refusal(*SOLVED, f"model.path={tiny()}", f"data.path={write_chats()}")
+    assert "no vision tower" in refusal(
+        *SOLVED, f"model.path={tiny()}", f"data.path={write_chats()}"
+    )
     assert "no vision tower" in refusal(*SOLVED, f"model.path={tiny()}", "data.pictures=4")
 
 

@@ -23,7 +23,9 @@ SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 
 
 def records(part):
-    return [json.loads(line) for file in part.glob("*.jsonl") for line in file.read_bytes().splitlines()]
+    return [
+        json.loads(line) for file in part.glob("*.jsonl") for line in file.read_bytes().splitlines()
+    ]
 
 
 def text_of(record):
@@ -36,7 +38,11 @@ def test_no_two_pieces_are_alike_and_the_held_out_ones_are_apart():
         return {" ".join(words[at : at + 12]) for at in range(len(words) - 11)}
 
     pieces = records(CALIBRATION) + records(HELD_OUT)
-    assert len({piece["topic"] for piece in pieces}) == len({text_of(piece)[:80] for piece in pieces}) == len(pieces)
+    assert (
+        len({piece["topic"] for piece in pieces})
+        == len({text_of(piece)[:80] for piece in pieces})
+        == len(pieces)
+    )
     assert max(Counter(phrase for piece in pieces for phrase in phrases(piece)).values()) == 1
 
 
@@ -45,9 +51,20 @@ def test_each_part_has_every_kind_and_many_languages(part):
     pieces = records(part)
     assert {piece["kind"] for piece in pieces} == set(SHARES)
     for kind in ("code", "languages"):
-        assert len({piece["topic"].partition(":")[0] for piece in pieces if piece["kind"] == kind}) >= 12
-    scripts = Counter(unicodedata.name(letter).split()[0] for p in pieces for letter in text_of(p) if letter.isalpha())
-    assert all(scripts[name] > 50 for name in ("CJK", "CYRILLIC", "ARABIC", "HIRAGANA", "HANGUL", "DEVANAGARI"))
+        assert (
+            len({piece["topic"].partition(":")[0] for piece in pieces if piece["kind"] == kind})
+            >= 12
+        )
+    scripts = Counter(
+        unicodedata.name(letter).split()[0]
+        for p in pieces
+        for letter in text_of(p)
+        if letter.isalpha()
+    )
+    assert all(
+        scripts[name] > 50
+        for name in ("CJK", "CYRILLIC", "ARABIC", "HIRAGANA", "HANGUL", "DEVANAGARI")
+    )
     assert {message["role"] for p in pieces for message in p.get("messages", [])} == {
         "system",
         "user",
@@ -58,8 +75,13 @@ def test_each_part_has_every_kind_and_many_languages(part):
 
 def kinds_of(model, samples):
     """By finding bits of each window in the corpus."""
-    whole = {kind: "\n\n".join(text_of(p) for p in records(CALIBRATION) if p["kind"] == kind) for kind in SHARES}
-    texts = transformers.AutoTokenizer.from_pretrained(model).batch_decode([sample.ids for sample in samples])
+    whole = {
+        kind: "\n\n".join(text_of(p) for p in records(CALIBRATION) if p["kind"] == kind)
+        for kind in SHARES
+    }
+    texts = transformers.AutoTokenizer.from_pretrained(model).batch_decode(
+        [sample.ids for sample in samples]
+    )
     found = []
     for text in texts:
         bits = [text[at : at + 16] for at in range(0, len(text) - 16, 16)]
@@ -72,9 +94,15 @@ def test_the_default_is_full_windows_of_each_kind_in_its_share(tiny, monkeypatch
     samples = drawn(tiny(), "data.samples=100")
     assert {len(sample.ids) for sample in samples} == {256}
     kinds = kinds_of(tiny(), samples)
-    assert Counter(kinds) == {kind: pytest.approx(100 * share, abs=1) for kind, share in SHARES.items()}
+    assert Counter(kinds) == {
+        kind: pytest.approx(100 * share, abs=1) for kind, share in SHARES.items()
+    }
     assert set(kinds[:12]) == set(SHARES)
-    assert samples == drawn(tiny(), "data.samples=100", "data=mixed") != drawn(tiny(), "data.samples=100", "seed=1")
+    assert (
+        samples
+        == drawn(tiny(), "data.samples=100", "data=mixed")
+        != drawn(tiny(), "data.samples=100", "seed=1")
+    )
 
 
 def test_a_job_that_asks_for_more_gets_all_then_variations_and_is_told_once(tiny):
@@ -84,16 +112,29 @@ def test_a_job_that_asks_for_more_gets_all_then_variations_and_is_told_once(tiny
     (warning,) = plan.session.report.warnings
     count = int(re.search(r"All of it is used, as (\d+) samples", warning)[1])
     written, varied = samples[:count], samples[count:]
-    assert len(samples) == 2500 and letters < sum(len(sample.ids) for sample in written) < 1.1 * letters
-    pairs = [pair for own, first in zip(varied, written, strict=False) for pair in zip(own.ids, first.ids, strict=True)]
+    assert (
+        len(samples) == 2500
+        and letters < sum(len(sample.ids) for sample in written) < 1.1 * letters
+    )
+    pairs = [
+        pair
+        for own, first in zip(varied, written, strict=False)
+        for pair in zip(own.ids, first.ids, strict=True)
+    ]
     assert sum(own != first for own, first in pairs) / len(pairs) == pytest.approx(0.35, abs=0.02)
-    assert without_variations(Samples(Work("all", lambda: samples), 0, 256)).drawn.result() == written
+    assert (
+        without_variations(Samples(Work("all", lambda: samples), 0, 256)).drawn.result() == written
+    )
 
 
 def test_the_guard_counts_a_variation_as_a_tenth_of_a_sample(tiny, monkeypatch):
     counted, added_to = set(), Damping.added_to
-    monkeypatch.setattr(Damping, "added_to", lambda *arguments: counted.add(arguments[-1]) or added_to(*arguments))
-    monkeypatch.setattr("stages.data.shipped.calibration_samples", lambda _: [Sample.of(list(range(64)))])
+    monkeypatch.setattr(
+        Damping, "added_to", lambda *arguments: counted.add(arguments[-1]) or added_to(*arguments)
+    )
+    monkeypatch.setattr(
+        "stages.data.shipped.calibration_samples", lambda _: [Sample.of(list(range(64)))]
+    )
     job = "recipe=gptq", "data.samples=5", "data.seq_len=64", "evaluate.enabled=false"
     run(*job, f"model.path={tiny(**SMALL)}")
     assert list(counted) == [pytest.approx(1.4 * 64)]
@@ -107,15 +148,25 @@ def test_variations_keep_a_chats_turns_and_follow_the_seed(tiny):
     varied = variations([sample], 99, sampler)
     assert len({tuple(own.ids) for own in varied}) == len(varied) == 4
     for own in varied:
-        assert own.ids[::2] == sample.ids[::2] and {turn, *tokenizer.all_special_ids}.isdisjoint(own.ids[1::2])
-    assert varied == variations([sample], 99, sampler) != variations([sample], 99, replace(sampler, seed=1))
+        assert own.ids[::2] == sample.ids[::2] and {turn, *tokenizer.all_special_ids}.isdisjoint(
+            own.ids[1::2]
+        )
+    assert (
+        varied
+        == variations([sample], 99, sampler)
+        != variations([sample], 99, replace(sampler, seed=1))
+    )
 
 
 def test_a_small_draw_has_a_little_of_many_languages(tiny):
     samples = drawn(tiny(), "data.samples=64")
-    text = transformers.AutoTokenizer.from_pretrained(tiny()).decode([n for sample in samples for n in sample.ids])
+    text = transformers.AutoTokenizer.from_pretrained(tiny()).decode(
+        [n for sample in samples for n in sample.ids]
+    )
     pieces = [piece["text"] for piece in records(CALIBRATION) if piece["kind"] == "languages"]
-    assert sum(piece[:20] in text for piece in pieces) >= 12 and not any(piece in text for piece in pieces)
+    assert sum(piece[:20] in text for piece in pieces) >= 12 and not any(
+        piece in text for piece in pieces
+    )
 
 
 def test_a_score_takes_as_many_tokens_of_each_kind_whatever_the_context(tiny, default_scores):
@@ -174,38 +225,59 @@ def test_any_template_shows_all_of_every_chat(tiny, name):
     chats = [piece for piece in records(CALIBRATION) if piece["kind"] == "chat"]
     Path("chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
     samples = drawn(model, "data.path=chats.jsonl", f"data.seq_len={1 << 18}")
-    text = transformers.AutoTokenizer.from_pretrained(model).decode([t for sample in samples for t in sample.ids])
+    text = transformers.AutoTokenizer.from_pretrained(model).decode(
+        [t for sample in samples for t in sample.ids]
+    )
     for chat in chats:
         assert all(message["content"] in text for message in chat["messages"])
-        calls = (call["function"] for message in chat["messages"] for call in message.get("tool_calls", []))
+        calls = (
+            call["function"]
+            for message in chat["messages"]
+            for call in message.get("tool_calls", [])
+        )
         assert all(json.dumps(call, ensure_ascii=False) in text for call in calls)
     assert ("<assistant>" in text) == (name not in ("none", "refuses all"))
 
 
-@pytest.mark.parametrize("name", ["none", "refuses a system prompt", "refuses tools", "refuses all"])
+@pytest.mark.parametrize(
+    "name", ["none", "refuses a system prompt", "refuses tools", "refuses all"]
+)
 @pytest.mark.quick("refuses all")
 def test_any_template_and_a_short_context_run_on_the_default_text(tiny, name):
     with_template(copied(tiny(**SMALL, max_position_embeddings=128)), template_of(name))
     result = manifest(run("recipe=gptq", "model.path=model"))
     assert list(result["metrics"]["kinds"]) == list(SHARES)
-    assert any("refuses them" in warning for warning in result["warnings"]) == (name == "refuses all")
+    assert any("refuses them" in warning for warning in result["warnings"]) == (
+        name == "refuses all"
+    )
 
 
 def test_a_window_begins_where_a_chat_does_and_with_one_bos(tiny):
-    model = with_template(copied(tiny(**SMALL)), "{{ bos_token }}" + template_of("passes over tools"))
+    model = with_template(
+        copied(tiny(**SMALL)), "{{ bos_token }}" + template_of("passes over tools")
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, bos_token="^", add_bos_token=True)
     tokenizer.save_pretrained(model)
-    chat = {"messages": [{"role": "user", "content": "Hot?"}, {"role": "assistant", "content": "Yes."}]}
+    chat = {
+        "messages": [{"role": "user", "content": "Hot?"}, {"role": "assistant", "content": "Yes."}]
+    }
     Path("chat.jsonl").write_text((json.dumps(chat) + "\n") * 4)
     one = "^<user>Hot?</><assistant>Yes.</>"
     samples = drawn(model, "data.path=chat.jsonl", "data.seq_len=48")
     cut = one[48 - len(one) :]
-    assert tokenizer.batch_decode([each.ids for each in samples]) == [(one * 2)[:48]] * 2 + [f"^{cut}^{cut}"]
+    assert tokenizer.batch_decode([each.ids for each in samples]) == [(one * 2)[:48]] * 2 + [
+        f"^{cut}^{cut}"
+    ]
 
 
 def test_a_users_chats_that_are_changed_are_warned_of(tiny):
     Path("chat.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "Hot?"}]}))
-    out = run("recipe=dbrx_int8kv", f"model.path={tiny(**SMALL)}", "data.path=chat.jsonl", "data.samples=1")
+    out = run(
+        "recipe=dbrx_int8kv",
+        f"model.path={tiny(**SMALL)}",
+        "data.path=chat.jsonl",
+        "data.samples=1",
+    )
     assert "no chat template, so they became plain text" in manifest(out)["warnings"][0]
 
 
@@ -218,7 +290,17 @@ def test_a_template_that_reads_only_parts(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+)
 def test_its_size_in_a_real_tokenizer(name):
-    assert 90_000 < sum(len(sample.ids) for sample in drawn(name, "data.samples=9999") if not sample.kind) < 130_000
-    assert 22_000 < sum(len(each.ids) for each in drawn(name, "evaluate.samples=999", key="evaluate")) < 33_000
+    assert (
+        90_000
+        < sum(len(sample.ids) for sample in drawn(name, "data.samples=9999") if not sample.kind)
+        < 130_000
+    )
+    assert (
+        22_000
+        < sum(len(each.ids) for each in drawn(name, "evaluate.samples=999", key="evaluate"))
+        < 33_000
+    )

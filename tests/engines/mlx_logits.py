@@ -15,7 +15,9 @@ for line in sys.stdin:
             model = import_module("mlx_vlm.utils").load_model(Path(folder))
             inputs = mx.load(options["pictures"]) if "pictures" in options else {}
             embedded = model.get_input_embeddings(tokens, **inputs)
-            further = {name: value for name, value in embedded.to_dict().items() if value is not None}
+            further = {
+                name: value for name, value in embedded.to_dict().items() if value is not None
+            }
             logits = model.language_model(tokens, **inputs | further).logits
         else:
             logits = import_module("mlx_lm.utils").load_model(Path(folder))[0](tokens)

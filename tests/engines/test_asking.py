@@ -17,7 +17,9 @@ needs_vllm = pytest.mark.skipif(not VLLM[-1].is_dir(), reason="`make test-all` i
 
 @pytest.fixture
 def out(tiny):
-    return run("recipe=gptq", "quant.effort=round", "export=compressed_tensors", f"model.path={tiny()}")
+    return run(
+        "recipe=gptq", "quant.effort=round", "export=compressed_tensors", f"model.path={tiny()}"
+    )
 
 
 def verified(out, script, *more):
@@ -41,7 +43,9 @@ def answer_from(folder, out):
 @pytest.mark.posix("the engine's stand-in is a shell script")
 def test_the_same_weights_in_bfloat16_agree_and_others_do_not(tiny, out):
     assert verified(out, answer_from(out, out)).code == 0
-    assert {"VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1"} <= set(Path("variables").read_text().splitlines())
+    assert {"VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1"} <= set(
+        Path("variables").read_text().splitlines()
+    )
     result = verified(out, answer_from(tiny(), out))  # the float model is only one rounding away
     assert result.code == 1 and "from ours, and bfloat16 explains up to" in result.out
 
@@ -56,7 +60,10 @@ def test_the_engines_own_message_is_shown(out):
 @pytest.mark.posix("the engine's stand-in is a shell script")
 def test_a_missing_engine_and_a_wrong_path(out, monkeypatch):
     assert "cannot import vllm" in verified(out, f'exec {sys.executable} "$@"').out
-    assert "nowhere has no python" in command("verify", out, "--engine", "vllm", "--engine-path", "nowhere").err
+    assert (
+        "nowhere has no python"
+        in command("verify", out, "--engine", "vllm", "--engine-path", "nowhere").err
+    )
     monkeypatch.setenv("PATH", "")
     assert "no vllm on PATH" in command("verify", out, "--engine", "vllm").err
 
@@ -92,6 +99,8 @@ def test_vllm_finds_what_only_it_misreads(shrunk):
 @needs_vllm
 def test_vllm_refuses_a_config(shrunk):
     result = command(
-        "verify", run("recipe=gptq", "quant.effort=round", "quant.bits=3", f"model.path={shrunk('llama')}"), *VLLM
+        "verify",
+        run("recipe=gptq", "quant.effort=round", "quant.bits=3", f"model.path={shrunk('llama')}"),
+        *VLLM,
     )
     assert result.code == 1 and "Unsupported quantization config" in result.out

@@ -64,16 +64,28 @@ def test_every_command_has_the_flags_that_the_file_needs():
 
 
 def test_vllms_command_keeps_fp8_blocks_as_they_are(tiny):
-    (served,) = manifest(run("recipe=fp8", "quant=fp8_block", f"model.path={tiny(head_dim=64)}"))["commands"]
+    (served,) = manifest(run("recipe=fp8", "quant=fp8_block", f"model.path={tiny(head_dim=64)}"))[
+        "commands"
+    ]
     assert served.startswith("VLLM_USE_DEEP_GEMM_E8M0=0 vllm serve out")
 
 
 @pytest.mark.parametrize(
     ("job", "name", "changes", "how"),
     [
-        (ROUNDED, "gemma2", {"sliding_window": 4096, "max_position_embeddings": 8192}, "up to a context of 4096"),
+        (
+            ROUNDED,
+            "gemma2",
+            {"sliding_window": 4096, "max_position_embeddings": 8192},
+            "up to a context of 4096",
+        ),
         (ROUNDED, "phi3", {"rope_parameters": LONG_ROPE}, "on those under 128 tokens too"),
-        (ROUNDED, "gpt_oss", {"rope_parameters": UNTRUNCATED_ROPE}, "rounds the ends of YaRN's ramp"),
+        (
+            ROUNDED,
+            "gpt_oss",
+            {"rope_parameters": UNTRUNCATED_ROPE},
+            "rounds the ends of YaRN's ramp",
+        ),
         (FLOAT, "phi3", {"rope_parameters": LONG_ROPE}, "With --ctx-size 128 it is exact"),
         (FLOAT, "gpt_oss", {"rope_parameters": UNTRUNCATED_ROPE}, "rounds the ends of YaRN's ramp"),
     ],
@@ -84,7 +96,11 @@ def test_the_verdict_and_the_card_say_how_an_engine_departs(job, name, changes, 
     gguf_model(name, **changes)
     summary, card = summary_and_card(*job)
     assert set(answers("out").values()) == {"departs"}
-    assert "Loads, with a difference, in" in summary and "Loads in" not in summary and "known to load" not in card
+    assert (
+        "Loads, with a difference, in" in summary
+        and "Loads in" not in summary
+        and "known to load" not in card
+    )
     assert how in summary and how in card
     if name == "gemma2":
         assert read_json("out/config.json")["max_position_embeddings"] == 4096
@@ -101,7 +117,8 @@ def test_what_llama_cpp_cannot_do_of_a_tokenizer_is_in_its_verdict():
 
 INEXACT = {
     "tools": "{% if tools %}{{ tools | tojson }}{% endif %}" + CHATML,
-    "thinks unless told not to": CHATML + "{% if enable_thinking is false %}<think></think>{% endif %}",
+    "thinks unless told not to": CHATML
+    + "{% if enable_thinking is false %}<think></think>{% endif %}",
     "has the system text in the last turn": (
         "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{% if loop.last and messages[0].role == 'system' %}"
         "{{ messages[0].content }} {% endif %}{{ m.content }};{% endfor %}"
@@ -117,7 +134,9 @@ INEXACT = {
 def test_a_template_that_a_modelfile_cannot_say_needs_a_newer_ollama(name):
     (gguf_model("mistral") / "chat_template.jinja").write_text(INEXACT[name])
     assert all("Ollama 0.30 or later" in text for text in summary_and_card(*FLOAT))
-    assert "TEMPLATE" not in Path("out/Modelfile").read_text() + Path("package/Modelfile").read_text()
+    assert (
+        "TEMPLATE" not in Path("out/Modelfile").read_text() + Path("package/Modelfile").read_text()
+    )
     assert not Path("package/template").exists()
 
 
@@ -125,7 +144,10 @@ def test_a_package_has_the_files_that_ollama_reads_from_the_hub():
     (gguf_model("mistral") / "chat_template.jinja").write_text(CHATML)
     edit_json("model/generation_config.json", temperature=0.7, top_k=20)
     assert not any("0.30" in text for text in summary_and_card(*FLOAT))
-    assert f'TEMPLATE """{Path("package/template").read_text()}"""' in Path("out/Modelfile").read_text()
+    assert (
+        f'TEMPLATE """{Path("package/template").read_text()}"""'
+        in Path("out/Modelfile").read_text()
+    )
     assert json.loads(Path("package/params").read_text()) == {"temperature": 0.7, "top_k": 20}
 
 
@@ -142,10 +164,18 @@ def test_what_only_a_newer_ollama_loads_is_written_for_it(case):
         vision_model(case)
     else:
         with_drafter(gguf_model("qwen3_5")) if case == "drafter" else gguf_model("mistral")
-    Path("model/tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
-    summary, card = summary_and_card(*FLOAT, "engine=ollama", *["export.max_shard_gb=0.0001"] * (case == "split"))
+    Path("model/tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"})
+    )
+    summary, card = summary_and_card(
+        *FLOAT, "engine=ollama", *["export.max_shard_gb=0.0001"] * (case == "split")
+    )
     assert "Loads in: Ollama 0.30 or later" in summary and "Ollama 0.30 or later" in card
     for folder in ("out", "package"):
-        named = [line.split()[1] for line in Path(folder, "Modelfile").read_text().splitlines() if "FROM" in line]
+        named = [
+            line.split()[1]
+            for line in Path(folder, "Modelfile").read_text().splitlines()
+            if "FROM" in line
+        ]
         assert sorted(Path(folder, name) for name in named) == sorted(Path(folder).glob("*.gguf"))
     assert ("ollama run hf.co" in card) == (case != "split")

@@ -30,7 +30,11 @@ ROUNDED = "recipe=gptq", "quant.effort=round"
             "a multiple of 128 inputs and 64 outputs. Use export=",
         ),
         ("mixtral", "engine=sglang quant.exclude=[*experts*]", "float experts in GPTQ files"),
-        ("llama", "engine=transformers", "further packages (gptqmodel and optimum). Use export=compressed_tensors."),
+        (
+            "llama",
+            "engine=transformers",
+            "further packages (gptqmodel and optimum). Use export=compressed_tensors.",
+        ),
         ("gpt2", "engine=transformers export=compressed_tensors", "transformers misreads"),
         (
             "mixtral",
@@ -42,8 +46,16 @@ ROUNDED = "recipe=gptq", "quant.effort=round"
             "engine=transformers export=compressed_tensors quant.rules=[{match:*.1.block*experts*,bits:8}]",
             "misreads experts whose layers differ",
         ),
-        ("mixtral", "engine=vllm export=compressed_tensors quant.bits=3 quant.group_size=-1", "for each channel"),
-        ("mixtral", "engine=vllm export=compressed_tensors quant.embedding=4", "a packed embedding in this family"),
+        (
+            "mixtral",
+            "engine=vllm export=compressed_tensors quant.bits=3 quant.group_size=-1",
+            "for each channel",
+        ),
+        (
+            "mixtral",
+            "engine=vllm export=compressed_tensors quant.embedding=4",
+            "a packed embedding in this family",
+        ),
         ("llama", "engine=trtllm", "TensorRT-LLM refuses export=gptq"),
         ("llama", "engine=llama_cpp", "llama.cpp refuses export=gptq"),
         ("llama", "engine=vllm export=trtllm export.gpu_arch=sm80", "vLLM refuses export=trtllm"),
@@ -56,20 +68,38 @@ def test_a_named_engine_refuses_while_planning(tiny, family, words, message):
 
 def test_the_summary_says_who_takes_it_and_how_to_serve_it(tiny):
     summary = succeeds("run", *ROUNDED, f"model.path={tiny()}", "output=out")
-    assert "Loads in: vLLM and SGLang" in summary and "Next: vllm serve out --tensor-parallel-size 1" in summary
-    assert "further packages" in summary and "export=compressed_tensors" in summary and "Warning" not in summary
+    assert (
+        "Loads in: vLLM and SGLang" in summary
+        and "Next: vllm serve out --tensor-parallel-size 1" in summary
+    )
+    assert (
+        "further packages" in summary
+        and "export=compressed_tensors" in summary
+        and "Warning" not in summary
+    )
     chosen = run(*ROUNDED, f"model.path={tiny()}", "engine=sglang", output="chosen")
-    assert manifest(chosen)["commands"] == ["python -m sglang.launch_server --model-path chosen --tp 1"]
+    assert manifest(chosen)["commands"] == [
+        "python -m sglang.launch_server --model-path chosen --tp 1"
+    ]
 
 
 def test_an_output_that_no_engine_takes_is_warned_of_and_gets_no_command(tiny):
     written = manifest(run(*ROUNDED, f"model.path={tiny()}", "quant.bits=3"))
-    assert "vLLM refuses GPTQ files of 2 or 3 bits" in written["warnings"][0] and not written["commands"]
+    assert (
+        "vLLM refuses GPTQ files of 2 or 3 bits" in written["warnings"][0]
+        and not written["commands"]
+    )
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_fp8_experts_with_one_dynamic_scale_go_into_the_fp8_format(tiny, engine):
-    job = "plan", "recipe=fp8", "quant.weights=tensor", f"model.path={tiny('mixtral')}", f"engine={engine}"
+    job = (
+        "plan",
+        "recipe=fp8",
+        "quant.weights=tensor",
+        f"model.path={tiny('mixtral')}",
+        f"engine={engine}",
+    )
     assert "Use export=fp8" in command(*job).err
     assert "Loads in" in succeeds(*job, "export=fp8")
 
@@ -87,7 +117,9 @@ def test_what_nobody_has_tried_is_not_known(tiny):
     assert [verdicts[name]["answer"] for name in ("vllm", "transformers")] == ["not known", "loads"]
     named = planned("xglm", "recipe=fp8 engine=vllm")
     assert named.warnings[0] == "No engine is known to load this. vLLM may not load a xglm."
-    summary = succeeds("plan", *ROUNDED, f"model.path={tiny()}", "quant.group_size=16", "export=compressed_tensors")
+    summary = succeeds(
+        "plan", *ROUNDED, f"model.path={tiny()}", "quant.group_size=16", "export=compressed_tensors"
+    )
     assert "Loads in: transformers\n" in summary and "Not known to load in: vLLM\n" in summary
 
 
@@ -102,26 +134,48 @@ def test_a_default_job_loads_and_is_not_warned_of_as_misread(family, recipe):
     plan = planned(family, f"recipe={recipe}")
     assert plan.checkpoints["."]["engines"]["vllm"]["answer"] == "loads"
     assert "misread" not in str(plan.warnings)
-    assert ("stay float: no engine" in str(plan.warnings)) == (family == "gpt_oss" and "fit" not in recipe)
+    assert ("stay float: no engine" in str(plan.warnings)) == (
+        family == "gpt_oss" and "fit" not in recipe
+    )
 
 
 def test_configs_name_what_loaders_would_take_for_quantized(shrunk):
     def is_ignored(name, plan):
-        return any(re.match(each[3:], name) for each in plan.config["quantization_config"]["ignore"] if ":" in each)
+        return any(
+            re.match(each[3:], name)
+            for each in plan.config["quantization_config"]["ignore"]
+            if ":" in each
+        )
 
-    packed = planned("gemma4_text", "recipe=gptq export=compressed_tensors quant.embedding=4 quant.head=true")
-    assert is_ignored("model.embed_tokens_per_layer", packed) and not is_ignored("model.embed_tokens", packed)
+    packed = planned(
+        "gemma4_text", "recipe=gptq export=compressed_tensors quant.embedding=4 quant.head=true"
+    )
+    assert is_ignored("model.embed_tokens_per_layer", packed) and not is_ignored(
+        "model.embed_tokens", packed
+    )
     sees = planned("mistral3", "recipe=fp8 quant=fp8_static export=fp8")
     assert "vision_tower" in sees.config["quantization_config"]["ignored_layers"]
-    drafting, floats = copied(shrunk("glm4_moe"), "drafting"), {"quant.exclude": ["model.layers.3.*"]}
+    drafting, floats = (
+        copied(shrunk("glm4_moe"), "drafting"),
+        {"quant.exclude": ["model.layers.3.*"]},
+    )
     edit_json(drafting / "config.json", num_hidden_layers=3, num_nextn_predict_layers=1)
-    assert is_ignored("model.decoder.self_attn.o_proj", quantkiln.plan("fp8", {"model.path": drafting} | floats))
-    assert not is_ignored("model.decoder.self_attn.o_proj", quantkiln.plan("fp8", {"model.path": drafting}))
+    assert is_ignored(
+        "model.decoder.self_attn.o_proj", quantkiln.plan("fp8", {"model.path": drafting} | floats)
+    )
+    assert not is_ignored(
+        "model.decoder.self_attn.o_proj", quantkiln.plan("fp8", {"model.path": drafting})
+    )
 
 
 def seen():
     """The cells of the table in docs/engines.md, by family and keys."""
-    table = (ROOT / "docs/engines.md").read_text().partition("<!-- make engines -->")[2].partition("<!-- end -->")[0]
+    table = (
+        (ROOT / "docs/engines.md")
+        .read_text()
+        .partition("<!-- make engines -->")[2]
+        .partition("<!-- end -->")[0]
+    )
     rows, found, family = {}, {}, None
     for name, rest in re.findall(r"^\| (.+?) \| (.+) \|$", table, re.MULTILINE):
         family = name.removesuffix(", with") if name.endswith(", with") else family
@@ -143,4 +197,8 @@ def test_answers_are_what_the_engines_were_seen_to_do(family):
             assert "vLLM misreads" in str(error) and cells[0] == "does not load", keys
             continue
         for engine, cell in zip(ENGINES, cells, strict=True):
-            assert cell.removesuffix("¹") in (verdicts[engine]["answer"], "not known"), (keys, engine, verdicts)
+            assert cell.removesuffix("¹") in (verdicts[engine]["answer"], "not known"), (
+                keys,
+                engine,
+                verdicts,
+            )

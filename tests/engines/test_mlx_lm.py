@@ -9,13 +9,40 @@ import pytest
 import torch
 import transformers
 from config_keys import FAMILIES, TOKENS, changed_model, changes_of, written
-from gguf_models import OWN_FAMILY, TOWERS, own_family_model, published_gpt_oss, vision_model, with_drafter
-from mlx_models import FINGERPRINTS, NAMES, PUBLISHED_KEYS, ROUNDED, as_published, fingerprint, mlx_model
+from gguf_models import (
+    OWN_FAMILY,
+    TOWERS,
+    own_family_model,
+    published_gpt_oss,
+    vision_model,
+    with_drafter,
+)
+from mlx_models import (
+    FINGERPRINTS,
+    NAMES,
+    PUBLISHED_KEYS,
+    ROUNDED,
+    as_published,
+    fingerprint,
+    mlx_model,
+)
 from PIL import Image, ImageDraw
 from real_engines import asking
 from safetensors.torch import save_file
 from seeing_models import SEEING, chat_about, logits_on, seeing_model, write_picture, write_rows
-from support import ROOT, answers, command, drawn, edit_json, opened, pretrained, read_json, relative, run, succeeds
+from support import (
+    ROOT,
+    answers,
+    command,
+    drawn,
+    edit_json,
+    opened,
+    pretrained,
+    read_json,
+    relative,
+    run,
+    succeeds,
+)
 
 from stages.engines.agreement import log_probabilities
 from stages.formats.mlx.format import MlxFolder
@@ -55,11 +82,21 @@ def assert_mlx_vlm_does_as_it_is_said_to(logits, output):
         gap = relative(logits(output, loader="mlx_vlm"), expected)
     except AssertionError as error:
         gap = error
-    assert (isinstance(gap, float) and gap < 1e-3) == (answers(output)["mlx_vlm"] != "does not load"), gap
+    assert (isinstance(gap, float) and gap < 1e-3) == (
+        answers(output)["mlx_vlm"] != "does not load"
+    ), gap
 
 
 def converted(model, *flags):
-    command = [BIN / "mlx_lm", "convert", "--hf-path", Path(model).absolute(), "--mlx-path", "theirs", *flags]
+    command = [
+        BIN / "mlx_lm",
+        "convert",
+        "--hf-path",
+        Path(model).absolute(),
+        "--mlx-path",
+        "theirs",
+        *flags,
+    ]
     subprocess.run(command, check=True, capture_output=True)
     return Path("theirs")
 
@@ -72,13 +109,17 @@ def test_each_family_runs_as_we_run_it(logits, name):
     assert_mlx_vlm_does_as_it_is_said_to(logits, output)
     assert relative(logits(output), pretrained(model)(TOKENS).logits[0]) < 0.2
     if os.getenv("UPDATE_FINGERPRINTS"):
-        FINGERPRINTS.write_text(json.dumps(read_json(FINGERPRINTS) | {name: fingerprint(output)}).replace("],", "],\n"))
+        FINGERPRINTS.write_text(
+            json.dumps(read_json(FINGERPRINTS) | {name: fingerprint(output)}).replace("],", "],\n")
+        )
     assert fingerprint(output) == pytest.approx(read_json(FINGERPRINTS)[name], abs=0.05)
 
 
 @pytest.mark.parametrize("words", ["quant.exclude=[*embed_tokens]", "quant.bits=8"])
 def test_gemma_3_loads_in_mlx_vlm_only_with_a_float_embedding_that_is_its_head(logits, words):
-    output = run(*ROUNDED, words, f"model.path={mlx_model('gemma3', tie_word_embeddings='exclude' in words)}")
+    output = run(
+        *ROUNDED, words, f"model.path={mlx_model('gemma3', tie_word_embeddings='exclude' in words)}"
+    )
     assert (answers(output)["mlx_vlm"] == "loads") == ("exclude" in words)
     assert_mlx_vlm_does_as_it_is_said_to(logits, output)
 
@@ -96,7 +137,10 @@ def test_an_indexer_chooses_the_tokens_that_it_does_in_transformers(logits):
 
 
 def test_mistral_with_a_window_in_every_layer_runs_up_to_there(logits):
-    output = run(*ROUNDED, f"model.path={mlx_model('mistral', sliding_window=4096, max_position_embeddings=32768)}")
+    output = run(
+        *ROUNDED,
+        f"model.path={mlx_model('mistral', sliding_window=4096, max_position_embeddings=32768)}",
+    )
     assert read_json(output / "config.json")["max_position_embeddings"] == 4096
     assert_runs_as_we_do(logits, output, Path("model"))
 
@@ -109,11 +153,15 @@ def test_a_config_in_the_published_spelling_loads_in_both(logits, name):
     assert_mlx_vlm_does_as_it_is_said_to(logits, output)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "llama3")) for n in FAMILIES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "llama3")) for n in FAMILIES]
+)
 def test_every_key_is_obeyed_or_refused(logits, name):
     wrong, usual = {}, {"sliding_window": 512} if name == "gemma2" else {}
     for key in changes_of(name):
-        if changed_model(name, key, **usual) is not None and (output := written(*ROUNDED, "quant.bits=8")):
+        if changed_model(name, key, **usual) is not None and (
+            output := written(*ROUNDED, "quant.bits=8")
+        ):
             as_the_source = MlxFolder.align_with_source(opened(output), opened("model"))[0]
             expected = log_probabilities(as_the_source, TOKENS, torch.float32)
             try:
@@ -139,7 +187,9 @@ def test_we_read_the_float_folder_that_mlx_lm_saves(logits, name):
 @pytest.mark.parametrize("name", TOWERS)
 def test_a_vision_models_language_model_runs(logits, name):
     vision_model(name)
-    assert_runs_as_we_do(logits, run(*ROUNDED, "export.vision=false", "model.path=model"), Path("model"))
+    assert_runs_as_we_do(
+        logits, run(*ROUNDED, "export.vision=false", "model.path=model"), Path("model")
+    )
 
 
 @pytest.mark.parametrize("case", [*SEEING, "gemma4, causal"])
@@ -155,7 +205,9 @@ def test_a_vision_model_gives_transformers_logits_on_a_picture(ask, case):
     save_file(inputs, "inputs.safetensors")
     expected = logits_on(with_weights_of(output, model), sample)
     found = ask(output, ids, loader="mlx_vlm", pictures=str(Path("inputs.safetensors").absolute()))
-    assert answers(output)["mlx_vlm"] == ("loads" if relative(found, expected) < 2e-3 else "departs")
+    assert answers(output)["mlx_vlm"] == (
+        "loads" if relative(found, expected) < 2e-3 else "departs"
+    )
     assert (answers(output)["mlx_vlm"] == "departs") == (case == "gemma4")
     assert transformers.AutoConfig.from_pretrained(output).model_type == name
     if answers(output)["mlx"] == "loads":
@@ -176,13 +228,23 @@ def with_weights_of(folder, model):
         elif info.part == "down":
             model.get_parameter(f"{info.live}.down_proj")[info.expert] = values
         else:
-            model.get_parameter(f"{info.live}.gate_up_proj")[info.expert].chunk(2)[info.part == "up"].copy_(values)
+            model.get_parameter(f"{info.live}.gate_up_proj")[info.expert].chunk(2)[
+                info.part == "up"
+            ].copy_(values)
     return model
 
 
 @pytest.mark.parametrize(
     "words",
-    ["bits=2", "bits=3 group_size=32", "bits=4", "bits=5 group_size=128", "bits=6", "mode=mxfp4", "mode=nvfp4"],
+    [
+        "bits=2",
+        "bits=3 group_size=32",
+        "bits=4",
+        "bits=5 group_size=128",
+        "bits=6",
+        "mode=mxfp4",
+        "mode=nvfp4",
+    ],
 )
 @pytest.mark.parametrize("name", ["llama3", "qwen3_moe", "deepseek_v3"])
 def test_each_width_solved_runs_as_we_run_it(logits, data, name, words):
@@ -192,14 +254,22 @@ def test_each_width_solved_runs_as_we_run_it(logits, data, name, words):
 
 
 def test_a_budgets_mix_runs(logits, data):
-    job = "recipe=fit", "export=mlx", "budget.bits=7", "evaluate.enabled=false", f"model.path={mlx_model('mixtral')}"
+    job = (
+        "recipe=fit",
+        "export=mlx",
+        "budget.bits=7",
+        "evaluate.enabled=false",
+        f"model.path={mlx_model('mixtral')}",
+    )
     output = run(*job, *data)
     assert len(read_json(output / "config.json")["quantization"]) > 3
     assert_runs_as_we_do(logits, output)
 
 
 def test_gptqs_integers_go_in_as_they_are(logits):
-    first = run("recipe=gptq", "quant.effort=round", f"model.path={mlx_model('qwen2')}", output="first")
+    first = run(
+        "recipe=gptq", "quant.effort=round", f"model.path={mlx_model('qwen2')}", output="first"
+    )
     output = run("recipe=convert", "export=mlx", f"model.path={first}")
     ours = log_probabilities(opened(first), TOKENS, torch.float32)
     assert (logits(output).log_softmax(-1) - ours).abs().max() < 1e-3
@@ -207,7 +277,9 @@ def test_gptqs_integers_go_in_as_they_are(logits):
 
 def test_gpt_osss_published_experts_are_carried_over(logits, data):
     folder, model = published_gpt_oss()
-    output = run("recipe=mlx", "quant.bits=8", "quant.without=[thrift]", f"model.path={folder}", *data)
+    output = run(
+        "recipe=mlx", "quant.bits=8", "quant.without=[thrift]", f"model.path={folder}", *data
+    )
     assert_runs_as_we_do(logits, output, folder)
     assert relative(logits(output), model(TOKENS).logits[0]) < 0.1
 
@@ -219,7 +291,13 @@ def test_a_layer_that_drafts_is_left_out(logits, name):
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("qwen3", "affine"), ("lfm2_moe", "affine"), ("qwen3_5", "affine"), ("qwen3", "mxfp4"), ("lfm2_moe", "nvfp4")],
+    [
+        ("qwen3", "affine"),
+        ("lfm2_moe", "affine"),
+        ("qwen3_5", "affine"),
+        ("qwen3", "mxfp4"),
+        ("lfm2_moe", "nvfp4"),
+    ],
 )
 def test_we_read_mlx_lms_own_folder(logits, scored, name, mode):
     model = mlx_model(name)
@@ -227,7 +305,9 @@ def test_we_read_mlx_lms_own_folder(logits, scored, name, mode):
         model = vision_model(name, Path("whole")) and Path("whole")
         text = read_json(model / "config.json")["text_config"] | {"full_attention_interval": 2}
         edit_json(model / "config.json", text_config=text)
-    theirs = converted(model, "-q", "--q-mode", mode, *["--q-group-size", "32"] * (mode == "affine"))
+    theirs = converted(
+        model, "-q", "--q-mode", mode, *["--q-group-size", "32"] * (mode == "affine")
+    )
     assert_runs_as_we_do(logits, theirs)
     report = run("recipe=evaluate", f"model.path={theirs}", f"evaluate.reference={model}", *scored)
     assert read_json(report / "quantkiln.json")["metrics"]["kl"] > 0
@@ -250,9 +330,13 @@ def test_smolvlm_describes_a_picture(logits):
     image.save("picture.png")
     job = "recipe=mlx", "data.samples=8", "evaluate.enabled=false"
     output = run(*job, "model.path=HuggingFaceTB/SmolVLM-256M-Instruct")
-    edit_json(output / "preprocessor_config.json", do_image_splitting=False)  # one tile, and not seventeen
+    edit_json(
+        output / "preprocessor_config.json", do_image_splitting=False
+    )  # one tile, and not seventeen
     asked = "--image", "picture.png", "--prompt", "Describe this picture.", "--max-tokens", "24"
-    printed = subprocess.check_output([BIN / "mlx_vlm.generate", "--model", output.absolute(), *asked], text=True)
+    printed = subprocess.check_output(
+        [BIN / "mlx_vlm.generate", "--model", output.absolute(), *asked], text=True
+    )
     assert "red" in printed.lower().split() and "circ" in printed, printed
 
 
@@ -261,6 +345,8 @@ def test_an_instruct_model_answers_a_chat_and_stops(logits):
     job = "recipe=mlx", "data.samples=32", "evaluate.enabled=false"
     output = run(*job, "model.path=HuggingFaceTB/SmolLM2-135M-Instruct")
     prompt = "--prompt", "Hello! Who are you?", "--max-tokens", "150"
-    printed = subprocess.check_output([BIN / "mlx_lm", "generate", "--model", output.absolute(), *prompt], text=True)
+    printed = subprocess.check_output(
+        [BIN / "mlx_lm", "generate", "--model", output.absolute(), *prompt], text=True
+    )
     assert "assistant" in printed
     assert "Generation: 150 tokens" not in printed

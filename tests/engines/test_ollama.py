@@ -6,14 +6,27 @@ from pathlib import Path
 
 import pytest
 import transformers
-from gguf_models import MODELS, TOKENIZER_VOCAB, TOWERS, gguf_model, vision_model, with_drafter, write_tokenizer
+from gguf_models import (
+    MODELS,
+    TOKENIZER_VOCAB,
+    TOWERS,
+    gguf_model,
+    vision_model,
+    with_drafter,
+    write_tokenizer,
+)
 from real_engines import installed
 from support import command, edit_json, manifest, pretrained, run
 
 from stages.engines.ollama_server import Ollama, call
 
 pytestmark = pytest.mark.engine
-CASES = [*(name for name in MODELS), *(f"{name}, tower" for name in TOWERS), "qwen3_5, drafter", "glm4_moe, drafter"]
+CASES = [
+    *(name for name in MODELS),
+    *(f"{name}, tower" for name in TOWERS),
+    "qwen3_5, drafter",
+    "glm4_moe, drafter",
+]
 TEMPLATES = {
     "with a default system text and odd signs": (
         "{{ bos_token }}{% if messages[0].role != 'system' %}[system]\"\"\"{{ '{{ .Prompt }}' }}\\ kind.\n{% endif %}"
@@ -58,7 +71,9 @@ def test_it_does_what_a_run_says_of_it(engine, case):
         model = write_tokenizer(gguf_model(name, **sizes), "gemma" if "gemma" in name else "qwen2")
         with_drafter(model) if case.endswith("drafter") else None
     edit_json("model/tokenizer_config.json", chat_template=None)  # it is asked with plain text
-    config = Path("model/config.json")  # Ollama lets a token see one more than the window, which a short one shows
+    config = Path(
+        "model/config.json"
+    )  # Ollama lets a token see one more than the window, which a short one shows
     config.write_text(config.read_text().replace('"sliding_window": 16', '"sliding_window": 256'))
     output = run("recipe=convert", "export=gguf", "model.path=model")
     result = command("verify", output, "--engine", "ollama", "--engine-path", engine.program)
@@ -79,25 +94,49 @@ def test_it_lays_out_a_chat_as_transformers_does(engine, name):
     model = write_tokenizer(gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), "qwen2")
     edit_json(model / "tokenizer_config.json", chat_template=TEMPLATES[name])
     edit_json(model / "generation_config.json", temperature=0.25)
-    chat = [{"role": role, "content": f"text {at}"} for at, role in enumerate(("system", "user", "assistant", "user"))]
+    chat = [
+        {"role": role, "content": f"text {at}"}
+        for at, role in enumerate(("system", "user", "assistant", "user"))
+    ]
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     with serving(engine, run("recipe=convert", "export=gguf", "model.path=model")) as ask:
         assert "0.25" in ask("show")["parameters"]
         result = {"role": "tool", "content": " 4 "}
-        for messages in (chat, chat[1:], chat[3:], [*chat[1:3], chat[0], chat[3]], [*chat[:3], result]):
+        for messages in (
+            chat,
+            chat[1:],
+            chat[3:],
+            [*chat[1:3], chat[0], chat[3]],
+            [*chat[:3], result],
+        ):
             given = (
-                [each | {"content": [{"text": each["content"]}]} for each in messages] if "parts" in name else messages
+                [each | {"content": [{"text": each["content"]}]} for each in messages]
+                if "parts" in name
+                else messages
             )
-            found = ask("chat", messages=messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
-            assert found == tokenizer.apply_chat_template(given, add_generation_prompt=True, tokenize=False)
+            found = ask("chat", messages=messages, _debug_render_only=True)["_debug_info"][
+                "rendered_template"
+            ]
+            assert found == tokenizer.apply_chat_template(
+                given, add_generation_prompt=True, tokenize=False
+            )
 
 
 def test_it_stops_at_each_stop_token(engine):
-    model = write_tokenizer(gguf_model("qwen3", vocab_size=TOKENIZER_VOCAB, rope_parameters=None), "qwen2")
-    ids = transformers.AutoTokenizer.from_pretrained(model)("The kiln", return_tensors="pt").input_ids
-    edit_json(model / "generation_config.json", eos_token_id=[2, int(pretrained(model)(ids).logits[0, -1].argmax())])
+    model = write_tokenizer(
+        gguf_model("qwen3", vocab_size=TOKENIZER_VOCAB, rope_parameters=None), "qwen2"
+    )
+    ids = transformers.AutoTokenizer.from_pretrained(model)(
+        "The kiln", return_tensors="pt"
+    ).input_ids
+    edit_json(
+        model / "generation_config.json",
+        eos_token_id=[2, int(pretrained(model)(ids).logits[0, -1].argmax())],
+    )
     with serving(engine, run("recipe=convert", "export=gguf", "model.path=model")) as ask:
-        reply = ask("generate", prompt="The kiln", raw=True, options={"temperature": 0, "num_predict": 3})
+        reply = ask(
+            "generate", prompt="The kiln", raw=True, options={"temperature": 0, "num_predict": 3}
+        )
     assert reply["done_reason"] == "stop"
 
 

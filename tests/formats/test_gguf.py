@@ -54,7 +54,10 @@ from stages.numerics.lazy_rounding import rounded
 
 ROUNDED = "recipe=gguf", "quant.effort=round"
 FLOAT = "recipe=convert", "export=gguf"
-WEIGHT = torch.randn(24, 512, generator=torch.Generator().manual_seed(0)) * torch.logspace(-3, 0, 24)[:, None]
+WEIGHT = (
+    torch.randn(24, 512, generator=torch.Generator().manual_seed(0))
+    * torch.logspace(-3, 0, 24)[:, None]
+)
 
 
 def decoded(stored, name):
@@ -62,7 +65,10 @@ def decoded(stored, name):
 
 
 def types_in(folder):
-    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(folder / "model.gguf").tensors}
+    return {
+        tensor.name: tensor.tensor_type.name
+        for tensor in gguf.GGUFReader(folder / "model.gguf").tensors
+    }
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)
@@ -79,7 +85,10 @@ def test_the_package_decodes_each_block_type_to_our_values(name):
 def test_any_bytes_are_read_as_the_package_reads_them(name):
     kind = BLOCK_TYPES[name]
     stored = torch.randint(
-        256, (64, row_bytes(kind, 256)), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+        256,
+        (64, row_bytes(kind, 256)),
+        dtype=torch.uint8,
+        generator=torch.Generator().manual_seed(0),
     )
     stored = stored[decoded(stored, name).isfinite().all(1)]
     assert torch.equal(unpacked(kind, Entry.of(stored), "w").read(), decoded(stored, name))
@@ -88,12 +97,16 @@ def test_any_bytes_are_read_as_the_package_reads_them(name):
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1"])
 def test_searched_scales_beat_the_packages_own(name):
     (ours,) = rounded([Entry.of(WEIGHT)], BlockRounding(BLOCK_TYPES[name], search=True))
-    theirs = decoded(torch.from_numpy(gguf.quantize(WEIGHT.numpy(), gguf.GGMLQuantizationType[name])), name)
+    theirs = decoded(
+        torch.from_numpy(gguf.quantize(WEIGHT.numpy(), gguf.GGMLQuantizationType[name])), name
+    )
     assert relative(ours.read(), WEIGHT) < 0.97 * relative(theirs, WEIGHT)
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.quick("llama3", "gemma4", "qwen3_5_moe", "deepseek_v3", "gpt_oss", "granite4", "nemotron_h, experts")
+@pytest.mark.quick(
+    "llama3", "gemma4", "qwen3_5_moe", "deepseek_v3", "gpt_oss", "granite4", "nemotron_h, experts"
+)
 def test_a_float_file_is_the_one_that_llama_cpp_confirmed_and_reads_back(name):
     source = gguf_model(name)
     file = run(*FLOAT, f"model.path={source}", output="file") / "model.gguf"
@@ -104,7 +117,9 @@ def test_a_float_file_is_the_one_that_llama_cpp_confirmed_and_reads_back(name):
 
 
 def test_a_mix_has_llama_quantizes_types_and_rules_name_others(tiny):
-    rules = 'quant.rules=[{match:"blk.0.attn_k",type:IQ4_XS},{match:"*layers.1.mlp.up_proj",type:Q2_K}]'
+    rules = (
+        'quant.rules=[{match:"blk.0.attn_k",type:IQ4_XS},{match:"*layers.1.mlp.up_proj",type:Q2_K}]'
+    )
     output = run(*ROUNDED, f"model.path={tiny()}", rules, "quant.exclude=[blk.1.attn_q]")
     expected = {
         "token_embd": "Q4_K", "output": "Q6_K", "blk.0.attn_q": "Q4_K", "blk.0.attn_v": "Q4_K", "blk.2.attn_v": "Q6_K",
@@ -137,13 +152,20 @@ def test_solving_beats_rounding_and_the_file_scores_as_the_run_did(tiny, data, s
     assert "kB" in succeeds("compare", plain, solved)
 
 
-@pytest.mark.parametrize(("words", "kind"), [("", "Q4_0"), ("quant.symmetric=false", "Q5_0"), ("quant.bits=8", "Q8_0")])
+@pytest.mark.parametrize(
+    ("words", "kind"), [("", "Q4_0"), ("quant.symmetric=false", "Q5_0"), ("quant.bits=8", "Q8_0")]
+)
 def test_an_integer_solution_is_held_exactly(tiny, words, kind):
-    first = run("recipe=gptq", "quant.effort=round", f"model.path={tiny()}", *words.split(), output="first")
+    first = run(
+        "recipe=gptq", "quant.effort=round", f"model.path={tiny()}", *words.split(), output="first"
+    )
     output = run(*FLOAT, f"model.path={first}")
     assert types_in(output)["blk.0.attn_q.weight"] == kind
     before, after = opened(first), opened(output)
-    assert all(torch.equal(after[name].read().float(), entry.read().float()) for name, entry in before.items())
+    assert all(
+        torch.equal(after[name].read().float(), entry.read().float())
+        for name, entry in before.items()
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,7 +174,12 @@ def test_an_integer_solution_is_held_exactly(tiny, words, kind):
         ("dbrx", {}, "", "export.like=float.gguf"),
         ("llama", {"hidden_act": "gelu"}, "", "hidden_act=silu, and the model has gelu"),
         ("gpt2", {"scale_attn_weights": False}, "", "scale_attn_weights=True"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 8}}, "", "own beta_fast"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 8}},
+            "",
+            "own beta_fast",
+        ),
         ("mistral", {"sliding_window": 16}, "", "sliding_window=None, and the model has 16"),
         ("llama", {}, "kv=fp8", "cannot hold KV scales"),
         ("llama", {}, "parallel.tp=2", "Leave parallel out"),
@@ -219,7 +246,9 @@ def rewritten(file, name, **changes):
 
 def test_the_context_ends_at_a_useful_window_and_llama_turns_whole_heads():
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
-    model = gguf_model("mistral", sliding_window=4096, max_position_embeddings=32768, rope_parameters=rope)
+    model = gguf_model(
+        "mistral", sliding_window=4096, max_position_embeddings=32768, rope_parameters=rope
+    )
     keys = keys_in(run(*FLOAT, f"model.path={model}") / "model.gguf")
     assert (keys["llama.context_length"], keys["llama.rope.dimension_count"]) == (4096, 32)
 
@@ -227,8 +256,14 @@ def test_the_context_ends_at_a_useful_window_and_llama_turns_whole_heads():
 def test_a_files_keys_are_obeyed_and_verified():
     model = write_tokenizer(gguf_model("llama3", vocab_size=TOKENIZER_VOCAB), "qwen2")
     file = run(*FLOAT, f"model.path={model}") / "model.gguf"
-    assert fingerprint(run(*FLOAT, f"model.path={file}", output="again") / "model.gguf") == fingerprint(file)
-    for key, value in {"rope__scaling__attn_factor": 2.0, "attention__causal": False, "block_count": 20000}.items():
+    assert fingerprint(
+        run(*FLOAT, f"model.path={file}", output="again") / "model.gguf"
+    ) == fingerprint(file)
+    for key, value in {
+        "rope__scaling__attn_factor": 2.0,
+        "attention__causal": False,
+        "block_count": 20000,
+    }.items():
         message = command("inspect", rewritten(file, "bad.gguf", **{f"llama__{key}": value})).err
         assert (
             "more layers" in message
@@ -236,20 +271,35 @@ def test_a_files_keys_are_obeyed_and_verified():
             else "llama.cpp obeys" in message or "cannot say" in message
         )
     own = keys_in(file)
-    others = {"eot_token_id": 7, "pre": "dbrx", "add_bos_token": True, "merges": own["tokenizer.ggml.merges"][::-1]}
+    others = {
+        "eot_token_id": 7,
+        "pre": "dbrx",
+        "add_bos_token": True,
+        "merges": own["tokenizer.ggml.merges"][::-1],
+    }
     for key, value in others.items():
         changed = rewritten(file, "bad.gguf", **{f"tokenizer__ggml__{key}": value})
-        assert f"The file's {key.replace('eot_token_id', 'stop')}" in command("verify", changed, "--against", model).out
+        assert (
+            f"The file's {key.replace('eot_token_id', 'stop')}"
+            in command("verify", changed, "--against", model).out
+        )
 
 
 def test_a_file_that_is_quantized_again_keeps_its_tokenizer():
     model = write_tokenizer(gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), "qwen2")
     file = run(*FLOAT, f"model.path={model}") / "model.gguf"
-    theirs = rewritten(file, "theirs/file.gguf", tokenizer__ggml__eot_token_id=9, tokenizer__chat_template="own")
+    theirs = rewritten(
+        file, "theirs/file.gguf", tokenizer__ggml__eot_token_id=9, tokenizer__chat_template="own"
+    )
     write_tokenizer(theirs.parent, "qwen2")
-    keys = keys_in(run(*ROUNDED, "model.path=theirs", "evaluate.enabled=false", output="again") / "model.gguf")
+    keys = keys_in(
+        run(*ROUNDED, "model.path=theirs", "evaluate.enabled=false", output="again") / "model.gguf"
+    )
     assert (keys["tokenizer.ggml.eot_token_id"], keys["tokenizer.chat_template"]) == (9, "own")
-    config = read_json(run("recipe=fp8", "model.path=theirs", "evaluate.enabled=false", output="fp8") / "config.json")
+    config = read_json(
+        run("recipe=fp8", "model.path=theirs", "evaluate.enabled=false", output="fp8")
+        / "config.json"
+    )
     assert (config["architectures"], config["eos_token_id"]) == (["LlamaForCausalLM"], [2, 9, 3])
 
 
@@ -280,14 +330,21 @@ def test_apps_are_told_its_name_licence_sampling_and_pooling():
         model / "tokenizer_config.json",
         chat_template="{{ strftime_now('%Y') }}{% for m in messages %}{{ m.content }};{% endfor %}",
     )
-    keys = keys_in(run(*FLOAT, f"model.path={model}", "export.model_name=Phi-3 own", output="chat") / "model.gguf")
+    keys = keys_in(
+        run(*FLOAT, f"model.path={model}", "export.model_name=Phi-3 own", output="chat")
+        / "model.gguf"
+    )
     assert (keys["general.name"], keys["tokenizer.ggml.add_eos_token"]) == ("Phi 3 own", False)
-    assert "TEMPLATE" not in Path("chat/Modelfile").read_text() and keys["tokenizer.ggml.eos_token_ids"] == [2, 3]
+    assert "TEMPLATE" not in Path("chat/Modelfile").read_text() and keys[
+        "tokenizer.ggml.eos_token_ids"
+    ] == [2, 3]
 
 
 def test_tokens_that_the_model_must_not_write_are_named(tiny):
     edit_json(copied(tiny()) / "generation_config.json", suppress_tokens=[5, 7])
-    field = gguf.GGUFReader(run(*FLOAT, "model.path=model") / "model.gguf").fields["tokenizer.ggml.suppress_tokens"]
+    field = gguf.GGUFReader(run(*FLOAT, "model.path=model") / "model.gguf").fields[
+        "tokenizer.ggml.suppress_tokens"
+    ]
     assert (field.contents(), field.types[-1]) == ([5, 7], gguf.GGUFValueType.INT32)
 
 
@@ -298,7 +355,9 @@ def test_a_default_for_sampling_that_is_no_number_is_refused(tiny, value):
 
 
 def test_sentencepieces_scores_are_kept():
-    own = write_sentencepiece(model := gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), legacy=True)
+    own = write_sentencepiece(
+        model := gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), legacy=True
+    )
     keys = keys_in(run(*FLOAT, f"model.path={model}") / "model.gguf")
     scores = dict(zip(keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.scores"], strict=True))
     spaces, word = "\u2581\u2581", "\u2581The"
@@ -318,7 +377,13 @@ def test_a_split_file_is_read_whole_or_not_at_all(tiny):
 def test_columns_that_move_are_solved_in_their_new_blocks(data, scored):
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
     model = gguf_model("qwen3_5", **sizes)
-    job = "recipe=gguf", f"model.path={model}", "quant.type=Q8_0", "quant.rules=[{match:'*ssm_out',type:Q2_K}]", *scored
+    job = (
+        "recipe=gguf",
+        f"model.path={model}",
+        "quant.type=Q8_0",
+        "quant.rules=[{match:'*ssm_out',type:Q2_K}]",
+        *scored,
+    )
     plain, solved = run(*job, "quant.effort=round", output="round"), run(*job, *data)
     again = run("recipe=evaluate", f"model.path={solved}", *scored, output="again")
     kl = {each: manifest(each)["metrics"]["kl"] for each in (plain, solved, again)}
@@ -330,16 +395,30 @@ def test_columns_that_move_are_solved_in_their_new_blocks(data, scored):
 @pytest.mark.quick("deepseek_v3")
 def test_a_budget_takes_what_can_only_be_rounded(data, name):
     model = with_drafter(gguf_model(name)) if "qwen" in name else gguf_model(name)
-    job = "recipe=fit", "export=gguf", "budget.bits=11", "evaluate.enabled=false", f"model.path={model}", *data
+    job = (
+        "recipe=fit",
+        "export=gguf",
+        "budget.bits=11",
+        "evaluate.enabled=false",
+        f"model.path={model}",
+        *data,
+    )
     output = run(*job)
-    assert 8 * (output / "model.gguf").stat().st_size <= 11 * manifest(output)["checkpoints"]["."]["parameters"]
+    assert (
+        8 * (output / "model.gguf").stat().st_size
+        <= 11 * manifest(output)["checkpoints"]["."]["parameters"]
+    )
     succeeds("verify", output, "--against", model)
 
 
 def test_published_experts_are_not_rounded_again(data):
     folder, model = published_gpt_oss()
-    file = run("recipe=gguf", f"model.path={folder}", "evaluate.enabled=false", *data) / "model.gguf"
-    (tensor,) = (each for each in gguf.GGUFReader(file).tensors if each.name == "blk.1.ffn_up_exps.weight")
+    file = (
+        run("recipe=gguf", f"model.path={folder}", "evaluate.enabled=false", *data) / "model.gguf"
+    )
+    (tensor,) = (
+        each for each in gguf.GGUFReader(file).tensors if each.name == "blk.1.ffn_up_exps.weight"
+    )
     expected = model.model.layers[1].mlp.experts.gate_up_proj[..., 1::2].mT
     assert torch.equal(decoded(torch.tensor(tensor.data), "MXFP4"), expected)
     assert types_in(file.parent)["blk.0.attn_q.weight"] == "Q5_0"
@@ -350,7 +429,9 @@ def test_published_experts_are_not_rounded_again(data):
 def test_a_tower_is_the_one_that_llama_cpp_confirmed(name):
     vision_model(name)
     output = run(*FLOAT, "model.path=model")
-    assert fingerprint(output / "mmproj.gguf") == pytest.approx(read_json(FINGERPRINTS)[f"{name}, tower"], abs=0.01)
+    assert fingerprint(output / "mmproj.gguf") == pytest.approx(
+        read_json(FINGERPRINTS)[f"{name}, tower"], abs=0.01
+    )
     assert "--mmproj" in manifest(output)["commands"][0]
 
 
@@ -361,7 +442,10 @@ def test_verify_finds_another_setting_or_another_weight(tiny):
     file = Path(shutil.copy(output / "model.gguf", "bare.GGUF"))
     tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(file, "r+").tensors}
     tensors["blk.1.attn_q.weight"][:] = tensors["blk.1.attn_q.weight"][::-1].copy()
-    assert "layers.1.self_attn.q_proj.weight is not the source's" in command("verify", file, "--against", tiny()).out
+    assert (
+        "layers.1.self_attn.q_proj.weight is not the source's"
+        in command("verify", file, "--against", tiny()).out
+    )
 
 
 @pytest.mark.parametrize(
@@ -375,7 +459,9 @@ def test_verify_finds_another_setting_or_another_weight(tiny):
     ],
 )
 def test_a_damaged_file_is_named(tiny, change, message):
-    Path("bad.gguf").write_bytes(change((run(*FLOAT, f"model.path={tiny()}") / "model.gguf").read_bytes()))
+    Path("bad.gguf").write_bytes(
+        change((run(*FLOAT, f"model.path={tiny()}") / "model.gguf").read_bytes())
+    )
     assert message in command("inspect", "bad.gguf").err
 
 
@@ -383,14 +469,22 @@ def test_a_damaged_file_is_named(tiny, change, message):
 def test_the_tokenizer_is_carried_over(kind):
     model = write_tokenizer(gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), kind)
     fields = gguf.GGUFReader(run(*FLOAT, f"model.path={model}") / "model.gguf").fields
-    keys = {name.rpartition(".")[2]: field.contents() for name, field in fields.items() if "tokenizer" in name}
+    keys = {
+        name.rpartition(".")[2]: field.contents()
+        for name, field in fields.items()
+        if "tokenizer" in name
+    }
     assert keys["pre"] == {"sentencepiece": "default"}.get(kind, kind)
     assert keys["add_bos_token"] == (kind != "smollm")
     assert [keys[f"{name}_token_id"] for name in ("bos", "eos", "eot")] == [1, 2, 3]
     assert keys["chat_template"] == "{{ messages }}"
     types = dict(zip(keys["tokens"], keys["token_type"], strict=True))
-    assert [types[token] for token in ("a", "<|end|>", "<think>", f"[PAD{TOKENIZER_VOCAB - 1}]")] == [1, 3, 4, 5]
-    assert types.get("\u2581zq\u2581") == (1 if kind == "sentencepiece" else None)  # so that it prints as spaces
+    assert [
+        types[token] for token in ("a", "<|end|>", "<think>", f"[PAD{TOKENIZER_VOCAB - 1}]")
+    ] == [1, 3, 4, 5]
+    assert types.get("\u2581zq\u2581") == (
+        1 if kind == "sentencepiece" else None
+    )  # so that it prints as spaces
 
 
 def test_a_way_of_cutting_text_that_llama_cpp_lacks_is_refused():
@@ -404,25 +498,42 @@ def test_a_vision_tower_is_left_out_and_does_not_count(shrunk):
     edit_json(model / "config.json", text_config=text | {"query_pre_attn_scalar": text["head_dim"]})
     write_byte_tokenizer(model)
     output = run(*ROUNDED, f"model.path={model}")
-    facts, inspected = manifest(output)["checkpoints"]["."], json.loads(succeeds("inspect", output, "--json"))
+    facts, inspected = (
+        manifest(output)["checkpoints"]["."],
+        json.loads(succeeds("inspect", output, "--json")),
+    )
     assert facts["parameters"] == inspected["parameters"]
-    assert "vision" not in str(facts["provenance"]["floats"]) and "left out" in str(manifest(output)["warnings"])
+    assert "vision" not in str(facts["provenance"]["floats"]) and "left out" in str(
+        manifest(output)["warnings"]
+    )
     assert "the digests of" in succeeds("verify", output / "model.gguf", "--against", model)
 
 
 @pytest.mark.parametrize("with_its_file", [True, False])
 def test_mistrals_tokenizer_cuts_text_as_it_was_trained_to(with_its_file):
     true = write_tekken(model := gguf_model("mistral", vocab_size=TOKENIZER_VOCAB), with_its_file)
-    assert keys_in(run(*FLOAT, f"model.path={model}") / "model.gguf")["tokenizer.ggml.pre"] == "tekken"
+    assert (
+        keys_in(run(*FLOAT, f"model.path={model}") / "model.gguf")["tokenizer.ggml.pre"] == "tekken"
+    )
     text = "camelCaseNames isn't 1905"
     assert model_of(opened(model)).tokenizer()(text).input_ids == true.encode(text).ids
 
 
-@pytest.mark.parametrize(("name", "unreached"), [("glm4_moe", "blk.2."), ("deepseek_v3", "_b.weight")])
+@pytest.mark.parametrize(
+    ("name", "unreached"), [("glm4_moe", "blk.2."), ("deepseek_v3", "_b.weight")]
+)
 def test_what_no_text_reaches_gets_a_type_that_needs_none(name, unreached):
-    sizes = {"kv_lora_rank": 256, "qk_nope_head_dim": 256} if name == "deepseek_v3" else {"head_dim": 64}
+    sizes = (
+        {"kv_lora_rank": 256, "qk_nope_head_dim": 256}
+        if name == "deepseek_v3"
+        else {"head_dim": 64}
+    )
     model = gguf_model(name, hidden_size=256, **sizes)
-    job = "recipe=gguf", "quant.type=IQ2_XS", f"model.path={with_drafter(model) if name == 'glm4_moe' else model}"
+    job = (
+        "recipe=gguf",
+        "quant.type=IQ2_XS",
+        f"model.path={with_drafter(model) if name == 'glm4_moe' else model}",
+    )
     files = make_plan(compose(parse(job)).job).session.outputs.tensor_files
     types = {name: type_of(entry) for name, entry in files["model.gguf"].tensors.items()}
     assert "IQ2_XS" in types.values()
@@ -431,22 +542,42 @@ def test_what_no_text_reaches_gets_a_type_that_needs_none(name, unreached):
 
 
 def test_nemotron_h_has_its_epsilon_under_both_keys():
-    keys = keys_in(run(*FLOAT, f"model.path={gguf_model('nemotron_h', layer_norm_epsilon=0.25)}") / "model.gguf")
-    assert [keys[f"nemotron_h.attention.layer_norm_{kind}epsilon"] for kind in ("", "rms_")] == [0.25, 0.25]
+    keys = keys_in(
+        run(*FLOAT, f"model.path={gguf_model('nemotron_h', layer_norm_epsilon=0.25)}")
+        / "model.gguf"
+    )
+    assert [keys[f"nemotron_h.attention.layer_norm_{kind}epsilon"] for kind in ("", "rms_")] == [
+        0.25,
+        0.25,
+    ]
 
 
 def test_a_fine_tune_has_a_name_of_its_own_and_its_base_as_its_base(tiny):
     write_adapter(tiny())
-    base, adapter = copied(tiny(), "models--org--Base/snapshots/0123abc"), Path("adapter").rename("poet")
+    base, adapter = (
+        copied(tiny(), "models--org--Base/snapshots/0123abc"),
+        Path("adapter").rename("poet"),
+    )
     keys = keys_in(run(*FLOAT, f"model.path={base}", f"model.adapter={adapter}") / "model.gguf")
     assert (keys["general.name"], keys["general.base_model.0.name"]) == ("Base-poet", "Base")
-    named = run(*FLOAT, f"model.path={base}", f"model.adapter={adapter}", "export.model_name=Mine", output="named")
+    named = run(
+        *FLOAT,
+        f"model.path={base}",
+        f"model.adapter={adapter}",
+        "export.model_name=Mine",
+        output="named",
+    )
     succeeds("package", run(*FLOAT, f"model.path={named}", output="again"), "package")
     assert keys_in(next(Path("package").glob("*.gguf")))["general.name"] == "Mine"
 
 
 def test_a_file_is_split_by_default_where_the_hub_advises_it():
-    sizes = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 40, "num_attention_heads": 128}
+    sizes = {
+        "hidden_size": 16384,
+        "intermediate_size": 53248,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 128,
+    }
     transformers.LlamaConfig(**sizes, dtype="bfloat16").save_pretrained("model")
     files = quantkiln.plan("convert", {"export": "gguf", "model.path": "model"}).files
     assert len(files) == 2 and 190e9 < max(file["bytes"] for file in files.values()) <= 200e9

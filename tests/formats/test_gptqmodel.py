@@ -30,7 +30,10 @@ CASES = [
 
 
 def test_its_logits_are_those_of_our_reference_weights(tiny, data, tmp_path):
-    python = os.environ.get("GPTQMODEL_PYTHON") or environment(tmp_path / "reader", "torch", "gptqmodel") / "python"
+    python = (
+        os.environ.get("GPTQMODEL_PYTHON")
+        or environment(tmp_path / "reader", "torch", "gptqmodel") / "python"
+    )
     job = "recipe=gptq", f"model.path={tiny()}", *data
     folders = [run(*job, *case.split(), output=f"out{number}") for number, case in enumerate(CASES)]
     torch.save(IDS, "ids.pt")

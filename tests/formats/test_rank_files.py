@@ -53,30 +53,56 @@ def test_the_dbrx_converters_own_output(case):
     golden = read_json(SHARED / "golden/converter.json")[case]
     out = run(*golden["overrides"].split(), f"model.path={SHARED}/fixtures/dbrx-tiny")
     assert read_json(out / "config.json") == golden["config"]
-    written = {path.name: {name: summary(t) for name, t in load_file(path).items()} for path in out.glob("rank*")}
+    written = {
+        path.name: {name: summary(t) for name, t in load_file(path).items()}
+        for path in out.glob("rank*")
+    }
     assert written == golden["files"]
 
 
 @needs_shared
 def test_the_redrafter_converters_own_output(tiny):
     golden = read_json(SHARED / "golden/converter.json")["redrafter_tp2"]
-    base = run("recipe=trtllm", f"model.path={tiny(vocab_size=320)}", "dtype=float16", "parallel.tp=2", output="base")
-    out = run("recipe=redrafter", f"model.path={base}", f"drafter.path={SHARED}/fixtures/drafter-tiny")
+    base = run(
+        "recipe=trtllm",
+        f"model.path={tiny(vocab_size=320)}",
+        "dtype=float16",
+        "parallel.tp=2",
+        output="base",
+    )
+    out = run(
+        "recipe=redrafter", f"model.path={base}", f"drafter.path={SHARED}/fixtures/drafter-tiny"
+    )
     assert read_json(out / "config.json").items() >= golden["config"].items()
     for file, expected in golden["files"].items():
-        assert {name: summary(t) for name, t in load_file(out / file).items() if "drafter" in name} == expected
+        assert {
+            name: summary(t) for name, t in load_file(out / file).items() if "drafter" in name
+        } == expected
 
 
-LAYOUTS = ["tp=1", "tp=2 pp=2 embedding=vocab", "tp=4 pp=3 embedding=hidden", "tp=8 embedding=vocab"]
+LAYOUTS = [
+    "tp=1",
+    "tp=2 pp=2 embedding=vocab",
+    "tp=4 pp=3 embedding=hidden",
+    "tp=8 embedding=vocab",
+]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.quick("qwen3", "gpt2", "dbrx")
 def test_rank_files_give_transformers_logits(tiny, family):
     expected = pretrained(tiny(family))(IDS[:2]).logits
-    for number, layout in enumerate(LAYOUTS + ["tp=4 moe_ep=2", "tp=4 moe_tp=1"] * (family in EXPERT_FAMILIES)):
+    for number, layout in enumerate(
+        LAYOUTS + ["tp=4 moe_ep=2", "tp=4 moe_tp=1"] * (family in EXPERT_FAMILIES)
+    ):
         sizes = [f"parallel.{size}" for size in layout.split()]
-        out = run("recipe=trtllm", f"model.path={tiny(family)}", "dtype=float32", *sizes, output=f"out{number}")
+        out = run(
+            "recipe=trtllm",
+            f"model.path={tiny(family)}",
+            "dtype=float32",
+            *sizes,
+            output=f"out{number}",
+        )
         assert relative(engine(out).logits(IDS[:2]), expected) < 1e-4, layout
 
 
@@ -90,7 +116,8 @@ def test_rank_files_give_transformers_logits(tiny, family):
 def test_rotary_scaling_is_carried_over(tiny, scaling):
     model = copied(tiny())
     edit_json(
-        model / "config.json", rope_parameters=scaling | {"rope_theta": 1e4, "original_max_position_embeddings": 64}
+        model / "config.json",
+        rope_parameters=scaling | {"rope_theta": 1e4, "original_max_position_embeddings": 64},
     )
     out = run("recipe=trtllm", f"model.path={model}", "dtype=float32")
     assert relative(engine(out).logits(IDS[:2]), pretrained(model)(IDS[:2]).logits) < 1e-4
@@ -108,12 +135,28 @@ OTHER_ROUTES = {
     [
         ("llama", f"quant=w4a16 {SM80} parallel.tp=2", "W4A16"),
         ("gpt2", "quant=w8a16 export.gpu_arch=sm90 parallel.tp=4", "W8A16"),
-        ("dbrx", "quant=w4a16 export.gpu_arch=sm90 parallel.tp=2 parallel.moe_ep=2 kv=int8", "W4A16"),
+        (
+            "dbrx",
+            "quant=w4a16 export.gpu_arch=sm90 parallel.tp=2 parallel.moe_ep=2 kv=int8",
+            "W4A16",
+        ),
         ("granitemoe", "quant=w8a16 export.gpu_arch=any parallel.tp=2", "W8A16"),
         ("mixtral", f"quant=w8a16 export.weight_only_plugin=false {SM80}", "W8A16"),
-        ("qwen3", f"quant=w4a16 {SM80} parallel.tp=4 quant.exclude=[*.1.self_attn.o_proj]", "W4A16"),  # pads the MLP
-        ("gpt2", f"quant=gptq quant.group_size=64 quant.symmetric=false {SM80} parallel.tp=2", "W4A16_GPTQ"),
-        ("mixtral", "quant=gptq quant.group_size=64 export.gpu_arch=any parallel.tp=2", "W4A16_AWQ"),
+        (
+            "qwen3",
+            f"quant=w4a16 {SM80} parallel.tp=4 quant.exclude=[*.1.self_attn.o_proj]",
+            "W4A16",
+        ),  # pads the MLP
+        (
+            "gpt2",
+            f"quant=gptq quant.group_size=64 quant.symmetric=false {SM80} parallel.tp=2",
+            "W4A16_GPTQ",
+        ),
+        (
+            "mixtral",
+            "quant=gptq quant.group_size=64 export.gpu_arch=any parallel.tp=2",
+            "W4A16_AWQ",
+        ),
         ("granite", f"quant=gptq quant.bits=8 {SM80} parallel.tp=1 parallel.pp=2", "W8A16_GPTQ"),
         ("dbrx", "quant=fp8_static kv=fp8 parallel.tp=4", "FP8"),
         ("qwen2", "quant=fp8_dynamic parallel.tp=2", "FP8_PER_CHANNEL_PER_TOKEN"),
@@ -130,23 +173,35 @@ def test_quantized_rank_files_pass_verify(tiny, data, family, options, algorithm
     succeeds("verify", out, "--against", tiny(family))
     quant = [word for word in options.split() if word.startswith(("recipe", "quant"))]
     route = OTHER_ROUTES.get(family, "export=compressed_tensors").split()
-    other = run("recipe=trtllm", f"model.path={tiny(family)}", *data, *quant, *route, output="other")
-    assert relative(engine(out).logits(IDS[:2]), filled(tiny(family), opened(other))(IDS[:2]).logits) < 1e-4
+    other = run(
+        "recipe=trtllm", f"model.path={tiny(family)}", *data, *quant, *route, output="other"
+    )
+    assert (
+        relative(engine(out).logits(IDS[:2]), filled(tiny(family), opened(other))(IDS[:2]).logits)
+        < 1e-4
+    )
 
 
 def test_the_plain_forms_hold_what_the_format_page_says(tiny):
     model, name = f"model.path={tiny()}", "transformer.layers.0.attention.dense"
-    source = load_file(tiny() / "model.safetensors")["model.layers.0.self_attn.o_proj.weight"].float()
+    source = load_file(tiny() / "model.safetensors")[
+        "model.layers.0.self_attn.o_proj.weight"
+    ].float()
     plain = load_file(
-        run("recipe=trtllm", model, "quant=w8a16", "export.weight_only_plugin=false") / "rank0.safetensors"
+        run("recipe=trtllm", model, "quant=w8a16", "export.weight_only_plugin=false")
+        / "rank0.safetensors"
     )
-    assert relative((plain[f"{name}.weight"] * plain[f"{name}.per_channel_scale"].float()).T, source) < 0.02
+    assert (
+        relative((plain[f"{name}.weight"] * plain[f"{name}.per_channel_scale"].float()).T, source)
+        < 0.02
+    )
     options = ["quant=gptq", "quant.effort=round", "quant.symmetric=false", "export.gpu_arch=any"]
     awq = load_file(run("recipe=trtllm", model, *options, output="awq") / "rank0.safetensors")
     pairs = awq[f"{name}.weight"]
     codes = torch.stack([pairs << 4 >> 4, pairs >> 4], 1).flatten(0, 1)
     scales, zero = (
-        t.float().repeat_interleave(128, 1) for t in (awq[f"{name}.weights_scaling_factor"], awq[f"{name}.zero"].T)
+        t.float().repeat_interleave(128, 1)
+        for t in (awq[f"{name}.weights_scaling_factor"], awq[f"{name}.zero"].T)
     )
     assert relative(codes * scales + zero, source) < 0.12
 
@@ -154,7 +209,13 @@ def test_the_plain_forms_hold_what_the_format_page_says(tiny):
 class TestVerifyFails:
     @pytest.fixture
     def out(self, tiny):
-        out = run("recipe=trtllm", f"model.path={tiny('dbrx')}", "quant=w4a16", "parallel.tp=2", "export.gpu_arch=sm90")
+        out = run(
+            "recipe=trtllm",
+            f"model.path={tiny('dbrx')}",
+            "quant=w4a16",
+            "parallel.tp=2",
+            "export.gpu_arch=sm90",
+        )
         (out / "quantkiln.json").unlink()  # or its digests would tell at once
         assert self.verdict(out, tiny).code == 0
         return out
@@ -177,7 +238,9 @@ class TestVerifyFails:
         assert "Run rank by rank, layer 0 is off" in self.verdict(out, tiny).out
 
     def test_one_ranks_norm(self, out, tiny):
-        edit_tensors(out / "rank1.safetensors", lambda tensors: tensors["transformer.ln_f.weight"].mul_(1.5))
+        edit_tensors(
+            out / "rank1.safetensors", lambda tensors: tensors["transformer.ln_f.weight"].mul_(1.5)
+        )
         assert "copies of model.norm.weight differ" in self.verdict(out, tiny).out
 
 
@@ -194,17 +257,29 @@ def test_resharding_equals_a_direct_conversion(tiny, family, quant):
     for number, layout in enumerate(
         [("parallel.tp=4", "parallel.pp=2", "parallel.embedding=hidden"), ("parallel.tp=1",)]
     ):
-        previous = run("recipe=reshard", f"model.path={previous}", *layout, output=f"resharded{number}")
+        previous = run(
+            "recipe=reshard", f"model.path={previous}", *layout, output=f"resharded{number}"
+        )
         assert digests(previous) == digests(run(*direct, *layout, output=f"direct{number}"))
 
 
 def test_scales_that_differ_by_rank_split_further_but_do_not_merge(tiny):
     first = run(
-        "recipe=trtllm_shard_first", f"model.path={tiny()}", "quant=w8a16", SM80, "parallel.tp=2", "dtype=float32"
+        "recipe=trtllm_shard_first",
+        f"model.path={tiny()}",
+        "quant=w8a16",
+        SM80,
+        "parallel.tp=2",
+        "dtype=float32",
     )
     assert "differ by rank" in refusal("recipe=reshard", f"model.path={first}", "parallel.tp=1")
     first = run(
-        "recipe=trtllm_shard_first", f"model.path={tiny('gpt2')}", "quant=w8a16", SM80, "parallel.tp=2", output="two"
+        "recipe=trtllm_shard_first",
+        f"model.path={tiny('gpt2')}",
+        "quant=w8a16",
+        SM80,
+        "parallel.tp=2",
+        output="two",
     )
     further = run("recipe=reshard", f"model.path={first}", "parallel.tp=4", output="four")
     assert relative(engine(further).logits(IDS[:1]), engine(first).logits(IDS[:1])) < 1e-5
@@ -212,7 +287,14 @@ def test_scales_that_differ_by_rank_split_further_but_do_not_merge(tiny):
 
 def test_kv_scales_that_merge_take_the_largest(tiny, data):
     name = "transformer.layers.1.attention.kv_cache_scaling_factor"
-    two = run("recipe=dbrx_int8kv", f"model.path={tiny()}", *data, "kv.per_rank=true", "parallel.tp=2", output="two")
+    two = run(
+        "recipe=dbrx_int8kv",
+        f"model.path={tiny()}",
+        *data,
+        "kv.per_rank=true",
+        "parallel.tp=2",
+        output="two",
+    )
     scales = [load_file(two / f"rank{rank}.safetensors")[name] for rank in range(2)]
     one = run("recipe=reshard", f"model.path={two}", "parallel.tp=1")
     assert scales[0] != scales[1] and load_file(one / "rank0.safetensors")[name] == max(scales)
@@ -223,7 +305,9 @@ def test_rank_files_of_another_tool_are_resharded_from_their_config_alone(tiny):
     foreign = run(*source, "parallel.tp=2", output="foreign")
     for name in ("quantkiln.json", "source_config.json"):
         (foreign / name).unlink()
-    assert "model.gpu_arch" in refusal("recipe=reshard", f"model.path={foreign}", "parallel.tp=1", SM80)
+    assert "model.gpu_arch" in refusal(
+        "recipe=reshard", f"model.path={foreign}", "parallel.tp=1", SM80
+    )
     out = run("recipe=reshard", f"model.path={foreign}", "parallel.tp=1", "model.gpu_arch=sm80")
     assert digests(out).items() < digests(run(*source, output="direct")).items()
 
@@ -231,7 +315,11 @@ def test_rank_files_of_another_tool_are_resharded_from_their_config_alone(tiny):
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("llama", "parallel.tp=3", "parallel.tp=3 cannot split 8 attention heads. This model allows tp 1, 2, 4 or 8."),
+        (
+            "llama",
+            "parallel.tp=3",
+            "parallel.tp=3 cannot split 8 attention heads. This model allows tp 1, 2, 4 or 8.",
+        ),
         ("llama", "parallel.pp=4", "cannot split 3 layers"),
         ("llama", "parallel.tp=2 parallel.moe_ep=2", "has no experts"),
         ("dbrx", "parallel.tp=8 parallel.moe_ep=8", "cannot split 4 experts"),
@@ -245,7 +333,11 @@ def test_rank_files_of_another_tool_are_resharded_from_their_config_alone(tiny):
         ("qwen3", "quant=fp8_dynamic", "has no experts, q/k norm"),
         ("llama", "export.moe_renorm_mode=1", "does not apply"),
         ("llama", "export.rotary_scaling={type:cubic,factor:2}", "Rotary scaling needs a type"),
-        ("llama", f"quant=w8a16 {SM80} parallel.pp=3 quant.exclude=[*.1.mlp.*]", "every pipeline stage"),
+        (
+            "llama",
+            f"quant=w8a16 {SM80} parallel.pp=3 quant.exclude=[*.1.mlp.*]",
+            "every pipeline stage",
+        ),
     ],
 )
 def test_refusals_teach(tiny, family, options, message):
@@ -255,8 +347,14 @@ def test_refusals_teach(tiny, family, options, message):
 def test_export_options_reach_the_config(tiny):
     options = "logits_dtype=float16 moe_renorm_mode=0 dense_context_fmha=true rotary_scaling={type:linear,factor:2.0}"
     words = [f"export.{option}" for option in options.split()]
-    config = json.loads(succeeds("plan", "recipe=trtllm", f"model.path={tiny('dbrx')}", *words, "--config"))
-    assert (config["logits_dtype"], config["moe"]["normalization_mode"], config["dense_context_fmha"]) == (
+    config = json.loads(
+        succeeds("plan", "recipe=trtllm", f"model.path={tiny('dbrx')}", *words, "--config")
+    )
+    assert (
+        config["logits_dtype"],
+        config["moe"]["normalization_mode"],
+        config["dense_context_fmha"],
+    ) == (
         "float16",
         0,
         True,
@@ -266,7 +364,10 @@ def test_export_options_reach_the_config(tiny):
 
 @pytest.mark.parametrize(
     ("family", "change", "warning"),
-    [("mistral", {"sliding_window": 16}, "sliding window"), ("qwen3", {"rms_norm_eps": 1e-6}, "epsilon of 1e-5")],
+    [
+        ("mistral", {"sliding_window": 16}, "sliding window"),
+        ("qwen3", {"rms_norm_eps": 1e-6}, "epsilon of 1e-5"),
+    ],
 )
 def test_what_the_format_cannot_say_is_in_the_verdict(tiny, family, change, warning):
     summary = succeeds("run", "recipe=trtllm", f"model.path={tiny(family, **change)}")
@@ -276,14 +377,24 @@ def test_what_the_format_cannot_say_is_in_the_verdict(tiny, family, change, warn
 @needs_shared
 def test_planning_the_released_dbrx_from_its_config():
     model = f"model.path={SHARED}/fixtures/dbrx-132b-config"
-    files = json.loads(succeeds("plan", "recipe=dbrx_int8kv", model, "parallel.tp=8", "--json"))["files"]
+    files = json.loads(succeeds("plan", "recipe=dbrx_int8kv", model, "parallel.tp=8", "--json"))[
+        "files"
+    ]
     assert len(files) == 8 and all(33e9 < file["bytes"] < 35e9 for file in files.values())
-    assert "allows tp 1, 2, 4, 8, 16, 24 or 48" in command("plan", "recipe=dbrx_int8kv", model, "parallel.tp=5").err
+    assert (
+        "allows tp 1, 2, 4, 8, 16, 24 or 48"
+        in command("plan", "recipe=dbrx_int8kv", model, "parallel.tp=5").err
+    )
     assert "no weights" in refusal("recipe=dbrx_int8kv", model)
 
 
 def test_without_a_new_tp_the_rest_of_a_layout_stays(tiny):
-    direct = "recipe=trtllm", f"model.path={tiny('mixtral')}", "parallel.tp=4", "parallel.embedding=vocab"
+    direct = (
+        "recipe=trtllm",
+        f"model.path={tiny('mixtral')}",
+        "parallel.tp=4",
+        "parallel.embedding=vocab",
+    )
     start = run(*direct, "parallel.pp=2", output="start")
     changed = run("recipe=reshard", f"model.path={start}", "parallel.pp=1", "parallel.moe_ep=2")
     assert digests(changed) == digests(run(*direct, "parallel.moe_ep=2", output="direct"))
@@ -292,7 +403,9 @@ def test_without_a_new_tp_the_rest_of_a_layout_stays(tiny):
 def test_what_rank_files_record_is_neither_overruled_nor_lost(tiny, scored):
     scaling = "export.rotary_scaling={type:linear,factor:2.0}"
     out = run("recipe=trtllm", f"model.path={tiny()}", "quant=w8a16", SM80, scaling)
-    assert "laid out for sm80, not sm90" in refusal("recipe=reshard", f"model.path={out}", "model.gpu_arch=sm90")
+    assert "laid out for sm80, not sm90" in refusal(
+        "recipe=reshard", f"model.path={out}", "model.gpu_arch=sm90"
+    )
     assert "would lose the rotary_scaling" in refusal("recipe=convert", f"model.path={out}")
     scores = run("recipe=evaluate", f"model.path={out}", *scored, output="scores")
     assert "leaves out the rotary_scaling" in manifest(scores)["warnings"][0]

@@ -37,7 +37,12 @@ TYPES = [
 @pytest.fixture
 def texts():
     write_ids(Path("data.jsonl"), CALIBRATION), write_ids(Path("test.jsonl"), TEST)
-    return "data.path=data.jsonl", "data.seq_len=48", "evaluate.path=test.jsonl", "evaluate.seq_len=48"
+    return (
+        "data.path=data.jsonl",
+        "data.seq_len=48",
+        "evaluate.path=test.jsonl",
+        "evaluate.seq_len=48",
+    )
 
 
 @pytest.mark.parametrize("model_type", TYPES)
@@ -65,21 +70,33 @@ def test_the_reported_kl_is_transformers_and_below_plain_rounding(shrunk, texts,
 def test_other_schemes_and_formats_read_back_to_the_same_score(shrunk, texts, model_type, words):
     out = run(*words.split(), f"model.path={shrunk(model_type)}", *texts)
     again = run("recipe=evaluate", f"model.path={out}", *texts, output="again")
-    assert manifest(again)["metrics"]["kl"] == pytest.approx(manifest(out)["metrics"]["kl"], rel=0.01)
+    assert manifest(again)["metrics"]["kl"] == pytest.approx(
+        manifest(out)["metrics"]["kl"], rel=0.01
+    )
     succeeds("verify", out, "--against", shrunk(model_type))
 
 
 def test_routers_gates_and_convolutions_stay_float_and_are_listed(shrunk):
     summary = succeeds("run", "recipe=fp8", f"model.path={shrunk('qwen3_next')}", "output=out")
-    tensors, ignored = load_file("out/model.safetensors"), read_json("out/config.json")["quantization_config"]["ignore"]
-    for inner in ("mlp.gate", "mlp.shared_expert_gate", "linear_attn.in_proj_ba", "linear_attn.conv1d"):
+    tensors, ignored = (
+        load_file("out/model.safetensors"),
+        read_json("out/config.json")["quantization_config"]["ignore"],
+    )
+    for inner in (
+        "mlp.gate",
+        "mlp.shared_expert_gate",
+        "linear_attn.in_proj_ba",
+        "linear_attn.conv1d",
+    ):
         assert tensors[f"model.layers.0.{inner}.weight"].dtype == torch.bfloat16
         assert inner in summary and (f"model.layers.0.{inner}" in ignored or "conv1d" in inner)
     assert tensors["model.layers.0.linear_attn.in_proj_qkvz.weight"].dtype == torch.float8_e4m3fn
 
 
 def test_a_layer_that_groups_do_not_divide_stays_float(shrunk):
-    out = run(*GPTQ, "quant.group_size=64", "quant.effort=round", f"model.path={shrunk('deepseek_v3')}")
+    out = run(
+        *GPTQ, "quant.group_size=64", "quant.effort=round", f"model.path={shrunk('deepseek_v3')}"
+    )
     name = "model.layers.0.self_attn.kv_b_proj"  # 32 inputs
     assert name in provenance(out)["floats"]["its inputs do not fill whole groups"]
     assert name in read_json(out / "config.json")["quantization_config"]["ignore"]
@@ -87,7 +104,9 @@ def test_a_layer_that_groups_do_not_divide_stays_float(shrunk):
 
 
 def test_what_engines_fuse_gets_one_scheme(shrunk):
-    message = refusal("recipe=fp8", f"model.path={shrunk('deepseek_v3')}", "quant.exclude=[*q_a_proj]")
+    message = refusal(
+        "recipe=fp8", f"model.path={shrunk('deepseek_v3')}", "quant.exclude=[*q_a_proj]"
+    )
     assert "leaves out model.layers.0.self_attn.kv_a_proj_with_mqa" in message
 
 
@@ -95,7 +114,11 @@ def with_drafting_layer(folder):
     """It is a copy of the last layer."""
 
     def add(tensors):
-        tensors |= {name.replace(".3.", ".4.", 1): t.clone() for name, t in tensors.items() if "layers.3." in name}
+        tensors |= {
+            name.replace(".3.", ".4.", 1): t.clone()
+            for name, t in tensors.items()
+            if "layers.3." in name
+        }
         tensors["model.layers.4.eh_proj.weight"] = torch.ones(128, 256, dtype=torch.bfloat16)
         tensors["model.layers.2.mlp.gate.e_score_correction_bias"] = torch.rand(4)
 
@@ -107,7 +130,9 @@ def test_a_drafting_layer_is_quantized_as_the_last_layer_is(shrunk, job):
     with_drafting_layer(shrunk("deepseek_v3"))
     out = run(*job.split(), "model.path=model")
     after = load_file(out / "model.safetensors")
-    last, drafting = ({n[15:]: t for n, t in after.items() if n.startswith(f"model.layers.{i}.")} for i in (3, 4))
+    last, drafting = (
+        {n[15:]: t for n, t in after.items() if n.startswith(f"model.layers.{i}.")} for i in (3, 4)
+    )
     assert drafting.pop("eh_proj.weight").dtype == torch.bfloat16 and drafting.keys() == last.keys()
     assert all(drafting[name].float().equal(value.float()) for name, value in last.items())
     succeeds("verify", out, "--against", "model")
@@ -118,8 +143,13 @@ def test_an_excluded_drafting_layer_and_finer_dtypes_are_copied(shrunk):
     out = run("recipe=fp8", "model.path=model", "quant.exclude=[model.layers.4.*]")
     before, after = load_file("model/model.safetensors"), load_file(out / "model.safetensors")
     kept = [name for name in before if "layers.4." in name or "correction_bias" in name]
-    assert len(kept) > 20 and all(after[n].dtype == before[n].dtype and after[n].equal(before[n]) for n in kept)
-    assert "model.layers.4.self_attn.o_proj" in read_json(out / "config.json")["quantization_config"]["ignore"]
+    assert len(kept) > 20 and all(
+        after[n].dtype == before[n].dtype and after[n].equal(before[n]) for n in kept
+    )
+    assert (
+        "model.layers.4.self_attn.o_proj"
+        in read_json(out / "config.json")["quantization_config"]["ignore"]
+    )
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "idefics3"])
@@ -129,13 +159,21 @@ def test_a_vision_tower_is_copied_and_transformers_loads_the_result(shrunk, text
     Path("model/preprocessor_config.json").write_text("{}")
     out = run(*GPTQ, "quant.effort=fast", "model.path=model", *texts)
     assert (out / "preprocessor_config.json").exists()
-    exact, model = (AutoModelForImageTextToText.from_pretrained(each, dtype=torch.float32) for each in ("model", out))
+    exact, model = (
+        AutoModelForImageTextToText.from_pretrained(each, dtype=torch.float32)
+        for each in ("model", out)
+    )
     tower = {name: value for name, value in exact.state_dict().items() if "vision" in name}
     assert tower and all(model.state_dict()[name].equal(value) for name, value in tower.items())
-    model(input_ids=TEST[:1]), torch.nn.Module.float(model)  # the first call decompresses, in 5.17 to bfloat16
+    (
+        model(input_ids=TEST[:1]),
+        torch.nn.Module.float(model),
+    )  # the first call decompresses, in 5.17 to bfloat16
     with torch.no_grad():
         p, q = (each(input_ids=TEST).logits.log_softmax(-1) for each in (exact, model))
-    assert float((p.exp() * (p - q)).sum(-1).mean()) == pytest.approx(manifest(out)["metrics"]["kl"], rel=0.05)
+    assert float((p.exp() * (p - q)).sum(-1).mean()) == pytest.approx(
+        manifest(out)["metrics"]["kl"], rel=0.05
+    )
 
 
 @pytest.mark.parametrize("recipe", ["trtllm", "calibration_stats", "int8_kv_params", "kv_scales"])
@@ -145,24 +183,32 @@ def test_what_needs_roles_is_refused_as_our_limit(shrunk, data, recipe):
 
 
 def test_latent_attention_has_no_kv_scales(shrunk, data):
-    assert "Use kv=none" in refusal("recipe=fp8", "kv=fp8", f"model.path={shrunk('deepseek_v3')}", *data)
+    assert "Use kv=none" in refusal(
+        "recipe=fp8", "kv=fp8", f"model.path={shrunk('deepseek_v3')}", *data
+    )
 
 
 def test_verify_compares_the_weights_and_the_config(shrunk):
     out = run("recipe=fp8", f"model.path={shrunk('olmo3')}")
     (out / "quantkiln.json").unlink()
     edit_json(out / "config.json", sliding_window=16)
-    edit_tensors(out / "model.safetensors", lambda t: t["model.layers.1.mlp.up_proj.weight_scale"].mul_(4))
+    edit_tensors(
+        out / "model.safetensors", lambda t: t["model.layers.1.mlp.up_proj.weight_scale"].mul_(4)
+    )
     result = command("verify", out, "--against", shrunk("olmo3")).out
     assert "sliding_window as 16" in result and "layers.1.mlp.up_proj.weight is not" in result
 
 
 def test_a_config_alone_is_planned():
-    AutoConfig.for_model("qwen3_moe", num_hidden_layers=2, dtype="bfloat16").save_pretrained("model")
+    AutoConfig.for_model("qwen3_moe", num_hidden_layers=2, dtype="bfloat16").save_pretrained(
+        "model"
+    )
     plan = json.loads(succeeds("plan", "recipe=gptq", "model.path=model", "--json"))
     floats = plan["checkpoints"]["."]["provenance"]["floats"]
     assert floats == {"a router": ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]}
-    assert plan["bytes"] == pytest.approx(2 * 2 * 151936 * 2048 + 2 * 128 * 3 * 768 * 2048 * 0.53, rel=0.02)
+    assert plan["bytes"] == pytest.approx(
+        2 * 2 * 151936 * 2048 + 2 * 128 * 3 * 768 * 2048 * 0.53, rel=0.02
+    )
 
 
 @pytest.mark.slow
@@ -170,19 +216,38 @@ def test_a_config_alone_is_planned():
 def test_a_real_vision_language_model_sees_better_than_plain_rounding_does():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     job = "recipe=gptq", "quant.group_size=64", "export=compressed_tensors", f"model.path={name}"
-    text = f"data.path={SHARED / 'data/wikitext-2/valid.txt'}", "data.samples=16", "data.shuffle=false"
-    solved, rounded = run(*job, *text, output="solved"), run(*job, "quant.effort=round", output="rounded")
+    text = (
+        f"data.path={SHARED / 'data/wikitext-2/valid.txt'}",
+        "data.samples=16",
+        "data.shuffle=false",
+    )
+    solved, rounded = (
+        run(*job, *text, output="solved"),
+        run(*job, "quant.effort=round", output="rounded"),
+    )
     processor = AutoProcessor.from_pretrained(solved, do_image_splitting=False)
-    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe this picture."}]}]
+    chat = [
+        {
+            "role": "user",
+            "content": [{"type": "image"}, {"type": "text", "text": "Describe this picture."}],
+        }
+    ]
     prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
-    inputs = processor(text=prompt, images=[Image.open(ROOT / "docs/sweep.png").convert("RGB")], return_tensors="pt")
+    inputs = processor(
+        text=prompt,
+        images=[Image.open(ROOT / "docs/sweep.png").convert("RGB")],
+        return_tensors="pt",
+    )
     exact, *others = (
-        AutoModelForImageTextToText.from_pretrained(f, dtype=torch.float32) for f in (name, solved, rounded)
+        AutoModelForImageTextToText.from_pretrained(f, dtype=torch.float32)
+        for f in (name, solved, rounded)
     )
     answered = exact.generate(**inputs, max_new_tokens=48, min_new_tokens=48, do_sample=False)
     with torch.no_grad():
         p, *qs = (
-            m(input_ids=answered, pixel_values=inputs["pixel_values"]).logits[0, -49:-1].log_softmax(-1)
+            m(input_ids=answered, pixel_values=inputs["pixel_values"])
+            .logits[0, -49:-1]
+            .log_softmax(-1)
             for m in (exact, *others)
         )
     scores = [float((p.exp() * (p - q)).sum(-1).mean()) for q in qs]

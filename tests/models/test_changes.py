@@ -8,7 +8,17 @@ from pathlib import Path
 import pytest
 from gguf_models import gguf_model, with_drafter
 from safetensors.torch import load_file
-from support import IDS, answers, command, manifest, pretrained, provenance, read_json, relative, run
+from support import (
+    IDS,
+    answers,
+    command,
+    manifest,
+    pretrained,
+    provenance,
+    read_json,
+    relative,
+    run,
+)
 
 STAGE = """
 from dataclasses import dataclass
@@ -43,7 +53,10 @@ def edited(monkeypatch):
 
     def words(how, told=None, after="load", before="calibrate", export="hf"):
         edit = {"_target_": "edits.Edit", "needs": [after], "how": how, "told": told}
-        recipe = {"defaults": ["base", "_self_"], "stages": {"edit": edit, before: {"needs": ["edit"]}}}
+        recipe = {
+            "defaults": ["base", "_self_"],
+            "stages": {"edit": edit, before: {"needs": ["edit"]}},
+        }
         Path("mine.yaml").write_text(json.dumps(recipe))
         return "recipe=mine.yaml", f"export={export}"
 
@@ -54,7 +67,9 @@ def edited(monkeypatch):
 @pytest.mark.parametrize("where", ["load calibrate hf", "shard export hf", "shard export trtllm"])
 def test_tensors_that_belie_the_config_are_refused(shrunk, edited, how, where):
     words = edited(how, None, *where.split())
-    assert "with stages.change_model" in command("plan", *words, f"model.path={shrunk('llama')}").err
+    assert (
+        "with stages.change_model" in command("plan", *words, f"model.path={shrunk('llama')}").err
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "olmo2"])
@@ -65,13 +80,23 @@ def test_a_stage_that_says_what_it_did_gets_a_config_that_agrees(shrunk, edited,
         layer.mlp.down_proj.weight[:, 64:] = 0
     assert relative(pretrained(output)(IDS).logits, expected(IDS).logits) < 1e-5
     shallow = run(*edited("drop", {"num_hidden_layers": 3}), source, output="shallow")
-    assert read_json(shallow / "config.json")["num_hidden_layers"] == len(pretrained(shallow).model.layers) == 3
-    assert "calls for [64, 128]" in command("plan", *edited("nothing", {"intermediate_size": 64}), source).err
+    assert (
+        read_json(shallow / "config.json")["num_hidden_layers"]
+        == len(pretrained(shallow).model.layers)
+        == 3
+    )
+    assert (
+        "calls for [64, 128]"
+        in command("plan", *edited("nothing", {"intermediate_size": 64}), source).err
+    )
 
 
 def test_no_engine_is_known_to_load_a_tensor_that_is_no_part_of_the_model(shrunk, edited):
     output = run(*edited("add"), f"model.path={shrunk('llama')}")
-    assert set(answers(output).values()) == {"not known"} and "mine.weight" in manifest(output)["warnings"][0]
+    assert (
+        set(answers(output).values()) == {"not known"}
+        and "mine.weight" in manifest(output)["warnings"][0]
+    )
 
 
 def test_each_branch_has_its_own_provenance(tiny):
@@ -81,9 +106,18 @@ def test_each_branch_has_its_own_provenance(tiny):
 
     def export(*needs):
         form = {"_target_": "stages.CompressedTensors"}
-        return {"_target_": "stages.Export", "needs": needs, "folder": "".join(needs), "format": form}
+        return {
+            "_target_": "stages.Export",
+            "needs": needs,
+            "folder": "".join(needs),
+            "format": form,
+        }
 
-    stages = {"load": {"_target_": "stages.Load", "model": "${model}"}, "a": branch("*.mlp.*"), "b": branch("*attn*")}
+    stages = {
+        "load": {"_target_": "stages.Load", "model": "${model}"},
+        "a": branch("*.mlp.*"),
+        "b": branch("*attn*"),
+    }
     stages |= {"first": export("a"), "second": export("b"), "both": export("a", "b")}
     Path("two.yaml").write_text(json.dumps({"stages": stages}))
     output = run("recipe=two.yaml", f"model.path={tiny()}")

@@ -13,8 +13,16 @@ from stages.models.family import Family, Vision
     ("name", "module"), [("gemma.?4", "gemma4"), ("qwen.?3.?5", "qwen3_5"), ("gpt.?oss", "gpt_oss")]
 )
 def test_a_family_is_named_in_one_source_file_besides_the_engines(name, module):
-    sources = (path for package in ("pipeline", "stages", "quantkiln") for path in (ROOT / package).rglob("*.py"))
-    naming = [path for path in sources if path.parent.name != "engines" and re.search(name, path.read_text(), re.I)]
+    sources = (
+        path
+        for package in ("pipeline", "stages", "quantkiln")
+        for path in (ROOT / package).rglob("*.py")
+    )
+    naming = [
+        path
+        for path in sources
+        if path.parent.name != "engines" and re.search(name, path.read_text(), re.I)
+    ]
     assert naming == [ROOT / "stages/families" / f"{module}.py"]
 
 

@@ -29,7 +29,13 @@ EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 def merged(base):
-    return run("recipe=convert", "export=hf", "dtype=float32", f"model.path={base}", "model.adapter=adapter")
+    return run(
+        "recipe=convert",
+        "export=hf",
+        "dtype=float32",
+        f"model.path={base}",
+        "model.adapter=adapter",
+    )
 
 
 @pytest.mark.parametrize(
@@ -37,10 +43,17 @@ def merged(base):
     [
         (
             "llama",
-            {"target_modules": "all-linear", "rank_pattern": {"up_proj": 2}, "alpha_pattern": {"1.mlp.up_proj": 3}},
+            {
+                "target_modules": "all-linear",
+                "rank_pattern": {"up_proj": 2},
+                "alpha_pattern": {"1.mlp.up_proj": 3},
+            },
         ),
         ("llama", {"use_dora": True, "use_rslora": True}),
-        ("llama", {"target_modules": ["embed_tokens", "lm_head"], "modules_to_save": ["model.norm"]}),
+        (
+            "llama",
+            {"target_modules": ["embed_tokens", "lm_head"], "modules_to_save": ["model.norm"]},
+        ),
         ("gpt2", {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True, "lora_bias": True}),
         ("phi3", {"target_modules": ["qkv_proj"]}),
         ("mixtral", {"target_parameters": EXPERTS}),
@@ -64,7 +77,9 @@ def test_a_changed_embedding_leaves_its_tied_head_as_it_was_in_training(tiny):
 
 @pytest.mark.parametrize("model_type", ["llama", "olmo3"])
 def test_added_tokens_come_with_their_tokenizer(shrunk, model_type):
-    model = write_adapter(shrunk(model_type), vocab=330, modules_to_save=["embed_tokens", "lm_head"])
+    model = write_adapter(
+        shrunk(model_type), vocab=330, modules_to_save=["embed_tokens", "lm_head"]
+    )
     write_byte_tokenizer(Path("adapter"))
     out = merged(shrunk(model_type))
     assert relative(pretrained(out)(IDS[:2] + 70).logits, model(IDS[:2] + 70).logits) < 1e-4
@@ -76,7 +91,9 @@ def test_an_output_is_checked_against_the_merged_model(tiny, scored):
     out = run("recipe=fp8", f"model.path={tiny()}", "model.adapter=adapter", *scored)
     succeeds("verify", out, "--against", tiny())
     again = run("recipe=evaluate", f"model.path={out}", *scored, output="again")
-    assert manifest(again)["metrics"]["kl"] == pytest.approx(manifest(out)["metrics"]["kl"], rel=0.01)
+    assert manifest(again)["metrics"]["kl"] == pytest.approx(
+        manifest(out)["metrics"]["kl"], rel=0.01
+    )
 
 
 def test_what_cannot_be_merged_is_refused(tiny):
@@ -84,7 +101,9 @@ def test_what_cannot_be_merged_is_refused(tiny):
     job = "recipe=fp8", "model.adapter=adapter"
     assert "where the model needs" in refusal(*job, f"model.path={tiny('qwen3')}")
     assert "which the model does not have" in refusal(*job, f"model.path={tiny('gpt2')}")
-    assert "model.dequantize=true" in refusal(*job, f"model.path={run('recipe=fp8', f'model.path={tiny()}')}")
+    assert "model.dequantize=true" in refusal(
+        *job, f"model.path={run('recipe=fp8', f'model.path={tiny()}')}"
+    )
     edit_tensors("adapter/adapter_model.safetensors", lambda tensors: tensors.popitem())
     assert "lacks lora_A or lora_B" in refusal(*job, f"model.path={tiny()}")
     edit_json("adapter/adapter_config.json", init_lora_weights="astra")
@@ -110,7 +129,10 @@ def test_an_adapter_that_lacks_what_its_config_trains_is_refused(shrunk, model_t
     write_adapter(shrunk(model_type), **options)
     job = "plan", "recipe=fp8", f"model.path={shrunk(model_type)}", "model.adapter=adapter"
     succeeds(*job)
-    edit_tensors("adapter/adapter_model.safetensors", lambda each: [each.pop(k) for k in list(each) if lost in k])
+    edit_tensors(
+        "adapter/adapter_model.safetensors",
+        lambda each: [each.pop(k) for k in list(each) if lost in k],
+    )
     assert "Save the adapter again" in command(*job).err
 
 
@@ -131,7 +153,9 @@ def test_an_adapter_that_lacks_what_its_config_trains_is_refused(shrunk, model_t
     ],
 )
 @pytest.mark.further
-def test_each_way_of_saving_new_tokens_gives_the_logits_of_the_trained_model(shrunk, tied, vocab, options):
+def test_each_way_of_saving_new_tokens_gives_the_logits_of_the_trained_model(
+    shrunk, tied, vocab, options
+):
     base, ids = shrunk("llama", tie_word_embeddings=tied), torch.arange(vocab or 320).view(10, -1)
     expected = write_adapter(base, vocab, **options)(ids).logits
     assert relative(pretrained(merged(base))(ids).logits, expected) < 1e-4
@@ -149,20 +173,32 @@ def test_an_adapter_of_the_text_only_class_fits_the_whole_model(shrunk):
 def test_an_adapter_under_a_towers_older_names_is_merged(shrunk):
     def as_before(tensors):
         for key in list(tensors):
-            old = key.replace(".model.model.", ".model.").replace("language_model.", "language_model.model.")
+            old = key.replace(".model.model.", ".model.").replace(
+                "language_model.", "language_model.model."
+            )
             tensors[old.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(key)
 
-    expected = write_adapter(pairs.loaded(shrunk("gemma3"), dtype=torch.float32)).merge_and_unload().state_dict()
+    expected = (
+        write_adapter(pairs.loaded(shrunk("gemma3"), dtype=torch.float32))
+        .merge_and_unload()
+        .state_dict()
+    )
     edit_tensors("adapter/adapter_model.safetensors", as_before)
     found = pairs.loaded(merged(shrunk("gemma3"))).state_dict()
     assert all(torch.allclose(found[key], each, atol=1e-6) for key, each in expected.items())
 
 
 @pytest.mark.parametrize(("recipe", "word"), [("rotate", "rotated"), ("smooth", "smoothed")])
-def test_an_adapter_fits_a_transformed_model_only_if_it_was_trained_on_that(tiny, data, recipe, word):
+def test_an_adapter_fits_a_transformed_model_only_if_it_was_trained_on_that(
+    tiny, data, recipe, word
+):
     base = tiny(num_hidden_layers=1)
     first = run(
-        f"recipe={recipe}", f"model.path={base}", *data * (recipe == "smooth"), "evaluate.enabled=false", output="first"
+        f"recipe={recipe}",
+        f"model.path={base}",
+        *data * (recipe == "smooth"),
+        "evaluate.enabled=false",
+        output="first",
     )
     second = run("recipe=convert", "export=hf", f"model.path={first}", output="second")
     write_adapter(base)
@@ -175,7 +211,13 @@ def test_an_adapter_fits_a_transformed_model_only_if_it_was_trained_on_that(tiny
 def test_a_merged_adapter_is_known_to_the_outputs_of_its_output(tiny):
     write_adapter(tiny(), lora_alpha=64)
     Path("adapter").rename("lr=1e-4")
-    first = run("recipe=convert", "export=hf", "dtype=float32", f"model.path={tiny()}", "model.adapter=./lr=1e-4")
+    first = run(
+        "recipe=convert",
+        "export=hf",
+        "dtype=float32",
+        f"model.path={tiny()}",
+        "model.adapter=./lr=1e-4",
+    )
     second = run("recipe=fp8", f"model.path={first}", output="second")
     assert provenance(second)["adapters"] == [str(Path("lr=1e-4").absolute())]
     for output, source in ((first, tiny()), (second, tiny()), (second, first)):
@@ -185,5 +227,11 @@ def test_a_merged_adapter_is_known_to_the_outputs_of_its_output(tiny):
 def test_a_head_that_an_adapter_unties_is_untied_under_lfm2s_own_key_too():
     edit_json((base := gguf_model("lfm2")) / "config.json", tie_embedding=True)
     write_adapter(base, modules_to_save=["lm_head"])
-    output = run("recipe=convert", "export=hf", "engine=transformers", "model.path=model", "model.adapter=adapter")
+    output = run(
+        "recipe=convert",
+        "export=hf",
+        "engine=transformers",
+        "model.path=model",
+        "model.adapter=adapter",
+    )
     assert not pretrained(output).config.tie_word_embeddings

@@ -58,7 +58,9 @@ for kernel, constants in scalars + vectors:
 def with_triton(program, *arguments, **without_a_gpu):
     variables = os.environ | {"TRITON_CACHE_DIR": os.getcwd()}
     if not torch.cuda.is_available():
-        subprocess.run(["make", ".engines/triton/installed"], cwd=ROOT, check=True, capture_output=True)
+        subprocess.run(
+            ["make", ".engines/triton/installed"], cwd=ROOT, check=True, capture_output=True
+        )
         variables |= {"PYTHONPATH": str(ROOT / ".engines/triton"), **without_a_gpu}
     subprocess.run([sys.executable, "-c", program, *arguments], env=variables, check=True)
 

@@ -12,9 +12,16 @@ from stages.numerics.packing import pack_words, unpack_words
 from stages.numerics.tensorrt_rounding import rounded_like_tensorrt
 
 
-@given(bits=st.integers(2, 8), rows=st.integers(1, 3), count=st.integers(1, 100), seed=st.integers(0, 999))
+@given(
+    bits=st.integers(2, 8),
+    rows=st.integers(1, 3),
+    count=st.integers(1, 100),
+    seed=st.integers(0, 999),
+)
 def test_words_are_one_little_endian_bit_stream(bits, rows, count, seed):
-    values = torch.randint(2**bits, (rows, count), generator=torch.Generator().manual_seed(seed), dtype=torch.uint8)
+    values = torch.randint(
+        2**bits, (rows, count), generator=torch.Generator().manual_seed(seed), dtype=torch.uint8
+    )
     words = pack_words(values, bits)
     for row, packed in zip(values.tolist(), words.tolist(), strict=True):
         stream = sum(value << index * bits for index, value in enumerate(row))
@@ -36,11 +43,15 @@ class TestAgainstTensorRtLlm:
     def test_kernel_layouts(self, golden, bits, arch, form):
         codes, expected = (golden[f"int{bits}.{form}.{part}"] for part in ("q", arch))
         interleaved = interleaves(arch, experts=form == "3d")
-        for matrix, stream in zip(codes.view(-1, 128, 64), expected.view(-1, 128, 8 * bits), strict=True):
+        for matrix, stream in zip(
+            codes.view(-1, 128, 64), expected.view(-1, 128, 8 * bits), strict=True
+        ):
             assert torch.equal(lay_out(matrix.T, bits, interleaved), stream)
             assert torch.equal(read_out(stream, bits, interleaved), matrix.T)
 
     def test_arithmetic_with_ties_and_a_zero_channel(self, golden, bits):
         weight = rounded_like_tensorrt(Entry.of(golden["quant.w"].T), Encoding(Grid("int", bits)))
         assert torch.equal(weight.parts["codes"].read().T, golden[f"quant.int{bits}.q"])
-        assert torch.equal(weight.parts["scales"].read().flatten(), golden[f"quant.int{bits}.scale"].half().float())
+        assert torch.equal(
+            weight.parts["scales"].read().flatten(), golden[f"quant.int{bits}.scale"].half().float()
+        )

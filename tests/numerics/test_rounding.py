@@ -30,7 +30,10 @@ def quantized(weight, encoding, search=False):
 
 
 @given(
-    encoding=st.sampled_from(ENCODINGS), axis=st.integers(0, 1), ranks=st.sampled_from([2, 4]), seed=st.integers(0, 99)
+    encoding=st.sampled_from(ENCODINGS),
+    axis=st.integers(0, 1),
+    ranks=st.sampled_from([2, 4]),
+    seed=st.integers(0, 99),
 )
 def test_a_ranks_slice_dequantizes_to_the_slice_of_the_whole(encoding, axis, ranks, seed):
     weight = quantized(noise(seed, 128, 256), encoding)
@@ -51,7 +54,9 @@ def test_an_all_positive_group_has_a_zero_point_that_v1_can_store(bits, floor, s
     values, grid = noise(seed, 4, 64).abs() + floor, Grid("int", bits, symmetric=False)
     weight = quantized(values, Encoding(grid, (1, 64)))
     assert (weight.parts["zeros"].read() > grid.low).all()
-    assert ((weight.read() - values).abs() <= 0.5 * weight.parts["scales"].read() + values / 128).all()
+    assert (
+        (weight.read() - values).abs() <= 0.5 * weight.parts["scales"].read() + values / 128
+    ).all()
 
 
 @given(st.floats(0, 6e4))
@@ -68,12 +73,16 @@ def test_fp4_rounds_to_the_nearest_level_and_ties_to_the_even_code():
 @pytest.mark.parametrize("encoding", [ENCODINGS[index] for index in (0, 1, 5, 6)], ids=str)
 def test_the_search_lowers_the_error(encoding):
     values = noise(0, 64, 256)
-    plain, searched = ((quantized(values, encoding, search).read() - values).norm() for search in (False, True))
+    plain, searched = (
+        (quantized(values, encoding, search).read() - values).norm() for search in (False, True)
+    )
     assert searched < plain
 
 
 def test_fused_members_with_different_scales_are_rounded_again_to_the_largest():
-    small, large = (quantized(noise(0, 16, 64) * factor, Encoding(FP8, (0, 0))) for factor in (0.3, 1))
+    small, large = (
+        quantized(noise(0, 16, 64) * factor, Encoding(FP8, (0, 0))) for factor in (0.3, 1)
+    )
     scale = large.parts["scales"].read()
     again, kept = with_one_scale([small, large])
     assert torch.equal(again.read(), (small.read() / scale).to(torch.float8_e4m3fn).float() * scale)

@@ -7,7 +7,18 @@ import pytest
 import torch
 from families import CALIBRATION
 from safetensors.torch import load_file
-from support import command, copied, edit_json, edit_tensors, manifest, opened, read_json, run, succeeds, write_ids
+from support import (
+    command,
+    copied,
+    edit_json,
+    edit_tensors,
+    manifest,
+    opened,
+    read_json,
+    run,
+    succeeds,
+    write_ids,
+)
 
 from stages.passes.weight_check import weight_problems
 
@@ -57,19 +68,33 @@ def hostile(tensors, generator):
 
 @pytest.mark.parametrize(("seed", "words"), list(enumerate(OUTPUTS)))
 @pytest.mark.quick(
-    "0-quant=gptq export=gptq", "9-quant=fp8_static export=fp8", "5-quant=w4a16 export=trtllm export.gpu_arch=sm80"
+    "0-quant=gptq export=gptq",
+    "9-quant=fp8_static export=fp8",
+    "5-quant=w4a16 export=trtllm export.gpu_arch=sm80",
 )
 def test_a_sound_output_of_hostile_weights_passes(small, data, seed, words):
-    edit_tensors(copied(small) / "model.safetensors", lambda t: hostile(t, torch.Generator().manual_seed(seed)))
-    succeeds("verify", run("recipe=base", *words.split(), "model.path=model", *data), "--against", "model")
+    edit_tensors(
+        copied(small) / "model.safetensors",
+        lambda t: hostile(t, torch.Generator().manual_seed(seed)),
+    )
+    succeeds(
+        "verify",
+        run("recipe=base", *words.split(), "model.path=model", *data),
+        "--against",
+        "model",
+    )
 
 
 @pytest.mark.parametrize(("seed", "words"), list(enumerate(OUTPUTS)))
 @pytest.mark.quick(
-    "0-quant=gptq export=gptq", "9-quant=fp8_static export=fp8", "5-quant=w4a16 export=trtllm export.gpu_arch=sm80"
+    "0-quant=gptq export=gptq",
+    "9-quant=fp8_static export=fp8",
+    "5-quant=w4a16 export=trtllm export.gpu_arch=sm80",
 )
 def test_every_damage_to_the_weights_fails(small, data, seed, words):
-    out = run("recipe=base", *words.replace("recipe=w8a8", "").split(), f"model.path={small}", *data)
+    out = run(
+        "recipe=base", *words.replace("recipe=w8a8", "").split(), f"model.path={small}", *data
+    )
     (file,), source = out.glob("*.safetensors"), opened(small)
     sound, names = file.read_bytes(), sorted(load_file(file))
 
@@ -106,7 +131,13 @@ def test_every_damage_to_the_weights_fails(small, data, seed, words):
 @pytest.mark.quick("2")
 def test_a_weight_that_the_solver_shrank_passes(shrunk, bits):
     source, ids = shrunk("gemma4_unified_text"), write_ids(Path("ids.jsonl"), CALIBRATION)
-    job = "recipe=gptq", f"quant.bits={bits}", "quant.group_size=32", f"data.path={ids}", "data.seq_len=48"
+    job = (
+        "recipe=gptq",
+        f"quant.bits={bits}",
+        "quant.group_size=32",
+        f"data.path={ids}",
+        "data.seq_len=48",
+    )
     job += ("quant.without=[guard]",)  # which would hold the shrinking back
     out, name = run(*job, f"model.path={source}"), "model.layers.2.self_attn.o_proj.weight"
     stored, exact = (opened(each)[name].read().float() for each in (out, source))
@@ -117,19 +148,27 @@ def test_a_weight_that_the_solver_shrank_passes(shrunk, bits):
 def test_verify_needs_no_manifest_to_find_wrong_scales(small):
     out = run("recipe=fp8", f"model.path={small}")
     (out / "quantkiln.json").unlink()
-    edit_tensors(out / "model.safetensors", lambda t: [t[n].mul_(1.6) for n in t if n.endswith("weight_scale")])
+    edit_tensors(
+        out / "model.safetensors",
+        lambda t: [t[n].mul_(1.6) for n in t if n.endswith("weight_scale")],
+    )
     assert "is not the source's tensor" in command("verify", out, "--against", small).out
 
 
 def test_another_fine_tune_is_not_the_source(small, data):
-    out, generator = run("recipe=gptq", "quant.bits=8", f"model.path={small}", *data), torch.Generator().manual_seed(0)
+    out, generator = (
+        run("recipe=gptq", "quant.bits=8", f"model.path={small}", *data),
+        torch.Generator().manual_seed(0),
+    )
 
     def tuned(tensors):
         for tensor in (tensor for name, tensor in tensors.items() if "_proj" in name):
             tensor += 0.004 * torch.randn(tensor.shape, generator=generator)
 
     edit_tensors(copied(small) / "model.safetensors", tuned)
-    assert command("verify", out, "--against", "model").code == 1 and succeeds("verify", out, "--against", small)
+    assert command("verify", out, "--against", "model").code == 1 and succeeds(
+        "verify", out, "--against", small
+    )
 
 
 @pytest.mark.parametrize(
@@ -154,7 +193,14 @@ def test_a_config_that_means_something_else_fails(tiny, export, changes):
 
 def test_swapped_rank_files_miss_the_bound(small, scored):
     out = run("recipe=trtllm", f"model.path={small}", "parallel.tp=2")
-    job = "run", "recipe=evaluate", f"model.path={out}", *scored, "evaluate.max_kl=0.01", "overwrite=true"
+    job = (
+        "run",
+        "recipe=evaluate",
+        f"model.path={out}",
+        *scored,
+        "evaluate.max_kl=0.01",
+        "overwrite=true",
+    )
     succeeds(*job)
     for old, new in (("rank0", "spare"), ("rank1", "rank0"), ("spare", "rank1")):
         shutil.move(out / f"{old}.safetensors", out / f"{new}.safetensors")
@@ -171,7 +217,8 @@ def test_a_bound_does_not_vouch_for_an_option_that_is_not_scored(small, scored):
 
 def test_activations_that_float16_cannot_hold(small, data, scored):
     edit_tensors(
-        copied(small) / "model.safetensors", lambda t: t["model.layers.0.post_attention_layernorm.weight"].mul_(2000)
+        copied(small) / "model.safetensors",
+        lambda t: t["model.layers.0.post_attention_layernorm.weight"].mul_(2000),
     )
     job = "recipe=gptq", "model.path=model", *data, "dtype=float16"
     assert "overflows the model's dtype" in str(manifest(run(*job))["warnings"])
@@ -180,12 +227,22 @@ def test_activations_that_float16_cannot_hold(small, data, scored):
 
 
 def test_a_narrower_dtype_is_scored(tiny, scored):
-    out = run("recipe=convert", "export=hf", "dtype=bfloat16", f"model.path={tiny(dtype=torch.float32)}", *scored)
-    assert manifest(out)["metrics"]["kl"] > 0 and read_json(out / "config.json")["dtype"] == "bfloat16"
+    out = run(
+        "recipe=convert",
+        "export=hf",
+        "dtype=bfloat16",
+        f"model.path={tiny(dtype=torch.float32)}",
+        *scored,
+    )
+    assert (
+        manifest(out)["metrics"]["kl"] > 0 and read_json(out / "config.json")["dtype"] == "bfloat16"
+    )
 
 
 def test_replay_gives_one_verdict(small):
-    assert succeeds("replay", run("recipe=fp8", f"model.path={small}")).splitlines() == ["Identical: all 5 files."]
+    assert succeeds("replay", run("recipe=fp8", f"model.path={small}")).splitlines() == [
+        "Identical: all 5 files."
+    ]
 
 
 def test_scoring_the_calibration_text_is_warned_of_once(small, data, scored):

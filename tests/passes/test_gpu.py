@@ -51,23 +51,56 @@ def test_a_gpu_scores_what_the_cpu_does(tiny, data, family, scheme):
     # With experts, the few tokens whose routing flips decide the KL, so it takes many to settle.
     held_out = torch.randint(VOCAB, (96, 64), generator=torch.Generator().manual_seed(2))
     scored = f"evaluate.path={write_ids(Path('held_out.jsonl'), held_out)}", "evaluate.samples=96"
-    job = "recipe=evaluate", f"model.path={tiny(family, num_hidden_layers=2)}", *data, *scored, *scheme.split()
+    job = (
+        "recipe=evaluate",
+        f"model.path={tiny(family, num_hidden_layers=2)}",
+        *data,
+        *scored,
+        *scheme.split(),
+    )
     with nullcontext() if torch.cuda.is_available() else mock_gpu():
         spilling = manifest(run(*job, "device=cuda", "memory.hidden_gb=0.0003", output="gpu"))
     assert spilling["machine"]["device"] == "cuda"
-    assert spilling["metrics"]["kl"] == pytest.approx(manifest(run(*job, "device=cpu"))["metrics"]["kl"], rel=0.1)
+    assert spilling["metrics"]["kl"] == pytest.approx(
+        manifest(run(*job, "device=cpu"))["metrics"]["kl"], rel=0.1
+    )
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the stand-in counts waits")
 @pytest.mark.further
 def test_the_solver_waits_no_more_often_for_more_batches_or_experts(tiny, data):
     def waits(samples, experts):
-        model = tiny("mixtral", num_hidden_layers=2, hidden_size=64, intermediate_size=64, num_local_experts=experts)
-        job = "recipe=gptq", "quant.group_size=32", "export=compressed_tensors", f"model.path={model}", *data
+        model = tiny(
+            "mixtral",
+            num_hidden_layers=2,
+            hidden_size=64,
+            intermediate_size=64,
+            num_local_experts=experts,
+        )
+        job = (
+            "recipe=gptq",
+            "quant.group_size=32",
+            "export=compressed_tensors",
+            f"model.path={model}",
+            *data,
+        )
         with mock_gpu() as counts:
-            run(*job, f"data.samples={samples}", "device=cuda", "evaluate.enabled=false", output=f"out{samples}")
+            run(
+                *job,
+                f"data.samples={samples}",
+                "device=cuda",
+                "evaluate.enabled=false",
+                output=f"out{samples}",
+            )
         # Reading weights, embedding samples, and running transformers' own experts once.
-        needed = ("Runner.", "ReferenceLinear.to", "OuterModel.", "LazyWeight.", "bytes_of", "check_layer")
+        needed = (
+            "Runner.",
+            "ReferenceLinear.to",
+            "OuterModel.",
+            "LazyWeight.",
+            "bytes_of",
+            "check_layer",
+        )
         return {name: count for name, count in counts.items() if not name.startswith(needed)}
 
     waits(1, 2)  # which makes what is made only once
@@ -97,10 +130,15 @@ def test_a_gpu_that_computes_otherwise_stops_the_run(tiny, data, monkeypatch, fa
         return sweep(weights, steps, feedback * (not feedback.is_cuda), *rest)
 
     checked.cache_clear()
-    faults = {"float32 sums": ("products.add_product", like_tf32), "a solved layer": ("gptq.sweep", without_feedback)}
+    faults = {
+        "float32 sums": ("products.add_product", like_tf32),
+        "a solved layer": ("gptq.sweep", without_feedback),
+    }
     monkeypatch.setattr(f"stages.numerics.{faults[fault][0]}", faults[fault][1])
     with mock_gpu():
-        assert f"In a trial of {fault}, cuda:99" in refusal("recipe=gptq", f"model.path={tiny()}", *data, "device=cuda")
+        assert f"In a trial of {fault}, cuda:99" in refusal(
+            "recipe=gptq", f"model.path={tiny()}", *data, "device=cuda"
+        )
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the stand-in counts waits")
@@ -114,22 +152,42 @@ def test_scales_are_searched_on_the_gpu_and_plain_rounding_is_not(tiny):
         assert there == digests(run(f"recipe={recipe}", *job, "device=cpu", output=f"{recipe}-cpu"))
 
 
-@pytest.mark.parametrize("setting", ["torch.set_float32_matmul_precision('medium')", "cuda.fp32_precision = 'tf32'"])
-def test_a_run_computes_in_full_precision_and_restores_the_callers(tiny, data, monkeypatch, setting):
-    cuda, cpu, seen, add = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, set(), Moments.add
+@pytest.mark.parametrize(
+    "setting", ["torch.set_float32_matmul_precision('medium')", "cuda.fp32_precision = 'tf32'"]
+)
+def test_a_run_computes_in_full_precision_and_restores_the_callers(
+    tiny, data, monkeypatch, setting
+):
+    cuda, cpu, seen, add = (
+        torch.backends.cuda.matmul,
+        torch.backends.mkldnn.matmul,
+        set(),
+        Moments.add,
+    )
 
     def state():
         return cuda.fp32_precision, cpu.fp32_precision, torch.is_autocast_enabled("cpu")
 
-    monkeypatch.setattr(Moments, "add", lambda *arguments: seen.add((*state(), cuda.allow_tf32)) or add(*arguments))
+    monkeypatch.setattr(
+        Moments, "add", lambda *arguments: seen.add((*state(), cuda.allow_tf32)) or add(*arguments)
+    )
     with full_precision(), torch.autocast("cpu"):
         exec(setting)
         before = state()
-        run("recipe=gptq", f"model.path={tiny(num_hidden_layers=1)}", *data, "evaluate.enabled=false")
-        assert state() == before and before[0] == "tf32" and seen == {("ieee", "ieee", False, False)}
+        run(
+            "recipe=gptq",
+            f"model.path={tiny(num_hidden_layers=1)}",
+            *data,
+            "evaluate.enabled=false",
+        )
+        assert (
+            state() == before and before[0] == "tf32" and seen == {("ieee", "ieee", False, False)}
+        )
 
 
-stand_in_only = pytest.mark.skipif(torch.cuda.is_available(), reason="only the stand-in is measured")
+stand_in_only = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="only the stand-in is measured"
+)
 WIDE = {"hidden_size": 256, "intermediate_size": 1024}
 MANY_EXPERTS = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 48}
 
@@ -141,21 +199,32 @@ MANY_EXPERTS = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts
         ("llama", WIDE, "recipe=gptq quant.effort=fast"),
         pytest.param("llama", WIDE, "recipe=gguf", marks=SLOW),
         pytest.param(
-            "llama", {"intermediate_size": 256}, "recipe=gguf quant.type=IQ2_XS quant.effort=fast", marks=SLOW
+            "llama",
+            {"intermediate_size": 256},
+            "recipe=gguf quant.type=IQ2_XS quant.effort=fast",
+            marks=SLOW,
         ),
         pytest.param("llama", WIDE, "recipe=gptq quant.bits=3 quant.effort=best", marks=SLOW),
         pytest.param("llama", WIDE, "recipe=fit export=gguf budget.bits=4", marks=SLOW),
         pytest.param("llama", WIDE, "recipe=gguf quant.effort=round", marks=SLOW),
         ("llama", WIDE, "recipe=gguf quant.effort=round quant.type=IQ2_M evaluate.enabled=false"),
-        pytest.param("llama", WIDE | {"vocab_size": 30000}, "recipe=fp8 evaluate.enabled=true", marks=SLOW),
+        pytest.param(
+            "llama", WIDE | {"vocab_size": 30000}, "recipe=fp8 evaluate.enabled=true", marks=SLOW
+        ),
         pytest.param("mixtral", MANY_EXPERTS, "recipe=gptq export=compressed_tensors", marks=SLOW),
-        pytest.param("mixtral", MANY_EXPERTS, "recipe=fp8 kv=fp8 evaluate.enabled=false", marks=SLOW),
+        pytest.param(
+            "mixtral", MANY_EXPERTS, "recipe=fp8 kv=fp8 evaluate.enabled=false", marks=SLOW
+        ),
     ],
 )
 @pytest.mark.quick("llama-sizes0-recipe=gptq quant.effort=fast")
 def test_the_plan_is_never_under_the_peak(tiny, data, scored, monkeypatch, family, sizes, job):
-    if "IQ" not in job:  # on other grids the plain routine takes no memory to speak of, and minutes on the stand-in
-        monkeypatch.setattr("stages.numerics.sweep.checked_kernel", lambda *_: (compiled_block, None))
+    if (
+        "IQ" not in job
+    ):  # on other grids the plain routine takes no memory to speak of, and minutes on the stand-in
+        monkeypatch.setattr(
+            "stages.numerics.sweep.checked_kernel", lambda *_: (compiled_block, None)
+        )
         monkeypatch.setattr("mock_gpu.numpy", torch._C.TensorBase.numpy)
     model = tiny(family, num_hidden_layers=2 if family == "mixtral" else 1, **sizes)
     words = *job.split(), f"model.path={model}", *data, "device=cuda", "workers=1"
@@ -181,26 +250,46 @@ def test_the_plan_is_never_under_the_peak(tiny, data, scored, monkeypatch, famil
 @stand_in_only
 def test_a_large_model_fits_a_card_and_its_time_is_not_this_processors(config, job, most):
     """Qwen3-32B, and transformers' default DeepSeek-V3, which has the real one's sizes."""
-    sizes = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
+    sizes = {
+        "hidden_size": 5120,
+        "intermediate_size": 25600,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 64,
+    }
     sizes = sizes | {"num_key_value_heads": 8, "head_dim": 128} if config == "qwen3" else {}
     transformers.AutoConfig.for_model(config, dtype="bfloat16", **sizes).save_pretrained("model")
     planned = quantkiln.plan(*recipe_and_keys(f"{job} model.path=model device=cuda"))
     assert planned.gpu_memory <= most
-    assert planned.gpu_operations > 2 * 31e9 * 131_072  # each active weight multiplies and adds for each token
-    assert planned.seconds >= planned.gpu_operations / 50e12 and "50 TFLOP a second" in planned._repr_html_()
+    assert (
+        planned.gpu_operations > 2 * 31e9 * 131_072
+    )  # each active weight multiplies and adds for each token
+    assert (
+        planned.seconds >= planned.gpu_operations / 50e12
+        and "50 TFLOP a second" in planned._repr_html_()
+    )
 
 
 def recipe_and_keys(words):
     keys = dict(word.split("=") for word in words.split())
-    return keys.pop("recipe"), {key: int(value) if value.isdigit() else value for key, value in keys.items()}
+    return keys.pop("recipe"), {
+        key: int(value) if value.isdigit() else value for key, value in keys.items()
+    }
 
 
 @stand_in_only
 @pytest.mark.parametrize("effort", ["full", pytest.param("best", marks=SLOW)])
 @pytest.mark.further
-def test_sums_and_states_that_leave_a_small_card_wait_in_ram_and_change_no_byte(tiny, data, monkeypatch, effort):
+def test_sums_and_states_that_leave_a_small_card_wait_in_ram_and_change_no_byte(
+    tiny, data, monkeypatch, effort
+):
     model = tiny("mixtral", num_hidden_layers=1, hidden_size=64, intermediate_size=512)
-    job = "recipe=gptq", f"quant.effort={effort}", "quant.group_size=32", "export=compressed_tensors", *data
+    job = (
+        "recipe=gptq",
+        f"quant.effort={effort}",
+        "quant.group_size=32",
+        "export=compressed_tensors",
+        *data,
+    )
     job += f"model.path={model}", "device=cuda", "evaluate.enabled=false", "cache.enabled=false"
 
     def peak_and_digests(*words, output):
@@ -215,7 +304,10 @@ def test_sums_and_states_that_leave_a_small_card_wait_in_ram_and_change_no_byte(
     monkeypatch.setattr(MemoryBudget, "_spill", None)
     cramped, low = peak_and_digests("memory.hidden_gb=1e-9", output="cramped")
     assert cramped == roomy and low < 0.7 * high
-    assert manifest("roomy")["machine"]["gpu"] == "a stand-in" and "gguf" in manifest("roomy")["libraries"]
+    assert (
+        manifest("roomy")["machine"]["gpu"] == "a stand-in"
+        and "gguf" in manifest("roomy")["libraries"]
+    )
 
 
 def test_experts_read_only_their_own_tokens_from_the_disk(tiny, data, monkeypatch):
@@ -223,10 +315,24 @@ def test_experts_read_only_their_own_tokens_from_the_disk(tiny, data, monkeypatc
     monkeypatch.setattr(Kept, "__call__", lambda kept: whole_reads.update([experts]) or read(kept))
     monkeypatch.setattr("stages.passes.expert_step.experts_together", lambda *_: 1)
     for experts in (2, 6):
-        model = tiny("mixtral", num_hidden_layers=1, hidden_size=64, intermediate_size=32, num_local_experts=experts)
-        job = "recipe=gptq", "quant.group_size=32", "export=compressed_tensors", f"model.path={model}", *data
+        model = tiny(
+            "mixtral",
+            num_hidden_layers=1,
+            hidden_size=64,
+            intermediate_size=32,
+            num_local_experts=experts,
+        )
+        job = (
+            "recipe=gptq",
+            "quant.group_size=32",
+            "export=compressed_tensors",
+            f"model.path={model}",
+            *data,
+        )
         run(*job, "memory.hidden_gb=1e-9", "evaluate.enabled=false", output=f"out{experts}")
-    batches = 4 + 4  # of the text and of the openings. An expert reads back its own activations once for each
+    batches = (
+        4 + 4
+    )  # of the text and of the openings. An expert reads back its own activations once for each
     assert whole_reads[6] - whole_reads[2] == (6 - 2) * batches
 
 
@@ -236,7 +342,10 @@ def test_gradients_on_a_gpu_take_no_kernel_that_adds_in_any_order(tiny, data, mo
     backends, scatters, grad, scatter = set(), set(), torch.autograd.grad, torch.Tensor.index_add_
 
     def differentiating(*arguments, **options):
-        backends.add(torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled())
+        backends.add(
+            torch.backends.cuda.flash_sdp_enabled()
+            or torch.backends.cuda.mem_efficient_sdp_enabled()
+        )
         return grad(*arguments, **options)
 
     def scattering(total, axis, places, values):
@@ -245,7 +354,18 @@ def test_gradients_on_a_gpu_take_no_kernel_that_adds_in_any_order(tiny, data, mo
 
     monkeypatch.setattr(torch.autograd, "grad", differentiating)
     monkeypatch.setattr(torch.Tensor, "index_add_", scattering)
-    job = "recipe=gptq", "quant.effort=best", "quant.rotate=none", "quant.group_size=32", "evaluate.enabled=false"
+    job = (
+        "recipe=gptq",
+        "quant.effort=best",
+        "quant.rotate=none",
+        "quant.group_size=32",
+        "evaluate.enabled=false",
+    )
     with mock_gpu():
-        run(*job, f"model.path={tiny(num_hidden_layers=1, hidden_size=64, intermediate_size=64)}", *data, "device=cuda")
+        run(
+            *job,
+            f"model.path={tiny(num_hidden_layers=1, hidden_size=64, intermediate_size=64)}",
+            *data,
+            "device=cuda",
+        )
     assert backends == scatters == {False} and torch.backends.cuda.flash_sdp_enabled()

@@ -18,7 +18,9 @@ from stages.numerics.grids import FP8, Encoding, Grid
 from stages.numerics.lazy_rounding import rounded
 from stages.numerics.rounding import Rounding
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="device=auto would take the real GPU")
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="device=auto would take the real GPU"
+)
 SLOW = pytest.mark.slow
 
 
@@ -46,18 +48,31 @@ def test_fp8_is_rounded_without_the_dtype_as_with_it():
     [
         pytest.param("llama", "recipe=mlx quant.effort=fast", id="mlx"),
         pytest.param("mixtral", "recipe=fp8 quant=fp8_static quant.effort=fast kv=fp8", id="fp8"),
-        pytest.param("llama", "recipe=fit export=gguf budget.bits=4.5 quant.effort=best", id="fit", marks=SLOW),
+        pytest.param(
+            "llama",
+            "recipe=fit export=gguf budget.bits=4.5 quant.effort=best",
+            id="fit",
+            marks=SLOW,
+        ),
         pytest.param("llama", "recipe=gguf quant.type=IQ4_NL", id="nonlinear", marks=SLOW),
         pytest.param("qwen2", "recipe=gguf quant.type=IQ3_XXS", id="vectors", marks=SLOW),
         pytest.param("granitemoe", "recipe=evaluate quant=gptq", id="experts", marks=SLOW),
         pytest.param("llama", "recipe=evaluate quant=nvfp4", id="nvfp4", marks=SLOW),
-        pytest.param("llama", "recipe=evaluate quant=mxfp4 quant.effort=fast", id="mxfp4", marks=SLOW),
+        pytest.param(
+            "llama", "recipe=evaluate quant=mxfp4 quant.effort=fast", id="mxfp4", marks=SLOW
+        ),
         pytest.param("llama", "recipe=w8a8", id="smoothing", marks=SLOW),
     ],
 )
 @pytest.mark.further
 def test_auto_takes_it_and_scores_what_the_cpu_does(tiny, data, scored, family, job):
-    words = *job.split(), f"model.path={tiny(family, num_hidden_layers=1)}", *data, *scored, "evaluate.enabled=true"
+    words = (
+        *job.split(),
+        f"model.path={tiny(family, num_hidden_layers=1)}",
+        *data,
+        *scored,
+        "evaluate.enabled=true",
+    )
     with mock_gpu(MPS):
         there = manifest(run(*words, "workers=1", "memory.hidden_gb=0.0001", output="mps"))
     here = manifest(run(*words))
@@ -70,7 +85,14 @@ def test_auto_takes_it_and_scores_what_the_cpu_does(tiny, data, scored, family, 
 def test_experts_at_the_best_effort_score_there_what_they_do_on_the_cpu(tiny, data, scored):
     """One run's score varies by a fifth with the seed, so this compares means."""
     model = tiny("granitemoe", num_hidden_layers=1)
-    job = "recipe=evaluate", "quant=gptq", "quant.effort=best", f"model.path={model}", *data, *scored
+    job = (
+        "recipe=evaluate",
+        "quant=gptq",
+        "quant.effort=best",
+        f"model.path={model}",
+        *data,
+        *scored,
+    )
 
     def mean_score(folder, *words):
         outputs = [run(*job, *words, f"seed={seed}", output=f"{folder}{seed}") for seed in range(5)]
@@ -92,14 +114,27 @@ def test_a_failed_trial_sends_auto_to_the_cpu_and_stops_mps(tiny, data, monkeypa
 
     checked.cache_clear()
     monkeypatch.setattr("stages.numerics.products.add_product", add_product)
-    job = "recipe=fp8", "kv=fp8", f"model.path={tiny(num_hidden_layers=1)}", *data, "evaluate.enabled=false"
+    job = (
+        "recipe=fp8",
+        "kv=fp8",
+        f"model.path={tiny(num_hidden_layers=1)}",
+        *data,
+        "evaluate.enabled=false",
+    )
     with mock_gpu(MPS):
         assert "Use device=cpu" in refusal(*job, "device=mps")
         result = command("run", *job, "output=out")
         assert "already holds this result" in succeeds("run", *job, "output=out")
-    assert not result.code and "So this run uses the CPU" in result.out and "stopped" not in result.err
-    assert manifest("out")["machine"]["device"] == "cpu" and "uses the CPU" in manifest("out")["warnings"][0]
-    assert digests("out") == digests(run(*job, "device=cpu", output="cpu")) and not list(Path().glob("*.log"))
+    assert (
+        not result.code and "So this run uses the CPU" in result.out and "stopped" not in result.err
+    )
+    assert (
+        manifest("out")["machine"]["device"] == "cpu"
+        and "uses the CPU" in manifest("out")["warnings"][0]
+    )
+    assert digests("out") == digests(run(*job, "device=cpu", output="cpu")) and not list(
+        Path().glob("*.log")
+    )
 
 
 def test_the_writers_threads_take_turns_on_it(monkeypatch):
@@ -115,7 +150,9 @@ def test_the_writers_threads_take_turns_on_it(monkeypatch):
     monkeypatch.setattr(Rounding, "fit", fit)
     monkeypatch.setattr(torch.Tensor, "to", lambda self, *_: self)
     weights = [Entry.of(torch.ones(4, 32)) for _ in range(4)]
-    members = rounded(weights, Rounding(Encoding(Grid("int", 4), (1, 32))), Work("round", lambda: MPS))
+    members = rounded(
+        weights, Rounding(Encoding(Grid("int", 4), (1, 32))), Work("round", lambda: MPS)
+    )
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda member: member.parts["scales"].read(), members))
     assert crowds == [1, 1, 1, 1]
@@ -125,5 +162,8 @@ def test_a_plan_counts_the_gpus_memory_as_ram(tiny, data):
     job = "recipe=gptq", f"model.path={tiny()}", *data
     planned = json.loads(succeeds("plan", *job, "device=mps", "--json"))
     on_cpu = json.loads(succeeds("plan", *job, "device=cpu", "--json"))
-    assert planned["gpu_memory"] and planned["peak_memory"] > planned["gpu_memory"] + 0.5 * on_cpu["peak_memory"]
+    assert (
+        planned["gpu_memory"]
+        and planned["peak_memory"] > planned["gpu_memory"] + 0.5 * on_cpu["peak_memory"]
+    )
     assert "a Mac with Apple silicon" in refusal(*job, "device=mps")

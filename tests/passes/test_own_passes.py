@@ -66,17 +66,25 @@ def own_code(monkeypatch):
     sys.modules.pop("watching", None)
 
 
-def test_a_pass_is_shown_what_transformers_computes_and_is_cached_by_its_fields(own_code, tiny, data):
+def test_a_pass_is_shown_what_transformers_computes_and_is_cached_by_its_fields(
+    own_code, tiny, data
+):
     job = *WATCH, f"model.path={tiny()}", *data, "evaluate.enabled=false"
     model, outputs = pretrained(tiny()), {}
     for name in ("mlp.down_proj", "self_attn.v_proj"):
         module = model.get_submodule(f"model.layers.2.{name}")
-        module.register_forward_hook(lambda _, __, output, name=name: outputs.update({name: output}))
+        module.register_forward_hook(
+            lambda _, __, output, name=name: outputs.update({name: output})
+        )
     model(IDS)
     for power in (1, 2):
-        last = read_json(run(*job, f"+stages.watch.power={power}", output=f"out{power}") / "sums.json")[2]
+        last = read_json(
+            run(*job, f"+stages.watch.power={power}", output=f"out{power}") / "sums.json"
+        )[2]
         expected = [float(output.abs().pow(power).sum()) for output in outputs.values()]
-        assert [last["v"], last["model.layers.2.mlp.down_proj.weight"]] == pytest.approx(expected, rel=1e-4)
+        assert [last["v"], last["model.layers.2.mlp.down_proj.weight"]] == pytest.approx(
+            expected, rel=1e-4
+        )
         assert last["rows"] == IDS.numel() and not manifest(f"out{power}")["reused"]
     assert manifest(run(*job, "+stages.watch.power=2"))["reused"] == {"passes": 6}
     assert not manifest(run(*job, "+stages.watch.epsilon=0.1", output="changed"))["reused"]
@@ -126,7 +134,9 @@ def test_a_field_that_is_no_plain_value_is_refused():
 
 
 def test_a_field_may_not_hide_the_key(own_code, tiny, data):
-    Path("watching.py").write_text(WATCHING.replace("    power: int\n", "    power: int\n    key: str = 'o_proj'\n"))
+    Path("watching.py").write_text(
+        WATCHING.replace("    power: int\n", "    power: int\n    key: str = 'o_proj'\n")
+    )
     assert "has a field key" in refusal(*WATCH, f"model.path={tiny()}", *data)
 
 
@@ -139,7 +149,9 @@ def reap_scores(model, layer, count):
     ((hidden, chosen, weights),), scores = calls, []
     for expert in range(count):
         tokens, places = (chosen == expert).nonzero().T
-        weighted = experts(hidden[tokens], chosen[tokens, places, None], weights[tokens, places, None])
+        weighted = experts(
+            hidden[tokens], chosen[tokens, places, None], weights[tokens, places, None]
+        )
         scores.append(float(weighted.norm(dim=-1).mean()) if len(tokens) else 0)
     return torch.tensor(scores)
 

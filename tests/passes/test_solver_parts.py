@@ -25,7 +25,9 @@ def craft(tiny, family, factors, **changes):
     def change(tensors):
         tensors[EMBEDDING] = torch.nn.functional.rms_norm(tensors[EMBEDDING], [HIDDEN])
         for ending, factor in factors.items():
-            matched = [tensor.mul_(factor) for name, tensor in tensors.items() if name.endswith(ending)]
+            matched = [
+                tensor.mul_(factor) for name, tensor in tensors.items() if name.endswith(ending)
+            ]
             assert matched, ending
 
     edit_tensors(copied(tiny(family, **SMALL | changes)) / "model.safetensors", change)
@@ -59,12 +61,18 @@ def judged(ids, weights, steps=STEPS):
     mlp = getattr(layer, "block_sparse_moe", None) or layer.mlp
     for name, weight in weights.items():
         if any(fnmatchcase(name, step) for step in steps):
-            place = expert_weight(mlp.experts, name) if ".experts." in name else model.get_submodule(name).weight
+            place = (
+                expert_weight(mlp.experts, name)
+                if ".experts." in name
+                else model.get_submodule(name).weight
+            )
             place.copy_(weight)
     mlp.register_forward_hook(lambda _, __, output: seen.update(mlp=output))
     layer.register_forward_hook(lambda _, __, output: seen.update(stream=output))
     if hasattr(mlp, "experts"):
-        mlp.experts.register_forward_pre_hook(lambda experts, inputs: seen.update(experts=(experts, inputs)))
+        mlp.experts.register_forward_pre_hook(
+            lambda experts, inputs: seen.update(experts=(experts, inputs))
+        )
     model(ids)
     return seen
 
@@ -77,15 +85,21 @@ def expert_weight(experts, name):
 
 def error(where, ids, weights, steps=STEPS, before=()):
     """Against the model that has only the steps `before` quantized."""
-    return relative(judged(ids, weights, [*before, *steps])[where], judged(ids, weights, before)[where])
+    return relative(
+        judged(ids, weights, [*before, *steps])[where], judged(ids, weights, before)[where]
+    )
 
 
 def test_search_clips_large_weights_whose_inputs_hardly_count(tiny):
     faint = torch.arange(HIDDEN) < 4
     large = dict.fromkeys(["gate_proj.weight", "up_proj.weight"], torch.where(faint, 6, 1))
-    craft(tiny, "granite", large | {"post_attention_layernorm.weight": torch.where(faint, 0.001, 1)})
+    craft(
+        tiny, "granite", large | {"post_attention_layernorm.weight": torch.where(faint, 0.001, 1)}
+    )
     searched, covering = (
-        error("mlp", IDS, solved(IDS, [GATE_UP], "quant.bits=3", "quant.effort=fast", without=without))
+        error(
+            "mlp", IDS, solved(IDS, [GATE_UP], "quant.bits=3", "quant.effort=fast", without=without)
+        )
         for without in ([], ["search"])
     )
     assert searched < 0.75 * covering
@@ -97,7 +111,11 @@ def test_guard_keeps_a_starved_layer_near_plain_rounding_on_unseen_tokens(tiny):
     solver = "quant.effort=fast", "quant.damping=1e-4"
     guarded, unguarded, rounded = (
         error("mlp", IDS % 128 + 128, solved(few, [DOWN], *options, without=without))
-        for options, without in [(solver, ["search"]), (solver, ["search", "guard"]), (["quant.effort=round"], [])]
+        for options, without in [
+            (solver, ["search"]),
+            (solver, ["search", "guard"]),
+            (["quant.effort=round"], []),
+        ]
     )
     assert guarded < 1.3 * rounded and guarded < 0.7 * unguarded
 
@@ -105,9 +123,16 @@ def test_guard_keeps_a_starved_layer_near_plain_rounding_on_unseen_tokens(tiny):
 @pytest.mark.parametrize("effort", ["fast", "full"])
 def test_caution_keeps_the_error_small_on_tokens_that_an_ample_but_narrow_text_lacks(tiny, effort):
     craft(tiny, "granite", {})
-    narrow, options = torch.arange(32).repeat(64, 4), (f"quant.effort={effort}", "quant.damping=1e-4")
+    narrow, options = (
+        torch.arange(32).repeat(64, 4),
+        (f"quant.effort={effort}", "quant.damping=1e-4"),
+    )
     cautious, bold = (
-        error("mlp", IDS % 128 + 128, solved(narrow, [GATE_UP], *options, without=["guard"], caution=each))
+        error(
+            "mlp",
+            IDS % 128 + 128,
+            solved(narrow, [GATE_UP], *options, without=["guard"], caution=each),
+        )
         for each in (True, False)
     )
     assert cautious < 0.9 * bold
@@ -130,8 +155,14 @@ def test_emphasis_keeps_the_keys_and_values_of_the_token_that_begins_each_text(t
     layer = pretrained("model").model.layers[0]
     first = layer.input_layernorm(opened("model")[EMBEDDING].read()[0].float())
     stressed, even = (
-        relative(weights["model.layers.0.self_attn.v_proj"] @ first, layer.self_attn.v_proj.weight @ first)
-        for weights in (solved(ids, [QKV], "quant.effort=fast", without=without) for without in ([], ["emphasis"]))
+        relative(
+            weights["model.layers.0.self_attn.v_proj"] @ first,
+            layer.self_attn.v_proj.weight @ first,
+        )
+        for weights in (
+            solved(ids, [QKV], "quant.effort=fast", without=without)
+            for without in ([], ["emphasis"])
+        )
     )
     assert stressed < 0.5 * even
 
@@ -140,13 +171,19 @@ def test_openings_serve_first_tokens_that_no_sample_begins_with(tiny):
     craft(tiny, "granitemoe", {"o_proj.weight": 8}, intermediate_size=64)
     narrow, firsts = torch.arange(200, 208).repeat(4, 16), torch.arange(16)[:, None]
     narrow[:, 0] = torch.arange(200, 204)
-    opening, plain = (error("stream", firsts, solved(narrow, STEPS, without=without)) for without in ([], ["openings"]))
+    opening, plain = (
+        error("stream", firsts, solved(narrow, STEPS, without=without))
+        for without in ([], ["openings"])
+    )
     assert opening < 0.9 * plain
 
 
 def test_no_openings_are_added_where_every_sample_begins_alike(tiny):
     craft(tiny, "granitemoe", {}, intermediate_size=64)
-    own, plain = (solved(torch.arange(64).repeat(4, 1), [QKV], without=without) for without in ([], ["openings"]))
+    own, plain = (
+        solved(torch.arange(64).repeat(4, 1), [QKV], without=without)
+        for without in ([], ["openings"])
+    )
     assert all(torch.equal(weight, plain[name]) for name, weight in own.items())
 
 
@@ -154,7 +191,10 @@ def test_no_openings_are_added_where_every_sample_begins_alike(tiny):
 def test_emphasis_moves_the_error_of_what_writes_to_the_stream_off_short_tokens(tiny, family):
     craft(tiny, family, {EMBEDDING: torch.where(torch.arange(VOCAB) < 8, 1, 100)[:, None]})
     ids = torch.arange(256)[:, None]  # a token to a sample, so that attention does not mix them
-    both = [solved(ids, STEPS[1:], "quant.effort=fast", without=["guard", *without]) for without in ([], ["emphasis"])]
+    both = [
+        solved(ids, STEPS[1:], "quant.effort=fast", without=["guard", *without])
+        for without in ([], ["emphasis"])
+    ]
     for step, before in [(OUT, []), (DOWN, [OUT, GATE_UP])]:
         emphasized, even = (error("stream", ids[:8], weights, [step], before) for weights in both)
         assert emphasized < 0.5 * even, step
@@ -165,16 +205,26 @@ def test_a_token_whose_embedding_is_next_to_zero_does_not_take_all_the_emphasis(
     ids = torch.randint(2, VOCAB, (8, 128), generator=torch.Generator().manual_seed(0))
     with_it = ids.clone()
     with_it[:, 64] = 1
-    spoilt, clean = (error("stream", ids, solved(seen, [OUT], "quant.effort=fast")) for seen in (with_it, ids))
+    spoilt, clean = (
+        error("stream", ids, solved(seen, [OUT], "quant.effort=fast")) for seen in (with_it, ids)
+    )
     assert spoilt < 1.2 * clean
 
 
 def test_an_expert_serves_the_tokens_that_the_router_weights_most(tiny):
     # Every expert gets every token, and a sharp router gives most of them next to no weight.
-    craft(tiny, "granitemoe", {ROUTER: 100}, num_local_experts=8, num_experts_per_tok=8, intermediate_size=64)
+    craft(
+        tiny,
+        "granitemoe",
+        {ROUTER: 100},
+        num_local_experts=8,
+        num_experts_per_tok=8,
+        intermediate_size=64,
+    )
     ids = torch.arange(128)[:, None]
     both = [
-        solved(ids, [GATE_UP, DOWN], "quant.effort=fast", without=["guard", *without]) for without in ([], ["emphasis"])
+        solved(ids, [GATE_UP, DOWN], "quant.effort=fast", without=["guard", *without])
+        for without in ([], ["emphasis"])
     ]
     for step, before in [(GATE_UP, []), (DOWN, [GATE_UP])]:
         weighted, even = (error("mlp", ids, weights, [step], before) for weights in both)
@@ -188,7 +238,9 @@ def test_drift_aims_at_the_float_layers_output(tiny, family, step, tokens):
     craft(tiny, family, {"o_proj.weight": 64} | ({ROUTER: 0} if family == "granitemoe" else {}))
     ids = torch.arange(tokens).repeat(4, 1)
     weights = solved(ids, STEPS[1:], *REPAIR, without=["guard", "residual"])
-    corrected, passed_on = (error("mlp", ids[:1], weights, steps) for steps in (STEPS[: STEPS.index(step) + 1], [OUT]))
+    corrected, passed_on = (
+        error("mlp", ids[:1], weights, steps) for steps in (STEPS[: STEPS.index(step) + 1], [OUT])
+    )
     assert corrected < 0.2 * passed_on
 
 
@@ -220,7 +272,11 @@ def test_tokens_with_large_gradients_get_the_smaller_errors(tiny):
     craft(tiny, "granite", {EMBEDDING: torch.where(torch.arange(VOCAB) < 8, 1, 100)[:, None]})
     ids, off = torch.arange(256)[:, None], ["guard", "emphasis", "rows"]
     weighted, even = (
-        error("stream", ids[:8], solved(ids, [DOWN], "quant.effort=best", "quant.rotate=none", without=without))
+        error(
+            "stream",
+            ids[:8],
+            solved(ids, [DOWN], "quant.effort=best", "quant.rotate=none", without=without),
+        )
         for without in (off, [*off, "tokens"])
     )
     assert weighted < 0.7 * even

@@ -9,7 +9,9 @@ from pipeline.peers import Peers
 
 def test_the_least_recently_used_go_first_and_those_in_use_never(tmp_path):
     def use(key):
-        with (cache := Cache(tmp_path, Peers(), lambda: None)).cached_result(key, "0" * 32) as cached:
+        with (cache := Cache(tmp_path, Peers(), lambda: None)).cached_result(
+            key, "0" * 32
+        ) as cached:
             cached.get("part") or cached.put("part", {"values": torch.zeros(1000)})
         return cache
 

@@ -56,14 +56,18 @@ def job(tiny):
 def test_a_folder_that_holds_other_things_is_refused(job):
     Path("out").mkdir()
     Path("out/notes.txt").write_text("mine")
-    assert "already holds notes.txt" in command("run", *job, "output=out").err and os.listdir("out") == ["notes.txt"]
+    assert "already holds notes.txt" in command("run", *job, "output=out").err and os.listdir(
+        "out"
+    ) == ["notes.txt"]
     Path("out/notes.txt").unlink()
     run(*job)
     assert "already holds this result" in succeeds("run", *job, "output=out")
     assert "the result of another run" in command("run", *job, "parallel.tp=2", "output=out").err
 
 
-@pytest.mark.parametrize("target", ["models/model", "models", "link", "models/model/inner", "data", "."])
+@pytest.mark.parametrize(
+    "target", ["models/model", "models", "link", "models/model/inner", "data", "."]
+)
 @pytest.mark.posix("a symbolic link needs a privilege on Windows")
 def test_an_output_never_is_or_holds_an_input(tiny, ids_file, target):
     copied(tiny(), "models/model")
@@ -71,10 +75,18 @@ def test_an_output_never_is_or_holds_an_input(tiny, ids_file, target):
     Path("data").mkdir()
     Path("ids.jsonl").symlink_to(Path(shutil.copy(ids_file, "data")))
     result = command(
-        "run", "recipe=trtllm", "model.path=models/model", "data.path=ids.jsonl", f"output={target}", "overwrite=true"
+        "run",
+        "recipe=trtllm",
+        "model.path=models/model",
+        "data.path=ids.jsonl",
+        f"output={target}",
+        "overwrite=true",
     )
     assert result.code == 1 and "Choose an" in result.err
-    assert sorted(os.listdir("models/model")) == sorted(os.listdir(tiny())) and Path("ids.jsonl").exists()
+    assert (
+        sorted(os.listdir("models/model")) == sorted(os.listdir(tiny()))
+        and Path("ids.jsonl").exists()
+    )
 
 
 def test_free_disk_is_checked_before_the_work(job, monkeypatch):
@@ -92,7 +104,9 @@ def test_a_full_disk_keeps_the_old_output_and_the_log(job):
 
         resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
 
-    with process("run", *job, "parallel.tp=2", "output=out", "overwrite=true", preexec_fn=limit) as failing:
+    with process(
+        "run", *job, "parallel.tp=2", "output=out", "overwrite=true", preexec_fn=limit
+    ) as failing:
         assert "The disk is full" in failing.stderr.read()
     succeeds("verify", "out")
     assert digests("out") == before and sorted(os.listdir()) == ["out", "out.quantkiln.log"]
@@ -105,7 +119,11 @@ def test_a_full_disk_keeps_the_old_output_and_the_log(job):
 def test_a_second_run_is_kept_away_and_an_interruption_keeps_the_old_output(job, how):
     before = digests(run(*job))
     Path("waiter.py").write_text(WAITING)
-    stage = "+stages.wait={_target_:waiter.Wait,needs:[load]}", "stages.calibrate.needs=[wait]", "workers=1"
+    stage = (
+        "+stages.wait={_target_:waiter.Wait,needs:[load]}",
+        "stages.calibrate.needs=[wait]",
+        "workers=1",
+    )
     with process(
         "run",
         *job,
@@ -150,7 +168,8 @@ def test_twenty_kills_leave_the_old_output_or_the_new(job, atomic):
         for folder in complete:
             ranks = read_json(folder / "config.json")["mapping"]["world_size"]
             assert all(
-                opened(folder)[name].read().any() for name in ("lm_head.weight", "model.layers.2.mlp.down_proj.weight")
+                opened(folder)[name].read().any()
+                for name in ("lm_head.weight", "model.layers.2.mlp.down_proj.weight")
             ), ranks
         assert not Path("out").exists() or not Manifest.read(Path("out")).damage(Path("out"))
     run(*job, "overwrite=true")
@@ -162,7 +181,9 @@ def test_a_kill_within_a_write_leaves_no_part_of_a_description(job, monkeypatch)
 
     def in_two_steps(path, content):
         write(path, b"")
-        named_too_early.extend(each.name for each in Path().rglob("*.json") if not each.stat().st_size)
+        named_too_early.extend(
+            each.name for each in Path().rglob("*.json") if not each.stat().st_size
+        )
         return write(path, content)
 
     monkeypatch.setattr(Path, "write_bytes", in_two_steps)
@@ -224,7 +245,14 @@ class TestLaunchers:
     @pytest.fixture
     def job(self, tiny, data, scored, monkeypatch):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        return "run", "recipe=gptq", f"model.path={tiny(num_hidden_layers=12)}", *data, *scored, "device=cpu"
+        return (
+            "run",
+            "recipe=gptq",
+            f"model.path={tiny(num_hidden_layers=12)}",
+            *data,
+            *scored,
+            "device=cpu",
+        )
 
     def nodes(self, *words):
         launcher = (
@@ -253,24 +281,39 @@ class TestLaunchers:
         while not parts("streams"):
             pass
         solved = parts("solutions")
-        while parts("solutions") == solved:  # the next one comes when all those hidden states are kept
+        while (
+            parts("solutions") == solved
+        ):  # the next one comes when all those hidden states are kept
             pass
         node = psutil.Process(both[victim].pid)
         for each in (*node.children(recursive=True), node):
             each.kill()
         errors = [each.communicate(timeout=120)[1] for each in both]
-        assert both[1 - victim].returncode and "Lost another process" in errors[1 - victim] and not Path("out").exists()
+        assert (
+            both[1 - victim].returncode
+            and "Lost another process" in errors[1 - victim]
+            and not Path("out").exists()
+        )
         self.finish(self.nodes(*job, "output=out", "cache.dir=cache"))
         assert manifest("out")["machine"]["processes"] == 2 and manifest("out")["reused"]["streams"]
         self.finish(self.nodes(*job, "output=unbroken", "cache.enabled=false"))
         assert digests("out") == digests("unbroken")
 
     def test_accelerate(self, job):
-        options = ["--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port"]
+        options = [
+            "--multi_gpu",
+            "--num_processes",
+            "2",
+            "--main_process_ip",
+            "127.0.0.1",
+            "--main_process_port",
+        ]
         launcher = "-m", "accelerate.commands.launch", *options, str(free_port())
         self.finish([process(*job, "output=two", launcher=launcher)])
         assert manifest("two")["machine"]["processes"] == 2
-        assert manifest("two")["metrics"]["kl"] == pytest.approx(manifest(run(*job[1:]))["metrics"]["kl"], rel=0.03)
+        assert manifest("two")["metrics"]["kl"] == pytest.approx(
+            manifest(run(*job[1:]))["metrics"]["kl"], rel=0.03
+        )
 
 
 @pytest.mark.parametrize("fails", [True, False])
@@ -280,12 +323,18 @@ def test_a_failed_process_aborts_nccl_and_does_not_wait_for_it(monkeypatch, fail
     monkeypatch.setattr(torch.cuda, "set_device", id)
     group = SimpleNamespace(abort=lambda: calls.append("abort"))
     monkeypatch.setattr(torch.distributed, "new_group", lambda **_: group)
-    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda _: calls.append("destroy"))
-    monkeypatch.setattr(torch.distributed, "all_reduce", lambda tensor, **_: calls.append(tensor.is_cuda))
+    monkeypatch.setattr(
+        torch.distributed, "destroy_process_group", lambda _: calls.append("destroy")
+    )
+    monkeypatch.setattr(
+        torch.distributed, "all_reduce", lambda tensor, **_: calls.append(tensor.is_cuda)
+    )
     with suppress(ZeroDivisionError), (peers := Peers(0, 2)).connected(torch.device("cuda")):
         peers.reduce(SimpleNamespace(is_cuda=True, device=torch.device("cuda")))
         assert 1 / (not fails)
-    assert calls == [False, True, *["abort"] * fails, "destroy"] and hasattr(torch.distributed.ProcessGroup, "abort")
+    assert calls == [False, True, *["abort"] * fails, "destroy"] and hasattr(
+        torch.distributed.ProcessGroup, "abort"
+    )
 
 
 @pytest.mark.posix("a run of several processes does not finish under Wine")
@@ -293,7 +342,9 @@ class TestTwoProcesses:
     def start(self, *words):
         port = free_port()
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-        return [forked_run("device=cpu", *words, **shared, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
+        return [
+            forked_run("device=cpu", *words, **shared, RANK=rank, LOCAL_RANK=rank) for rank in "01"
+        ]
 
     @pytest.mark.further
     def test_extremes_and_files_are_those_of_one_process(self, tiny, data):
@@ -305,7 +356,13 @@ class TestTwoProcesses:
             "parallel.tp=2",
             "device=cpu",
         )
-        launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"
+        launcher = (
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+        )
         with process("run", *job, "output=two", launcher=launcher) as both:
             out, err = both.communicate()
         assert both.returncode == 0 and out.count("Wrote") == 1, err
@@ -323,17 +380,38 @@ class TestTwoProcesses:
     @pytest.mark.further
     def test_a_point_that_fails_in_one_process_ends_in_both_and_the_sweep_goes_on(self, tiny, data):
         Path("faulty.py").write_text(FAULTY)
-        own = "+stages.own={_target_:faulty.Faulty,needs:[load],when:never}", "stages.calibrate.needs=[own]"
-        job = "-m", "recipe=dbrx_int8kv", f"model.path={tiny(num_hidden_layers=1)}", *data, *own, "output=sweep"
-        results = [ended(each) for each in self.start(*job, "stages.own.when=planning,running,never")]
-        assert [each.code for each in results] == [1, 1] and "Another process of this run failed" in results[0].err
-        assert [path.parent.name for path in Path("sweep").glob("*/config.json")] == ["stages.own.when-never"]
+        own = (
+            "+stages.own={_target_:faulty.Faulty,needs:[load],when:never}",
+            "stages.calibrate.needs=[own]",
+        )
+        job = (
+            "-m",
+            "recipe=dbrx_int8kv",
+            f"model.path={tiny(num_hidden_layers=1)}",
+            *data,
+            *own,
+            "output=sweep",
+        )
+        results = [
+            ended(each) for each in self.start(*job, "stages.own.when=planning,running,never")
+        ]
+        assert [each.code for each in results] == [
+            1,
+            1,
+        ] and "Another process of this run failed" in results[0].err
+        assert [path.parent.name for path in Path("sweep").glob("*/config.json")] == [
+            "stages.own.when-never"
+        ]
 
     @pytest.mark.parametrize("victim", [0, 1])
     @pytest.mark.further
     def test_when_one_dies_the_other_fails_and_nothing_looks_finished(self, tiny, data, victim):
         both = self.start(
-            "recipe=gptq", f"model.path={tiny(num_hidden_layers=6)}", *data, "output=out", "cache.dir=cache"
+            "recipe=gptq",
+            f"model.path={tiny(num_hidden_layers=6)}",
+            *data,
+            "output=out",
+            "cache.dir=cache",
         )
         while not list(Path("cache").rglob("*.safetensors")):
             assert both[0].is_alive(), ended(both[0])
@@ -341,7 +419,11 @@ class TestTwoProcesses:
         both[victim].kill()
         both[victim].join()
         survivor = ended(both[1 - victim])
-        assert survivor.code == 1 and "Lost another process" in survivor.err and not list(Path().rglob("config.json"))
+        assert (
+            survivor.code == 1
+            and "Lost another process" in survivor.err
+            and not list(Path().rglob("config.json"))
+        )
 
 
 def test_the_new_output_is_on_the_disk_before_the_old_one_goes(tiny, monkeypatch):
@@ -350,10 +432,16 @@ def test_the_new_output_is_on_the_disk_before_the_old_one_goes(tiny, monkeypatch
 
     def fsync(descriptor):
         has_old = any(path.stat().st_ino == old for path in Path().rglob("model.safetensors"))
-        flushed[os.fstat(descriptor).st_ino] = has_old, Path("out/model.safetensors").stat().st_ino == old
+        flushed[os.fstat(descriptor).st_ino] = (
+            has_old,
+            Path("out/model.safetensors").stat().st_ino == old,
+        )
 
     monkeypatch.setattr(os, "fsync", fsync)
     output = run(*job)
     assert {flushed.get(path.stat().st_ino) for path in output.iterdir()} == {(True, True)}
     if os.name == "posix":  # Windows cannot flush a folder
-        assert flushed[output.stat().st_ino] == (True, True) and flushed[Path().stat().st_ino] == (True, False)
+        assert flushed[output.stat().st_ino] == (True, True) and flushed[Path().stat().st_ino] == (
+            True,
+            False,
+        )

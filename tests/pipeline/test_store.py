@@ -19,10 +19,15 @@ DTYPES = [torch.float32, torch.bfloat16, torch.int8, torch.float8_e4m3fn, torch.
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.tuples(st.sampled_from(DTYPES), st.lists(st.integers(0, 5), max_size=3)), max_size=6))
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(DTYPES), st.lists(st.integers(0, 5), max_size=3)), max_size=6
+    )
+)
 def test_the_safetensors_library_reads_what_we_stream(forms):
     tensors = {
-        f"t{n}": (torch.arange(torch.Size(s).numel()) + n).view(s).to(dtype) for n, (dtype, s) in enumerate(forms)
+        f"t{n}": (torch.arange(torch.Size(s).numel()) + n).view(s).to(dtype)
+        for n, (dtype, s) in enumerate(forms)
     }
     path = Path("file.safetensors")
     path.unlink(missing_ok=True)
@@ -32,9 +37,15 @@ def test_the_safetensors_library_reads_what_we_stream(forms):
             for piece in tensor.flatten().split(3):
                 writer.append(name, piece)
         assert writer.finish() == file_digest(path)
-    for found in (load_file(path), {name: entry.read() for name, entry in open_tensors(path).items()}):
+    for found in (
+        load_file(path),
+        {name: entry.read() for name, entry in open_tensors(path).items()},
+    ):
         assert found.keys() == tensors.keys()
-        assert all(found[n].dtype == t.dtype and torch.equal(found[n].float(), t.float()) for n, t in tensors.items())
+        assert all(
+            found[n].dtype == t.dtype and torch.equal(found[n].float(), t.float())
+            for n, t in tensors.items()
+        )
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -53,7 +64,9 @@ def test_a_shared_input_is_computed_once_and_let_go_after_its_last_use(workers):
 
 def test_a_cut_of_joined_parts_reads_only_those_it_needs():
     unreadable = Entry([2], torch.int64, lambda: pytest.fail("read"))
-    assert concat([unreadable, Entry.of(torch.arange(4)), unreadable]).narrow(0, 3, 2).read().tolist() == [1, 2]
+    assert concat([unreadable, Entry.of(torch.arange(4)), unreadable]).narrow(
+        0, 3, 2
+    ).read().tolist() == [1, 2]
 
 
 def test_a_broken_promise_is_named():
@@ -69,7 +82,10 @@ def test_branches_merge_unless_they_change_the_same_name():
         merge(base, [Store({"x": b}), Store({"x": c})])
 
 
-@given(st.integers(0, 1), st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12)), min_size=1, max_size=8))
+@given(
+    st.integers(0, 1),
+    st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12)), min_size=1, max_size=8),
+)
 def test_any_cuts_of_one_entry_are_those_of_its_tensor(axis, ends):
     tensor = torch.arange(144).view(12, 12)
     whole, spans = Entry.of(tensor), [(min(each), max(each) - min(each)) for each in ends]
@@ -100,5 +116,7 @@ def test_parts_without_a_common_dtype_are_refused():
 
 def test_a_share_of_a_large_entry_copies_no_other():
     whole, seen = torch.zeros(2048, 2048), []
-    Entry.of(whole).narrow(1, 0, 256).map(lambda share: seen.append(share.data_ptr()) or share).read()
+    Entry.of(whole).narrow(1, 0, 256).map(
+        lambda share: seen.append(share.data_ptr()) or share
+    ).read()
     assert seen == [whole.data_ptr()]

@@ -55,7 +55,11 @@ def take_what_a_mac_lacks(patch):
         return opening(file, *arguments, **options)
 
     def control(descriptor, request, *arguments, real=fcntl.fcntl):
-        return flushed.append(descriptor) if request == fcntl.F_FULLFSYNC else real(descriptor, request, *arguments)
+        return (
+            flushed.append(descriptor)
+            if request == fcntl.F_FULLFSYNC
+            else real(descriptor, request, *arguments)
+        )
 
     def renamex_np(first, second, flags):
         assert flags == 2  # RENAME_SWAP
@@ -69,7 +73,9 @@ def take_what_a_mac_lacks(patch):
     patch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     patch.setattr(fcntl, "fcntl", control)
     patch.setattr(system, "sys", SimpleNamespace(platform="darwin"))
-    patch.setattr(system, "ctypes", SimpleNamespace(CDLL=lambda _: SimpleNamespace(renamex_np=renamex_np)))
+    patch.setattr(
+        system, "ctypes", SimpleNamespace(CDLL=lambda _: SimpleNamespace(renamex_np=renamex_np))
+    )
     return flushed
 
 
@@ -82,7 +88,11 @@ def mac(monkeypatch):
     ("job", "file", "on_linux"),
     [
         ("recipe=fp8", "model.safetensors", "4a7ab73a0ac1341cae766708814e5037"),
-        ("recipe=gptq quant.group_size=32", "model.safetensors", "49300b44b0f37755ac5f451e204da67b"),
+        (
+            "recipe=gptq quant.group_size=32",
+            "model.safetensors",
+            "49300b44b0f37755ac5f451e204da67b",
+        ),
         ("recipe=gguf quant.type=Q4_0", "model.gguf", "a7164318bfbf95e7884a2aaca6e5582c"),
         ("recipe=mlx quant.group_size=32", "model.safetensors", "658271db429ca3db865bd228abaf002d"),
     ],
@@ -97,7 +107,9 @@ def test_plain_rounding_gives_the_same_bytes_everywhere(mac, job, file, on_linux
 
 
 def test_the_demonstration_and_a_ladder_are_made_packaged_and_verified(mac, data, scored):
-    succeeds("verify", run("recipe=dbrx_int8kv", "data.samples=4", "data.seq_len=64", output="demo"))
+    succeeds(
+        "verify", run("recipe=dbrx_int8kv", "data.samples=4", "data.seq_len=64", output="demo")
+    )
     run("recipe=ladder", "-m", "quant.type=Q4_0,Q8_0", MODEL, *data, *scored, output="ladder")
     files = json.loads(succeeds("package", "ladder", "upload", "--name", "tiny", "--json"))["files"]
     assert {"tiny-Q4_0.gguf", "runs/Q8_0/quantkiln.json"} <= set(files)
@@ -112,7 +124,13 @@ def run_as_on_a_mac(words):
 
 
 def test_a_killed_run_leaves_no_output_and_resumes(tiny, data, monkeypatch):
-    job = "recipe=mlx", f"model.path={tiny(num_hidden_layers=4)}", *data, "evaluate.enabled=false", "cache.dir=cache"
+    job = (
+        "recipe=mlx",
+        f"model.path={tiny(num_hidden_layers=4)}",
+        *data,
+        "evaluate.enabled=false",
+        "cache.dir=cache",
+    )
     victim = forked(run_as_on_a_mac, [*job, "output=out"])
     while not list(Path("cache").glob("results/solutions/*/*.safetensors")):
         assert victim.is_alive()
@@ -168,19 +186,29 @@ def test_an_output_that_a_program_holds_open_stays_whole(monkeypatch):
     before = digests(run("recipe=fp8", MODEL))
     monkeypatch.setattr(system, "exchange", lambda *_: False)
     monkeypatch.setattr(Path, "rename", rename)
-    assert "Close any program" in command("run", "recipe=fp8", "quant=w8a16", MODEL, "output=out", "overwrite=true").err
+    assert (
+        "Close any program"
+        in command("run", "recipe=fp8", "quant=w8a16", MODEL, "output=out", "overwrite=true").err
+    )
     assert digests("out") == before and succeeds("verify", "out")
 
 
 def test_an_input_under_another_spelling_is_not_overwritten(monkeypatch):
     def stat(path, *, real=os.stat, **options):
-        return real(os.fspath(path).replace("MODEL", "model") if isinstance(path, str | Path) else path, **options)
+        return real(
+            os.fspath(path).replace("MODEL", "model") if isinstance(path, str | Path) else path,
+            **options,
+        )
 
     copied(SOURCE)
     monkeypatch.setattr(os, "stat", stat)  # as a disk that ignores case
     for output in ("MODEL", "MODEL/inner"):
-        result = command("run", "recipe=fp8", "model.path=model", f"output={output}", "overwrite=true")
-        assert "Choose an" in result.err and sorted(os.listdir("model")) == sorted(os.listdir(SOURCE))
+        result = command(
+            "run", "recipe=fp8", "model.path=model", f"output={output}", "overwrite=true"
+        )
+        assert "Choose an" in result.err and sorted(os.listdir("model")) == sorted(
+            os.listdir(SOURCE)
+        )
 
 
 def test_what_a_file_browser_leaves_is_neither_an_input_nor_in_the_way():
@@ -198,17 +226,25 @@ def test_what_a_file_browser_leaves_is_neither_an_input_nor_in_the_way():
 def test_paths_past_the_systems_limit_are_refused_before_the_work(data, monkeypatch):
     monkeypatch.setattr(system, "longest_path", lambda: len(str(Path.cwd())) + 120)
     assert "Shorten output by" in command("run", "recipe=fp8", MODEL, f"output={'x' * 80}").err
-    assert "cache.dir" in refusal("recipe=mlx", MODEL, *data, "cache.dir=cache") and not os.listdir()
+    assert (
+        "cache.dir" in refusal("recipe=mlx", MODEL, *data, "cache.dir=cache") and not os.listdir()
+    )
     run("recipe=fp8", MODEL)
 
 
 def test_a_name_that_windows_cannot_hold_is_refused_there(monkeypatch):
     monkeypatch.setattr(system, "sys", SimpleNamespace(platform="win32"))
     assert [system.forbidden_in(name) for name in ("a*b", "12:30", "my model")] == ["*", ":", None]
-    assert system.split_words(r"fp8 model.path=C:\models\a 'x=b c'") == ["fp8", r"model.path=C:\models\a", "x=b c"]
+    assert system.split_words(r"fp8 model.path=C:\models\a 'x=b c'") == [
+        "fp8",
+        r"model.path=C:\models\a",
+        "x=b c",
+    ]
 
 
-@pytest.mark.parametrize("path", [r"C:\models\my model", "C:\\temp\\new (2)\\", r"\\server\share\m", r"..\m"])
+@pytest.mark.parametrize(
+    "path", [r"C:\models\my model", "C:\\temp\\new (2)\\", r"\\server\share\m", r"..\m"]
+)
 def test_a_windows_path_arrives_as_typed(path):
     Path("own.yaml").write_text(f"defaults: [fp8, _self_]\nmodel:\n  path: {path}\n", "utf-8")
     for words in (["recipe=fp8", f"model.path={path}"], ["recipe=own.yaml"]):
@@ -236,14 +272,24 @@ def test_a_manifest_names_no_file_outside_its_folder_on_any_system(name):
 def test_the_paths_of_a_run_on_windows_are_not_published():
     output, home = run("recipe=fp8", MODEL), PureWindowsPath(r"C:\Users\someone\secret")
     content = manifest(output)
-    inputs = [each | {"path": str(home / "m" / Path(each["path"]).name)} for each in content["inputs"]]
+    inputs = [
+        each | {"path": str(home / "m" / Path(each["path"]).name)} for each in content["inputs"]
+    ]
     edit_json(output / "quantkiln.json", inputs=inputs, working_dir=str(home))
     privacy = Privacy(Manifest.read(output))
-    assert "secret" not in repr(privacy.manifest([])) and privacy.config({"mine": str(home / "m")}) == {"mine": "m"}
-    assert model_config({"_name_or_path": str(home / "m"), "sign": "\\n"}) == {"_name_or_path": "m", "sign": "\\n"}
+    assert "secret" not in repr(privacy.manifest([])) and privacy.config(
+        {"mine": str(home / "m")}
+    ) == {"mine": "m"}
+    assert model_config({"_name_or_path": str(home / "m"), "sign": "\\n"}) == {
+        "_name_or_path": "m",
+        "sign": "\\n",
+    }
     for path in (r".\secret\m", r"\\?\C:\secret\m", r"\\wsl$\secret\m", r"C:\\secret\\m"):
         assert privacy.config(path) == "m"
-    assert Provenance(adapters=(str(home / "lora"), "/secret/other")).for_the_public().adapters == ("lora", "other")
+    assert Provenance(adapters=(str(home / "lora"), "/secret/other")).for_the_public().adapters == (
+        "lora",
+        "other",
+    )
     assert privacy.finds_place_in(json.dumps({"log": str(home / "log.txt")}).encode())
 
 

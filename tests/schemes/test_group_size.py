@@ -28,7 +28,10 @@ def test_it_is_the_largest_that_fits(tiny, ffn, words, group):
     job = "plan", "recipe=gptq", f"model.path={tiny(intermediate_size=ffn)}", *words.split()
     plan = json.loads(succeeds(*job, "--json"))
     given = json.loads(succeeds(*job, f"quant.group_size={group}", "--json"))
-    assert [each["checkpoints"]["."]["provenance"].pop("group_size") for each in (plan, given)] == [group, None]
+    assert [each["checkpoints"]["."]["provenance"].pop("group_size") for each in (plan, given)] == [
+        group,
+        None,
+    ]
     assert plan | {"work_keys": 0, "seconds": 0} == given | {"work_keys": 0, "seconds": 0}
 
 

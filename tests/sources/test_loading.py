@@ -35,7 +35,13 @@ def ranks_of(model, output="out"):
 
 
 def as_shards(model):
-    return run("recipe=convert", f"model.path={model}", "export=hf", "export.max_shard_gb=0.002", output="shards")
+    return run(
+        "recipe=convert",
+        f"model.path={model}",
+        "export=hf",
+        "export.max_shard_gb=0.002",
+        output="shards",
+    )
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -59,7 +65,9 @@ def test_symlinks_an_index_and_stale_files(tiny):
     for stale in ("model-00001-of-00009.safetensors", "consolidated.safetensors"):
         Path("links", stale).write_text("stale")
     assert ranks_of("links") == ranks_of(tiny(), "expected")
-    assert not any(path.is_symlink() or "consolidated" in path.name for path in Path("out").iterdir())
+    assert not any(
+        path.is_symlink() or "consolidated" in path.name for path in Path("out").iterdir()
+    )
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])
@@ -86,10 +94,16 @@ def test_dbrx_runs_with_the_rotary_base_of_its_attention_config(tiny):
     ("change", "message"),
     [
         (lambda t: t.pop(UP), f"has no tensor {UP}"),
-        (lambda t: t.update(surplus=torch.ones(2)), "holds surplus, which its config does not explain"),
+        (
+            lambda t: t.update(surplus=torch.ones(2)),
+            "holds surplus, which its config does not explain",
+        ),
         (lambda t: t.update({UP: t[UP][:5].clone()}), f"{UP} in model is bfloat16 [5, 256]"),
         (lambda t: t[UP][3].fill_(float("nan")), f"{UP} holds NaN or infinity"),
-        (lambda t: t["lm_head.weight"][3, 3].fill_(float("-inf")), "lm_head.weight holds NaN or infinity"),
+        (
+            lambda t: t["lm_head.weight"][3, 3].fill_(float("-inf")),
+            "lm_head.weight holds NaN or infinity",
+        ),
         (lambda t: t[UP][3, 3].fill_(1e6), "overflows float16. Use dtype=bfloat16"),
     ],
 )
@@ -106,7 +120,8 @@ def test_a_tied_copy_that_differs(tiny):
 @pytest.mark.parametrize("recipe", ["dbrx_int8kv", "gptq"])
 def test_activations_that_overflow(tiny, data, recipe):
     edit_tensors(
-        copied(tiny()) / "model.safetensors", lambda t: t["model.layers.1.post_attention_layernorm.weight"].fill_(1e30)
+        copied(tiny()) / "model.safetensors",
+        lambda t: t["model.layers.1.post_attention_layernorm.weight"].fill_(1e30),
     )
     assert "NaN or infinity" in refusal(f"recipe={recipe}", "model.path=model", *data)
 
@@ -116,7 +131,10 @@ def test_activations_that_overflow(tiny, data, recipe):
     [
         (lambda content: content[:-1000], "cut off"),
         (lambda content: content[:100], "cut off inside its header"),
-        (lambda content: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+        (
+            lambda content: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
+            "git lfs pull",
+        ),
         (lambda content: (2**40).to_bytes(8, "little") + content[8:], "over the limit of 100.0 MB"),
     ],
 )
@@ -128,7 +146,11 @@ def test_damaged_files(tiny, damage, message):
 
 @pytest.mark.parametrize(
     ("target", "message"),
-    [("gone.safetensors", "is missing"), ("../x", "outside its folder"), ("/x", "outside its folder")],
+    [
+        ("gone.safetensors", "is missing"),
+        ("../x", "outside its folder"),
+        ("/x", "outside its folder"),
+    ],
 )
 def test_an_index_that_names_a_wrong_file(tiny, target, message):
     index = as_shards(tiny()) / "model.safetensors.index.json"
@@ -141,7 +163,10 @@ def test_an_index_that_names_a_wrong_file(tiny, target, message):
     [
         ({"model_type": "lama"}, "'lama', which transformers"),
         ({"model_type": "t5"}, "takes only decoder-only language models"),
-        ({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}, "set model.trust_remote_code=true"),
+        (
+            {"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}},
+            "set model.trust_remote_code=true",
+        ),
         ({"model_type": "olmo3", "num_hidden_layers": 10**7}, "the limit of 200000 modules"),
         ({"quantization_config": {"quant_method": "aqlm"}}, "already quantized, by 'aqlm'"),
         ({"num_hidden_layers": 10**7}, "the limit of 200000 modules"),
@@ -153,7 +178,9 @@ def test_configs_that_cannot_be_used(tiny, change, message):
 
 
 def test_a_quantized_source_is_not_quantized_again(tiny):
-    assert "already quantized" in refusal("recipe=gptq", f"model.path={run('recipe=fp8', f'model.path={tiny()}')}")
+    assert "already quantized" in refusal(
+        "recipe=gptq", f"model.path={run('recipe=fp8', f'model.path={tiny()}')}"
+    )
 
 
 def test_a_pickle_that_holds_code_is_not_run(tiny):
@@ -171,14 +198,18 @@ class TestHub:
     def test_a_model_is_checked_from_its_config_before_it_is_downloaded(self, tiny, monkeypatch):
         asked = []
         monkeypatch.setattr(
-            huggingface_hub, "snapshot_download", lambda name, **options: asked.append(options) or tiny()
+            huggingface_hub,
+            "snapshot_download",
+            lambda name, **options: asked.append(options) or tiny(),
         )
         assert "cannot split" in refusal("recipe=trtllm", "model.path=org/model", "parallel.tp=3")
         assert not any("safetensors" in str(options) for options in asked)
         run("recipe=trtllm", "model.path=org/model", "model.revision=v2")
         assert asked[-1]["revision"] == "v2" and "model*.safetensors" in asked[-1]["allow_patterns"]
 
-    @pytest.mark.parametrize(("gated", "message"), [(True, "hf auth login"), (False, "cannot be fetched from the Hub")])
+    @pytest.mark.parametrize(
+        ("gated", "message"), [(True, "hf auth login"), (False, "cannot be fetched from the Hub")]
+    )
     def test_a_gated_or_unreachable_model(self, monkeypatch, gated, message):
         def fail(*_, **__):
             kind = huggingface_hub.errors.GatedRepoError if gated else ConnectionError
@@ -188,7 +219,9 @@ class TestHub:
         assert message in refusal("recipe=trtllm", "model.path=org/model")
 
 
-JUNK = st.sampled_from([None, -1, 0, 3, 10**12, 1.5, float("nan"), "", "x", True, [], [1], [[]], {}, {"a": None}])
+JUNK = st.sampled_from(
+    [None, -1, 0, 3, 10**12, 1.5, float("nan"), "", "x", True, [], [1], [[]], {}, {"a": None}]
+)
 fuzzed = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=50)
 
 
@@ -247,7 +280,9 @@ def test_damaged_headers_give_only_clean_errors(tiny):
     def check(choices):
         header = bytearray(json.dumps(damaged(json.loads(content[8:end]), choices.draw)).encode())
         if choices.draw(st.booleans()):
-            header[choices.draw(st.integers(0, len(header) - 1))] = choices.draw(st.integers(0, 255))
+            header[choices.draw(st.integers(0, len(header) - 1))] = choices.draw(
+                st.integers(0, 255)
+            )
         path.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
         assert_clean("verify", "model")
 
@@ -262,7 +297,9 @@ def test_a_hub_models_own_code_is_fetched_before_it_is_planned(tiny, monkeypatch
         "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
     )
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
-    edit_json(model / "config.json", model_type="own", auto_map=classes, architectures=["OwnForCausalLM"])
+    edit_json(
+        model / "config.json", model_type="own", auto_map=classes, architectures=["OwnForCausalLM"]
+    )
 
     def download(name, revision=None, **patterns):
         Path("snapshot").mkdir(exist_ok=True)
@@ -271,6 +308,10 @@ def test_a_hub_models_own_code_is_fetched_before_it_is_planned(tiny, monkeypatch
         return str(Path("snapshot").absolute())
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute()))
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute())
+    )
     monkeypatch.setattr("sys.path", sys.path.copy())
-    assert (run("recipe=fp8", "model.path=org/own", "model.trust_remote_code=true") / "own.py").exists()
+    assert (
+        run("recipe=fp8", "model.path=org/own", "model.trust_remote_code=true") / "own.py"
+    ).exists()

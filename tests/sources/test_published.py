@@ -24,10 +24,21 @@ KIMI = {
     "config_groups": {
         "group_0": {
             "targets": ["Linear"],
-            "weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32},
+            "weights": {
+                "num_bits": 4,
+                "type": "int",
+                "symmetric": True,
+                "strategy": "group",
+                "group_size": 32,
+            },
         }
     },
-    "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"],
+    "ignore": [
+        "lm_head",
+        "re:.*self_attn.*",
+        "re:.*shared_experts.*",
+        r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
+    ],
 }
 MISTRAL = {
     "quant_method": "fp8",
@@ -35,7 +46,12 @@ MISTRAL = {
     "weight_block_size": None,
     "modules_to_not_convert": ["model.vision_tower", "model.multi_modal_projector", "lm_head"],
 }
-DEEPSEEK = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0", "weight_block_size": [32, 32]}
+DEEPSEEK = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "scale_fmt": "ue8m0",
+    "weight_block_size": [32, 32],
+}
 by_transformers = Fp8Dequantize(None)._dequantize_one
 
 
@@ -47,14 +63,18 @@ def published(source, pattern, pack):
         torch.manual_seed(0)
         for name in [name for name in tensors if re.search(pattern, name)]:
             own, floats[name] = pack(name, tensors.pop(name).shape)
-            tensors |= {name.removesuffix("weight") + suffix: value for suffix, value in own.items()}
+            tensors |= {
+                name.removesuffix("weight") + suffix: value for suffix, value in own.items()
+            }
 
     edit_tensors(copied(source) / "model.safetensors", change)
     return floats
 
 
 def assert_reads_as(expected):
-    out = run("recipe=convert", "export=hf", "dtype=float32", "model.path=model", "model.dequantize=true")
+    out = run(
+        "recipe=convert", "export=hf", "dtype=float32", "model.path=model", "model.dequantize=true"
+    )
     assert not re.search("quantization_config|expert_dtype", (out / "config.json").read_text())
     tensors = load_file(out / "model.safetensors")
     assert len(expected) > 5
@@ -64,15 +84,30 @@ def assert_reads_as(expected):
 
 def test_kimis_int4_experts_under_text_config(shrunk):
     def pack(_, shape):
-        codes, scales = torch.randint(-8, 8, shape, dtype=torch.int8), torch.rand(shape[0], shape[1] // 32).bfloat16()
-        own = {"weight_packed": pack_to_int32(codes, 4), "weight_scale": scales, "weight_shape": torch.tensor(shape)}
+        codes, scales = (
+            torch.randint(-8, 8, shape, dtype=torch.int8),
+            torch.rand(shape[0], shape[1] // 32).bfloat16(),
+        )
+        own = {
+            "weight_packed": pack_to_int32(codes, 4),
+            "weight_scale": scales,
+            "weight_shape": torch.tensor(shape),
+        }
         return own, codes * scales.float().repeat_interleave(32, 1)
 
     expected = published(shrunk("kimi_k25"), r"\.experts\.\d", pack)
-    text = read_json("model/config.json")["text_config"] | {"model_type": "kimi_k2", "quantization_config": KIMI}
+    text = read_json("model/config.json")["text_config"] | {
+        "model_type": "kimi_k2",
+        "quantization_config": KIMI,
+    }
     edit_json("model/config.json", text_config=text)
     assert_reads_as(expected)
-    job = {"model.path": "model", "quant.effort": "round", "export": "compressed_tensors", "quant.group_size": 32}
+    job = {
+        "model.path": "model",
+        "quant.effort": "round",
+        "export": "compressed_tensors",
+        "quant.group_size": 32,
+    }
     size = quantkiln.plan("gptq", job).bytes
     Path("model/model.safetensors").unlink()  # as a Hub model is before its download
     assert quantkiln.plan("gptq", job).bytes == pytest.approx(size, rel=0.01)
@@ -81,7 +116,11 @@ def test_kimis_int4_experts_under_text_config(shrunk):
 def test_mistrals_fp8_without_blocks(shrunk):
     def pack(_, shape):
         codes, scale = torch.randn(shape).to(torch.float8_e4m3fn), (torch.rand(()) / 10).bfloat16()
-        own = {"weight": codes, "weight_scale_inv": scale, "activation_scale": torch.ones((), dtype=torch.bfloat16)}
+        own = {
+            "weight": codes,
+            "weight_scale_inv": scale,
+            "activation_scale": torch.ones((), dtype=torch.bfloat16),
+        }
         return own, by_transformers(codes, scale, torch.float32)
 
     expected = published(shrunk("mistral3"), r"language_model.*_proj\.weight", pack)
@@ -96,13 +135,19 @@ def test_deepseek_v4s_fp8_layers_and_fp4_experts(shrunk):
             codes, height = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8), 1
         else:
             codes, height = torch.randn(shape).to(torch.float8_e4m3fn), 32
-        scales = torch.randint(120, 124, (rows // height, columns // 32)).byte().view(torch.float8_e8m0fnu)
+        scales = (
+            torch.randint(120, 124, (rows // height, columns // 32))
+            .byte()
+            .view(torch.float8_e8m0fnu)
+        )
         return {"weight": codes, "scale": scales}, by_transformers(codes, scales, torch.float32)
 
     source = shrunk("deepseek_v4", o_groups=2, o_lora_rank=32)
     expected = published(source, r"\.(w[123]|wq_[ab]|wo_[ab])\.weight", pack)
     edit_json("model/config.json", quantization_config=DEEPSEEK, expert_dtype="fp4")
-    assert any("wo_a" in name for name in expected) and len(encodings_of(opened("model"))) == len(expected)
+    assert any("wo_a" in name for name in expected) and len(encodings_of(opened("model"))) == len(
+        expected
+    )
     assert_reads_as(expected)
 
 
@@ -119,13 +164,18 @@ def test_bitsandbytes_nf4_with_double_quantization(tiny):
             "weight.quant_map": levels.clone(),
             "weight.nested_absmax": outer,
             "weight.nested_quant_map": inner.clone(),
-            "weight.quant_state.bitsandbytes__nf4": torch.tensor(list(json.dumps(state).encode())).byte(),
+            "weight.quant_state.bitsandbytes__nf4": torch.tensor(
+                list(json.dumps(state).encode())
+            ).byte(),
         }
         scales = inner[peaks] * outer[torch.arange(count) // 256] + 0.25
         return own, (levels[codes].view(-1, 64) * scales[:, None]).view(shape)
 
     expected = published(tiny(), r"_proj\.weight", pack)
-    edit_json("model/config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    edit_json(
+        "model/config.json",
+        quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True},
+    )
     assert "model.dequantize=true" in refusal("recipe=convert", "export=hf", "model.path=model")
     assert_reads_as(expected)
 
@@ -153,14 +203,32 @@ save_file({name: (each.T if ".c_" in name else each).contiguous() for name, each
     ("family", "settings"),
     [
         ("llama", {"load_in_8bit": True}),
-        ("gpt2", {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4", "bnb_4bit_quant_storage": "float32"}),
-        ("phi3", {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}),
+        (
+            "gpt2",
+            {
+                "load_in_4bit": True,
+                "bnb_4bit_quant_type": "fp4",
+                "bnb_4bit_quant_storage": "float32",
+            },
+        ),
+        (
+            "phi3",
+            {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+        ),
     ],
 )
 def test_what_bitsandbytes_itself_saves(shrunk, family, settings):
-    subprocess.run(["make", ".engines/bitsandbytes/installed"], cwd=ROOT, check=True, capture_output=True)
-    source = shrunk(family, **{"intermediate_size": 96} if family == "phi3" else {})  # blocks then cross rows
+    subprocess.run(
+        ["make", ".engines/bitsandbytes/installed"], cwd=ROOT, check=True, capture_output=True
+    )
+    source = shrunk(
+        family, **{"intermediate_size": 96} if family == "phi3" else {}
+    )  # blocks then cross rows
     variables = os.environ | {"PYTHONPATH": str(ROOT / ".engines/bitsandbytes")}
-    subprocess.run([sys.executable, "-c", BY_BITSANDBYTES, source, json.dumps(settings)], env=variables, check=True)
+    subprocess.run(
+        [sys.executable, "-c", BY_BITSANDBYTES, source, json.dumps(settings)],
+        env=variables,
+        check=True,
+    )
     assert_reads_as(load_file("floats"))
     succeeds("verify", "out", "--against", "model")

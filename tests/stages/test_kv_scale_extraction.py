@@ -9,7 +9,12 @@ from safetensors.torch import load_file, save_file
 from support import edit_json, edit_tensors, manifest, read_json, refusal, run, succeeds
 
 NAME = "transformer.layers.{}.attention.kv_cache_scaling_factor"
-MODELOPT = {"decoder": "llama", "dtype": "float16", "num_hidden_layers": 2, "mapping": {"tp_size": 2, "pp_size": 1}}
+MODELOPT = {
+    "decoder": "llama",
+    "dtype": "float16",
+    "num_hidden_layers": 2,
+    "mapping": {"tp_size": 2, "pp_size": 1},
+}
 EXPECTED = {"0": {"0": 0.5, "1": 1.5}, "1": {"0": 0.75, "1": 1.75}}
 JOB = "recipe=extract_kv_scales", "model.path=rank7"
 
@@ -46,18 +51,25 @@ def test_every_file_type_and_generation_gives_the_same_json(export):
         (export / f"rank{rank}.safetensors").unlink()
         torch.save(scales(rank), export / f"rank{rank}.pt")
         arrays = scales(rank, "_np:layers:{}:attention:kv_cache_scaling_factor")
-        numpy.savez(export / f"llama_tp2_rank{rank}.npz", **{name: each.numpy() for name, each in arrays.items()})
+        numpy.savez(
+            export / f"llama_tp2_rank{rank}.npz",
+            **{name: each.numpy() for name, each in arrays.items()},
+        )
     for name in ("training_args.bin", "optimizer.pt", "scheduler.pt"):
         (export / name).write_text("never opened")
     for kind in ("auto", "npz"):
-        assert (run(*JOB, f"scales.load_format={kind}", output=kind) / "kv_cache_scales.json").read_bytes() == expected
+        assert (
+            run(*JOB, f"scales.load_format={kind}", output=kind) / "kv_cache_scales.json"
+        ).read_bytes() == expected
 
 
 def test_a_lone_file_is_rank_0_and_keys_supply_the_metadata():
     Path("rank7").mkdir()
     save_file(scales(0), "rank7/model.safetensors")
     assert "scales.model_type" in refusal(*JOB)
-    assert factors(run(*JOB, "scales.model_type=qwen2", "scales.name=kv.json"), "kv.json") == {"0": EXPECTED["0"]}
+    assert factors(run(*JOB, "scales.model_type=qwen2", "scales.name=kv.json"), "kv.json") == {
+        "0": EXPECTED["0"]
+    }
 
 
 def test_our_own_int8_rank_files_with_pipeline_stages(tiny, data):
@@ -99,7 +111,10 @@ def set_to(value):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edited(lambda t: [t.pop(NAME.format(n)) for n in range(2)]), "rank1.safetensors has no KV-cache scales"),
+        (
+            edited(lambda t: [t.pop(NAME.format(n)) for n in range(2)]),
+            "rank1.safetensors has no KV-cache scales",
+        ),
         (edited(lambda t: t.pop(NAME.format(0))), "rank1.safetensors has no KV scale for layer 0"),
         (edited(lambda t: t.pop(NAME.format(1))), "rank1.safetensors has no KV scale for layer 1"),
         (
@@ -111,8 +126,14 @@ def set_to(value):
             lambda e: (e / "rank1.safetensors").unlink(),
             "need 2 ranks, but the files up to rank7/rank0.safetensors are 1",
         ),
-        (lambda e: save_file(scales(1), e / "old_rank1.safetensors"), "rank1.safetensors are the same rank"),
-        (lambda e: save_file(scales(1), e / "other.safetensors"), "other.safetensors does not say its rank"),
+        (
+            lambda e: save_file(scales(1), e / "old_rank1.safetensors"),
+            "rank1.safetensors are the same rank",
+        ),
+        (
+            lambda e: save_file(scales(1), e / "other.safetensors"),
+            "other.safetensors does not say its rank",
+        ),
         *[
             (set_to(bad), "rank1.safetensors is not one positive finite")
             for bad in ([0.0], [-1.0], [float("nan")], [float("inf")], [1.0, 2.0])
@@ -121,8 +142,14 @@ def set_to(value):
             lambda e: (e / "b.json").write_text('{"tensor_parallel": 4}'),
             "b.json gives the TP size as 4, and rank7/config.json as 2",
         ),
-        (lambda e: (e / "b.json").write_text('{"dtype": "bfloat16"}'), "b.json gives the dtype as bfloat16"),
-        (lambda e: edit_json(e / "config.json", num_hidden_layers=1), "rank0.safetensors has KV scales for 2 layers"),
+        (
+            lambda e: (e / "b.json").write_text('{"dtype": "bfloat16"}'),
+            "b.json gives the dtype as bfloat16",
+        ),
+        (
+            lambda e: edit_json(e / "config.json", num_hidden_layers=1),
+            "rank0.safetensors has KV scales for 2 layers",
+        ),
         (
             lambda e: edit_json(e / "config.json", mapping={"tp_size": 2, "world_size": 4}),
             "config.json gives the world size as 4",
@@ -140,7 +167,8 @@ def test_keys_check_the_metadata(export, key):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind", "warning"), [("mistral", "llama", "with scales of 1"), ("gpt2", "null", "and not for gpt2")]
+    ("family", "kind", "warning"),
+    [("mistral", "llama", "with scales of 1"), ("gpt2", "null", "and not for gpt2")],
 )
 def test_a_file_that_the_engine_would_not_use_gets_a_warning(tiny, data, family, kind, warning):
     assert warning in succeeds(

@@ -9,11 +9,15 @@ def logits(ranks, names):
     """Every layer is column-parallel, and gathers its output."""
 
     def layer(name, x):
-        return torch.cat([x @ rank[f"{name}.weight"].T + rank.get(f"{name}.bias", 0) for rank in ranks], -1)
+        return torch.cat(
+            [x @ rank[f"{name}.weight"].T + rank.get(f"{name}.bias", 0) for rank in ranks], -1
+        )
 
     projection, block, head, u, w = names
     hidden, embedding, state = torch.randn(3, 4, 256, generator=torch.Generator().manual_seed(1))
-    state = layer(w, embedding) + layer(u, state) if f"{u}.weight" in ranks[0] else state + embedding
+    state = (
+        layer(w, embedding) + layer(u, state) if f"{u}.weight" in ranks[0] else state + embedding
+    )
     x = torch.cat([hidden, state], -1)
     x = layer(projection, x) if f"{projection}.weight" in ranks[0] else x
     return layer(head, x + silu(layer(block, x)))
@@ -37,10 +41,19 @@ def test_the_sharded_drafter_computes_what_the_whole_one_does(tiny, form):
         "drafter.num_beams=3",
     )
     out = run(*job, "parallel.tp=4")
-    names = [f"drafter.{name}" for name in ("input_proj", "layers.0.linear", "lm_head", "rnn_u", "rnn_w")]
+    names = [
+        f"drafter.{name}" for name in ("input_proj", "layers.0.linear", "lm_head", "rnn_u", "rnn_w")
+    ]
     sharded = logits([load_file(out / f"rank{rank}.safetensors") for rank in range(4)], names)
     whole = logits(
-        [source], [form.get("projection", "input_proj"), f"{prefix}.0.linear", f"{prefix}.1", "rnn_u", "rnn_w"]
+        [source],
+        [
+            form.get("projection", "input_proj"),
+            f"{prefix}.0.linear",
+            f"{prefix}.1",
+            "rnn_u",
+            "rnn_w",
+        ],
     )
     assert sharded.shape[1] == 260 and relative(sharded[:, :VOCAB], whole) < 1e-5
     config = read_json(out / "config.json")
@@ -60,10 +73,14 @@ def test_a_finished_base_stays_byte_for_byte_and_the_drafter_float(tiny, algorit
     out = run("recipe=redrafter", f"model.path={base}", "drafter.path=drafter")
     for file in ("rank0.safetensors", "rank1.safetensors"):
         written = load_file(out / file)
-        assert all(torch.equal(written[name], tensor) for name, tensor in load_file(base / file).items())
+        assert all(
+            torch.equal(written[name], tensor) for name, tensor in load_file(base / file).items()
+        )
         assert written["drafter.rnn_u.weight"].dtype == torch.bfloat16
     config = read_json(out / "config.json")
-    assert config["theirs"] == "kept" and {"drafter*", "*lm_head"} < set(config["quantization"]["exclude_modules"])
+    assert config["theirs"] == "kept" and {"drafter*", "*lm_head"} < set(
+        config["quantization"]["exclude_modules"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,11 +95,18 @@ def test_a_finished_base_stays_byte_for_byte_and_the_drafter_float(tiny, algorit
 )
 def test_mismatches_are_refused_while_planning(tiny, form, family, key, message):
     write_drafter(**form)
-    assert message in command("plan", "recipe=redrafter", f"model.path={tiny(family)}", "drafter.path=drafter", key).err
+    assert (
+        message
+        in command(
+            "plan", "recipe=redrafter", f"model.path={tiny(family)}", "drafter.path=drafter", key
+        ).err
+    )
 
 
 def test_a_new_dtype_reaches_the_drafter(tiny):
     write_drafter()
     out = run("recipe=redrafter", f"model.path={tiny()}", "drafter.path=drafter")
     halved = run("recipe=reshard", f"model.path={out}", "dtype=float16", output="halved")
-    assert {tensor.dtype for tensor in load_file(halved / "rank0.safetensors").values()} == {torch.float16}
+    assert {tensor.dtype for tensor in load_file(halved / "rank0.safetensors").values()} == {
+        torch.float16
+    }

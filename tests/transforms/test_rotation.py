@@ -43,14 +43,23 @@ def changed(output, source):
 
 @pytest.mark.parametrize(
     ("family", "what", "turns_stream"),
-    [("granite", "auto", True), ("mixtral", "auto", True), ("qwen2", "auto", False), ("qwen2", "stream", True)],
+    [
+        ("granite", "auto", True),
+        ("mixtral", "auto", True),
+        ("qwen2", "auto", False),
+        ("qwen2", "stream", True),
+    ],
 )
 @pytest.mark.quick("granite-auto-True", "qwen2-stream-True")
 def test_the_float_model_computes_what_it_did(tiny, scored, family, what, turns_stream):
     source = tiny(family, **SMALL)
-    output = run("recipe=rotate", f"rotate.what={what}", f"model.path={source}", "dtype=float32", *scored)
+    output = run(
+        "recipe=rotate", f"rotate.what={what}", f"model.path={source}", "dtype=float32", *scored
+    )
     assert relative(pretrained(output)(IDS).logits, pretrained(source)(IDS).logits) < 1e-4
-    assert changed(output, source) & {VALUES, EMBEDDING} == ({VALUES, EMBEDDING} if turns_stream else {VALUES})
+    assert changed(output, source) & {VALUES, EMBEDDING} == (
+        {VALUES, EMBEDDING} if turns_stream else {VALUES}
+    )
     assert read_json(output / "config.json")["tie_word_embeddings"] == (not turns_stream)
     assert max(manifest(output)["metrics"]["layer_error"]) < 1e-4
     assert "rotated alike" in succeeds("verify", output, "--against", source)
@@ -60,7 +69,9 @@ def test_the_float_model_computes_what_it_did(tiny, scored, family, what, turns_
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["float32", "float16"])
 def test_a_rotated_file_of_a_source_that_is_not_bfloat16_verifies(name, recipe, dtype):
     pretrained(source := gguf_model(name)).to(dtype).save_pretrained(source)
-    output = run(f"recipe={recipe}", "quant.effort=round", "quant.rotate=stream", f"model.path={source}")
+    output = run(
+        f"recipe={recipe}", "quant.effort=round", "quant.rotate=stream", f"model.path={source}"
+    )
     assert "rotated alike" in succeeds("verify", output, "--against", source)
 
 
@@ -129,7 +140,11 @@ def drafts_of(folder):
     model, tensors = pretrained(folder), load_file(folder / "model.safetensors")
     decoder = model.model
     state = decoder(IDS).last_hidden_state
-    own = {name.removeprefix("mtp.layers.0."): value for name, value in tensors.items() if "mtp.layers.0." in name}
+    own = {
+        name.removeprefix("mtp.layers.0."): value
+        for name, value in tensors.items()
+        if "mtp.layers.0." in name
+    }
     decoder.layers[1].load_state_dict(own)
     decoder.layers[0].forward = lambda hidden, **_: hidden
     decoder.norm.weight.copy_(tensors["mtp.norm.weight"])
@@ -139,8 +154,13 @@ def drafts_of(folder):
 
     drafts = []
     for ids in (IDS.roll(-1), IDS.roll(-2)):
-        joined = normed(decoder.embed_tokens(ids), "pre_fc_norm_embedding"), normed(state, "pre_fc_norm_hidden")
-        state = decoder(inputs_embeds=torch.cat(joined, -1) @ tensors["mtp.fc.weight"].T, use_cache=False)[0]
+        joined = (
+            normed(decoder.embed_tokens(ids), "pre_fc_norm_embedding"),
+            normed(state, "pre_fc_norm_hidden"),
+        )
+        state = decoder(
+            inputs_embeds=torch.cat(joined, -1) @ tensors["mtp.fc.weight"].T, use_cache=False
+        )[0]
         drafts.append(model.lm_head(state))
     return torch.stack(drafts)
 
@@ -161,7 +181,9 @@ def test_a_drafter_follows_the_stream_as_far_as_the_final_gains_are_even(unevenn
 
 def test_a_final_gain_of_zero_does_not_ruin_the_drafter():
     source = with_drafter(gguf_model("qwen3_5"))
-    edit_tensors(source / "model.safetensors", lambda tensors: tensors["model.norm.weight"][0].fill_(-1))
+    edit_tensors(
+        source / "model.safetensors", lambda tensors: tensors["model.norm.weight"][0].fill_(-1)
+    )
     assert relative(drafts_of(run(*STREAM, f"model.path={source}")), drafts_of(source)) < 0.3
 
 
@@ -181,11 +203,21 @@ def test_a_model_whose_engines_never_untie_it_keeps_its_stream(shrunk):
 
 
 def test_a_stream_with_layer_norms_is_refused_while_planning(tiny):
-    assert "cannot rotate" in command("plan", "recipe=rotate", "rotate.what=stream", f"model.path={tiny('gpt2')}").err
+    assert (
+        "cannot rotate"
+        in command("plan", "recipe=rotate", "rotate.what=stream", f"model.path={tiny('gpt2')}").err
+    )
 
 
 def test_scales_of_the_kv_cache_are_those_of_the_rotated_values(tiny, data):
-    job = "recipe=gptq", "quant.effort=round", "quant.group_size=32", "export=compressed_tensors", "kv=fp8", *data
+    job = (
+        "recipe=gptq",
+        "quant.effort=round",
+        "quant.group_size=32",
+        "export=compressed_tensors",
+        "kv=fp8",
+        *data,
+    )
     rotated = run("recipe=rotate", f"model.path={tiny(**SMALL)}", output="rotated")
     run(*job, f"model.path={tiny(**SMALL)}", output="plain")  # its statistics are in the cache now
     inside = opened(run(*job, f"model.path={tiny(**SMALL)}", "quant.rotate=auto", output="inside"))
@@ -194,7 +226,10 @@ def test_scales_of_the_kv_cache_are_those_of_the_rotated_values(tiny, data):
 
 
 def test_values_that_are_clipped_are_not_rotated(tiny):
-    assert "cannot rotate" in command("plan", "recipe=rotate", "rotate.what=values", f"model.path={tiny('dbrx')}").err
+    assert (
+        "cannot rotate"
+        in command("plan", "recipe=rotate", "rotate.what=values", f"model.path={tiny('dbrx')}").err
+    )
 
 
 def test_what_is_made_for_the_unrotated_model_is_refused(tiny, data):
@@ -202,17 +237,33 @@ def test_what_is_made_for_the_unrotated_model_is_refused(tiny, data):
     best = f"model.path={tiny()}", "quant=gptq", "quant.effort=best", *data
     assert "quant.rotate=values" in refusal("recipe=redrafter", "drafter.path=drafter", *best)
     assert "quant.rotate=none" in refusal("recipe=kv_scales", *best)
-    assert "Rotate once" in refusal("recipe=rotate", "rotate.what=values", *best, "quant.rotate=stream")
+    assert "Rotate once" in refusal(
+        "recipe=rotate", "rotate.what=values", *best, "quant.rotate=stream"
+    )
     run("recipe=rotate", f"model.path={tiny()}")
-    assert "which is rotated" in refusal("recipe=redrafter", "drafter.path=drafter", "model.path=out")
+    assert "which is rotated" in refusal(
+        "recipe=redrafter", "drafter.path=drafter", "model.path=out"
+    )
 
 
 def test_a_model_whose_last_hidden_state_is_read_keeps_its_stream(tiny, data):
     source = pairs.build_trait(Path("model"), "embedding")
-    job = "recipe=gptq", "quant.effort=best", "quant.bits=8", "export=compressed_tensors", "evaluate.enabled=false"
+    job = (
+        "recipe=gptq",
+        "quant.effort=best",
+        "quant.bits=8",
+        "export=compressed_tensors",
+        "evaluate.enabled=false",
+    )
     output = run(*job, f"model.path={source}", *data)
-    own, exact = (pretrained(each)(IDS, output_hidden_states=True).hidden_states[-1] for each in (output, source))
+    own, exact = (
+        pretrained(each)(IDS, output_hidden_states=True).hidden_states[-1]
+        for each in (output, source)
+    )
     assert relative(own, exact) < 0.05 and provenance(output)["rotation"] == "values"
     edit_json(copied(tiny("qwen2"), "bare") / "config.json", architectures=["Qwen2Model"])
     for each in (source, "bare"):
-        assert "cannot rotate" in command("plan", "recipe=rotate", "rotate.what=stream", f"model.path={each}").err
+        assert (
+            "cannot rotate"
+            in command("plan", "recipe=rotate", "rotate.what=stream", f"model.path={each}").err
+        )

@@ -33,4 +33,6 @@ def drawn_chat(part: Path, seed: int, number: int) -> PictureChat:
         messages.append({"role": "user", "content": question if messages else PICTURE + question})
         messages.append({"role": "assistant", "content": answer})
     row = "A drawn picture"
-    return PictureChat(Chat(messages), (Picture(file.getvalue(), row),), row, is_tiled(part, number))
+    return PictureChat(
+        Chat(messages), (Picture(file.getvalue(), row),), row, is_tiled(part, number)
+    )

@@ -28,13 +28,17 @@ class Drawing:
     turns: list[tuple[str, str]]  # questions and their answers
 
 
-def described(image: Image.Image, draw: Random, description: str, *further: tuple[str, str]) -> Drawing:
+def described(
+    image: Image.Image, draw: Random, description: str, *further: tuple[str, str]
+) -> Drawing:
     return Drawing(image, [(draw.choice(_DESCRIBE), description), *further])
 
 
 def shade_of(name: str, draw: Random, spread: int = 22) -> Color:
     lightness = draw.randint(-spread, spread)
-    return tuple(min(255, max(0, value + lightness + draw.randint(-8, 8))) for value in COLORS[name])
+    return tuple(
+        min(255, max(0, value + lightness + draw.randint(-8, 8))) for value in COLORS[name]
+    )
 
 
 def clouds(draw: Random, roughness: float, stretch: float = 1) -> np.ndarray:
@@ -42,7 +46,9 @@ def clouds(draw: Random, roughness: float, stretch: float = 1) -> np.ndarray:
     generator = np.random.default_rng(draw.getrandbits(32))
     frequencies = np.fft.fftfreq(SIDE)
     radius = np.hypot(frequencies[:, None], stretch * frequencies[None, :]) + 1 / SIDE
-    values = np.fft.ifft2(np.fft.fft2(generator.standard_normal((SIDE, SIDE))) / radius ** (2 - roughness)).real
+    values = np.fft.ifft2(
+        np.fft.fft2(generator.standard_normal((SIDE, SIDE))) / radius ** (2 - roughness)
+    ).real
     noise: np.ndarray = (values - values.mean()) / values.std()
     return noise
 
@@ -51,7 +57,9 @@ def as_image(values: np.ndarray) -> Image.Image:
     return Image.fromarray(values.clip(0, 255).astype(np.uint8))
 
 
-def material(color: Color, draw: Random, contrast: float, roughness: float = 1, stretch: float = 1) -> Image.Image:
+def material(
+    color: Color, draw: Random, contrast: float, roughness: float = 1, stretch: float = 1
+) -> Image.Image:
     """A surface of one color, unevenly light."""
     light = 1 + contrast * clouds(draw, roughness, stretch)
     return as_image(light[..., None] * np.array(color))
@@ -62,7 +70,9 @@ def photographed(image: Image.Image, draw: Random) -> Image.Image:
     if draw.random() < 0.5:
         side = int(SIDE * draw.uniform(0.55, 0.9))
         margin = (SIDE - side) // 2
-        image = image.resize((SIDE, SIDE), Image.Resampling.BICUBIC, (margin, margin, margin + side, margin + side))
+        image = image.resize(
+            (SIDE, SIDE), Image.Resampling.BICUBIC, (margin, margin, margin + side, margin + side)
+        )
     values = np.asarray(image.filter(ImageFilter.GaussianBlur(draw.uniform(0.4, 1.8))), np.float64)
     light = 1 + 0.1 * clouds(draw, 0.1)
     grain = draw.uniform(1, 4) * clouds(draw, 1.8)

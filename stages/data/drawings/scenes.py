@@ -50,12 +50,18 @@ def shapes(draw: Random) -> Drawing:
     for color, place in zip(colors, draw.sample(list(_PLACES), len(colors)), strict=True):
         name, (x, y) = draw.choice(list(_CORNERS)), _PLACES[place]
         circle = x * SIDE, y * SIDE, draw.uniform(45, 95)
-        ImageDraw.Draw(image).regular_polygon(circle, _CORNERS[name], draw.randint(0, 20), COLORS[color])
+        ImageDraw.Draw(image).regular_polygon(
+            circle, _CORNERS[name], draw.randint(0, 20), COLORS[color]
+        )
         items.append((f"{color} {name}", place))
     parts = listed((f"the {item} {place}" for item, place in items), "and")
     item, place = draw.choice(items)
-    description = f"There are {_COUNTS[len(items)]} flat shapes on a plain {ground} background: {parts}."
-    return described(image, draw, description, (f"Where is the {item}?", f"It is {place} of the picture."))
+    description = (
+        f"There are {_COUNTS[len(items)]} flat shapes on a plain {ground} background: {parts}."
+    )
+    return described(
+        image, draw, description, (f"Where is the {item}?", f"It is {place} of the picture.")
+    )
 
 
 def texture(draw: Random) -> Drawing:
@@ -72,7 +78,10 @@ def texture(draw: Random) -> Drawing:
         draw,
         f"The image is a close-up of a surface that looks like {name}. It is mostly {color}, with some "
         f"{listed(others, 'and')}. {remark}",
-        ("Are there any people or animals?", f"No, nobody is visible. The {color} surface fills the entire frame."),
+        (
+            "Are there any people or animals?",
+            f"No, nobody is visible. The {color} surface fills the entire frame.",
+        ),
     )
 
 
@@ -84,7 +93,9 @@ def _pebbles(draw: Random, colors: list[str]) -> Image.Image:
         x, y = draw.uniform(0, SIDE), draw.uniform(0, SIDE)
         width = min(110, 7 / math.sqrt(draw.random() + 1e-3))
         height = width * draw.uniform(0.6, 1.3)
-        pen.ellipse((x - width, y - height, x + width, y + height), shade_of(draw.choice(colors), draw, 60))
+        pen.ellipse(
+            (x - width, y - height, x + width, y + height), shade_of(draw.choice(colors), draw, 60)
+        )
     return as_image(np.asarray(image) * (1 + 0.15 * clouds(draw, 1))[..., None])
 
 
@@ -104,7 +115,9 @@ def _bricks(draw: Random, colors: list[str]) -> Image.Image:
     pen, height = ImageDraw.Draw(image), draw.randint(22, 70)
     for row, y in enumerate(range(0, SIDE, height)):
         for x in range(-height * (row % 2), SIDE, 2 * height):
-            pen.rectangle((x, y, x + 2 * height - 5, y + height - 5), shade_of(draw.choice(colors), draw))
+            pen.rectangle(
+                (x, y, x + 2 * height - 5, y + height - 5), shade_of(draw.choice(colors), draw)
+            )
     return as_image(np.asarray(image) * (1 + 0.16 * clouds(draw, 1.2))[..., None])
 
 
@@ -122,14 +135,19 @@ def landscape(draw: Random) -> Drawing:
     rows = np.arange(SIDE)[:, None]
     nearness = (rows / horizon).clip(0, 1)[..., None]
     top, low = map(np.array, _SKIES[sky])
-    image = as_image(top * (1 - nearness) + low * nearness + 22 * clouds(draw, 0.5, 3).clip(0)[..., None])
+    image = as_image(
+        top * (1 - nearness) + low * nearness + 22 * clouds(draw, 0.5, 3).clip(0)[..., None]
+    )
     for distance in (3, 2, 1):
         ridge = horizon - 25 * distance + 22 * clouds(draw, 0.3)[0]
         hazy = tuple((low * distance + np.array(shade_of("green", draw)) * 3) // 7)
         image.paste(material(hazy, draw, 0.14), mask=as_image(255 * (rows > ridge)))
     floor = material(shade_of(_GROUNDS[ground], draw), draw, 0.18, 1.1, 4)
     image.paste(floor.crop((0, horizon, SIDE, SIDE)), (0, horizon))
-    count, (things, paint) = draw.randint(2, 5), draw.choice((("trees", _tree), ("buildings", _building)))
+    count, (things, paint) = (
+        draw.randint(2, 5),
+        draw.choice((("trees", _tree), ("buildings", _building))),
+    )
     for place in range(count):
         x = SIDE * (0.2 + 0.6 * (place + draw.random()) / count)
         paint(image, draw, x, horizon + draw.uniform(5, 50), draw.uniform(70, 190))
@@ -138,13 +156,20 @@ def landscape(draw: Random) -> Drawing:
         draw,
         f"The image shows an outdoor scene under {sky}. In the foreground there is {ground}, and behind it stand "
         f"{_COUNTS[count]} {things}. Hills rise in the distance, where they fade into the haze. The place seems quiet.",
-        ("What can you tell about the light?", f"There is {sky}, which sets the colors of the hills and the {things}."),
+        (
+            "What can you tell about the light?",
+            f"There is {sky}, which sets the colors of the hills and the {things}.",
+        ),
     )
 
 
 def _tree(image: Image.Image, draw: Random, x: float, foot: float, height: float) -> None:
     pen = ImageDraw.Draw(image)
-    pen.line([(x, foot), (x + draw.gauss(0, 4), foot - 0.7 * height)], shade_of("brown", draw), int(height / 14))
+    pen.line(
+        [(x, foot), (x + draw.gauss(0, 4), foot - 0.7 * height)],
+        shade_of("brown", draw),
+        int(height / 14),
+    )
     for _ in range(500):
         leaf = draw.gauss(x, height / 8), draw.gauss(foot - 0.72 * height, height / 7)
         pen.circle(leaf, draw.uniform(1, 4), shade_of("green", draw, 55))
@@ -154,22 +179,36 @@ def _building(image: Image.Image, draw: Random, x: float, foot: float, height: f
     pen, half = ImageDraw.Draw(image), draw.randint(25, 50)
     wall = shade_of(draw.choice(("gray", "beige", "white", "brown", "red")), draw)
     pen.rectangle((x - half, foot - height, x + half, foot), wall)
-    pen.rectangle((x + half, foot - height + 4, x + half + 12, foot), tuple(value * 3 // 5 for value in wall))
+    pen.rectangle(
+        (x + half, foot - height + 4, x + half + 12, foot), tuple(value * 3 // 5 for value in wall)
+    )
     for top in range(int(foot - height) + 8, int(foot) - 16, 20):
         for left in range(int(x) - half + 6, int(x) + half - 10, 15):
-            pen.rectangle((left, top, left + 8, top + 11), shade_of(draw.choice(("black", "black", "yellow")), draw))
+            pen.rectangle(
+                (left, top, left + 8, top + 11),
+                shade_of(draw.choice(("black", "black", "yellow")), draw),
+            )
 
 
 def still_life(draw: Random) -> Drawing:
     wall, table, *colors = draw.sample(list(COLORS), draw.randint(4, 5))
     edge = int(SIDE * draw.uniform(0.4, 0.55))
     image = material(shade_of(wall, draw), draw, 0.16, 0.2)
-    image.paste(material(shade_of(table, draw), draw, 0.15, 0.9, 12).crop((0, edge, SIDE, SIDE)), (0, edge))
+    image.paste(
+        material(shade_of(table, draw), draw, 0.15, 0.9, 12).crop((0, edge, SIDE, SIDE)), (0, edge)
+    )
     items = []
     for place, color in enumerate(colors):
         name = draw.choice(("ball", "vase", "bottle", "bowl", "cup"))
         x = SIDE * (0.15 + 0.7 * (place + 0.5) / len(colors))
-        _turned_object(image, name, shade_of(color, draw), x, edge + draw.uniform(70, 130), draw.uniform(45, 80))
+        _turned_object(
+            image,
+            name,
+            shade_of(color, draw),
+            x,
+            edge + draw.uniform(70, 130),
+            draw.uniform(45, 80),
+        )
         items.append(f"{color} {name}")
     objects = listed((f"one {item}" for item in items), "and")
     return described(
@@ -177,7 +216,10 @@ def still_life(draw: Random) -> Drawing:
         draw,
         f"This looks like a still life, taken indoors. From left to right, {objects} stand on a {table} table. "
         f"They are smooth and glossy, and cast soft shadows. The {wall} wall is out of focus.",
-        ("What is on the left?", f"The object on the left is the {items[0]}, right next to the {items[1]}."),
+        (
+            "What is on the left?",
+            f"The object on the left is the {items[0]}, right next to the {items[1]}.",
+        ),
     )
 
 
@@ -190,10 +232,14 @@ _PROFILES = {  # a height, and radii from the foot to the top, in units of the s
 }
 
 
-def _turned_object(image: Image.Image, name: str, color: Color, x: float, foot: float, size: float) -> None:
+def _turned_object(
+    image: Image.Image, name: str, color: Color, x: float, foot: float, size: float
+) -> None:
     """A solid that is round about its upright axis, lit from the left."""
     shadow = Image.new("L", image.size)
-    ImageDraw.Draw(shadow).ellipse((x - 0.6 * size, foot - 0.3 * size, x + 1.6 * size, foot + 0.15 * size), 170)
+    ImageDraw.Draw(shadow).ellipse(
+        (x - 0.6 * size, foot - 0.3 * size, x + 1.6 * size, foot + 0.15 * size), 170
+    )
     image.paste(COLORS["black"], mask=shadow.filter(ImageFilter.GaussianBlur(9)))
     height, radii = _PROFILES[name]
     level = (foot - np.arange(SIDE)[:, None]) / (height * size)

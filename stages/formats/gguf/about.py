@@ -27,14 +27,24 @@ def description(done: Provenance) -> Metadata:
     """Under general: its licence, languages and tags, and the model on the Hub that it stems from."""
     card = done.card
     found: Metadata = {
-        **{key.replace("_", "."): card.get(key) for key in ("license", "license_name", "license_link")},
+        **{
+            key.replace("_", "."): card.get(key)
+            for key in ("license", "license_name", "license_link")
+        },
         "languages": _as_list(card.get("language")),
         "tags": _as_list(card.get("tags")) + _as_list(card.get("pipeline_tag")),
     }
     if done.source:
         organization, _, name = done.source.rpartition("/")
-        base = {"name": name, "organization": organization, "repo_url": f"https://huggingface.co/{done.source}"}
-        found |= {"base_model.count": 1, **{f"base_model.0.{key}": value for key, value in base.items()}}
+        base = {
+            "name": name,
+            "organization": organization,
+            "repo_url": f"https://huggingface.co/{done.source}",
+        }
+        found |= {
+            "base_model.count": 1,
+            **{f"base_model.0.{key}": value for key, value in base.items()},
+        }
     return {f"general.{key}": value for key, value in found.items() if value}
 
 
@@ -49,13 +59,21 @@ def named(metadata: Metadata, name: str | None, parameters: int, is_phi: bool) -
     """
     import gguf
 
-    _, _, basename, finetune, version, size = gguf.Metadata.get_model_id_components(name, parameters)
+    _, _, basename, finetune, version, size = gguf.Metadata.get_model_id_components(
+        name, parameters
+    )
     if is_phi and not _PHI.search(name or ""):
         name = f"{name} (Phi-3)" if name else "Phi-3"
     elif name and not is_phi:
         name = _PHI.sub("Phi 3", name)
     size = size or gguf.model_weight_count_rounded_notation(parameters, 2)
-    parts = {"name": name, "basename": basename, "finetune": finetune, "version": version, "size_label": size}
+    parts = {
+        "name": name,
+        "basename": basename,
+        "finetune": finetune,
+        "version": version,
+        "size_label": size,
+    }
     names = {f"general.{key}": value for key, value in parts.items()}
     first, *others = (item for item in metadata.items() if item[0] not in names)
     return dict([first, *(item for item in names.items() if item[1]), *others])
@@ -86,7 +104,9 @@ def sampling(model: Model) -> Metadata:
         for key, value in given.items()
         if type(value) not in (int, float) or not abs(value) < 1e9
     )
-    typed = {key: max(int(value), 0) if key == "top_k" else float(value) for key, value in given.items()}
+    typed = {
+        key: max(int(value), 0) if key == "top_k" else float(value) for key, value in given.items()
+    }
     return {f"general.sampling.{_SAMPLING[key]}": value for key, value in typed.items()}
 
 
@@ -95,11 +115,26 @@ def pooling(model: Model) -> Metadata:
     if not (file := model.companions.get("modules.json")):
         return {}
     with reading(file, "Restore the model's own file."):
-        modules = {each["type"].rpartition(".")[2]: each["path"] for each in json.loads(file.read_bytes())}
-        own = read_json(model.companions[f"{modules['Pooling']}/config.json"]) if "Pooling" in modules else {}
-    modes = [re.sub("^pooling_mode_|_tokens?$", "", key) for key, value in own.items() if value is True]
-    modes = [own["pooling_mode"]] if "pooling_mode" in own else [each for each in modes if each != "include_prompt"]
-    unknown = [*modules.keys() - {"Transformer", "Pooling", "Normalize"}, *(m for m in modes if m not in [*_POOLING])]
+        modules = {
+            each["type"].rpartition(".")[2]: each["path"] for each in json.loads(file.read_bytes())
+        }
+        own = (
+            read_json(model.companions[f"{modules['Pooling']}/config.json"])
+            if "Pooling" in modules
+            else {}
+        )
+    modes = [
+        re.sub("^pooling_mode_|_tokens?$", "", key) for key, value in own.items() if value is True
+    ]
+    modes = (
+        [own["pooling_mode"]]
+        if "pooling_mode" in own
+        else [each for each in modes if each != "include_prompt"]
+    )
+    unknown = [
+        *modules.keys() - {"Transformer", "Pooling", "Normalize"},
+        *(m for m in modes if m not in [*_POOLING]),
+    ]
     if unknown or len(modes) > 1:
         raise UserError(
             f"GGUF cannot say how {file} makes its vectors, by {(unknown or modes)[-1]}. Use another export."

@@ -57,7 +57,9 @@ def _field_bytes(kind: BlockType) -> list[int]:
 
 
 def row_bytes(kind: BlockType, width: int) -> int:
-    size = vector_blocks.block_bytes(kind) if isinstance(kind, VectorType) else sum(_field_bytes(kind))
+    size = (
+        vector_blocks.block_bytes(kind) if isinstance(kind, VectorType) else sum(_field_bytes(kind))
+    )
     return width // kind.length * size
 
 
@@ -73,7 +75,10 @@ def unpacked(kind: BlockType, stored: Entry, name: str) -> Quantized:
     shape = (stored.shape[0], stored.shape[1] // row_bytes(kind, kind.length) * kind.length)
     return Quantized(
         MXFP4 if kind == MXFP4_BLOCKS else kind,
-        {part: Entry(*form, partial(_checked, kind, part, name), stored) for part, form in kind.layout(shape).items()},
+        {
+            part: Entry(*form, partial(_checked, kind, part, name), stored)
+            for part, form in kind.layout(shape).items()
+        },
     )
 
 
@@ -88,17 +93,31 @@ def _pack(kind: BlockType, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
         floats = torch.cat([blocks[f"super_{name}"][..., :1] for name in names], -1)
         floats[..., 1:] *= -1  # a super-block's offsets are subtracted
         levels = torch.cat([blocks[name] / nonzero(blocks[f"super_{name}"]) for name in names], -1)
-        values["multipliers"] = levels.round_().to(torch.int8).view(torch.uint8) + _bias(kind.multipliers)
+        values["multipliers"] = levels.round_().to(torch.int8).view(torch.uint8) + _bias(
+            kind.multipliers
+        )
     else:
         floats = torch.cat([blocks[name] for name in names], -1)
-    values["floats"] = (floats.log2().round() + 127).byte() if kind == MXFP4_BLOCKS else floats.half().view(torch.uint8)
-    return torch.cat([_bytes_of(field, values[field.of]) for field in _FIELDS[kind.name]], -1).flatten(1)
+    values["floats"] = (
+        (floats.log2().round() + 127).byte()
+        if kind == MXFP4_BLOCKS
+        else floats.half().view(torch.uint8)
+    )
+    return torch.cat(
+        [_bytes_of(field, values[field.of]) for field in _FIELDS[kind.name]], -1
+    ).flatten(1)
 
 
 def _checked(kind: BlockType, part: str, name: str, stored: torch.Tensor) -> torch.Tensor:
-    found = vector_blocks.unpack(kind, part, stored) if isinstance(kind, VectorType) else _unpack(kind, part, stored)
+    found = (
+        vector_blocks.unpack(kind, part, stored)
+        if isinstance(kind, VectorType)
+        else _unpack(kind, part, stored)
+    )
     if part != "codes" and not found.isfinite().all():
-        raise UserError(f"The scales of {name} hold NaN or infinity. The file is damaged: get another copy.")
+        raise UserError(
+            f"The scales of {name} hold NaN or infinity. The file is damaged: get another copy."
+        )
     return found
 
 
@@ -106,7 +125,11 @@ def _unpack(kind: BlockType, part: str, stored: torch.Tensor) -> torch.Tensor:
     fields = stored.unflatten(1, (-1, row_bytes(kind, kind.length))).split(_field_bytes(kind), -1)
 
     def values(of: str) -> torch.Tensor:
-        first, *others = (_values_in(f, data) for f, data in zip(_FIELDS[kind.name], fields, strict=True) if f.of == of)
+        first, *others = (
+            _values_in(f, data)
+            for f, data in zip(_FIELDS[kind.name], fields, strict=True)
+            if f.of == of
+        )
         return first | others[0] if others else first
 
     if part == "codes":
@@ -130,16 +153,23 @@ def _bias(grid: Grid) -> int:
 
 
 def _bytes_of(field: Field, values: torch.Tensor) -> torch.Tensor:
-    if field == _SIX_BITS:  # the first four scales and offsets lend their top two bits to the last four
+    if (
+        field == _SIX_BITS
+    ):  # the first four scales and offsets lend their top two bits to the last four
         first, last = (each.flatten(-2) for each in values.unflatten(-1, (2, 2, 4)).unbind(-2))
         return torch.cat([first | last >> 4 << 6, _bytes_of(Field(field.of, 4, 4), last)], -1)
-    lanes = (values >> field.shift & (1 << field.bits) - 1).unflatten(-1, (-1, 8 // field.bits, field.run))
+    lanes = (values >> field.shift & (1 << field.bits) - 1).unflatten(
+        -1, (-1, 8 // field.bits, field.run)
+    )
     return (lanes << _places(field)).sum(-2, dtype=torch.uint8).flatten(-2)
 
 
 def _values_in(field: Field, data: torch.Tensor) -> torch.Tensor:
     if field == _SIX_BITS:
-        first, last = data[..., :8] & 63, _values_in(Field(field.of, 4, 4), data[..., 8:]) | data[..., :8] >> 6 << 4
+        first, last = (
+            data[..., :8] & 63,
+            _values_in(Field(field.of, 4, 4), data[..., 8:]) | data[..., :8] >> 6 << 4,
+        )
         return torch.stack([each.unflatten(-1, (2, 4)) for each in (first, last)], -2).flatten(-3)
     lanes = data.unflatten(-1, (-1, 1, field.run)) >> _places(field) & (1 << field.bits) - 1
     return (lanes << field.shift).flatten(-3).contiguous()

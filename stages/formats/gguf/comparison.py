@@ -34,7 +34,9 @@ def aligned(store: Store, source: Store) -> tuple[Store, Store, list[str]]:
     layout = [
         tensor
         for tensor in (*layout_of(model, own.table.tied), *(tower.layout() if tower else ()))
-        if tensor.name in entries or tensor.name in seeing or (tensor.layer or 0) < model.table.sizes.layers
+        if tensor.name in entries
+        or tensor.name in seeing
+        or (tensor.layer or 0) < model.table.sizes.layers
     ]
     entries |= seeing
     sizes = {name: math.prod(weight_shape(entry)) for name, entry in entries.items()}
@@ -51,19 +53,27 @@ def aligned(store: Store, source: Store) -> tuple[Store, Store, list[str]]:
     for name, entry in read_weights(floats, there, None).items():
         source[name], renamed[name] = entry.to(torch.bfloat16), renamed[name].to(torch.bfloat16)
     metadata = METADATA.require(store)
-    problems = [*_setting_problems(own, metadata, model), *_tokenizer_problems(metadata, model, METADATA.get(source))]
+    problems = [
+        *_setting_problems(own, metadata, model),
+        *_tokenizer_problems(metadata, model, METADATA.get(source)),
+    ]
     return renamed, source, problems + (list(tower_problems(tower, keys)) if tower else [])
 
 
 def _setting_problems(model: Model, metadata: Metadata, source: Model) -> Iterator[str]:
-    yield from differences(*(settings_for(each, each.table.tied, lambda _: None) for each in (model, source)))
+    yield from differences(
+        *(settings_for(each, each.table.tied, lambda _: None) for each in (model, source))
+    )
     if wanted := about.pooling(source):
         yield from differences(
-            {key: metadata.get(f"{metadata['general.architecture']}.{key}") for key in wanted}, wanted
+            {key: metadata.get(f"{metadata['general.architecture']}.{key}") for key in wanted},
+            wanted,
         )
 
 
-def _tokenizer_problems(metadata: Metadata, source: Model, source_metadata: Metadata | None) -> Iterator[str]:
+def _tokenizer_problems(
+    metadata: Metadata, source: Model, source_metadata: Metadata | None
+) -> Iterator[str]:
     if not (source_metadata or tokenizer_files(source.companions)):
         return iter(())
     wanted = source_metadata or vocabulary(source).keys
@@ -72,13 +82,23 @@ def _tokenizer_problems(metadata: Metadata, source: Model, source_metadata: Meta
 
 def _comparable(metadata: Metadata, wanted: Metadata) -> Metadata:
     """What changes ids, stops or prompts. Tools differ in how they say that, and in the pads that they add."""
-    keys = {key: value for key, value in metadata.items() if re.match(r"tokenizer\.(ggml|chat_template)", key)}
+    keys = {
+        key: value
+        for key, value in metadata.items()
+        if re.match(r"tokenizer\.(ggml|chat_template)", key)
+    }
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in keys.items()}
     real = [index for index, kind in enumerate(wanted["tokenizer.ggml.token_type"]) if kind != 5]
-    found = {key: value for key, value in own.items() if key in ("model", "merges") or "chat_template" in key}
+    found = {
+        key: value
+        for key, value in own.items()
+        if key in ("model", "merges") or "chat_template" in key
+    }
     if "scores" in own and "merges" not in own:
         least = min(scores := wanted.get("tokenizer.ggml.scores", [0]))
-        merged = (index for index, score in enumerate(scores[: len(own["scores"])]) if score > least)
+        merged = (
+            index for index, score in enumerate(scores[: len(own["scores"])]) if score > least
+        )
         found["scores"] = sorted(merged, key=own["scores"].__getitem__)
     stops = {own.get(f"{name}_token_id") for name in STOPS}
     for key in own.keys() & {"tokens", "token_type"}:
@@ -87,6 +107,9 @@ def _comparable(metadata: Metadata, wanted: Metadata) -> Metadata:
         "pre": ALIASES.get(name := own.get("pre", "default"), name),
         "stop tokens": stops - {None},
         "bos_token_id": own.get("bos_token_id"),
-        **{key: own.get(key, wanted.get(f"tokenizer.ggml.{key}")) for key in ("add_bos_token", "add_space_prefix")},
+        **{
+            key: own.get(key, wanted.get(f"tokenizer.ggml.{key}"))
+            for key in ("add_bos_token", "add_space_prefix")
+        },
         "add_eos_token": own.get("add_eos_token", False),
     }

@@ -22,9 +22,15 @@ from stages.targets.gguf_rope import Metadata
 
 ALIGNMENT = 32
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # struct's codes, by type
+_NUMBERS = dict(
+    zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True)
+)  # struct's codes, by type
 _U32, _I32, _F32, _BOOL, _STRING, _ARRAY, _U64 = range(4, 11)
-_INTEGERS = {"split.no": 2, "split.count": 2, "split.tensors.count": 5}  # by their types; other keys' are _U32
+_INTEGERS = {
+    "split.no": 2,
+    "split.count": 2,
+    "split.tensors.count": 5,
+}  # by their types; other keys' are _U32
 _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.I)
 
 
@@ -77,7 +83,11 @@ def weight_shape(entry: Entry) -> tuple[int, ...]:
     import gguf
 
     kind = gguf.GGMLQuantizationType[type_of(entry)]
-    return gguf.quant_shape_from_byte_shape(entry.shape, kind) if isinstance(entry, Blocks) else entry.shape
+    return (
+        gguf.quant_shape_from_byte_shape(entry.shape, kind)
+        if isinstance(entry, Blocks)
+        else entry.shape
+    )
 
 
 def gguf_container(metadata: Metadata, entries: Mapping[str, Entry]) -> Container:
@@ -90,19 +100,28 @@ def gguf_container(metadata: Metadata, entries: Mapping[str, Entry]) -> Containe
     offsets, end = {}, 0
     for name, entry in entries.items():
         shape, kind = weight_shape(entry), gguf.GGMLQuantizationType[type_of(entry)]
-        fields += [_encoded(_STRING, [name]), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, end)]
+        fields += [
+            _encoded(_STRING, [name]),
+            struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, end),
+        ]
         offsets[name] = end
         end += entry.nbytes + -entry.nbytes % ALIGNMENT
     header = b"".join(fields)
     header += bytes(-len(header) % ALIGNMENT)
-    return Container(header, {name: len(header) + offset for name, offset in offsets.items()}, len(header) + end)
+    return Container(
+        header, {name: len(header) + offset for name, offset in offsets.items()}, len(header) + end
+    )
 
 
 def _typed(key: str, value: Any) -> bytes:
     if isinstance(value, list):
         return _array(value.kind if isinstance(value, _Typed) else _type_of(value[0]), tuple(value))
     is_count = type(value) is int and value >= 0
-    kind = value.kind if isinstance(value, _Typed) else _INTEGERS.get(key, _U32 if is_count else _type_of(value))
+    kind = (
+        value.kind
+        if isinstance(value, _Typed)
+        else _INTEGERS.get(key, _U32 if is_count else _type_of(value))
+    )
     return struct.pack("<I", kind) + _encoded(kind, [value])
 
 
@@ -130,7 +149,9 @@ def in_parts(
     parts: list[dict[str, Entry]] = [{}]
     room = limit - len(gguf_container(metadata, {}).header) - 256 if limit else math.inf
     for name, entry in tensors.items():
-        if (size := entry.nbytes + 160) > room and parts[-1]:  # with its line in the header, and its padding
+        if (size := entry.nbytes + 160) > room and parts[
+            -1
+        ]:  # with its line in the header, and its padding
             parts.append({})
             room = (limit or 0) - 256
         parts[-1][name], room = entry, room - size
@@ -139,7 +160,8 @@ def in_parts(
     whole = {"split.count": len(parts), "split.tensors.count": len(tensors)}
     return {
         f"{stem}-{index + 1:05}-of-{len(parts):05}.gguf": (
-            (dict(list(metadata.items())[:1]) if index else metadata) | {"split.no": index, **whole},
+            (dict(list(metadata.items())[:1]) if index else metadata)
+            | {"split.no": index, **whole},
             part,
         )
         for index, part in enumerate(parts)
@@ -150,7 +172,10 @@ def parts_of(path: Path) -> list[Path]:
     """All the files of the model that this one belongs to, by their names."""
     if not (found := _PART.fullmatch(path.name)) or not int(found[2]):
         return [path]
-    return [path.with_name(f"{found[1]}-{part + 1:05}-of-{found[2]}{found[3]}") for part in range(int(found[2]))]
+    return [
+        path.with_name(f"{found[1]}-{part + 1:05}-of-{found[2]}{found[3]}")
+        for part in range(int(found[2]))
+    ]
 
 
 def towers_beside(path: Path) -> list[Path]:
@@ -167,11 +192,16 @@ def open_parts(paths: Sequence[Path]) -> tuple[dict[str, Entry], Metadata]:
     if missing := next((path for path in paths if not path.is_file()), None):
         raise UserError(f"{missing} is missing. It is one part of a split model: download it too.")
     opened = [open_gguf(path) for path in paths]
-    entries, metadata = {name: entry for own, _ in opened for name, entry in own.items()}, opened[0][1]
+    entries, metadata = (
+        {name: entry for own, _ in opened for name, entry in own.items()},
+        opened[0][1],
+    )
     places = [(keys.get("split.no", 0), keys.get("split.count") or 1) for _, keys in opened]
     is_whole = len(entries) == metadata.get("split.tensors.count", len(entries))
     if places != [(index, len(paths)) for index in range(len(paths))] or not is_whole:
-        raise UserError(f"{paths[0]} is of a split model. Put all its parts together, under the names that they had.")
+        raise UserError(
+            f"{paths[0]} is of a split model. Put all its parts together, under the names that they had."
+        )
     return entries, metadata
 
 
@@ -183,23 +213,37 @@ def open_gguf(path: Path) -> tuple[dict[str, Entry], Metadata]:
         refuse_pointer(path)
         header = _Header(file)
         if header.take(4) != b"GGUF" or header.value(_U32) not in (2, 3):
-            raise ValueError("it does not begin as a little-endian GGUF file of version 2 or 3 does")
+            raise ValueError(
+                "it does not begin as a little-endian GGUF file of version 2 or 3 does"
+            )
         tensors, keys = header.numbers(_U64, 2)
         metadata = {header.value(_STRING): header.value(header.value(_U32)) for _ in range(keys)}
         listed = [
-            (header.value(_STRING), header.numbers(_U64, header.value(_U32)), header.value(_U32), header.value(_U64))
+            (
+                header.value(_STRING),
+                header.numbers(_U64, header.value(_U32)),
+                header.value(_U32),
+                header.value(_U64),
+            )
             for _ in range(tensors)
         ]
-        start, total = file.tell() + -file.tell() % metadata.get("general.alignment", ALIGNMENT), path.stat().st_size
+        start, total = (
+            file.tell() + -file.tell() % metadata.get("general.alignment", ALIGNMENT),
+            path.stat().st_size,
+        )
         entries: dict[str, Entry] = {}
         for name, lengths, number, offset in listed:
             kind, shape = gguf.GGMLQuantizationType(number), lengths[::-1]
             if name in entries or not 0 < len(shape) < 5 or not math.prod(shape):
                 raise ValueError(f"{name} is listed twice, or has an impossible shape")
             if kind.name in FLOAT_TYPES:
-                entries[name] = InFile(shape, getattr(torch, FLOAT_TYPES[kind.name]), path, start + offset)
+                entries[name] = InFile(
+                    shape, getattr(torch, FLOAT_TYPES[kind.name]), path, start + offset
+                )
             else:
-                stored = InFile(gguf.quant_shape_to_byte_shape(shape, kind), torch.uint8, path, start + offset)
+                stored = InFile(
+                    gguf.quant_shape_to_byte_shape(shape, kind), torch.uint8, path, start + offset
+                )
                 entries[name] = Blocks(kind.name, stored)
             if start + offset + entries[name].nbytes > total:
                 raise ValueError(f"it is cut off before the end of {name}")
@@ -230,5 +274,9 @@ class _Header:
             (number,) = self.numbers(kind, 1)
             return number if kind in (_U32, _F32, _BOOL) else _Typed.of(number, kind)
         kind, count = self.value(_U32), self.value(_U64)
-        items = [self.value(kind) for _ in range(count)] if kind == _STRING else list(self.numbers(kind, count))
+        items = (
+            [self.value(kind) for _ in range(count)]
+            if kind == _STRING
+            else list(self.numbers(kind, count))
+        )
         return items if items and kind in (_I32, _F32, _BOOL, _STRING) else _Typed.of(items, kind)

@@ -15,7 +15,10 @@ from itertools import pairwise, product
 from stages.engines.checkpoint_view import TextHabits
 from stages.targets.gguf_rope import Metadata
 
-ROLES, EDGE = ("system", "user", "assistant", "tool"), ""  # EDGE stands for a chat's start and its end
+ROLES, EDGE = (
+    ("system", "user", "assistant", "tool"),
+    "",
+)  # EDGE stands for a chat's start and its end
 Joints = dict[tuple[str, str], str]  # the text between the messages of two roles
 
 # Such a template depends on more than the roles and texts of the messages.
@@ -37,20 +40,28 @@ _MARK = "\ue000"  # from Unicode's private area, so no template has it
 def with_template(habits: TextHabits, metadata: Metadata) -> TextHabits:
     """With what a file's chat template asks of an engine."""
     has_one = "tokenizer.chat_template" in metadata
-    return replace(habits, has_chat_template=has_one, needs_jinja=has_one and not go_template(metadata))
+    return replace(
+        habits, has_chat_template=has_one, needs_jinja=has_one and not go_template(metadata)
+    )
 
 
 def go_template(metadata: Metadata) -> str | None:
     """None if the file has no chat template, or one that Go's language cannot say exactly."""
     jinja = metadata.get("tokenizer.chat_template")
-    if not jinja or _SAYS_MORE.search(jinja) or "tool_use" in metadata.get("tokenizer.chat_templates", ()):
+    if (
+        not jinja
+        or _SAYS_MORE.search(jinja)
+        or "tool_use" in metadata.get("tokenizer.chat_templates", ())
+    ):
         return None
 
     def token(name: str) -> str:
         number = metadata.get(f"tokenizer.ggml.{name}_token_id")
         return "" if number is None else str(metadata["tokenizer.ggml.tokens"][number])
 
-    return _translated(jinja, token("bos"), token("eos"), bool(metadata.get("tokenizer.ggml.add_bos_token")))
+    return _translated(
+        jinja, token("bos"), token("eos"), bool(metadata.get("tokenizer.ggml.add_bos_token"))
+    )
 
 
 @lru_cache(maxsize=1)
@@ -65,7 +76,9 @@ def _translated(jinja: str, bos: str, eos: str, engine_adds_bos: bool) -> str | 
         dropped |= {role for number, role in enumerate(roles) if number not in kept}
         pattern = "(.*)".join(["", *(re.escape(_content(number)) for number in kept), ""])
         found = re.fullmatch(pattern, text.removeprefix(bos if engine_adds_bos else ""), re.DOTALL)
-        if not found or any(_MARK in joint for joint in found.groups()):  # a text is changed, moved or repeated
+        if not found or any(
+            _MARK in joint for joint in found.groups()
+        ):  # a text is changed, moved or repeated
             return None
         neighbours = pairwise([EDGE, *(roles[number] for number in kept), EDGE])
         for pair, joint in zip(neighbours, found.groups(), strict=True):
@@ -87,10 +100,14 @@ def _rendered(jinja: str, roles: list[str], tokens: Mapping[str, str]) -> str | 
     from transformers.utils.chat_template_utils import render_jinja_template
 
     plain = [{"role": role, "content": _content(number)} for number, role in enumerate(roles)]
-    in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in plain]
+    in_parts = [
+        message | {"content": [{"type": "text", "text": message["content"]}]} for message in plain
+    ]
     for chat in (plain, in_parts):
         try:
-            (text,), _ = render_jinja_template([chat], chat_template=jinja, add_generation_prompt=True, **tokens)
+            (text,), _ = render_jinja_template(
+                [chat], chat_template=jinja, add_generation_prompt=True, **tokens
+            )
         except Exception:  # a template is a program, and may raise anything
             continue
         if _MARK in text:
@@ -114,9 +131,13 @@ def _in_go(joints: Joints, roles: list[str]) -> str:
         case(f'and (eq $last "{before}") (eq .Role "{after}")', joint(before, after))
         for before, after in product([EDGE, *roles], roles)
     )
-    endings = "".join(case(f'and $is_done (eq $last "{role}")', joint(role, EDGE)) for role in roles)
+    endings = "".join(
+        case(f'and $is_done (eq $last "{role}")', joint(role, EDGE)) for role in roles
+    )
     is_kept = "eq .Role " + " ".join(f'"{role}"' for role in roles)
-    message = f"{{{{ if {is_kept} }}}}{openings}{{{{ .Content }}}}{{{{ $last = .Role }}}}{{{{ end }}}}"
+    message = (
+        f"{{{{ if {is_kept} }}}}{openings}{{{{ .Content }}}}{{{{ $last = .Role }}}}{{{{ end }}}}"
+    )
     start = '{{ $last := "" }}{{ $is_done := true }}{{ range .Messages }}{{ $is_done = ne .Role "assistant" }}'
     return start + message + "{{ end }}" + endings
 

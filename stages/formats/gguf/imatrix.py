@@ -59,12 +59,16 @@ def imatrix_metadata(samples: int, length: int) -> Metadata:
     }
 
 
-def imatrix_tensors(tensors: Sequence[TargetTensor], measured: Work[MeasuredInputs]) -> dict[str, Entry]:
+def imatrix_tensors(
+    tensors: Sequence[TargetTensor], measured: Work[MeasuredInputs]
+) -> dict[str, Entry]:
     """A tensor that stacks matrices, such as experts, has a row of sums and a count of tokens for each."""
     entries = {}
     for tensor in tensors:
         matrices, width = math.prod(tensor.shape[:-2]), tensor.shape[-1]
-        both = Entry((matrices, width + 1), torch.float32, partial(_sums_and_counts, tensor), measured)
+        both = Entry(
+            (matrices, width + 1), torch.float32, partial(_sums_and_counts, tensor), measured
+        )
         entries[tensor.name + _SUMS] = both.narrow(1, 0, width)
         entries[tensor.name + _COUNTS] = both.narrow(1, width, 1)
     return entries
@@ -90,8 +94,14 @@ def imatrix_costs(path: Path, store: Store, warn: Callable[[str], None]) -> dict
     )
     # llama-imatrix leaves the head out unless it is asked, so only a gap within the layers is worth a word.
     in_layers = (tensor for tensor in matrices_of(store) if tensor.layer is not None)
-    if lacking := [each.name for each in in_layers if is_measured(each, table.sizes.layers) and each not in by_tensor]:
-        warn(f"quant.imatrix lacks {listed(lacking, 'and', limit=3)}, whose inputs therefore count alike.")
+    if lacking := [
+        each.name
+        for each in in_layers
+        if is_measured(each, table.sizes.layers) and each not in by_tensor
+    ]:
+        warn(
+            f"quant.imatrix lacks {listed(lacking, 'and', limit=3)}, whose inputs therefore count alike."
+        )
     costs = {}
     for tensor, by_matrix in by_tensor.items():
         for number, group in enumerate(tensor.groups if tensor.keeps_blocks else ()):
@@ -110,11 +120,17 @@ def _mean_of_group(number: int, groups: int, costs: torch.Tensor) -> torch.Tenso
 def _read(path: Path, tensors: Sequence[TargetTensor]) -> dict[TargetTensor, Entry]:
     """For those of the tensors that the file has: [matrices, K], in the file's order of columns, with a mean of one."""
     if is_gguf(path):
-        stored = {name.removesuffix(_SUMS): entry for name, entry in open_gguf(path)[0].items() if _SUMS in name}
+        stored = {
+            name.removesuffix(_SUMS): entry
+            for name, entry in open_gguf(path)[0].items()
+            if _SUMS in name
+        }
     else:
         stored = _open_dat(path)
     if not stored:
-        raise UserError(f"quant.imatrix={path} is no importance matrix. Name a file that llama-imatrix wrote.")
+        raise UserError(
+            f"quant.imatrix={path} is no importance matrix. Name a file that llama-imatrix wrote."
+        )
     _refuse_another_model(path, stored, tensors)
     found = {}
     for tensor in tensors:
@@ -124,32 +140,46 @@ def _read(path: Path, tensors: Sequence[TargetTensor]) -> dict[TargetTensor, Ent
     return found
 
 
-def _refuse_another_model(path: Path, stored: Mapping[str, Entry], tensors: Sequence[TargetTensor]) -> None:
+def _refuse_another_model(
+    path: Path, stored: Mapping[str, Entry], tensors: Sequence[TargetTensor]
+) -> None:
     remedy = "Name the importance matrix of this model."
     known = [tensor for tensor in tensors if tensor.name in stored]
     if not known:
         raise UserError(f"quant.imatrix={path} has none of this model's tensors. {remedy}")
     for tensor in known:
-        count, wanted = math.prod(stored[tensor.name].shape), math.prod(tensor.shape[:-2]) * tensor.shape[-1]
+        count, wanted = (
+            math.prod(stored[tensor.name].shape),
+            math.prod(tensor.shape[:-2]) * tensor.shape[-1],
+        )
         if count != wanted:
-            raise UserError(f"quant.imatrix={path} has {count} values for {tensor.name}, not {wanted}. {remedy}")
+            raise UserError(
+                f"quant.imatrix={path} has {count} values for {tensor.name}, not {wanted}. {remedy}"
+            )
     layers = {f"blk.{tensor.layer}" for tensor in tensors}
     for name in stored:
         if name.startswith("blk.") and ".".join(name.split(".")[:2]) not in layers:
-            raise UserError(f"quant.imatrix={path} has {name}, of a layer that this model lacks. {remedy}")
+            raise UserError(
+                f"quant.imatrix={path} has {name}, of a layer that this model lacks. {remedy}"
+            )
 
 
 def _as_costs(path: Path, name: str, sums: torch.Tensor) -> torch.Tensor:
     """An expert that no token reached has only zeros. Its inputs then count alike."""
     if not (sums.isfinite() & (sums >= 0)).all():
-        raise UserError(f"{path} has negative or infinite values for {name}. It is damaged: get another copy.")
+        raise UserError(
+            f"{path} has negative or infinite values for {name}. It is damaged: get another copy."
+        )
     means = sums.double().mean(1, keepdim=True)
     return torch.where(means > 0, sums / means, 1).float().clamp(min=_LEAST_SHARE)
 
 
 def _open_dat(path: Path) -> dict[str, Entry]:
     """The older format: a count, and for each tensor its name, the number of its calls, and its values."""
-    with reading(path, "It is damaged, or no importance matrix of llama.cpp's."), path.open("rb") as file:
+    with (
+        reading(path, "It is damaged, or no importance matrix of llama.cpp's."),
+        path.open("rb") as file,
+    ):
         refuse_pointer(path)
         entries: dict[str, Entry] = {}
         for _ in range(_count(file)):

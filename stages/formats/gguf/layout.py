@@ -20,7 +20,9 @@ def family_of(model: Model) -> tuple[GgufLayout, Any]:
     config = model.live_config().get_text_config()
     fitting = [layout for kind in model.family.gguf if (layout := kind()).fits(config)]
     if not fitting:
-        raise UserError(f"quantkiln has no GGUF layout of its own for a {model.model_type}. {CONVERTING}")
+        raise UserError(
+            f"quantkiln has no GGUF layout of its own for a {model.model_type}. {CONVERTING}"
+        )
     return fitting[-1], config
 
 

@@ -38,21 +38,31 @@ def like_contents(converted: Converted, store: Store, ctx: Context) -> Contents:
     """The converter's keys and tensors, with our matrices in the place of its own."""
     model = model_of(store)
     if any(model.folder not in path.parents for path in tokenizer_files(model.companions).values()):
-        ctx.warn("The adapter has a tokenizer or a chat template of its own, and the file has those of export.like.")
+        ctx.warn(
+            "The adapter has a tokenizer or a chat template of its own, and the file has those of export.like."
+        )
     tensors = dict(converted.entries)
     for tensor in converted.matrices:
         entry = in_file(tensor, store)
-        tensors[tensor.name] = entry if isinstance(entry, Blocks) else entry.to(tensors[tensor.name].dtype)
+        tensors[tensor.name] = (
+            entry if isinstance(entry, Blocks) else entry.to(tensors[tensor.name].dtype)
+        )
     _record_shares(converted, store, tensors)
     layers = model.table.sizes.layers
-    readable = {name: match for name, match in converted.matches.items() if (layer_in(name) or 0) < layers}
+    readable = {
+        name: match for name, match in converted.matches.items() if (layer_in(name) or 0) < layers
+    }
     keys = {key: value for key, value in converted.metadata.items() if not _WRITTEN_ANEW.match(key)}
     keys = about.without_private_text(keys) | {LAYOUT: as_text(readable, float_config(store))}
     has_drafter = any((layer_in(name) or 0) >= layers for name in tensors)
     stacks = model.table.stacks
-    weights = [info.weight for info in (*stacks["language"], *(stacks["drafter"] if has_drafter else ()))]
+    weights = [
+        info.weight for info in (*stacks["language"], *(stacks["drafter"] if has_drafter else ()))
+    ]
     weights += weights_in(converted.matrices)
-    return Contents(converted.architecture, keys, tensors, weights, TextHabits(), about.is_named_phi(keys))
+    return Contents(
+        converted.architecture, keys, tensors, weights, TextHabits(), about.is_named_phi(keys)
+    )
 
 
 def _record_shares(converted: Converted, store: Store, tensors: Mapping[str, Entry]) -> None:
@@ -61,17 +71,23 @@ def _record_shares(converted: Converted, store: Store, tensors: Mapping[str, Ent
 
     def is_solved(tensor: TargetTensor) -> bool:
         is_head = tensor.first is table.embedding and is_tied(store)
-        is_reached = is_head or (is_measured(tensor, table.sizes.layers) and tensor.groups not in rearranged)
+        is_reached = is_head or (
+            is_measured(tensor, table.sizes.layers) and tensor.groups not in rearranged
+        )
         return is_reached and bool(provenance_of(store).solved)
 
-    quantized = [tensor for tensor in converted.matrices if isinstance(tensors[tensor.name], Blocks)]
+    quantized = [
+        tensor for tensor in converted.matrices if isinstance(tensors[tensor.name], Blocks)
+    ]
     solved = sum(math.prod(tensor.shape) for tensor in quantized if is_solved(tensor))
     unmatched = [tensor for tensor in quantized if tensor.name in converted.unmatched]
     record(
         store,
         solved_share=solved / sum(math.prod(tensor.shape) for tensor in converted.matrices),
         only_rounded=tuple(tensor.name for tensor in quantized if not is_solved(tensor)),
-        unscored=tuple(tensor.name for tensor in unmatched if (tensor.layer or 0) < table.sizes.layers),
+        unscored=tuple(
+            tensor.name for tensor in unmatched if (tensor.layer or 0) < table.sizes.layers
+        ),
     )
 
 
@@ -84,15 +100,27 @@ def read_matrices(source: Source, entries: Mapping[str, Entry], metadata: Metada
         )
 
     matches, config = from_text(metadata[LAYOUT])
-    model = source.model(source.declaration(config), config, config.get("dtype") or config.get("torch_dtype"))
-    layout = [match.tensor(name, weight_shape(entries[name]), model.table) for name, match in matches.items()]
+    model = source.model(
+        source.declaration(config), config, config.get("dtype") or config.get("torch_dtype")
+    )
+    layout = [
+        match.tensor(name, weight_shape(entries[name]), model.table)
+        for name, match in matches.items()
+    ]
     weights = read_weights(layout, Tensors(dict(entries), source.folder), None)
     table = model.table
     is_shared = table.tied and table.embedding.weight in weights
-    others = [info for info in table.weights if info.weight not in weights and not (is_shared and info is table.head)]
+    others = [
+        info
+        for info in table.weights
+        if info.weight not in weights and not (is_shared and info is table.head)
+    ]
     weights |= {info.weight: Entry(info.shape, model.dtype, absent) for info in others}
     own_head = table.head and weights.get(table.head.weight)
-    store = as_store(weights, replace(model, is_laid_out_by_file=True, absent=tuple(info.weight for info in others)))
+    store = as_store(
+        weights,
+        replace(model, is_laid_out_by_file=True, absent=tuple(info.weight for info in others)),
+    )
     if table.head and own_head and table.head.weight not in model_of(store).absent:
         store[table.head.weight] = own_head
     return store
@@ -101,7 +129,9 @@ def read_matrices(source: Source, entries: Mapping[str, Entry], metadata: Metada
 def with_read_matrices(store: Store, source: Store) -> tuple[Store, Store, list[str]]:
     """The source with the file's matrices in it, the source, and the differences between their configs."""
     own, model = model_of(store), model_of(source)
-    problems = setting_problems(*(each.live_config().get_text_config().to_dict() for each in (own, model)))
+    problems = setting_problems(
+        *(each.live_config().get_text_config().to_dict() for each in (own, model))
+    )
     if problems:
         return store, source, problems
     completed = source.copy()

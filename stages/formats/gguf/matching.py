@@ -50,7 +50,11 @@ def matrices_in(entry: Entry) -> list[Entry]:
     """A tensor with more than two axes is a stack of them."""
     if len(entry.shape) == 2:
         return [entry]
-    flat = entry.reshape(math.prod(entry.shape[:-2]), *entry.shape[-2:]) if len(entry.shape) > 3 else entry
+    flat = (
+        entry.reshape(math.prod(entry.shape[:-2]), *entry.shape[-2:])
+        if len(entry.shape) > 3
+        else entry
+    )
     return [flat.narrow(0, index, 1).reshape(*flat.shape[1:]) for index in range(flat.shape[0])]
 
 
@@ -60,7 +64,10 @@ class LayerMatcher:
     def __init__(self, store: Store, infos: Sequence[WeightInfo], dtype: torch.dtype) -> None:
         self._store, self._dtype, self._table = store, dtype, model_of(store).table
         self._infos = [info for info in infos if len(info.shape) == 2]
-        of_entries = {entry: self._row_digests(entry) for entry in {store[info.weight] for info in self._infos}}
+        of_entries = {
+            entry: self._row_digests(entry)
+            for entry in {store[info.weight] for info in self._infos}
+        }
         self._digests = {info: of_entries[store[info.weight]] for info in self._infos}
         rows = np.concatenate([np.empty(0, np.uint64), *self._digests.values()])
         owners = np.repeat(np.arange(len(self._infos)), [info.shape[0] for info in self._infos])
@@ -76,7 +83,9 @@ class LayerMatcher:
             self.used.update(match.tensor(name, entry.shape, self._table).weights)
         return match
 
-    def _attempts(self, name: str, matrices: list[Entry], digests: list[Digests]) -> Iterator[Match | None]:
+    def _attempts(
+        self, name: str, matrices: list[Entry], digests: list[Digests]
+    ) -> Iterator[Match | None]:
         """The cheapest first."""
         if len(matrices) > 1:
             yield self._as_experts(name, digests)
@@ -85,16 +94,26 @@ class LayerMatcher:
             yield self._by_columns(matrices[0])
         columns = np.concatenate([self._column_digests(matrix) for matrix in matrices])
         if transposed := self._by_rows(name, columns):
-            yield replace(transposed, transposed_runs=len(matrices)) if len(transposed.members) == 1 else None
+            yield (
+                replace(transposed, transposed_runs=len(matrices))
+                if len(transposed.members) == 1
+                else None
+            )
 
     def _as_experts(self, name: str, digests: list[Digests]) -> Match | None:
         """All must be made as the first is, and stand in the order of their numbers."""
         first = self._by_rows(name, digests[0])
         members = [self._table.by_name[member] for member in first.members] if first else []
-        if not first or any(info.expert != 0 for info in members) or len(digests) != self._table.sizes.experts:
+        if (
+            not first
+            or any(info.expert != 0 for info in members)
+            or len(digests) != self._table.sizes.experts
+        ):
             return None
         for expert, wanted in enumerate(digests):
-            own = np.concatenate([self._digests[self._table.of_expert(info, expert)] for info in members])
+            own = np.concatenate(
+                [self._digests[self._table.of_expert(info, expert)] for info in members]
+            )
             if not np.array_equal(own if first.order is None else own[list(first.order)], wanted):
                 return None
         return replace(first, experts=len(digests))
@@ -104,7 +123,9 @@ class LayerMatcher:
         ends: Any = np.searchsorted(self._rows, digests, "right")
         if (starts == ends).any():
             return None
-        unmistakable = {self._infos[owner] for owner in np.unique(self._owners[starts[ends - starts == 1]])}
+        unmistakable = {
+            self._infos[owner] for owner in np.unique(self._owners[starts[ends - starts == 1]])
+        }
         members, is_missing = [], np.ones(len(digests), bool)
         while is_missing.any():
             row = int(is_missing.argmax())
@@ -139,7 +160,9 @@ class LayerMatcher:
         return np.fromiter(map(xxhash.xxh3_64_intdigest, as_bytes), np.uint64, len(as_bytes))
 
 
-def _match_of(members: list[WeightInfo], own: Digests, wanted: Digests, axis: int, is_certain: bool) -> Match | None:
+def _match_of(
+    members: list[WeightInfo], own: Digests, wanted: Digests, axis: int, is_certain: bool
+) -> Match | None:
     names = tuple(info.weight for info in members)
     if np.array_equal(own, wanted):
         return Match(names, is_certain=is_certain)
@@ -153,7 +176,9 @@ def _match_of(members: list[WeightInfo], own: Digests, wanted: Digests, axis: in
     order = np.empty(len(wanted), np.int64)
     order[wanted_rising] = own_rising[places]
     has_equal_rows = bool((own[1:] == own[:-1]).any())
-    return Match(names, order=tuple(order.tolist()), axis=axis, is_certain=is_certain and not has_equal_rows)
+    return Match(
+        names, order=tuple(order.tolist()), axis=axis, is_certain=is_certain and not has_equal_rows
+    )
 
 
 def whole_matches(matches: Mapping[str, Match], store: Store) -> dict[str, Match]:
@@ -165,7 +190,11 @@ def whole_matches(matches: Mapping[str, Match], store: Store) -> dict[str, Match
     whole: dict[str, Match] = {}
     for members, names in sharing.items():
         rows = list(range(sum(table.by_name[member].shape[0] for member in members)))
-        taken = [row for name in names for row in (not matches[name].axis and matches[name].order) or rows]
+        taken = [
+            row
+            for name in names
+            for row in (not matches[name].axis and matches[name].order) or rows
+        ]
         if sorted(taken) == rows and all(uses[member] == 1 for member in members):
             whole |= {name: matches[name] for name in names}
     return whole

@@ -22,7 +22,12 @@ Mix = Literal[
 ]  # fmt: skip
 # For rows that hold no whole number of super-blocks.
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-_USUAL = {"IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S"}  # where the name does not say
+_USUAL = {
+    "IQ2_S": "IQ2_XS",
+    "IQ2_M": "IQ2_S",
+    "IQ3_XS": "IQ3_S",
+    "IQ3_M": "IQ3_S",
+}  # where the name does not say
 Types = dict[str, Any]  # by mix: a type's name, or None for the usual
 _ABOVE_TWO_BITS: Types = {"IQ2_XXS": "Q2_K", "IQ2_XS": "Q2_K", "IQ2_S": "IQ3_S", "IQ2_M": "IQ3_S"}
 
@@ -44,11 +49,15 @@ def types_in_mix(mix: str, store: Store, has_data: bool) -> dict[TargetTensor, B
     is_70b = layers == 80 and architecture in FINER_AT_70B and sharing > 1
     rules = _Rules(layers, settings.get("expert_count", 0), sharing >= 4, is_70b, has_data)
     ordered = sorted(matrices, key=lambda each: (each.layer or 0, each.name))
-    values = [each for each in ordered if each.name.endswith((".attn_v.weight", ".attn_qkv.weight"))]
+    values = [
+        each for each in ordered if each.name.endswith((".attn_v.weight", ".attn_qkv.weight"))
+    ]
     downs = [each for each in ordered if "ffn_down" in each.name]
     usual = _USUAL.get(mix, mix if mix in BLOCK_TYPES else mix[:-2])
     found = {each: rules.others(each, is_tied).get(mix) for each in ordered}
-    found |= {each: rules.values(index, len(values), usual).get(mix) for index, each in enumerate(values)}
+    found |= {
+        each: rules.values(index, len(values), usual).get(mix) for index, each in enumerate(values)
+    }
     found |= {each: rules.down(index, each.layer or 0).get(mix) for index, each in enumerate(downs)}
     return {each: BLOCK_TYPES[found[each] or usual] for each in matrices}
 
@@ -57,9 +66,13 @@ def _settings_of(store: Store, is_tied: bool) -> tuple[str, Metadata]:
     """The file's architecture, and its keys under that."""
     if converted := CONVERTED.get(store):
         prefix = f"{converted.architecture}."
-        return converted.architecture, {key.removeprefix(prefix): value for key, value in converted.metadata.items()}
+        return converted.architecture, {
+            key.removeprefix(prefix): value for key, value in converted.metadata.items()
+        }
     model = model_of(store)
-    return family_of(model)[0].architecture, settings_for(model, is_tied or model.table.tied, lambda _: None)
+    return family_of(model)[0].architecture, settings_for(
+        model, is_tied or model.table.tied, lambda _: None
+    )
 
 
 def _in_first_layer(count: int | list[int]) -> int:
@@ -108,14 +121,20 @@ class _Rules:
         }
         if self.is_70b:
             found |= {mix: "Q5_K" for mix, name in found.items() if name in ("Q3_K", "Q4_K")}
-        lowest = _all("Q4_K", "IQ2") if self.has_few_values or self.experts >= 4 else _ABOVE_TWO_BITS
+        lowest = (
+            _all("Q4_K", "IQ2") if self.has_few_values or self.experts >= 4 else _ABOVE_TWO_BITS
+        )
         return (_all("Q8_0") if self.experts == 8 else found) | lowest
 
     def down(self, index: int, layer: int) -> Types:
         """In the IQ2 mixes it counts tensors, and in the others layers if there are experts."""
         place = layer if self.experts > 1 else index
         is_early, some = place < self.layers // 8, _in_some_layers(place, self.layers)
-        early = {"Q4_0": "Q4_1", "Q5_0": "Q5_1"} if self.has_data else _all("Q5_K", "IQ4") | {"IQ3_XXS": "Q4_K"}
+        early = (
+            {"Q4_0": "Q4_1", "Q5_0": "Q5_1"}
+            if self.has_data
+            else _all("Q5_K", "IQ4") | {"IQ3_XXS": "Q4_K"}
+        )
         return {
             "Q2_K": "Q3_K",
             "Q3_K_M": "Q5_K" if place < self.layers // 16 else "Q4_K",

@@ -37,4 +37,6 @@ def hub_files(metadata: Metadata) -> dict[str, bytes]:
 def _parameters(metadata: Metadata) -> dict[str, float]:
     """Rounded, as a file holds them in float32."""
     given = {name: metadata.get(f"general.sampling.{key}") for key, name in _PARAMETERS.items()}
-    return {name: round(value, 6) for name, value in given.items() if isinstance(value, int | float)}
+    return {
+        name: round(value, 6) for name, value in given.items() if isinstance(value, int | float)
+    }

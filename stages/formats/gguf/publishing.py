@@ -46,12 +46,16 @@ def is_tower(file: str) -> bool:
 
 def with_names(command: str, names: Mapping[str, str]) -> str:
     """For the files under their published names."""
-    return re.sub(r"(?<= )\./(\S+\.gguf)", lambda found: f"./{names.get(found[1], found[1])}", command)
+    return re.sub(
+        r"(?<= )\./(\S+\.gguf)", lambda found: f"./{names.get(found[1], found[1])}", command
+    )
 
 
 def is_found_by(tag: str, file: str, models: Iterable[str]) -> bool:
     """Whether llama.cpp's -hf REPO:TAG can only take that one. It takes the first name that holds the tag."""
-    return [name for name in models if re.search(rf"{re.escape(tag)}[.-]", name, re.IGNORECASE)] == [file]
+    return [
+        name for name in models if re.search(rf"{re.escape(tag)}[.-]", name, re.IGNORECASE)
+    ] == [file]
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,9 @@ class NewHeader:
 def published_header(file: Path, name: str, parameters: int) -> NewHeader | None:
     """As a run with export.model_name=`name` writes it today, or None if the file has that one."""
     tensors, metadata = open_gguf(file)
-    public = about.named(about.without_private_text(metadata), name, parameters, about.is_named_phi(metadata))
+    public = about.named(
+        about.without_private_text(metadata), name, parameters, about.is_named_phi(metadata)
+    )
     if public == metadata:
         return None
     container = gguf_container(public, tensors)

@@ -17,10 +17,16 @@ NEAR = 0.1  # two small tensors that differ by less than this share, and are not
 LEAST_SCALING = 0.02  # a factor nearer to 1 than this is a fine-tune's doing, and no converter's
 
 
-def foreign_matrix(matrices: Mapping[str, Entry], weights: Iterable[Entry], dtype: torch.dtype) -> str | None:
+def foreign_matrix(
+    matrices: Mapping[str, Entry], weights: Iterable[Entry], dtype: torch.dtype
+) -> str | None:
     """One of a layer's, unless each is one of the weights times a factor, or all are their values in another order."""
     weights = [weight for weight in weights if len(weight.shape) > 1]
-    others = [name for name, matrix in matrices.items() if not any(_is_scaled(matrix, weight) for weight in weights)]
+    others = [
+        name
+        for name, matrix in matrices.items()
+        if not any(_is_scaled(matrix, weight) for weight in weights)
+    ]
     if not others:
         return None
     surplus = _histogram((matrices[name] for name in others), dtype) - _histogram(weights, dtype)
@@ -30,11 +36,15 @@ def foreign_matrix(matrices: Mapping[str, Entry], weights: Iterable[Entry], dtyp
 def _is_scaled(matrix: Entry, weight: Entry) -> bool:
     if matrix.shape != weight.shape:
         return False
-    ours, theirs = (in_row_blocks(matrices_in(entry)[0])[0].read().float() for entry in (weight, matrix))
+    ours, theirs = (
+        in_row_blocks(matrices_in(entry)[0])[0].read().float() for entry in (weight, matrix)
+    )
     rows = min(len(ours), len(theirs))
     ours, theirs = ours[:rows], theirs[:rows]
     factor = float((ours * theirs).sum() / ours.square().sum())
-    return abs(factor - 1) > LEAST_SCALING and bool((theirs - factor * ours).norm() <= 2**-7 * theirs.norm())
+    return abs(factor - 1) > LEAST_SCALING and bool(
+        (theirs - factor * ours).norm() <= 2**-7 * theirs.norm()
+    )
 
 
 def _histogram(entries: Iterable[Entry], dtype: torch.dtype) -> torch.Tensor:
@@ -63,4 +73,6 @@ def foreign_small_tensor(tensors: Mapping[str, Entry], weights: Iterable[Entry])
 
 
 def _has_same_values(values: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> bool:
-    return torch.allclose(values.sort().values, other.to(dtype).float().sort().values, rtol=1e-6, atol=1e-7)
+    return torch.allclose(
+        values.sort().values, other.to(dtype).float().sort().values, rtol=1e-6, atol=1e-7
+    )

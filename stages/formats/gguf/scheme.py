@@ -47,7 +47,9 @@ class Gguf(Targeted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        asks_for_solver = self.effort in ("plain", "best") or self.damping != Gguf.damping or self.without
+        asks_for_solver = (
+            self.effort in ("plain", "best") or self.damping != Gguf.damping or self.without
+        )
         if self.imatrix and (asks_for_solver or self.rotation != "none"):
             raise UserError(
                 "quant.imatrix rounds the model as it is, in place of the solver. "
@@ -62,16 +64,31 @@ class Gguf(Targeted):
         return matrices_of(store)
 
     def by_tensor(self, store: Store, ctx: Context) -> Mapping[TargetTensor, BlockType]:
-        like, ruled, published = self._like(store, ctx), self._ruled(store), published_experts(store)
-        record(store, mix=like.mix if like.is_whole else self.type, imatrix=bool(self.imatrix), like=bool(self.like))
+        like, ruled, published = (
+            self._like(store, ctx),
+            self._ruled(store),
+            published_experts(store),
+        )
+        record(
+            store,
+            mix=like.mix if like.is_whole else self.type,
+            imatrix=bool(self.imatrix),
+            like=bool(self.like),
+        )
         has_data = self.moves_weights or bool(self.imatrix)
         wanted = {}
         for tensor, in_mix in types_in_mix(self.type, store, has_data).items():
             if in_mix.name in _NEED_DATA and not self._is_reached(tensor, store):
                 in_mix = BLOCK_TYPES["Q4_K"]
-            if tensor.first not in published and (kind := ruled.get(tensor) or like.block_type(tensor, in_mix)):
+            if tensor.first not in published and (
+                kind := ruled.get(tensor) or like.block_type(tensor, in_mix)
+            ):
                 wanted[tensor] = kind
-        found = {tensor: fit for tensor, kind in wanted.items() if (fit := fitting(kind, tensor.shape[-1]))}
+        found = {
+            tensor: fit
+            for tensor, kind in wanted.items()
+            if (fit := fitting(kind, tensor.shape[-1]))
+        }
         fallen, share = fallen_back(wanted, found)
         if fallen:
             ctx.warn(
@@ -83,21 +100,34 @@ class Gguf(Targeted):
         return found
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
-        return {**self._like(store, ctx.on_trial()).floats(store), **super().quantize(store, ctx, sets)}
+        return {
+            **self._like(store, ctx.on_trial()).floats(store),
+            **super().quantize(store, ctx, sets),
+        }
 
     def column_costs(self, store: Store, ctx: Context) -> Mapping[WeightInfo, Entry]:
-        return imatrix_costs(_input(self.imatrix, "imatrix", ctx), store, ctx.warn) if self.imatrix else {}
+        return (
+            imatrix_costs(_input(self.imatrix, "imatrix", ctx), store, ctx.warn)
+            if self.imatrix
+            else {}
+        )
 
     def _is_reached(self, tensor: TargetTensor, store: Store) -> bool:
         """Whether text tells how it is best rounded. A weight that is cut into several tensors is rounded as one."""
         layers = model_of(store).table.sizes.layers
-        parts = [each for each in self.matrices(store) if each.first is tensor.first] if tensor.is_part else [tensor]
+        parts = (
+            [each for each in self.matrices(store) if each.first is tensor.first]
+            if tensor.is_part
+            else [tensor]
+        )
         return all(is_measured(part, layers) for part in parts)
 
     def _ruled(self, store: Store) -> dict[TargetTensor, BlockType]:
         ruled: dict[TargetTensor, BlockType] = {}
         for rule in self.rules:
-            ruled |= dict.fromkeys(self.named(store, rule.match, "quant.rules"), BLOCK_TYPES[rule.type])
+            ruled |= dict.fromkeys(
+                self.named(store, rule.match, "quant.rules"), BLOCK_TYPES[rule.type]
+            )
         for tensor, kind in ruled.items():
             if (other := fitting(kind, tensor.shape[-1])) != kind:
                 raise UserError(
@@ -126,7 +156,11 @@ def _input(name: str, key: str, ctx: Context) -> Path:
 def _units(store: Store) -> list[Unit]:
     found: dict[str, list[TargetTensor]] = defaultdict(list)
     for tensor in matrices_of(store):
-        name = f"blk.{tensor.layer}.*_exps" if tensor.is_stacked else tensor.name.removesuffix(".weight")
+        name = (
+            f"blk.{tensor.layer}.*_exps"
+            if tensor.is_stacked
+            else tensor.name.removesuffix(".weight")
+        )
         found[tensor.first.name if tensor.is_part else name].append(tensor)
     return [Unit.of(pattern, tensors) for pattern, tensors in found.items()]
 
@@ -137,7 +171,10 @@ def _keys(choice: Choice) -> dict[str, Any]:
     for unit, kind in choice.items():
         counts[str(kind)] += weight_count(unit.sets)
     label = next(mix for mix in get_args(Mix) if mix.startswith(counts.most_common(1)[0][0]))
-    return {"type": label, "rules": [{"match": unit.pattern, "type": str(kind)} for unit, kind in choice.items()]}
+    return {
+        "type": label,
+        "rules": [{"match": unit.pattern, "type": str(kind)} for unit, kind in choice.items()],
+    }
 
 
 MENU = Menu(

@@ -44,8 +44,14 @@ def exact_type(weight: Quantized) -> BlockType | None:
         return None
     if encoding.precision == "e8m0":
         return MXFP4_BLOCKS
-    kinds = (BLOCK_TYPES[name] for name in ("Q4_0", "Q5_0", "Q8_0") if grid.kind == "int" and not weight.shape[1] % 32)
-    return next((kind for kind in kinds if kind.grid.bits >= grid.bits + (not grid.symmetric)), None)
+    kinds = (
+        BLOCK_TYPES[name]
+        for name in ("Q4_0", "Q5_0", "Q8_0")
+        if grid.kind == "int" and not weight.shape[1] % 32
+    )
+    return next(
+        (kind for kind in kinds if kind.grid.bits >= grid.bits + (not grid.symmetric)), None
+    )
 
 
 def in_file(tensor: TargetTensor, store: Store) -> Entry:
@@ -57,12 +63,16 @@ def in_file(tensor: TargetTensor, store: Store) -> Entry:
     if len(kinds) > 1:
         raise UserError(f"GGUF stores the experts in {tensor.name} as one. Quantize them alike.")
     if not (isinstance(kind := kinds.pop(), BlockType) and is_matrix(tensor)):
-        raise UserError(f"export=gguf cannot hold {tensor.name} as it is quantized. Start from the float model.")
+        raise UserError(
+            f"export=gguf cannot hold {tensor.name} as it is quantized. Start from the float model."
+        )
     rows = concat([_packed(kind, each, tensor) for each in parts if isinstance(each, Quantized)])
     return Blocks(kind.name, rows.reshape(*tensor.shape[:-1], rows.shape[1]))
 
 
-def read_weights(layout: Sequence[TargetTensor], tensors: Tensors, dtype: torch.dtype | None) -> dict[str, Entry]:
+def read_weights(
+    layout: Sequence[TargetTensor], tensors: Tensors, dtype: torch.dtype | None
+) -> dict[str, Entry]:
     """Floats keep the dtype that they are stored in, unless one is given."""
     weights = restored({tensor: _parts(tensor, tensors) for tensor in layout})
     return {
@@ -75,17 +85,30 @@ def _parts(tensor: TargetTensor, tensors: Tensors) -> list[Entry]:
     found = tensors.entries.get(tensor.name)
     if not isinstance(found, Blocks):
         # A file may lack leading axes of length one.
-        is_alike = found and math.prod(found.shape) == math.prod(tensor.shape) and found.shape[-1] == tensor.shape[-1]
-        whole = tensors.take(tensor.name, found.shape if found and is_alike else tensor.shape).reshape(*tensor.shape)
+        is_alike = (
+            found
+            and math.prod(found.shape) == math.prod(tensor.shape)
+            and found.shape[-1] == tensor.shape[-1]
+        )
+        whole = tensors.take(
+            tensor.name, found.shape if found and is_alike else tensor.shape
+        ).reshape(*tensor.shape)
         return tensor.floats_in(whole)
     if found.type not in TYPES:
         raise UserError(
             f"{tensors.source} has {tensor.name} as {found.type}, which quantkiln cannot read. "
             f"It reads floats and {listed(TYPES, 'and', limit=30)}."
         )
-    tensors.take(tensor.name, found.shape if weight_shape(found) == tensor.shape else tensor.shape, ("uint8",))
+    tensors.take(
+        tensor.name,
+        found.shape if weight_shape(found) == tensor.shape else tensor.shape,
+        ("uint8",),
+    )
     return [
-        fuse([unpacked(TYPES[found.type], piece, tensor.name) for piece in tensor.pieces(part)], tensor.name)
+        fuse(
+            [unpacked(TYPES[found.type], piece, tensor.name) for piece in tensor.pieces(part)],
+            tensor.name,
+        )
         for part in tensor.matrices_in(found.stored)
     ]
 
@@ -93,7 +116,13 @@ def _parts(tensor: TargetTensor, tensors: Tensors) -> list[Entry]:
 def _packed(kind: BlockType, weight: Quantized, tensor: TargetTensor) -> Entry:
     if weight.encoding != kind and kind != MXFP4_BLOCKS:
         weight = _as_type(kind, weight, tensor.name)
-    return concat([packed(kind, piece.parts) for piece in tensor.pieces(weight) if isinstance(piece, Quantized)])
+    return concat(
+        [
+            packed(kind, piece.parts)
+            for piece in tensor.pieces(weight)
+            if isinstance(piece, Quantized)
+        ]
+    )
 
 
 def _as_type(kind: BlockType, weight: Quantized, name: str) -> Quantized:
@@ -105,10 +134,15 @@ def _as_type(kind: BlockType, weight: Quantized, name: str) -> Quantized:
         dtype=torch.float32,
     )
     if "zeros" in weight.parts:
-        codes = codes.map(lambda each, zeros: each - spread(zeros, encoding.block, each.shape), weight.parts["zeros"])
+        codes = codes.map(
+            lambda each, zeros: each - spread(zeros, encoding.block, each.shape),
+            weight.parts["zeros"],
+        )
     return Quantized(kind, {"codes": codes, "scales": scales})
 
 
 def expert_bytes(tensors: Mapping[str, Entry]) -> int:
     """Of a file's tensors that llama.cpp's --cpu-moe leaves in RAM."""
-    return sum(entry.nbytes for name, entry in tensors.items() if re.search(r"\.ffn_\w+_(ch)?exps", name))
+    return sum(
+        entry.nbytes for name, entry in tensors.items() if re.search(r"\.ffn_\w+_(ch)?exps", name)
+    )

@@ -33,7 +33,9 @@ def tower_of(model: Model) -> GgufTower | None:
 
 
 def tower_tensors(tower: GgufTower, store: Store) -> dict[str, Entry]:
-    tensors = {tensor.name: in_file(tensor, store) for tensor in tower.layout()} | tower.further_tensors(store)
+    tensors = {
+        tensor.name: in_file(tensor, store) for tensor in tower.layout()
+    } | tower.further_tensors(store)
     for name, entry in tensors.items():
         if any(part in name for part in tower.in_float32):
             tensors[name] = entry.to(torch.float32)
@@ -43,7 +45,11 @@ def tower_tensors(tower: GgufTower, store: Store) -> dict[str, Entry]:
 def in_q8_0(tower: GgufTower, store: Store) -> dict[str, Entry]:
     """The linear layers whose rows fill whole blocks. The others stay floats."""
     rounding = Rounding(BLOCK_TYPES["Q8_0"])
-    infos = (tensor.first for tensor in tower.layout() if tensor.first.kind == "linear" and is_matrix(tensor))
+    infos = (
+        tensor.first
+        for tensor in tower.layout()
+        if tensor.first.kind == "linear" and is_matrix(tensor)
+    )
     fitting = (info for info in infos if not info.shape[1] % rounding.encoding.group)
     return {info.weight: rounded([store[info.weight]], rounding)[0] for info in fitting}
 

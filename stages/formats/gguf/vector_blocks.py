@@ -15,9 +15,19 @@ _LOW, _SEVEN, _LEVEL = range(8), range(7), range(4)
 _FIELDS = {
     "IQ2_XXS": [("rows", 4, _LOW), ("signs", 4, _SEVEN), ("levels", 1, _LEVEL)] * 8,
     "IQ2_XS": [("rows", 1, range(9)), ("signs", 1, _SEVEN)] * 32 + [("levels", 16, _LEVEL)],
-    "IQ2_S": [("rows", 32, _LOW), ("signs", 32, _LOW), ("rows", 32, range(8, 10)), ("levels", 16, _LEVEL)],
+    "IQ2_S": [
+        ("rows", 32, _LOW),
+        ("signs", 32, _LOW),
+        ("rows", 32, range(8, 10)),
+        ("levels", 16, _LEVEL),
+    ],
     "IQ3_XXS": [("rows", 64, _LOW), *[("signs", 4, _SEVEN), ("levels", 1, _LEVEL)] * 8],
-    "IQ3_S": [("rows", 64, _LOW), ("rows", 64, range(8, 9)), ("signs", 32, _LOW), ("levels", 8, _LEVEL)],
+    "IQ3_S": [
+        ("rows", 64, _LOW),
+        ("rows", 64, range(8, 9)),
+        ("signs", 32, _LOW),
+        ("levels", 8, _LEVEL),
+    ],
 }
 
 
@@ -26,7 +36,11 @@ def block_bytes(kind: VectorType) -> int:
 
 
 def _counts(kind: VectorType) -> dict[str, int]:
-    return {"rows": SUPER_BLOCK // kind.grid.length, "signs": SUPER_BLOCK // 8, "levels": SUPER_BLOCK // kind.group}
+    return {
+        "rows": SUPER_BLOCK // kind.grid.length,
+        "signs": SUPER_BLOCK // 8,
+        "levels": SUPER_BLOCK // kind.group,
+    }
 
 
 @cache
@@ -45,12 +59,18 @@ def _places(kind: VectorType) -> tuple[torch.Tensor, torch.Tensor]:
 def pack(kind: VectorType, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
     codes, shifts = parts["codes"].reshape(-1, SUPER_BLOCK), torch.arange(8, dtype=torch.uint8)
     known, order = _keys(kind.grid.table(codes.device).to(torch.int8)).sort()
-    rows = order[torch.searchsorted(known, _keys(codes.abs().view(-1, kind.grid.length)))].view(len(codes), -1)
+    rows = order[torch.searchsorted(known, _keys(codes.abs().view(-1, kind.grid.length)))].view(
+        len(codes), -1
+    )
     signs = ((codes < 0).view(len(codes), -1, 8).byte() << shifts).sum(-1, dtype=torch.uint8)
     supers = parts["super_scales"].reshape(len(codes), -1)
-    levels = ((parts["scales"].reshape(supers.shape) / nonzero(supers) - 1) / 2).round().clamp(min=0)
+    levels = (
+        ((parts["scales"].reshape(supers.shape) / nonzero(supers) - 1) / 2).round().clamp(min=0)
+    )
     values, bits = _places(kind)
-    stream = (torch.cat([rows.short(), signs.short(), levels.short()], 1)[:, values] >> bits & 1).byte()
+    stream = (
+        torch.cat([rows.short(), signs.short(), levels.short()], 1)[:, values] >> bits & 1
+    ).byte()
     body = (stream.view(len(codes), -1, 8) << shifts).sum(-1, dtype=torch.uint8)
     scale = (supers[:, :1] * kind.divisor).half().view(torch.uint8)
     return torch.cat([scale, body], 1).view(len(parts["codes"]), -1)
@@ -62,8 +82,15 @@ def _keys(magnitudes: torch.Tensor) -> torch.Tensor:
 
 
 def unpack(kind: VectorType, part: str, stored: torch.Tensor) -> torch.Tensor:
-    blocks, counts, shifts = stored.reshape(-1, block_bytes(kind)), _counts(kind), torch.arange(8, dtype=torch.uint8)
-    supers = blocks[:, :2].contiguous().view(torch.float16).float().expand(-1, counts["levels"]) / kind.divisor
+    blocks, counts, shifts = (
+        stored.reshape(-1, block_bytes(kind)),
+        _counts(kind),
+        torch.arange(8, dtype=torch.uint8),
+    )
+    supers = (
+        blocks[:, :2].contiguous().view(torch.float16).float().expand(-1, counts["levels"])
+        / kind.divisor
+    )
     if part == "super_scales":
         return supers.reshape(len(stored), -1)
     values, bits = _places(kind)

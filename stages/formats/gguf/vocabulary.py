@@ -21,10 +21,20 @@ from stages.models.tokenizers import mend_tekken
 from stages.targets.gguf_rope import Metadata
 
 Warn = Callable[[str], None]
-_NO_MERGE = "\u2603 \u2603"  # llama.cpp wants a merge, and byte-level text never holds this character
+_NO_MERGE = (
+    "\u2603 \u2603"  # llama.cpp wants a merge, and byte-level text never holds this character
+)
 STOPS = ("eos", "eot", "eom")
 # llama.cpp stops at these by their spelling.
-_KNOWN_STOPS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<|endoftext|>")
+_KNOWN_STOPS = (
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+)
 _SPANS_LINES = re.compile(r"\n[^\n]|[^\n]\n")
 _PHI_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"}
 
@@ -37,7 +47,9 @@ class Vocabulary:
     warnings: list[str]
 
 
-_LATEST: dict[str, Vocabulary] = {}  # by what it was made from. A sweep or a budget plans one model's file many times
+_LATEST: dict[
+    str, Vocabulary
+] = {}  # by what it was made from. A sweep or a budget plans one model's file many times
 
 
 def trained_tokenizer(model: Model) -> Any:
@@ -53,7 +65,9 @@ def trained_tokenizer(model: Model) -> Any:
         if hasattr(saved.model, "ignore_merges"):
             used.model.ignore_merges = saved.model.ignore_merges
         mend_tekken(used, model.companions)
-    elif (file := model.companions.get("tokenizer.model")) and tokenizer.backend_tokenizer.model.byte_fallback:
+    elif (
+        file := model.companions.get("tokenizer.model")
+    ) and tokenizer.backend_tokenizer.model.byte_fallback:
         _as_sentencepiece(tokenizer.backend_tokenizer, file)
     return tokenizer
 
@@ -64,15 +78,26 @@ def _as_sentencepiece(used: Any, file: Path) -> None:
     from transformers.convert_slow_tokenizer import import_protobuf
 
     (own := import_protobuf().ModelProto()).ParseFromString(file.read_bytes())
-    if own.trainer_spec.model_type != own.trainer_spec.BPE or own.normalizer_spec.precompiled_charsmap:
+    if (
+        own.trainer_spec.model_type != own.trainer_spec.BPE
+        or own.normalizer_spec.precompiled_charsmap
+    ):
         lacking("is a SentencePiece that normalizes text, or has no merges")
-    scores, vocab = {each.piece: each.score for each in own.pieces if each.type == each.NORMAL}, used.get_vocab()
+    scores, vocab = (
+        {each.piece: each.score for each in own.pieces if each.type == each.NORMAL},
+        used.get_vocab(),
+    )
     tokens = sorted(scores, key=lambda token: -scores[token])
     cuts = ((token[:at], token[at:]) for token in tokens for at in range(1, len(token)))
     merges = [pair for pair in cuts if pair[0] in scores and pair[1] in scores]
-    used.model = models.BPE(vocab, merges, unk_token=own.trainer_spec.unk_piece, byte_fallback=True, fuse_unk=True)
+    used.model = models.BPE(
+        vocab, merges, unk_token=own.trainer_spec.unk_piece, byte_fallback=True, fuse_unk=True
+    )
     first = [normalizers.Prepend("\u2581")] * own.normalizer_spec.add_dummy_prefix
-    used.normalizer, used.pre_tokenizer = normalizers.Sequence([*first, normalizers.Replace(" ", "\u2581")]), None
+    used.normalizer, used.pre_tokenizer = (
+        normalizers.Sequence([*first, normalizers.Replace(" ", "\u2581")]),
+        None,
+    )
 
 
 def vocabulary(model: Model) -> Vocabulary:
@@ -89,7 +114,11 @@ def _vocabulary(model: Model) -> Vocabulary:
     layout, _ = family_of(model)
     description = json.loads(tokenizer.backend_tokenizer.to_str())
     merging = description["model"]
-    if merging["type"] != "BPE" or merging.get("continuing_subword_prefix") or merging.get("end_of_word_suffix"):
+    if (
+        merging["type"] != "BPE"
+        or merging.get("continuing_subword_prefix")
+        or merging.get("end_of_word_suffix")
+    ):
         lacking(f"is a {merging['type']} that is neither byte-level nor SentencePiece's BPE")
     tokens, types = _tokens(description, model.vocab, layout.shown_tokens, warnings.append)
     merges = [" ".join(pair) for pair in merging["merges"]] or [_NO_MERGE]
@@ -104,7 +133,9 @@ def _vocabulary(model: Model) -> Vocabulary:
     keys |= {"tokens": tokens, "token_type": types} | special_keys
     if keys["model"] in ALWAYS_STARTED:
         keys["add_bos_token"] = True
-    space_eating = [each["content"] for each in description["added_tokens"] if each["lstrip"] or each["rstrip"]]
+    space_eating = [
+        each["content"] for each in description["added_tokens"] if each["lstrip"] or each["rstrip"]
+    ]
     is_phi = bool(space_eating) and _PHI_TOKENS.issubset(tokens)
     habits = replace(
         habits,
@@ -124,32 +155,55 @@ def _tokens(
     merging = description["model"]
     found = {number: (text, TokenType.NORMAL) for text, number in merging["vocab"].items()}
     for added in description["added_tokens"]:
-        text, has_spaces = added["content"], merging.get("byte_fallback") and "\u2581" in added["content"]
+        text, has_spaces = (
+            added["content"],
+            merging.get("byte_fallback") and "\u2581" in added["content"],
+        )
         if (added["special"] or re.fullmatch(r"<\|.*\|>", text)) and text not in shown:
             found[added["id"]] = text, TokenType.CONTROL
-        elif has_spaces and not added["normalized"]:  # plain text reaches it by merges alone, as runs of spaces do
+        elif (
+            has_spaces and not added["normalized"]
+        ):  # plain text reaches it by merges alone, as runs of spaces do
             found[added["id"]] = text, TokenType.NORMAL
         else:  # llama.cpp matches and prints these as they are, so with real spaces
-            found[added["id"]] = text.replace("\u2581", " ") if has_spaces else text, TokenType.USER_DEFINED
+            found[added["id"]] = (
+                text.replace("\u2581", " ") if has_spaces else text,
+                TokenType.USER_DEFINED,
+            )
     if merging.get("byte_fallback"):
-        kinds = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | {merging["unk_token"]: TokenType.UNKNOWN}
+        kinds = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | {
+            merging["unk_token"]: TokenType.UNKNOWN
+        }
         found = {number: (text, kinds.get(text, kind)) for number, (text, kind) in found.items()}
     if beyond := [text for number, (text, _) in sorted(found.items()) if number >= count]:
-        warn(f"The model has no embedding for {listed(beyond, 'and', limit=3)}, so the file leaves that out.")
+        warn(
+            f"The model has no embedding for {listed(beyond, 'and', limit=3)}, so the file leaves that out."
+        )
     rows = [found.get(number, (f"[PAD{number}]", TokenType.UNUSED)) for number in range(count)]
     return [text for text, _ in rows], [int(kind) for _, kind in rows]
 
 
-def _sentencepiece(tokenizer: Any, description: Mapping[str, Any], tokens: list[str]) -> tuple[Metadata, TextHabits]:
+def _sentencepiece(
+    tokenizer: Any, description: Mapping[str, Any], tokens: list[str]
+) -> tuple[Metadata, TextHabits]:
     """llama.cpp merges the pair whose result has the best score, which is the one with the earliest merge."""
     check_sentencepiece(description)
     merges = description["model"]["merges"]
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     starts_with_space = tokenizer.tokenize("a")[0].startswith("\u2581")
     special = next((each["content"] for each in description["added_tokens"]), None)
-    omits_space = starts_with_space and special and not tokenizer.tokenize(f"{special}a")[1].startswith("\u2581")
+    omits_space = (
+        starts_with_space
+        and special
+        and not tokenizer.tokenize(f"{special}a")[1].startswith("\u2581")
+    )
     scores = [-float(ranks.get(token, len(merges))) for token in tokens]
-    keys = {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": starts_with_space}
+    keys = {
+        "model": "llama",
+        "pre": "default",
+        "scores": scores,
+        "add_space_prefix": starts_with_space,
+    }
     return keys, TextHabits(omits_space_after_special=bool(omits_space))
 
 
@@ -163,14 +217,28 @@ def _special_tokens(tokenizer: Any, model: Model, warn: Warn) -> tuple[Metadata,
     config = model.live_config().get_text_config()
 
     def ids(*candidates: Any) -> list[int]:
-        flat = (each for value in candidates for each in (value if isinstance(value, list) else [value]))
-        return list(dict.fromkeys(each for each in flat if type(each) is int and 0 <= each < model.vocab))
+        flat = (
+            each for value in candidates for each in (value if isinstance(value, list) else [value])
+        )
+        return list(
+            dict.fromkeys(each for each in flat if type(each) is int and 0 <= each < model.vocab)
+        )
 
-    after = after if "modules.json" in model.companions else []  # llama.cpp does not generate after an end token
-    stops = ids(after, tokenizer.eos_token_id, generation.get("eos_token_id", getattr(config, "eos_token_id", None)))
-    stops[1:] = sorted(stops[1:], key=lambda stop: len(stops) > 3 and tokenizer.decode(stop) in _KNOWN_STOPS)
+    after = (
+        after if "modules.json" in model.companions else []
+    )  # llama.cpp does not generate after an end token
+    stops = ids(
+        after,
+        tokenizer.eos_token_id,
+        generation.get("eos_token_id", getattr(config, "eos_token_id", None)),
+    )
+    stops[1:] = sorted(
+        stops[1:], key=lambda stop: len(stops) > 3 and tokenizer.decode(stop) in _KNOWN_STOPS
+    )
     if not stops:
-        warn("The model names no token that ends a text, so llama.cpp will guess one. Set its eos_token_id.")
+        warn(
+            "The model names no token that ends a text, so llama.cpp will guess one. Set its eos_token_id."
+        )
     left = [stop for stop in stops[len(STOPS) :] if tokenizer.decode(stop) not in _KNOWN_STOPS]
     named = {
         "bos": ids(before, tokenizer.bos_token_id, getattr(config, "bos_token_id", None)),
@@ -187,9 +255,14 @@ def _special_tokens(tokenizer: Any, model: Model, warn: Warn) -> tuple[Metadata,
 
 
 def _chat_templates(templates: str | Mapping[str, str] | None) -> Metadata:
-    by_name = {"default": templates} if isinstance(templates, str) else dict(sorted((templates or {}).items()))
+    by_name = (
+        {"default": templates}
+        if isinstance(templates, str)
+        else dict(sorted((templates or {}).items()))
+    )
     keys: Metadata = {
-        f"tokenizer.chat_template.{name}".removesuffix(".default"): each for name, each in by_name.items()
+        f"tokenizer.chat_template.{name}".removesuffix(".default"): each
+        for name, each in by_name.items()
     }
     others = [name for name in by_name if name != "default"]
     return keys | ({"tokenizer.chat_templates": others} if others else {})
@@ -197,7 +270,9 @@ def _chat_templates(templates: str | Mapping[str, str] | None) -> Metadata:
 
 def special_ids(metadata: Metadata) -> dict[str, Any]:
     """For the config of a model that is read from a file."""
-    stops = [metadata[key] for name in STOPS if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
+    stops = [
+        metadata[key] for name in STOPS if (key := f"tokenizer.ggml.{name}_token_id") in metadata
+    ]
     stops = list(dict.fromkeys([*stops, *metadata.get("tokenizer.ggml.eos_token_ids", ())]))
     first = metadata.get("tokenizer.ggml.bos_token_id")
     return {"bos_token_id": first, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}

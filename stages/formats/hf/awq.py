@@ -44,7 +44,9 @@ class AwqFolder(HuggingFace):
             "scales": scales_as(weight, torch.float16, name).transpose(),
         }
 
-    def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
+    def describe(
+        self, linears: Sequence[ListedLinear], store: Store, to: Destination
+    ) -> dict[str, Any]:
         # vLLM looks for each name anywhere within its own, so a tower's root stands for all of the tower.
         roots = [f"{root}." for root in outside_roots(model_of(store).table, linears)]
         return {
@@ -61,7 +63,10 @@ class AwqFolder(HuggingFace):
         if not linear.has("qweight"):
             return None
         config, (rows, columns) = quantization_of(source), linear.shape
-        bits, version = config.get("bits", config.get("w_bit")), str(config.get("version", "gemm")).lower()
+        bits, version = (
+            config.get("bits", config.get("w_bit")),
+            str(config.get("version", "gemm")).lower(),
+        )
         if (bits, version) != (4, "gemm"):
             raise UserError(
                 f"{source.folder} is AWQ of {bits} bits in the layout {version}, and only 4-bit gemm can be read. "
@@ -77,7 +82,12 @@ class AwqFolder(HuggingFace):
 
         scales = linear.scale("scales", groups, rows).transpose()
         return Quantized(
-            encoding, {"codes": codes("qweight", columns), "scales": scales, "zeros": codes("qzeros", groups)}
+            encoding,
+            {
+                "codes": codes("qweight", columns),
+                "scales": scales,
+                "zeros": codes("qzeros", groups),
+            },
         )
 
     @classmethod

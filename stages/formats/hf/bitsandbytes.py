@@ -43,8 +43,16 @@ class Bitsandbytes(HuggingFace):
 
     @classmethod
     def float_shapes(cls, entries: Mapping[str, Entry]) -> Shapes:
-        shapes = {name: each.shape for name, each in entries.items() if not (_STATE in name or _PARAMETER.search(name))}
-        states = {name.partition(_STATE)[0]: _settings(each) for name, each in entries.items() if _STATE in name}
+        shapes = {
+            name: each.shape
+            for name, each in entries.items()
+            if not (_STATE in name or _PARAMETER.search(name))
+        }
+        states = {
+            name.partition(_STATE)[0]: _settings(each)
+            for name, each in entries.items()
+            if _STATE in name
+        }
         return shapes | {name: tuple(state["shape"]) for name, state in states.items()}
 
     @classmethod
@@ -52,23 +60,37 @@ class Bitsandbytes(HuggingFace):
         """Outputs come first, even where the float layer is transposed."""
         tensors, stored, (rows, columns) = linear.tensors, linear.stored, linear.shape
         if linear.has("SCB"):
-            if linear.has("weight_format") and linear.take("weight_format", (), ("uint8",)).read().item():
-                raise UserError(f"{source.folder} has its 8 bits in a GPU's tiles. Load it, and save it again.")
+            if (
+                linear.has("weight_format")
+                and linear.take("weight_format", (), ("uint8",)).read().item()
+            ):
+                raise UserError(
+                    f"{source.folder} has its 8 bits in a GPU's tiles. Load it, and save it again."
+                )
             scales = linear.scale("SCB", rows).map(lambda peaks: peaks / INT8.high).reshape(rows, 1)
             codes = tensors.take(stored.tensor, (rows, columns), ("int8",))
-            return Quantized(Encoding(INT8, precision="float32"), {"codes": codes, "scales": scales})
+            return Quantized(
+                Encoding(INT8, precision="float32"), {"codes": codes, "scales": scales}
+            )
         names = (f"{stored.tensor}{_STATE}{kind}" for kind in ("nf4", "fp4"))
         if not (state := next(filter(tensors.__contains__, names), None)):
             return None
         settings = _settings(tensors.take(state, tensors.entries[state].shape, ("uint8",)))
-        levels, block = tensors.take(f"{stored.tensor}.quant_map", (16,)).read().tolist(), settings["blocksize"]
+        levels, block = (
+            tensors.take(f"{stored.tensor}.quant_map", (16,)).read().tolist(),
+            settings["blocksize"],
+        )
         group = math.gcd(block, columns)  # blocks run on from one row into the next
         scales = _peaks(tensors, stored.tensor, settings, -(-rows * columns // block)).map(
-            lambda peaks: peaks.repeat_interleave(block // group)[: rows * columns // group].view(rows, -1),
+            lambda peaks: peaks.repeat_interleave(block // group)[: rows * columns // group].view(
+                rows, -1
+            ),
             shape=(rows, columns // group),
         )
         parts = {"codes": _codes(tensors, stored.tensor, rows, columns), "scales": scales}
-        return Quantized(Encoding(Codebook("nonlinear", 4, levels=tuple(levels)), (1, group), "float32"), parts)
+        return Quantized(
+            Encoding(Codebook("nonlinear", 4, levels=tuple(levels)), (1, group), "float32"), parts
+        )
 
 
 def _settings(state: Entry) -> dict[str, Any]:
@@ -93,7 +115,9 @@ def _peaks(tensors: Tensors, name: str, settings: Mapping[str, Any], count: int)
         return finite(tensors.take(f"{name}.absmax", (count,)), name, torch.float32)
 
     def decoded(codes: torch.Tensor, levels: torch.Tensor, peaks: torch.Tensor) -> torch.Tensor:
-        return levels[codes.int()] * peaks.repeat_interleave(block)[:count] + float(settings["nested_offset"])
+        return levels[codes.int()] * peaks.repeat_interleave(block)[:count] + float(
+            settings["nested_offset"]
+        )
 
     levels = tensors.take(f"{name}.nested_quant_map", (256,), ("float32",))
     peaks = tensors.take(f"{name}.nested_absmax", (-(-count // block),), ("float32",))

@@ -24,7 +24,15 @@ from stages.formats.hf.shards import write_shards
 from stages.formats.hf.stored_linear import StoredLinear, as_w13_and_w2, float_shapes, tensor_name
 from stages.models.discovery import KEPT_FINE, Shapes
 from stages.models.kv_scales import KV, kv_scale
-from stages.models.model import MODEL, Model, encodings_of, is_tied, model_of, unknown_tensors, whole_model_of
+from stages.models.model import (
+    MODEL,
+    Model,
+    encodings_of,
+    is_tied,
+    model_of,
+    unknown_tensors,
+    whole_model_of,
+)
 from stages.models.sharding import Parallel, Sharding
 from stages.models.table import StoredTensor
 from stages.numerics.grids import FP8, MXFP4, Encoding
@@ -59,7 +67,9 @@ class HuggingFace(Format):
         """The layer's tensors by suffix."""
         raise NotImplementedError
 
-    def unstacked(self, stored: StoredTensor, encoding: Encoding, model: Model) -> Sequence[StoredTensor]:
+    def unstacked(
+        self, stored: StoredTensor, encoding: Encoding, model: Model
+    ) -> Sequence[StoredTensor]:
         """The tensors that stacked experts become once they are quantized. None at all if no engine reads any."""
         return () if model.family.keeps_experts_stacked else stored.apart
 
@@ -69,14 +79,20 @@ class HuggingFace(Format):
 
     @classmethod
     def float_shapes(cls, entries: Mapping[str, Entry]) -> Shapes:
-        return float_shapes(entries) if cls.method else {name: entry.shape for name, entry in entries.items()}
+        return (
+            float_shapes(entries)
+            if cls.method
+            else {name: entry.shape for name, entry in entries.items()}
+        )
 
     @classmethod
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
         """None for a layer that is float."""
         return None
 
-    def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any] | None:
+    def describe(
+        self, linears: Sequence[ListedLinear], store: Store, to: Destination
+    ) -> dict[str, Any] | None:
         """The quantization_config."""
         return None
 
@@ -107,20 +123,31 @@ class HuggingFace(Format):
             else:
                 tensors[stored.tensor] = stored.joined(matrices)
         for layer in table.attention if KV.get(store) else ():
-            tensors.update(self.kv_tensor(model, layer, each, largest([store[kv_scale(layer, each)]])) for each in "kv")
+            tensors.update(
+                self.kv_tensor(model, layer, each, largest([store[kv_scale(layer, each)]]))
+                for each in "kv"
+            )
         tensors |= {name: store[name] for name in unknown_tensors(store)}
         write_shards(tensors, self.max_shard_gb * 1e9, to)
         description = self.describe(listed_linears(store), store, to)
         config = float_config(store) | ({"quantization_config": description} if description else {})
-        return CheckpointView(self.name, store, SERVED_LAYOUT.get(store) or Layout(), config, tensors)
+        return CheckpointView(
+            self.name, store, SERVED_LAYOUT.get(store) or Layout(), config, tensors
+        )
 
     def check(self, store: Store) -> None:
         super().check(store)
         self._stored(store)
         table, encodings, kv = model_of(store).table, encodings_of(store), KV.get(store)
         distinct, extras = list(dict.fromkeys(encodings.values())), self.extras
-        other_way = "Choose another quant" if self.method else "Read it as floats, with model.dequantize=true"
-        shuffled = any(isinstance(entry, Quantized) and "g_idx" in entry.parts for entry in store.values())
+        other_way = (
+            "Choose another quant"
+            if self.method
+            else "Read it as floats, with model.dequantize=true"
+        )
+        shuffled = any(
+            isinstance(entry, Quantized) and "g_idx" in entry.parts for entry in store.values()
+        )
         unheld = {
             "a vision model without its tower, whose config calls for one": table.lacks_tower,
             "a KV scale for each rank. Use kv.per_rank=false": kv and kv.per_rank,
@@ -128,19 +155,26 @@ class HuggingFace(Format):
                 isinstance(each, PerRank) for each in distinct
             ),
             **{f"{each}. {other_way}": not self.holds(each) for each in distinct},
-            f"{kv and kv.grid} KV scales. Make it with kv=none": kv and not ("kv" in extras and kv.grid == FP8),
-            "a float model. Choose a quant": self.method and not distinct and not (kv and "mixed" in extras),
+            f"{kv and kv.grid} KV scales. Make it with kv=none": kv
+            and not ("kv" in extras and kv.grid == FP8),
+            "a float model. Choose a quant": self.method
+            and not distinct
+            and not (kv and "mixed" in extras),
             "a quantized embedding. Use quant.embedding=null": table.embedding in encodings
             and "embedding" not in extras,
-            "a quantized head. Use quant.head=false": table.head in encodings and "head" not in extras,
+            "a quantized head. Use quant.head=false": table.head in encodings
+            and "head" not in extras,
             "a g_idx. Use quant.desc_act=false": shuffled and "g_idx" not in extras,
-            f"both {listed(distinct, 'and')}. Drop quant.rules": len(distinct) > 1 and "mixed" not in extras,
+            f"both {listed(distinct, 'and')}. Drop quant.rules": len(distinct) > 1
+            and "mixed" not in extras,
         }
         if what := next((what for what, is_so in unheld.items() if is_so), None):
             raise UserError(f"export={self.name} cannot hold {what}.")
         for stored in table.stored_with(encodings):
             joined = encodings.get(stored.first) if stored.experts else None
-            if joined and not ("joined" in extras and joined.block == (0, 0) and stored.experts == "flat"):
+            if joined and not (
+                "joined" in extras and joined.block == (0, 0) and stored.experts == "flat"
+            ):
                 raise UserError(
                     f"export={self.name} cannot hold this family's experts as {joined}. "
                     "Use quant=fp8_static with export=fp8."
@@ -164,7 +198,9 @@ class HuggingFace(Format):
             found += tensors
         return found
 
-    def _packed(self, stored: StoredTensor, weights: list[Quantized], model: Model) -> dict[str, Entry]:
+    def _packed(
+        self, stored: StoredTensor, weights: list[Quantized], model: Model
+    ) -> dict[str, Entry]:
         packed = [self.pack(weight, stored.name, model) for weight in weights]
         tensors = {}
         for suffix in packed[0]:
@@ -183,7 +219,10 @@ class HuggingFace(Format):
 
     @classmethod
     def claims(cls, source: Source) -> bool:
-        return quantization_of(source).get("quant_method", quantization_of(source) or None) == cls.method
+        return (
+            quantization_of(source).get("quant_method", quantization_of(source) or None)
+            == cls.method
+        )
 
     @classmethod
     def files(cls, source: Source) -> list[Path]:
@@ -191,8 +230,13 @@ class HuggingFace(Format):
 
     @classmethod
     def model(cls, source: Source, shapes: Shapes | None = None) -> Model:
-        config, usual = source.config, "bfloat16" if cls.method else None  # a quantized one may name no dtype
-        return source.model(source.declaration(config), config, _config_dtype(source) or usual, shapes)
+        config, usual = (
+            source.config,
+            "bfloat16" if cls.method else None,
+        )  # a quantized one may name no dtype
+        return source.model(
+            source.declaration(config), config, _config_dtype(source) or usual, shapes
+        )
 
     @classmethod
     def read(cls, source: Source) -> Store:
@@ -201,7 +245,9 @@ class HuggingFace(Format):
         table, tensors = model.table, Tensors(_with_prefix(entries, model), source.folder)
         found = (dtype_name(entry.dtype) for entry in entries.values())
         # As in transformers: the config's dtype, or else that of the first tensor.
-        usual = next((name for name in (_config_dtype(source), *found) if name in DTYPES), "float32")
+        usual = next(
+            (name for name in (_config_dtype(source), *found) if name in DTYPES), "float32"
+        )
         model, store = replace(model, dtype=source.dtype_for(usual)), Store()
         MODEL.set(store, model)
         for stored in _as_found(model, tensors):
@@ -209,9 +255,15 @@ class HuggingFace(Format):
                 store |= stored.cut(quantized)
             elif stored.first is not table.head or not table.tied or stored.tensor in tensors:
                 store |= _floats(stored, tensors, model, getattr(torch, str(usual)))
-        if table.tied and table.head and not isinstance(head := store.get(table.head.weight), Quantized):
+        if (
+            table.tied
+            and table.head
+            and not isinstance(head := store.get(table.head.weight), Quantized)
+        ):
             shared = store[table.embedding.weight]
-            shared = one_of_copies([shared, head], "the tied embedding and head") if head else shared
+            shared = (
+                one_of_copies([shared, head], "the tied embedding and head") if head else shared
+            )
             store[table.embedding.weight] = store[table.head.weight] = shared
         read_kv(tensors, store, quantization_of(source))
         tensors.finish(table.ignored)
@@ -249,13 +301,19 @@ def _with_prefix(entries: Mapping[str, Entry], model: Model) -> Mapping[str, Ent
     if not (model.declaration and table.head) or any(name.startswith(prefix) for name in entries):
         return entries
     head = table.stored_names[table.head]
-    return {name if name.startswith(head) else prefix + name: entry for name, entry in entries.items()}
+    return {
+        name if name.startswith(head) else prefix + name: entry for name, entry in entries.items()
+    }
 
 
-def _floats(stored: StoredTensor, tensors: Tensors, model: Model, usual: torch.dtype) -> dict[str, Entry]:
+def _floats(
+    stored: StoredTensor, tensors: Tensors, model: Model, usual: torch.dtype
+) -> dict[str, Entry]:
     """`usual` is the source's dtype."""
     first, found = stored.first, tensors.entries.get(stored.tensor)
-    if first.kind == "buffer" and found and not dtype_name(found.dtype).startswith("float8"):  # that needs its scales
+    if (
+        first.kind == "buffer" and found and not dtype_name(found.dtype).startswith("float8")
+    ):  # that needs its scales
         return {first.weight: tensors.take(stored.tensor, stored.shape, [dtype_name(found.dtype)])}
     in_file = tensors.take(stored.tensor, stored.shape)
     # Some models keep what is delicate, such as a router's bias or a recurrence's decay, in a finer dtype.
@@ -264,4 +322,6 @@ def _floats(stored: StoredTensor, tensors: Tensors, model: Model, usual: torch.d
     is_table = first.kind in ("embedding", "head")
     matrices = [one_of_copies([in_file], stored.tensor)] if is_table else stored.matrices(in_file)
     dtype = in_file.dtype if finer else model.dtype
-    return {name: finite(entry, stored.tensor, dtype) for name, entry in stored.cut(matrices).items()}
+    return {
+        name: finite(entry, stored.tensor, dtype) for name, entry in stored.cut(matrices).items()
+    }

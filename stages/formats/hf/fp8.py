@@ -42,17 +42,33 @@ class Fp8Folder(HuggingFace):
             return {"weight": parts["codes"], "weight_scale_inv": parts["scales"]}
         tensors = {"weight": parts["codes"], "weight_scale": parts["scales"].reshape()}
         if "input_scale" in parts:
-            tensors["act_scale" if self.act_scale else "input_scale"] = parts["input_scale"].reshape()
+            tensors["act_scale" if self.act_scale else "input_scale"] = parts[
+                "input_scale"
+            ].reshape()
         return tensors
 
-    def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
+    def describe(
+        self, linears: Sequence[ListedLinear], store: Store, to: Destination
+    ) -> dict[str, Any]:
         encoding = next(each.weight.encoding for each in linears if each.weight)
         if self.act_scale and encoding.inputs != "static":
-            raise UserError("export.act_scale renames static input scales. Leave it out, or use quant=fp8_static.")
-        floats = [*float_names(linears), *outside_roots(model_of(store).table, linears)]  # SGLang takes a root for all
-        config = {"quant_method": "fp8", "activation_scheme": encoding.inputs, "ignored_layers": floats}
+            raise UserError(
+                "export.act_scale renames static input scales. Leave it out, or use quant=fp8_static."
+            )
+        floats = [
+            *float_names(linears),
+            *outside_roots(model_of(store).table, linears),
+        ]  # SGLang takes a root for all
+        config = {
+            "quant_method": "fp8",
+            "activation_scheme": encoding.inputs,
+            "ignored_layers": floats,
+        }
         if encoding.group:  # transformers reads this form, and has a key of its own for the list
-            return config | {"weight_block_size": list(encoding.block), "modules_to_not_convert": floats}
+            return config | {
+                "weight_block_size": list(encoding.block),
+                "modules_to_not_convert": floats,
+            }
         return config
 
     @classmethod
@@ -94,7 +110,10 @@ class Fp8Folder(HuggingFace):
         if source.dequantize or config.get("weight_block_size"):
             return store
         table = model_of(store).table
-        ignored = {*(config.get("ignored_layers") or ()), *(config.get("modules_to_not_convert") or ())}
+        ignored = {
+            *(config.get("ignored_layers") or ()),
+            *(config.get("modules_to_not_convert") or ()),
+        }
 
         def is_listed(*names: object) -> bool:
             """vLLM wants the whole name. transformers also takes its beginning or its end."""
@@ -104,8 +123,12 @@ class Fp8Folder(HuggingFace):
         rounding = Rounding(Encoding(FP8, (0, 0), "float32", "dynamic"))
         for members in table.fused_sets:
             names = [member.weight for member in members]
-            if not isinstance(store[names[0]], Quantized) and not is_listed(in_file[members[0]], members[0].module):
-                store.update(zip(names, rounded([store[name] for name in names], rounding), strict=True))
+            if not isinstance(store[names[0]], Quantized) and not is_listed(
+                in_file[members[0]], members[0].module
+            ):
+                store.update(
+                    zip(names, rounded([store[name] for name in names], rounding), strict=True)
+                )
         return store
 
 

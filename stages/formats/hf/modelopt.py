@@ -63,13 +63,25 @@ class ModelOpt(HuggingFace):
             return f"{owner}.{which}_scale", scale.reshape()
         return super().kv_tensor(model, layer, which, scale)
 
-    def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
+    def describe(
+        self, linears: Sequence[ListedLinear], store: Store, to: Destination
+    ) -> dict[str, Any]:
         encoding = next(each.weight.encoding for each in linears if each.weight)
         algorithm, floats = _algorithm(encoding), float_names(linears)
-        producer, group = {"name": "modelopt", "version": "0.47.0"}, {"group_size": 16} if encoding.group else {}
+        producer, group = (
+            {"name": "modelopt", "version": "0.47.0"},
+            {"group_size": 16} if encoding.group else {},
+        )
         kv = "FP8" if KV.get(store) else None
-        quantization = {"quant_algo": algorithm, "kv_cache_quant_algo": kv, "exclude_modules": floats, **group}
-        to.ctx.save(to.path(SIDE_FILE), json_bytes({"producer": producer, "quantization": quantization}))
+        quantization = {
+            "quant_algo": algorithm,
+            "kv_cache_quant_algo": kv,
+            "exclude_modules": floats,
+            **group,
+        }
+        to.ctx.save(
+            to.path(SIDE_FILE), json_bytes({"producer": producer, "quantization": quantization})
+        )
         config: dict[str, Any] = {
             "quant_method": "modelopt",
             "quant_algo": algorithm,
@@ -79,12 +91,18 @@ class ModelOpt(HuggingFace):
         if algorithm in ("FP8", "NVFP4"):
             grid = {"dynamic": False, "num_bits": encoding.grid.bits, "type": "float", **group}
             inputs = grid | {"dynamic": encoding.inputs == "dynamic"}
-            config["config_groups"] = {"group_0": {"targets": ["Linear"], "weights": grid, "input_activations": inputs}}
-        return config | ({"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}} if kv else {})
+            config["config_groups"] = {
+                "group_0": {"targets": ["Linear"], "weights": grid, "input_activations": inputs}
+            }
+        return config | (
+            {"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}} if kv else {}
+        )
 
     @classmethod
     def claims(cls, source: Source) -> bool:
-        return super().claims(source) or (not quantization_of(source) and (source.folder / SIDE_FILE).exists())
+        return super().claims(source) or (
+            not quantization_of(source) and (source.folder / SIDE_FILE).exists()
+        )
 
     @classmethod
     def files(cls, source: Source) -> list[Path]:
@@ -94,7 +112,10 @@ class ModelOpt(HuggingFace):
     @classmethod
     def read(cls, source: Source) -> Store:
         if (side := source.folder / SIDE_FILE).exists():
-            source = replace(source, config=source.config | {"quantization_config": read_json(side)["quantization"]})
+            source = replace(
+                source,
+                config=source.config | {"quantization_config": read_json(side)["quantization"]},
+            )
         return super().read(source)
 
     @classmethod
@@ -103,7 +124,11 @@ class ModelOpt(HuggingFace):
             return None
         algorithm, (rows, columns) = quantization_of(source)["quant_algo"], linear.shape
         static = linear.has("input_scale")
-        forms = [form for form, name in _ALGORITHMS.items() if name == algorithm and (form[2] == "static") == static]
+        forms = [
+            form
+            for form, name in _ALGORITHMS.items()
+            if name == algorithm and (form[2] == "static") == static
+        ]
         if not forms:
             raise UserError(
                 f"{source.folder} is already quantized as {algorithm}, which cannot be read. Use the float model."
@@ -112,9 +137,15 @@ class ModelOpt(HuggingFace):
         parts = {"input_scale": linear.scale("input_scale", 1)} if static else {}
         if grid == FP4:
             parts["codes"] = unpaired(linear.take("weight", (rows, columns // 2), ("uint8",)))
-            parts["scales"] = linear.take("weight_scale", (rows, columns // 16), ("float8_e4m3fn",)).to(torch.float32)
+            parts["scales"] = linear.take(
+                "weight_scale", (rows, columns // 16), ("float8_e4m3fn",)
+            ).to(torch.float32)
             parts["global_scale"] = linear.scale("weight_scale_2", 1)
         else:
-            parts["codes"] = linear.take("weight", linear.shape, ("int8" if grid == INT8 else "float8_e4m3fn",))
-            parts["scales"] = linear.scale("weight_scale", rows if block[0] else 1).reshape(rows if block[0] else 1, 1)
+            parts["codes"] = linear.take(
+                "weight", linear.shape, ("int8" if grid == INT8 else "float8_e4m3fn",)
+            )
+            parts["scales"] = linear.scale("weight_scale", rows if block[0] else 1).reshape(
+                rows if block[0] else 1, 1
+            )
         return Quantized(Encoding(grid, block, "e4m3" if grid == FP4 else "float32", inputs), parts)  # type: ignore[arg-type]

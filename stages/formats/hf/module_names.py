@@ -24,7 +24,11 @@ class ListedLinear:
     @property
     def names(self) -> list[str]:
         """The stored name and transformers' name. For an expert, the second is vLLM's module of all the experts."""
-        other = self.name.partition(".experts.")[0] + ".experts" if ".experts." in self.name else self.info.module
+        other = (
+            self.name.partition(".experts.")[0] + ".experts"
+            if ".experts." in self.name
+            else self.info.module
+        )
         return list(dict.fromkeys([self.name, other or self.name]))
 
     @property
@@ -42,8 +46,12 @@ def listed_linears(store: Store) -> list[ListedLinear]:
             # Loaders know stacked experts by the names that they would have if they were quantized.
             name = stored.apart[0].name if stored.apart else stored.name
             found += [ListedLinear(stored.name, info, None)] if stored.apart else []
-            found.append(ListedLinear(name, info, weight if isinstance(weight, Quantized) else None))
-    converted = (WeightInfo(key, (), "linear", key) for key in table.conversions if key.endswith(".weight"))
+            found.append(
+                ListedLinear(name, info, weight if isinstance(weight, Quantized) else None)
+            )
+    converted = (
+        WeightInfo(key, (), "linear", key) for key in table.conversions if key.endswith(".weight")
+    )
     return found + [ListedLinear(info.name, info, None) for info in converted]
 
 
@@ -63,12 +71,20 @@ def outside_patterns(table: Table, linears: Sequence[ListedLinear]) -> list[str]
 
 def outside_roots(table: Table, linears: Sequence[ListedLinear]) -> list[str]:
     """For each such part of the model, the first word of its name that no layer of the language model has."""
-    inside = {word for each in linears if each.weight or each.info.layer is not None for word in each.name.split(".")}
+    inside = {
+        word
+        for each in linears
+        if each.weight or each.info.layer is not None
+        for word in each.name.split(".")
+    }
     outside = (
-        stored.name.split(".") for stored in table.stored if stored.first.layer is None and stored.first.float_reason
+        stored.name.split(".")
+        for stored in table.stored
+        if stored.first.layer is None and stored.first.float_reason
     )
     roots = (
-        next((word for word in words[:-1] if word not in inside and not word.isdigit()), None) for words in outside
+        next((word for word in words[:-1] if word not in inside and not word.isdigit()), None)
+        for words in outside
     )
     # A drafting layer that is stored as one more layer has no word of its own, and SGLang calls it so.
     last = f"{table.layers}.{table.sizes.layers}."

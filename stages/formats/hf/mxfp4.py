@@ -38,22 +38,35 @@ class Mxfp4Folder(HuggingFace):
             raise UserError(
                 f"Engines read export=mxfp4 only for models that are published so, and no {model.text_type}."
             )
-        if published_experts(store).keys() != {info for info in model.table.weights if info.kind == "expert"}:
-            raise UserError("export=mxfp4 quantizes all experts, and nothing else. Use 'quant.exclude=[*self_attn*]'.")
+        if published_experts(store).keys() != {
+            info for info in model.table.weights if info.kind == "expert"
+        }:
+            raise UserError(
+                "export=mxfp4 quantizes all experts, and nothing else. Use 'quant.exclude=[*self_attn*]'."
+            )
 
     def misfit(self, store: Store, sharding: Sharding) -> str | None:
         """Engines give each rank whole groups, and pad the last one's share."""
         return None
 
-    def unstacked(self, stored: StoredTensor, encoding: Encoding, model: Model) -> Sequence[StoredTensor]:
+    def unstacked(
+        self, stored: StoredTensor, encoding: Encoding, model: Model
+    ) -> Sequence[StoredTensor]:
         return [stored]
 
     def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
         blocks = paired(weight.parts["codes"]).reshape(*MXFP4.scale_shape(weight.shape), GROUP // 2)
         return {"weight_blocks": blocks, "weight_scales": exponents_of(weight.parts["scales"])}
 
-    def describe(self, linears: Sequence[ListedLinear], store: Store, to: Destination) -> dict[str, Any]:
-        floats = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    def describe(
+        self, linears: Sequence[ListedLinear], store: Store, to: Destination
+    ) -> dict[str, Any]:
+        floats = [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ]
         return {"quant_method": self.method, "modules_to_not_convert": floats}
 
     @classmethod
@@ -69,7 +82,9 @@ class Mxfp4Folder(HuggingFace):
         def take(suffix: str, *inner: int) -> Entry:
             """Outputs come first here, though the float tensor is transposed."""
             shape = (len(stored.groups), rows, columns // GROUP, *inner)
-            return linear.tensors.take(f"{stored.tensor}_{suffix}", shape, ("uint8",)).narrow(0, linear.expert, 1)
+            return linear.tensors.take(f"{stored.tensor}_{suffix}", shape, ("uint8",)).narrow(
+                0, linear.expert, 1
+            )
 
         codes = unpaired(take("blocks", GROUP // 2).reshape(rows, columns // 2))
         exponents = take("scales").reshape(rows, columns // GROUP)

@@ -21,7 +21,10 @@ _OF_ONE_EXPERT = re.compile(r"(.+)\.\d+\.w(13|2)_weight_(packed|scale)")
 
 def as_w13_and_w2(stored: StoredTensor) -> tuple[StoredTensor, ...]:
     """Stacked experts as vLLM takes them quantized: gate and up interleaved as w13, and down as w2."""
-    module, name = stored.tensor.rpartition(".")[0], "w13_weight" if stored.interleaved else "w2_weight"
+    module, name = (
+        stored.tensor.rpartition(".")[0],
+        "w13_weight" if stored.interleaved else "w2_weight",
+    )
     return tuple(
         StoredTensor(f"{module}.{expert}.{name}", (group,), interleaved=stored.interleaved)
         for expert, group in enumerate(stored.groups)
@@ -35,7 +38,9 @@ def is_w13_or_w2(name: str) -> bool:
 def tensor_name(stored: StoredTensor, suffix: str) -> str:
     if suffix == "weight":
         return stored.tensor
-    if stored.experts == "stacked" or is_w13_or_w2(stored.tensor):  # its own name stands where "weight" would
+    if stored.experts == "stacked" or is_w13_or_w2(
+        stored.tensor
+    ):  # its own name stands where "weight" would
         return stored.tensor + suffix.removeprefix("weight")
     return f"{stored.name}{'_' if stored.name == stored.tensor else '.'}{suffix}"
 
@@ -63,7 +68,9 @@ class StoredLinear:
     def take(self, suffix: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> Entry:
         stored, name, count = self.stored, tensor_name(self.stored, suffix), len(self.stored.groups)
         if suffix == "weight" or stored.experts == "stacked":  # laid out as the float weight is
-            return stored.matrix(self.tensors.take(name, stored.stored_shape(shape), dtypes), self.expert)
+            return stored.matrix(
+                self.tensors.take(name, stored.stored_shape(shape), dtypes), self.expert
+            )
         if stored.experts:
             return self.tensors.take(name, (count,), dtypes).narrow(0, self.expert, 1)
         return self.tensors.take(name, shape, dtypes)
@@ -82,7 +89,9 @@ def float_shapes(entries: Mapping[str, Entry]) -> Shapes:
             shapes[f"{module}.weight"] = (
                 (entry.shape[-1], *order.shape) if order else (8 * entry.shape[-1], entry.shape[0])
             )
-        elif suffix in ("weight", "weight_packed") and entry.dtype == torch.uint8:  # two FP4 codes in a byte
+        elif (
+            suffix in ("weight", "weight_packed") and entry.dtype == torch.uint8
+        ):  # two FP4 codes in a byte
             shapes[f"{module}.weight"] = (*entry.shape[:-1], 2 * entry.shape[-1])
         elif suffix == "weight_packed":
             shape = entries.get(f"{module}.weight_shape")

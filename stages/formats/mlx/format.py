@@ -56,8 +56,12 @@ class MlxFolder(LaidOutFormat):
         if not is_quantized(store):
             raise UserError("export=mlx cannot hold a float model. Use recipe=mlx.")
         for weight in store.values():
-            if isinstance(weight, Quantized) and not (settings_of(weight) or "g_idx" in weight.parts):
-                raise UserError(f"export=mlx cannot hold {weight.encoding}. Quantize the float model with recipe=mlx.")
+            if isinstance(weight, Quantized) and not (
+                settings_of(weight) or "g_idx" in weight.parts
+            ):
+                raise UserError(
+                    f"export=mlx cannot hold {weight.encoding}. Quantize the float model with recipe=mlx."
+                )
 
     def as_stored(self, store: Store) -> Mapping[str, Entry]:
         model = model_of(store)
@@ -69,11 +73,17 @@ class MlxFolder(LaidOutFormat):
         config = config_for(model, _shares_head(tower, is_tied(store)), tower)
         record_left_out(store, weights_in(layout), to.ctx)
         if not self.vision and not tower_of(model):
-            to.ctx.warn("This model has no vision tower that MLX holds, so export.vision had no effect.")
+            to.ctx.warn(
+                "This model has no vision tower that MLX holds, so export.vision had no effect."
+            )
         if (
-            context := config.get("text_config", config).get("max_position_embeddings", model.positions)
+            context := config.get("text_config", config).get(
+                "max_position_embeddings", model.positions
+            )
         ) < model.positions:
-            to.ctx.warn(f"mlx-lm has no sliding window in this family, so the folder's context length is {context}.")
+            to.ctx.warn(
+                f"mlx-lm has no sliding window in this family, so the folder's context length is {context}."
+            )
         tensors, modules = dict[str, Entry](), dict[str, dict[str, Any]]()
         for tensor in layout:
             own, settings = in_folder(tensor, store, model.dtype)
@@ -113,18 +123,26 @@ class MlxFolder(LaidOutFormat):
     def model(cls, source: Source, is_tied: bool = False, dtype: object = None) -> Model:
         config = language_config(source.config, is_tied)
         model = source.model(source.declaration(config), config, dtype or config.get("dtype"))
-        return replace(model, source_config=config | {"architectures": [type(model.empty()).__name__]})
+        return replace(
+            model, source_config=config | {"architectures": [type(model.empty()).__name__]}
+        )
 
     @classmethod
     def read(cls, source: Source) -> Store:
         tensors, quantization, others = _language_model(source)
         dtypes = Counter(dtype_name(entry.dtype) for entry in tensors.entries.values())
-        model = cls.model(source, "lm_head.weight" not in tensors, max(DTYPES, key=dtypes.__getitem__))
+        model = cls.model(
+            source, "lm_head.weight" not in tensors, max(DTYPES, key=dtypes.__getitem__)
+        )
         model, table = replace(model, unread=others), model.table
-        if quantization:  # floats are only a source, and are taken as transformers reads their config
+        if (
+            quantization
+        ):  # floats are only a source, and are taken as transformers reads their config
             refuse_unmodelled(model)
         dtype = None if source.dtype == "auto" else model.dtype
-        store = as_store(read_weights(layout_of(model, table.tied), tensors, quantization, dtype), model)
+        store = as_store(
+            read_weights(layout_of(model, table.tied), tensors, quantization, dtype), model
+        )
         tensors.finish()
         return store
 
@@ -133,7 +151,9 @@ class MlxFolder(LaidOutFormat):
         """The configs are compared in mlx-lm's terms, and the tensors are read again as the source's weights."""
         own, model, source = model_of(store), model_of(source), source.copy()
         layout = layout_of(model, own.table.tied)
-        if {each.name: each.shape for each in layout} != {e.name: e.shape for e in layout_of(own, own.table.tied)}:
+        if {each.name: each.shape for each in layout} != {
+            e.name: e.shape for e in layout_of(own, own.table.tied)
+        }:
             return store, source, []
         renamed = source.copy()
         renamed |= read_weights(layout, _language_model(Source.at(own.folder))[0], {}, None)
@@ -141,7 +161,9 @@ class MlxFolder(LaidOutFormat):
             renamed[model.table.head.weight] = renamed[model.table.embedding.weight]
         source |= _after_adding_one(layout, source, own.dtype)
         renamed |= _tower_in(own.folder, model)
-        read_back = cls.model(Source(model.folder, config_for(model, own.table.tied), family=model.family))
+        read_back = cls.model(
+            Source(model.folder, config_for(model, own.table.tied), family=model.family)
+        )
         found, wanted = (config_for(each, own.table.tied) for each in (own, read_back))
         return renamed, source, setting_problems(found, wanted)
 
@@ -166,10 +188,16 @@ def _tower_in(folder: Path, source: Model) -> dict[str, Entry]:
     return read_weights(layout, Tensors(entries, folder), {}, None)
 
 
-def _after_adding_one(layout: Sequence[TargetTensor], store: Store, dtype: torch.dtype) -> dict[str, Entry]:
+def _after_adding_one(
+    layout: Sequence[TargetTensor], store: Store, dtype: torch.dtype
+) -> dict[str, Entry]:
     """The norms that a folder has with one added, which rounds them, as they are read back from it."""
     moved = [tensor for tensor in layout if tensor.transforms and len(tensor.shape) == 1]
-    floats = {name: entry for tensor in moved for name, entry in in_folder(tensor, store, dtype)[0].items()}
+    floats = {
+        name: entry
+        for tensor in moved
+        for name, entry in in_folder(tensor, store, dtype)[0].items()
+    }
     return read_weights(moved, Tensors(floats, model_of(store).folder), {}, None)
 
 

@@ -18,7 +18,9 @@ from stages.targets.mlx_layout import MlxLayout
 def family_of(model: Model) -> tuple[MlxLayout, Any]:
     """Its layout, with the config of its language model."""
     if not model.family.mlx:
-        known = sorted(name for family in built_in(Family) if family.mlx for name in family.model_types)
+        known = sorted(
+            name for family in built_in(Family) if family.mlx for name in family.model_types
+        )
         raise UserError(
             f"quantkiln has no MLX layout for a {model.model_type}. That is our limit: it knows "
             f"{listed(known, 'and', limit=50)}. Add yours with model.family, or use another export."
@@ -37,7 +39,9 @@ def matrices_of(model: Model, is_tied: bool) -> tuple[TargetTensor, ...]:
     """Those that are quantized by default. Routers, gates and a table of positions are small and delicate."""
 
     def is_taken(info: WeightInfo) -> bool:
-        return info.is_quantized_by_default or (info.kind in ("embedding", "head") and info.part != "positions")
+        return info.is_quantized_by_default or (
+            info.kind in ("embedding", "head") and info.part != "positions"
+        )
 
     return tuple(tensor for tensor in layout_of(model, is_tied) if is_taken(tensor.first))
 

@@ -41,21 +41,35 @@ class Mlx(Targeted):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.mode != "affine" and (self.bits, self.group_size) != (Mlx.bits, Mlx.group_size):
-            raise UserError(f"quant.mode={self.mode} has its own bits and group_size. Leave them out.")
+            raise UserError(
+                f"quant.mode={self.mode} has its own bits and group_size. Leave them out."
+            )
 
     def matrices(self, store: Store) -> tuple[TargetTensor, ...]:
         return matrices_of(model_of(store), is_tied(store))
 
     def by_tensor(self, store: Store, ctx: Context) -> Mapping[TargetTensor, Encoding]:
         usual, published = affine(self.bits, self.group_size), published_experts(store)
-        wanted = {each: FP4_MODES.get(self.mode, usual) for each in self.matrices(store) if each.first not in published}
+        wanted = {
+            each: FP4_MODES.get(self.mode, usual)
+            for each in self.matrices(store)
+            if each.first not in published
+        }
         for rule in self.rules:
             for tensor in self.named(store, rule.match, "quant.rules"):
                 if tensor not in wanted:
-                    raise UserError(f"quant.rules: {rule.match!r} matches experts that are quantized already.")
+                    raise UserError(
+                        f"quant.rules: {rule.match!r} matches experts that are quantized already."
+                    )
                 before = wanted[tensor] if wanted[tensor].grid.is_uniform else usual
-                wanted[tensor] = affine(rule.bits or before.grid.bits, rule.group_size or before.group)
-        found = {tensor: fit for tensor, each in wanted.items() if (fit := _fitting(each, tensor.shape[-1]))}
+                wanted[tensor] = affine(
+                    rule.bits or before.grid.bits, rule.group_size or before.group
+                )
+        found = {
+            tensor: fit
+            for tensor, each in wanted.items()
+            if (fit := _fitting(each, tensor.shape[-1]))
+        }
         fallen, share = fallen_back(wanted, found)
         if fallen:
             ctx.warn(
@@ -73,13 +87,17 @@ def _fitting(encoding: Encoding, inputs: int) -> Encoding | None:
 def _units(store: Store) -> list[Unit]:
     found: dict[str, list[TargetTensor]] = defaultdict(list)
     for tensor in matrices_of(model_of(store), is_tied(store)):
-        name = f"{module_of(tensor).rpartition('.')[0]}.*" if tensor.is_stacked else module_of(tensor)
+        name = (
+            f"{module_of(tensor).rpartition('.')[0]}.*" if tensor.is_stacked else module_of(tensor)
+        )
         found[tensor.first.name if tensor.is_part else name].append(tensor)
     return [Unit.of(pattern, tensors) for pattern, tensors in found.items()]
 
 
 def _bytes(encoding: Encoding, shape: tuple[int, ...], float_bytes: int) -> int:
-    return shape[0] * (shape[1] * encoding.grid.bits // 8 + shape[1] // encoding.group * 2 * float_bytes)
+    return shape[0] * (
+        shape[1] * encoding.grid.bits // 8 + shape[1] // encoding.group * 2 * float_bytes
+    )
 
 
 def _keys(choice: Choice) -> dict[str, Any]:
@@ -88,7 +106,9 @@ def _keys(choice: Choice) -> dict[str, Any]:
 
     chosen = {unit: encoding for unit, encoding in choice.items() if encoding}
     usual = Counter(chosen.values()).most_common(1)[0][0]
-    rules = [{"match": unit.pattern, **settings(each)} for unit, each in chosen.items() if each != usual]
+    rules = [
+        {"match": unit.pattern, **settings(each)} for unit, each in chosen.items() if each != usual
+    ]
     return {**settings(usual), "rules": rules}
 
 

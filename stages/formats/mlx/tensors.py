@@ -32,13 +32,23 @@ def affine(bits: int, group: int) -> BlockType:
 
 def settings_of(weight: Quantized) -> dict[str, Any] | None:
     """As config.json has them. None if MLX cannot hold the same values."""
-    encoding, grid, length = weight.encoding, weight.encoding.grid, weight.encoding.group or weight.shape[1]
+    encoding, grid, length = (
+        weight.encoding,
+        weight.encoding.grid,
+        weight.encoding.group or weight.shape[1],
+    )
     if mode := next((name for name, each in FP4_MODES.items() if each == encoding), None):
         return {"group_size": length, "bits": 4, "mode": mode}
-    is_affine = grid.is_uniform and grid.bits in BITS and encoding.block[0] == 1 and not encoding.inputs
+    is_affine = (
+        grid.is_uniform and grid.bits in BITS and encoding.block[0] == 1 and not encoding.inputs
+    )
     if not is_affine or weight.parts.keys() - {"codes", "scales", "offsets"} or length % GROUPS[-1]:
         return None
-    return {"group_size": next(group for group in GROUPS if not length % group), "bits": grid.bits, "mode": "affine"}
+    return {
+        "group_size": next(group for group in GROUPS if not length % group),
+        "bits": grid.bits,
+        "mode": "affine",
+    }
 
 
 def in_folder(
@@ -53,8 +63,12 @@ def in_folder(
     if len(weights) < len(parts) or len({each.encoding for each in weights}) > 1:
         raise UserError(f"mlx-lm stores the experts in {tensor.name} as one. Quantize them alike.")
     if not (settings := settings_of(weights[0])):
-        raise UserError(f"export=mlx cannot hold {tensor.name} as it is quantized. Start from the float model.")
-    pieces = [piece for each in weights for piece in tensor.pieces(each) if isinstance(piece, Quantized)]
+        raise UserError(
+            f"export=mlx cannot hold {tensor.name} as it is quantized. Start from the float model."
+        )
+    pieces = [
+        piece for each in weights for piece in tensor.pieces(each) if isinstance(piece, Quantized)
+    ]
     packed = [_packed(piece, settings, dtype, tensor.name) for piece in pieces]
     joined = {suffix: concat([each[suffix] for each in packed]) for suffix in packed[0]}
     return {
@@ -63,29 +77,42 @@ def in_folder(
     }, settings
 
 
-def _packed(weight: Quantized, settings: Mapping[str, Any], dtype: torch.dtype, name: str) -> dict[str, Entry]:
+def _packed(
+    weight: Quantized, settings: Mapping[str, Any], dtype: torch.dtype, name: str
+) -> dict[str, Entry]:
     grid, parts, (rows, columns) = weight.encoding.grid, weight.parts, weight.shape
 
     def words(codes: torch.Tensor) -> torch.Tensor:
         values = unsigned(codes, grid.bits) if grid.kind == "int" else codes.view(torch.uint8)
         return pack_words(values, grid.bits).contiguous().view(torch.uint32)
 
-    packed = {"weight": parts["codes"].map(words, shape=(rows, columns * grid.bits // 32), dtype=torch.uint32)}
+    packed = {
+        "weight": parts["codes"].map(
+            words, shape=(rows, columns * grid.bits // 32), dtype=torch.uint32
+        )
+    }
     if settings["mode"] == "mxfp4":
         return packed | {"scales": exponents_of(parts["scales"])}
     if settings["mode"] == "nvfp4":
-        scales = parts["scales"].map(lambda each: each.to(torch.float8_e4m3fn).view(torch.uint8), dtype=torch.uint8)
+        scales = parts["scales"].map(
+            lambda each: each.to(torch.float8_e4m3fn).view(torch.uint8), dtype=torch.uint8
+        )
         return packed | {"scales": scales}
     offsets = parts.get("offsets") or parts["scales"].map(lambda each: each * grid.low)
     shape = rows, columns // settings["group_size"]
     for suffix, values in (("scales", parts["scales"]), ("biases", offsets)):
         exact = scales_as(Quantized(weight.encoding, parts | {"scales": values}), dtype, name)
-        packed[suffix] = exact.map(lambda each: each.repeat_interleave(shape[1] // each.shape[1], 1), shape=shape)
+        packed[suffix] = exact.map(
+            lambda each: each.repeat_interleave(shape[1] // each.shape[1], 1), shape=shape
+        )
     return packed
 
 
 def read_weights(
-    layout: Sequence[TargetTensor], tensors: Tensors, quantization: Mapping[str, Any], dtype: torch.dtype | None
+    layout: Sequence[TargetTensor],
+    tensors: Tensors,
+    quantization: Mapping[str, Any],
+    dtype: torch.dtype | None,
 ) -> dict[str, Entry]:
     """`quantization` has each module's settings. Floats keep the dtype that they are stored in, unless one is given."""
     found = {}
@@ -104,7 +131,11 @@ def _unpacked(tensor: TargetTensor, tensors: Tensors, declared: Any) -> list[Ent
     """As in mlx-lm, the shapes tell the encoding."""
     module, (*leading, columns) = module_of(tensor), tensor.shape
     words, scales = tensors.entries[tensor.name].shape[-1], tensors.entries[f"{module}.scales"]
-    bits, group, is_affine = 32 * words // columns, columns // scales.shape[-1], scales.dtype != torch.uint8
+    bits, group, is_affine = (
+        32 * words // columns,
+        columns // scales.shape[-1],
+        scales.dtype != torch.uint8,
+    )
     fp4 = next((each for each in FP4_MODES.values() if (each.group, 4) == (group, bits)), None)
     if not (encoding := affine(bits, group) if is_affine and 1 <= bits <= 8 else fp4):
         raise UserError(
@@ -112,11 +143,17 @@ def _unpacked(tensor: TargetTensor, tensors: Tensors, declared: Any) -> list[Ent
             "It reads affine, mxfp4 and nvfp4."
         )
     if declared is False or (
-        declared and (declared.get("bits", bits), declared.get("group_size", group)) != (bits, group)
+        declared
+        and (declared.get("bits", bits), declared.get("group_size", group)) != (bits, group)
     ):
-        raise UserError(f"{module} in {tensors.source} is not packed as its config says. Restore its config.json.")
+        raise UserError(
+            f"{module} in {tensors.source} is not packed as its config says. Restore its config.json."
+        )
     stored = {"codes": tensors.take(tensor.name, (*leading, columns * bits // 32), ("uint32",))}
-    for part, suffix in {"scales": "scales", **({"offsets": "biases"} if is_affine else {})}.items():
+    for part, suffix in {
+        "scales": "scales",
+        **({"offsets": "biases"} if is_affine else {}),
+    }.items():
         kinds = {} if is_affine else {"dtypes": ("uint8",)}
         stored[part] = tensors.take(f"{module}.{suffix}", (*leading, columns // group), **kinds)
     count = len(tensor.groups)
@@ -132,7 +169,9 @@ def _unpacked(tensor: TargetTensor, tensors: Tensors, declared: Any) -> list[Ent
     return weights
 
 
-def _decoded(stored: Mapping[str, Entry], tensor: TargetTensor, encoding: Encoding) -> dict[str, Entry]:
+def _decoded(
+    stored: Mapping[str, Entry], tensor: TargetTensor, encoding: Encoding
+) -> dict[str, Entry]:
     grid, columns, scales = encoding.grid, tensor.shape[-1], stored["scales"]
 
     def codes(value: torch.Tensor) -> torch.Tensor:
@@ -141,10 +180,17 @@ def _decoded(stored: Mapping[str, Entry], tensor: TargetTensor, encoding: Encodi
     if encoding.precision == "e8m0":
         scales = powers_of_two(scales)
     elif encoding.precision == "e4m3":
-        scales = scales.map(lambda value: value.view(torch.float8_e4m3fn).float(), dtype=torch.float32)
+        scales = scales.map(
+            lambda value: value.view(torch.float8_e4m3fn).float(), dtype=torch.float32
+        )
     floats = {"scales": scales, **({"offsets": stored["offsets"]} if "offsets" in stored else {})}
     pieces = tensor.pieces(stored["codes"])
     return {
-        "codes": concat([each.map(codes, shape=(each.shape[0], columns), dtype=grid.code_dtype) for each in pieces]),
+        "codes": concat(
+            [
+                each.map(codes, shape=(each.shape[0], columns), dtype=grid.code_dtype)
+                for each in pieces
+            ]
+        ),
         **{part: finite(each, tensor.name, torch.float32) for part, each in floats.items()},
     }

@@ -40,7 +40,9 @@ class Kernel:
                 f"computes garbage. Choose from {', '.join(ARCHITECTURES)}, or {ANY} for a form that suits every GPU."
             )
         interleaved, (rows, columns) = interleaves(self.gpu_arch, self.experts), codes.shape
-        return codes.map(lambda value: lay_out(value, bits, interleaved), shape=(columns, rows * bits // 8))
+        return codes.map(
+            lambda value: lay_out(value, bits, interleaved), shape=(columns, rows * bits // 8)
+        )
 
     def codes(self, stream: Entry, bits: int) -> Entry:
         def read(value: torch.Tensor) -> torch.Tensor:
@@ -74,9 +76,13 @@ class Algorithm:
     def pack(self, weight: Quantized, kernel: Kernel) -> dict[str, Entry]:
         raise NotImplementedError
 
-    def unpack(self, take: Take, shape: tuple[int, int], kernel: Kernel, stored: torch.dtype) -> Entry:
+    def unpack(
+        self, take: Take, shape: tuple[int, int], kernel: Kernel, stored: torch.dtype
+    ) -> Entry:
         def unreadable() -> torch.Tensor:
-            raise UserError(f"Rank files quantized as {self.name} can be passed on unchanged, but not read.")
+            raise UserError(
+                f"Rank files quantized as {self.name} can be passed on unchanged, but not read."
+            )
 
         return Entry(shape, kernel.dtype, unreadable)
 
@@ -95,7 +101,9 @@ class PerChannel(Algorithm):
             stored = codes.transpose()
         elif kernel.gpu_arch != ANY:
             stored = kernel.stream(codes, self.bits)
-        elif isinstance(weight, WithOriginal):  # the builder rounds it, and lays it out for its own GPU
+        elif isinstance(
+            weight, WithOriginal
+        ):  # the builder rounds it, and lays it out for its own GPU
             return {"weight": weight.original}
         else:
             raise UserError(
@@ -104,13 +112,25 @@ class PerChannel(Algorithm):
         scales = scales_as(weight, kernel.dtype, kernel.name)
         return {"weight": stored, "per_channel_scale": scales.reshape(weight.shape[0])}
 
-    def unpack(self, take: Take, shape: tuple[int, int], kernel: Kernel, stored: torch.dtype) -> Entry:
-        encoding, (rows, columns) = Encoding(Grid("int", self.bits), (1, 0), dtype_name(kernel.dtype)), shape  # type: ignore[arg-type]
+    def unpack(
+        self, take: Take, shape: tuple[int, int], kernel: Kernel, stored: torch.dtype
+    ) -> Entry:
+        encoding, (rows, columns) = (
+            Encoding(Grid("int", self.bits), (1, 0), dtype_name(kernel.dtype)),
+            shape,
+        )  # type: ignore[arg-type]
         if stored != torch.int8:
             return rounded_like_tensorrt(take("weight", shape), encoding)
         stream = take("weight", (columns, rows * self.bits // 8), ("int8",))
-        codes = kernel.codes(stream, self.bits) if kernel.plugin or kernel.experts else stream.transpose()
-        return Quantized(encoding, {"codes": codes, "scales": _scale(take, "per_channel_scale", rows).reshape(rows, 1)})
+        codes = (
+            kernel.codes(stream, self.bits)
+            if kernel.plugin or kernel.experts
+            else stream.transpose()
+        )
+        return Quantized(
+            encoding,
+            {"codes": codes, "scales": _scale(take, "per_channel_scale", rows).reshape(rows, 1)},
+        )
 
 
 @dataclass(frozen=True)
@@ -140,7 +160,9 @@ class Grouped(Algorithm):
         scales = scales_as(weight, kernel.dtype, kernel.name)
         zero = full(scales.shape, 0, kernel.dtype)
         if "zeros" in parts:
-            zero = parts["scales"].map(lambda s, z: (0 - s * z).to(kernel.dtype), parts["zeros"], dtype=kernel.dtype)
+            zero = parts["scales"].map(
+                lambda s, z: (0 - s * z).to(kernel.dtype), parts["zeros"], dtype=kernel.dtype
+            )
         if self.name == "W4A16_AWQ":
             pairs = parts["codes"].map(
                 lambda codes: pack_bytes(codes.T.view(torch.uint8) & 15, 4).T.view(torch.int8),
@@ -149,30 +171,47 @@ class Grouped(Algorithm):
             return {"weight": pairs, "weights_scaling_factor": scales, "zero": zero.transpose()}
         stream = kernel.stream(parts["codes"], self.bits)
         words = stream.map(
-            lambda value: value.view(kernel.dtype), shape=(columns, stream.shape[1] // 2), dtype=kernel.dtype
+            lambda value: value.view(kernel.dtype),
+            shape=(columns, stream.shape[1] // 2),
+            dtype=kernel.dtype,
         )
-        return {"weight": words, "weights_scaling_factor": scales.transpose(), "zero": zero.transpose()}
+        return {
+            "weight": words,
+            "weights_scaling_factor": scales.transpose(),
+            "zero": zero.transpose(),
+        }
 
-    def unpack(self, take: Take, shape: tuple[int, int], kernel: Kernel, stored: torch.dtype) -> Entry:
+    def unpack(
+        self, take: Take, shape: tuple[int, int], kernel: Kernel, stored: torch.dtype
+    ) -> Entry:
         (rows, columns), groups = shape, shape[1] // self.group
         if self.name == "W4A16_AWQ":
             pairs = take("weight", (rows // 2, columns), ("int8",))
             codes = pairs.map(
-                lambda v: (unpack_bytes(v.T.view(torch.uint8), 4).T << 4).view(torch.int8) >> 4, shape=shape
+                lambda v: (unpack_bytes(v.T.view(torch.uint8), 4).T << 4).view(torch.int8) >> 4,
+                shape=shape,
             )
             scales = _scale(take, "weights_scaling_factor", rows, groups)
         else:
             words = take("weight", (columns, rows * self.bits // 16))
             stream = words.map(
-                lambda value: value.view(torch.int8), shape=(columns, rows * self.bits // 8), dtype=torch.int8
+                lambda value: value.view(torch.int8),
+                shape=(columns, rows * self.bits // 8),
+                dtype=torch.int8,
             )
             codes, scales = (
                 kernel.codes(stream, self.bits),
                 _scale(take, "weights_scaling_factor", groups, rows).transpose(),
             )
         zero = _scale(take, "zero", groups, rows).transpose()
-        zeros = zero.map(lambda z, s: (-z / s).nan_to_num(0, 0, 0).round().to(torch.int8), scales, dtype=torch.int8)
-        encoding = Encoding(Grid("int", self.bits, symmetric=False), (1, self.group), dtype_name(kernel.dtype))  # type: ignore[arg-type]
+        zeros = zero.map(
+            lambda z, s: (-z / s).nan_to_num(0, 0, 0).round().to(torch.int8),
+            scales,
+            dtype=torch.int8,
+        )
+        encoding = Encoding(
+            Grid("int", self.bits, symmetric=False), (1, self.group), dtype_name(kernel.dtype)
+        )  # type: ignore[arg-type]
         return Quantized(encoding, {"codes": codes, "scales": scales, "zeros": zeros})
 
 
@@ -186,12 +225,16 @@ class StaticFp8(Algorithm):
             SHARED: parts["input_scale"],
         }
 
-    def unpack(self, take: Take, shape: tuple[int, int], kernel: Kernel, stored: torch.dtype) -> Entry:
+    def unpack(
+        self, take: Take, shape: tuple[int, int], kernel: Kernel, stored: torch.dtype
+    ) -> Entry:
         parts = {
             "scales": _scale(take, "weights_scaling_factor", 1).reshape(1, 1),
             "input_scale": _scale(take, SHARED, 1),
         }
-        return Quantized(Encoding(FP8, (0, 0), "float32", "static"), {"codes": _bytes(take, shape, FP8), **parts})
+        return Quantized(
+            Encoding(FP8, (0, 0), "float32", "static"), {"codes": _bytes(take, shape, FP8), **parts}
+        )
 
 
 @dataclass(frozen=True)
@@ -212,9 +255,13 @@ class PerToken(Algorithm):
             "weight": weight.parts["codes"],
             "per_channel_scale": weight.parts["scales"].reshape(*self._scale_shape(rows)),
         }
-        return tensors | ({"smoother": full((1, columns), 1, torch.float32)} if self._smooths(kernel) else {})
+        return tensors | (
+            {"smoother": full((1, columns), 1, torch.float32)} if self._smooths(kernel) else {}
+        )
 
-    def unpack(self, take: Take, shape: tuple[int, int], kernel: Kernel, stored: torch.dtype) -> Entry:
+    def unpack(
+        self, take: Take, shape: tuple[int, int], kernel: Kernel, stored: torch.dtype
+    ) -> Entry:
         def unsmoothed(scales: torch.Tensor, smoother: torch.Tensor) -> torch.Tensor:
             if (smoother != 1).any():
                 raise UserError(
@@ -222,7 +269,9 @@ class PerToken(Algorithm):
                 )
             return scales
 
-        scales = _scale(take, "per_channel_scale", *self._scale_shape(shape[0])).reshape(shape[0], 1)
+        scales = _scale(take, "per_channel_scale", *self._scale_shape(shape[0])).reshape(
+            shape[0], 1
+        )
         if self._smooths(kernel):
             scales = scales.map(unsmoothed, take("smoother", (1, shape[1])))
         return Quantized(
@@ -252,14 +301,26 @@ _FIXED = (
 
 def algorithm_for(encoding: Encoding, gpu_arch: str | None) -> Algorithm:
     grid = encoding.grid
-    forms = [(INT8, (1, 0), None), (Grid("int", 4), (1, 0), None), (FP8, (0, 0), "static"), (FP8, (1, 0), "dynamic")]
+    forms = [
+        (INT8, (1, 0), None),
+        (Grid("int", 4), (1, 0), None),
+        (FP8, (0, 0), "static"),
+        (FP8, (1, 0), "dynamic"),
+    ]
     for form, algorithm in zip([*forms, (INT8, (1, 0), "dynamic")], _FIXED, strict=True):
         if form == (grid, encoding.block, encoding.inputs):
             return algorithm
-    if grid.kind == "int" and grid.bits in (4, 8) and encoding.block in ((1, 64), (1, 128)) and not encoding.inputs:
+    if (
+        grid.kind == "int"
+        and grid.bits in (4, 8)
+        and encoding.block in ((1, 64), (1, 128))
+        and not encoding.inputs
+    ):
         if gpu_arch == ANY and grid.bits == 8:
             raise UserError(f"No form of {encoding} suits every GPU. Name one in export.gpu_arch.")
-        return Grouped("W4A16_AWQ" if gpu_arch == ANY else f"W{grid.bits}A16_GPTQ", grid.bits, encoding.group)
+        return Grouped(
+            "W4A16_AWQ" if gpu_arch == ANY else f"W{grid.bits}A16_GPTQ", grid.bits, encoding.group
+        )
     raise UserError(
         f"export=trtllm cannot hold {encoding}. It takes 4 or 8 bits, symmetric per channel or in groups of 64 or 128; "
         "W8A8; and static or per-channel FP8. Or use export=compressed_tensors."

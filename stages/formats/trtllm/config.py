@@ -35,11 +35,17 @@ class EngineClass:
 
 def _qwen(kind: str) -> EngineClass:
     biases, fixed = {"attn_bias": _QKV, "mlp_bias": MLP}, {"qwen_type": kind, "seq_length": 8192}
-    return EngineClass(biases, fixed, {"attn_bias": True}, qk_norm=kind == "qwen3", drafter="ReDrafterForQWenLM")
+    return EngineClass(
+        biases, fixed, {"attn_bias": True}, qk_norm=kind == "qwen3", drafter="ReDrafterForQWenLM"
+    )
 
 
 _GPT = EngineClass(
-    {"bias": (*_QKV, "out", "up", "down", *_NORMS)}, {"gpt_variant": "gpt2"}, {"bias": True}, "layer", gated=False
+    {"bias": (*_QKV, "out", "up", "down", *_NORMS)},
+    {"gpt_variant": "gpt2"},
+    {"bias": True},
+    "layer",
+    gated=False,
 )
 CLASSES = {
     "LlamaForCausalLM": EngineClass(drafter="ReDrafterForLLaMALM"),
@@ -57,7 +63,9 @@ CLASSES = {
 
 def engine_class(name: str) -> EngineClass:
     if name not in CLASSES:
-        raise UserError(f"Rank files cannot describe a {name}. They can describe {listed(CLASSES, limit=20)}.")
+        raise UserError(
+            f"Rank files cannot describe a {name}. They can describe {listed(CLASSES, limit=20)}."
+        )
     return CLASSES[name]
 
 
@@ -79,7 +87,9 @@ def model_keys(spec: Spec, name: str) -> dict[str, Any]:
         "max_position_embeddings": spec.positions,
         "norm_epsilon": spec.norm_eps,
         "position_embedding_type": "rope_gpt_neox" if spec.rope_theta else "learned_absolute",
-        "hidden_act": {"silu": "swiglu", "gelu": "geglu"}.get(spec.activation) if spec.experts else spec.activation,
+        "hidden_act": {"silu": "swiglu", "gelu": "geglu"}.get(spec.activation)
+        if spec.experts
+        else spec.activation,
         "dense_context_fmha": False,
         **engine.fixed,
         **{key: roles[0] in spec.biased for key, roles in engine.biases.items()},
@@ -90,7 +100,11 @@ def model_keys(spec: Spec, name: str) -> dict[str, Any]:
         config |= {"rotary_base": spec.rope_theta, "rotary_scaling": spec.rope_scaling}
     if spec.experts:
         mode = {1: 1, None: 0}.get(spec.router_norm)  # type: ignore[arg-type]
-        config["moe"] = {"num_experts": spec.experts, "top_k": spec.top_k, "normalization_mode": mode}
+        config["moe"] = {
+            "num_experts": spec.experts,
+            "top_k": spec.top_k,
+            "normalization_mode": mode,
+        }
     if engine.clips:
         config["clip_qkv"] = spec.clip_qkv
     if engine.multipliers:
@@ -111,8 +125,18 @@ def _score_factor(spec: Spec) -> float:
 
 def _refuse_the_unsaid(spec: Spec, config: dict[str, Any]) -> None:
     said = spec_of(config | {"hidden_act": config["hidden_act"] or "?"})
-    fields = ("activation", "gated", "norm", "qk_norm", "clip_qkv", "embedding_multiplier", "residual_multiplier")
-    lost = [name for name in fields if getattr(said, name) != getattr(spec, name)] + list(spec.oddities)
+    fields = (
+        "activation",
+        "gated",
+        "norm",
+        "qk_norm",
+        "clip_qkv",
+        "embedding_multiplier",
+        "residual_multiplier",
+    )
+    lost = [name for name in fields if getattr(said, name) != getattr(spec, name)] + list(
+        spec.oddities
+    )
     differs = {
         "biases": set(said.biased) != set(spec.biased),
         "attention scale": not math.isclose(_score_factor(said), _score_factor(spec)),
@@ -129,15 +153,32 @@ def _refuse_the_unsaid(spec: Spec, config: dict[str, Any]) -> None:
 def departures(config: Mapping[str, Any], spec: Spec) -> tuple[str, ...]:
     """Where the model that the engine builds from the config is not the one that `spec` describes."""
     built, meant = asdict(spec_of(config)), asdict(spec)
-    unsaid = ["tied", "sliding_window", "oddities", "biased", "attention_scale", *["router_norm"] * (not spec.experts)]
-    differing = [name for name in meant if name not in unsaid and not _same(built[name], meant[name])]
-    differing += [] if math.isclose(_score_factor(spec_of(config)), _score_factor(spec)) else ["attention_multiplier"]
+    unsaid = [
+        "tied",
+        "sliding_window",
+        "oddities",
+        "biased",
+        "attention_scale",
+        *["router_norm"] * (not spec.experts),
+    ]
+    differing = [
+        name for name in meant if name not in unsaid and not _same(built[name], meant[name])
+    ]
+    differing += (
+        []
+        if math.isclose(_score_factor(spec_of(config)), _score_factor(spec))
+        else ["attention_multiplier"]
+    )
     options = {"rope_scaling": "rotary_scaling", "router_norm": "moe_renorm_mode"}
     return tuple(options.get(name, name) for name in differing)
 
 
 def _same(first: Any, second: Any) -> bool:
-    return math.isclose(first, second) if type(first) is type(second) is float else bool(first == second)
+    return (
+        math.isclose(first, second)
+        if type(first) is type(second) is float
+        else bool(first == second)
+    )
 
 
 def check_options(config: Mapping[str, Any]) -> None:
@@ -161,7 +202,12 @@ def rotary_type(config: Mapping[str, Any]) -> str | None:
 
 def sharding_keys(sharding: Sharding) -> dict[str, Any]:
     layout = sharding.layout
-    sizes = {"tp_size": layout.tp, "pp_size": layout.pp, "moe_tp_size": layout.moe_tp, "moe_ep_size": layout.moe_ep}
+    sizes = {
+        "tp_size": layout.tp,
+        "pp_size": layout.pp,
+        "moe_tp_size": layout.moe_tp,
+        "moe_ep_size": layout.moe_ep,
+    }
     return {
         "mapping": {"world_size": layout.tp * layout.pp, **sizes},
         "use_parallel_embedding": sharding.embedding is not None,
@@ -171,13 +217,19 @@ def sharding_keys(sharding: Sharding) -> dict[str, Any]:
 
 def sharding_of(config: Mapping[str, Any]) -> Sharding:
     mapping = config.get("mapping") or {}
-    tp, pp, moe_ep = mapping.get("tp_size", 1), mapping.get("pp_size", 1), max(mapping.get("moe_ep_size", 1), 1)
+    tp, pp, moe_ep = (
+        mapping.get("tp_size", 1),
+        mapping.get("pp_size", 1),
+        max(mapping.get("moe_ep_size", 1), 1),
+    )
     moe_tp = mapping["moe_tp_size"] if mapping.get("moe_tp_size", 0) > 0 else tp // moe_ep
     whole = all(type(size) is int and 0 < size <= 1024 for size in (tp, pp, moe_tp, moe_ep))
     if not whole or moe_tp * moe_ep != tp or mapping.get("world_size", tp * pp) != tp * pp:
         raise ValueError(f"the sizes in its mapping do not fit each other: {mapping}")
     split: Any = (
-        ("vocab", "hidden")[config.get("embedding_sharding_dim", 0)] if config.get("use_parallel_embedding") else None
+        ("vocab", "hidden")[config.get("embedding_sharding_dim", 0)]
+        if config.get("use_parallel_embedding")
+        else None
     )
     return Sharding(Layout(tp, pp, moe_tp, moe_ep), split)
 
@@ -185,9 +237,19 @@ def sharding_of(config: Mapping[str, Any]) -> Sharding:
 def spec_of(config: Mapping[str, Any]) -> Spec:
     """The model that the engine would build."""
     engine = engine_class(class_name(config))
-    config = {**engine.defaults, **{key: value for key, value in config.items() if value is not None}}
-    hidden, heads, moe = config["hidden_size"], config["num_attention_heads"], config.get("moe") or {}
-    head_size, activation = config.get("head_size", hidden // heads), config.get("hidden_act", "gelu")
+    config = {
+        **engine.defaults,
+        **{key: value for key, value in config.items() if value is not None},
+    }
+    hidden, heads, moe = (
+        config["hidden_size"],
+        config["num_attention_heads"],
+        config.get("moe") or {},
+    )
+    head_size, activation = (
+        config.get("head_size", hidden // heads),
+        config.get("hidden_act", "gelu"),
+    )
     has_rope = config.get("position_embedding_type", "learned_absolute") != "learned_absolute"
     factors = config if engine.multipliers else {}
     return Spec(
@@ -206,7 +268,9 @@ def spec_of(config: Mapping[str, Any]) -> Spec:
         gated=engine.gated,
         norm=engine.norm,  # type: ignore[arg-type]
         norm_eps=config.get("norm_epsilon", 1e-5),
-        biased=tuple(role for key, roles in engine.biases.items() if config.get(key) for role in roles),
+        biased=tuple(
+            role for key, roles in engine.biases.items() if config.get(key) for role in roles
+        ),
         qk_norm=engine.qk_norm,
         rope_theta=config.get("rotary_base", 1e4) if has_rope else None,
         rope_scaling=config.get("rotary_scaling"),

@@ -39,7 +39,14 @@ from stages.formats.trtllm.algorithms import (
     algorithm_for,
 )
 from stages.formats.trtllm.layouts import ANY, architecture_named
-from stages.formats.trtllm.names import DRAFTER, FLOAT_BY_DEFAULT, KV_SCALE, layer_name, quantized_as, rank_file_tensors
+from stages.formats.trtllm.names import (
+    DRAFTER,
+    FLOAT_BY_DEFAULT,
+    KV_SCALE,
+    layer_name,
+    quantized_as,
+    rank_file_tensors,
+)
 from stages.formats.trtllm.reader import KV_GRIDS, RankFiles
 from stages.formats.trtllm.slices import other_tensors, rank_tensors, refuse_merged_scales
 from stages.models.family import Family
@@ -95,7 +102,9 @@ class TrtLlm(Format):
 
     def __post_init__(self) -> None:
         if self.gpu_arch:
-            object.__setattr__(self, "gpu_arch", architecture_named(self.gpu_arch, "export.gpu_arch"))
+            object.__setattr__(
+                self, "gpu_arch", architecture_named(self.gpu_arch, "export.gpu_arch")
+            )
 
     # Sharding.
 
@@ -107,7 +116,10 @@ class TrtLlm(Format):
         for name, entry in store.items() if DRAFTER_SETTINGS.get(store) else ():
             if name.startswith(DRAFTER) and "lm_head" not in name and entry.shape[0] % tp:
                 return f"the {entry.shape[0]} rows of {name}"
-        multiple, quantized = self._algorithm(store).multiple, {info.part for info in encodings_of(store)}
+        multiple, quantized = (
+            self._algorithm(store).multiple,
+            {info.part for info in encodings_of(store)},
+        )
         for roles in FUSED:
             if quantized.isdisjoint(roles):
                 continue
@@ -125,12 +137,15 @@ class TrtLlm(Format):
         whole, origin = store.copy(), _ORIGIN.get(store)
         sharding, kernel = self.sharding(store, parallel), self._kernel(store)
         if DRAFTER_SETTINGS.get(store) and sharding.layout.pp > 1:
-            raise UserError("A drafter needs the embedding and the last layer on one rank. Use parallel.pp=1.")
+            raise UserError(
+                "A drafter needs the embedding and the last layer on one rank. Use parallel.pp=1."
+            )
         unchanged = bool(
             origin
             and (origin.files.sharding, origin.files.kernel) == (sharding, kernel)
             and all(store.get(name) is entry for name, entry in origin.tensors.items())
-            and _kv_grid(store) == KV_GRIDS.get(origin.files.quantization.get("kv_cache_quant_algo") or "")
+            and _kv_grid(store)
+            == KV_GRIDS.get(origin.files.quantization.get("kv_cache_quant_algo") or "")
         )
         algorithm = origin.files.algorithm if origin and unchanged else self._algorithm(store)
         if origin and unchanged:
@@ -155,18 +170,29 @@ class TrtLlm(Format):
 
     def _algorithm(self, store: Store) -> Algorithm:
         spec, encodings = model_of(store).spec, encodings_of(store)
-        distinct = list(dict.fromkeys(encoding.of_one_block() for encoding in dict.fromkeys(encodings.values())))
+        distinct = list(
+            dict.fromkeys(encoding.of_one_block() for encoding in dict.fromkeys(encodings.values()))
+        )
         if model_of(store).table.embedding in encodings:
             raise UserError("export=trtllm keeps the embedding float. Use quant.embedding=null.")
         if model_of(store).table.head in encodings:
             raise UserError("export=trtllm keeps the head float. Use quant.head=false.")
         if len(distinct) > 1:
-            raise UserError(f"export=trtllm cannot mix {listed(distinct, 'and')}. Drop quant.rules.")
+            raise UserError(
+                f"export=trtllm cannot mix {listed(distinct, 'and')}. Drop quant.rules."
+            )
         kernel = self._kernel(store)
         algorithm = algorithm_for(distinct[0], kernel.gpu_arch) if distinct else Algorithm()
-        if not kernel.plugin and algorithm.name not in ("W8A16", *([None] if self.weight_only_plugin is None else [])):
-            raise UserError("export.weight_only_plugin=false works with 8 bits only, per channel. Use quant=w8a16.")
-        if isinstance(algorithm, PerToken) and (spec.experts or spec.qk_norm or spec.clip_qkv or spec.attention_scale):
+        if not kernel.plugin and algorithm.name not in (
+            "W8A16",
+            *([None] if self.weight_only_plugin is None else []),
+        ):
+            raise UserError(
+                "export.weight_only_plugin=false works with 8 bits only, per channel. Use quant=w8a16."
+            )
+        if isinstance(algorithm, PerToken) and (
+            spec.experts or spec.qk_norm or spec.clip_qkv or spec.attention_scale
+        ):
             raise UserError(
                 f"TensorRT-LLM's {algorithm.name} has no experts, q/k norm, clipping or attention scale, "
                 "and this model needs some. Use quant=fp8_static."
@@ -180,13 +206,20 @@ class TrtLlm(Format):
         rank, spec = to.ctx.rank, model_of(store).spec
         assert rank
         left, tensors = dict(store), dict[str, Entry]()
-        for stored in () if sharded.unchanged else rank_file_tensors(model_of(store), sharded.sharding, rank):
+        for stored in (
+            () if sharded.unchanged else rank_file_tensors(model_of(store), sharded.sharding, rank)
+        ):
             tensors |= {
-                f"{stored.name}.{suffix}": entry for suffix, entry in _packed(stored, left, sharded, rank).items()
+                f"{stored.name}.{suffix}": entry
+                for suffix, entry in _packed(stored, left, sharded, rank).items()
             }
         for local, layer in enumerate(sharded.sharding.layers(spec, rank)):
-            scales = {which: left.pop(name) for which in "qkv" if (name := kv_scale(layer, which)) in left}
-            if _kv_grid(store) != FP8:  # only FP8 context attention rounds Q, and with this same scale
+            scales = {
+                which: left.pop(name) for which in "qkv" if (name := kv_scale(layer, which)) in left
+            }
+            if (
+                _kv_grid(store) != FP8
+            ):  # only FP8 context attention rounds Q, and with this same scale
                 scales.pop("q", None)
             elif scales and "q" not in scales:
                 to.ctx.warn(
@@ -201,11 +234,19 @@ class TrtLlm(Format):
     def _described(self, sharded: _Sharded, to: Destination) -> CheckpointView:
         whole, kernel, model = sharded.whole.copy(), sharded.kernel, model_of(sharded.whole)
         origin = _ORIGIN.get(whole)
-        config = dict(origin.files.config) if origin else keys.model_keys(model.spec, model.architecture.served_as)
+        config = (
+            dict(origin.files.config)
+            if origin
+            else keys.model_keys(model.spec, model.architecture.served_as)
+        )
         if not sharded.unchanged:
             kv = next((name for name, grid in KV_GRIDS.items() if grid == _kv_grid(whole)), None)
             quantization = {
-                **{key: value for key, value in (config.get("quantization") or {}).items() if key != "exclude_modules"},
+                **{
+                    key: value
+                    for key, value in (config.get("quantization") or {}).items()
+                    if key != "exclude_modules"
+                },
                 "quant_algo": sharded.algorithm.name,
                 "kv_cache_quant_algo": kv,
                 **sharded.algorithm.settings(),
@@ -221,23 +262,39 @@ class TrtLlm(Format):
         keys.check_options(config)
         record(whole, departures=keys.departures(config, model.spec))
         if self.gpu_arch and not isinstance(sharded.algorithm, PerChannel | Grouped):
-            to.ctx.warn("Only integer weights are laid out for a GPU, so export.gpu_arch had no effect.")
-        if kernel.gpu_arch == ANY and any(isinstance(e, WithOriginal) and not e.encoding.group for e in whole.values()):
+            to.ctx.warn(
+                "Only integer weights are laid out for a GPU, so export.gpu_arch had no effect."
+            )
+        if kernel.gpu_arch == ANY and any(
+            isinstance(e, WithOriginal) and not e.encoding.group for e in whole.values()
+        ):
             to.ctx.warn(
                 f"With export.gpu_arch={ANY} the files hold float weights, which trtllm-build rounds rank by rank."
             )
         if model.source_config:
             to.ctx.save(to.path(SOURCE_CONFIG), json_bytes(float_config(whole)))
-        return CheckpointView(self.name, whole, sharded.sharding.layout, config, gpu_arch=kernel.gpu_arch)
+        return CheckpointView(
+            self.name, whole, sharded.sharding.layout, config, gpu_arch=kernel.gpu_arch
+        )
 
     def _options(self, config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        needed = {"logits_dtype": "dtype", "dense_context_fmha": "dtype", "rotary_scaling": "rotary_base"}
+        needed = {
+            "logits_dtype": "dtype",
+            "dense_context_fmha": "dtype",
+            "rotary_scaling": "rotary_base",
+        }
         for key, needs in (needed | {"moe_renorm_mode": "moe"}).items():
             if (value := getattr(self, key)) is None:
                 continue
             if not config.get(needs):
-                raise UserError(f"export.{key} does not apply to this model, which has no {needs}. Leave it out.")
-            yield ("moe", config["moe"] | {"normalization_mode": value}) if needs == "moe" else (key, value)
+                raise UserError(
+                    f"export.{key} does not apply to this model, which has no {needs}. Leave it out."
+                )
+            yield (
+                ("moe", config["moe"] | {"normalization_mode": value})
+                if needs == "moe"
+                else (key, value)
+            )
 
     # Reading.
 
@@ -259,15 +316,22 @@ class TrtLlm(Format):
             return source.model(source.declaration(config), config, source.config["dtype"])
         engine = keys.engine_class(keys.class_name(source.config))
         declared = (known.rank_files for known in built_in(Family) if known.rank_files)
-        family = source.architecture or next(each() for each in declared if keys.CLASSES.get(each.served_as) is engine)
-        return source.model(Declaration(family, keys.spec_of(source.config)), None, source.config["dtype"])
+        family = source.architecture or next(
+            each() for each in declared if keys.CLASSES.get(each.served_as) is engine
+        )
+        return source.model(
+            Declaration(family, keys.spec_of(source.config)), None, source.config["dtype"]
+        )
 
     @classmethod
     def read(cls, source: Source) -> Store:
         model, files = cls.model(source), RankFiles(source)
         store = files.whole(model)
         record(store, departures=keys.departures(source.config, model.spec))
-        _ORIGIN.set(store, _Origin(files, {name: e for name, e in store.items() if not name.startswith(DRAFTER)}))
+        _ORIGIN.set(
+            store,
+            _Origin(files, {name: e for name, e in store.items() if not name.startswith(DRAFTER)}),
+        )
         return store
 
     @classmethod
@@ -281,24 +345,36 @@ def _kv_grid(store: Store) -> Grid | None:
     return kv.grid if (kv := KV.get(store)) else None
 
 
-def _packed(stored: StoredTensor, left: dict[str, Entry], sharded: _Sharded, rank: Rank) -> dict[str, Entry]:
+def _packed(
+    stored: StoredTensor, left: dict[str, Entry], sharded: _Sharded, rank: Rank
+) -> dict[str, Entry]:
     """By suffix. Takes what it uses out of `left`."""
     algorithm = sharded.algorithm
     matrices = stored.fused({info.weight: left.pop(info.weight) for info in stored.weights})
     quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
     kernel = replace(sharded.kernel, experts=bool(stored.experts), name=stored.name)
     if quantized and len(quantized) < len(matrices):
-        raise UserError(f"TensorRT-LLM quantizes all the experts of {stored.name}, or none. Change quant.exclude.")
+        raise UserError(
+            f"TensorRT-LLM quantizes all the experts of {stored.name}, or none. Change quant.exclude."
+        )
     dtype = torch.float32 if stored.first.part == "router" else kernel.dtype
-    packed = [algorithm.pack(each, kernel) for each in quantized] or [{"weight": each.to(dtype)} for each in matrices]
+    packed = [algorithm.pack(each, kernel) for each in quantized] or [
+        {"weight": each.to(dtype)} for each in matrices
+    ]
     tensors = packed[0]
     if stored.experts:
         tensors = {
-            suffix: (largest if suffix == SHARED else stack)([each[suffix] for each in packed]) for suffix in tensors
+            suffix: (largest if suffix == SHARED else stack)([each[suffix] for each in packed])
+            for suffix in tensors
         }
     if stored.first.bias in left:
         tensors["bias"] = bias = concat([left.pop(info.bias) for info in stored.groups[0]])
-        if quantized and algorithm.adds_bias_on_every_rank and stored.first.part in ("out", "down") and rank.tp:
+        if (
+            quantized
+            and algorithm.adds_bias_on_every_rank
+            and stored.first.part in ("out", "down")
+            and rank.tp
+        ):
             tensors["bias"] = full(bias.shape, 0, bias.dtype)
     if algorithm == SMOOTH_QUANT and stored.first.part in ("attention_norm", "mlp_norm"):
         tensors["scale_to_int"] = full([1], 1, torch.float32)
@@ -327,6 +403,8 @@ def _drafter_keys(config: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError(f"TensorRT-LLM has no ReDrafter for a {base}. The base must be a {bases}.")
     added: dict[str, Any] = {"architecture": drafter, "base_model_architecture": base}
     if (quantization := config.get("quantization") or {}).get("quant_algo"):
-        excluded = dict.fromkeys([*(quantization.get("exclude_modules") or FLOAT_BY_DEFAULT), "drafter*"])
+        excluded = dict.fromkeys(
+            [*(quantization.get("exclude_modules") or FLOAT_BY_DEFAULT), "drafter*"]
+        )
         added["quantization"] = quantization | {"exclude_modules": list(excluded)}
     return added

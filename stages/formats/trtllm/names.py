@@ -44,12 +44,16 @@ def rank_file_tensors(model: Model, sharding: Sharding, rank: Rank) -> Iterator[
     """The weights of a rank's file, each with those of the store that it holds a share of."""
     spec, parts = model.spec, model.table.by_part
     for role, name in _OUTER.items():
-        if spec.has(role) and rank.pp == (sharding.layout.pp - 1 if role in ("norm", "head") else 0):
+        if spec.has(role) and rank.pp == (
+            sharding.layout.pp - 1 if role in ("norm", "head") else 0
+        ):
             yield StoredTensor(f"{name}.weight", (tuple(parts[None, role]),))
     if spec.experts:  # here the activated half comes second
         mlp = {"mlp.router": "router", "mlp.fc": "up gate", "mlp.proj": "down"}
     else:  # fc is the activated projection, which Hugging Face calls the gate
-        mlp = ({"mlp.fc": "gate", "mlp.gate": "up"} if spec.gated else {"mlp.fc": "up"}) | {"mlp.proj": "down"}
+        mlp = ({"mlp.fc": "gate", "mlp.gate": "up"} if spec.gated else {"mlp.fc": "up"}) | {
+            "mlp.proj": "down"
+        }
     for local, layer in enumerate(sharding.layers(spec, rank)):
         for name, words in (_ATTENTION | mlp).items():
             if spec.has((roles := words.split())[0]):
@@ -57,5 +61,7 @@ def rank_file_tensors(model: Model, sharding: Sharding, rank: Rank) -> Iterator[
                 if is_stacked := groups[0][0].kind == "expert":
                     groups = tuple(groups[expert] for expert in sharding.experts(spec, rank))
                 yield StoredTensor(
-                    f"{layer_name(local)}.{name}.weight", groups, experts="stacked" if is_stacked else None
+                    f"{layer_name(local)}.{name}.weight",
+                    groups,
+                    experts="stacked" if is_stacked else None,
                 )

@@ -25,12 +25,21 @@ def _cut(entry: Entry, share: Share) -> Entry:
     return pad(entry, share.axis, share.total).narrow(share.axis, share.start, share.length)
 
 
-def rank_tensors(store: Store, sharding: Sharding, rank: Rank, algorithm: Algorithm) -> dict[str, Entry]:
+def rank_tensors(
+    store: Store, sharding: Sharding, rank: Rank, algorithm: Algorithm
+) -> dict[str, Entry]:
     """The rank's layers, experts and slices, under the names that they have in the whole model."""
     tensors, spec = {}, model_of(store).spec
     share_of = cache(partial(sharding.share, spec, rank=rank))
-    for info in (info for stored in rank_file_tensors(model_of(store), sharding, rank) for info in stored.weights):
-        share = share_of(info.part, ffn_multiple=algorithm.multiple if isinstance(store[info.weight], Quantized) else 1)
+    for info in (
+        info
+        for stored in rank_file_tensors(model_of(store), sharding, rank)
+        for info in stored.weights
+    ):
+        share = share_of(
+            info.part,
+            ffn_multiple=algorithm.multiple if isinstance(store[info.weight], Quantized) else 1,
+        )
         tensors[info.weight] = _cut(store[info.weight], share)
         if info.part in spec.biased:
             tensors[info.bias] = store[info.bias] if share.axis else _cut(store[info.bias], share)
@@ -47,7 +56,9 @@ def other_tensors(store: Store, rank: Rank) -> dict[str, Entry]:
     for name, entry in tensors.items():
         if name.startswith(DRAFTER):
             total = rounded_up(entry.shape[0], rank.layout.tp)
-            tensors[name] = _cut(entry, Share(0, rank.tp * total // rank.layout.tp, total // rank.layout.tp, total))
+            tensors[name] = _cut(
+                entry, Share(0, rank.tp * total // rank.layout.tp, total // rank.layout.tp, total)
+            )
     return tensors
 
 
@@ -61,9 +72,9 @@ def joined(pieces: Sequence[tuple[Share, Entry]], length: int, name: str) -> Ent
     if axis and len(quantized) > 1:
         return _side_by_side(quantized, name).narrow(1, 0, length)
     if axis and not quantized:  # a block of rows at a time, if the pieces come in blocks
-        return concat([concat(blocks, 1) for blocks in zip(*(part.pieces() for part in parts), strict=True)]).narrow(
-            1, 0, length
-        )
+        return concat(
+            [concat(blocks, 1) for blocks in zip(*(part.pieces() for part in parts), strict=True)]
+        ).narrow(1, 0, length)
     return fuse(parts, name).narrow(axis, 0, length)
 
 
@@ -72,13 +83,13 @@ def _one(copies: Sequence[Entry], name: str) -> Entry:
     if not isinstance(first, Quantized):
         return one_of_copies(copies, name)
     each = [copy.parts for copy in copies if isinstance(copy, Quantized)]
-    return first.derived(first.encoding, {part: _same(each, part, name) for part in first.parts}, lambda whole: whole)
+    return first.derived(
+        first.encoding, {part: _same(each, part, name) for part in first.parts}, lambda whole: whole
+    )
 
 
 def _same(each: Sequence[Mapping[str, Entry]], part: str, name: str) -> Entry:
-    problem = (
-        f"The ranks disagree on the {part} of {name}, so they cannot be joined exactly. Start from the float model."
-    )
+    problem = f"The ranks disagree on the {part} of {name}, so they cannot be joined exactly. Start from the float model."
     return common([parts[part] for parts in each], problem)
 
 
@@ -87,11 +98,14 @@ def _side_by_side(shares: Sequence[Quantized], name: str) -> Quantized:
     encoding, each = shares[0].encoding, [share.parts for share in shares]
     if encoding.block == (1, 0):
         first, *others = (parts["scales"] for parts in each)
-        if isinstance(shares[0], WithOriginal) or not all(torch.equal(first.read(), other.read()) for other in others):
+        if isinstance(shares[0], WithOriginal) or not all(
+            torch.equal(first.read(), other.read()) for other in others
+        ):
             encoding = PerRank.of(encoding, shares[0].shape[1])
     spread = ("codes", "scales", "zeros") if encoding.group else ("codes",)
     parts = {
-        part: concat([p[part] for p in each], 1) if part in spread else _same(each, part, name) for part in each[0]
+        part: concat([p[part] for p in each], 1) if part in spread else _same(each, part, name)
+        for part in each[0]
     }
     return shares[0].joined(shares, encoding, parts, axis=1)
 

@@ -72,7 +72,9 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 def _llvm_function(name: str) -> Any:
     def emit(builder: Any, *vectors: Any) -> Any:
         signature = ir.FunctionType(_FLOATS, [_FLOATS] * len(vectors))
-        function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32")
+        function = cgutils.get_or_insert_function(
+            builder.module, signature, f"llvm.{name}.v{LANES}f32"
+        )
         return builder.call(function, vectors)
 
     return emit
@@ -82,8 +84,12 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     array_type, index_type = signature.args[:2]
     array = context.make_array(array_type)(context, builder, arguments[0])
     numbers = zip(cgutils.unpack_tuple(builder, arguments[1]), index_type, strict=True)
-    index = [context.cast(builder, number, numba_type, types.intp) for number, numba_type in numbers]
-    return builder.bitcast(cgutils.get_item_pointer(context, builder, array_type, array, index), _FLOATS.as_pointer())
+    index = [
+        context.cast(builder, number, numba_type, types.intp) for number, numba_type in numbers
+    ]
+    return builder.bitcast(
+        cgutils.get_item_pointer(context, builder, array_type, array, index), _FLOATS.as_pointer()
+    )
 
 
 @intrinsic
@@ -138,7 +144,9 @@ def power_of_two_below(_context: Any, values: Any) -> Any:
     """The largest that is at most each value's magnitude."""
 
     def emit(builder: Any, vector: Any) -> Any:
-        exponents = builder.and_(builder.bitcast(vector, _INTEGERS), _INTEGERS([_EXPONENT_BITS] * LANES))
+        exponents = builder.and_(
+            builder.bitcast(vector, _INTEGERS), _INTEGERS([_EXPONENT_BITS] * LANES)
+        )
         return builder.bitcast(exponents, _FLOATS)
 
     return _elementwise(emit, values)

@@ -16,9 +16,9 @@ from pipeline.digest import digest_of, file_digest
 # Where numba finds no OpenMP, its own pool of threads ends the process if two kernels run at once.
 _ONE_AT_A_TIME = threading.Lock()
 _FOLDER = Path(__file__).parent
-_SOURCES = digest_of([file_digest(path) for path in (*sorted(_FOLDER.glob("*.py")), _FOLDER.with_name("grids.py"))])[
-    :12
-]
+_SOURCES = digest_of(
+    [file_digest(path) for path in (*sorted(_FOLDER.glob("*.py")), _FOLDER.with_name("grids.py"))]
+)[:12]
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -53,5 +53,7 @@ def _as_array(argument: Any) -> Any:
 def _use_torchs_thread_count() -> None:
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    if torch.get_num_threads() != threads:  # both share OpenMP, and numba sets its count when it starts
+    if (
+        torch.get_num_threads() != threads
+    ):  # both share OpenMP, and numba sets its count when it starts
         torch.set_num_threads(threads)

@@ -18,7 +18,11 @@ _DROPPED_BITS = 20  # of float32's 23 after the point
 
 
 def codes(
-    weight: torch.Tensor, blocks: torch.Tensor, block: tuple[int, int], limits: tuple[int, int], dtype: torch.dtype
+    weight: torch.Tensor,
+    blocks: torch.Tensor,
+    block: tuple[int, int],
+    limits: tuple[int, int],
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     """`blocks` [3, row blocks, column blocks] has each block's offset, step and zero point."""
     values = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float()
@@ -53,14 +57,18 @@ def _fp8_code(value: Any) -> Any:
     size = np.float32(abs(value))
     exponent = np.int32(np.float32(max(size, _FP8_LEAST_NORMAL)).view(np.int32) & _EXPONENT_BITS)
     rounder = np.int32(exponent + (_DROPPED_BITS << 23)).view(np.float32)
-    digits = np.float32(size + rounder).view(np.int32)  # with the leading one, which carries into the exponent
+    digits = np.float32(size + rounder).view(
+        np.int32
+    )  # with the leading one, which carries into the exponent
     binades = np.int32(np.int32(exponent - _LEAST_NORMAL_BITS) >> _DROPPED_BITS)
     sign = np.int32(np.float32(value).view(np.int32) >> 24) & 0x80
     return np.uint8(np.int32(digits + binades) | sign)
 
 
 @compiled
-def _round_block(values: Any, offset: Any, step: Any, zero: Any, low: Any, high: Any, is_fp8: bool, out: Any) -> None:
+def _round_block(
+    values: Any, offset: Any, step: Any, zero: Any, low: Any, high: Any, is_fp8: bool, out: Any
+) -> None:
     if is_fp8:
         for column in range(len(values)):
             exact = _widened(values[column]) / step
@@ -72,10 +80,18 @@ def _round_block(values: Any, offset: Any, step: Any, zero: Any, low: Any, high:
 
 
 @kernel
-def _round(values: Any, blocks: Any, height: int, width: int, low: Any, high: Any, is_fp8: bool, out: Any) -> None:
+def _round(
+    values: Any, blocks: Any, height: int, width: int, low: Any, high: Any, is_fp8: bool, out: Any
+) -> None:
     for row in prange(len(values)):
         of_row = np.int64(row) // height
         for number in range(blocks.shape[2]):
-            offset, step, zero = blocks[0, of_row, number], blocks[1, of_row, number], blocks[2, of_row, number]
+            offset, step, zero = (
+                blocks[0, of_row, number],
+                blocks[1, of_row, number],
+                blocks[2, of_row, number],
+            )
             first, end = number * width, (number + 1) * width
-            _round_block(values[row, first:end], offset, step, zero, low, high, is_fp8, out[row, first:end])
+            _round_block(
+                values[row, first:end], offset, step, zero, low, high, is_fp8, out[row, first:end]
+            )

@@ -15,7 +15,11 @@ from stages.numerics.grids import LEAST_VARIANCE, TINY_STEP, Grid
 
 
 def refitted(
-    grid: Grid, values: torch.Tensor, shares: torch.Tensor, candidates: torch.Tensor, fits_offsets: bool
+    grid: Grid,
+    values: torch.Tensor,
+    shares: torch.Tensor,
+    candidates: torch.Tensor,
+    fits_offsets: bool,
 ) -> torch.Tensor:
     candidates = in_whole_lanes(candidates)
     fitted = torch.zeros_like(candidates)
@@ -23,7 +27,9 @@ def refitted(
     return fitted[..., : len(values)]
 
 
-def least_error(grid: Grid, values: torch.Tensor, costs: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
+def least_error(
+    grid: Grid, values: torch.Tensor, costs: torch.Tensor, candidates: torch.Tensor
+) -> torch.Tensor:
     candidates = in_whole_lanes(candidates)
     choices = torch.empty(candidates.shape[-1])
     _choose(kernel_grid(grid, grid.low), values, costs, candidates, choices)
@@ -33,7 +39,11 @@ def least_error(grid: Grid, values: torch.Tensor, costs: torch.Tensor, candidate
 def in_whole_lanes(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous, and with ones after its last axis up to a multiple of LANES."""
     spare = -tensor.shape[-1] % LANES
-    return torch.nn.functional.pad(tensor, (0, spare), value=1.0).contiguous() if spare else tensor.contiguous()
+    return (
+        torch.nn.functional.pad(tensor, (0, spare), value=1.0).contiguous()
+        if spare
+        else tensor.contiguous()
+    )
 
 
 @compiled
@@ -74,7 +84,13 @@ def _nonzero(steps: Any) -> Any:
 
 @compiled
 def _refit_lanes(
-    grid: KernelGrid, values: Any, shares: Any, candidates: Any, fits_offsets: bool, fitted: Any, first: int
+    grid: KernelGrid,
+    values: Any,
+    shares: Any,
+    candidates: Any,
+    fits_offsets: bool,
+    fitted: Any,
+    first: int,
 ) -> None:
     levels = np.empty_like(values)
     weighted = np.empty_like(values)
@@ -92,18 +108,24 @@ def _refit_lanes(
             store(levels, (row, 0), centred)
             store(weighted, (row, 0), centred * load(shares, (row, 0)))
         variance = _sum_of_products(weighted, levels, terms)
-        step = where_less(LEAST_VARIANCE, variance, _sum_of_products(weighted, values, terms) / variance, step)
+        step = where_less(
+            LEAST_VARIANCE, variance, _sum_of_products(weighted, values, terms) / variance, step
+        )
         store(fitted, (number, 0, first), step)
         if fits_offsets:
             store(fitted, (number, 1, first), mean - step * mean_level)
 
 
 @kernel
-def _refit(grid: KernelGrid, values: Any, shares: Any, candidates: Any, fits_offsets: bool, fitted: Any) -> None:
+def _refit(
+    grid: KernelGrid, values: Any, shares: Any, candidates: Any, fits_offsets: bool, fitted: Any
+) -> None:
     for tile in prange(candidates.shape[2] // LANES):
         first = np.int64(tile) * LANES
         own_values = across_lanes(values, first)
-        _refit_lanes(grid, own_values, across_lanes(shares, first), candidates, fits_offsets, fitted, first)
+        _refit_lanes(
+            grid, own_values, across_lanes(shares, first), candidates, fits_offsets, fitted, first
+        )
 
 
 @compiled
@@ -129,5 +151,7 @@ def _choose_lanes(grid: KernelGrid, values: Any, costs: Any, candidates: Any, fi
 def _choose(grid: KernelGrid, values: Any, costs: Any, candidates: Any, choices: Any) -> None:
     for tile in prange(len(choices) // LANES):
         first = np.int64(tile) * LANES
-        choice = _choose_lanes(grid, across_lanes(values, first), across_lanes(costs, first), candidates, first)
+        choice = _choose_lanes(
+            grid, across_lanes(values, first), across_lanes(costs, first), candidates, first
+        )
         store(choices, (first,), choice)

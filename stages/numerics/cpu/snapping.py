@@ -14,7 +14,9 @@ from stages.numerics.grids import IQ4_LEVELS, Grid
 _UNIFORM, _FLOAT, _NONLINEAR = range(3)
 _KINDS = {"int": _UNIFORM, "unsigned": _UNIFORM, "float": _FLOAT, "nonlinear": _NONLINEAR}
 _LEVELS = np.array(IQ4_LEVELS, np.float32)
-_BORDERS = (_LEVELS[:-1] + _LEVELS[1:]) / 2 - _LEVELS[0]  # between neighbours, from the lowest level
+_BORDERS = (_LEVELS[:-1] + _LEVELS[1:]) / 2 - _LEVELS[
+    0
+]  # between neighbours, from the lowest level
 
 
 class KernelGrid(NamedTuple):
@@ -43,7 +45,9 @@ def snapped(values: Any, grid: KernelGrid) -> Any:
         return nearest_whole(values)
     if grid.kind == _FLOAT:
         power = power_of_two_below(values)
-        spacing = where_less(power, grid.least_normal, grid.least_normal, power) * grid.relative_spacing
+        spacing = (
+            where_less(power, grid.least_normal, grid.least_normal, power) * grid.relative_spacing
+        )
         return nearest_whole(values / spacing) * spacing
     heights = values - _LEVELS[0]
     levels = repeated(_LEVELS[0])

@@ -38,7 +38,9 @@ def vector_block(
     _launch(_vector_block, state, first, end, roots, table, halves, firsts, seconds, has_parity)
 
 
-def _launch(block_kernel: Callable[..., None], state: SweepState, first: int, end: int, *of_grid: Any) -> None:
+def _launch(
+    block_kernel: Callable[..., None], state: SweepState, first: int, end: int, *of_grid: Any
+) -> None:
     feedback = state.feedback[:, first:end, first:end].contiguous()
     tensors = state.weights, state.steps, state.aims, state.errors
     rows = state.weights.shape[2]
@@ -52,7 +54,9 @@ def _launch(block_kernel: Callable[..., None], state: SweepState, first: int, en
 
 
 @compiled
-def _read_tile(weights: Any, steps: Any, aims: Any, batch: int, first: int, columns: int, row: int) -> Any:
+def _read_tile(
+    weights: Any, steps: Any, aims: Any, batch: int, first: int, columns: int, row: int
+) -> Any:
     tile = np.empty((4, columns, LANES), np.float32)
     for column in range(columns):
         at = (batch, first + column, row)
@@ -88,7 +92,9 @@ def _round_scalars(tile: Any, feedback: Any, grid: KernelGrid) -> None:
 
 
 @kernel
-def _scalar_block(weights: Any, steps: Any, aims: Any, errors: Any, first: int, feedback: Any, grid: Any) -> None:
+def _scalar_block(
+    weights: Any, steps: Any, aims: Any, errors: Any, first: int, feedback: Any, grid: Any
+) -> None:
     tiles = weights.shape[2] // LANES
     for number in prange(len(weights) * tiles):
         batch, place = divmod(np.int64(number), tiles)
@@ -117,14 +123,23 @@ def _whitening(feedback: Any, roots: Any, first: int, length: int) -> Any:
     whitening = np.empty((length, length), np.float32)  # only its lower triangle is read
     for place in range(length):
         for earlier in range(place):
-            whitening[place, earlier] = feedback[first + place, first + earlier] * roots[first + place]
+            whitening[place, earlier] = (
+                feedback[first + place, first + earlier] * roots[first + place]
+            )
         whitening[place, place] = roots[first + place]
     return whitening
 
 
 @compiled
 def _round_vectors(
-    tile: Any, feedback: Any, roots: Any, table: Any, halves: Any, firsts: Any, seconds: Any, has_parity: bool
+    tile: Any,
+    feedback: Any,
+    roots: Any,
+    table: Any,
+    halves: Any,
+    firsts: Any,
+    seconds: Any,
+    has_parity: bool,
 ) -> None:
     length = table.shape[1]
     costs = np.empty((len(roots), LANES), np.float32)
@@ -135,9 +150,13 @@ def _round_vectors(
         exact = _exact_values(tile, feedback, first, start + SIGNED_TOGETHER)
         signed_before = repeated(1.0)
         for column in range(start, first):
-            signed_before = signed_before * where_less(load(tile, (_AIM, column, 0)), 0.0, -1.0, 1.0)
+            signed_before = signed_before * where_less(
+                load(tile, (_AIM, column, 0)), 0.0, -1.0, 1.0
+            )
         signs = signs_of(exact, costs[first:], signed_before, has_parity)
-        levels = best_levels(exact, signs, _whitening(feedback, roots, first, length), table, halves, firsts, seconds)
+        levels = best_levels(
+            exact, signs, _whitening(feedback, roots, first, length), table, halves, firsts, seconds
+        )
         for place in range(length):
             _settle(tile, feedback, first + place, load(levels, (place, 0)))
 
@@ -161,5 +180,7 @@ def _vector_block(
     for number in prange(len(weights) * tiles):
         batch, place = divmod(np.int64(number), tiles)
         tile = _read_tile(weights, steps, aims, batch, first, feedback.shape[1], place * LANES)
-        _round_vectors(tile, feedback[batch], roots[batch], table, halves, firsts, seconds, has_parity)
+        _round_vectors(
+            tile, feedback[batch], roots[batch], table, halves, firsts, seconds, has_parity
+        )
         _write_tile(tile, aims, errors, batch, first, place * LANES)

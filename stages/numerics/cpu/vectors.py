@@ -14,7 +14,9 @@ from stages.numerics.cpu.scales import across_lanes
 from stages.numerics.cpu.snapping import clamped
 from stages.numerics.grids import FARTHEST_VALUE, SIGNED_TOGETHER
 
-_ROW_NUMBERS = np.arange(1024, dtype=np.float32)  # converting each one would take as long as comparing its row
+_ROW_NUMBERS = np.arange(
+    1024, dtype=np.float32
+)  # converting each one would take as long as comparing its row
 
 
 def nearest(
@@ -66,7 +68,9 @@ def _signed_rows(table: Any, chosen: Any, signs: Any) -> Any:
 
 
 @compiled
-def _nearest_levels(values: Any, signs: Any, costs: Any, table: Any, halves: Any, firsts: Any, seconds: Any) -> Any:
+def _nearest_levels(
+    values: Any, signs: Any, costs: Any, table: Any, halves: Any, firsts: Any, seconds: Any
+) -> Any:
     half = halves.shape[1]
     of_halves = np.zeros((2, len(halves), LANES), np.float32)
     for side in range(2):
@@ -76,7 +80,11 @@ def _nearest_levels(values: Any, signs: Any, costs: Any, table: Any, halves: Any
             cost = load(costs, (place, 0))
             for number in range(len(halves)):
                 gap = repeated(halves[number, within]) - wanted
-                store(of_halves, (side, number, 0), load(of_halves, (side, number, 0)) + gap * gap * cost)
+                store(
+                    of_halves,
+                    (side, number, 0),
+                    load(of_halves, (side, number, 0)) + gap * gap * cost,
+                )
     chosen = repeated(0.0)
     least = repeated(np.inf)
     for row in range(len(table)):
@@ -88,14 +96,25 @@ def _nearest_levels(values: Any, signs: Any, costs: Any, table: Any, halves: Any
 
 @compiled
 def _nearest_lanes(
-    values: Any, costs: Any, table: Any, halves: Any, firsts: Any, seconds: Any, has_parity: bool, levels: Any
+    values: Any,
+    costs: Any,
+    table: Any,
+    halves: Any,
+    firsts: Any,
+    seconds: Any,
+    has_parity: bool,
+    levels: Any,
 ) -> None:
     for place in range(SIGNED_TOGETHER):
-        store(values, (place, 0), clamped(load(values, (place, 0)), -FARTHEST_VALUE, FARTHEST_VALUE))
+        store(
+            values, (place, 0), clamped(load(values, (place, 0)), -FARTHEST_VALUE, FARTHEST_VALUE)
+        )
     signs = signs_of(values, costs, repeated(1.0), has_parity)
     length = table.shape[1]
     for start in range(0, SIGNED_TOGETHER, length):
-        vector = _nearest_levels(values[start:], signs[start:], costs[start:], table, halves, firsts, seconds)
+        vector = _nearest_levels(
+            values[start:], signs[start:], costs[start:], table, halves, firsts, seconds
+        )
         for lane in range(len(levels)):
             for place in range(length):
                 levels[lane, start + place] = vector[place, lane]
@@ -103,17 +122,35 @@ def _nearest_lanes(
 
 @kernel
 def _nearest(
-    runs: Any, costs: Any, table: Any, halves: Any, firsts: Any, seconds: Any, has_parity: bool, levels: Any
+    runs: Any,
+    costs: Any,
+    table: Any,
+    halves: Any,
+    firsts: Any,
+    seconds: Any,
+    has_parity: bool,
+    levels: Any,
 ) -> None:
     for tile in prange((len(runs) + LANES - 1) // LANES):
         first = np.int64(tile) * LANES
         values = across_lanes(runs, first)
         own_costs = across_lanes(costs, first)
-        _nearest_lanes(values, own_costs, table, halves, firsts, seconds, has_parity, levels[first : first + LANES])
+        _nearest_lanes(
+            values,
+            own_costs,
+            table,
+            halves,
+            firsts,
+            seconds,
+            has_parity,
+            levels[first : first + LANES],
+        )
 
 
 @compiled
-def best_levels(values: Any, signs: Any, whitening: Any, table: Any, halves: Any, firsts: Any, seconds: Any) -> Any:
+def best_levels(
+    values: Any, signs: Any, whitening: Any, table: Any, halves: Any, firsts: Any, seconds: Any
+) -> Any:
     """As `VectorGrid.best`, for values and signs [length, LANES]."""
     length, half = table.shape[1], halves.shape[1]
     whitened = np.zeros((2, len(halves), length, LANES), np.float32)
@@ -138,7 +175,9 @@ def best_levels(values: Any, signs: Any, whitening: Any, table: Any, halves: Any
     for row in range(len(table)):
         cost = load(of_first, (firsts[row], 0))
         for place in range(half, length):
-            error = load(whitened, (0, firsts[row], place, 0)) + load(whitened, (1, seconds[row], place, 0))
+            error = load(whitened, (0, firsts[row], place, 0)) + load(
+                whitened, (1, seconds[row], place, 0)
+            )
             cost = cost + error * error
         chosen = where_less(cost, least, _ROW_NUMBERS[row], chosen)
         least = where_less(least, cost, least, cost)

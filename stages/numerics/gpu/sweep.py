@@ -29,11 +29,25 @@ def scalar_block(state: SweepState, first: int, end: int) -> None:
     grid = state.grid
     levels = grids.level_table(grids.IQ4, state.weights.device)
     limits = float(state.low), float(grid.high)
-    _launch(_scalar_block, SCALAR_TILE, state, first, end, levels, *limits, *grid.float_format, grid.kind)
+    _launch(
+        _scalar_block,
+        SCALAR_TILE,
+        state,
+        first,
+        end,
+        levels,
+        *limits,
+        *grid.float_format,
+        grid.kind,
+    )
 
 
-def vector_block(state: SweepState, first: int, end: int, table: torch.Tensor, has_parity: bool) -> None:
-    _launch(_vector_block, VECTOR_TILE, state, first, end, state.roots, table, *table.shape, has_parity)
+def vector_block(
+    state: SweepState, first: int, end: int, table: torch.Tensor, has_parity: bool
+) -> None:
+    _launch(
+        _vector_block, VECTOR_TILE, state, first, end, state.roots, table, *table.shape, has_parity
+    )
 
 
 def _launch(kernel: Any, tile: int, state: SweepState, first: int, end: int, *of_grid: Any) -> None:
@@ -41,7 +55,9 @@ def _launch(kernel: Any, tile: int, state: SweepState, first: int, end: int, *of
     tensors = state.weights, state.steps, state.feedback, state.aims, state.errors
     if height:
         with torch.cuda.device_of(state.weights):
-            kernel[triton.cdiv(height, tile), batch](*tensors, width, height, first, end - first, *of_grid, tile)
+            kernel[triton.cdiv(height, tile), batch](
+                *tensors, width, height, first, end - first, *of_grid, tile
+            )
 
 
 @triton.jit
@@ -58,18 +74,26 @@ def _begun(aims, feedback, width, height, first, count, TILE: tl.constexpr):
     places = start * height + rows
     exists = rows < height
     columns = tl.arange(0, COLUMNS)[:, None]
-    held = tl.load(aims + places[None, :] + columns * height, mask=(columns < count) & exists[None, :], other=0.0)
+    held = tl.load(
+        aims + places[None, :] + columns * height,
+        mask=(columns < count) & exists[None, :],
+        other=0.0,
+    )
     return places, exists, held, feedback + start * width + first
 
 
 @triton.jit
 def _settled(held, levels, column, weights, steps, shares, aims, errors, at, exists, width, count):
     """Stores a column's levels and errors, and gives the aims after the later columns have taken their shares."""
-    error = tl.load(weights + at, mask=exists, other=0.0) - levels * tl.load(steps + at, mask=exists, other=1.0)
+    error = tl.load(weights + at, mask=exists, other=0.0) - levels * tl.load(
+        steps + at, mask=exists, other=1.0
+    )
     tl.store(aims + at, levels, mask=exists)
     tl.store(errors + at, error, mask=exists)
     columns = tl.arange(0, COLUMNS)
-    taken = tl.load(shares + columns * width + column, mask=(columns > column) & (columns < count), other=0.0)
+    taken = tl.load(
+        shares + columns * width + column, mask=(columns > column) & (columns < count), other=0.0
+    )
     return held + taken[:, None] * error[None, :]
 
 
@@ -99,7 +123,9 @@ def _scalar_block(
             at = places + column * height
             exact = _item(held, column) / tl.load(steps + at, mask=exists, other=1.0)
             levels = _snapped(exact, iq4_levels, low, high, least_normal, relative_spacing, KIND)
-            held = _settled(held, levels, column, weights, steps, shares, aims, errors, at, exists, width, count)
+            held = _settled(
+                held, levels, column, weights, steps, shares, aims, errors, at, exists, width, count
+            )
 
 
 @triton.jit
@@ -114,7 +140,9 @@ def _exact_values(held, weights, steps, shares, places, exists, width, height, c
             value = _item(held, column + place) + _item(pulls, place)
             error = tl.load(weights + at, mask=exists, other=0.0) - value
             is_later = (run > place) & (run < rest)
-            taken = tl.load(shares + (column + run) * width + column + place, mask=is_later, other=0.0)
+            taken = tl.load(
+                shares + (column + run) * width + column + place, mask=is_later, other=0.0
+            )
             pulls += taken[:, None] * error[None, :]
             in_steps = value / tl.load(steps + at, mask=exists, other=1.0)
             exact = tl.where(run[:, None] == place, in_steps[None, :], exact)
@@ -128,9 +156,13 @@ def _signs(exact, roots, rest, negatives_before, HAS_PARITY: tl.constexpr):
     signs = tl.where(exact < 0, -1.0, 1.0)
     if HAS_PARITY:
         root = tl.load(roots + run, mask=run < rest, other=0.0)
-        prices = tl.where((run < rest)[:, None], tl.abs(exact) * (root * root)[:, None], float("inf"))
+        prices = tl.where(
+            (run < rest)[:, None], tl.abs(exact) * (root * root)[:, None], float("inf")
+        )
         is_odd = (negatives_before + tl.sum((exact < 0).to(tl.int32), 0)) % 2 == 1
-        signs = tl.where((run[:, None] == tl.argmin(prices, 0)[None, :]) & is_odd[None, :], -signs, signs)
+        signs = tl.where(
+            (run[:, None] == tl.argmin(prices, 0)[None, :]) & is_odd[None, :], -signs, signs
+        )
     return signs
 
 
@@ -165,11 +197,15 @@ def _vector_block(
 ):  # fmt: skip
     places, exists, held, shares = _begun(aims, feedback, width, height, first, count, TILE)
     roots += tl.program_id(1).to(tl.int64) * width + first
-    negatives = tl.zeros([TILE], tl.int32)  # so far. With a parity, each whole run has an even number of them
+    negatives = tl.zeros(
+        [TILE], tl.int32
+    )  # so far. With a parity, each whole run has an even number of them
     for column in range(0, COLUMNS, LENGTH):
         if column < count:
             rest = RUN - (first + column) % RUN
-            exact = _exact_values(held, weights, steps, shares, places, exists, width, height, column, rest)
+            exact = _exact_values(
+                held, weights, steps, shares, places, exists, width, height, column, rest
+            )
             signs = _signs(exact, roots + column, rest, negatives, HAS_PARITY)
             corner = shares + column * width + column
             chosen = _best_rows(exact, signs, corner, roots + column, width, table, ROWS, LENGTH)
@@ -178,4 +214,17 @@ def _vector_block(
                 negatives += (levels < 0).to(tl.int32)
                 own = column + place
                 at = places + own * height
-                held = _settled(held, levels, own, weights, steps, shares, aims, errors, at, exists, width, count)
+                held = _settled(
+                    held,
+                    levels,
+                    own,
+                    weights,
+                    steps,
+                    shares,
+                    aims,
+                    errors,
+                    at,
+                    exists,
+                    width,
+                    count,
+                )
