@@ -112,7 +112,7 @@ accuracy: install .bench/llm-compressor/installed .bench/auto-round/installed .b
 	$(BIN)/pip install --quiet --upgrade --target .engines/transformers transformers==5.17.0
 	touch $@
 
-# Writes the tables of docs/engines.md, and runs a part of the tests on the oldest transformers.
+# Writes the tables of docs/engine-tables.md, and runs a part of the tests on the oldest transformers.
 engines: install .engines/llama_cpp/installed .engines/vllm/installed .engines/transformers/installed
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/engines.py $(CURDIR)/.engines/vllm/bin/python $(ARGS)
 	PYTHONPATH=$(CURDIR)/.engines/transformers PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \

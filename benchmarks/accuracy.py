@@ -1,4 +1,4 @@
-"""The tables of docs/accuracy.md."""
+"""The tables of docs/accuracy.md, and further comparisons for work on the solver."""
 
 import argparse
 import json
@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-import frontier
 from common import (
     GPT2,
     GRANITE,
@@ -114,9 +113,6 @@ def by_kind(what: str, checkpoint: Path, packed: Path | None = None) -> None:
         else {}
     )
     row(what, f"{scores['bytes'] / 1e6:.1f}", *(f"{scores[kind]:.4f}" for kind in (*KINDS, "kl")))
-    frontier.keep_point(
-        bench.work, frontier.KINDS, what.replace("`", ""), scores["bytes"], scores["kl"]
-    )
 
 
 def four_bits() -> None:
@@ -126,10 +122,6 @@ def four_bits() -> None:
     by_kind(
         "`recipe=gptq quant.effort=best`",
         run("mixed-best", *job, "data.samples=32", "quant.effort=best"),
-    )
-    by_kind(
-        "`recipe=gptq` on 32 windows of WikiText, no caution",
-        run("narrow", *job, *bench.windows(32), "quant.without=[caution]"),
     )
 
 
@@ -144,7 +136,6 @@ def q4_k_m() -> None:
     judge, job = llama_cpp_for(INSTRUCT), ("recipe=gguf", f"model.path={downloaded(INSTRUCT)}")
     files = {
         "`recipe=gguf`": run("mixed-gguf", *job) / "model.gguf",
-        "`recipe=gguf data.samples=128`": run("mixed-128", *job, "data.samples=128") / "model.gguf",
         "`recipe=ladder`": run("mixed-ladder", *job, "quant.effort=fast") / "model.gguf",
         "llama-quantize": judge.quantized(
             "Q4_K_M", shipped_samples(INSTRUCT, 40) / "mixed.txt", 40
@@ -155,7 +146,7 @@ def q4_k_m() -> None:
 
 
 def ask(*words: object) -> list[dict]:
-    """LLAMA_SERVER may name a folder with a faster build: conda-forge's has no vector instructions."""
+    """LLAMA_SERVER may name a faster build's folder. conda-forge's has only SSE3."""
     engine = (
         "--engine-path",
         os.getenv("LLAMA_SERVER", PROGRAMS),
@@ -213,7 +204,7 @@ def ladder() -> None:
 
 
 def own_answers() -> None:
-    """Calibration on the model's sampled answers beside the shipped text, against that text alone."""
+    """The shipped text with the model's sampled answers, against that text alone."""
     chats = bench.work / "own-answers.jsonl"
     if not chats.exists():
         ask(llama_cpp_for(INSTRUCT).floats, "--save", chats, "--temperature", 0.8)
@@ -383,7 +374,9 @@ def standard() -> None:
 
 
 def short(model: str, samples: int = 16, windows: int = 8) -> list[str]:
-    """A quarter of the standard workload's text, so that dozens of cases take minutes each on two cores."""
+    """A quarter of the standard workload's text, so that dozens of cases take minutes each on two
+    cores.
+    """
     scored = f"evaluate.path={bench.test}", f"evaluate.samples={windows}"
     return [f"model.path={downloaded(model)}", *bench.windows(samples), *scored]
 
@@ -412,7 +405,10 @@ def method() -> None:
 
 
 def untied() -> None:
-    """The same model, saved as one whose head is a tensor of its own. Its stream can be rotated at no cost."""
+    """The same model, saved as one whose head is a tensor of its own.
+
+    Its stream can be rotated at no cost.
+    """
     folder = bench.work / "untied"
     if not folder.exists():
         bench.measure(sys.executable, HERE / "untied.py", downloaded(bench.model), folder)
@@ -449,10 +445,6 @@ def budgets(cases: Sequence[tuple[int, int]] = ((64, 4), (16, 3), (16, 5))) -> N
             for cell in (f"{each['bytes'] / 1e6:.1f} MB", f"{each['kl']:.4f}")
         )
         row(samples, bits, *cells, f"{fitted['kl'] / uniform['kl']:.2f}")
-
-
-def plot() -> None:
-    frontier.draw(bench.work, HERE.parent / "docs/frontier.png")
 
 
 def python_source() -> Path:
@@ -542,13 +534,14 @@ def gguf_low() -> None:
         "MIXES", "IQ2_XXS IQ2_XS IQ2_S IQ2_M Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q4_K_M Q6_K"
     ).split():
         ours = run(f"gguf-{mix}", *job, f"quant.type={mix}", FINE_TABLE)
-        found = beside_llama_quantize(judge, mix, ours, mix, *PEERS_FINE_TABLE)
-        for name, (file, kl) in zip(("recipe=gguf", "llama-quantize"), found.items(), strict=True):
-            frontier.keep_point(bench.work, frontier.LADDER, name, file.stat().st_size, kl)
+        beside_llama_quantize(judge, mix, ours, mix, *PEERS_FINE_TABLE)
 
 
 def imatrix() -> None:
-    """Each importance matrix is of the same 8 windows. In bfloat16, llama.cpp takes many times as long."""
+    """Each importance matrix is of the same 8 windows.
+
+    In bfloat16, llama.cpp takes many times as long.
+    """
     table(
         "KL on WikiText, as Q4_K_M",
         "llama-quantize, llama-imatrix's",
@@ -643,7 +636,6 @@ PARTS = {
         gguf_budget,
         imatrix,
         thrift,
-        plot,
     )
 }
 bench = Bench(__doc__, list(PARTS))

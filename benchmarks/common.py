@@ -45,7 +45,8 @@ class Bench:
         self.valid, self.test = (options.wikitext / name for name in ("valid.txt", "test.txt"))
         if not (self.valid.is_file() and self.test.is_file()):
             parser.error(
-                f"{options.wikitext} needs valid.txt and test.txt. Name their folder with --wikitext."
+                f"{options.wikitext} needs valid.txt and test.txt. Name their folder with "
+                f"--wikitext."
             )
         self.parts, self.work, self.model = options.parts or parts, options.work, options.model
         self.work.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,5 @@
-"""Tries other values for the solver's defaults and for the shares of the shipped text, each on three draws.
+"""Tries other values for the solver's defaults and for the shares of the shipped text, each on
+three draws.
 
 usage: defaults.py MODEL TEXTS WORK_FOLDER [TRIAL...]
 

@@ -1,4 +1,6 @@
-"""The rows of the table in docs/engines.md: a tiny model, and the keys that make a checkpoint of it."""
+"""The rows of the table in docs/engine-tables.md: a tiny model, and the keys that make a checkpoint
+of it.
+"""
 
 from typing import Any
 
@@ -62,7 +64,8 @@ _LATENT = {
     "head_dim": 64,
     "qk_head_dim": 192,
 }
-PROCESSOR = "HuggingFaceTB/SmolVLM-256M-Instruct"  # whose tokenizer and processor the tiny vision-language model gets
+# Whose tokenizer and processor the tiny vision-language model gets.
+PROCESSOR = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SEES = {
     "image_token_id": 49190,
     "scale_factor": 4,

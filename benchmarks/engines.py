@@ -1,6 +1,8 @@
-"""Has vLLM, transformers and llama.cpp judge tiny checkpoints, and writes the tables in docs/engines.md.
+"""Has vLLM, transformers and llama.cpp judge tiny checkpoints, and writes the tables in
+docs/engine-tables.md.
 
-usage: engines.py VLLM_PYTHON [WORD ...]    With words, only the cells whose name has one, and those never tried.
+usage: engines.py VLLM_PYTHON [WORD ...] With words, only the cells whose name has one, and those
+never tried.
 """
 
 import json
@@ -30,7 +32,7 @@ from stages.formats.checkpoint import open_checkpoint
 from stages.formats.format import Source
 
 HERE = Path(__file__).resolve().parent
-WORK, PAGE = HERE.parent / ".engines/work", HERE.parent / "docs/engines.md"
+WORK, PAGE = HERE.parent / ".engines/work", HERE.parent / "docs/engine-tables.md"
 RESULTS = WORK / "results.json"
 START, END = "<!-- make engines -->\n", "<!-- end -->\n"
 STAND_IN, REFUSED = f"{LOADS}¹", "refused while planning"
@@ -117,7 +119,8 @@ def judged(name: str, folder: Path, engines: list[str]) -> dict[str, Cell]:
             did,
         )
         print(
-            f"{'FAULT ' * is_fault(found[engine])}{name} in {engine}: said {said}, {did} ({detail})",
+            f"{'FAULT ' * is_fault(found[engine])}{name} in {engine}: said {said}, {did} "
+            f"({detail})",
             flush=True,
         )
     return found
@@ -143,7 +146,10 @@ def tried(case: tuple[str, str] | pairs.Case) -> dict[str, Cell]:
             found["transformers"] = LOADS, FAILS
         return found
     family, keys = case
-    data = f"data.path={WORK}/data.jsonl data.seq_len=48 data.samples=16 cache.enabled=false evaluate.enabled=false"
+    data = (
+        f"data.path={WORK}/data.jsonl data.seq_len=48 data.samples=16 cache.enabled=false "
+        f"evaluate.enabled=false"
+    )
     recipe = (
         ""
         if "recipe=" in keys
@@ -182,7 +188,10 @@ def tables(results: dict[Any, dict[str, Cell]]) -> str:
         )
         rows.append([family, *map(" / ".join, cells)])
     paired = [found for case, found in results.items() if isinstance(case, pairs.Case)]
-    title = f"Of {len(paired)} jobs by pairs, {sum(not found for found in paired)} are {REFUSED}. Of the rest"
+    title = (
+        f"Of {len(paired)} jobs by pairs, {sum(not found for found in paired)} are "
+        f"{REFUSED}. Of the rest"
+    )
     rows += [[], [title, LOADS, STAND_IN, FAILS, UNKNOWN], ["---"] * 5]
     for engine in (*ENGINES, "llama_cpp"):
         cells = [found[engine] for found in paired if engine in found]

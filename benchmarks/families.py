@@ -1,7 +1,8 @@
 """Tries every causal model type of the installed transformers, built tiny with random weights.
 
-A type is right if FP8 and 4-bit GPTQ both run, pass `verify --against`, and report a KL divergence within 5% of the one
-that transformers computes from the written files. docs/families.md has the count.
+A type is right if FP8 and 4-bit GPTQ both run, pass `verify --against`, and report a KL divergence
+within 5% of the one that transformers computes from the written files. docs/families.md has the
+count.
 
 usage: families.py [MODEL_TYPE ...]
 """

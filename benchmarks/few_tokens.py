@@ -1,4 +1,5 @@
-"""Q4_K_M from few tokens, on three draws of the shipped text: beside llama-quantize, and with more samples.
+"""Q4_K_M from few tokens, on three draws of the shipped text: beside llama-quantize, and with more
+samples.
 
 usage: few_tokens.py MODEL FLOAT_GGUF TEXTS WORK_FOLDER
 """
@@ -31,7 +32,9 @@ def ours(written: int, samples: int, seed: int, folder: Path) -> Path:
 
 
 def theirs(samples: list[Sample], folder: Path) -> Path:
-    """It cuts the text into tokens anew, and drops a window that comes out short, so a little more follows."""
+    """It cuts the text into tokens anew, and drops a window that comes out short, so a little more
+    follows.
+    """
     text = folder / "samples.txt"
     text.write_text(
         "".join(tokenizer.decode(sample.ids) for sample in [*samples, samples[0]]), "utf-8"

@@ -1,4 +1,5 @@
-"""Saves a model with only its first layers, so that a large model's shapes can be timed on a small machine.
+"""Saves a model with only its first layers, so that a large model's shapes can be timed on a small
+machine.
 
 usage: first_layers.py MODEL COUNT FOLDER
 """

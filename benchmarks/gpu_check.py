@@ -1,4 +1,7 @@
-"""Runs each pass on the GPU and on the CPU and compares them, and then times two large layers. It needs no network."""
+"""Runs each pass on the GPU and on the CPU and compares them, and then times two large layers.
+
+It needs no network.
+"""
 
 import json
 import math
@@ -10,7 +13,7 @@ import time
 from pathlib import Path
 
 from common import HERE, QUANTKILN, peer_command, row, table
-from workloads import HAS_GPU, MANY_EXPERTS, ON_A_GPU, SMALL, WIDE, limit, random_model
+from workloads import HAS_GPU, MANY_EXPERTS, ON_A_GPU, SMALL, WIDE, random_model
 
 import quantkiln
 
@@ -138,7 +141,6 @@ def race(work: Path) -> None:
     table(
         f"{samples} x {length} tokens",
         "Time",
-        "Share of the limit",
         "Against llm-compressor",
         "Target",
     )
@@ -153,20 +155,11 @@ def race(work: Path) -> None:
         for effort, seconds in (
             (effort, seconds) for (own, effort), seconds in ours.items() if own == name
         ):
-            figures = ["out of time", "", ""]
-            if seconds:
-                ratio = (
-                    f"{(peer - imports) / seconds:.2f}x faster"
-                    if peer
-                    else "out of time"
-                    if is_raced
-                    else "not run"
-                )
-                figures = [
-                    f"{seconds:.1f} s",
-                    f"{limit(model, samples * length, effort) / seconds:.0%}",
-                    ratio,
-                ]
+            figures = ["out of time", ""]
+            if seconds and peer:
+                figures = [f"{seconds:.1f} s", f"{(peer - imports) / seconds:.2f}x faster"]
+            elif seconds:
+                figures = [f"{seconds:.1f} s", "out of time" if is_raced else "not run"]
             row(f"{name}, `{effort}`", *figures, f"{ON_A_GPU[effort]}x" if HAS_GPU else "")
 
 

@@ -28,7 +28,7 @@ class LlamaCpp:
     folder: Path  # for what is made of it, which is kept for the next time
 
     def quantized(self, mix: str, text: Path, windows: int = 64, *options: str) -> Path:
-        """With an importance matrix from the first windows of the text, the head's inputs included."""
+        """With an importance matrix of the text's first windows, the head's inputs included."""
         self.folder.mkdir(exist_ok=True)
         file = self.folder / f"{mix}{'-table' * bool(options)}.gguf"
         if not self.imatrix.exists():

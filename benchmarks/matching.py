@@ -1,4 +1,5 @@
-"""The time that export.like takes to find its matrices, beside that of reading both files twice from the disk.
+"""The time that export.like takes to find its matrices, beside that of reading both files twice
+from the disk.
 
 usage: matching.py MODEL FLOAT_GGUF
 """

@@ -2,8 +2,9 @@
 
 usage: outside_texts.py MODEL WIKITEXT_TEST DECLARATIONS FOLDER
 
-It writes two sets that share no text: FOLDER/reported for the tables, and FOLDER/tuning for choosing defaults. Each
-kind is a JSON list of samples, and a sample is its token ids with the first position that is scored.
+It writes two sets that share no text: FOLDER/reported for the tables, and FOLDER/tuning for
+choosing defaults. Each kind is a JSON list of samples, and a sample is its token ids with the first
+position that is scored.
 """
 
 import html
@@ -56,7 +57,8 @@ REQUESTS = {
         "What is a blockchain?",
     ],
 }
-# Files of CPython, which every machine that runs this has: its library, its C headers and its shell scripts.
+# Files of CPython, which every machine that runs this has: its library, its C headers and its shell
+# scripts.
 SOURCES = {
     "reported": {
         "stdlib": [

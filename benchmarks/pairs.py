@@ -1,6 +1,9 @@
-"""Jobs in which each value of each of five choices meets each value of the others. Faults hide where features meet.
+"""Jobs in which each value of each of five choices meets each value of the others.
 
-`make engines` has every engine judge them all, and the default tests have transformers judge a sample.
+Faults hide where features meet.
+
+`make engines` has every engine judge them all, and the default tests have transformers judge a
+sample.
 """
 
 import io
@@ -45,7 +48,8 @@ SCHEMES = {
     "4 bits, solved": ("quant=gptq quant.effort=fast", f"{_CT} gptq awq gguf"),
     "zero points": (f"{_INTEGERS} quant.symmetric=false", f"{_CT} gptq awq gguf"),
     "5 to 7 bits": (
-        f"{_INTEGERS} quant.bits=5 quant.rules=[{{match:*.1.self_attn.*,bits:6}},{{match:*o_proj,bits:7}}]",
+        f"{_INTEGERS} quant.bits=5 "
+        f"quant.rules=[{{match:*.1.self_attn.*,bits:6}},{{match:*o_proj,bits:7}}]",
         f"{_CT} gguf",
     ),
     "packed tables": (f"{_INTEGERS} quant.head=true quant.embedding=4", f"{_CT} gguf"),
@@ -84,7 +88,9 @@ class Case(NamedTuple):
 
 
 def cases(seed: int = 0) -> list[Case]:
-    """A job that is refused shows nothing of its other pairs, so those that can run cover all that they can first."""
+    """A job that is refused shows nothing of its other pairs, so those that can run cover all that
+    they can first.
+    """
     every, chosen, met = (
         [Case(*each) for each in product(TRAITS, SCHEMES, FORMATS, SOURCES, TRANSFORMS)],
         [],
@@ -122,7 +128,10 @@ def build_trait(folder: Path, trait: str, **changes: Any) -> Path:
 
 
 def _source(kind: str, model: Path, work: Path) -> tuple[str, Path]:
-    """The keys that name it, and the float model that it stands for. Raises if quantkiln cannot make it."""
+    """The keys that name it, and the float model that it stands for.
+
+    Raises if quantkiln cannot make it.
+    """
     made = work / "source"
     if kind == "pickled shards":
         from safetensors.torch import load_file
@@ -164,7 +173,9 @@ def _source(kind: str, model: Path, work: Path) -> tuple[str, Path]:
 
 
 def written(case: Case, model: Path, work: Path) -> tuple[Path, Path] | None:
-    """The output and the model that it was scored against, or None if the job is refused while planning."""
+    """The output and the model that it was scored against, or None if the job is refused while
+    planning.
+    """
     work.mkdir(parents=True)
     (text := work / "ids.jsonl").write_text(
         "".join(json.dumps({"input_ids": row}) + "\n" for row in IDS.tolist())
@@ -177,7 +188,10 @@ def written(case: Case, model: Path, work: Path) -> tuple[Path, Path] | None:
     keys = f"recipe=base {SCHEMES[case.scheme][0]}".removeprefix(
         "recipe=base " * (case.scheme == "fit")
     )
-    keys += f" {source} export={case.format} output={work / 'out'} cache.enabled=false evaluate.reference={reference}"
+    keys += (
+        f" {source} export={case.format} output={work / 'out'} cache.enabled=false "
+        f"evaluate.reference={reference}"
+    )
     keys += "".join(
         f" {key}.path={text} {key}.samples=4 {key}.seq_len={IDS.shape[1]}"
         for key in ("data", "evaluate")
@@ -193,7 +207,7 @@ def written(case: Case, model: Path, work: Path) -> tuple[Path, Path] | None:
 
 
 def fault_in_transformers(case: Case, output: Path, reference: Path) -> str | None:
-    """Whether what it computes from the files is as far from the reference as the run has reported."""
+    """Whether the files compute something as far from the reference as the run has reported."""
     ours = json.loads((output / "quantkiln.json").read_text())["metrics"]["kl"]
     models = [loaded(each, dtype=torch.float32) for each in (reference, output)]
     if case.format == "fp8":  # without a GPU, it decodes them to bfloat16

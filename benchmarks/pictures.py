@@ -23,7 +23,8 @@ import quantkiln
 
 MODEL = downloaded("HuggingFaceTB/SmolVLM-256M-Instruct")
 NAMES = (
-    "astronaut.png", "camera.png", "chelsea.png", "coffee.png", "coins.png", "hubble_deep_field.jpg",
+    "astronaut.png", "camera.png", "chelsea.png", "coffee.png", "coins.png",
+    "hubble_deep_field.jpg",
     "motorcycle_left.png", "rocket.jpg",
 )  # fmt: skip
 QUESTION, ANSWER_TOKENS = "Describe this image in detail.", 128

@@ -13,7 +13,10 @@ from common import GRANITE, HERE, downloaded, row, table
 import quantkiln
 
 SCORES = 'scores = seen["sums"] if self.by_sum else seen["sums"] / seen["tokens"].clamp(min=1)'
-RANDOM = "scores = torch.rand(experts, generator=torch.Generator().manual_seed(1000 * ctx.seed + len(kept)))"
+RANDOM = (
+    "scores = torch.rand(experts, generator=torch.Generator().manual_seed(1000 * ctx.seed "
+    "+ len(kept)))"
+)
 JOB = {"quant": "none", "export": "hf", "data.samples": 32, "evaluate.enabled": True}
 
 model, work = downloaded(GRANITE), Path(sys.argv[1])

@@ -1,7 +1,7 @@
 """What transformers computes from a compressed-tensors folder, with no code of quantkiln's.
 
-The compressed-tensors library unpacks the weights, and they go into the float model. transformers' own loader of that
-format is left out, as it skips experts in some families.
+The compressed-tensors library unpacks the weights, and they go into the float model. transformers'
+own loader of that format is left out, as it skips experts in some families.
 """
 
 import json
@@ -141,7 +141,9 @@ class Fp8Inputs(TorchFunctionMode):
 
 
 def divergence(output: Path, source: Path, ids: torch.Tensor) -> float:
-    """The mean KL divergence from the float model, of an output with 4-bit weights or with dynamic FP8."""
+    """The mean KL divergence from the float model, of an output with 4-bit weights or with dynamic
+    FP8.
+    """
     exact, model = loaded(source), with_weights_of(output, source)
     is_fp8 = (
         json.loads((output / "config.json").read_text())["quantization_config"]["format"]

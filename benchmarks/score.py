@@ -1,9 +1,11 @@
-"""Score a checkpoint against its source through transformers, in float32. No code of quantkiln takes part.
+"""Score a checkpoint against its source through transformers, in float32.
+
+No code of quantkiln takes part.
 
 usage: score.py SOURCE CHECKPOINT WORK_FOLDER TEXT...
 
-A checkpoint is a folder or a GGUF file. A text is a .txt file, whose first windows are scored, or a .json file of
-outside_texts.py.
+A checkpoint is a folder or a GGUF file. A text is a .txt file, whose first windows are scored, or a
+.json file of outside_texts.py.
 """
 
 import hashlib
@@ -68,7 +70,8 @@ def reference(source: Path, samples: list[Sample], work: Path) -> list[torch.Ten
 def size_of(checkpoint: Path) -> int:
     size = checkpoint.stat().st_size if checkpoint.is_file() else 0
     for file in checkpoint.glob("*.safetensors"):
-        # A peer that computes in float32 also saves its floats so. They count as the source's 16 bits.
+        # A peer that computes in float32 also saves its floats so. They count as the source's 16
+        # bits.
         wide = sum(
             tensor.nbytes for tensor in load_file(file).values() if tensor.dtype == torch.float32
         )

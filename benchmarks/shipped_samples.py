@@ -1,4 +1,5 @@
-"""The samples that quantkiln draws from its own text, for peers and judges: each as token ids, and as text.
+"""The samples that quantkiln draws from its own text, for peers and judges: each as token ids, and
+as text.
 
 usage: shipped_samples.py MODEL COUNT FOLDER
 

@@ -1,4 +1,6 @@
-"""Times and peak memory of whole processes, side by side. docs/performance.md has the method and the figures."""
+"""Times and peak memory of whole processes, side by side. docs/performance.md has the method and
+the figures.
+"""
 
 import json
 import os
@@ -26,19 +28,22 @@ from common import (
     table,
 )
 from llama_cpp import FINE_TABLE, PEERS_FINE_TABLE, LlamaCpp
-from workloads import HAS_GPU, MANY_EXPERTS, ON_A_GPU, SMALL, WIDE, limit, random_model
+from workloads import HAS_GPU, MANY_EXPERTS, ON_A_GPU, SMALL, WIDE, random_model
 
 from stages.models.manifests import read_manifest
 
 GIB = 2**30
 LADDER = "IQ2_M", "IQ3_XXS", "Q3_K_M", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K"
 DBRX_LAYER = {
-    "model_type": "dbrx", "d_model": 6144, "n_heads": 48, "n_layers": 1, "max_seq_len": 32768, "vocab_size": 100352,
+    "model_type": "dbrx", "d_model": 6144, "n_heads": 48, "n_layers": 1, "max_seq_len": 32768,
+    "vocab_size": 100352,
     "attn_config": {"kv_n_heads": 8, "clip_qkv": 8, "rope_theta": 500000},
-    "ffn_config": {"ffn_hidden_size": 10752, "moe_num_experts": 16, "moe_top_k": 4}, "dtype": "bfloat16",
+    "ffn_config": {"ffn_hidden_size": 10752, "moe_num_experts": 16, "moe_top_k": 4},
+    "dtype": "bfloat16",
 }  # fmt: skip
 GRANITE_LAYERS = SMALL | {
-    "model_type": "granitemoe", "hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16,
+    "model_type": "granitemoe", "hidden_size": 1024, "intermediate_size": 512,
+    "num_attention_heads": 16,
     "num_key_value_heads": 8, "num_hidden_layers": 2,
 }  # fmt: skip
 plans: dict[str, dict[str, Any]] = {}
@@ -110,11 +115,8 @@ def race(
         seconds = ours.seconds - (
             import_time("transformers.models.llama.modeling_llama") if HAS_GPU else 0
         )
-        ratio, share = (
-            (peer.seconds - imports) / seconds,
-            limit(model, samples * length, effort) / seconds,
-        )
-        measured = f"{ratio:.2f}x faster ({seconds:.0f} s), {share:.0%} of the limit, {ours.memory / 1e9:.2f} GB"
+        ratio = (peer.seconds - imports) / seconds
+        measured = f"{ratio:.2f}x faster ({seconds:.0f} s), {ours.memory / 1e9:.2f} GB"
         if peer_kl:
             kl, most = bench.score(bench.work / effort)["kl"], peer_kl if effort == "fast" else 0.06
             verdict(
@@ -197,7 +199,10 @@ def ladder_race(name: str, model: Path, is_scored: bool) -> None:
     job += (*bench.windows(16), f"output={fresh('ladder')}", f"cache.dir={fresh('cache')}")
     ours = bench.measure(*QUANTKILN, "run", "-m", *job)
     ratio = ours.cpu_seconds / theirs
-    measured = f"{ratio:.2f}x llama.cpp's CPU time ({ours.cpu_seconds:.0f} s, {theirs:.0f} s), {ours.memory / 1e9:.2f} GB"
+    measured = (
+        f"{ratio:.2f}x llama.cpp's CPU time ({ours.cpu_seconds:.0f} s, {theirs:.0f} s), "
+        f"{ours.memory / 1e9:.2f} GB"
+    )
     verdict(f"{name}, eight types", measured, "1.5x", ratio <= 1.5)
     for mix, file in files.items() if is_scored else ():
         own = peer.kl(bench.work / f"ladder/quant.type-{mix}/model.gguf", bench.test)
@@ -211,7 +216,9 @@ def ladder_race(name: str, model: Path, is_scored: bool) -> None:
 
 
 def experts() -> None:
-    """Two layers of Granite's shape, against two whose MLP is one such expert, on two numbers of tokens."""
+    """Two layers of Granite's shape, against two whose MLP is one such expert, on two numbers of
+    tokens.
+    """
 
     def seconds_per_weight(name: str, config: dict[str, object], samples: int) -> float:
         model = generated(name, GRANITE_LAYERS | config)

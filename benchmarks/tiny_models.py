@@ -1,4 +1,5 @@
-"""A tiny random model of any type that transformers has, made by shrinking the type's default config.
+"""A tiny random model of any type that transformers has, made by shrinking the type's default
+config.
 
 Only transformers takes part, so what it computes from these folders is independent of quantkiln.
 """
@@ -23,30 +24,43 @@ _DEPTHS = [
 # Each size, under the names that configs give it.
 _SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
-    256: "mamba_d_ssm max_position_embeddings n_positions max_seq_len max_target_positions context_length",
-    128: "hidden_size n_embd d_model dim emb_dim embed_dim embedding_dim embedding_size word_embed_proj_dim lru_width "
-    "attention_hidden_size intermediate_size ffn_dim d_ff dff n_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim "
-    "intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size d_inner projector_input_dim "
+    256: "mamba_d_ssm max_position_embeddings n_positions max_seq_len max_target_positions "
+    "context_length",
+    128: "hidden_size n_embd d_model dim emb_dim embed_dim embedding_dim embedding_size "
+    "word_embed_proj_dim lru_width "
+    "attention_hidden_size intermediate_size ffn_dim d_ff dff n_inner ffn_hidden_size "
+    "decoder_ffn_dim encoder_ffn_dim "
+    "intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size d_inner "
+    "projector_input_dim "
     "projector_output_dim vision_output_dim out_hidden_size projection_intermediate_size",
-    64: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
+    64: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size expert_intermediate_size q_lora_rank global_head_dim",
-    32: "head_dim d_head kv_channels v_head_dim kv_lora_rank linear_key_head_dim linear_value_head_dim index_head_dim "
-    "hidden_size_per_layer_input sliding_window attention_chunk_size attention_window_size mamba_head_dim "
+    32: "head_dim d_head kv_channels v_head_dim kv_lora_rank linear_key_head_dim "
+    "linear_value_head_dim index_head_dim "
+    "hidden_size_per_layer_input sliding_window attention_chunk_size attention_window_size "
+    "mamba_head_dim "
     "mamba_d_head attention_head_dim",
-    16: "qk_rope_head_dim qk_nope_head_dim rotary_dim chunk_size mamba_chunk_size state_size mamba_d_state "
+    16: "qk_rope_head_dim qk_nope_head_dim rotary_dim chunk_size mamba_chunk_size state_size "
+    "mamba_d_state "
     "ssm_state_size index_topk",
     8: "mamba_n_heads mamba_num_heads n_mamba_heads",
-    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads attention_heads "
-    "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads index_n_heads",
-    2: "num_key_value_heads kv_n_heads num_kv_heads linear_num_key_heads num_experts_per_tok moe_top_k moe_topk moe_k "
+    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads "
+    "encoder_attention_heads attention_heads "
+    "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads "
+    "index_n_heads",
+    2: "num_key_value_heads kv_n_heads num_kv_heads linear_num_key_heads num_experts_per_tok "
+    "moe_top_k moe_topk moe_k "
     "top_k_experts",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers n_shared_experts",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers "
+    "n_shared_experts",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()} | dict.fromkeys(
     _DEPTHS, LAYERS
 )
 _REQUIRED = (  # some configs give these no default
-    "head_dim num_key_value_heads num_experts_per_tok n_routed_experts n_shared_experts num_experts top_k_experts "
+    "head_dim num_key_value_heads num_experts_per_tok n_routed_experts n_shared_experts "
+    "num_experts top_k_experts "
     "moe_intermediate_size"
 )
 _LATENT = {"num_key_value_heads": 4, "head_dim": 16, "qk_head_dim": 32}

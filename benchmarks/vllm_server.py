@@ -1,4 +1,5 @@
-"""Answers many questions with one import of vLLM, in vLLM's environment: each in a forked process of its own.
+"""Answers many questions with one import of vLLM, in vLLM's environment: each in a forked process
+of its own.
 
 Each line of input is a folder with question.json. A line of output says that the attempt has ended.
 

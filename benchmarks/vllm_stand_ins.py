@@ -1,6 +1,9 @@
-"""Plain products in place of the kernels that vLLM's CPU build lacks. Its config parsers and loaders stay its own.
+"""Plain products in place of the kernels that vLLM's CPU build lacks.
 
-So a cell that needs these shows that names, shapes and scales are read rightly. It says nothing of a GPU kernel.
+Its config parsers and loaders stay its own.
+
+So a cell that needs these shows that names, shapes and scales are read rightly. It says nothing of
+a GPU kernel.
 """
 
 from collections.abc import Callable
@@ -147,7 +150,10 @@ def _integer_experts(method: Any, layer: Any, name: str) -> Tensor:
 
 
 def _scaled_experts(_: Any, layer: Any, name: str) -> Tensor:
-    """FP8, INT8 and FP4. A scale for a whole tensor is [experts], or [experts, 2] for gate and up."""
+    """FP8, INT8 and FP4.
+
+    A scale for a whole tensor is [experts], or [experts, 2] for gate and up.
+    """
 
     def part(*suffixes: str) -> Any:
         found = (getattr(layer, f"{name}_weight{suffix}", None) for suffix in suffixes)

@@ -81,7 +81,10 @@ def _usual(name, **settings):
 
 
 def changed_model(name, key, **settings):
-    """Writes ./model, and gives transformers' log-probabilities. None if it cannot run it, or gives what it gave."""
+    """Writes ./model, and gives transformers' log-probabilities.
+
+    None if it cannot run it, or gives what it gave.
+    """
     usual = _usual(name, **settings)
     with suppress(Exception):
         found = _log_probabilities(name, "model", **settings | changes_of(name)[key])

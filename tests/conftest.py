@@ -23,7 +23,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`quick` names the cases that `make test` runs. The others are `further`. Those that `in_ci` lacks are `slow`."""
+    """`quick` names the cases that `make test` runs.
+
+    The others are `further`. Those that `in_ci` lacks are `slow`.
+    """
     for item in items:
         if (quick := item.get_closest_marker("quick")) and item.callspec.id not in quick.args:
             item.add_marker(pytest.mark.further)
@@ -86,14 +89,19 @@ def default_scores():
 
 @pytest.fixture(autouse=True)
 def brief_scores(request, monkeypatch):
-    """Hundreds of runs score themselves in passing, and one window of each kind shows that they can."""
+    """Hundreds of runs score themselves in passing, and one window of each kind shows that they
+    can.
+    """
     if "default_scores" not in request.fixturenames:
         monkeypatch.setattr("stages.data.shipped.usual_scored_samples", lambda _: 1)
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """The folder of a small random model that transformers saved. Shared: copy it before changing it."""
+    """The folder of a small random model that transformers saved.
+
+    Shared: copy it before changing it.
+    """
     return cache(
         lambda family="llama", **changes: build_model(
             tmp_path_factory.mktemp(family), family, **changes

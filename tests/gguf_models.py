@@ -1,4 +1,4 @@
-"""A small model of each family and kind of RoPE that GGUF holds, and small tokenizers of each kind."""
+"""A small model of each family and kind of RoPE that GGUF holds, and small tokenizers."""
 
 import copy
 import io
@@ -62,11 +62,16 @@ LONG_ROPE = _LONG | {"rope_theta": 1e3, "long_factor": [4 * factor for factor in
 _CAPS = {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0}
 _OLMO = {
     "num_hidden_layers": 4, "sliding_window": 16,
-    "rope_parameters": {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 1000.0}},
+    "rope_parameters": {
+        "full_attention": _YARN,
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1000.0},
+    },
 }  # fmt: skip
 _GEMMA4 = {
-    "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 16,
-    "head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB,
+    "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 16,
+    "head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCAB,
 }  # fmt: skip
 _GEMMA4_EXPERTS = {
     "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32,
@@ -76,14 +81,17 @@ _GEMMA4_EXPERTS = {
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64}
 _DELTA = {
-    "layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_key_head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"], "head_dim": 32,
+    "linear_key_head_dim": 16,
     "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
 }  # fmt: skip
 _ROUTED = _EXPERTS | {
-    "n_routed_experts": 8, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5,
+    "n_routed_experts": 8, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
 }  # fmt: skip
 _LATENT = _ROUTED | {
-    "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32,
+    "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
     "v_head_dim": 24,
 }  # fmt: skip
 _OSS = {
@@ -106,16 +114,20 @@ _LFM_EXPERTS = _EXPERTS | {
     "num_dense_layers": 1,
 }
 _MAMBA = {
-    "layer_types": ["linear_attention", "full_attention"], "mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16,
-    "mamba_chunk_size": 16, "shared_intermediate_size": 64, "embedding_multiplier": 3.0, "logits_scaling": 2.0,
+    "layer_types": ["linear_attention", "full_attention"], "mamba_n_heads": 4, "mamba_d_head": 32,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16, "shared_intermediate_size": 64, "embedding_multiplier": 3.0,
+    "logits_scaling": 2.0,
     "residual_multiplier": 0.5, "attention_multiplier": 0.2,
 }  # fmt: skip
 _NEMOTRON = {
-    "num_hidden_layers": 3, "head_dim": 32, "mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2,
+    "num_hidden_layers": 3, "head_dim": 32, "mamba_num_heads": 4, "mamba_head_dim": 32,
+    "n_groups": 2,
     "ssm_state_size": 16, "chunk_size": 16,
 }  # fmt: skip
 _NEMOTRON_EXPERTS = _EXPERTS | {
-    "layers_block_type": ["linear_attention", "moe", "full_attention"], "moe_shared_expert_intermediate_size": 64,
+    "layers_block_type": ["linear_attention", "moe", "full_attention"],
+    "moe_shared_expert_intermediate_size": 64,
     "routed_scaling_factor": 2.5,
 }  # fmt: skip
 MODELS = {
@@ -216,7 +228,9 @@ def settings_of(name):
 
 
 def gguf_model(name, folder="model", **changes):
-    """Each tensor's values follow from its name, so that the stored fingerprints hold for any order of them."""
+    """Each tensor's values follow from its name, so that the stored fingerprints hold for any order
+    of them.
+    """
     config = transformers.AutoConfig.for_model(
         MODELS[name][0], **copy.deepcopy(settings_of(name) | changes)
     )
@@ -326,7 +340,7 @@ def seen_by(model, pixels):
 
 
 def with_drafter(folder):
-    """Adds a layer that drafts further tokens, under the names that Qwen3.5 or GLM-4.5 has for it."""
+    """Adds a layer that drafts further tokens, under Qwen3.5's or GLM-4.5's names for it."""
     tensors, is_qwen = (
         tensors_of(folder / "model.safetensors"),
         "qwen" in (folder / "config.json").read_text(),
@@ -530,7 +544,10 @@ def write_tokenizer(folder, kind):
 
 
 def write_tekken(folder, with_its_file=True):
-    """As Mistral Small 3.1 has it, with Llama 3's pattern in tokenizer.json. Gives the tokenizer as it should be."""
+    """As Mistral Small 3.1 has it, with Llama 3's pattern in tokenizer.json.
+
+    Gives the tokenizer as it should be.
+    """
     upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     words = f"{_LETTERS}{upper}*{lower}+|{_LETTERS}{upper}+{lower}*"
     pattern = words + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _END
@@ -545,7 +562,10 @@ def write_tekken(folder, with_its_file=True):
 
 
 def write_kimi_tokenizer(folder):
-    """As Kimi K2 has it: the ranks alone. Gives a function that cuts a text by them, as tiktoken does."""
+    """As Kimi K2 has it: the ranks alone.
+
+    Gives a function that cuts a text by them, as tiktoken does.
+    """
     vocab = read_json(write_tokenizer(folder, "gpt-2") / "tokenizer.json")["model"]["vocab"]
     (folder / "tokenizer.json").unlink()
     letters = {letter: byte for byte, letter in bytes_to_unicode().items()}

@@ -22,7 +22,8 @@ def mlx_model(name, folder="model", **changes):
     )
 
 
-# As the makers spell their configs: the keys that they have, and those of transformers 5 that they lack.
+# As the makers spell their configs: the keys that they have, and those of transformers 5 that they
+# lack.
 PUBLISHED_KEYS = {
     "granite4": (
         {"layer_types": ["mamba", "attention"], "rope_theta": 10000},
@@ -49,7 +50,9 @@ def as_published(name):
 
 
 def fingerprint(folder):
-    """A digest of the tensors' names and shapes and of the keys that we add, and a sum that any moved float moves."""
+    """A digest of the tensors' names and shapes and of the keys that we add, and a sum that any
+    moved float moves.
+    """
     tensors, config = (
         load_file(Path(folder) / "model.safetensors"),
         read_json(Path(folder) / "config.json"),

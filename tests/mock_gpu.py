@@ -1,9 +1,11 @@
-"""A stand-in for a GPU. Its tensors are the CPU's, but say that they are on CUDA or MPS, and do not mix with others.
+"""A stand-in for a GPU.
 
-It shows a tensor on the wrong side, each wait for the device, and the memory that tensors take.
-As MPS, it refuses float64 and float8, and each operation that torch's list of functions has no kernel for there.
-It says nothing of a GPU's own kernels or of speed.
-Operations are watched in the calling thread only, and a raw pointer into a tensor is not guarded.
+Its tensors are the CPU's, but say that they are on CUDA or MPS, and do not mix with others.
+
+It shows a tensor on the wrong side, each wait for the device, and the memory that tensors take. As
+MPS, it refuses float64 and float8, and each operation that torch's list of functions has no kernel
+for there. It says nothing of a GPU's own kernels or of speed. Operations are watched in the calling
+thread only, and a raw pointer into a tensor is not guarded.
 """
 
 import re
@@ -33,7 +35,8 @@ CUDA = torch.device(
 MPS = torch.device("mps", 99)
 CPU, PLAIN = torch.device("cpu"), torch._C.TensorBase
 WAITING = {
-    "_local_scalar_dense", "equal", "nonzero", "_unique2", "unique_consecutive", "_linalg_check_errors", "bincount",
+    "_local_scalar_dense", "equal", "nonzero", "_unique2", "unique_consecutive",
+    "_linalg_check_errors", "bincount",
     "masked_select",
 }  # fmt: skip
 waits = Counter()  # by the function of ours that waited. A copy in either direction is one, too.
@@ -73,7 +76,10 @@ def is_there(value):
 
 
 class Memory:
-    """The bytes of the tensors that are on the stand-in. A real GPU's libraries and its allocator take more."""
+    """The bytes of the tensors that are on the stand-in.
+
+    A real GPU's libraries and its allocator take more.
+    """
 
     def __init__(self):
         self.sizes = {}

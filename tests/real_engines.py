@@ -22,7 +22,9 @@ def installed(name):
 
 @contextmanager
 def asking(name, script):
-    """Gives a function from a checkpoint and token ids [1, length] to an engine's logits [length, vocabulary]."""
+    """Gives a function from a checkpoint and token ids [1, length] to an engine's logits [length,
+    vocabulary].
+    """
     command, running = [installed(name) / "bin/python", ROOT / "tests/engines" / script], []
 
     quiet = os.environ | {"GGML_NO_BACKTRACE": "1"}  # which would go to its standard output

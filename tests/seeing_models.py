@@ -13,14 +13,17 @@ from support import VOCAB
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 _SPECIALS = [
-    "<pad>", "<s>", "</s>", "<image>", "<boi>", "<eoi>", "<video>", "<|video|>", "<fake_token_around_image>",
+    "<pad>", "<s>", "</s>", "<image>", "<boi>", "<eoi>", "<video>", "<|video|>",
+    "<fake_token_around_image>",
     "<end_of_utterance>", "<global-img>", "[IMG_BREAK]", "[IMG_END]", "<audio>",
 ]  # fmt: skip
 _ID = {token: 256 + number for number, token in enumerate(_SPECIALS)}
 SEEING_VOCAB = VOCAB + 29
 _TEMPLATE = (
-    "<s>{% for message in messages %}{{ message.role }}: {% if message.content is string %}{{ message.content }}"
-    "{% else %}{% for part in message.content %}{{ 'PLACE' if part.type == 'image' else part.text }}{% endfor %}"
+    "<s>{% for message in messages %}{{ message.role }}: {% if message.content is string %}{{ "
+    "message.content }}"
+    "{% else %}{% for part in message.content %}{{ 'PLACE' if part.type == 'image' else "
+    "part.text }}{% endfor %}"
     "{% endif %}</s>{% endfor %}"
 )
 _GEMMA4_TOWER = {
@@ -35,7 +38,9 @@ SEEING = TOWERS | {"gemma4": (_GEMMA4_TEXT | {"pad_token_id": 0}, _GEMMA4_TOWER,
 
 
 def _processor(name):
-    """What stands for a picture in a chat, the settings of the processor and of its image processor, and the ids."""
+    """What stands for a picture in a chat, the settings of the processor and of its image
+    processor, and the ids.
+    """
     if name.startswith("qwen"):
         sizes = {"patch_size": 8, "size": {"shortest_edge": 32**2, "longest_edge": 96**2}}
         ids = {

@@ -57,7 +57,8 @@ FAMILIES = {
     "granitemoe": _DENSE | _GRANITE | _EXPERTS | {"tie_word_embeddings": True},
     "gpt2": {"n_embd": 256, "n_layer": 3, "n_head": 8, "n_positions": 130, "n_inner": 512},
     "dbrx": {
-        "d_model": 256, "n_heads": 8, "n_layers": 3, "max_seq_len": 256, "rope_parameters": _DENSE["rope_parameters"],
+        "d_model": 256, "n_heads": 8, "n_layers": 3, "max_seq_len": 256,
+        "rope_parameters": _DENSE["rope_parameters"],
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 50000.0},
         "ffn_config": {"ffn_hidden_size": 128, "moe_num_experts": 4, "moe_top_k": 2},
     },
@@ -126,7 +127,10 @@ def write_drafter(
 
 
 def write_adapter(base, vocab=None, **options):
-    """PEFT's model, with random values in all that it trains, saved as ./adapter. `base` is a folder or a model."""
+    """PEFT's model, with random values in all that it trains, saved as ./adapter.
+
+    `base` is a folder or a model.
+    """
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(0)
@@ -307,7 +311,9 @@ def manifest(folder):
 
 
 def misses(output):
-    """All but what the float model computes for the score, which no later stage and no calibration text changes."""
+    """All but what the float model computes for the score, which no later stage and no calibration
+    text changes.
+    """
     return manifest(output)["reused"].keys() <= {"references"}
 
 

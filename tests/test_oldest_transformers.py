@@ -19,7 +19,8 @@ from tiny_models import auto_class
 
 found = {}
 for folder in sys.argv[1:]:
-    ids = transformers.AutoTokenizer.from_pretrained(folder)("A kiln,  1,100 °C", return_tensors="pt").input_ids
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer("A kiln,  1,100 °C", return_tensors="pt").input_ids
     kind = auto_class(transformers.AutoConfig.from_pretrained(folder))
     logits = kind.from_pretrained(folder, dtype=torch.float32)(input_ids=ids).logits
     found[folder] = [*ids[0].tolist(), *logits[0, -1, :64].tolist()]

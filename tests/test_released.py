@@ -1,4 +1,7 @@
-"""Outputs that each release wrote, with manifest format 1. They must open, verify and evaluate for good."""
+"""Outputs that each release wrote, with manifest format 1.
+
+They must open, verify and evaluate for good.
+"""
 
 import json
 from dataclasses import replace
@@ -23,9 +26,12 @@ TWICE, LADDER = (
 OUTPUTS = sorted({path.parent for path in RELEASED.glob("*/*/quantkiln.json")} - {TWICE})
 NAMES = {
     pipeline: "Context Entry Fact Rank Stage Store UserError",
-    stages: "W8A8 AddDrafter Architecture AwqFolder Calibrate Checkpoint CompressedTensors Data Evaluate Evaluation "
-    "Export ExtractKvScales Fit Fitted Format Fp8 Fp8Folder Gguf GgufFile Gptq GptqFolder HuggingFace KvCache Llama "
-    "Load LoadDrafter ModelOpt Mxfp4 Nvfp4 Observer Parallel Quantize Rotate SaveKvParameters SaveKvScales "
+    stages: "W8A8 AddDrafter Architecture AwqFolder Calibrate Checkpoint CompressedTensors Data "
+    "Evaluate Evaluation "
+    "Export ExtractKvScales Fit Fitted Format Fp8 Fp8Folder Gguf GgufFile Gptq GptqFolder "
+    "HuggingFace KvCache Llama "
+    "Load LoadDrafter ModelOpt Mxfp4 Nvfp4 Observer Parallel Quantize Rotate SaveKvParameters "
+    "SaveKvScales "
     "SaveStatistics Scheme Shard Smooth Spec Stored TrtLlm WeightOnly",
 }
 

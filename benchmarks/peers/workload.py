@@ -1,4 +1,7 @@
-"""The arguments that every peer's script takes. Run each with the interpreter of that peer's own environment."""
+"""The arguments that every peer's script takes.
+
+Run each with the interpreter of that peer's own environment.
+"""
 
 import argparse
 import json

@@ -173,7 +173,8 @@ def test_no_shipped_question_gives_its_answer_away():
         ("q.json", '[{"problem": "Sum?", "answer": "5 + 7 = 12\\n#### 12"}]'),
         (
             "q.jsonl",
-            '{"conversations": [{"from": "human", "value": "Sum?"}, {"from": "gpt", "value": "x"}], "expect": 12.0}',
+            '{"conversations": [{"from": "human", "value": "Sum?"}, {"from": "gpt", "value": '
+            '"x"}], "expect": 12.0}',
         ),
     ],
 )
@@ -325,7 +326,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
         text = "Lyon" if "worse" in sys.argv[2] else "Paris"
-        self.wfile.write(json.dumps({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}).encode())
+        choice = {"message": {"content": text}, "finish_reason": "stop"}
+        self.wfile.write(json.dumps({"choices": [choice]}).encode())
     do_POST = do_GET
 HTTPServer((sys.argv[-3], int(sys.argv[-1])), Handler).serve_forever()
 """

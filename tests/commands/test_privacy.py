@@ -71,7 +71,8 @@ EXPORTS = ("quant=gptq export=gptq quant.group_size=32", "quant=gguf export=gguf
 CARDS = {
     "none": None,
     "PEFT's": "base_model: {0}/base\ntags: ['base_model:adapter:{0}/base', lora]",
-    "with links": "license: other\nlicense_link: {0}/LICENSE\nlicense_name: {0}/terms\nlanguage: [en, {0}/x]",
+    "with links": "license: other\nlicense_link: {0}/LICENSE\nlicense_name: {0}/terms\nlanguage: "
+    "[en, {0}/x]",
     "broken": "tags: [{0}/x",
 }
 
@@ -182,7 +183,10 @@ def test_a_warning_keeps_its_sense_and_its_files_name(tiny):
 
 
 def test_a_file_has_the_sources_tags_but_for_paths_and_other_formats(tiny):
-    tags = "[base_model:adapter:/home/me/base, 'C:\\me', onnx, Safetensors, 4-bit, lora, arxiv:1234.5678]"
+    tags = (
+        "[base_model:adapter:/home/me/base, 'C:\\me', onnx, Safetensors, 4-bit, lora, "
+        "arxiv:1234.5678]"
+    )
     (copied(tiny(**SMALL)) / "README.md").write_text(
         f"---\ntags: {tags}\nlicense_link: https://a.org/terms\n---\n"
     )

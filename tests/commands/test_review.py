@@ -85,7 +85,8 @@ def test_a_reviewed_recipe_imports_nothing_and_reads_no_variable(monkeypatch):
         "open('ran', 'w').close()\nclass Stage:\n    def run(self, store, ctx): ...\n"
     )
     Path("theirs.yaml").write_text(
-        "defaults: [trtllm, _self_]\ndata: {column: '${oc.env:TOKEN}'}\nstages: {x: {_target_: planted.Stage}}\n"
+        "defaults: [trtllm, _self_]\ndata: {column: '${oc.env:TOKEN}'}\nstages: {x: {_target_: "
+        "planted.Stage}}\n"
         "hydra: {searchpath: ['pkg://planted']}\n"
     )
     out = succeeds("diff", "trtllm", "theirs.yaml")

@@ -182,7 +182,8 @@ class TestSweeps:
     def test_a_recipe_declares_one_and_an_override_wins(self, tiny):
         write(
             "grid.yaml",
-            "defaults: [fp8, _self_]\nsweep:\n  quant: [w8a8, fp8_dynamic]\n  parallel.tp: [1, 2]\n",
+            "defaults: [fp8, _self_]\nsweep:\n  quant: [w8a8, fp8_dynamic]\n  parallel.tp: [1, "
+            "2]\n",
         )
         assert len(os.listdir(run("recipe=grid.yaml", f"model.path={tiny()}"))) == 4
         fewer = run("recipe=grid.yaml", f"model.path={tiny()}", "parallel.tp=2", output="fewer")
@@ -241,7 +242,10 @@ def test_a_users_own_pipeline_and_stages_modules_do_not_break_the_command():
 )
 @pytest.mark.further
 def test_nothing_heavy_is_imported_before_it_is_needed(words, heavy):
-    code = f"import sys, quantkiln.cli as cli; sys.exit(cli.dispatch({words.split()}) or {heavy!r} in sys.modules)"
+    code = (
+        f"import sys, quantkiln.cli as cli; sys.exit(cli.dispatch({words.split()}) or "
+        f"{heavy!r} in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
@@ -250,7 +254,8 @@ def test_nothing_heavy_is_imported_before_it_is_needed(words, heavy):
     [
         ("defaults: [smooth, _self_]\nsmooth: {alfa: 0.9}", "Did you mean smooth.alpha?"),
         (
-            "defaults: [trtllm, _self_]\nstages: {lost: {_target_: stages.Smooth, needs: [calibrate]}}",
+            "defaults: [trtllm, _self_]\nstages: {lost: {_target_: stages.Smooth, needs: "
+            "[calibrate]}}",
             "no output uses",
         ),
         ("defaults: [reshard, override /quant: w4a16, _self_]", "quant has no effect"),

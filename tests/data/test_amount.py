@@ -8,7 +8,8 @@ from support import succeeds
 
 QWEN3_32B = {
     "model_type": "qwen3", "hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64,
-    "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936, "dtype": "bfloat16",
+    "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936,
+    "dtype": "bfloat16",
 }  # fmt: skip
 LLAMA_70B = QWEN3_32B | {
     "model_type": "llama",
@@ -17,7 +18,8 @@ LLAMA_70B = QWEN3_32B | {
     "num_hidden_layers": 80,
 }
 MANY_EXPERTS = QWEN3_32B | {
-    "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 1, "moe_intermediate_size": 768,
+    "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 1,
+    "moe_intermediate_size": 768,
     "num_experts": 128, "num_experts_per_tok": 8,
 }  # fmt: skip
 
@@ -41,8 +43,8 @@ def test_auto_gives_the_neediest_layer_ten_tokens_for_each_input(config, samples
 def test_a_plan_says_where_the_bound_on_time_stops_auto_and_what_more_would_cost():
     text = plan_of(LLAMA_70B)
     assert (
-        "280 samples give the neediest layer at most 5 tokens for each input. data.samples=auto stops there"
-        in text
+        "280 samples give the neediest layer at most 5 tokens for each input. data.samples=auto "
+        "stops there" in text
     )
     assert "data.samples=560 would give it 10, and take up to 2.0 times as long" in text
     assert "Short of tokens" not in plan_of(LLAMA_70B, "data.samples=560")

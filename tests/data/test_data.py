@@ -280,8 +280,10 @@ def test_padding_is_left_out(samples, name):
 
 
 TEMPLATE = (
-    "{{ strftime_now('%Y') }}{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}{% for m in messages %}"
-    "{{ m.content }}{% for c in m.tool_calls or [] %}{% for k, v in c.function.arguments.items() %}{{ k }}={{ v }}"
+    "{{ strftime_now('%Y') }}{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}{% for "
+    "m in messages %}"
+    "{{ m.content }}{% for c in m.tool_calls or [] %}{% for k, v in c.function.arguments.items() "
+    "%}{{ k }}={{ v }}"
     "{% endfor %}{% endfor %}{% endfor %}"
 )
 

@@ -1,4 +1,4 @@
-"""Chats with pictures: how they are read, and that a model runs on them as it does in transformers."""
+"""Chats with pictures: how they are read, and that a model runs on them as in transformers."""
 
 import base64
 import io

@@ -199,9 +199,12 @@ def test_what_cannot_mean_the_shipped_text_is_refused(tiny, words, message):
 TURNS = "{% for m in messages %}CHECK<{{ m.role }}>{{ m.content }}</>{% endfor %}"
 TEMPLATES = {
     "none": None,
-    "refuses a system prompt": "{% if m.role not in ['user', 'assistant'] %}{{ raise_exception('No.') }}{% endif %}",
-    "refuses tools": "{% if tools or m.tool_calls or m.role == 'tool' %}{{ raise_exception('No.') }}{% endif %}",
-    "wants turns": "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('No.') }}{% endif %}",
+    "refuses a system prompt": "{% if m.role not in ['user', 'assistant'] %}{{ "
+    "raise_exception('No.') }}{% endif %}",
+    "refuses tools": "{% if tools or m.tool_calls or m.role == 'tool' %}{{ "
+    "raise_exception('No.') }}{% endif %}",
+    "wants turns": "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ "
+    "raise_exception('No.') }}{% endif %}",
     "passes over tools": "",
     "passes over a system prompt": "{% if m.role == 'system' %}{% continue %}{% endif %}",
     "refuses all": "{{ raise_exception('No.') }}",
@@ -282,7 +285,10 @@ def test_a_users_chats_that_are_changed_are_warned_of(tiny):
 
 
 def test_a_template_that_reads_only_parts(tiny):
-    parts = "{% for m in messages %}<{{ m.role }}>{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
+    parts = (
+        "{% for m in messages %}<{{ m.role }}>{% for p in m.content %}{{ p.text }}{% "
+        "endfor %}{% endfor %}"
+    )
     model = with_template(copied(tiny(**SMALL)), parts)
     Path("chat.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "Hot?"}]}))
     (sample,) = drawn(model, "data.path=chat.jsonl")

@@ -1,4 +1,7 @@
-"""Runs in llama-cpp-python's environment. For each line of a file, token ids and options, it prints the logits."""
+"""Runs in llama-cpp-python's environment.
+
+For each line of a file, token ids and options, it prints the logits.
+"""
 
 import json
 import sys
@@ -8,7 +11,8 @@ from llama_cpp import Llama
 for line in sys.stdin:
     file, ids, options = json.loads(line)
     try:
-        # Left at its own defaults, the package would put them in place of the file's and of llama.cpp's.
+        # Left at its own defaults, the package would put them in place of the file's and of
+        # llama.cpp's.
         usual = {
             "yarn_attn_factor": -1.0,
             "yarn_beta_fast": -1.0,

@@ -1,4 +1,7 @@
-"""Runs in mlx-lm's environment. For each line of a folder, token ids and options, it prints the logits."""
+"""Runs in mlx-lm's environment.
+
+For each line of a folder, token ids and options, it prints the logits.
+"""
 
 import json
 import sys

@@ -1,4 +1,7 @@
-"""Has llama.cpp's library encode a picture. Arguments: its lib folder, the model, the mmproj, pixels.npy, out.npy."""
+"""Has llama.cpp's library encode a picture.
+
+Arguments: its lib folder, the model, the mmproj, pixels.npy, out.npy.
+"""
 
 import ctypes
 import sys

@@ -1,4 +1,6 @@
-"""`verify --engine`: with programs that stand in for vLLM's python and, in the slow tests, with vLLM itself."""
+"""`verify --engine`: with programs that stand in for vLLM's python and, in the slow tests, with
+vLLM itself.
+"""
 
 import json
 import sys

@@ -1,4 +1,6 @@
-"""What a run and a card say of files that an engine loads, and computes something else from, or only with a flag."""
+"""What a run and a card say of files that an engine loads, and computes something else from, or
+only with a flag.
+"""
 
 import json
 from pathlib import Path
@@ -120,7 +122,8 @@ INEXACT = {
     "thinks unless told not to": CHATML
     + "{% if enable_thinking is false %}<think></think>{% endif %}",
     "has the system text in the last turn": (
-        "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{% if loop.last and messages[0].role == 'system' %}"
+        "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{% if loop.last and "
+        "messages[0].role == 'system' %}"
         "{{ messages[0].content }} {% endif %}{{ m.content }};{% endfor %}"
     ),
     "trims": CHATML.replace("m.content", "m.content | trim"),

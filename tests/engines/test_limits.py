@@ -38,12 +38,14 @@ ROUNDED = "recipe=gptq", "quant.effort=round"
         ("gpt2", "engine=transformers export=compressed_tensors", "transformers misreads"),
         (
             "mixtral",
-            "engine=transformers export=compressed_tensors quant.rules=[{match:*experts*,symmetric:false}]",
+            "engine=transformers export=compressed_tensors "
+            "quant.rules=[{match:*experts*,symmetric:false}]",
             "refuses experts with zero points",
         ),
         (
             "mixtral",
-            "engine=transformers export=compressed_tensors quant.rules=[{match:*.1.block*experts*,bits:8}]",
+            "engine=transformers export=compressed_tensors "
+            "quant.rules=[{match:*.1.block*experts*,bits:8}]",
             "misreads experts whose layers differ",
         ),
         (
@@ -169,9 +171,9 @@ def test_configs_name_what_loaders_would_take_for_quantized(shrunk):
 
 
 def seen():
-    """The cells of the table in docs/engines.md, by family and keys."""
+    """The cells of the table in docs/engine-tables.md, by family and keys."""
     table = (
-        (ROOT / "docs/engines.md")
+        (ROOT / "docs/engine-tables.md")
         .read_text()
         .partition("<!-- make engines -->")[2]
         .partition("<!-- end -->")[0]

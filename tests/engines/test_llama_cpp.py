@@ -85,7 +85,9 @@ def confirm(name, file):
 
 
 def gaps(engine, file, model):
-    """Between llama.cpp's log-probabilities and transformers', sorted, in units of the spread of the logits."""
+    """Between llama.cpp's log-probabilities and transformers', sorted, in units of the spread of
+    the logits.
+    """
     answer = engine.answer(file, 96, 20)
     for module in (reference := pretrained(model) if isinstance(model, Path) else model).modules():
         if "GELU" in type(module).__name__:  # which llama.cpp looks up in a table of float16
@@ -128,7 +130,8 @@ def test_a_float_file_gives_transformers_log_probabilities(engine, name):
     "nemotron_h, latent",
 )
 def test_a_solved_file_runs_as_we_run_it(engine, data, name):
-    # That model's router has a near tie on an early token, which any rounding may tip. So all its experts are used.
+    # That model's router has a near tie on an early token, which any rounding may tip. So all its
+    # experts are used.
     model = gguf_model(name, **{"top_k_experts": 4} if name == "gemma4, experts" else {})
     output = run(*SOLVED, "evaluate.enabled=false", f"model.path={model}", *data)
     succeeds("verify", output, "--against", model, *in_engine(engine))
@@ -476,7 +479,8 @@ def test_real_tokenizers_give_transformers_ids(engine, name):
         engine.token_ids(file, text)
         == Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
     )
-    # transformers leaves out SmolLM2's cut before digits, which shows after two spaces and in other scripts.
+    # transformers leaves out SmolLM2's cut before digits, which shows after two spaces and in other
+    # scripts.
     text = text.replace("  1", " 1").replace(" \u0661", "\u0661")
     assert engine.token_ids(file, text) == tokenizer(text).input_ids
 

@@ -66,7 +66,9 @@ def logits(ask):
 
 
 def assert_runs_as_we_do(logits, folder, source=None):
-    """With a source, also as that does with the folder's weights, so that no setting is lost on both our ways."""
+    """With a source, also as that does with the folder's weights, so that no setting is lost on
+    both our ways.
+    """
     stores, found = [opened(folder)], logits(folder).log_softmax(-1)
     if source:
         stores.append(MlxFolder.align_with_source(stores[0], opened(source))[0])

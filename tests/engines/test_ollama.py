@@ -29,14 +29,17 @@ CASES = [
 ]
 TEMPLATES = {
     "with a default system text and odd signs": (
-        "{{ bos_token }}{% if messages[0].role != 'system' %}[system]\"\"\"{{ '{{ .Prompt }}' }}\\ kind.\n{% endif %}"
+        "{{ bos_token }}{% if messages[0].role != 'system' %}[system]\"\"\"{{ '{{ .Prompt }}' "
+        "}}\\ kind.\n{% endif %}"
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}[assistant]"
     ),
     "without a system role": (
-        "{% for m in messages %}{% if m.role == 'user' %}Q: {{ m.content }}\n{% elif m.role == 'assistant' %}"
+        "{% for m in messages %}{% if m.role == 'user' %}Q: {{ m.content }}\n{% elif m.role == "
+        "'assistant' %}"
         "A: {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}A:"
     ),
-    "for parts": "{% for m in messages %}{{ m.role }}: {{ m.content[0].text }};{% endfor %}assistant:",
+    "for parts": "{% for m in messages %}{{ m.role }}: {{ m.content[0].text }};{% endfor "
+    "%}assistant:",
 }
 
 

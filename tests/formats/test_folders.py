@@ -34,7 +34,8 @@ SCHEMES = [
     "quant=gptq quant.bits=3 quant.symmetric=false quant.group_size=32",
     "quant=gptq quant.bits=2 quant.group_size=64 quant.negative_scales=true",
     "quant=gptq quant.bits=8 quant.group_size=null quant.head=true",
-    "quant=w4a16 quant.group_size=32 quant.rules=[{match:*down_proj,bits:8}] quant.exclude=[*.0.self_attn.*]",
+    "quant=w4a16 quant.group_size=32 quant.rules=[{match:*down_proj,bits:8}] "
+    "quant.exclude=[*.0.self_attn.*]",
     "quant=fp8_dynamic",
     "quant=fp8_static kv=fp8",
     "quant=fp8_block",
@@ -178,7 +179,10 @@ def test_formats_convert_without_rounding_again(tiny, data, family, scheme, expo
 @pytest.mark.parametrize("version", ["v1", "v2"])
 @pytest.mark.quick("v1-4", "v2-3")
 def test_gptq_words_by_the_formats_own_formula(tiny, data, bits, version):
-    options = f"quant.bits={bits} quant.symmetric=false quant.desc_act=true quant.effort=plain export.zero_points={version}"
+    options = (
+        f"quant.bits={bits} quant.symmetric=false quant.desc_act=true quant.effort=plain "
+        f"export.zero_points={version}"
+    )
     out = run("recipe=gptq", f"model.path={tiny(num_hidden_layers=1)}", *data, *options.split())
     name = "model.layers.0.mlp.down_proj"
     file = load_file(out / "model.safetensors")

@@ -1,4 +1,6 @@
-"""GGUF files, read by the gguf package and by ourselves. tests/engines/test_llama_cpp.py has the real engine."""
+"""GGUF files, read by the gguf package and by ourselves. tests/engines/test_llama_cpp.py has the
+real engine.
+"""
 
 import json
 import shutil
@@ -122,8 +124,10 @@ def test_a_mix_has_llama_quantizes_types_and_rules_name_others(tiny):
     )
     output = run(*ROUNDED, f"model.path={tiny()}", rules, "quant.exclude=[blk.1.attn_q]")
     expected = {
-        "token_embd": "Q4_K", "output": "Q6_K", "blk.0.attn_q": "Q4_K", "blk.0.attn_v": "Q4_K", "blk.2.attn_v": "Q6_K",
-        "blk.0.ffn_down": "Q5_0", "blk.2.ffn_down": "Q8_0", "blk.0.attn_norm": "F32", "blk.0.attn_k": "IQ4_XS",
+        "token_embd": "Q4_K", "output": "Q6_K", "blk.0.attn_q": "Q4_K", "blk.0.attn_v": "Q4_K",
+        "blk.2.attn_v": "Q6_K",
+        "blk.0.ffn_down": "Q5_0", "blk.2.ffn_down": "Q8_0", "blk.0.attn_norm": "F32",
+        "blk.0.attn_k": "IQ4_XS",
         "blk.1.ffn_up": "Q2_K", "blk.1.attn_q": "BF16",
     }  # fmt: skip
     found = types_in(output)
@@ -316,8 +320,10 @@ def test_apps_are_told_its_name_licence_sampling_and_pooling():
     edit_json(model / "generation_config.json", temperature=0.25, top_k=7, top_p=0.5)
     output = run(*FLOAT, f"model.path={model}")
     general = {
-        "name": "Kiln-0.1M-Instruct", "basename": "Kiln", "finetune": "Instruct", "license": "mit", "languages": ["no"],
-        "base_model.0.organization": "org", "sampling.temp": 0.25, "sampling.top_k": 7, "sampling.top_p": 0.5,
+        "name": "Kiln-0.1M-Instruct", "basename": "Kiln", "finetune": "Instruct", "license": "mit",
+        "languages": ["no"],
+        "base_model.0.organization": "org", "sampling.temp": 0.25, "sampling.top_k": 7,
+        "sampling.top_p": 0.5,
     }  # fmt: skip
     keys = keys_in(output / "model.gguf")
     assert {key: keys[f"general.{key}"] for key in general} == general

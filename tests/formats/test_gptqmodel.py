@@ -1,4 +1,7 @@
-"""GPTQModel reads our gptq folders. It pins other library versions, so it gets an environment of its own."""
+"""GPTQModel reads our gptq folders.
+
+It pins other library versions, so it gets an environment of its own.
+"""
 
 import os
 import subprocess
@@ -15,7 +18,8 @@ from gptqmodel import BACKEND, GPTQModel
 ids, logits = torch.load("ids.pt"), []
 for folder in sys.argv[1:]:
     with torch.no_grad():
-        logits.append(GPTQModel.load(folder, device="cpu", backend=BACKEND.TORCH, dtype=torch.float16)(ids).logits)
+        model = GPTQModel.load(folder, device="cpu", backend=BACKEND.TORCH, dtype=torch.float16)
+        logits.append(model(ids).logits)
 torch.save(logits, "logits.pt")
 """
 CASES = [

@@ -36,7 +36,10 @@ def summary(tensor):
 
 
 def filled(source, weights):
-    """transformers' model with these weights. A copy whose values count up tells where the family keeps each."""
+    """transformers' model with these weights.
+
+    A copy whose values count up tells where the family keeps each.
+    """
     model = pretrained(source)
     values = parameters_to_vector(model.parameters())
     vector_to_parameters(torch.arange(len(values), dtype=torch.float32), model.parameters())
@@ -125,8 +128,10 @@ def test_rotary_scaling_is_carried_over(tiny, scaling):
 
 # Where compressed_tensors cannot give the same weights.
 OTHER_ROUTES = {
-    "dbrx": "export.gpu_arch=any",  # it cannot hold these experts: one rank, without a kernel layout
-    "granitemoe": f"recipe=trtllm_shard_first parallel.tp=2 {SM80}",  # gpu_arch=any is rounded rank by rank
+    # It cannot hold these experts: one rank, without a kernel layout.
+    "dbrx": "export.gpu_arch=any",
+    # Gpu_arch=any is rounded rank by rank.
+    "granitemoe": f"recipe=trtllm_shard_first parallel.tp=2 {SM80}",
 }
 
 
@@ -345,7 +350,10 @@ def test_refusals_teach(tiny, family, options, message):
 
 
 def test_export_options_reach_the_config(tiny):
-    options = "logits_dtype=float16 moe_renorm_mode=0 dense_context_fmha=true rotary_scaling={type:linear,factor:2.0}"
+    options = (
+        "logits_dtype=float16 moe_renorm_mode=0 dense_context_fmha=true "
+        "rotary_scaling={type:linear,factor:2.0}"
+    )
     words = [f"export.{option}" for option in options.split()]
     config = json.loads(
         succeeds("plan", "recipe=trtllm", f"model.path={tiny('dbrx')}", *words, "--config")

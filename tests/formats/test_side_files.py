@@ -1,4 +1,6 @@
-"""llama.cpp's importance matrices and lists of types. tests/engines/test_llama_cpp.py gives ours to the real tools."""
+"""llama.cpp's importance matrices and lists of types. tests/engines/test_llama_cpp.py gives ours to
+the real tools.
+"""
 
 import struct
 from collections import defaultdict

@@ -29,7 +29,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 GPTQ = "recipe=gptq", "quant.group_size=32", "export=compressed_tensors"
 TYPES = [
-    "llama", "mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_text", "glm4_moe", "deepseek_v3", "gemma3_text",
+    "llama", "mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_text", "glm4_moe", "deepseek_v3",
+    "gemma3_text",
     "gemma4_text", "phi3", "olmo3", "smollm3", "gpt_oss",
 ]  # fmt: skip
 

@@ -127,7 +127,8 @@ def test_each_branch_has_its_own_provenance(tiny):
 
 @pytest.mark.parametrize("name", ["glm4_moe", "qwen3_5"])
 def test_the_layers_that_draft_must_fit_the_changed_config_too(edited, name):
-    source = f"model.path={with_drafter(gguf_model(name, first_k_dense_replace=3, num_nextn_predict_layers=1))}"
+    model = gguf_model(name, first_k_dense_replace=3, num_nextn_predict_layers=1)
+    source = f"model.path={with_drafter(model)}"
     told = {"intermediate_size": 64}
     message = command("plan", *edited("narrow all but the drafter", told), source).err
     assert re.search(r"(mtp.layers.0|layers.2).mlp.\w+.weight is .*calls for \[64, 64\]", message)
@@ -136,6 +137,7 @@ def test_the_layers_that_draft_must_fit_the_changed_config_too(edited, name):
 
 
 def test_a_layer_that_drafts_follows_the_last_one(edited):
-    source = f"model.path={with_drafter(gguf_model('glm4_moe', first_k_dense_replace=3, num_nextn_predict_layers=1))}"
+    model = gguf_model("glm4_moe", first_k_dense_replace=3, num_nextn_predict_layers=1)
+    source = f"model.path={with_drafter(model)}"
     message = command("plan", *edited("none", {"num_hidden_layers": 1}), source).err
     assert re.search(r"layers.1.(eh_proj|enorm|hnorm).weight is gone", message)

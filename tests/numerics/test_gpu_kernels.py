@@ -36,20 +36,28 @@ for grid, (batch, width, height) in cases:
     assert (sweep(*problem, routine) == sweep(*problem, plain_block)).float().mean() > 0.995, grid
 """
 
-# The interpreter runs a kernel as Python, and takes much that the compiler refuses. This needs no GPU either.
+# The interpreter runs a kernel as Python, and takes much that the compiler refuses. This needs no
+# GPU either.
 COMPILATION = """
 import triton
 from triton.backends.compiler import GPUTarget
 from stages.numerics.gpu import sweep
-scalars = [(sweep._scalar_block, {"KIND": kind, "TILE": sweep.SCALAR_TILE}) for kind in ("int", "float", "nonlinear")]
+kinds = "int", "float", "nonlinear"
+scalars = [(sweep._scalar_block, {"KIND": kind, "TILE": sweep.SCALAR_TILE}) for kind in kinds]
 vectors = [
-    (sweep._vector_block, {"ROWS": rows, "LENGTH": length, "HAS_PARITY": has_parity, "TILE": sweep.VECTOR_TILE})
+    (
+        sweep._vector_block,
+        {"ROWS": rows, "LENGTH": length, "HAS_PARITY": has_parity, "TILE": sweep.VECTOR_TILE},
+    )
     for rows, length, has_parity in [(1024, 8, False), (256, 4, True)]
 ]
 types = dict.fromkeys(["width", "height", "first", "count"], "i32")
 types |= dict.fromkeys(["low", "high", "least_normal", "relative_spacing"], "fp32")
 for kernel, constants in scalars + vectors:
-    signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
+    signature = {
+        name: "constexpr" if name in constants else types.get(name, "*fp32")
+        for name in kernel.arg_names
+    }
     source = triton.compiler.ASTSource(kernel, signature, constants)
     assert triton.compile(source, target=GPUTarget("cuda", 89, 32)).asm["cubin"]
 """

@@ -25,7 +25,8 @@ from stages.passes.weight_check import weight_problems
 CT, RANKS = "export=compressed_tensors", "export=trtllm export.gpu_arch=sm80"
 OUTPUTS = [
     "quant=gptq export=gptq",
-    "quant=gptq quant.bits=8 quant.symmetric=false quant.desc_act=true quant.effort=fast export=gptq",
+    "quant=gptq quant.bits=8 quant.symmetric=false quant.desc_act=true quant.effort=fast "
+    "export=gptq",
     f"quant=gptq quant.bits=3 quant.group_size=32 quant.effort=fast {CT}",
     "quant=gptq quant.symmetric=false quant.effort=round export=awq",
     f"quant=gptq quant.effort=round {RANKS}",

@@ -47,7 +47,8 @@ def test_the_stand_in_refuses_mixed_devices_and_counts_waits():
 )
 @pytest.mark.slow
 def test_a_gpu_scores_what_the_cpu_does(tiny, data, family, scheme):
-    # The devices may multiply in different dtypes. On the few calibration tokens, that alone moves a KL by a sixth.
+    # The devices may multiply in different dtypes. On the few calibration tokens, that alone moves
+    # a KL by a sixth.
     # With experts, the few tokens whose routing flips decide the KL, so it takes many to settle.
     held_out = torch.randint(VOCAB, (96, 64), generator=torch.Generator().manual_seed(2))
     scored = f"evaluate.path={write_ids(Path('held_out.jsonl'), held_out)}", "evaluate.samples=96"
@@ -105,7 +106,8 @@ def test_the_solver_waits_no_more_often_for_more_batches_or_experts(tiny, data):
 
     waits(1, 2)  # which makes what is made only once
     few, many = waits(2, 2), waits(4, 6)
-    # The number of each expert's tokens is a shape. It is fetched once for each batch, layer and stream.
+    # The number of each expert's tokens is a shape. It is fetched once for each batch, layer and
+    # stream.
     assert many.pop("Routing.by_expert") - few.pop("Routing.by_expert") <= 2 * 2 * 2
     assert few == many and "Factors.of.<locals>.failures" in few
 

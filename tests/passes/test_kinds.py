@@ -96,7 +96,8 @@ def test_a_file_that_is_flattered_or_not_scored_is_named(tiny, texts):
 
 # transformers marks the assistant's tokens itself if a template says where they are.
 MARKED = (
-    "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}{% generation %}{{ m.content | trim }}$"
+    "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}{% generation %}{{ "
+    "m.content | trim }}$"
     "{% endgeneration %}{% else %}{{ m.content }}${% endif %}\n{% endfor %}"
 )
 CHATS = [
@@ -240,7 +241,8 @@ def test_a_score_that_nobody_asked_for_never_costs_the_checkpoint(tiny, data):
 def test_a_score_does_not_vouch_for_a_later_stage_nor_excuse_a_lost_one(tiny, data):
     Path("halving.py").write_text(
         "from pipeline import Stage\n\nclass Halve(Stage):\n    def run(self, store, ctx):\n"
-        "        store['model.norm.weight'] = store['model.norm.weight'].map(lambda weight: weight / 2)\n"
+        "        store['model.norm.weight'] = store['model.norm.weight'].map(lambda weight: "
+        "weight / 2)\n"
     )
     job = f"model.path={tiny(**SMALL)}", *data, *BRIEF
     stages = (

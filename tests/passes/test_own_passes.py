@@ -33,7 +33,10 @@ class Sums(Pass):
         def add(name, values):
             sums[name] = sums.get(name, 0) + values.abs().pow(self.power).sum()
 
-        layer.run(weights=lambda call: add(call.name, call.outputs), attention=lambda call: add("v", call.values))
+        layer.run(
+            weights=lambda call: add(call.name, call.outputs),
+            attention=lambda call: add("v", call.values),
+        )
         return sums
 
     def backward(self, layer):

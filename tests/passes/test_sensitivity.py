@@ -1,4 +1,6 @@
-"""What the best effort adds: gradients against autograd through transformers, and the solver that uses them."""
+"""What the best effort adds: gradients against autograd through transformers, and the solver that
+uses them.
+"""
 
 from pathlib import Path
 
@@ -14,7 +16,9 @@ from stages.numerics.row_stages import in_row_stages
 
 
 def test_gradients_have_the_moments_that_the_whole_model_gives(tiny):
-    """The reference draws labels from the predictions, so both sides are estimates of one curvature."""
+    """The reference draws labels from the predictions, so both sides are estimates of one
+    curvature.
+    """
     folder = tiny("granite", num_hidden_layers=2, hidden_size=64, intermediate_size=64)
     words = [
         "recipe=gptq",

@@ -1,4 +1,6 @@
-"""Each part of the method in docs/solver.md, on a model where it decides the result. transformers is the judge."""
+"""Each part of the method in docs/solver.md, on a model where it decides the result. transformers
+is the judge.
+"""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -9,18 +11,22 @@ from support import IDS, VOCAB, copied, edit_tensors, opened, pretrained, relati
 
 HIDDEN = 64
 SMALL = {
-    "num_hidden_layers": 1, "hidden_size": HIDDEN, "intermediate_size": 256, "num_attention_heads": 2,
+    "num_hidden_layers": 1, "hidden_size": HIDDEN, "intermediate_size": 256,
+    "num_attention_heads": 2,
     "num_key_value_heads": 2, "embedding_multiplier": 1.0, "residual_multiplier": 0.4,
 }  # fmt: skip
 EMBEDDING, ROUTER = "model.embed_tokens.weight", "router.layer.weight"
 QKV, OUT, GATE_UP, DOWN = STEPS = "*.[qkv]_proj", "*.o_proj", "*.[gu]*_proj", "*.down_proj"
-# The attention's output, at 2 bits, makes an error. The MLP, at 8 bits and hardly damped, is free to undo it.
+# The attention's output, at 2 bits, makes an error. The MLP, at 8 bits and hardly damped, is free
+# to undo it.
 REPAIR = "quant.bits=8", f"quant.rules=[{{match:'{OUT}',bits:2}}]", "quant.damping=1e-4"
 dense_and_experts = pytest.mark.parametrize("family", ["granite", "granitemoe"])
 
 
 def craft(tiny, family, factors, **changes):
-    """Writes ./model: embeddings of one length, then each factor on the tensors whose names end in its key."""
+    """Writes ./model: embeddings of one length, then each factor on the tensors whose names end in
+    its key.
+    """
 
     def change(tensors):
         tensors[EMBEDDING] = torch.nn.functional.rms_norm(tensors[EMBEDDING], [HIDDEN])
@@ -34,7 +40,10 @@ def craft(tiny, family, factors, **changes):
 
 
 def solved(ids, steps, *options, without=(), caution=False):
-    """The weights of ./model after calibration on `ids`. Other steps stay float. Caution would blur each part."""
+    """The weights of ./model after calibration on `ids`.
+
+    Other steps stay float. Caution would blur each part.
+    """
     without = without if caution else ["caution", *without]
     out = run(
         "recipe=gptq",
@@ -55,7 +64,9 @@ def solved(ids, steps, *options, without=(), caution=False):
 
 
 def judged(ids, weights, steps=STEPS):
-    """The MLP's output, the stream after it and the experts' call, with these steps taken from `weights`."""
+    """The MLP's output, the stream after it and the experts' call, with these steps taken from
+    `weights`.
+    """
     model, seen = pretrained("model"), {}
     layer = model.model.layers[0]
     mlp = getattr(layer, "block_sparse_moe", None) or layer.mlp
@@ -234,7 +245,8 @@ def test_an_expert_serves_the_tokens_that_the_router_weights_most(tiny):
 @dense_and_experts
 @pytest.mark.parametrize(("step", "tokens"), [(GATE_UP, 48), (DOWN, 192)], ids=["gate_up", "down"])
 def test_drift_aims_at_the_float_layers_output(tiny, family, step, tokens):
-    # The step is the first with more inputs than there are tokens. A flat router keeps the routing the same.
+    # The step is the first with more inputs than there are tokens. A flat router keeps the routing
+    # the same.
     craft(tiny, family, {"o_proj.weight": 64} | ({ROUTER: 0} if family == "granitemoe" else {}))
     ids = torch.arange(tokens).repeat(4, 1)
     weights = solved(ids, STEPS[1:], *REPAIR, without=["guard", "residual"])

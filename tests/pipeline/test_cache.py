@@ -86,7 +86,10 @@ def test_a_sweep_over_exports_solves_and_scores_once(tiny, data, scored, counted
 
 
 def test_two_sinks_solve_once_even_with_the_cache_off(tiny, data, scored, counted):
-    second = "+stages.second={_target_:stages.Export,needs:[quantize],folder:ct,format:{_target_:stages.CompressedTensors}}"
+    second = (
+        "+stages.second={_target_:stages.Export,needs:[quantize],folder:ct,"
+        "format:{_target_:stages.CompressedTensors}}"
+    )
     run(
         "recipe=gptq",
         f"model.path={tiny()}",

@@ -1,4 +1,7 @@
-"""The same jobs and promises on Linux, a Mac and Windows. On Linux, the jobs run without what a Mac lacks."""
+"""The same jobs and promises on Linux, a Mac and Windows.
+
+On Linux, the jobs run without what a Mac lacks.
+"""
 
 import ctypes
 import io
@@ -44,7 +47,9 @@ MODEL, ROUNDED = f"model.path={SOURCE}", ("quant.effort=round", "evaluate.enable
 
 
 def take_what_a_mac_lacks(patch):
-    """Gives the descriptors that were flushed in the Mac's way, or None on another system than Linux."""
+    """Gives the descriptors that were flushed in the Mac's way, or None on another system than
+    Linux.
+    """
     if sys.platform != "linux":
         return None
     import fcntl
@@ -168,7 +173,10 @@ def test_a_change_is_seen_though_the_modification_time_is_set_back():
 
 def test_an_engines_children_end_with_it():
     sleeper = [sys.executable, "-c", "import time; time.sleep(100)"]
-    parent = f"import subprocess; child = subprocess.Popen({sleeper}); print(child.pid, flush=True); child.wait()"
+    parent = (
+        f"import subprocess; child = subprocess.Popen({sleeper}); print(child.pid, "
+        f"flush=True); child.wait()"
+    )
     with started([sys.executable, "-c", parent], Path.cwd(), None) as engine:
         while not Path("log").read_bytes().endswith(b"\n"):
             assert engine.poll() is None

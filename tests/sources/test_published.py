@@ -56,7 +56,10 @@ by_transformers = Fp8Dequantize(None)._dequantize_one
 
 
 def published(source, pattern, pack):
-    """Writes ./model. `pack` gives a weight's tensors by suffix, and the floats that they stand for."""
+    """Writes ./model.
+
+    `pack` gives a weight's tensors by suffix, and the floats that they stand for.
+    """
     floats = {}
 
     def change(tensors):
@@ -186,7 +189,9 @@ from bitsandbytes import functional
 from safetensors.torch import save_file
 
 config = transformers.BitsAndBytesConfig(**json.loads(sys.argv[2]))
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=config, dtype=torch.float32)
+model = transformers.AutoModelForCausalLM.from_pretrained(
+    sys.argv[1], quantization_config=config, dtype=torch.float32
+)
 model.save_pretrained("model")
 floats = {}
 for name, weight in model.named_parameters():
@@ -194,7 +199,8 @@ for name, weight in model.named_parameters():
         floats[name] = functional.int8_vectorwise_dequant(weight.data, weight.SCB)
     elif hasattr(weight, "quant_state"):
         floats[name] = functional.dequantize_4bit(weight.data, weight.quant_state)
-save_file({name: (each.T if ".c_" in name else each).contiguous() for name, each in floats.items()}, "floats")
+floats = {name: (each.T if ".c_" in name else each).contiguous() for name, each in floats.items()}
+save_file(floats, "floats")
 """
 
 

@@ -119,7 +119,10 @@ def test_hybrids_and_norms_that_add_one_keep_their_logits(name):
 )
 def test_a_tower_follows_the_stream(name):
     def logits_on_a_picture(model):
-        """Qwen3-VL has further features for its first layers. Here they are taken as further tokens."""
+        """Qwen3-VL has further features for its first layers.
+
+        Here they are taken as further tokens.
+        """
         features = seen_by(model, picture(64)).reshape(1, -1, 64)
         return model(inputs_embeds=features).logits
 
@@ -136,7 +139,7 @@ def test_a_tower_that_no_test_has_run_keeps_the_stream(monkeypatch):
 
 
 def drafts_of(folder):
-    """The logits of two drafts in a row, as vLLM and SGLang compute them, by transformers' modules."""
+    """The logits of two drafts in a row, as vLLM and SGLang compute them, by transformers."""
     model, tensors = pretrained(folder), load_file(folder / "model.safetensors")
     decoder = model.model
     state = decoder(IDS).last_hidden_state
