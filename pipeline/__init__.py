@@ -1,4 +1,7 @@
-"""The framework: a graph of stages over a lazy tensor store. What this file exports is public; the rest is internal."""
+"""The framework: a graph of stages over a lazy tensor store.
+
+What this file exports is public; the rest is internal.
+"""
 
 from pipeline.context import Context
 from pipeline.entry import Entry

@@ -20,71 +20,94 @@ from pipeline.ownership import cached_files, remove_cached_files
 from pipeline.peers import Peers
 from pipeline.tensorfile import TensorWriter, open_with_metadata, safetensors_container
 
-RESULTS, DIGESTS, LOCK = "results", "digests", "in-use.lock"
+# What the cache's root holds.
+RESULTS = "results"
+DIGESTS = "digests"
+LOCK = "in-use.lock"
+
 CACHED_NAME_LENGTH = 140  # allowed for results/KIND/KEY/PART.DIGEST.safetensors
-_USERS = "users"  # each job that uses a result holds a lock on this file, and its time is that of the last use
+# Each job that uses a result holds a lock on this file, whose time is that of the last use.
+_USERS = "users"
 
 
 @dataclass(frozen=True)
 class Part:
+    """One file of a result: its tensors, read lazily, and the JSON data stored with them."""
+
     tensors: dict[str, Entry]
     notes: Any
 
 
 @dataclass(frozen=True)
 class CachedResult:
-    """The parts of one result. A file's name holds its digest, so that a damaged one is simply not found."""
+    """The parts of one result.
+
+    A file's name holds its digest, so that a damaged one is simply not found.
+    """
 
     folder: Path
     peers: Peers
-    reused: Counter[str]
+    reused: Counter[str]  # the cache's own, as is `kept`
     kept: set[Path]
     check_inputs: Callable[[], None]  # raises if what the key stands for has changed
 
     def get(self, name: str) -> Part | None:
-        file = self.peers.by_leader(lambda: self._find(name))
-        if file is None:
+        """Returns the part, or None if it is missing or damaged."""
+        file_name = self.peers.by_leader(lambda: self._find(name))
+        if file_name is None:
             return None
-        if self.folder / file not in self.kept:  # or else this very run has made it, or counted it
-            self.reused[self.folder.parent.name] += 1
-        self.kept.add(self.folder / file)
-        return _open(self.folder / file)
+        path = self.folder / file_name
+        if path not in self.kept:  # a kept part was made by this very run, or is counted already
+            kind = self.folder.parent.name
+            self.reused[kind] += 1
+        self.kept.add(path)
+        return _open(path)
 
     def has(self, name: str) -> bool:
-        """Without reading it, so it may yet turn out to be damaged."""
+        """Whether the part has a file. That is not read, so it may yet turn out to be damaged."""
         return self.peers.by_leader(lambda: name in self._files)
 
     def put(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any = None) -> Part:
-        file = self.peers.by_leader(lambda: self._write(name, tensors, notes))
-        self.kept.add(self.folder / file)
-        return _open(self.folder / file)
+        """Stores a part, and returns it as `get` would."""
+        file_name = self.peers.by_leader(lambda: self._write(name, tensors, notes))
+        path = self.folder / file_name
+        self.kept.add(path)
+        return _open(path)
 
     @cached_property
     def _files(self) -> dict[str, list[Path]]:
-        """By part, as they were when it was first asked. Nobody else writes here while we hold the result's lock."""
+        """The files of each part, as they were when this was first asked.
+
+        Nobody else writes here while we hold the result's lock.
+        """
         files = defaultdict(list)
         for path in sorted(self.folder.glob("*.safetensors")):
-            files[path.name.partition(".")[0]].append(path)
+            part_name = path.name.partition(".")[0]
+            files[part_name].append(path)
         return dict(files)
 
     def _find(self, name: str) -> str | None:
+        """Returns the name of an undamaged file of the part, if it has one."""
         for path in self._files.get(name, ()):
-            if file_digest(path) == path.name.split(".")[-2]:
+            digest_in_name = path.name.split(".")[-2]
+            if file_digest(path) == digest_in_name:
                 return path.name
         return None
 
     def _write(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any) -> str:
+        """Writes a part's file, and returns the name that it got."""
         self.check_inputs()
         partial = self.folder / "partial"  # the result's lock makes this name ours
         entries = {key: Entry.of(tensor) for key, tensor in tensors.items()}
         try:
-            with closing(
-                TensorWriter(partial, safetensors_container(entries, {"notes": json.dumps(notes)}))
-            ) as writer:
+            container = safetensors_container(entries, {"notes": json.dumps(notes)})
+            with closing(TensorWriter(partial, container)) as writer:
                 for key, tensor in tensors.items():
                     writer.append(key, tensor)
                 digest = writer.finish()
-            return partial.replace(self.folder / f"{name}.{digest}.safetensors").name
+            file_name = f"{name}.{digest}.safetensors"
+            partial.replace(self.folder / file_name)
+            return file_name
         finally:
             partial.unlink(missing_ok=True)
 
@@ -95,16 +118,24 @@ def _open(path: Path) -> Part:
 
 
 class Cache:
+    """One run's access to the cache's folder."""
+
     def __init__(self, root: Path, peers: Peers, check_inputs: Callable[[], None]) -> None:
-        self.root, self.peers, self._check_inputs = root, peers, check_inputs
-        self.reused: Counter[str] = Counter()
+        self.root = root
+        self.peers = peers
+        self._check_inputs = check_inputs
+        self.reused: Counter[str] = Counter()  # by kind: how many parts came from earlier runs
         self.kept: set[Path] = set()  # the parts that this run has found or stored
         self.in_use = ExitStack()  # results are read until the job ends, and that closes this
 
     @contextmanager
     def cached_result(self, kind: str, key: str) -> Iterator[CachedResult]:
-        """A run that wants the same result as another waits here, and then finds it done."""
-        folder = self.root / RESULTS / kind / self.peers.gather(key)[0]
+        """Opens a result, and keeps other runs out of it for the length of the block.
+
+        A run that wants the same result as another waits here, and then finds it done.
+        """
+        leaders_key = self.peers.gather(key)[0]
+        folder = self.root / RESULTS / kind / leaders_key
         with ExitStack() as held:
             if self.peers.leads:
                 self.in_use.enter_context(locked(folder / _USERS, shared=True))
@@ -114,45 +145,55 @@ class Cache:
 
 
 def contents(root: Path) -> dict[str, dict[str, int]]:
-    """For each kind of result: how many there are, their parts, and their bytes."""
-    kinds = defaultdict(list)
+    """Counts the results of each kind, their parts, and their bytes."""
+    parts_by_kind = defaultdict(list)
     for path in sorted(cached_files(root)):
         if path.suffix == ".safetensors":
-            kinds[path.parent.parent.name].append(path)
-    return {
-        kind: {
+            kind = path.parent.parent.name
+            parts_by_kind[kind].append(path)
+
+    counts = {}
+    for kind, parts in parts_by_kind.items():
+        counts[kind] = {
             "results": len({part.parent for part in parts}),
             "parts": len(parts),
             "bytes": sum(part.stat().st_size for part in parts),
         }
-        for kind, parts in kinds.items()
-    }
+    return counts
 
 
 def trim(root: Path, limit: float) -> None:
-    """Drops the least recently used results until the rest fit in `limit` bytes, but none that a job is using."""
-    parts, sizes, last_uses = defaultdict(list), Counter[Path](), dict[Path, int]()
+    """Drops the least recently used results until the rest fit in `limit` bytes.
+
+    A result that a job is using stays.
+    """
+    # These three are by the result's folder.
+    parts: dict[Path, list[Path]] = defaultdict(list)
+    sizes: Counter[Path] = Counter()
+    last_uses: dict[Path, int] = {}
     for path in cached_files(root):
         with suppress(FileNotFoundError):  # another run may be trimming too
-            status, folder = path.stat(), path.parent
+            status = path.stat()
+            folder = path.parent
             last_uses[folder] = max(status.st_mtime_ns, last_uses.get(folder, 0))
             if folder.name != DIGESTS and status.st_size:
                 parts[folder].append(path)
                 sizes[folder] += status.st_size
+
     total = sizes.total()
-    for folder in sorted(parts, key=last_uses.__getitem__):
-        if total > limit:
-            with suppress(UserError), locked(folder / _USERS, busy="A job is using it."):
-                for path in parts[folder]:
-                    path.unlink(missing_ok=True)
-                total -= sizes[folder]
+    for folder in sorted(parts, key=lambda folder: last_uses[folder]):
+        if total <= limit:
+            break
+        with suppress(UserError), locked(folder / _USERS, busy="A job is using it."):
+            for path in parts[folder]:
+                path.unlink(missing_ok=True)
+            total -= sizes[folder]
 
 
 def clear(root: Path) -> None:
-    """Removes only what a cache puts there."""
+    """Empties the cache. It removes only what a cache puts there."""
     if not (root / LOCK).exists():
         return
-    with locked(
-        root / LOCK, busy=f"A run is using the cache in {root}. Clear it when that has ended."
-    ):
+    busy = f"A run is using the cache in {root}. Clear it when that has ended."
+    with locked(root / LOCK, busy=busy):
         remove_cached_files(root)

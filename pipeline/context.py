@@ -1,4 +1,7 @@
-"""What a stage is given besides the store: its rank, the run's services, and the means to name inputs and outputs."""
+"""What a stage is given besides the store.
+
+That is its rank, the run's services, and the means to name inputs and outputs.
+"""
 
 from __future__ import annotations
 
@@ -28,35 +31,38 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Context:
-    """`rank`, `seed`, `input`, `warn`, `save`, `save_tensors` and `decided` are public. The rest is for our stages."""
+    """A stage's view of the run.
+
+    `rank`, `seed`, `input`, `warn`, `save`, `save_tensors` and `decided` are public. The rest is
+    for our stages.
+    """
 
     _session: Session
     node: Node
     needs: Sequence[Context]
     received: Mapping[str, Entry]  # the tensors as the stage was given them
     rank: Rank | None = None
-    inputs: list[Path] = field(default_factory=list)
-    remote: list[str] = field(
-        default_factory=list
-    )  # inputs that are none of the user's files, by name or by digest
-    changes: tuple[str, ...] = ()
+    inputs: list[Path] = field(default_factory=list)  # the files that the stage has declared
+    # Inputs that are none of the user's files, by name or by digest.
+    remote: list[str] = field(default_factory=list)
+    changes: tuple[str, ...] = ()  # what the stage has done to the store so far; see `after`
     has_output: bool = False
     is_idle: bool = False  # a stage may say that, in this job, it does nothing
-    changed_later: list[str] = field(
-        default_factory=list
-    )  # stages that go on to change the tensors it reports on
+    # The stages that go on to change the tensors that this one reports on.
+    changed_later: list[str] = field(default_factory=list)
     _asides: list[Context] = field(default_factory=list)
     _identity: str | None = None
 
     def __post_init__(self) -> None:
         session = self._session
-        self.settings, self.seed, self.recipe = (
-            session.settings,
-            session.settings.seed,
-            session.config,
-        )
-        self.peers, self.digest = session.peers, session.inputs.digest
-        self.report, self.outputs = session.report, session.outputs  # of the whole run, so far
+        self.settings = session.settings
+        self.seed = session.settings.seed
+        self.recipe = session.config
+        self.peers = session.peers
+        self.digest = session.inputs.digest
+        # These two are of the whole run, so far.
+        self.report = session.report
+        self.outputs = session.outputs
 
     @property
     def device(self) -> torch.device:
@@ -71,8 +77,11 @@ class Context:
         return self._session.output.scratch
 
     def input(self, path: Path) -> Path:
-        """Declare a file that the stage reads, or a folder that it reads from: it is protected, and a file's
-        content goes into cache keys and the manifest. Options of type `Path` are declared for you."""
+        """Declares a file that the stage reads, or a folder that it reads from.
+
+        It is protected, and a file's content goes into cache keys and the manifest. Options of type
+        `Path` are declared for you.
+        """
         if not path.exists():
             raise UserError(
                 f"{path} does not exist. Check the path; a relative one starts at {Path.cwd()}."
@@ -83,23 +92,29 @@ class Context:
         return path
 
     def warn(self, message: str, details: Mapping[str, list[str]] | None = None) -> None:
-        """Shown once, at once, and kept in the manifest. The details are only listed there.
+        """Shows a warning at once, and keeps it in the manifest. A repeated one is dropped.
 
-        A path goes into a message through `sentence`. What a user's stage says may hold any, so it is not published.
+        The details are only listed in the manifest. A path goes into a message through `sentence`.
+        What a user's stage says may hold any path, so it is not published.
         """
-        if not (isinstance(message, Text) or self.node.is_built_in):
-            message = private(
-                message, f"The stage {self.node.name}, which is not quantkiln's, gave a warning."
-            )
-            self.report.private_details += details or ()
-        if message not in self.report.warnings:
-            self.report.warnings.append(message)
-            self.progress.warn(message)
-            for kind, items in (details or {}).items():
-                self.report.details.setdefault(kind, []).extend(items)
+        details = details or {}
+        may_be_published = isinstance(message, Text) or self.node.is_built_in
+        if not may_be_published:
+            instead = f"The stage {self.node.name}, which is not quantkiln's, gave a warning."
+            message = private(message, instead)
+            self.report.private_details.extend(details)
+        if message in self.report.warnings:
+            return
+        self.report.warnings.append(message)
+        self.progress.warn(message)
+        for kind, items in details.items():
+            self.report.details.setdefault(kind, []).extend(items)
 
     def save(self, name: str, content: Content) -> None:
-        """Add a small file to the output: bytes, or a file to copy. Such files are written last, in this order."""
+        """Adds a small file to the output: bytes, or a file to copy.
+
+        Such files are written last, in the order in which they are added.
+        """
         self.outputs.files[self._claim(name)] = content
 
     def save_tensors(
@@ -108,33 +123,43 @@ class Context:
         tensors: Mapping[str, Entry],
         lay_out: Callable[[Mapping[str, Entry]], Container] = safetensors_container,
     ) -> None:
-        """Add a file of tensors to the output. The files of one pipeline stage's ranks are written together."""
+        """Adds a file of tensors to the output.
+
+        The files of one pipeline stage's ranks are written together.
+        """
         together = (self.node.name, self.rank.pp if self.rank else name)
         self.outputs.tensor_files[self._claim(name)] = TensorFile(dict(tensors), together, lay_out)
 
     def score(self, metrics: Work[dict[str, Any]], is_asked_for: bool = True) -> None:
-        """Figures that nobody asked for do not count as an output, for which a stage's work would be worth doing."""
+        """Adds figures to the run's report.
+
+        Figures that nobody asked for do not count as an output, so they alone do not make a stage's
+        work worth doing.
+        """
         self.outputs.reports[self.node.name] = metrics
         self.has_output |= is_asked_for
 
     def decided(self, work: Work[T] | None, *guesses: T, caveats: Sequence[str] | None = None) -> T:
-        """A value that the output's tensors or their shapes depend on.
+        """Returns a value that the output's tensors or their shapes depend on, or a guess at it.
 
-        A plan goes on with the first guess that no later stage refuses, and shows the `caveats`. A run then does
-        the work, if there is any, and plans again with its result.
+        A plan goes on with the first guess that no later stage refuses, and shows the `caveats`.
+        A run then does the work, if there is any, and plans again with its result.
         """
-        decisions, stage = self._session.decisions, self.node.name
+        decisions = self._session.decisions
+        stage = self.node.name
         if work is None:
             return decisions.guess(stage, guesses)
+
         decisions.works[stage].append(work)
-        name = digest_of(stage, work.label, work.key and work.key())
-        if (
-            name not in decisions.made and decisions.is_deciding
-        ):  # the work of another decision has come upon this one
+        key = work.key() if work.key else None
+        name = digest_of(stage, work.label, key)
+        if name not in decisions.made and decisions.is_deciding:
+            # The work of another decision has come upon this one.
             decisions.make(name, work)
         if name in decisions.made:
             result: T = decisions.made[name]
             return result
+
         decisions.open.setdefault(name, work)
         if caveats is None:
             caveats = [
@@ -144,54 +169,68 @@ class Context:
         return decisions.guess(stage, guesses)
 
     def on_trial(self) -> Context:
-        """Whatever is declared or warned of through this one stays in a session of its own."""
+        """Returns a context whose outputs and warnings stay in a session of its own."""
         session = copy(self._session)
-        session.cache = self._session.cache
-        session.progress, session.outputs, session.report = (
-            Progress(quiet=True),
-            Outputs(),
-            Report(),
-        )
+        session.cache = self._session.cache  # made on first use, so the copy may not have it yet
+        session.progress = Progress(quiet=True)
+        session.outputs = Outputs()
+        session.report = Report()
         return replace(self, _session=session)
 
     def aside(self) -> Context:
-        """For inputs that the outgoing store depends on, though the results that this context caches do not."""
-        self._asides.append(aside := replace(self, inputs=[], remote=[], _asides=[]))
+        """Returns a context for inputs that this one's cached results do not depend on.
+
+        The outgoing store still depends on them.
+        """
+        aside = replace(self, inputs=[], remote=[], _asides=[])
+        self._asides.append(aside)
         return aside
 
     def after(self, change: str) -> Context:
-        """For the results that depend on the incoming store as this stage has changed it so far."""
+        """Returns a context for results that depend on a change that this stage has made.
+
+        They depend on the incoming store, and on all of the stage's changes to it so far.
+        """
         return replace(self, changes=(*self.changes, change))
 
     def only_after(self, earlier: Context | None) -> Context:
-        """For the results that depend on the store as an earlier stage left it, and on none of the stages since.
+        """Returns a context for results that depend on the store as an earlier stage left it.
 
-        With None, they depend on nothing but the options of their key.
+        They depend on none of the stages since. With None, they depend on nothing but the options
+        of their key.
         """
         if earlier is None:
             return replace(self, needs=[], inputs=[], remote=[], changes=(), _identity=None)
         return replace(self, needs=[earlier], changes=(), _identity=None)
 
     def key(self, kind: str, *options: object) -> ResultKey:
-        """Of a result of this stage that depends on the incoming store and on `options`."""
+        """Returns the key of a result that depends on the incoming store and on `options`."""
         return ResultKey(self._session, kind, options, self._origin, self._planned_origin)
 
     def expect(self, entries: Iterable[Entry]) -> None:
-        """Says that these may be needed later, so that work which is planned from now on takes their wishes along."""
-        self._session.wishes = joined([self._session.wishes, wishes_of(upstream(entries))])
+        """Says that the entries may be needed later.
+
+        Work that is planned from now on takes their wishes along.
+        """
+        wishes = wishes_of(upstream(entries))
+        self._session.wishes = joined([self._session.wishes, wishes])
 
     def identity(self) -> str:
-        """Stands for the store as this stage leaves it."""
+        """Returns a digest that stands for the store as this stage leaves it."""
         if self._identity is None:
-            self._identity = digest_of(
-                self._origin(), self._options(), [each._origin() for each in self._asides]
-            )
+            origin = self._origin()
+            options = self._options()
+            asides = [aside._origin() for aside in self._asides]
+            self._identity = digest_of(origin, options, asides)
         return self._identity
 
     def _options(self) -> tuple[str, int]:
-        return self.node.options, self._session.decisions.refused.get(self.node.name, 0)
+        """Returns the stage's options, and how many of its guesses have been refused."""
+        refused_guesses = self._session.decisions.refused.get(self.node.name, 0)
+        return self.node.options, refused_guesses
 
     def _origin(self) -> str:
+        """Returns a digest of all that the stage starts from, with files by their content."""
         files = [(self._session.inputs.name(path), self.digest(path)) for path in self.inputs]
         before = [need.identity() for need in self.needs]
         return digest_of(
@@ -199,33 +238,33 @@ class Context:
         )
 
     def _planned_origin(self) -> str:
-        before = [
-            (
-                need._planned_origin(),
-                need._options(),
-                [aside._planned_origin() for aside in need._asides],
-            )
-            for need in self.needs
-        ]
+        """Returns a digest like `_origin`, but with files by their path, so that none is read."""
+        before = []
+        for need in self.needs:
+            origin = need._planned_origin()
+            asides = [aside._planned_origin() for aside in need._asides]
+            before.append((origin, need._options(), asides))
         settings = self.settings
-        place = (
-            settings.device,
-            settings.cache.root if settings.cache.enabled else settings.output,
-        )
+        results_folder = settings.cache.root if settings.cache.enabled else settings.output
+        place = (settings.device, results_folder)
         return digest_of(
             before, self.inputs, self.remote, self.changes, self.seed, self.rank, place
         )
 
     def _claim(self, name: str) -> str:
-        path = PurePosixPath(name)
+        """Checks that the stage may write a file of that name, and returns the name normalized."""
         if leaves_its_folder(name):
             raise UserError(
-                f"stages.{self.node.name} would write {name}, outside the output. Use a relative name."
+                f"stages.{self.node.name} would write {name}, outside the output. "
+                "Use a relative name."
             )
+        path = str(PurePosixPath(name))
         spelling = str.lower if IGNORES_CASE else str
-        if spelling(str(path)) in map(spelling, (*self.outputs.files, *self.outputs.tensor_files)):
+        taken = (*self.outputs.files, *self.outputs.tensor_files)
+        if spelling(path) in map(spelling, taken):
             raise UserError(
-                f"{path} would be written twice. Give stages.{self.node.name} its own folder or file name."
+                f"{path} would be written twice. "
+                f"Give stages.{self.node.name} its own folder or file name."
             )
         self.has_output = True
-        return str(path)
+        return path

@@ -1,4 +1,7 @@
-"""What a plan cannot know. A stage plans with a guess, and the job is planned again once more is known."""
+"""What a plan cannot know.
+
+A stage plans with a guess, and the job is planned again once more is known.
+"""
 
 from __future__ import annotations
 
@@ -15,47 +18,49 @@ T = TypeVar("T")
 
 @dataclass
 class Decisions:
-    """Of one plan."""
+    """The decisions of one plan: those that are made, and those that it guesses at."""
 
-    made: dict[str, Any] = field(
-        default_factory=dict
-    )  # by name: the results that earlier plans have found
-    refused: dict[str, int] = field(
-        default_factory=dict
-    )  # by stage: how many of its guesses could not be planned
-    open: dict[str, Work[Any]] = field(
-        default_factory=dict
-    )  # by name: the work that will make each of the others
-    with_further_guesses: set[str] = field(default_factory=set)  # stages
-    works: dict[str, list[Work[Any]]] = field(
-        default_factory=lambda: defaultdict(list)
-    )  # made or open, by stage
-    is_deciding: bool = False  # such work is running
+    # By the decision's name: the results that earlier plans have found.
+    made: dict[str, Any] = field(default_factory=dict)
+    # By stage: how many of its guesses could not be planned.
+    refused: dict[str, int] = field(default_factory=dict)
+    # By the decision's name: the work that will make each one that is not made yet.
+    open: dict[str, Work[Any]] = field(default_factory=dict)
+    # The stages that have another guess, should their present one be refused.
+    with_further_guesses: set[str] = field(default_factory=set)
+    # By stage: the work of its decisions, made or open.
+    works: dict[str, list[Work[Any]]] = field(default_factory=lambda: defaultdict(list))
+    is_deciding: bool = False  # whether the work of a decision is running
 
     def guess(self, stage: str, guesses: Sequence[T]) -> T:
-        """The first that has not been refused."""
-        number = min(self.refused.get(stage, 0), len(guesses) - 1)
-        if number + 1 < len(guesses):
+        """Returns the stage's first guess that has not been refused, or else its last."""
+        last = len(guesses) - 1
+        number = min(self.refused.get(stage, 0), last)
+        if number < last:
             self.with_further_guesses.add(stage)
         return guesses[number]
 
     def make(self, name: str, work: Work[Any]) -> None:
+        """Does the work of a decision, and keeps its result."""
         self.is_deciding = True
         self.made[name] = work.result()
 
     @property
     def first(self) -> dict[str, Work[Any]]:
-        """The open ones that the rest of the plan stands on, such as fetching an input."""
-        return {
-            name: work
-            for name, work in self.open.items()
-            if work.cost.download or work.cost.comes_first
-        }
+        """The open decisions that the rest of the plan stands on, such as fetching an input."""
+        first = {}
+        for name, work in self.open.items():
+            if work.cost.download or work.cost.comes_first:
+                first[name] = work
+        return first
 
 
 @dataclass(frozen=True)
 class Decided:
-    """The work behind a store's decisions. Its tensors depend on that, though none has it as an input."""
+    """The work behind a store's decisions.
+
+    The store's tensors depend on that work, though none has it as an input.
+    """
 
     works: tuple[Work[Any], ...] = ()
 

@@ -24,7 +24,10 @@ class FailedTrial(UserError):
 
 @contextmanager
 def on_trial(device: torch.device) -> Iterator[None]:
-    """Around the first things that a run asks of its device. torch raises these for a missing kernel or dtype."""
+    """Turns an error in the first things that a run asks of its GPU into a `FailedTrial`.
+
+    torch raises RuntimeError or TypeError for a missing kernel or dtype.
+    """
     try:
         with in_turn(device):
             yield
@@ -35,13 +38,16 @@ def on_trial(device: torch.device) -> Iterator[None]:
 
 
 def is_present(kind: str) -> bool:
+    """Whether this machine has a device of that kind."""
+    if kind == "cpu":
+        return True
     if kind == "cuda":
         return torch.cuda.is_available()
-    return kind == "cpu" or torch.backends.mps.is_available()
+    return torch.backends.mps.is_available()
 
 
 def has_own_memory(kind: str) -> bool:
-    """A Mac's GPU works in the machine's RAM."""
+    """Whether the device has memory apart from the machine's RAM. A Mac's GPU has none."""
     return kind == "cuda"
 
 
@@ -50,16 +56,21 @@ def has_float8(device: torch.device) -> bool:
 
 
 def home_of(dtype: torch.dtype, device: torch.device) -> torch.device:
-    """The device, or the CPU if the device cannot hold that dtype."""
+    """Returns the device, or the CPU if the device cannot hold that dtype."""
     is_float8 = dtype.is_floating_point and dtype.itemsize == 1
-    return torch.device("cpu") if is_float8 and not has_float8(device) else device
+    if is_float8 and not has_float8(device):
+        return torch.device("cpu")
+    return device
 
 
 def in_turn(device: torch.device) -> AbstractContextManager[object]:
-    """Threads hold this while they work on the device. MPS has one queue of commands, which takes one at a time."""
+    """Returns the lock that threads hold while they work on the device.
+
+    Only MPS needs one: it has one queue of commands, which takes one at a time.
+    """
     return _MPS_QUEUE if device.type == "mps" else nullcontext()
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    """For long sums. MPS has no float64, so no GPU is given it."""
+    """Returns the dtype for long sums. MPS has no float64, so no GPU is given it."""
     return torch.float64 if device.type == "cpu" else torch.float32

@@ -14,6 +14,7 @@ from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
@@ -21,20 +22,27 @@ from pipeline.files import write_atomically
 from pipeline.system import changed_ns
 
 LIBRARIES = (
-    "quantkiln", "torch", "transformers", "tokenizers", "datasets", "safetensors", "hydra-core", "gguf", "numba",
-    "numpy", "triton", "pillow",
+    "quantkiln", "torch", "transformers", "tokenizers", "datasets", "safetensors", "hydra-core",
+    "gguf", "numba", "numpy", "triton", "pillow",
 )  # fmt: skip
 OWN_PACKAGES = ("pipeline", "stages", "quantkiln")
 SETTLED_NS = 2 * 10**9  # a younger file could change again within one tick of its clock
+_REMEMBERED_FROM = 1 << 24  # bytes; a smaller file's digest is computed each time
+_BLOCK_BYTES = 1 << 22  # that are copied at a time
 
 
 def hasher() -> xxhash.xxh3_128:
-    """XXH3 keeps up with the disk. It finds accidents, not forgeries; `xxhsum -H2` prints the same value."""
+    """Returns a new XXH3-128 hasher, which keeps up with the disk.
+
+    It finds accidents, not forgeries. `xxhsum -H2` prints the same value.
+    """
     return xxhash.xxh3_128()
 
 
 def digest_of(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=repr).encode())
+    """Returns the digest of some values as JSON. What JSON cannot hold counts by its repr."""
+    text = json.dumps(parts, sort_keys=True, default=repr)
+    return xxhash.xxh3_128_hexdigest(text.encode())
 
 
 def file_digest(path: Path) -> str:
@@ -43,39 +51,61 @@ def file_digest(path: Path) -> str:
 
 
 def copy_with_digests(source: Path, target: Path, skipped: int, header: bytes) -> tuple[str, str]:
-    """The source's digest and the copy's, which has `header` in place of the first `skipped` bytes."""
+    """Copies a file, with `header` in place of its first `skipped` bytes.
+
+    Returns the source's digest and the copy's.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
-    of_source, of_copy = hasher(), hasher()
+    source_hasher = hasher()
+    copy_hasher = hasher()
     with source.open("rb") as reader, target.open("xb") as writer:
-        of_source.update(reader.read(skipped))
-        of_copy.update(header)
+        source_hasher.update(reader.read(skipped))
+        copy_hasher.update(header)
         writer.write(header)
-        while block := reader.read(1 << 22):
-            of_source.update(block)
-            of_copy.update(block)
+        while block := reader.read(_BLOCK_BYTES):
+            source_hasher.update(block)
+            copy_hasher.update(block)
             writer.write(block)
-    return of_source.hexdigest(), of_copy.hexdigest()
+    return source_hasher.hexdigest(), copy_hasher.hexdigest()
 
 
-def stamp(path: Path) -> tuple[int, ...]:
-    """Changes whenever the file does."""
+class Stamp(NamedTuple):
+    """What the file system says of a file. It changes whenever the file does."""
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+def stamp(path: Path) -> Stamp:
     status = path.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed_ns(path)
+    return Stamp(
+        device=status.st_dev,
+        inode=status.st_ino,
+        size=status.st_size,
+        modified_ns=status.st_mtime_ns,
+        changed_ns=changed_ns(path, status),
+    )
 
 
 def remembered_digest(path: Path, memory: Path | None) -> str:
-    """A file's digest, read from the folder `memory` while the file's stamp is what it was."""
+    """Returns a file's digest. The folder `memory` keeps a large file's until its stamp changes."""
     current = stamp(path)
-    if memory is None or current[2] < 1 << 24:
+    if memory is None or current.size < _REMEMBERED_FROM:
         return file_digest(path)
+
+    # A record holds the digest, and a digest of that to tell whether the record is whole.
     record = memory / digest_of(str(path.resolve()), current)
     with suppress(OSError, ValueError):
         digest, check = record.read_text("utf-8").split()
         if check == digest_of(digest):
             return digest
-    settled = time.time_ns() - current[-1] > SETTLED_NS
+
+    is_settled = time.time_ns() - current.changed_ns > SETTLED_NS
     digest = file_digest(path)
-    if settled and stamp(path) == current:
+    if is_settled and stamp(path) == current:
         with suppress(OSError):
             write_atomically(record, f"{digest} {digest_of(digest)}".encode())
     return digest
@@ -91,66 +121,84 @@ def library_versions() -> dict[str, str]:
 
 
 def code_digest(classes: Iterable[type]) -> str:
-    """Covers each class's whole package or file, and whatever those import from outside the installed libraries."""
-    homes = {base.__module__.partition(".")[0] for cls in classes for base in cls.__mro__} | {
-        __package__
-    }
+    """Returns a digest of the source of the classes, their bases and this framework.
+
+    It covers each class's whole package or file, and whatever those import from outside the
+    installed libraries.
+    """
+    top_modules = {__package__}
+    for cls in classes:
+        top_modules.update(base.__module__.partition(".")[0] for base in cls.__mro__)
+
     digests: dict[Path, str] = {}
-    pending = list(homes - sys.stdlib_module_names)
-    for name in pending:  # which grows
-        if name in OWN_PACKAGES:
-            digests |= _own_digests(name)
+    modules = list(top_modules - sys.stdlib_module_names)
+    for module in modules:  # the list grows as it is walked
+        if module in OWN_PACKAGES:
+            digests |= _own_digests(module)
             continue
-        sources = _sources(name)
-        digests |= {file: _source_digest(file, stamp(file)) for file in sources}
-        imported = {each for file in sources for each in imports_in(file.read_bytes())}
-        pending += [each for each in imported - {*pending, *OWN_PACKAGES} if _is_users(each)]
+        imported: set[str] = set()
+        for file in _sources(module):
+            digests[file] = _source_digest(file, stamp(file))
+            imported.update(imports_in(file.read_bytes()))
+        unseen = imported - {*modules, *OWN_PACKAGES}
+        modules.extend(filter(_is_users, unseen))
     return digest_of(sorted((file.name, digest) for file, digest in digests.items()))
 
 
 @cache
 def _own_digests(package: str) -> dict[Path, str]:
-    """Read once, as our modules are: a process does not load them again."""
+    """Returns the digest of each file of one of our packages.
+
+    They are read once, as our modules are: a process does not load them again.
+    """
     return {file: xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in _sources(package)}
 
 
-def _places(name: str) -> list[Path]:
-    """A top-level module's file, or a package's folders."""
-    spec = sys.modules[name].__spec__ if name in sys.modules else find_spec(name)
-    file = getattr(sys.modules.get(name), "__file__", None) or (
-        spec.origin if spec and spec.has_location else None
-    )
-    return [
-        Path(each)
-        for each in (spec and spec.submodule_search_locations) or ([file] if file else [])
-    ]
+def _places(module: str) -> list[Path]:
+    """Returns a top-level module's file, or a package's folders, without importing it."""
+    spec = sys.modules[module].__spec__ if module in sys.modules else find_spec(module)
+    if spec and spec.submodule_search_locations:
+        return [Path(folder) for folder in spec.submodule_search_locations]
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not file and spec and spec.has_location:
+        file = spec.origin
+    return [Path(file)] if file else []
 
 
-def _is_users(name: str) -> bool:
-    libraries = [
-        Path(prefix).resolve()
-        for prefix in (sys.prefix, sys.base_prefix, site.getusersitepackages())
-    ]
-    return any(not any(map(place.resolve().is_relative_to, libraries)) for place in _places(name))
+def _is_users(module: str) -> bool:
+    """Whether any of a top-level module lies outside Python and its installed libraries."""
+    prefixes = (sys.prefix, sys.base_prefix, site.getusersitepackages())
+    libraries = [Path(prefix).resolve() for prefix in prefixes]
+    for place in _places(module):
+        resolved = place.resolve()
+        if not any(resolved.is_relative_to(library) for library in libraries):
+            return True
+    return False
 
 
-def _sources(name: str) -> list[Path]:
-    return [
-        file
-        for place in _places(name)
-        for file in ([place] if place.is_file() else place.rglob("*.py"))
-    ]
+def _sources(module: str) -> list[Path]:
+    """Returns the source files of a top-level module or package."""
+    files = []
+    for place in _places(module):
+        if place.is_file():
+            files.append(place)
+        else:
+            files.extend(place.rglob("*.py"))
+    return files
 
 
 def imports_in(source: bytes) -> Iterator[str]:
+    """Yields the top-level module of each absolute import in a file's source."""
     with suppress(SyntaxError, ValueError):  # what cannot be imported takes no part in a result
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
+                for alias in node.names:
+                    yield alias.name.partition(".")[0]
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 yield node.module.partition(".")[0]
 
 
 @cache
-def _source_digest(file: Path, _stamp: tuple[int, ...]) -> str:
+def _source_digest(file: Path, _stamp: Stamp) -> str:
+    """Returns a source file's digest. The stamp is there so that a changed file is read again."""
     return xxhash.xxh3_128_hexdigest(file.read_bytes())

@@ -1,4 +1,4 @@
-"""Lazy tensors: shape and dtype are known at once, values are computed when something pulls them."""
+"""Lazy tensors: shape and dtype are known at once, and values are computed when pulled."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pipeline.lazy import torch
 from pipeline.pull import TASK_BYTES, pull
 from pipeline.work import Lazy, Work
 
-MOST_SHARES = 64  # that are cut in one go
+MOST_SHARES = 64  # a tensor is cut into at most this many equal shares in one call
 
 
 class Entry:
@@ -31,11 +31,15 @@ class Entry:
         compute: Callable[..., torch.Tensor],
         *inputs: Lazy,
     ) -> None:
-        self.shape, self.dtype, self.compute, self.inputs = tuple(shape), dtype, compute, inputs
-        self._cut: weakref.ref[_Cut] | None = None
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.compute = compute
+        self.inputs = inputs
+        self._cut: weakref.ref[_Cut] | None = None  # the last one that `narrow` made
 
     @staticmethod
     def of(value: torch.Tensor) -> Entry:
+        """Wraps a tensor that is already in memory."""
         return Entry(value.shape, value.dtype, lambda: value)
 
     @property
@@ -46,14 +50,19 @@ class Entry:
         return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
 
     def read(self) -> torch.Tensor:
-        """Compute the value now. A stage calls this only inside lazy functions, as `plan` has no weights."""
+        """Computes the value now.
+
+        A stage calls this only inside lazy functions, as `plan` has no weights.
+        """
         return next(pull([self]))
 
     def evaluate(self, *values: Any) -> torch.Tensor:
+        """Computes the value from those of the inputs, and checks its shape and dtype."""
         result = self.compute(*values)
         if result.shape != self.shape or result.dtype != self.dtype:
             raise UserError(
-                f"A stage promised {self.dtype} {list(self.shape)} and made {result.dtype} {list(result.shape)}. "
+                f"A stage promised {self.dtype} {list(self.shape)} "
+                f"and made {result.dtype} {list(result.shape)}. "
                 "Give map() the shape= and dtype= of its result."
             )
         return result
@@ -65,63 +74,82 @@ class Entry:
         shape: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
     ) -> Entry:
-        """`function(value, *other values)`, lazily. State the shape and the dtype if it changes them."""
-        return Entry(
-            self.shape if shape is None else shape, dtype or self.dtype, function, self, *others
-        )
+        """Returns an entry for `function(value, *other values)`.
+
+        State the shape and the dtype if the function changes them.
+        """
+        if shape is None:
+            shape = self.shape
+        return Entry(shape, dtype or self.dtype, function, self, *others)
 
     def to(self, dtype: torch.dtype) -> Entry:
-        return self if dtype == self.dtype else self.each(lambda value: value.to(dtype), dtype)
+        if dtype == self.dtype:
+            return self
+        return self.each(lambda value: value.to(dtype), dtype)
 
     def each(
         self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype
     ) -> Entry:
-        """Like `map`, for a function that may be given the tensor a piece at a time."""
+        """Maps with a function that may be given the tensor a piece at a time."""
         return self.map(elementwise, dtype=dtype)
 
     def narrow(self, axis: int, start: int, length: int) -> Entry:
+        """Returns an entry for a slice along one axis, as `torch.narrow` takes it."""
         if length == self.shape[axis]:
             return self
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
-        is_share = 0 < self.shape[axis] <= MOST_SHARES * length and not (
-            start % length or self.shape[axis] % length
-        )
-        if (
-            not is_share or self.nbytes > TASK_BYTES
-        ):  # for a large one, an unwanted copy costs more than the calls
-            return Entry(shape, self.dtype, lambda value: value.narrow(axis, start, length), self)
-        cut = self._cut and self._cut()
-        if not cut or (cut.axis, cut.length) != (axis, length):
-            self._cut = weakref.ref(cut := _Cut(self, axis, length))
-        return Entry(shape, self.dtype, itemgetter(start // length), cut)
+        # For a large tensor, the copy of a share that nobody wants costs more than a call for each.
+        if self._is_share(axis, start, length) and self.nbytes <= TASK_BYTES:
+            return Entry(shape, self.dtype, itemgetter(start // length), self._shares(axis, length))
+        return Entry(shape, self.dtype, lambda value: value.narrow(axis, start, length), self)
+
+    def _is_share(self, axis: int, start: int, length: int) -> bool:
+        """Whether the slice is one of a few equal shares of the axis."""
+        whole = self.shape[axis]
+        if not 0 < whole <= MOST_SHARES * length:
+            return False
+        return start % length == 0 and whole % length == 0
+
+    def _shares(self, axis: int, length: int) -> _Cut:
+        """Returns the cut into shares of that length. Equal requests in a row get the same one."""
+        cut = self._cut() if self._cut else None
+        if cut is None or (cut.axis, cut.length) != (axis, length):
+            cut = _Cut(self, axis, length)
+            self._cut = weakref.ref(cut)
+        return cut
 
     def reshape(self, *shape: int) -> Entry:
-        return (
-            self
-            if shape == self.shape
-            else _Reshaped(shape, self.dtype, lambda value: value.reshape(shape), self)
-        )
+        if shape == self.shape:
+            return self
+        return _Reshaped(shape, self.dtype, lambda value: value.reshape(shape), self)
 
     def transpose(self) -> Entry:
-        return self.map(lambda value: value.T, shape=self.shape[::-1])
+        return self.map(lambda value: value.T, shape=tuple(reversed(self.shape)))
 
     def pieces(self) -> list[Entry]:
-        """Entries whose bytes, one after another, are this one's. A writer holds only one of them at a time."""
+        """Returns entries whose bytes, one after another, are this one's.
+
+        A writer holds only one of them at a time.
+        """
         return [self]
 
 
 class _Cut:
-    """A small entry's equal shares, all made in one call: threads queue for the interpreter after each."""
+    """A small entry's equal shares.
+
+    They are all made in one call, as threads queue for the interpreter after each call.
+    """
 
     __slots__ = ("__weakref__", "axis", "inputs", "length")
 
     def __init__(self, whole: Entry, axis: int, length: int) -> None:
-        self.inputs, self.axis, self.length = (whole,), axis, length
+        self.inputs = (whole,)
+        self.axis = axis
+        self.length = length
 
     def evaluate(self, whole: torch.Tensor) -> Sequence[torch.Tensor]:
-        split: Callable[..., Any] = (
-            torch.split_copy if self.axis else torch.split
-        )  # runs of rows need no copy
+        # Runs of rows need no copy.
+        split: Callable[..., Any] = torch.split if self.axis == 0 else torch.split_copy
         return tuple(split(whole, self.length, self.axis))
 
 
@@ -131,7 +159,11 @@ class _Reshaped(Entry):
     __slots__ = ()
 
     def pieces(self) -> list[Entry]:
-        return [piece for part in self.inputs if isinstance(part, Entry) for piece in part.pieces()]
+        pieces = []
+        for part in self.inputs:
+            if isinstance(part, Entry):
+                pieces += part.pieces()
+        return pieces
 
 
 class _Joined(Entry):
@@ -140,10 +172,11 @@ class _Joined(Entry):
     __slots__ = ("parts", "starts")
 
     def __init__(self, parts: Sequence[Entry]) -> None:
-        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        row_counts = [part.shape[0] for part in parts]
+        shape = (sum(row_counts), *parts[0].shape[1:])
         super().__init__(shape, parts[0].dtype, lambda *values: torch.cat(values), *parts)
         self.parts = parts
-        self.starts = list(accumulate((part.shape[0] for part in parts), initial=0))
+        self.starts = list(accumulate(row_counts, initial=0))  # each part's first row, and the end
 
     def each(
         self, elementwise: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype
@@ -151,20 +184,26 @@ class _Joined(Entry):
         return _Joined([part.each(elementwise, dtype) for part in self.parts])
 
     def narrow(self, axis: int, start: int, length: int) -> Entry:
-        if axis:
+        if axis != 0:
             return _Joined([part.narrow(axis, start, length) for part in self.parts])
+        end = start + length
+        first_part = bisect_right(self.starts, start) - 1
+        end_part = bisect_left(self.starts, end)
         kept = []
-        for number in range(
-            bisect_right(self.starts, start) - 1, bisect_left(self.starts, start + length)
-        ):
-            part, before = self.parts[number], self.starts[number]
-            first, end = max(start - before, 0), min(start + length - before, part.shape[0])
-            if first < end:
-                kept.append(part.narrow(0, first, end - first))
+        for number in range(first_part, end_part):
+            part = self.parts[number]
+            rows_before = self.starts[number]
+            first_row = max(start - rows_before, 0)
+            end_row = min(end - rows_before, part.shape[0])
+            if first_row < end_row:
+                kept.append(part.narrow(0, first_row, end_row - first_row))
         return concat(kept)
 
     def pieces(self) -> list[Entry]:
-        return [piece for part in self.parts for piece in part.pieces()]
+        pieces = []
+        for part in self.parts:
+            pieces += part.pieces()
+        return pieces
 
 
 def concat(parts: Sequence[Entry], axis: int = 0) -> Entry:
@@ -179,12 +218,16 @@ def concat(parts: Sequence[Entry], axis: int = 0) -> Entry:
 
 
 def stack(parts: Sequence[Entry]) -> Entry:
-    parts, shape = _in_one_dtype(parts), (len(parts), *parts[0].shape)
+    parts = _in_one_dtype(parts)
+    shape = (len(parts), *parts[0].shape)
     return _Reshaped(shape, parts[0].dtype, lambda *values: torch.stack(values), *parts)
 
 
 def _in_one_dtype(parts: Sequence[Entry]) -> Sequence[Entry]:
-    """The one that torch would join them in. A writer takes the parts' own bytes."""
+    """Casts the parts to the dtype that torch would join them in.
+
+    The parts themselves must have it, as a writer takes their own bytes.
+    """
     dtypes = {part.dtype for part in parts}
     if len(dtypes) == 1:
         return parts
@@ -203,7 +246,7 @@ def full(shape: Sequence[int], value: float, dtype: torch.dtype) -> Entry:
 
 
 def upstream(roots: Iterable[Lazy]) -> list[Lazy]:
-    """Everything that the roots depend on, themselves included, each once."""
+    """Returns everything that the roots depend on, themselves included, each once."""
     seen: dict[Lazy, None] = {}
     pending = list(roots)
     while pending:

@@ -38,6 +38,7 @@ def json_bytes(content: Any) -> bytes:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Writes a file so that it is whole or as it was, even after a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -50,7 +51,10 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def locked(path: Path, shared: bool = False, busy: str | None = None) -> Iterator[None]:
-    """Hold a lock that dies with the process. Waits for it, unless `busy` gives the error to raise instead."""
+    """Holds a lock that dies with the process.
+
+    It waits for the lock, unless `busy` gives the error to raise instead.
+    """
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b") as file:
@@ -58,16 +62,19 @@ def locked(path: Path, shared: bool = False, busy: str | None = None) -> Iterato
                 if busy:
                     raise UserError(busy)
                 time.sleep(RETRY_SECONDS)
-            if os.fstat(
-                file.fileno()
-            ).st_nlink:  # or else its last holder removed it while we waited
+            # The last holder may have removed the file while we waited. Then we start again.
+            still_has_a_name = os.fstat(file.fileno()).st_nlink > 0
+            if still_has_a_name:
                 yield
                 return
 
 
 @contextmanager
 def locked_without_trace(path: Path, busy: str) -> Iterator[None]:
-    """The lock's file is removed at the end, in such a way that no two runs can hold a lock of that name."""
+    """Holds a lock, and removes its file at the end.
+
+    The file is removed in such a way that no two runs can hold a lock of that name.
+    """
     with ExitStack() as afterwards, locked(path, busy=busy):
         try:
             yield

@@ -25,29 +25,31 @@ class Job:
     config: dict[str, Any]
     folder: Path | None = None  # of the recipe's file: its own stages are imported from there
     files: tuple[Path, ...] = ()  # the user's files that it was composed from
-    aliases: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # for messages; see `Builder`
     problems: tuple[str, ...] = ()  # found while composing, and reported with the graph's own
     warnings: tuple[str, ...] = ()
-    checkpoint_files: str = (
-        ""  # a pattern for the names of a checkpoint's own files, which a run may replace
-    )
+    # A pattern for the names of a checkpoint's own files, which a run may replace.
+    checkpoint_files: str = ""
     wishes: Wishes = field(default_factory=dict)  # of the points of its sweep
-    trims_cache: bool = True  # or else a later point needs what it leaves there
+    trims_cache: bool = True  # False if a later point needs what this one leaves there
 
 
 @dataclass(frozen=True)
 class Node:
+    """One stage of the graph, built from its options."""
+
     name: str
     stage: Any
     needs: tuple[str, ...]
     # What its results depend on, besides its needs:
     classes: frozenset[type]
     paths: tuple[Path, ...]
-    options: str
+    options: str  # as JSON
     places: tuple[str, ...]  # the values of its options that are paths or patterns
 
     @cached_property
     def code(self) -> str:
+        """The digest of the source that the stage and its options are made of."""
         return code_digest(self.classes)
 
     @property
@@ -56,74 +58,82 @@ class Node:
 
 
 def stages_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The recipe's stages, without those that were dropped by setting them to null."""
+    """Returns the recipe's stages, without those that were dropped by setting them to null."""
     stages = config.get("stages")
-    return (
-        {name: spec for name, spec in stages.items() if spec is not None}
-        if isinstance(stages, dict)
-        else {}
-    )
+    if not isinstance(stages, dict):
+        return {}
+    return {name: spec for name, spec in stages.items() if spec is not None}
 
 
 def needs_of(spec: Any) -> tuple[str, ...]:
-    needs = (spec.get("needs") if isinstance(spec, dict) else None) or []
-    return tuple(map(str, needs if isinstance(needs, list) else [needs]))
+    """Returns the names in a stage's `needs`, which may be a list or a single name."""
+    if not isinstance(spec, dict):
+        return ()
+    needs = spec.get("needs") or []
+    if not isinstance(needs, list):
+        needs = [needs]
+    return tuple(map(str, needs))
 
 
 def targets_of(value: Any) -> Iterator[str]:
-    """Every name in a config that building it would import."""
-    items = (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value)
-        if isinstance(value, list)
-        else ()
-    )
-    for key, item in items:
-        if key == "_target_":
-            yield str(item)
-        else:
+    """Yields every name in a config that building it would import."""
+    if isinstance(value, list):
+        for item in value:
             yield from targets_of(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key == "_target_":
+                yield str(item)
+            else:
+                yield from targets_of(item)
 
 
 def build(job: Job) -> tuple[Settings, list[Node]]:
-    """Everything that is wrong with the graph or an option is raised as one error."""
+    """Builds the job's settings, and its stages in running order.
+
+    Everything that is wrong with the graph or an option is raised as one error.
+    """
     if job.folder and str(job.folder) not in sys.path:
         sys.path.append(str(job.folder))  # last, so that a user's file never hides a library
-    top = Builder()
-    settings = top.instance(
-        Settings, {k: job.config[k] for k in parameters(Settings) if k in job.config}, ""
-    )
+
+    builder = Builder()
+    options = {key: job.config[key] for key in parameters(Settings) if key in job.config}
+    settings = builder.instance(Settings, options, key="")
+
     specs = stages_of(job.config)
-    problems = [*job.problems, *top.problems, *_shadowed(job)]
+    problems = [*job.problems, *builder.problems, *_shadowed(job)]
     if not specs:
         problems.append(
             "The recipe has no stages. Start it with `defaults: [base, _self_]`, or add `stages:`."
         )
     order = _order(specs, problems)
-    nodes = {name: _node(name, spec, job, problems) for name, spec in specs.items()}
+    nodes = {}
+    for name, spec in specs.items():
+        if node := _node(name, spec, job, problems):
+            nodes[name] = node
     refuse(problems)
-    return settings, [node for name in order if (node := nodes[name])]
+    return settings, [nodes[name] for name in order]
 
 
 def _order(specs: Mapping[str, Any], problems: list[str]) -> list[str]:
+    """Returns the stages' names, each after its needs. What is wrong is added to `problems`."""
     edges = {name: needs_of(spec) for name, spec in specs.items()}
     for name, needs in edges.items():
-        unknown = [need for need in needs if need not in specs]
-        problems += [
-            f"stages.{name} needs {need}, which is no stage. {choices(need, specs)}"
-            for need in unknown
-        ]
+        for need in needs:
+            if need not in specs:
+                problems.append(
+                    f"stages.{name} needs {need}, which is no stage. {choices(need, specs)}"
+                )
     try:
         return list(TopologicalSorter(edges).static_order())
     except CycleError as error:
-        problems.append(
-            f"The stages form a cycle: {' -> '.join(error.args[1])}. Remove one of these needs."
-        )
+        cycle = " -> ".join(error.args[1])
+        problems.append(f"The stages form a cycle: {cycle}. Remove one of these needs.")
         return []
 
 
 def _node(name: str, spec: Any, job: Job, problems: list[str]) -> Node | None:
+    """Builds one stage. What is wrong is added to `problems`."""
     key = f"stages.{name}"
     if not isinstance(spec, dict) or "_target_" not in spec:
         problems.append(f"{key} has no _target_. Name its class, or check the stage's name.")
@@ -140,28 +150,43 @@ def _node(name: str, spec: Any, job: Job, problems: list[str]) -> Node | None:
             f"{key}._target_: {spec['_target_']} is not a class with a run(store, ctx) method."
         )
         return None
+
+    options = dict(spec)
+    del options["_target_"]
+    options.pop("needs", None)
     builder = Builder(job.aliases)
-    stage = builder.instance(
-        cls, {k: v for k, v in spec.items() if k not in ("_target_", "needs")}, key
+    stage = builder.instance(cls, options, key)
+    problems.extend(builder.problems)
+    return Node(
+        name=name,
+        stage=stage,
+        needs=needs_of(spec),
+        classes=frozenset(builder.classes),
+        paths=tuple(builder.paths),
+        options=json.dumps(builder.settings, sort_keys=True),
+        places=tuple(builder.places),
     )
-    problems += builder.problems
-    options = json.dumps(builder.settings, sort_keys=True)
-    classes, paths, places = frozenset(builder.classes), tuple(builder.paths), tuple(builder.places)
-    return Node(name, stage, needs_of(spec), classes, paths, options, places)
 
 
 def _shadowed(job: Job) -> Iterator[str]:
-    """Files beside the recipe that a `_target_` means, but that an installed module of the same name hides."""
+    """Yields a problem for each file beside the recipe that an installed module hides.
+
+    Only a file that has the class that a `_target_` names counts.
+    """
     from importlib.util import find_spec
 
+    if not job.folder:
+        return
     for target in targets_of(stages_of(job.config)):
-        module, _, attribute = target.partition(".")
-        own = job.folder and job.folder / f"{module}.py"
-        if (
-            own
-            and own.is_file()
-            and f"class {attribute}" in own.read_text(encoding="utf-8", errors="replace")
-        ):
-            found = find_spec(module)
-            if found and Path(found.origin or "").resolve() != own.resolve():
-                yield f"{own} is hidden by the installed module {module} ({found.origin}). Rename your file."
+        module, _, class_name = target.partition(".")
+        users_file = job.folder / f"{module}.py"
+        if not users_file.is_file():
+            continue
+        if f"class {class_name}" not in users_file.read_text(encoding="utf-8", errors="replace"):
+            continue
+        imported = find_spec(module)
+        if imported and Path(imported.origin or "").resolve() != users_file.resolve():
+            yield (
+                f"{users_file} is hidden by the installed module {module} ({imported.origin}). "
+                "Rename your file."
+            )

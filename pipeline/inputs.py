@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipeline.digest import remembered_digest, stamp
+from pipeline.digest import Stamp, remembered_digest, stamp
 from pipeline.errors import UserError
 
 
 @dataclass(frozen=True)
 class Input:
-    stage: str
-    stamp: tuple[int, ...] | None  # None for a folder
+    stage: str  # the first that declared it
+    stamp: Stamp | None  # as it was then; None for a folder
 
 
 @dataclass
@@ -22,7 +22,8 @@ class Inputs:
     _digests: dict[Path, str] = field(default_factory=dict)
 
     def add(self, path: Path, stage: str) -> None:
-        self.declared.setdefault(path, Input(stage, stamp(path) if path.is_file() else None))
+        current = stamp(path) if path.is_file() else None
+        self.declared.setdefault(path, Input(stage, current))
 
     def digest(self, path: Path) -> str:
         if path not in self._digests:
@@ -30,13 +31,22 @@ class Inputs:
         return self._digests[path]
 
     def name(self, path: Path) -> str:
-        """Within the folder that it was read from. It decides how a file is read, and a link is not published."""
-        folder = next((each for each in path.parents if each in self.declared), path.parent)
-        return f"{path.relative_to(folder).as_posix()}{'@' * path.is_symlink()}"
+        """Returns a file's name for cache keys: its path within the folder that it was read from.
+
+        The name counts because it decides how a file is read. A link's ends in "@", because a
+        link is not published.
+        """
+        declared_folders = (folder for folder in path.parents if folder in self.declared)
+        nearest = next(declared_folders, path.parent)
+        name = path.relative_to(nearest).as_posix()
+        return f"{name}@" if path.is_symlink() else name
 
     def refuse_changes(self) -> None:
+        """Raises if a file has changed or gone since it was declared."""
         for path, declared in self.declared.items():
-            if declared.stamp and not (path.exists() and stamp(path) == declared.stamp):
+            if declared.stamp is None:
+                continue
+            if not path.exists() or stamp(path) != declared.stamp:
                 raise UserError(
                     f"{path} changed during the run, so the result was not kept. Run again."
                 )

@@ -60,20 +60,21 @@ class Manifest:
 
     @staticmethod
     def read(folder: Path) -> Manifest:
+        """Reads and checks the manifest of an output."""
         path = folder / NAME
         if not path.is_file():
             raise UserError(f"{folder} has no {NAME}. Name the output folder of a finished run.")
         content = read_json(path)
-        if (version := content.get("format_version")) != FORMAT_VERSION:
+        version = content.get("format_version")
+        if version != FORMAT_VERSION:
             raise UserError(
                 f"{path} has format version {version!r}, not {FORMAT_VERSION}. Upgrade quantkiln."
             )
         builder = Builder(imports=False)
-        manifest: Manifest | None = builder.instance(Manifest, content, "")
+        manifest: Manifest | None = builder.instance(Manifest, content, key="")
         if manifest is None:
-            raise UserError(
-                f"{path} is damaged: {builder.problems[0][:200]} Restore it, or run the recipe again."
-            )
+            problem = builder.problems[0][:200]
+            raise UserError(f"{path} is damaged: {problem} Restore it, or run the recipe again.")
         for name in manifest.files:
             if leaves_its_folder(name) or "\0" in name:
                 raise UserError(
@@ -82,33 +83,46 @@ class Manifest:
         return manifest
 
     def write(self, folder: Path) -> None:
-        """Each checkpoint in a subfolder gets a copy about itself, so that it can be moved alone."""
-        for inner in self.checkpoints.keys() - {"."}:
-            prefix = f"{inner}/"
-            files = {
-                name.removeprefix(prefix): file
-                for name, file in self.files.items()
-                if name.startswith(prefix)
-            }
-            replace(
-                self, folder=inner, files=files, checkpoints={".": self.checkpoints[inner]}
-            ).write(folder / inner)
+        """Writes the manifest, sealed, into an output.
+
+        Each checkpoint in a subfolder gets a copy about itself, so that it can be moved alone.
+        """
+        for subfolder in self.checkpoints.keys() - {"."}:
+            self._about(subfolder).write(folder / subfolder)
         write_atomically(folder / NAME, json_bytes(asdict(self.sealed())))
 
+    def _about(self, subfolder: str) -> Manifest:
+        """Returns a copy that has only the checkpoint in that subfolder, and its files."""
+        prefix = f"{subfolder}/"
+        files = {}
+        for name, record in self.files.items():
+            if name.startswith(prefix):
+                files[name.removeprefix(prefix)] = record
+        checkpoints = {".": self.checkpoints[subfolder]}
+        return replace(self, folder=subfolder, files=files, checkpoints=checkpoints)
+
     def damage(self, folder: Path, unread: Collection[str] = ()) -> list[str]:
-        """How the files differ from what was written. Reads every byte, but for the files that are `unread`."""
-        found = (
-            [f"{NAME} has changed since it was written."] if self.seal != self.sealed().seal else []
-        )
+        """Returns a sentence for each file that differs from what was written.
+
+        It reads every byte, except of the files that are `unread`.
+        """
+        problems = []
+        if self.seal != self.sealed().seal:
+            problems.append(f"{NAME} has changed since it was written.")
         for name, record in self.files.items():
             path = folder / name
             if not path.is_file():
-                found.append(f"{name} is missing.")
-            elif path.stat().st_size != record.size:
-                found.append(f"{name} has {path.stat().st_size} bytes; {record.size} were written.")
+                problems.append(f"{name} is missing.")
+                continue
+            size = path.stat().st_size
+            if size != record.size:
+                problems.append(f"{name} has {size} bytes; {record.size} were written.")
             elif name not in unread and file_digest(path) != record.digest:
-                found.append(f"{name} has changed since it was written: its digest differs.")
-        return found
+                problems.append(f"{name} has changed since it was written: its digest differs.")
+        return problems
 
     def sealed(self) -> Manifest:
-        return replace(self, seal=digest_of(json.loads(json_bytes(asdict(replace(self, seal=""))))))
+        """Returns a copy whose `seal` is the digest of all the rest."""
+        unsealed = asdict(replace(self, seal=""))
+        as_read_back = json.loads(json_bytes(unsealed))
+        return replace(self, seal=digest_of(as_read_back))

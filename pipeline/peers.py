@@ -1,4 +1,7 @@
-"""The processes of one run under torchrun or accelerate launch. Alone, every call here returns what it was given."""
+"""The processes of one run under torchrun or accelerate launch.
+
+In a process that runs alone, every call here returns what it was given.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,8 @@ PATIENCE = timedelta(hours=12)  # one process may hash or write for hours while 
 
 @dataclass
 class Peers:
+    """This process's place among those of the run, and the ways to talk to the others."""
+
     index: int = 0
     count: int = 1
     _group: Any = None  # of the present job
@@ -28,23 +33,27 @@ class Peers:
     def from_environment() -> Peers:
         if "MASTER_ADDR" not in os.environ or "LOCAL_RANK" not in os.environ:
             return Peers()
-        return Peers(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+        index = int(os.environ.get("RANK", 0))
+        count = int(os.environ.get("WORLD_SIZE", 1))
+        return Peers(index, count)
 
     @property
     def leads(self) -> bool:
         return self.index == 0
 
     def device(self, kind: str) -> torch.device:
+        """Returns this process's device of that kind, or refuses if the machine has none."""
         if not is_present(kind):
             remedy = "install torch with CUDA" if kind == "cuda" else "a Mac with Apple silicon"
             raise UserError(
                 f"device={kind}, but torch sees no GPU here. Use device=cpu, or {remedy}."
             )
         if kind == "cuda":
-            return torch.device(
-                "cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
-            )
-        return torch.device("mps", 0) if kind == "mps" else torch.device("cpu")
+            local_rank = int(os.environ.get("LOCAL_RANK", 0))
+            return torch.device("cuda", local_rank % torch.cuda.device_count())
+        if kind == "mps":
+            return torch.device("mps", 0)
+        return torch.device("cpu")
 
     def by_all(self, action: Callable[[], T]) -> T:
         """Run something in every process, outside a job. If it fails in one, it does in all."""
@@ -58,33 +67,38 @@ class Peers:
         except Exception as error:
             self.gather(cause(error))
             raise
-        if causes := [each for each in self.gather(None) if each]:
-            raise UserError(f"Another process of this run failed: {causes[0]}.")
+        for failure in self.gather(None):  # a process that failed has sent its cause
+            if failure:
+                raise UserError(f"Another process of this run failed: {failure}.")
         return result
 
     @contextmanager
     def connected(self, device: torch.device) -> Iterator[None]:
-        """A job has connections of its own. A process that fails closes them, which ends the others' waiting."""
+        """Gives a job connections of its own.
+
+        A process that fails closes them, which ends the others' waiting.
+        """
         if self.count == 1:
             yield
             return
         # NCCL needs a GPU for each process; processes that share one talk through gloo.
-        own_gpu = (
-            device.type == "cuda"
-            and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
-        )
-        if own_gpu:
+        has_own_gpu = False
+        if device.type == "cuda":
+            local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            has_own_gpu = local_processes <= torch.cuda.device_count()
+        if has_own_gpu:
             torch.cuda.set_device(device)
+        backend = "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo"
         with _talking():
-            self._group = torch.distributed.new_group(
-                timeout=PATIENCE, backend="cpu:gloo,cuda:nccl" if own_gpu else "gloo"
-            )
+            self._group = torch.distributed.new_group(timeout=PATIENCE, backend=backend)
         try:
             yield
         except BaseException as error:
-            for each in (error, error.__cause__):  # their frames would keep the connections open
-                traceback.clear_frames(each.__traceback__ if each else None)
-            if own_gpu:  # or else NCCL would wait for the others before it closes
+            # The errors' frames would keep the connections open.
+            traceback.clear_frames(error.__traceback__)
+            if error.__cause__:
+                traceback.clear_frames(error.__cause__.__traceback__)
+            if has_own_gpu:  # or else NCCL would wait for the others before it closes
                 self._group.abort()
             raise
         finally:
@@ -92,20 +106,24 @@ class Peers:
             self._group = None
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
+        """Returns the items that fall to this process."""
         return items[self.index :: self.count]
 
     def reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The sum over all processes, in place."""
-        if self.count > 1 and tensor.device.type == "mps":  # which gloo cannot read
+        """Sums a tensor over all processes, in place."""
+        if self.count == 1:
+            return tensor
+        if tensor.device.type == "mps":  # which gloo cannot read
             return tensor.copy_(self.reduce(tensor.cpu()))
-        if self.count > 1:
-            with _talking():
-                if tensor.is_cuda:  # NCCL would not notice that a process has failed, so all first meet through gloo
-                    torch.distributed.all_reduce(torch.zeros(1), group=self._group)
-                torch.distributed.all_reduce(tensor, group=self._group)
+        with _talking():
+            if tensor.is_cuda:
+                # NCCL would not notice that a process has failed, so all first meet through gloo.
+                torch.distributed.all_reduce(torch.zeros(1), group=self._group)
+            torch.distributed.all_reduce(tensor, group=self._group)
         return tensor
 
     def gather(self, value: T) -> list[T]:
+        """Returns the value that each process gives, the leader's first."""
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
@@ -131,6 +149,7 @@ class Peers:
 
 @contextmanager
 def _talking() -> Iterator[None]:
+    """Turns torch's error for a broken connection into one that says so."""
     try:
         yield
     except RuntimeError as error:

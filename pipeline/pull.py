@@ -27,22 +27,25 @@ class _Shared:
     __slots__ = ("lock", "uses", "value")
 
     def __init__(self, uses: int) -> None:
-        self.lock, self.uses = threading.Lock(), uses
+        self.lock = threading.Lock()
+        self.uses = uses
         self.value: Any = None
 
 
 def finish_work(entries: Sequence[LazyTensor]) -> dict[Lazy, int]:
-    """Do the costly work that the entries wait for, and count how often each of their inputs is used.
+    """Does the costly work that the entries wait for, and counts how often each node is used.
 
-    Work runs in the calling thread, where it can be interrupted, and in an order that all processes share.
+    Work runs in the calling thread, where it can be interrupted, and in an order that all processes
+    share.
     """
     uses: dict[Lazy, int] = {}
     pending: list[Lazy] = list(reversed(entries))
     while pending:
         node = pending.pop()
-        uses[node] = count = uses.get(node, 0) + 1
-        if count > 1:
+        if node in uses:
+            uses[node] += 1
             continue
+        uses[node] = 1
         if isinstance(node, Work):
             node.result()
         else:
@@ -51,27 +54,34 @@ def finish_work(entries: Sequence[LazyTensor]) -> dict[Lazy, int]:
 
 
 def pull(entries: Sequence[LazyTensor], workers: int = 1) -> Generator[torch.Tensor, None, None]:
-    """The entries' values, contiguous and in order. With several workers, a few tasks run ahead of the caller."""
-    shared = {node: _Shared(count) for node, count in finish_work(entries).items() if count > 1}
+    """Yields the entries' values, contiguous and in order.
 
-    def value(node: Any) -> Any:
+    With several workers, a few tasks run ahead of the caller.
+    """
+    shared = {node: _Shared(uses) for node, uses in finish_work(entries).items() if uses > 1}
+
+    def value_of(node: Any) -> Any:
         if isinstance(node, Work):
             return node.result()
         slot = shared.get(node)
-        if slot is None:
-            return node.evaluate(*map(value, node.inputs))
+        if slot is None:  # it has only this one user
+            return node.evaluate(*map(value_of, node.inputs))
         with slot.lock:
-            result = node.evaluate(*map(value, node.inputs)) if slot.value is None else slot.value
+            value = slot.value
+            if value is None:
+                value = node.evaluate(*map(value_of, node.inputs))
             slot.uses -= 1
-            slot.value = result if slot.uses else None
-        return result
+            slot.value = value if slot.uses else None
+        return value
 
     def task(batch: Sequence[LazyTensor]) -> list[torch.Tensor]:
-        return [value(entry).contiguous() for entry in batch]
+        return [value_of(entry).contiguous() for entry in batch]
 
     if workers == 1:
-        yield from (value(entry).contiguous() for entry in entries)
+        for entry in entries:
+            yield value_of(entry).contiguous()
         return
+
     pool = ThreadPoolExecutor(workers)
     running: deque[Future[list[torch.Tensor]]] = deque()
     try:
@@ -86,9 +96,15 @@ def pull(entries: Sequence[LazyTensor], workers: int = 1) -> Generator[torch.Ten
 
 
 def _tasks(entries: Sequence[LazyTensor]) -> Iterator[Sequence[LazyTensor]]:
-    first = total = 0
-    for end, entry in enumerate(entries, 1):
-        total += entry.nbytes
-        if total >= TASK_BYTES or end == len(entries):
-            yield entries[first:end]
-            first, total = end, 0
+    """Splits the entries into runs of at least TASK_BYTES. The last run may be smaller."""
+    batch = []
+    batch_bytes = 0
+    for entry in entries:
+        batch.append(entry)
+        batch_bytes += entry.nbytes
+        if batch_bytes >= TASK_BYTES:
+            yield batch
+            batch = []
+            batch_bytes = 0
+    if batch:
+        yield batch

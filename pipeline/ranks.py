@@ -5,6 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Layout:
+    """The sizes of tensor and pipeline parallelism.
+
+    `moe_tp` and `moe_ep` say how the `tp` ranks share experts: by slicing each, or by taking some.
+    """
+
     tp: int = 1
     pp: int = 1
     moe_tp: int = 1

@@ -16,57 +16,77 @@ RECIPE = "recipe.yaml"
 
 
 def recipe_text(config: Mapping[str, Any], title: str) -> bytes:
-    """Stages refer to the keys that they were given, so that those can be overridden. Where it runs is left out."""
-    stages, keys = escaped(stages_of(config)), references(config)
-    for (name, option), key in keys.items():
-        stages[name][option] = f"${{{key}}}"
-    used = {
-        key: escaped(value)
-        for key, value in config.items()
-        if key in (*keys.values(), "seed", "device")
-    }
-    # The default export has keys that others lack.
-    return as_yaml(
-        {"defaults": [{"override /export": None}, "_self_"], **used, "stages": stages}, title
-    )
+    """Returns a composed config as the YAML of a recipe. Where it runs is left out.
+
+    Stages refer to the top-level keys that they were given, so that those can be overridden.
+    """
+    stages = escaped(stages_of(config))
+    kept_keys = {"seed", "device"}
+    for (stage, option), key in references(config).items():
+        stages[stage][option] = "${" + key + "}"
+        kept_keys.add(key)
+
+    # The default export is taken out, as it has keys that others lack.
+    recipe: dict[str, Any] = {"defaults": [{"override /export": None}, "_self_"]}
+    for key, value in config.items():
+        if key in kept_keys:
+            recipe[key] = escaped(value)
+    recipe["stages"] = stages
+    return as_yaml(recipe, title)
 
 
 def as_yaml(recipe: Mapping[str, Any], title: str) -> bytes:
+    """Returns a recipe as YAML, under its title and the command that runs it."""
     text = yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None, width=120)
     return f"# {title}\n#   run recipe={RECIPE} output=DIR\n{text}".encode()
 
 
 def with_keys(config: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """A composed config with other values for some dotted keys, also in the stages that were given those."""
+    """Returns a composed config with other values for some dotted keys.
+
+    The stages that were given those keys get the new values too.
+    """
     tree = OmegaConf.create(escaped(dict(config)))
+    missing = object()
     for key, value in values.items():
-        if OmegaConf.select(tree, key, default=...) is ...:
+        if OmegaConf.select(tree, key, default=missing) is missing:
             raise UserError(
-                f"{key} is no key of this run. Keys that name inputs are such as model.path and data.path."
+                f"{key} is no key of this run. "
+                "Keys that name inputs are such as model.path and data.path."
             )
         OmegaConf.update(tree, key, escaped(value), merge=False)
     changed: Any = OmegaConf.to_container(tree, resolve=True)
-    for (name, option), key in references(config).items():
+    for (stage, option), key in references(config).items():
         if changed[key] != config[key]:
-            changed["stages"][name][option] = changed[key]
+            changed["stages"][stage][option] = changed[key]
     return dict(changed)
 
 
 def references(config: Mapping[str, Any]) -> dict[tuple[str, str], str]:
-    """The options of stages that only repeat a top-level key."""
-    return {
-        (name, option): key
-        for name, stage in stages_of(config).items()
-        for option, value in (stage.items() if isinstance(stage, dict) else ())
-        for key in config
-        if config[key] == value and (key == option or (value and isinstance(value, dict)))
-    }
+    """Finds the options of stages that only repeat a top-level key.
+
+    Returns that key, by stage and option. An option repeats a key if it has the same value, and
+    either has the same name too or is a mapping that is not empty.
+    """
+    keys = {}
+    for stage, spec in stages_of(config).items():
+        if not isinstance(spec, dict):
+            continue
+        for option, value in spec.items():
+            is_filled_mapping = isinstance(value, dict) and bool(value)
+            for key in config:
+                if config[key] == value and (key == option or is_filled_mapping):
+                    keys[stage, option] = key
+    return keys
 
 
 def escaped(value: Any) -> Any:
-    """So that OmegaConf takes it as it is."""
+    """Escapes each `${` within a value, so that OmegaConf takes it as it is."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(escaped, value))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return [escaped(item) for item in value]
+    if isinstance(value, str):
+        # The backslashes before it are doubled, and one more is added.
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value

@@ -14,6 +14,8 @@ from pipeline.session import Session
 
 @dataclass(frozen=True)
 class ResultKey:
+    """The key of a result, in two forms: an outline for plans, and the full key for the cache."""
+
     session: Session
     kind: str
     options: tuple[object, ...]
@@ -21,17 +23,23 @@ class ResultKey:
     planned_origin: Callable[[], str]  # likewise, with files by their place, so that none is read
 
     def outline(self, *planned: object) -> str:
-        """It is the same in plans that would share the result. `planned` stands for what only a run finds."""
+        """Returns a digest that is the same in plans that would share the result.
+
+        `planned` stands for what only a run finds.
+        """
         return digest_of(self.planned_origin(), self.kind, self.options, planned)
 
     def wishes(self, *planned: object) -> Sequence[Any]:
-        """What later work with this outline will want. Doing it now saves that work its own pass."""
+        """Returns what later work with this outline will want.
+
+        Doing it now saves that work its own pass.
+        """
         if not self.session.wishes:
             return ()
         return self.session.wishes.get(self.outline(*planned), ())
 
-    def opened(self, *found: object) -> AbstractContextManager[CachedResult]:
-        """The result's place in the cache. `found` is what only a run knows, such as the samples."""
+    def opened(self, *known_to_run: object) -> AbstractContextManager[CachedResult]:
+        """Opens the result in the cache. The arguments are what no plan knows, such as samples."""
         machine = (self.session.machine, library_versions())
-        key = digest_of(self.origin(), self.options, found, machine)
+        key = digest_of(self.origin(), self.options, known_to_run, machine)
         return self.session.cache.cached_result(self.kind, key)

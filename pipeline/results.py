@@ -17,6 +17,8 @@ Content = bytes | Path | Work[bytes]
 
 @dataclass(frozen=True)
 class TensorFile:
+    """A file of tensors to write. `lay_out` gives its header and each tensor's place."""
+
     tensors: dict[str, Entry]
     together: Hashable  # files with the same value are written side by side
     lay_out: Callable[[Mapping[str, Entry]], Container] = safetensors_container
@@ -32,6 +34,8 @@ class TensorFile:
 
 @dataclass
 class Outputs:
+    """What the stages have named for the run to make. Files are by their names in the output."""
+
     tensor_files: dict[str, TensorFile] = field(default_factory=dict)
     files: dict[str, Content] = field(default_factory=dict)
     beside: dict[Path, bytes] = field(default_factory=dict)  # asked for outside the output
@@ -40,27 +44,24 @@ class Outputs:
 
 @dataclass
 class Report:
-    """Goes into the summary and the manifest."""
+    """What the stages have to tell. It goes into the summary and the manifest."""
 
-    checkpoints: dict[str, dict[str, Any]] = field(
-        default_factory=dict
-    )  # by folder: what its files do not say
-    commands: list[str] = field(default_factory=list)  # what to do with the result
+    # By a checkpoint's folder: what its files do not say.
+    checkpoints: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # What to do with the result.
+    commands: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    unless_used: list[tuple[Work[Any], str]] = field(
-        default_factory=list
-    )  # warnings, if no output needs the work
-    details: dict[str, list[str]] = field(default_factory=dict)  # what warnings only count
-    private_details: list[str] = field(
-        default_factory=list
-    )  # those of their keys that are not published
-    blockers: list[str] = field(default_factory=list)  # why the job can be planned, but not run
-    guesses: list[str] = field(
-        default_factory=list
-    )  # what a plan only guesses at, and a run finds out
-    failures: list[str] = field(
-        default_factory=list
-    )  # missed bounds: the output is kept, the exit code tells
-    as_stored: dict[Entry, Entry] = field(
-        default_factory=dict
-    )  # tensors that the files round further, for a score
+    # Warnings that are given only if no output needs the work.
+    unless_used: list[tuple[Work[Any], str]] = field(default_factory=list)
+    # Lists of what warnings only count.
+    details: dict[str, list[str]] = field(default_factory=dict)
+    # The keys of `details` that are not published.
+    private_details: list[str] = field(default_factory=list)
+    # Why the job can be planned, but not run.
+    blockers: list[str] = field(default_factory=list)
+    # What a plan only guesses at, and a run finds out.
+    guesses: list[str] = field(default_factory=list)
+    # Missed bounds. The output is kept, and the exit code tells.
+    failures: list[str] = field(default_factory=list)
+    # For a score: the tensors that the files round further, each with what the files will hold.
+    as_stored: dict[Entry, Entry] = field(default_factory=dict)

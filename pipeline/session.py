@@ -1,4 +1,4 @@
-"""One run: the services that its stages use, and the places where they declare inputs and results."""
+"""One run: the services that its stages use, and where they declare inputs and results."""
 
 from __future__ import annotations
 
@@ -31,7 +31,9 @@ class Session:
 
     @cached_property
     def inputs(self) -> Inputs:
-        return Inputs(self.settings.cache.root / DIGESTS if self.settings.cache.enabled else None)
+        cache = self.settings.cache
+        digest_folder = cache.root / DIGESTS if cache.enabled else None
+        return Inputs(digest_folder)
 
     @cached_property
     def output(self) -> Output:
@@ -43,7 +45,7 @@ class Session:
 
     @property
     def machine(self) -> dict[str, Any]:
-        """What the order of floating-point sums depends on."""
+        """The facts about this machine that the order of floating-point sums depends on."""
         machine = {
             "device": self.device.type,
             "threads": torch.get_num_threads(),
@@ -55,6 +57,6 @@ class Session:
 
     @cached_property
     def cache(self) -> Cache:
-        """With the cache off, results still go to disk, but among the run's scratch files."""
+        """The run's cache. If it is off, results still go to disk, among the scratch files."""
         root = self.settings.cache.root if self.settings.cache.enabled else self.output.scratch
         return Cache(root, self.peers, self.inputs.refuse_changes)

@@ -38,12 +38,15 @@ class Settings:
 
     @property
     def device_type(self) -> str:
-        """That the run asks for, whether or not this machine has it."""
+        """The kind of device that the run asks for, whether or not this machine has it."""
         if self.device != "auto":
             return self.device
-        return next(filter(is_present, ("cuda", "mps", "cpu")))
+        for kind in ("cuda", "mps"):
+            if is_present(kind):
+                return kind
+        return "cpu"
 
     @property
     def lacks_its_gpu(self) -> bool:
-        """Such a job can be planned here, and not run."""
+        """Whether this machine lacks that device. Such a job can be planned here, and not run."""
         return not is_present(self.device_type)

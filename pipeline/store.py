@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class Store(dict[str, Entry]):
-    """A dict of lazy tensors. Each stage gets its own copy, as its `needs` left it, and changes it in place."""
+    """A dict of lazy tensors.
+
+    Each stage gets its own copy, as its `needs` left it, and changes it in place.
+    """
 
     def __init__(
         self, tensors: Mapping[str, Entry] | None = None, facts: Mapping[str, Any] | None = None
@@ -26,16 +29,20 @@ class Store(dict[str, Entry]):
         return Store(self, self.facts)
 
     def matching(self, pattern: str) -> list[str]:
-        """The names that a shell pattern matches. None at all is an error."""
+        """Returns the names that a shell pattern matches. None at all is an error."""
         names = [name for name in self if fnmatchcase(name, pattern)]
-        if not names:
-            example = f" Names look like {list(self)[len(self) // 2]}." if self else ""
-            raise UserError(f"The pattern {pattern!r} matches no tensor.{example}")
-        return names
+        if names:
+            return names
+        message = f"The pattern {pattern!r} matches no tensor."
+        if self:
+            middle_name = list(self)[len(self) // 2]
+            message += f" Names look like {middle_name}."
+        raise UserError(message)
 
     def __missing__(self, name: str) -> Entry:
         raise UserError(
-            f"The store has no tensor {name}. Check the name, and the needs of the stage that asks for it."
+            f"The store has no tensor {name}. "
+            "Check the name, and the needs of the stage that asks for it."
         )
 
 
@@ -56,28 +63,41 @@ class Fact(Generic[T]):
         return store.facts.get(self.name)
 
     def require(self, store: Store) -> T:
-        if (value := self.get(store)) is None:
+        """Returns the value, or refuses a store that lacks it."""
+        value = self.get(store)
+        if value is None:
             raise UserError(
-                f"A stage found no {self.name}. Put a {self.stage} stage before it, and name that in its needs."
+                f"A stage found no {self.name}. "
+                f"Put a {self.stage} stage before it, and name that in its needs."
             )
         return value
 
 
 def merge(base: Store, branches: Sequence[Store]) -> Store:
-    """Apply what each branch changed since `base`. Two changes to one name are an error, unless they can merge."""
-    return Store(_merge(base, branches), _merge(base.facts, [branch.facts for branch in branches]))
+    """Returns `base` with what each branch has changed since.
+
+    Two different changes to one name are an error, unless the value has a `merged` method.
+    """
+    tensors = _merge(base, branches)
+    facts = _merge(base.facts, [branch.facts for branch in branches])
+    return Store(tensors, facts)
 
 
 def _merge(base: Mapping[str, Any], branches: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {}  # None stands for a name that a branch has removed
     for branch in branches:
         for name in (*branch, *base):
             value = branch.get(name)
-            if value is base.get(name) or changes.setdefault(name, value) is value:
+            if value is base.get(name):
                 continue
-            if not hasattr(value, "merged"):
+            if name not in changes or changes[name] is value:
+                changes[name] = value
+            elif hasattr(value, "merged"):
+                changes[name] = changes[name].merged(value, base.get(name))
+            else:
                 raise UserError(
-                    f"Two branches of the graph both change {name}. Make one of them need the other."
+                    f"Two branches of the graph both change {name}. "
+                    "Make one of them need the other."
                 )
-            changes[name] = changes[name].merged(value, base.get(name))
-    return {name: value for name, value in {**base, **changes}.items() if value is not None}
+    merged = {**base, **changes}
+    return {name: value for name, value in merged.items() if value is not None}

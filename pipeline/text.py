@@ -1,4 +1,7 @@
-"""Text that has two readers: the user, who sees their own paths, and whoever downloads what the user publishes."""
+"""Text that has two readers.
+
+The user sees their own paths. Whoever downloads what the user publishes does not.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,10 @@ from pathlib import Path, PurePath, PureWindowsPath
 
 
 class Text(str):
-    """As the user reads it. An f-string would lose the `public` form, so join such texts with `sentence`."""
+    """A string as the user reads it, which also carries a `public` form.
+
+    An f-string would lose that form, so join such texts with `sentence`.
+    """
 
     public: str
 
@@ -20,7 +26,10 @@ class Text(str):
 
 
 def any_path(path: object) -> PurePath:
-    """A recorded path may be of another system. Windows' rules take both kinds of slash."""
+    """Parses a path that may have been recorded on another system.
+
+    Windows' rules serve for all, as they take both kinds of slash.
+    """
     return PureWindowsPath(str(path))
 
 
@@ -30,24 +39,28 @@ def is_anchored(path: str) -> bool:
 
 
 def leaves_its_folder(name: str) -> bool:
+    """Whether a file's name could lead out of the folder that it is joined to."""
     return is_anchored(name) or ".." in any_path(name).parts
 
 
 def place(path: object) -> Text:
-    """A path or a pattern. The public learns only its last name, and not the user's own within that."""
+    """Marks a path or a pattern. The public learns only its last name, without the user's in it."""
     name = any_path(path).name
-    return Text(str(path), "folder" if name in ("", "..") else without_user(name))
+    public = "folder" if name in ("", "..") else without_user(name)
+    return Text(str(path), public)
 
 
 def private(value: object, instead: str = "") -> Text:
-    """What the public does not see at all, such as an error's message."""
+    """Marks what the public must not see at all, such as an error's message."""
     return Text(str(value), instead)
 
 
 def sentence(template: str, *values: object) -> Text:
-    """`template.format(*values)` for each reader. A `Path` among the values is a `place`."""
-    typed = [place(value) if isinstance(value, PurePath) else value for value in values]
-    return Text(template.format(*typed), template.format(*map(public_form, typed)).strip())
+    """Fills in the template for each reader. A `Path` among the values counts as a `place`."""
+    marked = [place(value) if isinstance(value, PurePath) else value for value in values]
+    local = template.format(*marked)
+    public = template.format(*map(public_form, marked))
+    return Text(local, public.strip())
 
 
 def public_form(value: object) -> object:
@@ -55,7 +68,7 @@ def public_form(value: object) -> object:
 
 
 def user_names() -> list[str]:
-    """A container's user may have neither a name nor a home."""
+    """Returns the user's login name and that of their home. In a container, both may be missing."""
     names = []
     for find in (getpass.getuser, lambda: Path.home().name):
         with suppress(KeyError, OSError, RuntimeError):
@@ -64,6 +77,7 @@ def user_names() -> list[str]:
 
 
 def without_user(text: str) -> str:
+    """Puts "user" in place of each of the user's names, unless that is part of a longer word."""
     for name in user_names():
         text = re.sub(rf"(?i)(?<![a-z]){re.escape(name)}(?![a-z])", "user", text)
     return text

@@ -10,7 +10,10 @@ from typing import Generic, Protocol, TypeVar
 
 T = TypeVar("T")
 Estimate = Callable[[], float | Mapping[Hashable, float]]
-"""Gives an amount for the whole work, or one for each of its pieces. It is called only if the amount is wanted."""
+"""Gives an amount for the whole work, or one for each of its pieces.
+
+It is called only if the amount is wanted.
+"""
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,14 @@ class Cost:
     memory: int = 0
     gpu_memory: int = 0
     scratch: int = 0  # of disk, until the work ends
-    cached: Estimate | None = None
+    cached: Estimate | None = None  # that it adds to the cache
     seconds: Estimate | None = None  # it may probe the machine
     writing_seconds: Estimate | None = None  # that it adds to the writing of the files
     download: tuple[Path, Estimate] | None = None  # where to, and how much
     copied: Estimate | None = None  # files of the download that will go into the output
-    comes_first: bool = False  # as a download does: before the run claims its output, and before a sweep shares work
+    # Whether it runs when a download does: before the run claims its output, and before a sweep
+    # shares work.
+    comes_first: bool = False
 
 
 FREE = Cost()
@@ -39,7 +44,10 @@ class Lazy(Protocol):
 
 
 class Work(Generic[T]):
-    """A costly result, such as a calibration pass. It is computed at most once, and only if an output needs it."""
+    """A costly result, such as a calibration pass.
+
+    It is computed at most once, and only if an output needs it.
+    """
 
     def __init__(
         self,
@@ -50,15 +58,22 @@ class Work(Generic[T]):
         key: Callable[[], str] | None = None,
         wishes: Sequence[Hashable] | None = None,
     ) -> None:
-        """`key` gives the same in plans that would share the result through the cache.
+        """Describes the work, and does none of it.
 
-        `wishes` are what a work with that key can do for this one on its way, if it runs first. They must be fit to
-        send to another process. None says that it does nothing for others either.
+        `key` returns the same text in all plans that would share the result through the cache.
+
+        `wishes` are what a work with that key can do for this one on its way, if it runs first.
+        They must be fit to send to another process. None says that this one does nothing for
+        others either.
         """
-        self.label, self.compute, self.inputs = label, compute, inputs
-        self.cost, self.key, self.wishes = cost, key, wishes
+        self.label = label
+        self.compute = compute
+        self.inputs = inputs
+        self.cost = cost
+        self.key = key
+        self.wishes = wishes
         self._lock = threading.RLock()
-        self._result: list[T] = []
+        self._result: list[T] = []  # empty until it is computed, as a result may be None
 
     @property
     def is_done(self) -> bool:
@@ -71,7 +86,10 @@ class Work(Generic[T]):
             return self._result[0]
 
     def pieces(self, estimate: Estimate | None) -> Mapping[Hashable, float]:
-        """One of its estimates, by what each amount is for. Works with one key do their equal pieces once."""
+        """Returns one of its estimates, by what each amount is for.
+
+        Works with one key do their equal pieces once, so those get equal names.
+        """
         if estimate is None:
             return {}
         amounts = estimate()
@@ -85,6 +103,7 @@ Wishes = Mapping[str, Sequence[Hashable]]  # by the key of the work that can gra
 
 
 def wishes_of(nodes: Sequence[Lazy]) -> dict[str, list[Hashable]]:
+    """Collects the wishes of the works among the nodes, by their keys."""
     wishes: dict[str, list[Hashable]] = {}
     for work in nodes:
         if isinstance(work, Work) and work.key and work.wishes is not None:
@@ -93,9 +112,9 @@ def wishes_of(nodes: Sequence[Lazy]) -> dict[str, list[Hashable]]:
 
 
 def joined(several: Sequence[Wishes]) -> dict[str, list[Hashable]]:
-    """Each wish once."""
-    wishes: dict[str, dict[Hashable, None]] = {}
-    for own in several:
-        for key, items in own.items():
-            wishes.setdefault(key, {}).update(dict.fromkeys(items))
-    return {key: list(items) for key, items in wishes.items()}
+    """Joins several sets of wishes, and keeps each wish once."""
+    by_key: dict[str, list[Hashable]] = {}
+    for wishes in several:
+        for key, items in wishes.items():
+            by_key.setdefault(key, []).extend(items)
+    return {key: list(dict.fromkeys(items)) for key, items in by_key.items()}
