@@ -16,77 +16,92 @@ from pipeline.files import read_json
 from pipeline.lazy import torch
 from stages.sources.weights import finite, open_weights
 
-CONFIG, WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# The name of a tensor that is one part of a module's update.
 _PART = re.compile(
-    r"(.+)\.lora_(?:(?:embedding_)?([AB])(?:\.weight)?|B\.(bias)|(magnitude)_vector(?:\.weight)?)"
+    r"(?P<module>.+)\.lora_(?:"
+    r"(?:embedding_)?(?P<factor>[AB])(?:\.weight)?"
+    r"|B\.(?P<bias>bias)"
+    r"|(?P<magnitude>magnitude)_vector(?:\.weight)?"
+    r")"
 )
+_TRAINED_ROWS = ".token_adapter.trainable_tokens_delta"  # after the name of their module
+# What PEFT puts into the name of a tensor whose module it has wrapped.
+_WRAPPER = re.compile(r"\.(token_adapter\.)?(base_layer|modules_to_save)\.")
 _UNMERGEABLE = ("layer_replication", "alora_invocation_tokens", "use_qalora", "arrow_config")
-_KEEPS_THE_BASE = (
-    "true",
-    "false",
-    "none",
-    "gaussian",
-    "eva",
-    "orthogonal",
-)  # values of init_lora_weights
+# The values of init_lora_weights that leave the base model's weights as they are.
+_KEEPS_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal")
+_MLX_KEYS = ("lora_parameters", "fine_tune_type")
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """An adapter's config, and its tensors by what they do to the base model."""
+
     folder: Path
     files: tuple[Path, ...]
     config: Mapping[str, Any]
-    updates: Mapping[
-        str, Mapping[str, Entry]
-    ]  # by module: A and B, and perhaps bias and magnitude, in float32
-    replacements: Mapping[str, Entry]  # tensors that were trained whole
-    tokens: Mapping[
-        str, tuple[list[int], Entry]
-    ]  # by module: the ids whose rows were trained, and those rows
+    # By module: A and B, and perhaps bias and magnitude, in float32.
+    updates: Mapping[str, Mapping[str, Entry]]
+    # The tensors that were trained whole.
+    replacements: Mapping[str, Entry]
+    # By module: the ids whose rows were trained, and those rows.
+    tokens: Mapping[str, tuple[list[int], Entry]]
 
     def targets(self, module: str) -> bool:
         """Whether its config gives the module a LoRA, by PEFT's rules."""
-        config = self.config
-        if _names(config.get("exclude_modules"), module) or self.saves(module):
+        if _is_named(module, self.config.get("exclude_modules")) or self.saves(module):
             return False
-        wanted, layers = config.get("target_modules"), config.get("layers_to_transform")
+        wanted = self.config.get("target_modules")
+        layers = self.config.get("layers_to_transform")
+        # The choice of layers holds neither for a regular expression nor for a module's full name.
         if isinstance(wanted, str) or layers in (None, []) or module in (wanted or ()):
-            return _names(wanted, module)
-        lists = config.get("layers_pattern") or r"[^.]*"
-        index = re.search(
-            rf"(?:^|\.)(?:{lists if isinstance(lists, str) else '|'.join(lists)})\.(\d+)\.", module
-        )
-        return _names(wanted, module) and bool(
-            index and int(index[1]) in (layers if type(layers) is list else [layers])
-        )
+            return _is_named(module, wanted)
+        layer = self._layer_of(module)
+        if not _is_named(module, wanted) or layer is None:
+            return False
+        return layer in layers if type(layers) is list else layer == layers
+
+    def _layer_of(self, module: str) -> int | None:
+        """Returns the number in a module's name that follows the name of a list of layers."""
+        list_names = self.config.get("layers_pattern") or r"[^.]*"
+        if not isinstance(list_names, str):
+            list_names = "|".join(list_names)
+        match = re.search(rf"(?:^|\.)(?:{list_names})\.(\d+)\.", module)
+        return int(match[1]) if match else None
 
     def saves(self, module: str) -> bool:
         """Whether its config has the module trained whole, alone or as a part of another."""
-        return any(
-            f".{each}." in f".{module}." for each in self.config.get("modules_to_save") or ()
-        )
+        saved_names = self.config.get("modules_to_save") or ()
+        return any(f".{name}." in f".{module}." for name in saved_names)
 
     def scale(self, module: str, rank: int) -> float:
+        """Returns the factor of a module's update: alpha over the rank, or over its root."""
         with reading(self.folder / CONFIG, "Restore the adapter's own file."):
-            patterns = (self.config.get("alpha_pattern") or {}).items()
-            matches = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-            return float(
-                next(matches, self.config["lora_alpha"])
-                / (rank**0.5 if self.config.get("use_rslora") else rank)
-            )
+            alphas = (self.config.get("alpha_pattern") or {}).items()
+            alpha = self.config["lora_alpha"]
+            for pattern, module_alpha in alphas:
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                    alpha = module_alpha
+                    break
+            divisor = rank**0.5 if self.config.get("use_rslora") else rank
+            return float(alpha / divisor)
 
 
-def _names(patterns: str | list[str] | None, module: str) -> bool:
+def _is_named(module: str, patterns: str | list[str] | None) -> bool:
+    """Whether a module's name matches a regular expression, or ends in one of a list of names."""
     if isinstance(patterns, str):
         return bool(re.fullmatch(patterns, module))
-    return any(f".{module}".endswith(f".{each}") for each in patterns or ())
+    return any(f".{module}".endswith(f".{ending}") for ending in patterns or ())
 
 
 def refuse_mlx_adapter(folder: Path) -> None:
-    if (folder / CONFIG).is_file() and read_json(folder / CONFIG).keys() & {
-        "lora_parameters",
-        "fine_tune_type",
-    }:
+    """Refuses an adapter of mlx-lm, whose config file has the same name as PEFT's."""
+    if not (folder / CONFIG).is_file():
+        return
+    config = read_json(folder / CONFIG)
+    if any(key in config for key in _MLX_KEYS):
         raise UserError(
             f"{folder} is an adapter of mlx-lm, and model.adapter merges PEFT's. Merge it with "
             f"`mlx_lm.fuse --model BASE --adapter-path {shlex.quote(str(folder))} --dequantize`, "
@@ -95,52 +110,88 @@ def refuse_mlx_adapter(folder: Path) -> None:
 
 
 def read_adapter(folder: Path) -> Adapter:
+    """Opens an adapter lazily, and refuses one that is incomplete or cannot be merged."""
     refuse_mlx_adapter(folder)
-    weights = next((folder / name for name in WEIGHTS if (folder / name).is_file()), None)
+    weights = _weights_file(folder)
     if weights is None or not (folder / CONFIG).is_file():
         raise UserError(f"model.adapter={folder} must hold {CONFIG}, and {listed(WEIGHTS)}.")
     config = read_json(folder / CONFIG)
-    features = [key for key in _UNMERGEABLE if config.get(key)]
-    if config.get("peft_type") != "LORA":
-        features.append(f"peft_type {config.get('peft_type')}")
-    if str(start := config.get("init_lora_weights")).lower() not in _KEEPS_THE_BASE:
-        features.append(f"init_lora_weights {start}")
-    if features:
-        raise UserError(
-            f"{folder} uses {listed(features, 'and')}, and model.adapter merges plain LoRA and DoRA only. "
-            "Merge it with PEFT, and name the result in model.path."
-        )
+    _refuse_unmergeable(folder, config)
+
     updates: dict[str, dict[str, Entry]] = defaultdict(dict)
-    replacements, tokens, ids = {}, dict[str, Any](), config.get("trainable_token_indices")
+    replacements = {}
+    tokens = {}
+    token_ids = config.get("trainable_token_indices")
     for key, entry in open_weights(weights).items():
         name = key.removeprefix("base_model.model.")
         if match := _PART.fullmatch(name):
-            updates[match[1]][match[2] or match[3] or match[4]] = finite(entry, key, torch.float32)
-        elif (module := name.removesuffix(".token_adapter.trainable_tokens_delta")) != name:
-            own = (
-                [each for end, each in ids.items() if module.endswith(end)]
-                if isinstance(ids, dict)
-                else [ids]
-            )
-            tokens |= (
-                {module: (own[0], entry)} if own else {}
-            )  # or else it is the copy that a tied head has
-        elif (
-            ".original_module." not in name
-        ):  # the untrained copy of a module that was trained whole
-            replacements[
-                re.sub(r"\.(token_adapter\.)?(base_layer|modules_to_save)\.", ".", name)
-            ] = entry
-    if halves := [module for module, parts in updates.items() if not {"A", "B"} <= parts.keys()]:
+            part = match["factor"] or match["bias"] or match["magnitude"]
+            updates[match["module"]][part] = finite(entry, key, torch.float32)
+        elif name.endswith(_TRAINED_ROWS):
+            module = name.removesuffix(_TRAINED_ROWS)
+            id_lists = _token_ids_of(module, token_ids)
+            if id_lists:  # or else it is the copy that a tied head has
+                tokens[module] = (id_lists[0], entry)
+        elif ".original_module." in name:
+            continue  # the untrained copy of a module that was trained whole
+        else:
+            replacements[_WRAPPER.sub(".", name)] = entry
+
+    adapter = Adapter(
+        folder=folder,
+        files=(folder / CONFIG, weights),
+        config=config,
+        updates=dict(updates),
+        replacements=replacements,
+        tokens=tokens,
+    )
+    _refuse_incomplete(adapter, weights)
+    return adapter
+
+
+def _weights_file(folder: Path) -> Path | None:
+    for name in WEIGHTS:
+        if (folder / name).is_file():
+            return folder / name
+    return None
+
+
+def _refuse_unmergeable(folder: Path, config: Mapping[str, Any]) -> None:
+    features = [key for key in _UNMERGEABLE if config.get(key)]
+    if config.get("peft_type") != "LORA":
+        features.append(f"peft_type {config.get('peft_type')}")
+    initialization = config.get("init_lora_weights")
+    if str(initialization).lower() not in _KEEPS_THE_BASE:
+        features.append(f"init_lora_weights {initialization}")
+    if features:
         raise UserError(
-            f"{weights} lacks lora_A or lora_B for {halves[0]}. Save the adapter again."
+            f"{folder} uses {listed(features, 'and')}, "
+            "and model.adapter merges plain LoRA and DoRA only. "
+            "Merge it with PEFT, and name the result in model.path."
         )
-    if ids and not tokens:
+
+
+def _token_ids_of(module: str, token_ids: Any) -> list[list[int]]:
+    """Returns the lists of trained token ids that hold for a module.
+
+    A config has either one list for all modules, or lists by the endings of modules' names.
+    """
+    if not isinstance(token_ids, dict):
+        return [token_ids]
+    return [ids for ending, ids in token_ids.items() if module.endswith(ending)]
+
+
+def _refuse_incomplete(adapter: Adapter, weights: Path) -> None:
+    for module, parts in adapter.updates.items():
+        if "A" not in parts or "B" not in parts:
+            raise UserError(
+                f"{weights} lacks lora_A or lora_B for {module}. Save the adapter again."
+            )
+    if adapter.config.get("trainable_token_indices") and not adapter.tokens:
         raise UserError(
             f"{weights} lacks the trainable tokens that its config names. Save the adapter again."
         )
-    if not updates and not replacements:
+    if not adapter.updates and not adapter.replacements:
         raise UserError(
             f"{weights} holds no tensor. Save the adapter again, with all its shards gathered."
         )
-    return Adapter(folder, (folder / CONFIG, weights), config, dict(updates), replacements, tokens)

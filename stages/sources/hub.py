@@ -18,6 +18,7 @@ from stages.sources.companions import TOKENIZER, WEIGHTS, WHOLE_MODELS, matches
 from stages.sources.shards import weight_files
 
 HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
+# The files that describe a model and its tokenizer.
 CONFIG = (
     "config.json",
     "source_config.json",
@@ -28,58 +29,74 @@ CONFIG = (
     "*processor_config.json",
 )
 _OTHER_RUNTIMES = ("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "checkpoint-*/*")
-_MODULES = "[0-9]_*/*"  # an embedding model's further ones
-_WEIGHTS = (
+_MODULES = "[0-9]_*/*"  # the files of an embedding model's further modules
+# The patterns of each kind of weights, in the order of preference.
+_KINDS_OF_WEIGHTS = (
     ("model*.safetensors", "rank*.safetensors"),
     ("pytorch_model*.bin", "model.pt", "*rank*.npz"),
 )
 
 
 def local_folder(name: str, key: str) -> Path | None:
-    """None if the name can only be a Hub id."""
+    """Returns the local path that a name means, or None if it can only be a Hub id.
+
+    `key` is the option that gave the name, for messages.
+    """
     path = Path(name).expanduser()
     if path.is_file() and not matches(path.name.lower(), WHOLE_MODELS):
         raise UserError(f"{key}={name} is a file. Name the folder that holds it.")
-    if not path.exists() and not re.fullmatch(HUB_ID, name, re.ASCII):
+    if path.exists():
+        return with_its_folder(path)
+    if not re.fullmatch(HUB_ID, name, re.ASCII):
         raise UserError(
             f"{key}={name} does not exist. Check the path; a relative one starts at {Path.cwd()}."
         )
-    return with_its_folder(path) if path.exists() else None
+    return None
 
 
 def with_its_folder(path: Path) -> Path:
-    """A file of ours stands for its output, which has its tokenizer and its manifest."""
-    is_ours = (
-        matches(path.name.lower(), WHOLE_MODELS)
-        and path.is_file()
-        and (path.parent / NAME).exists()
-    )
-    return path.parent if is_ours and path.name in Manifest.read(path.parent).files else path
+    """Returns the output folder for a model's file that we wrote, and any other path as it is.
+
+    The folder has that model's tokenizer and its manifest.
+    """
+    is_whole_model = matches(path.name.lower(), WHOLE_MODELS) and path.is_file()
+    if not is_whole_model or not (path.parent / NAME).exists():
+        return path
+    is_ours = path.name in Manifest.read(path.parent).files
+    return path.parent if is_ours else path
 
 
 def located(name: object, start: Path) -> str:
-    """So that a local folder is found from anywhere. A Hub id stays as it is."""
-    return str(path if (path := start / Path(str(name)).expanduser()).exists() else name)
+    """Joins a local name to `start`, so that it is found from anywhere. A Hub id stays as it is."""
+    path = start / Path(str(name)).expanduser()
+    return str(path) if path.exists() else str(name)
 
 
 def hub_model(path: object) -> tuple[str, str] | None:
-    """The id and the revision of a file or folder in the Hub's cache.
+    """Returns the id and the revision of a file or folder in the Hub's cache, or else None.
 
-    The Hub's API cannot tell: a manifest's path may be of a cache that is gone or on another machine, and
-    `scan_cache_dir` passes over a whole model if one of its branches was never downloaded.
+    The Hub's API cannot tell: a manifest's path may be of a cache that is gone or on another
+    machine, and `scan_cache_dir` passes over a whole model if one of its branches was never
+    downloaded.
     """
-    found = re.search(r"/models--([\w.-]+)/snapshots/(\w+)", any_path(path).as_posix())
-    return (found[1].replace("--", "/"), found[2]) if found else None
+    match = re.search(r"/models--([\w.-]+)/snapshots/(\w+)", any_path(path).as_posix())
+    if not match:
+        return None
+    folder_name, revision = match.groups()
+    return folder_name.replace("--", "/"), revision
 
 
 def public_name(path: object) -> str:
-    """Of a model's folder in the Hub's cache, its id. Of any other path, its last name."""
-    found = hub_model(path)
-    return found[0] if found and any_path(path).name == found[1] else place(path).public
+    """Returns the id of a model's folder in the Hub's cache, or the last name of any other path."""
+    if model := hub_model(path):
+        model_id, revision = model
+        if any_path(path).name == revision:  # the model's folder itself, and nothing inside it
+            return model_id
+    return place(path).public
 
 
 def at_hand(name: str, revision: str | None, key: str) -> Path:
-    """A model's folder, if that takes no download."""
+    """Returns a model's folder, or refuses if that would take a download."""
     from huggingface_hub import try_to_load_from_cache
 
     if folder := local_folder(name, key):
@@ -91,7 +108,10 @@ def at_hand(name: str, revision: str | None, key: str) -> Path:
 
 
 def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | None = None) -> Path:
-    """A Hub model's folder in the local cache: with one kind of weights, or with `only` some files."""
+    """Downloads a Hub model, and returns its folder in the local cache.
+
+    That has one kind of weights and their companions, or just the files that match `only`.
+    """
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import GatedRepoError
     from huggingface_hub.utils import disable_progress_bars
@@ -100,25 +120,36 @@ def fetched(name: str, revision: str | None, key: str, only: Sequence[str] | Non
         if only:
             with disable_progress_bars():
                 return Path(snapshot_download(name, revision=revision, allow_patterns=list(only)))
-        folder = Path(
-            snapshot_download(name, revision=revision, ignore_patterns=[*WEIGHTS, *_OTHER_RUNTIMES])
-        )
-        index = folder / "model.safetensors.index.json"
-        shards = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else []
-        for weights in _WEIGHTS:
-            patterns = [*weights, *shards, _MODULES]
-            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-            if any(any(folder.glob(pattern)) for pattern in (*weights, *shards)):
-                break
+        return _fetch_with_weights(name, revision)
     except GatedRepoError as error:
         raise UserError(
             f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`."
         ) from error
     except Exception as error:
         raise UserError(
-            f"{key}={name} is no folder here, and cannot be fetched from the Hub ({shorten(cause(error), 160)}). "
+            f"{key}={name} is no folder here, "
+            f"and cannot be fetched from the Hub ({shorten(cause(error), 160)}). "
             "Check the name and the network, or download the model and name its folder."
         ) from error
+
+
+def _fetch_with_weights(name: str, revision: str | None) -> Path:
+    """Downloads all but a model's weights, and then the first kind of weights that it has."""
+    from huggingface_hub import snapshot_download
+
+    ignored = [*WEIGHTS, *_OTHER_RUNTIMES]
+    folder = Path(snapshot_download(name, revision=revision, ignore_patterns=ignored))
+    index = folder / "model.safetensors.index.json"
+    shards = []
+    if index.exists():
+        shards = sorted(set(read_json(index)["weight_map"].values()))
+    for kind in _KINDS_OF_WEIGHTS:
+        patterns = [*kind, *shards]
+        allowed = [*patterns, _MODULES]
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=allowed))
+        for pattern in patterns:
+            if any(folder.glob(pattern)):
+                return folder
     return folder
 
 
@@ -137,32 +168,38 @@ class Download:
 
     @cached_property
     def _files(self) -> dict[str, int]:
-        """With the bytes that are still to come. Where the Hub cannot be reached, none will."""
+        """The bytes still to come of each file. It is empty if the Hub cannot be reached."""
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
         with suppress(Exception), disable_progress_bars():
-            files = snapshot_download(self.name, revision=self.revision, dry_run=True)
-            return {each.filename: (each.file_size or 0) * each.will_download for each in files}
+            to_come = {}
+            for file in snapshot_download(self.name, revision=self.revision, dry_run=True):
+                size = file.file_size or 0
+                to_come[file.filename] = size if file.will_download else 0
+            return to_come
         return {}
 
     def size_of_companions(self) -> int:
-        return sum(
-            count
-            for name, count in self._files.items()
-            if not matches(name, (*WEIGHTS, *_OTHER_RUNTIMES))
-        )
+        """Returns the bytes to download besides the weights."""
+        ignored = (*WEIGHTS, *_OTHER_RUNTIMES)
+        return sum(size for name, size in self._files.items() if not matches(name, ignored))
 
     def size(self) -> int:
-        kinds = (*_WEIGHTS, ("*.safetensors",))  # an index may give its shards any names
-        patterns = next(
-            (each for each in kinds if any(matches(name, each) for name in self._files)), ()
-        )
-        weights = (
-            count for name, count in self._files.items() if matches(name, (*patterns, _MODULES))
-        )
-        return self.size_of_companions() + sum(weights)
+        """Returns the bytes to download in all."""
+        patterns = (*self._kind_of_weights(), _MODULES)
+        weights = sum(size for name, size in self._files.items() if matches(name, patterns))
+        return self.size_of_companions() + weights
+
+    def _kind_of_weights(self) -> tuple[str, ...]:
+        """Returns the patterns of the first kind of weights that the model has."""
+        any_shards = ("*.safetensors",)  # an index may give its shards any names
+        for kind in (*_KINDS_OF_WEIGHTS, any_shards):
+            if any(matches(name, kind) for name in self._files):
+                return kind
+        return ()
 
 
 def folder_of(name: str, key: str, revision: str | None = None) -> Path:
+    """Returns the folder of a local or a Hub model, which is downloaded if need be."""
     return local_folder(name, key) or fetched(name, revision, key)

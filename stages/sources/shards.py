@@ -25,32 +25,38 @@ _WRAPPERS = re.compile(
 
 
 def weight_sets(folder: Path) -> list[Path]:
-    """Each whole file or index that the folder has. transformers loads the first."""
-    named = read_json(folder / "config.json").get("transformers_weights")
-    is_file = str(named).endswith(
-        (".safetensors", ".json", ".bin")
-    )  # or else it keeps transformers out
-    names = [_inside(str(named), folder / "config.json")] if is_file else _IN_ORDER
+    """Returns each whole file or index that the folder has. transformers loads the first."""
+    config = folder / "config.json"
+    named = str(read_json(config).get("transformers_weights"))
+    # A value that names no file is only there to keep transformers out.
+    names_a_file = named.endswith((".safetensors", ".json", ".bin"))
+    names = [_inside(named, config)] if names_a_file else _IN_ORDER
     return [folder / name for name in names if (folder / name).exists()]
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The index, if there is one, and the files that count. Others may be left over from an earlier save."""
-    first = weight_sets(folder)[:1]
-    if not first or first[0].suffix != ".json":
-        return first
-    shards = [
-        folder / _inside(name, first[0])
-        for name in sorted(set(read_json(first[0])["weight_map"].values()))
-    ]
-    if missing := [shard for shard in shards if not shard.is_file()]:
-        raise UserError(
-            f"{first[0]} names {missing[0].name}, which is missing. Put that file beside it."
-        )
-    return [*first, *shards]
+    """Returns the one file of weights that counts, or an index and then its shards.
+
+    Any other files may be left over from an earlier save.
+    """
+    candidates = weight_sets(folder)
+    if not candidates:
+        return []
+    if candidates[0].suffix != ".json":
+        return [candidates[0]]
+    index = candidates[0]
+    names = sorted(set(read_json(index)["weight_map"].values()))
+    shards = [folder / _inside(name, index) for name in names]
+    for shard in shards:
+        if not shard.is_file():
+            raise UserError(
+                f"{index} names {shard.name}, which is missing. Put that file beside it."
+            )
+    return [index, *shards]
 
 
 def _inside(name: str, listing: Path) -> str:
+    """Returns a name that the file `listing` gives, unless it leads out of the folder."""
     if leaves_its_folder(name):
         raise UserError(
             f"{listing} names {name}, which is outside its folder. Restore the model's own file."
@@ -59,11 +65,20 @@ def _inside(name: str, listing: Path) -> str:
 
 
 def read_shards(folder: Path) -> dict[str, Entry]:
+    """Opens a folder's weights lazily, and takes the wrappers of training out of their names."""
     first, *shards = weight_files(folder)
-    listing, entries = read_json(first)["weight_map"] if shards else {}, {}
-    for shard in shards or [first]:
+    if shards:
+        shard_names = read_json(first)["weight_map"]  # by tensor
+    else:
+        shards = [first]
+        shard_names = {}
+
+    entries = {}
+    for shard in shards:
         for name, entry in open_weights(shard).items():
-            if name not in listing or folder / listing[name] == shard:
+            # Of a tensor that several shards hold, the index says which counts.
+            if name not in shard_names or folder / shard_names[name] == shard:
                 entries[name] = entry
-    plain = {_WRAPPERS.sub("", name): entry for name, entry in entries.items()}
-    return plain if len(plain) == len(entries) else entries
+    unwrapped = {_WRAPPERS.sub("", name): entry for name, entry in entries.items()}
+    names_collide = len(unwrapped) != len(entries)
+    return entries if names_collide else unwrapped
