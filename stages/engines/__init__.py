@@ -1,4 +1,4 @@
-"""What each engine is known to load and to do differently, and how to ask a real one for log-probabilities."""
+"""What each engine is known to load and to do differently, and how to ask a real one."""
 
 from typing import Literal
 

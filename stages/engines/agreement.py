@@ -19,15 +19,19 @@ from stages.runtime.layer_inputs import mapped
 from stages.runtime.runner import Runner
 from stages.sources.companions import tokenizer_files
 
-TOKENS, TOP = 96, 10
+TOKENS = 96  # in the text that an engine is asked about
+TOP = 10  # the likeliest tokens that it gives at each position
 SLACK = 4  # an engine rounds more of its steps than we do, and elsewhere
+_TOLERANCE = 1e-4  # allowed even where the engine's dtype adds no noise
+_LEAST_KV_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """Both are distances between the log-probabilities of the engine's likeliest tokens.
+    """How far an engine is from us, and how far it may be.
 
-    Each is the median over positions, which a token that rounding sends to another expert does not move.
+    Both are distances between the log-probabilities of the engine's likeliest tokens. Each is the
+    median over positions, which a token that rounding sends to another expert does not move.
     """
 
     distance: float  # of the engine from us
@@ -39,66 +43,80 @@ class Agreement:
 
 
 def question_about(store: Store, folder: Path, tp: int) -> dict[str, Any]:
-    model, sizes = model_of(store), model_of(store).table.sizes
+    """The question for vllm_question.py or mlx_question.py about the checkpoint in `folder`."""
+    model = model_of(store)
+    sizes = model.table.sizes
     has_tokenizer = bool(tokenizer_files(model.companions))
-    tokens = (
-        model.tokenizer()(some_prose())["input_ids"]
-        if has_tokenizer
-        else [7 * index + 3 for index in range(TOKENS)]
-    )
+    if has_tokenizer:
+        tokens = model.tokenizer()(some_prose())["input_ids"]
+    else:
+        tokens = [7 * index + 3 for index in range(TOKENS)]  # any ids will do
+    length = min(TOKENS, model.positions - 1)
+    kv_bytes = 4096 * sizes.layers * sizes.hidden  # 1,024 tokens without grouped queries
     return {
         "folder": str(folder.absolute()),
-        "tokens": [token % model.vocab for token in tokens[: min(TOKENS, model.positions - 1)]],
+        "tokens": [token % model.vocab for token in tokens[:length]],
         "top": TOP,
         "tp": tp,
         "has_kv_scales": KV.get(store) is not None,
         "has_tokenizer": has_tokenizer,
         "trust_remote_code": model.trust_remote_code,
-        "kv_cache_bytes": max(
-            1 << 26, 4096 * sizes.layers * sizes.hidden
-        ),  # 1,024 tokens without grouped queries
+        "kv_cache_bytes": max(_LEAST_KV_BYTES, kv_bytes),
     }
 
 
 def agreement(store: Store, answer: Mapping[str, Any]) -> Agreement:
-    """The answer has the "tokens", the engine's "dtype", and its "rows" from the position "first" on."""
-    ids, scored = torch.tensor([answer["tokens"]]), with_fused_scales(store)
-    exact, coarse = (
-        log_probabilities(scored, ids, dtype)
-        for dtype in (torch.float32, getattr(torch, answer["dtype"]))
-    )
-    exact, coarse = exact[answer.get("first", 0) :], coarse[answer.get("first", 0) :]
-    rows = {
-        at: [*map(torch.tensor, zip(*row, strict=True))]
-        for at, row in enumerate(answer["rows"])
-        if row
-    }
-    distances = [(theirs - exact[at, tokens]).abs().mean() for at, (tokens, theirs) in rows.items()]
-    noises = [
-        (coarse[at, tokens] - exact[at, tokens]).abs().mean() for at, (tokens, _) in rows.items()
-    ]
-    distance, noise = (float(torch.stack(each).median()) for each in (distances, noises))
-    return Agreement(distance, SLACK * noise + 1e-4)
+    """Holds an engine's answer against what we compute from the store.
+
+    The answer has the "tokens", the engine's "dtype", and its "rows" from the position "first" on.
+    A row has pairs of a token and its log-probability.
+    """
+    ids = torch.tensor([answer["tokens"]])
+    served = with_fused_scales(store)
+    engine_dtype = getattr(torch, answer["dtype"])
+    first = answer.get("first", 0)
+    exact = log_probabilities(served, ids, torch.float32)[first:]  # [positions, vocabulary]
+    coarse = log_probabilities(served, ids, engine_dtype)[first:]
+
+    distances = []
+    noises = []
+    for position, row in enumerate(answer["rows"]):
+        if not row:
+            continue
+        tokens = torch.tensor([token for token, _ in row])
+        theirs = torch.tensor([log_probability for _, log_probability in row])
+        ours = exact[position, tokens]
+        distances.append((theirs - ours).abs().mean())
+        noises.append((coarse[position, tokens] - ours).abs().mean())
+    distance = float(torch.stack(distances).median())
+    noise = float(torch.stack(noises).median())
+    return Agreement(distance, allowed=SLACK * noise + _TOLERANCE)
 
 
 def log_probabilities(store: Store, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """With the products, and all that goes into or comes out of a module, in `dtype`."""
+    """The model's log-probabilities after each token, as an engine in `dtype` might give them.
+
+    The products, and all that goes into or comes out of a module, are rounded to `dtype`.
+    """
 
     def rounded(value: Any) -> Any:
-        return (
-            value.to(dtype).to(value.dtype)
-            if isinstance(value, torch.Tensor) and value.is_floating_point()
-            else value
-        )
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            return value.to(dtype).to(value.dtype)
+        return value
 
     def coarsely(forward: Callable[..., Any], *positional: Any, **named: Any) -> Any:
         positional, named = mapped((positional, named), rounded)
-        return mapped(((forward(*positional, **named),), {}), rounded)[0][0]
+        # `mapped` takes a call's arguments, so the output goes through it as the only one.
+        outputs = (forward(*positional, **named),)
+        (output,), _ = mapped((outputs, {}), rounded)
+        return output
 
-    runner = Runner(store, MemoryBudget(float("inf"), None, torch.device("cpu")), dtype)
+    unlimited = MemoryBudget(float("inf"), None, torch.device("cpu"))
+    runner = Runner(store, unlimited, dtype)
     inputs = runner.embed({0: ids})
     for layer in runner.layers():
         everywhere = {name: coarsely for name, _ in layer.module.named_modules()}
         inputs.advance(layer.index, 0, layer.run(inputs, 0, everywhere))
-    logits: torch.Tensor = rounded(runner.logits(rounded(runner.head_inputs(inputs, 0))))
+    head_inputs = rounded(runner.head_inputs(inputs, 0))
+    logits: torch.Tensor = rounded(runner.logits(head_inputs))
     return logits.log_softmax(-1)

@@ -33,7 +33,10 @@ Starter = Callable[[Serving], AbstractContextManager[Server]]
 
 
 def starter_for(engine: str, path: Path | None, seconds: float) -> Starter:
-    """The engine is looked for at once, so that a wrong path is refused before any work."""
+    """The function that starts the named engine's server.
+
+    The engine is looked for at once, so that a wrong path is refused before any work.
+    """
     if engine == "llama_cpp":
         return partial(_llama_server, engine_program("llama-server", path), seconds)
     if engine == "ollama":
@@ -63,22 +66,15 @@ def _ollama(ollama: Ollama, serving: Serving) -> Iterator[Server]:
 @contextmanager
 def _mlx_lm(python: Path, seconds: float, serving: Serving) -> Iterator[Server]:
     command = [str(python), "-m", "mlx_lm", "server", "--model", str(serving.path)]
-    with _listening(
-        "mlx-lm", command, environment_of(python, mlx_question), seconds, serving
-    ) as server:
-        yield replace(
-            server, model="default_model"
-        )  # it would take any other name for one on the Hub
+    variables = environment_of(python, mlx_question)
+    with _listening("mlx-lm", command, variables, seconds, serving) as server:
+        # It would take any other name for that of a model on the Hub.
+        yield replace(server, model="default_model")
 
 
 def _vllm(python: Path, seconds: float, serving: Serving) -> AbstractContextManager[Server]:
-    command = [
-        str(python),
-        "-m",
-        "vllm.entrypoints.openai.api_server",
-        "--model",
-        str(serving.path),
-    ]
+    command = [str(python), "-m", "vllm.entrypoints.openai.api_server"]
+    command += ["--model", str(serving.path)]
     command += ["--served-model-name", MODEL, "--enforce-eager"]
     command += ["--max-model-len", str(serving.context)]
     command += ["--max-num-seqs", str(serving.parallel)]
@@ -90,14 +86,14 @@ def _vllm(python: Path, seconds: float, serving: Serving) -> AbstractContextMana
 def _listening(
     title: str, command: list[str], variables: Mapping[str, str], seconds: float, serving: Serving
 ) -> Iterator[Server]:
+    """Starts a server's command on a free port, and yields the server once it is ready."""
     port = free_port()
     command = [*command, *serving.flags, "--host", LOOPBACK, "--port", str(port)]
     with (
         tempfile.TemporaryDirectory() as folder,
         started(command, Path(folder), {**variables, **serving.variables}) as process,
     ):
-        server = Server(
-            title, f"http://{LOOPBACK}:{port}", seconds, process=process, log=Path(folder, "log")
-        )
+        url = f"http://{LOOPBACK}:{port}"
+        server = Server(title, url, seconds, process=process, log=Path(folder, "log"))
         server.wait_until_ready("health")
         yield replace(server, url=f"{server.url}/v1")

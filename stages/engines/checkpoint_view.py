@@ -30,13 +30,12 @@ class KernelCall(NamedTuple):
 
 @dataclass(frozen=True)
 class TextHabits:
-    """What a tokenizer and a chat template do, and an engine that does not run them as transformers does may not."""
+    """What a tokenizer and a chat template do in transformers, and may not do in an engine."""
 
     composes_accents: bool = False
     cuts_words_by_case: bool = False
-    unmerged_word: str | None = (
-        None  # one of the vocabulary that is cut otherwise if whole words are looked up first
-    )
+    # A word of the vocabulary that is cut otherwise if whole words are looked up first.
+    unmerged_word: str | None = None
     omits_space_after_special: bool = False
     space_eating_tokens: str = ""
     further_stops: str = ""  # the stop tokens that a file has no key for
@@ -46,19 +45,20 @@ class TextHabits:
 
 @dataclass(frozen=True)
 class CheckpointView:
+    """What the engines' lists may ask about a checkpoint."""
+
     format: str
     store: Store
     layout: Layout
     config: Mapping[str, Any] = field(default_factory=dict)  # its config.json
     tensors: Collection[str] = ()  # the names in its weight files
-    gpu_arch: str | None = None  # that they are laid out for
-    files: Sequence[str] = ()  # of weights, where an engine is given those and not the folder
-    family: str | None = (
-        None  # the type of the model within, where the files leave out what wraps it
-    )
+    gpu_arch: str | None = None  # the GPU that its tensors are laid out for
+    files: Sequence[str] = ()  # its weight files, where an engine is given those and not the folder
+    # The type of the model within, where the files leave out what wraps it.
+    family: str | None = None
     habits: TextHabits = TextHabits()
     is_converted: bool = False  # llama.cpp's own converter has laid it out
-    expert_bytes: int = 0  # that an engine can be told to leave in RAM
+    expert_bytes: int = 0  # what an engine can be told to leave in RAM
 
     @property
     def model(self) -> Model:
@@ -79,27 +79,37 @@ class CheckpointView:
 
     @cached_property
     def calls(self) -> list[KernelCall]:
-        """Each distinct one."""
-        table, found = self.model.table, []
-        kinds = {info: kind_of(stored) for stored in table.stored for info in stored.groups[0]}
-        for members in (
-            *table.fused_sets,
-            *((info,) for info in (table.head, table.embedding) if info),
-        ):
-            if members[0].expert in (None, 0) and isinstance(
-                weight := self.store[members[0].weight], Quantized
-            ):
-                shapes = [rank_shape(info, table.sizes, self.layout) for info in members]
-                outputs, shuffled = sum(shape[0] for shape in shapes), "g_idx" in weight.parts
-                found.append(
-                    KernelCall(weight.encoding, kinds[members[0]], outputs, shapes[0][1], shuffled)
-                )
-        return list(dict.fromkeys(found))
+        """Each distinct call of a kernel for quantized layers. The first expert stands for all."""
+        table = self.model.table
+        kinds = {}
+        for stored in table.stored:
+            for info in stored.groups[0]:
+                kinds[info] = kind_of(stored)
+
+        tables = [(info,) for info in (table.head, table.embedding) if info]
+        calls = []
+        for members in (*table.fused_sets, *tables):
+            first = members[0]
+            if first.expert not in (None, 0):
+                continue
+            weight = self.store[first.weight]
+            if not isinstance(weight, Quantized):
+                continue
+            shapes = [rank_shape(info, table.sizes, self.layout) for info in members]
+            call = KernelCall(
+                encoding=weight.encoding,
+                kind=kinds[first],
+                outputs=sum(shape[0] for shape in shapes),
+                inputs=shapes[0][1],
+                shuffled="g_idx" in weight.parts,
+            )
+            calls.append(call)
+        return list(dict.fromkeys(calls))
 
     @cached_property
     def has_float_experts(self) -> bool:
-        """Beside layers that are quantized."""
-        infos = (info for info in self.model.table.weights if info.expert == 0)
-        return bool(self.calls) and any(
-            not isinstance(self.store[info.weight], Quantized) for info in infos
-        )
+        """Whether it has float experts beside layers that are quantized."""
+        if not self.calls:
+            return False
+        first_experts = (info for info in self.model.table.weights if info.expert == 0)
+        return any(not isinstance(self.store[info.weight], Quantized) for info in first_experts)

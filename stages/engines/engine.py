@@ -1,6 +1,7 @@
-"""An engine as data: what it is known to load, and what it is known not to. Of all else, nothing is known.
+"""An engine as data: what it is known to load, and what it is known not to.
 
-Formats, kinds, forms and families are given as globs, separated by spaces. names.py has the words.
+Of all else, nothing is known. Formats, kinds, forms and families are given as globs, separated by
+spaces. names.py has the words.
 """
 
 from __future__ import annotations
@@ -16,82 +17,108 @@ from stages.engines.names import form_of
 from stages.models.kv_scales import KV
 from stages.models.model import unknown_tensors
 
+Evidence = Literal["run", "source"]
+"""A test has had the engine load a tiny checkpoint, or its loader's source was read."""
+
+# What a message calls each kind of layer. All other kinds are experts.
+_NOUNS = {"linear": "layers", "transposed": "layers", "head": "head", "embedding": "embedding"}
+
 
 def among(name: str, globs: str) -> bool:
+    """Whether one of the globs, which spaces separate, matches the name."""
     return any(fnmatchcase(name, glob) for glob in globs.split())
 
 
 @dataclass(frozen=True)
 class Known:
-    """Layers that it loads. The kind "model" is a family in floats, "kv" its KV scales, "drafter" its MTP."""
+    """Layers that an engine is known to load.
 
-    evidence: Literal[
-        "run", "source"
-    ]  # a test has had it load a tiny checkpoint, or its loader was read
+    Beside the kinds of layer, "model" is a family in floats, "kv" its KV scales, and "drafter" its
+    MTP.
+    """
+
+    evidence: Evidence
     formats: str
     kinds: str
     forms: str = "*"
     families: str = "*"  # for a layer, by the type of the language model
 
     def covers(self, format: str, kind: str, form: str, family: str) -> bool:
-        return all(
-            map(
-                among,
-                (format, kind, form, family),
-                (self.formats, self.kinds, self.forms, self.families),
-            )
+        return (
+            among(format, self.formats)
+            and among(kind, self.kinds)
+            and among(form, self.forms)
+            and among(family, self.families)
         )
 
 
 Outcome = Literal["refuses", "misreads", "may not load", "departs", "note"]
-"""An engine *misreads* files that another export would spare it. It *departs* from a model whoever has converted it."""
+"""What becomes of a checkpoint in an engine.
+
+An engine *misreads* files that another export would spare it. It *departs* from a model whoever
+has converted it.
+"""
 
 
 @dataclass(frozen=True)
 class Limit:
     """Something that an engine does differently. It holds where all its conditions do.
 
-    It reads as a sentence: the engine, the outcome, `what`, and the remedy. For "departs" and "note", `what` has a verb
-    of its own. In the texts, {} stands for the value that `whole` finds.
+    It reads as a sentence: the engine, the outcome, `what`, and the remedy. For "departs" and
+    "note", `what` has a verb of its own. In the texts, {} stands for the value that `whole` finds.
     """
 
     outcome: Outcome
     what: str
-    remedy: str
-    source: str  # the file of the engine that says so
+    remedy: str = ""
+    source: str = ""  # the file of the engine that says so
     formats: str = "*"
     families: str = "*"
-    kinds: str = "*"  # these three are of one layer
+    # One and the same quantized layer must meet these three.
+    kinds: str = "*"
     forms: str = "*"
-    layer: Callable[[KernelCall], object] = bool
-    whole: Callable[[CheckpointView], object] = bool
+    layer: Callable[[KernelCall], object] = bool  # by default, true of any layer
+    whole: Callable[[CheckpointView], object] = bool  # a test of the checkpoint as a whole
     fixed_in: str | None = None  # the first version for which it no longer holds
-    flags: str = ""  # that every command to serve the files must have
-    variable: str = ""  # likewise, of the environment, as NAME=VALUE
+    flags: str = ""  # what every command to serve the files must have
+    variable: str = ""  # what its environment must have, as NAME=VALUE
 
     def found_in(self, written: CheckpointView) -> Limit | None:
-        """With its texts filled in, or None if it does not hold."""
-        if not (
-            among(written.format, self.formats) and among(written.model.text_type, self.families)
-        ):
+        """The limit with its texts filled in, or None if it does not hold for the checkpoint."""
+        if not among(written.format, self.formats):
             return None
-        if not self._has_layer(written) or not (value := self.whole(written)):
+        if not among(written.model.text_type, self.families):
             return None
-        what, remedy, flags = (text.format(value) for text in (self.what, self.remedy, self.flags))
-        return replace(self, what=what, remedy=remedy, flags=flags)
+        if not self._has_layer(written):
+            return None
+        value = self.whole(written)
+        if not value:
+            return None
+        return replace(
+            self,
+            what=self.what.format(value),
+            remedy=self.remedy.format(value),
+            flags=self.flags.format(value),
+        )
 
     def _has_layer(self, written: CheckpointView) -> bool:
-        if (self.kinds, self.forms, self.layer) == ("*", "*", bool):
+        """Whether some layer meets the conditions on layers, if there are any."""
+        if self.kinds == "*" and self.forms == "*" and self.layer is bool:
             return True
-        calls = (call for call in written.calls if among(call.kind, self.kinds))
-        return any(among(form_of(call.encoding), self.forms) and self.layer(call) for call in calls)
+        for call in written.calls:
+            is_named = among(call.kind, self.kinds) and among(form_of(call.encoding), self.forms)
+            if is_named and self.layer(call):
+                return True
+        return False
 
 
 @dataclass(frozen=True)
 class Engine:
+    """What is known of one engine, and the command that serves a checkpoint with it."""
+
     name: str  # the value of the key `engine`
     title: str
-    versions: str  # that its lists speak of
+    versions: str  # those that its lists speak of
     known: Sequence[Known]
     limits: Sequence[Limit]
     command: Callable[[CheckpointView], str]  # with DIR for the folder
@@ -101,59 +128,71 @@ class Engine:
 
     @property
     def formats(self) -> list[str]:
-        return list(dict.fromkeys(name for each in self.known for name in each.formats.split()))
+        """The formats that it reads, in the order of `known`."""
+        names = []
+        for known in self.known:
+            names += known.formats.split()
+        return list(dict.fromkeys(names))
 
     def knows(self, format: str, kind: str, form: str, family: str) -> bool:
-        return any(each.covers(format, kind, form, family) for each in self.known)
+        return any(known.covers(format, kind, form, family) for known in self.known)
 
     def limits_on(self, written: CheckpointView) -> list[Limit]:
-        """Whatever its lists lack is a limit too."""
+        """The limits that hold for a checkpoint. Whatever the lists lack is a limit too."""
         if written.format not in self.formats:
-            return [
-                Limit("refuses", f"export={written.format}", f"Use export={self.formats[0]}.", "")
-            ]
-        listed = (limit.found_in(written) for limit in self.limits)
-        unlisted = (Limit("may not load", what, "", "") for what in self._unknown(written))
-        return [*filter(None, listed), *unlisted]
+            remedy = f"Use export={self.formats[0]}."
+            return [Limit("refuses", f"export={written.format}", remedy)]
+        limits = []
+        for limit in self.limits:
+            if holding := limit.found_in(written):
+                limits.append(holding)
+        for what in self._unknown(written):
+            limits.append(Limit("may not load", what))
+        return limits
 
     def settings_among(self, flags: str, variables: str) -> tuple[list[str], dict[str, str]]:
-        """Those of a verdict's flags and variables that its notes call for. A manifest could name any other."""
+        """Those of a verdict's flags and variables that the engine's notes call for.
+
+        A manifest could name any other.
+        """
         words: list[str] = []
         environment = {}
         for limit in of_outcome(self.limits, "note"):
+            # The limit's flags, with any number in the place of {}.
             pattern = re.escape(limit.flags).replace(r"\{\}", r"[\d.]+")
-            if limit.flags and (given := re.search(pattern, flags)):
-                words += given[0].split()
+            match = re.search(pattern, flags)
+            if limit.flags and match:
+                words += match[0].split()
             if limit.variable in variables.split():
                 name, _, value = limit.variable.partition("=")
                 environment[name] = value
         return words, environment
 
     def _unknown(self, written: CheckpointView) -> Iterator[str]:
+        """Names the parts of a checkpoint that the engine is not known to load."""
         if written.is_converted and self.has_converter:
             return
-        model, kv = written.model, KV.get(written.store)
-        family = written.family or model.model_type
-        parts = {f"a {family}": ("model", "", family)}
-        if model.sees_later_tokens:
-            parts["a model whose tokens see the later ones"] = "bidirectional", "", model.text_type
-        for call in written.calls:
-            layers = {
-                "linear": "layers",
-                "head": "head",
-                "embedding": "embedding",
-                "transposed": "layers",
-            }
-            what = f"this family's {layers.get(call.kind, 'experts')} as {call.encoding}"
-            parts[what] = call.kind, form_of(call.encoding), model.text_type
-        parts |= (
-            {f"this family's {kv.grid} KV scales": ("kv", str(kv.grid), model.text_type)}
-            if kv
-            else {}
-        )
-        yield from (what for what, part in parts.items() if not self.knows(written.format, *part))
-        if added := [name for name in unknown_tensors(written.store) if name in written.tensors]:
+        for what, (kind, form, family) in _parts_of(written).items():
+            if not self.knows(written.format, kind, form, family):
+                yield what
+        added = [name for name in unknown_tensors(written.store) if name in written.tensors]
+        if added:
             yield f"a checkpoint with {added[0]}, which is no part of the model"
+
+
+def _parts_of(written: CheckpointView) -> dict[str, tuple[str, str, str]]:
+    """All that an engine must load, by its name in a message: its kind, form and family."""
+    model = written.model
+    family = written.family or model.model_type
+    parts = {f"a {family}": ("model", "", family)}
+    if model.sees_later_tokens:
+        parts["a model whose tokens see the later ones"] = ("bidirectional", "", model.text_type)
+    for call in written.calls:
+        what = f"this family's {_NOUNS.get(call.kind, 'experts')} as {call.encoding}"
+        parts[what] = (call.kind, form_of(call.encoding), model.text_type)
+    if kv := KV.get(written.store):
+        parts[f"this family's {kv.grid} KV scales"] = ("kv", str(kv.grid), model.text_type)
+    return parts
 
 
 def of_outcome(limits: Iterable[Limit], *outcomes: Outcome) -> list[Limit]:
@@ -164,18 +203,25 @@ def flags_for(limits: Iterable[Limit]) -> str:
     return " ".join(limit.flags for limit in limits if limit.flags)
 
 
-def gpt_oss_as_published(evidence: Literal["run", "source"]) -> tuple[Known, Known]:
-    model = Known(evidence, "mxfp4", "model", "*", "gpt_oss")
-    return model, Known(evidence, "mxfp4", "unstacked", "mxfp4/*", "gpt_oss")
+def gpt_oss_as_published(evidence: Evidence) -> tuple[Known, Known]:
+    """The entries of an engine that loads gpt-oss with its experts in MXFP4."""
+    model = Known(evidence, "mxfp4", "model", families="gpt_oss")
+    experts = Known(evidence, "mxfp4", "unstacked", forms="mxfp4/*", families="gpt_oss")
+    return model, experts
 
 
 def flags(**values: object) -> str:
     """Command-line flags, each after a space. True is a switch, and False and None are left out."""
-    given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
-    return "".join(
-        f" {flag}" if value is True else f" {flag} {value}" for flag, value in given.items()
-    )
+    text = ""
+    for name, value in values.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            text += f" {flag}"
+        elif value:
+            text += f" {flag} {value}"
+    return text
 
 
 def above_one(size: int) -> int | None:
+    """The size, or None in place of 1, so that `flags` leaves it out."""
     return size if size > 1 else None

@@ -1,6 +1,6 @@
-"""mlx-lm, and mlx-vlm, through which LM Studio loads language models too. Sources are under their models/.
+"""What is known of mlx-lm, and of mlx-vlm, through which LM Studio loads language models too.
 
-A setting that they would ignore is refused by the format.
+Sources are under their models/. A setting that they would ignore is refused by the format.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from stages.engines.names import TESTED_MODELS
 from stages.engines.vllm import has_own_head
 from stages.models.obeyed import sliding_window
 
-# Mistral's window is in every layer, and mlx-lm needs one that sees the whole text.
+# The families in which mlx-lm has a sliding window. Mistral is none of them: its window is in every
+# layer, and mlx-lm needs one layer that sees the whole text.
 _SLIDING = (
     "gemma3_text",
     "gemma4_text",
@@ -38,46 +39,80 @@ def _sees_pictures_both_ways(written: CheckpointView) -> bool:
     )
 
 
-# fmt: off
 _OF_BOTH = (
-    Limit("departs", "has no sliding window in this family", "It is exact up to a context of {} tokens.", "base.py",
-          whole=lambda written: ignored_window(written.language_config)),
-    Limit("departs", "takes LongRoPE's factors for long texts on those under {} tokens too", "", "rope_utils.py",
-          whole=short_context),
+    Limit(
+        "departs",
+        "has no sliding window in this family",
+        "It is exact up to a context of {} tokens.",
+        source="base.py",
+        whole=lambda written: ignored_window(written.language_config),
+    ),
+    Limit(
+        "departs",
+        "takes LongRoPE's factors for long texts on those under {} tokens too",
+        source="rope_utils.py",
+        whole=short_context,
+    ),
     replace(ROUNDED_RAMP, source="rope_utils.py"),
     replace(ATTENTION_EPSILON, source="glm4_moe_lite.py", families="glm4_moe_lite"),
 )
 _OF_MLX_LM = (
-    Limit("refuses", "a SmolVLM with its tower", "Run it with mlx-vlm, or use export.vision=false.", "utils.py",
-          whole=lambda written: written.config.get("model_type") in ("idefics3", "smolvlm")),
+    Limit(
+        "refuses",
+        "a SmolVLM with its tower",
+        "Run it with mlx-vlm, or use export.vision=false.",
+        source="utils.py",
+        whole=lambda written: written.config.get("model_type") in ("idefics3", "smolvlm"),
+    ),
 )
 _OF_MLX_VLM = (
-    Limit("misreads", "a head of its own in Gemma 3, as it uses the embedding", "Use quant.rotate=none.",
-          "gemma3/language.py", families="gemma3_text", whole=has_own_head),
-    Limit("refuses", "a quantized embedding in Gemma 3", "Use 'quant.exclude=[*embed_tokens]'.",
-          "gemma3/language.py", families="gemma3_text", kinds="embedding",
-          whole=lambda written: "vision_config" not in written.config),
-    Limit("departs", "lets a picture's tokens see the later ones in the layers without a sliding window too", "",
-          "gemma4/language.py", families="gemma4_text", whole=_sees_pictures_both_ways),
-    Limit("misreads", "this family's routers, which it gives a softmax", "", "lfm2/language.py", families="lfm2_moe"),
+    Limit(
+        "misreads",
+        "a head of its own in Gemma 3, as it uses the embedding",
+        "Use quant.rotate=none.",
+        source="gemma3/language.py",
+        families="gemma3_text",
+        whole=has_own_head,
+    ),
+    Limit(
+        "refuses",
+        "a quantized embedding in Gemma 3",
+        "Use 'quant.exclude=[*embed_tokens]'.",
+        source="gemma3/language.py",
+        families="gemma3_text",
+        kinds="embedding",
+        whole=lambda written: "vision_config" not in written.config,
+    ),
+    Limit(
+        "departs",
+        "lets a picture's tokens see the later ones in the layers without a sliding window too",
+        source="gemma4/language.py",
+        families="gemma4_text",
+        whole=_sees_pictures_both_ways,
+    ),
+    Limit(
+        "misreads",
+        "this family's routers, which it gives a softmax",
+        source="lfm2/language.py",
+        families="lfm2_moe",
+    ),
 )
-# fmt: on
 
-_KNOWN = [Known("run", "mlx", "*", "*", TESTED_MODELS)]
+_KNOWN = [Known("run", "mlx", "*", families=TESTED_MODELS)]
 MLX = Engine(
-    "mlx",
-    "mlx-lm",
-    "0.32",
-    _KNOWN,
-    _OF_BOTH + _OF_MLX_LM,
-    lambda _: "mlx_lm.chat --model DIR",
+    name="mlx",
+    title="mlx-lm",
+    versions="0.32",
+    known=_KNOWN,
+    limits=_OF_BOTH + _OF_MLX_LM,
+    command=lambda _: "mlx_lm.chat --model DIR",
     held_for_window=lambda family, window: window if family in _SLIDING else None,
 )
 MLX_VLM = Engine(
-    "mlx_vlm",
-    "mlx-vlm",
-    "0.8.6",
-    _KNOWN,
-    _OF_BOTH + _OF_MLX_VLM,
-    lambda _: "mlx_vlm.chat --model DIR",
+    name="mlx_vlm",
+    title="mlx-vlm",
+    versions="0.8.6",
+    known=_KNOWN,
+    limits=_OF_BOTH + _OF_MLX_VLM,
+    command=lambda _: "mlx_vlm.chat --model DIR",
 )

@@ -18,11 +18,13 @@ from stages.data.shipped import some_prose
 from stages.engines.asking import engine_program, run_engine, started
 from stages.engines.server import LOOPBACK, MODEL, Server, free_port
 
-PROMPTS = 16
+PROMPTS = 16  # the positions that `Ollama.answer` asks about
 
 
 @dataclass(frozen=True)
 class Ollama:
+    """The user's ollama program, and the seconds that each of its steps may take."""
+
     program: Path
     seconds: float
 
@@ -34,9 +36,10 @@ class Ollama:
     def serving(
         self, files: Sequence[Path], modelfile: str = "", variables: Mapping[str, str] | None = None
     ) -> Iterator[Server]:
-        """It copies the files into its store, which is among the temporary files.
+        """Starts a server, and imports the GGUF files into it as one model.
 
-        `modelfile` has the lines that follow those of the files.
+        It copies the files into its store, which is among the temporary files. `modelfile` has the
+        lines that follow those of the files.
         """
         host = f"{LOOPBACK}:{free_port()}"
         with tempfile.TemporaryDirectory() as home:
@@ -50,9 +53,8 @@ class Ollama:
                 "OLLAMA_NO_CLOUD": "1",
             }
             with started([self.program, "serve"], Path(home), environment) as process:
-                server = Server(
-                    "Ollama", f"http://{host}", self.seconds, process=process, log=Path(home, "log")
-                )
+                log = Path(home, "log")
+                server = Server("Ollama", f"http://{host}", self.seconds, process=process, log=log)
                 server.wait_until_ready("api/version")
                 self._create(files, modelfile, Path(home, "client"), environment)
                 yield server
@@ -60,32 +62,39 @@ class Ollama:
     def _create(
         self, files: Sequence[Path], modelfile: str, folder: Path, environment: Mapping[str, str]
     ) -> None:
-        """An output's own Modelfile could name any file or remote model, so it is not used."""
+        """Imports the files, with a Modelfile that is written here.
+
+        An output's own Modelfile could name any file or remote model, so it is not used.
+        """
         folder.mkdir()
         sources = ""
         for number, file in enumerate(files):
             link(file.absolute(), folder / f"{number}.gguf")
             sources += f"FROM ./{number}.gguf\n"
         (folder / "Modelfile").write_bytes((sources + modelfile).encode())
-        code, log = run_engine(
-            "Ollama", [self.program, "create", MODEL], folder, self.seconds, environment
-        )
+        command: list[str | Path] = [self.program, "create", MODEL]
+        code, log = run_engine("Ollama", command, folder, self.seconds, environment)
         if code:
-            raise UserError(
-                f"Ollama does not import it: {log.rpartition('Error: ')[2].strip()[:400]}"
-            )
+            reason = log.rpartition("Error: ")[2].strip()[:400]
+            raise UserError(f"Ollama does not import it: {reason}")
 
     def answer(
         self, files: Sequence[Path], tokenizer: Any, length: int, top: int
     ) -> dict[str, Any]:
-        """It takes and gives only text, and scores no token of a prompt, so it gets one for each position."""
+        """The tokens of one text, and its likeliest next tokens from position "first" on.
+
+        Ollama takes and gives only text, and scores no token of a prompt, so it gets one prompt for
+        each position.
+        """
         ids = _by_text(tokenizer)
         whole = tokenizer(some_prose(), return_offsets_mapping=True)
-        tokens, rows = whole.input_ids[:length], []
+        tokens = whole.input_ids[:length]
         options = {"num_predict": 1, "temperature": 0, "num_ctx": 2 * length}
+        rows: list[list[tuple[int, float]]] = []
         with self.serving(files) as server:
             for count in range(length - PROMPTS + 1, length + 1):
-                prompt = some_prose()[: whole.offset_mapping[count - 1][1]]
+                _, end = whole.offset_mapping[count - 1]
+                prompt = some_prose()[:end]
                 reply = call(
                     server,
                     "generate",
@@ -95,23 +104,16 @@ class Ollama:
                     top_logprobs=20,
                     options=options,
                 )
-                is_same = tokenizer(prompt).input_ids == tokens[:count]
-                if is_same and (found := reply.get("prompt_eval_count", count)) != count:
+                if tokenizer(prompt).input_ids != tokens[:count]:
+                    rows.append([])  # by itself, this part of the text is cut into other tokens
+                    continue
+                its_count = reply.get("prompt_eval_count", count)
+                if its_count != count:
                     raise UserError(
-                        f"Ollama cuts a text into {found} tokens, and the tokenizer into {count}."
+                        f"Ollama cuts a text into {its_count} tokens, "
+                        f"and the tokenizer into {count}."
                     )
-                likeliest = (
-                    reply["logprobs"][0]["top_logprobs"]
-                    if is_same and reply.get("logprobs")
-                    else ()
-                )
-                rows.append(
-                    [
-                        (ids[each["token"]], each["logprob"])
-                        for each in likeliest
-                        if each["token"] in ids
-                    ][:top]
-                )
+                rows.append(_likeliest(reply, ids)[:top])
         if not any(rows):
             raise UserError(
                 "Ollama gave no log-probabilities for tokens that can be told by their text."
@@ -124,19 +126,38 @@ def call(server: Server, path: str, **fields: Any) -> dict[str, Any]:
     return server.request(f"api/{path}", {"model": MODEL, "stream": False, **fields})
 
 
+def _likeliest(reply: Mapping[str, Any], ids: Mapping[str, int]) -> list[tuple[int, float]]:
+    """The id and the log-probability of each next token in a reply that its text identifies."""
+    if not reply.get("logprobs"):
+        return []
+    likeliest = []
+    for candidate in reply["logprobs"][0]["top_logprobs"]:
+        if candidate["token"] in ids:
+            likeliest.append((ids[candidate["token"]], candidate["logprob"]))
+    return likeliest
+
+
 def _by_text(tokenizer: Any) -> dict[str, int]:
-    """The tokens that no other reads like. SentencePiece has most letters twice: once more as a byte."""
-    tokens = tokenizer.get_vocab()
+    """The ids of the tokens that no other reads like, by their text.
+
+    SentencePiece has most letters twice: once more as a byte.
+    """
+    vocab = tokenizer.get_vocab()
     if tokenizer.backend_tokenizer.model.byte_fallback:
-        texts = [
-            chr(int(each[3:5], 16)) if re.fullmatch("<0x..>", each) else each.replace("\u2581", " ")
-            for each in tokens
-        ]
+        texts = [_sentencepiece_text(token) for token in vocab]
     else:
-        texts = tokenizer.batch_decode([[number] for number in tokens.values()])
+        texts = tokenizer.batch_decode([[token_id] for token_id in vocab.values()])
     counts = Counter(texts)
-    return {
-        text: number
-        for text, number in zip(texts, tokens.values(), strict=True)
-        if counts[text] == 1 and "\ufffd" not in text
-    }
+    ids = {}
+    for text, token_id in zip(texts, vocab.values(), strict=True):
+        is_broken = "\ufffd" in text  # it has a part of a character
+        if counts[text] == 1 and not is_broken:
+            ids[text] = token_id
+    return ids
+
+
+def _sentencepiece_text(token: str) -> str:
+    """How a token reads. SentencePiece writes a byte as <0x41>, and has a mark for a space."""
+    if byte := re.fullmatch("<0x(..)>", token):
+        return chr(int(byte[1], 16))
+    return token.replace("\u2581", " ")

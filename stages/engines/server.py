@@ -30,13 +30,14 @@ class ErrorReply(UserError):
     def __init__(self, title: str, status: int, message: str) -> None:
         super().__init__(f"{title} answered with error {status}: {message.rstrip('.')}.")
         self.status = status
-        # llama-server fails a request if the model has written broken characters, or a broken tool call.
+        # llama-server fails a request if the model has written broken characters, or a broken tool
+        # call. Its message then has what the model wrote.
         unparsed = re.match(r"Failed to parse input at pos \d+:(.*)", message)
         self.garbled_text = unparsed[1].strip() if unparsed else None
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect could take the questions, and the user's key, to another host."""
+    """Follows no redirect, which could take the questions, and the user's key, to another host."""
 
     def redirect_request(self, *_: Any) -> None:
         return None
@@ -44,6 +45,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 @dataclass(frozen=True)
 class Server:
+    """A server that takes and gives JSON. Whatever goes wrong in a request is a `UserError`."""
+
     title: str
     url: str  # under which its paths lie
     seconds: float  # that one reply may take
@@ -59,21 +62,22 @@ class Server:
         if not content.strip():
             raise UserError(f"{self.title} sent an empty reply. {self._remedy()}")
         with suppress(ValueError, RecursionError):
-            if isinstance(reply := json.loads(content), dict):
+            reply = json.loads(content)
+            if isinstance(reply, dict):
                 return reply
         raise UserError(
             f"{self.title} sent no JSON object, but {_message_in(content)!r}. {self._remedy()}"
         )
 
     def models(self) -> list[str]:
-        """Those that it lists in the OpenAI protocol. A server need not list any."""
+        """The models that it lists in the OpenAI protocol. A server need not list any."""
         try:
             return [str(model["id"]) for model in self.request("models")["data"]]
         except (ErrorReply, LookupError, TypeError):
             return []
 
     def wait_until_ready(self, path: str) -> None:
-        """Until a GET of that path succeeds."""
+        """Waits until a GET of that path succeeds, or fails if the server ends first."""
         deadline = time.monotonic() + self.seconds
         while self.process and self.process.poll() is None:
             with suppress(OSError, HTTPException), self._open(path, None):
@@ -91,9 +95,8 @@ class Server:
             with self._open(path, body) as reply:
                 return bytes(reply.read(REPLY_LIMIT))
         except urllib.error.HTTPError as error:
-            raise ErrorReply(
-                self.title, error.code, _message_in(error.read(REPLY_LIMIT))
-            ) from error
+            message = _message_in(error.read(REPLY_LIMIT))
+            raise ErrorReply(self.title, error.code, message) from error
         except (OSError, HTTPException) as error:
             reason = getattr(error, "reason", error)
             if isinstance(reason, TimeoutError):
@@ -111,12 +114,12 @@ class Server:
         content = None if body is None else json.dumps(body).encode()
         handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
         if urllib.parse.urlsplit(self.url).hostname in (LOOPBACK, "localhost", "::1"):
-            handlers.append(urllib.request.ProxyHandler({}))
+            handlers.append(urllib.request.ProxyHandler({}))  # no proxy for this machine
         request = urllib.request.Request(f"{self.url}/{path}", content, headers)
         return urllib.request.build_opener(*handlers).open(request, timeout=self.seconds)
 
     def _remedy(self) -> str:
-        """Of our own server, how it ended and what it said last."""
+        """What to add to an error: for our own server, how it ended and what it said last."""
         if not (self.process and self.log):
             return "Check --url, and the server's log."
         with suppress(subprocess.TimeoutExpired):
@@ -135,7 +138,10 @@ def free_port() -> int:
 
 
 def _message_in(content: bytes) -> str:
-    """Engines give an error as text, or in JSON under "error" or "message", or under both."""
+    """The message in a reply, on one short line.
+
+    Engines give an error as text, or in JSON under "error" or "message", or under both.
+    """
     message: Any = content.decode(errors="replace")
     with suppress(ValueError, RecursionError):
         message = json.loads(message)

@@ -1,4 +1,6 @@
-"""Asks vLLM for log-probabilities. This file runs in vLLM's own environment, so it imports nothing of quantkiln.
+"""Asks vLLM for log-probabilities.
+
+This file runs in vLLM's own environment, so it imports nothing of quantkiln.
 
 usage: vllm_question.py FOLDER, where FOLDER has question.json and gets answer.json
 """
@@ -25,11 +27,13 @@ ENVIRONMENT = {
 
 
 def answer(question: dict[str, Any]) -> dict[str, Any]:
+    """The likeliest next tokens at each position with their log-probabilities, or an "error"."""
     try:
         import vllm
         from vllm.platforms import current_platform
 
-        length, tp = len(question["tokens"]) + 1, question["tp"]
+        length = len(question["tokens"]) + 1  # with the one token that it must generate
+        tp = question["tp"]
         options = {"gpu_memory_utilization": 0.1} if current_platform.is_cpu() else {}
         model = vllm.LLM(
             question["folder"],
@@ -49,21 +53,20 @@ def answer(question: dict[str, Any]) -> dict[str, Any]:
         sampling = vllm.SamplingParams(
             max_tokens=1, temperature=0, prompt_logprobs=question["top"], detokenize=False
         )
-        (result,) = model.generate(
-            [{"prompt_token_ids": question["tokens"]}], sampling, use_tqdm=False
-        )
+        prompt = {"prompt_token_ids": question["tokens"]}
+        (result,) = model.generate([prompt], sampling, use_tqdm=False)
     except Exception as error:
         return {
             "error": f"{type(error).__name__}: {error}",
             "is_missing": getattr(error, "name", None) == "vllm",
         }
+    rows = []
+    for row in result.prompt_logprobs[1:]:  # nothing predicts the first token
+        rows.append([(token, scored.logprob) for token, scored in row.items()])
     return {
         "version": vllm.__version__,
         "dtype": str(model.llm_engine.model_config.dtype).removeprefix("torch."),
-        "rows": [
-            [(token, each.logprob) for token, each in row.items()]
-            for row in result.prompt_logprobs[1:]
-        ],
+        "rows": rows,
     }
 
 
