@@ -14,11 +14,14 @@ from stages.numerics.grids import FP4, FP8, INT8, MXFP4, Encoding
 from stages.schemes.scheme import Solvable
 from stages.schemes.selection import Sets
 
+# The rows and the columns that share a scale. 0 is all of them.
 _BLOCKS = {"channel": (1, 0), "tensor": (0, 0), "block": (128, 128)}
 
 
 @dataclass(frozen=True)
 class Fp8(Solvable):
+    """8-bit floats, for the weights and the activations."""
+
     weights: Literal["channel", "tensor", "block"] = "channel"
     activations: Literal["dynamic", "static"] = "dynamic"
 
@@ -26,20 +29,21 @@ class Fp8(Solvable):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.weights, self.activations) == ("block", "static"):
+        if self.weights == "block" and self.activations == "static":
             raise UserError(
-                "FP8 blocks are served with dynamic activations only. Use quant.activations=dynamic."
+                "FP8 blocks are served with dynamic activations only. "
+                "Use quant.activations=dynamic."
             )
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
-        return dict.fromkeys(
-            model_of(store).table.fused_sets,
-            Encoding(FP8, _BLOCKS[self.weights], inputs=self.activations),
-        )
+        encoding = Encoding(FP8, _BLOCKS[self.weights], inputs=self.activations)
+        return dict.fromkeys(model_of(store).table.fused_sets, encoding)
 
 
 @dataclass(frozen=True)
 class W8A8(Solvable):
+    """8-bit integers, for the weights and the activations."""
+
     usual_encoding = Encoding(INT8, inputs="dynamic")
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
@@ -48,20 +52,22 @@ class W8A8(Solvable):
 
 @dataclass(frozen=True)
 class Nvfp4(Solvable):
+    """4-bit floats, with an FP8 scale for each 16 weights."""
+
     activations: bool = True
     effort: Effort = "full"
 
-    usual_encoding = Encoding(FP4, (1, 16), "e4m3", "static")
+    usual_encoding = Encoding(FP4, block=(1, 16), precision="e4m3", inputs="static")
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
-        return dict.fromkeys(
-            model_of(store).table.fused_sets,
-            replace(self.usual_encoding, inputs="static" if self.activations else None),
-        )
+        encoding = replace(self.usual_encoding, inputs="static" if self.activations else None)
+        return dict.fromkeys(model_of(store).table.fused_sets, encoding)
 
 
 @dataclass(frozen=True)
 class Mxfp4(Solvable):
+    """4-bit floats, with a power of two as the scale of each 32 weights."""
+
     activations: bool = False
     effort: Effort = "full"
 

@@ -1,4 +1,7 @@
-"""The layers that draft further tokens (MTP). transformers does not run them, so they can only be rounded."""
+"""The layers that draft further tokens (MTP).
+
+transformers does not run them, so they can only be rounded.
+"""
 
 from __future__ import annotations
 
@@ -6,44 +9,63 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from stages.engines import ENGINES
-from stages.engines.names import CT, form_of
+from stages.engines.names import CT
 from stages.models.model import Model
-from stages.models.table import FusedSet
+from stages.models.table import FusedSet, WeightInfo
 from stages.schemes.selection import Sets
-from stages.targets.layout import spot_of
+from stages.targets.layout import Spot, spot_of
 
 
 def drafting_sets(model: Model, sets: Sets, excluded: Sequence[str]) -> Sets:
-    """Each is built as the last layer is. Engines call its modules by names of their own, which a config cannot
-    list, so it is quantized only whole, and only where one encoding holds for all the layers.
+    """The drafter's sets that are quantized along with `sets`: all of them, or none.
+
+    Engines call its modules by names of their own, which a config cannot list. So it is quantized
+    only whole, and only where one encoding holds for all the layers.
     """
-    table, last = model.table, model.table.sizes.layers - 1
-    spots = {spot: info for info in table.stacks["drafter"] if (spot := spot_of(model, info))}
-    if not (layers := sorted({spot.layer for spot in spots if spot.layer and spot.layer > last})):
+    if not model.table.stacks["drafter"] or not _is_known_to_load(model):
         return {}
-    encodings = {each for members, each in sets.items() if members[0].layer is not None}
-    twins = [members for members in table.fused_sets if members[0].layer == last]
-    if len(encodings) != 1 or not all(members in sets for members in twins):
+    last = model.table.sizes.layers - 1
+    last_sets = [members for members in model.table.fused_sets if members[0].layer == last]
+    encodings = {encoding for members, encoding in sets.items() if members[0].layer is not None}
+    if len(encodings) != 1 or not all(members in sets for members in last_sets):
         return {}
     (encoding,) = encodings
-    is_read = any(
-        engine.knows(CT, "drafter", form_of(encoding), model.text_type)
-        for engine in ENGINES.values()
-    )
-    if not is_read or encoding.inputs == "static":  # nothing has observed their inputs
+    if encoding.inputs == "static":  # nothing has observed the drafter's inputs
         return {}
-    found: list[FusedSet] = []
-    for layer in layers:
-        for members in twins:
-            places = [
-                spot._replace(layer=layer) for info in members if (spot := spot_of(model, info))
-            ]
-            if not all(place in spots for place in places):
-                return {}
-            found.append(tuple(spots[place] for place in places))
-    names = (name for members in found for info in members for name in (info.name, info.weight))
-    return (
-        {}
-        if any(fnmatchcase(name, glob) for name in names for glob in excluded)
-        else dict.fromkeys(found, encoding)
-    )
+    twins = _twins_in_drafter(model, last_sets)
+    if any(_is_excluded(members, excluded) for members in twins):
+        return {}
+    return dict.fromkeys(twins, encoding)
+
+
+def _is_known_to_load(model: Model) -> bool:
+    """Whether some engine loads this family's drafter quantized, whatever the encoding."""
+    return any(engine.knows(CT, "drafter", "", model.text_type) for engine in ENGINES.values())
+
+
+def _twins_in_drafter(model: Model, last_sets: Sequence[FusedSet]) -> list[FusedSet]:
+    """The drafting layers' sets that match the last layer's, or an empty list if any is missing."""
+    by_spot: dict[Spot, WeightInfo] = {}
+    layers = set()
+    for info in model.table.stacks["drafter"]:
+        if spot := spot_of(model, info):
+            by_spot[spot] = info
+            if spot.layer and spot.layer >= model.table.sizes.layers:
+                layers.add(spot.layer)
+
+    twins = []
+    for layer in sorted(layers):
+        for members in last_sets:
+            spots = [spot_of(model, info) for info in members]
+            twin_spots = [spot._replace(layer=layer) for spot in spots if spot]
+            if not all(spot in by_spot for spot in twin_spots):
+                return []
+            twins.append(tuple(by_spot[spot] for spot in twin_spots))
+    return twins
+
+
+def _is_excluded(members: FusedSet, globs: Sequence[str]) -> bool:
+    for info in members:
+        if any(fnmatchcase(info.name, glob) or fnmatchcase(info.weight, glob) for glob in globs):
+            return True
+    return False

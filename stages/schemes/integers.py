@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from pipeline.context import Context
@@ -34,6 +35,14 @@ class Rule:
     symmetric: bool | None = None
 
 
+def _changed_by(rule: Rule, encoding: Encoding) -> Encoding:
+    """The encoding with the settings that the rule gives."""
+    block = encoding.block if rule.group_size is None else _block(rule.group_size)
+    symmetric = encoding.grid.symmetric if rule.symmetric is None else rule.symmetric
+    grid = Grid("int", rule.bits or encoding.grid.bits, symmetric)
+    return replace(encoding, grid=grid, block=block, negative=encoding.negative and symmetric)
+
+
 def _with_rules(
     model: Model,
     usual: Encoding,
@@ -42,7 +51,12 @@ def _with_rules(
     head: bool = False,
     embedding: int | None = None,
 ) -> Sets:
-    table, usual = model.table, replace(usual, block=_block(group))
+    """Gives each set the usual encoding in groups of that size, and then applies the rules.
+
+    `head` says whether the head is quantized too, and `embedding` gives the embedding's bits.
+    """
+    table = model.table
+    usual = replace(usual, block=_block(group))
     sets = dict.fromkeys(table.fused_sets, usual)
     if head:
         if table.head is None:
@@ -51,47 +65,56 @@ def _with_rules(
     if embedding:
         sets[(table.embedding,)] = replace(usual, grid=replace(usual.grid, bits=embedding))
     for rule in rules:
-        matched = [
-            members for members in matching(table, rule.match, "quant.rules") if members in sets
-        ]
+        named = matching(table, rule.match, "quant.rules")
+        matched = [members for members in named if members in sets]
         if not matched:
             raise UserError(
-                f"quant.rules: {rule.match!r} matches only layers that stay float or draft tokens. Remove the rule."
+                f"quant.rules: {rule.match!r} matches only layers that stay float or draft "
+                "tokens. Remove the rule."
             )
         for members in matched:
-            encoding = sets[members]
-            block = encoding.block if rule.group_size is None else _block(rule.group_size)
-            symmetric = encoding.grid.symmetric if rule.symmetric is None else rule.symmetric
-            grid = Grid("int", rule.bits or encoding.grid.bits, symmetric)
-            sets[members] = replace(
-                encoding, grid=grid, block=block, negative=encoding.negative and symmetric
-            )
+            sets[members] = _changed_by(rule, sets[members])
     return sets
 
 
 def _in_groups(
     scheme: WeightOnly | Gptq, sets_with: Callable[[int | None], Sets], store: Store, ctx: Context
 ) -> Sets:
-    """`auto` is the largest group that leaves the fewest weights float, and that the stages after this one take."""
+    """Gives what `sets_with` does for the scheme's group size.
+
+    `auto` is the largest group that leaves the fewest weights float, and that the stages after this
+    one take.
+    """
     if scheme.group_size != "auto":
         return sets_with(scheme.group_size)
     options = {group: sets_with(group) for group in USUAL_GROUPS}
     excluded = scheme.left_out(store).values()
-    left = {
-        group: weight_count(set(uneven_sets(sets)).difference(*excluded))
-        for group, sets in options.items()
-    }
-    group = ctx.decided(None, *sorted(options, key=left.__getitem__))
+
+    def weights_left_float(group: int) -> int:
+        uneven = set(uneven_sets(options[group]))
+        return weight_count(uneven.difference(*excluded))
+
+    best_first = sorted(options, key=weights_left_float)
+    group = ctx.decided(None, *best_first)
     record(store, group_size=group)
     return options[group]
 
 
+def _negative_if_coarse(encoding: Encoding) -> Encoding:
+    """The encoding with negative scales if its grid is symmetric and has under 4 bits."""
+    return replace(encoding, negative=encoding.grid.symmetric and encoding.grid.bits < 4)
+
+
 def _block(group_size: int | None) -> tuple[int, int]:
-    if group_size is not None and group_size <= 0 and group_size != -1:
+    """The rows and the columns that share a scale. 0 columns is all of them."""
+    if group_size is None or group_size == -1:
+        return 1, 0
+    if group_size <= 0:
         raise UserError(
-            f"quant.group_size must be auto, above zero, or null or -1 for one scale per channel, not {group_size}."
+            "quant.group_size must be auto, above zero, or null or -1 for one scale per channel, "
+            f"not {group_size}."
         )
-    return 1, max(group_size or 0, 0)
+    return 1, group_size
 
 
 @dataclass(frozen=True)
@@ -106,21 +129,23 @@ class WeightOnly(Quantizing):
         if any(rule.symmetric is False or rule.bits in (5, 6, 7) for rule in self.rules):
             raise UserError("quant.rules: zero points, and 5 to 7 bits, need quant=gptq.")
         model = model_of(store)
-        usual = Encoding(Grid("int", self.bits), precision=dtype_name(model.dtype))  # type: ignore[arg-type]
-        return _in_groups(
-            self, lambda group: _with_rules(model, usual, group, self.rules), store, ctx
-        )
+        grid = Grid("int", self.bits)
+        usual = Encoding(grid, precision=dtype_name(model.dtype))  # type: ignore[arg-type]
+        sets_with = partial(_with_rules, model, usual, rules=self.rules)
+        return _in_groups(self, sets_with, store, ctx)
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Quantized]:
-        return {
-            m.weight: rounded_like_tensorrt(store[m.weight], each)
-            for members, each in sets.items()
-            for m in members
-        }
+        weights = {}
+        for members, encoding in sets.items():
+            for info in members:
+                weights[info.weight] = rounded_like_tensorrt(store[info.weight], encoding)
+        return weights
 
 
 @dataclass(frozen=True)
 class Gptq(Rotating):
+    """Integers of 2 to 8 bits, which the solver chooses unless the effort is `round`."""
+
     bits: Bits = 4
     group_size: GroupSize = "auto"
     symmetric: bool = True
@@ -141,7 +166,8 @@ class Gptq(Rotating):
             )
         if self.negative_scales and not self.symmetric:
             raise UserError(
-                "quant.negative_scales=true helps a symmetric grid only. Turn it off, or quant.symmetric on."
+                "quant.negative_scales=true helps a symmetric grid only. "
+                "Turn it off, or quant.symmetric on."
             )
         if self.desc_act and self.effort == "round":
             raise UserError(
@@ -160,16 +186,12 @@ class Gptq(Rotating):
             negative=bool(self.negative_scales),
             least_zero=int(self.symmetric or self.zero_range == "v1"),
         )
-        sets = _in_groups(
-            self,
-            lambda group: _with_rules(model, usual, group, self.rules, self.head, self.embedding),
-            store,
-            ctx,
+        sets_with = partial(
+            _with_rules, model, usual, rules=self.rules, head=self.head, embedding=self.embedding
         )
+        sets = _in_groups(self, sets_with, store, ctx)
         if self.negative_scales is None and self.effort == "best" and self.bits < 4:
-            # They gain the most on a coarse grid, and the kernel that they break has none under 4 bits.
-            return {
-                key: replace(each, negative=each.grid.symmetric and each.grid.bits < 4)
-                for key, each in sets.items()
-            }
+            # Negative scales gain the most on a coarse grid, and the kernel that they break has no
+            # grid under 4 bits.
+            return {members: _negative_if_coarse(encoding) for members, encoding in sets.items()}
         return sets

@@ -28,30 +28,26 @@ class KvCache:
         """Stores a scale for each KV head of each layer that caches keys and values."""
         if self.dtype is None:
             return
-        model, grid = model_of(store), INT8 if self.dtype == "int8" else FP8
+        model = model_of(store)
+        grid = INT8 if self.dtype == "int8" else FP8
         if not model.table.attention:
             raise UserError(
-                f"quantkiln finds no plain KV cache in a {model.model_type}: it has no scales for latent or linear "
-                "attention. Use kv=none."
+                f"quantkiln finds no plain KV cache in a {model.model_type}: "
+                "it has no scales for latent or linear attention. Use kv=none."
             )
-        heads, observed = (
-            model.spec.kv_heads if self.per_rank else model.table.sizes.kv_heads,
-            observe(),
-        )
+        heads = model.spec.kv_heads if self.per_rank else model.table.sizes.kv_heads
+        observed = observe()
 
-        def scales(layer: int, which: str, found: Statistics) -> torch.Tensor:
-            kinds = (
-                "kv" if grid == INT8 else which
-            )  # every engine with an INT8 cache has one scale for both
+        def scales(layer: int, which: str, statistics: Statistics) -> torch.Tensor:
+            # Every engine with an INT8 cache has one scale for both keys and values.
+            kinds = ["k", "v"] if grid == INT8 else [which]
             shares = heads if self.per_rank else 1
-            peaks = torch.cat(
-                [found.absmax("reads", layer, kind).view(shares, -1) for kind in kinds], 1
-            ).amax(1)
+            by_kind = [statistics.absmax("reads", layer, kind).view(shares, -1) for kind in kinds]
+            peaks = torch.cat(by_kind, 1).amax(1)  # [shares]
             return usable_peak(peaks.expand(heads)) / grid.high
 
         KV.set(store, KvScales(grid, self.per_rank))
         for layer in model.table.attention:
             for which in "qkv":
-                store[kv_scale(layer, which)] = Entry(
-                    [heads], torch.float32, partial(scales, layer, which), observed
-                )
+                compute = partial(scales, layer, which)
+                store[kv_scale(layer, which)] = Entry([heads], torch.float32, compute, observed)

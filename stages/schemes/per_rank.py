@@ -1,4 +1,4 @@
-"""Scales for each rank's share of a layer, as TensorRT-LLM's converters make them, which shard first."""
+"""Scales for each rank's share of a layer, as made by TensorRT-LLM, which shards first."""
 
 from __future__ import annotations
 
@@ -16,23 +16,26 @@ from stages.schemes.scheme import Observe, Quantizing, Scheme
 
 @dataclass(frozen=True)
 class PerRank(Encoding):
-    """Its blocks of columns are the shares of tensor-parallel ranks."""
+    """An encoding whose blocks of columns are the shares of tensor-parallel ranks."""
 
     @staticmethod
     def of(encoding: Encoding, share: int) -> PerRank:
+        """The encoding with a scale for each `share` columns of a row."""
         return PerRank(**vars(replace(encoding, block=(1, share))))
 
     def of_one_block(self) -> Encoding:
-        """Within a rank, there is a scale for each row."""
+        """The encoding within one rank, which has a scale for each row."""
         return Encoding(**vars(replace(self, block=(1, 0))))
 
 
 def apply_per_rank(
     scheme: Scheme, sharding: Sharding, store: Store, ctx: Context, observe: Observe
 ) -> None:
+    """Applies the scheme as `Scheme.apply` does, with scales for each rank's share."""
     if not isinstance(scheme, Quantizing):
         return
-    model, chosen = model_of(store), scheme.chosen(store, ctx)
+    model = model_of(store)
+    chosen = scheme.chosen(store, ctx)
     sets = {
         members: _for_ranks(encoding, model, members[0], sharding)
         for members, encoding in chosen.items()
@@ -41,10 +44,13 @@ def apply_per_rank(
 
 
 def _for_ranks(encoding: Encoding, model: Model, info: WeightInfo, sharding: Sharding) -> Encoding:
-    """Only a layer that is split along its inputs gets more scales."""
-    share = sharding.share(
-        model.spec, info.part, Rank(0, sharding.layout), 1 if encoding.inputs else KERNEL_TILE
-    )
-    if encoding.block != (1, 0) or not share.axis or share.length == share.total:
+    """A weight's encoding for these ranks.
+
+    Only a layer that has a scale for each row, and is split along its inputs, gets more scales.
+    """
+    tile = 1 if encoding.inputs else KERNEL_TILE
+    share = sharding.share(model.spec, info.part, Rank(0, sharding.layout), tile)
+    splits_inputs = share.axis and share.length != share.total
+    if encoding.block != (1, 0) or not splits_inputs:
         return encoding
     return PerRank.of(encoding, share.length)

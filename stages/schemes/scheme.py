@@ -45,6 +45,7 @@ from stages.schemes.selection import (
     misfits,
     record_selection,
     unloadable_experts,
+    weights_in,
 )
 from stages.schemes.solved_weights import solved_weights
 from stages.sources.weights import in_row_blocks
@@ -61,7 +62,7 @@ class Scheme:
 
     @property
     def rotation(self) -> Rotation:
-        """That is to come before it."""
+        """The rotation that is to come before the scheme."""
         return "none"
 
     def apply(self, store: Store, ctx: Context, observe: Observe) -> None:
@@ -70,11 +71,14 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Quantizing(Scheme):
+    """A scheme that quantizes. A subclass gives `encodings` and `quantize`."""
+
     exclude: tuple[str, ...] = ()
 
     usual_encoding: ClassVar[Encoding] = Encoding(Grid("int", 4), (1, 128))
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
+        """The encoding that the options give each set, before any is left out."""
         raise NotImplementedError
 
     def matching(self, store: Store, pattern: str, key: str) -> list[FusedSet]:
@@ -82,30 +86,27 @@ class Quantizing(Scheme):
         return matching(model_of(store).table, pattern, key)
 
     def left_out(self, store: Store) -> dict[str, set[FusedSet]]:
-        """What stays float whatever the encoding, by reason."""
+        """The sets that stay as they are whatever the encoding, by reason."""
         excluded = {
-            f"quant.exclude {each}": {*self.matching(store, each, "quant.exclude")}
-            for each in self.exclude
+            f"quant.exclude {pattern}": set(self.matching(store, pattern, "quant.exclude"))
+            for pattern in self.exclude
         }
-        model, published = model_of(store), published_experts(store)
+        model = model_of(store)
+        published = published_experts(store)
         kept = {members for members in model.table.fused_sets if members[0] in published}
-        return (
-            {
-                UNLOADABLE: unloadable_experts(model, self.usual_encoding).difference(
-                    kept, *excluded.values()
-                )
-            }
-            | excluded
-            | {KEPT: kept}
-        )
+        unloadable = unloadable_experts(model, self.usual_encoding)
+        unloadable = unloadable.difference(kept, *excluded.values())
+        return {UNLOADABLE: unloadable, **excluded, KEPT: kept}
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
+        """The quantized weights of these sets, by name. The store is not changed."""
         raise NotImplementedError
 
     def apply(self, store: Store, ctx: Context, observe: Observe) -> None:
         self.apply_to(self.chosen(store, ctx), store, ctx, observe)
 
     def apply_to(self, sets: Sets, store: Store, ctx: Context, observe: Observe) -> None:
+        """Puts the quantized weights of these sets into the store, with any static input scales."""
         weights = self.quantize(store.copy(), ctx, sets)
         self._record(store, sets)
         store.update(weights)
@@ -113,23 +114,23 @@ class Quantizing(Scheme):
             _add_input_scales(store, observe())
 
     def _record(self, store: Store, sets: Sets) -> None:
+        """Records in the provenance how the weights were quantized."""
         record(store, solved=False)
 
     def chosen(self, store: Store, ctx: Context) -> Sets:
-        """The layers that it takes, each with its encoding. Why the others stay float is recorded."""
+        """The sets that it takes, with their encodings. It records why the others stay float."""
         refuse_rounding_twice(store)
-        model, table = model_of(store), model_of(store).table
+        model = model_of(store)
+        table = model.table
         if not table.fused_sets:
             raise UserError(
-                f"quantkiln finds no linear layer to quantize in a {model.model_type}. That is our limit."
+                f"quantkiln finds no linear layer to quantize in a {model.model_type}. "
+                "That is our limit."
             )
         left_out = self.left_out(store)
-        excluded = {info for each in left_out.values() for members in each for info in members}
-        sets = {
-            members: each
-            for members, each in self.encodings(store, ctx).items()
-            if members[0] not in excluded
-        }
+        excluded = weights_in(left_out)
+        wanted = self.encodings(store, ctx)
+        sets = {members: wanted[members] for members in wanted if members[0] not in excluded}
         if not sets:
             raise UserError(
                 "quant.exclude leaves nothing to quantize. Narrow it, or use quant=none."
@@ -139,20 +140,23 @@ class Quantizing(Scheme):
             rule.match: self.matching(store, rule.match, "quant.rules")
             for rule in getattr(self, "rules", ())
         }
-        taken = {members: each for members, each in sets.items() if members not in uneven}
+        taken = {members: encoding for members, encoding in sets.items() if members not in uneven}
         taken |= self._for_drafting(store, taken)
         record_selection(store, rules, left_out, uneven, taken)
         if left_out[UNLOADABLE]:
             ctx.warn(
-                f"This family's experts, which are most of its weights, stay float: {UNLOADABLE} so."
+                "This family's experts, which are most of its weights, stay float: "
+                f"{UNLOADABLE} so."
             )
         if is_tied(store) and (table.head,) in sets:
             ctx.warn(
-                "The head was tied to the embedding. Quantized, it is stored beside it, so the output grows."
+                "The head was tied to the embedding. "
+                "Quantized, it is stored beside it, so the output grows."
             )
         return taken
 
     def _for_drafting(self, store: Store, sets: Sets) -> Sets:
+        """The drafter's sets that are quantized along with these."""
         return drafting_sets(model_of(store), sets, self.exclude)
 
 
@@ -167,7 +171,8 @@ class Solvable(Quantizing):
     def __post_init__(self) -> None:
         if self.effort == "round" and (self.damping != Solvable.damping or self.without):
             raise UserError(
-                "quant.damping and quant.without need the solver. Leave them out, or raise quant.effort."
+                "quant.damping and quant.without need the solver. "
+                "Leave them out, or raise quant.effort."
             )
 
     @property
@@ -177,6 +182,7 @@ class Solvable(Quantizing):
 
     @property
     def parts(self) -> set[Part]:
+        """The parts of the solver's method that the effort and `without` leave on."""
         return parts_of(self.effort, self.without)
 
     @property
@@ -184,21 +190,23 @@ class Solvable(Quantizing):
         return False
 
     def column_orders(self, store: Store) -> Mapping[WeightInfo, Pick]:
-        """For the weights whose groups are to be made of columns in another order."""
+        """The order of the columns, for the weights that are to be grouped in another one."""
         return {}
 
     def column_costs(self, store: Store, ctx: Context) -> Mapping[WeightInfo, Entry]:
-        """For the weights that are rounded, where it is known: what a squared error costs in each column."""
+        """What a squared error costs in each column, for rounded weights where that is known."""
         return {}
 
     def _to_solve(self, sets: Sets) -> Sets:
-        """What is no product within the model that transformers runs, such as an embedding, can only be rounded."""
-        products = {members: each for members, each in sets.items() if members[0].is_solvable}
-        is_too_fine = all(
-            isinstance(each, BlockType) and each.grid.bits >= THRIFT_BITS
-            for each in products.values()
-        )
-        if not self.moves_weights or ("thrift" in self.parts and is_too_fine):
+        """The sets that go to the solver.
+
+        What is no product within the model that transformers runs, such as an embedding, can only
+        be rounded.
+        """
+        if not self.moves_weights:
+            return {}
+        products = {members: sets[members] for members in sets if members[0].is_solvable}
+        if "thrift" in self.parts and all(map(_is_too_fine_to_solve, products.values())):
             return {}
         return products
 
@@ -208,52 +216,60 @@ class Solvable(Quantizing):
         others = {members: encoding for members, encoding in sets.items() if members not in solved}
         weights = self._rounded(store, ctx, others)
         if solved:
-            weights |= solved_weights(
-                store, ctx, self._solvers(store, solved), self._method(), bool(aliases)
-            )
-        return weights | {name: weights[same] for name, same in aliases.items()}
+            solvers = self._solvers(store, solved)
+            method = self._method()
+            weights |= solved_weights(store, ctx, solvers, method, is_embedding=bool(aliases))
+        for alias, name in aliases.items():
+            weights[alias] = weights[name]
+        return weights
 
     def _record(self, store: Store, sets: Sets) -> None:
         as_stored, _ = _as_stored(store, sets)
         if solved := self._to_solve(as_stored):
-            samples, demand = SAMPLES.require(store), model_of(store).demand_of(solved)
+            samples = SAMPLES.require(store)
+            demand = model_of(store).demand_of(solved)
             record(store, solved=True, samples=samples.most, bounded_samples=samples.is_bounded)
             record(store, tokens_per_input=samples.all_tokens / demand.inputs)
         else:
             record(store, solved=False)
-        if (
-            self.moves_weights
-        ):  # so that the result is scored, even if all of it was too fine to solve
+        if self.moves_weights:
+            # The result is then scored, even if all of it was too fine to solve.
             MEASURED.set(store, True)
 
     def _rounded(self, store: Store, ctx: Context, sets: Sets) -> dict[str, Entry]:
-        """Block types always get searched scales, as in llama-quantize."""
-        orders, costs = self.column_orders(store), self.column_costs(store, ctx)
-        found: dict[str, Entry] = {}
+        """The weights of these sets, each rounded to its nearest codes."""
+        orders = self.column_orders(store)
+        costs = self.column_costs(store, ctx)
+        by_name: dict[str, Entry] = {}
         for members, encoding in sets.items():
             first = members[0]
-            rounding = rounding_for(encoding, self.moves_weights or isinstance(encoding, BlockType))
+            # Block types always get searched scales, as in llama-quantize.
+            is_searched = self.moves_weights or isinstance(encoding, BlockType)
+            rounding = rounding_for(encoding, is_searched)
             to_grid = partial(rounded_for, ctx, rounding=rounding, costs=costs.get(first))
             weights: Sequence[Entry] = [store[member.weight] for member in members]
-            if (
-                first.layer is None and len(members) == encoding.block[0] == 1
-            ):  # a table is larger than a layer
-                weights = [fuse(to_grid(in_row_blocks(weights[0])), first.name)]
+            is_table = first.layer is None and len(members) == 1
+            if is_table and encoding.block[0] == 1:
+                # A table is larger than a layer, so it is rounded some rows at a time.
+                pieces = to_grid(in_row_blocks(weights[0]))
+                weights = [fuse(pieces, first.name)]
             elif order := orders.get(first):
                 reordered = to_grid([order.forth(weight) for weight in weights])
                 weights = [order.back(weight, weight.shape) for weight in reordered]
             else:
                 weights = to_grid(weights)
-            found |= {
-                member.weight: weight for member, weight in zip(members, weights, strict=True)
-            }
-        return found
+            for member, weight in zip(members, weights, strict=True):
+                by_name[member.weight] = weight
+        return by_name
 
     def _method(self) -> Method:
+        """The parts that concern the whole walk. Each field of `Method` is named after one."""
         return Method(**{part.name: part.name in self.parts for part in fields(Method)})
 
     def _solvers(self, store: Store, sets: Sets) -> dict[FusedSet, Solver]:
-        parts, orders = self.parts, self.column_orders(store)
+        """The solver for each set, with the parts that concern a single solve."""
+        parts = self.parts
+        orders = self.column_orders(store)
 
         @cache
         def solver_for(encoding: Encoding, guard: float) -> Solver:
@@ -272,63 +288,92 @@ class Solvable(Quantizing):
 
         solvers = {}
         for members, encoding in sets.items():
-            solver = solver_for(encoding, ATTENTION_GUARD if feeds_attention(members) else GUARD)
-            order = orders.get(members[0])
-            solvers[members] = replace(solver, columns=order.order) if order else solver
+            guard = ATTENTION_GUARD if feeds_attention(members) else GUARD
+            solver = solver_for(encoding, guard)
+            if order := orders.get(members[0]):
+                solver = replace(solver, columns=order.order)
+            solvers[members] = solver
         return solvers
 
 
 @dataclass(frozen=True)
 class Rotating(Solvable):
-    """A scheme that gains from rotation. Without `rotate`, the best effort takes whichever is free."""
+    """A scheme that gains from rotation.
+
+    Without `rotate`, the best effort takes whichever rotation is free.
+    """
 
     rotate: Rotation | None = field(default=None, kw_only=True)
 
     @property
     def rotation(self) -> Rotation:
-        return self.rotate or ("auto" if self.effort == "best" else "none")
+        if self.rotate:
+            return self.rotate
+        return "auto" if self.effort == "best" else "none"
 
 
 def rounded_for(
     ctx: Context, weights: Sequence[Entry], rounding: Rounding, costs: Entry | None = None
 ) -> list[Quantized]:
-    """A search for scales runs on the device. Plain rounding stays on the CPU, so its bytes are the same anywhere."""
+    """Rounds weights lazily, and gives a search for scales its device and its estimates.
+
+    Plain rounding stays on the CPU, so its bytes are the same anywhere.
+    """
     if not rounding.search:
         return rounded(weights, rounding)
     sizes = [math.prod(weight.shape) for weight in weights]
+    has_vectors = rounding.encoding.grid.width > 1
     cost = Cost(
-        gpu_memory=rounding_gpu_bytes(max(sizes), rounding.encoding.grid.width > 1, ctx),
+        gpu_memory=rounding_gpu_bytes(max(sizes), has_vectors, ctx),
         writing_seconds=partial(rounding_seconds, rounding.encoding, sum(sizes), ctx),
     )
-    return rounded(weights, rounding, Work("round", lambda: checked(ctx.device), cost=cost), costs)
+    device = Work("round", lambda: checked(ctx.device), cost=cost)
+    return rounded(weights, rounding, device, costs)
+
+
+def _is_too_fine_to_solve(encoding: Encoding) -> bool:
+    return isinstance(encoding, BlockType) and encoding.grid.bits >= THRIFT_BITS
 
 
 def _as_stored(store: Store, sets: Sets) -> tuple[Sets, dict[str, str]]:
-    """An embedding that stays tied is quantized as the head, its more delicate use. Also gives that alias, if any."""
-    head, embedding = model_of(store).table.head, model_of(store).table.embedding
-    if not (head and is_tied(store)) or (head,) in sets or (embedding,) not in sets:
+    """The sets as they are quantized, and the weights that are only another's alias.
+
+    An embedding that stays tied is quantized as the head, its more delicate use. Its name then maps
+    to the head's.
+    """
+    table = model_of(store).table
+    head = table.head
+    embedding = table.embedding
+    if not head or not is_tied(store):
         return sets, {}
-    as_head: Sets = {
-        (head,) if members == (embedding,) else members: each for members, each in sets.items()
-    }
+    if (head,) in sets or (embedding,) not in sets:
+        return sets, {}
+    as_head: dict[FusedSet, Encoding] = {}
+    for members, encoding in sets.items():
+        key = (head,) if members == (embedding,) else members
+        as_head[key] = encoding
     return as_head, {embedding.weight: head.weight}
 
 
 def _add_input_scales(store: Store, observed: Work[Statistics]) -> None:
-    def scale_of(infos: list[WeightInfo], encoding: Encoding) -> Entry:
-        def compute(found: Statistics) -> torch.Tensor:
-            peaks = [found.absmax("input", info.layer or 0, info.name).max() for info in infos]
-            scale = usable_peak(torch.stack(peaks).amax(0, True)) / encoding.grid.high
-            if encoding.precision == "e4m3":
-                return storable(scale / FP8.high, "float32")
-            return storable(scale, encoding.precision)
-
-        return Entry([1], torch.float32, compute, observed)
-
+    """Gives each quantized weight a static input scale, which its input set shares."""
     for infos in model_of(store).table.input_sets:
-        if weights := quantized_among(store, infos):
-            scale = scale_of(infos, next(iter(weights.values())).encoding)
-            store |= {
-                name: Quantized(w.encoding, w.parts | {"input_scale": scale})
-                for name, w in weights.items()
-            }
+        weights = quantized_among(store, infos)
+        if not weights:
+            continue
+        first = next(iter(weights.values()))
+        scale = Entry([1], torch.float32, partial(_input_scale, infos, first.encoding), observed)
+        for name, weight in weights.items():
+            store[name] = Quantized(weight.encoding, weight.parts | {"input_scale": scale})
+
+
+def _input_scale(
+    infos: list[WeightInfo], encoding: Encoding, statistics: Statistics
+) -> torch.Tensor:
+    """The scale that puts the largest input of these layers at the end of the grid."""
+    peaks = [statistics.absmax("input", info.layer or 0, info.name).max() for info in infos]
+    peak = torch.stack(peaks).amax(0, keepdim=True)
+    scale = usable_peak(peak) / encoding.grid.high
+    if encoding.precision == "e4m3":  # it scales the groups' own FP8 scales
+        return storable(scale / FP8.high, "float32")
+    return storable(scale, encoding.precision)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import chain, product
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -24,15 +25,20 @@ from stages.numerics.block_types import BlockType
 from stages.numerics.grids import Encoding
 
 Sets = Mapping[FusedSet, Encoding]
-Groups = Mapping[str, Iterable[FusedSet]]
-MISFIT, UNLOADABLE = (
-    "its inputs do not fill whole groups",
-    "no engine is known to load them quantized",
-)
+Groups = Mapping[str, Iterable[FusedSet]]  # by a rule, or by a reason to stay float
+
+# Reasons why a scheme leaves layers as they are.
+MISFIT = "its inputs do not fill whole groups"
+UNLOADABLE = "no engine is known to load them quantized"
 KEPT = "they are quantized already"
+
+_GROUP_SIZES = (256, 128, 64, 32, 16, 8)  # that a remedy may suggest
+_LAST_CHARACTER = "\U0010ffff"  # every other sorts before it
 
 
 class _Index(NamedTuple):
+    """A table's matrices, arranged so that a glob finds them quickly."""
+
     names: list[tuple[str, WeightInfo]]  # each name of each matrix, sorted
     sets: dict[WeightInfo, tuple[int, FusedSet]]  # each one's fused set, with its number
     fused: dict[str, FusedSet]  # by the fused name
@@ -40,120 +46,153 @@ class _Index(NamedTuple):
 
 @lru_cache(maxsize=1)  # a budget's recipe has a rule for each layer
 def _index(table: Table) -> _Index:
-    names = [
-        (name, info)
-        for stored in table.stored
-        for info in stored.weights
-        if info.is_linear or info.float_reason or info is table.embedding
-        for name in {info.name, info.weight, stored.name, table.stored_names[info]}
-    ]
-    every = [*table.fused_sets, *((info,) for info in (table.head, table.embedding) if info)]
-    sets = {info: each for each in enumerate(every) for info in each[1]}
-    return _Index(
-        sorted(names, key=itemgetter(0)),
-        sets,
-        {members[0].fused_name: members for members in every},
-    )
+    names = []
+    for stored in table.stored:
+        for info in stored.weights:
+            if info.is_linear or info.float_reason or info is table.embedding:
+                for name in {info.name, info.weight, stored.name, table.stored_names[info]}:
+                    names.append((name, info))
+    names.sort(key=itemgetter(0))
+
+    tables = [(info,) for info in (table.head, table.embedding) if info]
+    sets = {}
+    fused = {}
+    for number, members in enumerate([*table.fused_sets, *tables]):
+        fused[members[0].fused_name] = members
+        for info in members:
+            sets[info] = (number, members)
+    return _Index(names, sets, fused)
+
+
+def _weights_matching(index: _Index, pattern: str) -> set[WeightInfo]:
+    # Only the names that start as the glob does can match, and they lie together.
+    prefix = re.split(r"[*?\[]", pattern)[0]
+    start = bisect_left(index.names, prefix, key=itemgetter(0))
+    end = bisect_left(index.names, prefix + _LAST_CHARACTER, key=itemgetter(0))
+    matched = {info for name, info in index.names[start:end] if fnmatchcase(name, pattern)}
+    return matched.union(index.fused.get(pattern, ()))
 
 
 def matching(table: Table, pattern: str, key: str) -> list[FusedSet]:
-    """The fused sets that a glob names, by the store's names or by the files' own. Or the one with that fused name."""
-    (names, sets_of, fused), start = _index(table), re.split(r"[*?\[]", pattern)[0]
-    first, end = (
-        bisect_left(names, start + rest, key=itemgetter(0)) for rest in ("", "\U0010ffff")
-    )
-    matched = {info for name, info in names[first:end] if fnmatchcase(name, pattern)}.union(
-        fused.get(pattern, ())
-    )
+    """The fused sets that a glob names, in the table's order. `key` is its option, for messages.
+
+    It may match the store's names or the files' own, or be the fused name of one set.
+    """
+    index = _index(table)
+    matched = _weights_matching(index, pattern)
     if not matched:
         example = table.stored_names[table.fused_sets[-1][0]]
         raise UserError(
-            f"{key}: {pattern!r} matches no linear layer. Patterns cover whole names, such as {example}."
+            f"{key}: {pattern!r} matches no linear layer. "
+            f"Patterns cover whole names, such as {example}."
         )
-    sets = [
-        members for _, members in sorted({sets_of[info] for info in matched if info in sets_of})
-    ]
+    numbered_sets = {index.sets[info] for info in matched if info in index.sets}
+    sets = [members for _, members in sorted(numbered_sets)]
     for members in sets:
-        if left := [member.name for member in members if member not in matched]:
+        missed = [member.name for member in members if member not in matched]
+        if missed:
             raise UserError(
-                f"{key}: {pattern!r} leaves out {listed(left, 'and')}, which engines fuse with a layer it matches."
+                f"{key}: {pattern!r} leaves out {listed(missed, 'and')}, "
+                "which engines fuse with a layer it matches."
             )
     return sets
 
 
 def uneven_sets(sets: Sets) -> Sets:
-    """Those whose inputs do not fill whole groups."""
-    return {
-        members: encoding
-        for members, encoding in sets.items()
-        if encoding.block[0] == 1 and encoding.group and members[0].shape[1] % encoding.group
-    }
+    """The sets whose inputs do not fill whole groups."""
+    uneven = {}
+    for members, encoding in sets.items():
+        has_groups = encoding.block[0] == 1 and encoding.group
+        if has_groups and members[0].shape[1] % encoding.group:
+            uneven[members] = encoding
+    return uneven
 
 
 def misfits(sets: Sets, ctx: Context) -> set[FusedSet]:
-    """The sets that stay float because groups do not divide them. If that is most of the model, it is an error."""
+    """The sets that stay float because groups do not divide them.
+
+    It warns of them or, if they are most of the model, refuses.
+    """
     uneven = uneven_sets(sets)
-    experts = {
-        members[0].live for members in uneven if members[0].kind == "expert"
-    }  # engines run them as one
-    found = {members for members in sets if members in uneven or members[0].live in experts}
+    # Engines run a layer's experts as one, so all of them stay float if one does.
+    experts = {members[0].live for members in uneven if members[0].kind == "expert"}
+    floats = {members for members in sets if members in uneven or members[0].live in experts}
+    problems = _causes_and_remedies(uneven, sets)
+    share = weight_count(floats) / weight_count(sets)
+    if share > 0.5:
+        refuse(f"{cause} {remedy}" for cause, remedy in problems)
+    for cause, remedy in problems:
+        ctx.warn(f"{cause} So {share:.0%} of the weights stay float. {remedy}")
+    return floats
+
+
+def _causes_and_remedies(uneven: Sets, sets: Sets) -> list[tuple[str, str]]:
+    """For each group size in `uneven`: the first layer that it misses, and what fits all `sets`."""
     widths = {members[0].shape[1] for members in sets}
-    fitting = [
-        group for group in (256, 128, 64, 32, 16, 8) if not any(width % group for width in widths)
-    ]
-    problems: dict[int, tuple[str, str]] = {}
-    for (first, *_), encoding in uneven.items():
-        nearest = min(fitting, key=lambda group: abs(group - encoding.group), default="null")
-        has_group_size = encoding.grid.kind == "int" and not isinstance(encoding, BlockType)
-        remedy = f"quant.group_size={nearest} fits." if has_group_size else "Use another quant."
+    common_divisor = math.gcd(*widths)
+    fitting = [group for group in _GROUP_SIZES if common_divisor % group == 0]
+    by_group: dict[int, tuple[str, str]] = {}
+    for members, encoding in uneven.items():
+        first = members[0]
         cause = (
             f"Groups of {encoding.group} do not divide the {first.shape[1]} inputs of {first.name}."
         )
-        problems.setdefault(encoding.group, (cause, remedy))
-    share = weight_count(found) / weight_count(sets)
-    if share > 0.5:
-        refuse(f"{cause} {remedy}" for cause, remedy in problems.values())
-    for cause, remedy in problems.values():
-        ctx.warn(f"{cause} So {share:.0%} of the weights stay float. {remedy}")
-    return found
+        if encoding.grid.kind == "int" and not isinstance(encoding, BlockType):
+            nearest = min(fitting, key=lambda group: abs(group - encoding.group), default="null")
+            remedy = f"quant.group_size={nearest} fits."
+        else:
+            remedy = "Use another quant."
+        by_group.setdefault(encoding.group, (cause, remedy))
+    return list(by_group.values())
 
 
 def weight_count(sets: Iterable[FusedSet]) -> int:
-    return sum(math.prod(info.shape) for members in sets for info in members)
+    """How many numbers the matrices of these sets hold."""
+    return sum(math.prod(info.shape) for info in chain.from_iterable(sets))
+
+
+def weights_in(groups: Groups) -> set[WeightInfo]:
+    """The members of all the sets in all the groups."""
+    weights: set[WeightInfo] = set()
+    for sets in groups.values():
+        weights.update(chain.from_iterable(sets))
+    return weights
 
 
 def unloadable_experts(model: Model, encoding: Encoding) -> set[FusedSet]:
-    """Experts that the float model stacks, in a family for which no engine is known to load them so encoded."""
+    """The experts that the float model stacks, unless an engine is known to load them encoded."""
     form = form_of(encoding)
-    engines, formats = ENGINES.values(), [*FOLDERS.split(), "mxfp4"]
-    is_known = any(
-        each.knows(name, "unstacked", form, model.text_type) for each in engines for name in formats
-    )
-    stacked = {
-        info
-        for stored in model.table.stored
-        if stored.apart and not is_known
-        for info in stored.weights
-    }
+    formats = [*FOLDERS.split(), "mxfp4"]
+    for engine, format in product(ENGINES.values(), formats):
+        if engine.knows(format, "unstacked", form, model.text_type):
+            return set()
+    stacked: set[WeightInfo] = set()
+    for stored in model.table.stored:
+        if stored.apart:
+            stacked.update(stored.weights)
     return {members for members in model.table.fused_sets if members[0] in stacked}
 
 
 def record_selection(
     store: Store, rules: Groups, left_out: Groups, uneven: Iterable[FusedSet], taken: Sets
 ) -> None:
-    """What each rule matched, and why the matrices that stay float do so."""
-    table, floats = model_of(store).table, defaultdict(list)
-    groups = {"": taken, **left_out, MISFIT: uneven}
-    reasons = {info: why for why, sets in groups.items() for members in sets for info in members}
+    """Records what each rule matched, and why the matrices that stay float do so."""
+    table = model_of(store).table
+    by_reason = {"": taken, **left_out, MISFIT: uneven}  # what is quantized has no reason
+    reasons = {}
+    for why, sets in by_reason.items():
+        for info in chain.from_iterable(sets):
+            reasons[info] = why
+
+    floats = defaultdict(list)
     for stored in table.stored:
-        if (reason := reasons.get(stored.first, stored.first.float_reason)) and reason != KEPT:
+        reason = reasons.get(stored.first, stored.first.float_reason)
+        if reason and reason != KEPT:
             floats[reason].append(stored.name)
 
-    def stored_name(info: WeightInfo) -> str:
-        return table.stored_names.get(info, info.name)  # a target's own matrix has none
-
-    matched = {
-        rule: {stored_name(info): 0 for each in sets for info in each}
-        for rule, sets in rules.items()
-    }
-    record(store, floats=dict(floats), rules={rule: list(names) for rule, names in matched.items()})
+    matched = {}
+    for rule, sets in rules.items():
+        # A target's own matrix has no stored name.
+        names = [table.stored_names.get(info, info.name) for info in chain.from_iterable(sets)]
+        matched[rule] = list(dict.fromkeys(names))
+    record(store, floats=dict(floats), rules=matched)

@@ -1,10 +1,14 @@
-"""The solver's results as lazy weights. Each solution goes to disk, so that nothing is ever solved twice."""
+"""The solver's results as lazy weights.
+
+Each solution goes to disk, so that nothing is ever solved twice.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from pipeline.context import Context
 from pipeline.entry import Entry
@@ -28,11 +32,14 @@ def solved_weights(
     method: Method,
     is_embedding: bool,
 ) -> dict[str, Quantized]:
-    """`is_embedding` says that the embedding will take the head's solution."""
+    """Plans the solve, and gives the weights that read their parts from it, by name.
+
+    `is_embedding` says that the embedding will take the head's solution.
+    """
     # Only a head that makes up for earlier errors depends on whether it is the embedding.
     requests = requests_for(model_of(store).table, solvers, is_embedding and method.drift)
     work = Solving(method, tuple(requests)).plan(store, ctx)
-    infos = {info.name: info for members in solvers for info in members}
+    infos = {info.name: info for info in chain.from_iterable(solvers)}
 
     def read(request: Request, name: str, solved: Solved) -> torch.Tensor:
         return solved.solutions[request].tensors[name].read()
@@ -41,10 +48,10 @@ def solved_weights(
     for request in requests:
         for name in request.names:
             info = infos[name]
-            tensors = {
-                f"{name}.{key}": Entry(*form, partial(read, request, f"{name}.{key}"), work)
-                for key, form in stored_layout(info, request.solver).items()
-            }
+            tensors = {}
+            for part, (shape, dtype) in stored_layout(info, request.solver).items():
+                key = f"{name}.{part}"
+                tensors[key] = Entry(shape, dtype, partial(read, request, key), work)
             weights[info.weight] = solved_weight(info, request.solver, tensors.__getitem__)
     return weights
 
@@ -57,12 +64,16 @@ class FloatModel:
     ctx: Context
 
     def measured_inputs(self) -> Work[MeasuredInputs]:
-        """From the walk that solves on the float model's inputs. If nothing is solved so, the walk only measures."""
+        """Plans the measuring of the layers' inputs.
+
+        They come from the walk that solves on the float model's inputs. If nothing is solved so,
+        the walk only measures.
+        """
         walk = Solving(Method(), ()).plan(self.store, self.ctx)
         return Work("inputs", lambda: MeasuredInputs(walk.result().records), walk)
 
     def merged(self, other: FloatModel, base: FloatModel | None) -> FloatModel:
-        """Two branches that each quantize other tensors began with the same model."""
+        """Keeps this one, as two branches that quantize other tensors began with the same model."""
         return self
 
 
