@@ -1,4 +1,7 @@
-"""The stages, and the classes that their options name. What this file exports is public; the rest is internal."""
+"""The stages, and the classes that their options name.
+
+What this file exports is public; the rest is internal.
+"""
 
 from stages.calibrate import Calibrate
 from stages.data.calibration import Data
@@ -46,10 +49,12 @@ from stages.targets.gguf_layout import GgufLayout
 from stages.targets.mlx_layout import MlxLayout
 
 __all__ = [
-    "W8A8", "AddDrafter", "Architecture", "AwqFolder", "Calibrate", "Checkpoint", "CompressedTensors", "Data",
-    "Evaluate", "Evaluation", "Export", "ExtractKvScales", "Family", "Fit", "Fitted", "Format", "Fp8", "Fp8Folder",
-    "Gguf", "GgufFile", "GgufLayout", "Gptq", "GptqFolder", "HuggingFace", "KvCache", "Llama", "Load", "LoadDrafter",
-    "Mlx", "MlxFolder", "MlxLayout", "ModelOpt", "Mxfp4", "Mxfp4Folder", "Nvfp4", "Observer", "Parallel", "Pass",
-    "Quantize", "Rotate", "SaveKvParameters", "SaveKvScales", "SaveStatistics", "Scheme", "Shard", "Smooth", "Spec",
-    "Stored", "TrtLlm", "WeightOnly", "change_model", "record_step", "settings_of",
+    "W8A8", "AddDrafter", "Architecture", "AwqFolder", "Calibrate", "Checkpoint",
+    "CompressedTensors", "Data", "Evaluate", "Evaluation", "Export", "ExtractKvScales", "Family",
+    "Fit", "Fitted", "Format", "Fp8", "Fp8Folder", "Gguf", "GgufFile", "GgufLayout", "Gptq",
+    "GptqFolder", "HuggingFace", "KvCache", "Llama", "Load", "LoadDrafter", "Mlx", "MlxFolder",
+    "MlxLayout", "ModelOpt", "Mxfp4", "Mxfp4Folder", "Nvfp4", "Observer", "Parallel", "Pass",
+    "Quantize", "Rotate", "SaveKvParameters", "SaveKvScales", "SaveStatistics", "Scheme", "Shard",
+    "Smooth", "Spec", "Stored", "TrtLlm", "WeightOnly", "change_model", "record_step",
+    "settings_of",
 ]  # fmt: skip

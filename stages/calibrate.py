@@ -13,26 +13,29 @@ from stages.models.processor import sight_of
 
 @dataclass(frozen=True)
 class Calibrate(Stage):
-    """Offers samples to the stages after it. No data is read, and no layer run, unless one of them asks."""
+    """Offers samples to the stages after it.
+
+    No data is read, and no layer run, unless one of them asks.
+    """
 
     data: Data
     usual_seq_len: Count = 512  # where data.seq_len is null, and the model has that many positions
 
     def run(self, store: Store, ctx: Context) -> None:
-        if MODEL.get(store):  # what was loaded need not be a model
-            model = whole_model_of(store)
-            kept = published_experts(store)
-            demand = model.demand_of(
-                members for members in model.table.fused_sets if members[0] not in kept
-            )
-            samples = self.data.plan(model, sight_of(model, ctx), ctx, self.usual_seq_len, demand)
-            SAMPLES.set(store, samples)
-            if given := [
-                f"data.{key}"
-                for key, value in asdict(self.data).items()
-                if value != getattr(Data, key)
-            ]:
-                warning = (
-                    f"Nothing in this job is calibrated, so {listed(given, 'and')} had no effect."
-                )
-                ctx.report.unless_used.append((samples.drawn, warning))
+        if not MODEL.get(store):  # what was loaded need not be a model
+            return
+        model = whole_model_of(store)
+        published = published_experts(store)
+        float_sets = (members for members in model.table.fused_sets if members[0] not in published)
+        demand = model.demand_of(float_sets)
+        samples = self.data.plan(model, sight_of(model, ctx), ctx, self.usual_seq_len, demand)
+        SAMPLES.set(store, samples)
+        if changed := self._changed_keys():
+            keys = listed(changed, "and")
+            warning = f"Nothing in this job is calibrated, so {keys} had no effect."
+            ctx.report.unless_used.append((samples.drawn, warning))
+
+    def _changed_keys(self) -> list[str]:
+        """The keys of `data` that are not at their defaults."""
+        values = asdict(self.data)
+        return [f"data.{key}" for key in values if values[key] != getattr(Data, key)]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pipeline import Context, Stage, Store, UserError
 from pipeline.digest import digest_of
+from pipeline.entry import Entry
 from pipeline.errors import listed
 from pipeline.text import place, private, sentence
 from pipeline.work import Work
@@ -38,31 +40,38 @@ class Scorer:
 
     @staticmethod
     def plan(options: Evaluation, store: Store, ctx: Context, is_final: bool = True) -> Scorer:
-        """Without `is_final`, what will be scored is still to be made from the store."""
-        if (model := whole_model_of(store)).table.head is None:
+        """Finds the reference, and plans the samples and the reference's run over them.
+
+        Without `is_final`, what will be scored is still to be made from the store.
+        """
+        model = whole_model_of(store)
+        if model.table.head is None:
             raise UserError(f"{model.folder} has no head, so it has no predictions to score.")
-        reference = Reference.of(store, options, ctx, is_final and store == SOURCE.require(store))
+        is_as_loaded = is_final and store == SOURCE.require(store)
+        reference = Reference.of(store, options, ctx, is_as_loaded)
         original = whole_model_of(reference.store)
         sight = sight_of(original, ctx) if model.table.stacks["tower"] else Sight()
         samples = options.plan(original, sight, ctx)
-        states = Referencing().plan(reference.store, ctx.only_after(LOADER.require(store)), samples)
+        after_loading = ctx.only_after(LOADER.require(store))
+        states = Referencing().plan(reference.store, after_loading, samples)
         return Scorer(samples, reference, states, ctx)
 
     def work(self, store: Store, *changes: object) -> Work[Metrics]:
-        """`changes` say how the store differs from the one that the stage was given."""
+        """Plans the scoring of a store.
+
+        `changes` say how the store differs from the one that the stage was given.
+        """
         served = Store(with_fused_scales(store), store.facts)
         REFERENCE.set(served, self.states)
         ctx = self.ctx.after(digest_of(changes)) if changes else self.ctx
         return Scoring().plan(served, ctx, self.samples)
 
     def measure(self, store: Store, *changes: object) -> Score:
+        """Scores a store now. `changes` are as for `work`."""
         against = self.reference.against(self.ctx)
         figures = self.work(store, *changes).result()
-        return Score(
-            against,
-            ScoredText(self.samples.digest(), figures["tokens"], self.samples.names),
-            figures,
-        )
+        text = ScoredText(self.samples.digest(), figures["tokens"], self.samples.names)
+        return Score(against, text, figures)
 
 
 @dataclass(frozen=True)
@@ -77,83 +86,116 @@ class Evaluate(Stage):
             ctx.score(self._work(store.copy(), ctx), self.options.is_asked_for)
 
     def _will_score(self, store: Store, ctx: Context) -> bool:
-        """Warns where the user may have expected a score."""
-        if self.options.is_asked_for or self.options.enabled is False:
-            return self.options.is_asked_for
+        """Whether the store is scored. If not, it warns where the user may have expected it."""
+        if self.options.is_asked_for:
+            return True
+        if self.options.enabled is False:
+            return False
         if not calibration_of(store):
             if self.options != Evaluation():
                 ctx.warn(
-                    "Nothing in this job is scored, so the keys of evaluate had no effect. Add evaluate.enabled=true."
+                    "Nothing in this job is scored, so the keys of evaluate had no effect. "
+                    "Add evaluate.enabled=true."
                 )
             return False
         if obstacle := _obstacle(store):
             ctx.warn(f"The result is not scored. {obstacle}")
-        return not obstacle
+            return False
+        return True
 
     def _work(self, store: Store, ctx: Context) -> Work[Metrics]:
-        model, scorer = whole_model_of(store), Scorer.plan(self.options, store, ctx)
-        samples, reference = scorer.samples, scorer.reference.store
-
-        def give_up(error: UserError) -> Metrics:
-            if self.options.is_asked_for:
-                raise error
-            ctx.warn(sentence("The result is not scored. {}", private(error)))
-            return {}
-
-        def measure() -> Metrics:
-            from stages.runtime.runner import CannotRun
-
-            try:
-                samples.drawn.result()  # which takes a tokenizer, and a job on token ids may have none
-                scorer.reference.against(ctx)
-            except UserError as error:
-                return give_up(error)
-            as_stored = {
-                name: ctx.report.as_stored[each]
-                for name, each in store.items()
-                if each in ctx.report.as_stored
-            }
-            try:
-                score = scorer.measure(Store({**store, **as_stored}, store.facts), *as_stored)
-            except CannotRun as error:
-                return give_up(error)
-            calibration = calibration_of(store) if self.options.path else None
-            for kind, share in samples.overlap_with(calibration).items() if calibration else ():
-                message = "{:.0%} of the scored windows overlap the calibration samples in {}, which flatters it."
-                ctx.warn(sentence(message, share, place(kind)))
-            if (
-                (kv := KV.get(store))
-                and kv.per_rank
-                and (self.options.is_asked_for or ctx.report.checkpoints)
-            ):
-                ctx.warn(
-                    "Each KV head is scored with its own scale. For the ranks' scales, evaluate the finished files."
-                )
-            gaps = _gaps(store, reference, samples, ctx) + overflow(
-                score.figures["peak_activation"], model
-            )
-            for warning in (*gaps, *unequal_scale_warnings(store)):
-                ctx.warn(warning)
-            if (bound := self.options.max_kl) is not None:
-                failures, (kind, kl) = ctx.report.failures, score.worst_kind
-                failures += [f"evaluate.max_kl cannot vouch for this output. {gap}" for gap in gaps]
-                if not kl <= bound:
-                    failures.append(
-                        f"The KL divergence on {kind} is {kl:.4g}, above evaluate.max_kl={bound}."
-                    )
-            is_as_loaded = store == SOURCE.require(
-                store
-            )  # so that the size of its files is that of what was scored
-            stored = sum(path.stat().st_size for path in model.files) if is_as_loaded else None
-            return score.as_metrics() | {"parameters": model.table.parameters, "bytes": stored}
-
-        # What the files round further is known only once every export has been planned, so it is planned again then.
+        scorer = Scorer.plan(self.options, store, ctx)
+        # What the files round further is known only once every export has been planned, so
+        # `_measure` plans the scoring again.
         planned = scorer.work(store)
+        measure = partial(self._measure, scorer, store, ctx)
         return Work(planned.label, measure, *planned.inputs, cost=planned.cost, key=planned.key)
+
+    def _measure(self, scorer: Scorer, store: Store, ctx: Context) -> Metrics:
+        """Scores the store as its files hold it, and warns of what the score does not tell."""
+        from stages.runtime.runner import CannotRun
+
+        try:
+            # Drawing takes a tokenizer, and a job on token ids may have none.
+            scorer.samples.drawn.result()
+            scorer.reference.against(ctx)
+        except UserError as error:
+            return self._give_up(error, ctx)
+        rounded_further = _rounded_further(store, ctx)
+        as_stored = Store({**store, **rounded_further}, store.facts)
+        try:
+            score = scorer.measure(as_stored, *rounded_further)
+        except CannotRun as error:
+            return self._give_up(error, ctx)
+
+        model = whole_model_of(store)
+        self._warn_of_overlap(scorer.samples, store, ctx)
+        self._warn_of_kv_scales(store, ctx)
+        gaps = _gaps(store, scorer.reference.store, scorer.samples, ctx)
+        gaps += overflow(score.figures["peak_activation"], model)
+        for warning in (*gaps, *unequal_scale_warnings(store)):
+            ctx.warn(warning)
+        self._check_bound(score, gaps, ctx)
+
+        file_bytes = None
+        if store == SOURCE.require(store):  # only then do the model's files hold what was scored
+            file_bytes = sum(path.stat().st_size for path in model.files)
+        return score.as_metrics() | {"parameters": model.table.parameters, "bytes": file_bytes}
+
+    def _give_up(self, error: UserError, ctx: Context) -> Metrics:
+        """Raises the error if the user asked for a score, and otherwise only warns of it."""
+        if self.options.is_asked_for:
+            raise error
+        ctx.warn(sentence("The result is not scored. {}", private(error)))
+        return {}
+
+    def _warn_of_overlap(self, samples: Samples, store: Store, ctx: Context) -> None:
+        """Warns if the user's own text was also calibrated on."""
+        if not self.options.path:
+            return
+        calibration = calibration_of(store)
+        if not calibration:
+            return
+        message = (
+            "{:.0%} of the scored windows overlap the calibration samples in {}, which flatters it."
+        )
+        for kind, share in samples.overlap_with(calibration).items():
+            ctx.warn(sentence(message, share, place(kind)))
+
+    def _warn_of_kv_scales(self, store: Store, ctx: Context) -> None:
+        kv = KV.get(store)
+        if kv and kv.per_rank and (self.options.is_asked_for or ctx.report.checkpoints):
+            ctx.warn(
+                "Each KV head is scored with its own scale. "
+                "For the ranks' scales, evaluate the finished files."
+            )
+
+    def _check_bound(self, score: Score, gaps: list[str], ctx: Context) -> None:
+        """Fails the job if the score is above evaluate.max_kl, or has gaps."""
+        bound = self.options.max_kl
+        if bound is None:
+            return
+        failures = ctx.report.failures
+        kind, kl = score.worst_kind
+        for gap in gaps:
+            failures.append(f"evaluate.max_kl cannot vouch for this output. {gap}")
+        if not kl <= bound:  # a NaN fails too
+            failures.append(
+                f"The KL divergence on {kind} is {kl:.4g}, above evaluate.max_kl={bound}."
+            )
+
+
+def _rounded_further(store: Store, ctx: Context) -> dict[str, Entry]:
+    """The tensors that an export stores more coarsely than the store has them, in that form."""
+    as_stored = ctx.report.as_stored
+    return {name: as_stored[entry] for name, entry in store.items() if entry in as_stored}
 
 
 def _obstacle(store: Store) -> str | None:
-    """To a score that nobody asked for, which must neither fail the job nor fetch another model."""
+    """What stands in the way of a score that nobody asked for, if anything does.
+
+    Such a score must neither fail the job nor fetch another model.
+    """
     if whole_model_of(store).table.head is None:
         return "The model has no head that predicts tokens."
     if not is_float(SOURCE.require(store)):
@@ -163,7 +205,8 @@ def _obstacle(store: Store) -> str | None:
 
 def _gaps(store: Store, reference: Store, samples: Samples, ctx: Context) -> list[str]:
     """Why the score may not be that of what is written."""
-    report, gaps = ctx.report, []
+    report = ctx.report
+    gaps = []
     if reference == store and not report.checkpoints:
         gaps.append("The model is scored against itself. Name its source in evaluate.reference.")
     if not is_original(reference):
@@ -172,23 +215,28 @@ def _gaps(store: Store, reference: Store, samples: Samples, ctx: Context) -> lis
             "If there is a float original, name it in evaluate.reference."
         )
     written = [recorded(facts) for facts in report.checkpoints.values()]
-    if any(sample.pictures for sample in samples.drawn.result()) and any(
-        each.is_blind for each in written
-    ):
+    has_pictures = any(sample.pictures for sample in samples.drawn.result())
+    if has_pictures and any(provenance.is_blind for provenance in written):
         gaps.append("The score counts answers about pictures, which the output can no longer see.")
-    if unseen := [name for provenance in written for name in provenance.unscored]:
-        gaps.append(
-            f"The score leaves out the rounding of {listed(unseen, 'and', limit=3)}, which export.like has."
-        )
-    if unscored := [
-        option for each in (provenance_of(store), *written) for option in each.departures
-    ]:
-        gaps.append(
-            f"The score leaves out the {listed(dict.fromkeys(unscored), 'and')} of the rank files."
-        )
+
+    unscored: list[str] = []
+    for provenance in written:
+        unscored += provenance.unscored
+    if unscored:
+        names = listed(unscored, "and", limit=3)
+        gaps.append(f"The score leaves out the rounding of {names}, which export.like has.")
+
+    departures: list[str] = []
+    for provenance in (provenance_of(store), *written):
+        departures += provenance.departures
+    if departures:
+        options = listed(dict.fromkeys(departures), "and")
+        gaps.append(f"The score leaves out the {options} of the rank files.")
+
     if ctx.changed_later:
         later = listed((f"stages.{name}" for name in ctx.changed_later), "and")
         gaps.append(
-            f"The score leaves out what {later} changes. Score the finished files with recipe=evaluate."
+            f"The score leaves out what {later} changes. "
+            "Score the finished files with recipe=evaluate."
         )
     return gaps

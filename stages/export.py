@@ -14,9 +14,8 @@ class Export(Stage):
 
     format: Format
     folder: str = "."
-    engine: EngineName | None = (
-        None  # what this engine would refuse or misread is refused while planning
-    )
+    # What this engine would refuse or misread is refused while planning.
+    engine: EngineName | None = None
 
     def run(self, store: Store, ctx: Context) -> None:
         write_checkpoint(self.format, store, Destination(ctx, self.folder), self.engine)

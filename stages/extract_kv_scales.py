@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from pipeline import Context, Stage, Store, UserError
@@ -31,6 +32,8 @@ class Scales:
 
 @dataclass(frozen=True)
 class ExtractKvScales(Stage):
+    """Reads the KV scales in an export's rank files, and writes them as one file of FP8 scales."""
+
     path: Location
     revision: Revision = None
     scales: Scales = Scales()
@@ -38,36 +41,51 @@ class ExtractKvScales(Stage):
     def run(self, store: Store, ctx: Context) -> None:
         if self.path is None:
             raise UserError("Name the export whose scales you want: model.path=FOLDER.")
-        options, folder = (
-            self.scales,
-            ctx.input(hub.folder_of(self.path, "model.path", self.revision)),
-        )
+        options = self.scales
+        folder = ctx.input(hub.folder_of(self.path, "model.path", self.revision))
         if self.revision and hub.local_folder(self.path, "model.path"):
             ctx.warn("model.path is no Hub id, so model.revision had no effect.")
-        files, metadata = rank_files(folder, options.load_format), Metadata.beside(folder)
-        for path in dict.fromkeys([*files, *(path for _, path in metadata.values.values())]):
+
+        files = rank_files(folder, options.load_format)
+        metadata = Metadata.beside(folder)
+        metadata_files = [path for _, path in metadata.values.values()]
+        for path in dict.fromkeys([*files, *metadata_files]):
             ctx.input(path)
-        scales = scales_by_rank(files, metadata, options.tp)
-        kind = str(metadata.get("KV type", "FP8")).upper()
-        if kind == "INT8":
-            ctx.warn("The export's KV scales are for INT8. They were converted to FP8, by 127/448.")
-            scales = [[scale * INT8.high / FP8.high for scale in layers] for layers in scales]
-        elif kind != "FP8":
-            raise UserError(
-                f"{metadata.values['KV type'][1]} gives the KV type as {kind}. Only FP8 and INT8 scales convert."
-            )
+
+        scales = _for_fp8(scales_by_rank(files, metadata, options.tp), metadata, ctx)
         model_type = metadata.model_type(options.model_type)
         content = kv_scales_file.as_bytes(model_type, scales)
         ctx.save(options.name, content)
-        target = (folder if options.in_place else ctx.settings.output) / options.name
         if options.in_place:
-            if target.absolute() in ctx.inputs or (
-                target.exists() and "kv_cache" not in read_json(target)
-            ):
-                raise UserError(f"{target} is a part of the export. Choose another scales.name.")
-            if target.exists() and not ctx.settings.overwrite:
-                raise UserError(
-                    f"{target} exists. Replace it with overwrite=true, or choose another scales.name."
-                )
+            target = folder / options.name
+            _refuse_to_replace(target, ctx)
             ctx.outputs.beside[target] = content
+        else:
+            target = ctx.settings.output / options.name
         announce_kv_file(ctx, target, len(scales), model_type)
+
+
+def _for_fp8(scales: list[list[float]], metadata: Metadata, ctx: Context) -> list[list[float]]:
+    """The scales of each rank and layer, converted if they are for an INT8 cache."""
+    kv_type = str(metadata.get("KV type", "FP8")).upper()
+    if kv_type == "FP8":
+        return scales
+    if kv_type != "INT8":
+        _, path = metadata.values["KV type"]
+        raise UserError(f"{path} gives the KV type as {kv_type}. Only FP8 and INT8 scales convert.")
+    ctx.warn("The export's KV scales are for INT8. They were converted to FP8, by 127/448.")
+    converted = []
+    for rank_scales in scales:
+        converted.append([scale * INT8.high / FP8.high for scale in rank_scales])
+    return converted
+
+
+def _refuse_to_replace(target: Path, ctx: Context) -> None:
+    """Refuses a file of the export itself and, without overwrite=true, an earlier scales file."""
+    is_input = target.absolute() in ctx.inputs
+    if is_input or (target.exists() and "kv_cache" not in read_json(target)):
+        raise UserError(f"{target} is a part of the export. Choose another scales.name.")
+    if target.exists() and not ctx.settings.overwrite:
+        raise UserError(
+            f"{target} exists. Replace it with overwrite=true, or choose another scales.name."
+        )

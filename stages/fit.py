@@ -35,6 +35,7 @@ from stages.reference import is_original
 from stages.schemes.kv_cache import KvCache
 from stages.schemes.menu import Choice, Menu
 from stages.schemes.scheme import Rotating, Scheme
+from stages.schemes.selection import weights_in
 from stages.transforms.rotation import (
     ChangedByRotation,
     Rotation,
@@ -44,7 +45,10 @@ from stages.transforms.rotation import (
 )
 
 ROTATION_GAIN = 0.8  # the share of the KL that a rotated stream leaves at best
-GUESSED = "The encodings are a guess. A run measures the model, and then chooses those that meet the budget."
+GUESSED = (
+    "The encodings are a guess. "
+    "A run measures the model, and then chooses those that meet the budget."
+)
 ATTEMPTS = (
     f"budget.kl solves and scores up to {SOLVES} times, and the plan's time is that of one attempt."
 )
@@ -53,7 +57,10 @@ GUESSED_BITS = 5  # for each weight, in the plan of a budget.kl
 
 @dataclass(frozen=True)
 class Budget:
-    """The weight files' size, in gigabytes of 10^9 bytes or in bits for each weight; or the worst kind's KL."""
+    """What the output must keep to: a size, or the KL of its worst kind of text.
+
+    The size is that of the weight files, in gigabytes of 10^9 bytes or in bits for each weight.
+    """
 
     gb: Positive | None = None
     bits: Positive | None = None
@@ -61,19 +68,21 @@ class Budget:
     context: Count | None = None  # the tokens whose KV cache `gb` holds too
 
     def __post_init__(self) -> None:
-        if [self.gb, self.bits, self.kl].count(None) != 2:
+        bounds = [bound for bound in (self.gb, self.bits, self.kl) if bound is not None]
+        if len(bounds) != 1:
             raise UserError(
-                "Give the budget as budget.kl, as budget.gb or as budget.bits, and only as one of them."
+                "Give the budget as budget.kl, as budget.gb or as budget.bits, "
+                "and only as one of them."
             )
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """A search, what its options were measured to cost, and the keys of `quant` that give its form of the model."""
+    """The options for one form of the model, and what they cost."""
 
     search: Search
     costs: Costs
-    keys: dict[str, Any]
+    keys: dict[str, Any]  # the keys of `quant` that give this form of the model
 
 
 @dataclass(frozen=True)
@@ -88,7 +97,10 @@ class Fitted(Rotating):
 
 @dataclass(frozen=True)
 class Fit(Stage):
-    """Quantizes as accurately as a size allows or as small as a KL does, and saves its choice as plain rules."""
+    """Quantizes as accurately as a size allows, or as small as a KL does.
+
+    It saves its choice as a recipe of plain rules.
+    """
 
     weights: Fitted
     budget: Budget
@@ -99,61 +111,68 @@ class Fit(Stage):
     evaluate: Evaluation = Evaluation()  # what budget.kl is scored on
 
     def __post_init__(self) -> None:
-        self.menu  # noqa: B018
+        self.menu  # noqa: B018, as reading it refuses a format that has no menu
         if self.budget.kl and self.evaluate.enabled is False:
             raise UserError("budget.kl needs a score. Leave out evaluate.enabled=false.")
 
     @property
     def menu(self) -> Menu:
         if not self.format.menu:
-            mixing = listed(sorted(f"export={each.name}" for each in FORMATS if each.menu))
-            raise UserError(f"A budget mixes encodings, which needs {mixing}.")
+            mixing = sorted(f"export={format.name}" for format in FORMATS if format.menu)
+            raise UserError(f"A budget mixes encodings, which needs {listed(mixing)}.")
         return self.format.menu
 
     def run(self, store: Store, ctx: Context) -> None:
         refuse_rounding_twice(store)
         self._refuse_long_context(store)
-        search, floats = self._search(store, ctx, self.weights.rotation), store.copy()
-        costs, parameters = search.measured_costs(), self.format.parameters(store)
+        search = self._search(store, ctx, self.weights.rotation)
+        floats = store.copy()
+        costs = search.measured_costs()
+        parameters = self.format.parameters(store)
         if bound := self.budget.kl:
-            # The text that is scored has no part in the measurements and solutions, so it stays out of their keys.
-            scorer = Scorer.plan(self.evaluate, floats, ctx.aside(), is_final=False)
-            if not (self.evaluate.reference or is_original(scorer.reference.store)):
-                raise UserError(
-                    "budget.kl would be measured against weights that were quantized before. Name the float original "
-                    "in evaluate.reference or, to keep near those very weights, name them."
-                )
+            scorer = self._scorer(floats, ctx)
             limit = max(search.smallest, GUESSED_BITS * parameters // 8)
             decide = partial(self._for_quality, floats, ctx, search, costs, bound, scorer)
+            # A budget.kl may come to 8 bits, and each attempt's solution stays in the cache.
+            cost = Cost(cached=lambda: (2 * SOLVES - 1) * parameters, scratch=parameters)
+            caveats = [GUESSED, ATTEMPTS]
         else:
             limit = self._limit(search, parameters)
             decide = partial(self._for_size, floats, ctx, search, costs, limit)
+            cost = Cost()
+            caveats = [GUESSED]
 
-        guess = self._keys(
-            Candidates(search, search.guessed_costs, {}),
-            search.likely_best(search.guessed_costs, limit),
-        )
-        # A budget.kl may come to 8 bits, and each attempt's solution stays in the cache.
-        cost = (
-            Cost(cached=lambda: (2 * SOLVES - 1) * parameters, scratch=parameters)
-            if bound
-            else Cost()
-        )
-        caveats = [GUESSED, ATTEMPTS] if bound else [GUESSED]
+        guessed = Candidates(search, search.guessed_costs, keys={})
+        guess = self._keys(guessed, search.likely_best(guessed.costs, limit))
         keys = ctx.decided(Work("budget", decide, costs, cost=cost), guess, caveats=caveats)
         self._quantize(store, ctx, keys)
         MEASURED.set(store, True)
-        self._record(store, ctx, keys)
+        self._record(store)
+        self._save_recipe(ctx, keys)
+
+    def _scorer(self, floats: Store, ctx: Context) -> Scorer:
+        """Plans what the attempts at budget.kl are scored on, and against."""
+        # The text that is scored has no part in the measurements and solutions, so it stays out of
+        # their keys.
+        scorer = Scorer.plan(self.evaluate, floats, ctx.aside(), is_final=False)
+        if not (self.evaluate.reference or is_original(scorer.reference.store)):
+            raise UserError(
+                "budget.kl would be measured against weights that were quantized before. "
+                "Name the float original in evaluate.reference or, "
+                "to keep near those very weights, name them."
+            )
+        return scorer
 
     def _refuse_long_context(self, store: Store) -> None:
         positions = whole_model_of(store).positions
         if self.budget.context and self.budget.context > positions:
             raise UserError(
-                f"The model takes {positions:,} tokens at most. Use budget.context={positions} or less."
+                f"The model takes {positions:,} tokens at most. "
+                f"Use budget.context={positions} or less."
             )
 
     def _kv_bytes(self, search: Search) -> int:
-        """Of the cache for budget.context."""
+        """The size of the KV cache for budget.context, or 0 without one."""
         if not self.budget.context:
             return 0
         served = search.store.copy()
@@ -163,7 +182,7 @@ class Fit(Stage):
         return self.format.kv_size(served).at(self.budget.context)
 
     def _limit(self, search: Search, parameters: int) -> int:
-        """The bytes that the weight files may take."""
+        """The bytes that the weight files may take. Refuses a budget that nothing meets."""
         kv_bytes = self._kv_bytes(search)
         if self.budget.gb:
             limit = round(min(self.budget.gb * 1e9, sys.maxsize)) - kv_bytes
@@ -171,12 +190,13 @@ class Fit(Stage):
             limit = int(min((self.budget.bits or 0) * parameters / 8, sys.maxsize))
         if search.smallest <= limit:
             return limit
+        # Both are rounded up, to four and to two decimals, so that they can be used as they are.
         least_gb = math.ceil((search.smallest + kv_bytes) / 1e5) / 1e4
         least_bits = math.ceil(800 * search.smallest / parameters) / 100
         message = (
-            f"Nothing meets the budget: the smallest export={self.format.name} of this model takes "
+            f"Nothing meets the budget: the smallest export={self.format.name} of this model "
+            f"takes {search.smallest:,} bytes"
         )
-        message += f"{search.smallest:,} bytes"
         if kv_bytes:
             message += f", and the KV cache for budget.context {kv_bytes:,}"
         message += f". Use at least budget.gb={least_gb:g} or budget.bits={least_bits:g}."
@@ -186,34 +206,39 @@ class Fit(Stage):
         raise UserError(message)
 
     def _quantize(self, store: Store, ctx: Context, keys: dict[str, Any]) -> None:
-        scheme: Scheme = (builder := Builder()).instance(self.menu.scheme, keys, "quant")
+        """Runs the quantize stage, with these keys as its `quant`."""
+        builder = Builder()
+        scheme: Scheme = builder.instance(self.menu.scheme, keys, "quant")
         refuse(builder.problems)
         Quantize(scheme, self.kv).run(store, ctx)
 
     def _search(self, store: Store, ctx: Context, rotation: Rotation) -> Search:
-        """Its warnings are left to the run that follows the choice."""
-        store, scheme = store.copy(), self.menu.scheme(exclude=self.weights.exclude)
-        ctx = replace(ctx, changes=rotate(store, ctx.on_trial(), rotation).changes)
-        excluded = {
-            info for sets in scheme.left_out(store).values() for members in sets for info in members
-        }
+        """A search over a copy of the store, rotated as asked.
+
+        The rotation's warnings are left to the run that follows the choice.
+        """
+        store = store.copy()
+        scheme = self.menu.scheme(exclude=self.weights.exclude)
+        after_rotation = rotate(store, ctx.on_trial(), rotation)
         return Search(
-            store,
-            ctx,
-            self.format,
-            self.menu,
-            self.kv,
-            self.parallel,
-            self.engine,
-            excluded,
-            self.weights.parts,
+            store=store,
+            ctx=replace(ctx, changes=after_rotation.changes),
+            format=self.format,
+            menu=self.menu,
+            kv=self.kv,
+            parallel=self.parallel,
+            engine=self.engine,
+            excluded=weights_in(scheme.left_out(store)),
+            parts=self.weights.parts,
         )
 
     def _for_size(
         self, store: Store, ctx: Context, search: Search, costs: Work[Costs], limit: int
     ) -> dict[str, Any]:
-        found = self._candidates(store, ctx, Candidates(search, costs.result(), {}), limit)
-        return self._keys(found, found.search.best(found.costs, limit))
+        """The keys of `quant` for the most accurate choice within `limit` bytes."""
+        measured = Candidates(search, costs.result(), keys={})
+        candidates = self._candidates(store, ctx, measured, limit)
+        return self._keys(candidates, candidates.search.best(candidates.costs, limit))
 
     def _for_quality(
         self,
@@ -224,105 +249,120 @@ class Fit(Stage):
         bound: float,
         scorer: Scorer,
     ) -> dict[str, Any]:
-        """The solutions are cached, so the run that follows the choice does not solve it again."""
+        """The keys of `quant` for the smallest attempt that scores a KL of at most `bound`.
+
+        The solutions are cached, so the run that follows the choice does not solve it again.
+        """
         scorer.samples.drawn.result()  # a bad text is refused before the long work
-        likely = search.size_of(search.smallest_under(costs.result(), bound / USUAL_RATIO))
-        found = self._candidates(store, ctx, Candidates(search, costs.result(), {}), likely)
+        measured = Candidates(search, costs.result(), keys={})
+        likely_size = search.size_of(search.smallest_under(measured.costs, bound / USUAL_RATIO))
+        candidates = self._candidates(store, ctx, measured, likely_size)
+        size_of = candidates.search.size_of
 
         def choose(kl: float) -> tuple[Choice, float]:
-            choice = found.search.smallest_under(found.costs, kl)
-            return choice, found.search.predicted(found.costs, choice)
+            choice = candidates.search.smallest_under(candidates.costs, kl)
+            return choice, candidates.search.predicted(candidates.costs, choice)
 
         def score(choice: Choice) -> float:
             if "sequential" not in self.weights.parts:
-                self._expect_choices_near(choice, found, store, ctx)
-            keys, trial = self._keys(found, choice), store.copy()
+                self._expect_choices_near(choice, candidates, store, ctx)
+            keys = self._keys(candidates, choice)
+            trial = store.copy()
             self._quantize(trial, ctx, keys)
             as_stored = self.format.as_stored(trial)
             trial |= as_stored
             kind, kl = scorer.measure(trial, keys, self.kv, *as_stored).worst_kind
             ctx.progress.say(
-                f"budget: {size(found.search.size_of(choice))} scores a KL of {kl:.4g} on its worst kind, {kind}"
+                f"budget: {size(size_of(choice))} scores a KL of {kl:.4g} on its worst kind, {kind}"
             )
             return kl
 
         attempts = attempts_at(bound, choose, score)
-        if not (met := [each.choice for each in attempts if each.scored <= bound]):
-            best = min(attempts, key=lambda each: each.scored)
+        good_enough = [attempt.choice for attempt in attempts if attempt.scored <= bound]
+        if not good_enough:
+            best = min(attempts, key=lambda attempt: attempt.scored)
             raise UserError(
                 f"Nothing that was tried meets budget.kl={bound:g}. The best, of "
-                f"{size(found.search.size_of(best.choice))}, scores {best.scored:.4g} on its worst kind. "
+                f"{size(size_of(best.choice))}, scores {best.scored:.4g} on its worst kind. "
                 "Raise budget.kl above that, or serve the float model."
             )
-        return self._keys(found, min(met, key=found.search.size_of))
+        return self._keys(candidates, min(good_enough, key=size_of))
 
     def _expect_choices_near(
-        self, choice: Choice, found: Candidates, store: Store, ctx: Context
+        self, choice: Choice, candidates: Candidates, store: Store, ctx: Context
     ) -> None:
-        """One walk on the float model's inputs can then solve what the later attempts are likely to choose."""
-        kl = found.search.predicted(found.costs, choice)
-        for likely in found.search.spanning(found.costs, kl / LIKELY_FACTOR, kl * LIKELY_FACTOR):
+        """Wishes for the solutions that the later attempts are likely to choose.
+
+        One walk on the float model's inputs can then solve them all.
+        """
+        search = candidates.search
+        kl = search.predicted(candidates.costs, choice)
+        for likely in search.spanning(candidates.costs, kl / LIKELY_FACTOR, kl * LIKELY_FACTOR):
             trial = store.copy()
-            self._quantize(trial, ctx.on_trial(), self._keys(found, likely))
+            self._quantize(trial, ctx.on_trial(), self._keys(candidates, likely))
             ctx.expect(trial.values())
 
     def _candidates(self, store: Store, ctx: Context, tied: Candidates, limit: int) -> Candidates:
-        """Those of a rotated stream instead, if that pays for the head that it adds."""
-        may_rotate = self.weights.rotation == "auto" and not provenance_of(store).rotation
-        if (
-            may_rotate
-            and is_tied(store)
-            and not has_drafter(store)
-            and "stream" in possible_rotations(store)
-        ):
+        """The candidates to choose among: `tied`, or else those of a rotated stream.
+
+        Rotating the stream unties the head, so it is chosen only if it pays for the head's bytes.
+        """
+        if self._may_untie(store):
             with suppress(ChangedByRotation):
-                if costs := _costs_if_better(
-                    untied := self._search(store, ctx, "stream"), tied, limit
-                ):
-                    return Candidates(untied, costs, {"rotate": "stream"})
+                untied = self._search(store, ctx, "stream")
+                if costs := _costs_if_better(untied, tied, limit):
+                    return Candidates(untied, costs, keys={"rotate": "stream"})
         return tied
 
-    def _keys(self, found: Candidates, choice: Choice) -> dict[str, Any]:
-        own = {
+    def _may_untie(self, store: Store) -> bool:
+        """Whether the head is tied, and the budget is free to rotate the stream."""
+        if self.weights.rotation != "auto" or provenance_of(store).rotation:
+            return False
+        return is_tied(store) and not has_drafter(store) and "stream" in possible_rotations(store)
+
+    def _keys(self, candidates: Candidates, choice: Choice) -> dict[str, Any]:
+        """A choice as plain keys of `quant`, together with those that the user set."""
+        user_keys = {
             key: list(value) if isinstance(value, tuple) else value
             for key, value in asdict(self.weights).items()
         }
-        return own | found.search.menu.keys(choice) | found.keys
+        return user_keys | candidates.search.menu.keys(choice) | candidates.keys
 
-    def _record(self, store: Store, ctx: Context, keys: dict[str, Any]) -> None:
-        config, names = ctx.recipe, whole_model_of(store).table.stored_names
-        chosen: dict[str, dict[str, None]] = defaultdict(dict)
+    def _record(self, store: Store) -> None:
+        """Records which tensors got each encoding, in place of the rules that say so."""
+        stored_names = whole_model_of(store).table.stored_names
+        by_encoding: dict[str, dict[str, None]] = defaultdict(dict)  # names, as ordered sets
         for info, encoding in encodings_of(store).items():
-            chosen[str(encoding)][names[info]] = None
-        record(store, context=self.budget.context)
-        record(
-            store,
-            rules={},
-            budgeted={encoding: list(each) for encoding, each in sorted(chosen.items())},
-        )
-        keys = {"_target_": f"stages.{self.menu.scheme.__name__}"} | keys
-        own = {
-            key: value
-            for key, value in config["stages"][ctx.node.name].items()
-            if key in ("needs", "kv")
-        }
-        stages = config["stages"] | {
-            ctx.node.name: {"_target_": "stages.Quantize", **own, "weights": keys}
-        }
+            by_encoding[str(encoding)][stored_names[info]] = None
+        budgeted = {encoding: list(names) for encoding, names in sorted(by_encoding.items())}
+        record(store, context=self.budget.context, rules={}, budgeted=budgeted)
+
+    def _save_recipe(self, ctx: Context, keys: dict[str, Any]) -> None:
+        """Saves the job's recipe, with a plain quantize stage in place of this one."""
+        recipe = ctx.recipe
+        quant = {"_target_": f"stages.{self.menu.scheme.__name__}"} | keys
+        this_stage = recipe["stages"][ctx.node.name]
+        kept = {key: value for key, value in this_stage.items() if key in ("needs", "kv")}
+        quantize_stage = {"_target_": "stages.Quantize", **kept, "weights": quant}
+        stages = recipe["stages"] | {ctx.node.name: quantize_stage}
         title = "What a budget chose. It gives the same weights without the search."
-        ctx.save(RECIPE, recipe_text(config | {"quant": keys, "stages": stages}, title))
+        ctx.save(RECIPE, recipe_text(recipe | {"quant": quant, "stages": stages}, title))
 
 
 def _costs_if_better(untied: Search, tied: Candidates, limit: int) -> Costs | None:
-    """They are measured only if the tied model's figures give hope."""
+    """The untied model's costs, if they predict a lower KL within `limit` than the tied one's.
+
+    They are measured only if the tied model's figures give hope.
+    """
 
     def kl_of(search: Search, costs: Costs) -> float:
         return search.predicted(costs, search.likely_best(costs, limit))
 
     if untied.smallest > limit:
         return None
-    kl = kl_of(tied.search, tied.costs)
-    if ROTATION_GAIN * kl_of(untied, untied.measured_costs(on=tied.search).result()) >= kl:
+    tied_kl = kl_of(tied.search, tied.costs)
+    unrotated_costs = untied.measured_costs(on=tied.search).result()
+    if ROTATION_GAIN * kl_of(untied, unrotated_costs) >= tied_kl:
         return None
     costs = untied.measured_costs().result()
-    return costs if kl_of(untied, costs) < kl else None
+    return costs if kl_of(untied, costs) < tied_kl else None

@@ -16,7 +16,11 @@ from stages.transforms.rotation import rotate
 
 @dataclass(frozen=True)
 class Quantize(Stage):
-    """With `per_rank`, a layer that is split along its inputs gets scales for each share, as if sharded first."""
+    """Quantizes the weights by a scheme, and adds the scales of a quantized KV cache.
+
+    With `per_rank`, a layer that is split along its inputs gets scales for each share, as if
+    sharded first.
+    """
 
     weights: Scheme = Scheme()
     kv: KvCache = KvCache()
@@ -26,8 +30,11 @@ class Quantize(Stage):
         FLOAT_MODEL.set(store, FloatModel(store.copy(), ctx))
         if self.weights.rotation != "none":
             ctx = rotate(store, ctx, self.weights.rotation)
-        model, before = whole_model_of(store), store.copy()
-        observe = cache(lambda: Peaks(attention=self.kv.dtype is not None).plan(before, ctx))
+        model = whole_model_of(store)
+        unquantized = store.copy()
+        # The statistics are planned only if the weights or the KV cache ask for them, and once.
+        peaks = Peaks(attention=self.kv.dtype is not None)
+        observe = cache(lambda: peaks.plan(unquantized, ctx))
         if self.per_rank:
             apply_per_rank(self.weights, self.per_rank.resolve(model.spec), store, ctx, observe)
         else:

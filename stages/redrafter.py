@@ -18,18 +18,25 @@ LOADED_DRAFTER = Fact[Drafter]("loaded_drafter", "load_drafter")
 
 @dataclass(frozen=True)
 class LoadDrafter(Stage):
+    """Reads a ReDrafter head from its folder, for `AddDrafter`."""
+
     path: Location
 
     def run(self, store: Store, ctx: Context) -> None:
         if self.path is None:
             raise UserError("Name the drafter's folder: drafter.path=FOLDER.")
         folder = ctx.input(hub.folder_of(self.path, "drafter.path"))
-        LOADED_DRAFTER.set(store, read_drafter(*map(ctx.input, drafter_files(folder))))
+        files = [ctx.input(path) for path in drafter_files(folder)]
+        LOADED_DRAFTER.set(store, read_drafter(*files))
 
 
 @dataclass(frozen=True)
 class AddDrafter(Stage):
-    """Comes after quantize, so that the drafter stays float, and before shard, which splits it with the rest."""
+    """Adds the loaded drafter's tensors and settings to the base model.
+
+    It comes after quantize, so that the drafter stays float, and before shard, which splits it with
+    the rest.
+    """
 
     num_beams: Count = 5
     draft_len: Count = 5
@@ -42,17 +49,13 @@ class AddDrafter(Stage):
             raise UserError(f"{model.folder} has a drafter already. Name its base in model.path.")
         if provenance_of(store).rotation == "stream":
             raise UserError(
-                "The drafter reads the base's residual stream, which is rotated. Use quant.rotate=values."
+                "The drafter reads the base's residual stream, which is rotated. "
+                "Use quant.rotate=values."
             )
-        for what, own, base in (
-            ("hidden size", drafter.hidden, model.spec.hidden),
-            ("vocabulary", drafter.vocab, model.spec.vocab),
-        ):
-            if own != base:
-                raise UserError(
-                    f"The drafter's {what} is {own}, and the base's is {base}. Use the base it was trained for."
-                )
-        store |= {name: finite(entry, name, model.dtype) for name, entry in drafter.tensors.items()}
+        _refuse_other_size("hidden size", drafter.hidden, model.spec.hidden)
+        _refuse_other_size("vocabulary", drafter.vocab, model.spec.vocab)
+        for name, entry in drafter.tensors.items():
+            store[name] = finite(entry, name, model.dtype)
         settings = {
             "redrafter_num_layers": drafter.layers,
             "redrafter_hidden_size": drafter.hidden,
@@ -63,3 +66,11 @@ class AddDrafter(Stage):
             "redrafter_greedy_search": self.greedy,
         }
         DRAFTER_SETTINGS.set(store, settings)
+
+
+def _refuse_other_size(what: str, in_drafter: int, in_base: int) -> None:
+    if in_drafter != in_base:
+        raise UserError(
+            f"The drafter's {what} is {in_drafter}, and the base's is {in_base}. "
+            "Use the base it was trained for."
+        )

@@ -20,44 +20,45 @@ from stages.passes.scores import Against
 from stages.sources import hub
 from stages.sources.companions import WEIGHTS, matches, model_digest
 
-ANCESTORS = 16
+ANCESTORS = 16  # the most generations that are followed back through manifests
 _KEY = "evaluate.reference"
 
 
 @dataclass(frozen=True)
 class Reference:
+    """A model to score against, opened as a store."""
+
     store: Store
     recorded: dict[Path, str]  # the digests that its files had when the model was made from it
     name: str | None = None  # for the public, if the user has named it
 
     @staticmethod
     def of(store: Store, options: Evaluation, ctx: Context, is_as_loaded: bool) -> Reference:
-        """The one that is named, or else the float original."""
+        """Opens the reference that the options name or, if they name none, the float original."""
         if not options.reference:
             return _float_ancestor(store, ctx, is_as_loaded, may_download=options.is_asked_for)
-        checkpoint = _with_same_code(
-            Checkpoint(options.reference, adapter=options.adapter), SOURCE.require(store)
-        )
-        opened = checkpoint.open(ctx, "auto", _KEY)
+        named = Checkpoint(options.reference, adapter=options.adapter)
+        opened = _with_same_code(named, SOURCE.require(store)).open(ctx, "auto", _KEY)
         _refuse_other_sizes(store, opened)
-        names = [
-            hub.public_name(model_of(opened).folder.absolute()),
-            *provenance_of(opened).for_the_public().adapters,
-        ]
-        return Reference(opened, {}, " with ".join(names))
+        base_name = hub.public_name(model_of(opened).folder.absolute())
+        adapters = provenance_of(opened).for_the_public().adapters
+        return Reference(opened, recorded={}, name=" with ".join([base_name, *adapters]))
 
     def against(self, ctx: Context) -> Against:
-        """Reads its files, and refuses any that has changed since the model was made from it."""
+        """Identifies the reference by the digests of its files.
+
+        It refuses any that has changed since the model was made from it.
+        """
         for path, digest in self.recorded.items():
             if ctx.digest(path) != digest:
                 raise UserError(f"{path} has changed since the model was made from it. Set {_KEY}.")
-        digest = model_digest(
-            (path.name, ctx.digest(path)) for path in FILES_READ.require(self.store)
-        )
+        files = FILES_READ.require(self.store)
+        digest = model_digest((path.name, ctx.digest(path)) for path in files)
         return Against(digest, is_original(self.store), self.name)
 
 
 def is_float(store: Store) -> bool:
+    """Whether nothing in the store is quantized now, not even its KV cache."""
     return (
         "quantization_config" not in model_of(store).config
         and not KV.get(store)
@@ -66,24 +67,30 @@ def is_float(store: Store) -> bool:
 
 
 def is_original(store: Store) -> bool:
+    """Whether the store is float, and was not dequantized to become so."""
     return is_float(store) and not provenance_of(store).dequantized
 
 
 def _float_ancestor(
     store: Store, ctx: Context, is_as_loaded: bool, may_download: bool
 ) -> Reference:
-    """Where the manifests do not lead to an original, it is the earliest model that was read as floats."""
+    """Follows the manifests back to the float original.
+
+    Where they do not lead to one, it gives the earliest model that was read as floats.
+    """
     dequantized: Reference | None = None
     obstacle = UserError(
         f"The model is quantized and does not record its source. Name the float model in {_KEY}."
     )
     try:
         for generation, ancestor in enumerate(_ancestors(SOURCE.require(store), ctx, may_download)):
-            # A float output that is scored as it is has an ancestor too.
-            is_itself = (
-                is_as_loaded and not generation and find_manifest(model_of(ancestor.store).folder)
-            )
-            if not is_float(ancestor.store) or (is_itself and is_original(ancestor.store)):
+            has_parent = False
+            if is_as_loaded and generation == 0:
+                # A float output that is scored as it is has an ancestor too.
+                has_parent = bool(find_manifest(model_of(ancestor.store).folder))
+            if not is_float(ancestor.store):
+                continue
+            if has_parent and is_original(ancestor.store):
                 continue
             _refuse_other_sizes(store, ancestor.store)
             if is_original(ancestor.store):
@@ -106,55 +113,67 @@ def _ancestors(source: Store, ctx: Context, may_download: bool) -> Iterator[Refe
         manifest = find_manifest(model_of(source).folder)
         if not manifest or not isinstance(manifest.config.get("model"), dict):
             return
-        done = recorded(manifest.checkpoints["."]) if "." in manifest.checkpoints else Provenance()
-        if len(provenance_of(source).adapters) > len(
-            done.adapters
-        ):  # an ancestor would lack what was merged since
-            return
-        checkpoint, known = Checkpoint.recorded(manifest), len(ctx.inputs)
-        if (
-            "packaged" in manifest.notes and checkpoint.path != done.source
-        ):  # it has only a folder's last name
-            return
+        output = Provenance()  # as the run that made this model left it
+        if "." in manifest.checkpoints:
+            output = recorded(manifest.checkpoints["."])
+        if len(provenance_of(source).adapters) > len(output.adapters):
+            return  # an ancestor would lack what was merged since
+        checkpoint = Checkpoint.recorded(manifest)
+        if "packaged" in manifest.notes and checkpoint.path != output.source:
+            return  # a package's manifest has only a folder's last name
+        earlier_inputs = len(ctx.inputs)
         if checkpoint.path and not may_download:
             folder = hub.at_hand(checkpoint.path, checkpoint.revision, _KEY)
             checkpoint = replace(checkpoint, path=str(folder), revision=None)
         source = _with_same_code(checkpoint, source).open(ctx, "auto", _KEY)
-        digests |= _recorded_digests(manifest, ctx.inputs[known:])
+        digests |= _recorded_digests(manifest, ctx.inputs[earlier_inputs:])
 
 
 def _refuse_other_sizes(store: Store, reference: Store) -> None:
-    own, other = (model_of(each).table.sizes for each in (store, reference))
-    if (own.layers, own.hidden, own.vocab) != (other.layers, other.hidden, other.vocab):
+    ours = model_of(store).table.sizes
+    theirs = model_of(reference).table.sizes
+    if (ours.layers, ours.hidden, ours.vocab) != (theirs.layers, theirs.hidden, theirs.vocab):
         raise UserError(
-            f"{model_of(reference).folder} has other sizes than the model. Set {_KEY} to its source."
+            f"{model_of(reference).folder} has other sizes than the model. "
+            f"Set {_KEY} to its source."
         )
 
 
 def _with_same_code(checkpoint: Checkpoint, store: Store) -> Checkpoint:
-    """A family that a user declared is not found by its model_type, and neither is remote code."""
+    """The checkpoint, set to be opened with whatever code of the user's the store was opened with.
+
+    A family that a user declared is not found by its model_type, and neither is remote code.
+    """
     model = model_of(store)
-    family = model.declaration.architecture if model.declaration else None
-    own = None if type(family).__module__.startswith("stages.") else family
-    own_family = None if type(model.family).__module__.startswith("stages.") else model.family
+    architecture = model.declaration.architecture if model.declaration else None
     return replace(
-        checkpoint, architecture=own, family=own_family, trust_remote_code=model.trust_remote_code
+        checkpoint,
+        architecture=None if _is_built_in(architecture) else architecture,
+        family=None if _is_built_in(model.family) else model.family,
+        trust_remote_code=model.trust_remote_code,
     )
 
 
+def _is_built_in(instance: object) -> bool:
+    return type(instance).__module__.startswith("stages.")
+
+
 def _recorded_digests(manifest: Manifest, paths: Sequence[Path]) -> dict[Path, str]:
-    """Of the weights and the configs. The model may have moved, so they are found by name."""
-    records = [each for each in manifest.inputs if each.stage == "load"]
-    names = Counter(any_path(each.path).name for each in records)
-    digests = {each.path: each.digest for each in records}
-    digests |= {
-        any_path(each.path).name: each.digest
-        for each in records
-        if names[any_path(each.path).name] == 1
-    }
-    found = {
-        path: digests.get(str(path)) or digests.get(path.name)
-        for path in paths
-        if matches(path.name, (*WEIGHTS, "*config.json"))
-    }
-    return {path: digest for path, digest in found.items() if digest}
+    """The digests that a manifest has for the weights and the configs among `paths`.
+
+    The model may have moved, so a file is also found by its name, where that is unique.
+    """
+    loaded = [file for file in manifest.inputs if file.stage == "load"]
+    name_counts = Counter(any_path(file.path).name for file in loaded)
+    by_path_or_name = {file.path: file.digest for file in loaded}
+    for file in loaded:
+        name = any_path(file.path).name
+        if name_counts[name] == 1:
+            by_path_or_name[name] = file.digest
+
+    digests = {}
+    for path in paths:
+        digest = by_path_or_name.get(str(path)) or by_path_or_name.get(path.name)
+        if digest and matches(path.name, (*WEIGHTS, "*config.json")):
+            digests[path] = digest
+    return digests

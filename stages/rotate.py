@@ -8,7 +8,10 @@ from stages.transforms.rotation import Rotation, rotate
 
 @dataclass(frozen=True)
 class Rotate(Stage):
-    """Turns each head's values, and the residual stream, within the weights. The float model computes what it did."""
+    """Turns each head's values, and the residual stream, within the weights.
+
+    The float model computes what it did before.
+    """
 
     what: Rotation = "auto"
 

@@ -17,7 +17,10 @@ from stages.save_statistics import named_table
 
 @dataclass(frozen=True)
 class SaveKvParameters(Stage):
-    """A file for each layer and rank, from the model or from the saved statistics that were loaded instead."""
+    """Writes a file of KV parameters for each layer and rank.
+
+    They come from the model, or from the saved statistics that were loaded in its place.
+    """
 
     tp: Count | None = None
     symmetric: bool = False
@@ -26,21 +29,10 @@ class SaveKvParameters(Stage):
     def run(self, store: Store, ctx: Context) -> None:
         if self.zero_offsets and not self.symmetric:
             raise UserError(
-                "kv_params.zero_offsets is for symmetric scales. Leave it out, or set kv_params.symmetric=true."
+                "kv_params.zero_offsets is for symmetric scales. "
+                "Leave it out, or set kv_params.symmetric=true."
             )
-        tables: Work[list[Table]]
-        if folder := SAVED_STATISTICS.get(store):
-            saved = read_kv_tables(folder)
-            layers, heads = len(saved[0]["max"]), len(next(iter(saved[0]["max"].values())))
-            tables = Work("tabulate", lambda: saved)
-        else:
-            model, observed = whole_model_of(store), Peaks(attention=True).plan(store, ctx)
-            layers, heads = model.spec.layers, model.spec.kv_heads
-            tables = Work(
-                "tabulate",
-                lambda: [named_table(kind, model, observed.result()) for kind in ("key", "value")],
-                observed,
-            )
+        tables, layers, heads = _kv_tables(store, ctx)
         tp = self.tp or 1
         if heads % tp:
             sizes = listed(size for size in range(1, heads + 1) if heads % size == 0)
@@ -49,11 +41,13 @@ class SaveKvParameters(Stage):
             )
         if tp > 1:
             ctx.warn(
-                "Every rank of Aphrodite 0.5 opens rank 0's files. For that engine, use parallel.tp=1."
+                "Every rank of Aphrodite 0.5 opens rank 0's files. "
+                "For that engine, use parallel.tp=1."
             )
         if self.symmetric and not self.zero_offsets:
             ctx.warn(
-                "Aphrodite 0.5 wants four values in each file. For that engine, add kv_params.zero_offsets=true."
+                "Aphrodite 0.5 wants four values in each file. "
+                "For that engine, add kv_params.zero_offsets=true."
             )
 
         def content(layer: int, rank: int) -> bytes:
@@ -63,7 +57,21 @@ class SaveKvParameters(Stage):
 
         for layer in range(layers):
             for rank in range(tp):
-                ctx.save(
-                    f"layers.{layer}.past_kv_scale.{rank}.weight",
-                    Work("tabulate", partial(content, layer, rank), tables),
-                )
+                name = f"layers.{layer}.past_kv_scale.{rank}.weight"
+                ctx.save(name, Work("tabulate", partial(content, layer, rank), tables))
+
+
+def _kv_tables(store: Store, ctx: Context) -> tuple[Work[list[Table]], int, int]:
+    """The work that gives the keys' and the values' tables, and the counts of layers and heads."""
+    if folder := SAVED_STATISTICS.get(store):
+        saved = read_kv_tables(folder)
+        key_maxima = list(saved[0]["max"].values())  # for each layer: [KV heads, head size]
+        return Work("tabulate", lambda: saved), len(key_maxima), len(key_maxima[0])
+
+    model = whole_model_of(store)
+    observed = Peaks(attention=True).plan(store, ctx)
+
+    def tabulate() -> list[Table]:
+        return [named_table(kind, model, observed.result()) for kind in ("key", "value")]
+
+    return Work("tabulate", tabulate, observed), model.spec.layers, model.spec.kv_heads

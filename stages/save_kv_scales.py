@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain
 
 from pipeline import Context, Stage, Store, UserError
 from pipeline.ranks import Rank
@@ -18,6 +19,8 @@ from stages.numerics.grids import FP8
 
 @dataclass(frozen=True)
 class SaveKvScales(Stage):
+    """Writes an FP8 scale for each rank and layer: the largest of that rank's K and V scales."""
+
     parallel: Parallel = Parallel()
     name: str = kv_scales_file.NAME
     model_type: str | None = None
@@ -27,32 +30,34 @@ class SaveKvScales(Stage):
         if self.parallel.embedding:
             raise UserError(f"{self.name} does not depend on parallel.embedding. Leave it out.")
         model = whole_model_of(store)
-        spec, sharding = model.spec, self.parallel.resolve(model.spec)
-        if not (kv := KV.get(store)) or kv.grid != FP8:
+        spec = model.spec
+        sharding = self.parallel.resolve(spec)
+        kv = KV.get(store)
+        if not kv or kv.grid != FP8:
             raise UserError(f"{self.name} holds FP8 scales. Use kv=fp8.")
         if provenance_of(store).rotation != provenance_of(SOURCE.require(store)).rotation:
             raise UserError(
                 f"{self.name} would hold the scales of rotated values. Use quant.rotate=none."
             )
-        own_type = model.architecture.model_type
-        if self.model_type not in (None, own_type):
+        true_type = model.architecture.model_type
+        if self.model_type not in (None, true_type):
             ctx.warn(
-                f"The model's type is {own_type}. Given {self.model_type}, an engine serves it with scales of 1."
+                f"The model's type is {true_type}. "
+                f"Given {self.model_type}, an engine serves it with scales of 1."
             )
-        layers = [[store[kv_scale(layer, which)] for which in "kv"] for layer in range(spec.layers)]
+        pairs = [
+            (store[kv_scale(layer, "k")], store[kv_scale(layer, "v")])
+            for layer in range(spec.layers)
+        ]
 
         def content() -> bytes:
-            heads = [k.read().maximum(v.read()) for k, v in layers]
-            ranks = [
-                sharding.kv_heads(spec, Rank(rank, sharding.layout))
-                for rank in range(sharding.layout.tp)
-            ]
-            scales = [
-                [float(layer[mine.start : mine.stop].max()) for layer in heads] for mine in ranks
-            ]
-            return kv_scales_file.as_bytes(self.model_type or own_type, scales)
+            by_layer = [key.read().maximum(value.read()) for key, value in pairs]  # [KV heads]
+            by_rank = []
+            for rank in range(sharding.layout.tp):
+                heads = sharding.kv_heads(spec, Rank(rank, sharding.layout))
+                largest = [float(scales[heads.start : heads.stop].max()) for scales in by_layer]
+                by_rank.append(largest)
+            return kv_scales_file.as_bytes(self.model_type or true_type, by_rank)
 
-        ctx.save(
-            self.name, Work("tabulate", content, *(scale for pair in layers for scale in pair))
-        )
-        announce_kv_file(ctx, ctx.settings.output / self.name, sharding.layout.tp, own_type)
+        ctx.save(self.name, Work("tabulate", content, *chain.from_iterable(pairs)))
+        announce_kv_file(ctx, ctx.settings.output / self.name, sharding.layout.tp, true_type)

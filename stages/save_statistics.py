@@ -17,11 +17,11 @@ from stages.passes.statistics import HEAD_INPUT, Peaks, Statistics
 
 @dataclass(frozen=True)
 class SaveStatistics(Stage):
-    """inputs_stats.pth, outputs_stats.pth, key_stats.pth and value_stats.pth."""
+    """Writes inputs_stats.pth, outputs_stats.pth, key_stats.pth and value_stats.pth."""
 
     def run(self, store: Store, ctx: Context) -> None:
         model = whole_model_of(store)
-        model.declared()
+        model.declared()  # refuses a family that has no declaration
         observed = Peaks(attention=True, everything=True).plan(store, ctx)
 
         def content(kind: str) -> bytes:
@@ -32,33 +32,46 @@ class SaveStatistics(Stage):
 
 
 def named_table(kind: str, model: Model, observed: Statistics) -> Table:
-    """Under the names of the family's own modules."""
-    table = model.table
+    """One kind of statistics, under the names of the family's own modules."""
     if kind in ("key", "value"):
-        layers = {
-            f"{table.layers}.{layer}": observed.get("reads", layer, kind[0])
-            for layer in table.attention
-        }
-        return table_of(kind, {name: each for name, each in layers.items() if each})
+        return table_of(kind, _by_attention_layer(kind, model, observed))
+    return table_of(kind, _by_module(kind, model, observed))
 
-    def extremes(info: WeightInfo) -> Extremes | None:
-        if info.part == "norm":
+
+def _by_attention_layer(kind: str, model: Model, observed: Statistics) -> dict[str, Extremes]:
+    """The extremes of the keys or of the values, by the name of each layer that has them."""
+    which = "k" if kind == "key" else "v"
+    layers = {}
+    for layer in model.table.attention:
+        if extremes := observed.get("reads", layer, which):
+            layers[f"{model.table.layers}.{layer}"] = extremes
+    return layers
+
+
+def _by_module(kind: str, model: Model, observed: Statistics) -> dict[str, Extremes]:
+    """The extremes of the modules' inputs or outputs. Norms come first, and have only outputs."""
+    table = model.table
+
+    def extremes_of(info: WeightInfo) -> Extremes | None:
+        if info.part == "norm":  # the last norm, whose output is the head's input
             return observed.get("input", table.sizes.layers, HEAD_INPUT)
-        return (
-            None
-            if info.layer is None
-            else observed.get(kind.removesuffix("s"), info.layer, info.name)
-        )
+        if info.layer is None:
+            return None
+        return observed.get(kind.removesuffix("s"), info.layer, info.name)
 
     norms: dict[str, Extremes] = {}
     linears: dict[str, Extremes] = {}
     for stored in table.stored_with(set(table.weights)):
         for group in stored.groups:
-            name = stored.name if len(stored.groups) == 1 else f"{stored.name}.{group[0].expert}"
             is_norm = len(group[0].shape) == 1
-            parts = [extremes(info) for info in (group if kind == "outputs" else group[:1])]
-            if all(parts) and (kind == "outputs" or not is_norm):
-                (norms if is_norm else linears)[name] = Extremes(
-                    torch.cat([part.table for part in parts if part], 1)
-                )
-    return table_of(kind, norms | linears)
+            # The weights of a group read the same input, and their outputs lie side by side.
+            members = group if kind == "outputs" else group[:1]
+            parts = [extremes_of(info) for info in members]
+            if not all(parts) or (is_norm and kind != "outputs"):
+                continue
+            name = stored.name
+            if len(stored.groups) != 1:
+                name += f".{group[0].expert}"
+            modules = norms if is_norm else linears
+            modules[name] = Extremes(torch.cat([part.table for part in parts if part], 1))
+    return norms | linears

@@ -12,7 +12,10 @@ from stages.models.sharding import Parallel
 
 @dataclass(frozen=True)
 class Shard(Stage):
-    """Leaves each rank its share of the store. A format that the engine splits itself is only checked."""
+    """Leaves each rank its share of the store.
+
+    A format that the engine splits itself is only checked.
+    """
 
     format: Format
     parallel: Parallel = Parallel()

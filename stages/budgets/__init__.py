@@ -1,1 +1,1 @@
-"""Choosing an encoding for each layer, so that a checkpoint of a given size is as accurate as it can be."""
+"""Choosing an encoding for each layer, for the most accurate checkpoint of a given size."""

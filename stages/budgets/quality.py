@@ -9,15 +9,25 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-SOLVES = 3
-USUAL_RATIO = 1.5  # of the worst kind's KL to the prediction, before any is known. A high guess makes a safe first try
+SOLVES = 3  # the most attempts that are made
+# The worst kind's KL over the prediction, before any is known. A high guess makes a safe first try.
+USUAL_RATIO = 1.5
 LIKELY_FACTOR = 3  # a later attempt's prediction is seldom further than this from an earlier one's
-AIM, NEAR_ENOUGH, LAST_AIM = 0.93, 0.85, 0.7  # shares of the bound
-FLAT = 0.5  # a power under which the score hardly follows the prediction
+
+# Shares of the bound.
+AIM = 0.93  # what an attempt aims to score
+NEAR_ENOUGH = 0.85  # a score between this and the bound ends the search
+LAST_AIM = 0.7  # for an attempt that must not miss
+
+# The score is taken to be a power of the prediction. Noise can give any power, so it is clamped.
+FLAT = 0.5  # under this, the score hardly follows the prediction
+STEEP = 2
 
 
 @dataclass(frozen=True)
 class Attempt(Generic[T]):
+    """A choice that was solved, with its predicted KL and the KL that it scored."""
+
     choice: T
     predicted: float
     scored: float
@@ -26,40 +36,48 @@ class Attempt(Generic[T]):
 def attempts_at(
     bound: float, choose: Callable[[float], tuple[T, float]], score: Callable[[T], float]
 ) -> list[Attempt[T]]:
-    """`choose` gives the smallest choice whose predicted KL is at most the given one, with that prediction."""
-    made: list[Attempt[T]] = []
-    while len(made) < SOLVES and not any(
-        NEAR_ENOUGH * bound <= each.scored <= bound for each in made
-    ):
+    """Scores choices until one is just under the bound, or `SOLVES` have been tried.
+
+    `choose` gives the smallest choice whose predicted KL is at most the given one, with that
+    prediction.
+    """
+    attempts: list[Attempt[T]] = []
+    while len(attempts) < SOLVES:
+        tried = [attempt.choice for attempt in attempts]
+        is_met = any(attempt.scored <= bound for attempt in attempts)
         # If all so far have missed, the last one must not.
-        is_last_chance = len(made) == SOLVES - 1 and not any(each.scored <= bound for each in made)
-        choice, predicted = choose(
-            _prediction_for((LAST_AIM if is_last_chance else AIM) * bound, made)
-        )
-        if any(each.choice == choice for each in made):
-            if any(each.scored <= bound for each in made):
+        is_last_chance = len(attempts) == SOLVES - 1 and not is_met
+        aim = LAST_AIM if is_last_chance else AIM
+        choice, predicted = choose(_prediction_for(aim * bound, attempts))
+        if choice in tried:
+            if is_met:
                 break
-            choice, predicted = choose(LAST_AIM * min(each.predicted for each in made))
-            if any(each.choice == choice for each in made):  # there is none more accurate
+            lowest_prediction = min(attempt.predicted for attempt in attempts)
+            choice, predicted = choose(LAST_AIM * lowest_prediction)
+            if choice in tried:  # there is none more accurate
                 break
-        made.append(Attempt(choice, predicted, score(choice)))
-    return made
+        scored = score(choice)
+        attempts.append(Attempt(choice, predicted, scored))
+        if NEAR_ENOUGH * bound <= scored <= bound:
+            break
+    return attempts
 
 
-def _prediction_for(kl: float, made: Sequence[Attempt[T]]) -> float:
-    """What to ask of the prediction so as to score `kl`, by a power law through the attempts."""
-    usable = (each for each in made if each.predicted > 0 < each.scored)
-    if not (by_distance := sorted(usable, key=lambda each: abs(math.log(each.scored / kl)))):
+def _prediction_for(kl: float, attempts: Sequence[Attempt[T]]) -> float:
+    """The predicted KL that is likely to score `kl`, by a power law through the attempts."""
+    usable = [attempt for attempt in attempts if attempt.predicted > 0 and attempt.scored > 0]
+    if not usable:
         return kl / USUAL_RATIO
-    near, far, power = by_distance[0], by_distance[-1], 1.0
+    by_distance = sorted(usable, key=lambda attempt: abs(math.log(attempt.scored / kl)))
+    near = by_distance[0]
+    far = by_distance[-1]
+    power = 1.0
     if near.predicted != far.predicted:
         power = math.log(near.scored / far.scored) / math.log(near.predicted / far.predicted)
-    if (
-        0 < power < FLAT and kl < near.scored
-    ):  # a straight line sees an error that no choice removes, as a KV cache's
-        return near.predicted + (kl - near.scored) * (near.predicted - far.predicted) / (
-            near.scored - far.scored
-        )
-    return float(
-        near.predicted * (kl / near.scored) ** (1 / min(max(power, FLAT), 2))
-    )  # noise can give any power
+    if 0 < power < FLAT and kl < near.scored:
+        # A straight line sees an error that no choice removes, such as a KV cache's.
+        predicted_gap = near.predicted - far.predicted
+        scored_gap = near.scored - far.scored
+        return near.predicted + (kl - near.scored) * predicted_gap / scored_gap
+    power = min(max(power, FLAT), STEEP)
+    return float(near.predicted * (kl / near.scored) ** (1 / power))

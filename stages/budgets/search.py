@@ -1,10 +1,10 @@
-"""The options that a format and its engines leave for one model, and the best choice among them under a size."""
+"""The options that a format and its engines leave for a model, and the best choice of a size."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 from pipeline.context import Context
@@ -19,7 +19,7 @@ from stages.formats.format import Destination, Format
 from stages.formats.writing import write_checkpoint
 from stages.models.model import MODEL, is_tied, model_of
 from stages.models.sharding import Parallel
-from stages.models.table import WeightInfo
+from stages.models.table import FusedSet, Table, WeightInfo
 from stages.numerics.efforts import Part
 from stages.numerics.grids import Encoding, Grid
 from stages.numerics.knapsack import cheapest, undominated
@@ -32,10 +32,17 @@ from stages.schemes.solved_weights import FLOAT_MODEL, FloatModel
 from stages.sources.companions import is_imatrix
 
 Costs = Mapping[str, Sequence[float]]  # by unit's pattern: the KL for each of its options
+Options = dict[Unit, list[Encoding | None]]  # None is float
+
+_INT4 = Grid("int", 4)
+_INT8 = Grid("int", 8)
+_SIZE_STEPS = 2000  # a search for a size ends within one part in this many
 
 
 @dataclass(frozen=True)
 class Search:
+    """Chooses an encoding for each unit of one form of a model, by the units' bytes and costs."""
+
     store: Store  # the float model
     ctx: Context
     format: Format
@@ -45,76 +52,96 @@ class Search:
     engine: str | None
     excluded: Collection[WeightInfo]
     parts: Collection[Part]  # of the solver's method
+    _sizes: dict[Hashable, int] = field(default_factory=dict, init=False)  # what `size_of` gave
 
     @cached_property
-    def options(self) -> dict[Unit, list[Encoding | None]]:
-        """What the named engine is known to load or, without one, each engine that loads the usual 4 bits."""
-        menu, model = self.menu, model_of(self.store)
-        units = [
-            u
-            for u in menu.units(self.store)
-            if u.weights[0] not in self.excluded and any(map(u.fits, menu.encodings))
-        ]
-        if not menu.may_keep_tables_float:  # its engines take all that it holds
-            return {unit: _offered(unit, [*filter(unit.fits, menu.encodings)]) for unit in units}
-        kinds = {info: kind_of(stored) for stored in model.table.stored for info in stored.weights}
+    def options(self) -> Options:
+        """The encodings that each unit may get.
+
+        They are those that the named engine is known to load or, without one, that every engine
+        is known to load which loads the usual 4 bits.
+        """
+        units = []
+        for unit in self.menu.units(self.store):
+            if unit.weights[0] not in self.excluded and self._fitting(unit):
+                units.append(unit)
+        if self.menu.may_keep_tables_float:
+            return self._loadable_options(units)
+        # This format's engines take all that it holds.
+        return {unit: _offered(unit, self._fitting(unit)) for unit in units}
+
+    def _fitting(self, unit: Unit) -> list[Encoding]:
+        """The menu's encodings whose groups divide the unit's rows."""
+        return [encoding for encoding in self.menu.encodings if unit.fits(encoding)]
+
+    def _loadable_options(self, units: Sequence[Unit]) -> Options:
+        """The options in a format whose engines load only some of what it holds."""
+        model = model_of(self.store)
+        kinds = _kinds_of(model.table)
         layers = [unit for unit in units if unit.weights[0].layer is not None]
-        four_bits = [each for each in menu.encodings if each.grid == Grid("int", 4)]
-        usual: dict[Unit, Encoding] = {
-            u: next(filter(u.fits, [*four_bits[:0:-1], four_bits[0]])) for u in layers
-        }
-        readers = set(self._loaders(usual))
+        tables = [unit for unit in units if unit.weights[0].layer is None]
+        four_bits = [encoding for encoding in self.menu.encodings if encoding.grid == _INT4]
+        usual = {unit: _usual_encoding(unit, four_bits) for unit in layers}
+        readers = set(self._loaders(usual))  # the engines that every option must load in
+        if not readers:  # nothing is known, so all that is offered is the usual
+            return {unit: [encoding] for unit, encoding in usual.items()}
 
         @cache
         def knows(engine: str, kind: str, encoding: Encoding) -> bool:
             return ENGINES[engine].knows(self.format.name, kind, form_of(encoding), model.text_type)
 
         def is_known(unit: Unit, encoding: Encoding) -> bool:
-            return unit.fits(encoding) and all(
-                knows(name, kinds[unit.weights[0]], encoding) for name in readers
-            )
+            """Whether it fits the unit, and all readers list it for that kind of layer."""
+            if not unit.fits(encoding):
+                return False
+            return all(knows(engine, kinds[unit.weights[0]], encoding) for engine in readers)
 
-        def loading(some: Sequence[Unit], encoding: Encoding) -> set[str]:
-            """Limits depend on shapes and on the other layers, which only planning the files tells."""
+        def readers_of(changed: Sequence[Unit], encoding: Encoding) -> set[str]:
+            """The readers that still load the usual choice if these units get the encoding.
+
+            Limits depend on shapes and on the other layers, which only planning the files tells.
+            """
             try:
-                changes = {unit: encoding for unit in some if is_known(unit, encoding)}
-                return readers.intersection(self._loaders(usual | changes)) if changes else set()
+                changes = {unit: encoding for unit in changed if is_known(unit, encoding)}
+                if not changes:
+                    return set()
+                return readers.intersection(self._loaders(usual | changes))
             except UserError:
                 return set()
 
-        if not readers:  # nothing is known, so all that is offered is the usual
-            return {unit: [each] for unit, each in usual.items()}
-        allowed = [each for each in menu.encodings if loading(layers, each) == readers]
-        if len(experts := [unit for unit in layers if unit.weights[0].kind == "expert"]) > 1:
-            if mixing := loading(experts[:1], replace(usual[experts[0]], grid=Grid("int", 8))):
+        allowed = [
+            encoding for encoding in self.menu.encodings if readers_of(layers, encoding) == readers
+        ]
+
+        def known_for(unit: Unit) -> list[Encoding | None]:
+            return [encoding for encoding in allowed if is_known(unit, encoding)]
+
+        # Each layer's experts are a unit of their own only if some reader lets layers differ.
+        experts = [unit for unit in layers if unit.weights[0].kind == "expert"]
+        if len(experts) > 1:
+            eight_bits = replace(usual[experts[0]], grid=_INT8)
+            if mixing := readers_of(experts[:1], eight_bits):
                 readers = mixing
             else:
-                together = Unit(
-                    "*.experts.*", tuple(members for unit in experts for members in unit.sets)
-                )
-                layers = [*(unit for unit in layers if unit not in experts), together]
-        found: dict[Unit, list[Encoding | None]] = {
-            unit: [each for each in allowed if is_known(unit, each)] or [usual[unit]]
-            for unit in layers
-        }
-        tables = [
-            unit for unit in units if unit not in usual and loading([unit], four_bits[0]) == readers
-        ]
-        return found | {
-            unit: [None, *(each for each in allowed if is_known(unit, each))] for unit in tables
-        }
+                layers = [unit for unit in layers if unit not in experts]
+                layers.append(_as_one_unit(experts))
+
+        options = {unit: known_for(unit) or [usual[unit]] for unit in layers}
+        for table in tables:
+            if readers_of([table], four_bits[0]) == readers:
+                options[table] = [None, *known_for(table)]
+        return options
 
     def _on_trial(self, floats: Store, choice: Choice) -> tuple[Store, Destination]:
-        """Ready to be written. No weight is read."""
-        store, ctx = floats.copy(), self.ctx.on_trial()
+        """Plans the store as a choice leaves it, ready to be written. No weight is read."""
+        store = floats.copy()
+        ctx = self.ctx.on_trial()
         FLOAT_MODEL.set(store, FloatModel(floats, ctx))
-        sets = {
-            some: each
-            for unit, each in choice.items()
-            if each
-            for some in unit.sets
-            if some[0].weight in store
-        }
+        sets = {}
+        for unit, encoding in choice.items():
+            for members in unit.sets:
+                if encoding and members[0].weight in store:
+                    sets[members] = encoding
         store |= self.menu.plain.quantize(store.copy(), ctx, sets)
         self.kv.apply(store, lambda: Peaks(attention=True).plan(floats, ctx))
         self.format.shard(store, ctx, self.parallel)
@@ -122,156 +149,197 @@ class Search:
 
     @cached_property
     def _with_one_expert(self) -> Store:
+        """The store in which one expert stands for all, which is enough to ask the engines."""
         model = model_of(self.store)
         table = model.table.with_one_expert()
         others = model.table.shapes.keys() - table.shapes.keys()
-        store = Store(
-            {name: entry for name, entry in self.store.items() if name not in others},
-            self.store.facts,
-        )
+        kept = {name: entry for name, entry in self.store.items() if name not in others}
+        store = Store(kept, self.store.facts)
         MODEL.set(store, replace(model, table=table))
         return store
 
     def _loaders(self, choice: Choice) -> list[str]:
-        """The engines that are known to load it."""
-        return loaders(
-            write_checkpoint(
-                self.format, *self._on_trial(self._with_one_expert, choice), self.engine
-            )
-        )
+        """The engines that are known to load a choice."""
+        store, destination = self._on_trial(self._with_one_expert, choice)
+        return loaders(write_checkpoint(self.format, store, destination, self.engine))
 
     def size_of(self, choice: Choice) -> int:
-        """Of the weight files, to the byte."""
-        store, to = self._on_trial(self.store, choice)
-        self.format.write(store, to)
-        files = to.ctx.outputs.tensor_files
+        """The size of a choice's weight files, to the byte. They are planned only once."""
+        key = tuple(choice.items())
+        if key not in self._sizes:
+            self._sizes[key] = self._planned_size(choice)
+        return self._sizes[key]
+
+    def _planned_size(self, choice: Choice) -> int:
+        store, destination = self._on_trial(self.store, choice)
+        self.format.write(store, destination)
+        files = destination.ctx.outputs.tensor_files
         return sum(file.container.size for name, file in files.items() if not is_imatrix(name))
 
     @cached_property
     def smallest(self) -> int:
+        """The size of the smallest checkpoint that the options allow."""
         return self.size_of(self._within(self.guessed_costs, 0))
 
     def likely_best(self, costs: Costs, limit: float) -> Choice:
-        """By arithmetic, as if headers and what stays float took the same room as in the smallest checkpoint."""
-        return self._within(costs, limit - self.smallest + self._bytes(self._within(costs, 0)))
+        """The most accurate choice that arithmetic says will fit in `limit` bytes.
+
+        Headers and what stays float are taken to need as much as in the smallest checkpoint.
+        """
+        spare = limit - self.smallest
+        least = self._bytes(self._within(costs, 0))
+        return self._within(costs, spare + least)
 
     def best(self, costs: Costs, limit: float) -> Choice:
+        """The most accurate choice whose files really fit in `limit` bytes."""
         choice = self.likely_best(costs, limit)
-        while (excess := self.size_of(choice) - limit) > 0:
+        while self.size_of(choice) > limit:
+            excess = self.size_of(choice) - limit
             choice = self._within(costs, self._bytes(choice) - excess)
         return choice
 
     def smallest_under(self, costs: Costs, kl: float) -> Choice:
-        """Whose predicted KL is at most that or, if none's is, the most accurate."""
-        low, high = (self._bytes(self._within(costs, room)) for room in (0, math.inf))
-        while high - low > high // 2000:
+        """The smallest choice with at most that predicted KL or, failing one, the most accurate."""
+        low = self._bytes(self._within(costs, 0))
+        high = self._bytes(self._within(costs, math.inf))
+        while high - low > high // _SIZE_STEPS:
             middle = (low + high) // 2
-            low, high = (
-                (low, middle)
-                if self.predicted(costs, self._within(costs, middle)) <= kl
-                else (middle + 1, high)
-            )
+            if self.predicted(costs, self._within(costs, middle)) <= kl:
+                high = middle
+            else:
+                low = middle + 1
         return self._within(costs, high)
 
     def spanning(self, costs: Costs, least_kl: float, most_kl: float) -> list[Choice]:
-        """A few choices that, among them, give each unit every option that a KL in that range may call for."""
-        ends = self.smallest_under(costs, most_kl), self.smallest_under(costs, least_kl)
-        likely = {}
+        """A few choices that together give each unit every option that such a KL may call for."""
+        coarse = self.smallest_under(costs, most_kl)
+        fine = self.smallest_under(costs, least_kl)
+        likely: Options = {}
         for unit, options in self.options.items():
-            sizes = [self._bytes({unit: option}) for option in options]
-            smallest, largest = sorted(self._bytes({unit: end[unit]}) for end in ends)
-            worthwhile = [
-                options[index]
-                for index in undominated(list(zip(sizes, costs[unit.pattern], strict=True)))
-            ]
-            likely[unit] = [
-                option
-                for option in worthwhile
-                if smallest <= self._bytes({unit: option}) <= largest
-            ]
-        count = max(map(len, likely.values()))
-        return [
-            {unit: own[number % len(own)] for unit, own in likely.items()}
-            for number in range(count)
-        ]
+            smallest, largest = sorted(self._bytes({unit: end[unit]}) for end in (coarse, fine))
+            offers = self._offers(unit, costs)
+            likely[unit] = []
+            for index in undominated(offers):
+                size, _ = offers[index]
+                if smallest <= size <= largest:
+                    likely[unit].append(options[index])
+
+        choices: list[Choice] = []
+        for turn in range(max(map(len, likely.values()))):
+            # A unit that has run out of options starts again with its first.
+            choices.append({unit: options[turn % len(options)] for unit, options in likely.items()})
+        return choices
 
     def predicted(self, costs: Costs, choice: Choice) -> float:
+        """The KL of a choice, as the sum of its units' costs."""
         return sum(
-            costs[unit.pattern][self.options[unit].index(each)] for unit, each in choice.items()
+            costs[unit.pattern][self.options[unit].index(option)] for unit, option in choice.items()
         )
 
     @cached_property
     def guessed_costs(self) -> Costs:
-        """For a plan: as if all weights mattered alike."""
+        """Costs for a plan, as if all weights mattered alike. Each bit quarters the error."""
         costs = {}
         for unit, options in self.options.items():
             count = weight_count(unit.sets)
-            costs[unit.pattern] = [
-                count * 4 ** (-8 * self._bytes({unit: each}) / count) for each in options
-            ]
+            bits_per_weight = [8 * self._bytes({unit: option}) / count for option in options]
+            costs[unit.pattern] = [count * 4**-bits for bits in bits_per_weight]
         return costs
 
     def measured_costs(self, on: Search | None = None) -> Work[Costs]:
-        """With `on`, from the weights and the sensitivity of that form of the model."""
-        store, ctx, table = (on or self).store, (on or self).ctx, model_of(self.store).table
-        known, samples = Gradients().plan(store, ctx), SAMPLES.require(store)
+        """Plans the measuring of each option's cost.
 
-        def of(unit: Unit, options: Sequence[Encoding | None]) -> list[float]:
+        With `on`, they come from the weights and the sensitivity of that form of the model.
+        """
+        measured = on or self
+        store = measured.store
+        ctx = measured.ctx
+        table = model_of(self.store).table
+        sensitivity = Gradients().plan(store, ctx)
+        samples = SAMPLES.require(store)
+
+        def costs_of(unit: Unit) -> list[float]:
             from stages.passes.rounding_costs import rounding_costs
 
+            options = self.options[unit]
             if len(options) == 1 and not unit.is_measured:
                 return [0.0]
-            is_head_too = unit.weights == [table.embedding] and is_tied(self.store)
-            infos = [*unit.weights, *([table.head] if is_head_too and table.head else [])]
-            costs = iter(
-                rounding_costs(
-                    store, known.result(), infos, [each for each in options if each], self.parts
-                )
-            )
-            return [next(costs) if each else 0.0 for each in options]
+            infos = list(unit.weights)
+            if unit.weights == [table.embedding] and is_tied(self.store) and table.head:
+                infos.append(table.head)
+            encodings = [option for option in options if option]
+            costs = iter(rounding_costs(store, sensitivity.result(), infos, encodings, self.parts))
+            return [next(costs) if option else 0.0 for option in options]  # floats cost nothing
 
         def measure() -> Costs:
             asked = [(unit.pattern, options) for unit, options in self.options.items()]
-            with ctx.key("costs", asked, "rows" in self.parts, is_tied(self.store)).opened(
-                samples.digest()
-            ) as cached:
-                if not (part := cached.get("costs")):
-                    part = cached.put(
-                        "costs",
-                        {},
-                        {unit.pattern: of(unit, each) for unit, each in self.options.items()},
-                    )
+            key = ctx.key("costs", asked, "rows" in self.parts, is_tied(self.store))
+            with key.opened(samples.digest()) as cached:
+                part = cached.get("costs")
+                if not part:
+                    costs = {unit.pattern: costs_of(unit) for unit in self.options}
+                    part = cached.put("costs", {}, costs)
             return dict(part.notes)
 
-        return Work("costs", measure, known)
+        return Work("costs", measure, sensitivity)
 
     def _within(self, costs: Costs, room: float) -> Choice:
-        items = [
-            [
-                (self._bytes({unit: each}), cost)
-                for each, cost in zip(options, costs[unit.pattern], strict=True)
-            ]
-            for unit, options in self.options.items()
-        ]
-        chosen = cheapest(items, room)
+        """The cheapest choice whose units fit in `room` bytes or, if none does, the smallest."""
+        chosen = cheapest([self._offers(unit, costs) for unit in self.options], room)
         return {
-            unit: options[index]
-            for (unit, options), index in zip(self.options.items(), chosen, strict=True)
+            unit: self.options[unit][index]
+            for unit, index in zip(self.options, chosen, strict=True)
         }
 
+    def _offers(self, unit: Unit, costs: Costs) -> list[tuple[int, float]]:
+        """The bytes and the cost of each of a unit's options."""
+        sizes = [self._bytes({unit: option}) for option in self.options[unit]]
+        return list(zip(sizes, costs[unit.pattern], strict=True))
+
     def _bytes(self, choice: Choice) -> int:
-        width = model_of(self.store).dtype.itemsize
-        return sum(
-            count * (self.menu.bytes_of(each, shape, width) if each else math.prod(shape) * width)
-            for unit, each in choice.items()
-            for shape, count in unit.shapes.items()
-        )
+        """The bytes of the chosen units alone, by arithmetic."""
+        float_bytes = model_of(self.store).dtype.itemsize
+        total = 0
+        for unit, encoding in choice.items():
+            for shape, count in unit.shapes.items():
+                if encoding:
+                    total += count * self.menu.bytes_of(encoding, shape, float_bytes)
+                else:
+                    total += count * math.prod(shape) * float_bytes
+        return total
 
 
 def _offered(unit: Unit, fitting: Sequence[Encoding]) -> list[Encoding | None]:
-    """What cannot be measured gets the finest encoding or, if it is a table and so large, the finest under 8 bits."""
+    """A unit's options among the encodings that fit it, which go from coarse to fine.
+
+    What cannot be measured gets the finest encoding or, if it is a table and so large, the finest
+    under 8 bits.
+    """
     if unit.is_measured:
-        return [*fitting]
-    return [
-        [each for each in fitting if each.grid.bits < 8 or unit.weights[0].kind != "embedding"][-1]
-    ]
+        return list(fitting)
+    if unit.weights[0].kind == "embedding":
+        fitting = [encoding for encoding in fitting if encoding.grid.bits < 8]
+    return [fitting[-1]]
+
+
+def _usual_encoding(unit: Unit, four_bits: Sequence[Encoding]) -> Encoding:
+    """The one with the smallest groups that fit the unit, or else a scale for each channel."""
+    per_channel, *largest_groups_first = four_bits
+    preferred = [*reversed(largest_groups_first), per_channel]
+    return next(encoding for encoding in preferred if unit.fits(encoding))
+
+
+def _kinds_of(table: Table) -> dict[WeightInfo, str]:
+    """Each weight's kind, in the words of the engines' lists."""
+    kinds = {}
+    for stored in table.stored:
+        for info in stored.weights:
+            kinds[info] = kind_of(stored)
+    return kinds
+
+
+def _as_one_unit(experts: Sequence[Unit]) -> Unit:
+    sets: list[FusedSet] = []
+    for unit in experts:
+        sets += unit.sets
+    return Unit("*.experts.*", tuple(sets))
