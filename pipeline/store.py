@@ -86,13 +86,13 @@ def merge(base: Store, branches: Sequence[Store]) -> Store:
 def _merge(base: Mapping[str, Any], branches: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     changes: dict[str, Any] = {}  # None stands for a name that a branch has removed
     for branch in branches:
-        for name in (*branch, *base):
+        for name in {**branch, **base}:
             value = branch.get(name)
             if value is base.get(name):
                 continue
             if name not in changes or changes[name] is value:
                 changes[name] = value
-            elif hasattr(value, "merged"):
+            elif hasattr(value, "merged") and changes[name] is not None:
                 changes[name] = changes[name].merged(value, base.get(name))
             else:
                 raise UserError(

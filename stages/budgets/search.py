@@ -118,15 +118,19 @@ class Search:
 
         # Each layer's experts are a unit of their own only if some reader lets layers differ.
         experts = [unit for unit in layers if unit.weights[0].kind == "expert"]
+        usual_of_experts = {}
         if len(experts) > 1:
             eight_bits = replace(usual[experts[0]], grid=_INT8)
             if mixing := readers_of(experts[:1], eight_bits):
                 readers = mixing
             else:
                 layers = [unit for unit in layers if unit not in experts]
-                layers.append(_as_one_unit(experts))
+                together = _as_one_unit(experts)
+                layers.append(together)
+                usual_of_experts[together] = usual[experts[0]]
 
-        options = {unit: known_for(unit) or [usual[unit]] for unit in layers}
+        fallbacks = usual | usual_of_experts
+        options = {unit: known_for(unit) or [fallbacks[unit]] for unit in layers}
         for table in tables:
             if readers_of([table], four_bits[0]) == readers:
                 options[table] = [None, *known_for(table)]

@@ -14,6 +14,7 @@ from pipeline.entry import concat, stack
 from pipeline.pull import pull
 from pipeline.store import merge
 from pipeline.tensorfile import TensorWriter, open_tensors, safetensors_container
+from stages.models.provenance import Provenance
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int8, torch.float8_e4m3fn, torch.int64]
 
@@ -120,3 +121,10 @@ def test_a_share_of_a_large_entry_copies_no_other():
         lambda share: seen.append(share.data_ptr()) or share
     ).read()
     assert seen == [whole.data_ptr()]
+
+
+def test_a_fact_that_one_branch_removes_and_another_changes_is_refused():
+    base = Store({}, {"provenance": Provenance()})
+    changed = Store({}, {"provenance": Provenance(smoothed=True)})
+    with pytest.raises(UserError, match="Two branches"):
+        merge(base, [Store({}, {}), changed])
