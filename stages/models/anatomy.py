@@ -1,4 +1,4 @@
-"""What the modules of a model from transformers are: its layers, its linear layers, its experts, its attention."""
+"""Tells apart the modules of a transformers model: layers, linear layers, experts, attention."""
 
 from __future__ import annotations
 
@@ -17,42 +17,51 @@ _TOWER = re.compile(r"vision|visual|image|audio|speech")
 
 
 def layer_list(model: Any) -> str:
-    """The name of the language model's list of layers: the largest list in the decoder that is no tower."""
+    """The name of the language model's list of layers.
+
+    It is the largest list in the decoder that is no tower.
+    """
     decoder = set(model.get_decoder().modules())
-    lists = {
-        name: (
-            module in decoder,
-            not _TOWER.search(name),
-            sum(each.numel() for each in module.parameters()),
-        )
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.ModuleList) and not re.search(r"\.\d+(\.|$)", name)
-    }
+    lists = {}  # by name: what it is ranked by, in order of importance
+    for name, module in model.named_modules():
+        is_within_a_list = re.search(r"\.\d+(\.|$)", name)
+        if isinstance(module, torch.nn.ModuleList) and not is_within_a_list:
+            size = sum(parameter.numel() for parameter in module.parameters())
+            lists[name] = (module in decoder, not _TOWER.search(name), size)
     if not lists:
         raise UserError(
-            f"quantkiln finds no list of layers in a {type(model).__name__}. That is a limit of ours."
+            f"quantkiln finds no list of layers in a {type(model).__name__}. "
+            "That is a limit of ours."
         )
     return max(lists, key=lambda name: lists[name])
 
 
 def is_transposed_linear(module: Any) -> bool:
+    """Whether a module is a linear layer whose weight is [inputs, outputs], as GPT-2's are."""
     return type(module).__name__ == "Conv1D"
 
 
 def is_plain_linear(module: Any) -> bool:
-    """Subclasses of Linear also route, group or normalize, so one is tried on a small weight."""
+    """Whether a module computes only the product of its inputs and its weight.
+
+    Subclasses of Linear also route, group or normalize, so one is tried on a small weight.
+    """
     if type(module) is torch.nn.Linear or is_transposed_linear(module):
         return True
     if isinstance(module, torch.nn.Linear):
         with suppress(Exception):
-            small, (inputs, weight) = copy.copy(module), torch.arange(24.0).view(2, 3, 4)
+            small = copy.copy(module)
+            inputs, weight = torch.arange(24.0).view(2, 3, 4)
             small._parameters = {"weight": weight, "bias": None}
             return torch.equal(small.forward(inputs), inputs @ weight.T)
     return False
 
 
 def adds_one(norm: Any) -> bool:
-    """Whether a norm's gains are one plus its weights. With weights of zero, any other gives zeros."""
+    """Whether a norm's gains are one plus its weights.
+
+    With weights of zero, any other gives zeros.
+    """
     trial = copy.copy(norm)
     trial._parameters = {**norm._parameters, "weight": torch.zeros(norm.weight.shape)}
     return bool(trial.forward(torch.ones(1, *norm.weight.shape)).any())
@@ -74,31 +83,41 @@ class ExpertLayout:
 
 
 def expert_layout(module: Any) -> ExpertLayout | None:
-    shapes = {
-        name: tuple(each.shape)
-        for name, each in module.named_parameters(recurse=False)
-        if each.ndim == 3
-    }
-    inward = "gate_up_proj" if "gate_up_proj" in shapes else "up_proj"
+    """How a module holds routed experts, or None if it holds none in a way that is known."""
+    shapes = {}
+    for name, parameter in module.named_parameters(recurse=False):
+        if parameter.ndim == 3:
+            shapes[name] = tuple(parameter.shape)
+    is_gated = "gate_up_proj" in shapes
+    inward = "gate_up_proj" if is_gated else "up_proj"
+    inward_parts = ("gate", "up") if is_gated else ("up",)
     if shapes.keys() != {inward, "down_proj"}:
         return None
-    parts, (count, *down) = tuple(inward.split("_")[:-1]), shapes["down_proj"]
-    for transposed in [module.is_transposed] if hasattr(module, "is_transposed") else [False, True]:
-        step = -1 if transposed else 1
-        hidden, width = down[::step]
-        if shapes[inward] == (count, *(len(parts) * width, hidden)[::step]):
-            interleaved = len(parts) > 1 and not getattr(module, "is_concatenated", True)
+    orientations = [False, True]
+    if hasattr(module, "is_transposed"):
+        orientations = [module.is_transposed]
+    for transposed in orientations:
+        if transposed:
+            count, width, hidden = shapes["down_proj"]
+            inward_shape = (count, hidden, len(inward_parts) * width)
+        else:
+            count, hidden, width = shapes["down_proj"]
+            inward_shape = (count, len(inward_parts) * width, hidden)
+        if shapes[inward] == inward_shape:
             return ExpertLayout(
-                count,
-                hidden,
-                width,
-                {inward: parts, "down_proj": ("down",)},
-                transposed,
-                interleaved,
+                count=count,
+                hidden=hidden,
+                width=width,
+                parts={inward: inward_parts, "down_proj": ("down",)},
+                transposed=transposed,
+                interleaved=is_gated and not getattr(module, "is_concatenated", True),
             )
     return None
 
 
 def caches_keys_and_values(module: Any) -> bool:
-    """Latent attention caches something else than the keys and values that it attends to."""
+    """Whether a module is causal attention that caches the keys and values that it attends to.
+
+    Latent attention caches something else.
+    """
     return getattr(module, "is_causal", False) is True and not hasattr(module, "kv_b_proj")

@@ -17,7 +17,6 @@ _KINDS: dict[str, Kind] = {
     "head": "head",
     "router": "router",
 }
-_FUSED_AS = {part: name for name, parts in FUSED.items() for part in parts}
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,8 @@ class Stored:
     name: str
     roles: str  # separated by spaces, in the order of their rows
     transposed: bool = False  # [inputs, outputs]
-    experts: Literal["stacked", "flat"] | None = (
-        None  # all in one [E, N, K] or [E*N, K]; else {expert} is in the name
-    )
+    # All experts in one [E, N, K] or [E*N, K]. With None, {expert} is in the name.
+    experts: Literal["stacked", "flat"] | None = None
     bare: bool = False  # the tensor's name has no ".weight"
     live: str | None = None  # its name in transformers' module tree, if that differs
 
@@ -40,17 +38,17 @@ class Architecture:
     model_type: ClassVar[str]
     served_as: ClassVar[str]  # the model class whose computation it shares, as engines name it
     layers: ClassVar[str]  # the list of decoder layers
-    outside: ClassVar[Sequence[Stored]]
-    inside: ClassVar[Sequence[Stored]]
-    unstacked: ClassVar[
-        Sequence[Stored]
-    ] = ()  # the experts' names once quantized, if the float ones are stacked
+    outside: ClassVar[Sequence[Stored]]  # the modules outside those layers
+    inside: ClassVar[Sequence[Stored]]  # the modules of each layer
+    # The experts' names once quantized, if the float ones are stacked.
+    unstacked: ClassVar[Sequence[Stored]] = ()
     ignored: ClassVar[Sequence[str]] = ("*.rotary_emb.inv_freq",)  # buffers that old files hold
     # Within a layer of transformers:
     attention: ClassVar[str] = "self_attn"
     mlp: ClassVar[str] = "mlp"  # with experts, the parent of a module named "experts"
 
     def spec(self, config: Mapping[str, Any]) -> Spec:
+        """Reads from a config.json what the model computes."""
         raise NotImplementedError
 
     def runnable(self, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,84 +57,100 @@ class Architecture:
 
 
 def declared_table(family: Architecture, spec: Spec) -> Table:
-    """In the store, the tensors of every declared family have Llama's names."""
-    early = [each for each in family.outside if each.roles in ("embedding", "positions")]
-    stored_tensors = list(_stored(family, spec, None, early))
+    """Makes a declared model's table. In the store, every such family has Llama's tensor names."""
+    before = [module for module in family.outside if module.roles in ("embedding", "positions")]
+    after = [module for module in family.outside if module not in before]
+    stored_tensors = list(_stored(family, spec, None, before))
+    attention = {}
     for layer in range(spec.layers):
         stored_tensors += _stored(family, spec, layer, family.inside)
-    stored_tensors += _stored(
-        family, spec, None, [each for each in family.outside if each not in early]
-    )
-    names = [f"{family.layers}.{layer}.{family.attention}" for layer in range(spec.layers)]
-    attention = {layer: Attention(name, name) for layer, name in enumerate(names)}
+        name = f"{family.layers}.{layer}.{family.attention}"
+        attention[layer] = Attention(stored=name, live=name)
+    stored_tensors += _stored(family, spec, None, after)
     return Table(stored_tensors, spec, family.layers, spec.tied, attention, family.ignored)
+
+
+def _kind_of(role: str, expert: int | None) -> Kind:
+    if expert is not None:
+        return "expert"
+    if role in PROJECTIONS:
+        return "linear"
+    return _KINDS.get(role, "other")
+
+
+def _fused_as(role: str) -> str:
+    """What engines call the fused set that the role is in, if it is in one."""
+    for name, roles in FUSED.items():
+        if role in roles:
+            return name
+    return ""
+
+
+def _bias_of(stored: StoredTensor) -> StoredTensor:
+    """The tensor that holds the biases of a stored tensor's weights."""
+
+    def bias_info(weight: WeightInfo) -> WeightInfo:
+        key = None if weight.kind == "expert" else f"{weight.module}.bias"
+        return WeightInfo(weight.bias, weight.shape[:1], live=key, layer=weight.layer)
+
+    groups = tuple(tuple(map(bias_info, group)) for group in stored.groups)
+    return replace(stored, tensor=f"{stored.name}.bias", groups=groups, transposed=False, apart=())
 
 
 def _stored(
     family: Architecture, spec: Spec, layer: int | None, modules: Sequence[Stored]
 ) -> Iterator[StoredTensor]:
+    """Yields the tensors of those modules in one layer or, with None, outside the layers."""
     prefix = "" if layer is None else f"{family.layers}.{layer}."
-    live = {
-        role: prefix + (each.live or each.name) for each in modules for role in each.roles.split()
-    }
+    experts_module = f"{prefix}{family.mlp}.experts"
+    live_modules = {}  # by role
+    for module in modules:
+        for role in module.roles.split():
+            live_modules[role] = prefix + (module.live or module.name)
 
-    @cache
+    @cache  # stacked experts and the same ones apart must share their WeightInfo objects
     def info(role: str, expert: int | None) -> WeightInfo:
-        kind = (
-            "expert"
-            if expert is not None
-            else "linear"
-            if role in PROJECTIONS
-            else _KINDS.get(role, "other")
-        )
-        key = f"{live[role]}.weight" if expert is None else f"{prefix}{family.mlp}.experts"
-        reason = "a router" if kind == "router" else None
-        weight = store_name(role, layer, expert)
+        kind = _kind_of(role, expert)
+        key = f"{live_modules[role]}.weight" if expert is None else experts_module
         return WeightInfo(
-            weight,
-            spec.shape(role),
-            kind,
-            key,
-            layer,
-            expert,
-            role,
-            _FUSED_AS.get(role, ""),
-            reason,
+            weight=store_name(role, layer, expert),
+            shape=spec.shape(role),
+            kind=kind,
+            live=key,
+            layer=layer,
+            expert=expert,
+            part=role,
+            fused_as=_fused_as(role),
+            float_reason="a router" if kind == "router" else None,
         )
 
     def weights(declared: Stored) -> list[StoredTensor]:
-        roles, name = (
-            declared.roles.split(),
-            prefix + declared.name + ("" if declared.bare else ".weight"),
-        )
+        roles = declared.roles.split()
         if not spec.has(roles[0]):
             return []
-        experts = range(spec.experts) if spec.experts and roles[0] in MLP else [None]
-        groups = tuple(tuple(info(role, expert) for role in roles) for expert in experts)
+        suffix = "" if declared.bare else ".weight"
+        name = prefix + declared.name + suffix
+        has_experts = spec.experts and roles[0] in MLP
+        experts = range(spec.experts) if has_experts else [None]
+        groups = []
+        for expert in experts:
+            groups.append(tuple(info(role, expert) for role in roles))
         if not declared.experts:
             return [
                 StoredTensor(name.format(expert=group[0].expert), (group,), declared.transposed)
                 for group in groups
             ]
-        apart = [
-            stored
-            for each in family.unstacked
-            if each.roles.split()[0] in roles
-            for stored in weights(each)
-        ]
-        return [
-            StoredTensor(name, groups, declared.transposed, declared.experts, apart=tuple(apart))
-        ]
-
-    def bias_of(weight: WeightInfo) -> WeightInfo:
-        key = None if weight.kind == "expert" else f"{weight.module}.bias"
-        return WeightInfo(weight.bias, weight.shape[:1], "other", key, layer)
+        apart = []
+        for unstacked in family.unstacked:
+            if unstacked.roles.split()[0] in roles:
+                apart += weights(unstacked)
+        stacked = StoredTensor(
+            name, tuple(groups), declared.transposed, declared.experts, apart=tuple(apart)
+        )
+        return [stacked]
 
     for declared in modules:
         for stored in weights(declared):
             yield stored
             if stored.first.part in spec.biased:
-                groups = tuple(tuple(map(bias_of, group)) for group in stored.groups)
-                yield replace(
-                    stored, tensor=f"{stored.name}.bias", groups=groups, transposed=False, apart=()
-                )
+                yield _bias_of(stored)

@@ -1,4 +1,7 @@
-"""The layers that draft further tokens (MTP). transformers builds none, so their shapes follow the other layers'."""
+"""The layers that draft further tokens (MTP).
+
+transformers builds none, so their shapes follow the other layers'.
+"""
 
 from __future__ import annotations
 
@@ -14,39 +17,53 @@ _IN_A_LAYER = re.compile(r"(?P<list>.*?\blayers\.)(?P<index>\d+)\.(?P<rest>.+)")
 
 
 def drafting_shapes(old: Table, new: Table, changes: Mapping[str, Any]) -> dict[str, Shape]:
-    """The names and shapes that the drafting layers of the model `old` must have once it has become `new`."""
+    """The names and shapes that the drafting layers of `old` must have once it has become `new`."""
     if any(DRAFTS_KEY.search(key) and not value for key, value in changes.items()):
         return {}
-    old_twins, new_twins = _by_name_in_layer(old), _by_name_in_layer(new)
-    lengths = {
+    # A tensor's twin has the same name within one of the model's own layers.
+    old_twins = _by_name_in_layer(old)
+    new_twins = _by_name_in_layer(new)
+    new_lengths = {
         old.sizes.vocab: new.sizes.vocab,
-        2 * old.sizes.hidden: 2
-        * new.sizes.hidden,  # where a token's embedding is joined with the hidden state
+        # Where a token's embedding is joined with the hidden state:
+        2 * old.sizes.hidden: 2 * new.sizes.hidden,
         old.sizes.hidden: new.sizes.hidden,
     }
     shapes = {}
-    for stored in (each for each in old.stored if each.first.stack == "drafter"):
-        name, found = stored.tensor, _IN_A_LAYER.fullmatch(stored.tensor)
-        if found and "mtp" not in name:  # it is numbered after the last layer
-            name = f"{found['list']}{int(found['index']) + new.sizes.layers - old.sizes.layers}.{found['rest']}"
-        if not found or old_twins.get(found["rest"]) != stored.shape:
-            shapes[name] = tuple(lengths.get(length, length) for length in stored.shape)
-        elif (
-            found["rest"] in new_twins
-        ):  # or else it is gone from the other layers too, as a pruned expert is
-            shapes[name] = new_twins[found["rest"]]
+    for stored in old.stored:
+        if stored.first.stack != "drafter":
+            continue
+        name = stored.tensor
+        in_layer = _IN_A_LAYER.fullmatch(name)
+        if in_layer and "mtp" not in name:  # it is numbered after the last layer
+            index = int(in_layer["index"]) + new.sizes.layers - old.sizes.layers
+            name = f"{in_layer['list']}{index}.{in_layer['rest']}"
+        if not in_layer or old_twins.get(in_layer["rest"]) != stored.shape:
+            shapes[name] = tuple(new_lengths.get(length, length) for length in stored.shape)
+        elif in_layer["rest"] in new_twins:
+            shapes[name] = new_twins[in_layer["rest"]]
+        # Any other is gone from the model's own layers too, as a pruned expert is.
     return shapes
 
 
 def _by_name_in_layer(table: Table) -> dict[str, Shape]:
-    """Of the model's own layers. A drafting layer may have its experts stacked where they have them apart, or not."""
+    """The shapes in the model's own layers, by their names within a layer.
+
+    Experts are listed both apart and stacked, since a drafting layer may have them either way.
+    """
     experts = [info for info in table.weights if info.kind == "expert"]
     named: list[tuple[str, Shape]] = [(info.weight, info.shape) for info in experts]
     for info in experts:
         outputs, inputs = info.shape
-        stacked = table.sizes.experts, outputs * (2 if info.fused_as else 1), inputs
-        named.append((f"{info.live}.{info.fused_as or 'down_proj'}", stacked))
-    named += [
-        (stored.tensor, stored.shape) for stored in table.stored if stored.first.layer is not None
-    ]
-    return {found["rest"]: shape for name, shape in named if (found := _IN_A_LAYER.fullmatch(name))}
+        if info.fused_as:  # gate and up are one tensor
+            outputs *= 2
+        parameter = info.fused_as or "down_proj"
+        named.append((f"{info.live}.{parameter}", (table.sizes.experts, outputs, inputs)))
+    for stored in table.stored:
+        if stored.first.layer is not None:
+            named.append((stored.tensor, stored.shape))
+    shapes = {}
+    for name, shape in named:
+        if in_layer := _IN_A_LAYER.fullmatch(name):
+            shapes[in_layer["rest"]] = shape
+    return shapes

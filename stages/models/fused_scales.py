@@ -11,79 +11,89 @@ from stages.models.table import WeightInfo
 from stages.numerics.quantized import Quantized, largest
 from stages.numerics.rounding import round_to
 
+_WHOLE_TENSOR = (0, 0)  # the block of an encoding with one scale for each tensor
+
 
 def quantized_among(store: Store, infos: Sequence[WeightInfo]) -> dict[str, Quantized]:
-    return {
-        info.weight: entry for info in infos if isinstance(entry := store[info.weight], Quantized)
-    }
+    """The store's entries for those weights, by name, where they are quantized."""
+    quantized = {}
+    for info in infos:
+        entry = store[info.weight]
+        if isinstance(entry, Quantized):
+            quantized[info.weight] = entry
+    return quantized
 
 
 def with_fused_scales(store: Store) -> Store:
-    """The weights that an engine computes with."""
-    table, loaded = model_of(store).table, store.copy()
+    """A copy of the store, with the weights that an engine computes with."""
+    table = model_of(store).table
+    loaded = store.copy()
     for members in table.fused_sets:
         if weights := quantized_among(loaded, members):
-            loaded.update(zip(weights, with_one_scale(list(weights.values())), strict=True))
+            rescaled = with_one_scale(list(weights.values()))
+            loaded.update(zip(weights, rescaled, strict=True))
     for infos in table.input_sets:
-        if static := {
-            name: w
-            for name, w in quantized_among(loaded, infos).items()
-            if "input_scale" in w.parts
-        }:
-            scale = largest([weight.parts["input_scale"] for weight in static.values()])
-            loaded |= {
-                name: Quantized(w.encoding, w.parts | {"input_scale": scale})
-                for name, w in static.items()
-            }
+        weights = quantized_among(loaded, infos)
+        static = {name: weight for name, weight in weights.items() if "input_scale" in weight.parts}
+        if not static:
+            continue
+        scale = largest([weight.parts["input_scale"] for weight in static.values()])
+        for name, weight in static.items():
+            loaded[name] = Quantized(weight.encoding, weight.parts | {"input_scale": scale})
     return loaded
 
 
 def unequal_scale_warnings(store: Store) -> list[str]:
-    """Where the stored scales are not those that will be used. Reads the scales."""
-    table, found = model_of(store).table, []
-    checks = [("input_scale", infos, "takes the largest") for infos in table.input_sets]
-    checks += [
-        ("scales", list(members), "rounds them again to the largest")
-        for members in table.fused_sets
+    """Says where the stored scales are not those that will be used. It reads the scales."""
+    table = model_of(store).table
+    checks: list[tuple[str, str, Sequence[Sequence[WeightInfo]], str]] = [
+        ("input_scale", "input scales", table.input_sets, "takes the largest"),
+        ("scales", "weight scales", table.fused_sets, "rounds them again to the largest"),
+        ("global_scale", "global scales", table.fused_sets, "computes wrong results"),
     ]
-    checks += [
-        ("global_scale", list(members), "computes wrong results") for members in table.fused_sets
-    ]
-    told = set()
-    for part, infos, outcome in checks:
-        weights = [w for w in quantized_among(store, infos).values() if part in w.parts]
-        scales = {w.parts[part] for w in weights if part != "scales" or w.encoding.block == (0, 0)}
-        if (
-            part not in told
-            and len(scales) > 1
-            and len({scale.read().item() for scale in scales}) > 1
-        ):
-            told.add(part)
-            what = "weight scales" if part == "scales" else part.replace("_", " ") + "s"
-            found.append(
-                f"Layers that are fused have unequal {what}, first at {infos[0].name}: vLLM {outcome}."
-            )
-    return found
+    warnings = []
+    for part, what, sets, outcome in checks:
+        for infos in sets:
+            if _has_unequal_scales(store, infos, part):
+                warnings.append(
+                    f"Layers that are fused have unequal {what}, first at {infos[0].name}: "
+                    f"vLLM {outcome}."
+                )
+                break
+    return warnings
+
+
+def _has_unequal_scales(store: Store, infos: Sequence[WeightInfo], part: str) -> bool:
+    """Whether the weights differ in that part, where it is one scale for a whole tensor."""
+    scales = set()
+    for weight in quantized_among(store, infos).values():
+        is_per_tensor = part != "scales" or weight.encoding.block == _WHOLE_TENSOR
+        if part in weight.parts and is_per_tensor:
+            scales.add(weight.parts[part])
+    if len(scales) <= 1:  # one entry needs no reading
+        return False
+    return len({scale.read().item() for scale in scales}) > 1
 
 
 def with_one_scale(members: Sequence[Quantized]) -> list[Quantized]:
-    """A fused set as vLLM loads it: members with a smaller per-tensor scale are rounded again to the largest."""
-    if len({member.parts["scales"] for member in members}) == 1 or members[0].encoding.block != (
-        0,
-        0,
-    ):
-        return list(members)
-    scale = largest([member.parts["scales"] for member in members]).reshape(1, 1)
+    """A fused set as vLLM loads it.
 
-    def again(member: Quantized) -> Quantized:
+    Members with a smaller per-tensor scale are rounded again to the largest.
+    """
+    scales = [member.parts["scales"] for member in members]
+    if len(set(scales)) == 1 or members[0].encoding.block != _WHOLE_TENSOR:
+        return list(members)
+    scale = largest(scales).reshape(1, 1)
+
+    def rounded_again(member: Quantized) -> Quantized:
         encoding = member.encoding
         codes = Entry(
             member.shape,
             encoding.grid.code_dtype,
-            lambda w, s: round_to(w, encoding, {"scales": s}),
+            lambda weight, new_scale: round_to(weight, encoding, {"scales": new_scale}),
             member,
             scale,
         )
         return Quantized(encoding, member.parts | {"codes": codes, "scales": scale})
 
-    return [again(member) for member in members]
+    return [rounded_again(member) for member in members]

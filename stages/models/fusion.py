@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import re
 
-_PARTS = {
-    "q": ("q_proj", "query"),
-    "k": ("k_proj", "key"),
-    "v": ("v_proj", "value"),
-    "out": ("o_proj", "out_proj"),
-    "gate": ("gate_proj", "w1"),
-    "up": ("up_proj", "w3"),
-    "down": ("down_proj", "w2"),
+# A layer's part, by the last word of its name.
+PART_OF = {
+    "q_proj": "q",
+    "query": "q",
+    "k_proj": "k",
+    "key": "k",
+    "v_proj": "v",
+    "value": "v",
+    "o_proj": "out",
+    "out_proj": "out",
+    "gate_proj": "gate",
+    "w1": "gate",
+    "up_proj": "up",
+    "w3": "up",
+    "down_proj": "down",
+    "w2": "down",
 }
-PART_OF = {leaf: part for part, leaves in _PARTS.items() for leaf in leaves}
 
 # Siblings that run as one layer, by part or by name. Only the complete set is fused.
 FUSED = {
@@ -39,6 +46,7 @@ SPLIT_AXIS = {
 
 ROUTER = re.compile(r"(^|\.)(router|gate)(\.|$)")
 
-# These have an output for each head or state, and steer a recurrence or a mixture. They are tiny and delicate.
+# These have an output for each head or state, and steer a recurrence or a mixture. They are tiny
+# and delicate.
 GATE = re.compile(r"shared_expert_gate|in_proj_(a|b|ba)|(a|b|x|dt|weights)_proj|[if]gate_preact")
 FEWEST_OUTPUTS = 16  # a layer with fewer is a gate, whatever its name

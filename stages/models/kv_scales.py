@@ -11,6 +11,8 @@ from stages.numerics.grids import Grid
 
 @dataclass(frozen=True)
 class KvScales:
+    """How a store's KV cache is quantized."""
+
     grid: Grid
     per_rank: bool = False  # each KV head has a scale of its own
 
@@ -24,4 +26,9 @@ def kv_scale(layer: int, which: str) -> str:
 
 
 def kv_scale_names(table: Table) -> set[str]:
-    return {kv_scale(layer, which) for layer in table.attention for which in "qkv"}
+    """All the names that such scales may have in the store of that model."""
+    names = set()
+    for layer in table.attention:
+        for which in ("q", "k", "v"):
+            names.add(kv_scale(layer, which))
+    return names

@@ -15,7 +15,10 @@ from pipeline.lazy import torch
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """transformers advises on kernels and on generating, which have no part in our work."""
+    """Lets transformers log only errors.
+
+    It advises on kernels and on generating, which have no part in our work.
+    """
     levels = {handler: handler.level for handler in logging.getLogger("transformers").handlers}
     for handler in levels:
         handler.setLevel(logging.ERROR)
@@ -27,6 +30,7 @@ def quietly() -> Iterator[None]:
 
 
 def live_config(settings: Mapping[str, Any], folder: Path, trust_remote_code: bool) -> Any:
+    """Builds transformers' config object from the settings, without any quantization_config."""
     from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
     with reading(folder / "config.json", "Restore the model's own file."), quietly():
@@ -36,13 +40,13 @@ def live_config(settings: Mapping[str, Any], folder: Path, trust_remote_code: bo
             config = CONFIG_MAPPING[kind].from_dict(json.loads(text, object_hook=_special_float))
         elif "auto_map" not in settings:
             raise UserError(
-                f"{folder} has the model_type {kind!r}, which transformers {__version__} does not know. "
-                "Upgrade transformers, or check config.json."
+                f"{folder} has the model_type {kind!r}, which transformers {__version__} does not "
+                "know. Upgrade transformers, or check config.json."
             )
         elif not trust_remote_code:
             raise UserError(
-                f"{folder} is a {kind!r}, which brings its own code. "
-                "If you trust it, set model.trust_remote_code=true, or give inspect and verify --trust."
+                f"{folder} is a {kind!r}, which brings its own code. If you trust it, "
+                "set model.trust_remote_code=true, or give inspect and verify --trust."
             )
         else:
             own_class = type(AutoConfig.from_pretrained(folder, trust_remote_code=True))
@@ -52,37 +56,42 @@ def live_config(settings: Mapping[str, Any], folder: Path, trust_remote_code: bo
 
 
 def _special_float(value: dict[str, Any]) -> Any:
-    """transformers writes infinity and NaN as objects, since JSON has neither."""
-    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+    """Reads infinity and NaN, which transformers writes as objects, since JSON has neither."""
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return value
 
 
 def empty_model(config: Any, folder: Path, trust_remote_code: bool, as_saved: bool) -> Any:
-    """In float32 on the meta device. `as_saved` builds the class that the config names, if transformers has it."""
+    """Builds the model in float32 on the meta device.
+
+    `as_saved` builds the class that the config names, if transformers has it.
+    """
     import transformers
 
     remedy = "transformers cannot build that model."
     with reading(folder / "config.json", remedy), quietly(), torch.device("meta"):
         sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        speaks = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(
-            config, "auto_map"
-        )
+        is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        speaks = is_causal_lm or hasattr(config, "auto_map")
         if getattr(config, "is_encoder_decoder", False) or not (sees or speaks):
             raise UserError(
-                f"{folder} is a {config.model_type!r}, and quantkiln takes only decoder-only language models."
+                f"{folder} is a {config.model_type!r}, "
+                "and quantkiln takes only decoder-only language models."
             )
-        named = (
-            getattr(transformers, str((config.architectures or [""])[0]), None)
-            if as_saved
-            else None
-        )
-        if type(config) is getattr(named, "config_class", None):
-            return named._from_config(config, dtype=torch.float32).eval()  # type: ignore[union-attr]
-        auto = (
-            transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        )
-        return auto.from_config(
+        if as_saved:
+            class_names = config.architectures or [""]
+            saved_class: Any = getattr(transformers, str(class_names[0]), None)
+            if type(config) is getattr(saved_class, "config_class", None):
+                return saved_class._from_config(config, dtype=torch.float32).eval()
+        if sees:
+            auto_class = transformers.AutoModelForImageTextToText
+        else:
+            auto_class = transformers.AutoModelForCausalLM
+        model = auto_class.from_config(
             config, dtype=torch.float32, trust_remote_code=trust_remote_code
-        ).eval()
+        )
+        return model.eval()
 
 
 def with_text_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,57 +15,71 @@ from stages.models.table import StoredTensor, Table, WeightInfo
 from stages.sources.adapter import CONFIG, Adapter
 from stages.sources.weights import finite, in_row_blocks
 
+_LAYER_LIST = re.compile(r".*?\.(?=\d+\.)")  # a key up to its layer's number
+
 
 def trained_vocabulary(adapter: Adapter, table: Table) -> int:
-    """An adapter that added tokens brings an embedding of its own."""
-    stored_tensors, saved = (
-        _stored_by_key(table),
-        {_bare(key): entry for key, entry in adapter.replacements.items()},
-    )
-    tables = (
-        entry
-        for key, entry in saved.items()
-        if key in stored_tensors and stored_tensors[key].first is table.embedding
-    )
-    return next((entry.shape[0] for entry in tables), table.sizes.vocab)
+    """The size of the vocabulary that the adapter was trained with.
+
+    An adapter that added tokens brings an embedding of its own.
+    """
+    stored_tensors = _stored_by_key(table)
+    replacements = {_bare(key): entry for key, entry in adapter.replacements.items()}
+    for key, entry in replacements.items():
+        if key in stored_tensors and stored_tensors[key].first is table.embedding:
+            return entry.shape[0]
+    return table.sizes.vocab
 
 
 def merge_adapter(store: Store, adapter: Adapter) -> None:
-    """Only what the adapter names changes, so a head that was tied to a changed embedding is tied no longer."""
+    """Replaces the store's entries with merged ones.
+
+    Only what the adapter names changes, so a head that was tied to a changed embedding is tied no
+    longer.
+    """
     _Merge(store, adapter).run()
 
 
 def _bare(key: str) -> str:
-    """An adapter names modules as the release and the class that it was trained with wrapped them."""
+    """Strips from a key the names of wrappers, such as `model.` and `transformer.`.
+
+    An adapter names modules as the release and the class that it was trained with wrapped them.
+    """
     return re.sub(r"(?<![^.])(transformer|(language_|text_|vision_)?model)\.", "", key)
 
 
 def _stored_by_key(table: Table) -> dict[str, StoredTensor]:
-    """The language model's own come last, so that they hold if a tower has the same bare name."""
-    found: dict[str, StoredTensor] = {}
+    """The stored tensors, by each bare key that an adapter may call them.
+
+    The language model's own come last, so that they hold if a tower has the same bare name.
+    """
+    by_key = {}
     for stored in sorted(table.stored, key=lambda stored: stored.first.float_reason is None):
         info = stored.first
-        other = (
-            info.live if info.kind != "expert" else info.weight if stored.experts is None else None
-        )
-        found |= {_bare(key): stored for key in (stored.tensor, other) if key}
-    return found
+        keys: list[str | None] = [stored.tensor]
+        if info.kind != "expert":
+            keys.append(info.live)
+        elif stored.experts is None:
+            keys.append(info.weight)
+        for key in keys:
+            if key:
+                by_key[_bare(key)] = stored
+    return by_key
 
 
 class _Merge:
+    """The merging of one adapter into one store."""
+
     def __init__(self, store: Store, adapter: Adapter) -> None:
-        self.store, self.adapter, self.table = store, adapter, model_of(store).table
+        self.store = store
+        self.adapter = adapter
+        self.table = model_of(store).table
         self.stored_tensors = _stored_by_key(self.table)
 
     def run(self) -> None:
         was_tied = is_tied(self.store)
         for key, entry in self.adapter.replacements.items():
-            stored = self._stored(key)
-            self._check_shape(key, entry.shape, stored.shape)
-            tensors = stored.cut(stored.matrices(entry))
-            self.store |= {
-                name: finite(each, key, self.store[name].dtype) for name, each in tensors.items()
-            }
+            self._replace(key, entry)
         for info in self.table.weights:
             self._check_shape(info.weight, self.store[info.weight].shape, info.shape)
         for module, (ids, values) in self.adapter.tokens.items():
@@ -78,78 +92,106 @@ class _Merge:
         with reading(self.adapter.folder / CONFIG, "Restore the adapter's own file."):
             if missing := next(self._missing(), None):
                 raise UserError(
-                    f"{self.adapter.folder} has no tensor for {missing}, which its config has trained. "
-                    "Save the adapter again, with all its shards gathered."
+                    f"{self.adapter.folder} has no tensor for {missing}, which its config has "
+                    "trained. Save the adapter again, with all its shards gathered."
                 )
 
+    def _replace(self, key: str, entry: Entry) -> None:
+        """Takes a tensor that the adapter has saved whole in place of the model's."""
+        stored = self._stored(key)
+        self._check_shape(key, entry.shape, stored.shape)
+        weights = stored.cut(stored.matrices(entry))
+        self.store |= {
+            name: finite(weight, key, self.store[name].dtype) for name, weight in weights.items()
+        }
+
     def _missing(self) -> Iterator[str]:
-        """A list of layers is held against the config if the adapter has any of it. It may never have seen a tower."""
-        adapter, modules = self.adapter, [*self.adapter.updates, *self.adapter.tokens]
-        roots = {
-            found[0]
-            for key in (*modules, *adapter.replacements)
-            if (found := re.match(r".*?\.(?=\d+\.)", key))
-        }
-        changed = {
-            stored.first
-            for module in modules
-            if (stored := self.stored_tensors.get(_bare(f"{module}.weight")))
-        }
-        saved = {self._stored(key).first for key in adapter.replacements}
-        kinds = (
-            "linear",
-            "embedding",
-            "head",
-            *["expert"] * any(info.kind == "expert" for info in changed),
-        )
+        """Yields the modules that the adapter's config has trained, and that its files lack."""
+        modules = [*self.adapter.updates, *self.adapter.tokens]
+        yield from self._missing_modules(modules)
+        yield from self._missing_experts(modules)
+
+    def _missing_modules(self, modules: Sequence[str]) -> Iterator[str]:
+        """Yields what is missing beside `modules`, those that the adapter has changes for."""
+        layer_lists = self._layer_lists([*modules, *self.adapter.replacements])
+        changed = set()
+        for module in modules:
+            if stored := self.stored_tensors.get(_bare(f"{module}.weight")):
+                changed.add(stored.first)
+        saved = {self._stored(key).first for key in self.adapter.replacements}
+        kinds = ["linear", "embedding", "head"]
+        if any(info.kind == "expert" for info in changed):
+            kinds.append("expert")
         for key, stored in self.stored_tensors.items():
-            info, module = stored.first, key.removesuffix(".weight")
-            names = [
-                root + module.removeprefix(_bare(root))
-                for root in roots
-                if key.startswith(_bare(root))
-            ]
-            names += (
-                [info.module]
-                if info.module and info.kind in ("embedding", "head") and info.part
-                else []
-            )
-            for name in names if key != module else ():
-                is_targeted = info.kind in kinds and adapter.targets(name)
-                if (is_targeted and info not in changed) or (
-                    adapter.saves(name) and info not in saved
-                ):
+            if not key.endswith(".weight"):
+                continue
+            info = stored.first
+            for name in self._names_in_adapter(key, info, layer_lists):
+                is_targeted = info.kind in kinds and self.adapter.targets(name)
+                lacks_update = is_targeted and info not in changed
+                if lacks_update or (self.adapter.saves(name) and info not in saved):
                     yield name
-        for info in (
-            info for info in self.table.weights if info.expert == 0 and info.part in ("up", "down")
-        ):
-            count = sum(
-                _bare(module).removesuffix(".base_layer") == _bare(str(info.live))
-                for module in modules
+
+    @staticmethod
+    def _layer_lists(keys: Sequence[str]) -> set[str]:
+        """The lists of layers of which the adapter has anything.
+
+        Only those are held against its config, as it may never have seen a tower.
+        """
+        layer_lists = set()
+        for key in keys:
+            if match := _LAYER_LIST.match(key):
+                layer_lists.add(match[0])
+        return layer_lists
+
+    @staticmethod
+    def _names_in_adapter(key: str, info: WeightInfo, layer_lists: set[str]) -> list[str]:
+        """The names that the adapter's config may have for the module of the weight `key`."""
+        module = key.removesuffix(".weight")
+        names = []
+        for layer_list in layer_lists:
+            if key.startswith(_bare(layer_list)):
+                names.append(layer_list + module.removeprefix(_bare(layer_list)))
+        if info.module and info.kind in ("embedding", "head") and info.part:
+            names.append(info.module)
+        return names
+
+    def _missing_experts(self, modules: Sequence[str]) -> Iterator[str]:
+        """Yields the experts' modules that have fewer updates than targeted parameters."""
+        adapted = [_bare(module).removesuffix(".base_layer") for module in modules]
+        for info in self.table.weights:
+            if info.expert != 0 or info.part not in ("up", "down"):
+                continue
+            experts = str(info.live)
+            targeted = sum(
+                self._is_targeted(experts, name) for name in ("gate_up_proj", "down_proj")
             )
-            if count < sum(
-                self._is_targeted(str(info.live), each) for each in ("gate_up_proj", "down_proj")
-            ):
-                yield str(info.live)
+            if adapted.count(_bare(experts)) < targeted:
+                yield experts
 
     def _is_targeted(self, experts: str, parameter: str) -> bool:
+        """Whether the adapter's config targets that parameter of a module of experts."""
         targets = self.adapter.config.get("target_parameters") or []
-        return any(
-            f".{_bare(experts)}.{parameter}".endswith(f".{_bare(target)}") for target in targets
-        )
+        path = f".{_bare(experts)}.{parameter}"
+        return any(path.endswith(f".{_bare(target)}") for target in targets)
 
     def _merge_tokens(self, module: str, ids: list[int], values: Entry, was_tied: bool) -> None:
-        """PEFT gives a tied head the same rows, unless it has its own."""
+        """Replaces the rows of trained tokens.
+
+        PEFT gives a tied head the same rows, unless it has its own.
+        """
         info = self._stored(f"{module}.weight").first
-        self._check_shape(module, values.shape, (len(ids), info.shape[1]))
-        self._check_shape(module, (max(info.shape[0], max(ids) + 1), info.shape[1]), info.shape)
-        values = finite(values, module, self.store[info.weight].dtype)
-        merged = self.store[info.weight].map(
-            lambda table, new: table.index_copy(0, torch.tensor(ids), new), values
-        )
+        width = info.shape[1]
+        self._check_shape(module, values.shape, (len(ids), width))
+        rows_needed = max(info.shape[0], max(ids) + 1)
+        self._check_shape(module, (rows_needed, width), info.shape)
+        weight = self.store[info.weight]
+        values = finite(values, module, weight.dtype)
+        merged = weight.map(lambda table, new: table.index_copy(0, torch.tensor(ids), new), values)
+        self.store[info.weight] = merged
         is_shared = was_tied and info is self.table.embedding and len(self.adapter.tokens) == 1
-        tied = [self.table.head] if is_shared else []
-        self.store |= {each.weight: merged for each in (info, *tied) if each}
+        if is_shared and self.table.head:
+            self.store[self.table.head.weight] = merged
 
     def _stored(self, key: str) -> StoredTensor:
         if _bare(key) not in self.stored_tensors:
@@ -162,87 +204,114 @@ class _Merge:
     def _check_shape(self, key: str, shape: Sequence[int], expected: Sequence[int]) -> None:
         if tuple(shape) != tuple(expected):
             raise UserError(
-                f"With {self.adapter.folder}, {key} is {list(shape)} where the model needs {list(expected)}. "
-                "Name the base that it was trained on in model.path."
+                f"With {self.adapter.folder}, {key} is {list(shape)} where the model needs "
+                f"{list(expected)}. Name the base that it was trained on in model.path."
             )
 
     def _merge_module(self, module: str, parts: Mapping[str, Entry]) -> None:
-        stored, up, down = self._stored(f"{module}.weight"), parts["B"], parts["A"]
+        """Merges one module's update: the matrices A and B, and any DoRA magnitude and bias."""
+        stored = self._stored(f"{module}.weight")
+        up = parts["B"]  # [outputs, rank]
+        down = parts["A"]  # [rank, inputs]
         scale = self.adapter.scale(module, down.shape[0])
         if stored.first.kind == "embedding":
             if "magnitude" in parts:
                 raise UserError(
-                    f"model.adapter cannot merge DoRA on {module}, an embedding. Merge it with PEFT."
+                    f"model.adapter cannot merge DoRA on {module}, an embedding. "
+                    "Merge it with PEFT."
                 )
-            up, down = down.transpose(), up.transpose()
-        self._check_shape(
-            module,
-            (*up.shape, *down.shape[1:]),
-            (*stored.matrix_shape[:1], down.shape[0], *stored.matrix_shape[1:]),
-        )
-        ups, magnitudes = (
-            stored.cut([up]),
-            stored.cut([parts["magnitude"]]) if "magnitude" in parts else {},
-        )
+            up = parts["A"].transpose()
+            down = parts["B"].transpose()
+        rank = down.shape[0]
+        expected = (*stored.matrix_shape[:1], rank, *stored.matrix_shape[1:])
+        self._check_shape(module, (*up.shape, *down.shape[1:]), expected)
+        ups = stored.cut([up])
+        magnitudes = {}
+        if "magnitude" in parts:
+            magnitudes = stored.cut([parts["magnitude"]])
         for info in stored.weights:
             self._add(info, ups[info.weight], down, scale, magnitudes.get(info.weight))
         if "bias" in parts:
-            for name, change in self._stored(f"{module}.bias").cut([parts["bias"]]).items():
+            changes = self._stored(f"{module}.bias").cut([parts["bias"]])
+            for name, change in changes.items():
                 self.store[name] = self.store[name].map(
                     lambda bias, more: (bias + scale * more).to(bias.dtype), change
                 )
 
     def _merge_experts(self, module: str, parts: Mapping[str, Entry]) -> None:
-        """PEFT wraps the experts once for each parameter that it adapts. Of two, the inner one is gate and up."""
+        """Merges the update of one parameter of stacked experts.
+
+        PEFT wraps the experts once for each parameter that it adapts. Of two, the inner one is gate
+        and up.
+        """
         name = module.removesuffix(".base_layer")
-        infos = [
-            info
-            for info in self.table.weights
-            if info.kind == "expert" and _bare(str(info.live)) == _bare(name)
-        ]
-        if not infos:
-            self._stored(name)
+        weights = self._expert_weights(name)
         is_down = module == name and self._is_targeted(name, "down_proj")
-        infos = [info for info in infos if (info.part == "down") == is_down]
-        count, up, down = len({info.expert for info in infos}), parts["B"], parts["A"]
-        groups = [tuple(info for info in infos if info.expert == expert) for expert in range(count)]
-        interleaved = any(
-            stored.interleaved for stored in self.table.stored if stored.first in groups[0]
-        )
-        stored, rank = (
-            StoredTensor(name, tuple(groups), interleaved=interleaved),
-            down.shape[0] // count,
-        )
-        outputs, inputs = stored.matrix_shape
-        self._check_shape(
-            module, (*up.shape, *down.shape), (outputs, count * rank, count * rank, inputs)
-        )
-        version = [
-            int(each) for each in str(self.adapter.config.get("peft_version", "0.0")).split(".")[:2]
-        ]
+        weights = [info for info in weights if (info.part == "down") == is_down]
+        up = parts["B"]  # [outputs, rank * experts], in which the experts' columns alternate
+        down = parts["A"]  # [experts * rank, inputs]
+        stacked = self._stacked(name, weights)
+        count = len(stacked.groups)
+        rank = down.shape[0] // count
+        outputs, inputs = stacked.matrix_shape
+        expected = (outputs, count * rank, count * rank, inputs)
+        self._check_shape(module, (*up.shape, *down.shape), expected)
+        version = self._peft_version()
         if outputs == inputs and version < [0, 22]:
             raise UserError(
-                f"PEFT before 0.22 may have transposed {module}, and a square matrix does not show it. "
-                "Merge the adapter with the PEFT that trained it."
+                f"PEFT before 0.22 may have transposed {module}, and a square matrix does not show "
+                "it. Merge the adapter with the PEFT that trained it."
             )
-        scale = self.adapter.scale(f"{name}.{'down_proj' if is_down else 'gate_up_proj'}", rank)
-        ups = stored.cut(
-            [
-                up.map(lambda value, e=e: value[:, e::count], shape=(outputs, rank))
-                for e in range(count)
-            ]
-        )
-        for expert, group in enumerate(groups):
+        parameter = "down_proj" if is_down else "gate_up_proj"
+        scale = self.adapter.scale(f"{name}.{parameter}", rank)
+
+        def up_of(expert: int) -> Entry:
+            return up.map(lambda value: value[:, expert::count], shape=(outputs, rank))
+
+        ups = stacked.cut([up_of(expert) for expert in range(count)])
+        for expert, group in enumerate(stacked.groups):
             for info in group:
                 self._add(info, ups[info.weight], down.narrow(0, expert * rank, rank), scale)
+
+    def _expert_weights(self, module: str) -> list[WeightInfo]:
+        """The weights of all the experts in that module."""
+        weights = []
+        for info in self.table.weights:
+            if info.kind == "expert" and _bare(str(info.live)) == _bare(module):
+                weights.append(info)
+        if not weights:
+            self._stored(module)  # for its refusal
+        return weights
+
+    def _stacked(self, name: str, weights: Sequence[WeightInfo]) -> StoredTensor:
+        """Describes experts' weights as the one parameter that PEFT has adapted."""
+        count = len({info.expert for info in weights})
+        groups = []
+        for expert in range(count):
+            groups.append(tuple(info for info in weights if info.expert == expert))
+        of_first_expert = [stored for stored in self.table.stored if stored.first in groups[0]]
+        interleaved = any(stored.interleaved for stored in of_first_expert)
+        return StoredTensor(name, tuple(groups), interleaved=interleaved)
+
+    def _peft_version(self) -> list[int]:
+        """The major and minor version of the PEFT that saved the adapter."""
+        version = str(self.adapter.config.get("peft_version", "0.0"))
+        return [int(number) for number in version.split(".")[:2]]
 
     def _add(
         self, info: WeightInfo, up: Entry, down: Entry, scale: float, magnitude: Entry | None = None
     ) -> None:
-        weight, blocks, first = self.store[info.weight], [], 0
-        for block in in_row_blocks(weight) if info.kind in ("embedding", "head") else [weight]:
-            others = [each.narrow(0, first, block.shape[0]) for each in (up, magnitude) if each]
-            merged = block.map(partial(_merged, scale), down, *others, dtype=torch.float32)
+        """Adds `scale * up @ down` to a weight. The large tables are merged in blocks of rows."""
+        weight = self.store[info.weight]
+        is_large = info.kind in ("embedding", "head")
+        float_blocks = in_row_blocks(weight) if is_large else [weight]
+        blocks = []
+        first = 0
+        for block in float_blocks:
+            by_row = [up.narrow(0, first, block.shape[0])]
+            if magnitude:
+                by_row.append(magnitude.narrow(0, first, block.shape[0]))
+            merged = block.map(partial(_merged, scale), down, *by_row, dtype=torch.float32)
             blocks.append(finite(merged, f"{info.weight} with the adapter", weight.dtype))
             first += block.shape[0]
         self.store[info.weight] = concat(blocks)
@@ -255,5 +324,8 @@ def _merged(
     up: torch.Tensor,
     magnitude: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    """The weight with LoRA's update. DoRA also gives each row its `magnitude` as its norm."""
     merged = torch.addmm(weight.float(), up, down, alpha=scale)
-    return merged if magnitude is None else merged * (magnitude / merged.norm(dim=1))[:, None]
+    if magnitude is None:
+        return merged
+    return merged * (magnitude / merged.norm(dim=1))[:, None]

@@ -22,9 +22,14 @@ from stages.models.manifests import recorded
 from stages.models.model import Model
 from stages.sources.companions import PROCESSOR_CONFIGS
 
+_COLOR_CHANNELS = 3
+
 
 class ModelProcessor:
-    """For pictures alone, and with Pillow. transformers' own loader wants torchvision, for videos."""
+    """A model's processor, loaded for pictures alone and with Pillow.
+
+    transformers' own loader wants torchvision, for videos.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -41,34 +46,39 @@ class ModelProcessor:
         return digest_of([file_digest(file) for file in self._files])
 
     def inputs(self, text: str, images: list[Any], may_tile: bool) -> dict[str, torch.Tensor]:
-        """For one sample. Without `may_tile`, a picture is not cut into tiles."""
-        start = self.tokenizer.bos_token
-        options = {
-            "add_special_tokens": not (start and text.startswith(start)),
-            "return_tensors": "pt",
-        }
+        """The model's inputs for one sample. Without `may_tile`, no picture is cut into tiles."""
+        bos = self.tokenizer.bos_token
+        has_bos = bos and text.startswith(bos)
+        options = {"add_special_tokens": not has_bos, "return_tensors": "pt"}
         if not may_tile and hasattr(self._processor.image_processor, "do_image_splitting"):
             options["do_image_splitting"] = False
         with quietly():
             inputs = self._processor(text=[text], images=[images], **options)
         if not (inputs["input_ids"] == self._config.image_token_id).any():
             raise ValueError("its chat template leaves pictures out")
-        return {
-            name: value
-            for name, value in inputs.items()
-            if torch.is_tensor(value) and name != "attention_mask"
-        }
+        tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
+        tensors.pop("attention_mask", None)
+        return tensors
 
     def amount_of(self, inputs: Mapping[str, torch.Tensor]) -> PictureAmount:
-        vision, pixels = self._config.vision_config, inputs["pixel_values"]
-        patches = pixels.numel() // (
-            3 * vision.patch_size**2 * getattr(vision, "temporal_patch_size", 1)
-        )
+        """Counts the tokens, patches and bytes in one sample's inputs."""
+        vision = self._config.vision_config
+        pixels = inputs["pixel_values"]
+        frames = getattr(vision, "temporal_patch_size", 1)
+        patches = pixels.numel() // (_COLOR_CHANNELS * vision.patch_size**2 * frames)
         attended = patches
-        if tile := getattr(vision, "image_size", None):
-            attended = min(patches, (tile // vision.patch_size) ** 2)
+        if tile_side := getattr(vision, "image_size", None):
+            attended = min(patches, (tile_side // vision.patch_size) ** 2)
         tokens = inputs["input_ids"].numel()
-        return PictureAmount(1, tokens, tokens, patches, patches, attended, pixels.nbytes)
+        return PictureAmount(
+            count=1,
+            all_tokens=tokens,
+            longest=tokens,
+            all_patches=patches,
+            patches=patches,
+            attended_patches=attended,
+            pixel_bytes=pixels.nbytes,
+        )
 
     @cached_property
     def _config(self) -> Any:
@@ -86,30 +96,30 @@ class ModelProcessor:
             quietly(),
         ):
             usual = _processor_class(module, name)
+            # A subclass that takes None for the parts that are left out, such as that for videos.
             unchecked = type(name, (usual,), {"check_argument_for_proper_class": lambda *_: None})
-            parts = dict.fromkeys(usual.get_attributes()) | {
-                "tokenizer": tokenizer,
-                "image_processor": AutoImageProcessor.from_pretrained(
-                    self._files[-1].parent, backend="pil", trust_remote_code=False
-                ),
-            }
+            parts = dict.fromkeys(usual.get_attributes())
+            parts["tokenizer"] = tokenizer
+            parts["image_processor"] = AutoImageProcessor.from_pretrained(
+                self._files[-1].parent, backend="pil", trust_remote_code=False
+            )
             saved = _settings_in(self._model.companions.get(PROCESSOR_CONFIGS[0]))
-            settings = {
-                key: saved[key]
-                for key in inspect.signature(usual.__init__).parameters
-                if key in saved
-            }
-            return unchecked(**settings | parts)
+            accepted = inspect.signature(usual.__init__).parameters
+            settings = {key: saved[key] for key in accepted if key in saved}
+            return unchecked(**(settings | parts))
 
 
 def _processor_class(family: str, name: str) -> Any:
-    """One may import a function from its image processor for torchvision. The one for Pillow has it too."""
+    """Imports a family's processor class, even without torchvision.
+
+    It may import a function from its image processor for torchvision. The one for Pillow has that
+    too, so it stands in during the import.
+    """
     package = f"transformers.models.{family}"
     for_torchvision = f"{package}.image_processing_{family}"
     for_pillow = f"{package}.image_processing_pil_{family}"
-    is_replaced = importlib.util.find_spec(for_pillow) and not importlib.util.find_spec(
-        "torchvision"
-    )
+    has_pillow_version = importlib.util.find_spec(for_pillow)
+    is_replaced = has_pillow_version and not importlib.util.find_spec("torchvision")
     if is_replaced:
         sys.modules[for_torchvision] = importlib.import_module(for_pillow)
     try:
@@ -124,11 +134,14 @@ def _settings_in(file: Path | None) -> dict[str, Any]:
 
 
 def sight_of(model: Model, ctx: Context) -> Sight:
+    """Says what the model can do with pictures in this job."""
     if not model.table.stacks["tower"] or model.table.lacks_tower:
         return Sight()
     has_processor = model.vision and any(name in model.companions for name in PROCESSOR_CONFIGS)
     return Sight(
-        True, ModelProcessor(model) if has_processor else None, partial(_is_written_blind, ctx)
+        has_tower=True,
+        processor=ModelProcessor(model) if has_processor else None,
+        is_written_blind=partial(_is_written_blind, ctx),
     )
 
 

@@ -12,45 +12,46 @@ from stages.sources.hub import public_name
 Names = dict[str, list[str]]  # of modules, as the files have them
 ROTATED: dict[Any, str] = {"stream": "the residual stream", "values": "each head's values"}
 BLIND = "it can no longer see pictures"
+# The fields that quantizing sets.
 _OF_QUANTIZING = (
-    "solved", "samples", "tokens_per_input", "bounded_samples", "imatrix", "like", "mix", "group_size", "rules",
-    "budgeted", "context", "floats", "solved_share", "only_rounded", "unscored",
+    "solved", "samples", "tokens_per_input", "bounded_samples", "imatrix", "like", "mix",
+    "group_size", "rules", "budgeted", "context", "floats", "solved_share", "only_rounded",
+    "unscored",
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """The stage that does a thing records it. It is saved with each checkpoint, and `load` reads it back."""
+    """What was done to the weights.
+
+    The stage that does a thing records it. It is saved with each checkpoint, and `load` reads it
+    back.
+    """
 
     source: str | None = None  # the Hub id of the first model in the line
     card: dict[str, Any] = field(default_factory=dict)  # its licence, languages and tags
     adapters: tuple[str, ...] = ()  # that were merged, in order: each a Hub id or an absolute path
     dequantized: bool = False  # the weights were quantized once, and then read as floats
-    texts: tuple[
-        str, ...
-    ] = ()  # the public names of the calibration texts that the weights depend on
+    # The public names of the calibration texts that the weights depend on.
+    texts: tuple[str, ...] = ()
     pictures: int = 0  # the most samples with pictures that were among those
     steps: tuple[str, ...] = ()  # what users' stages have done, each in its own words
-    rotation: Literal["values", "stream"] | None = (
-        None  # the stream's comes with that of the values, if any
-    )
+    # What was rotated. The stream's rotation comes with that of the values, if any.
+    rotation: Literal["values", "stream"] | None = None
     untied: int = 0  # the weights of the head that the rotation added
     smoothed: bool = False
     solved: bool | None = None  # whether a solver moved the weights; None if that is not known
-    samples: int | None = None  # the most that it was given
-    tokens_per_input: float | None = None  # that so many give the neediest layer
-    bounded_samples: bool = (
-        False  # data.samples=auto took fewer than the model could use, to bound the time
-    )
+    samples: int | None = None  # the most that the solver was given
+    tokens_per_input: float | None = None  # what those samples give the neediest layer
+    # Whether data.samples=auto took fewer than the model could use, to bound the time.
+    bounded_samples: bool = False
     imatrix: bool = False  # the weights were rounded by an importance matrix of the user's
     like: bool = False  # their types are those of another file
-    solved_share: float | None = (
-        None  # of the matrices' weights, in a file that a converter has laid out
-    )
+    # The share of the matrices' weights that is solved, in a file that a converter has laid out.
+    solved_share: float | None = None
     only_rounded: tuple[str, ...] = ()  # the other quantized tensors of that file
-    unscored: tuple[
-        str, ...
-    ] = ()  # those of them that stand for no weight of the model, so that no score sees them
+    # Those of them that stand for no weight of the model, so that no score sees them.
+    unscored: tuple[str, ...] = ()
     mix: str | None = None  # of block types
     group_size: int | None = None  # that `auto` came to
     rules: Names = field(default_factory=dict)  # by pattern
@@ -59,49 +60,63 @@ class Provenance:
     floats: Names = field(default_factory=dict)  # by the reason why they stay so
     left_out: tuple[str, ...] = ()  # tensors that a format had no place for
     is_blind: bool = False  # a vision tower is among them
-    departures: tuple[
-        str, ...
-    ] = ()  # options by which rank files compute something else than their model
+    # Options by which rank files compute something else than their model.
+    departures: tuple[str, ...] = ()
     linked: tuple[str, ...] = ()  # files that came through a link out of the model's folder
-    unneeded: tuple[
-        str, ...
-    ] = ()  # files of that folder that no loader reads, and that were not copied
+    # Files of that folder that no loader reads, and that were not copied.
+    unneeded: tuple[str, ...] = ()
 
     @property
     def transform(self) -> str | None:
-        """After which the model computes what it did, but its source's adapters no longer fit its weights."""
-        return "rotated" if self.rotation else "smoothed" if self.smoothed else None
+        """The word for the transform that the weights have had, if any.
+
+        After one, the model computes what it did, but its source's adapters no longer fit its
+        weights.
+        """
+        if self.rotation:
+            return "rotated"
+        if self.smoothed:
+            return "smoothed"
+        return None
 
     def for_the_public(self) -> Provenance:
-        adapters = tuple(public_name(each) if is_anchored(each) else each for each in self.adapters)
+        """A copy without local paths, and without the names of the source folder's files."""
+        adapters = tuple(public_name(name) if is_anchored(name) else name for name in self.adapters)
         return replace(self, adapters=adapters, linked=(), unneeded=())
 
     def model_name(self, base: str | None) -> str | None:
         """The last name of `base`, and those of the adapters that make it another model."""
-        names = (name.rpartition("/")[2] for name in (base or "", *self.for_the_public().adapters))
-        return "-".join(names) if base else None
+        if not base:
+            return None
+        names = (base, *self.for_the_public().adapters)
+        return "-".join(name.rpartition("/")[2] for name in names)
 
     def as_floats(self) -> Provenance:
-        return replace(self, **{name: getattr(Provenance(), name) for name in _OF_QUANTIZING})
+        """A copy without what quantizing has recorded."""
+        blank = Provenance()
+        return replace(self, **{name: getattr(blank, name) for name in _OF_QUANTIZING})
 
     def merged(self, other: Provenance, base: Provenance) -> Provenance:
-        """Of two branches that each changed other tensors."""
-        changes = {
-            name: value for name, value in vars(other).items() if value != getattr(base, name)
-        }
+        """Joins two branches that began as `base`, and that each changed other tensors."""
+        changes = {}
+        for name, value in vars(other).items():
+            if value != getattr(base, name):
+                changes[name] = value
         changes["steps"] = tuple(dict.fromkeys([*self.steps, *other.steps]))
-        floats = set().union(*other.floats.values())
         if self.solved is not None and other.solved is not None:
-            changes["floats"] = {
-                why: kept
-                for why, names in self.floats.items()
-                if (kept := sorted(floats & {*names}))
-            }
-        return replace(
-            replace(self, **changes),
-            solved=self.solved or other.solved,
-            rules=self.rules | other.rules,
-        )
+            changes["floats"] = self._floats_in_both(other)
+        changes["solved"] = self.solved or other.solved
+        changes["rules"] = self.rules | other.rules
+        return replace(self, **changes)
+
+    def _floats_in_both(self, other: Provenance) -> Names:
+        """The modules that stay float in both branches, by this one's reasons."""
+        float_in_other = set().union(*other.floats.values())
+        floats = {}
+        for reason, names in self.floats.items():
+            if in_both := float_in_other.intersection(names):
+                floats[reason] = sorted(in_both)
+        return floats
 
 
 PROVENANCE = Fact[Provenance]("provenance", "load")
@@ -111,10 +126,14 @@ def provenance_of(store: Store) -> Provenance:
     return PROVENANCE.get(store) or Provenance()
 
 
-def record(store: Store, **done: Any) -> None:
-    PROVENANCE.set(store, replace(provenance_of(store), **done))
+def record(store: Store, **changes: Any) -> None:
+    """Sets those fields of the store's provenance."""
+    PROVENANCE.set(store, replace(provenance_of(store), **changes))
 
 
 def record_step(store: Store, what: str) -> None:
-    """Says what a stage has done to the model. The summary and the model card show it, and it is published."""
+    """Says what a stage has done to the model.
+
+    The summary and the model card show it, and it is published.
+    """
     record(store, steps=(*provenance_of(store).steps, str(what)))

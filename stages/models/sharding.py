@@ -15,16 +15,19 @@ from stages.models.fusion import SPLIT_AXIS
 from stages.models.spec import MLP, Spec
 from stages.models.table import Sizes, WeightInfo
 
-KERNEL_TILE = (
-    64  # kernels for integer weights take each rank's share in tiles of this many channels
-)
+# Kernels for integer weights take each rank's share in tiles of this many channels.
+KERNEL_TILE = 64
+_LARGEST_ADVISED = 1024  # of the sizes that an error suggests
 
 
 def rounded_up(count: int, multiple: int) -> int:
+    """The smallest multiple of `multiple` that is at least `count`."""
     return -(-count // multiple) * multiple
 
 
 class Share(NamedTuple):
+    """The part of a weight that one rank holds: a range along one axis."""
+
     axis: int
     start: int
     length: int
@@ -33,54 +36,72 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharding:
+    """How a model is split over ranks: their layout, and along what the embedding is split."""
+
     layout: Layout
     embedding: Literal["vocab", "hidden"] | None = None
 
     def layers(self, spec: Spec, rank: Rank) -> range:
-        each, spare = divmod(spec.layers, self.layout.pp)
-        first = rank.pp * each + min(rank.pp, spare)
-        return range(first, first + each + (rank.pp < spare))
+        """The layers of a rank's pipeline stage. The first stages take one spare layer each."""
+        per_stage, spare = divmod(spec.layers, self.layout.pp)
+        first = rank.pp * per_stage + min(rank.pp, spare)
+        count = per_stage + 1 if rank.pp < spare else per_stage
+        return range(first, first + count)
 
     def experts(self, spec: Spec, rank: Rank) -> range:
         count = spec.experts // self.layout.moe_ep
         return range(rank.moe_ep * count, (rank.moe_ep + 1) * count)
 
     def kv_heads(self, spec: Sizes, rank: Rank) -> range:
-        """With more ranks than heads, neighbours hold copies of one."""
+        """A rank's KV heads. With more ranks than heads, neighbours hold copies of one."""
         first = rank.tp * spec.kv_heads // self.layout.tp
         return range(first, first + max(1, spec.kv_heads // self.layout.tp))
 
     def share(self, spec: Spec, role: str, rank: Rank, ffn_multiple: int = 1) -> Share:
-        """A dense MLP is padded until each rank's width is a multiple of `ffn_multiple`."""
-        shape, parts, index = spec.shape(role), self.layout.tp, rank.tp
+        """A rank's share of the weight with that role.
+
+        A dense MLP is padded until each rank's width is a multiple of `ffn_multiple`.
+        """
+        shape = spec.shape(role)
         if role in ("k", "v"):
             heads = self.kv_heads(spec, rank)
             return Share(0, heads.start * spec.head_size, len(heads) * spec.head_size, shape[0])
-        axis = 0 if role == "head" else SPLIT_AXIS.get(role)
-        if role in ("embedding", "positions") and self.embedding:
-            axis = 0 if self.embedding == "vocab" else 1
+        axis = self._split_axis(role)
         if axis is None:
             return Share(0, 0, shape[0], shape[0])
+        ranks = self.layout.tp
+        index = rank.tp
+        multiple = 1
         if role in MLP and spec.experts:
-            parts, index = self.layout.moe_tp, rank.moe_tp
-        total = rounded_up(
-            shape[axis], parts * (ffn_multiple if role in MLP and not spec.experts else 1)
-        )
-        return Share(axis, index * total // parts, total // parts, total)
+            ranks = self.layout.moe_tp
+            index = rank.moe_tp
+        elif role in MLP:
+            multiple = ffn_multiple
+        total = rounded_up(shape[axis], ranks * multiple)
+        return Share(axis, start=index * total // ranks, length=total // ranks, total=total)
+
+    def _split_axis(self, role: str) -> int | None:
+        """The axis along which a role's weight is split, or None if each rank has all of it."""
+        if role == "head":
+            return 0
+        if role in ("embedding", "positions") and self.embedding:
+            return 0 if self.embedding == "vocab" else 1
+        return SPLIT_AXIS.get(role)
 
     def misfit(self, spec: Sizes) -> str | None:
-        tp, moe_tp, moe_ep = self.layout.tp, self.layout.moe_tp, self.layout.moe_ep
-        rules = [
-            (spec.heads % tp, f"{spec.heads} attention heads"),
-            (spec.kv_heads % tp and tp % spec.kv_heads, f"{spec.kv_heads} KV heads"),
-            (spec.experts % moe_ep, f"{spec.experts} experts"),
-            (spec.ffn % moe_tp, f"an MLP of width {spec.ffn}"),
-            (
-                self.embedding == "hidden" and spec.hidden % tp,
-                f"an embedding of width {spec.hidden}",
-            ),
-        ]
-        return next((what for broken, what in rules if broken), None)
+        """Names the first thing in the model that this layout cannot split, if there is one."""
+        tp = self.layout.tp
+        if spec.heads % tp:
+            return f"{spec.heads} attention heads"
+        if spec.kv_heads % tp and tp % spec.kv_heads:
+            return f"{spec.kv_heads} KV heads"
+        if spec.experts % self.layout.moe_ep:
+            return f"{spec.experts} experts"
+        if spec.ffn % self.layout.moe_tp:
+            return f"an MLP of width {spec.ffn}"
+        if self.embedding == "hidden" and spec.hidden % tp:
+            return f"an embedding of width {spec.hidden}"
+        return None
 
 
 SOURCE_SHARDING = Fact[Sharding]("source_sharding", "load")  # of rank files that were loaded
@@ -102,65 +123,86 @@ class Parallel:
         inherited: Sharding | None = None,
         misfit: Callable[[Sharding], str | None] = lambda _: None,
     ) -> Sharding:
-        """`inherited` is the layout of rank files that were loaded. `misfit` adds a format's own rules."""
+        """Makes the sharding that the options ask for, or refuses it and says which would fit.
+
+        `inherited` is the layout of rank files that were loaded. `misfit` adds a format's own
+        rules.
+        """
         sharding = self._sharding(spec, inherited)
         layout = sharding.layout
         if layout.pp > spec.layers:
             raise UserError(
-                f"parallel.pp={layout.pp} cannot split {spec.layers} layers. Use pp {spec.layers} or less."
+                f"parallel.pp={layout.pp} cannot split {spec.layers} layers. "
+                f"Use pp {spec.layers} or less."
             )
-        if not (problem := sharding.misfit(spec) or misfit(sharding)):
+        problem = sharding.misfit(spec) or misfit(sharding)
+        if not problem:
             return sharding
+        asked = f"parallel.tp={layout.tp}"
+        if layout.moe_ep > 1:
+            asked += f" with moe_tp={layout.moe_tp} and moe_ep={layout.moe_ep}"
+        raise UserError(f"{asked} cannot split {problem}. {self._advice(spec, layout.tp, misfit)}")
 
-        def fitting(key: str, others: Parallel) -> list[int]:
-            sizes = []
-            for size in range(1, spec.heads + 1):
-                with suppress(UserError):
-                    other = replace(others, **{key: size})._sharding(spec, None)  # type: ignore[arg-type]
-                    sizes += [] if other.misfit(spec) or misfit(other) else [size]
-            return sizes
+    def _advice(self, spec: Sizes, tp: int, misfit: Callable[[Sharding], str | None]) -> str:
+        """Says which values of tp fit the model, and which of moe_ep do at the given `tp`."""
 
-        advice = []
-        if tps := fitting("tp", Parallel(embedding=self.embedding)):
-            advice.append(f"tp {listed(tps, limit=20)}")
-        if eps := fitting("moe_ep", Parallel(layout.tp, embedding=self.embedding)):
-            advice.append(f"moe_ep {listed(eps, limit=20)} at tp {layout.tp}")
-        experts = (
-            f" with moe_tp={layout.moe_tp} and moe_ep={layout.moe_ep}" if layout.moe_ep > 1 else ""
+        def fits(options: Parallel) -> bool:
+            with suppress(UserError):
+                sharding = options._sharding(spec, None)
+                return not (sharding.misfit(spec) or misfit(sharding))
+            return False
+
+        sizes = range(1, spec.heads + 1)
+        bare = Parallel(embedding=self.embedding)
+        fitting_tps = [size for size in sizes if fits(replace(bare, tp=size))]
+        fitting_eps = [size for size in sizes if fits(replace(bare, tp=tp, moe_ep=size))]
+        choices = []
+        if fitting_tps:
+            choices.append(f"tp {listed(fitting_tps, limit=20)}")
+        if fitting_eps:
+            choices.append(f"moe_ep {listed(fitting_eps, limit=20)} at tp {tp}")
+        if not choices:
+            return "No tp fits: choose another quant."
+        return f"This model allows {', or '.join(choices)}."
+
+    def _completed_from(self, inherited: Sharding) -> Parallel:
+        """These options, in which what is not given stays as it was."""
+        old = inherited.layout
+        moe_ep = self.moe_ep
+        if not moe_ep and not self.moe_tp:
+            moe_ep = old.moe_ep
+        return Parallel(
+            tp=old.tp,
+            pp=self.pp or old.pp,
+            moe_tp=self.moe_tp,
+            moe_ep=moe_ep,
+            embedding=self.embedding or inherited.embedding,
         )
-        allows = (
-            f"This model allows {', or '.join(advice)}."
-            if advice
-            else "No tp fits: choose another quant."
-        )
-        raise UserError(f"parallel.tp={layout.tp}{experts} cannot split {problem}. {allows}")
 
     def _sharding(self, spec: Sizes, inherited: Sharding | None) -> Sharding:
-        if inherited and not (
-            self.tp or (self.moe_tp and self.moe_ep)
-        ):  # what is not given stays as it was
-            old, embedding = inherited.layout, self.embedding or inherited.embedding
-            experts = self.moe_ep or (None if self.moe_tp else old.moe_ep)
-            return Parallel(old.tp, self.pp or old.pp, self.moe_tp, experts, embedding)._sharding(
-                spec, None
-            )
+        """Works out the sizes that are not given, such that moe_tp times moe_ep is tp."""
+        gives_tp = self.tp or (self.moe_tp and self.moe_ep)
+        if inherited and not gives_tp:
+            return self._completed_from(inherited)._sharding(spec, None)
         tp = self.tp or (self.moe_tp or 1) * (self.moe_ep or 1)
         moe_ep = self.moe_ep or max(1, tp // (self.moe_tp or tp))
         moe_tp = self.moe_tp or max(1, tp // moe_ep)
         if moe_tp * moe_ep != tp:
-            divisors = listed(
-                (size for size in range(1, min(tp, 1024) + 1) if tp % size == 0), limit=20
-            )
+            sizes = range(1, min(tp, _LARGEST_ADVISED) + 1)
+            divisors = listed((size for size in sizes if tp % size == 0), limit=20)
             raise UserError(
-                f"parallel.moe_tp times parallel.moe_ep must be parallel.tp={tp}. Set one, to {divisors}."
+                f"parallel.moe_tp times parallel.moe_ep must be parallel.tp={tp}. "
+                f"Set one, to {divisors}."
             )
         if moe_ep > 1 and not spec.experts:
             raise UserError(
                 "This model has no experts. Leave parallel.moe_tp and parallel.moe_ep out."
             )
         layout = Layout(tp, self.pp or 1, moe_tp, moe_ep)
-        kept = inherited.embedding if inherited and inherited.layout == layout else None
-        return Sharding(layout, self.embedding or kept)
+        embedding = self.embedding
+        if not embedding and inherited and inherited.layout == layout:
+            embedding = inherited.embedding
+        return Sharding(layout, embedding)
 
 
 def rank_shape(info: WeightInfo, sizes: Sizes, layout: Layout) -> tuple[int, ...]:
@@ -168,7 +210,8 @@ def rank_shape(info: WeightInfo, sizes: Sizes, layout: Layout) -> tuple[int, ...
     ranks = layout.moe_tp if info.kind == "expert" else layout.tp
     if info.part in ("k", "v"):  # with more ranks than heads, neighbours hold copies of one
         ranks = min(ranks, sizes.kv_heads)
-    return tuple(
-        -(-length // ranks) if axis == SPLIT_AXIS.get(info.part) else length
-        for axis, length in enumerate(info.shape)
-    )
+    shape = []
+    for axis, length in enumerate(info.shape):
+        is_split = axis == SPLIT_AXIS.get(info.part)
+        shape.append(rounded_up(length, ranks) // ranks if is_split else length)
+    return tuple(shape)

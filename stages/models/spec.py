@@ -1,8 +1,12 @@
-"""What a model of a declared family computes, in terms that no family owns, and the store's names for its tensors."""
+"""What a model of a declared family computes, in terms that no family owns.
+
+The store's names for its tensors are here too.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 from stages.models.table import MODULE_LIMIT, Sizes
@@ -29,22 +33,27 @@ LAYER_ROLES = {
 }
 MLP = ("gate", "up", "down")
 FUSED = (("q", "k", "v"), ("out",), ("gate", "up"), ("down",))  # engines run each as one layer
-PROJECTIONS = tuple(role for roles in FUSED for role in roles)
+PROJECTIONS = tuple(chain.from_iterable(FUSED))
+
+# Bounds that only a damaged config passes.
+_COUNT_LIMIT = 1 << 25
+_NUMBER_LIMIT = 1e30
 
 
 def store_name(role: str, layer: int | None = None, expert: int | None = None) -> str:
+    """The store's name for the weight with that role."""
     if layer is None:
         return f"{TOP_ROLES[role]}.weight"
-    inner = (
-        LAYER_ROLES[role]
-        if expert is None
-        else LAYER_ROLES[role].replace("mlp.", f"mlp.experts.{expert}.")
-    )
+    inner = LAYER_ROLES[role]
+    if expert is not None:
+        inner = inner.replace("mlp.", f"mlp.experts.{expert}.")
     return f"model.layers.{layer}.{inner}.weight"
 
 
 @dataclass(frozen=True)
 class Spec(Sizes):
+    """A declared model's sizes, and how it computes."""
+
     top_k: int = 0
     router_norm: float | None = 1.0  # the chosen experts' weights are divided by this norm of them
     activation: str = "silu"
@@ -62,49 +71,64 @@ class Spec(Sizes):
     residual_multiplier: float = 1.0
     attention_scale: float | None = None  # None: 1/sqrt(head_size)
     logits_divisor: float = 1.0
-    oddities: tuple[
-        str, ...
-    ] = ()  # config keys that change what it computes in ways that no field here says
+    # Config keys that change what it computes in ways that no field here says.
+    oddities: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        counts = ["hidden", "layers", "heads", "kv_heads", "head_size", "ffn", "vocab", "positions"]
-        for name in counts + (["experts", "top_k"] if self.experts != 0 else []):
-            if type(value := getattr(self, name)) is not int or not 0 < value < 1 << 25:
-                raise ValueError(f"it gives the model's {name} as {value!r}")
-        numbers = ["norm_eps", "embedding_multiplier", "residual_multiplier", "logits_divisor"]
-        for name in numbers + [
-            n
-            for n in ("rope_theta", "clip_qkv", "attention_scale", "sliding_window")
-            if getattr(self, n) is not None
-        ]:
-            if type(value := getattr(self, name)) not in (int, float) or not 0 < value < 1e30:
-                raise ValueError(f"it gives the model's {name} as {value!r}")
+        self._check_counts()
+        self._check_numbers()
         if self.heads % self.kv_heads or self.top_k > self.experts:
             raise ValueError("its numbers of heads or of experts do not fit each other")
         if self.layers * (10 + 3 * self.experts) > MODULE_LIMIT:
             raise ValueError(f"it describes more than the limit of {MODULE_LIMIT} modules")
 
+    def _check_counts(self) -> None:
+        names = ["hidden", "layers", "heads", "kv_heads", "head_size", "ffn", "vocab", "positions"]
+        if self.experts != 0:
+            names += ["experts", "top_k"]
+        for name in names:
+            value = getattr(self, name)
+            if type(value) is not int or not 0 < value < _COUNT_LIMIT:
+                raise ValueError(f"it gives the model's {name} as {value!r}")
+
+    def _check_numbers(self) -> None:
+        names = ["norm_eps", "embedding_multiplier", "residual_multiplier", "logits_divisor"]
+        optional = ("rope_theta", "clip_qkv", "attention_scale", "sliding_window")
+        names += [name for name in optional if getattr(self, name) is not None]
+        for name in names:
+            value = getattr(self, name)
+            if type(value) not in (int, float) or not 0 < value < _NUMBER_LIMIT:
+                raise ValueError(f"it gives the model's {name} as {value!r}")
+
     def has(self, role: str) -> bool:
+        """Whether the model has a weight with that role."""
+        if role == "positions":
+            return not self.rope_theta
         optional = {
             "q_norm": self.qk_norm,
             "k_norm": self.qk_norm,
             "router": self.experts,
             "gate": self.gated,
         }
-        return not self.rope_theta if role == "positions" else bool(optional.get(role, True))
+        return bool(optional.get(role, True))
 
     def shape(self, role: str) -> tuple[int, ...]:
-        """Linear weights are [outputs, inputs]."""
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        rows = {
-            "embedding": self.vocab,
-            "head": self.vocab,
-            "positions": self.positions,
-            "router": self.experts,
+        """The shape of the weight with that role. Linear weights are [outputs, inputs]."""
+        queries = self.heads * self.head_size
+        keys = self.kv_heads * self.head_size
+        shapes = {
+            "embedding": (self.vocab, self.hidden),
+            "head": (self.vocab, self.hidden),
+            "positions": (self.positions, self.hidden),
+            "router": (self.experts, self.hidden),
+            "q": (queries, self.hidden),
+            "k": (keys, self.hidden),
+            "v": (keys, self.hidden),
+            "out": (self.hidden, queries),
+            "gate": (self.ffn, self.hidden),
+            "up": (self.ffn, self.hidden),
+            "down": (self.hidden, self.ffn),
+            "q_norm": (self.head_size,),
+            "k_norm": (self.head_size,),
         }
-        rows |= {"q": queries, "k": keys, "v": keys, "gate": self.ffn, "up": self.ffn}
-        if role in rows:
-            return rows[role], self.hidden
-        if role in ("out", "down"):
-            return self.hidden, queries if role == "out" else self.ffn
-        return (self.head_size if role in ("q_norm", "k_norm") else self.hidden,)
+        return shapes.get(role, (self.hidden,))  # the other roles are norms

@@ -24,24 +24,31 @@ class Target:
 
     @property
     def operations(self) -> list[str]:
-        return [type(each).__name__ for each in self.converter.operations] if self.converter else []
+        """The class names of the converter's operations."""
+        if not self.converter:
+            return []
+        return [type(operation).__name__ for operation in self.converter.operations]
 
 
 class StoredNames:
+    """Maps names between a checkpoint and one model's `state`, by transformers' own rules."""
+
     def __init__(self, model: Any) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, WeightRenaming
 
-        self.model, self.state = model, model.state_dict()
-        transforms = get_model_conversion_mapping(model)
-        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        self._by_pattern = {
-            pattern: each for each in self._converters for pattern in each.source_patterns
-        }
+        self.model = model
+        self.state = model.state_dict()
+        rules = get_model_conversion_mapping(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._by_pattern: dict[str, Any] = {}
+        for converter in self._converters:
+            for pattern in converter.source_patterns:
+                self._by_pattern[pattern] = converter
 
     def target(self, name: str) -> Target:
-        """Its key is not in `state` if no module takes the tensor."""
+        """Says where a stored tensor goes. Its key is not in `state` if no module takes it."""
         from transformers.core_model_loading import rename_source_key
 
         prefix = self.model.base_model_prefix
@@ -63,7 +70,8 @@ class StoredNames:
         self, targets: Sequence[Target], values: Iterable[torch.Tensor]
     ) -> Mapping[str, torch.Tensor]:
         """What one converter makes of its sources."""
-        converter, key = deepcopy(targets[0].converter), targets[0].key
+        converter = deepcopy(targets[0].converter)
+        key = targets[0].key
         for target, value in zip(targets, values, strict=True):
             converter.add_tensor(key, key, target.pattern, value)
         results = converter.convert(key, model=self.model, config=self.model.config)
@@ -76,14 +84,16 @@ class StoredNames:
         return dict(self.model.get_expanded_tied_weights_keys(all_submodels=True))
 
     def may_be_absent(self, key: str) -> bool:
-        return any(
-            re.search(each, key) for each in self.model._keys_to_ignore_on_load_missing or ()
-        )
+        """Whether transformers loads a checkpoint that lacks the key without complaint."""
+        return _matches_any(key, self.model._keys_to_ignore_on_load_missing)
 
     def may_be_unused(self, key: str) -> bool:
-        return any(
-            re.search(each, key) for each in self.model._keys_to_ignore_on_load_unexpected or ()
-        )
+        """Whether transformers expects that no module takes the key."""
+        return _matches_any(key, self.model._keys_to_ignore_on_load_unexpected)
 
     def stays_float32(self, key: str) -> bool:
-        return any(re.search(each, key) for each in self.model._keep_in_fp32_modules_strict or ())
+        return _matches_any(key, self.model._keep_in_fp32_modules_strict)
+
+
+def _matches_any(key: str, patterns: Iterable[str] | None) -> bool:
+    return any(re.search(pattern, key) for pattern in patterns or ())

@@ -1,4 +1,4 @@
-"""The module table: every tensor of a model, under its name in the store, in the files and in transformers."""
+"""The module table: a model's tensors, with their names in the store, files and transformers."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Literal
 
 from pipeline.entry import Entry, concat, stack
@@ -14,22 +15,23 @@ from pipeline.lazy import torch
 from stages.numerics.quantized import Quantized, fuse
 
 Kind = Literal["linear", "expert", "router", "embedding", "head", "buffer", "other"]
-Stack = Literal[
-    "language", "tower", "audio", "drafter"
-]  # a tower is for pictures, and includes its projector
+# A tower is for pictures, and includes its projector.
+Stack = Literal["language", "tower", "audio", "drafter"]
 MODULE_LIMIT = 200_000
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class WeightInfo:
-    """One tensor of the store. A linear layer's weight is [outputs, inputs], and each expert has its own."""
+    """One tensor of the store.
+
+    A linear layer's weight is [outputs, inputs], and each expert has its own.
+    """
 
     weight: str  # its name in the store
     shape: tuple[int, ...]
     kind: Kind = "other"
-    live: str | None = (
-        None  # its key in transformers' state dict; for an expert, the name of the experts' module
-    )
+    # Its key in transformers' state dict. For an expert, it is the name of the experts' module.
+    live: str | None = None
     layer: int | None = None  # None outside the language model's layers
     expert: int | None = None
     part: str = ""  # q, k, v, out, gate, up, down and so on, where that is known
@@ -43,7 +45,11 @@ class WeightInfo:
 
     @property
     def fused_name(self) -> str:
-        return f"{self.name.rpartition('.')[0]}.{self.fused_as}" if self.fused_as else self.name
+        """The name of the layer that engines run it in: that of its fused set, or its own."""
+        if not self.fused_as:
+            return self.name
+        parent = self.name.rpartition(".")[0]
+        return f"{parent}.{self.fused_as}"
 
     @property
     def bias(self) -> str:
@@ -52,11 +58,9 @@ class WeightInfo:
     @property
     def module(self) -> str | None:
         """The module of transformers that computes with it."""
-        return (
-            self.live
-            if self.live is None or self.kind == "expert"
-            else self.live.rpartition(".")[0]
-        )
+        if self.live is None or self.kind == "expert":
+            return self.live
+        return self.live.rpartition(".")[0]
 
     @property
     def is_linear(self) -> bool:
@@ -77,16 +81,19 @@ FusedSet = tuple[WeightInfo, ...]
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """One tensor of a float checkpoint, and the weights that it holds: one group of them, or one for each expert."""
+    """One tensor of a float checkpoint, and the weights that it holds.
+
+    They are one group, or a group for each expert. A group's weights are joined along their
+    outputs.
+    """
 
     tensor: str
     groups: tuple[tuple[WeightInfo, ...], ...]
     transposed: bool = False  # [inputs, outputs]
     experts: Literal["stacked", "flat"] | None = None  # all in one [E, N, K] or [E*N, K]
     interleaved: bool = False  # the outputs of a group's members alternate
-    apart: tuple[
-        StoredTensor, ...
-    ] = ()  # the tensors that stacked experts become once they are quantized
+    # The tensors that stacked experts become once they are quantized.
+    apart: tuple[StoredTensor, ...] = ()
 
     @property
     def name(self) -> str:
@@ -98,28 +105,30 @@ class StoredTensor:
 
     @property
     def weights(self) -> list[WeightInfo]:
-        return [info for group in self.groups for info in group]
+        return list(chain.from_iterable(self.groups))
 
     @property
     def matrix_shape(self) -> tuple[int, ...]:
-        """Of one group, outputs first."""
+        """The shape of one group's matrix, outputs first."""
         group = self.groups[0]
-        return (
-            (sum(info.shape[0] for info in group), *group[0].shape[1:])
-            if len(group) > 1
-            else group[0].shape
-        )
+        if len(group) == 1:
+            return self.first.shape
+        outputs = sum(info.shape[0] for info in group)
+        return outputs, *self.first.shape[1:]
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.stored_shape(self.matrix_shape)
 
     def stored_shape(self, matrix: tuple[int, ...]) -> tuple[int, ...]:
-        """Of a tensor that holds such a matrix for each group, laid out as this one is."""
-        each = matrix[::-1] if self.transposed else matrix
+        """The shape of a tensor that has such a matrix for each group, laid out as this one is."""
+        if self.transposed:
+            matrix = tuple(reversed(matrix))
         if self.experts == "stacked":
-            return len(self.groups), *each
-        return (len(self.groups) * each[0], *each[1:]) if self.experts else each
+            return len(self.groups), *matrix
+        if self.experts == "flat":
+            return len(self.groups) * matrix[0], *matrix[1:]
+        return matrix
 
     def matrix(self, entry: Entry, group: int) -> Entry:
         """One group's part of the stored tensor, outputs first."""
@@ -134,50 +143,47 @@ class StoredTensor:
         return [self.matrix(entry, group) for group in range(len(self.groups))]
 
     def joined(self, matrices: Sequence[Entry]) -> Entry:
-        """The reverse of `matrices`."""
+        """Makes the stored tensor from each group's matrix. It is the reverse of `matrices`."""
         parts = [matrix.transpose() if self.transposed else matrix for matrix in matrices]
         return stack(parts) if self.experts == "stacked" else concat(parts)
 
     def cut(self, matrices: Sequence[Entry]) -> dict[str, Entry]:
         """Each weight's part of its group's matrix."""
-        found = {}
+        weights = {}
         for group, matrix in zip(self.groups, matrices, strict=True):
             if self.interleaved:
                 matrix = _regrouped(matrix, group[0].shape[0])
             start = 0
             for info in group:
-                found[info.weight] = (
-                    matrix.narrow(0, start, info.shape[0]) if len(group) > 1 else matrix
-                )
-                start += math.prod(info.shape[:1])
-        return found
+                if len(group) == 1:
+                    weights[info.weight] = matrix
+                else:
+                    weights[info.weight] = matrix.narrow(0, start, info.shape[0])
+                    start += info.shape[0]
+        return weights
 
     def fused(self, store: Mapping[str, Entry]) -> list[Entry]:
-        """The reverse of `cut`."""
-        matrices = [
-            fuse([store[info.weight] for info in group], self.name) for group in self.groups
-        ]
-        return (
-            [_regrouped(each, len(self.groups[0])) for each in matrices]
-            if self.interleaved
-            else matrices
-        )
+        """Makes each group's matrix from its weights. It is the reverse of `cut`."""
+        matrices = []
+        for group in self.groups:
+            matrices.append(fuse([store[info.weight] for info in group], self.name))
+        if self.interleaved:
+            return [_regrouped(matrix, len(self.groups[0])) for matrix in matrices]
+        return matrices
 
 
 def _regrouped(matrix: Entry, runs: int) -> Entry:
-    """Reads the rows as `runs` runs, and takes the first of each run, then the second of each, and so on."""
-    if isinstance(
-        matrix, Quantized
-    ):  # every format that holds such experts has scales for each row
-        return Quantized(
-            matrix.encoding, {name: _regrouped(part, runs) for name, part in matrix.parts.items()}
-        )
+    """Reads the rows as `runs` runs, and takes the first of each, then the second, and so on."""
+    if isinstance(matrix, Quantized):
+        # Every format that holds such experts has scales for each row.
+        parts = {name: _regrouped(part, runs) for name, part in matrix.parts.items()}
+        return Quantized(matrix.encoding, parts)
     return matrix.map(lambda value: value.unflatten(0, (runs, -1)).transpose(0, 1).flatten(0, 1))
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """What limits samples and parallel layouts."""
+    """The sizes of a model that limit samples and parallel layouts."""
 
     hidden: int
     layers: int
@@ -194,8 +200,8 @@ class Sizes:
 class Attention:
     """A layer's module that caches keys and values."""
 
-    stored: str
-    live: str
+    stored: str  # its name in the files
+    live: str  # its name in transformers
 
 
 @dataclass(frozen=True)
@@ -208,45 +214,44 @@ class Conversion:
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """Says what a model is, without reading a weight."""
+
     stored: Sequence[StoredTensor]  # in the order of the files
     sizes: Sizes
     layers: str  # the list of decoder layers, in transformers
     tied: bool  # the config makes the head and the embedding one tensor
     attention: Mapping[int, Attention]  # by layer
     ignored: Sequence[str] = ()  # globs of stored buffers that mean nothing
-    ties: Mapping[str, str] = field(
-        default_factory=dict
-    )  # further keys of transformers for a tensor of the store
+    # Further keys of transformers for a tensor of the store.
+    ties: Mapping[str, str] = field(default_factory=dict)
     conversions: Mapping[str, Conversion] = field(default_factory=dict)  # by key of transformers
-    lacks_tower: bool = (
-        False  # the config has a vision tower, and the files have none of its tensors
-    )
+    lacks_tower: bool = False  # the config has a vision tower, and the files have no tensor of it
 
     @cached_property
     def weights(self) -> list[WeightInfo]:
-        return [info for stored in self.stored for info in stored.weights]
+        return list(chain.from_iterable(stored.weights for stored in self.stored))
 
     @cached_property
     def by_layer(self) -> Mapping[int | None, list[WeightInfo]]:
-        found = defaultdict(list)
+        weights = defaultdict(list)
         for info in self.weights:
-            found[info.layer].append(info)
-        return found
+            weights[info.layer].append(info)
+        return weights
 
     @cached_property
     def stacks(self) -> Mapping[Stack, list[WeightInfo]]:
-        found = defaultdict(list)
+        weights = defaultdict(list)
         for info in self.weights:
-            found[info.stack].append(info)
-        return found
+            weights[info.stack].append(info)
+        return weights
 
     @cached_property
     def by_part(self) -> Mapping[tuple[int | None, str], list[WeightInfo]]:
-        """For a layer and a part: its one weight, or one for each expert."""
-        found = defaultdict(list)
+        """The weights by layer and part: there is one, or one for each expert."""
+        weights = defaultdict(list)
         for info in self.weights:
-            found[info.layer, info.part].append(info)
-        return dict(found)
+            weights[info.layer, info.part].append(info)
+        return dict(weights)
 
     @cached_property
     def by_name(self) -> Mapping[str, WeightInfo]:
@@ -258,11 +263,8 @@ class Table:
 
     @cached_property
     def _experts(self) -> Mapping[tuple[str | None, str, int | None], WeightInfo]:
-        return {
-            (info.live, info.part, info.expert): info
-            for info in self.weights
-            if info.kind == "expert"
-        }
+        experts = [info for info in self.weights if info.kind == "expert"]
+        return {(info.live, info.part, info.expert): info for info in experts}
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -278,7 +280,10 @@ class Table:
 
     @cached_property
     def fused_sets(self) -> list[FusedSet]:
-        """The layers that schemes take by default. Engines run each set as one layer, so it gets one scheme."""
+        """The layers that schemes take by default, in the sets that engines fuse.
+
+        Engines run each set as one layer, so it gets one scheme.
+        """
         sets = defaultdict(list)
         for info in self.weights:
             if info.is_quantized_by_default:
@@ -287,42 +292,51 @@ class Table:
 
     @cached_property
     def input_sets(self) -> list[list[WeightInfo]]:
-        """The layers that get one static input scale: a fused set, taken over all the experts of a module."""
+        """The sets of layers that get one static input scale.
+
+        Each is a fused set, taken over all the experts of a module.
+        """
         sets: dict[object, list[WeightInfo]] = defaultdict(list)
         for members in self.fused_sets:
             first = members[0]
-            sets[(first.live, first.part) if first.kind == "expert" else first.weight].extend(
-                members
-            )
+            if first.kind == "expert":
+                sets[first.live, first.part].extend(members)
+            else:
+                sets[first.weight].extend(members)
         return list(sets.values())
 
     @cached_property
     def stored_names(self) -> dict[WeightInfo, str]:
         """What the files call each weight's module, with experts apart where they can be."""
-        return {
-            info: stored.name
-            for stored in self.stored_with(set(self.weights))
-            for info in stored.weights
-        }
+        names = {}
+        for stored in self.stored_with(set(self.weights)):
+            for info in stored.weights:
+                names[info] = stored.name
+        return names
 
     @property
     def parameters(self) -> int:
-        return sum(
-            math.prod(info.shape) for info in self.weights if info is not self.head or not self.tied
-        )
+        """The number of values in all tensors. A tied head does not count."""
+        tied_head = self.head if self.tied else None
+        return sum(math.prod(info.shape) for info in self.weights if info is not tied_head)
 
     def with_one_expert(self) -> Table:
-        """Engines run a layer's experts alike, so the first stands for all where only that is asked."""
+        """A table with only each layer's first expert.
 
-        def first_of(stored: StoredTensor) -> StoredTensor:
-            apart = tuple(each for each in stored.apart if not each.first.expert)
-            return replace(stored, groups=stored.groups[:1], apart=apart)
-
-        return replace(
-            self, stored=[first_of(stored) for stored in self.stored if not stored.first.expert]
-        )
+        Engines run a layer's experts alike, so the first stands for all where only that is asked.
+        """
+        kept = []
+        for stored in self.stored:
+            if stored.first.expert:  # it holds one of the later experts
+                continue
+            apart = tuple(single for single in stored.apart if not single.first.expert)
+            kept.append(replace(stored, groups=stored.groups[:1], apart=apart))
+        return replace(self, stored=kept)
 
     def stored_with(self, quantized: Container[WeightInfo]) -> Iterator[StoredTensor]:
         """The tensors of a checkpoint in which those weights are quantized."""
         for stored in self.stored:
-            yield from stored.apart if stored.apart and stored.first in quantized else (stored,)
+            if stored.apart and stored.first in quantized:
+                yield from stored.apart
+            else:
+                yield stored

@@ -10,15 +10,22 @@ from typing import Any
 from pipeline.files import read_json
 from stages.models.family import Family
 
-_WORD = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]%s"
+# The patterns by which two families cut text into pieces, before they merge a piece's bytes.
+_BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
+_KIMI_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_KIMI_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 KIMI_CUT = "|".join([
     r"[\p{Han}]+",
-    *(_WORD % counts + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for counts in (("*", "+"), ("+", "*"))),
+    f"{_BEFORE_WORD}{_KIMI_UPPER}*{_KIMI_LOWER}+{_CONTRACTION}",
+    f"{_BEFORE_WORD}{_KIMI_UPPER}+{_KIMI_LOWER}*{_CONTRACTION}",
     r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 ])  # fmt: skip
-_CASED_WORD = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}]%s"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 TEKKEN_CUT = "|".join([
-    *(_CASED_WORD % counts for counts in (("*", "+"), ("+", "*"))),
+    f"{_BEFORE_WORD}{_UPPER}*{_LOWER}+",
+    f"{_BEFORE_WORD}{_UPPER}+{_LOWER}*",
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 ])  # fmt: skip
 _TEKKEN_TOKENS = ("[INST]", "<SPECIAL_999>")
@@ -27,44 +34,43 @@ _TEKKEN_TOKENS = ("[INST]", "<SPECIAL_999>")
 def load_tokenizer(
     files: Mapping[str, Path], config: Any, trust_remote_code: bool, family: Family
 ) -> Any:
-    """The files may come from two folders, as an adapter brings some of its own."""
+    """Loads a tokenizer with its chat template.
+
+    The files may come from two folders, as an adapter brings some of its own.
+    """
     from transformers import AutoTokenizer
 
-    folder = files.get("tokenizer_config.json", next(iter(files.values()))).parent
-    if (tokenizer := family.tokenizer(files)) is None:
-        options = {
-            "config": config,
-            "trust_remote_code": trust_remote_code,
-            "mistral_format": False,
-        }
-        tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+    any_file = next(iter(files.values()))
+    folder = files.get("tokenizer_config.json", any_file).parent
+    tokenizer = family.tokenizer(files)
+    if tokenizer is None:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False
+        )
     if hasattr(tokenizer, "backend_tokenizer"):
         mend_tekken(tokenizer.backend_tokenizer, files)
-    if (template := files.get("chat_template.jinja")) and (
-        template.parent != folder or not tokenizer.chat_template
-    ):
+    template = files.get("chat_template.jinja")
+    if template and (template.parent != folder or not tokenizer.chat_template):
         tokenizer.chat_template = template.read_text("utf-8")
     elif "chat_template.json" in files and not tokenizer.chat_template:  # a processor's
         tokenizer.chat_template = read_json(files["chat_template.json"])["chat_template"]
-    if not tokenizer(
-        "a", add_special_tokens=False
-    ).input_ids:  # transformers makes an empty one from nothing
+    # transformers makes an empty tokenizer from nothing.
+    if not tokenizer("a", add_special_tokens=False).input_ids:
         raise ValueError("it has no vocabulary")
     return tokenizer
 
 
 def mend_tekken(backend: Any, files: Mapping[str, Path]) -> None:
-    """Some of Mistral's models were published with a tokenizer.json that cuts text otherwise than they were trained on.
+    """Gives a Tekken tokenizer the pattern that its model was trained with.
 
-    Their tekken.json has the true pattern. Without that file, Tekken is known by its reserved tokens.
+    Some of Mistral's models were published with a tokenizer.json that cuts text otherwise. Their
+    tekken.json has the true pattern. Without that file, Tekken is known by its reserved tokens.
     """
     from tokenizers import Regex, pre_tokenizers
 
     if "tekken.json" in files:
         pattern = read_json(files["tekken.json"])["config"]["pattern"]
-    elif all(backend.token_to_id(token) is not None for token in _TEKKEN_TOKENS) and _joins_digits(
-        backend
-    ):
+    elif _has_tekken_tokens(backend) and _joins_digits(backend):
         pattern = TEKKEN_CUT
     else:
         return
@@ -74,41 +80,60 @@ def mend_tekken(backend: Any, files: Mapping[str, Path]) -> None:
     )
 
 
+def _has_tekken_tokens(backend: Any) -> bool:
+    return all(backend.token_to_id(token) is not None for token in _TEKKEN_TOKENS)
+
+
 def _joins_digits(backend: Any) -> bool:
-    """As the wrong pattern does, which is Llama 3's."""
+    """Whether it cuts numbers into runs of digits, as the wrong pattern does. That is Llama 3's."""
     return bool(backend.pre_tokenizer) and len(backend.pre_tokenizer.pre_tokenize_str("1234")) == 2
 
 
 def kimi_tokenizer(files: Mapping[str, Path]) -> Any:
-    """Its files have only each token's rank. How it cuts text is in its own code, which is not run."""
+    """Builds Kimi's tokenizer.
+
+    Its files have only each token's rank. How it cuts text is in its own code, which is not run.
+    """
     from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
+
+    ranks = _tiktoken_ranks(files["tiktoken.model"])
+    merges = _merges(ranks)
+    settings = read_json(files["tokenizer_config.json"])
+    added_tokens = settings.get("added_tokens_decoder", {})
+    added = {int(number): token for number, token in added_tokens.items()}
+    added_ranks = {token["content"]: number for number, token in added.items()}
+    tokenizer = Tokenizer(models.BPE(ranks | added_ranks, merges))
+    cut = pre_tokenizers.Split(Regex(KIMI_CUT), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([cut, as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens([AddedToken(**token) for token in added.values()])
+    kept_keys = ("bos_token", "eos_token", "unk_token", "pad_token", "chat_template")
+    kept = {key: settings.get(key) for key in kept_keys}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **kept)
+
+
+def _tiktoken_ranks(file: Path) -> dict[str, int]:
+    """Reads each token's rank. A line of the file has a token's bytes in base64, and its rank."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    lines, letters = files["tiktoken.model"].read_bytes().split(), bytes_to_unicode()
-    tokens = ("".join(letters[byte] for byte in base64.b64decode(line)) for line in lines[::2])
-    ranks = dict(zip(tokens, map(int, lines[1::2]), strict=True))
-    cuts = (
-        (token[:at], token[at:])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for at in range(1, len(token))
-    )
-    merges = [pair for pair in cuts if pair[0] in ranks and pair[1] in ranks]
-    own = read_json(files["tokenizer_config.json"])
-    added = {int(number): each for number, each in own.get("added_tokens_decoder", {}).items()}
-    tokenizer = Tokenizer(
-        models.BPE(ranks | {each["content"]: number for number, each in added.items()}, merges)
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(KIMI_CUT), "isolated"),
-            pre_tokenizers.ByteLevel(False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_tokens([AddedToken(**each) for each in added.values()])
-    kept = {
-        key: own.get(key)
-        for key in ("bos_token", "eos_token", "unk_token", "pad_token", "chat_template")
-    }
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **kept)
+    words = file.read_bytes().split()
+    letters = bytes_to_unicode()
+
+    def spelled(encoded: bytes) -> str:
+        return "".join(letters[byte] for byte in base64.b64decode(encoded))
+
+    tokens = map(spelled, words[::2])
+    ranks = map(int, words[1::2])
+    return dict(zip(tokens, ranks, strict=True))
+
+
+def _merges(ranks: Mapping[str, int]) -> list[tuple[str, str]]:
+    """Each pair of tokens that makes another one, in the order of that one's rank."""
+    merges = []
+    for token in sorted(ranks, key=lambda token: ranks[token]):
+        for cut in range(1, len(token)):
+            if token[:cut] in ranks and token[cut:] in ranks:
+                merges.append((token[:cut], token[cut:]))
+    return merges
