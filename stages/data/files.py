@@ -24,43 +24,40 @@ _REMEDY = "Check that it is whole, UTF-8, and of the type that its name says."
 
 
 def kind_of(path: Path) -> str | None:
+    """The suffix by which a file is read, before any .gz, or None if it is no data file."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     return suffix if suffix in _READERS else None
 
 
 def is_of_split(path: Path, split: str) -> bool:
+    """Whether the path has the split's name as a word of its own."""
     return bool(re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", str(path).lower()))
 
 
 def data_files(path: Path, pattern: str | None, key: str) -> list[Path]:
     """The file, or those of a folder that match the pattern."""
-    inside = [
-        file
-        for file in listing(path, "**/*")
-        if not any(p.startswith(".") for p in file.relative_to(path).parts)
-    ]
+    inside = [file for file in listing(path, "**/*") if not _is_hidden(file.relative_to(path))]
     files = [file for file in inside or [path] if file.is_file() and kind_of(file)]
-    if (
-        pattern
-        and inside
-        and not (
-            files := [
-                file for file in files if fnmatchcase(file.relative_to(path).as_posix(), pattern)
-            ]
-        )
-    ):
-        raise UserError(
-            f"{key}.files={pattern} matches no data file in {path}. Correct it, or set it to null."
-        )
-    if any(
-        kind_of(file) == ".arrow" for file in files
-    ):  # what save_to_disk wrote; its JSON files are no data
-        files = [file for file in files if kind_of(file) == ".arrow"]
+    if pattern and inside:
+        files = [file for file in files if fnmatchcase(file.relative_to(path).as_posix(), pattern)]
+        if not files:
+            raise UserError(
+                f"{key}.files={pattern} matches no data file in {path}. "
+                "Correct it, or set it to null."
+            )
+    # These are what save_to_disk wrote, whose JSON files are no data.
+    if arrow_files := [file for file in files if kind_of(file) == ".arrow"]:
+        files = arrow_files
     if not files:
         raise UserError(
-            f"{key}.path={path} is no data that can be read. Give a file of type {listed(SUFFIXES, limit=20)}."
+            f"{key}.path={path} is no data that can be read. "
+            f"Give a file of type {listed(SUFFIXES, limit=20)}."
         )
     return files
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
 
 
 def read_rows(path: Path, columns: Columns) -> Iterator[Any]:
@@ -86,10 +83,12 @@ class Unfinished(str):
 
 
 def _lines(path: Path, columns: Columns) -> Iterator[str]:
+    """Yields a text file's lines, a long one in pieces. An empty row then finishes the last."""
     columns.refuse_without_columns(str(path))
     with _open(path) as file:
         while piece := file.readline(LINE):
-            yield Unfinished(piece) if len(piece) == LINE and not piece.endswith("\n") else piece
+            is_cut = len(piece) == LINE and not piece.endswith("\n")
+            yield Unfinished(piece) if is_cut else piece
     yield ""
 
 
@@ -97,34 +96,38 @@ def _whole_lines(file: IO[str], path: Path) -> Iterator[str]:
     while line := file.readline(ROW_LIMIT + 1):
         if len(line) > ROW_LIMIT:
             raise UserError(
-                f"{path} has a line over the limit of {ROW_LIMIT:,} characters. Split it, or use a .txt file."
+                f"{path} has a line over the limit of {ROW_LIMIT:,} characters. "
+                "Split it, or use a .txt file."
             )
         yield line
 
 
 def _json(path: Path, columns: Columns) -> Iterator[Any]:
-    """One value on each line, or one array for the whole file, under either extension."""
+    """Reads one value on each line, or one array for the whole file, under either extension."""
     with _open(path) as file:
-        lines = (
-            (number, line)
-            for number, line in enumerate(_whole_lines(file, path), 1)
-            if not line.isspace()
-        )
-        head = list(islice(lines, 2))
-        try:
-            first = json.loads(head[0][1]) if head else None
-        except json.JSONDecodeError:
-            first, head = json.loads("".join(line for _, line in chain(head, lines))), []
-        records: Iterator[Any]
+        numbered = enumerate(_whole_lines(file, path), 1)
+        lines = ((number, line) for number, line in numbered if not line.isspace())
+        yield from columns.of_records(_json_records(lines), str(path))
+
+
+def _json_records(lines: Iterator[tuple[int, str]]) -> Iterator[Any]:
+    """The records in numbered lines. The first two tell whether each line is a record."""
+    head = list(islice(lines, 2))
+    if not head:
+        return iter([None])
+    all_lines = chain(head, lines)
+    _, first_line = head[0]
+    try:
+        value = json.loads(first_line)
+    except json.JSONDecodeError:  # one value spans the lines
+        value = json.loads("".join(line for _, line in all_lines))
+    else:
         if len(head) > 1:
-            records = (_parsed(number, line) for number, line in chain(head, lines))
-        else:
-            records = iter(
-                first
-                if isinstance(first, list) and not all(type(n) is int for n in first)
-                else [first]
-            )
-        yield from columns.of_records(records, str(path))
+            return (_parsed(number, line) for number, line in all_lines)
+    # The file is one value. An array holds the records, unless it is one row of token ids.
+    if isinstance(value, list) and not all(type(item) is int for item in value):
+        return iter(value)
+    return iter([value])
 
 
 def _parsed(number: int, line: str) -> Any:
@@ -135,6 +138,8 @@ def _parsed(number: int, line: str) -> Any:
 
 
 def _table(path: Path, columns: Columns) -> Iterator[Any]:
+    """Reads a CSV or TSV file."""
+
     def lines() -> Iterator[str]:
         with _open(path) as file:
             yield from _whole_lines(file, path)
@@ -145,6 +150,7 @@ def _table(path: Path, columns: Columns) -> Iterator[Any]:
 
 
 def _columnar(path: Path, columns: Columns) -> Iterator[Any]:
+    """Reads the needed columns of a Parquet or Arrow file, a batch of rows at a time."""
     import pyarrow.ipc
     import pyarrow.parquet
 
@@ -156,9 +162,8 @@ def _columnar(path: Path, columns: Columns) -> Iterator[Any]:
             table = pyarrow.parquet.ParquetFile(file)
             names = columns.needed(table.schema_arrow.names, str(path))
             batches = table.iter_batches(ROWS_TOGETHER, columns=names)
-        yield from columns.of_records(
-            (row for batch in batches for row in batch.select(names).to_pylist()), str(path)
-        )
+        records = chain.from_iterable(batch.select(names).to_pylist() for batch in batches)
+        yield from columns.of_records(records, str(path))
 
 
 _READERS: dict[str, Callable[[Path, Columns], Iterator[Any]]] = {

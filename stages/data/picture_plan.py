@@ -25,21 +25,21 @@ class Sight:
     """What a job's model can do with pictures."""
 
     has_tower: bool = False
-    processor: Processor | None = (
-        None  # None if the model's folder lacks it, or if quantkiln does not know its family
-    )
-    is_written_blind: Callable[[], bool] = (
-        bool  # whether each of the job's checkpoints leaves the tower out
-    )
+    # None if the model's folder lacks it, or if quantkiln does not know its family.
+    processor: Processor | None = None
+    # Tells whether each of the job's checkpoints leaves the tower out. `bool()` is False.
+    is_written_blind: Callable[[], bool] = bool
 
 
 @dataclass
 class PicturePlan:
+    """Collects the supplies of samples with pictures, for the options under one `key`."""
+
     sight: Sight
     positions: int
-    asked: int | Literal["auto"]
+    asked: int | Literal["auto"]  # the option `pictures`
     ctx: Context
-    key: str
+    key: str  # data or evaluate
     supplies: list[DrawnPictures | SourcePictures] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -51,41 +51,46 @@ class PicturePlan:
 
     @property
     def sees(self) -> bool:
+        """Whether the job takes pictures at all."""
         return self.sight.processor is not None and self.asked != 0
 
     @property
-    def has_own(self) -> bool:
+    def has_users_pictures(self) -> bool:
         """Whether the user's files have pictures."""
         return any(
-            isinstance(supply, SourcePictures) and supply.is_known_to_have_some
+            isinstance(supply, SourcePictures) and supply.is_known_to_have_pictures
             for supply in self.supplies
         )
 
     def of_source(self, source: Source, usual: int, seed: int | None) -> SourcePictures | None:
+        """Adds and returns the supply of a source's own pictures, if the job takes any."""
         if not (self.sight.processor and self.sees):
             return None
         supply = SourcePictures(
-            PictureSampler(self.sight.processor, self.positions),
-            source,
-            self._count(usual),
-            seed,
-            self.ctx,
+            sampler=PictureSampler(self.sight.processor, self.positions),
+            source=source,
+            count=self._count(usual),
+            seed=seed,
+            ctx=self.ctx,
         )
         supply.declare()
         self.supplies.append(supply)
         return supply
 
     def drawn(self, part: Path, usual: int, seed: int) -> DrawnPictures | None:
-        """`part` is that of the shipped text which they go with."""
+        """Adds and returns a supply of drawn pictures, if the job takes any.
+
+        `part` is that of the shipped text which they go with.
+        """
         if not (self.sight.processor and self._count(usual)):
             return None
         supply = DrawnPictures(
-            PictureSampler(self.sight.processor, self.positions),
-            part,
-            seed,
-            self._count(usual),
-            self.ctx,
-            self.key,
+            sampler=PictureSampler(self.sight.processor, self.positions),
+            part=part,
+            seed=seed,
+            count=self._count(usual),
+            ctx=self.ctx,
+            key=self.key,
             is_asked_for=self.asked != "auto",
             is_needless=self.sight.is_written_blind,
         )
@@ -96,7 +101,10 @@ class PicturePlan:
         return sum((supply.amount() for supply in self.supplies), PictureAmount())
 
     def finish(self, drawn: int) -> None:
-        """Warns once it is known how many samples with pictures there are."""
+        """Warns if a model that sees has got no pictures.
+
+        `drawn` is the number of samples with any.
+        """
         if drawn or self.asked == 0 or not self.sight.has_tower or self.sight.is_written_blind():
             return
         if any(isinstance(supply, DrawnPictures) for supply in self.supplies):

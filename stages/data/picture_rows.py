@@ -23,17 +23,21 @@ _PLACEHOLDER = re.compile(r"<image>\n?")  # in a text, for the next picture of t
 
 @dataclass(frozen=True)
 class PictureChat:
+    """A chat whose pictures each have their place in it."""
+
     chat: Chat  # with PICTURE in its text where each one stands
     pictures: tuple[Picture, ...]
     row: str
-    may_be_tiled: bool = (
-        True  # as some processors scale even a small picture up, to cut it into many
-    )
+    # Some processors scale even a small picture up, to cut it into many tiles.
+    may_be_tiled: bool = True
 
 
 @dataclass(frozen=True)
 class PictureRow:
-    """A chat as it was read. Nothing of its pictures has been checked, as the model may not see any."""
+    """A chat with pictures, as it was read.
+
+    Nothing of its pictures has been checked, as the model may not see any.
+    """
 
     chat: Chat
     beside: list[Any]  # the pictures in a column of their own
@@ -42,13 +46,20 @@ class PictureRow:
 
     @property
     def has_picture_parts(self) -> bool:
+        """Whether the content of any message has a part that is a picture."""
         contents = [content_of(message) for message in self.chat.messages]
-        parts = [part for content in contents if isinstance(content, list) for part in content]
-        return any(map(_is_picture, parts))
+        for content in contents:
+            if isinstance(content, list) and any(map(_is_picture, content)):
+                return True
+        return False
 
     def parsed(self) -> PictureChat:
-        """Pictures for which the chat marks no place come before its first question."""
-        unplaced, values = list(self.beside), []
+        """Gives each picture its place.
+
+        Pictures for which the chat marks no place come before its first question.
+        """
+        unplaced = list(self.beside)
+        values = []  # the pictures as the row gives them, in the order of their places
         messages = []
         for message in self.chat.messages:
             text = ""
@@ -61,26 +72,29 @@ class PictureRow:
             messages.append(message | {"content": text})
         chat = cleaned(Chat(messages, self.chat.tools), sys.maxsize, self.row)
         if unplaced:
-            question = next(
-                (message for message in chat.messages if message["role"] == "user"), None
-            )
             if values:
                 raise UserError(
-                    f"{self.row} has more pictures than places for them. Mark each place with <image>."
+                    f"{self.row} has more pictures than places for them. "
+                    "Mark each place with <image>."
                 )
-            if question is None:
-                raise UserError(
-                    f"{self.row} has a picture, and no message with the role user to put it in. Add one."
-                )
+            question = self._first_question(chat)
             question["content"] = PICTURE * len(unplaced) + question["content"]
             values = unplaced
-        return PictureChat(
-            chat, tuple(Picture.of(value, self.folder, self.row) for value in values), self.row
+        pictures = tuple(Picture.of(value, self.folder, self.row) for value in values)
+        return PictureChat(chat, pictures, self.row)
+
+    def _first_question(self, chat: Chat) -> Any:
+        for message in chat.messages:
+            if message["role"] == "user":
+                return message
+        raise UserError(
+            f"{self.row} has a picture, and no message with the role user to put it in. Add one."
         )
 
     def _pieces(self, content: Any) -> Iterator[str | Mapping[str, Any]]:
         """A message's texts and its picture parts, in order."""
-        for part in content if isinstance(content, list) else [content or ""]:
+        parts = content if isinstance(content, list) else [content or ""]
+        for part in parts:
             if _is_picture(part):
                 yield part
                 continue
@@ -92,7 +106,8 @@ class PictureRow:
             first, *others = _PLACEHOLDER.split(text)
             yield first
             for after_picture in others:
-                if not self.has_picture_parts:  # or else it repeats what a part says
+                # Beside picture parts, a placeholder only repeats what those say.
+                if not self.has_picture_parts:
                     yield {"type": "image"}
                 yield after_picture
 
@@ -103,7 +118,8 @@ class PictureRow:
                 return part[key]
         if not unplaced:
             raise UserError(
-                f"{self.row} has a place for a picture, and no picture for it. Add it to its images."
+                f"{self.row} has a place for a picture, and no picture for it. "
+                "Add it to its images."
             )
         return unplaced.pop(0)
 
@@ -111,7 +127,7 @@ class PictureRow:
 def with_pictures(
     chat: Chat, record: Mapping[str, Any], folder: Path, row: str
 ) -> Chat | PictureRow:
-    """The chat itself, if it has none."""
+    """The chat together with its record's pictures, or the chat itself if it has none."""
     beside = []
     for name, value in record.items():
         if is_picture_column(name) and value:
@@ -125,7 +141,7 @@ def is_picture_column(name: str) -> bool:
 
 
 def _as_list(value: Any) -> list[Any]:
-    """A table's cell holds several paths as JSON."""
+    """A column's value as a list of pictures. A table's cell holds several paths as JSON."""
     if isinstance(value, str) and value.startswith("["):
         with suppress(ValueError):
             value = json.loads(value)

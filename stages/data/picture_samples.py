@@ -41,28 +41,30 @@ class Processor(Protocol):
 
 @dataclass(frozen=True)
 class PictureSampler:
+    """Makes samples of chats with pictures, through a model's processor."""
+
     processor: Processor
     positions: int
-    changes: dict[str, None] = field(
-        default_factory=dict
-    )  # what had to be done to chats, in sentences
+    # What had to be done to chats, as an ordered set of sentences.
+    changes: dict[str, None] = field(default_factory=dict)
 
     def sample(self, chat: PictureChat) -> Sample:
-        """A chat is one sample, whatever its length."""
+        """Makes one sample of a chat, whatever its length."""
         written = transcript(chat.chat, self.processor.tokenizer, has_pictures=True)
         if written.change:
             self.changes[written.change] = None
         inputs = partial(self._inputs, chat, written.text)
         ids = inputs()["input_ids"][0].tolist()
         text_ids = self._encode(written.text)
-        scored = _carried_over(written.scored(text_ids, self._encode), text_ids, ids)
+        scored_in_text = written.scored(text_ids, self._encode)
+        scored = _carried_over(scored_in_text, text_ids, ids)
         digest = digest_of(
             ids, self.processor.digest, [picture.digest() for picture in chat.pictures]
         )
         return Sample(ids, scored, pictures=Pictures(digest, inputs))
 
     def amount(self, chat: PictureChat, count: int) -> PictureAmount:
-        """Of that many chats like this one."""
+        """The amount that so many chats like this one make."""
         written = transcript(chat.chat, self.processor.tokenizer, has_pictures=True)
         one = self.processor.amount_of(self._inputs(chat, written.text))
         return replace(
@@ -79,25 +81,27 @@ class PictureSampler:
             raise UserError(
                 f"{chat.row} is refused by the model's processor: {cause(error)}."
             ) from error
-        if (tokens := inputs["input_ids"].numel()) > self.positions:
+        tokens = inputs["input_ids"].numel()
+        if tokens > self.positions:
             raise UserError(
-                f"{chat.row} makes {tokens:,} tokens with its pictures, and the model has {self.positions:,} "
-                "positions. Scale the pictures down, or shorten the chat."
+                f"{chat.row} makes {tokens:,} tokens with its pictures, and the model has "
+                f"{self.positions:,} positions. Scale the pictures down, or shorten the chat."
             )
         return inputs
 
     def _encode(self, text: str) -> list[int]:
-        return list(
-            self.processor.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-        )
+        encoded = self.processor.tokenizer(text, add_special_tokens=False, verbose=False)
+        return list(encoded.input_ids)
 
 
 def _carried_over(flags: list[bool], text_ids: list[int], ids: list[int]) -> list[bool]:
-    """From a text's tokens to the same ones after the processor has put in those of the pictures."""
+    """Moves flags from a text's tokens to the same tokens in the processor's `ids`.
+
+    Those have the pictures' tokens too, whose flags are False.
+    """
     carried = [False] * len(ids)
-    for old, new, size in SequenceMatcher(
-        None, text_ids, ids, autojunk=False
-    ).get_matching_blocks():
+    matcher = SequenceMatcher(None, text_ids, ids, autojunk=False)
+    for old, new, size in matcher.get_matching_blocks():
         carried[new : new + size] = flags[old : old + size]
     return carried
 
@@ -117,9 +121,12 @@ class DrawnPictures:
 
     @cached_property
     def _expected(self) -> PictureAmount:
-        """A job that did not ask for pictures goes on without them if the processor cannot take them."""
+        """The amount that the pictures make.
+
+        A job that did not ask for pictures goes on without them if the processor cannot take them.
+        """
         try:
-            return sum(map(self._amount_of, (True, False)), PictureAmount())
+            return self._amount_of(tiled=True) + self._amount_of(tiled=False)
         except UserError as error:
             if self.is_asked_for:
                 raise
@@ -127,13 +134,16 @@ class DrawnPictures:
             return PictureAmount()
 
     def _amount_of(self, tiled: bool) -> PictureAmount:
+        """The amount of the pictures that are tiled, or of the others, judged by the first."""
         numbers = [number for number in range(self.count) if is_tiled(self.part, number) == tiled]
         if not numbers:
             return PictureAmount()
         return self.sampler.amount(drawn_chat(self.part, self.seed, numbers[0]), len(numbers))
 
     def amount(self) -> PictureAmount:
-        return PictureAmount() if self.is_needless() and not self.is_asked_for else self._expected
+        if self.is_needless() and not self.is_asked_for:
+            return PictureAmount()
+        return self._expected
 
     def samples(self) -> list[Sample]:
         chats = (drawn_chat(self.part, self.seed, number) for number in range(self.amount().count))
@@ -141,13 +151,20 @@ class DrawnPictures:
 
 
 def without_pictures(key: str) -> str:
+    """The warning for a model that sees pictures, and gets none."""
     what = "calibrated" if key == "data" else "scored"
-    return f"This model sees pictures, and is {what} on text alone ({key}.pictures=0 says so without this warning)."
+    return (
+        f"This model sees pictures, and is {what} on text alone "
+        f"({key}.pictures=0 says so without this warning)."
+    )
 
 
 @dataclass(frozen=True)
 class SourcePictures:
-    """Up to `count` of a source's chats with pictures. With a seed they are a random draw, and else the first."""
+    """Up to `count` of a source's chats with pictures.
+
+    With a seed they are a random draw, and without one they are the first.
+    """
 
     sampler: PictureSampler
     source: Source
@@ -156,14 +173,19 @@ class SourcePictures:
     ctx: Context
 
     def declare(self) -> None:
-        """Reads local files through, so that a bad picture is refused before any work is done."""
-        chats = self._survey.chats if self.source.files else []
-        for picture in (picture for chat in chats for picture in chat.pictures):
-            if isinstance(picture.content, Path):
-                self.ctx.input(picture.content)
+        """Declares the pictures' files as inputs.
+
+        It reads local data files through, so that a bad picture is refused before any work is done.
+        """
+        if not self.source.files:
+            return
+        for chat in self._survey.chats:
+            for picture in chat.pictures:
+                if isinstance(picture.content, Path):
+                    self.ctx.input(picture.content)
 
     @property
-    def is_known_to_have_some(self) -> bool:
+    def is_known_to_have_pictures(self) -> bool:
         return bool(self.source.files and self._survey.chats)
 
     @property
@@ -177,7 +199,10 @@ class SourcePictures:
 
     @cached_property
     def _expected(self) -> PictureAmount:
-        """A Hub dataset is not there yet."""
+        """The amount, judged by the largest chat.
+
+        It is nothing for a Hub dataset, which is not there yet.
+        """
         if not (self.source.files and self._survey.largest):
             return PictureAmount()
         return self.sampler.amount(self._survey.largest, len(self._survey.chats))
@@ -195,21 +220,28 @@ class SourcePictures:
     def _survey(self) -> _Survey:
         if not (self.count and self.source.may_hold_chats):
             return _Survey([], None, has_text=True)
-        return _survey_of(self.source, tuple(map(stamp, self.source.files)), self.count, self.seed)
+        stamps = tuple(stamp(file) for file in self.source.files)
+        return _survey_of(self.source, stamps, self.count, self.seed)
 
 
 @dataclass(frozen=True)
 class _Survey:
-    chats: list[PictureChat]
-    largest: PictureChat | None
-    has_text: bool
+    """What reading a source through has shown."""
+
+    chats: list[PictureChat]  # those that were chosen
+    largest: PictureChat | None  # of those, in pixels
+    has_text: bool  # whether any row has no picture
 
 
 @lru_cache(maxsize=8)
 def _survey_of(source: Source, stamps: object, count: int, seed: int | None) -> _Survey:
-    """A job is planned several times. `stamps` tell whether its files are still the same."""
+    """Reads a source, and chooses `count` of its chats with pictures.
+
+    The result is cached, as a job is planned several times. `stamps` tell whether its files are
+    still the same.
+    """
     draw = random.Random(seed)
-    kept: list[tuple[float, int, PictureRow]] = []
+    kept: list[tuple[float, int, PictureRow]] = []  # a heap, with the lowest priority first
     has_text = False
     for number, row in enumerate(source.rows()):
         if seed is None and has_text and len(kept) == count:

@@ -1,4 +1,7 @@
-"""A picture that a data file names or holds. It is read from the disk or from the row, and never fetched."""
+"""A picture that a data file names or holds.
+
+It is read from the disk or from the row, and never fetched.
+"""
 
 from __future__ import annotations
 
@@ -17,26 +20,25 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MOST_PIXELS = 64_000_000
-FORMATS = (
-    "PNG",
-    "JPEG",
-    "WEBP",
-    "GIF",
-    "BMP",
-    "TIFF",
-)  # Pillow hands some others to outside programs
+# Only these are opened, as Pillow hands some others to outside programs.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _INLINE = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Picture:
+    """A picture's file or its bytes, not opened yet."""
+
     content: Path | bytes
     row: str  # names it in an error
 
     @staticmethod
     def of(value: Any, folder: Path, row: str) -> Picture:
-        """From a path, a data: address, bytes, or a dataset's image. A relative path starts at `folder`."""
+        """Makes one from a path, a data: address, bytes, or a dataset's image.
+
+        A relative path starts at `folder`.
+        """
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path") or value.get("url")
         if isinstance(value, bytes):
@@ -56,7 +58,7 @@ class Picture:
         return Picture(folder / Path(name.replace("\\", "/")).expanduser(), row)
 
     def open(self) -> Image:
-        """In RGB, and upright."""
+        """Reads the picture, in RGB and upright."""
         from PIL import Image, ImageOps
 
         source = self.content if isinstance(self.content, Path) else io.BytesIO(self.content)
@@ -78,11 +80,10 @@ class Picture:
                 f"{self.row} has a picture over the limit of {MOST_PIXELS:,} pixels. Scale it down."
             ) from error
         except (OSError, SyntaxError, ValueError) as error:
-            reason = (
-                "its format is not known"
-                if isinstance(error, Image.UnidentifiedImageError)
-                else cause(error)
-            )
+            if isinstance(error, Image.UnidentifiedImageError):
+                reason = "its format is not known"
+            else:
+                reason = cause(error)
             raise UserError(
                 f"{self.row} has a picture that cannot be read: {reason}. "
                 "Save it again as PNG or JPEG, or drop the row."
@@ -106,7 +107,10 @@ def _decoded(text: str, row: str) -> bytes:
 
 
 def _on_white(image: Image) -> Image:
-    """Dropping the alpha channel would make a transparent chart black on black."""
+    """Converts a picture to RGB, on white if it is transparent.
+
+    Dropping the alpha channel would make a transparent chart black on black.
+    """
     from PIL import Image
 
     if not image.has_transparency_data:

@@ -21,12 +21,14 @@ RUN = 32  # tokens that two texts do not share by chance
 
 @dataclass(frozen=True)
 class Pictures:
-    """Those of one sample. Their pixels are large, so they are made only while the tower runs."""
+    """The pictures of one sample.
+
+    Their pixels are large, so they are made only while the tower runs.
+    """
 
     digest: str  # of all that the inputs depend on
-    inputs: Callable[
-        [], Mapping[str, torch.Tensor]
-    ]  # all of the model's, as its processor gives them
+    # Makes all of the model's inputs, as its processor gives them.
+    inputs: Callable[[], Mapping[str, torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -43,59 +45,70 @@ class PictureAmount:
 
     def __add__(self, other: PictureAmount) -> PictureAmount:
         return PictureAmount(
-            self.count + other.count,
-            self.all_tokens + other.all_tokens,
-            max(self.longest, other.longest),
-            self.all_patches + other.all_patches,
-            max(self.patches, other.patches),
-            max(self.attended_patches, other.attended_patches),
-            max(self.pixel_bytes, other.pixel_bytes),
+            count=self.count + other.count,
+            all_tokens=self.all_tokens + other.all_tokens,
+            longest=max(self.longest, other.longest),
+            all_patches=self.all_patches + other.all_patches,
+            patches=max(self.patches, other.patches),
+            attended_patches=max(self.attended_patches, other.attended_patches),
+            pixel_bytes=max(self.pixel_bytes, other.pixel_bytes),
         )
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One sequence of tokens that a model is run on."""
+
     ids: list[int]
-    scored: list[
-        bool
-    ]  # for each position, whether what it predicts counts in a score. In a chat, the assistant's
+    # For each position, whether what it predicts counts in a score. In a chat, the assistant's do.
+    scored: list[bool]
     kind: str = ""
     pictures: Pictures | None = None
 
     @staticmethod
     def of(ids: list[int]) -> Sample:
+        """A sample in which every position is scored."""
         return Sample(ids, [True] * len(ids))
 
     @staticmethod
     def joined(parts: Sequence[Sample]) -> Sample:
-        return Sample(
-            [n for part in parts for n in part.ids],
-            [flag for part in parts for flag in part.scored],
-        )
+        ids = []
+        scored = []
+        for part in parts:
+            ids += part.ids
+            scored += part.scored
+        return Sample(ids, scored)
 
     @property
     def content(self) -> object:
         """What tells it from any other."""
         if self.pictures:
             return self.ids, self.scored, self.pictures.digest
-        return self.ids if all(self.scored) else (self.ids, self.scored)
+        if all(self.scored):
+            return self.ids
+        return self.ids, self.scored
 
     def runs(self, step: int) -> Iterator[int]:
-        """Hashes of its runs of tokens, but for those that every chat may have, such as a system prompt."""
-        starts = range(0, len(self.ids) - RUN + 1, step)
-        return (
-            hash(tuple(self.ids[at : at + RUN])) for at in starts if all(self.scored[at : at + RUN])
-        )
+        """Yields hashes of its runs of tokens, which start `step` apart.
+
+        Those that every chat may have, such as a system prompt, are left out.
+        """
+        for start in range(0, len(self.ids) - RUN + 1, step):
+            run = slice(start, start + RUN)
+            if all(self.scored[run]):
+                yield hash(tuple(self.ids[run]))
 
 
 @dataclass(frozen=True)
 class Samples:
+    """Samples that are drawn when they are first needed, and what a plan knows of them before."""
+
     drawn: Work[list[Sample]]
-    most_tokens: int  # in those of text alone
+    most_tokens: int  # in the samples of text alone
     length: int  # of the longest of those
     names: tuple[str, ...] = ()  # of the texts, for the public
     is_bounded: bool = False  # by time: the model could use more
-    options: object = None  # that named them, which stand for them in a plan
+    options: object = None  # the options that named them, which stand for them in a plan
     expected_pictures: Callable[[], PictureAmount] = PictureAmount
 
     @property
@@ -104,7 +117,7 @@ class Samples:
 
     @property
     def all_tokens(self) -> int:
-        """That a plan expects."""
+        """The tokens that a plan expects, with those of the samples with pictures."""
         return self.most_tokens + self.pictures.all_tokens
 
     @property
@@ -113,79 +126,92 @@ class Samples:
 
     @property
     def most(self) -> int:
-        """Of text or, if there are none, with pictures."""
+        """The most samples of text that a plan expects or, if there are none, of pictures."""
         return self.most_tokens // self.length or self.pictures.count
 
     @property
     def tokens(self) -> int:
+        """The number of tokens that were really drawn."""
         return sum(len(sample.ids) for sample in self.drawn.result())
 
     def digest(self) -> str:
         return digest_of([sample.content for sample in self.drawn.result()])
 
     def overlap_with(self, other: Samples) -> dict[str, float]:
-        """For each kind, the share of its samples that have a run of tokens in common with the others."""
-        theirs, overlaps = (
-            {run for sample in other.drawn.result() for run in sample.runs(RUN)},
-            defaultdict(list),
-        )
-        pictured = {sample.pictures.digest for sample in other.drawn.result() if sample.pictures}
+        """The share of each kind's samples that have tokens or pictures in common with `other`.
+
+        Tokens count only as a whole run. A kind without any such sample is left out.
+        """
+        their_runs: set[int] = set()
+        their_pictures = set()
+        for sample in other.drawn.result():
+            their_runs.update(sample.runs(step=RUN))
+            if sample.pictures:
+                their_pictures.add(sample.pictures.digest)
+        overlaps = defaultdict(list)
         for sample in self.drawn.result():
-            is_same = bool(sample.pictures and sample.pictures.digest in pictured)
-            overlaps[sample.kind].append(is_same or not theirs.isdisjoint(sample.runs(1)))
-        return {kind: sum(each) / len(each) for kind, each in overlaps.items() if any(each)}
+            is_same = bool(sample.pictures and sample.pictures.digest in their_pictures)
+            overlaps[sample.kind].append(is_same or not their_runs.isdisjoint(sample.runs(step=1)))
+        return {kind: sum(flags) / len(flags) for kind, flags in overlaps.items() if any(flags)}
 
     def batch_count(self, ctx: Context) -> int:
-        """Of all processes."""
+        """The number of batches, of all processes together."""
         return len(self._batched(ctx))
 
     def members(self, ctx: Context) -> dict[int, list[int]]:
         """This process's batches, each as the places of its samples."""
-        return dict(ctx.peers.share(list(enumerate(self._batched(ctx)))))
+        numbered = list(enumerate(self._batched(ctx)))
+        return dict(ctx.peers.share(numbered))
 
     def _batched(self, ctx: Context) -> list[list[int]]:
-        """A sample with pictures is a batch by itself."""
+        """All batches, as the places of their samples. A sample with pictures is one by itself."""
         drawn = self.drawn.result()
         of_text = [place for place, sample in enumerate(drawn) if not sample.pictures]
-        batches = batched(
-            [len(drawn[place].ids) for place in of_text], BATCH_TOKENS[ctx.device.type]
-        )
-        together = [[of_text[number] for number in batch] for batch in batches]
+        lengths = [len(drawn[place].ids) for place in of_text]
+        together = []
+        for batch in batched(lengths, BATCH_TOKENS[ctx.device.type]):
+            together.append([of_text[number] for number in batch])
         alone = [[place] for place, sample in enumerate(drawn) if sample.pictures]
         return together + alone
 
     def batches(self, ctx: Context) -> dict[int, torch.Tensor]:
         """This process's batches, each as token ids [samples, length]."""
         drawn = self.drawn.result()
-        return {
-            number: torch.tensor([drawn[at].ids for at in places])
-            for number, places in self.members(ctx).items()
-        }
+        batches = {}
+        for number, places in self.members(ctx).items():
+            batches[number] = torch.tensor([drawn[place].ids for place in places])
+        return batches
 
 
 SAMPLES = Fact[Samples]("samples", "calibrate")
-MEASURED = Fact[bool](
-    "measured", "quantize"
-)  # by a scheme that takes samples, even if no value depends on them
+# Set by a scheme that takes samples, even if no value depends on them.
+MEASURED = Fact[bool]("measured", "quantize")
 
 
 def samples_behind(store: Store) -> Samples | None:
     """The samples, if any of the store's tensors depends on them."""
-    samples, decided = SAMPLES.get(store), DECIDED.get(store)
-    if samples and samples.drawn in upstream(
-        [*store.values(), *(decided.works if decided else ())]
-    ):
+    samples = SAMPLES.get(store)
+    if not samples:
+        return None
+    decided = DECIDED.get(store)
+    deciding_works = decided.works if decided else ()
+    if samples.drawn in upstream([*store.values(), *deciding_works]):
         return samples
     return None
 
 
 def calibration_of(store: Store) -> Samples | None:
     """The samples, if the job calibrates."""
-    return SAMPLES.get(store) if MEASURED.get(store) else samples_behind(store)
+    if MEASURED.get(store):
+        return SAMPLES.get(store)
+    return samples_behind(store)
 
 
 def batched(lengths: Sequence[int], tokens: int) -> list[list[int]]:
-    """Only samples of one length go together, so that there is never any padding."""
+    """Groups the places of samples with those lengths into batches of up to `tokens` tokens.
+
+    Only samples of one length go together, so that there is never any padding.
+    """
     by_length = defaultdict(list)
     for place, length in enumerate(lengths):
         by_length[length].append(place)

@@ -32,6 +32,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class Source:
+    """One of a user's paths, with its files and what to read of them."""
+
     path: str
     files: tuple[Path, ...]  # none for a Hub dataset
     columns: Columns
@@ -39,13 +41,19 @@ class Source:
 
     @property
     def name(self) -> Text:
-        return place(self.path) if self.files else Text(self.path, self.path)
+        if self.files:
+            return place(self.path)
+        return Text(self.path, self.path)  # a Hub id is public
 
     @property
     def may_hold_chats(self) -> bool:
         return not self.files or any(kind_of(file) != ".txt" for file in self.files)
 
     def draw(self, sampler: Sampler) -> list[Sample]:
+        """Makes samples of the rows.
+
+        One text file that is not shuffled is read as one long text.
+        """
         files = self.files
         if len(files) == 1 and kind_of(files[0]) == ".txt" and sampler.seed is None:
             self.columns.refuse_without_columns(self.path)
@@ -55,21 +63,31 @@ class Source:
     def rows(self) -> Iterator[Any]:
         if not self.files:
             return self.columns.of_dataset(self._download(), self.path)
-        return (row for file in self.files for row in read_rows(file, self.columns))
+        return self._rows_of_files()
+
+    def _rows_of_files(self) -> Iterator[Any]:
+        for file in self.files:
+            yield from read_rows(file, self.columns)
 
     def _download(self) -> Any:
         import datasets
 
-        chosen = self.selection
-        cache = chosen.cache_dir and str(Path(chosen.cache_dir).expanduser())
+        selection = self.selection
+        cache_dir = selection.cache_dir
+        if cache_dir:
+            cache_dir = str(Path(cache_dir).expanduser())
         try:
             return datasets.load_dataset(
-                self.path, chosen.name, data_files=chosen.files, split=chosen.split, cache_dir=cache
+                self.path,
+                selection.name,
+                data_files=selection.files,
+                split=selection.split,
+                cache_dir=cache_dir,
             )
         except Exception as error:
             raise UserError(
-                f"Cannot fetch the dataset {self.path} ({cause(error)}). "
-                f"Name a local file instead: {self.columns.key}.path=my_text.txt (or .jsonl, .json, .csv, .parquet)."
+                f"Cannot fetch the dataset {self.path} ({cause(error)}). Name a local file "
+                f"instead: {self.columns.key}.path=my_text.txt (or .jsonl, .json, .csv, .parquet)."
             ) from error
 
 
@@ -81,94 +99,135 @@ def sources(
     ctx: Context,
     key: str,
 ) -> list[Source | None]:
-    """One for each path, and None for the shipped corpus. It checks what it can without reading any data."""
-    paths = path if isinstance(path, tuple) else (MIXED if path is None else path,)
+    """Makes a source for each path, and None for the shipped corpus.
+
+    It checks what it can without reading any data. `key` is the options' group.
+    """
+    paths = (MIXED,) if path is None else _as_tuple(path)
     if not paths:
         raise UserError(f"{key}.path is an empty list. Name at least one source, or leave it out.")
     if path and MIXED in paths and Path(MIXED).exists():
         raise UserError(
             f"{key}.path={MIXED} is the shipped text, and ./{MIXED} exists too. "
-            f"Write ./{MIXED} for that one. For the shipped text alone, name no {key}.path or preset."
+            f"Write ./{MIXED} for that one. "
+            f"For the shipped text alone, name no {key}.path or preset."
         )
     if separator not in (None, "tab") and len(separator or "") != 1:
         raise UserError(f"{key}.separator must be one character, or the word tab.")
-    columns = Columns(
-        (column,) if isinstance(column, str) else column or (), separator, key, len(paths) > 1
-    )
-    found = [
-        None
-        if name == MIXED
-        else Source(name, tuple(_local_files(name, selection, ctx, key)), columns, selection)
-        for name in paths
-    ]
-    if separator and not any(
-        kind_of(file) in (".csv", ".tsv") for each in found if each for file in each.files
-    ):
+    asked = () if column is None else _as_tuple(column)
+    columns = Columns(asked, separator, key, is_one_of_several=len(paths) > 1)
+    named: list[Source | None] = []
+    all_files = []
+    for name in paths:
+        if name == MIXED:
+            named.append(None)
+            continue
+        files = _local_files(name, selection, ctx, key)
+        all_files += files
+        named.append(Source(name, tuple(files), columns, selection))
+    if separator and not any(kind_of(file) in (".csv", ".tsv") for file in all_files):
         raise UserError(
             f"{key}.separator is for .csv and .tsv files, and {key}.path has none. Leave it out."
         )
-    if column and not any(found):
+    if column and not any(named):
         raise UserError(
-            f"{key}.column selects nothing in the shipped text. Leave it out, or name yours in {key}.path."
+            f"{key}.column selects nothing in the shipped text. "
+            f"Leave it out, or name yours in {key}.path."
         )
-    return found
+    return named
+
+
+def _as_tuple(names: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else names
 
 
 def _local_files(name: str, selection: Selection, ctx: Context, key: str) -> list[Path]:
-    path, split = Path(name).expanduser(), selection.split
+    """The files to read for a path, which are declared as inputs. A Hub dataset has none."""
+    path = Path(name).expanduser()
     looks_local = (
         name.startswith((".", "~")) or "\\" in name or is_anchored(name) or len(path.parts) > 2
     )
     if not (path.exists() or kind_of(path) or looks_local):
-        local = sorted(
-            glob(selection.files or "", recursive=True)
-        )  # the path may name a loader, such as json
-        ctx.remote += [name, selection.files] if selection.files and not local else [name]
-        for file in local:
-            ctx.input(Path(file))
+        _declare_dataset(name, selection, ctx)
         return []
     if not path.exists() and "," in name:
         raise UserError(
-            f"{name} does not exist. For several sources write '{key}.path=[{name}]'; -m sweeps them."
+            f"{name} does not exist. "
+            f"For several sources write '{key}.path=[{name}]'; -m sweeps them."
         )
     files = data_files(ctx.input(path), selection.files, key)
-    if key == "evaluate" and not all(
-        any(is_of_split(file.relative_to(path), s) for s in _SPLITS) for file in files
-    ):
-        others = [
-            each.name for each in sorted(path.glob("[!.]*")) if each.is_file() and not kind_of(each)
-        ]
-        if others:
-            message = "Not scored, as their types are not read: {} in {}. Save text as .txt."
-            ctx.warn(sentence(message, private(listed(others, "and"), "some files"), path))
-        return [ctx.input(file) for file in files]  # kinds of text, and not the splits of a dataset
-    chosen = [file for file in files if is_of_split(file.relative_to(path), split)]
+    if key == "evaluate" and not all(_is_of_any_split(file.relative_to(path)) for file in files):
+        # They are kinds of text, and not the splits of a dataset.
+        _warn_of_unread_files(path, ctx)
+    else:
+        files = _files_of_split(path, files, selection, ctx, key)
+    return [ctx.input(file) for file in files]
+
+
+def _declare_dataset(name: str, selection: Selection, ctx: Context) -> None:
+    """Declares what a Hub dataset reads.
+
+    The name may be a loader's, as json is, for local files.
+    """
+    local_files = sorted(glob(selection.files or "", recursive=True))
+    ctx.remote.append(name)
+    if selection.files and not local_files:
+        ctx.remote.append(selection.files)
+    for file in local_files:
+        ctx.input(Path(file))
+
+
+def _is_of_any_split(file: Path) -> bool:
+    return any(is_of_split(file, split) for split in _SPLITS)
+
+
+def _warn_of_unread_files(folder: Path, ctx: Context) -> None:
+    visible = sorted(folder.glob("[!.]*"))
+    unread = [file.name for file in visible if file.is_file() and not kind_of(file)]
+    if unread:
+        message = "Not scored, as their types are not read: {} in {}. Save text as .txt."
+        ctx.warn(sentence(message, private(listed(unread, "and"), "some files"), folder))
+
+
+def _files_of_split(
+    path: Path, files: list[Path], selection: Selection, ctx: Context, key: str
+) -> list[Path]:
+    """Chooses the files under `path` that are named for the split, or all if none is."""
+
+    def named_for(split: str) -> list[Path]:
+        return [file for file in files if is_of_split(file.relative_to(path), split)]
+
+    split = selection.split
+    if chosen := named_for(split):
+        if len(chosen) < len(files):
+            message = "Of the {} files in {}, only the {} named for {} are read."
+            ctx.warn(sentence(message, len(files), path, len(chosen), split))
+        return chosen
+    if selection.files:
+        return files
     # `evaluate` has no key for its split, and the default one asks for no particular files.
-    if not chosen and path.is_dir() and split != "train" and key == "data" and not selection.files:
+    if path.is_dir() and split != "train" and key == "data":
         raise UserError(
             f"No file in {path} is named for {key}.split={split}. Correct it, or name a file."
         )
-    if 0 < len(chosen) < len(files):
-        message = "Of the {} files in {}, only the {} named for {} are read."
-        ctx.warn(sentence(message, len(files), path, len(chosen), split))
-    named = (
-        each for each in _SPLITS for file in files if is_of_split(file.relative_to(path), each)
-    )
-    if not chosen and not selection.files and (other := next(named, None)):
-        raise UserError(
-            f"{path} has files named for {other}, and none for {split}. Name a file in {key}.path."
-        )
-    return [ctx.input(file) for file in chosen or files]
+    for other in _SPLITS:
+        if named_for(other):
+            raise UserError(
+                f"{path} has files named for {other}, and none for {split}. "
+                f"Name a file in {key}.path."
+            )
+    return files
 
 
 def names_of(named: Iterable[Source | None]) -> tuple[str, ...]:
-    """For the public."""
+    """The sources' names for the public."""
     return tuple(source.name.public if source else MIXED for source in named)
 
 
 def warn_of_poor_samples(
-    found: list[Sample], sampler: Sampler, source: Source, ctx: Context
+    samples: list[Sample], sampler: Sampler, source: Source, ctx: Context
 ) -> None:
+    """Warns of chats that were changed, rows that were cut, and samples too few or too alike."""
     key = source.columns.key
 
     def warn(message: str) -> None:
@@ -178,17 +237,21 @@ def warn_of_poor_samples(
         warn(f"holds chats. {change}.")
     if lost := sampler.cut_off:
         warn(
-            f"has {len(lost)} rows that are cut short, which leaves at least {sum(lost):,} tokens unscored. "
-            f"A chat is scored up to {sampler.longest_chat:,} tokens, and a row of ids up to {key}.seq_len."
+            f"has {len(lost)} rows that are cut short, which leaves at least {sum(lost):,} tokens "
+            f"unscored. A chat is scored up to {sampler.longest_chat:,} tokens, and a row of ids "
+            f"up to {key}.seq_len."
         )
-    if (count := sampler.windows_in(found)) < sampler.count:
+    count = sampler.windows_in(samples)
+    if count < sampler.count:
+        tokens = sum(len(sample.ids) for sample in samples)
         warn(
             f"gives only {count} of the {sampler.count} samples asked for: "
-            f"{sum(len(each.ids) for each in found)} tokens of {sampler.count * sampler.length}. "
+            f"{tokens} tokens of {sampler.count * sampler.length}. "
             f"Add text, or lower {key}.samples."
         )
-    if 2 * (distinct := len({tuple(each.ids) for each in found})) <= len(found):
+    distinct = len({tuple(sample.ids) for sample in samples})
+    if 2 * distinct <= len(samples):
         warn(
-            f"gives samples that are alike: {len(found)} of them hold {distinct} different texts. "
-            f"If they share a long beginning, raise {key}.seq_len."
+            f"gives samples that are alike: {len(samples)} of them hold {distinct} different "
+            f"texts. If they share a long beginning, raise {key}.seq_len."
         )

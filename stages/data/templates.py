@@ -1,4 +1,4 @@
-"""A conversation as the served model would see it, and where in that text the assistant speaks."""
+"""A conversation as the served model would see it, and where in it the assistant speaks."""
 
 from __future__ import annotations
 
@@ -8,28 +8,30 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from itertools import product
 from typing import Any
 
 from stages.data.chats import PICTURE, Chat, without_system, without_tools
 
 REFUSED = "The chat template refuses them, so they became plain text"
+_NO_TEMPLATE = "The model has no chat template, so they became plain text"
+_NO_TOOLS = "The chat template does not take their tools or turns, so those became ordinary turns"
+_NO_SYSTEM = "The chat template takes no system prompt, so that went into the user's turn"
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_TODAY = datetime(
-    2025, 1, 1
-)  # for templates that print the date: the bytes must not depend on the day of the run
+# For templates that print the date: the bytes must not depend on the day of the run.
+_TODAY = datetime(2025, 1, 1)
 _MARK = "\ue000"  # of Unicode's private use, so that no text begins or ends as it does
 
 Render = Callable[[Chat], str | None]
-"""Gives None for a chat that it refuses."""
+"""Writes a chat out as text. It gives None for a chat that it refuses."""
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """A chat that is written out as one text."""
+
     text: str
-    answers: list[
-        tuple[int, int]
-    ]  # the start and the end of each of the assistant's turns, in characters
+    # The start and the end of each of the assistant's turns, in characters.
+    answers: list[tuple[int, int]]
     change: str | None  # why and how it departs from the chat that was given
 
     def scored(self, ids: Sequence[int], encode: Callable[[str], list[int]]) -> list[bool]:
@@ -46,39 +48,51 @@ class Transcript:
 
 
 def transcript(chat: Chat, tokenizer: Any, has_pictures: bool = False) -> Transcript:
-    """In the richest form that the model's template takes without leaving anything out."""
-    forms = (
-        (chat, None),
-        (
-            without_tools(chat),
-            "The chat template does not take their tools or turns, so those became ordinary turns",
-        ),
-        (
-            without_system(chat),
-            "The chat template takes no system prompt, so that went into the user's turn",
-        ),
-    )
-    ways = (_with_pictures,) if has_pictures else (str, _as_one_part)
-    renders = [partial(_by_template, tokenizer, way) for way in ways if tokenizer.chat_template]
-    for render, (form, change) in product(renders, forms):
-        if (text := render(form)) and all(render(other) != text for other in _altered(form)):
-            return Transcript(text, list(_answers(form, text, render)), change)
-    text = _as_plain_text(plain := without_tools(chat))
-    change = REFUSED if renders else "The model has no chat template, so they became plain text"
+    """Writes a chat out in the richest form of which the model's template leaves nothing out."""
+    forms = ((chat, None), (without_tools(chat), _NO_TOOLS), (without_system(chat), _NO_SYSTEM))
+    renders = _renders(tokenizer, has_pictures)
+    for render in renders:
+        for form, change in forms:
+            text = render(form)
+            if text and _shows_all_parts(form, text, render):
+                return Transcript(text, list(_answers(form, text, render)), change)
+    plain = without_tools(chat)
+    text = _as_plain_text(plain)
+    change = REFUSED if renders else _NO_TEMPLATE
     return Transcript(text, list(_answers(plain, text, _as_plain_text)), change)
 
 
+def _renders(tokenizer: Any, has_pictures: bool) -> list[Render]:
+    """The ways to try the model's template, which differ in the form of a message's content."""
+    if not tokenizer.chat_template:
+        return []
+    if has_pictures:
+        return [partial(_by_template, tokenizer, _with_pictures)]
+    return [partial(_by_template, tokenizer, str), partial(_by_template, tokenizer, _as_one_part)]
+
+
+def _shows_all_parts(chat: Chat, text: str, render: Render) -> bool:
+    """Whether the text changes with each sort of the chat's parts.
+
+    Some templates pass over what they do not know, in silence.
+    """
+    return all(render(altered) != text for altered in _altered(chat))
+
+
 def _as_one_part(text: str) -> list[dict[str, str]]:
-    """Some templates of models that see pictures read only lists of parts."""
+    """A text as a list of parts. Some templates of models that see pictures read only those."""
     return [{"type": "text", "text": text}]
 
 
 def _with_pictures(text: str) -> list[dict[str, str]]:
-    pieces = [piece for piece in re.split(f"({PICTURE})", text) if piece] or [""]
-    return [
-        {"type": "image"} if piece == PICTURE else {"type": "text", "text": piece}
-        for piece in pieces
-    ]
+    """A text as a list of one or more parts, with a picture for each PICTURE in it."""
+    parts = []
+    for piece in re.split(f"({PICTURE})", text):
+        if piece == PICTURE:
+            parts.append({"type": "image"})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts or _as_one_part("")
 
 
 def _by_template(tokenizer: Any, as_content: Callable[[str], object], chat: Chat) -> str | None:
@@ -86,11 +100,10 @@ def _by_template(tokenizer: Any, as_content: Callable[[str], object], chat: Chat
     try:
         template = tokenizer.get_chat_template(tools=chat.tools)
         template = _NOW.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
-        return str(
-            tokenizer.apply_chat_template(
-                messages, chat.tools, chat_template=template, tokenize=False
-            )
+        text = tokenizer.apply_chat_template(
+            messages, chat.tools, chat_template=template, tokenize=False
         )
+        return str(text)
     except Exception:  # a template is a program, and may raise anything
         return None
 
@@ -102,58 +115,75 @@ def _as_plain_text(chat: Chat) -> str:
 
 
 def _altered(chat: Chat) -> Iterator[Chat]:
-    """The chat with one sort of its parts changed. Some templates pass over what they do not know, in silence."""
+    """Yields the chat with one sort of its parts changed: its tools, a role's texts, its calls."""
     if chat.tools:
         yield replace(chat, tools=None)
-    for role in {message["role"] for message in chat.messages if message["content"]} - {
-        "assistant"
-    }:
-        yield replace(
-            chat,
-            messages=[_marked(each) if each["role"] == role else each for each in chat.messages],
-        )
+    roles = {message["role"] for message in chat.messages if message["content"]}
+    for role in roles - {"assistant"}:
+        messages = [
+            _marked(message) if message["role"] == role else message for message in chat.messages
+        ]
+        yield replace(chat, messages=messages)
     if any(message.get("tool_calls") for message in chat.messages):
-        yield replace(
-            chat, messages=[_marked(each) | {"content": each["content"]} for each in chat.messages]
-        )
+        messages = [_marked(message) | {"content": message["content"]} for message in chat.messages]
+        yield replace(chat, messages=messages)
 
 
 def _answers(chat: Chat, text: str, render: Render) -> Iterator[tuple[int, int]]:
-    """A turn lies where the text changes if that turn does. That holds for any template."""
+    """Yields the start and the end of each of the assistant's turns in the text.
+
+    A turn lies where the text changes if that turn does. That holds for any template.
+    """
     for index, message in enumerate(chat.messages):
-        if message["role"] == "assistant":
-            before, after = chat.messages[:index], chat.messages[index + 1 :]
-            turns = (
-                {"role": "assistant", "content": _MARK},
-                _marked(message),
-            )  # a tool's result may need its call
-            other = next(
-                filter(
-                    None,
-                    (render(replace(chat, messages=[*before, turn, *after])) for turn in turns),
-                ),
-                None,
-            )
-            if other and other != text:
-                start = shared_length(text, other)
-                yield start, len(text) - shared_length(text[start:][::-1], other[start:][::-1])
+        if message["role"] != "assistant":
+            continue
+        other = _with_other_answer(chat, index, render)
+        if other and other != text:
+            start = shared_length(text, other)
+            shared_end = _shared_end_length(text[start:], other[start:])
+            yield start, len(text) - shared_end
+
+
+def _with_other_answer(chat: Chat, index: int, render: Render) -> str | None:
+    """Renders the chat with a mark in place of the assistant's turn at `index`."""
+    bare_mark = {"role": "assistant", "content": _MARK}
+    with_calls = _marked(chat.messages[index])  # a tool's result may need its call
+    for turn in (bare_mark, with_calls):
+        messages = list(chat.messages)
+        messages[index] = turn
+        if text := render(replace(chat, messages=messages)):
+            return text
+    return None
+
+
+def _shared_end_length(one: str, other: str) -> int:
+    """The length of their common end, which is the common beginning of their reverses."""
+    return shared_length(one[::-1], other[::-1])
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """Of their common beginning."""
-    differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
+    """The length of their common beginning."""
+    for index, (in_one, in_other) in enumerate(zip(one, other, strict=False)):
+        if in_one != in_other:
+            return index
+    return min(len(one), len(other))
 
 
 def _marked(message: dict[str, Any]) -> dict[str, Any]:
-    """With a mark in place of its text and of its calls' arguments."""
+    """A copy of a message, with a mark in place of any text and of its calls' arguments."""
+    marked: dict[str, Any] = _with_marked_arguments(message)
+    if message["content"]:
+        marked["content"] = _MARK
+    return marked
 
-    def marked(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {
-                key: {_MARK: _MARK} if key == "arguments" else marked(each)
-                for key, each in value.items()
-            }
-        return list(map(marked, value)) if isinstance(value, list) else value
 
-    return dict(marked(message), content=message["content"] and _MARK)
+def _with_marked_arguments(value: Any) -> Any:
+    """A copy of nested values, with a mark under each key `arguments`."""
+    if isinstance(value, list):
+        return [_with_marked_arguments(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    marked = {}
+    for key, item in value.items():
+        marked[key] = {_MARK: _MARK} if key == "arguments" else _with_marked_arguments(item)
+    return marked

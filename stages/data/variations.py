@@ -1,4 +1,7 @@
-"""Further samples from those that there are, for models whose layers have more inputs than the text has tokens for."""
+"""Makes further samples from those that there are.
+
+They are for models whose layers have more inputs than the text has tokens for.
+"""
 
 from __future__ import annotations
 
@@ -15,32 +18,33 @@ VARIATION = "variation"  # the kind of such a sample
 REPLACED_SHARE = 0.35
 MOST_VARIATIONS = 4  # of one sample
 VARIATION_WORTH = 0.1  # of new text, in what it shows of a layer's inputs
-RANK_POWER = (
-    3  # a vocabulary has its common tokens first, and half of the draws are from its first eighth
-)
+# A vocabulary has its common tokens first. At this power, half the draws are from its first eighth.
+RANK_POWER = 3
 
 
 def variations(samples: Sequence[Sample], count: int, sampler: Sampler) -> list[Sample]:
-    """Copies in which some tokens are replaced from the vocabulary, so that every token has a new context.
+    """Makes up to `count` copies in which some tokens are replaced from the vocabulary.
 
-    Special tokens are neither replaced nor drawn, so a chat keeps its turns.
+    So every token has a new context. Special tokens are neither replaced nor drawn, so a chat keeps
+    its turns.
     """
-    tokenizer, draw = sampler.tokenizer(), random.Random(sampler.seed or 0)
+    tokenizer = sampler.tokenizer()
+    draw = random.Random(sampler.seed or 0)
     special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
-    ordinary = [
-        token for token in range(min(len(tokenizer), sampler.vocab)) if token not in special
-    ]
+    vocab = min(len(tokenizer), sampler.vocab)
+    ordinary = [token for token in range(vocab) if token not in special]
 
     def varied(token: int) -> int:
         if token in special or draw.random() >= REPLACED_SHARE:
             return token
-        return ordinary[int(len(ordinary) * draw.random() ** RANK_POWER)]
+        rank = int(len(ordinary) * draw.random() ** RANK_POWER)
+        return ordinary[rank]
 
-    originals = islice([*samples] * MOST_VARIATIONS, count)
-    return [
-        replace(sample, ids=[varied(token) for token in sample.ids], kind=VARIATION)
-        for sample in originals
-    ]
+    copies = []
+    for original in islice([*samples] * MOST_VARIATIONS, count):
+        ids = [varied(token) for token in original.ids]
+        copies.append(replace(original, ids=ids, kind=VARIATION))
+    return copies
 
 
 def worth_of(samples: Sequence[Sample]) -> float:
@@ -51,7 +55,10 @@ def worth_of(samples: Sequence[Sample]) -> float:
 
 
 def without_variations(samples: Samples) -> Samples:
-    """For what looks at extremes. A token out of its place may cause one that no real text has."""
+    """The samples of real text alone, for what looks at extremes.
+
+    A token out of its place may cause an extreme that no real text has.
+    """
 
     def draw() -> list[Sample]:
         return [sample for sample in samples.drawn.result() if sample.kind != VARIATION]

@@ -1,4 +1,4 @@
-"""Pictures that a seeded program draws, each with model-written questions and answers about it."""
+"""Pictures that a seeded program draws, each with model-written questions and answers."""
 
 from __future__ import annotations
 
@@ -11,28 +11,50 @@ from stages.data.chats import PICTURE, Chat
 from stages.data.picture_rows import PictureChat
 from stages.data.pictures import Picture
 
+_CYCLE = 20  # pictures
+_TILED_IN_CYCLE = (0, 2, 3)  # a landscape, a still life and a texture
+
 
 def is_tiled(part: Path, number: int) -> bool:
-    """Tiles take many times as long. But a model is served on them, and calibrating on a few scenes so gains much."""
-    return part == shipped.CALIBRATION and number % 20 in (0, 2, 3)
+    """Whether the processor may cut that picture into tiles.
+
+    Tiles take many times as long. But a model is served on them, and calibrating on a few scenes so
+    gains much.
+    """
+    return part == shipped.CALIBRATION and number % _CYCLE in _TILED_IN_CYCLE
 
 
 def drawn_chat(part: Path, seed: int, number: int) -> PictureChat:
-    """The sorts of picture take turns. `part` is that of the shipped text from which a page takes its words."""
+    """Draws the picture with that number, and makes a chat about it.
+
+    The sorts of picture take turns. `part` is that of the shipped text from which a page takes its
+    words.
+    """
     from stages.data.drawings import figures, scenes
 
     sorts = (
-        scenes.landscape, figures.chart, scenes.still_life, scenes.texture, figures.page_from(part), scenes.landscape,
-        scenes.shapes, figures.table, scenes.texture, scenes.still_life,
-    )  # fmt: skip
+        scenes.landscape,
+        figures.chart,
+        scenes.still_life,
+        scenes.texture,
+        figures.page_from(part),
+        scenes.landscape,
+        scenes.shapes,
+        figures.table,
+        scenes.texture,
+        scenes.still_life,
+    )
     draw = random.Random(f"{part.name} {seed} {number}")
-    drawing = sorts[number % len(sorts)](draw)
-    drawing.image.save(file := io.BytesIO(), "JPEG", quality=draw.randint(70, 95))
+    sort = sorts[number % len(sorts)]
+    drawing = sort(draw)
+    file = io.BytesIO()
+    drawing.image.save(file, "JPEG", quality=draw.randint(70, 95))
     messages: list[dict[str, str]] = []
     for question, answer in drawing.turns:
-        messages.append({"role": "user", "content": question if messages else PICTURE + question})
+        if not messages:
+            question = PICTURE + question
+        messages.append({"role": "user", "content": question})
         messages.append({"role": "assistant", "content": answer})
     row = "A drawn picture"
-    return PictureChat(
-        Chat(messages), (Picture(file.getvalue(), row),), row, is_tiled(part, number)
-    )
+    picture = Picture(file.getvalue(), row)
+    return PictureChat(Chat(messages), (picture,), row, may_be_tiled=is_tiled(part, number))
