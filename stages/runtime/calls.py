@@ -1,4 +1,7 @@
-"""What a layer shows to those who watch it. The tensors are float32, and good only until the watcher returns."""
+"""What a layer shows to those who watch it.
+
+The tensors are float32, and good only until the watcher returns.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from stages.models.table import WeightInfo
 
 @dataclass(frozen=True)
 class WeightCall:
-    """Tokens have gone through a module with a weight: a linear layer, an expert's projection, a router or a norm."""
+    """Tokens have gone through a linear layer, an expert's projection, a router or a norm."""
 
     info: WeightInfo
     inputs: torch.Tensor  # [tokens, inputs]
@@ -19,7 +22,7 @@ class WeightCall:
 
     @property
     def name(self) -> str:
-        """Of the weight in the store."""
+        """The weight's name in the store."""
         return self.info.weight
 
 
@@ -53,7 +56,7 @@ class GradientCall:
 
     @property
     def name(self) -> str:
-        """Of the weight in the store."""
+        """The weight's name in the store."""
         return self.info.weight
 
 

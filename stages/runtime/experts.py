@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -16,31 +16,37 @@ from stages.runtime.calls import ExpertCall
 
 @dataclass(frozen=True)
 class Routing:
+    """Which experts each token goes to, and with what weights."""
+
     chosen: torch.Tensor  # [tokens, top k]; -1 for no expert
     weights: torch.Tensor  # [tokens, top k]
     count: int  # of experts
 
     def of(self, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The numbers of the expert's tokens, and their weights [its tokens, 1]."""
-        positions = self.by_expert.get(expert, self.chosen.new_empty(0, dtype=torch.int64))
-        return positions // self.chosen.shape[1], self.weights.reshape(-1, 1)[positions]
+        no_positions = self.chosen.new_empty(0, dtype=torch.int64)
+        positions = self.by_expert.get(expert, no_positions)
+        rows = positions // self.chosen.shape[1]
+        return rows, self.weights.reshape(-1, 1)[positions]
 
     @cached_property
     def by_expert(self) -> dict[int, torch.Tensor]:
-        """Places in the flattened choices, for each expert that has any. So a GPU is waited for once, not for each."""
+        """The positions in the flattened choices, for each expert that has any.
+
+        All are found in one sort, so that a GPU is waited for once, and not for each expert.
+        """
         experts, positions = self.chosen.flatten().sort(stable=True)
-        starts = torch.searchsorted(
-            experts, torch.arange(self.count + 1, device=experts.device)
-        ).tolist()
-        return {
-            expert: positions[start:end]
-            for expert, (start, end) in enumerate(pairwise(starts))
-            if start < end
-        }
+        numbers = torch.arange(self.count + 1, device=experts.device)
+        starts = torch.searchsorted(experts, numbers).tolist()
+        by_expert = {}
+        for expert, (start, end) in enumerate(pairwise(starts)):
+            if start < end:
+                by_expert[expert] = positions[start:end]
+        return by_expert
 
 
 class Experts:
-    """Stands in for the forward pass of a module of experts, and keeps that module's activation and norm."""
+    """Stands in for the forward pass of a module of experts. It uses its activation and norm."""
 
     def __init__(
         self,
@@ -49,24 +55,25 @@ class Experts:
         project: Callable[[WeightInfo, torch.Tensor], torch.Tensor],
         show: Callable[[ExpertCall], None],
     ) -> None:
-        self._module, self._project, self._show = module, project, show
+        self._module = module
+        self._project = project
+        self._show = show
         by_expert: dict[int | None, dict[str, WeightInfo]] = {}
         for info in infos:
             by_expert.setdefault(info.expert, {})[info.part] = info
-        parts = [by_expert[expert] for expert in range(len(by_expert))]
-        self.inward: list[FusedSet] = [
-            tuple(each[part] for part in ("gate", "up") if part in each) for each in parts
-        ]
-        self.down: list[WeightInfo] = [each["down"] for each in parts]
+        self.inward: list[FusedSet] = []  # each expert's gate, if it has one, and up projection
+        self.down: list[WeightInfo] = []
+        for expert in range(len(by_expert)):
+            parts = by_expert[expert]
+            self.inward.append(tuple(parts[name] for name in ("gate", "up") if name in parts))
+            self.down.append(parts["down"])
 
     def __call__(
         self, hidden: torch.Tensor, *positional: torch.Tensor, **named: torch.Tensor
     ) -> torch.Tensor:
         tokens = hidden.flatten(0, -2)
-        routing, total = (
-            self.routing(tokens, *positional, *named.values()),
-            torch.zeros_like(tokens),
-        )
+        routing = self.routing(tokens, *positional, *named.values())
+        total = torch.zeros_like(tokens)
         for expert in routing.by_expert:
             rows, weights = routing.of(expert)
             inputs = tokens[rows]
@@ -76,42 +83,43 @@ class Experts:
         return total.view_as(hidden)
 
     def routing(self, tokens: torch.Tensor, *choices: torch.Tensor) -> Routing:
-        """Without choices, there is a copy of every token for each expert, which is zero unless it is routed."""
+        """The routing that the module's arguments describe: the chosen experts and their weights.
+
+        Without `choices`, there is a copy of every token for each expert, which is zero unless it
+        is routed.
+        """
+        count = len(self.down)
         if choices:
-            chosen, weights = (each.reshape(len(tokens), -1) for each in choices)
-            return Routing(chosen, weights.float(), len(self.down))
-        owners = torch.arange(len(tokens), device=tokens.device)[:, None] // (
-            len(tokens) // len(self.down)
-        )
-        return Routing(
-            owners.where(tokens.any(1, keepdim=True), -1),
-            torch.ones_like(tokens[:, :1]),
-            len(self.down),
-        )
+            chosen, weights = (choice.reshape(len(tokens), -1) for choice in choices)
+            return Routing(chosen, weights.float(), count)
+        rows_per_expert = len(tokens) // count
+        owners = torch.arange(len(tokens), device=tokens.device)[:, None] // rows_per_expert
+        is_routed = tokens.any(1, keepdim=True)
+        return Routing(owners.where(is_routed, -1), torch.ones_like(tokens[:, :1]), count)
 
     def activated(self, expert: int, tokens: torch.Tensor) -> torch.Tensor:
         """The input of the expert's down projection."""
-        module, outputs = (
-            self._module,
-            [self._project(info, tokens) for info in self.inward[expert]],
-        )
+        module = self._module
+        outputs = [self._project(info, tokens) for info in self.inward[expert]]
         if len(outputs) == 1:
             return self._activation(self._biased(outputs[0], "up_proj_bias", expert))
         if not hasattr(module, "_apply_gate"):
-            return self._activation(outputs[0]) * outputs[1]
-        both = (
-            torch.cat(outputs, -1)
-            if getattr(module, "is_concatenated", True)
-            else torch.stack(outputs, -1).flatten(1)
-        )
-        return torch.as_tensor(module._apply_gate(self._biased(both, "gate_up_proj_bias", expert)))
+            gate, up = outputs
+            return self._activation(gate) * up
+        if getattr(module, "is_concatenated", True):
+            both = torch.cat(outputs, -1)
+        else:  # the module expects gate and up interleaved
+            both = torch.stack(outputs, -1).flatten(1)
+        both = self._biased(both, "gate_up_proj_bias", expert)
+        return torch.as_tensor(module._apply_gate(both))
 
     def output(self, expert: int, activated: torch.Tensor) -> torch.Tensor:
-        output = self._biased(self._project(self.down[expert], activated), "down_proj_bias", expert)
+        """The expert's output, before the router's weights."""
+        output = self._project(self.down[expert], activated)
+        output = self._biased(output, "down_proj_bias", expert)
         if self.has_output_norm:
-            output = self._module._apply_post_expert_norm(
-                output, output.new_full([len(output)], expert).long()
-            )
+            expert_of_row = output.new_full([len(output)], expert).long()
+            output = self._module._apply_post_expert_norm(output, expert_of_row)
         return output
 
     @property
@@ -119,18 +127,18 @@ class Experts:
         return bool(getattr(self._module, "has_post_expert_norm", False))
 
     def _biased(self, values: torch.Tensor, name: str, expert: int) -> torch.Tensor:
-        return (
-            values + getattr(self._module, name)[expert]
-            if getattr(self._module, "has_bias", False)
-            else values
-        )
+        """Adds the expert's row of the module's bias `name`, if the module has biases."""
+        if not getattr(self._module, "has_bias", False):
+            return values
+        return values + getattr(self._module, name)[expert]
 
     def _activation(self, values: torch.Tensor) -> torch.Tensor:
-        modules = self._module.modules()
-        function = next(
-            getattr(m, name)
-            for m in modules
-            for name in ("act_fn", "activation_fn")
-            if hasattr(m, name)
-        )
+        function = next(self._activation_functions())
         return torch.as_tensor(function(values))
+
+    def _activation_functions(self) -> Iterator[Callable[[torch.Tensor], Any]]:
+        """Yields the activation functions of the module, and of the modules in it."""
+        for module in self._module.modules():
+            for name in ("act_fn", "activation_fn"):
+                if hasattr(module, name):
+                    yield getattr(module, name)

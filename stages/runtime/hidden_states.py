@@ -1,4 +1,4 @@
-"""Hidden states, a batch at a time: on the device up to a budget, then in a GPU's host, and then on disk."""
+"""Batches of hidden states: on the device up to a budget, then in a GPU's host, then on disk."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pipeline.system import remove_unless_open
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """A view of the tensor, if that is contiguous and on the CPU."""
+    """A tensor's bytes. They are not copied if it is contiguous and on the CPU."""
     return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
@@ -23,17 +23,22 @@ class Kept:
     def __init__(
         self, at_home: Callable[[], torch.Tensor], device: torch.device | None = None
     ) -> None:
-        """`at_home` gives it where it lies. `device` is where it is needed, if it has been moved from there."""
-        self.at_home, self._device = at_home, device
+        """`at_home` gives the tensor where it lies.
+
+        `device` is where it is needed, if it has been moved from there.
+        """
+        self.at_home = at_home
+        self._device = device
 
     def __call__(self) -> torch.Tensor:
-        return (
-            self.at_home() if self._device is None else self.at_home().to(self._device, copy=True)
-        )
+        """The tensor, on the device where it is needed."""
+        if self._device is None:
+            return self.at_home()
+        return self.at_home().to(self._device, copy=True)
 
 
 class MemoryBudget:
-    """The bytes that the streams of one pass may hold together: on its device and, beside a GPU, in RAM."""
+    """The bytes that a pass's streams may hold: on its device and, beside a GPU, in RAM."""
 
     def __init__(
         self,
@@ -43,8 +48,10 @@ class MemoryBudget:
         in_ram: float = 0,
         for_sums: float = math.inf,
     ) -> None:
-        """`for_sums` is the room on the device for a layer's moments, which is apart from the budget."""
-        self.folder, self.device, self._for_sums = folder, device, for_sums
+        """`for_sums` is the room on the device for a layer's moments, apart from the budget."""
+        self.folder = folder
+        self.device = device
+        self._for_sums = for_sums
         self._free = {"device": budget, "ram": in_ram}
 
     def home_for_sums(self, count: int) -> torch.device:
@@ -52,7 +59,9 @@ class MemoryBudget:
         return self.device if count <= self._for_sums else torch.device("cpu")
 
     def keep(self, batch: torch.Tensor) -> Kept:
-        if batch.nbytes <= self._free["device"] or batch.requires_grad or not batch.nbytes:
+        """Puts a tensor in the first place that has room for it."""
+        must_stay = batch.requires_grad or not batch.nbytes
+        if must_stay or batch.nbytes <= self._free["device"]:
             return self._counted(Kept(lambda: batch), "device", batch.nbytes)
         if batch.nbytes <= self._free["ram"]:
             in_ram = batch.cpu()
@@ -60,6 +69,7 @@ class MemoryBudget:
         return self._spill(batch)
 
     def _counted(self, kept: Kept, place: str, count: int) -> Kept:
+        """Takes `count` bytes from a place's room, until `kept` is dropped."""
         self._free[place] -= count
         weakref.finalize(kept, self._release, place, count)
         return kept
@@ -68,15 +78,22 @@ class MemoryBudget:
         self._free[place] += count
 
     def _spill(self, batch: torch.Tensor) -> Kept:
-        """The file is mapped anew for each use, so that only the pages in use count as the process's memory."""
-        shape, dtype = batch.shape, batch.dtype
+        """Writes a tensor to a file.
+
+        The file is mapped anew for each use, so that only the pages in use count as the process's
+        memory.
+        """
+        shape = batch.shape
+        dtype = batch.dtype
         with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".hidden", delete=False) as file:
             file.write(bytes_of(batch))
         path = Path(file.name)
-        kept = Kept(
-            lambda: torch.from_file(str(path), True, shape.numel(), dtype=dtype).view(shape),
-            self.device,
-        )
+
+        def map_file() -> torch.Tensor:
+            values = torch.from_file(str(path), shared=True, size=shape.numel(), dtype=dtype)
+            return values.view(shape)
+
+        kept = Kept(map_file, self.device)
         weakref.finalize(kept, remove_unless_open, path)
         return kept
 
@@ -112,6 +129,7 @@ class HiddenStates:
         batch.index_add_(0, rows.to(batch.device), values.to(batch.device))
 
     def copy(self) -> HiddenStates:
+        """Another collection of the same tensors, which are not copied."""
         other = HiddenStates(self.budget)
         other._batches = dict(self._batches)
         return other

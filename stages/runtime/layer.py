@@ -1,4 +1,4 @@
-"""One of transformers' decoder layers, filled from the store, with our linear layers standing in for its own."""
+"""One of transformers' decoder layers, filled from the store, with our linear layers in it."""
 
 from __future__ import annotations
 
@@ -40,9 +40,10 @@ class LayerWeights:
 
 
 class Layer:
-    """Everything is float32 but the products, which run in `dtype`. Modules are named from the layer down.
+    """A layer that can be run, watched, and given other weights.
 
-    A *site* is a module that we compute ourselves: a linear layer, or a module of experts.
+    Everything is float32 but the products, which run in `dtype`. Modules are named from the layer
+    down. A *site* is a module that we compute ourselves: a linear layer, or a module of experts.
     """
 
     def __init__(
@@ -54,53 +55,65 @@ class Layer:
         weights: LayerWeights,
         dtype: torch.dtype,
     ) -> None:
-        self.index, self.name, self.dtype = index, name, dtype
-        self.weights, self.others = dict(weights.linears), dict(weights.others)
+        """`empty` is transformers' module on the meta device, which is copied and filled."""
+        self.index = index
+        self.name = name
+        self.dtype = dtype
+        self.weights = dict(weights.linears)
+        self.others = dict(weights.others)
         self.watchers = Watchers()
         self.is_tapped = False
         self.watch_gradients: GradientWatch | None = None
         self.peak = torch.zeros(())  # the largest magnitude among the outputs that were tracked
-        self.tracks_products = False  # and among the inputs and outputs of its products, if the model's range is narrow
-        self.works_in_place = (
-            True  # so that it needs a copy of whatever is kept, unless a trace shows otherwise
-        )
+        # If the model's range is narrow, the inputs and outputs of its products are tracked too.
+        self.tracks_products = False
+        # Until a trace shows otherwise, the layer needs a copy of whatever is kept.
+        self.works_in_place = True
         self._widened: dict[WeightInfo, ReferenceLinear] | None = None
         self.module = filled_copy(empty, weights.others)
-        self.infos: dict[str, list[WeightInfo]] = defaultdict(
-            list
-        )  # the weights of each module that has any
+
+        # The weights of each module that has any.
+        self.infos: dict[str, list[WeightInfo]] = defaultdict(list)
         for info in infos:
             if info.module and info.weight.endswith(".weight"):
                 self.infos[self.inner(info.module)].append(info)
-        self.sites = [site for site, each in self.infos.items() if each[0] in self.weights]
+        self.sites = [site for site, members in self.infos.items() if members[0] in self.weights]
         self.experts: dict[str, Experts] = {}
-        for site, each in self.infos.items():
-            module = self.module.get_submodule(site)
-            if each[0].kind == "expert":
-                module.forward = self.experts[site] = Experts(
-                    module, each, self.project, self._saw_expert
-                )
-            elif site in self.sites:
-                module.forward = partial(self.project_site, site)
-                device = next(iter(self.weights[each[0]].parts.values())).device
-                set_tensor(
-                    module,
-                    "weight",
-                    LazyWeight(module.weight, device, partial(self.site_weight, site)),
-                )
-            else:
-                module.register_forward_hook(partial(self._saw_module, each[0]))
+        for module_name, members in self.infos.items():
+            self._take_over(module_name, members)
+
+    def _take_over(self, name: str, infos: Sequence[WeightInfo]) -> None:
+        """Puts our stand-in in the place of a site. Any other module is only watched."""
+        module = self.module.get_submodule(name)
+        if infos[0].kind == "expert":
+            self.experts[name] = Experts(module, infos, self.project, self._saw_expert)
+            module.forward = self.experts[name]
+        elif name in self.sites:
+            module.forward = partial(self.project_site, name)
+            any_part = next(iter(self.weights[infos[0]].parts.values()))
+            weight = LazyWeight(module.weight, any_part.device, partial(self.site_weight, name))
+            set_tensor(module, "weight", weight)
+        else:
+            module.register_forward_hook(partial(self._saw_module, infos[0]))
 
     def inner(self, name: str) -> str:
+        """A module's name from the layer down, given its name in the model."""
         return name.removeprefix(self.name).removeprefix(".")
 
     def close(self) -> None:
-        """The stand-ins refer back to this object, so it would otherwise wait for the garbage collector."""
+        """Frees the weights now.
+
+        The stand-ins refer back to this object, so it would otherwise wait for the garbage
+        collector.
+        """
         self.__dict__.clear()
 
     @contextmanager
     def for_many_batches(self) -> Iterator[None]:
-        """Meanwhile the weights must not change. Each is widened once, but for experts', which are too many."""
+        """Keeps each weight widened after its first use. Meanwhile the weights must not change.
+
+        The weights of experts are too many to keep.
+        """
         self._widened = {}
         try:
             yield
@@ -115,52 +128,61 @@ class Layer:
     ) -> Any:
         """What the layer returns for one batch. `instead` intercepts some of its modules."""
         positional, named = inputs.call(self.index, number, self.works_in_place)
-        is_plain = (self.dtype, inputs.budget.device.type) == (torch.float32, "cpu")
+        is_plain = self.dtype == torch.float32 and inputs.budget.device.type == "cpu"
         attention = nullcontext() if is_plain else AttentionIn(self.dtype)
         with intercepting(self.module, instead or {}), quietly(), attention:
             return self.module(*positional, **named)
 
     def advance(self, inputs: LayerInputs, number: int) -> torch.Tensor:
+        """Runs one batch, and takes the output as the next layer's input."""
         return inputs.advance(self.index, number, self.run(inputs, number))
 
     def check(self) -> None:
-        """Of what has been tracked. This waits for the device, so it comes after the last batch."""
+        """Raises UserError if anything that was tracked is not finite.
+
+        This waits for the device, so it comes after the last batch.
+        """
         if not self.peak.isfinite():
             raise UserError(
-                f"The activations of layer {self.index} hold NaN or infinity. Check its weights and config.json."
+                f"The activations of layer {self.index} hold NaN or infinity. "
+                "Check its weights and config.json."
             )
 
     def track(self, *tensors: torch.Tensor) -> None:
+        """Raises `peak` to the largest magnitude in the tensors."""
         for values in tensors:
             if values.numel():
-                self.peak = (
-                    torch.stack(torch.aminmax(values)).abs().max().float().maximum(self.peak)
-                )
+                extremes = torch.stack(torch.aminmax(values))
+                self.peak = extremes.abs().max().float().maximum(self.peak)
 
     def tap(
         self, attention: str, rounding: Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
     ) -> None:
         """Shows q, k and v to the watcher, and rounds k and v as a quantized cache would."""
 
-        def seen(*heads: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        def show_and_round(*heads: torch.Tensor) -> tuple[torch.Tensor, ...]:
             if self.watchers.attention:
-                self.watchers.attention(
-                    AttentionCall(*(values.transpose(1, 2).flatten(0, 1) for values in heads))
-                )
-            named = zip("qkv", heads, strict=True)
-            return tuple(
-                rounding[which](values) if which in rounding else values for which, values in named
-            )
+                by_token = (values.transpose(1, 2).flatten(0, 1) for values in heads)
+                self.watchers.attention(AttentionCall(*by_token))
+            used = []
+            for which, values in zip("qkv", heads, strict=True):
+                if which in rounding:
+                    values = rounding[which](values)
+                used.append(values)
+            return tuple(used)
 
-        install_tap(self.module.get_submodule(self.inner(attention)), seen)
+        install_tap(self.module.get_submodule(self.inner(attention)), show_and_round)
         self.is_tapped = True
 
     def project(self, info: WeightInfo, inputs: torch.Tensor) -> torch.Tensor:
+        """Applies one linear weight, and shows that to the watchers."""
         if inputs.requires_grad:
             return torch.as_tensor(_Projection.apply(inputs, self, info))
         weight = self.weights[info]
         if self._widened is not None and info.kind == "linear":
-            weight = self._widened[info] = self._widened.get(info) or weight.widened(self.dtype)
+            if info not in self._widened:
+                self._widened[info] = weight.widened(self.dtype)
+            weight = self._widened[info]
         outputs = weight(inputs, self.dtype).float()
         self._saw(info, inputs, outputs)
         if self.tracks_products:
@@ -168,20 +190,24 @@ class Layer:
         return outputs
 
     def project_site(self, site: str, inputs: torch.Tensor) -> torch.Tensor:
+        """Applies a site's weights, and joins their outputs if the module fuses several."""
         outputs = [self.project(info, inputs) for info in self.infos[site]]
-        return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
+        if len(outputs) > 1:
+            return torch.cat(outputs, -1)
+        return outputs[0]
 
     def site_weight(self, site: str) -> torch.Tensor:
-        """As transformers holds it, for the few models that use a weight without calling its module."""
+        """A site's weight as transformers holds it. A few models use one without its module."""
         weight = torch.cat([self.weights[info].weight.float() for info in self.infos[site]])
-        return weight.T if is_transposed_linear(self.module.get_submodule(site)) else weight
+        if is_transposed_linear(self.module.get_submodule(site)):
+            return weight.T
+        return weight
 
     def _saw_module(
         self, info: WeightInfo, _module: Any, inputs: tuple[Any, ...], outputs: Any
     ) -> None:
-        if inputs and isinstance(
-            outputs, torch.Tensor
-        ):  # a router that is no linear layer returns a tuple
+        # A router that is no linear layer returns a tuple.
+        if inputs and isinstance(outputs, torch.Tensor):
             self._saw(info, inputs[0], outputs)
 
     def _saw(self, info: WeightInfo, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
@@ -194,16 +220,19 @@ class Layer:
 
 
 class _Projection(torch.autograd.Function):
-    """A linear layer that can be differentiated by its inputs, without keeping its weight widened."""
+    """A linear layer that can be differentiated by its inputs, and keeps no widened weight."""
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, layer: Layer, info: WeightInfo) -> torch.Tensor:
-        ctx.inputs, ctx.layer, ctx.info = inputs.detach(), layer, info
+        ctx.inputs = inputs.detach()
+        ctx.layer = layer
+        ctx.info = info
         return layer.project(info, ctx.inputs).clone()  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, *outputs: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        (gradients,), layer = outputs, ctx.layer
+        (gradients,) = outputs
+        layer = ctx.layer
         if layer.watch_gradients:
             layer.watch_gradients(ctx.info, ctx.inputs, gradients)
         weight = layer.weights[ctx.info].weight.T
@@ -211,10 +240,12 @@ class _Projection(torch.autograd.Function):
 
 
 def filled_copy(empty: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    configs = {
-        id(module.config): module.config for module in empty.modules() if hasattr(module, "config")
-    }
-    module = copy.deepcopy(empty, configs)
+    """A copy of an empty module with these tensors in it. It shares the original's configs."""
+    configs = {}
+    for submodule in empty.modules():
+        if hasattr(submodule, "config"):
+            configs[id(submodule.config)] = submodule.config
+    module = copy.deepcopy(empty, memo=configs)
     for key, value in tensors.items():
         set_tensor(module, key, value)
     return module

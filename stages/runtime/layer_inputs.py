@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,10 @@ MASK_KINDS = 4  # that one model has at most, such as full and sliding
 
 @dataclass(frozen=True)
 class Output:
-    """Stands, in a recorded call, for an item of what an earlier layer returns. Item 0 is the hidden states."""
+    """Stands, in a recorded call, for an item of what an earlier layer returns.
+
+    Item 0 is the hidden states.
+    """
 
     layer: int
     item: int
@@ -30,70 +34,77 @@ def _is_mask(value: torch.Tensor) -> bool:
 
 
 def mapped(call: Call, function: Callable[[Any], Any]) -> Call:
-    """Looks inside tuples only. A mapping is passed on as it is, since layers leave state in it for later ones."""
-    return _each(function, call[0]), {
-        name: _each(function, value) for name, value in call[1].items()
-    }
+    """Applies a function to each argument of a call, and to each item of a tuple among them.
+
+    It does not look inside a mapping, since layers leave state in that for later ones.
+    """
+    positional, named = call
+    new_positional = _map_inside(function, positional)
+    new_named = {name: _map_inside(function, value) for name, value in named.items()}
+    return new_positional, new_named
 
 
-def _each(function: Callable[[Any], Any], value: Any) -> Any:
-    """As a closure, this would refer to itself, and keep the hidden states until the garbage collector runs."""
-    return (
-        tuple(_each(function, item) for item in value) if type(value) is tuple else function(value)
-    )
+def _map_inside(function: Callable[[Any], Any], value: Any) -> Any:
+    # As a closure in `mapped`, this would refer to itself, and so keep the hidden states until the
+    # garbage collector runs.
+    if type(value) is tuple:
+        return tuple(_map_inside(function, item) for item in value)
+    return function(value)
 
 
 class LayerInputs:
     """The hidden states before the present layer, and every layer's other arguments."""
 
     def __init__(self, ids: Mapping[int, torch.Tensor], budget: MemoryBudget) -> None:
-        self.ids, self.budget, self.hidden = ids, budget, HiddenStates(budget)
-        self._calls: dict[int, list[Call]] = {}
-        self._tensors: dict[
-            str, Kept
-        ] = {}  # by content: most batches have the same masks and rotary tables
+        self.ids = ids  # [samples, length], by the batch's number
+        self.budget = budget
+        self.hidden = HiddenStates(budget)
+        self._calls: dict[int, list[Call]] = {}  # by batch, and then by layer
+        # By content, since most batches have the same masks and rotary tables.
+        self._tensors: dict[str, Kept] = {}
         self._masks: list[Kept] = []
+        # The further outputs of earlier layers that later ones are given, each by batch.
         self._carried: dict[Output, dict[int, Any]] = {}
-        self._added: dict[
-            tuple[int, int], Kept
-        ] = {}  # by batch and layer: what the model adds to that one's output
+        # By batch and layer: what the model adds to that layer's output.
+        self._added: dict[tuple[int, int], Kept] = {}
         self._text_rows: dict[int, torch.Tensor] = {}  # by batch, for those with pictures
-        self.is_only_hidden = (
-            True  # no layer gets another's further outputs, or an object that one could write to
-        )
+        # False if a layer gets another's further outputs, or an object that one could write to.
+        self.is_only_hidden = True
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.ids)
 
     def copy(self) -> LayerInputs:
-        """Stays at the present layer while this one goes on."""
-        kept = copy.copy(self)
-        kept.hidden, kept._carried = (
-            self.hidden.copy(),
-            {key: dict(each) for key, each in self._carried.items()},
-        )
-        return kept
+        """A copy that stays at the present layer while this one goes on."""
+        other = copy.copy(self)
+        other.hidden = self.hidden.copy()
+        other._carried = {output: dict(by_batch) for output, by_batch in self._carried.items()}
+        return other
 
     def add(self, number: int, hidden: torch.Tensor, calls: Sequence[Call]) -> None:
-        known: dict[int, Kept] = {}
+        """Keeps a batch's first hidden states, and its recorded call of each layer."""
+        by_identity: dict[int, Kept] = {}
 
-        def kept(value: Any) -> Any:
-            if isinstance(value, Output) and value.item:
-                self._carried.setdefault(value, {})
-            if not isinstance(value, torch.Tensor):
-                is_hidden = isinstance(value, Output) and not value.item
-                self.is_only_hidden &= is_hidden or isinstance(value, int | float | str | None)
-                return value
-            if id(value) not in known:
-                known[id(value)] = self._corner(value) or self._kept(value)
-            return known[id(value)]
+        def keep(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                if id(value) not in by_identity:
+                    by_identity[id(value)] = self._corner(value) or self._kept(value)
+                return by_identity[id(value)]
+            if isinstance(value, Output):
+                if value.item:
+                    self._carried.setdefault(value, {})
+                    self.is_only_hidden = False
+            elif not isinstance(value, int | float | str | None):
+                self.is_only_hidden = False
+            return value
 
-        self.hidden[number], self._calls[number] = hidden, [mapped(call, kept) for call in calls]
+        self._calls[number] = [mapped(call, keep) for call in calls]
+        self.hidden[number] = hidden
 
     def add_pictures(
         self, number: int, is_text: torch.Tensor, added: Mapping[int, torch.Tensor]
     ) -> None:
-        """For a batch with pictures. `added` has, by layer, what the model adds to the hidden states after it."""
+        """Keeps which tokens of a batch are text, and what the model adds after each layer."""
         self._text_rows[number] = is_text.flatten().nonzero()[:, 0]
         for layer, values in added.items():
             self._added[number, layer] = self.budget.keep(values)
@@ -105,44 +116,52 @@ class LayerInputs:
         return by_token[self._text_rows[number].to(by_token.device)]
 
     def _kept(self, value: torch.Tensor) -> Kept:
+        """Keeps a tensor, unless an equal one is kept already."""
         digest = hasher()
         digest.update(bytes_of(value))
-        if (key := f"{digest.hexdigest()} {value.shape} {value.dtype}") not in self._tensors:
+        key = f"{digest.hexdigest()} {value.shape} {value.dtype}"
+        if key not in self._tensors:
             self._tensors[key] = self.budget.keep(value.contiguous())
             if _is_mask(value):
                 self._masks.append(self._tensors[key])
         return self._tensors[key]
 
     def _corner(self, mask: torch.Tensor) -> Kept | None:
-        """The mask of a shorter sample is usually a corner of a longer one's, so the longest batch comes first."""
-        shape = mask.shape
-        for longer in self._masks[:MASK_KINDS] if _is_mask(mask) else ():
+        """The corner of a kept mask that equals this tensor, if there is one.
 
-            def corner(longer: Kept = longer) -> torch.Tensor:
-                return longer()[:1, :, : shape[2], : shape[3]].expand(shape[0], -1, -1, -1)
-
+        The mask of a shorter sample is usually a corner of a longer one's. That is why the longest
+        batch is added first.
+        """
+        if not _is_mask(mask):
+            return None
+        for longer in self._masks[:MASK_KINDS]:
+            corner = partial(_corner_of, longer, mask.shape)
             if corner().dtype == mask.dtype and torch.equal(corner(), mask):
                 return Kept(corner)
         return None
 
     def call(self, layer: int, number: int, copies_hidden: bool = True) -> Call:
+        """The arguments with which to call a layer for one batch."""
+
         def value_of(argument: Any) -> Any:
-            if isinstance(argument, Output) and argument.item:
+            if isinstance(argument, Kept):
+                return argument()
+            if not isinstance(argument, Output):
+                return argument
+            if argument.item:
                 return self._carried[argument][number]
-            if isinstance(argument, Output):
-                return self.hidden[number].clone() if copies_hidden else self.hidden[number]
-            return argument() if isinstance(argument, Kept) else argument
+            hidden = self.hidden[number]
+            return hidden.clone() if copies_hidden else hidden
 
         return mapped(self._calls[number][layer], value_of)
 
     def advance(self, layer: int, number: int, output: Any) -> torch.Tensor:
         """Takes what a layer returned as the next one's input."""
-        for wanted, values in self._carried.items():
+        for wanted, by_batch in self._carried.items():
             if wanted.layer == layer:
-                values[number] = output[wanted.item]
-        for wanted, values in self._carried.items():
-            if wanted.layer < layer and not self._is_used_after(wanted, layer, number):
-                values.pop(number, None)
+                by_batch[number] = output[wanted.item]
+            elif wanted.layer < layer and not self._is_used_after(wanted, layer, number):
+                by_batch.pop(number, None)
         hidden = first_of(output)
         if added := self._added.get((number, layer)):
             hidden = hidden + added()
@@ -150,9 +169,13 @@ class LayerInputs:
         return hidden
 
     def _is_used_after(self, wanted: Output, layer: int, number: int) -> bool:
-        later = self._calls[number][layer + 1 :]
-        return any(
-            value is wanted
-            for positional, named in later
-            for value in (*positional, *named.values())
-        )
+        for positional, named in self._calls[number][layer + 1 :]:
+            if any(value is wanted for value in (*positional, *named.values())):
+                return True
+        return False
+
+
+def _corner_of(longer: Kept, shape: torch.Size) -> torch.Tensor:
+    """Cuts a mask [samples, heads, queries, keys] of that shape from a longer one's first."""
+    samples, _, queries, keys = shape
+    return longer()[:1, :, :queries, :keys].expand(samples, -1, -1, -1)

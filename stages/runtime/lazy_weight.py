@@ -16,7 +16,10 @@ TABLE_BLOCK = 1 << 22  # elements of an embedding table that are read at a time
 
 
 class LazyWeight(torch.Tensor):
-    """Has a shape, dtype and device at once. So a vision tower that text never reaches is never read."""
+    """A tensor that has a shape, dtype and device at once, and loads its values at each use.
+
+    So a vision tower that text never reaches is never read.
+    """
 
     load: Callable[[], torch.Tensor]
     table: Entry | None
@@ -32,22 +35,26 @@ class LazyWeight(torch.Tensor):
     ) -> LazyWeight:
         """With `table`, looking up an embedding reads only the rows that it needs."""
         self = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
-        self.load, self.table = load, table
+        self.load = load
+        self.table = table
         return self
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
-        if (
-            function is torch.ops.aten.embedding.default
-            and isinstance(weight := args[0], cls)
-            and weight.table
-        ):
-            wanted, places = args[1].unique(return_inverse=True)
-            return rows_of(weight.table, wanted.cpu()).to(weight.device, weight.dtype)[places]
-        args, kwargs = tree_map_only(cls, lambda weight: weight.load(), (args, kwargs or {}))
-        return function(*args, **kwargs)
+    ) -> Any:
+        if function is torch.ops.aten.embedding.default:
+            weight, ids = args[:2]
+            if isinstance(weight, cls) and weight.table:
+                distinct_ids, places = ids.unique(return_inverse=True)
+                rows = rows_of(weight.table, distinct_ids.cpu()).to(weight.device, weight.dtype)
+                return rows[places]
+        return function(*_loaded(args), **_loaded(kwargs or {}))
+
+
+def _loaded(arguments: Any) -> Any:
+    """Some arguments, with the values of each lazy weight in its place."""
+    return tree_map_only(LazyWeight, lambda weight: weight.load(), arguments)
 
 
 class FastLinears(TorchFunctionMode):
@@ -57,15 +64,18 @@ class FastLinears(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if function is torch.nn.functional.linear and not kwargs:
-            return linear(*tree_map_only(LazyWeight, lambda weight: weight.load(), args))
-        return function(*args, **kwargs or {})
+            return linear(*_loaded(args))
+        return function(*args, **(kwargs or {}))
 
 
 def rows_of(table: Entry, wanted: torch.Tensor) -> torch.Tensor:
-    """Sorted rows of a table."""
-    found, step = [], max(1, TABLE_BLOCK // table.shape[1])
-    for block in (wanted // step).unique().tolist():
-        first = block * step
-        rows = table.narrow(0, first, min(step, table.shape[0] - first)).read()
-        found.append(rows[wanted[wanted // step == block] - first])
-    return torch.cat(found)
+    """Reads some rows of a table, a block at a time. Their numbers, `wanted`, must be sorted."""
+    height = table.shape[0]
+    block_height = max(1, TABLE_BLOCK // table.shape[1])
+    blocks = wanted // block_height
+    pieces = []
+    for block in blocks.unique().tolist():
+        first = block * block_height
+        rows = table.narrow(0, first, min(block_height, height - first)).read()
+        pieces.append(rows[wanted[blocks == block] - first])
+    return torch.cat(pieces)

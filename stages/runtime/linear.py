@@ -19,9 +19,8 @@ class ReferenceLinear:
 
     parts: Mapping[str, torch.Tensor]  # a Quantized's parts, or "weight"; and "bias"
     encoding: Encoding | None = None
-    input_factors: torch.Tensor | None = (
-        None  # [inputs]: acts as if the weight's columns were multiplied by it
-    )
+    # [inputs]: the layer acts as if the weight's columns were multiplied by these.
+    input_factors: torch.Tensor | None = None
 
     @property
     def weight(self) -> torch.Tensor:
@@ -30,12 +29,11 @@ class ReferenceLinear:
         return self.parts["weight"]
 
     def to(self, device: torch.device) -> ReferenceLinear:
-        return replace(
-            self,
-            parts={name: part.to(home_of(part.dtype, device)) for name, part in self.parts.items()},
-        )
+        parts = {name: part.to(home_of(part.dtype, device)) for name, part in self.parts.items()}
+        return replace(self, parts=parts)
 
     def widened(self, dtype: torch.dtype) -> ReferenceLinear:
+        """The same layer with its weight dequantized once, in `dtype`."""
         return replace(self, parts={**self.parts, "weight": self.weight.to(dtype)})
 
     def __call__(self, inputs: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -45,18 +43,20 @@ class ReferenceLinear:
         if self.encoding and self.encoding.inputs:
             inputs = round_inputs(inputs.float(), self.encoding, self.parts.get("input_scale"))
         bias = self.parts.get("bias")
-        return linear(
-            inputs.to(dtype), self.weight.to(dtype), None if bias is None else bias.to(dtype)
-        )
+        if bias is not None:
+            bias = bias.to(dtype)
+        return linear(inputs.to(dtype), self.weight.to(dtype), bias)
 
 
 def on_grid(values: torch.Tensor, grid: Grid, scale: torch.Tensor) -> torch.Tensor:
+    """Rounds values to the nearest points of a scaled grid."""
     return grid.snap_(values / scale).mul_(scale)
 
 
 def round_inputs(
     inputs: torch.Tensor, encoding: Encoding, static: torch.Tensor | None
 ) -> torch.Tensor:
+    """Rounds activations as an engine would. `static` is their calibrated scale, if any."""
     grid = encoding.grid
     if static is not None and encoding.precision != "e4m3":
         return on_grid(inputs, grid, static)
@@ -68,8 +68,6 @@ def round_inputs(
         scales = storable(peak_of(blocks, 1, 3) / (grid.high * static), "e4m3") * static
     else:
         scales = storable(peak_of(blocks, 1, 3) / grid.high, "float32")
-    return (
-        on_grid(blocks, grid, scales[:, None, :, None])
-        .flatten(1)[:, : rows.shape[1]]
-        .reshape(inputs.shape)
-    )
+    rounded = on_grid(blocks, grid, scales[:, None, :, None])
+    without_padding = rounded.flatten(1)[:, : rows.shape[1]]
+    return without_padding.reshape(inputs.shape)

@@ -18,14 +18,20 @@ def set_tensor(root: torch.nn.Module, key: str, value: torch.Tensor) -> None:
     """Sets a parameter or a buffer to the very tensor, of whatever subclass."""
     owner, _, name = key.rpartition(".")
     module = root.get_submodule(owner)
-    (module._parameters if name in module._parameters else module._buffers)[name] = value  # type: ignore[assignment]
+    if name in module._parameters:
+        module._parameters[name] = value  # type: ignore[assignment]
+    else:
+        module._buffers[name] = value
 
 
 @contextmanager
 def intercepting(
     root: torch.nn.Module, functions: Mapping[str, Callable[..., Any]], method: str = "forward"
 ) -> Iterator[None]:
-    """Each named module calls its function in place of that method, with the method before its arguments."""
+    """Meanwhile, each named module calls its function in place of `method`.
+
+    The function is given the original method, and then the call's arguments.
+    """
     with ExitStack() as undo:
         for name, function in functions.items():
             module = root.get_submodule(name)

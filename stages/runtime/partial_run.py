@@ -14,83 +14,106 @@ from stages.runtime.hidden_states import HiddenStates
 from stages.runtime.layer import Layer
 from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.modules import Reached, first_of
-from stages.runtime.trace import Step, skipped
+from stages.runtime.trace import Block, Step, skipped
 
 
 class PartialRun:
-    """The layer is a black box, so each step runs it from its start. Blocks that are done return what they gave.
+    """Runs a layer up to one step after another.
 
-    The weights of a step must not change once a later step has been run up to.
+    The layer is a black box, so each step runs it from its start. Blocks that are done return what
+    they gave. The weights of a step must not change once a later step has been run up to.
     """
 
     def __init__(self, layer: Layer, inputs: LayerInputs, steps: Sequence[Step]) -> None:
-        self.layer, self.inputs, self._steps = layer, inputs, steps
-        self._blocks = {site: block for step in steps for site, block in step.blocks.items()}
-        self._outputs: dict[str, HiddenStates] = defaultdict(
-            lambda: HiddenStates(inputs.budget)
-        )  # by site
-        self._inputs: dict[str, HiddenStates] = defaultdict(
-            lambda: HiddenStates(inputs.budget)
-        )  # of a block's last site
+        self.layer = layer
+        self.inputs = inputs
+        self._steps = steps
+        # These three are by site.
+        self._blocks: dict[str, Block] = {}
+        for step in steps:
+            self._blocks |= step.blocks
+        no_states = partial(HiddenStates, inputs.budget)
+        self._outputs: dict[str, HiddenStates] = defaultdict(no_states)
+        self._inputs: dict[str, HiddenStates] = defaultdict(no_states)  # of a block's last site
 
     def arguments_of(self, step: Step, number: int) -> list[tuple[torch.Tensor, ...]]:
-        """What the step's sites are called with, for each of their calls."""
-        site, found = step.sites[0], []
+        """Runs a batch up to a step, and returns the arguments of each call of its sites."""
+        site = step.sites[0]
+        calls = []
 
         def stop(
             forward: Callable[..., Any], *positional: torch.Tensor, **named: torch.Tensor
         ) -> Any:
-            found.append((*positional, *named.values()))
-            if len(found) == step.calls:
+            calls.append((*positional, *named.values()))
+            if len(calls) == step.calls:
                 raise Reached
             return forward(*positional, **named)
 
-        own = step.blocks.get(site) if len(step.sites) == 1 else None
-        earlier = [name for each in self._steps[: self._steps.index(step)] for name in each.blocks]
-        # What lies inside the step's own block is never needed again, as the block's last input is kept.
-        keeping = [name for name in earlier if not (own and own.holds(name))]
+        block = step.blocks.get(site) if len(step.sites) == 1 else None
+        earlier_sites: list[str] = []
+        for earlier in self._steps_before(step):
+            earlier_sites.extend(earlier.blocks)
+        keeping = earlier_sites
+        if block:
+            # What lies inside this block is never needed again, as its last site's input is kept.
+            keeping = [name for name in earlier_sites if not block.holds(name)]
+        instead = self._replays(earlier_sites, keeping, number)
+        instead[site] = stop
         with suppress(Reached):
-            self.layer.run(
-                self.inputs, number, self._replays(earlier, keeping, number) | {site: stop}
-            )
-        if found and own and own.name != site and site not in self.layer.experts:
-            self._inputs[site][number] = found[0][0].to(self.layer.dtype)
-        return found
+            self.layer.run(self.inputs, number, instead)
+
+        ends_a_block = block is not None and block.name != site
+        if calls and ends_a_block and site not in self.layer.experts:
+            site_input = calls[0][0]
+            self._inputs[site][number] = site_input.to(self.layer.dtype)
+        return calls
 
     def keep_output(self, site: str, number: int, output: torch.Tensor) -> None:
+        """Keeps a site's output, and drops its input and the outputs inside its block."""
         self._outputs[site][number] = output
         self._inputs[site].discard(number)
-        for name, stream in self._outputs.items():
+        for name, outputs in self._outputs.items():
             if name != site and self._blocks[site].holds(name):
-                stream.discard(number)
+                outputs.discard(number)
 
     def stream_before(self, step: Step, number: int) -> torch.Tensor:
-        """[tokens, hidden]: the layer's input with what earlier steps wrote to it. Run up to the step first."""
+        """The layer's input [tokens, hidden], plus what earlier steps wrote to it.
+
+        The batch must have been run up to the step.
+        """
         stream = self.inputs.hidden[number].flatten(0, -2)
-        for earlier in self._steps[: self._steps.index(step)]:
-            if earlier.multiplier and number in (outputs := self._outputs[earlier.sites[0]]):
+        for earlier in self._steps_before(step):
+            if not earlier.multiplier:
+                continue
+            outputs = self._outputs[earlier.sites[0]]
+            if number in outputs:
                 stream = stream.add(outputs[number].reshape(stream.shape), alpha=earlier.multiplier)
         return stream
 
     def finish(self, number: int) -> torch.Tensor:
-        output = self.layer.run(self.inputs, number, self._replays(list(self._blocks), [], number))
-        for stream in (*self._outputs.values(), *self._inputs.values()):
-            stream.discard(number)
+        """Runs a batch to the layer's end, drops what was kept of it, and returns its output."""
+        instead = self._replays(list(self._blocks), keeping=[], number=number)
+        output = self.layer.run(self.inputs, number, instead)
+        for states in (*self._outputs.values(), *self._inputs.values()):
+            states.discard(number)
         return self.inputs.advance(self.layer.index, number, output)
+
+    def _steps_before(self, step: Step) -> Sequence[Step]:
+        return self._steps[: self._steps.index(step)]
 
     def _replays(
         self, sites: Sequence[str], keeping: Sequence[str], number: int
     ) -> dict[str, Callable[..., Any]]:
-        replays = {
-            self._blocks[site].name: partial(self._replay, site, site in keeping, number)
-            for site in sites
-        }
-        known = [
-            self._blocks[site]
-            for site in sites
-            if number in self._outputs[site] or number in self._inputs[site]
-        ]
-        return {block.feeder: skipped for block in known if block.feeder} | replays
+        """What to call instead of the sites' blocks, and of the norms that need not run again."""
+        skipped_norms: dict[str, Callable[..., Any]] = {}
+        replays: dict[str, Callable[..., Any]] = {}
+        for site in sites:
+            block = self._blocks[site]
+            replays[block.name] = partial(self._replay, site, site in keeping, number)
+            is_known = number in self._outputs[site] or number in self._inputs[site]
+            if is_known and block.feeder:
+                skipped_norms[block.feeder] = skipped
+        return skipped_norms | replays
 
     def _replay(
         self,
@@ -101,15 +124,18 @@ class PartialRun:
         *positional: Any,
         **named: Any,
     ) -> Any:
+        """Stands in for a site's block, and computes only what is not kept of it."""
+        block = self._blocks[site]
         if number in self._outputs[site]:
-            return self._blocks[site].wrapped(self._apart(self._outputs[site][number]))
+            return block.wrapped(self._apart(self._outputs[site][number]))
         if number in self._inputs[site]:
             output = self.layer.project_site(site, self._inputs[site][number])
         else:
             output = first_of(forward(*positional, **named))
         if keep:
             self.keep_output(site, number, self._apart(output))
-        return self._blocks[site].wrapped(output)
+        return block.wrapped(output)
 
     def _apart(self, kept: torch.Tensor) -> torch.Tensor:
+        """A copy of the tensor if the layer may overwrite it, and else the tensor itself."""
         return kept.clone() if self.layer.works_in_place else kept

@@ -1,4 +1,4 @@
-"""Runs the model in a store one layer at a time. Statistics, the solver, evaluation and verify all go through here."""
+"""Runs the model in a store one layer at a time, for every pass and for `verify`."""
 
 from __future__ import annotations
 
@@ -38,41 +38,43 @@ class CannotRun(UserError):
 
 
 class Runner:
+    """Builds a store's layers, and runs what comes before and after them."""
+
     def __init__(
         self, store: Store, budget: MemoryBudget, dtype: torch.dtype = torch.float32
     ) -> None:
         """Products run in `dtype`."""
-        self.store, self.budget, self.dtype, self.model = (
-            store,
-            budget,
-            dtype,
-            whole_model_of(store),
-        )
+        self.store = store
+        self.budget = budget
+        self.dtype = dtype
+        self.model = whole_model_of(store)
         self._table = self.model.table
-        self._checked: set[object] = set()
+        self._checked_builds: set[frozenset[str]] = set()
         finish_work(list(store.values()))
-        self._keys = self._entries_by_key()
+        self._entries = self._entries_by_key()
         self._whole = self.model.empty()
-        self._empty = list(self._whole.get_submodule(self._table.layers))
-        samples, length = PROBE_SHAPE
-        ids = (
-            torch.randperm(samples * length, generator=torch.Generator().manual_seed(0)).view(
-                samples, -1
-            )
-            + 3
-        )
-        ids = ids[:, : self.model.positions] % self.model.vocab
+        self._empty_layers = list(self._whole.get_submodule(self._table.layers))
+        ids = self._probe_ids()
         with self.trying():
             self._fill_outside()
             self._outer = OuterModel(self._whole, self._table.layers, budget.device, ids)
             # A short batch that goes through each layer before the real ones do.
-            self.probe = self._outer.start(
-                {0: ids}, MemoryBudget(float("inf"), None, budget.device)
-            )
+            unlimited = MemoryBudget(float("inf"), None, budget.device)
+            self.probe = self._outer.start({0: ids}, unlimited)
+
+    def _probe_ids(self) -> torch.Tensor:
+        """Shuffled token ids [samples, length], without the first three of the vocabulary."""
+        samples, length = PROBE_SHAPE
+        generator = torch.Generator().manual_seed(0)
+        ids = torch.randperm(samples * length, generator=generator).view(samples, -1) + 3
+        return ids[:, : self.model.positions] % self.model.vocab
 
     @contextmanager
     def trying(self) -> Iterator[None]:
-        """Whatever the model's own code raises here says that it does not fit the way in which we run it."""
+        """Turns what the model's own code raises meanwhile into `CannotRun`.
+
+        Such an error says that the model does not fit the way in which we run it.
+        """
         try:
             yield
         except Exception as error:
@@ -83,8 +85,9 @@ class Runner:
                     f"This model needs what a Mac's GPU lacks: {cause(error)}. Use device=cpu."
                 ) from error
             raise CannotRun(
-                f"quantkiln cannot run this {self.model.model_type} a layer at a time: {cause(error)}. That is our "
-                "limit. What needs no data takes the model: recipe=fp8, or recipe=gptq quant.effort=round."
+                f"quantkiln cannot run this {self.model.model_type} a layer at a time: "
+                f"{cause(error)}. That is our limit. What needs no data takes the model: "
+                "recipe=fp8, or recipe=gptq quant.effort=round."
             ) from error
 
     def embed(
@@ -92,7 +95,10 @@ class Runner:
         batches: Mapping[int, torch.Tensor],
         seen: Mapping[int, Callable[[], Seen]] | None = None,
     ) -> LayerInputs:
-        """The first layer's inputs for token ids [samples, length]. `seen` is for the batches with pictures."""
+        """The first layer's inputs for batches of token ids [samples, length].
+
+        `seen` is for the batches with pictures.
+        """
         with self.trying():
             return self._outer.start(batches, self.budget, seen)
 
@@ -108,25 +114,29 @@ class Runner:
         with self.trying():
             before = first_of(layer.run(self.probe, 0))
             layer.tap(self._table.attention[layer.index].live, {})
-            if not torch.allclose(
-                first_of(layer.run(self.probe, 0)), before, 1e-3, 1e-3, equal_nan=True
-            ):
+            after = first_of(layer.run(self.probe, 0))
+            if not torch.allclose(after, before, rtol=1e-3, atol=1e-3, equal_nan=True):
                 raise ValueError(
                     f"layer {layer.index} computes something else while its attention is watched"
                 )
 
     def layers(self) -> Iterator[Layer]:
-        """Each is closed when the next is asked for. For a GPU, the next one is read into RAM meanwhile."""
-        count, ahead = self._table.sizes.layers, self.budget.device.type == "cuda"
+        """Yields the layers in order, and takes the probe through them.
+
+        Each is closed when the next is asked for. For a GPU, the next one is read into RAM
+        meanwhile.
+        """
+        count = self._table.sizes.layers
+        reads_ahead = self.budget.device.type == "cuda"
         with ThreadPoolExecutor(1) as reader:
             coming = None
             for index in range(count):
                 weights = coming.result() if coming else self._read(index)
                 layer = self._checked_layer(index, weights.to(self.budget.device))
                 del weights
-                coming = (
-                    reader.submit(self._read, index + 1) if ahead and index + 1 < count else None
-                )
+                coming = None
+                if reads_ahead and index + 1 < count:
+                    coming = reader.submit(self._read, index + 1)
                 with self.trying():
                     probed = layer.run(self.probe, 0)
                 yield layer
@@ -134,7 +144,7 @@ class Runner:
                 layer.close()
 
     def layer(self, index: int) -> Layer:
-        """Again, out of turn. The caller closes it."""
+        """Builds a layer again, after `layers` has passed it. The caller closes it."""
         return self._layer(index, self._read(index).to(self.budget.device), self.dtype)
 
     def twin(self, layer: Layer) -> Layer:
@@ -142,160 +152,176 @@ class Runner:
         return self._layer(layer.index, LayerWeights(layer.weights, layer.others), self.dtype)
 
     def head_inputs(self, inputs: LayerInputs, number: int) -> torch.Tensor:
+        """The head's inputs [tokens, width] for a batch that has passed the last layer."""
         with self.trying():
             return self._outer.head_inputs(inputs, number)
 
     def logits(
         self, head_inputs: torch.Tensor, watch: Callable[[torch.Tensor], object] = id
     ) -> torch.Tensor:
+        """The logits [tokens, vocab]. `watch` is shown them before any scale or cap."""
         with self.trying():
             return self._outer.logits(head_inputs, watch)
 
     def embedding_multiplier(self) -> float:
         """The factor between the embedding's rows and the first hidden states."""
         ids = self.probe.ids[0]
-        infos = rows_of(self.store[self._table.embedding.weight], torch.arange(int(ids.max()) + 1))[
-            ids
-        ].float()
+        embedding = self.store[self._table.embedding.weight]
+        first_rows = rows_of(embedding, torch.arange(int(ids.max()) + 1))
+        rows = first_rows[ids].float()
         hidden = self.embed({0: ids}).hidden[0].cpu()
-        return (
-            float((hidden * infos).sum() / infos.square().sum().clamp(min=1e-30))
-            if hidden.shape == infos.shape
-            else 1
-        )
+        if hidden.shape != rows.shape:
+            return 1
+        return float((hidden * rows).sum() / rows.square().sum().clamp(min=1e-30))
 
     def _linears(self, infos: list[WeightInfo]) -> dict[WeightInfo, ReferenceLinear]:
-        """In the host's memory."""
-        wanted, encodings = {}, {}
+        """Reads linear layers into the host's memory, all in one pull."""
+        entries: dict[WeightInfo, dict[str, Entry]] = {}
+        encodings = {}
         for info in infos:
             weight = self.store[info.weight]
-            parts = weight.parts if isinstance(weight, Quantized) else {"weight": weight}
-            wanted[info] = parts | (
-                {"bias": self.store[info.bias]} if info.bias in self.store else {}
-            )
-            encodings[info] = weight.encoding if isinstance(weight, Quantized) else None
-        values = pull([entry for parts in wanted.values() for entry in parts.values()])
-        return {
-            info: ReferenceLinear({name: next(values) for name in parts}, encodings[info])
-            for info, parts in wanted.items()
-        }
+            if isinstance(weight, Quantized):
+                entries[info] = dict(weight.parts)
+                encodings[info] = weight.encoding
+            else:
+                entries[info] = {"weight": weight}
+            if info.bias in self.store:
+                entries[info]["bias"] = self.store[info.bias]
+
+        all_entries: list[Entry] = []
+        for parts in entries.values():
+            all_entries.extend(parts.values())
+        values = pull(all_entries)
+        linears = {}
+        for info, parts in entries.items():
+            tensors = {}
+            for name in parts:
+                tensors[name] = next(values)
+            linears[info] = ReferenceLinear(tensors, encodings.get(info))
+        return linears
 
     def _checked_layer(self, index: int, weights: LayerWeights) -> Layer:
-        """The first float layer of each build is compared with transformers' own."""
-        build = frozenset(name for name, _ in self._empty[index].named_modules())
+        """Builds a layer. The first float one of each build is compared with transformers' own."""
+        empty = self._empty_layers[index]
+        build = frozenset(name for name, _ in empty.named_modules())
+        is_float = not any(linear.encoding for linear in weights.linears.values())
         with self.trying():
-            if build not in self._checked and not any(
-                each.encoding for each in weights.linears.values()
-            ):
-                self._checked.add(build)
-                check_layer(
-                    trial := self._layer(index, weights, torch.float32, False),
-                    self._empty[index],
-                    self.probe,
-                )
+            if is_float and build not in self._checked_builds:
+                self._checked_builds.add(build)
+                trial = self._layer(index, weights, torch.float32, rounds_kv=False)
+                check_layer(trial, empty, self.probe)
                 trial.close()
             return self._layer(index, weights, self.dtype)
 
     def _layer(
         self, index: int, weights: LayerWeights, dtype: torch.dtype, rounds_kv: bool = True
     ) -> Layer:
-        name, infos = f"{self._table.layers}.{index}", self._table.by_layer[index]
-        layer = Layer(index, name, self._empty[index], infos, weights, dtype)
+        name = f"{self._table.layers}.{index}"
+        infos = self._table.by_layer[index]
+        layer = Layer(index, name, self._empty_layers[index], infos, weights, dtype)
         layer.tracks_products = self.model.dtype == torch.float16
-        if (kv := KV.get(self.store)) and index in self._table.attention:
+        kv = KV.get(self.store)
+        if kv and index in self._table.attention:
             rounding = {}
-            for which in "kv" if rounds_kv else ():
-                scales = self.store[kv_scale(index, which)].read().to(self.budget.device)
-                scales = (
-                    scales if len(scales.unique()) > 1 else scales[:1]
-                )  # layers may differ in their heads
-                rounding[which] = partial(on_grid, grid=kv.grid, scale=scales[:, None, None])
+            if rounds_kv:
+                for which in ("k", "v"):
+                    scale = self._kv_scale(index, which)
+                    rounding[which] = partial(on_grid, grid=kv.grid, scale=scale)
             layer.tap(self._table.attention[index].live, rounding)
         return layer
 
+    def _kv_scale(self, index: int, which: str) -> torch.Tensor:
+        """The scales [heads, 1, 1] of a layer's k or v, or just one if all are equal."""
+        scales = self.store[kv_scale(index, which)].read().to(self.budget.device)
+        if len(scales.unique()) <= 1:  # layers may differ in their heads
+            scales = scales[:1]
+        return scales[:, None, None]
+
     def _read(self, index: int) -> LayerWeights:
-        infos = [
-            info
-            for info in self._table.by_layer[index]
-            if info.kind in ("linear", "expert") and info.live
-        ]
-        prefix, ours = f"{self._table.layers}.{index}.", {info.live for info in infos}
-        others = {
-            key: self._value(prefix + key, like, torch.device("cpu"))
-            for key, like in self._empty[index].state_dict().items()
-            if prefix + key in self._keys and prefix + key not in ours
-        }
-        return LayerWeights(self._linears(infos), others)
+        """Reads a layer's tensors into the host's memory."""
+        linears = []
+        for info in self._table.by_layer[index]:
+            if info.kind in ("linear", "expert") and info.live:
+                linears.append(info)
+        linear_keys = {info.live for info in linears}
+        others = {}
+        for inner_key, like in self._empty_layers[index].state_dict().items():
+            key = f"{self._table.layers}.{index}.{inner_key}"
+            if key in self._entries and key not in linear_keys:
+                others[inner_key] = self._value(key, like, torch.device("cpu"))
+        return LayerWeights(self._linears(linears), others)
 
     def _entries_by_key(self) -> dict[str, list[Entry]]:
         """The store's tensors by their keys in transformers. A fused one has several."""
         embedding = self.store[self._table.embedding.weight]
-        # Each batch looks rows up all over the embedding, which would be rounded or unpacked again every time.
+        # Each batch looks rows up all over the embedding, which would be rounded or unpacked again
+        # every time.
         held = _in_memory(embedding) if isinstance(embedding, Quantized) else embedding
 
         def entry_of(name: str) -> Entry:
             return held if self.store[name] is embedding else self.store[name]
 
-        keys = defaultdict(list)
+        entries = defaultdict(list)
         for info in self._table.weights:
             if info.live and info.kind != "expert":
-                keys[info.live].append(entry_of(info.weight))
-        keys.update({key: [entry_of(name)] for key, name in self._table.ties.items()})
-        keys.update(
-            {
-                key: [self.store[name] for name in c.sources]
-                for key, c in self._table.conversions.items()
-            }
-        )
-        return dict(keys)
+                entries[info.live].append(entry_of(info.weight))
+        for key, name in self._table.ties.items():
+            entries[key] = [entry_of(name)]
+        for key, conversion in self._table.conversions.items():
+            entries[key] = [self.store[name] for name in conversion.sources]
+        return dict(entries)
 
     def _value(self, key: str, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Reads the tensor that transformers has under `key`, in the dtype of `like`."""
         if conversion := self._table.conversions.get(key):
-            value = conversion.compute(*pull(self._keys[key]))
+            value = conversion.compute(*pull(self._entries[key]))
         else:
-            value = concat(self._keys[key]).read()
-            owner = self._whole.get_submodule(key.rpartition(".")[0])
-            value = value.T if value.ndim == 2 and is_transposed_linear(owner) else value
+            value = concat(self._entries[key]).read()
+            module_name, _, _ = key.rpartition(".")
+            owner = self._whole.get_submodule(module_name)
+            if value.ndim == 2 and is_transposed_linear(owner):
+                value = value.T
         return value.to(device).to(like.dtype)
 
     def _fill_outside(self) -> None:
-        """Buffers that no checkpoint holds, such as rotary frequencies, are computed. The rest is read when used."""
-        whole, device = self._whole, self.budget.device
+        """Fills the model outside its layers, with weights that are read only when used."""
+        self._compute_buffers()
+        device = self.budget.device
+        tower_keys = {info.live for info in self._table.stacks["tower"]}
+        for key, like in self._whole.state_dict().items():
+            if key.startswith(f"{self._table.layers}."):
+                continue
+            if key in self._entries:
+                table = None
+                if like.ndim == 2 and key not in self._table.conversions:
+                    table = self._entries[key][0]
+                load: Callable[[], torch.Tensor] = partial(self._value, key, like, device)
+                # A tower is read again for each sample, so that memory follows one of its weights.
+                if key not in tower_keys:
+                    load = cache(load)
+                set_tensor(self._whole, key, LazyWeight(like, device, load, table))
+            elif self._table.lacks_tower and like.is_meta:
+                # Text never reaches it, but a model asks its first parameter for its device.
+                zeros = partial(torch.zeros, like.shape, device=device)
+                set_tensor(self._whole, key, LazyWeight(like, device, zeros))
+
+    def _compute_buffers(self) -> None:
+        """Has transformers compute the buffers that no checkpoint holds, as rotary frequencies."""
+        whole = self._whole
         for key, buffer in list(whole.named_buffers(remove_duplicate=False)):
-            if key not in self._keys and buffer.is_meta:
-                set_tensor(whole, key, torch.zeros_like(buffer, device=device))
+            if key not in self._entries and buffer.is_meta:
+                set_tensor(whole, key, torch.zeros_like(buffer, device=self.budget.device))
+        # transformers marks what it has loaded in this way, and passes over it.
         for parameter in whole.parameters():
-            parameter._is_hf_initialized = (
-                True  # as transformers marks what it has loaded, so that it is passed over
-            )
+            parameter._is_hf_initialized = True
         with quietly(), torch.random.fork_rng(devices=[]):
             whole.initialize_weights()
-        of_tower = {info.live for info in self._table.stacks["tower"]}
-        for key, like in whole.state_dict().items():
-            if key in self._keys and not key.startswith(f"{self._table.layers}."):
-                table = (
-                    None if key in self._table.conversions or like.ndim != 2 else self._keys[key][0]
-                )
-                load = partial(self._value, key, like, device)
-                # A tower is read again for each sample, so that memory follows one of its weights.
-                set_tensor(
-                    whole,
-                    key,
-                    LazyWeight(like, device, load if key in of_tower else cache(load), table),
-                )
-            elif (
-                self._table.lacks_tower
-                and like.is_meta
-                and not key.startswith(f"{self._table.layers}.")
-            ):
-                # Text never reaches it, but a model asks its first parameter for its device.
-                set_tensor(
-                    whole,
-                    key,
-                    LazyWeight(like, device, partial(torch.zeros, like.shape, device=device)),
-                )
 
 
 def _in_memory(weight: Quantized) -> Quantized:
+    """The same weight, with its parts computed once and held."""
     values = pull(list(weight.parts.values()))
-    return Quantized(weight.encoding, {name: Entry.of(next(values)) for name in weight.parts})
+    parts = {}
+    for name in weight.parts:
+        parts[name] = Entry.of(next(values))
+    return Quantized(weight.encoding, parts)

@@ -8,60 +8,59 @@ from typing import Any
 
 from pipeline.lazy import torch
 
-_FEATURES = (
-    "pooler_output",
-    "deepstack_features",
-)  # what a language model reads of its tower's output
-_FEATURE = "feature"
+# What a language model reads of its tower's output.
+_FEATURES = ("pooler_output", "deepstack_features")
+_FEATURE = "feature"  # begins the name of each of their tensors
 
 
 @dataclass(frozen=True)
 class Seen:
-    """In a form that the cache can hold."""
+    """A sample's inputs and its tower's output, in a form that the cache can hold."""
 
-    tensors: Mapping[
-        str, torch.Tensor
-    ]  # the model's inputs besides ids and pixels, and the features
+    # The model's inputs besides ids and pixels, and the features.
+    tensors: Mapping[str, torch.Tensor]
     features: Mapping[str, Any]  # the tower's output, with the name of each tensor in its place
 
     @staticmethod
     def of(inputs: Mapping[str, torch.Tensor], tower_output: Any) -> Seen:
-        tensors = {
-            name: value
-            for name, value in inputs.items()
-            if name != "input_ids" and "pixel" not in name
-        }
+        tensors = {}
+        for name, value in inputs.items():
+            if name != "input_ids" and "pixel" not in name:
+                tensors[name] = value
 
         def named(value: Any) -> Any:
+            """Moves each tensor of a nested list to `tensors`, and leaves its name there."""
             if not isinstance(value, torch.Tensor):
                 return [named(item) for item in value]
             name = f"{_FEATURE}{len(tensors)}"
             tensors[name] = value.cpu().contiguous()
             return name
 
-        given = {key: getattr(tower_output, key, None) for key in _FEATURES}
-        return Seen(
-            tensors, {key: named(value) for key, value in given.items() if value is not None}
-        )
+        features = {}
+        for key in _FEATURES:
+            feature = getattr(tower_output, key, None)
+            if feature is not None:
+                features[key] = named(feature)
+        return Seen(tensors, features)
 
     def model_inputs(self, device: torch.device) -> dict[str, torch.Tensor]:
-        """The pixels only tell the model that there are pictures."""
-        inputs = {
-            name: value.to(device)
-            for name, value in self.tensors.items()
-            if not name.startswith(_FEATURE)
-        }
-        return inputs | {"pixel_values": torch.zeros(1, device=device)}
+        """The model's inputs besides the token ids."""
+        inputs = {}
+        for name, value in self.tensors.items():
+            if not name.startswith(_FEATURE):
+                inputs[name] = value.to(device)
+        # These pixels only tell the model that there are pictures.
+        inputs["pixel_values"] = torch.zeros(1, device=device)
+        return inputs
 
     def tower_output(self, device: torch.device) -> Any:
+        """The features, in the form in which the tower gave them."""
         from transformers.modeling_outputs import BaseModelOutputWithPooling
 
         def filled(names: Any) -> Any:
-            return (
-                self.tensors[names].to(device)
-                if isinstance(names, str)
-                else [filled(name) for name in names]
-            )
+            if isinstance(names, str):
+                return self.tensors[names].to(device)
+            return [filled(name) for name in names]
 
         output = BaseModelOutputWithPooling()
         for key, names in self.features.items():

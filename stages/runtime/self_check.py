@@ -17,62 +17,72 @@ from stages.runtime.lazy_weight import LazyWeight
 from stages.runtime.modules import first_of, set_tensor
 
 TOLERANCE = 1e-3  # of what the layer adds; both run in float32
+ROUNDING_TOLERANCE = 1e-6  # of its whole output
 
 
 def check_layer(layer: Layer, empty: Any, probe: LayerInputs) -> None:
-    """Raises ValueError if they differ. `layer` is used up.
+    """Raises ValueError if `layer` and transformers' module differ on the probe.
 
-    On both sides every expert gets the first one's weights, so that the check needs the memory of one expert.
+    `layer` is used up. On both sides every expert gets the first one's weights, so that the check
+    needs the memory of one expert.
     """
-    own = filled_copy(empty, layer.others)
+    original = filled_copy(empty, layer.others)
     for site in layer.sites:
-        module = own.get_submodule(site)
-        if site not in layer.experts:
-            device = probe.budget.device
-            set_tensor(
-                module,
-                "weight",
-                LazyWeight(module.weight, device, partial(layer.site_weight, site)),
-            )
-            continue
-        first = {info.part: layer.weights[info] for info in layer.infos[site] if info.expert == 0}
-        layer.weights |= {info: first[info.part] for info in layer.infos[site]}
-        if not (layout := expert_layout(module)):  # only a declaration says where its weights go
-            module.forward = layer.experts[site]
-            continue
-        module.config = _with_eager_experts(getattr(module, "config", None))
-        for parameter, parts in layout.parts.items():
-            weights = [first[part].weight.float() for part in parts]
-            matrix = (
-                torch.stack(weights, 1).flatten(0, 1) if layout.interleaved else torch.cat(weights)
-            )
-            set_tensor(
-                module,
-                parameter,
-                (matrix.T if layout.transposed else matrix).expand(layout.count, -1, -1),
-            )
+        module = original.get_submodule(site)
+        if site in layer.experts:
+            _give_all_experts_the_first(layer, site, module)
+        else:
+            load = partial(layer.site_weight, site)
+            set_tensor(module, "weight", LazyWeight(module.weight, probe.budget.device, load))
+
     positional, named = probe.call(layer.index, 0)
     with torch.no_grad(), quietly():
-        expected = first_of(own(*positional, **named))
-    state = [
-        value
-        for value in (*positional, *named.values())
-        if isinstance(value, Sized) and not torch.is_tensor(value)
-    ]
-    lengths = list(map(len, state))
+        expected = first_of(original(*positional, **named))
+    containers = []
+    for value in (*positional, *named.values()):
+        if isinstance(value, Sized) and not torch.is_tensor(value):
+            containers.append(value)
+    lengths_before = [len(container) for container in containers]
     computed = first_of(layer.run(probe, 0))
-    if lengths != list(map(len, state)):
+    lengths_after = [len(container) for container in containers]
+    if lengths_before != lengths_after:
         raise ValueError(f"each call of layer {layer.index} adds to a state that later layers read")
-    if (computed - expected).norm() > TOLERANCE * (
-        expected - probe.hidden[0]
-    ).norm() + 1e-6 * expected.norm():
+
+    error = (computed - expected).norm()
+    added = (expected - probe.hidden[0]).norm()
+    if error > TOLERANCE * added + ROUNDING_TOLERANCE * expected.norm():
         raise ValueError(
             f"layer {layer.index}, as we run it, does not give what transformers' own module gives"
         )
 
 
+def _give_all_experts_the_first(layer: Layer, site: str, module: Any) -> None:
+    """Gives every expert the first one's weights, in `layer` and in transformers' `module`."""
+    infos = layer.infos[site]
+    first = {info.part: layer.weights[info] for info in infos if info.expert == 0}
+    for info in infos:
+        layer.weights[info] = first[info.part]
+    layout = expert_layout(module)
+    if not layout:  # only a declaration says where its weights go
+        module.forward = layer.experts[site]
+        return
+    module.config = _with_eager_experts(getattr(module, "config", None))
+    for parameter, parts in layout.parts.items():
+        weights = [first[part].weight.float() for part in parts]
+        matrix = _joined_rows(weights, layout.interleaved)
+        if layout.transposed:
+            matrix = matrix.T
+        set_tensor(module, parameter, matrix.expand(layout.count, -1, -1))
+
+
+def _joined_rows(weights: list[torch.Tensor], interleaved: bool) -> torch.Tensor:
+    if interleaved:
+        return torch.stack(weights, 1).flatten(0, 1)
+    return torch.cat(weights)
+
+
 def _with_eager_experts(config: Any) -> Any:
-    """The other implementations would copy the weights for every expert."""
+    """A copy of the config that asks for eager experts. Others copy the weights for each one."""
     if config is not None:
         config = copy.copy(config)
         config._experts_implementation_internal = "eager"
