@@ -1,4 +1,4 @@
-"""The one loop over the layers. It takes a walk from its first step that the cache lacks to its last."""
+"""The one loop over the layers. It runs the steps from the first that is lacking to the last."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from stages.runtime.runner import Runner
 
 
 def drive(walk: Walk) -> None:
+    """Computes the parts of a walk that the cache lacks."""
     finish_work(list(walk.store.values()))
     for work in (walk.pictures, *walk.needs):  # before this pass takes its own memory
         work.result()
@@ -31,12 +32,12 @@ def drive(walk: Walk) -> None:
 
 class _Driver:
     def __init__(self, walk: Walk) -> None:
-        self.walk, self.layer_pass = walk, walk.layer_pass
+        self.walk = walk
+        self.layer_pass = walk.layer_pass
         self.lacking = [step for step in walk.steps if self.layer_pass.lacks(walk, step)]
         self.last = self.lacking[-1]
-        self.runner = Runner(
-            walk.store, budget_for(walk.ctx), self.layer_pass.product_dtype(walk.ctx.device)
-        )
+        budget = budget_for(walk.ctx)
+        self.runner = Runner(walk.store, budget, self.layer_pass.product_dtype(walk.ctx.device))
         batches = walk.samples.batches(walk.ctx)
         seen = walk.pictures.result().by_batch(walk.samples, walk.ctx)
         self.streams = [self.runner.embed(batches, seen) for _ in range(self.layer_pass.streams)]
@@ -46,7 +47,8 @@ class _Driver:
 
     def run(self) -> None:
         first = self.saved.restore(self.streams, self.lacking[0].layer)
-        steps = self.walk.steps[first : self.walk.steps.index(self.last) + 1]
+        last = self.walk.steps.index(self.last)
+        steps = self.walk.steps[first : last + 1]
         with self.walk.ctx.progress.track(self.layer_pass.label, len(steps)) as advance:
             self._go_forward(first, advance)
             for step in steps:
@@ -55,6 +57,7 @@ class _Driver:
                     advance(1)
 
     def _go_forward(self, first: int, advance: Callable[[int], None]) -> None:
+        """Visits the layers from number `first` on. The streams are already at its input."""
         for layer in self.runner.layers():
             if layer.index < first:
                 continue
@@ -63,9 +66,8 @@ class _Driver:
             if self.layer_pass.goes_back:
                 self.layer_inputs.append(self.streams[0].copy())
             step = Step("forward", layer.index)
-            visit = LayerVisit(
-                self.walk, step, self.runner, self.streams, layer, goes_on=step != self.last
-            )
+            goes_on = step != self.last
+            visit = LayerVisit(self.walk, step, self.runner, self.streams, layer, goes_on)
             if step in self.lacking:
                 self._take(visit)
             elif self.layer_pass.changes_layers:
@@ -76,6 +78,7 @@ class _Driver:
                 return
 
     def _after_the_layers(self, step: Step) -> None:
+        """Visits the head, a layer on the way back, or the embedding."""
         visit: Visit
         if step.method == "at_head":
             visit = HeadVisit(self.walk, step, self.runner, self.streams, self.gradients)
@@ -88,12 +91,11 @@ class _Driver:
         visit.finish()
 
     def _take(self, visit: Visit) -> None:
-        """Caches what the pass returns, unless it has cached its parts itself."""
+        """Calls the pass and caches what it returns, unless it has cached its parts itself."""
         step = visit.step
         findings = self._call_pass(visit)
-        if step.name in self.layer_pass.part_names(self.walk, step) and not self.walk.part(
-            step.name
-        ):
+        leaves_a_part = step.name in self.layer_pass.part_names(self.walk, step)
+        if leaves_a_part and not self.walk.part(step.name):
             visit.keep(self.walk.combined(findings or {}))
 
     def _call_pass(self, visit: Visit) -> Findings | None:

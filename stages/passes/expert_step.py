@@ -1,4 +1,7 @@
-"""Solves routed experts, each on the tokens that the quantized stream routes to it, weighed as its outputs are."""
+"""Solves routed experts.
+
+Each is solved on the tokens that the quantized stream routes to it, weighed as its outputs are.
+"""
 
 from __future__ import annotations
 
@@ -18,30 +21,40 @@ from stages.runtime.trace import Step
 
 
 def solve_experts(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions) -> None:
+    """Solves a module of experts, if the layer calls it just once."""
     if step.calls == 1 and solutions.wants_inputs_of(exact.infos[step.sites[0]]):
         _ExpertStep(step, runs, exact, solutions).run()
 
 
 class _ExpertStep:
-    """It takes a few experts at a time through all batches. Of the kept states, only their tokens' rows are read."""
+    """Takes a few experts at a time through all batches.
+
+    Of the kept states, only the rows of those experts' tokens are read.
+    """
 
     def __init__(
         self, step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions
     ) -> None:
-        self.step, self.runs, self.exact, self.solutions = step, runs, exact, solutions
+        self.step = step
+        self.runs = runs
+        self.exact = exact
+        self.solutions = solutions
         self.site = step.sites[0]
-        self.numbers = list(runs.quantized.inputs)
+        self.numbers = list(runs.quantized.inputs)  # of the batches
         self.experts = runs.quantized.layer.experts[self.site]
         self.exact_experts = exact.experts[self.site]
         self.budget = runs.quantized.inputs.budget
-        # By batch. The hidden states are [tokens, hidden].
+
+        # All that follows is by batch. The hidden states are [tokens, hidden].
         self.routes: dict[int, Routing] = {}
-        self.tokens, self.exact_tokens, self.gaps, self.totals = (
-            HiddenStates(self.budget) for _ in range(4)
-        )
+        self.tokens = HiddenStates(self.budget)  # the experts' input in the quantized stream
+        self.exact_tokens = HiddenStates(self.budget)  # and in the float one
+        self.gaps = HiddenStates(self.budget)  # between the streams, for a routing weight of 1
+        self.totals = HiddenStates(self.budget)  # the outputs of the experts that are solved
         self.shapes: dict[int, torch.Size] = {}  # of the experts' input and output
-        self.emphasis: dict[int, torch.Tensor | None] = {}
-        self.gradients: dict[int, torch.Tensor | None] = {}
+        # Factors [tokens, 1] on each token's error.
+        self.length_emphasis: dict[int, torch.Tensor | None] = {}
+        self.gradient_emphasis: dict[int, torch.Tensor | None] = {}
 
     def run(self) -> None:
         for number in self.numbers:
@@ -54,78 +67,99 @@ class _ExpertStep:
             self._solve_inward(experts)
             self._add_outputs(self._solve_down(experts))
         for number in self.numbers:
-            self.runs.quantized.keep_output(
-                self.site, number, self.totals.pop(number).view(self.shapes[number])
-            )
+            self._hand_over(number)
+
+    def _hand_over(self, number: int) -> None:
+        """Gives the layer's run a batch's total, so that it need not run the experts again."""
+        output = self.totals.pop(number).view(self.shapes[number])
+        self.runs.quantized.keep_output(self.site, number, output)
 
     def _gather(self, number: int) -> None:
-        runs, method = self.runs, self.solutions.method
+        """Runs a batch up to the experts, and keeps their inputs and its routing."""
+        runs = self.runs
+        method = self.solutions.method
         (arguments,) = runs.quantized.arguments_of(self.step, number)
-        self.shapes[number] = arguments[0].shape
-        self.tokens[number] = tokens = arguments[0].flatten(0, -2)
-        self.routes[number] = routing = self.experts.routing(tokens, *arguments[1:])
+        hidden, *choices = arguments
+        tokens = hidden.flatten(0, -2)
+        self.shapes[number] = hidden.shape
+        self.tokens[number] = tokens
+        routing = self.experts.routing(tokens, *choices)
+        self.routes[number] = routing
         self.totals[number] = tokens.new_zeros(tokens.shape)
-        self.emphasis[number] = (
-            None if self.experts.has_output_norm else runs.emphasis(self.step, number, method)
-        )
-        self.gradients[number] = self.solutions.token_emphasis((), number, len(tokens))
-        if runs.exact:
-            self.exact_tokens[number] = runs.exact.arguments_of(self.step, number)[0][0].flatten(
-                0, -2
-            )
-            if (
-                not self.experts.has_output_norm
-                and (gap := runs.gap(self.step, number, method)) is not None
-            ):
-                # An expert takes this times its weight: the least shares whose routed sum closes the gap.
-                self.gaps[number] = gap / routing.weights.square().sum(1, keepdim=True).clamp(
-                    min=1e-12
-                )
+
+        if self.experts.has_output_norm:
+            self.length_emphasis[number] = None
+        else:
+            self.length_emphasis[number] = runs.emphasis(self.step, number, method)
+        self.gradient_emphasis[number] = self.solutions.token_emphasis((), number, len(tokens))
+
+        if not runs.exact:
+            return
+        exact_hidden = runs.exact.arguments_of(self.step, number)[0][0]
+        self.exact_tokens[number] = exact_hidden.flatten(0, -2)
+        del exact_hidden
+        if self.experts.has_output_norm:
+            return
+        gap = runs.gap(self.step, number, method)
+        if gap is not None:
+            # An expert takes this times its routing weight. Those are the least shares whose
+            # routed sum closes the gap.
+            squared_weights = routing.weights.square().sum(1, keepdim=True)
+            self.gaps[number] = gap / squared_weights.clamp(min=1e-12)
 
     def _exact_rows(
-        self, number: int, rows: torch.Tensor, own: torch.Tensor
+        self, number: int, rows: torch.Tensor, quantized: torch.Tensor
     ) -> torch.Tensor | None:
-        """Where tokens arrive routed already, the float model has zeros for one that it sent to another expert."""
+        """Some rows of the float stream's input, if there is that stream.
+
+        Where tokens arrive routed already, the float model has zeros for one that it sent to
+        another expert. The row of `quantized` stands in for those.
+        """
         if number not in self.exact_tokens:
             return None
         exact = self.exact_tokens.rows(number, rows)
-        return exact.where(exact.any(1, keepdim=True), own)
+        return exact.where(exact.any(1, keepdim=True), quantized)
 
     def _solve_inward(self, experts: Sequence[int]) -> None:
-        inward, hidden = self.experts.inward, self.experts.down[0].shape[0]
-        unsolved = set(self.solutions.unsolved)
-        sums = {
-            expert: self.solutions.moments(hidden, "inputs", len(experts))
-            for expert in experts
-            if not unsolved.isdisjoint(inward[expert])
-        }
+        """Solves the experts' gate and up projections."""
+        inward = self.experts.inward
+        hidden = self.experts.down[0].shape[0]
+        by_expert: dict[int, Moments] = {}
+        for expert in experts:
+            if self.solutions.unsolved_among(inward[expert]):
+                by_expert[expert] = self.solutions.moments(hidden, "inputs", len(experts))
+
         for number in self.numbers:
-            for expert, moments in sums.items():
+            for expert, moments in by_expert.items():
                 rows, weights = self.routes[number].of(expert)
                 inputs = self.tokens.rows(number, rows)
-                emphasis = self._emphasis(rows, weights, self.gradients[number])
+                emphasis = self._emphasis(rows, weights, self.gradient_emphasis[number])
                 moments.add(inputs, self._exact_rows(number, rows, inputs), emphasis)
-        self._solve({info: moments for expert, moments in sums.items() for info in inward[expert]})
+
+        by_weight: dict[WeightInfo, Moments] = {}
+        for expert, moments in by_expert.items():
+            by_weight |= dict.fromkeys(inward[expert], moments)
+        self._solve(by_weight)
 
     def _solve_down(self, experts: Sequence[int]) -> dict[int, HiddenStates]:
-        """Returns each expert's inputs of its down projection."""
+        """Solves the experts' down projections, and returns the inputs of those by expert."""
         down = self.experts.down
         hidden, width = down[0].shape
         unsolved = self.solutions.unsolved_among(down[expert] for expert in experts)
         sums = {info: self.solutions.moments(width, hidden, len(experts)) for info in unsolved}
         activated = {expert: HiddenStates(self.budget) for expert in experts}
         for number in self.numbers:
+            token_factors = (self.gradient_emphasis[number], self.length_emphasis[number])
             for expert in experts:
                 rows, weights = self.routes[number].of(expert)
                 tokens = self.tokens.rows(number, rows)
-                activated[expert][number] = inputs = self.experts.activated(expert, tokens)
+                inputs = self.experts.activated(expert, tokens)
+                activated[expert][number] = inputs
                 self.solutions.see(self.experts.inward[expert], tokens)
                 self.solutions.see([down[expert]], inputs)
                 if down[expert] in sums:
                     target = self._wanted_output(expert, number, tokens)
-                    emphasis = self._emphasis(
-                        rows, weights, self.gradients[number], self.emphasis[number]
-                    )
+                    emphasis = self._emphasis(rows, weights, *token_factors)
                     sums[down[expert]].add(inputs, target, emphasis)
         self._solve(sums)
         return activated
@@ -135,7 +169,7 @@ class _ExpertStep:
         self.solutions.install(self.runs.quantized.layer)
 
     def _wanted_output(self, expert: int, number: int, tokens: torch.Tensor) -> torch.Tensor | None:
-        """The float down projection's output without its bias, and the expert's share of the streams' gap."""
+        """The float down projection's output without its bias, plus its share of the gap."""
         rows, weights = self.routes[number].of(expert)
         exact_tokens = self._exact_rows(number, rows, tokens)
         if exact_tokens is None:
@@ -143,22 +177,28 @@ class _ExpertStep:
         info = self.exact_experts.down[expert]
         output = self.exact.project(info, self.exact_experts.activated(expert, exact_tokens))
         output = output - self.exact.weights[info].parts.get("bias", 0)
-        return output + self.gaps.rows(number, rows) * weights if number in self.gaps else output
+        if number not in self.gaps:
+            return output
+        return output + self.gaps.rows(number, rows) * weights
 
     def _emphasis(
-        self, rows: torch.Tensor, weights: torch.Tensor, *of_tokens: torch.Tensor | None
+        self, rows: torch.Tensor, weights: torch.Tensor, *token_factors: torch.Tensor | None
     ) -> torch.Tensor | None:
-        """The routing weights, times the first of the tokens' own factors that is known."""
+        """The routing weights, times the first of `token_factors` that is known."""
         if not self.solutions.method.emphasis:
             return None
-        return next(
-            (weights * factors[rows] for factors in of_tokens if factors is not None), weights
-        )
+        for factors in token_factors:
+            if factors is not None:
+                return weights * factors[rows]
+        return weights
 
     def _add_outputs(self, activated: dict[int, HiddenStates]) -> None:
+        """Adds the weighted outputs of solved experts to the totals."""
         for number in self.numbers:
-            for expert, stream in activated.items():
-                rows, weights = self.routes[number].of(expert)
-                self.totals.add_rows(
-                    number, rows, self.experts.output(expert, stream.pop(number)) * weights
-                )
+            for expert, inputs in activated.items():
+                self._add_output(expert, number, inputs)
+
+    def _add_output(self, expert: int, number: int, inputs: HiddenStates) -> None:
+        rows, weights = self.routes[number].of(expert)
+        weighted = self.experts.output(expert, inputs.pop(number)) * weights
+        self.totals.add_rows(number, rows, weighted)

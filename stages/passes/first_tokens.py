@@ -1,7 +1,7 @@
 """What the solver does for a text's first token.
 
-A model gives that token a huge activation, and most heads park their attention on it. So an error there reaches all
-the tokens after it, though it is one of hundreds in the sums.
+A model gives that token a huge activation, and most heads park their attention on it. So an error
+there reaches all the tokens after it, though it is one of hundreds in the sums.
 """
 
 from __future__ import annotations
@@ -21,11 +21,16 @@ _ATTENTION_PARTS = re.compile(r"^[qkv]$|kv|key_value")
 
 
 def feeds_attention(infos: Sequence[WeightInfo]) -> bool:
+    """Whether any of the weights makes queries, keys or values."""
     return any(_ATTENTION_PARTS.search(info.part) for info in infos)
 
 
 def with_first_tokens_stressed(emphasis: torch.Tensor, length: int) -> torch.Tensor:
-    """`emphasis` [samples * length, 1] is a factor on each token's error, so its square is the token's weight."""
+    """Raises the weight of each sample's first token to at least FIRST_SHARE of the sample's.
+
+    `emphasis` [samples * length, 1] is a factor on each token's error, so its square is the token's
+    weight.
+    """
     weights = emphasis.square().view(-1, length)
     weights[:, 0] = weights[:, 0].maximum(FIRST_SHARE * weights.sum(1))
     return weights.sqrt_().view(-1, 1)
@@ -34,10 +39,12 @@ def with_first_tokens_stressed(emphasis: torch.Tensor, length: int) -> torch.Ten
 def with_openings(samples: Samples, table: Table) -> Samples:
     """Adds samples of a single token, for the commonest tokens, which a vocabulary has first.
 
-    Where a router decides whether the huge activation is made, a small error loses it whole. It depends on nothing but
-    that one token, so the solver can be shown most cases. That is needless where every text begins alike.
+    Where a router decides whether the huge activation is made, a small error loses it whole. It
+    depends on nothing but that one token, so the solver can be shown most cases. That is needless
+    where every text begins alike.
     """
-    # Only for plain attention. A recurrent layer pads each sample to a whole chunk, and has a state for each.
+    # Only for plain attention. A recurrent layer pads each sample to a whole chunk, and has a state
+    # for each.
     is_all_attention = len(table.attention) == table.sizes.layers
     if not (table.sizes.experts and is_all_attention):
         return samples
@@ -45,7 +52,8 @@ def with_openings(samples: Samples, table: Table) -> Samples:
 
     def draw() -> list[Sample]:
         drawn = samples.drawn.result()
-        if len({sample.ids[0] for sample in drawn}) == 1:
+        first_tokens = {sample.ids[0] for sample in drawn}
+        if len(first_tokens) == 1:
             return drawn
         return drawn + [Sample.of([token]) for token in range(count)]
 

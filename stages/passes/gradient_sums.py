@@ -17,73 +17,99 @@ from stages.runtime.calls import GradientCall
 if TYPE_CHECKING:
     from stages.passes.visits import Visit
 
-INPUT_DAMPING = (
-    0.2  # of each input's own moment, as other text leaves a solver less to make up errors with
-)
+# A share of each input's own moment. Other text leaves a solver less to make up errors with.
+INPUT_DAMPING = 0.2
 
 
 class GradientSums:
-    """G for each weight, and H for each set. A token counts in either by its squared length in the other."""
+    """Sums G for each weight, and H for each set of weights that share their input.
+
+    G is the second moment of the gradients at a weight's outputs, and H that of its inputs. A token
+    counts in either by its squared length in the other.
+    """
 
     def __init__(self, sets: Sequence[Sequence[WeightInfo]], visit: Visit) -> None:
-        runner = visit.runner
-        self._sets, self._walk = sets, visit.walk
-        self._dtype, self._device = runner.dtype, runner.budget.device
-        zeros = partial(torch.zeros, device=runner.budget.home_for_sums(sensitivity_sums(sets)))
-        self._outputs, self._inputs = dict[str, torch.Tensor](), dict[WeightInfo, torch.Tensor]()
+        budget = visit.runner.budget
+        self._sets = sets
+        self._walk = visit.walk
+        self._dtype = visit.runner.dtype
+        self._device = budget.device
+        self._outputs: dict[str, torch.Tensor] = {}  # G: [runs, length, length], by `outputs_of`
+        self._inputs: dict[WeightInfo, torch.Tensor] = {}  # H: [inputs, inputs]
+        self._of_tokens: dict[str, torch.Tensor] = {}  # [tokens]: each gradient's squared length
+
+        zeros = partial(torch.zeros, device=budget.home_for_sums(sensitivity_sums(sets)))
         for infos in sets:
-            first = infos[0]
-            for name, info in {outputs_of(info): info for info in infos}.items():
-                self._outputs[name] = zeros(info.shape[0] // (size := run_length(info)), size, size)
+            distinct = {outputs_of(info): info for info in infos}
+            for name, info in distinct.items():
+                length = run_length(info)
+                self._outputs[name] = zeros(info.shape[0] // length, length, length)
             # A fused set's first member stands for all, and a layer's experts add to one H.
-            adding = [
-                info for info in infos if info is first or (info.expert and info.part == first.part)
-            ]
-            self._inputs |= dict.fromkeys(adding, zeros(first.shape[1], first.shape[1]))
-        self._of_tokens: dict[str, torch.Tensor] = {}
+            first = infos[0]
+            input_moments = zeros(first.shape[1], first.shape[1])
+            for info in infos:
+                if info is first or (info.expert and info.part == first.part):
+                    self._inputs[info] = input_moments
 
     def add_stream(self, batch: int, gradients: torch.Tensor) -> None:
-        """Of those at the layer's output."""
+        """Keeps the squared length of each token's gradient at the layer's output."""
         self._of_tokens[f"stream.tokens{batch}"] = gradients.square().sum(-1).flatten().cpu()
 
     def add(self, call: GradientCall) -> None:
-        info, inputs, gradients = call.info, call.inputs, call.gradients
+        """Adds a linear layer's inputs and gradients for some tokens."""
+        info = call.info
+        inputs = call.inputs
+        gradients = call.gradients
         if outputs_of(info) not in self._outputs:
             return
-        lengths, total = gradients.norm(dim=-1, keepdim=True), self._outputs[outputs_of(info)]
+        lengths = gradients.norm(dim=-1, keepdim=True)
         if info.kind == "linear":
             self._of_tokens[f"{info.name}.tokens{call.batch}"] = lengths.square().flatten().cpu()
         if info in self._inputs:
             add_gram(self._inputs[info], evened(inputs * lengths), self._dtype)
-        if total.shape[1] == 1:
-            total += (inputs.square().sum(-1) @ gradients.square()).view_as(total).to(total.device)
+
+        total = self._outputs[outputs_of(info)]
+        if total.shape[1] == 1:  # only G's diagonal is kept
+            diagonal = inputs.square().sum(-1) @ gradients.square()
+            total += diagonal.view_as(total).to(total.device)
             return
         weighted = evened(gradients * inputs.norm(dim=-1, keepdim=True))
         for moments, run in zip(total, weighted.chunk(len(total), 1), strict=True):
             add_gram(moments, run, self._dtype)
 
     def add_lookups(self, info: WeightInfo, ids: torch.Tensor, gradients: torch.Tensor) -> None:
-        """An embedding is a linear layer turned round: a token picks a row, and the gradient runs along it."""
+        """Adds the gradients at the rows that were looked up in an embedding.
+
+        An embedding is a linear layer turned round: a token picks a row, and the gradient runs
+        along it.
+        """
         add_gram(self._inputs[info], evened(gradients), self._dtype)
         total = self._outputs[info.name].view(-1)
-        # A GPU would add a token's occurrences in any order.
-        by_token = torch.zeros(len(total)).index_add_(0, ids, gradients.square().sum(-1).cpu())
+        # This is summed on the CPU, as a GPU would add a token's occurrences in any order.
+        squares = gradients.square().sum(-1).cpu()
+        by_token = torch.zeros(len(total)).index_add_(0, ids, squares)
         total += by_token.to(total.device)
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        """Over all processes."""
-        peers, tokens = self._walk.ctx.peers, self._walk.samples.tokens
-        found = self._walk.combined(self._of_tokens)
+        """The sums over all processes, under the names by which `Sensitivity` reads them."""
+        tokens = self._walk.samples.tokens
+        tensors = self._walk.combined(self._of_tokens)
         for members in self._sets:
-            moments = mirrored(peers.reduce(self._inputs[members[0]]))
+            moments = self._total(self._inputs[members[0]])
             moments /= moments.trace().clamp(min=1e-30)
             if members[0].kind == "embedding":  # which is only ever rounded
                 costs = moments.diagonal().clone()
             else:
                 costs = column_costs(moments, self._device, INPUT_DAMPING)
-            found |= {f"{info.name}.inputs": costs.cpu() for info in members}
-            for name, count in Counter(map(outputs_of, members)).items():
-                found[f"{name}.outputs"] = mirrored(peers.reduce(self._outputs[name])).cpu() / (
-                    tokens * count
-                )
-        return found
+            for info in members:
+                tensors[f"{info.name}.inputs"] = costs.cpu()
+
+            writers = Counter(outputs_of(info) for info in members)
+            for name, count in writers.items():
+                terms = tokens * count
+                tensors[f"{name}.outputs"] = self._total(self._outputs[name]).cpu() / terms
+        return tensors
+
+    def _total(self, upper: torch.Tensor) -> torch.Tensor:
+        """Sums an upper triangle over all processes, and fills in the lower one."""
+        return mirrored(self._walk.ctx.peers.reduce(upper))

@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Pass(Walker):
-    """One walk of the samples through the model, a layer at a time. Its fields are its key in the cache.
+    """One walk of the samples through the model, a layer at a time.
 
-    `plan`, `forward`, `backward`, `combine` and `cost` are public. The rest is for our own passes.
+    Its fields are its key in the cache. `plan`, `forward`, `backward`, `combine` and `cost` are
+    public. The rest is for our own passes.
     """
 
     def __init_subclass__(cls) -> None:
@@ -30,19 +31,19 @@ class Pass(Walker):
         cls.kind = vars(cls).get("kind", "passes")
 
     def plan(self, store: Store, ctx: Context, samples: Samples | None = None) -> Work[Any]:
-        """The pass over the store as it is now. It runs only if an output depends on its result."""
+        """Plans the pass over the store as it is now. It runs only if an output depends on it."""
         is_ours = type(self).__module__.startswith("stages.")
         if not is_ours and store != ctx.received:  # the key would not say how it was changed
             raise UserError(
                 f"stages.{ctx.node.name} changes tensors before it plans its pass {self.label}. "
                 "Plan the pass first, or make the change in a stage of its own."
             )
-        if taken := [
-            name for name in vars(self) if hasattr(Pass, name) or name in ("label", "kind")
-        ]:
-            raise UserError(
-                f"The pass {type(self).__name__} has a field {taken[0]}, as each Pass does. Rename it."
-            )
+        for name in vars(self):
+            if hasattr(Pass, name) or name in ("label", "kind"):
+                raise UserError(
+                    f"The pass {type(self).__name__} has a field {name}, as each Pass does. "
+                    "Rename it."
+                )
         walk = Walk(self, store.copy(), ctx, samples or SAMPLES.require(store))
         compute = partial(self._compute, walk)
         return Work(
@@ -59,11 +60,11 @@ class Pass(Walker):
         return None
 
     def backward(self, layer: BackVisit) -> Findings | None:
-        """Likewise from the last to the first. Only a pass that defines this goes back."""
+        """Is called for each layer from the last to the first, if a pass defines it."""
         return None
 
     def cost(self, walk: Walk) -> Cost:
-        """That of running the layers, without what the pass itself holds or computes."""
+        """The cost of running the layers, without what the pass itself holds or computes."""
         if self.goes_back:
             return walk.footprint.sensitivity(seconds=walk.duration.sensitivity)
         return walk.footprint.forward(seconds=walk.duration.forward)
@@ -74,11 +75,11 @@ class Pass(Walker):
     # The other steps of a walk.
 
     def at_head(self, head: HeadVisit) -> Findings | None:
-        """Comes after the last layer."""
+        """Is called after the last layer."""
         return None
 
     def at_embedding(self, embedding: EmbeddingVisit) -> Findings | None:
-        """Comes last on the way back."""
+        """Is called last on the way back."""
         return None
 
     def result(self, walk: Walk) -> Any:
@@ -86,7 +87,8 @@ class Pass(Walker):
         by_layer: list[dict[str, torch.Tensor]] = [{} for _ in range(walk.layers)]
         for step in walk.steps:
             for part in walk.parts_of(step):
-                by_layer[step.layer] |= {name: entry.read() for name, entry in part.tensors.items()}
+                for name, entry in part.tensors.items():
+                    by_layer[step.layer][name] = entry.read()
         return by_layer
 
     def _compute(self, walk: Walk) -> Any:

@@ -8,31 +8,30 @@ from itertools import zip_longest
 import torch
 
 from stages.models.table import WeightInfo
-from stages.numerics.moments import Moments
+from stages.numerics.moments import Moments, Target
 from stages.passes.first_tokens import feeds_attention, with_first_tokens_stressed
 from stages.passes.layer_solutions import LayerSolutions
 from stages.passes.method import Method
 from stages.passes.two_streams import TwoStreams
 from stages.runtime.layer import Layer
+from stages.runtime.partial_run import PartialRun
 from stages.runtime.trace import Step
 
 
 def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions) -> None:
-    infos = [info for site in step.sites for info in exact.infos[site]]
+    """Runs each batch up to the step, sums the moments of its inputs, and solves its weights."""
+    infos = []
+    for site in step.sites:
+        infos += exact.infos[site]
     if not solutions.wants_inputs_of(infos):
         return
     unsolved = solutions.unsolved_among(infos)
-    outputs, width = infos[0].shape
-    # The float model's outputs are the target where they are needed or narrower. Its inputs say the same otherwise.
-    aims_at_output = len(infos) == step.calls == 1 and (bool(step.multiplier) or outputs <= width)
-    moments = (
-        solutions.moments(width, outputs if aims_at_output else "inputs") if unsolved else None
-    )
+    moments = None
+    if unsolved:
+        moments = solutions.moments(infos[0].shape[1], _target_of(step, infos))
     is_last = len(solutions.unsolved) == len(unsolved)
     for number in runs.batches():
-        calls = [
-            arguments[0].flatten(0, -2) for arguments in runs.quantized.arguments_of(step, number)
-        ]
+        calls = _inputs_of_calls(runs.quantized, step, number)
         for inputs in calls:
             solutions.see(infos, inputs)
         if moments is None or not calls:
@@ -48,6 +47,24 @@ def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSo
         solutions.install(runs.quantized.layer)
 
 
+def _target_of(step: Step, infos: Sequence[WeightInfo]) -> Target:
+    """What the step aims at in the float model: that many outputs, or its inputs.
+
+    The outputs are the target where they are needed or narrower. The inputs say the same otherwise.
+    """
+    outputs, width = infos[0].shape
+    is_one_product = len(infos) == 1 and step.calls == 1
+    writes_to_stream = bool(step.multiplier)
+    if is_one_product and (writes_to_stream or outputs <= width):
+        return outputs
+    return "inputs"
+
+
+def _inputs_of_calls(run: PartialRun, step: Step, number: int) -> list[torch.Tensor]:
+    """The inputs [tokens, K] of each of the step's calls in one batch."""
+    return [arguments[0].flatten(0, -2) for arguments in run.arguments_of(step, number)]
+
+
 def _emphasis(
     step: Step,
     runs: TwoStreams,
@@ -56,8 +73,10 @@ def _emphasis(
     inputs: torch.Tensor,
     solutions: LayerSolutions,
 ) -> torch.Tensor | None:
-    """[tokens, 1]: a factor on the error of each token of a batch, unless all count alike."""
-    emphasis = solutions.token_emphasis(infos, number, len(inputs)) if step.calls == 1 else None
+    """A factor [tokens, 1] on the error of each token of a batch, or None if all count alike."""
+    emphasis = None
+    if step.calls == 1:
+        emphasis = solutions.token_emphasis(infos, number, len(inputs))
     if emphasis is None:
         emphasis = runs.emphasis(step, number, solutions.method)
     samples, length = runs.quantized.inputs.ids[number].shape
@@ -77,17 +96,20 @@ def _targets(
     number: int,
     method: Method,
 ) -> list[torch.Tensor]:
-    """[tokens, target width] for each of the step's calls. There are none without the float stream."""
+    """The target [tokens, width] of each of the step's calls. It takes the float stream."""
     if not runs.exact:
         return []
     calls = [arguments[0] for arguments in runs.exact.arguments_of(step, number)]
     if moments.target == "inputs" or not calls:
         return [inputs.flatten(0, -2) for inputs in calls]
-    (info,), exact = infos, runs.exact.layer
+    (info,) = infos
+    exact = runs.exact.layer
     output = exact.project(info, calls[0])
     gap = runs.gap(step, number, method)
     runs.exact.keep_output(step.sites[0], number, output)
     target = output.flatten(0, -2)
     if "bias" in exact.weights[info].parts:
         target = target - exact.weights[info].parts["bias"]
-    return [target if gap is None else target + gap]
+    if gap is not None:
+        target = target + gap
+    return [target]

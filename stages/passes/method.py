@@ -6,19 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 from pipeline.digest import digest_of
 from stages.models.table import FusedSet, Table, WeightInfo
 from stages.numerics.gptq import Solver
 
-EXPERTS_PER_REQUEST = (
-    16  # their solutions wait in memory until all are found, and then become one file
-)
+# The solutions of that many experts wait in memory until all are found, and then become one file.
+EXPERTS_PER_REQUEST = 16
 
 
 @dataclass(frozen=True)
 class Method:
-    """The parts of the method that belong to the walk. `numerics/efforts.py` says what each does."""
+    """The parts of the method that belong to the walk. `numerics/efforts.py` explains each."""
 
     sequential: bool = False
     drift: bool = False
@@ -31,19 +31,20 @@ class Method:
 
 @dataclass(frozen=True)
 class Request:
-    """Weights that are to be solved in one way, and whose solution is cached as one. It names them, so that it means
-    the same in every job on that model."""
+    """Weights that are to be solved in one way, and whose solution is cached as one.
+
+    It has only their names, so that it means the same in every job on that model.
+    """
 
     layer: int  # the head counts as the one after the last
-    sets: tuple[
-        tuple[str, ...], ...
-    ]  # one set of weights that share their scheme, or the like one of several experts
+    # One set of weights that share their scheme, or the like set of each of several experts.
+    sets: tuple[tuple[str, ...], ...]
     solver: Solver
     is_embedding: bool = False  # the head's solution will be the embedding too
 
     @property
     def names(self) -> list[str]:
-        return [name for members in self.sets for name in members]
+        return list(chain.from_iterable(self.sets))
 
     @cached_property
     def digest(self) -> str:
@@ -53,31 +54,35 @@ class Request:
 def requests_for(
     table: Table, solvers: Mapping[FusedSet, Solver], is_embedding: bool
 ) -> list[Request]:
-    """`is_embedding` says that the embedding will take the head's solution."""
+    """Makes a request for each set of weights, and one for the like sets of several experts.
+
+    `is_embedding` says that the embedding will take the head's solution.
+    """
     together = defaultdict(list)
     for members, solver in solvers.items():
         first = members[0]
         if first.expert is None:
             key: object = first.name
         else:
-            key = (
-                first.live,
-                first.expert // EXPERTS_PER_REQUEST,
-                tuple(info.part for info in members),
-            )
-        together[layer_of(first, table), key, solver].append(tuple(info.name for info in members))
-    return [
-        Request(layer, tuple(sets), solver, is_embedding and layer == table.sizes.layers)
-        for (layer, _, solver), sets in together.items()
-    ]
+            parts = tuple(info.part for info in members)
+            key = (first.live, first.expert // EXPERTS_PER_REQUEST, parts)
+        names = tuple(info.name for info in members)
+        together[layer_of(first, table), key, solver].append(names)
+
+    requests = []
+    for (layer, _, solver), sets in together.items():
+        is_head = layer == table.sizes.layers
+        requests.append(Request(layer, tuple(sets), solver, is_embedding and is_head))
+    return requests
 
 
 def layer_of(info: WeightInfo, table: Table) -> int:
+    """The number of a weight's layer. The head counts as the one after the last."""
     return table.sizes.layers if info.layer is None else info.layer
 
 
 def by_layer(requests: Iterable[Request], table: Table) -> list[list[Request]]:
-    """For each layer, and then for the head."""
+    """Sorts requests into a list for each layer, and then one for the head."""
     layers: list[list[Request]] = [[] for _ in range(table.sizes.layers + 1)]
     for request in requests:
         layers[request.layer].append(request)
@@ -88,17 +93,17 @@ def by_layer(requests: Iterable[Request], table: Table) -> list[list[Request]]:
 class PartNames:
     """The names of a walk's results in the cache."""
 
-    links: Sequence[
-        str
-    ]  # for each layer and the head: what its results depend on, besides the model and the samples
+    # For each layer and the head: what its results depend on, besides the model and the samples.
+    links: Sequence[str]
 
     @staticmethod
     def of(method: Method, requests: Sequence[Request], table: Table) -> PartNames:
-        """In a sequential walk, a result depends on all that is solved up to the end of its layer."""
-        link, links = digest_of(method), []
-        for of_layer in by_layer(requests, table):
+        """In a sequential walk, a result depends on all that is solved through its own layer."""
+        link = digest_of(method)
+        links = []
+        for layer_requests in by_layer(requests, table):
             if method.sequential:
-                link = digest_of(link, [request.digest for request in of_layer])
+                link = digest_of(link, [request.digest for request in layer_requests])
             links.append(link)
         return PartNames(links)
 
@@ -106,5 +111,5 @@ class PartNames:
         return f"{request.layer}_{digest_of(self.links[request.layer], request.digest)}"
 
     def of_record(self, layer: int) -> str:
-        """A record says what the walk saw in a layer."""
+        """The name of a layer's record, which says what the walk saw in it."""
         return f"{layer}_{self.links[layer]}_record"

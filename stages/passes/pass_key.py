@@ -11,7 +11,10 @@ from pipeline.lazy import torch
 
 
 def key_of(layer_pass: object) -> object:
-    """It goes by the attributes, so that one which was set without being declared counts too."""
+    """The pass's class and the values of its attributes.
+
+    An attribute that was set without being declared as a field counts too.
+    """
     kind = type(layer_pass)
     try:
         values = {name: _plain(value) for name, value in vars(layer_pass).items()}
@@ -24,10 +27,14 @@ def key_of(layer_pass: object) -> object:
 
 
 def _plain(value: object) -> object:
-    """`repr` would not do for just anything: that of a tensor leaves values out, and a field may be hidden from it."""
-    if value is None or isinstance(
-        value, int | float | str | bytes | PurePath | Enum | torch.dtype
-    ):
+    """A value as nested lists of strings. Raises TypeError for a type that it does not know.
+
+    `repr` would not do for just anything: that of a tensor leaves values out, and a field may be
+    hidden from it.
+    """
+    if value is None:
+        return repr(value)
+    if isinstance(value, int | float | str | bytes | PurePath | Enum | torch.dtype):
         return repr(value)
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
@@ -36,8 +43,6 @@ def _plain(value: object) -> object:
     if isinstance(value, dict):
         return [[_plain(name), _plain(item)] for name, item in value.items()]
     if is_dataclass(value) and not isinstance(value, type):
-        return [
-            type(value).__qualname__,
-            *(_plain(getattr(value, field.name)) for field in fields(value)),
-        ]
+        values = [_plain(getattr(value, field.name)) for field in fields(value)]
+        return [type(value).__qualname__, *values]
     raise TypeError(type(value).__name__)

@@ -29,36 +29,42 @@ def rounding_costs(
     encodings: Sequence[Encoding],
     parts: Collection[Part],
 ) -> list[float]:
-    """Summed over some weights. A sample of their rows is rounded, each drawn as often as it matters."""
-    totals = torch.zeros(len(encodings), dtype=torch.float64)
+    """The expected KL of each encoding, summed over some weights.
+
+    Only a sample of their rows is rounded. Each row is drawn as often as it matters.
+    """
     alike = defaultdict(list)
     for info in infos:
-        alike[info.part if info.kind == "expert" else info.name].append(
-            info
-        )  # a layer's experts are sampled together
+        key = info.part if info.kind == "expert" else info.name  # experts are sampled together
+        alike[key].append(info)
+
+    totals = torch.zeros(len(encodings), dtype=torch.float64)
     for members in alike.values():
-        shares = torch.cat([_row_costs(known, info, parts) for info in members]).double()
-        marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * shares.sum()
-        drawn, height = (
-            torch.searchsorted(shares.cumsum(0), marks).clamp(max=len(shares) - 1),
-            members[0].shape[0],
-        )
-        by_member = {
-            index: drawn[drawn // height == index] % height
-            for index in (drawn // height).unique().tolist()
-        }
-        sample = torch.cat(
-            [rows_of(store[members[index].weight], rows) for index, rows in by_member.items()]
-        ).float()
+        row_costs = torch.cat([_row_costs(known, info, parts) for info in members]).double()
+        sample = _sampled_rows(store, members, row_costs)
         columns = known.input_costs(members[0])
-        errors = torch.stack(
-            [_squared_errors(sample, encoding, columns) @ columns for encoding in encodings]
-        )
-        totals += errors.mean(1) * shares.sum() / 2
+        errors = [_squared_errors(sample, encoding, columns) @ columns for encoding in encodings]
+        totals += torch.stack(errors).mean(1) * row_costs.sum() / 2
     return totals.tolist()
 
 
+def _sampled_rows(
+    store: Store, members: Sequence[WeightInfo], row_costs: torch.Tensor
+) -> torch.Tensor:
+    """Draws [SAMPLED_ROWS, inputs] from the members' rows, at even steps of their summed costs."""
+    marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * row_costs.sum()
+    drawn = torch.searchsorted(row_costs.cumsum(0), marks).clamp(max=len(row_costs) - 1)
+    height = members[0].shape[0]
+    owners = drawn // height
+    pieces = []
+    for owner in owners.unique().tolist():
+        rows = drawn[owners == owner] % height
+        pieces.append(rows_of(store[members[owner].weight], rows))
+    return torch.cat(pieces).float()
+
+
 def _row_costs(known: Sensitivity, info: WeightInfo, parts: Collection[Part]) -> torch.Tensor:
+    """How much an error in each of a weight's rows matters: [outputs]."""
     moments = known.output_moments(info)
     if "rows" in parts and info.kind == "linear":
         return torch.cat([column_costs(run, run.device, OWN_DAMPING) for run in moments])
@@ -68,9 +74,11 @@ def _row_costs(known: Sensitivity, info: WeightInfo, parts: Collection[Part]) ->
 def _squared_errors(
     weight: torch.Tensor, encoding: Encoding, columns: torch.Tensor
 ) -> torch.Tensor:
+    """Each value's squared rounding error, with scales that are searched by the columns' costs."""
     rounding = rounding_for(encoding, search=True)
-    parts = rounding.parts(weight, peak_of(weight), columns / columns.max() + 1e-12)
+    importance = columns / columns.max() + 1e-12
+    parts = rounding.parts(weight, peak_of(weight), importance)
     rounding.check([parts])
-    return (
-        dequantize(encoding, parts | {"codes": round_to(weight, encoding, parts)}) - weight
-    ).square()
+    codes = round_to(weight, encoding, parts)
+    rounded = dequantize(encoding, parts | {"codes": codes})
+    return (rounded - weight).square()

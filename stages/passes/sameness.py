@@ -11,9 +11,15 @@ from stages.runtime.runner import Runner
 
 
 def logit_gap(store: Store, other: Store, ctx: Context) -> float:
-    """Relative to the logits' spread, at the third worst token: rounding can send one to another expert."""
-    first, second = (_logits(each, ctx) for each in (store, other))
-    return float(((second - first).std(-1) / first.std(-1)).nan_to_num(1.0).topk(3).values[-1])
+    """How far two stores' logits are apart, relative to their spread.
+
+    The third worst token decides, since rounding can send one to another expert.
+    """
+    first = _logits(store, ctx)
+    second = _logits(other, ctx)
+    gaps = (second - first).std(-1) / first.std(-1)
+    worst_three = gaps.nan_to_num(1.0).topk(3).values
+    return float(worst_three[-1])
 
 
 def _logits(store: Store, ctx: Context) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A pass's hidden states at a few layers, so that a later run need not take its samples through those before."""
+"""A pass's hidden states at a few layers, so that a later run can skip the layers before."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from pipeline.cache import CachedResult
+from pipeline.cache import CachedResult, Part
 from pipeline.context import Context
 from stages.passes.walk import Walk
 from stages.runtime.layer_inputs import LayerInputs
@@ -14,6 +14,8 @@ from stages.runtime.layer_inputs import LayerInputs
 
 @dataclass(frozen=True)
 class SavedStreams:
+    """Each saved layer is a result in the cache, with a part per batch and a tensor per stream."""
+
     walk: Walk
     keys: Mapping[int, str]  # by the layer whose inputs are kept: what they depend on
 
@@ -22,45 +24,49 @@ class SavedStreams:
         return self.walk.ctx
 
     def restore(self, streams: Sequence[LayerInputs], solved: int) -> int:
-        """Takes the streams to the last layer that they are kept for, within the solved ones, and gives its number."""
-        kept = self.keys if self.keys and self._suffices(streams) else ()
-        for layer in sorted((each for each in kept if each <= solved), reverse=True):
+        """Moves the streams to the last saved layer up to `solved`, and returns its number."""
+        if not (self.keys and self._are_only_hidden(streams)):
+            return 0
+        for layer in sorted(self.keys, reverse=True):
+            if layer > solved:
+                continue
             with self._result(layer) as cached:
-                parts = {
-                    number: part for number in self._numbers() if (part := cached.get(str(number)))
-                }
+                parts = {}
+                for number in self._numbers():
+                    if part := cached.get(str(number)):
+                        parts[number] = part
                 if len(parts) == len(self._numbers()):
-                    for index, stream in enumerate(streams):
-                        for number in stream:
-                            stream.hidden[number] = (
-                                parts[number]
-                                .tensors[str(index)]
-                                .read()
-                                .to(self.ctx.device, copy=True)
-                            )
+                    self._load(streams, parts)
                     return layer
         return 0
 
+    def _load(self, streams: Sequence[LayerInputs], parts: Mapping[int, Part]) -> None:
+        for index, stream in enumerate(streams):
+            for number in stream:
+                entry = parts[number].tensors[str(index)]
+                stream.hidden[number] = entry.read().to(self.ctx.device, copy=True)
+
     def save(self, streams: Sequence[LayerInputs], layer: int) -> None:
-        if layer in self.keys and self._suffices(streams):
-            with self._result(layer) as cached:
-                for number in self._numbers():
-                    if cached.has(str(number)):
-                        continue
-                    own = {
-                        str(at): each.hidden[number].cpu()
-                        for at, each in enumerate(streams)
-                        if number in each.ids
-                    }
-                    cached.put(
-                        str(number), next(share for share in self.ctx.peers.gather(own) if share)
-                    )
+        """Caches the batches that are not cached yet, if this layer's inputs are to be kept."""
+        if not (layer in self.keys and self._are_only_hidden(streams)):
+            return
+        with self._result(layer) as cached:
+            for number in self._numbers():
+                if cached.has(str(number)):
+                    continue
+                local = {}
+                for index, stream in enumerate(streams):
+                    if number in stream.ids:
+                        local[str(index)] = stream.hidden[number].cpu()
+                # Just one process has the batch.
+                states = next(share for share in self.ctx.peers.gather(local) if share)
+                cached.put(str(number), states)
 
     def _result(self, layer: int) -> AbstractContextManager[CachedResult]:
         return self.ctx.key("streams", layer, self.keys[layer]).opened(self.walk.data_digest)
 
-    def _suffices(self, streams: Sequence[LayerInputs]) -> bool:
-        """Not where layers hand each other more than the hidden states."""
+    def _are_only_hidden(self, streams: Sequence[LayerInputs]) -> bool:
+        """Whether layers hand each other nothing but the hidden states, which are all we save."""
         return all(self.ctx.peers.gather(streams[0].is_only_hidden))
 
     def _numbers(self) -> range:

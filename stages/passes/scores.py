@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 Windows = Sequence[Sequence[float]]  # the scored tokens and the mean KL of each
 
-COMPARED_TOKENS = (
-    2048  # about as many give each layer's error, so that the reference's states are small to keep
-)
+# About as many tokens give each layer's error, so that the reference's states are small to keep.
+COMPARED_TOKENS = 2048
+_LARGEST_LOSS = 700  # `math.exp` overflows a little above it
 
 
 class WindowScore(NamedTuple):
@@ -43,7 +43,10 @@ class ScoredText:
 
 @dataclass(frozen=True)
 class Score:
-    """Figures mean nothing without what they were measured against and on, so whoever reads them reads this."""
+    """Figures, with the model that they were measured against and the text that they are of.
+
+    They mean nothing without those, so whoever reads them reads this.
+    """
 
     against: Against
     text: ScoredText
@@ -51,11 +54,12 @@ class Score:
 
     @staticmethod
     def of(metrics: Mapping[str, Any]) -> Score:
-        """From the form that a manifest has."""
+        """Reads a score from the form that a manifest has."""
         text = ScoredText(metrics["text"], metrics["tokens"], tuple(metrics["text_names"]))
         return Score(Against(**metrics["reference"]), text, metrics)
 
     def as_metrics(self) -> dict[str, Any]:
+        """The score in the form that a manifest has."""
         text = {
             "text": self.text.digest,
             "tokens": self.text.tokens,
@@ -64,41 +68,58 @@ class Score:
         return {**self.figures, **text, "reference": asdict(self.against)}
 
     def compares_with(self, other: Score) -> bool:
-        return (self.against.digest, self.text.digest) == (other.against.digest, other.text.digest)
+        """Whether both were measured against the same model, and on the same text."""
+        return self.against.digest == other.against.digest and self.text.digest == other.text.digest
 
     @property
     def worst_kind(self) -> tuple[str, float]:
-        """And its KL. One that is not a number is the worst."""
-        scores = ((kind, float(figures["kl"])) for kind, figures in self.figures["kinds"].items())
+        """The kind of text with the highest KL, and that KL. NaN counts as the highest."""
+        scores = [(kind, float(figures["kl"])) for kind, figures in self.figures["kinds"].items()]
         return max(scores, key=lambda score: (math.isnan(score[1]), score[1]))
 
 
 def metrics_of(windows: Sequence[WindowScore]) -> dict[str, Any]:
-    """Every kind counts alike in the means, however many tokens it has."""
+    """The figures of all windows together, with those of each kind under "kinds".
+
+    Every kind counts alike in the means, however many tokens it has.
+    """
     by_kind = defaultdict(list)
     for window in windows:
         by_kind[window.kind].append(window)
-    kinds = {kind: _figures(some) for kind, some in by_kind.items()}
-    means = {key: fmean(each[key] for each in kinds.values()) for key in ("kl", "top1")}
+    kinds = {kind: _figures(kind_windows) for kind, kind_windows in by_kind.items()}
+
+    means = {}
+    for key in ("kl", "top1"):
+        means[key] = fmean(figures[key] for figures in kinds.values())
     for key in ("perplexity", "reference_perplexity"):
-        means[key] = math.exp(fmean(math.log(each[key]) for each in kinds.values()))
-    error = standard_error([each["windows"] for each in kinds.values()])
+        mean_loss = fmean(math.log(figures[key]) for figures in kinds.values())
+        means[key] = math.exp(mean_loss)
+    error = standard_error([figures["windows"] for figures in kinds.values()])
     return _figures(windows) | means | {"kl_error": error, "kinds": kinds}
 
 
 def _figures(windows: Sequence[WindowScore]) -> dict[str, Any]:
-    divergences = sorted(each for window in windows for each in window.divergences)
-    tokens, predicted = len(divergences), max(1, sum(window.predicted for window in windows))
+    """The figures of some windows, in which every token counts alike."""
+    divergences: list[float] = []
+    for window in windows:
+        divergences += window.divergences
+    divergences.sort()
+    tokens = len(divergences)
+    predicted = max(1, sum(window.predicted for window in windows))
+    loss = sum(window.loss for window in windows) / predicted
+    reference_loss = sum(window.reference_loss for window in windows) / predicted
     means = [[len(window.divergences), fmean(window.divergences)] for window in windows]
+
+    def quantile(share: float) -> float:
+        return max(divergences[math.ceil(share * tokens) - 1], 0.0)
+
     return {
-        "perplexity": math.exp(min(sum(window.loss for window in windows) / predicted, 700)),
-        "reference_perplexity": math.exp(
-            min(sum(window.reference_loss for window in windows) / predicted, 700)
-        ),
+        "perplexity": math.exp(min(loss, _LARGEST_LOSS)),
+        "reference_perplexity": math.exp(min(reference_loss, _LARGEST_LOSS)),
         "kl": max(fmean(divergences), 0.0),
         "kl_error": standard_error([means]),
-        "kl_p99": max(divergences[math.ceil(0.99 * tokens) - 1], 0.0),
-        "kl_p999": max(divergences[math.ceil(0.999 * tokens) - 1], 0.0),
+        "kl_p99": quantile(0.99),
+        "kl_p999": quantile(0.999),
         "top1": sum(window.agreed for window in windows) / tokens,
         "tokens": tokens,
         "windows": means,
@@ -106,15 +127,20 @@ def _figures(windows: Sequence[WindowScore]) -> dict[str, Any]:
 
 
 def standard_error(kinds: Sequence[Windows]) -> float | None:
-    """Of the mean of the kinds' means. Tokens of one window are alike, so the windows are what counts as drawn."""
-    if max(map(len, kinds), default=0) < 2:
+    """The standard error of the mean of the kinds' mean KLs, if any kind has two windows.
+
+    Tokens of one window are alike, so the windows are what counts as drawn.
+    """
+    if all(len(windows) < 2 for windows in kinds):
         return None
     variance = 0.0
     for windows in kinds:
-        count, total = len(windows), sum(tokens for tokens, _ in windows)
+        count = len(windows)
+        total = sum(tokens for tokens, _ in windows)
         mean = sum(tokens * kl for tokens, kl in windows) / total
-        squares = sum((tokens * (kl - mean) / total) ** 2 for tokens, kl in windows)
-        variance += (
-            squares * count / (count - 1) if count > 1 else mean**2
-        )  # one window may be off by all of itself
+        if count > 1:
+            squares = sum((tokens * (kl - mean) / total) ** 2 for tokens, kl in windows)
+            variance += squares * count / (count - 1)
+        else:
+            variance += mean**2  # one window may be off by all of itself
     return math.sqrt(variance) / len(kinds)

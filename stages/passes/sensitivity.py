@@ -1,4 +1,4 @@
-"""How much an error in each linear layer's output moves the model's predictions: the result, and its pass."""
+"""How much an error in each linear layer's output moves the model's predictions."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from stages.data.samples import Samples
 from stages.models.model import model_of
 from stages.models.table import WeightInfo
 from stages.numerics.products import fast_dtype
-from stages.passes.footprint import outputs_of, run_length
+from stages.passes.footprint import output_moment_bytes, outputs_of
 from stages.passes.gradient_sums import GradientSums
 from stages.passes.layer_pass import Pass
 from stages.passes.walk import Walk
@@ -33,23 +33,36 @@ class Sensitivity:
     G is the second moment of the gradients at the layer's outputs, and H that of its inputs.
     """
 
-    parts: Mapping[
-        int, Part
-    ]  # by layer. The embedding's is -1, and the head's comes after the last
+    # By layer. The embedding's is -1, and the head's comes after the last.
+    parts: Mapping[int, Part]
 
     def output_moments(self, info: WeightInfo) -> torch.Tensor:
         """The diagonal blocks of G: [runs, length, length]."""
         return self._read(self._layer_of(info), f"{outputs_of(info)}.outputs")
 
     def input_costs(self, info: WeightInfo) -> torch.Tensor:
-        """[inputs]: what is left of H's diagonal for a solver, which makes up for each column in later ones."""
+        """The cost [inputs] of an error in each column.
+
+        It is what is left of H's diagonal for a solver, which makes up for each column in later
+        ones.
+        """
         return self._read(self._layer_of(info), f"{info.name}.inputs")
 
     def of_tokens(self, layer: int, infos: Sequence[WeightInfo], batch: int) -> torch.Tensor:
-        """[tokens]: the squared length of the gradient at some layers' outputs or, without any, at the layer's."""
-        names = [f"{info.name}.tokens{batch}" for info in infos] or [f"stream.tokens{batch}"]
-        found = [self._read(layer, name) for name in names if name in self.parts[layer].tensors]
-        return torch.stack(found).sum(0) if found else torch.empty(0)
+        """The squared length [tokens] of each token's gradient at some weights' outputs.
+
+        Without `infos`, it is that at the whole layer's output. It is empty if none was kept.
+        """
+        names = [f"{info.name}.tokens{batch}" for info in infos]
+        if not names:
+            names = [f"stream.tokens{batch}"]
+        squares = []
+        for name in names:
+            if name in self.parts[layer].tensors:
+                squares.append(self._read(layer, name))
+        if not squares:
+            return torch.empty(0)
+        return torch.stack(squares).sum(0)
 
     def _layer_of(self, info: WeightInfo) -> int:
         if info.layer is not None:
@@ -62,15 +75,20 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class Gradients(Pass):
-    """Differentiates the model a layer at a time, from its predictions back. Its result is `Sensitivity`."""
+    """Differentiates the model a layer at a time, from its predictions back.
+
+    Its result is `Sensitivity`.
+    """
 
     label = "sensitivity"
     kind = "sensitivities"
 
     def plan(self, store: Store, ctx: Context, samples: Samples | None = None) -> Work[Sensitivity]:
-        if (model := model_of(store)).table.head is None:
+        model = model_of(store)
+        if model.table.head is None:
             raise UserError(
-                f"{model.folder} has no head, so it has no predictions to aim at. Use quant.effort=full."
+                f"{model.folder} has no head, so it has no predictions to aim at. "
+                "Use quant.effort=full."
             )
         return super().plan(store, ctx, samples)
 
@@ -85,9 +103,8 @@ class Gradients(Pass):
         head.keep(sums.tensors())
 
     def backward(self, layer: BackVisit) -> None:
-        sets = [
-            infos for infos in layer.walk.model.table.input_sets if infos[0].layer == layer.index
-        ]
+        table = layer.walk.model.table
+        sets = [infos for infos in table.input_sets if infos[0].layer == layer.index]
         sums = GradientSums(sets, layer)
         for number in layer.inputs:
             sums.add_stream(number, layer.gradients[number])
@@ -105,15 +122,18 @@ class Gradients(Pass):
         return replace(super().cost(walk), cached=partial(_cached_bytes, walk))
 
     def result(self, walk: Walk) -> Sensitivity:
-        return Sensitivity(
-            {step.layer: part for step in walk.steps for part in walk.parts_of(step)}
-        )
+        parts = {}
+        for step in walk.steps:
+            for part in walk.parts_of(step):
+                parts[step.layer] = part
+        return Sensitivity(parts)
 
 
 def _cached_bytes(walk: Walk) -> int:
     table = walk.model.table
-    distinct = {outputs_of(info): info for members in table.fused_sets for info in members}
-    kept = sum(4 * info.shape[0] * run_length(info) for info in distinct.values())
-    for info in table.weights:  # a cost for each input, and a gradient for each token
-        kept += 4 * (sum(info.shape) + walk.samples.all_tokens * (info.kind == "linear"))
-    return kept
+    total = output_moment_bytes(table.fused_sets)
+    for info in table.weights:
+        total += 4 * sum(info.shape)  # a cost for each input and output
+        if info.kind == "linear":
+            total += 4 * walk.samples.all_tokens  # a gradient's length for each token
+    return total

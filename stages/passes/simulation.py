@@ -13,6 +13,8 @@ class Unmodelled(UserError):
 
 
 class Simulation(Protocol):
+    """Computes each stage of the model from the files, as their engine would."""
+
     def embed(self, ids: torch.Tensor) -> torch.Tensor: ...
 
     def layer(self, index: int, hidden: torch.Tensor) -> torch.Tensor: ...

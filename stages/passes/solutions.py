@@ -21,19 +21,26 @@ from stages.sources.weights import in_row_blocks
 
 
 class Solutions:
-    """They are for a job's own requests. On its way the walk also serves those that other jobs have wished for."""
+    """Knows a walk's requests, and which of their solutions the cache has.
+
+    The walk is made for a job's own requests. On its way it also serves those that other jobs have
+    wished for.
+    """
 
     def __init__(self, walk: Walk, method: Method, requests: Sequence[Request]) -> None:
-        self.walk, self.method = walk, method
+        self.walk = walk
+        self.method = method
         table = walk.model.table
         self.names = PartNames.of(method, requests, table)
         self.infos = {info.name: info for info in table.weights if info.is_linear}
-        self._own = dict.fromkeys(requests)
-        self.requests = list(dict.fromkeys([*requests, *cast(Sequence[Request], walk.wished)]))
+        self._own_requests = set(requests)
+        self.requests = with_wishes(requests, walk)
         self._by_layer = by_layer(self.requests, table)
         # The float model's head is always measured. A sequential walk comes to it only to solve it.
-        has_head = bool(self._by_layer[-1]) if method.sequential else table.head is not None
-        self.recorded_layers = range(walk.layers + has_head)
+        has_head = table.head is not None
+        solves_head = bool(self._by_layer[-1])
+        visits_head = solves_head if method.sequential else has_head
+        self.recorded_layers = range(walk.layers + 1 if visits_head else walk.layers)
 
     @property
     def sensitivity(self) -> Sensitivity:
@@ -51,9 +58,12 @@ class Solutions:
         return self.walk.part(self.names.of_record(layer))
 
     def is_own(self, request: Request) -> bool:
-        return request in self._own
+        """Whether this job asks for it, and does not just grant another's wish."""
+        return request in self._own_requests
 
     def missing(self, layer: int) -> list[Request]:
+        """The layer's requests that the cache lacks, wishes included."""
+
         def is_there(request: Request) -> bool:
             if self.is_own(request):
                 return self.solution(request) is not None
@@ -62,30 +72,39 @@ class Solutions:
         return [request for request in self._by_layer[layer] if not is_there(request)]
 
     def own_requests(self, layer: int) -> list[Request]:
-        return list(filter(self.is_own, self._by_layer[layer]))
+        return [request for request in self._by_layer[layer] if self.is_own(request)]
 
     def cached_solutions(self, layer: int) -> dict[Request, Part]:
-        return {
-            request: part
-            for request in self.own_requests(layer)
-            if (part := self.solution(request))
-        }
+        """What the cache has of this job's own requests for a layer."""
+        parts = {}
+        for request in self.own_requests(layer):
+            if part := self.solution(request):
+                parts[request] = part
+        return parts
 
     def keep_solution(
         self, request: Request, weights: Mapping[str, Parts], notes: Sequence[Note]
     ) -> None:
-        tensors = {
-            f"{name}.{key}": part for name, parts in weights.items() for key, part in parts.items()
-        }
-        keep = (
-            self.walk.keep if self.is_own(request) else self.walk.cached.put
-        )  # another job's is not held open
-        keep(self.names.of_solution(request), tensors, notes)
+        tensors = {}
+        for name, parts in weights.items():
+            for key, part in parts.items():
+                tensors[f"{name}.{key}"] = part
+        part_name = self.names.of_solution(request)
+        if self.is_own(request):
+            self.walk.keep(part_name, tensors, notes)
+        else:  # another job's is not held open
+            self.walk.cached.put(part_name, tensors, notes)
 
     def keep_record(
         self, layer: int, tensors: Mapping[str, torch.Tensor], notes: Sequence[Note]
     ) -> None:
         self.walk.keep(self.names.of_record(layer), tensors, notes)
+
+
+def with_wishes(requests: Sequence[Request], walk: Walk) -> list[Request]:
+    """A job's own requests, and then those that only other jobs wish of the walk."""
+    wished = cast(Sequence[Request], walk.wished)
+    return list(dict.fromkeys([*requests, *wished]))
 
 
 def stored_layout(
@@ -101,13 +120,16 @@ def stored_layout(
 def solved_weight(
     info: WeightInfo, solver: Solver, tensor_named: Callable[[str], Entry]
 ) -> Quantized:
-    """From the tensors of its request's part. A table is larger than a layer, so it is unpacked in runs of rows."""
+    """A solved weight, lazily unpacked from the tensors of its request's part."""
     encoding = solver.rounding.encoding
     compact = {key: tensor_named(f"{info.name}.{key}") for key in stored_layout(info, solver)}
     if info.layer is not None:
         return Quantized(encoding, expanded(encoding, compact, info.shape))
-    runs, first = [], 0
-    for block in in_row_blocks(Entry(info.shape, torch.int8, torch.empty)):
+    # A table is larger than a layer, so it is unpacked in runs of rows.
+    only_shape = Entry(info.shape, torch.int8, torch.empty)
+    runs = []
+    first = 0
+    for block in in_row_blocks(only_shape):
         height = block.shape[0]
         rows = {key: compact[key].narrow(0, first, height) for key in encoding.parts_by_row}
         runs.append(Quantized(encoding, expanded(encoding, compact | rows, block.shape)))

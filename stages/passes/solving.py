@@ -1,4 +1,4 @@
-"""The solver's pass. Each solution goes to the cache as it is found, so that nothing is ever solved twice."""
+"""The solver's pass. It caches each solution as it is found, so nothing is ever solved twice."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from pipeline.cache import Part
 from pipeline.context import Context
@@ -22,7 +22,7 @@ from stages.passes.footprint import layers_with_saved_streams
 from stages.passes.layer_pass import Pass
 from stages.passes.method import Method, Request
 from stages.passes.sensitivity import Gradients
-from stages.passes.solutions import Solutions, stored_layout
+from stages.passes.solutions import Solutions, stored_layout, with_wishes
 from stages.passes.walk import Step, Walk
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Solved:
 
 @dataclass(frozen=True)
 class Solving(Pass):
-    """Its result is `Solved`."""
+    """Solves the requests, each while the walk is at its layer. Its result is `Solved`."""
 
     method: Method
     requests: tuple[Request, ...]
@@ -61,10 +61,14 @@ class Solving(Pass):
 
     def result(self, walk: Walk) -> Solved:
         wanted = walk.state(self._solutions)
-        solutions = {
-            request: part for request in self.requests if (part := wanted.solution(request))
-        }
-        records = [part for layer in wanted.recorded_layers if (part := wanted.record(layer))]
+        solutions = {}
+        for request in self.requests:
+            if part := wanted.solution(request):
+                solutions[request] = part
+        records = []
+        for layer in wanted.recorded_layers:
+            if part := wanted.record(layer):
+                records.append(part)
         if self.requests:
             _warn_of_troubles([*solutions.values(), *records], walk.ctx)
         return Solved(solutions, records)
@@ -78,8 +82,10 @@ class Solving(Pass):
         return with_openings(samples, model_of(store).table) if self.method.openings else samples
 
     def needs(self, walk: Walk) -> Sequence[Work[Any]]:
-        has_rows = any(request.solver.rows for request in self._with_wishes(walk))
-        return [Gradients().plan(walk.store, walk.ctx)] if self.method.tokens or has_rows else []
+        has_rows = any(request.solver.rows for request in with_wishes(self.requests, walk))
+        if self.method.tokens or has_rows:
+            return [Gradients().plan(walk.store, walk.ctx)]
+        return []
 
     def product_dtype(self, device: torch.device) -> torch.dtype:
         return fast_dtype(device) if self.method.bfloat16 else torch.float32
@@ -91,45 +97,49 @@ class Solving(Pass):
     # What the cache holds. A part's name says what it depends on, so walks can share a result.
 
     def shared(self) -> Solving:
-        """Sequential walks share one if they agree in their first layer."""
+        """The pass under whose key the parts are cached.
+
+        Sequential walks share one if they agree in their first layer. Others always do.
+        """
+        if not self.method.sequential:
+            return replace(self, requests=())
         first_layer = tuple(request for request in self.requests if request.layer == 0)
-        return replace(self, requests=first_layer if self.method.sequential else ())
+        return replace(self, requests=first_layer)
 
     def wishes(self) -> Sequence[Hashable] | None:
-        """On the float model's inputs, a solution does not depend on the others."""
+        """The requests, unless the walk is sequential: then a solution depends on the others."""
         return None if self.method.sequential else self.requests
 
     def part_names(self, walk: Walk, step: Step) -> Sequence[str]:
         wanted = walk.state(self._solutions)
         if step.layer not in wanted.recorded_layers:
             return []
-        solutions = map(wanted.names.of_solution, wanted.own_requests(step.layer))
+        requests = wanted.own_requests(step.layer)
+        solutions = [wanted.names.of_solution(request) for request in requests]
         return [*solutions, wanted.names.of_record(step.layer)]
 
     def lacks(self, walk: Walk, step: Step) -> bool:
-        """Once the walk has to be made, it serves the wishes too."""
-        return super().lacks(walk, step) or bool(walk.state(self._solutions).missing(step.layer))
+        """Whether a step lacks a part, wishes included: a walk that is made serves those too."""
+        if super().lacks(walk, step):
+            return True
+        return bool(walk.state(self._solutions).missing(step.layer))
 
     def is_done(self, walk: Walk) -> bool:
+        """Whether the cache has this job's own parts. Wishes alone do not start a walk."""
         return not any(Pass.lacks(self, walk, step) for step in walk.steps)
 
     def resume_points(self, walk: Walk) -> Mapping[int, str]:
         links = walk.state(self._solutions).names.links
-        return {
-            layer: links[layer - 1] for layer in layers_with_saved_streams(walk.ctx, walk.model)
-        }
+        layers = layers_with_saved_streams(walk.ctx, walk.model)
+        return {layer: links[layer - 1] for layer in layers}
 
     # Estimates.
 
     def cost(self, walk: Walk) -> Cost:
-        has_vectors = any(
-            request.solver.rounding.encoding.grid.width > 1 for request in self._with_wishes(walk)
-        )
+        requests = with_wishes(self.requests, walk)
+        has_vectors = any(request.solver.rounding.encoding.grid.width > 1 for request in requests)
         cost = walk.footprint.solve(self.method, has_vectors, seconds=partial(self._seconds, walk))
         return replace(cost, cached=partial(self._cached_bytes, walk))
-
-    def _with_wishes(self, walk: Walk) -> list[Request]:
-        return list(dict.fromkeys([*self.requests, *cast(Sequence[Request], walk.wished)]))
 
     def _seconds(self, walk: Walk) -> dict[Hashable, float]:
         wanted = walk.state(self._solutions)
@@ -142,21 +152,22 @@ class Solving(Pass):
         records = sum(4 * info.shape[1] + 256 for info in wanted.infos.values())
         pieces: dict[Hashable, float] = {"walk": states + records}
         for request in wanted.requests:
-            of_one_set = 0
+            set_bytes = 0
             for name in request.sets[0]:
                 layout = stored_layout(wanted.infos[name], request.solver)
-                of_one_set += sum(
-                    math.prod(shape) * dtype.itemsize for shape, dtype in layout.values()
-                )
-            pieces[request] = len(request.sets) * of_one_set + PART_HEADER_BYTES
+                for shape, dtype in layout.values():
+                    set_bytes += math.prod(shape) * dtype.itemsize
+            pieces[request] = len(request.sets) * set_bytes + PART_HEADER_BYTES
         return pieces
 
 
 def _warn_of_troubles(parts: Iterable[Part], ctx: Context) -> None:
+    """Gives one warning for each kind of note that the parts have."""
     troubles = defaultdict(list)
     for part in parts:
         for kind, note in part.notes:
             troubles[kind].append(note)
     for kind, notes in troubles.items():
         where = f"in {len(notes)} places (the manifest lists them)"
-        ctx.warn(f"{kind.capitalize()}, {where}: {notes[0]}.{_ADVICE.get(kind, '')}", {kind: notes})
+        advice = _ADVICE.get(kind, "")
+        ctx.warn(f"{kind.capitalize()}, {where}: {notes[0]}.{advice}", {kind: notes})

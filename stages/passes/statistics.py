@@ -23,34 +23,48 @@ if TYPE_CHECKING:
     from stages.passes.visits import HeadVisit, LayerVisit
 
 HEAD_INPUT = "head"
+_BYTES_PER_CHANNEL = 40  # that the cache holds of its extremes
 
 
 @dataclass(frozen=True)
 class Statistics:
+    """The extremes that `Peaks` has observed."""
+
     layers: list[Part]  # and then the head's, if everything was observed
 
     def get(self, kind: str, layer: int, name: str) -> Extremes | None:
-        """None for an expert that saw no token. `kind` is a weight's "input" or "output", or what attention "reads"."""
+        """The extremes of one activation, or None for an expert that saw no token.
+
+        `kind` is a weight's "input" or "output", or what attention "reads".
+        """
         entry = self.layers[layer].tensors.get(f"{kind}:{name}")
-        return None if entry is None else Extremes(entry.read())
+        if entry is None:
+            return None
+        return Extremes(entry.read())
 
     def absmax(self, kind: str, layer: int, name: str) -> torch.Tensor:
-        found = self.get(kind, layer, name)
-        return torch.zeros(1) if found is None else found.absmax
+        """Each channel's largest magnitude, or a single zero if nothing was seen."""
+        extremes = self.get(kind, layer, name)
+        if extremes is None:
+            return torch.zeros(1)
+        return extremes.absmax
 
     def norm_readers(self, layer: int) -> dict[str, list[str]]:
-        """By the names of weights."""
+        """For each norm that can be smoothed, the weights that read it. All are given by name."""
         return dict(self.layers[layer].notes["readers"])
 
 
 def usable_peak(peaks: torch.Tensor) -> torch.Tensor:
-    """Where nothing was seen, 1 is a guess. Elsewhere, any grid's scale for it is above zero in float16."""
+    """Raises peaks so that any grid's scale for them is above zero in float16.
+
+    Where nothing was seen, 1 is a guess.
+    """
     return peaks.where(peaks > 0, 1).clamp(min=2**-14)
 
 
 @dataclass(frozen=True)
 class Peaks(Pass):
-    """Observes the input of each fused set, and what its fields add. Its result is `Statistics`."""
+    """Observes the input of each fused set, and what its fields add. It gives `Statistics`."""
 
     attention: bool = False  # q, k and v as attention reads them
     norms: bool = False  # the outputs of the norms that can be smoothed, and which layers read them
@@ -65,7 +79,8 @@ class Peaks(Pass):
     def forward(self, layer: LayerVisit) -> None:
         from stages.runtime.trace import norm_readers
 
-        table, runner = layer.walk.model.table, layer.runner
+        table = layer.walk.model.table
+        runner = layer.runner
         with runner.trying():
             readers = norm_readers(layer.layer, runner.probe) if self.norms else {}
         wanted = {f"input:{members[0].name}" for members in table.fused_sets}
@@ -75,68 +90,73 @@ class Peaks(Pass):
         def observe(name: str, values: torch.Tensor) -> None:
             seen[name] = Extremes.of(values, self.everything) | seen.get(name)
 
+        def observe_if_wanted(name: str, values: torch.Tensor) -> None:
+            if name in wanted or self.everything:
+                observe(name, values)
+
         def see_weight(call: WeightCall) -> None:
-            for name, values in (
-                (f"input:{call.info.name}", call.inputs),
-                (f"output:{call.info.name}", call.outputs),
-            ):
-                if name in wanted or self.everything:
-                    observe(name, values)
+            observe_if_wanted(f"input:{call.info.name}", call.inputs)
+            observe_if_wanted(f"output:{call.info.name}", call.outputs)
 
         def see_attention(call: AttentionCall) -> None:
-            for which, heads in zip("qkv", (call.queries, call.keys, call.values), strict=True):
-                observe(f"reads:{which}", heads)
+            observe("reads:q", call.queries)
+            observe("reads:k", call.keys)
+            observe("reads:v", call.values)
 
         layer.run(weights=see_weight, attention=see_attention if self.attention else None)
-        extremes = layer.walk.combined({name: found.table for name, found in seen.items()})
+        extremes = layer.walk.combined({name: observed.table for name, observed in seen.items()})
         if self.attention and layer.index in table.attention and "reads:k" not in extremes:
             raise UserError(
                 "quantkiln cannot see this model's keys and values. That is our limit: use kv=none."
             )
-        notes = {
-            "peak": max(layer.walk.ctx.peers.gather(float(layer.layer.peak))),
-            "readers": {
-                norm.name: [info.name for info in infos] for norm, infos in readers.items()
-            },
-        }
+        peak = max(layer.walk.ctx.peers.gather(float(layer.layer.peak)))
+        reader_names = {}
+        for norm, infos in readers.items():
+            reader_names[norm.name] = [info.name for info in infos]
+        notes = {"peak": peak, "readers": reader_names}
         layer.keep(extremes, notes)
 
     def at_head(self, head: HeadVisit) -> Findings:
         seen = None
         for number in head.streams[0]:
             seen = Extremes.of(head.inputs(number), means=True) | seen
-        return {f"input:{HEAD_INPUT}": seen.table} if seen else {}
+        if not seen:
+            return {}
+        return {f"input:{HEAD_INPUT}": seen.table}
 
     def combine(self, name: str, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         return (Extremes(one) | Extremes(other)).table
 
     def part_names(self, walk: Walk, step: Step) -> Sequence[str]:
-        return [step.name] if step.method == "forward" or self.everything else []
+        if step.method == "forward" or self.everything:
+            return [step.name]
+        return []
 
     def cost(self, walk: Walk) -> Cost:
-        matrices = [
-            info for info in walk.model.table.weights if info.is_linear and info.layer is not None
-        ]
-        return replace(
-            super().cost(walk), cached=lambda: sum(40 * sum(info.shape) for info in matrices)
-        )
+        def cached_bytes() -> int:
+            channels = 0
+            for info in walk.model.table.weights:
+                if info.is_linear and info.layer is not None:
+                    channels += sum(info.shape)
+            return _BYTES_PER_CHANNEL * channels
+
+        return replace(super().cost(walk), cached=cached_bytes)
 
     def result(self, walk: Walk) -> Statistics:
-        """Also warns of what the statistics show."""
-        statistics = Statistics([part for step in walk.steps for part in walk.parts_of(step)])
+        """Returns the statistics, and warns of overflows and of layers that saw nothing."""
+        statistics = Statistics(walk.all_parts())
         peak = max(part.notes["peak"] for part in statistics.layers[: walk.layers])
         for warning in overflow(peak, walk.model):
             walk.ctx.warn(warning)
-        firsts = [members[0] for members in walk.model.table.fused_sets]
-        unseen = [
-            info.name
-            for info in firsts
-            if not statistics.absmax("input", info.layer or 0, info.name).any()
-        ]
+        unseen = []
+        for members in walk.model.table.fused_sets:
+            first = members[0]
+            if not statistics.absmax("input", first.layer or 0, first.name).any():
+                unseen.append(first.name)
         if unseen:
             walk.ctx.warn(
-                f"{len(unseen)} layers saw no token, or only zeros (the manifest lists them), first {unseen[0]}. "
-                "Their scales are guesses: add calibration data.",
+                f"{len(unseen)} layers saw no token, or only zeros (the manifest lists them), "
+                f"first {unseen[0]}. Their scales are guesses: add calibration data.",
                 {"unseen": unseen},
             )
         return statistics

@@ -1,4 +1,4 @@
-"""What a vision tower makes of the samples' pictures. It runs once for each, whichever passes then walk the sample."""
+"""What a vision tower makes of the samples' pictures. It runs once for each, for all passes."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from stages.passes.footprint import Footprint, budget_for
 from stages.runtime.hidden_states import bytes_of
 from stages.runtime.seen import Seen
 
+# Keys of a config that do not change what its tower computes.
 _NOT_COMPUTING = (
     "text_config",
     "dtype",
@@ -34,7 +35,7 @@ class TowerOutputs:
     parts: Mapping[str, Part]  # by the digest of a sample's pictures
 
     def by_batch(self, samples: Samples, ctx: Context) -> dict[int, Callable[[], Seen]]:
-        """For this process's batches that have pictures. Each is read when it is called."""
+        """A function that reads the tower's output, for each local batch that has pictures."""
         drawn = samples.drawn.result()
         readers: dict[int, Callable[[], Seen]] = {}
         for number, places in samples.members(ctx).items():
@@ -48,69 +49,78 @@ class TowerOutputs:
 
 
 def tower_outputs(store: Store, ctx: Context, samples: Samples) -> Work[TowerOutputs]:
-    """They are cached by the tower's own weights, so a model and its quantized forms share them."""
+    """Plans the tower's pass over the samples.
+
+    Its outputs are cached by the tower's own weights, so a model and its quantized forms share
+    them.
+    """
     model = model_of(store)
 
     def compute() -> TowerOutputs:
-        pictured = (sample.pictures for sample in samples.drawn.result())
-        wanted = {pictures.digest: pictures for pictures in pictured if pictures}
+        wanted: dict[str, Pictures] = {}
+        for sample in samples.drawn.result():
+            if sample.pictures:
+                wanted[sample.pictures.digest] = sample.pictures
         if not wanted:
             return TowerOutputs({})
-        with (
-            ctx.only_after(None)
-            .key("pictures", _settings_of_tower(model))
-            .opened(_digest_of_tower(store)) as cached
-        ):
-            parts = {name: part for name in wanted if (part := cached.get(name))}
-            if missing := [pictures for name, pictures in wanted.items() if name not in parts]:
-                parts |= _looked_at(missing, store, ctx, cached)
+        cache_key = ctx.only_after(None).key("pictures", _settings_of_tower(model))
+        with cache_key.opened(_digest_of_tower(store)) as cached:
+            parts = {}
+            missing = []
+            for digest, pictures in wanted.items():
+                if part := cached.get(digest):
+                    parts[digest] = part
+                else:
+                    missing.append(pictures)
+            if missing:
+                parts |= _run_tower(missing, store, ctx, cached)
         return TowerOutputs(parts)
 
     cost = Cost()
     if samples.pictures.count:
-        cost = Footprint(ctx, model, samples).tower(seconds=Duration(ctx, model, samples).tower)
+        duration = Duration(ctx, model, samples)
+        cost = Footprint(ctx, model, samples).tower(seconds=duration.tower)
     key = ctx.only_after(None).key("pictures", model.folder)
-    return Work(
-        "pictures", compute, samples.drawn, cost=cost, key=partial(key.outline, samples.options)
-    )
+    outline = partial(key.outline, samples.options)
+    return Work("pictures", compute, samples.drawn, cost=cost, key=outline)
 
 
 def _settings_of_tower(model: Model) -> object:
-    """Without what a checkpoint of the same tower may say otherwise."""
+    """The model's config, without what another checkpoint of the same tower may say otherwise."""
 
     def computing(settings: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in settings.items() if key not in _NOT_COMPUTING}
 
-    whole = model.live_config().to_dict()
-    return computing(whole | {"vision_config": computing(whole["vision_config"])})
+    config = computing(model.live_config().to_dict())
+    config["vision_config"] = computing(config["vision_config"])
+    return config
 
 
 def _digest_of_tower(store: Store) -> str:
+    entries = [store[info.weight] for info in model_of(store).table.stacks["tower"]]
     digest = hasher()
-    for weight in pull([store[info.weight] for info in model_of(store).table.stacks["tower"]]):
+    for weight in pull(entries):
         digest.update(bytes_of(weight))
     return digest.hexdigest()
 
 
-def _looked_at(
+def _run_tower(
     missing: list[Pictures], store: Store, ctx: Context, cached: CachedResult
 ) -> dict[str, Part]:
-    """In each round, every process takes one sample."""
+    """Computes and caches the tower's outputs. In each round, every process takes one sample."""
     from stages.runtime.runner import Runner
 
-    runner, peers = Runner(store, budget_for(ctx)), ctx.peers
+    runner = Runner(store, budget_for(ctx))
+    peers = ctx.peers
     parts: dict[str, Part] = {}
     with ctx.progress.track("pictures", len(missing)) as advance:
         for first in range(0, len(missing), peers.count):
             together = missing[first : first + peers.count]
-            own = {
-                pictures.digest: runner.look_at(pictures.inputs())
-                for pictures in peers.share(together)
-            }
-            for share in peers.gather(own):
-                parts |= {
-                    name: cached.put(name, seen.tensors, seen.features)
-                    for name, seen in share.items()
-                }
+            local = {}
+            for pictures in peers.share(together):
+                local[pictures.digest] = runner.look_at(pictures.inputs())
+            for share in peers.gather(local):
+                for digest, seen in share.items():
+                    parts[digest] = cached.put(digest, seen.tensors, seen.features)
             advance(len(together))
     return parts

@@ -13,25 +13,29 @@ from stages.runtime.partial_run import PartialRun
 from stages.runtime.trace import Step
 
 WIDEST_GAP = 8  # times the median one, each relative to its token's length
-SHORTEST_SHARE = (
-    1 / 16
-)  # of the median length. An untrained token's embedding may be next to zero, and must not decide
+# A token counts as at least this share of the median length. An untrained token's embedding may be
+# next to zero, and must not decide.
+SHORTEST_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
 class TwoStreams:
-    quantized: PartialRun  # whose inputs are solved on. Only a sequential walk gives its layer quantized weights
+    # Weights are solved on this run's inputs. Only a sequential walk quantizes its layer.
+    quantized: PartialRun
     exact: PartialRun | None = None  # only if the method aims at the float model's outputs
     _finished: set[int] = field(default_factory=set, kw_only=True)
 
     def batches(self) -> Iterator[int]:
-        """Their numbers, for a loop in which no weight changes."""
+        """Yields the batches' numbers, for a loop in which no weight changes."""
         exact = self.exact.layer.for_many_batches() if self.exact else nullcontext()
         with self.quantized.layer.for_many_batches(), exact:
             yield from self.quantized.inputs
 
     def emphasis(self, step: Step, number: int, method: Method) -> torch.Tensor | None:
-        """[tokens, 1]. Every reader of the stream normalizes it, so an error counts relative to its token's length."""
+        """A factor [tokens, 1] on each token's error, for a step that writes to the stream.
+
+        Every reader of the stream normalizes it, so an error counts relative to its token's length.
+        """
         if not (step.multiplier and method.emphasis):
             return None
         lengths = self.quantized.stream_before(step, number).norm(dim=-1, keepdim=True)
@@ -39,9 +43,10 @@ class TwoStreams:
         return lengths.maximum(least).reciprocal_()
 
     def gap(self, step: Step, number: int, method: Method) -> torch.Tensor | None:
-        """[tokens, hidden]: what a writer must add to bring the quantized stream back to the float one.
+        """What a writer must add [tokens, hidden] to bring the quantized stream to the float one.
 
-        A token that went to another expert has a gap that no weight can close. It must not outweigh all the others.
+        A token that went to another expert has a gap that no weight can close. It is cut down, so
+        that it does not outweigh all the others.
         """
         if not (step.multiplier and method.residual and self.exact):
             return None

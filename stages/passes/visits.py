@@ -11,7 +11,7 @@ import torch
 
 from pipeline.errors import UserError
 from stages.models.table import WeightInfo
-from stages.passes.footprint import LOGITS
+from stages.passes.footprint import rows_of_logits
 from stages.passes.walk import Step, Walk
 from stages.runtime.calls import AttentionCall, ExpertCall, GradientCall, Watchers, WeightCall
 from stages.runtime.hidden_states import HiddenStates
@@ -25,6 +25,8 @@ GradientWatcher = Callable[[GradientCall], object]
 
 @dataclass
 class Visit:
+    """One step of a walk, at which the batches can be run once."""
+
     walk: Walk
     step: Step
     runner: Runner
@@ -45,7 +47,8 @@ class Visit:
         if self.has_run:
             label = self.walk.layer_pass.label
             raise UserError(
-                f"The pass {label} runs layer {self.index} twice. Give all its watchers to one run()."
+                f"The pass {label} runs layer {self.index} twice. "
+                "Give all its watchers to one run()."
             )
         self.has_run = True
 
@@ -65,9 +68,13 @@ class LayerVisit(Visit):
         attention: Callable[[AttentionCall], object] | None = None,
         outputs: Callable[[int, torch.Tensor], object] | None = None,
     ) -> None:
-        """Takes the batches through the layer. `outputs` is shown each one's number and hidden states."""
+        """Takes the batches through the layer, and shows the watchers what happens in it.
+
+        `outputs` is shown each batch's number and hidden states.
+        """
         self._begin()
-        layer, inputs = self.layer, self.streams[0]
+        layer = self.layer
+        inputs = self.streams[0]
         if attention:
             self.runner.show_attention(layer)
         layer.watchers = Watchers(weights, experts, attention)
@@ -86,11 +93,16 @@ class LayerVisit(Visit):
 
 @dataclass
 class HeadVisit(Visit):
+    """The head, which comes after the last layer."""
+
     streams: Sequence[LayerInputs]
-    gradients: HiddenStates
+    gradients: HiddenStates  # at the last layer's output, once it has run
 
     def inputs(self, number: int, stream: int = 0) -> torch.Tensor:
-        """[tokens, width] for one batch, without the tokens of pictures: nothing is predicted from those."""
+        """The head's inputs [tokens, width] for one batch.
+
+        The tokens of pictures are left out, as nothing is predicted from those.
+        """
         inputs = self.streams[stream]
         return inputs.of_text(number, self.runner.head_inputs(inputs, number))
 
@@ -107,31 +119,40 @@ class HeadVisit(Visit):
     def _from_predictions(self, number: int, watcher: GradientWatcher | None) -> torch.Tensor:
         """The gradient of a random loss, whose second moment is the KL's curvature.
 
-        The loss is the sum over the vocabulary of sqrt(p) log(p), each with a random sign and sqrt(p) held fixed. It
-        has the same moment as a label drawn from p, with far less noise.
+        The loss is the sum over the vocabulary of sqrt(p) log(p), each with a random sign and
+        sqrt(p) held fixed. It has the same moment as a label drawn from p, with far less noise.
         """
-        runner, inputs = self.runner, self.streams[0]
+        runner = self.runner
+        inputs = self.streams[0]
         head = runner.model.table.head
         assert head
         generator = torch.Generator(runner.budget.device).manual_seed(self.walk.ctx.seed + number)
-        inputs.hidden[number] = final = inputs.hidden[number].detach().requires_grad_()
+        final = inputs.hidden[number].detach().requires_grad_()
+        inputs.hidden[number] = final
         states = self.inputs(number)
-        at_states = []
-        for rows in states.detach().split(max(64, LOGITS // runner.model.vocab)):
-            products: list[torch.Tensor] = []
-            logits = runner.logits(rows.requires_grad_(), products.append)
-            chances = logits.detach().softmax(-1)
-            signs = torch.randint(
-                2, chances.shape, generator=generator, dtype=torch.int8, device=chances.device
-            )
-            pull = chances.sqrt().mul_(signs.mul_(2).sub_(1))
-            pull.addcmul_(chances, pull.sum(-1, keepdim=True), value=-1)
-            at_inputs, at_outputs = torch.autograd.grad(logits, [rows, *products], pull)
+        at_states = []  # `at_x` is the gradient at x
+        for rows in states.detach().split(rows_of_logits(runner.model.vocab)):
+            products: list[torch.Tensor] = []  # the head's output, before any scale or cap
+            logits = runner.logits(rows.requires_grad_(), watch=products.append)
+            at_logits = _random_loss_gradient(logits, generator)
+            at_rows, at_products = torch.autograd.grad(logits, [rows, *products], at_logits)
             if watcher:
-                _show(watcher, number, head, rows.detach(), at_outputs)
-            at_states.append(at_inputs)
+                _show(watcher, number, head, rows.detach(), at_products)
+            at_states.append(at_rows)
         inputs.hidden.discard(number)
-        return torch.autograd.grad(states, final, torch.cat(at_states))[0]
+        (at_final,) = torch.autograd.grad(states, final, torch.cat(at_states))
+        return at_final
+
+
+def _random_loss_gradient(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """The gradient at the logits: s - p sum(s), where s is sqrt(p) with random signs."""
+    chances = logits.detach().softmax(-1)
+    bits = torch.randint(
+        2, chances.shape, generator=generator, dtype=torch.int8, device=chances.device
+    )
+    signs = bits.mul_(2).sub_(1)
+    signed_roots = chances.sqrt().mul_(signs)
+    return signed_roots.addcmul_(chances, signed_roots.sum(-1, keepdim=True), value=-1)
 
 
 @dataclass
@@ -144,15 +165,18 @@ class BackVisit(Visit):
     def run(self, gradients: GradientWatcher | None = None) -> None:
         """Runs the layer again from its kept input, and takes the gradients back through it."""
         self._begin()
-        layer, inputs = self.runner.layer(self.index), self.inputs
+        layer = self.runner.layer(self.index)
+        inputs = self.inputs
         for number in inputs:
-            layer.watch_gradients = gradients and partial(_show, gradients, number)
-            inputs.hidden[number] = hidden = inputs.hidden[number].detach().requires_grad_()
+            if gradients:
+                layer.watch_gradients = partial(_show, gradients, number)
+            hidden = inputs.hidden[number].detach().requires_grad_()
+            inputs.hidden[number] = hidden
             with self.runner.trying():
                 output = first_of(layer.run(inputs, number))
-                (self.gradients[number],) = torch.autograd.grad(
-                    output, hidden, self.gradients[number]
-                )
+                (at_input,) = torch.autograd.grad(output, hidden, self.gradients[number])
+                self.gradients[number] = at_input
+                del at_input  # the budget may have moved it off the device
             inputs.hidden.discard(number)
         layer.close()
 
@@ -163,15 +187,18 @@ class BackVisit(Visit):
 
 @dataclass
 class EmbeddingVisit(Visit):
+    """The embedding, where the way back ends."""
+
     inputs: LayerInputs
     gradients: HiddenStates
 
     def lookups(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """For each batch: the ids [tokens] that were looked up, and the gradients [tokens, hidden] at their rows."""
+        """Yields each batch's ids [tokens], and the gradients [tokens, hidden] at their rows."""
         multiplier = self.runner.embedding_multiplier()
         for number, ids in self.inputs.ids.items():
             gradients = (self.gradients[number] * multiplier).flatten(0, -2)
-            yield self.inputs.of_text(number, ids.flatten()), self.inputs.of_text(number, gradients)
+            text_ids = self.inputs.of_text(number, ids.flatten())
+            yield text_ids, self.inputs.of_text(number, gradients)
 
 
 def _show(

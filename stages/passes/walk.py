@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Step:
+    """One call that a walk makes to its pass."""
+
     method: Literal["forward", "at_head", "backward", "at_embedding"]  # of the pass
     layer: int  # the head counts as the one after the last, and the embedding as -1
 
@@ -42,9 +44,8 @@ class Walker:
 
     label: ClassVar[str]  # in a plan and beside the progress bar
     kind: ClassVar[str]  # of its results in the cache
-    changes_layers: ClassVar[bool] = (
-        False  # so it is also given those that the cache has, on the way to later ones
-    )
+    # If so, the pass is also given the layers that the cache has, on the way to later ones.
+    changes_layers: ClassVar[bool] = False
 
     @property
     def key(self) -> object:
@@ -55,21 +56,21 @@ class Walker:
         return self.defines("backward")
 
     def defines(self, method: str) -> bool:
-        """Whether it has work at such steps."""
+        """Whether the pass has work at the steps that call this method."""
         raise NotImplementedError
 
     def combine(self, name: str, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-        """What two processes have found under one name."""
+        """Joins what two processes have found under one name."""
         return one + other
 
     # How the model is run.
 
     def samples_from(self, samples: Samples, store: Store) -> Samples:
-        """Those that it walks, if they are not simply the ones that it is given."""
+        """The samples that it walks, which are usually the ones that it is given."""
         return samples
 
     def needs(self, walk: Walk) -> Sequence[Work[Any]]:
-        """The results that it reads. They are computed first, unless the cache has all of its own."""
+        """The results that it reads. They are computed first, unless its own is all cached."""
         return ()
 
     def product_dtype(self, device: torch.device) -> torch.dtype:
@@ -83,7 +84,7 @@ class Walker:
     # What the cache holds.
 
     def part_names(self, walk: Walk, step: Step) -> Sequence[str]:
-        """Of the parts that a step leaves in the cache."""
+        """The names of the parts that a step leaves in the cache."""
         return [step.name] if self.defines(step.method) else []
 
     def lacks(self, walk: Walk, step: Step) -> bool:
@@ -97,19 +98,26 @@ class Walker:
         return {}
 
     def shared(self) -> Walker:
-        """The pass under whose key the parts are cached. Several can share one, if a part's name tells them apart."""
+        """The pass under whose key the parts are cached.
+
+        Several passes can share one, if a part's name tells them apart.
+        """
         return self
 
     def wishes(self) -> Sequence[Hashable] | None:
-        """What a pass with the same `shared` can do for this one on its way. None if it cannot do anything."""
+        """What a pass with the same `shared` can do for this one on its way, if anything."""
         return None
 
 
 class Walk:
+    """One pass over one store and its samples."""
+
     cached: CachedResult  # once it runs
 
     def __init__(self, layer_pass: Walker, store: Store, ctx: Context, samples: Samples) -> None:
-        self.layer_pass, self.store, self.ctx = layer_pass, store, ctx
+        self.layer_pass = layer_pass
+        self.store = store
+        self.ctx = ctx
         self.model = whole_model_of(store)
         self.layers = self.model.table.sizes.layers
         self.given_samples = samples
@@ -150,61 +158,76 @@ class Walk:
         return self._key.wishes(self.given_samples.options)
 
     def state(self, make: Callable[[Walk], T]) -> T:
-        """The one object that `make` gives for this walk. A pass is frozen, so it keeps nothing itself."""
+        """The one object that `make` gives for this walk. A frozen pass can keep none itself."""
         if make not in self._states:
             self._states[make] = make(self)
         state: T = self._states[make]
         return state
 
     def part(self, name: str) -> Part | None:
-        """All processes must ask for the same parts in the same order."""
+        """A part, if the cache has it. All processes must ask for the same ones in one order."""
         if name not in self._parts:
             self._parts[name] = self.cached.get(name)
         return self._parts[name]
 
     def parts_of(self, step: Step) -> list[Part]:
-        """Those that the cache has."""
-        parts = map(self.part, self.layer_pass.part_names(self, step))
-        return [part for part in parts if part]
+        """The parts that the cache has of a step."""
+        parts = []
+        for name in self.layer_pass.part_names(self, step):
+            if part := self.part(name):
+                parts.append(part)
+        return parts
+
+    def all_parts(self) -> list[Part]:
+        """The parts that the cache has, in the order of the steps."""
+        parts = []
+        for step in self.steps:
+            parts += self.parts_of(step)
+        return parts
 
     def keep(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any = None) -> Part:
         """Caches what all processes have alike."""
-        self._parts[name] = part = self.cached.put(name, tensors, notes)
+        part = self.cached.put(name, tensors, notes)
+        self._parts[name] = part
         return part
 
     def combined(self, findings: Findings) -> dict[str, torch.Tensor]:
-        """Of all processes."""
-        own = {
-            str(name): torch.as_tensor(value).detach().cpu().contiguous()
-            for name, value in findings.items()
-        }
+        """Joins this process's findings with those of all the others."""
+        local = {}
+        for name, value in findings.items():
+            local[str(name)] = torch.as_tensor(value).detach().cpu().contiguous()
         totals: dict[str, torch.Tensor] = {}
-        for share in self.ctx.peers.gather(own):
+        for share in self.ctx.peers.gather(local):
             for name, value in share.items():
-                totals[name] = (
-                    self.layer_pass.combine(name, totals[name], value) if name in totals else value
-                )
+                if name in totals:
+                    totals[name] = self.layer_pass.combine(name, totals[name], value)
+                else:
+                    totals[name] = value
         return totals
 
     @cached_property
     def data_digest(self) -> str:
-        """A Hub dataset is known by its samples alone, so those that the weights were calibrated on count too."""
-        samples, calibration = self.given_samples, calibration_of(self.store)
+        """A digest of the samples, and of those that the weights were calibrated on.
+
+        The latter count because a Hub dataset is known by its samples alone.
+        """
+        samples = self.given_samples
+        calibration = calibration_of(self.store) or samples
         kinds = [sample.kind for sample in samples.drawn.result()]
-        return digest_of(samples.digest(), kinds, (calibration or samples).digest())
+        return digest_of(samples.digest(), kinds, calibration.digest())
 
     def outline(self) -> str:
-        """Passes that grant each other's wishes are one piece of work."""
-        is_shared = self.layer_pass.wishes() is not None
-        key = (
-            self._key
-            if is_shared
-            else self.ctx.key(self.layer_pass.kind, self.layer_pass.key, self.model.source_config)
-        )
+        """The key of the walk's `Work`. Passes that grant each other's wishes have the same."""
+        layer_pass = self.layer_pass
+        if layer_pass.wishes() is None:
+            key = self.ctx.key(layer_pass.kind, layer_pass.key, self.model.source_config)
+        else:
+            key = self._key
         return key.outline(self.given_samples.options)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Its parts can be read and kept only meanwhile."""
-        with self._key.opened(self.data_digest) as self.cached:
+        """Opens the walk's result in the cache. Its parts can be read and kept only meanwhile."""
+        with self._key.opened(self.data_digest) as cached:
+            self.cached = cached
             yield
