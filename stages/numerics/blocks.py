@@ -1,4 +1,4 @@
-"""Blocks of weights that each share a scale, and the two costly steps of a search for those scales."""
+"""Blocks of weights that each share a scale, and the two costly steps of a search for scales."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from stages.numerics.grids import LEAST_VARIANCE, Grid, nonzero
 
 
 def total(terms: torch.Tensor) -> torch.Tensor:
-    """The sum over the last axis, which it overwrites.
+    """Sums over the last axis, and overwrites the terms in doing so.
 
-    It adds the later half to the earlier one until a single term is left. The order of torch's own sum depends on the
-    device, and no kernel could follow it.
+    It adds the later half to the earlier one until a single term is left. The order of torch's own
+    sum depends on the device, and no kernel could follow it.
     """
     count = terms.shape[-1]
     while count > 1:
@@ -24,16 +24,19 @@ def total(terms: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Blocks:
-    """Candidates are [candidates, 2, blocks]: a step and an offset for each block, which give level * step + offset."""
+    """The values whose scales are sought, and what an error in each of them costs.
+
+    Candidates are [candidates, 2, blocks]: a step and an offset for each block. A value is rounded
+    to level * step + offset.
+    """
 
     grid: Grid
     values: torch.Tensor  # [blocks, group], float32 and contiguous
-    costs: (
-        torch.Tensor
-    )  # [blocks of a row, group]: of a squared error. Every row of blocks has the same
+    # [blocks of a row, group]: what a squared error costs. Every row of blocks has the same.
+    costs: torch.Tensor
 
     def refitted(self, candidates: torch.Tensor, fits_offsets: bool) -> torch.Tensor:
-        """Each candidate after a least-squares fit to the levels that it gives."""
+        """Returns each candidate after a least-squares fit to the levels that it gives."""
         if not self.values.is_cpu:
             return self.plainly_refitted(candidates, fits_offsets)
         from stages.numerics.cpu import scales
@@ -41,7 +44,7 @@ class Blocks:
         return scales.refitted(self.grid, self.values, self.shares(), candidates, fits_offsets)
 
     def least_error(self, candidates: torch.Tensor) -> torch.Tensor:
-        """[blocks]: the number of the candidate with the least error, and of the first among equals."""
+        """Returns [blocks]: the number of the candidate with the least error, or the first such."""
         if not self.values.is_cpu:
             return self.plain_least_error(candidates)
         from stages.numerics.cpu import scales
@@ -49,16 +52,18 @@ class Blocks:
         return scales.least_error(self.grid, self.values, self.costs, candidates)
 
     def best(self, candidates: torch.Tensor) -> torch.Tensor:
-        """[2, blocks]"""
+        """Returns [2, blocks]: each block's step and offset with the least error."""
         if len(candidates) == 1:
             return candidates[0]
-        return candidates.take_along_dim(self.least_error(candidates)[None, None], 0)[0]
+        numbers = self.least_error(candidates)
+        return candidates.take_along_dim(numbers[None, None], 0)[0]
 
     def shares(self) -> torch.Tensor:
-        """The costs, scaled so that each block's add up to one."""
+        """Returns the costs, scaled so that each block's add up to one."""
         return self.costs / nonzero(total(self.costs.clone()))[:, None]
 
     def plainly_refitted(self, candidates: torch.Tensor, fits_offsets: bool) -> torch.Tensor:
+        """Defines `refitted` in plain torch. The CPU's kernel gives the same bytes."""
         values = self._by_rows(self.values)
         shares = self.shares()
         mean = total(values * shares).flatten()
@@ -77,15 +82,19 @@ class Blocks:
         return fitted
 
     def plain_least_error(self, candidates: torch.Tensor) -> torch.Tensor:
+        """Defines `least_error` in plain torch. The CPU's kernel gives the same bytes."""
         errors = []
         for step, offset in candidates:
             shifted = self.values - offset[:, None]
             gaps = self._levels(shifted, step).mul_(step[:, None]).sub_(shifted)
-            errors.append(total(self._by_rows(gaps.square_()).mul_(self.costs)).flatten())
-        return torch.stack(errors).nan_to_num_(nan=torch.inf, posinf=torch.inf).argmin(0)
+            self._by_rows(gaps).square_().mul_(self.costs)  # each gap becomes what it costs
+            errors.append(total(gaps))
+        by_candidate = torch.stack(errors).nan_to_num_(nan=torch.inf, posinf=torch.inf)
+        return by_candidate.argmin(0)
 
     def _levels(self, shifted: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
         return self.grid.snap_(shifted / nonzero(step)[:, None])
 
     def _by_rows(self, values: torch.Tensor) -> torch.Tensor:
+        """Views [blocks, group] as [rows, blocks of a row, group], to line up with the costs."""
         return values.view(-1, *self.costs.shape)

@@ -1,4 +1,7 @@
-"""Coordinate descent from the sweep's solution. The sweep rounds a column once, before it knows the later ones."""
+"""Coordinate descent from the sweep's solution.
+
+The sweep rounds a column once, before it knows the later ones. The descent comes back to each.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +12,23 @@ from stages.numerics.grids import Encoding
 from stages.numerics.rounding import storable
 from stages.numerics.sweep_block import BLOCK, BlockRoutine, SweepState
 
-PASSES, MOST_BITS = 3, 3  # on finer grids it gains nothing
+PASSES = 3
+MOST_BITS = 3  # on finer grids it gains nothing
+_MOST_GROWTH = 0.5  # the share by which a scale may grow or shrink in one pass
+_LARGEST_SCALE = 6e4  # float16 holds it
 
 
 @dataclass(frozen=True)
 class Descent:
-    """Weights, levels and steps are [B, K, N], as the sweep has them."""
+    """Improves a solution by choosing each column, and each group's scale, given all the others.
+
+    Weights, levels, steps and errors are [B, K, N], as the sweep has them.
+    """
 
     encoding: Encoding
     hessian: torch.Tensor  # [B, K, K]
-    groups: (
-        torch.Tensor | None
-    )  # [B, groups, group]: each one's columns, if their scales may change
+    # [B, groups, group]: the columns of each group, or None if the scales may not change.
+    groups: torch.Tensor | None
     routine: BlockRoutine
 
     @staticmethod
@@ -29,56 +37,62 @@ class Descent:
 
     @staticmethod
     def moves_scales(encoding: Encoding, width: int) -> bool:
-        """Only where each is a float of its own, and no offset follows from it."""
+        """Whether scales may change: each must be a float of its own, with no offset from it."""
         is_plain = encoding.is_plain_integer and encoding.grid.symmetric
-        return is_plain and bool(encoding.group) and not width % encoding.group
+        has_whole_groups = bool(encoding.group) and width % encoding.group == 0
+        return is_plain and has_whole_groups
 
     def improve_(self, weights: torch.Tensor, levels: torch.Tensor, steps: torch.Tensor) -> None:
+        """Changes the levels and the steps in place."""
         errors = weights - levels * steps
         for _ in range(PASSES):
             if self.groups is not None:
-                self._scales(levels, steps, errors, self.groups)
-            self._levels(levels, steps, errors)
+                self._improve_scales(levels, steps, errors, self.groups)
+            self._improve_levels(levels, steps, errors)
 
-    def _levels(self, levels: torch.Tensor, steps: torch.Tensor, errors: torch.Tensor) -> None:
-        """Each column's best, given all the others. Within a block that is the sweep's own routine."""
-        grid, diagonal = self.encoding.grid, self.hessian.diagonal(dim1=1, dim2=2)[..., None]
+    def _improve_levels(
+        self, levels: torch.Tensor, steps: torch.Tensor, errors: torch.Tensor
+    ) -> None:
+        """Gives each column its best levels. Within a block, the sweep's own routine does that."""
+        grid = self.encoding.grid
+        diagonal = self.hessian.diagonal(dim1=1, dim2=2)[..., None]
         for first in range(0, levels.shape[1], BLOCK):
             block = slice(first, first + BLOCK)
-            values, shares = (
-                levels[:, block] * steps[:, block],
-                self.hessian[:, block] / diagonal[:, block],
+            values = levels[:, block] * steps[:, block]
+            shares = self.hessian[:, block] / diagonal[:, block]
+            # With the present values as its weights, the routine's errors are the changes.
+            state = SweepState(
+                weights=values,
+                steps=steps[:, block].contiguous(),
+                feedback=shares[:, :, block].contiguous(),
+                roots=diagonal[:, block, 0].sqrt(),
+                aims=torch.baddbmm(values, shares, errors),
+                errors=torch.zeros_like(values),
+                grid=grid,
+                low=grid.low,
             )
-            aims, changes = torch.baddbmm(values, shares, errors), torch.zeros_like(values)
-            own_steps, feedback = steps[:, block].contiguous(), shares[:, :, block].contiguous()
-            roots = diagonal[:, block, 0].sqrt()
-            self.routine(
-                SweepState(values, own_steps, feedback, roots, aims, changes, grid, grid.low),
-                0,
-                len(roots[0]),
-            )
-            levels[:, block] = aims
-            errors[:, block] += changes
+            self.routine(state, 0, values.shape[1])
+            levels[:, block] = state.aims
+            errors[:, block] += state.errors
 
-    def _scales(
+    def _improve_scales(
         self, levels: torch.Tensor, steps: torch.Tensor, errors: torch.Tensor, groups: torch.Tensor
     ) -> None:
-        """Each group's best as it will be stored, given all the others."""
+        """Gives each group its best scale, as that will be stored."""
         batch = torch.arange(len(levels), device=levels.device)[:, None]
         for columns in groups.unbind(1):
-            own, rows, old = (
-                levels[batch, columns],
-                self.hessian[batch, columns],
-                steps[batch, columns[:, :1]],
-            )
-            curvature = (own * (rows.take_along_dim(columns[:, None], 2) @ own)).sum(
-                1, keepdim=True
-            )
-            growth = (own * (rows @ errors)).sum(1, keepdim=True) / (curvature * old).where(
-                curvature > 0, torch.inf
-            )
-            new = storable(
-                (old.abs() * (1 + growth.clamp(-0.5, 0.5))).clamp(max=6e4), self.encoding.precision
-            )
-            steps[batch, columns] = (new := new * old.sign()).expand_as(own)
-            errors[batch, columns] += own * (old - new)
+            group_levels = levels[batch, columns]  # [B, group, N]
+            hessian_rows = self.hessian[batch, columns]  # [B, group, K]
+            group_hessian = hessian_rows.take_along_dim(columns[:, None], 2)  # [B, group, group]
+            old_steps = steps[batch, columns[:, :1]]  # [B, 1, N]
+
+            # The error is a parabola in the step, with its least at old_steps * (1 + growth).
+            curvature = (group_levels * (group_hessian @ group_levels)).sum(1, keepdim=True)
+            slope = (group_levels * (hessian_rows @ errors)).sum(1, keepdim=True)
+            growth = slope / (curvature * old_steps).where(curvature > 0, torch.inf)
+            growth = growth.clamp(-_MOST_GROWTH, _MOST_GROWTH)
+
+            sizes = (old_steps.abs() * (1 + growth)).clamp(max=_LARGEST_SCALE)
+            new_steps = storable(sizes, self.encoding.precision) * old_steps.sign()
+            steps[batch, columns] = new_steps.expand_as(group_levels)
+            errors[batch, columns] += group_levels * (old_steps - new_steps)

@@ -1,6 +1,7 @@
-"""The parts of the solver's method, and the parts that each effort has. docs/solver.md explains them.
+"""The parts of the solver's method, and the parts that each effort has.
 
-A part has one name: in `quant.without`, here, and in the field that carries it to where it works.
+docs/solver.md explains them. A part has one name: in `quant.without`, here, and in the field that
+carries it to where it works.
 """
 
 from __future__ import annotations
@@ -42,5 +43,8 @@ _PARTS: dict[Effort, set[Part]] = {
 
 
 def parts_of(effort: Effort, without: Iterable[Part]) -> set[Part]:
+    """Returns the effort's parts, less those in `without` and any that depend on them."""
     parts = _PARTS[effort].difference(without)
-    return parts if "sequential" in parts else parts - _NEED_SEQUENTIAL
+    if "sequential" not in parts:
+        parts -= _NEED_SEQUENTIAL
+    return parts

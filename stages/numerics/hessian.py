@@ -11,14 +11,10 @@ from pipeline.lazy import torch
 from stages.numerics.rounding import row_chunks
 
 DAMPING = 0.01  # GPTQ's share of the mean diagonal
-RESCUES = (
-    0.1,
-    1.0,
-    10.0,
-    100.0,
-    1000.0,
-)  # further shares of it, which are tried in turn if a factorization fails
-# Shares of the median diagonal. A guard is that at one token for each input, and falls with the root of the tokens.
+# Further shares of the mean diagonal, which are tried in turn if a factorization fails.
+RESCUES = (0.1, 1.0, 10.0, 100.0, 1000.0)
+# These are shares of the median diagonal. A guard has its value at one token for each input, and
+# falls with the root of the number of tokens.
 GUARD = 1.75
 ATTENTION_GUARD = 0.5  # the inputs of q, k and v lie in fewer directions, which fewer tokens show
 DRIFT_GUARD = 5.5  # a correction is not bounded by a rounding error, so noise in it does more harm
@@ -27,29 +23,36 @@ CAUTION = 0.1
 
 @dataclass(frozen=True)
 class Damping:
+    """How much is added to a Hessian's diagonal. More keeps a solution nearer to plain rounding."""
+
     of_mean: float = DAMPING
     guard: float = GUARD  # against few tokens
     caution: float = 0.0  # against text that is unlike the samples
 
     def for_drift(self) -> Damping:
+        """Returns the damping for the step that moves the weights toward a target."""
         return replace(self, guard=DRIFT_GUARD) if self.guard else self
 
     def added_to(self, diagonal: torch.Tensor, tokens: float) -> torch.Tensor:
-        """What each entry of a Hessian's diagonal [K] gains.
+        """Returns what each entry of a Hessian's diagonal [K] gains.
 
-        All gain the same, so an input that is large in most tokens is hardly damped: it is the best known. The share
-        of the mean counts where a few tokens are huge, and keeps the solver from serving those alone.
+        All gain the same, so an input that is large in most tokens is hardly damped: it is the best
+        known. The share of the mean counts where a few tokens are huge, and keeps the solver from
+        serving those alone.
         """
-        of_median = self.caution + self.guard * math.sqrt(len(diagonal) / max(tokens, 1))
-        median = diagonal.where(
-            diagonal > 0, torch.nan
-        ).nanmedian()  # of the inputs that are ever used
+        inputs_per_token = len(diagonal) / max(tokens, 1)
+        of_median = self.caution + self.guard * math.sqrt(inputs_per_token)
+        ever_used = diagonal.where(diagonal > 0, torch.nan)
+        median = ever_used.nanmedian()
         added = self.of_mean * _or_one(diagonal.mean()) + of_median * _or_one(median)
         return added.expand_as(diagonal)
 
 
 def _or_one(moment: torch.Tensor) -> torch.Tensor:
-    """A layer that saw nothing has no moment to go by. Any damping leaves it plainly rounded."""
+    """Returns the moment, or 1 for a layer that saw nothing and so has no moment to go by.
+
+    Any damping leaves such a layer plainly rounded.
+    """
     return moment.where(moment > 0, 1)
 
 
@@ -60,7 +63,7 @@ class Hessian:
     damping: torch.Tensor  # [K]: what its diagonal gains
 
     def write(self, out: torch.Tensor, order: torch.Tensor, rescue: float) -> None:
-        """Writes it damped, and with its rows and columns in that order."""
+        """Writes the matrix to `out`, damped, and with its rows and columns in that order."""
         row_order = order.to(self.matrix.device)
         for rows in row_chunks(out):
             torch.index_select(self.matrix[row_order[rows]].to(out.device), 1, order, out=out[rows])
@@ -70,56 +73,61 @@ class Hessian:
 
 @dataclass(frozen=True)
 class Factors:
-    """Of a batch of damped Hessians. With its inputs in `order`, each is feedback' diag(pivots)^2 feedback."""
+    """The factors of a batch of damped Hessians.
 
-    order: (
-        torch.Tensor
-    )  # [B, K]: by falling diagonal, so that the most important input is rounded first
+    With its inputs in `order`, each Hessian is feedback' diag(pivots)^2 feedback.
+    """
+
+    # [B, K]: the inputs by falling diagonal, so that the most important one is rounded first.
+    order: torch.Tensor
     feedback: torch.Tensor  # [B, K, K]: lower triangular, with ones on its diagonal
     pivots: torch.Tensor  # [B, K]
     rescues: list[float]  # the further damping that each needed, or 0
 
     @staticmethod
     def of(hessians: Sequence[Hessian], device: torch.device, width: int = 1) -> Factors:
-        """For wide layers these matrices are most of the memory, so each is factorized where it stands.
+        """Factorizes the Hessians. One that fails is tried again with more damping.
 
-        Runs of `width` inputs stay together, and in their own order.
+        For wide layers these matrices are most of the memory, so each is factorized where it
+        stands. Runs of `width` inputs stay together, and in their own order.
         """
         diagonals = torch.stack([hessian.matrix.diagonal() for hessian in hessians]).to(device)
-        runs = diagonals.unflatten(1, (-1, width)).sum(2).argsort(dim=1, stable=True)
-        # Cholesky's factor of the inputs in rising order, turned round, is the one that the sweep needs.
-        rising = (width * runs[..., None] + torch.arange(width - 1, -1, -1, device=device)).flatten(
-            1
-        )
-        upper = diagonals.new_empty(*rising.shape, rising.shape[1])
-        rescues = [0.0] * len(hessians)
+        # The sweep needs Cholesky's factor of the inputs in rising order, turned round.
+        rising = _rising_order(diagonals, width)
+        batch, inputs = rising.shape
+        upper = diagonals.new_empty(batch, inputs, inputs)
+        rescues = [0.0] * batch
 
-        def failures(first: int, end: int) -> list[int]:
+        def try_factorizing(first: int, end: int) -> list[int]:
+            """Factorizes some Hessians into `upper`, and returns 0 for each that did not fail."""
             for index in range(first, end):
                 hessians[index].write(upper[index], rising[index], rescues[index])
             lower = upper[first:end].mT
-            failed = rising.new_empty(end - first, dtype=torch.int32)
-            torch.linalg.cholesky_ex(lower, out=(lower, failed))
-            return failed.tolist()
+            statuses = rising.new_empty(end - first, dtype=torch.int32)
+            torch.linalg.cholesky_ex(lower, out=(lower, statuses))
+            return statuses.tolist()
 
-        for index, failed in enumerate(failures(0, len(hessians))):
+        for index, failed in enumerate(try_factorizing(0, batch)):
             untried = list(RESCUES)
             while failed:
                 if not untried:
-                    name = hessians[index].name
                     raise UserError(
-                        f"The Hessian of {name} cannot be factorized. Leave it float with quant.exclude."
+                        f"The Hessian of {hessians[index].name} cannot be factorized. "
+                        "Leave it float with quant.exclude."
                     )
                 rescues[index] = untried.pop(0)
-                (failed,) = failures(index, index + 1)
+                (failed,) = try_factorizing(index, index + 1)
+
         for matrix in upper:
             _turn_round(matrix)
         pivots = upper.diagonal(dim1=1, dim2=2).clone()
-        return Factors(rising.flip(1), upper.div_(pivots[..., None]), pivots, rescues)
+        feedback = upper.div_(pivots[..., None])
+        return Factors(order=rising.flip(1), feedback=feedback, pivots=pivots, rescues=rescues)
 
     def times_inverse(self, index: int, rows: torch.Tensor) -> torch.Tensor:
-        """Rows [N, K] times the inverse of one of the Hessians."""
-        feedback, order = self.feedback[index], self.order[index]
+        """Multiplies rows [N, K] by the inverse of one of the Hessians."""
+        feedback = self.feedback[index]
+        order = self.order[index]
         halfway = torch.linalg.solve_triangular(
             feedback, rows.index_select(1, order), upper=False, left=False
         )
@@ -128,20 +136,39 @@ class Factors:
         return torch.as_tensor(solved.index_select(1, order.argsort()))
 
 
+def _rising_order(diagonals: torch.Tensor, width: int) -> torch.Tensor:
+    """Returns [B, K]: the inputs in runs of `width`, by the rising sum of each run's diagonal.
+
+    Each run is backwards, so that it is in its own order once the whole is turned round.
+    """
+    run_sums = diagonals.unflatten(1, (-1, width)).sum(2)
+    run_starts = width * run_sums.argsort(dim=1, stable=True)
+    backwards = torch.arange(width - 1, -1, -1, device=diagonals.device)
+    return (run_starts[..., None] + backwards).flatten(1)
+
+
 def _turn_round(matrix: torch.Tensor) -> None:
-    """Reverses its rows and its columns in place."""
+    """Reverses a matrix's rows and its columns in place."""
     height = len(matrix)
-    top = matrix[: (height + 1) // 2]
-    for rows in row_chunks(top):
-        opposite = matrix[height - rows.start - len(top[rows]) : height - rows.start]
-        top[rows], opposite[:] = opposite.flip(0, 1), top[rows].flip(0, 1)
+    top_half = matrix[: (height + 1) // 2]
+    for rows in row_chunks(top_half):
+        top = top_half[rows]
+        end = height - rows.start
+        bottom = matrix[end - len(top) : end]
+        turned_top = top.flip(0, 1)
+        top.copy_(bottom.flip(0, 1))
+        bottom.copy_(turned_top)
 
 
 def column_costs(
     hessian: torch.Tensor, device: torch.device, relative_damping: float
 ) -> torch.Tensor:
-    """What a squared rounding error in each column costs a solver, which makes up for it in later columns."""
+    """Returns [K]: what a squared rounding error in each column costs a solver.
+
+    That is what is left of it once the later columns have made up for it.
+    """
     diagonal = hessian.diagonal()
     damping = relative_damping * diagonal + DAMPING * _or_one(diagonal.mean())
     factors = Factors.of([Hessian("a layer", hessian, damping)], device)
-    return factors.pivots[0].square()[factors.order[0].argsort()]
+    places = factors.order[0].argsort()
+    return factors.pivots[0].square()[places]

@@ -9,35 +9,53 @@ Option = tuple[int, float]  # size and cost
 
 
 def cheapest(items: Sequence[Sequence[Option]], room: float) -> list[int]:
-    """From the smallest options up, always the step that saves most for its size among those that still fit."""
-    chosen = [min(range(len(options)), key=options.__getitem__) for options in items]
-    room -= sum(options[index][0] for options, index in zip(items, chosen, strict=True))
+    """Returns the index of the option that is chosen for each item, with sizes that fit in `room`.
+
+    It starts from the smallest options. Then it always takes the step to a larger option that saves
+    most for its growth, among those that still fit.
+    """
+    chosen = [options.index(min(options)) for options in items]
+
+    def chosen_size(item: int) -> int:
+        size, _ = items[item][chosen[item]]
+        return size
+
+    room -= sum(chosen_size(item) for item in range(len(items)))
+    # A heap of each item's best step: the change in cost for its growth, the item and the option.
     steps: list[tuple[float, int, int]] = []
 
-    def offer(item: int) -> None:
+    def offer_best_step(item: int) -> None:
         size, cost = items[item][chosen[item]]
-        fitting = [
-            ((other_cost - cost) / (other - size), item, index)
-            for index, (other, other_cost) in enumerate(items[item])
-            if 0 < other - size <= room and other_cost < cost
-        ]
+        fitting = []
+        for index, (other_size, other_cost) in enumerate(items[item]):
+            growth = other_size - size
+            if 0 < growth <= room and other_cost < cost:
+                fitting.append(((other_cost - cost) / growth, item, index))
         if fitting:
             heapq.heappush(steps, min(fitting))
 
     for item in range(len(items)):
-        offer(item)
+        offer_best_step(item)
     while steps:
         _, item, index = heapq.heappop(steps)
-        if (growth := items[item][index][0] - items[item][chosen[item]][0]) <= room:
-            room, chosen[item] = room - growth, index
-        offer(item)
+        new_size, _ = items[item][index]
+        growth = new_size - chosen_size(item)
+        if growth <= room:  # other steps may have taken the room since this one was offered
+            room -= growth
+            chosen[item] = index
+        offer_best_step(item)
     return chosen
 
 
 def undominated(options: Sequence[Option]) -> list[int]:
-    """The places of the options that cost less than every smaller one. No other is ever chosen."""
+    """Returns the places of the options that cost less than every smaller one.
+
+    No other is ever chosen.
+    """
     places: list[int] = []
-    for place in sorted(range(len(options)), key=options.__getitem__):
-        if not places or options[place][1] < options[places[-1]][1]:
+    smallest_first = sorted(range(len(options)), key=lambda place: options[place])
+    costs = [cost for _, cost in options]
+    for place in smallest_first:
+        if not places or costs[place] < costs[places[-1]]:
             places.append(place)
     return places

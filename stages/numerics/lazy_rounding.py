@@ -1,4 +1,4 @@
-"""Plain rounding of lazy weights. Scales and codes are separate entries, so that either can be had alone."""
+"""Plain rounding of lazy weights. Scales and codes are separate entries, each to be had alone."""
 
 from __future__ import annotations
 
@@ -18,63 +18,74 @@ def rounded(
     device: Work[torch.device] | None = None,
     costs: Entry | None = None,
 ) -> list[Quantized]:
-    """The members of a fused set. A scale that is one per tensor is one for the set.
+    """Rounds the members of a fused set. A scale that is one per tensor is one for the set.
 
-    `device` tells where to compute. The results are on the CPU.
-    `costs` [K] weigh each column's squared error, in an encoding whose scales depend on no other member.
+    `device` tells where to compute. The results are on the CPU. `costs` [K] weigh each column's
+    squared error, in an encoding whose scales depend on no other member.
     """
     encoding = rounding.encoding
-    shared: dict[str, Entry] = {}
-    peaks = []
+    peak = None
+    shared_parts: dict[str, Entry] = {}
     if encoding.block == (0, 0) or encoding.precision == "e4m3":
-        peaks = [
-            largest([member.map(peak_of, shape=(), dtype=torch.float32) for member in members])
-        ]
-        if encoding.precision == "e4m3":
-            shared["global_scale"] = peaks[0].map(
-                lambda peak: global_scale(encoding, peak), shape=(1,)
-            )
-        else:
-            shared["scales"] = peaks[0].map(
-                lambda peak: rounding.fit(peak.reshape(1, 1))[0], shape=(1, 1)
-            )
-
-    def there(
-        compute: Callable[..., torch.Tensor],
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        *inputs: Entry,
-    ) -> Entry:
-        if device is None:
-            return Entry(shape, dtype, compute, *inputs)
-
-        def on_device(place: torch.device, *values: torch.Tensor) -> torch.Tensor:
-            with in_turn(place):
-                return compute(*(value.to(place) for value in values)).cpu()
-
-        return Entry(shape, dtype, on_device, device, *inputs)
+        peak = largest([member.map(peak_of, shape=(), dtype=torch.float32) for member in members])
+        shared_parts = _shared_parts(rounding, peak)
 
     def fit_by_costs(weight: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
         return rounding.fit(weight, importance=importance)
 
-    def one(weight: Entry) -> Quantized:
-        layout, names = encoding.layout(weight.shape), encoding.parameters
-        shape = (len(names), *layout["scales"][0])
+    def fitted_parts(weight: Entry) -> dict[str, Entry]:
+        layout = encoding.layout(weight.shape)
+        scale_shape, _ = layout["scales"]
+        shape = (len(encoding.parameters), *scale_shape)
         if costs:
-            fitted = there(fit_by_costs, shape, torch.float32, weight, costs)
+            fitted = _computed_on(device, fit_by_costs, shape, torch.float32, weight, costs)
+        elif peak is not None:
+            fitted = _computed_on(device, rounding.fit, shape, torch.float32, weight, peak)
         else:
-            fitted = there(rounding.fit, shape, torch.float32, weight, *peaks)
-        parts = {
-            name: _item(fitted, index).to(layout[name][1]) for index, name in enumerate(names)
-        } | shared
+            fitted = _computed_on(device, rounding.fit, shape, torch.float32, weight)
+        parts = {}
+        for index, name in enumerate(encoding.parameters):
+            _, dtype = layout[name]
+            parts[name] = _item(fitted, index).to(dtype)
+        return parts
 
-        def nearest(values: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-            return round_to(values, encoding, dict(zip(parts, others, strict=True)))
+    def rounded_member(weight: Entry) -> Quantized:
+        parts = fitted_parts(weight) | shared_parts
 
-        codes = there(nearest, weight.shape, encoding.grid.code_dtype, weight, *parts.values())
+        def nearest(values: torch.Tensor, *part_values: torch.Tensor) -> torch.Tensor:
+            return round_to(values, encoding, dict(zip(parts, part_values, strict=True)))
+
+        dtype = encoding.grid.code_dtype
+        codes = _computed_on(device, nearest, weight.shape, dtype, weight, *parts.values())
         return Quantized(encoding, {"codes": codes, **parts})
 
-    return [one(member) for member in members]
+    return [rounded_member(member) for member in members]
+
+
+def _shared_parts(rounding: Rounding, peak: Entry) -> dict[str, Entry]:
+    """Returns the one scale that a whole fused set has, from the set's largest magnitude."""
+    encoding = rounding.encoding
+    if encoding.precision == "e4m3":
+        return {"global_scale": peak.map(lambda value: global_scale(encoding, value), shape=(1,))}
+    return {"scales": peak.map(lambda value: rounding.fit(value.reshape(1, 1))[0], shape=(1, 1))}
+
+
+def _computed_on(
+    device: Work[torch.device] | None,
+    compute: Callable[..., torch.Tensor],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    *inputs: Entry,
+) -> Entry:
+    """Returns an entry that is computed on the device, if one is given, and ends on the CPU."""
+    if device is None:
+        return Entry(shape, dtype, compute, *inputs)
+
+    def on_device(place: torch.device, *values: torch.Tensor) -> torch.Tensor:
+        with in_turn(place):
+            return compute(*(value.to(place) for value in values)).cpu()
+
+    return Entry(shape, dtype, on_device, device, *inputs)
 
 
 def _item(stacked: Entry, index: int) -> Entry:

@@ -9,11 +9,15 @@ from pipeline.peers import Peers
 from stages.numerics.products import add_gram, add_product, evened, mirrored, times
 
 Target = Literal["inputs"] | int | None
-"""What a layer is to aim at: its weight times the float model's inputs, that many given outputs, or its own weight."""
+"""What a layer is to aim at.
+
+"inputs" is its weight times the float model's inputs. A number is that many given outputs.
+With None it aims at its own weight.
+"""
 
 
 class Moments:
-    """Sums over tokens: Z'Z of a layer's inputs and, if it has a target T, T'Z."""
+    """Sums over tokens: Z'Z (`gram`) of a layer's inputs Z and, for a target T, T'Z (`cross`)."""
 
     def __init__(
         self, width: int, target: Target, home: torch.device, dtype: torch.dtype, worth: float = 1
@@ -31,16 +35,21 @@ class Moments:
 
     @staticmethod
     def size(width: int, target: Target) -> int:
-        """In bytes."""
+        """Returns the bytes that such moments take."""
         return 4 * (width + _target_width(width, target)) * width
 
     def add(
         self, inputs: torch.Tensor, target: torch.Tensor | None, emphasis: torch.Tensor | None
     ) -> None:
-        """inputs [tokens, K], target [tokens, target width], emphasis [tokens, 1]: a factor on each token's error."""
+        """Adds a batch of inputs [tokens, K], with their target [tokens, target width].
+
+        `emphasis` [tokens, 1] is a factor on each token's error.
+        """
 
         def weighted(rows: torch.Tensor) -> torch.Tensor:
-            return evened(rows.float() if emphasis is None else rows * emphasis)
+            if emphasis is None:
+                return evened(rows.float())
+            return evened(rows * emphasis)
 
         self.tokens += len(inputs)
         weighted_inputs = weighted(inputs)
@@ -51,19 +60,24 @@ class Moments:
             add_product(self.cross, weighted(target), weighted_inputs, self.dtype)
 
     def finish(self, peers: Peers) -> None:
-        """Call it once, after the last batch. It adds up all processes' sums."""
+        """Adds up all processes' sums. Call it once, after the last batch."""
         self.tokens = int(peers.reduce(torch.tensor(self.tokens)))
         mirrored(peers.reduce(self.gram))
         if self.target is not None:
             peers.reduce(self.cross)
 
     def pull(self, weight: torch.Tensor, rows: slice) -> torch.Tensor:
-        """(T - Z W')'Z for some rows of a weight W: the direction in which they come nearer to the target."""
-        own = weight[rows].float()
+        """Returns the direction in which some rows of a weight W come nearer to the target.
+
+        That is (T - Z W')'Z for those rows.
+        """
+        weight_rows = weight[rows].float()
         if self.target == "inputs":
-            return times(own, self.cross)
-        return self.cross[rows].to(own.device) - times(own, self.gram)
+            return times(weight_rows, self.cross)
+        return self.cross[rows].to(weight_rows.device) - times(weight_rows, self.gram)
 
 
 def _target_width(width: int, target: Target) -> int:
-    return width if target == "inputs" else target or 0
+    if target == "inputs":
+        return width
+    return target or 0

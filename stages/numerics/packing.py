@@ -8,68 +8,75 @@ from pipeline.lazy import torch
 
 
 def per_word(bits: int) -> int:
-    """The fewest values that fill whole 32-bit words."""
+    """Returns the fewest values that fill whole 32-bit words."""
     return 32 // math.gcd(32, bits)
 
 
 def words_for(count: int, bits: int) -> int:
-    return -(-count * bits // 32)
+    """Returns how many 32-bit words hold that many values."""
+    return (count * bits + 31) // 32
 
 
 def unsigned(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    return codes.view(torch.uint8) + (1 << bits - 1)  # wraps round
+    """Shifts int8 codes to uint8 values that count from zero."""
+    half_range = 1 << (bits - 1)
+    return codes.view(torch.uint8) + half_range  # wraps round
 
 
 def signed(values: torch.Tensor, bits: int) -> torch.Tensor:
-    return (values - (1 << bits - 1)).view(torch.int8)
+    """Reverses `unsigned`."""
+    half_range = 1 << (bits - 1)
+    return (values - half_range).view(torch.int8)
 
 
 def pack_bytes(values: torch.Tensor, bits: int) -> torch.Tensor:
-    """uint8 [..., K] to uint8 [..., K*bits/8]."""
+    """Packs uint8 [..., K] into uint8 [..., K*bits/8]."""
     run = 8 // math.gcd(8, bits)  # values that fill whole bytes
-    lanes = values.unflatten(-1, (-1, run)).unbind(-1)
-    packed: dict[int, torch.Tensor] = {}
+    lanes = values.unflatten(-1, (-1, run)).unbind(-1)  # lane i has value i of every run
+    packed: dict[int, torch.Tensor] = {}  # by the byte's place within a run
     for index, lane in enumerate(lanes):
         byte, shift = divmod(index * bits, 8)
-        part = lane << shift if shift else lane
-        packed[byte] = packed[byte] | part if byte in packed else part
-        if shift + bits > 8:
-            packed[byte + 1] = lane >> 8 - shift
-    return (
-        packed[0].contiguous()
-        if len(packed) == 1
-        else torch.stack(list(packed.values()), -1).flatten(-2)
-    )
+        shifted = (lane << shift) if shift else lane
+        if byte in packed:
+            packed[byte] = packed[byte] | shifted
+        else:
+            packed[byte] = shifted
+        if shift + bits > 8:  # the high bits spill into the next byte
+            packed[byte + 1] = lane >> (8 - shift)
+    if len(packed) == 1:
+        return packed[0].contiguous()
+    return torch.stack(list(packed.values()), -1).flatten(-2)
 
 
 def unpack_bytes(packed: torch.Tensor, bits: int) -> torch.Tensor:
-    run = 8 // math.gcd(8, bits)
-    stream = packed.unflatten(-1, (-1, run * bits // 8)).unbind(-1)
+    """Reverses `pack_bytes`."""
+    run = 8 // math.gcd(8, bits)  # values that fill whole bytes
+    run_bytes = packed.unflatten(-1, (-1, run * bits // 8)).unbind(-1)
+    mask = (1 << bits) - 1
     lanes = []
     for index in range(run):
         byte, shift = divmod(index * bits, 8)
-        lane = stream[byte] >> shift
-        if shift + bits > 8:
-            lane = lane | stream[byte + 1] << 8 - shift
-        lanes.append(lane & (1 << bits) - 1)
+        lane = run_bytes[byte] >> shift
+        if shift + bits > 8:  # the high bits are in the next byte
+            lane = lane | (run_bytes[byte + 1] << (8 - shift))
+        lanes.append(lane & mask)
     return torch.stack(lanes, -1).flatten(-2)
 
 
 def pack_words(values: torch.Tensor, bits: int) -> torch.Tensor:
-    """uint8 [rows, K] to int32 [rows, ceil(K*bits/32)]."""
+    """Packs uint8 [rows, K] into int32 [rows, ceil(K*bits/32)]."""
     count = values.shape[1]
     if spare := -count % per_word(bits):
         values = torch.nn.functional.pad(values, (0, spare))
-    return (
-        pack_bytes(values, bits)
-        .flatten()
-        .view(torch.int32)
-        .view(len(values), -1)[:, : words_for(count, bits)]
-    )
+    stream = pack_bytes(values, bits).flatten()
+    words = stream.view(torch.int32).view(len(values), -1)
+    return words[:, : words_for(count, bits)]
 
 
 def unpack_words(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
-    if spare := -words.shape[1] % words_for(per_word(bits), bits):
+    """Reverses `pack_words`, for rows of `count` values."""
+    words_per_run = words_for(per_word(bits), bits)
+    if spare := -words.shape[1] % words_per_run:
         words = torch.nn.functional.pad(words, (0, spare))
     stream = words.reshape(-1).contiguous().view(torch.uint8).view(len(words), -1)
     return unpack_bytes(stream, bits)[:, :count]

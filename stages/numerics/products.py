@@ -1,4 +1,4 @@
-"""The matrix products that calibration spends its time in, each by the fastest route on the device."""
+"""The matrix products that calibration spends its time in, each by the device's fastest route."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ from typing import Any
 
 from pipeline.lazy import torch
 
-STRIP, GPU_STRIP = (
-    192,
-    2048,
-)  # columns; narrower strips skip more of a symmetric product, but run slower
+# The columns of a strip. Narrower strips skip more of a symmetric product, but run slower.
+STRIP = 192
+GPU_STRIP = 2048
 
 
 @cache
 def fast_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively."""
+    """Returns bfloat16 where the hardware multiplies it natively, and float32 elsewhere."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     elif device.type == "mps":  # which cannot give a float32 product of bfloat16 factors
@@ -28,6 +27,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 def linear(
     inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
+    """Computes what `torch.nn.functional.linear` does, through oneDNN where that is faster."""
     rows = inputs.flatten(0, -2)
     is_native = rows.is_cpu and rows.dtype in (torch.float32, fast_dtype(rows.device))
     if not is_native or not len(rows) or not torch.backends.mkldnn.is_available():
@@ -40,22 +40,32 @@ def linear(
 
 
 def evened(rows: torch.Tensor) -> torch.Tensor:
-    """With rows of zeros up to a round number. oneDNN compiles and keeps a kernel for every shape that it sees."""
-    spare = -len(rows) % (1 << max(4, len(rows).bit_length() - 4))
-    return torch.nn.functional.pad(rows, (0, 0, 0, spare)) if spare else rows
+    """Appends rows of zeros up to a round number.
+
+    oneDNN compiles and keeps a kernel for every shape that it sees, so it should see few.
+    """
+    # A multiple of 16 that has at most four significant bits.
+    multiple = 1 << max(4, len(rows).bit_length() - 4)
+    spare = -len(rows) % multiple
+    if not spare:
+        return rows
+    return torch.nn.functional.pad(rows, (0, 0, 0, spare))
 
 
 def add_product(
     total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype
 ) -> None:
-    """total += left' right, with the factors rounded to `dtype` and the sums in float32.
+    """Adds left' right to `total`, with the factors rounded to `dtype` and the sums in float32.
 
-    A product that is itself rounded to bfloat16 is no longer positive definite.
-    A GPU multiplies a strip of rows at a time, as the total may be in RAM.
+    A product that is itself rounded to bfloat16 is no longer positive definite. A GPU multiplies a
+    strip of rows at a time, as the total may be in RAM.
     """
     if not left.is_cpu:
-        left, right = left.to(dtype), right.to(dtype)
-        options: dict[str, Any] = {} if dtype == torch.float32 else {"out_dtype": torch.float32}
+        left = left.to(dtype)
+        right = right.to(dtype)
+        options: dict[str, Any] = {}
+        if dtype != torch.float32:
+            options["out_dtype"] = torch.float32
         for first in range(0, len(total), GPU_STRIP):
             strip = slice(first, first + GPU_STRIP)
             total[strip].add_(torch.mm(left[:, strip].T, right, **options).to(total.device))
@@ -63,7 +73,8 @@ def add_product(
         total.addmm_(left.T, right)
     else:
         matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-        before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+        before = matmul.fp32_precision
+        matmul.fp32_precision = "bf16"
         try:
             total.addmm_(left.T, right)
         finally:
@@ -71,21 +82,20 @@ def add_product(
 
 
 def add_gram(total: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> None:
-    """total += rows' rows, for the upper triangle only."""
+    """Adds rows' rows to `total`, for the upper triangle only."""
     width = rows.shape[1]
-    strip = max(STRIP, width // 8) if rows.is_cpu else GPU_STRIP
-    rows = rows if rows.is_cpu else rows.to(dtype)
-    for first in range(0, width, strip):
-        add_product(
-            total[first : first + strip, first:],
-            rows[:, first : first + strip],
-            rows[:, first:],
-            dtype,
-        )
+    if rows.is_cpu:
+        strip_width = max(STRIP, width // 8)
+    else:
+        strip_width = GPU_STRIP
+        rows = rows.to(dtype)
+    for first in range(0, width, strip_width):
+        strip = slice(first, first + strip_width)
+        add_product(total[strip, first:], rows[:, strip], rows[:, first:], dtype)
 
 
 def times(rows: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
-    """rows @ sums. A GPU takes a strip of the sums at a time, as they may be in RAM."""
+    """Returns rows @ sums. A GPU takes a strip of the sums at a time, as they may be in RAM."""
     if rows.is_cpu:
         return rows @ sums
     product = rows.new_zeros(len(rows), sums.shape[1])
@@ -96,9 +106,13 @@ def times(rows: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
 
 
 def mirrored(upper: torch.Tensor) -> torch.Tensor:
-    """Fills the lower triangle in place, a strip at a time, as a whole transpose would leave the processor's cache."""
+    """Fills the lower triangle from the upper one, in place.
+
+    It takes a strip at a time, as a whole transpose would leave the processor's cache.
+    """
     for first in range(0, upper.shape[-1], STRIP):
-        strip, later = slice(first, first + STRIP), slice(first + STRIP, None)
+        strip = slice(first, first + STRIP)
+        later = slice(first + STRIP, None)
         corner = upper[..., strip, strip]
         corner.copy_(corner.triu() + corner.triu(1).mT)
         upper[..., later, strip] = upper[..., strip, later].mT

@@ -15,50 +15,67 @@ from stages.numerics.grids import FP4, FP8, Encoding, Precision, in_blocks, nonz
 CHUNK = 1 << 18  # elements: float32 temporaries of this size stay in the processor's cache
 SEARCH_CHUNK = 1 << 20  # a search's kernels keep to the cache by themselves, and want few launches
 GPU_CHUNK = 1 << 24
-CANDIDATES = 13
+CANDIDATES = 13  # the scales that a search tries for each block
+_LARGEST_FLOAT16 = 65504
 
 
 def row_chunks(matrix: torch.Tensor, multiple: int = 1, on_cpu: int = CHUNK) -> Iterator[slice]:
-    """Runs of a multiple of that many rows, with about as many elements as suit the device."""
+    """Cuts a matrix's rows into runs with about as many elements as suit its device.
+
+    A run's length is a multiple of `multiple`.
+    """
     budget = on_cpu if matrix.is_cpu else GPU_CHUNK
     step = max(1, budget // (matrix.shape[1] * multiple)) * multiple
     return (slice(first, first + step) for first in range(0, len(matrix), step))
 
 
 def peak_of(values: torch.Tensor, *axes: int) -> torch.Tensor:
-    """The largest magnitude, as float32."""
-    if values.dtype in (torch.bfloat16, torch.float16) and values.numel() <= CHUNK << 3:
-        # Without their sign, floats are in the order of their bits, and integers are compared faster.
-        return (values.view(torch.int16) & 0x7FFF).amax(axes).view(values.dtype).float()
+    """Returns the largest magnitude along the axes, or of all values, as float32."""
+    if values.dtype in (torch.bfloat16, torch.float16) and values.numel() <= 8 * CHUNK:
+        # Without their sign, floats are in the order of their bits, and integers compare faster.
+        magnitude_bits = values.view(torch.int16) & 0x7FFF
+        return magnitude_bits.amax(axes).view(values.dtype).float()
     return torch.maximum(values.amax(axes), -values.amin(axes)).float().abs()
 
 
 def max_among(parts: Sequence[Mapping[str, torch.Tensor]], names: Sequence[str]) -> torch.Tensor:
-    """The largest magnitude in the named parts of some weights."""
-    return torch.stack([each[name].abs().max() for each in parts for name in names]).max()
+    """Returns the largest magnitude in the named parts of some weights."""
+    maxima = []
+    for weight_parts in parts:
+        for name in names:
+            maxima.append(weight_parts[name].abs().max())
+    return torch.stack(maxima).max()
 
 
 def storable(scales: torch.Tensor, precision: Precision) -> torch.Tensor:
-    """The nearest values above zero that `precision` holds, as float32."""
+    """Returns the nearest values above zero that `precision` holds, as float32."""
     if precision == "e4m3":
         return FP8.snap_(scales.clamp(min=2**-9))
     if precision == "e8m0":
         return scales.clamp(min=2**-126).log2().round().exp2()
     if precision == "portable":  # bfloat16's digits within float16's range, so that both hold it
-        return (scales.bfloat16().float() * 2**24).ceil().clamp(min=1) / 2**24
+        units = scales.bfloat16().float() * 2**24  # 2**-24 is the least float16
+        return units.ceil().clamp(min=1) / 2**24
     dtype = getattr(torch, precision)
-    return scales.clamp(min=2**-24 if precision == "float16" else 2**-100).to(dtype).float()
+    least = 2**-24 if precision == "float16" else 2**-100
+    return scales.clamp(min=least).to(dtype).float()
 
 
 def global_scale(encoding: Encoding, peak: torch.Tensor) -> torch.Tensor:
-    """NVFP4's scale of scales. As a power of two it is exact in formats that store its reciprocal, too."""
+    """Returns NVFP4's scale of scales, for a weight with that largest magnitude.
+
+    It is a power of two, and so is exact in formats that store its reciprocal, too.
+    """
     if not encoding.has_global_scale:
         return peak.new_ones(1)
-    return (peak.clamp(min=2**-60) / (FP4.high * FP8.high)).log2().ceil().exp2().reshape(1)
+    least_scale = peak.clamp(min=2**-60) / (FP4.high * FP8.high)
+    return least_scale.log2().ceil().exp2().reshape(1)
 
 
 @dataclass(frozen=True)
 class Rounding:
+    """Fits the scales and zero points of an encoding to a weight."""
+
     encoding: Encoding
     search: bool = False  # try several scales per block, and keep the one with the least error
 
@@ -68,10 +85,10 @@ class Rounding:
         peak: torch.Tensor | None = None,
         importance: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """[parameters, row blocks, column blocks], as float32. Zero points are signed levels.
+        """Returns the encoding's parameters as float32 [parameters, row blocks, column blocks].
 
-        `peak` is the largest magnitude in the layer's fused set, for encodings that share it. `importance` [K]
-        weighs each column's squared error.
+        Zero points are signed levels. `peak` is the largest magnitude in the layer's fused set, for
+        encodings that share it. `importance` [K] weighs each column's squared error.
         """
         fitted = self._unchecked(weight, peak, importance)
         self.check([dict(zip(self.encoding.parameters, fitted, strict=True))])
@@ -79,10 +96,9 @@ class Rounding:
 
     def check(self, parts: Sequence[Mapping[str, torch.Tensor]]) -> None:
         """Refuses weights whose scales cannot be stored."""
-        if (
-            self.encoding.precision in ("portable", "float16")
-            and max_among(parts, ["scales"]) > 65504
-        ):
+        if self.encoding.precision not in ("portable", "float16"):
+            return
+        if max_among(parts, ["scales"]) > _LARGEST_FLOAT16:
             raise UserError(
                 "A weight is too large for a 16-bit scale. Use quant.scale_precision=float32."
             )
@@ -90,54 +106,68 @@ class Rounding:
     def _unchecked(
         self, weight: torch.Tensor, peak: torch.Tensor | None, importance: torch.Tensor | None
     ) -> torch.Tensor:
+        """Does what `fit` does, without checking that the scales can be stored."""
         encoding = self.encoding
-        outer = (
-            global_scale(encoding, peak)
-            if peak is not None and encoding.precision == "e4m3"
-            else None
-        )
+        outer_scale = None
+        if peak is not None and encoding.precision == "e4m3":
+            outer_scale = global_scale(encoding, peak)
         if peak is not None and encoding.block == (0, 0):
-            weight = peak.reshape(1, 1)
+            weight = peak.reshape(1, 1)  # the one scale depends on nothing else
+
+        chunks = [slice(None)]
+        if self.search:
+            chunks = list(row_chunks(weight, multiple=encoding.block[0] or 1, on_cpu=SEARCH_CHUNK))
         fitted = []
-        for rows in (
-            row_chunks(weight, encoding.block[0] or 1, SEARCH_CHUNK)
-            if self.search
-            else [slice(None)]
-        ):
+        for rows in chunks:
             blocks = in_blocks(weight[rows], encoding.block)
-            fitted.append(self._fit(blocks if outer is None else blocks / outer, importance))
+            if outer_scale is not None:
+                blocks = blocks / outer_scale
+            fitted.append(self._fit(blocks, importance))
         return torch.cat(fitted, 1)[: len(encoding.parameters)]
 
     def parts(
         self, weight: torch.Tensor, peak: torch.Tensor, importance: torch.Tensor | None
     ) -> dict[str, torch.Tensor]:
-        """All but the codes. The caller checks them, many at a time, as that waits for the device."""
+        """Returns all of a weight's parts but the codes, unchecked.
+
+        The caller checks them, many at a time, as a check waits for the device.
+        """
         layout = self.encoding.layout(weight.shape)
-        fitted = zip(
-            self.encoding.parameters, self._unchecked(weight, peak, importance), strict=True
-        )
-        shared = (
-            {"global_scale": global_scale(self.encoding, peak)} if "global_scale" in layout else {}
-        )
-        return {name: values.to(layout[name][1]) for name, values in fitted} | shared
+        fitted = self._unchecked(weight, peak, importance)
+        parts = {}
+        for name, values in zip(self.encoding.parameters, fitted, strict=True):
+            _, dtype = layout[name]
+            parts[name] = values.to(dtype)
+        if "global_scale" in layout:
+            parts["global_scale"] = global_scale(self.encoding, peak)
+        return parts
 
     def _fit(self, blocks: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
-        grid = self.encoding.grid
-        if not self.search and grid.symmetric and not self.encoding.negative:
+        """Fits blocks [row blocks, rows, column blocks, columns].
+
+        Returns [1 or 2, row blocks, column blocks]: the scales, and then any zero points.
+        """
+        encoding = self.encoding
+        if not self.search and encoding.grid.symmetric and not encoding.negative:
             return self._symmetric_scale(peak_of(blocks, 1, 3))[None]
+
         top = blocks.amax((1, 3), keepdim=True).float().clamp(min=0)
         bottom = blocks.amin((1, 3), keepdim=True).float().clamp(max=0)
-        if not self.search or self.encoding.block == (0, 0):
-            return torch.stack(self._candidate(bottom, top, 1.0))[:, :, 0, :, 0]
-        shrinks = _shrinks(self.encoding, blocks.shape[3], blocks.device)
+        if not self.search or encoding.block == (0, 0):
+            scales, zeros = self._candidate(bottom, top, shrink=1.0)
+            return torch.stack([scales, zeros])[:, :, 0, :, 0]
+
+        shrinks = _shrinks(encoding, blocks.shape[3], blocks.device)
         scales, zeros = self._candidate(bottom, top, shrinks)
-        scales, zeros = scales.flatten(1), zeros.flatten(1)
-        candidates = torch.stack([scales, -scales * zeros], 1)
+        scales = scales.flatten(1)  # [candidates, blocks]
+        zeros = zeros.flatten(1)
+        candidates = torch.stack([scales, -scales * zeros], 1)  # steps and offsets
         best = self._blocks(blocks, importance).least_error(candidates)[None]
-        return torch.cat([scales.gather(0, best), zeros.gather(0, best)]).view(2, len(blocks), -1)
+        chosen = torch.cat([scales.gather(0, best), zeros.gather(0, best)])
+        return chosen.view(2, len(blocks), -1)
 
     def _blocks(self, blocks: torch.Tensor, importance: torch.Tensor | None) -> Blocks:
-        """From [row blocks, rows, column blocks, columns]."""
+        """Lays [row blocks, rows, column blocks, columns] out for the search, a block to a row."""
         _, rows, count, columns = blocks.shape
         values = blocks.transpose(1, 2).reshape(-1, rows * columns).float().contiguous()
         if importance is None:
@@ -148,30 +178,39 @@ class Rounding:
     def _candidate(
         self, bottom: torch.Tensor, top: torch.Tensor, shrink: torch.Tensor | float
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        grid, precision = self.encoding.grid, self.encoding.precision
+        """Returns the scale and the zero point that cover `shrink` times each block's range."""
+        grid = self.encoding.grid
         if grid.symmetric:
             scale = self._symmetric_scale(torch.maximum(top, -bottom) * shrink)
             if self.encoding.negative:
                 scale = torch.where(top > -bottom, -scale, scale)
             return scale, torch.zeros_like(scale)
-        steps, least = grid.high - grid.low, self.encoding.least_zero
-        scale = storable(
-            torch.maximum((top - bottom) / steps, top / (steps - least)) * shrink, precision
-        )
-        zero = (-bottom * shrink / scale).round().clamp(least, steps)
+        steps = grid.high - grid.low
+        least_zero = self.encoding.least_zero
+        # The grid must span the range, and reach the top from the least zero point too.
+        covering = torch.maximum((top - bottom) / steps, top / (steps - least_zero))
+        scale = storable(covering * shrink, self.encoding.precision)
+        zero = (-bottom * shrink / scale).round().clamp(least_zero, steps)
         return scale, zero + grid.low
 
     def _symmetric_scale(self, peak: torch.Tensor) -> torch.Tensor:
-        grid, precision = self.encoding.grid, self.encoding.precision
+        grid = self.encoding.grid
+        precision = self.encoding.precision
         if precision == "e8m0":  # the smallest power of two that keeps the peak under 7
-            return (peak.clamp(min=2**-120) / 7).log2().floor().add(1).exp2()
-        both_sides = grid.kind == "int" and not self.encoding.inputs
-        return storable(peak / (grid.high + 0.5 if both_sides else grid.high), precision)
+            exponent = (peak.clamp(min=2**-120) / 7).log2().floor().add(1)
+            return exponent.exp2()
+        # Integers reach one level further below zero than above, unless activations are rounded.
+        uses_whole_range = grid.kind == "int" and not self.encoding.inputs
+        reach = grid.high + 0.5 if uses_whole_range else grid.high
+        return storable(peak / reach, precision)
 
 
 @cache
 def _shrinks(encoding: Encoding, columns: int, device: torch.device) -> torch.Tensor:
-    """Factors on the scale that just covers a block. Long blocks have further outliers, and gain from more."""
+    """Returns the factors that a search tries on the scale that just covers a block.
+
+    Long blocks have further outliers, and gain from shrinking more.
+    """
     grid = encoding.grid
     if encoding.precision == "e8m0":
         factors = torch.tensor([1.0, 0.5, 2.0])
@@ -187,36 +226,41 @@ def _shrinks(encoding: Encoding, columns: int, device: torch.device) -> torch.Te
 def round_to(
     weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch.Tensor]
 ) -> torch.Tensor:
-    """The nearest codes, given the other parts."""
+    """Returns the nearest codes, given the other parts."""
     grid = encoding.grid
-    if not (weight.is_cpu and (grid.is_uniform or grid == FP8)):
+    has_kernel = weight.is_cpu and (grid.is_uniform or grid == FP8)
+    if not has_kernel:
         return plain_codes(weight, encoding, parts)
     from stages.numerics.cpu import rounding
 
     steps = _steps(parts)
     absent = torch.zeros_like(steps)
-    blocks = torch.stack([parts.get("offsets", absent), steps, parts.get("zeros", absent).float()])
+    offsets = parts.get("offsets", absent)
+    zeros = parts.get("zeros", absent).float()
     return rounding.codes(
-        weight, blocks, encoding.block, (encoding.lowest_level, grid.high), grid.code_dtype
+        weight,
+        blocks=torch.stack([offsets, steps, zeros]),
+        block=encoding.block,
+        limits=(encoding.lowest_level, grid.high),
+        dtype=grid.code_dtype,
     )
 
 
 def plain_codes(
     weight: torch.Tensor, encoding: Encoding, parts: Mapping[str, torch.Tensor]
 ) -> torch.Tensor:
-    """As `round_to`, for any grid and device."""
+    """Defines `round_to` in plain torch, for any grid and device."""
     dtype = encoding.grid.code_dtype
     codes = torch.empty(weight.shape, dtype=dtype, device=home_of(dtype, weight.device))
-    blocks = {name: parts[name] for name in ("offsets", "zeros") if name in parts} | {
-        "steps": _steps(parts)
-    }
-    for rows, spread_out in _by_rows(weight, encoding, blocks):
+    per_block = {name: parts[name] for name in ("offsets", "zeros") if name in parts}
+    per_block["steps"] = _steps(parts)
+    for rows, per_weight in _by_rows(weight, encoding, per_block):
         exact = weight[rows].to(torch.float32, copy=True)
-        if "offsets" in blocks:
-            exact -= spread_out["offsets"]
-        exact /= spread_out["steps"]
-        if "zeros" in blocks:
-            exact += spread_out["zeros"]
+        if "offsets" in per_block:
+            exact -= per_weight["offsets"]
+        exact /= per_weight["steps"]
+        if "zeros" in per_block:
+            exact += per_weight["zeros"]
         if encoding.lowest_level != encoding.grid.low:
             exact.clamp_(min=encoding.lowest_level)
         encoding.grid.encode_(exact, codes[rows])
@@ -224,33 +268,37 @@ def plain_codes(
 
 
 def _steps(parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    return nonzero(
-        parts["scales"] * parts["global_scale"] if "global_scale" in parts else parts["scales"]
-    )
+    """Returns each block's whole scale, fit to divide by."""
+    if "global_scale" in parts:
+        return nonzero(parts["scales"] * parts["global_scale"])
+    return nonzero(parts["scales"])
 
 
 def round_half_away(weight: torch.Tensor, encoding: Encoding, scales: torch.Tensor) -> torch.Tensor:
-    """Integer codes with ties away from zero, as C's `round` has them. A scale of zero gives zeros."""
+    """Returns integer codes with ties away from zero, as C's `round` has them.
+
+    A scale of zero gives zeros.
+    """
+    almost_half = 0.5 - 2**-25  # a full half would carry the float just under a tie over it
     codes = torch.empty(weight.shape, dtype=torch.int8)
-    for rows, each in _by_rows(weight, encoding, {"scales": torch.where(scales == 0, 1, scales)}):
-        exact = weight[rows].to(torch.float32, copy=True).div_(each["scales"])
-        exact.add_(
-            exact.sign(), alpha=0.5 - 2**-25
-        )  # a full half would carry the float just under a tie over it
+    divisors = torch.where(scales == 0, 1, scales)
+    for rows, per_weight in _by_rows(weight, encoding, {"scales": divisors}):
+        exact = weight[rows].to(torch.float32, copy=True).div_(per_weight["scales"])
+        exact.add_(exact.sign(), alpha=almost_half)
         codes[rows] = exact.clamp_(encoding.grid.low, encoding.grid.high)  # the cast truncates
     return codes
 
 
 def _by_rows(
-    weight: torch.Tensor, encoding: Encoding, blocks: Mapping[str, torch.Tensor]
+    weight: torch.Tensor, encoding: Encoding, per_block: Mapping[str, torch.Tensor]
 ) -> Iterator[tuple[slice, dict[str, torch.Tensor]]]:
+    """Yields runs of the weight's rows, each with its blocks' values spread over its weights."""
     height = encoding.block[0]
-    for rows in row_chunks(weight, height or 1):
-        mine = slice(rows.start // height, rows.stop // height) if height else slice(None)
-        yield (
-            rows,
-            {
-                name: spread(each[mine], encoding.block, weight[rows].shape)
-                for name, each in blocks.items()
-            },
-        )
+    for rows in row_chunks(weight, multiple=height or 1):
+        row_blocks = slice(None)
+        if height:
+            row_blocks = slice(rows.start // height, rows.stop // height)
+        per_weight = {}
+        for name, values in per_block.items():
+            per_weight[name] = spread(values[row_blocks], encoding.block, weight[rows].shape)
+        yield rows, per_weight

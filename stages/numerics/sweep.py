@@ -22,34 +22,39 @@ def sweep(
     low: int,
     routine: BlockRoutine,
 ) -> torch.Tensor:
-    """Levels for the weights, a column at a time, each after making up for the errors of those before it.
+    """Returns levels for the weights, which it rounds a column at a time.
 
-    The arguments are as in `SweepState`.
+    Each column first makes up for the errors of those before it. The arguments are as in
+    `SweepState`.
     """
-    aims, errors = weights.clone(), torch.empty_like(weights)
+    aims = weights.clone()
+    errors = torch.empty_like(weights)
     state = SweepState(weights, steps, feedback, roots, aims, errors, grid, low)
     width = weights.shape[1]
     for first in range(0, width, BLOCK):
-        panel = first - first % PANEL
-        if first == panel:
-            takers, givers = slice(first, first + PANEL), slice(0, first)
-        else:
-            takers, givers = slice(first, first + BLOCK), slice(panel, first)
-        if first:
+        panel_start = first - first % PANEL
+        if first == panel_start:  # the whole panel takes the errors of all earlier panels
+            takers = slice(first, first + PANEL)
+            givers = slice(0, first)
+        else:  # the block takes those of the panel's earlier blocks
+            takers = slice(first, first + BLOCK)
+            givers = slice(panel_start, first)
+        if first > 0:
             aims[:, takers].baddbmm_(feedback[:, takers, givers], errors[:, givers])
         routine(state, first, min(first + BLOCK, width))
-    return aims
+    return aims  # the routine has put the levels in their place
 
 
 def plain_block(state: SweepState, first: int, end: int) -> None:
-    """The definition of a block routine, against which the kernels are tested."""
+    """Rounds a block in plain torch. This is the definition that the kernels are tested against."""
     if isinstance(state.grid, VectorGrid):
         for column in range(first, end, state.grid.length):
             _round_vector(state, state.grid, column, end)
         return
     for column in range(first, end):
         exact = state.aims[:, column] / state.steps[:, column]
-        _settle(state, column, end, state.grid.snap_(exact.clamp_(min=state.low)))
+        levels = state.grid.snap_(exact.clamp_(min=state.low))
+        _settle(state, column, end, levels)
 
 
 def _settle(state: SweepState, column: int, end: int, levels: torch.Tensor) -> None:
@@ -62,42 +67,50 @@ def _settle(state: SweepState, column: int, end: int, levels: torch.Tensor) -> N
 
 
 def _round_vector(state: SweepState, grid: VectorGrid, first: int, end: int) -> None:
-    start = first - first % grid.width
-    stop = start + grid.width  # of the columns that are signed together
-    # The values for the rest of those columns that would leave no error at all.
-    exact = state.aims[:, first:stop].clone()
-    for place, column in enumerate(range(first, stop)):
-        errors = state.weights[:, column] - exact[:, place]
-        exact[:, place + 1 :] += (
-            state.feedback[:, column + 1 : stop, column, None] * errors[:, None]
-        )
-    exact = exact.div_(state.steps[:, first:stop]).clamp_(-FARTHEST_VALUE, FARTHEST_VALUE).mT
-    signed_before = state.aims[:, start:first].sign().prod(1)[..., None]
-    signs = grid.signs(exact, state.roots[:, None, first:stop].square(), signed_before)
-    own = slice(first, first + grid.length)
-    unit = state.feedback[:, own, own].tril(-1) + torch.eye(grid.length, device=exact.device)
-    levels = grid.best(
-        exact[..., : grid.length], signs[..., : grid.length], unit * state.roots[:, own, None]
-    )
-    for place in range(grid.length):
+    """Rounds the columns of one vector, from `first` on, to a row of the grid's table."""
+    # The vector lies in a run of columns that are signed together.
+    run_start = first - first % grid.width
+    run_stop = run_start + grid.width
+    exact = _exact_values(state, first, run_stop)
+    costs = state.roots[:, None, first:run_stop].square()
+    signed_before = state.aims[:, run_start:first].sign().prod(1)[..., None]
+    signs = grid.signs(exact, costs, signed_before)
+
+    length = grid.length
+    vector = slice(first, first + length)
+    feedback = state.feedback[:, vector, vector].tril(-1) + torch.eye(length, device=exact.device)
+    whitening = feedback * state.roots[:, vector, None]
+    levels = grid.best(exact[..., :length], signs[..., :length], whitening)
+    for place in range(length):
         _settle(state, first + place, end, levels[..., place])
 
 
+def _exact_values(state: SweepState, first: int, stop: int) -> torch.Tensor:
+    """Returns [B, N, columns], in steps: the values that would leave no error in these columns."""
+    exact = state.aims[:, first:stop].clone()
+    for place, column in enumerate(range(first, stop)):
+        errors = state.weights[:, column] - exact[:, place]
+        shares = state.feedback[:, column + 1 : stop, column, None]
+        exact[:, place + 1 :] += shares * errors[:, None]
+    exact.div_(state.steps[:, first:stop])
+    return exact.clamp_(-FARTHEST_VALUE, FARTHEST_VALUE).mT
+
+
 def compiled_block(state: SweepState, first: int, end: int) -> None:
-    """The CPU's kernel for the grid."""
+    """Rounds a block with the CPU's kernel for the grid."""
     from stages.numerics.cpu import sweep as kernels
 
-    grid, device = state.grid, state.weights.device
+    grid = state.grid
     if isinstance(grid, VectorGrid):
-        kernels.vector_block(
-            state, first, end, grid.table(device), *grid.halves(device), grid.has_parity
-        )
+        table = grid.table(state.weights.device)
+        halves = grid.halves(state.weights.device)
+        kernels.vector_block(state, first, end, table, *halves, grid.has_parity)
     else:
         kernels.scalar_block(state, first, end)
 
 
 def fused_block(state: SweepState, first: int, end: int) -> None:
-    """Triton's kernel for the grid."""
+    """Rounds a block with Triton's kernel for the grid."""
     from stages.numerics.gpu import sweep as kernels
 
     grid = state.grid
@@ -108,20 +121,29 @@ def fused_block(state: SweepState, first: int, end: int) -> None:
 
 
 def block_routine(device: torch.device, grid: Grid) -> tuple[BlockRoutine, str | None]:
-    """The fastest for the device and, if its own kernel cannot be used, the reason. MPS has none."""
+    """Returns the device's fastest routine and, if its own kernel cannot be used, the reason."""
     if device.type == "cuda":
         return checked_kernel(device, grid)
-    return (compiled_block if device.type == "cpu" else plain_block), None
+    if device.type == "cpu":
+        return compiled_block, None
+    return plain_block, None  # MPS has no kernel
 
 
 @cache
 def checked_kernel(device: torch.device, grid: Grid) -> tuple[BlockRoutine, str | None]:
-    """The fused kernel is used only once it has given the plain routine's levels on this device."""
-    generator, width = torch.Generator().manual_seed(0), BLOCK + 8
-    weights = torch.randn(2, width, 70, generator=generator) * grid.high / 8
-    steps = (torch.rand(2, 1, 70, generator=generator) / 8 + 0.2).repeat(1, width, 1)
-    feedback = torch.randn(2, width, width, generator=generator).tril(-1) / 8
-    roots = torch.rand(2, width, generator=generator) + 0.5
+    """Returns the fused kernel if it gives the plain routine's levels on this device.
+
+    If not, it returns the plain routine and the reason.
+    """
+    generator = torch.Generator().manual_seed(0)
+    batch = 2
+    width = BLOCK + 8  # a whole block, and a short one
+    height = 70
+    weights = torch.randn(batch, width, height, generator=generator) * grid.high / 8
+    row_steps = torch.rand(batch, 1, height, generator=generator) / 8 + 0.2
+    steps = row_steps.repeat(1, width, 1)
+    feedback = torch.randn(batch, width, width, generator=generator).tril(-1) / 8
+    roots = torch.rand(batch, width, generator=generator) + 0.5
     weights, steps, feedback, roots = (
         tensor.to(device) for tensor in (weights, steps, feedback, roots)
     )
@@ -129,7 +151,8 @@ def checked_kernel(device: torch.device, grid: Grid) -> tuple[BlockRoutine, str 
         fused = sweep(weights, steps, feedback, roots, grid, grid.low, fused_block)
         plain = sweep(weights, steps, feedback, roots, grid, grid.low, plain_block)
         # Sums in another order may turn a tie, and with it some of the levels after it.
-        if (fused == plain).float().mean() > 0.99:
+        agreement = (fused == plain).float().mean()
+        if agreement > 0.99:
             return fused_block, None
         reason = "gives other levels than the plain routine"
     except Exception as error:

@@ -13,21 +13,25 @@ BLOCK = 32  # columns that one call of a routine rounds
 
 @dataclass(frozen=True)
 class SweepState:
-    """Of a batch of B weights with K columns and N rows. The tensors are float32 and contiguous."""
+    """What the sweep reads and writes, for a batch of B weights with K columns and N rows.
+
+    The tensors are float32 and contiguous.
+    """
 
     weights: torch.Tensor  # [B, K, N]
     steps: torch.Tensor  # [B, K, N]
-    feedback: (
-        torch.Tensor
-    )  # [B, K, K]: at [k, i] with i < k, the share of column i's error that column k takes
+    # [B, K, K]: at [k, i] with i < k, the share of column i's error that column k takes.
+    feedback: torch.Tensor
     roots: torch.Tensor  # [B, K]: the root of what a squared error costs in each column
-    aims: (
-        torch.Tensor
-    )  # [B, K, N]: the weights, with their shares of earlier blocks' errors. They become the levels
+    # [B, K, N]: the weights, with their shares of earlier blocks' errors. They become the levels.
+    aims: torch.Tensor
     errors: torch.Tensor  # [B, K, N]
     grid: Grid
     low: int  # the lowest level that may be taken
 
 
 BlockRoutine = Callable[[SweepState, int, int], None]
-"""Rounds the columns from a first one up to an end, each after making up for those before it among them."""
+"""Rounds the columns from a first one up to an end, and writes their levels and errors.
+
+Each column first makes up for those before it in the block.
+"""

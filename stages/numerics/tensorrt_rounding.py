@@ -1,4 +1,7 @@
-"""TensorRT-LLM's own weight-only rounding. Its builder can do that too, and is then given the float weight."""
+"""TensorRT-LLM's own weight-only rounding.
+
+Its builder can do that too, and is then given the float weight.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from stages.numerics.rounding import peak_of, round_half_away
 
 
 class WithOriginal(Quantized):
-    """The float weight follows as this one is cut, padded and joined."""
+    """A quantized weight that keeps its float weight, which is cut, padded and joined with it."""
 
     __slots__ = ("original",)
 
@@ -39,16 +42,20 @@ class WithOriginal(Quantized):
 
 
 def rounded_like_tensorrt(weight: Entry, encoding: Encoding) -> Quantized:
-    """TensorRT-LLM's weight-only arithmetic: the peak over 2^(b-1), codes from that scale before it is stored."""
-    shape = encoding.scale_shape(weight.shape)
-    exact = weight.map(
-        lambda w: peak_of(in_blocks(w, encoding.block), 1, 3) / -encoding.grid.low,
-        shape=shape,
-        dtype=torch.float32,
-    )
-    codes = weight.map(
-        lambda w, scales: round_half_away(w, encoding, scales), exact, dtype=torch.int8
-    )
-    return WithOriginal(
-        encoding, {"codes": codes, "scales": exact.to(weight.dtype).to(torch.float32)}, weight
-    )
+    """Rounds a weight with TensorRT-LLM's weight-only arithmetic.
+
+    A scale is the peak over 2^(bits-1). The codes come from that scale before it is stored.
+    """
+
+    def scales_of(values: torch.Tensor) -> torch.Tensor:
+        peaks = peak_of(in_blocks(values, encoding.block), 1, 3)
+        return peaks / -encoding.grid.low
+
+    def codes_of(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        return round_half_away(values, encoding, scales)
+
+    scale_shape = encoding.scale_shape(weight.shape)
+    exact_scales = weight.map(scales_of, shape=scale_shape, dtype=torch.float32)
+    codes = weight.map(codes_of, exact_scales, dtype=torch.int8)
+    stored_scales = exact_scales.to(weight.dtype).to(torch.float32)
+    return WithOriginal(encoding, {"codes": codes, "scales": stored_scales}, weight)

@@ -1,4 +1,4 @@
-"""Grids whose points are vectors of neighbouring weights: a row of a table of magnitudes, with signs."""
+"""Grids whose points are vectors of neighbouring weights: a row of magnitudes, with signs."""
 
 from __future__ import annotations
 
@@ -9,22 +9,27 @@ from typing import NamedTuple
 from pipeline.lazy import torch
 from stages.numerics.grids import FARTHEST_VALUE, SIGNED_TOGETHER, Grid
 
-COMPARED_COSTS = (
-    1 << 25
-)  # of vectors against rows of the table, that the plain routines hold at a time
+# How many costs, each of a vector against a row of the table, the plain routines hold at a time.
+COMPARED_COSTS = 1 << 25
 
 
 class Halves(NamedTuple):
-    """A table's rows as pairs of halves. Few halves differ, so what each one costs is computed once for all rows."""
+    """A table's rows as pairs of halves.
+
+    Few halves differ, so what each one costs is computed once for all rows.
+    """
 
     magnitudes: torch.Tensor  # [halves, length / 2]
     first: torch.Tensor  # [rows]: the number of each row's first half
-    second: torch.Tensor  # [rows]
+    second: torch.Tensor  # [rows]: the number of its second half
 
 
 @dataclass(frozen=True)
 class VectorGrid(Grid):
-    """A level is a magnitude with its sign, and is its own code."""
+    """A grid that rounds neighbouring weights together, to a row of a table of magnitudes.
+
+    A level is a magnitude with its sign, and is its own code.
+    """
 
     name: str = ""  # of the table, in the gguf package
     magnitudes: tuple[int, ...] = ()
@@ -48,18 +53,21 @@ class VectorGrid(Grid):
         return torch.int8
 
     def table(self, device: torch.device) -> torch.Tensor:
-        """[rows, length]"""
+        """Returns the magnitudes that a vector can have: [rows, length]."""
         return _table(self.name, device)
 
     def halves(self, device: torch.device) -> Halves:
         return _halves(self.name, device)
 
     def snap_(self, values: torch.Tensor) -> torch.Tensor:
-        """Along the last axis."""
+        """Returns the nearest levels, for vectors that lie along the last axis."""
         return self.nearest(values, values.new_ones(self.width))
 
     def encode_(self, values: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        return self.codes_of(self.snap_(values)) if out is None else out.copy_(self.snap_(values))
+        levels = self.snap_(values)
+        if out is None:
+            return self.codes_of(levels)
+        return out.copy_(levels)
 
     def codes_of(self, levels: torch.Tensor) -> torch.Tensor:
         return levels.to(torch.int8)
@@ -68,80 +76,87 @@ class VectorGrid(Grid):
         return codes.float()
 
     def nearest(self, values: torch.Tensor, costs: torch.Tensor) -> torch.Tensor:
-        """The levels with the least sum of squared errors times `costs`, which repeat along the flattened values."""
+        """Returns the levels with the least sum of squared errors times `costs`.
+
+        The costs repeat along the flattened values.
+        """
         runs = values.reshape(-1, self.width).contiguous()
         costs = costs.reshape(-1, self.width).contiguous()
         if not values.is_cpu:
             return self.plain_nearest(runs, costs).view(values.shape)
         from stages.numerics.cpu import vectors
 
-        levels = vectors.nearest(
-            runs, costs, self.table(runs.device), *self.halves(runs.device), self.has_parity
-        )
+        table = self.table(runs.device)
+        halves = self.halves(runs.device)
+        levels = vectors.nearest(runs, costs, table, *halves, self.has_parity)
         return levels.view(values.shape)
 
     def plain_nearest(self, runs: torch.Tensor, costs: torch.Tensor) -> torch.Tensor:
-        table, halves, half = self.table(runs.device), self.halves(runs.device), self.length // 2
+        """Defines `nearest` in plain torch, for runs and costs [..., width]."""
+        table = self.table(runs.device)
+        halves = self.halves(runs.device)
+        half_length = self.length // 2
         runs = runs.clamp(-FARTHEST_VALUE, FARTHEST_VALUE)
         costs = costs.repeat(len(runs) // len(costs), 1)
         signs = self.signs(runs, costs)
-        wanted = (runs * signs).view(-1, 2, half)
+        wanted = (runs * signs).view(-1, 2, half_length)  # the magnitudes of each vector's halves
         costs = costs.view_as(wanted)
+
         chosen = []
-        together = COMPARED_COSTS // len(table)
-        for own_wanted, own_costs in zip(
-            wanted.split(together), costs.split(together), strict=True
-        ):
-            of_halves = runs.new_zeros(len(own_wanted), 2, len(halves.magnitudes))
-            for place in range(half):
-                gaps = halves.magnitudes[:, place] - own_wanted[..., place, None]
-                of_halves += gaps.square_().mul_(own_costs[..., place, None])
-            chosen.append(
-                of_halves[:, 0, halves.first].add_(of_halves[:, 1, halves.second]).argmin(1)
-            )
+        chunk_size = COMPARED_COSTS // len(table)
+        chunks = zip(wanted.split(chunk_size), costs.split(chunk_size), strict=True)
+        for chunk_wanted, chunk_costs in chunks:
+            half_costs = runs.new_zeros(len(chunk_wanted), 2, len(halves.magnitudes))
+            for place in range(half_length):
+                gaps = halves.magnitudes[:, place] - chunk_wanted[..., place, None]
+                half_costs += gaps.square_().mul_(chunk_costs[..., place, None])
+            row_costs = half_costs[:, 0, halves.first].add_(half_costs[:, 1, halves.second])
+            chosen.append(row_costs.argmin(1))
+            del row_costs  # it is large, and would outlive the making of the next
         return table[torch.cat(chosen)].view_as(signs).mul_(signs)
 
     def signs(
         self, values: torch.Tensor, costs: torch.Tensor, before: torch.Tensor | int = 1
     ) -> torch.Tensor:
-        """Their own, but that the cheapest is turned where the parity needs it. `before` is the product of others."""
+        """Returns the values' signs, with the cheapest one turned where the parity needs it.
+
+        `before` is the product of the signs that their run already has.
+        """
         signs = torch.where(values < 0, -1.0, 1.0)
         if self.has_parity:
             cheapest = (values.abs() * costs).argmin(-1, keepdim=True)
-            signs.scatter_(
-                -1, cheapest, signs.gather(-1, cheapest) * signs.prod(-1, keepdim=True) * before
-            )
+            parity = signs.prod(-1, keepdim=True) * before  # -1 where an odd number are negative
+            signs.scatter_(-1, cheapest, signs.gather(-1, cheapest) * parity)
         return signs
 
     def best(
         self, values: torch.Tensor, signs: torch.Tensor, whitening: torch.Tensor
     ) -> torch.Tensor:
-        """For values [B, N, length], the levels with these signs whose errors e have the shortest whitening @ e.
+        """Returns the levels with these signs whose errors e have the shortest `whitening @ e`.
 
-        `whitening` [B, length, length] is lower triangular.
+        The values are [B, N, length]. `whitening` [B, length, length] is lower triangular.
         """
-        table, halves, half = (
-            self.table(values.device),
-            self.halves(values.device),
-            self.length // 2,
-        )
+        table = self.table(values.device)
+        halves = self.halves(values.device)
+        half_length = self.length // 2
+
         # [B, N, length, halves]: what each choice for either half adds to the whitened error.
-        of_first, of_second = values.new_zeros(2, *values.shape, len(halves.magnitudes))
+        from_first, from_second = values.new_zeros(2, *values.shape, len(halves.magnitudes))
         for place in range(self.length):
-            gaps = (
-                halves.magnitudes[:, place % half] * signs[..., place, None]
-                - values[..., place, None]
-            )
-            whitened = of_first if place < half else of_second
+            magnitudes = halves.magnitudes[:, place % half_length]
+            gaps = magnitudes * signs[..., place, None] - values[..., place, None]
+            whitened = from_first if place < half_length else from_second
             whitened[:, :, place:] += gaps[:, :, None] * whitening[:, None, place:, place, None]
-        costs = torch.zeros_like(of_first[:, :, 0])
-        for place in range(half):
-            costs += of_first[:, :, place].square()
-        costs = costs[..., halves.first]
-        for place in range(half, self.length):
-            costs += (
-                of_first[:, :, place, halves.first] + of_second[:, :, place, halves.second]
-            ).square_()
+
+        # The early places depend on the first half alone, and the later ones on the whole row.
+        costs = torch.zeros_like(from_first[:, :, 0])
+        for place in range(half_length):
+            costs += from_first[:, :, place].square()
+        costs = costs[..., halves.first]  # [B, N, rows]
+        for place in range(half_length, self.length):
+            first = from_first[:, :, place]
+            second = from_second[:, :, place]
+            costs += (first[..., halves.first] + second[..., halves.second]).square_()
         return table[costs.argmin(-1)] * signs
 
 
@@ -149,9 +164,9 @@ class VectorGrid(Grid):
 def _table(name: str, device: torch.device) -> torch.Tensor:
     from gguf import quants
 
-    kind = getattr(quants, name)
-    kind.init_grid()
-    return torch.tensor(kind.grid[0, 0], device=device)
+    quant_type = getattr(quants, name)
+    quant_type.init_grid()
+    return torch.tensor(quant_type.grid[0, 0], device=device)
 
 
 @cache

@@ -1,6 +1,10 @@
-"""Sixteen float32 values that a kernel computes with as one. LLVM turns them into the processor's own vectors.
+"""Sixteen float32 values that a kernel computes with as one.
 
-Lanes take +, -, * and / with each other and with a number on the right. The functions here work inside kernels only.
+LLVM turns them into the processor's own vectors. Lanes take +, -, * and / with each other and with
+a number on the right. The functions here work inside kernels only.
+
+Each is a numba intrinsic: it is called with its arguments' types as a kernel is compiled, and
+returns a signature and a function that generates the code.
 """
 
 from __future__ import annotations
@@ -34,7 +38,7 @@ class _LanesModel(models.PrimitiveModel):
 
 
 def _as_vectors(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
-    """A number among the arguments is repeated in every lane."""
+    """Returns the arguments as vectors. A number among them is repeated in every lane."""
     vectors = []
     for value, numba_type in zip(arguments, signature.args, strict=True):
         if numba_type != _lanes:
@@ -46,7 +50,7 @@ def _as_vectors(context: Any, builder: Any, signature: Any, arguments: Any) -> l
 
 
 def _elementwise(emit: Any, *argument_types: Any) -> tuple[Any, Any]:
-    """The signature and the code of an intrinsic that `emit` builds from vectors."""
+    """Returns the signature and the code of an intrinsic that `emit` builds from vectors."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return emit(builder, *_as_vectors(context, builder, signature, arguments))
@@ -55,6 +59,8 @@ def _elementwise(emit: Any, *argument_types: Any) -> tuple[Any, Any]:
 
 
 def _define_operator(function: Any, instruction: Any) -> None:
+    """Teaches numba an operator with lanes on its left, as one LLVM instruction."""
+
     def result_type(left: Any, right: Any) -> Any:
         return _lanes if left == _lanes else None
 
@@ -70,6 +76,8 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 
 def _llvm_function(name: str) -> Any:
+    """Returns an `emit` that calls one of LLVM's own functions on vectors."""
+
     def emit(builder: Any, *vectors: Any) -> Any:
         signature = ir.FunctionType(_FLOATS, [_FLOATS] * len(vectors))
         function = cgutils.get_or_insert_function(
@@ -81,20 +89,20 @@ def _llvm_function(name: str) -> Any:
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """Generates a pointer to the vector at `array[index]`, which are the first two arguments."""
     array_type, index_type = signature.args[:2]
     array = context.make_array(array_type)(context, builder, arguments[0])
-    numbers = zip(cgutils.unpack_tuple(builder, arguments[1]), index_type, strict=True)
-    index = [
-        context.cast(builder, number, numba_type, types.intp) for number, numba_type in numbers
-    ]
-    return builder.bitcast(
-        cgutils.get_item_pointer(context, builder, array_type, array, index), _FLOATS.as_pointer()
-    )
+    numbers = cgutils.unpack_tuple(builder, arguments[1])
+    index = []
+    for number, numba_type in zip(numbers, index_type, strict=True):
+        index.append(context.cast(builder, number, numba_type, types.intp))
+    pointer = cgutils.get_item_pointer(context, builder, array_type, array, index)
+    return builder.bitcast(pointer, _FLOATS.as_pointer())
 
 
 @intrinsic
 def load(_context: Any, array: Any, index: Any) -> Any:
-    """The float32 values from `array[index]` on, along its last axis, which must be contiguous."""
+    """Reads lanes from `array[index]` on. The array is float32, and its last axis contiguous."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_address(context, builder, signature, arguments), align=4)
@@ -104,7 +112,7 @@ def load(_context: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def store(_context: Any, array: Any, index: Any, values: Any) -> Any:
-    """The reverse of `load`."""
+    """Writes lanes where `load` would read them."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
@@ -114,16 +122,18 @@ def store(_context: Any, array: Any, index: Any, values: Any) -> Any:
 
 @intrinsic
 def repeated(_context: Any, number: Any) -> Any:
-    """The number in every lane."""
+    """Returns the number in every lane."""
     return _elementwise(lambda builder, vector: vector, number)
 
 
 @intrinsic
 def where_less(_context: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
-    """`then` in the lanes where left < right, and `otherwise` in the rest."""
+    """Returns `then` in the lanes where left < right, and `otherwise` in the rest."""
 
     def emit(builder: Any, *vectors: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", *vectors[:2]), *vectors[2:])
+        left_lanes, right_lanes, then_lanes, otherwise_lanes = vectors
+        is_less = builder.fcmp_ordered("<", left_lanes, right_lanes)
+        return builder.select(is_less, then_lanes, otherwise_lanes)
 
     return _elementwise(emit, left, right, then, otherwise)
 
@@ -135,18 +145,17 @@ def magnitude(_context: Any, values: Any) -> Any:
 
 @intrinsic
 def nearest_whole(_context: Any, values: Any) -> Any:
-    """Ties go to the even number."""
+    """Rounds to whole numbers. Ties go to the even one."""
     return _elementwise(_llvm_function("rint"), values)
 
 
 @intrinsic
 def power_of_two_below(_context: Any, values: Any) -> Any:
-    """The largest that is at most each value's magnitude."""
+    """Returns the largest power of two that is at most each value's magnitude."""
 
     def emit(builder: Any, vector: Any) -> Any:
-        exponents = builder.and_(
-            builder.bitcast(vector, _INTEGERS), _INTEGERS([_EXPONENT_BITS] * LANES)
-        )
+        bits = builder.bitcast(vector, _INTEGERS)
+        exponents = builder.and_(bits, _INTEGERS([_EXPONENT_BITS] * LANES))
         return builder.bitcast(exponents, _FLOATS)
 
     return _elementwise(emit, values)

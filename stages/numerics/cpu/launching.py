@@ -16,9 +16,8 @@ from pipeline.digest import digest_of, file_digest
 # Where numba finds no OpenMP, its own pool of threads ends the process if two kernels run at once.
 _ONE_AT_A_TIME = threading.Lock()
 _FOLDER = Path(__file__).parent
-_SOURCES = digest_of(
-    [file_digest(path) for path in (*sorted(_FOLDER.glob("*.py")), _FOLDER.with_name("grids.py"))]
-)[:12]
+_SOURCE_FILES = [*sorted(_FOLDER.glob("*.py")), _FOLDER.with_name("grids.py")]
+_SOURCES_DIGEST = digest_of([file_digest(path) for path in _SOURCE_FILES])[:12]
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -31,8 +30,9 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
     It is compiled on its first call, and the machine code is kept for later processes.
     """
-    # numba keeps the code under this name, and by itself would notice a change to the kernel's own file only.
-    function.__qualname__ += f"_{_SOURCES}"
+    # numba keeps the code under this name. By itself it would notice a change to the kernel's own
+    # file only.
+    function.__qualname__ += f"_{_SOURCES_DIGEST}"
     dispatcher = numba.njit(function, parallel=True, nogil=True, error_model="numpy")
     with suppress(RuntimeError):  # no folder can be written to, so each process compiles for itself
         dispatcher.enable_caching()
@@ -53,7 +53,6 @@ def _as_array(argument: Any) -> Any:
 def _use_torchs_thread_count() -> None:
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    if (
-        torch.get_num_threads() != threads
-    ):  # both share OpenMP, and numba sets its count when it starts
+    # Both share OpenMP, and numba sets its count when it starts.
+    if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)

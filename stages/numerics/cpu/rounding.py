@@ -14,7 +14,8 @@ from stages.numerics.cpu.launching import compiled, kernel
 _FP8_LEAST_NORMAL = np.float32(2**-6)
 _LEAST_NORMAL_BITS = int(_FP8_LEAST_NORMAL.view(np.int32))
 _EXPONENT_BITS = 0x7F800000
-_DROPPED_BITS = 20  # of float32's 23 after the point
+_FRACTION_BITS = 23  # that a float32 has after the point
+_DROPPED_BITS = 20  # of those, which FP8 lacks
 
 
 def codes(
@@ -24,17 +25,23 @@ def codes(
     limits: tuple[int, int],
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """`blocks` [3, row blocks, column blocks] has each block's offset, step and zero point."""
+    """Returns the weight's nearest codes within the limits.
+
+    `blocks` [3, row blocks, column blocks] has each block's offset, step and zero point.
+    """
+    # numba has no bfloat16, so the kernel gets the bits of one.
     values = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float()
     result = torch.empty(weight.shape, dtype=torch.uint8)
-    height, width = (size or length for size, length in zip(block, weight.shape, strict=True))
+    block_height = block[0] or weight.shape[0]
+    block_width = block[1] or weight.shape[1]
     low, high = map(np.float32, limits)
-    _round(values.contiguous(), blocks, height, width, low, high, dtype.is_floating_point, result)
+    is_fp8 = dtype.is_floating_point
+    _round(values.contiguous(), blocks, block_height, block_width, low, high, is_fp8, result)
     return result.view(dtype)
 
 
 def _widened(value: Any) -> Any:
-    """A float32 as it is, or the bits of a bfloat16 as one. It works inside kernels only."""
+    """Returns a float32 as it is, or the bits of a bfloat16 as one. It works in kernels only."""
 
 
 @overload(_widened)
@@ -50,16 +57,16 @@ def _widened_by_type(value: Any) -> Any:
 
 @compiled
 def _fp8_code(value: Any) -> Any:
-    """A sum with a large power of two rounds the value to FP8's digits, and leaves those in its lowest bits.
+    """Returns the nearest FP8 code, as a byte.
 
-    Each step is cast, as numba would go on in 64 bits, of which a vector holds half as many.
+    A sum with a large power of two rounds the value to FP8's digits, and leaves those in its lowest
+    bits. Each step is cast, as numba would go on in 64 bits, of which a vector holds half as many.
     """
     size = np.float32(abs(value))
     exponent = np.int32(np.float32(max(size, _FP8_LEAST_NORMAL)).view(np.int32) & _EXPONENT_BITS)
-    rounder = np.int32(exponent + (_DROPPED_BITS << 23)).view(np.float32)
-    digits = np.float32(size + rounder).view(
-        np.int32
-    )  # with the leading one, which carries into the exponent
+    rounder = np.int32(exponent + (_DROPPED_BITS << _FRACTION_BITS)).view(np.float32)
+    # The digits include the leading one, which carries into the exponent.
+    digits = np.float32(size + rounder).view(np.int32)
     binades = np.int32(np.int32(exponent - _LEAST_NORMAL_BITS) >> _DROPPED_BITS)
     sign = np.int32(np.float32(value).view(np.int32) >> 24) & 0x80
     return np.uint8(np.int32(digits + binades) | sign)
@@ -83,15 +90,15 @@ def _round_block(
 def _round(
     values: Any, blocks: Any, height: int, width: int, low: Any, high: Any, is_fp8: bool, out: Any
 ) -> None:
+    """Writes the codes to `out`. `height` and `width` are those of a block."""
     for row in prange(len(values)):
-        of_row = np.int64(row) // height
-        for number in range(blocks.shape[2]):
-            offset, step, zero = (
-                blocks[0, of_row, number],
-                blocks[1, of_row, number],
-                blocks[2, of_row, number],
-            )
-            first, end = number * width, (number + 1) * width
+        row_block = np.int64(row) // height
+        for column_block in range(blocks.shape[2]):
+            offset = blocks[0, row_block, column_block]
+            step = blocks[1, row_block, column_block]
+            zero = blocks[2, row_block, column_block]
+            first = column_block * width
+            end = (column_block + 1) * width
             _round_block(
                 values[row, first:end], offset, step, zero, low, high, is_fp8, out[row, first:end]
             )

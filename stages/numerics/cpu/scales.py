@@ -37,18 +37,19 @@ def least_error(
 
 
 def in_whole_lanes(tensor: torch.Tensor) -> torch.Tensor:
-    """Contiguous, and with ones after its last axis up to a multiple of LANES."""
+    """Returns the tensor contiguous, with ones after its last axis up to a multiple of LANES."""
     spare = -tensor.shape[-1] % LANES
-    return (
-        torch.nn.functional.pad(tensor, (0, spare), value=1.0).contiguous()
-        if spare
-        else tensor.contiguous()
-    )
+    if spare:
+        tensor = torch.nn.functional.pad(tensor, (0, spare), value=1.0)
+    return tensor.contiguous()
 
 
 @compiled
 def across_lanes(rows: Any, first: int) -> Any:
-    """[columns, LANES]: the rows from `first` on, one to a lane. After the last row, it goes on with the first."""
+    """Returns [columns, LANES]: the rows from `first` on, one to a lane.
+
+    After the last row, it goes on with the first.
+    """
     tile = np.empty((rows.shape[1], LANES), np.float32)
     row = first % len(rows)
     for lane in range(LANES):
@@ -60,7 +61,7 @@ def across_lanes(rows: Any, first: int) -> Any:
 
 @compiled
 def _total(terms: Any) -> Any:
-    """As `blocks.total`. It overwrites the terms."""
+    """Sums the terms in the order of `blocks.total`, and overwrites them."""
     count = len(terms)
     while count > 1:
         half = count // 2
@@ -72,6 +73,7 @@ def _total(terms: Any) -> Any:
 
 @compiled
 def _sum_of_products(left: Any, right: Any, terms: Any) -> Any:
+    """Sums left * right in each lane. `terms` is scratch space."""
     for row in range(len(terms)):
         store(terms, (row, 0), load(left, (row, 0)) * load(right, (row, 0)))
     return _total(terms)
@@ -92,6 +94,7 @@ def _refit_lanes(
     fitted: Any,
     first: int,
 ) -> None:
+    """Refits the candidates of the blocks from `first` on. Values and shares are [group, LANES]."""
     levels = np.empty_like(values)
     weighted = np.empty_like(values)
     terms = np.empty_like(values)
@@ -101,16 +104,16 @@ def _refit_lanes(
         offset = load(candidates, (number, 1, first))
         divisor = _nonzero(step)
         for row in range(len(values)):
-            store(levels, (row, 0), snapped((load(values, (row, 0)) - offset) / divisor, grid))
+            shifted = load(values, (row, 0)) - offset
+            store(levels, (row, 0), snapped(shifted / divisor, grid))
         mean_level = _sum_of_products(levels, shares, terms) if fits_offsets else repeated(0.0)
         for row in range(len(values)):
             centred = load(levels, (row, 0)) - mean_level
             store(levels, (row, 0), centred)
             store(weighted, (row, 0), centred * load(shares, (row, 0)))
         variance = _sum_of_products(weighted, levels, terms)
-        step = where_less(
-            LEAST_VARIANCE, variance, _sum_of_products(weighted, values, terms) / variance, step
-        )
+        covariance = _sum_of_products(weighted, values, terms)
+        step = where_less(LEAST_VARIANCE, variance, covariance / variance, step)
         store(fitted, (number, 0, first), step)
         if fits_offsets:
             store(fitted, (number, 1, first), mean - step * mean_level)
@@ -122,14 +125,14 @@ def _refit(
 ) -> None:
     for tile in prange(candidates.shape[2] // LANES):
         first = np.int64(tile) * LANES
-        own_values = across_lanes(values, first)
-        _refit_lanes(
-            grid, own_values, across_lanes(shares, first), candidates, fits_offsets, fitted, first
-        )
+        tile_values = across_lanes(values, first)
+        tile_shares = across_lanes(shares, first)
+        _refit_lanes(grid, tile_values, tile_shares, candidates, fits_offsets, fitted, first)
 
 
 @compiled
 def _choose_lanes(grid: KernelGrid, values: Any, costs: Any, candidates: Any, first: int) -> Any:
+    """Returns the number of the best candidate for each of the blocks from `first` on."""
     terms = np.empty_like(values)
     choice = repeated(0.0)
     least = repeated(np.inf)
@@ -139,8 +142,8 @@ def _choose_lanes(grid: KernelGrid, values: Any, costs: Any, candidates: Any, fi
         divisor = _nonzero(step)
         for row in range(len(values)):
             shifted = load(values, (row, 0)) - offset
-            error = snapped(shifted / divisor, grid) * step - shifted
-            store(terms, (row, 0), error * error * load(costs, (row, 0)))
+            gap = snapped(shifted / divisor, grid) * step - shifted
+            store(terms, (row, 0), gap * gap * load(costs, (row, 0)))
         error = _total(terms)
         choice = where_less(error, least, number, choice)
         least = where_less(error, least, error, least)
@@ -151,7 +154,7 @@ def _choose_lanes(grid: KernelGrid, values: Any, costs: Any, candidates: Any, fi
 def _choose(grid: KernelGrid, values: Any, costs: Any, candidates: Any, choices: Any) -> None:
     for tile in prange(len(choices) // LANES):
         first = np.int64(tile) * LANES
-        choice = _choose_lanes(
-            grid, across_lanes(values, first), across_lanes(costs, first), candidates, first
-        )
+        tile_values = across_lanes(values, first)
+        tile_costs = across_lanes(costs, first)
+        choice = _choose_lanes(grid, tile_values, tile_costs, candidates, first)
         store(choices, (first,), choice)

@@ -14,12 +14,13 @@ from stages.numerics.grids import IQ4_LEVELS, Grid
 _UNIFORM, _FLOAT, _NONLINEAR = range(3)
 _KINDS = {"int": _UNIFORM, "unsigned": _UNIFORM, "float": _FLOAT, "nonlinear": _NONLINEAR}
 _LEVELS = np.array(IQ4_LEVELS, np.float32)
-_BORDERS = (_LEVELS[:-1] + _LEVELS[1:]) / 2 - _LEVELS[
-    0
-]  # between neighbours, from the lowest level
+# The middles between neighbouring levels, as heights above the lowest level.
+_BORDERS = (_LEVELS[:-1] + _LEVELS[1:]) / 2 - _LEVELS[0]
 
 
 class KernelGrid(NamedTuple):
+    """A grid as plain numbers, which numba can take."""
+
     kind: int
     low: float
     high: float
@@ -40,15 +41,16 @@ def clamped(values: Any, low: float, high: float) -> Any:
 
 @compiled
 def snapped(values: Any, grid: KernelGrid) -> Any:
+    """Returns the nearest level in each lane."""
     values = clamped(values, grid.low, grid.high)
     if grid.kind == _UNIFORM:
         return nearest_whole(values)
     if grid.kind == _FLOAT:
         power = power_of_two_below(values)
-        spacing = (
-            where_less(power, grid.least_normal, grid.least_normal, power) * grid.relative_spacing
-        )
+        normal_power = where_less(power, grid.least_normal, grid.least_normal, power)
+        spacing = normal_power * grid.relative_spacing
         return nearest_whole(values / spacing) * spacing
+    # On the nonlinear grid, a value takes the level above the last border that it reaches.
     heights = values - _LEVELS[0]
     levels = repeated(_LEVELS[0])
     for border in range(len(_BORDERS)):

@@ -1,4 +1,7 @@
-"""The searches of a table of vectors, as `VectorGrid` defines them. Each lane takes one vector."""
+"""The searches of a table of vectors, as `VectorGrid` defines them.
+
+Each lane takes one vector. `halves`, `firsts` and `seconds` are the fields of the table's `Halves`.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,8 @@ from stages.numerics.cpu.scales import across_lanes
 from stages.numerics.cpu.snapping import clamped
 from stages.numerics.grids import FARTHEST_VALUE, SIGNED_TOGETHER
 
-_ROW_NUMBERS = np.arange(
-    1024, dtype=np.float32
-)  # converting each one would take as long as comparing its row
+# Lanes hold a row's number as a float. Converting each would take as long as comparing its row.
+_ROW_NUMBERS = np.arange(1024, dtype=np.float32)
 
 
 def nearest(
@@ -35,7 +37,7 @@ def nearest(
 
 @compiled
 def signs_of(values: Any, costs: Any, before: Any, has_parity: bool) -> Any:
-    """As `VectorGrid.signs`, for values and costs [places, LANES]."""
+    """Returns the signs that `VectorGrid.signs` does, for values and costs [places, LANES]."""
     signs = np.empty_like(values)
     parity = before
     cheapest = repeated(0.0)
@@ -50,6 +52,7 @@ def signs_of(values: Any, costs: Any, before: Any, has_parity: bool) -> Any:
         least = where_less(price, least, price, least)
     if has_parity:
         for place in range(len(values)):
+            # This is the parity in the lanes whose cheapest place is this one, and 1 in the rest.
             turn = where_less(magnitude(cheapest - place), 0.5, parity, 1.0)
             store(signs, (place, 0), load(signs, (place, 0)) * turn)
     return signs
@@ -57,7 +60,7 @@ def signs_of(values: Any, costs: Any, before: Any, has_parity: bool) -> Any:
 
 @compiled
 def _signed_rows(table: Any, chosen: Any, signs: Any) -> Any:
-    """[length, LANES]: the table's row that each lane has chosen."""
+    """Returns [length, LANES]: the table's row that each lane has chosen, with its signs."""
     numbers = np.empty(LANES, np.float32)
     store(numbers, (0,), chosen)
     levels = np.empty((table.shape[1], LANES), np.float32)
@@ -71,24 +74,22 @@ def _signed_rows(table: Any, chosen: Any, signs: Any) -> Any:
 def _nearest_levels(
     values: Any, signs: Any, costs: Any, table: Any, halves: Any, firsts: Any, seconds: Any
 ) -> Any:
-    half = halves.shape[1]
-    of_halves = np.zeros((2, len(halves), LANES), np.float32)
+    """Returns [length, LANES]: the nearest levels with these signs, for one vector in each lane."""
+    half_length = halves.shape[1]
+    half_costs = np.zeros((2, len(halves), LANES), np.float32)
     for side in range(2):
-        for within in range(half):
-            place = side * half + within
+        for within in range(half_length):
+            place = side * half_length + within
             wanted = load(values, (place, 0)) * load(signs, (place, 0))
             cost = load(costs, (place, 0))
             for number in range(len(halves)):
                 gap = repeated(halves[number, within]) - wanted
-                store(
-                    of_halves,
-                    (side, number, 0),
-                    load(of_halves, (side, number, 0)) + gap * gap * cost,
-                )
+                index = (side, number, 0)
+                store(half_costs, index, load(half_costs, index) + gap * gap * cost)
     chosen = repeated(0.0)
     least = repeated(np.inf)
     for row in range(len(table)):
-        cost = load(of_halves, (0, firsts[row], 0)) + load(of_halves, (1, seconds[row], 0))
+        cost = load(half_costs, (0, firsts[row], 0)) + load(half_costs, (1, seconds[row], 0))
         chosen = where_less(cost, least, _ROW_NUMBERS[row], chosen)
         least = where_less(least, cost, least, cost)
     return _signed_rows(table, chosen, signs)
@@ -105,10 +106,10 @@ def _nearest_lanes(
     has_parity: bool,
     levels: Any,
 ) -> None:
+    """Rounds one run in each lane, and writes the results to `levels` [runs, run length]."""
     for place in range(SIGNED_TOGETHER):
-        store(
-            values, (place, 0), clamped(load(values, (place, 0)), -FARTHEST_VALUE, FARTHEST_VALUE)
-        )
+        value = load(values, (place, 0))
+        store(values, (place, 0), clamped(value, -FARTHEST_VALUE, FARTHEST_VALUE))
     signs = signs_of(values, costs, repeated(1.0), has_parity)
     length = table.shape[1]
     for start in range(0, SIGNED_TOGETHER, length):
@@ -133,17 +134,11 @@ def _nearest(
 ) -> None:
     for tile in prange((len(runs) + LANES - 1) // LANES):
         first = np.int64(tile) * LANES
-        values = across_lanes(runs, first)
-        own_costs = across_lanes(costs, first)
+        tile_values = across_lanes(runs, first)
+        tile_costs = across_lanes(costs, first)
+        tile_levels = levels[first : first + LANES]
         _nearest_lanes(
-            values,
-            own_costs,
-            table,
-            halves,
-            firsts,
-            seconds,
-            has_parity,
-            levels[first : first + LANES],
+            tile_values, tile_costs, table, halves, firsts, seconds, has_parity, tile_levels
         )
 
 
@@ -151,33 +146,36 @@ def _nearest(
 def best_levels(
     values: Any, signs: Any, whitening: Any, table: Any, halves: Any, firsts: Any, seconds: Any
 ) -> Any:
-    """As `VectorGrid.best`, for values and signs [length, LANES]."""
-    length, half = table.shape[1], halves.shape[1]
+    """Returns the levels that `VectorGrid.best` does, for values and signs [length, LANES]."""
+    length = table.shape[1]
+    half_length = halves.shape[1]
+    # What each choice for either half adds to the whitened error.
     whitened = np.zeros((2, len(halves), length, LANES), np.float32)
     for place in range(length):
-        side, within = divmod(place, half)
+        side, within = divmod(place, half_length)
         sign = load(signs, (place, 0))
         value = load(values, (place, 0))
         for number in range(len(halves)):
             gap = sign * halves[number, within] - value
             for later in range(place, length):
-                at = (side, number, later, 0)
-                store(whitened, at, load(whitened, at) + gap * whitening[later, place])
-    of_first = np.empty((len(halves), LANES), np.float32)
+                index = (side, number, later, 0)
+                store(whitened, index, load(whitened, index) + gap * whitening[later, place])
+    # The early places depend on the first half alone, and the later ones on the whole row.
+    first_costs = np.empty((len(halves), LANES), np.float32)
     for number in range(len(halves)):
         cost = repeated(0.0)
-        for place in range(half):
+        for place in range(half_length):
             error = load(whitened, (0, number, place, 0))
             cost = cost + error * error
-        store(of_first, (number, 0), cost)
+        store(first_costs, (number, 0), cost)
     chosen = repeated(0.0)
     least = repeated(np.inf)
     for row in range(len(table)):
-        cost = load(of_first, (firsts[row], 0))
-        for place in range(half, length):
-            error = load(whitened, (0, firsts[row], place, 0)) + load(
-                whitened, (1, seconds[row], place, 0)
-            )
+        cost = load(first_costs, (firsts[row], 0))
+        for place in range(half_length, length):
+            from_first = load(whitened, (0, firsts[row], place, 0))
+            from_second = load(whitened, (1, seconds[row], place, 0))
+            error = from_first + from_second
             cost = cost + error * error
         chosen = where_less(cost, least, _ROW_NUMBERS[row], chosen)
         least = where_less(least, cost, least, cost)

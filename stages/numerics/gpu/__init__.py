@@ -1,1 +1,4 @@
-"""Triton kernels. Each stands in for a plain torch routine, once it has given that routine's result on the device."""
+"""Triton kernels.
+
+Each stands in for a plain torch routine, once it has given that routine's result on the device.
+"""
