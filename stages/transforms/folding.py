@@ -15,46 +15,59 @@ from stages.numerics.rotation import rotate_vectors
 from stages.sources.weights import in_row_blocks
 from stages.transforms.stream_layout import Drafter, Stream, StreamLayout
 
-Changes = dict[str, Entry]
-MOST_STRETCH = 4  # of a drafter's channel, against the usual one
+Changes = dict[str, Entry]  # new tensors, by their names in the store
+MOST_STRETCH = 4  # how much more, or less, a drafter's channel is stretched than the usual one
 
 
 def value_pairs(table: Table) -> Iterator[tuple[WeightInfo, WeightInfo]]:
-    """Attention only mixes a head's values over tokens, so the output projection can turn them back.
+    """Yields the value projection and the output projection of each layer that can rotate them.
 
-    That fails where a gate scales each channel in between. Such a gate lies in the rows of q that are to spare.
+    Attention only mixes a head's values over tokens, so the output projection can turn them back.
+    That fails where a gate scales each channel in between. Such a gate lies in the rows of q that
+    are to spare.
     """
-    for layer in range(table.sizes.layers):
+    sizes = table.sizes
+    for layer in range(sizes.layers):
         parts = {info.part: info for info in table.by_layer[layer] if info.kind == "linear"}
-        if not (parts.keys() >= {"v", "out"}) or parts["v"].shape[0] % table.sizes.kv_heads:
+        if "v" not in parts or "out" not in parts:
             continue
-        size, width = parts["v"].shape[0] // table.sizes.kv_heads, parts["out"].shape[1]
+        head_size, spare_rows = divmod(parts["v"].shape[0], sizes.kv_heads)
+        if spare_rows:
+            continue
+        width = parts["out"].shape[1]
         is_gated = "q" in parts and parts["q"].shape[0] == 2 * width
-        if width % size == 0 and not is_gated:
+        if width % head_size == 0 and not is_gated:
             yield parts["v"], parts["out"]
 
 
 def with_rotated_values(tensors: Mapping[str, Entry], table: Table) -> Changes:
+    """Rotates each head's values, and has the output projection turn them back."""
     changes = {}
     for values, output in value_pairs(table):
-        size = values.shape[0] // table.sizes.kv_heads
-        axes = {output.weight: -1, values.weight: 0, values.bias: 0}
+        head_size = values.shape[0] // table.sizes.kv_heads
+        axes = {output.weight: -1, values.weight: 0, values.bias: 0}  # along which the heads lie
         for name in axes.keys() & table.shapes.keys():
-            changes[name] = tensors[name].map(
-                partial(_rotated_in_runs, size, axes[name]), dtype=torch.float32
-            )
+            rotate_heads = partial(_rotated_in_runs, head_size, axes[name])
+            changes[name] = tensors[name].map(rotate_heads, dtype=torch.float32)
     return changes
 
 
 def with_rotated_stream(
     tensors: Mapping[str, Entry], model: Model, layout: StreamLayout
 ) -> Changes:
-    """An RMS norm without gains commutes with a rotation, so its gains go into the layers that read it."""
-    # The declared families' norms are plain ones. Telling that of another takes transformers' module.
-    has_one = not model.declaration and adds_one(
-        model.empty().get_submodule(layout.final_norm.removesuffix(".weight"))
-    )
-    folding = _Folding(tensors, model.table, offset=1.0 if has_one else 0.0)
+    """Rotates the residual stream, in every tensor that reads it or writes to it.
+
+    An RMS norm without gains commutes with a rotation, so its gains go into the layers that read
+    it.
+    """
+    # The declared families' norms are plain ones. Telling that of another takes transformers'
+    # module.
+    offset = 0.0
+    if not model.declaration:
+        norm_module = layout.final_norm.removesuffix(".weight")
+        if adds_one(model.empty().get_submodule(norm_module)):
+            offset = 1.0
+    folding = _Folding(tensors, model.table, offset)
     changes = folding.of_stream(layout.stream, stretch=folding.ones)
     if layout.drafter:
         changes |= folding.of_drafter(layout.drafter, layout.final_norm)
@@ -63,6 +76,8 @@ def with_rotated_stream(
 
 @dataclass(frozen=True)
 class _Folding:
+    """Folds a stream's rotation, and its norms' gains, into the tensors around it."""
+
     tensors: Mapping[str, Entry]
     table: Table
     offset: float  # that a norm adds to its weight to get its gains
@@ -73,34 +88,44 @@ class _Folding:
         return Entry([hidden], torch.float32, partial(torch.ones, hidden))
 
     def of_stream(self, stream: Stream, stretch: Entry) -> Changes:
-        """The stream's channels are multiplied by `stretch` [hidden], and then rotated."""
-        changes = {name: self._along_rows(name, stretch) for name in stream.addends}
-        changes |= {name: _writing(self.tensors[name], stretch) for name in stream.writers}
+        """Returns the changes that multiply a stream by `stretch` [hidden], and then rotate it."""
+        changes = {}
+        for name in stream.addends:
+            changes[name] = self._along_rows(name, stretch)
+        for name in stream.writers:
+            changes[name] = _writing(self.tensors[name], stretch)
         for norm, readers in stream.readers.items():
             factors = self._gains(norm).map(torch.div, stretch)
-            changes |= {name: self._along_rows(name, factors) for name in readers}
+            for name in readers:
+                changes[name] = self._along_rows(name, factors)
             changes[norm] = self._norm_with(self.ones)
         return changes
 
     def of_drafter(self, drafter: Drafter, models_norm: str) -> Changes:
-        """Exact but for a factor on each token, which is one where the two final norms' gains are even.
+        """Returns the changes with which a drafter follows the model's rotated stream.
 
-        The head that it shares now holds the gains of the model's final norm. So the drafter's stream is stretched
-        by its own gains over those, and the state that it is given lacks them.
+        They are exact but for a factor on each token, which is one where the two final norms' gains
+        are even.
+
+        The head that the drafter shares now holds the gains of the model's final norm. So the
+        drafter's stream is stretched by its own gains over those, and the state that it is given
+        lacks them.
         """
         models_gains = self._gains(models_norm)
         ratios = self._gains(drafter.final_norm).map(_bounded_ratios, models_gains)
         stretch = ratios.map(_normalized)
+
+        # The joiner reads an embedding and a state side by side, and writes the drafter's stream.
+        embedding_gains = self._gains(drafter.embedding_norm)
         state_gains = self._gains(drafter.state_norm).map(torch.mul, models_gains.map(_normalized))
-        joiner = self._along_rows(
-            drafter.joiner, concat([self._gains(drafter.embedding_norm), state_gains])
-        )
-        return self.of_stream(drafter.stream, stretch) | {
-            drafter.joiner: _writing(joiner, stretch),
-            drafter.embedding_norm: self._norm_with(self.ones),
-            drafter.state_norm: self._norm_with(self.ones),
-            drafter.final_norm: self._norm_with(ratios.map(torch.div, stretch)),
-        }
+        joiner = self._along_rows(drafter.joiner, concat([embedding_gains, state_gains]))
+
+        changes = self.of_stream(drafter.stream, stretch)
+        changes[drafter.joiner] = _writing(joiner, stretch)
+        changes[drafter.embedding_norm] = self._norm_with(self.ones)
+        changes[drafter.state_norm] = self._norm_with(self.ones)
+        changes[drafter.final_norm] = self._norm_with(ratios.map(torch.div, stretch))
+        return changes
 
     def _gains(self, norm: str) -> Entry:
         return self.tensors[norm].map(
@@ -108,39 +133,47 @@ class _Folding:
         )
 
     def _norm_with(self, gains: Entry) -> Entry:
+        """Returns the weight of a norm that has these gains."""
         return gains.map(lambda values: values - self.offset)
 
     def _along_rows(self, name: str, factors: Entry) -> Entry:
-        """Each row is multiplied by the factors, and rotated. A table is larger than a layer, so it goes in blocks."""
+        """Multiplies each row of a tensor by the factors, and rotates it."""
 
         def compute(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
             return _rotated_in_runs(self.table.sizes.hidden, -1, rows.float() * factors)
 
-        is_table = any(
-            info and info.weight == name for info in (self.table.embedding, self.table.head)
-        )
-        blocks = in_row_blocks(self.tensors[name]) if is_table else [self.tensors[name]]
+        blocks = [self.tensors[name]]
+        tables = (self.table.embedding, self.table.head)
+        if any(info and info.weight == name for info in tables):
+            blocks = in_row_blocks(self.tensors[name])  # a table is larger than a layer
         return concat([block.map(compute, factors, dtype=torch.float32) for block in blocks])
 
 
 def _writing(weight: Entry, stretch: Entry) -> Entry:
+    """Stretches and rotates the outputs of a weight [..., hidden, inputs]."""
+
     def compute(matrices: torch.Tensor, stretch: torch.Tensor) -> torch.Tensor:
-        return rotate_vectors(matrices.mT * stretch).mT
+        return _rotated_in_runs(len(stretch), -2, matrices * stretch[:, None])
 
     return weight.map(compute, stretch, dtype=torch.float32)
 
 
 def _bounded_ratios(gains: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
-    """One gain near zero must not decide the length of the whole stream."""
+    """Divides the gains by the others, and keeps each ratio's size near the median one.
+
+    One gain near zero must not decide the length of the whole stream.
+    """
     ratios = (gains / others).nan_to_num()
     usual = ratios.abs().median()
     return ratios.abs().clamp(usual / MOST_STRETCH, usual * MOST_STRETCH).copysign(ratios)
 
 
 def _normalized(values: torch.Tensor) -> torch.Tensor:
+    """Scales the values to a root mean square of one."""
     return values / values.square().mean().sqrt()
 
 
 def _rotated_in_runs(length: int, axis: int, values: torch.Tensor) -> torch.Tensor:
+    """Rotates each run of `length` values along an axis by itself."""
     runs = values.transpose(axis, -1).unflatten(-1, (-1, length))
     return rotate_vectors(runs).flatten(-2).transpose(axis, -1)

@@ -1,4 +1,4 @@
-"""Rotations that are folded into the weights. They spread outliers, so that the weights round better."""
+"""Rotations that are folded into the weights. They spread outliers, which helps rounding."""
 
 from __future__ import annotations
 
@@ -23,15 +23,20 @@ from stages.models.model import (
     whole_model_of,
 )
 from stages.models.provenance import ROTATED, provenance_of, record
+from stages.models.table import WeightInfo
 from stages.passes.footprint import placed
 from stages.sources.weights import finite
 from stages.transforms.folding import value_pairs, with_rotated_stream, with_rotated_values
-from stages.transforms.stream_layout import StreamLayout, stream_layout
+from stages.transforms.stream_layout import stream_layout
 
 Rotation = Literal["auto", "none", "values", "stream"]
-"""The stream's comes with that of the values, where they can be rotated. Auto is whichever is free."""
+"""What to rotate.
 
-TOLERANCE = 1e-3  # of the logits' spread; both sides run in float32
+"stream" rotates the values too, where they can be rotated. "auto" is whichever is free.
+"""
+
+TOLERANCE = 1e-3  # as a share of the logits' spread; both sides run in float32
+_COMPARED_ROWS = 256  # of a weight, that tell how it was rotated
 
 
 class ChangedByRotation(UserError):
@@ -39,139 +44,193 @@ class ChangedByRotation(UserError):
 
 
 def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
-    """Only running the model shows whether it stays the same. A plan supposes so, and a run finds out first."""
+    """Rotates the store's model in place, and returns the context for the work that follows.
+
+    Only running the model shows whether it stays the same. A plan supposes so, and a run finds out
+    first.
+    """
     if asked in ("none", "auto") and published_experts(store):
         return ctx
     refuse_quantized(store, "its codes cannot be rotated")
-    model, done = whole_model_of(store), provenance_of(store).rotation
-    if asked in ("none", done) or done == "stream" or (done and asked == "auto"):
+    model = whole_model_of(store)
+    earlier = provenance_of(store).rotation
+    if asked == "none" or _satisfies(earlier, asked):
         return ctx
-    kinds = possible_rotations(store)
-    if asked != "auto" and asked not in kinds:
-        raise UserError(
-            f"quantkiln cannot rotate {ROTATED[asked]} in a {model.model_type}. Ask for auto instead."
-        )
-    if asked != "auto":
-        kinds = [asked]
-    elif "stream" in kinds and (is_tied(store) or has_drafter(store) or model.is_laid_out_by_file):
-        kinds.remove("stream")
-    if (
-        asked == "auto"
-        and model.is_laid_out_by_file
-        and any(v.bias in store for v, _ in value_pairs(model.table))
-    ):
-        return ctx  # the output will have that file's biases, as it will its norms
+    kinds = _kinds_to_try(store, model, asked)
     if not kinds:
         return ctx
-    if done or KV.get(store):
+    if earlier or KV.get(store):
         raise UserError(
             "A rotation comes after another, or after KV scales. Rotate once, before anything else."
         )
-    before, head = store.copy(), model.vocab * model.table.sizes.hidden
+
+    before = store.copy()
+    head_parameters = model.vocab * model.table.sizes.hidden
+    probe = _probe(before, ctx, model, kinds, head_parameters)
+    preferred = kinds[0]
+    kind = ctx.decided(probe, preferred, caveats=())
+    if kind != preferred:
+        problem = (
+            f"Rotating {ROTATED[preferred]} would change what this {model.model_type} computes"
+        )
+        if asked != "auto":
+            raise ChangedByRotation(f"{problem}. Ask for auto instead.")
+        ctx.warn(f"{problem}, so that was left out.")
+    if kind == "stream":
+        _warn_of_other_parts(model, ctx)
+    if kind:
+        store.update(rotated(before, kind))
+        was_untied = is_tied(before) and not is_tied(store)
+        record(store, rotation=kind, untied=head_parameters if was_untied else 0)
+    return ctx.after(f"rotate {kind}")
+
+
+def _satisfies(earlier: str | None, asked: Rotation) -> bool:
+    """Whether a rotation that the model already has leaves nothing to do."""
+    if not earlier:
+        return False
+    return earlier == "stream" or asked in (earlier, "auto")
+
+
+def _kinds_to_try(store: Store, model: Model, asked: Rotation) -> list[str]:
+    """Lists the rotations that would answer the request, the preferred one first."""
+    kinds = possible_rotations(store)
+    if asked != "auto":
+        if asked not in kinds:
+            raise UserError(
+                f"quantkiln cannot rotate {ROTATED[asked]} in a {model.model_type}. "
+                "Ask for auto instead."
+            )
+        return [asked]
+
+    # Auto takes only a rotation that is free.
+    if "stream" in kinds and (is_tied(store) or has_drafter(store) or model.is_laid_out_by_file):
+        kinds.remove("stream")
+    if model.is_laid_out_by_file:
+        has_value_biases = any(values.bias in store for values, _ in value_pairs(model.table))
+        if has_value_biases:
+            return []  # the output will have that file's biases, as it will its norms
+    return kinds
+
+
+def _probe(
+    store: Store, ctx: Context, model: Model, kinds: list[str], head_parameters: int
+) -> Work[str | None]:
+    """Plans the work that tries the rotations on the model. Its result is cached."""
     key = ctx.key("rotations", kinds)
 
     def probed() -> str | None:
         with key.opened() as cached:
-            if not (part := cached.get("kind")):
-                from stages.passes.sameness import logit_gap
-
-                gaps = (
-                    (kind, logit_gap(before, rotated(before, kind, torch.float32), ctx))
-                    for kind in kinds
-                )
-                part = cached.put(
-                    "kind", {}, next((kind for kind, gap in gaps if gap <= TOLERANCE), None)
-                )
+            part = cached.get("kind")
+            if not part:
+                part = cached.put("kind", {}, _first_harmless(store, ctx, kinds))
         return cast(str | None, part.notes)
 
-    layer = sum(math.prod(info.shape) for info in model.table.by_layer[0])
-    cost = placed(ctx, model, 4 * (layer + 2 * head), layer)
-    kind = ctx.decided(
-        Work("rotate", probed, *before.values(), cost=cost, key=key.outline), kinds[0], caveats=()
-    )
-    if kind != kinds[0]:
-        problem = f"Rotating {ROTATED[kinds[0]]} would change what this {model.model_type} computes"
-        if asked != "auto":
-            raise ChangedByRotation(f"{problem}. Ask for auto instead.")
-        ctx.warn(f"{problem}, so that was left out.")
-    if kind == "stream" and (layout := stream_layout(model)):
-        _warn_of_other_parts(layout, ctx)
-    if kind:
-        store.update(rotated(before, kind))
-        record(store, rotation=kind, untied=head if is_tied(before) and not is_tied(store) else 0)
-    return ctx.after(f"rotate {kind}")
+    layer_parameters = sum(math.prod(info.shape) for info in model.table.by_layer[0])
+    float32_bytes = 4 * (layer_parameters + 2 * head_parameters)
+    cost = placed(ctx, model, float32_bytes, layer_parameters)
+    return Work("rotate", probed, *store.values(), cost=cost, key=key.outline)
 
 
-def _warn_of_other_parts(layout: StreamLayout, ctx: Context) -> None:
+def _first_harmless(store: Store, ctx: Context, kinds: Sequence[str]) -> str | None:
+    """Returns the first of the rotations that leaves the model's logits as they are, if any."""
+    from stages.passes.sameness import logit_gap
+
+    for kind in kinds:
+        gap = logit_gap(store, rotated(store, kind, torch.float32), ctx)
+        if gap <= TOLERANCE:
+            return kind
+    return None
+
+
+def _warn_of_other_parts(model: Model, ctx: Context) -> None:
+    """Warns of what a rotated stream means for the model's drafter and its tower."""
+    layout = stream_layout(model)
+    if not layout:
+        return
     if layout.drafter:
         ctx.warn(
-            "The layers that draft further tokens can follow the rotated stream only approximately. The model's "
-            "answers do not depend on them, but an engine may accept fewer of their drafts."
+            "The layers that draft further tokens can follow the rotated stream only "
+            "approximately. The model's answers do not depend on them, but an engine may accept "
+            "fewer of their drafts."
         )
     if layout.has_tower:
         ctx.warn(
-            "The vision tower is rotated with the stream. No mmproj file of the unrotated model fits this one."
+            "The vision tower is rotated with the stream. "
+            "No mmproj file of the unrotated model fits this one."
         )
 
 
 def possible_rotations(store: Store) -> list[str]:
-    """By the names of the model's tensors, the most thorough first."""
+    """Lists the rotations that the names of the model's tensors allow, the most thorough first."""
     model = model_of(store)
     if is_quantized(store) or not model.table.head:
         return []
     # Clipped values do not commute with a rotation, and the short probe may never reach the clip.
-    if model.spec.clip_qkv if model.declaration else model.config.get("clip_qkv"):
+    clip = model.spec.clip_qkv if model.declaration else model.config.get("clip_qkv")
+    if clip:
         return []
-    # Whatever else reads or writes the stream would not follow: an embedding model's pooling, or a tower left behind.
-    is_read = "modules.json" in model.companions or not model.was_saved_with_head
+    # Whatever else reads or writes the stream would not follow: an embedding model's pooling, or a
+    # tower left behind.
+    has_other_readers = "modules.json" in model.companions or not model.was_saved_with_head
     has_other_parts = unknown_tensors(store) or model.unread
-    keeps_stream = is_read or has_other_parts or model.family.is_always_tied
-    return [kind for kind in _foldable(model) if kind == "values" or not keeps_stream]
+    if has_other_readers or has_other_parts or model.family.is_always_tied:
+        return [kind for kind in _foldable(model) if kind != "stream"]
+    return _foldable(model)
 
 
 def _foldable(model: Model) -> list[str]:
-    kinds = ["stream"] if stream_layout(model) else []
-    return [*kinds, "values"] if any(value_pairs(model.table)) else kinds
+    """Lists the rotations for which the model has the tensors."""
+    kinds = []
+    if stream_layout(model):
+        kinds.append("stream")
+    if any(value_pairs(model.table)):
+        kinds.append("values")
+    return kinds
 
 
 def has_drafter(store: Store) -> bool:
-    """One that can follow the stream's rotation, if not exactly."""
+    """Whether the model has a drafter that can follow the stream's rotation, if not exactly."""
     layout = stream_layout(model_of(store))
     return bool(layout and layout.drafter)
 
 
 def rotated(store: Store, kind: str, dtype: torch.dtype | None = None) -> Store:
+    """Returns a rotated copy of the store. Changed tensors get `dtype`, or keep their own."""
     model = model_of(store)
     changes = with_rotated_values(store, model.table)
-    if kind == "stream" and (layout := stream_layout(model)):
+    layout = stream_layout(model) if kind == "stream" else None
+    if layout:
         changes |= with_rotated_stream(dict(store) | changes, model, layout)
     result = store.copy()
-    result.update(
-        {name: finite(entry, name, dtype or store[name].dtype) for name, entry in changes.items()}
-    )
+    for name, entry in changes.items():
+        result[name] = finite(entry, name, dtype or store[name].dtype)
     return result
 
 
 def rotation_between(store: Store, source: Store, kinds: Sequence[str | None]) -> str | None:
-    """The one of those rotations that brings the source nearest to the store, or None if it is nearer without."""
-    table = model_of(source).table
-    infos = [table.embedding, *[info for info in table.weights if info.part == "v"][:1]]
-    if any(info.weight not in store or store[info.weight].shape != info.shape for info in infos):
-        return None
+    """Returns the one of those rotations that brings the source nearest to the store.
+
+    It returns None if the source is nearer without any.
+    """
+    model = model_of(source)
+    value_projections = [info for info in model.table.weights if info.part == "v"]
+    compared = [model.table.embedding, *value_projections[:1]]
+    for info in compared:
+        if info.weight not in store or store[info.weight].shape != info.shape:
+            return None
 
     def distance(kind: str | None) -> float:
-        other = rotated(source, kind, torch.float32) if kind else source
-        pairs = (
-            [
-                each[info.weight].narrow(0, 0, min(256, info.shape[0])).read().float()
-                for each in (store, other)
-            ]
-            for info in infos
-        )
-        return sum(
-            1 - float(torch.cosine_similarity(own.flatten(), theirs.flatten(), 0))
-            for own, theirs in pairs
-        )
+        candidate = rotated(source, kind, torch.float32) if kind else source
+        return sum(_cosine_distance(store, candidate, info) for info in compared)
 
-    possible = [kind for kind in _foldable(model_of(source)) if kind in kinds]
+    possible = [kind for kind in _foldable(model) if kind in kinds]
     return min([None, *possible], key=distance)
+
+
+def _cosine_distance(store: Store, other: Store, info: WeightInfo) -> float:
+    """Compares the first rows of one weight in two stores."""
+    rows = min(_COMPARED_ROWS, info.shape[0])
+    ours = store[info.weight].narrow(0, 0, rows).read().float()
+    theirs = other[info.weight].narrow(0, 0, rows).read().float()
+    return 1 - float(torch.cosine_similarity(ours.flatten(), theirs.flatten(), 0))

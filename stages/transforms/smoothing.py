@@ -1,4 +1,4 @@
-"""SmoothQuant: moves the range of outlying activations out of each norm and into the layers that read it."""
+"""SmoothQuant: moves the range of outlying activations from each norm into its readers."""
 
 from __future__ import annotations
 
@@ -16,59 +16,74 @@ from stages.models.provenance import record
 from stages.numerics.rounding import peak_of
 from stages.passes.statistics import Peaks, Statistics
 
+_LEAST_PEAK = 1e-5  # so that a channel of zeros has a logarithm
+# The bounds of a channel's factor, as powers of two.
+_LEAST_EXPONENT = -6
+_MOST_EXPONENT = 10
+
 
 def smooth(store: Store, ctx: Context, alpha: float) -> None:
-    """Which layers read which norm shows only when the model runs, so every tensor that might change waits for that."""
-    table, observed = whole_model_of(store).table, Peaks(norms=True).plan(store, ctx)
+    """Divides each norm's channels by factors, and multiplies the layers that read it by them.
+
+    Which layers read which norm shows only when the model runs, so every tensor that might change
+    waits for that.
+    """
+    table = whole_model_of(store).table
+    layers = table.sizes.layers
+    observed = Peaks(norms=True).plan(store, ctx)
 
     def checked() -> Statistics:
-        found, count = observed.result(), table.sizes.layers
-        if left := sum(not found.norm_readers(layer) for layer in range(count)):
+        result = observed.result()
+        unsmoothed = sum(not result.norm_readers(layer) for layer in range(layers))
+        if unsmoothed:
             ctx.warn(
-                f"{left} of {count} layers were not smoothed: no norm of theirs is a plain factor that only linear "
-                "layers read. Their activations are rounded as they are."
+                f"{unsmoothed} of {layers} layers were not smoothed: no norm of theirs is a plain "
+                "factor that only linear layers read. Their activations are rounded as they are."
             )
-        return found
+        return result
 
     record(store, smoothed=True)
-    found = Work("smooth", checked, observed)
-    for layer in range(table.sizes.layers):
-        infos = [
-            info
-            for info in table.by_layer[layer]
-            if info.live and (info.is_linear or len(info.shape) == 1)
-        ]
-        weights = {info.weight: store[info.weight] for info in infos}
-        factors = Work(
-            "smooth", partial(_factors, weights, found, layer, alpha), found, *weights.values()
-        )
-        store |= {
-            name: entry.map(partial(_scaled, name), factors) for name, entry in weights.items()
-        }
+    statistics = Work("smooth", checked, observed)
+    for layer in range(layers):
+        weights = {}
+        for info in table.by_layer[layer]:
+            might_change = info.live and (info.is_linear or len(info.shape) == 1)
+            if might_change:
+                weights[info.weight] = store[info.weight]
+        find_factors = partial(_factors, weights, statistics, layer, alpha)
+        factors = Work("smooth", find_factors, statistics, *weights.values())
+        for name, entry in weights.items():
+            store[name] = entry.map(partial(_scaled, name), factors)
 
 
 def _factors(
-    weights: Mapping[str, Entry], found: Work[Statistics], layer: int, alpha: float
+    weights: Mapping[str, Entry], statistics: Work[Statistics], layer: int, alpha: float
 ) -> dict[str, torch.Tensor]:
-    """For each tensor that changes, a factor per channel."""
+    """Returns a factor per channel, for each of the layer's tensors that changes."""
     factors: dict[str, torch.Tensor] = {}
-    for norm, readers in found.result().norm_readers(layer).items():
-        activations = found.result().absmax("output", layer, norm)
-        each = _powers_of_two(activations, [weights[f"{name}.weight"] for name in readers], alpha)
-        factors |= {f"{norm}.weight": 1 / each, f"{norm}.bias": 1 / each}
-        factors |= {f"{name}.weight": each for name in readers}
+    for norm, readers in statistics.result().norm_readers(layer).items():
+        activation_peaks = statistics.result().absmax("output", layer, norm)
+        reader_names = [f"{reader}.weight" for reader in readers]
+        reader_weights = [weights[name] for name in reader_names]
+        channel_factors = _powers_of_two(activation_peaks, reader_weights, alpha)
+        factors[f"{norm}.weight"] = 1 / channel_factors
+        factors[f"{norm}.bias"] = 1 / channel_factors
+        for name in reader_names:
+            factors[name] = channel_factors
     return factors
 
 
 def _powers_of_two(
-    activations: torch.Tensor, readers: Sequence[Entry], alpha: float
+    activation_peaks: torch.Tensor, readers: Sequence[Entry], alpha: float
 ) -> torch.Tensor:
-    weights = torch.stack([peak_of(reader.read(), 0) for reader in readers]).amax(0)
-    exponents = (
-        alpha * activations.clamp(min=1e-5).log2() - (1 - alpha) * weights.clamp(min=1e-5).log2()
-    )
-    # A factor on all channels changes nothing; without it, values stay well inside float16's range.
-    return (exponents - exponents.median()).round().clamp(-6, 10).exp2()
+    """Returns each channel's activation^alpha / weight^(1 - alpha), as a power of two."""
+    weight_peaks = torch.stack([peak_of(reader.read(), 0) for reader in readers]).amax(0)
+    log_activations = activation_peaks.clamp(min=_LEAST_PEAK).log2()
+    log_weights = weight_peaks.clamp(min=_LEAST_PEAK).log2()
+    exponents = alpha * log_activations - (1 - alpha) * log_weights
+    # A factor on all channels changes nothing. Without it, values stay well inside float16's range.
+    centred = exponents - exponents.median()
+    return centred.round().clamp(_LEAST_EXPONENT, _MOST_EXPONENT).exp2()
 
 
 def _scaled(name: str, value: torch.Tensor, factors: Mapping[str, torch.Tensor]) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Which of a model's tensors read its residual stream, and which write to it, as far as their names tell."""
+"""Which of a model's tensors read its residual stream and which write to it, told by name."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from stages.models.table import WeightInfo
 from stages.targets.layout import spot_of
 
 _FINAL_NORMS = ("norm.weight", "norm_f.weight")
-# A layer's norms: before the block that mixes tokens, and before the MLP. A layer of one block has one.
+# A layer's norms: before the block that mixes tokens, and before the MLP. A layer of one block has
+# only one.
 _LAYER_NORMS = (
     ("input_layernorm.weight", "post_attention_layernorm.weight"),
     ("norm.weight", "norm.weight"),
@@ -21,11 +22,11 @@ _MLP = re.compile(r"mlp|moe")
 _WRITERS = "o_proj|out_proj|down_proj|w2|output_linear|fc2_latent_proj"
 _WRITER = re.compile(rf"\.({_WRITERS})(\.weight)?$")
 _WRITERS_BIAS = re.compile(rf"\.({_WRITERS})[._]bias$")
-_INNER_READER = re.compile(
-    r"\.(q_b_proj|kv_b_proj)\."
-)  # its input is no stream, even if it is as wide
+# The input of these is no stream, even if it is as wide.
+_INNER_READER = re.compile(r"\.(q_b_proj|kv_b_proj)\.")
 
 _TOWER = re.compile(r"model\.(visual|vision_tower|vision_model|multi_modal_projector|connector)\.")
+# A drafter's tensors outside its layers, in the order of `Drafter`'s fields.
 _DRAFTERS_OWN = (
     "fc.weight",
     "pre_fc_norm_embedding.weight",
@@ -34,28 +35,32 @@ _DRAFTERS_OWN = (
 )
 
 Tensors = Mapping[str, WeightInfo]
-"""By their names within a layer."""
+"""A layer's tensors, by their names within it."""
 
 
 @dataclass(frozen=True)
 class Stream:
-    """The names of tensors in the store."""
+    """The tensors that touch one residual stream, by their names in the store."""
 
-    readers: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # [..., outputs, hidden], by the norm before them
-    writers: list[str] = field(default_factory=list)  # [..., hidden, inputs]
-    addends: list[str] = field(
-        default_factory=list
-    )  # [..., hidden]: the embedding, and the writers' biases
+    # [..., outputs, hidden], listed under the norm before them.
+    readers: dict[str, list[str]] = field(default_factory=dict)
+    # [..., hidden, inputs]
+    writers: list[str] = field(default_factory=list)
+    # [..., hidden]: the embedding, and the writers' biases.
+    addends: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Drafter:
-    """Layers that draft further tokens. They have a stream of their own, and share the embedding and head."""
+    """Layers that draft further tokens.
+
+    They have a stream of their own, and share the model's embedding and head.
+    """
 
     stream: Stream
-    joiner: str  # [hidden, 2 * hidden]: it starts the stream from a token's embedding and the model's last state
+    # [hidden, 2 * hidden]: it starts the stream from a token's embedding and the model's last
+    # state.
+    joiner: str
     embedding_norm: str
     state_norm: str
     final_norm: str
@@ -74,7 +79,11 @@ class _UnknownLayout(Exception):
 
 
 def stream_layout(model: Model) -> StreamLayout | None:
-    """None unless every norm of the stream comes before a block, and every tensor outside the layers is known."""
+    """Sorts the model's tensors by what they do with the stream.
+
+    It returns None unless every norm of the stream comes before a block, and every tensor outside
+    the layers is known.
+    """
     try:
         return _layout(model)
     except _UnknownLayout:
@@ -83,48 +92,57 @@ def stream_layout(model: Model) -> StreamLayout | None:
 
 def _layout(model: Model) -> StreamLayout:
     table = model.table
-    hidden, depth = table.sizes.hidden, table.sizes.layers
-    layers: dict[int | None, dict[str, WeightInfo]] = defaultdict(dict)
+    hidden = table.sizes.hidden
+    depth = table.sizes.layers
     stream = Stream(addends=[table.embedding.weight])
+
+    layers: dict[int | None, dict[str, WeightInfo]] = defaultdict(dict)
     for info in table.weights:
         if info in (table.embedding, table.head):
             continue
-        if spot := spot_of(model, info):
-            layers[spot.layer][
-                spot.name if spot.expert is None else f"{spot.expert}.{spot.name}"
-            ] = info
-        else:
+        spot = spot_of(model, info)
+        if spot is None:
             _add_of_tower(stream, info, model)
+        elif spot.expert is None:
+            layers[spot.layer][spot.name] = info
+        else:
+            layers[spot.layer][f"{spot.expert}.{spot.name}"] = info
+
+    # Besides the embedding and the head, only the final norm may be outside the layers.
     outside = layers.pop(None, {})
     final_norms = [outside[name].weight for name in _FINAL_NORMS if name in outside]
     if not table.head or len(outside) != 1 or not final_norms:
         raise _UnknownLayout
-    stream.readers[final_norms[0]] = [table.head.weight]
+    final_norm = final_norms[0]
+    stream.readers[final_norm] = [table.head.weight]
+
     for index in range(depth):
         _add_layer(stream, layers.pop(index, {}), hidden)
-    drafter = _drafter(layers, depth, hidden) if layers else None
-    return StreamLayout(
-        stream, final_norms[0], drafter, has_tower=any(map(_TOWER.match, table.shapes))
-    )
+    drafter = None
+    if layers:  # those that are left come after the model's own
+        drafter = _drafter(layers, depth, hidden)
+    has_tower = any(_TOWER.match(name) for name in table.shapes)
+    return StreamLayout(stream, final_norm, drafter, has_tower)
 
 
 def _add_of_tower(stream: Stream, info: WeightInfo, model: Model) -> None:
-    projectors = model.vision and model.vision.projectors
-    if not (projectors and _TOWER.match(info.weight)):
+    """Adds a tensor of the vision tower, if it is a projector's and so writes to the stream."""
+    projectors = model.vision.projectors if model.vision else None
+    if not projectors or not _TOWER.match(info.weight):
         raise _UnknownLayout
-    if re.search(projectors, info.weight):
-        (stream.writers if len(info.shape) == 2 else stream.addends).append(info.weight)
+    if not re.search(projectors, info.weight):
+        return
+    if len(info.shape) == 2:
+        stream.writers.append(info.weight)
+    else:
+        stream.addends.append(info.weight)
 
 
 def _add_layer(stream: Stream, tensors: Tensors, hidden: int) -> None:
-    norms = {
-        name for name in tensors if "norm" in name and name.count(".") == 1
-    }  # not those inside a block
-    known = next((pair for pair in _LAYER_NORMS if set(pair) == norms), None)
-    if known is None:
-        raise _UnknownLayout
-    mixer_norm, mlp_norm = (tensors[name].weight for name in known)
-    stream.readers.update({mixer_norm: [], mlp_norm: []})
+    """Adds those of a layer's tensors that read the stream or write to it."""
+    mixer_norm, mlp_norm = _layer_norms(tensors)
+    stream.readers[mixer_norm] = []
+    stream.readers[mlp_norm] = []
     for name, info in tensors.items():
         is_matrix = len(info.shape) > 1 and not name.endswith("bias")
         if _WRITERS_BIAS.search(name):
@@ -132,19 +150,31 @@ def _add_layer(stream: Stream, tensors: Tensors, hidden: int) -> None:
         elif is_matrix and _WRITER.search(name) and info.shape[-2] == hidden:
             stream.writers.append(info.weight)
         elif is_matrix and info.shape[-1] == hidden and not _INNER_READER.search(name):
-            stream.readers[mlp_norm if _MLP.search(name) else mixer_norm].append(info.weight)
+            norm = mlp_norm if _MLP.search(name) else mixer_norm
+            stream.readers[norm].append(info.weight)
+
+
+def _layer_norms(tensors: Tensors) -> tuple[str, str]:
+    """Returns the store's names for the norms before a layer's token mixer and before its MLP."""
+    # A norm inside a block has more dots in its name.
+    norms = {name for name in tensors if "norm" in name and name.count(".") == 1}
+    for mixer_norm, mlp_norm in _LAYER_NORMS:
+        if norms == {mixer_norm, mlp_norm}:
+            return tensors[mixer_norm].weight, tensors[mlp_norm].weight
+    raise _UnknownLayout
 
 
 def _drafter(layers: Mapping[int | None, Tensors], depth: int, hidden: int) -> Drafter:
-    """What is outside its layers counts as a part of its first."""
-    first = layers.get(depth, {})
-    if not all(name in first for name in _DRAFTERS_OWN):
+    """Describes the drafter, whose layers are numbered from `depth` on.
+
+    What is outside its layers counts as a part of its first.
+    """
+    first_layer = layers.get(depth, {})
+    if not all(name in first_layer for name in _DRAFTERS_OWN):
         raise _UnknownLayout
     stream = Stream()
     for tensors in layers.values():
-        _add_layer(
-            stream,
-            {name: info for name, info in tensors.items() if name not in _DRAFTERS_OWN},
-            hidden,
-        )
-    return Drafter(stream, *(first[name].weight for name in _DRAFTERS_OWN))
+        inside = {name: info for name, info in tensors.items() if name not in _DRAFTERS_OWN}
+        _add_layer(stream, inside, hidden)
+    outside = [first_layer[name].weight for name in _DRAFTERS_OWN]
+    return Drafter(stream, *outside)
