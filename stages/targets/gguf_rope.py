@@ -13,103 +13,121 @@ Metadata = dict[str, Any]  # a file's keys
 FACTORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 FREQUENCIES = "rope_freqs.weight"
 TENSORS = (FREQUENCIES, *FACTORS.values())
-ORIGINAL, GAIN = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
+ORIGINAL = "rope.scaling.original_context_length"
+GAIN = "rope.scaling.attn_factor"
 MSCALE = "rope.scaling.yarn_log_multiplier"
-_ORIGINAL = "original_max_position_embeddings"
-_BETAS = {"beta_fast": 32, "beta_slow": 1}
+_ORIGINAL_LENGTH = "original_max_position_embeddings"  # transformers' name for ORIGINAL
+_USUAL_BETAS = {"beta_fast": 32, "beta_slow": 1}  # of YaRN
 
 
 def settings_for(
     config: Any, head_size: int, abilities: Collection[str], layer_type: str | None = None
 ) -> Metadata:
-    """`abilities` are the kinds that llama.cpp can be told for a family, and what else it takes.
+    """Returns the keys that tell llama.cpp a config's RoPE, or refuses one that they cannot say.
 
-    Those are "frequencies", a factor on each wavelength; "partial", a share of each head; and for YaRN "mscale",
-    "betas" and "untruncated".
+    `abilities` are the kinds that llama.cpp can be told for a family, and what else it takes. Those
+    are "frequencies", a factor on each wavelength; "partial", a share of each head; and for YaRN
+    "mscale", "betas" and "untruncated".
     """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    own = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    kind, base = own.get("rope_type", "default"), float(own["rope_theta"])
+    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind = rope.get("rope_type", "default")
+    base = float(rope["rope_theta"])
     # As in transformers, the other families turn the whole head whatever their config says.
-    turned = (
-        int(head_size * own.get("partial_rotary_factor", 1))
-        if "partial" in abilities
-        else head_size
-    )
+    turned = head_size
+    if "partial" in abilities:
+        turned = int(head_size * rope.get("partial_rotary_factor", 1))
     settings: Metadata = {"rope.freq_base": base, "rope.dimension_count": turned}
-    if kind in ("default", "dynamic") or (
-        kind in abilities and kind == "proportional" and own.get("factor", 1) == 1
-    ):
+    if kind in ("default", "dynamic"):
         return settings  # a dynamic one changes only past the file's context length
+    if kind == "proportional" and kind in abilities and rope.get("factor", 1) == 1:
+        return settings
+
     frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-    is_fixed = kind == "llama3" or (
-        kind == "longrope" and own["long_factor"] == own["short_factor"] and gain == 1
-    )
-    if is_fixed and "frequencies" in abilities:
-        plain = base ** -(torch.arange(0, turned, 2, dtype=torch.float64) / turned)
-        return settings | {FREQUENCIES: (plain / frequencies).tolist()}
+    if "frequencies" in abilities and _only_scales_wavelengths(kind, rope, gain):
+        exponents = torch.arange(0, turned, 2, dtype=torch.float64) / turned
+        plain_frequencies = base**-exponents
+        return settings | {FREQUENCIES: (plain_frequencies / frequencies).tolist()}
     if kind not in abilities or kind == "proportional" or 2 * len(frequencies) != turned:
         raise unsaid(f"such a {kind} RoPE")
+
     if kind == "longrope":
-        factors = {tensor: list(map(float, own[key])) for key, tensor in FACTORS.items()}
-        return settings | factors | {ORIGINAL: own[_ORIGINAL], GAIN: float(gain)}
-    factor = float(own.get("factor") or config.max_position_embeddings / own[_ORIGINAL])
+        for key, tensor in FACTORS.items():
+            settings[tensor] = [float(value) for value in rope[key]]
+        return settings | {ORIGINAL: rope[_ORIGINAL_LENGTH], GAIN: float(gain)}
+    factor = float(rope.get("factor") or config.max_position_embeddings / rope[_ORIGINAL_LENGTH])
     settings |= {"rope.scaling.type": kind, "rope.scaling.factor": factor}
-    return settings | (_yarn(own, factor, gain, abilities) if kind == "yarn" else {})
+    if kind == "yarn":
+        settings |= _yarn(rope, factor, gain, abilities)
+    return settings
 
 
-def _yarn(own: dict[str, Any], factor: float, gain: float, abilities: Collection[str]) -> Metadata:
-    betas = {
-        key: float(own[key]) for key, usual in _BETAS.items() if own.get(key) not in (None, usual)
-    }
-    usual = (
-        1
-        if "mscale" in abilities and own.get("mscale_all_dim")
-        else 1 + 0.1 * math.log(max(factor, 1))
-    )
-    if not math.isclose(gain, usual, rel_tol=1e-4):
+def _only_scales_wavelengths(kind: str, rope: dict[str, Any], gain: float) -> bool:
+    """Whether a RoPE is the plain one with a fixed factor on each wavelength."""
+    if kind == "longrope":
+        return bool(rope["long_factor"] == rope["short_factor"] and gain == 1)
+    return kind == "llama3"
+
+
+def _yarn(rope: dict[str, Any], factor: float, gain: float, abilities: Collection[str]) -> Metadata:
+    """Returns the keys that YaRN needs besides its factor."""
+    unusual_betas = {}
+    for key, usual in _USUAL_BETAS.items():
+        if rope.get(key) not in (None, usual):
+            unusual_betas[key] = float(rope[key])
+    if "mscale" in abilities and rope.get("mscale_all_dim"):
+        usual_gain = 1.0
+    else:
+        usual_gain = 1 + 0.1 * math.log(max(factor, 1))
+
+    if not math.isclose(gain, usual_gain, rel_tol=1e-4):
         raise unsaid("YaRN with its own attention factor")
-    if betas and "betas" not in abilities:
-        raise unsaid(f"YaRN with its own {next(iter(betas))}")
-    if not own.get("truncate", True) and "untruncated" not in abilities:
+    if unusual_betas and "betas" not in abilities:
+        raise unsaid(f"YaRN with its own {next(iter(unusual_betas))}")
+    if not rope.get("truncate", True) and "untruncated" not in abilities:
         raise unsaid("YaRN without truncation")
-    return {
-        ORIGINAL: own[_ORIGINAL],
-        **{f"rope.scaling.yarn_{key}": value for key, value in betas.items()},
-    }
+
+    settings = {ORIGINAL: rope[_ORIGINAL_LENGTH]}
+    for key, value in unusual_betas.items():
+        settings[f"rope.scaling.yarn_{key}"] = value
+    return settings
 
 
 def unsaid(what: str) -> UserError:
+    """Returns the error for something of a model that GGUF's keys cannot say."""
     return UserError(f"GGUF cannot say {what} for this family. Use another export.")
 
 
 def parameters_for(settings: Metadata) -> dict[str, Any]:
-    """The reverse. Llama 3's scaling is known only by its factors, which transformers takes as LongRoPE's."""
-    parameters = {
-        "rope_type": settings.get("rope.scaling.type", "linear"),
-        "rope_theta": settings["rope.freq_base"],
-    }
-    if (share := settings["rope.dimension_count"] / settings["attention.key_length"]) != 1:
-        parameters["partial_rotary_factor"] = share
-    original = settings.get(ORIGINAL, settings["context_length"])
-    if settings.keys() & TENSORS:
-        parameters |= {
-            key: settings.get(tensor) or settings[FREQUENCIES] for key, tensor in FACTORS.items()
-        }
-        gain, factor = settings.get(GAIN, 1.0), settings["context_length"] / original
+    """Reverses `settings_for`, and returns transformers' `rope_parameters`.
+
+    Llama 3's scaling is known only by its factors, which transformers takes as LongRoPE's.
+    """
+    kind = settings.get("rope.scaling.type", "linear")
+    parameters = {"rope_type": kind, "rope_theta": settings["rope.freq_base"]}
+    turned_share = settings["rope.dimension_count"] / settings["attention.key_length"]
+    if turned_share != 1:
+        parameters["partial_rotary_factor"] = turned_share
+    original_length = settings.get(ORIGINAL, settings["context_length"])
+
+    if any(tensor in settings for tensor in TENSORS):
+        for key, tensor in FACTORS.items():
+            parameters[key] = settings.get(tensor) or settings[FREQUENCIES]
         return parameters | {
             "rope_type": "longrope",
-            "attention_factor": gain,
-            "factor": factor,
-            _ORIGINAL: original,
+            "attention_factor": settings.get(GAIN, 1.0),
+            "factor": settings["context_length"] / original_length,
+            _ORIGINAL_LENGTH: original_length,
         }
-    if parameters["rope_type"] == "none" or not settings.get("rope.scaling.factor"):
+    if kind == "none" or not settings.get("rope.scaling.factor"):
         return parameters | {"rope_type": "default"}
+
     parameters["factor"] = settings["rope.scaling.factor"]
-    betas = {
-        key: settings[name] for key in _BETAS if (name := f"rope.scaling.yarn_{key}") in settings
-    }
-    return parameters | (
-        {_ORIGINAL: original, **betas} if parameters["rope_type"] == "yarn" else {}
-    )
+    if kind == "yarn":
+        parameters[_ORIGINAL_LENGTH] = original_length
+        for beta in _USUAL_BETAS:
+            key = f"rope.scaling.yarn_{beta}"
+            if key in settings:
+                parameters[beta] = settings[key]
+    return parameters

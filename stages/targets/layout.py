@@ -1,4 +1,7 @@
-"""The tensors of a target's files, made from a family's list of places. Reading runs the same list backwards."""
+"""The tensors of a target's files, made from a family's list of places.
+
+A *target* is a format with a layout of its own. Reading runs the same list backwards.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import NamedTuple
 
 from pipeline.entry import Entry, concat
@@ -21,18 +24,29 @@ from stages.targets.transforms import Pick, Shape, Transform, View
 
 
 class To:
-    """Where a weight goes. Weights that go to one name are joined by rows, and experts are stacked."""
+    """Where a weight goes: a tensor's name, and the transforms on the way there.
+
+    Weights that go to one name are joined by rows, and experts are stacked.
+    """
 
     def __init__(self, name: str, *transforms: Transform) -> None:
-        self.name, self.transforms = name, transforms
+        self.name = name
+        self.transforms = transforms
 
 
 Places = Mapping[str, str | To | tuple[To, ...]]
-"""By a tensor's name within its layer. A module's name stands for its weight and its bias, which keep their endings."""
+"""Where weights go, by their names within a layer.
+
+A module's name stands for its weight and its bias, which keep their endings.
+"""
 
 
 class Spot(NamedTuple):
-    """Where a weight is in its model. Layers that draft further tokens are numbered after the others."""
+    """Where a weight is in its model.
+
+    `layer` is None outside the layers. Those that draft further tokens are numbered after the
+    others.
+    """
 
     layer: int | None
     name: str
@@ -41,12 +55,13 @@ class Spot(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TargetTensor:
+    """One tensor of a target's files: the weights that it holds, and how it is made of them."""
+
     name: str
     layer: int | None
-    groups: tuple[
-        FusedSet, ...
-    ]  # the weights that it holds: one group of them, or one for each expert
-    is_stacked: bool
+    # The weights that it holds: one group of them, or one for each expert.
+    groups: tuple[FusedSet, ...]
+    is_stacked: bool  # it has a first axis for the experts
     transforms: tuple[Transform, ...]
 
     @property
@@ -55,168 +70,244 @@ class TargetTensor:
 
     @property
     def weights(self) -> list[WeightInfo]:
-        return [info for group in self.groups for info in group]
+        weights: list[WeightInfo] = []
+        for group in self.groups:
+            weights.extend(group)
+        return weights
 
     @cached_property
     def shapes(self) -> list[Shape]:
-        """Of one group: before each transform, and after the last."""
-        entries = [Entry(StoredTensor("", self.groups).matrix_shape, torch.float32, torch.empty)]
+        """The shapes of one group: before each transform, and after the last."""
+        matrix_shape = StoredTensor("", self.groups).matrix_shape
+        stand_in = Entry(matrix_shape, torch.float32, torch.empty)  # it is never computed
+        shapes = [stand_in.shape]
         for transform in self.transforms:
-            entries.append(transform.forth(entries[-1]))
-        return [entry.shape for entry in entries]
+            stand_in = transform.forth(stand_in)
+            shapes.append(stand_in.shape)
+        return shapes
 
     @property
     def shape(self) -> Shape:
-        return (len(self.groups), *self.shapes[-1]) if self.is_stacked else self.shapes[-1]
+        if self.is_stacked:
+            return (len(self.groups), *self.shapes[-1])
+        return self.shapes[-1]
 
     @property
     def keeps_blocks(self) -> bool:
         """Whether its weights can be quantized as they are in the store."""
-        return len(self.first.shape) == 2 and all(
-            transform.keeps_blocks for transform in self.transforms
-        )
+        is_matrix = len(self.first.shape) == 2
+        return is_matrix and all(transform.keeps_blocks for transform in self.transforms)
 
     @property
     def pick(self) -> Pick | None:
-        return first if self.transforms and isinstance(first := self.transforms[0], Pick) else None
+        """Its first transform, if that is a `Pick`."""
+        if self.transforms and isinstance(self.transforms[0], Pick):
+            return self.transforms[0]
+        return None
 
     @property
     def is_part(self) -> bool:
         """Whether other tensors hold the rest of its weights."""
-        return bool(self.pick and len(self.pick.order) < self.shapes[0][self.pick.axis])
+        pick = self.pick
+        if pick is None:
+            return False
+        return len(pick.order) < self.shapes[0][pick.axis]
 
     def forth(self, source: Entry) -> Entry:
+        """Takes one group's joined weights through the transforms."""
         if isinstance(source, Rearranged) and self.name in source.tensors:
-            return source.tensors[self.name][0]
+            already_transformed, _ = source.tensors[self.name]
+            return already_transformed
         if isinstance(source, Quantized) and not self.keeps_blocks:
             raise UserError(
                 f"{self.name} is a quantized layer, transposed. Start from the float model."
             )
-        return reduce(lambda entry, transform: transform.forth(entry), self.transforms, source)
+        entry = source
+        for transform in self.transforms:
+            entry = transform.forth(entry)
+        return entry
 
     def as_matrix(self, source: Entry) -> Entry:
+        """Returns what `forth` does, with all axes but the last as one."""
         return View((-1, self.shape[-1])).forth(self.forth(source))
 
     def parts(self, store: Mapping[str, Entry]) -> list[Entry]:
-        """One for each group."""
-        return [
-            self.forth(fuse([store[info.weight] for info in group], self.name))
-            for group in self.groups
-        ]
+        """Makes the tensor of the store's weights, as one entry for each group."""
+        parts = []
+        for group in self.groups:
+            joined = fuse([store[info.weight] for info in group], self.name)
+            parts.append(self.forth(joined))
+        return parts
 
     def pieces(self, matrix: Entry) -> list[Entry]:
-        """A table is larger than a layer, so it is handled in runs of rows."""
-        return in_row_blocks(matrix) if self.layer is None and len(matrix.shape) == 2 else [matrix]
+        """Cuts a table into runs of rows, as it is larger than a layer. Others stay whole."""
+        is_table = self.layer is None and len(matrix.shape) == 2
+        return in_row_blocks(matrix) if is_table else [matrix]
 
     def matrices_in(self, packed: Entry) -> list[Entry]:
-        """Each group's rows of a tensor that is laid out as this one, but for its last axis."""
-        return [
-            each.reshape(math.prod(each.shape[:-1]), each.shape[-1])
-            for each in self._of_groups(packed)
-        ]
+        """Returns each group's rows of a tensor that has this one's shape but for its last axis."""
+        matrices = []
+        for part in self._of_groups(packed):
+            rows = math.prod(part.shape[:-1])
+            matrices.append(part.reshape(rows, part.shape[-1]))
+        return matrices
 
     def floats_in(self, stored: Entry) -> list[Entry]:
-        """The reverse of joining its `parts`."""
-        parts = (
-            concat(self.pieces(each.reshape(*self.shapes[-1]))) for each in self._of_groups(stored)
-        )
-        return [finite(part, self.name, stored.dtype) for part in parts]
+        """Cuts a float tensor of a file into the `parts` that it was joined from."""
+        parts = []
+        for part in self._of_groups(stored):
+            pieces = self.pieces(part.reshape(*self.shapes[-1]))
+            parts.append(finite(concat(pieces), self.name, stored.dtype))
+        return parts
 
     def _of_groups(self, stored: Entry) -> list[Entry]:
-        return (
-            [stored.narrow(0, index, 1) for index in range(len(self.groups))]
-            if self.is_stacked
-            else [stored]
-        )
+        if not self.is_stacked:
+            return [stored]
+        return [stored.narrow(0, index, 1) for index in range(len(self.groups))]
 
 
 def weights_in(layout: Iterable[TargetTensor]) -> list[str]:
-    return [info.weight for tensor in layout for info in tensor.weights]
+    """Returns the store's names for the weights that the tensors hold."""
+    names: list[str] = []
+    for tensor in layout:
+        names.extend(info.weight for info in tensor.weights)
+    return names
 
 
 def spot_of(model: Model, info: WeightInfo) -> Spot | None:
-    """None outside of the language model."""
+    """Returns where a weight is, or None if it is outside of the language model."""
     table = model.table
     if info in (table.embedding, table.head):
-        return Spot(None, f"{info.part}.{info.weight.rpartition('.')[2]}")
-    layers = "model.layers" if model.declaration else table.layers
-    expert = re.search(r"(?<=experts\.)(\d+)\.", info.weight)
-    name = info.weight[: expert.start()] + info.weight[expert.end() :] if expert else info.weight
-    if found := re.search(r"\bmtp\.(?:layers\.(\d+)\.)?(.+)", name):
-        return Spot(
-            table.sizes.layers + int(found[1] or 0), found[2], int(expert[1]) if expert else None
-        )
-    if found := re.fullmatch(rf"{layers}\.(\d+)\.(.+)", name):
-        is_unused = int(found[1]) < table.sizes.layers and info.layer is None
-        return (
-            None if is_unused else Spot(int(found[1]), found[2], int(expert[1]) if expert else None)
-        )
-    root = layers.removesuffix("layers")
-    return Spot(None, name.removeprefix(root)) if name.startswith(root) else None
+        _, _, ending = info.weight.rpartition(".")
+        return Spot(None, f"{info.part}.{ending}")
+
+    layers_prefix = "model.layers" if model.declaration else table.layers
+    name, expert = _without_expert_number(info.weight)
+    if in_drafter := re.search(r"\bmtp\.(?:layers\.(\d+)\.)?(.+)", name):
+        drafter_layer = int(in_drafter[1] or 0)
+        return Spot(table.sizes.layers + drafter_layer, in_drafter[2], expert)
+    if in_layer := re.fullmatch(rf"{layers_prefix}\.(\d+)\.(.+)", name):
+        layer = int(in_layer[1])
+        is_unused = layer < table.sizes.layers and info.layer is None
+        if is_unused:
+            return None
+        return Spot(layer, in_layer[2], expert)
+    root = layers_prefix.removesuffix("layers")
+    if name.startswith(root):
+        return Spot(None, name.removeprefix(root))
+    return None
+
+
+def _without_expert_number(name: str) -> tuple[str, int | None]:
+    """Splits "mlp.experts.3.up_proj" into "mlp.experts.up_proj" and 3."""
+    number = re.search(r"(?<=experts\.)(\d+)\.", name)
+    if not number:
+        return name, None
+    return name[: number.start()] + name[number.end() :], int(number[1])
 
 
 def places_of(spot: Spot, places: Places) -> list[To]:
-    stem, dot, ending = spot.name.rpartition(".")
-    is_whole = spot.name in places or ending not in ("weight", "bias")
-    found = places.get(spot.name if is_whole else stem, ())
-    each = [To(found)] if isinstance(found, str) else [found] if isinstance(found, To) else found
-    return [To(to.name if is_whole else to.name + dot + ending, *to.transforms) for to in each]
+    """Returns all that `places` lists for a weight, under its own name or its module's."""
+    module, dot, ending = spot.name.rpartition(".")
+    if spot.name in places or ending not in ("weight", "bias"):
+        listed = places.get(spot.name, ())
+        suffix = ""
+    else:
+        listed = places.get(module, ())
+        suffix = dot + ending
+    if isinstance(listed, str):
+        listed = To(listed)
+    if isinstance(listed, To):
+        listed = (listed,)
+    return [To(to.name + suffix, *to.transforms) for to in listed]
 
 
 def target_tensors(placed: Iterable[tuple[WeightInfo, Spot, To]]) -> list[TargetTensor]:
+    """Gathers the weights that go to one name into one tensor."""
+    # By the tensor's name, and then by the expert.
     members: dict[str, dict[int | None, list[WeightInfo]]] = defaultdict(lambda: defaultdict(list))
-    how = {}
+    layers = {}
+    transforms = {}
     for info, spot, to in placed:
         members[to.name][spot.expert].append(info)
-        how[to.name] = spot.layer, to.transforms
-    return [
-        TargetTensor(
-            name,
-            how[name][0],
-            tuple(tuple(groups[expert]) for expert in sorted(groups, key=lambda each: each or 0)),
-            None not in groups,
-            how[name][1],
+        layers[to.name] = spot.layer
+        transforms[to.name] = to.transforms
+
+    tensors = []
+    for name, by_expert in members.items():
+        experts = sorted(by_expert, key=lambda expert: expert or 0)
+        tensor = TargetTensor(
+            name=name,
+            layer=layers[name],
+            groups=tuple(tuple(by_expert[expert]) for expert in experts),
+            is_stacked=None not in by_expert,
+            transforms=transforms[name],
         )
-        for name, groups in members.items()
-    ]
+        tensors.append(tensor)
+    return tensors
 
 
-def restored(found: Mapping[TargetTensor, Sequence[Entry]]) -> dict[str, Entry]:
-    """The store's weights, from each tensor's `parts`."""
-    sharing = defaultdict(list)
-    for tensor in found:
-        sharing[tensor.groups].append(tensor)
+def restored(parts_by_tensor: Mapping[TargetTensor, Sequence[Entry]]) -> dict[str, Entry]:
+    """Returns the store's weights, from each tensor's `parts`."""
+    # Several tensors may each hold some rows or columns of the same weights.
+    tensors_by_groups = defaultdict(list)
+    for tensor in parts_by_tensor:
+        tensors_by_groups[tensor.groups].append(tensor)
+
     weights: dict[str, Entry] = {}
-    for groups, tensors in sharing.items():
-        wholes = [
-            _whole({each: found[each][index] for each in tensors}) for index in range(len(groups))
-        ]
+    for groups, tensors in tensors_by_groups.items():
+        wholes = []
+        for index in range(len(groups)):
+            parts = {tensor: parts_by_tensor[tensor][index] for tensor in tensors}
+            wholes.append(_whole(parts))
         weights |= StoredTensor(tensors[0].name, groups).cut(wholes)
     return weights
 
 
 def _whole(parts: Mapping[TargetTensor, Entry]) -> Entry:
-    kinds = {part.encoding if isinstance(part, Quantized) else None for part in parts.values()}
-    if kinds == {None} or (len(kinds) == 1 and all(tensor.keeps_blocks for tensor in parts)):
+    """Returns one group's joined weights, from what each tensor holds of them.
+
+    If quantized parts make no single `Quantized` in the store's layout, it is a `Rearranged`.
+    """
+    encodings = {part.encoding if isinstance(part, Quantized) else None for part in parts.values()}
+    are_floats = encodings == {None}
+    are_alike = len(encodings) == 1
+    if are_floats or (are_alike and all(tensor.keeps_blocks for tensor in parts)):
         return _joined(parts)
-    floats = {
-        tensor: Entry(part.shape, part.dtype, lambda value: value, part).reshape(*tensor.shapes[-1])
-        for tensor, part in parts.items()
-    }
-    return Rearranged(
-        _joined(floats), {tensor.name: (part, tensor.as_matrix) for tensor, part in parts.items()}
-    )
+
+    floats = {}
+    in_target = {}
+    for tensor, part in parts.items():
+        dequantized = Entry(part.shape, part.dtype, lambda value: value, part)
+        floats[tensor] = dequantized.reshape(*tensor.shapes[-1])
+        in_target[tensor.name] = (part, tensor.as_matrix)
+    return Rearranged(_joined(floats), in_target)
 
 
 def _joined(parts: Mapping[TargetTensor, Entry]) -> Entry:
-    pieces, picks = [], [tensor.pick for tensor in parts if tensor.pick]
-    for tensor, part in parts.items():
-        for transform, shape in [*zip(tensor.transforms, tensor.shapes, strict=False)][
-            bool(tensor.pick) :
-        ][::-1]:
-            part = transform.back(part, shape)
-        pieces.append(part)
+    """Undoes each tensor's transforms, and puts what they picked back in its order."""
+    pieces = [_back_to_pick(tensor, part) for tensor, part in parts.items()]
+    picks = [tensor.pick for tensor in parts if tensor.pick]
     if not picks:
         return pieces[0]
-    whole = concat(pieces, picks[0].axis) if picks[0].axis else fuse(pieces, next(iter(parts)).name)
-    return Pick(sum((pick.order for pick in picks), ()), picks[0].axis).back(whole, whole.shape)
+
+    axis = picks[0].axis
+    if axis == 0:
+        first_tensor = next(iter(parts))
+        whole = fuse(pieces, first_tensor.name)
+    else:
+        whole = concat(pieces, axis)
+    order: list[int] = []
+    for pick in picks:
+        order.extend(pick.order)
+    return Pick(tuple(order), axis).back(whole, whole.shape)
+
+
+def _back_to_pick(tensor: TargetTensor, part: Entry) -> Entry:
+    """Undoes a tensor's transforms, but for a pick: that takes the other tensors' parts too."""
+    steps = list(zip(tensor.transforms, tensor.shapes[:-1], strict=True))
+    if tensor.pick:
+        steps = steps[1:]
+    for transform, shape_before in reversed(steps):
+        part = transform.back(part, shape_before)
+    return part

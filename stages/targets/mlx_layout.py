@@ -1,4 +1,4 @@
-"""How an MLX folder lays out a family: where mlx-lm departs from transformers, in tensors and in the config."""
+"""How an MLX folder lays out a family: where mlx-lm's tensors and config are not transformers'."""
 
 from __future__ import annotations
 
@@ -11,47 +11,45 @@ from stages.targets.layout import Places, Spot, To
 from stages.targets.transforms import View
 
 EXPERT_KEYS = "num_experts num_local_experts num_experts_per_tok moe_intermediate_size"
-ROUTING_KEYS = f"""{EXPERT_KEYS} n_routed_experts n_shared_experts routed_scaling_factor n_group topk_group
-    norm_topk_prob first_k_dense_replace attention_bias"""
+ROUTING_KEYS = f"""{EXPERT_KEYS} n_routed_experts n_shared_experts routed_scaling_factor n_group
+    topk_group norm_topk_prob first_k_dense_replace attention_bias"""
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 def stacked_experts(experts: str, as_module: str) -> dict[str, str]:
+    """Returns the places that stack each projection of all experts under one module."""
     return {f"{experts}.{name}": f"{as_module}.{name}" for name in PROJECTIONS}
 
 
 def channels_last(name: str, length: int) -> Places:
-    """MLX has a kernel's channels last."""
+    """Returns the place of a convolution's kernel of that length. MLX has its channels last."""
     return {f"{name}.weight": To(f"{name}.weight", View((-1, length, 1)))}
 
 
 def period_and_layers(config: Any, usual: str) -> tuple[int, list[str]]:
-    """How often a layer sees the whole text, and the layers' types that follow from that."""
-    period = (
-        config.layer_types.index(FULL) + 1
-        if FULL in config.layer_types
-        else config.num_hidden_layers + 1
-    )
-    return period, [
-        usual if (layer + 1) % period else FULL for layer in range(config.num_hidden_layers)
-    ]
+    """Returns how often a layer sees the whole text, and the layers' types that follow."""
+    layers = config.num_hidden_layers
+    period = layers + 1  # which none of them reaches
+    if FULL in config.layer_types:
+        period = config.layer_types.index(FULL) + 1
+    layer_types = [usual if (layer + 1) % period else FULL for layer in range(layers)]
+    return period, layer_types
 
 
 class MlxLayout(FamilyLayout):
+    """A family in mlx-lm: the names of its tensors, and what the engine reads of its config."""
+
     engine = "mlx-lm"
     ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "llama3", "yarn")
 
-    wrapper: ClassVar[str | None] = (
-        None  # the model_type that mlx-lm has it under, with the prefix language_model
-    )
+    # The model_type that mlx-lm has the family under, with the prefix language_model.
+    wrapper: ClassVar[str | None] = None
     layers: ClassVar[str] = "model.layers"
     has_partial_rope: ClassVar[bool] = False
-    rope_keys: ClassVar[str] = (
-        "flat"  # it reads rope_theta and its kin, the "nested" rope_parameters, or "either"
-    )
-    reads: ClassVar[str] = (
-        ""  # the keys that it obeys as transformers does, besides the sizes that all families have
-    )
+    # Which it reads: the "flat" rope_theta and its kin, the "nested" rope_parameters, or "either".
+    rope_keys: ClassVar[str] = "flat"
+    # The keys that it obeys as transformers does, besides the sizes that all families have.
+    reads: ClassVar[str] = ""
 
     def outside(self, config: Any) -> Places:
         return {"embedding": "model.embed_tokens", "head": "lm_head"}
@@ -60,23 +58,26 @@ class MlxLayout(FamilyLayout):
         return stacked_experts("mlp.experts", "mlp.switch_mlp")
 
     def unlisted(self, info: WeightInfo, spot: Spot) -> To:
-        """It keeps its name."""
-        return To(f"model.{spot.name}" if spot.layer is None else spot.name)
+        """Leaves the weight its own name."""
+        if spot.layer is None:
+            return To(f"model.{spot.name}")
+        return To(spot.name)
 
     def full_name(self, name: str, layer: int | None) -> str:
         return name if layer is None else f"{self.layers}.{layer}.{name}"
 
     def keys(self, config: Any) -> Config:
-        """Those that mlx-lm reads, and that transformers does not write so."""
+        """Returns the keys that mlx-lm reads, and that transformers does not write in that form."""
         return {}
 
     def assumed(self, config: Any) -> Config:
-        """What mlx-lm computes with, whatever the config says."""
+        """Returns the values that mlx-lm computes with, whatever the config says."""
         return {"hidden_act": "silu"}
 
 
 class EvenHeadsMlx(MlxLayout):
+    """A family for which mlx-lm takes a head's size to be the width over the heads."""
+
     def assumed(self, config: Any) -> Config:
-        return super().assumed(config) | {
-            "head_dim": config.hidden_size // config.num_attention_heads
-        }
+        head_size = config.hidden_size // config.num_attention_heads
+        return super().assumed(config) | {"head_dim": head_size}

@@ -1,4 +1,4 @@
-"""A vision model as mlx-vlm has it: a float tower, and a config around that of the language model."""
+"""A vision model as mlx-vlm has it: a float tower, and a config around the language model's."""
 
 from __future__ import annotations
 
@@ -22,53 +22,63 @@ Assumed = dict[str, tuple[Any, Any]]
 
 
 class MlxTower:
-    renames: ClassVar[
-        dict[str, str]
-    ] = {}  # from a pattern at the start of a name, after `model.`, to mlx-vlm's
+    """A family's vision tower in mlx-vlm: its tensors' names, and the whole model's config."""
+
+    # From a pattern at the start of a name, after `model.`, to what mlx-vlm has in its place.
+    renames: ClassVar[dict[str, str]] = {}
     needs_head: ClassVar[bool] = False  # even where it is the embedding
 
     def __init__(self, model: Model) -> None:
-        self.model, self.config = model, model.live_config()
-        self.vision, self.text = self.config.vision_config, self.config.get_text_config()
+        self.model = model
+        self.config = model.live_config()
+        self.vision = self.config.vision_config
+        self.text = self.config.get_text_config()
 
     def layout(self) -> list[TargetTensor]:
+        """Returns the tensors that the folder holds of the tower's weights."""
         placed = []
         for info in self.model.table.stacks["tower"]:
             name = info.weight.removeprefix("model.")
             for pattern, start in self.renames.items():
                 name = re.sub(f"^{pattern}", start, name)
             is_convolution = len(info.shape) > 3
-            placed.append(
-                (info, Spot(None, name), To(name, ChannelsLast()) if is_convolution else To(name))
-            )
+            to = To(name, ChannelsLast()) if is_convolution else To(name)
+            placed.append((info, Spot(None, name), to))
         return target_tensors(placed)
 
     def language_name(self, name: str) -> str:
-        """In the folder, for a tensor or a module of the language model."""
+        """Returns the folder's name for a tensor or a module of the language model."""
         return PREFIX + name
 
     @staticmethod
     def own_name(name: str) -> str:
-        """The reverse."""
+        """Reverses `language_name`."""
         return name.removeprefix(PREFIX)
 
     def config_around(self, text_config: Config) -> Config:
-        """What mlx-vlm would compute otherwise is refused."""
-        refuse(
-            f"mlx-vlm would run this model with {key}={taken}, and it has {own}. "
-            "To write the language model alone, use export.vision=false."
-            for key, (own, taken) in self.assumed().items()
-            if own != taken
-        )
-        resolved = json.loads(self.config.to_json_string(False))
-        return {key: value for key, value in resolved.items() if key not in _NOT_WRITTEN} | {
-            "text_config": text_config | self.text_keys(),
-            "audio_config": None,
-            **{key: text_config[key] for key in ("vocab_size", "dtype", "tie_word_embeddings")},
-        }
+        """Returns the whole model's config, around that of its language model.
+
+        A model that mlx-vlm would compute otherwise is refused.
+        """
+        problems = []
+        for key, (actual, taken) in self.assumed().items():
+            if actual != taken:
+                problems.append(
+                    f"mlx-vlm would run this model with {key}={taken}, and it has {actual}. "
+                    "To write the language model alone, use export.vision=false."
+                )
+        refuse(problems)
+
+        resolved = json.loads(self.config.to_json_string(use_diff=False))
+        config = {key: value for key, value in resolved.items() if key not in _NOT_WRITTEN}
+        config["text_config"] = text_config | self.text_keys()
+        config["audio_config"] = None
+        for key in ("vocab_size", "dtype", "tie_word_embeddings"):
+            config[key] = text_config[key]
+        return config
 
     def text_keys(self) -> Config:
-        """Those that mlx-vlm reads in the language model's config, and mlx-lm does not."""
+        """Returns the keys that mlx-vlm reads in the language model's config, and mlx-lm not."""
         return {}
 
     def assumed(self) -> Assumed:
@@ -76,7 +86,11 @@ class MlxTower:
 
 
 def tower_of(model: Model) -> MlxTower | None:
-    """None if mlx-vlm's form of it is not known, or if the model has no processor to say how pictures are scaled."""
+    """Returns the model's tower as mlx-vlm has it.
+
+    It returns None if that form is not known, if the model lacks its tower, or if it has no
+    processor to say how pictures are scaled.
+    """
     has_processor = any(name in model.companions for name in PROCESSOR_CONFIGS)
     if not (model.vision and model.vision.mlx and has_processor) or model.table.lacks_tower:
         return None

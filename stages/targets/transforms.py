@@ -13,21 +13,31 @@ from stages.numerics.quantized import Quantized
 
 Shape = tuple[int, ...]
 
+_TORN = (
+    "This export reorders a layer's inputs, which would tear its groups apart. "
+    "Start from the float model."
+)
+
 
 class Transform:
+    """One step from the store's layout toward a target's, and the way back."""
+
     keeps_blocks: ClassVar[bool] = True  # so that it may follow quantizing
 
     def forth(self, entry: Entry) -> Entry:
         raise NotImplementedError
 
     def back(self, entry: Entry, shape: Shape) -> Entry:
-        """`shape` is the one that `forth` was given."""
+        """Undoes `forth`, which was given an entry of that shape."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Pick(Transform):
-    """Rows or columns in another order. It comes first, and other tensors take those that it leaves."""
+    """Takes rows (axis 0) or columns (axis 1) in another order.
+
+    It comes first among a tensor's transforms, and other tensors take those that it leaves.
+    """
 
     order: tuple[int, ...]
     axis: int = 0
@@ -38,33 +48,44 @@ class Pick(Transform):
 
     def forth(self, entry: Entry) -> Entry:
         if not isinstance(entry, Quantized):
-            return self._of(entry, self.order)
-        parts, group = dict(entry.parts), entry.encoding.group
-        order = self.order[::group] if self.axis and group else self.order
-        if not self.axis:
-            parts |= {name: self._of(parts[name], order) for name in entry.encoding.parameters}
-        elif (
-            "g_idx" in parts
-        ):  # a solver has made its groups of columns that this order puts together
-            parts["codes"] = parts["codes"].map(self._checked, parts.pop("g_idx"), parts["scales"])
-        elif self.order == tuple(
-            first - first % group + each for first in order for each in range(group)
-        ):
-            groups = tuple(first // group for first in order)
-            parts |= {name: self._of(parts[name], groups) for name in entry.encoding.parameters}
+            return self._selected(entry, self.order)
+        parts = dict(entry.parts)
+        if self.axis == 0:
+            for name in entry.encoding.parameters:
+                parts[name] = self._selected(parts[name], self.order)
+        elif "g_idx" in parts:
+            # A solver has made its groups of columns that this order puts together.
+            column_groups = parts.pop("g_idx")
+            parts["codes"] = parts["codes"].map(self._checked, column_groups, parts["scales"])
         else:
-            raise UserError(_TORN)
-        return Quantized(entry.encoding, parts | {"codes": self._of(parts["codes"], self.order)})
+            groups = self._whole_groups(entry.encoding.group)
+            for name in entry.encoding.parameters:
+                parts[name] = self._selected(parts[name], groups)
+        parts["codes"] = self._selected(parts["codes"], self.order)
+        return Quantized(entry.encoding, parts)
 
     def back(self, entry: Entry, shape: Shape) -> Entry:
-        reverse = tuple(sorted(range(len(self.order)), key=self.order.__getitem__))
-        if not (self.axis and isinstance(entry, Quantized)):
+        reverse = tuple(sorted(range(len(self.order)), key=lambda place: self.order[place]))
+        if self.axis == 0 or not isinstance(entry, Quantized):
             return Pick(reverse, self.axis).forth(entry)
+        # The scales stay where they are, and a g_idx says which of them each column has.
         groups = Entry.of(torch.tensor(reverse, dtype=torch.int32) // entry.encoding.group)
-        codes = self._of(entry.parts["codes"], reverse)
+        codes = self._selected(entry.parts["codes"], reverse)
         return Quantized(entry.encoding, entry.parts | {"codes": codes, "g_idx": groups})
 
-    def _of(self, entry: Entry, order: tuple[int, ...]) -> Entry:
+    def _whole_groups(self, group_size: int) -> tuple[int, ...]:
+        """Returns the groups of columns that it takes. It refuses to tear one apart."""
+        groups: tuple[int, ...] = ()
+        if group_size:
+            groups = tuple(column // group_size for column in self.order[::group_size])
+        columns: list[int] = []
+        for group in groups:
+            columns.extend(range(group * group_size, (group + 1) * group_size))
+        if tuple(columns) != self.order:
+            raise UserError(_TORN)
+        return groups
+
+    def _selected(self, entry: Entry, order: tuple[int, ...]) -> Entry:
         shape = (*entry.shape[: self.axis], len(order), *entry.shape[self.axis + 1 :])
         return entry.map(
             lambda value: value.index_select(self.axis, torch.tensor(order)), shape=shape
@@ -73,34 +94,42 @@ class Pick(Transform):
     def _checked(
         self, codes: torch.Tensor, groups: torch.Tensor, scales: torch.Tensor
     ) -> torch.Tensor:
-        if (
-            torch.arange(scales.shape[1]) != groups[list(self.order)].view(scales.shape[1], -1).T
-        ).any():
+        """Returns the codes, if this order puts each group's columns together and in its turn."""
+        group_count = scales.shape[1]
+        picked_groups = groups[list(self.order)].view(group_count, -1)
+        expected = torch.arange(group_count)[:, None]
+        if (picked_groups != expected).any():
             raise UserError(_TORN)
         return codes
 
 
-_TORN = "This export reorders a layer's inputs, which would tear its groups apart. Start from the float model."
-
-
 def regrouped(outer: int, inner: int, length: int = 1, start: int = 0) -> tuple[int, ...]:
-    """An order for `outer` groups of `inner` runs of `length`: the first run of each group, then the second, ..."""
-    firsts = (
-        start + (group * inner + run) * length for run in range(inner) for group in range(outer)
-    )
-    return tuple(first + each for first in firsts for each in range(length))
+    """Returns an order for `outer` groups of `inner` runs of `length`, which begin at `start`.
+
+    It takes the first run of each group, then the second of each, and so on.
+    """
+    order: list[int] = []
+    for run in range(inner):
+        for group in range(outer):
+            first = start + (group * inner + run) * length
+            order.extend(range(first, first + length))
+    return tuple(order)
 
 
 def rope_pairs(heads: int, size: int) -> Pick:
-    """Puts side by side the two rows that RoPE turns together, which transformers has in the halves of a head."""
-    return Pick(
-        tuple(row for head in range(heads) for row in regrouped(2, size // 2, start=head * size))
-    )
+    """Puts side by side the two rows that RoPE turns together.
+
+    transformers has them in the two halves of a head.
+    """
+    order: list[int] = []
+    for head in range(heads):
+        order.extend(regrouped(outer=2, inner=size // 2, start=head * size))
+    return Pick(tuple(order))
 
 
 @dataclass(frozen=True)
 class PlusOne(Transform):
-    """For a norm that multiplies by one plus its weight."""
+    """Adds one to the weight of a norm that multiplies by one plus its weight."""
 
     def forth(self, entry: Entry) -> Entry:
         return entry.map(lambda value: value.float() + 1, dtype=torch.float32)
@@ -111,7 +140,7 @@ class PlusOne(Transform):
 
 @dataclass(frozen=True)
 class Decay(Transform):
-    """A recurrence's rate, from the logarithm of its magnitude."""
+    """Makes a recurrence's rate, which is negative, from the logarithm of its magnitude."""
 
     def forth(self, entry: Entry) -> Entry:
         return entry.map(lambda value: -value.float().exp(), dtype=torch.float32)
@@ -122,13 +151,17 @@ class Decay(Transform):
 
 @dataclass(frozen=True)
 class View(Transform):
-    """The same values under another shape, with -1 for the length that follows. A quantized weight stays a matrix."""
+    """Gives the same values another shape, in which -1 is the length that follows from the rest.
+
+    A quantized weight stays a matrix.
+    """
 
     shape: Shape
 
     def forth(self, entry: Entry) -> Entry:
-        rest = math.prod(entry.shape) // abs(math.prod(self.shape))
-        return self.back(entry, tuple(rest if length < 0 else length for length in self.shape))
+        free_length = math.prod(entry.shape) // abs(math.prod(self.shape))
+        shape = tuple(free_length if length < 0 else length for length in self.shape)
+        return self.back(entry, shape)  # which is the same reshaping
 
     def back(self, entry: Entry, shape: Shape) -> Entry:
         return entry if isinstance(entry, Quantized) else entry.reshape(*shape)
@@ -136,7 +169,7 @@ class View(Transform):
 
 @dataclass(frozen=True)
 class ChannelsLast(Transform):
-    """A convolution's kernel, from [outputs, channels, ...] to [outputs, ..., channels]."""
+    """Turns a convolution's kernel from [outputs, channels, ...] to [outputs, ..., channels]."""
 
     keeps_blocks = False
 
@@ -150,33 +183,40 @@ class ChannelsLast(Transform):
 
 @dataclass(frozen=True)
 class Transpose(Transform):
-    """Of each of some runs of rows, which stay one below the other."""
+    """Cuts a matrix into runs of rows and transposes each. They stay one below the other."""
 
     runs: int
     keeps_blocks = False
 
     def forth(self, entry: Entry) -> Entry:
         shape = (self.runs * entry.shape[1], entry.shape[0] // self.runs)
-        return Entry(
-            shape,
-            entry.dtype,
-            lambda value: value.unflatten(0, (self.runs, -1)).mT.reshape(shape),
-            entry,
-        )
+
+        def transposed(value: torch.Tensor) -> torch.Tensor:
+            return value.unflatten(0, (self.runs, -1)).mT.reshape(shape)
+
+        return Entry(shape, entry.dtype, transposed, entry)
 
     def back(self, entry: Entry, shape: Shape) -> Entry:
         return self.forth(entry)
 
 
 def latent_halves(config: Any) -> tuple[tuple[Transform, ...], tuple[Transform, ...]]:
-    """The keys' and the values' part of a latent attention's projection, a matrix for each head.
+    """Returns the transforms that split a latent attention's projection into keys and values.
 
-    An engine that caches the latent takes queries into its space with the keys' rows, transposed.
+    Each part has a matrix for each head. An engine that caches the latent takes queries into its
+    space with the keys' rows, transposed.
     """
-    heads, rank, width = config.num_attention_heads, config.kv_lora_rank, config.qk_nope_head_dim
-    size = width + config.v_head_dim
-    keys, values = (
-        Pick(tuple(head * size + row for head in range(heads) for row in rows))
-        for rows in (range(width), range(width, size))
-    )
-    return (keys, Transpose(heads), View((heads, rank, width))), (values, View((heads, -1, rank)))
+    heads = config.num_attention_heads
+    rank = config.kv_lora_rank
+    key_size = config.qk_nope_head_dim
+    head_size = key_size + config.v_head_dim
+
+    key_rows: list[int] = []
+    value_rows: list[int] = []
+    for head in range(heads):
+        start = head * head_size
+        key_rows.extend(range(start, start + key_size))
+        value_rows.extend(range(start + key_size, start + head_size))
+    to_keys = (Pick(tuple(key_rows)), Transpose(heads), View((heads, rank, key_size)))
+    to_values = (Pick(tuple(value_rows)), View((heads, -1, rank)))
+    return to_keys, to_values
