@@ -84,17 +84,18 @@ def _begun(aims, feedback, width, height, first, count, TILE: tl.constexpr):
 
 @triton.jit
 def _settled(
-    held, levels, column, weights, steps, shares, aims, errors, offsets, exists, width, count
+    held, levels, column, weights, steps, shares, aims, errors, cells, exists, width, count
 ):
     """Stores a column's levels and errors.
 
-    Returns the aims after the later columns have taken their shares of those errors.
+    `cells` are the tile's places in that column. It returns the aims after the later columns have
+    taken their shares of those errors.
     """
-    weight = tl.load(weights + offsets, mask=exists, other=0.0)
-    step = tl.load(steps + offsets, mask=exists, other=1.0)
+    weight = tl.load(weights + cells, mask=exists, other=0.0)
+    step = tl.load(steps + cells, mask=exists, other=1.0)
     error = weight - levels * step
-    tl.store(aims + offsets, levels, mask=exists)
-    tl.store(errors + offsets, error, mask=exists)
+    tl.store(aims + cells, levels, mask=exists)
+    tl.store(errors + cells, error, mask=exists)
     columns = tl.arange(0, COLUMNS)
     is_later = (columns > column) & (columns < count)
     taken = tl.load(shares + columns * width + column, mask=is_later, other=0.0)
@@ -127,12 +128,12 @@ def _scalar_block(
     places, exists, held, shares = _begun(aims, feedback, width, height, first, count, TILE)
     for column in range(COLUMNS):
         if column < count:
-            offsets = places + column * height
-            exact = _item(held, column) / tl.load(steps + offsets, mask=exists, other=1.0)
+            cells = places + column * height
+            exact = _item(held, column) / tl.load(steps + cells, mask=exists, other=1.0)
             levels = _snapped(exact, iq4_levels, low, high, least_normal, relative_spacing, KIND)
             held = _settled(
                 held, levels, column, weights, steps, shares, aims, errors,
-                offsets, exists, width, count,
+                cells, exists, width, count,
             )  # fmt: skip
 
 
@@ -147,15 +148,15 @@ def _exact_values(held, weights, steps, shares, places, exists, width, height, c
     pulls = tl.zeros([RUN, held.shape[1]], tl.float32)
     for place in range(RUN):
         if place < rest:
-            offsets = places + (column + place) * height
+            cells = places + (column + place) * height
             value = _item(held, column + place) + _item(pulls, place)
-            error = tl.load(weights + offsets, mask=exists, other=0.0) - value
+            error = tl.load(weights + cells, mask=exists, other=0.0) - value
             is_later = (run > place) & (run < rest)
             taken = tl.load(
                 shares + (column + run) * width + column + place, mask=is_later, other=0.0
             )
             pulls += taken[:, None] * error[None, :]
-            in_steps = value / tl.load(steps + offsets, mask=exists, other=1.0)
+            in_steps = value / tl.load(steps + cells, mask=exists, other=1.0)
             exact = tl.where(run[:, None] == place, in_steps[None, :], exact)
     return tl.minimum(tl.maximum(exact, -FARTHEST), FARTHEST)
 
@@ -225,8 +226,8 @@ def _vector_block(
                 levels = tl.load(table + chosen * LENGTH + place) * _item(signs, place)
                 negatives += (levels < 0).to(tl.int32)
                 vector_column = column + place
-                offsets = places + vector_column * height
+                cells = places + vector_column * height
                 held = _settled(
                     held, levels, vector_column, weights, steps, shares, aims, errors,
-                    offsets, exists, width, count,
+                    cells, exists, width, count,
                 )  # fmt: skip
