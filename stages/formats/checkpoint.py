@@ -30,105 +30,125 @@ from stages.sources.weights import finite, in_row_blocks, open_weights
 
 # A source belongs to the first that claims it.
 FORMATS: tuple[type[Format], ...] = (
-    GgufFile, TrtLlm, MlxFolder, CompressedTensors, GptqFolder, AwqFolder, Fp8Folder, ModelOpt, Mxfp4Folder,
-    Bitsandbytes, HuggingFace,
-)  # fmt: skip
+    GgufFile,
+    TrtLlm,
+    MlxFolder,
+    CompressedTensors,
+    GptqFolder,
+    AwqFolder,
+    Fp8Folder,
+    ModelOpt,
+    Mxfp4Folder,
+    Bitsandbytes,
+    HuggingFace,
+)
 
 
 def format_of(source: Source) -> type[Format]:
-    if not ((source.folder / "config.json").is_file() or FORMATS[0].claims(source)):
+    config_file = source.folder / "config.json"
+    if not (config_file.is_file() or GgufFile.claims(source)):
         raise UserError(
             f"{source.folder} has no config.json. Name the folder that holds the model's files."
         )
-    with reading(source.folder / "config.json", "Restore the checkpoint's own file."):
-        found = next((each for each in FORMATS if each.claims(source)), None)
-        if found is None:
-            raise UserError(
-                f"{source.folder} is already quantized, by {quantization_of(source).get('quant_method')!r}, which "
-                "cannot be read. Start from the float model, or from "
-                f"{listed((each.name for each in FORMATS[:-1]), limit=20)}."
-            )
-    return found
+    with reading(config_file, "Restore the checkpoint's own file."):
+        for kind in FORMATS:
+            if kind.claims(source):
+                return kind
+        method = quantization_of(source).get("quant_method")
+        quantized_formats = [kind.name for kind in FORMATS if kind is not HuggingFace]
+        raise UserError(
+            f"{source.folder} is already quantized, by {method!r}, which cannot be read. "
+            f"Start from the float model, or from {listed(quantized_formats, limit=20)}."
+        )
 
 
 def open_checkpoint(source: Source, with_weights: bool = True) -> Store:
-    """Without weight files, the store has the shapes that the config gives."""
-    kind, manifest = format_of(source), find_manifest(source.folder)
+    """Opens a checkpoint lazily. Without weight files, the store has the config's shapes."""
+    kind = format_of(source)
+    manifest = find_manifest(source.folder)
     with reading(source.folder, "Its config does not follow its format."):
         files = kind.files(source) if with_weights else []
         store = kind.read(source) if files else _shapes_only(source)
     MODEL.set(store, replace(model_of(store), files=tuple(files)))
-    if (
-        manifest and "." in manifest.checkpoints
-    ):  # what the files themselves show holds over what it says
-        PROVENANCE.set(
-            store,
-            replace(
-                recorded(manifest.checkpoints["."]), departures=provenance_of(store).departures
-            ),
-        )
+    if manifest and "." in manifest.checkpoints:
+        # What the files themselves show holds over what the manifest says.
+        saved = recorded(manifest.checkpoints["."])
+        PROVENANCE.set(store, replace(saved, departures=provenance_of(store).departures))
     return _dequantized(store) if source.dequantize else store
 
 
 def tensors_in(file: Path) -> dict[str, Entry]:
-    return next(
-        (found for each in FORMATS if (found := each.tensors_in(file))), None
-    ) or open_weights(file)
+    """The tensors of one weight file, as they are stored, whichever container it has."""
+    for kind in FORMATS:
+        if tensors := kind.tensors_in(file):
+            return tensors
+    return open_weights(file)
 
 
 def _shapes_only(source: Source) -> Store:
+    """A store that can be planned with, made from the config. Reading a weight is an error."""
+
     def absent() -> torch.Tensor:
         raise UserError(no_weights(source.folder))
 
     with reading(source.folder / "config.json", "Restore the checkpoint's own file."):
-        model = (kind := format_of(source)).model(source)
-    table, quantization = model.table, quantization_of(source)
+        kind = format_of(source)
+        model = kind.model(source)
+    table = model.table
+    quantization = quantization_of(source)
     store = Store({info.weight: Entry(info.shape, model.dtype, absent) for info in table.weights})
     published = kind.published(source, model)
-    is_packed = bool(quantization and quantization.get("config_groups") != {}) and not published
-    MODEL.set(store, replace(model, is_packed=is_packed))
+    is_said_quantized = bool(quantization) and quantization.get("config_groups") != {}
+    MODEL.set(store, replace(model, is_packed=is_said_quantized and not published))
     for info, encoding in published.items():
         parts = {name: Entry(*form, absent) for name, form in encoding.layout(info.shape).items()}
         store[info.weight] = Quantized(encoding, parts)
     for info in table.weights:
-        if info.kind in (
-            "embedding",
-            "head",
-        ):  # in blocks, as readers give them, for a true estimate of memory
-            blocks = in_row_blocks(store[info.weight])
-            store[info.weight] = concat(
-                [Entry(block.shape, model.dtype, absent) for block in blocks]
-            )
+        if info.kind in ("embedding", "head"):
+            # Readers give these in blocks. So do we, for a true estimate of memory.
+            shapes = [block.shape for block in in_row_blocks(store[info.weight])]
+            store[info.weight] = concat([Entry(shape, model.dtype, absent) for shape in shapes])
     if table.tied and table.head:
         store[table.head.weight] = store[table.embedding.weight]
     return store
 
 
 def _dequantized(store: Store) -> Store:
-    """The float model that a quantized one stands for. Scales for activations and the KV cache have no part in it."""
-    model, scales = model_of(store), kv_scale_names(model_of(store).table)
-    floats = Store(
-        {name: entry for name, entry in store.items() if name not in scales}, store.facts
-    )
-    weights = {
-        entry: name for name, entry in floats.items() if isinstance(entry, Quantized)
-    }  # a tied one only once
-    plain = {
-        w: finite(Entry(w.shape, w.dtype, w.compute, *w.inputs), name, model.dtype)
-        for w, name in weights.items()
-    }
-    floats |= {name: plain[entry] for name, entry in floats.items() if entry in plain}
-    config = model.source_config and {
-        key: each for key, each in model.config.items() if key != "quantization_config"
-    }
+    """The float model that a quantized one stands for.
+
+    Scales for activations and the KV cache have no part in it.
+    """
+    model = model_of(store)
+    kv_scales = kv_scale_names(model.table)
+    kept = {name: entry for name, entry in store.items() if name not in kv_scales}
+    floats = Store(kept, store.facts)
+    floats |= _as_float_entries(floats, model.dtype)
+
+    config = model.source_config
+    if config:
+        config = {key: value for key, value in model.config.items() if key != "quantization_config"}
     MODEL.set(floats, replace(model, source_config=config, is_packed=False))
-    done = provenance_of(store)
-    PROVENANCE.set(
-        floats, replace(done.as_floats(), dequantized=done.dequantized or is_quantized(store))
-    )
+
+    provenance = provenance_of(store)
+    was_quantized = provenance.dequantized or is_quantized(store)
+    PROVENANCE.set(floats, replace(provenance.as_floats(), dequantized=was_quantized))
     KV.remove(floats)
     return floats
 
 
+def _as_float_entries(store: Store, dtype: torch.dtype) -> dict[str, Entry]:
+    """A plain entry for each quantized weight. A tied weight keeps one entry under two names."""
+    names = {entry: name for name, entry in store.items() if isinstance(entry, Quantized)}
+    plain: dict[Entry, Entry] = {}
+    for weight, name in names.items():
+        values = Entry(weight.shape, weight.dtype, weight.compute, *weight.inputs)
+        plain[weight] = finite(values, name, dtype)
+    return {name: plain[entry] for name, entry in store.items() if entry in plain}
+
+
 def no_weights(folder: Path) -> str:
-    return f"{folder} has a config.json but no weights. Add its model.safetensors or pytorch_model.bin, or their shards."
+    """The message for a folder that has only its config."""
+    return (
+        f"{folder} has a config.json but no weights. "
+        "Add its model.safetensors or pytorch_model.bin, or their shards."
+    )

@@ -24,41 +24,36 @@ class Drafter:
 
 
 def drafter_files(folder: Path) -> tuple[Path, Path]:
-    weights = next(
-        (folder / name for name in ("model.safetensors", "model.pt") if (folder / name).is_file()),
-        None,
+    """The drafter's config file and its weight file."""
+    config_file = folder / "config.json"
+    for name in ("model.safetensors", "model.pt"):
+        if (folder / name).is_file() and config_file.is_file():
+            return config_file, folder / name
+    raise UserError(
+        f"drafter.path={folder} must hold config.json, and model.safetensors or model.pt."
     )
-    if weights is None or not (folder / "config.json").is_file():
-        raise UserError(
-            f"drafter.path={folder} must hold config.json, and model.safetensors or model.pt."
-        )
-    return folder / "config.json", weights
 
 
 def read_drafter(config_file: Path, weights: Path) -> Drafter:
-    entries = {}
-    for name, entry in open_weights(weights).items():
-        usual = re.sub(
-            r"^input_projs\.",
-            "input_proj.",
-            re.sub(r"^(lm_heads?\.0|lm_heads?|0)\.(?=\d)", "lm_head.", name),
-        )
-        entries[name if usual in entries else usual] = entry
+    entries = _under_usual_names(open_weights(weights))
     tensors = Tensors(entries, weights)
     with reading(config_file, "Restore the drafter's own file."):
         config = read_json(config_file)
-        hidden, width, layers = (
-            int(config[key]) for key in ("hidden_size", "exit_dim", "num_draft_layers")
-        )
+        hidden = int(config["hidden_size"])
+        width = int(config["exit_dim"])
+        layers = int(config["num_draft_layers"])
         head = entries.get(f"lm_head.{layers}.weight")
-        vocab = config.get("vocab_size") or (head.shape[0] if head else 0)
+        vocab = config.get("vocab_size")
+        if not vocab:
+            vocab = head.shape[0] if head else 0
         recurrent = bool(config.get("rnn", "rnn_u.weight" in entries))
-    found = {}
+    renamed = {}
 
     def take(name: str, source: str, rows: int, columns: int, bias: bool = True) -> None:
-        found[f"{DRAFTER}{name}.weight"] = tensors.take(f"{source}.weight", (rows, columns))
+        """Moves the linear layer that is saved as `source` to its `name` in rank files."""
+        renamed[f"{DRAFTER}{name}.weight"] = tensors.take(f"{source}.weight", (rows, columns))
         if bias:
-            found[f"{DRAFTER}{name}.bias"] = tensors.take(f"{source}.bias", (rows,))
+            renamed[f"{DRAFTER}{name}.bias"] = tensors.take(f"{source}.bias", (rows,))
 
     if width != 2 * hidden:
         take("input_proj", "input_proj", width, 2 * hidden)
@@ -69,4 +64,17 @@ def read_drafter(config_file: Path, weights: Path) -> Drafter:
         take("rnn_u", "rnn_u", hidden, hidden)
         take("rnn_w", "rnn_w", hidden, hidden, bias=False)
     tensors.finish()
-    return Drafter(hidden, width, layers, recurrent, vocab, found)
+    return Drafter(hidden, width, layers, recurrent, vocab, renamed)
+
+
+def _under_usual_names(saved: dict[str, Entry]) -> dict[str, Entry]:
+    """Gives one spelling to the names that trainers spell in several ways.
+
+    A tensor whose usual name is taken already keeps the name that it was saved under.
+    """
+    entries = {}
+    for name, entry in saved.items():
+        usual = re.sub(r"^(lm_heads?\.0|lm_heads?|0)\.(?=\d)", "lm_head.", name)
+        usual = re.sub(r"^input_projs\.", "input_proj.", usual)
+        entries[name if usual in entries else usual] = entry
+    return entries

@@ -24,7 +24,10 @@ TYPES = ("safetensors", "bin", "pt", "npz")
 _TRAINING = re.compile(r"optimizer|scheduler|training_args|scaler|rng_state")
 _SCALE = re.compile(r"layers[.:](\d+)[.:].*?(kv|k|v)_cache_scaling_factor$")
 _UNRELATED = re.compile(r"tokenizer|vocab|quantkiln\.json|generation_config|\.index\.json")
-_KEYS = {  # in both generations of exports
+_COUNT_LIMIT = 1 << 16  # no model has so many ranks or layers
+_LABELLED_LLAMA = ("mistral", "xverse")  # AMMO gives these the model type llama
+# Where the JSON files of both generations of exports state each fact.
+_KEYS = {
     "model type": ("model_type", "decoder", "layers.0.decoder_type"),
     "architecture": ("architecture",),
     "TP size": ("tensor_parallel", "mapping.tp_size"),
@@ -44,18 +47,23 @@ class Metadata:
 
     @staticmethod
     def beside(folder: Path) -> Metadata:
+        """Reads the folder's JSON files, and refuses those that contradict each other."""
         values: dict[str, tuple[Any, Path]] = {}
         for path in listing(folder, "*.json"):
-            content = {} if _UNRELATED.search(path.name) else read_json(path)
-            for what, value in () if "kv_cache" in content else _statements(content):
-                if what.endswith(("size", "layers")) and (
-                    type(value) is not int or not 0 < value < 1 << 16
-                ):
+            if _UNRELATED.search(path.name):
+                continue
+            content = read_json(path)
+            if "kv_cache" in content:  # a file of scales, such as we write
+                continue
+            for what, value in _statements(content):
+                is_count = type(value) is int and 0 < value < _COUNT_LIMIT
+                if what.endswith(("size", "layers")) and not is_count:
                     raise UserError(f"{path} gives the {what} as {value!r}. Correct it.")
                 earlier, where = values.setdefault(what, (value, path))
                 if str(earlier).lower() != str(value).lower():
                     raise UserError(
-                        f"{where} gives the {what} as {earlier}, and {path} as {value}. Correct or remove one."
+                        f"{where} gives the {what} as {earlier}, and {path} as {value}. "
+                        "Correct or remove one."
                     )
         return Metadata(values)
 
@@ -63,137 +71,164 @@ class Metadata:
         return self.values[what][0] if what in self.values else default
 
     def check(self, what: str, actual: object, origin: str) -> None:
+        """Refuses an `actual` value that the files contradict. `origin` says where it is from."""
         if actual is not None and self.get(what, actual) != actual:
-            raise UserError(
-                f"{self.values[what][1]} gives the {what} as {self.get(what)}, but {origin} {actual}."
-            )
+            stated, path = self.values[what]
+            raise UserError(f"{path} gives the {what} as {stated}, but {origin} {actual}.")
 
-    def model_type(self, given: str | None) -> str:
-        if (self.get("model type"), given) not in (
-            ("llama", "mistral"),
-            ("llama", "xverse"),
-        ):  # AMMO labels these so
-            self.check("model type", given, "scales.model_type is")
-        declared = (family.rank_files for family in built_in(Family) if family.rank_files)
-        by_class = next(
-            (each.model_type for each in declared if each.served_as == self.get("architecture")),
-            None,
-        )
-        if not (found := given or self.get("model type") or by_class):
+    def model_type(self, requested: str | None) -> str:
+        """The type that the user names, or else the files', or else that of their architecture."""
+        stated = self.get("model type")
+        is_mislabelled = stated == "llama" and requested in _LABELLED_LLAMA
+        if not is_mislabelled:
+            self.check("model type", requested, "scales.model_type is")
+        model_type = requested or stated or _type_served_as(self.get("architecture"))
+        if not model_type:
             raise UserError(
                 "No JSON file beside the weights gives the model type. Set scales.model_type."
             )
-        return str(found)
+        return str(model_type)
+
+
+def _type_served_as(architecture: str | None) -> str | None:
+    """The model type of the declared family whose rank files name this architecture."""
+    for family in built_in(Family):
+        if family.rank_files and family.rank_files.served_as == architecture:
+            return family.rank_files.model_type
+    return None
 
 
 def _statements(content: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    layers, sections = (
-        content.get("layers"),
-        {path.partition(".")[0] for paths in _KEYS.values() for path in paths},
-    )
-    part = {key: content.get(key) for key in sections} | {
-        "layers": layers[:1] if isinstance(layers, list) else None
-    }
-    tree = OmegaConf.create(escaped(part))
+    """Yields each fact that one JSON file states, with its value."""
+    relevant = {}
+    for paths in _KEYS.values():
+        for path in paths:
+            section = path.partition(".")[0]
+            relevant[section] = content.get(section)
+    layers = content.get("layers")
+    relevant["layers"] = layers[:1] if isinstance(layers, list) else None
+    tree = OmegaConf.create(escaped(relevant))
     for what, paths in _KEYS.items():
-        yield from (
-            (what, value) for path in paths if (value := OmegaConf.select(tree, path)) is not None
-        )
+        for path in paths:
+            value = OmegaConf.select(tree, path)
+            if value is not None:
+                yield what, value
     if isinstance(layers, list) and content.get("pipeline_parallel", 1) == 1:
         yield "number of layers", len(layers)
 
 
 def rank_files(folder: Path, load_format: str) -> list[Path]:
-    """In the order of their ranks."""
-    usable = [
-        path
-        for path in listing(folder)
-        if path.is_file() and not _TRAINING.match(path.name.lower())
-    ]
-    types = TYPES if load_format == "auto" else (load_format,)
-    files = next(
-        (
-            found
-            for each in types
-            if (found := [p for p in usable if p.suffix.lower() == f".{each}"])
-        ),
-        [],
-    )
-    if not files:
-        raise UserError(
-            f"{folder} has no weight file of type {listed(types)}. Check model.path and scales.load_format."
-        )
-    ranks: dict[int, Path] = {}
+    """The folder's weight files, in the order of their ranks."""
+    files = _weight_files(folder, load_format)
+    by_rank: dict[int, Path] = {}
     for path in files:
         match = re.search(r"rank[_-]?(\d+)", path.name, re.IGNORECASE)
         if not match and len(files) > 1:
             raise UserError(
                 f"The name of {path} does not say its rank. Name the files rank0, rank1 and so on."
             )
-        if (other := ranks.setdefault(int(match[1]) if match else 0, path)) != path:
-            raise UserError(f"{other} and {path} are the same rank. Remove one.")
-    if missing := [rank for rank in range(len(ranks)) if rank not in ranks]:
-        raise UserError(
-            f"{folder} has {ranks[max(ranks)].name}, but no file for rank {missing[0]}. Restore it."
-        )
-    return [ranks[rank] for rank in range(len(ranks))]
+        rank = int(match[1]) if match else 0
+        if rank in by_rank:
+            raise UserError(f"{by_rank[rank]} and {path} are the same rank. Remove one.")
+        by_rank[rank] = path
+    ranks = range(len(by_rank))
+    for rank in ranks:
+        if rank not in by_rank:
+            last = by_rank[max(by_rank)]
+            raise UserError(f"{folder} has {last.name}, but no file for rank {rank}. Restore it.")
+    return [by_rank[rank] for rank in ranks]
+
+
+def _weight_files(folder: Path, load_format: str) -> list[Path]:
+    """The files of the first type that the folder has, without a trainer's state."""
+    usable = []
+    for path in listing(folder):
+        if path.is_file() and not _TRAINING.match(path.name.lower()):
+            usable.append(path)
+    types = TYPES if load_format == "auto" else (load_format,)
+    for extension in types:
+        files = [path for path in usable if path.suffix.lower() == f".{extension}"]
+        if files:
+            return files
+    raise UserError(
+        f"{folder} has no weight file of type {listed(types)}. "
+        "Check model.path and scales.load_format."
+    )
 
 
 def scales_by_rank(files: list[Path], metadata: Metadata, tp: int | None) -> list[list[float]]:
-    """For each TP rank, the scales of all layers."""
-    metadata.check("TP size", tp, "scales.tp is")
-    pp, present = metadata.get("PP size", 1), f"the files up to {files[-1]}"
-    layout = Layout(tp or metadata.get("TP size") or max(1, len(files) // pp), pp)
-    if layout.tp * layout.pp != len(files):
-        raise UserError(
-            f"tp {layout.tp} and pp {pp} need {layout.tp * pp} ranks, but {present} are {len(files)}. Check them."
-        )
-    metadata.check("world size", len(files), f"{present} are")
+    """The scales of all layers, for each TP rank."""
+    layout = _layout_of(files, metadata, tp)
     scales: list[list[float]] = [[] for _ in range(layout.tp)]
-    expected = metadata.get("number of layers")
+    layers = metadata.get("number of layers")
     for rank, path in zip(layout.ranks(), files, strict=True):
-        found, mine = _scales_in(path), scales[rank.tp]
-        first = (
-            len(mine) if min(found) == len(mine) else 0
-        )  # a stage's layers may be numbered globally, or from 0
-        count = (
-            max(found) + 1 - first
-            if expected is None
-            else expected // pp + (rank.pp < expected % pp)
-        )
-        count = len(scales[0]) - len(mine) if rank.tp else count
-        if missing := [
-            layer for layer in range(first, first + min(count, 1 << 16)) if layer not in found
-        ]:
-            raise UserError(
-                f"{path} has no KV scale for layer {missing[0]}. Export the model again."
-            )
-        if len(found) != count:
-            raise UserError(
-                f"{path} has KV scales for {len(found)} layers, where the other files say {count}. Check them."
-            )
-        mine += [found[layer] for layer in sorted(found)]
+        by_layer = _scales_in(path)
+        earlier_layers = len(scales[rank.tp])  # those of the pipeline stages before this one
+        # A stage's layers may be numbered globally, or from 0.
+        first = earlier_layers if min(by_layer) == earlier_layers else 0
+        if rank.tp:  # it must have as many layers as the stage's first rank has
+            count = len(scales[0]) - earlier_layers
+        elif layers is None:
+            count = max(by_layer) + 1 - first
+        else:
+            count = layers // layout.pp
+            if rank.pp < layers % layout.pp:  # the first stages share the remainder
+                count += 1
+        _check_layers(path, by_layer, first, count)
+        scales[rank.tp] += [by_layer[layer] for layer in sorted(by_layer)]
     return scales
 
 
+def _layout_of(files: list[Path], metadata: Metadata, tp: int | None) -> Layout:
+    """The TP and PP sizes, on which the user, the metadata and the number of files must agree."""
+    metadata.check("TP size", tp, "scales.tp is")
+    pp = metadata.get("PP size", 1)
+    tp = tp or metadata.get("TP size") or max(1, len(files) // pp)
+    layout = Layout(tp, pp)
+    present = f"the files up to {files[-1]}"
+    if layout.tp * layout.pp != len(files):
+        raise UserError(
+            f"tp {layout.tp} and pp {pp} need {layout.tp * pp} ranks, "
+            f"but {present} are {len(files)}. Check them."
+        )
+    metadata.check("world size", len(files), f"{present} are")
+    return layout
+
+
+def _check_layers(path: Path, by_layer: Mapping[int, float], first: int, count: int) -> None:
+    """Refuses a file unless it has the scales of exactly `count` layers, from `first` on."""
+    for layer in range(first, first + min(count, _COUNT_LIMIT)):
+        if layer not in by_layer:
+            raise UserError(f"{path} has no KV scale for layer {layer}. Export the model again.")
+    if len(by_layer) != count:
+        raise UserError(
+            f"{path} has KV scales for {len(by_layer)} layers, "
+            f"where the other files say {count}. Check them."
+        )
+
+
 def _scales_in(path: Path) -> dict[int, float]:
-    parts: dict[tuple[int, str], float] = {}
+    """One file's scale for each layer. Where K and V have one each, it is the larger."""
+    parts: dict[tuple[int, str], float] = {}  # by layer, and by "k", "v" or "kv"
     for name, entry in open_weights(path).items():
-        if match := _SCALE.search(name):
-            with reading(path, "Export the model again."):
-                value = float(entry.read()) if math.prod(entry.shape) == 1 else math.nan
-            if not 0 < value < math.inf:
-                raise UserError(
-                    f"{name} in {path} is not one positive finite number. Export the model again."
-                )
-            if (int(match[1]), match[2]) in parts:
-                raise UserError(
-                    f"{path} has two KV scales for layer {int(match[1])}. Export the model again."
-                )
-            parts[int(match[1]), match[2]] = value
+        match = _SCALE.search(name)
+        if not match:
+            continue
+        with reading(path, "Export the model again."):
+            value = float(entry.read()) if math.prod(entry.shape) == 1 else math.nan
+        if not 0 < value < math.inf:
+            raise UserError(
+                f"{name} in {path} is not one positive finite number. Export the model again."
+            )
+        layer = int(match[1])
+        part = match[2]
+        if (layer, part) in parts:
+            raise UserError(f"{path} has two KV scales for layer {layer}. Export the model again.")
+        parts[layer, part] = value
     if not parts:
         raise UserError(
-            f"{path} has no KV-cache scales. Export it with a quantized KV cache, or use recipe=kv_scales."
+            f"{path} has no KV-cache scales. "
+            "Export it with a quantized KV cache, or use recipe=kv_scales."
         )
     scales: dict[int, float] = {}
     for (layer, _), value in parts.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
@@ -36,6 +36,7 @@ from stages.sources.companions import companions_in
 
 DTYPES = ("float16", "bfloat16", "float32")
 _STORAGE_KEYS = ("quantization_config", "transformers_weights", "expert_dtype")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 DRAFTER_SETTINGS = Fact[dict[str, Any]]("drafter", "add_drafter")
 
 
@@ -53,39 +54,38 @@ class Source:
     family: Family | None = None  # a user's own
 
     @staticmethod
-    def at(folder: Path, *given: Any, **options: Any) -> Source:
-        """A format whose files have their config within needs no config.json, and one of them may be named."""
+    def at(folder: Path, *fields: Any, **options: Any) -> Source:
+        """The source in a folder, with the config that lies there. Other fields are passed on.
+
+        A format whose files have their config within needs no config.json, and `folder` may be
+        one of its files.
+        """
         file = folder / "config.json"
         config = read_json(file) if file.is_file() else {}
-        if isinstance(text := config.get("text_config"), dict) and (
-            nested := text.pop("quantization_config", None)
-        ):
-            config["quantization_config"] = config.get("quantization_config") or nested
-        return Source(folder, config, *given, **options)
+        text_config = config.get("text_config")
+        if isinstance(text_config, dict):
+            nested = text_config.pop("quantization_config", None)
+            if nested and not config.get("quantization_config"):
+                config["quantization_config"] = nested
+        return Source(folder, config, *fields, **options)
 
     def family_of(self, config: dict[str, Any]) -> Family:
         return self.family or family_for(config)
 
     def declaration(self, config: dict[str, Any]) -> Declaration | None:
+        """The declared architecture of this config, or None if its table must be discovered."""
         declared = self.family_of(config).rank_files
-        is_bare = declared and declared.model_type == config.get(
-            "model_type"
-        )  # and not within a vision model
-        family = self.architecture or (declared() if declared and is_bare else None)
+        architecture = self.architecture
+        # The types differ where the declared model lies within a vision model.
+        if not architecture and declared and declared.model_type == config.get("model_type"):
+            architecture = declared()
+        if architecture is None:
+            return None
         with reading(self.folder / "config.json", "Restore the model's own file."):
-            if family is None:
-                return None
-            spec, saved = family.spec(config), str((config.get("architectures") or [""])[0])
-            # A declaration has a head that predicts tokens. A model that was saved without it has one if it is tied.
-            has_other_head = re.search(
-                r"For(Sequence|Token)Classification$|ForQuestionAnswering$", saved
-            )
-            is_headless = re.search(r"(?<!Head)Model$", saved) and not spec.tied
-            return (
-                None
-                if (has_other_head or is_headless) and not self.architecture
-                else Declaration(family, spec)
-            )
+            spec = architecture.spec(config)
+            if not self.architecture and not _predicts_tokens(config, spec.tied):
+                return None  # a declaration always has such a head
+            return Declaration(architecture, spec)
 
     def model(
         self,
@@ -94,28 +94,42 @@ class Source:
         stored: object,
         shapes: Shapes | None = None,
     ) -> Model:
-        """`stored` is the dtype that the weights have."""
-        folder, trusted = self.folder, self.trust_remote_code
+        """Describes the model. `stored` is the name of the dtype that the weights have."""
         known = config or {"model_type": declaration and declaration.architecture.model_type}
         family = self.family_of(known)
-        with reading(folder / "config.json", "Restore the model's own file."):
+        with reading(self.folder / "config.json", "Restore the model's own file."):
             runnable = family.runnable(known)
-        table = table_for(declaration, runnable, folder, trusted, shapes)
-        model = Model(
-            table,
-            declaration,
-            self.dtype_for(stored),
-            folder,
-            config,
-            companions_in(folder),
-            trusted,
+        return Model(
+            table=table_for(declaration, runnable, self.folder, self.trust_remote_code, shapes),
+            declaration=declaration,
+            dtype=self.dtype_for(stored),
+            folder=self.folder,
+            source_config=config,
+            companions=companions_in(self.folder),
+            trust_remote_code=self.trust_remote_code,
+            family=family,
+            vision=vision_for(known),
         )
-        return replace(model, family=family, vision=vision_for(known))
 
     def dtype_for(self, stored: object) -> torch.dtype:
-        name = next((name for name in (self.dtype, stored) if name in DTYPES), "float32")
-        dtype: torch.dtype = getattr(torch, str(name))
-        return dtype
+        """The dtype that the user asks for, or else the stored one, or else float32."""
+        for name in (self.dtype, stored):
+            if name in DTYPES:
+                dtype: torch.dtype = getattr(torch, str(name))
+                return dtype
+        return torch.float32
+
+
+def _predicts_tokens(config: dict[str, Any], is_tied: bool) -> bool:
+    """Whether the model has a head that predicts tokens, by the class that it was saved as.
+
+    A model that was saved without a head has one if it is tied.
+    """
+    saved_class = str((config.get("architectures") or [""])[0])
+    if re.search(r"For(Sequence|Token)Classification$|ForQuestionAnswering$", saved_class):
+        return False
+    is_headless = re.search(r"(?<!Head)Model$", saved_class)
+    return is_tied or not is_headless
 
 
 @dataclass(frozen=True)
@@ -139,7 +153,10 @@ class Format:
     # Writing.
 
     def check(self, store: Store) -> None:
-        """Refuses what the format cannot hold. Most have no place for what is particular to rank files."""
+        """Refuses what the format cannot hold.
+
+        Most formats have no place for what is particular to rank files.
+        """
         if DRAFTER_SETTINGS.get(store):
             raise UserError(f"export={self.name} cannot hold a drafter.")
         if departures := provenance_of(store).departures:
@@ -148,9 +165,10 @@ class Format:
             )
 
     def sharding(self, store: Store, parallel: Parallel) -> Sharding:
-        """The layout asked for or, if the engine's rules refuse it, an error that names those that fit."""
+        """The layout asked for. If the engine's rules refuse it, the error names those that fit."""
+        sizes = model_of(store).table.sizes
         return parallel.resolve(
-            model_of(store).table.sizes, SOURCE_SHARDING.get(store), lambda s: self.misfit(store, s)
+            sizes, SOURCE_SHARDING.get(store), lambda sharding: self.misfit(store, sharding)
         )
 
     def misfit(self, store: Store, sharding: Sharding) -> str | None:
@@ -163,13 +181,15 @@ class Format:
 
     @classmethod
     def kv_size(cls, store: Store) -> KvSize:
-        """In its usual engine."""
+        """The size of the model's KV cache in the format's usual engine."""
         return KvSize.of(store, ENGINES[cls.usual_engine].held_for_window)
 
     def ranks(self, store: Store, parallel: Parallel) -> list[Rank]:
+        """The ranks that are each written by themselves. Most formats have none."""
         return []
 
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
+        """Prepares the store for the parallel layout, or refuses that layout."""
         raise NotImplementedError
 
     def as_stored(self, store: Store) -> Mapping[str, Entry]:
@@ -177,23 +197,30 @@ class Format:
         return {}
 
     def write(self, store: Store, to: Destination) -> CheckpointView | None:
-        """The weight files. Of several ranks, only the last one gives the view of the whole."""
+        """Declares the weight files, and returns the checkpoint as engines see it.
+
+        Of several ranks, only the last one returns that view.
+        """
         raise NotImplementedError
 
     # Reading.
 
     @classmethod
     def claims(cls, source: Source) -> bool:
+        """Whether the source is in this format."""
         raise NotImplementedError
 
     @classmethod
     def files(cls, source: Source) -> list[Path]:
-        """The weight files, and any others that describe them. None at all if the folder has only its config."""
+        """The weight files, and any others that describe them.
+
+        The list is empty if the folder has only its config.
+        """
         raise NotImplementedError
 
     @classmethod
     def tensors_in(cls, file: Path) -> dict[str, Entry] | None:
-        """Of a file whose container is this format's own."""
+        """The tensors of a file whose container is this format's own, and None for any other."""
         return None
 
     @classmethod
@@ -203,7 +230,7 @@ class Format:
 
     @classmethod
     def model(cls, source: Source) -> Model:
-        """From the config alone."""
+        """Describes the model from the config alone."""
         raise NotImplementedError
 
     @classmethod
@@ -212,17 +239,23 @@ class Format:
 
     @classmethod
     def align_with_source(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
-        """Both in terms in which they can be compared, and the differences that those terms would hide."""
+        """Puts a checkpoint and its source in terms in which they can be compared.
+
+        Returns both, and the differences that those terms would hide.
+        """
         return store, source, []
 
     @classmethod
     def simulator(cls, store: Store) -> Simulation | None:
-        """Runs the files that `store` was read from, where an engine does not run them as transformers would."""
+        """What runs the files that `store` was read from.
+
+        It is None unless an engine runs them otherwise than transformers would.
+        """
         return None
 
 
 def refuse_bidirectional(store: Store, format: Format) -> None:
-    """For a format that does not keep the model's own config."""
+    """Refuses is_causal=false, for a format that does not keep the model's own config."""
     if model_of(store).sees_later_tokens:
         raise UserError(
             f"export={format.name} cannot say is_causal=false, by which tokens see the later ones."
@@ -230,61 +263,70 @@ def refuse_bidirectional(store: Store, format: Format) -> None:
 
 
 def record_left_out(store: Store, kept: Iterable[str], ctx: Context) -> None:
-    """The tensors for which a format's layout has no place."""
-    model, written = model_of(store), {store[name] for name in kept}
-    left = [name for name, entry in store.items() if entry not in written]
+    """Warns of the tensors for which a format's layout has no place, and records them."""
+    model = model_of(store)
+    written = {store[name] for name in kept}  # entries, as a tied one has two names
+    left_out = [name for name, entry in store.items() if entry not in written]
     tower = {info.weight for info in model.table.stacks["tower"]}
-    is_unread = any(VISION.search(part) or "mmproj" in part for part in model.unread)
-    if is_unread or (tower and tower <= set(left)):
+    is_tower_unread = any(VISION.search(part) or "mmproj" in part for part in model.unread)
+    if is_tower_unread or (tower and tower <= set(left_out)):
         ctx.warn(f"The model's vision tower is left out, so {BLIND}.")
         record(store, is_blind=True)
-    if others := [name for name in left if name not in tower]:
+    others = [name for name in left_out if name not in tower]
+    if others:
         ctx.warn(
             f"The files have no place for {listed(others, 'and', limit=3)}, which is left out."
         )
-    if left:
-        record(store, left_out=tuple(left))
-        forget_floats(store, set(left))
-    if is_unread:
-        record(
-            store,
-            floats={
-                why: names for why, names in provenance_of(store).floats.items() if why != OUTSIDE
-            },
-        )
+    if left_out:
+        record(store, left_out=tuple(left_out))
+        forget_floats(store, set(left_out))
+    if is_tower_unread:
+        floats = dict(provenance_of(store).floats)
+        floats.pop(OUTSIDE, None)
+        record(store, floats=floats)
 
 
 def forget_floats(store: Store, weights: Collection[str]) -> None:
-    """Those that are not written as floats after all."""
-    gone = {
-        stored.name for stored in model_of(store).table.stored if stored.first.weight in weights
-    }
-    floats = {
-        why: [name for name in names if name not in gone]
-        for why, names in provenance_of(store).floats.items()
-    }
-    record(store, floats={why: names for why, names in floats.items() if names})
+    """Takes weights off the provenance's lists of floats, as they are not written as floats."""
+    stored_tensors = model_of(store).table.stored
+    gone = {stored.name for stored in stored_tensors if stored.first.weight in weights}
+    floats = {}
+    for reason, names in provenance_of(store).floats.items():
+        remaining = [name for name in names if name not in gone]
+        if remaining:
+            floats[reason] = remaining
+    record(store, floats=floats)
 
 
 def float_config(store: Store) -> dict[str, Any]:
-    """The source's config, true to the store's dtype and head, and silent on how its weights were stored."""
-    model, dtype = model_of(store), dtype_name(model_of(store).dtype)
+    """The source's config, true to the store's dtype and head.
+
+    It is silent on how the source's weights were stored.
+    """
+    model = model_of(store)
+    dtype = dtype_name(model.dtype)
     text_config = model.config.get("text_config") or model.config
-    ties = [
-        "tie_word_embeddings",
-        *text_config.keys() & {"tie_embedding"},
-    ]  # LFM2's word for it, which would win
-    untied = dict.fromkeys(ties, False) if model.table.tied and not is_tied(store) else {}
-
-    def corrected(source: dict[str, Any]) -> dict[str, Any]:
-        config = {key: value for key, value in source.items() if key not in _STORAGE_KEYS}
-        inner = {
-            key: corrected(value)
-            for key, value in config.items()
-            if key.endswith("_config") and type(value) is dict
-        }
-        return config | inner | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
-
-    config = corrected(model.config)
-    config |= {} if config.keys() & {"dtype", "torch_dtype"} else {"dtype": dtype}
+    untied = {}
+    if model.table.tied and not is_tied(store):
+        untied["tie_word_embeddings"] = False
+        if "tie_embedding" in text_config:  # LFM2's word for it, which would win
+            untied["tie_embedding"] = False
+    config = _as_float_config(model.config, dtype)
+    if not any(key in config for key in _DTYPE_KEYS):
+        config["dtype"] = dtype
     return with_text_settings(config, untied) | untied
+
+
+def _as_float_config(source: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Copies a config and those within it, with `dtype` and without the keys on storage."""
+    config: dict[str, Any] = {}
+    for key, value in source.items():
+        if key in _STORAGE_KEYS:
+            continue
+        if key in _DTYPE_KEYS:
+            config[key] = dtype
+        elif key.endswith("_config") and type(value) is dict:
+            config[key] = _as_float_config(value, dtype)
+        else:
+            config[key] = value
+    return config

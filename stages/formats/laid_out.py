@@ -1,4 +1,4 @@
-"""What the formats share that lay a model out by its family, and not as transformers does."""
+"""The base of the formats that lay a model out by its family, and not as transformers does."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from stages.models.sharding import Parallel
 
 
 class LaidOutFormat(Format):
-    kv_flag: ClassVar[str]  # with which its engine quantizes the KV cache itself
+    kv_flag: ClassVar[str]  # the flag with which its engine quantizes the KV cache itself
 
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
         if parallel.embedding or self.sharding(store, parallel).layout != Layout():
@@ -33,8 +33,9 @@ class LaidOutFormat(Format):
 
 
 def as_store(weights: dict[str, Any], model: Model) -> Store:
-    """Of the weights that were read, among which a tied head is not."""
-    store, table = Store(weights), model.table
+    """Makes a store of the weights that were read, and adds a tied head, which files lack."""
+    store = Store(weights)
+    table = model.table
     if table.tied and table.head:
         store[table.head.weight] = store[table.embedding.weight]
     MODEL.set(store, model)

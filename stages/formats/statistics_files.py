@@ -1,4 +1,7 @@
-"""The four .pth files of Aphrodite's and LMDeploy's calibration, and the INT8 KV parameters made from two of them."""
+"""The four .pth files of Aphrodite's and LMDeploy's calibration.
+
+The INT8 KV parameters are made from two of them, the keys' and the values'.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import io
 import struct
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from pipeline.errors import UserError, reading
 from pipeline.lazy import torch
@@ -16,9 +20,10 @@ from stages.sources.weights import load_pickle
 Table = dict[str, dict[str, "torch.Tensor"]]
 """{statistic: {module name: float16 tensor}}"""
 
-SAVED_STATISTICS = Fact[Path](
-    "saved_statistics", "load"
-)  # a folder of them, loaded in place of a model
+# A folder of these files, which is loaded in place of a model.
+SAVED_STATISTICS = Fact[Path]("saved_statistics", "load")
+
+_LEAST_SCALE = 2**-24  # the smallest positive float16
 
 _EXTREMES = ("max", "min", "absmax")
 KINDS = {
@@ -34,11 +39,13 @@ def file_name(kind: str) -> str:
 
 
 def table_of(kind: str, modules: Mapping[str, Extremes]) -> Table:
+    """The content of one kind's file, from what was observed at each module."""
     table: Table = {statistic: {} for statistic in KINDS[kind]}
     for name, extremes in modules.items():
         if not extremes.absmax.half().isfinite().all():
             raise UserError(
-                f"The {kind} of {name} reach {extremes.absmax.max():.6g}, which these float16 files cannot hold."
+                f"The {kind} of {name} reach {extremes.absmax.max():.6g}, "
+                "which these float16 files cannot hold."
             )
         named = extremes.named()
         for statistic in table:
@@ -53,41 +60,50 @@ def as_bytes(table: Table) -> bytes:
 
 
 def read_kv_tables(folder: Path) -> list[Table]:
+    """Reads the keys' table and the values', which must have the same layers."""
     tables = []
     for kind in ("key", "value"):
-        with reading(folder / file_name(kind), "Write it again with recipe=calibration_stats."):
-            content = load_pickle(folder / file_name(kind))
-            table: Table = {statistic: dict(content[statistic]) for statistic in _EXTREMES}  # type: ignore[call-overload]
+        file = folder / file_name(kind)
+        with reading(file, "Write it again with recipe=calibration_stats."):
+            content: Any = load_pickle(file)
+            table: Table = {statistic: dict(content[statistic]) for statistic in _EXTREMES}
             tables.append(table)
             layers = list(tables[0]["max"])
-            for each in table.values():
-                if (
-                    not layers
-                    or list(each) != layers
-                    or not all(t.ndim == 2 and t.isfinite().all() for t in each.values())
-                ):
-                    raise ValueError(
-                        "it does not hold a finite [KV heads, head size] for each layer"
-                    )
+            if not all(_covers(by_layer, layers) for by_layer in table.values()):
+                raise ValueError("it does not hold a finite [KV heads, head size] for each layer")
     return tables
+
+
+def _covers(by_layer: Mapping[str, torch.Tensor], layers: list[str]) -> bool:
+    """Whether a statistic has a finite matrix for each of these layers, in their order."""
+    if not layers or list(by_layer) != layers:
+        return False
+    return all(values.ndim == 2 and values.isfinite().all() for values in by_layer.values())
 
 
 def kv_parameters(
     tables: list[Table], layer: int, rank: int, tp: int, symmetric: bool, padded: bool
 ) -> bytes:
-    """Bare float32 values for K and then V: a scale and, unless symmetric and not `padded`, an offset."""
+    """The parameters of one layer and rank, as bare float32 values for K and then for V.
+
+    Each has a scale and an offset. Symmetric ones have no offset, or a zero if they are `padded`.
+    """
+
+    def of_rank(by_layer: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        all_heads = list(by_layer.values())[layer]  # [KV heads, head size]
+        return all_heads.float().chunk(tp)[rank]
+
     values = []
     for table in tables:
-        top, bottom, peak = (
-            list(table[statistic].values())[layer].float().chunk(tp)[rank]
-            for statistic in _EXTREMES
-        )
         if symmetric:
-            scale, offset = peak.max().item() / 127, [0.0] if padded else []
+            scale = of_rank(table["absmax"]).max().item() / 127
+            values.append(max(scale, _LEAST_SCALE))
+            if padded:
+                values.append(0.0)
         else:
-            scale, offset = (
-                (top.max() - bottom.min()).item() / 255,
-                [(top.max() + bottom.min()).item() / 2],
-            )
-        values += [max(scale, 2**-24), *offset]
+            top = of_rank(table["max"]).max()
+            bottom = of_rank(table["min"]).min()
+            scale = (top - bottom).item() / 255
+            offset = (top + bottom).item() / 2
+            values += [max(scale, _LEAST_SCALE), offset]
     return struct.pack(f"<{len(values)}f", *values)
