@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,15 +51,17 @@ class MlxFolder(LaidOutFormat):
 
     def check(self, store: Store) -> None:
         super().check(store)
-        family_of(model_of(store))
+        family_of(model_of(store))  # refuses a family that has no layout
         if not is_quantized(store):
             raise UserError("export=mlx cannot hold a float model. Use recipe=mlx.")
         for weight in store.values():
-            if isinstance(weight, Quantized) and not (
-                settings_of(weight) or "g_idx" in weight.parts
-            ):
+            if not isinstance(weight, Quantized):
+                continue
+            # A g_idx may be the layout's own order of columns. `in_folder` refuses any other.
+            if not settings_of(weight) and "g_idx" not in weight.parts:
                 raise UserError(
-                    f"export=mlx cannot hold {weight.encoding}. Quantize the float model with recipe=mlx."
+                    f"export=mlx cannot hold {weight.encoding}. "
+                    "Quantize the float model with recipe=mlx."
                 )
 
     def as_stored(self, store: Store) -> Mapping[str, Entry]:
@@ -68,31 +69,33 @@ class MlxFolder(LaidOutFormat):
         return _after_adding_one(layout_of(model, is_tied(store)), store, model.dtype)
 
     def write(self, store: Store, to: Destination) -> CheckpointView:
-        model, store = whole_model_of(store), store.copy()
-        tower, layout = self._tower(model), self._layout(model, is_tied(store))
+        model = whole_model_of(store)
+        store = store.copy()
+        tower = self._tower(model)
+        layout = self._layout(model, is_tied(store))
         config = config_for(model, _shares_head(tower, is_tied(store)), tower)
         record_left_out(store, weights_in(layout), to.ctx)
         if not self.vision and not tower_of(model):
             to.ctx.warn(
                 "This model has no vision tower that MLX holds, so export.vision had no effect."
             )
-        if (
-            context := config.get("text_config", config).get(
-                "max_position_embeddings", model.positions
-            )
-        ) < model.positions:
+        context = config.get("text_config", config).get("max_position_embeddings", model.positions)
+        if context < model.positions:
             to.ctx.warn(
-                f"mlx-lm has no sliding window in this family, so the folder's context length is {context}."
+                "mlx-lm has no sliding window in this family, "
+                f"so the folder's context length is {context}."
             )
-        tensors, modules = dict[str, Entry](), dict[str, dict[str, Any]]()
+
+        tensors: dict[str, Entry] = {}
+        by_module: dict[str, dict[str, Any]] = {}
         for tensor in layout:
-            own, settings = in_folder(tensor, store, model.dtype)
-            in_full = partial(_full_name, model, tower, tensor)
-            tensors |= {in_full(name): entry for name, entry in own.items()}
-            modules |= {in_full(module_of(tensor)): settings} if settings else {}
+            entries, settings = in_folder(tensor, store, model.dtype)
+            for name, entry in entries.items():
+                tensors[_full_name(model, tower, tensor, name)] = entry
+            if settings:
+                by_module[_full_name(model, tower, tensor, module_of(tensor))] = settings
         write_shards(tensors, self.max_shard_gb * 1e9, to)
-        usual = dict(Counter(tuple(each.items()) for each in modules.values()).most_common(1)[0][0])
-        quantization = usual | {name: each for name, each in modules.items() if each != usual}
+        quantization = _quantization(by_module)
         config |= {"quantization": quantization, "quantization_config": quantization}
         return CheckpointView(self.name, store, Layout(), config, tensors, family=model.text_type)
 
@@ -100,20 +103,31 @@ class MlxFolder(LaidOutFormat):
         return tower_of(model) if self.vision else None
 
     def _layout(self, model: Model, tied: bool) -> list[TargetTensor]:
+        """The tensors of the language model, and of the tower if that is written."""
         tower = self._tower(model)
-        return [*layout_of(model, _shares_head(tower, tied)), *(tower.layout() if tower else ())]
+        layout = list(layout_of(model, _shares_head(tower, tied)))
+        if tower:
+            layout += tower.layout()
+        return layout
 
     # Reading.
 
     @classmethod
     def claims(cls, source: Source) -> bool:
-        """Also the float folders that mlx-lm has saved, whose tensors have its names and layouts."""
-        if isinstance(settings := source.config.get("quantization"), dict):
+        """Whether it is a quantized MLX folder, or a float one that mlx-lm has saved.
+
+        The tensors of such a float folder have mlx-lm's names and layouts too.
+        """
+        settings = source.config.get("quantization")
+        if isinstance(settings, dict):
             return "bits" in settings
         if not source.family_of(source.config).mlx or source.config.get("quantization_config"):
             return False
         shards = [file for file in weight_files(source.folder) if file.suffix == ".safetensors"]
-        return bool(shards) and open_with_metadata(shards[0])[1].get("format") == "mlx"
+        if not shards:
+            return False
+        _, metadata = open_with_metadata(shards[0])
+        return metadata.get("format") == "mlx"
 
     @classmethod
     def files(cls, source: Source) -> list[Path]:
@@ -123,92 +137,122 @@ class MlxFolder(LaidOutFormat):
     def model(cls, source: Source, is_tied: bool = False, dtype: object = None) -> Model:
         config = language_config(source.config, is_tied)
         model = source.model(source.declaration(config), config, dtype or config.get("dtype"))
-        return replace(
-            model, source_config=config | {"architectures": [type(model.empty()).__name__]}
-        )
+        class_name = type(model.empty()).__name__
+        return replace(model, source_config=config | {"architectures": [class_name]})
 
     @classmethod
     def read(cls, source: Source) -> Store:
-        tensors, quantization, others = _language_model(source)
-        dtypes = Counter(dtype_name(entry.dtype) for entry in tensors.entries.values())
-        model = cls.model(
-            source, "lm_head.weight" not in tensors, max(DTYPES, key=dtypes.__getitem__)
-        )
-        model, table = replace(model, unread=others), model.table
-        if (
-            quantization
-        ):  # floats are only a source, and are taken as transformers reads their config
+        tensors, quantization, other_parts = _language_model(source)
+        counts = Counter(dtype_name(entry.dtype) for entry in tensors.entries.values())
+        commonest_dtype = max(DTYPES, key=lambda name: counts[name])
+        model = cls.model(source, is_tied="lm_head.weight" not in tensors, dtype=commonest_dtype)
+        model = replace(model, unread=other_parts)
+        # A float folder is only a source, and is taken as transformers reads its config.
+        if quantization:
             refuse_unmodelled(model)
         dtype = None if source.dtype == "auto" else model.dtype
-        store = as_store(
-            read_weights(layout_of(model, table.tied), tensors, quantization, dtype), model
-        )
+        weights = read_weights(layout_of(model, model.table.tied), tensors, quantization, dtype)
+        store = as_store(weights, model)
         tensors.finish()
         return store
 
     @classmethod
     def align_with_source(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
-        """The configs are compared in mlx-lm's terms, and the tensors are read again as the source's weights."""
-        own, model, source = model_of(store), model_of(source), source.copy()
-        layout = layout_of(model, own.table.tied)
-        if {each.name: each.shape for each in layout} != {
-            e.name: e.shape for e in layout_of(own, own.table.tied)
-        }:
+        """Reads the folder as the source's weights, and compares the configs in mlx-lm's terms."""
+        folder_model = model_of(store)
+        source_model = model_of(source)
+        source = source.copy()
+        tied = folder_model.table.tied
+        layout = layout_of(source_model, tied)
+        if _shapes(layout) != _shapes(layout_of(folder_model, tied)):
             return store, source, []
+
+        tensors, _, _ = _language_model(Source.at(folder_model.folder))
         renamed = source.copy()
-        renamed |= read_weights(layout, _language_model(Source.at(own.folder))[0], {}, None)
-        if own.table.tied and model.table.head:
-            renamed[model.table.head.weight] = renamed[model.table.embedding.weight]
-        source |= _after_adding_one(layout, source, own.dtype)
-        renamed |= _tower_in(own.folder, model)
-        read_back = cls.model(
-            Source(model.folder, config_for(model, own.table.tied), family=model.family)
-        )
-        found, wanted = (config_for(each, own.table.tied) for each in (own, read_back))
-        return renamed, source, setting_problems(found, wanted)
+        renamed |= read_weights(layout, tensors, quantization={}, dtype=None)
+        table = source_model.table
+        if tied and table.head:
+            renamed[table.head.weight] = renamed[table.embedding.weight]
+        source |= _after_adding_one(layout, source, folder_model.dtype)
+        renamed |= _tower_in(folder_model.folder, source_model)
+
+        # The source's config is written and read back, as the folder's has been.
+        written = config_for(source_model, tied)
+        read_back = cls.model(Source(source_model.folder, written, family=source_model.family))
+        problems = setting_problems(config_for(folder_model, tied), config_for(read_back, tied))
+        return renamed, source, problems
 
 
 def _full_name(model: Model, tower: MlxTower | None, tensor: TargetTensor, name: str) -> str:
-    """Of a part of that tensor. In a vision model's folder, the language model is one module of several."""
+    """The name in the folder of one of a tensor's entries, or of its module.
+
+    In a vision model's folder, the language model is one module of several.
+    """
     if tensor.first.stack == "tower":
         return name
     if tower:
         return tower.language_name(name)
-    return PREFIX + name if family_of(model)[0].wrapper else name
+    family, _ = family_of(model)
+    return PREFIX + name if family.wrapper else name
+
+
+def _quantization(by_module: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """The config's "quantization": the commonest settings, and each module that has others."""
+    counts = Counter(tuple(settings.items()) for settings in by_module.values())
+    commonest, _ = counts.most_common(1)[0]
+    usual = dict(commonest)
+    overrides = {module: settings for module, settings in by_module.items() if settings != usual}
+    return usual | overrides
+
+
+def _shapes(layout: Sequence[TargetTensor]) -> dict[str, tuple[int, ...]]:
+    return {tensor.name: tensor.shape for tensor in layout}
 
 
 def _shares_head(tower: MlxTower | None, tied: bool) -> bool:
+    """Whether the folder leaves out a tied head. Some vision models need one of their own."""
     return tied and not (tower and tower.needs_head)
 
 
 def _tower_in(folder: Path, source: Model) -> dict[str, Entry]:
-    """Under the source's names. It is empty for a folder without one."""
-    tower, entries = tower_of(source), read_shards(folder)
-    layout = [tensor for tensor in tower.layout() if tensor.name in entries] if tower else []
-    return read_weights(layout, Tensors(entries, folder), {}, None)
+    """The weights of the folder's vision tower, if it has one, under the source's names."""
+    tower = tower_of(source)
+    entries = read_shards(folder)
+    layout = []
+    if tower:
+        layout = [tensor for tensor in tower.layout() if tensor.name in entries]
+    return read_weights(layout, Tensors(entries, folder), quantization={}, dtype=None)
 
 
 def _after_adding_one(
     layout: Sequence[TargetTensor], store: Store, dtype: torch.dtype
 ) -> dict[str, Entry]:
-    """The norms that a folder has with one added, which rounds them, as they are read back from it."""
-    moved = [tensor for tensor in layout if tensor.transforms and len(tensor.shape) == 1]
-    floats = {
-        name: entry
-        for tensor in moved
-        for name, entry in in_folder(tensor, store, dtype)[0].items()
-    }
-    return read_weights(moved, Tensors(floats, model_of(store).folder), {}, None)
+    """The norms that a folder stores with one added, as they are read back: that rounds them."""
+    norms = [tensor for tensor in layout if tensor.transforms and len(tensor.shape) == 1]
+    stored: dict[str, Entry] = {}
+    for tensor in norms:
+        entries, _ = in_folder(tensor, store, dtype)
+        stored |= entries
+    tensors = Tensors(stored, model_of(store).folder)
+    return read_weights(norms, tensors, quantization={}, dtype=None)
 
 
 def _language_model(source: Source) -> tuple[Tensors, dict[str, Any], tuple[str, ...]]:
-    """Its tensors and its modules' settings, without a vision model's prefix, and the folder's other parts."""
+    """The language model's tensors, its modules' settings, and the folder's other parts.
+
+    The tensors and the modules are named without a vision model's prefix.
+    """
     entries = read_shards(source.folder)
-    prefix = PREFIX * any(name.startswith(PREFIX) for name in entries)
+    has_prefix = any(name.startswith(PREFIX) for name in entries)
     vision = vision_for(source.config)
-    own_name = ((vision and vision.mlx) or MlxTower).own_name
-    own = {own_name(name): entry for name, entry in entries.items() if name.startswith(prefix)}
-    others = {name.partition(".")[0]: None for name in entries if not name.startswith(prefix)}
+    tower_class = vision.mlx if vision and vision.mlx else MlxTower
+    language = {}
+    other_parts = []
+    for name, entry in entries.items():
+        if has_prefix and not name.startswith(PREFIX):
+            other_parts.append(name.partition(".")[0])
+        else:
+            language[tower_class.own_name(name)] = entry
     settings = source.config.get("quantization") or {}
-    quantization = {own_name(name): each for name, each in settings.items()}
-    return Tensors(own, source.folder), quantization, tuple(others)
+    quantization = {tower_class.own_name(name): value for name, value in settings.items()}
+    return Tensors(language, source.folder), quantization, tuple(dict.fromkeys(other_parts))

@@ -16,14 +16,17 @@ from stages.targets.mlx_layout import MlxLayout
 
 @lru_cache(maxsize=4)
 def family_of(model: Model) -> tuple[MlxLayout, Any]:
-    """Its layout, with the config of its language model."""
+    """The layout of the model's family, and the config of its language model."""
     if not model.family.mlx:
-        known = sorted(
-            name for family in built_in(Family) if family.mlx for name in family.model_types
-        )
+        known: list[str] = []
+        for family in built_in(Family):
+            if family.mlx:
+                known += family.model_types
+        known.sort()
         raise UserError(
             f"quantkiln has no MLX layout for a {model.model_type}. That is our limit: it knows "
-            f"{listed(known, 'and', limit=50)}. Add yours with model.family, or use another export."
+            f"{listed(known, 'and', limit=50)}. "
+            "Add yours with model.family, or use another export."
         )
     return model.family.mlx(), model.live_config().get_text_config()
 
@@ -36,12 +39,14 @@ def layout_of(model: Model, is_tied: bool) -> tuple[TargetTensor, ...]:
 
 @lru_cache(maxsize=4)
 def matrices_of(model: Model, is_tied: bool) -> tuple[TargetTensor, ...]:
-    """Those that are quantized by default. Routers, gates and a table of positions are small and delicate."""
+    """The tensors that are quantized by default.
+
+    Routers, gates and a table of positions are not: they are small and delicate.
+    """
 
     def is_taken(info: WeightInfo) -> bool:
-        return info.is_quantized_by_default or (
-            info.kind in ("embedding", "head") and info.part != "positions"
-        )
+        is_token_table = info.kind in ("embedding", "head") and info.part != "positions"
+        return info.is_quantized_by_default or is_token_table
 
     return tuple(tensor for tensor in layout_of(model, is_tied) if is_taken(tensor.first))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, Literal
 
 from pipeline.context import Context
@@ -24,7 +25,10 @@ Group = Literal[32, 64, 128]
 
 @dataclass(frozen=True)
 class MlxRule:
-    """Other affine settings for the layers that a glob matches, by mlx-lm's names or the source's. Later rules win."""
+    """Other affine settings for the layers that a glob matches. Later rules win.
+
+    The glob may use mlx-lm's names or the source's.
+    """
 
     match: str
     bits: Bits | None = None
@@ -49,74 +53,94 @@ class Mlx(Targeted):
         return matrices_of(model_of(store), is_tied(store))
 
     def by_tensor(self, store: Store, ctx: Context) -> Mapping[TargetTensor, Encoding]:
-        usual, published = affine(self.bits, self.group_size), published_experts(store)
-        wanted = {
-            each: FP4_MODES.get(self.mode, usual)
-            for each in self.matrices(store)
-            if each.first not in published
-        }
+        """The encoding of each quantized tensor, with smaller groups where it needs them."""
+        wanted = self._wanted(store)
+        fitted = {}
+        for tensor, encoding in wanted.items():
+            if fit := _fitting(encoding, tensor.shape[-1]):
+                fitted[tensor] = fit
+        fallen, share = fallen_back(wanted, fitted)
+        if fallen:
+            example = fallen[0]
+            outcome = fitted.get(example, "left float")
+            ctx.warn(
+                f"{share:.1%} of the weights have rows that do not fill whole groups. So "
+                f"{module_of(example)}, with {example.shape[-1]} inputs, is {outcome}."
+            )
+        return fitted
+
+    def _wanted(self, store: Store) -> dict[TargetTensor, Encoding]:
+        """The encodings that the options and the rules ask for, whether they fit or not."""
+        usual = affine(self.bits, self.group_size)
+        published = published_experts(store)
+        tensors = [tensor for tensor in self.matrices(store) if tensor.first not in published]
+        wanted = dict.fromkeys(tensors, FP4_MODES.get(self.mode, usual))
         for rule in self.rules:
             for tensor in self.named(store, rule.match, "quant.rules"):
                 if tensor not in wanted:
                     raise UserError(
                         f"quant.rules: {rule.match!r} matches experts that are quantized already."
                     )
+                # What a rule leaves out stays as it was, or as usual if the tensor was in FP4.
                 before = wanted[tensor] if wanted[tensor].grid.is_uniform else usual
-                wanted[tensor] = affine(
-                    rule.bits or before.grid.bits, rule.group_size or before.group
-                )
-        found = {
-            tensor: fit
-            for tensor, each in wanted.items()
-            if (fit := _fitting(each, tensor.shape[-1]))
-        }
-        fallen, share = fallen_back(wanted, found)
-        if fallen:
-            ctx.warn(
-                f"{share:.1%} of the weights have rows that do not fill whole groups. So "
-                f"{module_of(fallen[0])}, with {fallen[0].shape[-1]} inputs, is {found.get(fallen[0], 'left float')}."
-            )
-        return found
+                bits = rule.bits or before.grid.bits
+                group = rule.group_size or before.group
+                wanted[tensor] = affine(bits, group)
+        return wanted
 
 
 def _fitting(encoding: Encoding, inputs: int) -> Encoding | None:
-    smaller = [affine(encoding.grid.bits, group) for group in GROUPS if group < encoding.group]
-    return next((each for each in (encoding, *smaller) if not inputs % each.group), None)
+    """The encoding if its groups fill a row, or else the affine one with the largest that do."""
+    if inputs % encoding.group == 0:
+        return encoding
+    for group in GROUPS:
+        if group < encoding.group and inputs % group == 0:
+            return affine(encoding.grid.bits, group)
+    return None
 
 
 def _units(store: Store) -> list[Unit]:
-    found: dict[str, list[TargetTensor]] = defaultdict(list)
+    """The sets of tensors for which a budget makes one choice, each with its rule's pattern."""
+    by_pattern: dict[str, list[TargetTensor]] = defaultdict(list)
     for tensor in matrices_of(model_of(store), is_tied(store)):
-        name = (
-            f"{module_of(tensor).rpartition('.')[0]}.*" if tensor.is_stacked else module_of(tensor)
-        )
-        found[tensor.first.name if tensor.is_part else name].append(tensor)
-    return [Unit.of(pattern, tensors) for pattern, tensors in found.items()]
+        if tensor.is_part:  # the parts of one weight go together
+            pattern = tensor.first.name
+        elif tensor.is_stacked:  # and so do a layer's experts
+            parent = module_of(tensor).rpartition(".")[0]
+            pattern = f"{parent}.*"
+        else:
+            pattern = module_of(tensor)
+        by_pattern[pattern].append(tensor)
+    return [Unit.of(pattern, tensors) for pattern, tensors in by_pattern.items()]
 
 
 def _bytes(encoding: Encoding, shape: tuple[int, ...], float_bytes: int) -> int:
-    return shape[0] * (
-        shape[1] * encoding.grid.bits // 8 + shape[1] // encoding.group * 2 * float_bytes
-    )
+    """The size of a weight: its codes, and a scale and an offset for each group."""
+    code_bytes = shape[1] * encoding.grid.bits // 8
+    groups = shape[1] // encoding.group
+    return shape[0] * (code_bytes + groups * 2 * float_bytes)
 
 
 def _keys(choice: Choice) -> dict[str, Any]:
+    """A budget's choice as the scheme's options: the commonest encoding, and rules for the rest."""
+
     def settings(encoding: Encoding) -> dict[str, Any]:
         return {"bits": encoding.grid.bits, "group_size": encoding.group}
 
     chosen = {unit: encoding for unit, encoding in choice.items() if encoding}
-    usual = Counter(chosen.values()).most_common(1)[0][0]
-    rules = [
-        {"match": unit.pattern, **settings(each)} for unit, each in chosen.items() if each != usual
-    ]
+    usual, _ = Counter(chosen.values()).most_common(1)[0]
+    rules = []
+    for unit, encoding in chosen.items():
+        if encoding != usual:
+            rules.append({"match": unit.pattern, **settings(encoding)})
     return {**settings(usual), "rules": rules}
 
 
 MENU = Menu(
-    Mlx(effort="round", bits=8, group_size=32),
-    _units,
-    [affine(bits, group) for bits in BITS for group in GROUPS],
-    _bytes,
-    _keys,
+    plain=Mlx(effort="round", bits=8, group_size=32),
+    units=_units,
+    encodings=[affine(bits, group) for bits, group in product(BITS, GROUPS)],
+    bytes_of=_bytes,
+    keys=_keys,
     may_keep_tables_float=False,
 )
