@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
@@ -22,26 +21,43 @@ from stages.targets.gguf_rope import Metadata
 
 ALIGNMENT = 32
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_NUMBERS = dict(
-    zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True)
-)  # struct's codes, by type
-_U32, _I32, _F32, _BOOL, _STRING, _ARRAY, _U64 = range(4, 11)
-_INTEGERS = {
-    "split.no": 2,
-    "split.count": 2,
-    "split.tensors.count": 5,
-}  # by their types; other keys' are _U32
+_VERSION = 3
+
+# The types of values, as a file numbers them.
+_U8, _I8, _U16, _I16, _U32, _I32, _F32, _BOOL, _STRING, _ARRAY, _U64, _I64, _F64 = range(13)
+_STRUCT_CODES = {
+    _U8: "B",
+    _I8: "b",
+    _U16: "H",
+    _I16: "h",
+    _U32: "I",
+    _I32: "i",
+    _F32: "f",
+    _BOOL: "?",
+    _U64: "Q",
+    _I64: "q",
+    _F64: "d",
+}
+# The keys whose numbers are not _U32, as all other counts are.
+_SPLIT_KEY_TYPES = {"split.no": _U16, "split.count": _U16, "split.tensors.count": _I32}
+
+_PART_OVERHEAD = 256  # bytes, at most, for a part's own keys
+_TENSOR_OVERHEAD = 160  # bytes, at most, for a tensor's line in the header and its padding
 _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.I)
 
 
 class _Typed:
-    """A value that was read in another type than we would write it in. llama.cpp refuses a key of the wrong one."""
+    """A value that remembers its type, as it was read in another than we would write it in.
+
+    llama.cpp refuses a key of the wrong type.
+    """
 
     kind: int
 
     @staticmethod
     def of(value: Any, kind: int) -> Any:
-        typed = {int: _TypedInt, float: _TypedFloat, list: _TypedList}[type(value)](value)
+        subclasses = {int: _TypedInt, float: _TypedFloat, list: _TypedList}
+        typed = subclasses[type(value)](value)
         typed.kind = kind
         return typed
 
@@ -65,7 +81,8 @@ class Blocks(Entry):
 
     def __init__(self, type: str, stored: Entry) -> None:
         super().__init__(stored.shape, torch.uint8, lambda value: value, stored)
-        self.type, self.stored = type, stored
+        self.type = type
+        self.stored = stored
 
     def pieces(self) -> list[Entry]:
         return self.stored.pieces()
@@ -75,53 +92,72 @@ class Blocks(Entry):
 
 
 def type_of(entry: Entry) -> str:
-    floats = {dtype: name for name, dtype in FLOAT_TYPES.items()}
-    return entry.type if isinstance(entry, Blocks) else floats[dtype_name(entry.dtype)]
+    """llama.cpp's name for the type of a file's tensor, such as Q4_K or BF16."""
+    if isinstance(entry, Blocks):
+        return entry.type
+    names = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+    return names[dtype_name(entry.dtype)]
 
 
 def weight_shape(entry: Entry) -> tuple[int, ...]:
+    """The shape of a file's tensor in weights, where that of `Blocks` counts bytes."""
     import gguf
 
     kind = gguf.GGMLQuantizationType[type_of(entry)]
-    return (
-        gguf.quant_shape_from_byte_shape(entry.shape, kind)
-        if isinstance(entry, Blocks)
-        else entry.shape
-    )
+    if isinstance(entry, Blocks):
+        return gguf.quant_shape_from_byte_shape(entry.shape, kind)
+    return entry.shape
 
 
 def gguf_container(metadata: Metadata, entries: Mapping[str, Entry]) -> Container:
-    """The package's writer takes a second for a vocabulary, and a sweep or a budget lays out many files."""
-    import gguf
+    """Lays out a file: its header, and where each tensor goes.
 
-    fields = [b"GGUF", struct.pack("<IQQ", 3, len(entries), len(metadata))]
+    The gguf package's writer takes a second for a vocabulary, and a sweep or a budget lays out
+    many files.
+    """
+    fields = [b"GGUF", struct.pack("<IQQ", _VERSION, len(entries), len(metadata))]
     for key, value in metadata.items():
         fields += [_encoded(_STRING, [key]), _typed(key, value)]
-    offsets, end = {}, 0
+    offsets = {}  # from the header's end
+    end = 0
     for name, entry in entries.items():
-        shape, kind = weight_shape(entry), gguf.GGMLQuantizationType[type_of(entry)]
-        fields += [
-            _encoded(_STRING, [name]),
-            struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, end),
-        ]
+        fields += [_encoded(_STRING, [name]), _tensor_info(entry, offset=end)]
         offsets[name] = end
-        end += entry.nbytes + -entry.nbytes % ALIGNMENT
+        end += entry.nbytes + _padding(entry.nbytes)
     header = b"".join(fields)
-    header += bytes(-len(header) % ALIGNMENT)
-    return Container(
-        header, {name: len(header) + offset for name, offset in offsets.items()}, len(header) + end
-    )
+    header += bytes(_padding(len(header)))
+    start = len(header)
+    places = {name: start + offset for name, offset in offsets.items()}
+    return Container(header, places, start + end)
+
+
+def _padding(length: int, alignment: int = ALIGNMENT) -> int:
+    """How many bytes lead from `length` to the next multiple of the alignment."""
+    return -length % alignment
+
+
+def _tensor_info(entry: Entry, offset: int) -> bytes:
+    """What follows a tensor's name: its number of axes, their lengths, its type and its offset."""
+    import gguf
+
+    shape = weight_shape(entry)
+    kind = gguf.GGMLQuantizationType[type_of(entry)]
+    return struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), kind, offset)
 
 
 def _typed(key: str, value: Any) -> bytes:
+    """The bytes of a key's value, after those of its type."""
     if isinstance(value, list):
-        return _array(value.kind if isinstance(value, _Typed) else _type_of(value[0]), tuple(value))
-    is_count = type(value) is int and value >= 0
-    kind = (
-        value.kind
-        if isinstance(value, _Typed)
-        else _INTEGERS.get(key, _U32 if is_count else _type_of(value))
-    )
+        item_kind = value.kind if isinstance(value, _Typed) else _type_of(value[0])
+        return _array(item_kind, tuple(value))
+    if isinstance(value, _Typed):
+        kind = value.kind
+    elif key in _SPLIT_KEY_TYPES:
+        kind = _SPLIT_KEY_TYPES[key]
+    elif type(value) is int and value >= 0:
+        kind = _U32
+    else:
+        kind = _type_of(value)
     return struct.pack("<I", kind) + _encoded(kind, [value])
 
 
@@ -137,45 +173,57 @@ def _type_of(value: Any) -> int:
 
 
 def _encoded(kind: int, items: Sequence[Any]) -> bytes:
+    """The bytes of values of one type. A string is its length and its UTF-8."""
     if kind != _STRING:
-        return struct.pack(f"<{len(items)}{_NUMBERS[kind]}", *items)
+        return struct.pack(f"<{len(items)}{_STRUCT_CODES[kind]}", *items)
     return b"".join(len(text).to_bytes(8, "little") + text for text in map(str.encode, items))
 
 
 def in_parts(
     stem: str, metadata: Metadata, tensors: dict[str, Entry], limit: float | None
 ) -> dict[str, tuple[Metadata, dict[str, Entry]]]:
-    """By name: one file or, as llama.cpp splits it, several of at most `limit` bytes, unless a tensor is larger."""
-    parts: list[dict[str, Entry]] = [{}]
-    room = limit - len(gguf_container(metadata, {}).header) - 256 if limit else math.inf
-    for name, entry in tensors.items():
-        if (size := entry.nbytes + 160) > room and parts[
-            -1
-        ]:  # with its line in the header, and its padding
-            parts.append({})
-            room = (limit or 0) - 256
-        parts[-1][name], room = entry, room - size
+    """The keys and tensors of each file, by its name: one file, or several as llama.cpp splits it.
+
+    A file has at most `limit` bytes, unless a single tensor is larger.
+    """
+    parts = _split(metadata, tensors, limit) if limit else [tensors]
     if len(parts) == 1:
         return {f"{stem}.gguf": (metadata, tensors)}
-    whole = {"split.count": len(parts), "split.tensors.count": len(tensors)}
-    return {
-        f"{stem}-{index + 1:05}-of-{len(parts):05}.gguf": (
-            (dict(list(metadata.items())[:1]) if index else metadata)
-            | {"split.no": index, **whole},
-            part,
-        )
-        for index, part in enumerate(parts)
-    }
+    first_key = next(iter(metadata))  # the architecture, which is all that later parts repeat
+    files = {}
+    for index, part in enumerate(parts):
+        keys = dict(metadata) if index == 0 else {first_key: metadata[first_key]}
+        keys["split.no"] = index
+        keys["split.count"] = len(parts)
+        keys["split.tensors.count"] = len(tensors)
+        files[f"{stem}-{index + 1:05}-of-{len(parts):05}.gguf"] = (keys, part)
+    return files
+
+
+def _split(metadata: Metadata, tensors: dict[str, Entry], limit: float) -> list[dict[str, Entry]]:
+    """Fills one part after another with the tensors. The first also has the metadata."""
+    parts: list[dict[str, Entry]] = [{}]
+    room = limit - len(gguf_container(metadata, {}).header) - _PART_OVERHEAD
+    for name, entry in tensors.items():
+        needed = entry.nbytes + _TENSOR_OVERHEAD
+        if needed > room and parts[-1]:
+            parts.append({})
+            room = limit - _PART_OVERHEAD
+        parts[-1][name] = entry
+        room -= needed
+    return parts
 
 
 def parts_of(path: Path) -> list[Path]:
     """All the files of the model that this one belongs to, by their names."""
-    if not (found := _PART.fullmatch(path.name)) or not int(found[2]):
+    match = _PART.fullmatch(path.name)
+    if not match:
         return [path]
-    return [
-        path.with_name(f"{found[1]}-{part + 1:05}-of-{found[2]}{found[3]}")
-        for part in range(int(found[2]))
-    ]
+    stem, count, suffix = match.groups()
+    if int(count) == 0:
+        return [path]
+    numbers = range(1, int(count) + 1)
+    return [path.with_name(f"{stem}-{number:05}-of-{count}{suffix}") for number in numbers]
 
 
 def towers_beside(path: Path) -> list[Path]:
@@ -189,94 +237,117 @@ def is_gguf(path: Path) -> bool:
 
 
 def open_parts(paths: Sequence[Path]) -> tuple[dict[str, Entry], Metadata]:
-    if missing := next((path for path in paths if not path.is_file()), None):
-        raise UserError(f"{missing} is missing. It is one part of a split model: download it too.")
+    """The tensors of all of a model's files, and the first one's keys. No part may be missing."""
+    for path in paths:
+        if not path.is_file():
+            raise UserError(f"{path} is missing. It is one part of a split model: download it too.")
     opened = [open_gguf(path) for path in paths]
-    entries, metadata = (
-        {name: entry for own, _ in opened for name, entry in own.items()},
-        opened[0][1],
-    )
-    places = [(keys.get("split.no", 0), keys.get("split.count") or 1) for _, keys in opened]
+    _, metadata = opened[0]
+    entries: dict[str, Entry] = {}
+    places = []  # what each file says that it is: which part, of how many
+    for part_entries, keys in opened:
+        entries |= part_entries
+        places.append((keys.get("split.no", 0), keys.get("split.count") or 1))
+    are_in_place = places == [(index, len(paths)) for index in range(len(paths))]
     is_whole = len(entries) == metadata.get("split.tensors.count", len(entries))
-    if places != [(index, len(paths)) for index in range(len(paths))] or not is_whole:
+    if not (are_in_place and is_whole):
         raise UserError(
-            f"{paths[0]} is of a split model. Put all its parts together, under the names that they had."
+            f"{paths[0]} is of a split model. "
+            "Put all its parts together, under the names that they had."
         )
     return entries, metadata
 
 
 def open_gguf(path: Path) -> tuple[dict[str, Entry], Metadata]:
-    """Reads and checks the header only. Unlike the package's reader, it limits the header's size."""
+    """The tensors and the keys of one file. Only its header is read and checked.
+
+    Unlike the gguf package's reader, this limits the header's size.
+    """
     import gguf
 
     with reading(path, "It is damaged or not GGUF: download it again."), path.open("rb") as file:
         refuse_pointer(path)
-        header = _Header(file)
-        if header.take(4) != b"GGUF" or header.value(_U32) not in (2, 3):
-            raise ValueError(
-                "it does not begin as a little-endian GGUF file of version 2 or 3 does"
-            )
-        tensors, keys = header.numbers(_U64, 2)
-        metadata = {header.value(_STRING): header.value(header.value(_U32)) for _ in range(keys)}
-        listed = [
-            (
-                header.value(_STRING),
-                header.numbers(_U64, header.value(_U32)),
-                header.value(_U32),
-                header.value(_U64),
-            )
-            for _ in range(tensors)
-        ]
-        start, total = (
-            file.tell() + -file.tell() % metadata.get("general.alignment", ALIGNMENT),
-            path.stat().st_size,
-        )
+        metadata, infos = _Header(file).read()
+        start = file.tell() + _padding(file.tell(), metadata.get("general.alignment", ALIGNMENT))
+        file_size = path.stat().st_size
         entries: dict[str, Entry] = {}
-        for name, lengths, number, offset in listed:
-            kind, shape = gguf.GGMLQuantizationType(number), lengths[::-1]
-            if name in entries or not 0 < len(shape) < 5 or not math.prod(shape):
+        for name, shape, type_number, offset in infos:
+            kind = gguf.GGMLQuantizationType(type_number)
+            if name in entries or not 1 <= len(shape) <= 4 or 0 in shape:
                 raise ValueError(f"{name} is listed twice, or has an impossible shape")
+            place = start + offset
             if kind.name in FLOAT_TYPES:
-                entries[name] = InFile(
-                    shape, getattr(torch, FLOAT_TYPES[kind.name]), path, start + offset
-                )
+                entries[name] = InFile(shape, getattr(torch, FLOAT_TYPES[kind.name]), path, place)
             else:
-                stored = InFile(
-                    gguf.quant_shape_to_byte_shape(shape, kind), torch.uint8, path, start + offset
-                )
-                entries[name] = Blocks(kind.name, stored)
-            if start + offset + entries[name].nbytes > total:
+                byte_shape = gguf.quant_shape_to_byte_shape(shape, kind)
+                entries[name] = Blocks(kind.name, InFile(byte_shape, torch.uint8, path, place))
+            if place + entries[name].nbytes > file_size:
                 raise ValueError(f"it is cut off before the end of {name}")
         return entries, metadata
 
 
 class _Header:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._room = file, JSON_LIMIT
+    """Reads a file's header from its start, and never more than a limit of bytes."""
 
-    def take(self, count: int) -> bytes:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._room = JSON_LIMIT
+
+    def read(self) -> tuple[Metadata, list[tuple[str, tuple[int, ...], int, int]]]:
+        """The keys, and each tensor's name, shape, type and offset."""
+        if self._take(4) != b"GGUF" or self._value(_U32) not in (2, 3):
+            raise ValueError(
+                "it does not begin as a little-endian GGUF file of version 2 or 3 does"
+            )
+        tensor_count, key_count = self._numbers(_U64, 2)
+        metadata = {}
+        for _ in range(key_count):
+            key = self._value(_STRING)
+            kind = self._value(_U32)
+            metadata[key] = self._value(kind)
+        infos = []
+        for _ in range(tensor_count):
+            name = self._value(_STRING)
+            axes = self._value(_U32)
+            shape = tuple(reversed(self._numbers(_U64, axes)))
+            kind = self._value(_U32)
+            offset = self._value(_U64)
+            infos.append((name, shape, kind, offset))
+        return metadata, infos
+
+    def _take(self, count: int) -> bytes:
         self._room -= count
         if self._room < 0:
             raise ValueError(f"its header is over the limit of {size(JSON_LIMIT)}")
-        if len(data := self._file.read(count)) < count:
+        data = self._file.read(count)
+        if len(data) < count:
             raise ValueError("it is cut off inside its header")
         return data
 
-    def numbers(self, kind: int, count: int) -> tuple[Any, ...]:
-        code = _NUMBERS[kind]
-        data = self.take(count * struct.calcsize(code))
+    def _numbers(self, kind: int, count: int) -> tuple[Any, ...]:
+        code = _STRUCT_CODES[kind]
+        data = self._take(count * struct.calcsize(code))
         return struct.unpack(f"<{count}{code}", data)
 
-    def value(self, kind: int) -> Any:
+    def _value(self, kind: int) -> Any:
+        """The next value. It is `_Typed` unless we would write it in the same type anyway."""
         if kind == _STRING:
-            return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
-        if kind != _ARRAY:
-            (number,) = self.numbers(kind, 1)
-            return number if kind in (_U32, _F32, _BOOL) else _Typed.of(number, kind)
-        kind, count = self.value(_U32), self.value(_U64)
-        items = (
-            [self.value(kind) for _ in range(count)]
-            if kind == _STRING
-            else list(self.numbers(kind, count))
-        )
-        return items if items and kind in (_I32, _F32, _BOOL, _STRING) else _Typed.of(items, kind)
+            length = int.from_bytes(self._take(8), "little")
+            return self._take(length).decode(errors="replace")
+        if kind == _ARRAY:
+            return self._list()
+        (number,) = self._numbers(kind, 1)
+        if kind in (_U32, _F32, _BOOL):
+            return number
+        return _Typed.of(number, kind)
+
+    def _list(self) -> Any:
+        kind = self._value(_U32)
+        count = self._value(_U64)
+        if kind == _STRING:
+            items = [self._value(kind) for _ in range(count)]
+        else:
+            items = list(self._numbers(kind, count))
+        if items and kind in (_I32, _F32, _BOOL, _STRING):
+            return items
+        return _Typed.of(items, kind)

@@ -14,6 +14,6 @@ class Contents:
     architecture: str
     keys: Metadata  # its settings and its tokenizer
     tensors: dict[str, Entry]
-    weights: list[str]  # of the store, that those hold
+    weights: list[str]  # the store's names for what those tensors hold
     habits: TextHabits
     is_phi: bool  # llama.cpp must find that in its name, to cut its texts rightly

@@ -25,7 +25,7 @@ from stages.families import built_in
 from stages.formats.format import Destination, Source, forget_floats, record_left_out
 from stages.formats.gguf import about
 from stages.formats.gguf.comparison import METADATA, aligned
-from stages.formats.gguf.container import (  # fmt: skip
+from stages.formats.gguf.container import (
     gguf_container,
     in_parts,
     open_gguf,
@@ -47,6 +47,7 @@ from stages.formats.gguf.imatrix import (
 from stages.formats.gguf.layout import family_of, layout_of, matrices_of
 from stages.formats.gguf.like_converted import (
     LAYOUT,
+    has_adapter_tokenizer,
     like_contents,
     read_matrices,
     with_read_matrices,
@@ -87,7 +88,9 @@ from stages.targets.layout import TargetTensor, weights_in
 MMPROJ = "mmproj.gguf"
 # What a file that is made from another keeps of it.
 _KEPT = re.compile(
-    r"tokenizer\.|general\.(?!architecture|file_type|quanti|alignment)|.*\.(pooling_type|n_deepstack)"
+    r"tokenizer\."
+    r"|general\.(?!architecture|file_type|quanti|alignment)"
+    r"|.*\.(pooling_type|n_deepstack)"
 )
 
 
@@ -108,13 +111,15 @@ class GgufFile(LaidOutFormat):
     # Writing.
 
     def parameters(self, store: Store) -> int:
-        model, tower = model_of(store), self._tower(model_of(store))
-        shapes = [tensor.shape for tensor in tower.layout()] if tower else []
+        model = model_of(store)
+        shapes = []
+        if tower := self._tower(model):
+            shapes += [tensor.shape for tensor in tower.layout()]
         if converted := CONVERTED.get(store):
-            shapes += map(weight_shape, converted.entries.values())
+            shapes += [weight_shape(entry) for entry in converted.entries.values()]
         else:
-            shapes += (tensor.shape for tensor in self._language_model(model, model.table.tied))
-        return sum(map(math.prod, shapes))
+            shapes += [tensor.shape for tensor in self._language_model(model, model.table.tied)]
+        return sum(math.prod(shape) for shape in shapes)
 
     def check(self, store: Store) -> None:
         super().check(store)
@@ -122,141 +127,138 @@ class GgufFile(LaidOutFormat):
             converted.refuse_changes(store)
             if not self.drafter:
                 raise UserError(
-                    "export.like has its own layers. Leave out export.drafter, and convert with --no-mtp."
+                    "export.like has its own layers. "
+                    "Leave out export.drafter, and convert with --no-mtp."
                 )
         elif self.like:
             raise UserError(
-                "The recipe's load stage does not know of export.like. Give it like: ${export.like}."
+                "The recipe's load stage does not know of export.like. "
+                "Give it like: ${export.like}."
             )
         else:
-            family_of(model_of(store))
+            family_of(model_of(store))  # refuses a family that has no layout
         for weight in _distinct_weights(store):
             if not exact_type(weight):
+                ordered = " with a g_idx" if "g_idx" in weight.parts else ""
                 raise UserError(
-                    f"No block type of GGUF holds {weight.encoding}{' with a g_idx' * ('g_idx' in weight.parts)} "
-                    "exactly. Quantize the float model with recipe=gguf."
+                    f"No block type of GGUF holds {weight.encoding}{ordered} exactly. "
+                    "Quantize the float model with recipe=gguf."
                 )
 
     def as_stored(self, store: Store) -> Mapping[str, Entry]:
         tower = self._tower(model_of(store))
-        return in_q8_0(tower, store) if tower and self.vision == "Q8_0" else {}
+        if tower and self.vision == "Q8_0":
+            return in_q8_0(tower, store)
+        return {}
 
     def write(self, store: Store, to: Destination) -> CheckpointView:
-        model, warn, store = whole_model_of(store), to.ctx.warn, store.copy()
-        for weight in _distinct_weights(store):
-            kind, encoding = exact_type(weight), weight.encoding
-            if kind and (kind.grid.bits, kind.group) != (encoding.grid.bits, encoding.group):
-                warn(
-                    f"{encoding} is stored as {kind}: exactly, but in more bytes. Consider recipe=gguf."
-                )
-        tower, converted = self._tower(model), CONVERTED.get(store)
+        model = whole_model_of(store)
+        store = store.copy()
+        warn = to.ctx.warn
+        _warn_of_larger_types(store, warn)
+        tower = self._tower(model)
         if self.vision is not True and not tower_of(model):
             warn("This model has no vision tower that GGUF holds, so export.vision had no effect.")
-        contents = (
-            like_contents(converted, store, to.ctx)
-            if converted
-            else self._contents(store, tower, warn)
-        )
-        record_left_out(
-            store, [*contents.weights, *weights_in(tower.layout() if tower else ())], to.ctx
-        )
-        tensors, habits, metadata = (
-            contents.tensors,
-            contents.habits,
-            self._metadata(store, contents),
-        )
-        files = in_parts("model", metadata, tensors, self.max_shard_gb and self.max_shard_gb * 1e9)
+
+        converted = CONVERTED.get(store)
+        if converted:
+            contents = like_contents(converted, store, to.ctx)
+        else:
+            contents = self._contents(store, tower, warn)
+        kept = list(contents.weights)
         if tower:
-            forget_floats(store, rounded := self.as_stored(store))
-            files[MMPROJ] = (
-                tower.metadata(),
-                tower_tensors(tower, Store({**store, **rounded}, store.facts)),
-            )
+            kept += weights_in(tower.layout())
+        record_left_out(store, kept, to.ctx)
+
+        metadata = self._metadata(store, contents)
+        limit = self.max_shard_gb * 1e9 if self.max_shard_gb else None
+        files = in_parts("model", metadata, contents.tensors, limit)
+        if tower:
+            rounded = self.as_stored(store)
+            forget_floats(store, rounded)
+            with_rounded = Store({**store, **rounded}, store.facts)
+            files[MMPROJ] = (tower.metadata(), tower_tensors(tower, with_rounded))
         for name, (keys, entries) in files.items():
             to.ctx.save_tensors(to.path(name), entries, partial(gguf_container, keys))
         if self.imatrix:
             _save_imatrix(store, to)
         to.ctx.save(to.path(MODELFILE), modelfile(list(files), metadata))
-        habits = with_template(habits, metadata)
-        family = model.model_type if tower else model.text_type
+
         return CheckpointView(
             self.name,
             store,
             Layout(),
-            tensors=tensors,
+            tensors=contents.tensors,
             files=list(files),
-            family=family,
-            habits=habits,
+            family=model.model_type if tower else model.text_type,
+            habits=with_template(contents.habits, metadata),
             is_converted=bool(converted),
-            expert_bytes=expert_bytes(tensors),
+            expert_bytes=expert_bytes(contents.tensors),
         )
 
     def _tower(self, model: Model) -> GgufTower | None:
         return tower_of(model) if self.vision else None
 
     def _language_model(self, model: Model, tied: bool) -> list[TargetTensor]:
-        return [
-            each
-            for each in layout_of(model, tied)
-            if self.drafter or (each.layer or 0) < model.table.sizes.layers
-        ]
+        """The family's tensors, with the layers that draft further tokens if those are wanted."""
+        layout = layout_of(model, tied)
+        if self.drafter:
+            return list(layout)
+        return [tensor for tensor in layout if (tensor.layer or 0) < model.table.sizes.layers]
 
     def _contents(
         self, store: Store, tower: GgufTower | None, warn: Callable[[str], None]
     ) -> Contents:
-        """By the model's family."""
-        model, tied = model_of(store), is_tied(store)
+        """Lays the language model out by its family."""
+        model = model_of(store)
+        tied = is_tied(store)
         layout = self._language_model(model, tied)
         if not self.drafter and len(layout) == len(layout_of(model, tied)):
             warn(
                 "This model has no drafting layer that GGUF holds, so export.drafter had no effect."
             )
-        settings = settings_for(model, tied, warn) | (tower.text_settings() if tower else {})
-        if drafts := max(tensor.layer or 0 for tensor in layout) + 1 - settings["block_count"]:
-            settings |= {DRAFTS: drafts, "block_count": settings["block_count"] + drafts}
-        tensors = {
-            name: Entry.of(torch.tensor(settings.pop(name)))
-            for name in gguf_rope.TENSORS
-            if name in settings
-        }
-        tensors |= {tensor.name: in_file(tensor, store) for tensor in layout}
-        architecture, own_files = (
-            family_of(model)[0].architecture,
-            tokenizer_files(model.companions),
-        )
-        keys = {
-            f"{architecture}.{key}": value
-            for key, value in (settings | about.pooling(model)).items()
-        }
-        kept = {
-            key: value for key, value in (METADATA.get(store) or {}).items() if _KEPT.match(key)
-        }
-        if any(
-            model.folder not in path.parents for path in own_files.values()
-        ):  # an adapter has brought them
-            kept = {key: value for key, value in kept.items() if not key.startswith("tokenizer.")}
-        if "tokenizer.ggml.tokens" in kept or not (
-            own_files or model.files
-        ):  # a plan needs no tokens
-            tokens = Vocabulary({}, TextHabits(), about.is_named_phi(kept), [])
-        else:
-            tokens = vocabulary(model)
+        settings = dict(settings_for(model, tied, warn))
+        if tower:
+            settings |= tower.text_settings()
+        blocks = max(tensor.layer or 0 for tensor in layout) + 1
+        if blocks != settings["block_count"]:  # the further ones draft tokens
+            settings[DRAFTS] = blocks - settings["block_count"]
+            settings["block_count"] = blocks
+
+        tensors = {}
+        for name in gguf_rope.TENSORS:  # settings that a file holds as tensors
+            if name in settings:
+                tensors[name] = Entry.of(torch.tensor(settings.pop(name)))
+        for tensor in layout:
+            tensors[tensor.name] = in_file(tensor, store)
+
+        family, _ = family_of(model)
+        settings |= about.pooling(model)
+        keys = {f"{family.architecture}.{key}": value for key, value in settings.items()}
+        kept = _kept_keys(store)
+        tokens = _vocabulary_to_add(model, kept)
         for warning in tokens.warnings:
             warn(warning)
         keys |= about.without_private_text(kept) | tokens.keys
         return Contents(
-            architecture, keys, tensors, weights_in(layout), tokens.habits, tokens.is_phi
+            architecture=family.architecture,
+            keys=keys,
+            tensors=tensors,
+            weights=weights_in(layout),
+            habits=tokens.habits,
+            is_phi=tokens.is_phi,
         )
 
     def _metadata(self, store: Store, contents: Contents) -> Metadata:
-        model, done = model_of(store), provenance_of(store)
+        """All the keys of the language model's file, in the order in which they are written."""
+        provenance = provenance_of(store)
         metadata = {
             "general.architecture": contents.architecture,
             "general.type": "model",
-            "general.file_type": _file_type(done.mix, contents.tensors),
+            "general.file_type": _file_type(provenance.mix, contents.tensors),
             "general.quantization_version": 2,
-            **about.description(done),
-            **about.sampling(model),
+            **about.description(provenance),
+            **about.sampling(model_of(store)),
             **contents.keys,
         }
         name = self.model_name or _usual_name(store, metadata.get("general.name"))
@@ -278,68 +280,91 @@ class GgufFile(LaidOutFormat):
 
     @classmethod
     def tensors_in(cls, file: Path) -> dict[str, Entry] | None:
-        return open_gguf(file)[0] if file.suffix.lower() == ".gguf" else None
+        if file.suffix.lower() != ".gguf":
+            return None
+        entries, _ = open_gguf(file)
+        return entries
 
     @classmethod
     def read(cls, source: Source) -> Store:
-        entries, metadata = open_parts(files := cls.files(source))
+        files = cls.files(source)
+        entries, metadata = open_parts(files)
         if LAYOUT in metadata:
             return read_matrices(source, entries, metadata)
-        family, settings = settings_in(
-            metadata, entries, [source.family] if source.family else built_in(Family)
-        )
-        config = config_for(
-            family, settings, {name: weight_shape(entry) for name, entry in entries.items()}
-        )
-        narrow = (
-            dtype_name(entry.dtype) for entry in entries.values() if entry.dtype.itemsize == 2
-        )
-        model = source.model(source.declaration(config), config, next(narrow, "float32"))
-        config |= {
-            "architectures": [type(model.empty()).__name__],
-            "dtype": dtype_name(model.dtype),
-        }
-        past = [
-            n
-            for n in entries
-            if (at := re.match(r"blk\.(\d+)", n)) and int(at[1]) >= settings["block_count"]
-        ]
-        unread = ["the layers that draft further tokens"] * bool(past) + [
-            each.name for each in towers_beside(files[0])
-        ]
+        families = [source.family] if source.family else built_in(Family)
+        family, settings = settings_in(metadata, entries, families)
+        shapes = {name: weight_shape(entry) for name, entry in entries.items()}
+        config = config_for(family, settings, shapes)
+        model = source.model(source.declaration(config), config, _stored_dtype(entries))
+        config["architectures"] = [type(model.empty()).__name__]
+        config["dtype"] = dtype_name(model.dtype)
+
+        drafting = _past_last_layer(entries, settings["block_count"])
+        unread = ["the layers that draft further tokens"] if drafting else []
+        unread += [tower.name for tower in towers_beside(files[0])]
         model = replace(model, source_config=config | special_ids(metadata), unread=tuple(unread))
         refuse_unmodelled(settings, model)
-        tensors, table = Tensors(entries, files[0]), model.table
+
+        tensors = Tensors(entries, files[0])
         dtype = None if source.dtype == "auto" else model.dtype
-        store = as_store(read_weights(layout_of(model, table.tied), tensors, dtype), model)
-        tensors.finish(
-            [
-                *gguf_rope.TENSORS,
-                *family.unread,
-                *past * (f"{family.architecture}.{DRAFTS}" in metadata),
-            ]
-        )
+        weights = read_weights(layout_of(model, model.table.tied), tensors, dtype)
+        store = as_store(weights, model)
+        may_be_left = [*gguf_rope.TENSORS, *family.unread]
+        if f"{family.architecture}.{DRAFTS}" in metadata:
+            may_be_left += drafting
+        tensors.finish(may_be_left)
         METADATA.set(store, metadata)
         return store
 
     @classmethod
     def align_with_source(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
-        return (
-            with_read_matrices(store, source)
-            if model_of(store).is_laid_out_by_file
-            else aligned(store, source)
-        )
+        if model_of(store).is_laid_out_by_file:
+            return with_read_matrices(store, source)
+        return aligned(store, source)
+
+
+def _warn_of_larger_types(store: Store, warn: Callable[[str], None]) -> None:
+    """Warns of each encoding whose block type has more bits or smaller groups than it needs."""
+    for weight in _distinct_weights(store):
+        kind = exact_type(weight)
+        encoding = weight.encoding
+        if kind and (kind.grid.bits, kind.group) != (encoding.grid.bits, encoding.group):
+            warn(
+                f"{encoding} is stored as {kind}: exactly, but in more bytes. Consider recipe=gguf."
+            )
+
+
+def _kept_keys(store: Store) -> Metadata:
+    """The keys that are taken over from the GGUF file that the store was read from, if any."""
+    metadata = METADATA.get(store) or {}
+    kept = {key: value for key, value in metadata.items() if _KEPT.match(key)}
+    if has_adapter_tokenizer(model_of(store)):
+        return {key: value for key, value in kept.items() if not key.startswith("tokenizer.")}
+    return kept
+
+
+def _vocabulary_to_add(model: Model, kept: Metadata) -> Vocabulary:
+    """The model's vocabulary. It is empty if the kept keys have one, or a plan needs none."""
+    has_only_config = not tokenizer_files(model.companions) and not model.files
+    if "tokenizer.ggml.tokens" in kept or has_only_config:
+        return Vocabulary({}, TextHabits(), is_phi=about.is_named_phi(kept), warnings=[])
+    return vocabulary(model)
 
 
 def _usual_name(store: Store, kept: str | None) -> str | None:
-    """`kept` is that of the GGUF file that was read. It holds unless this run has merged an adapter."""
-    done = provenance_of(store)
+    """The model's name if the user gives none.
+
+    `kept` is that of the GGUF file that was read. It holds unless this run has merged an adapter.
+    """
+    provenance = provenance_of(store)
     is_fine_tuned_here = any(path.name == ADAPTER_CONFIG for path in FILES_READ.get(store) or ())
-    return kept if kept and not is_fine_tuned_here else done.model_name(done.source or kept)
+    if kept and not is_fine_tuned_here:
+        return kept
+    return provenance.model_name(provenance.source or kept)
 
 
 def _save_imatrix(store: Store, to: Destination) -> None:
-    """Of the float model, so that llama-quantize can take it with that model's own GGUF file."""
+    """Saves the float model's importance matrix, for llama-quantize and that model's own file."""
     if provenance_of(store).imatrix:
         raise UserError(
             "export.imatrix would run the model, and quant.imatrix has one. Add export.imatrix=false."
@@ -347,47 +372,71 @@ def _save_imatrix(store: Store, to: Destination) -> None:
     floats = FLOAT_MODEL.require(store)
     refuse_rounding_twice(floats.store)
     refuse_transformed(floats.store, "export.imatrix")
-    model, samples = model_of(floats.store), SAMPLES.require(floats.store)
+    model = model_of(floats.store)
+    samples = SAMPLES.require(floats.store)
     matrices = matrices_of(floats.store)
     measured = [tensor for tensor in matrices if is_measured(tensor, model.table.sizes.layers)]
     if is_tied(floats.store):
         measured = [tensor for tensor in measured if tensor.first is not model.table.head]
     lay_out = partial(gguf_container, imatrix_metadata(samples.most, samples.length))
-    to.ctx.save_tensors(
-        to.path(IMATRIX), imatrix_tensors(measured, floats.measured_inputs()), lay_out
-    )
+    entries = imatrix_tensors(measured, floats.measured_inputs())
+    to.ctx.save_tensors(to.path(IMATRIX), entries, lay_out)
 
 
 def _first_parts(place: Path) -> list[Path]:
     """The file that is named or, in a folder, each that starts a language model."""
     if place.is_file():
         return [place]
-    files = (
-        path for path in listing(place, "*") if path.suffix.lower() == ".gguf" and path.is_file()
-    )
-    return [
-        path
-        for path in files
-        if path not in towers_beside(path)
-        and not is_imatrix(path.name)
-        and parts_of(path)[0] == path
-    ]
+    first_parts = []
+    for path in listing(place, "*"):
+        if path.suffix.lower() != ".gguf" or not path.is_file():
+            continue
+        if path in towers_beside(path) or is_imatrix(path.name):
+            continue
+        if parts_of(path)[0] == path:
+            first_parts.append(path)
+    return first_parts
+
+
+def _stored_dtype(entries: Mapping[str, Entry]) -> str:
+    """The dtype of a file's first tensor of 16-bit floats, or float32 if it has none."""
+    for entry in entries.values():
+        if entry.dtype.itemsize == 2:
+            return dtype_name(entry.dtype)
+    return "float32"
+
+
+def _past_last_layer(entries: Mapping[str, Entry], layers: int) -> list[str]:
+    """The names of the tensors in blocks after the model's layers, which draft further tokens."""
+    names = []
+    for name in entries:
+        block = re.match(r"blk\.(\d+)", name)
+        if block and int(block[1]) >= layers:
+            names.append(name)
+    return names
 
 
 def _distinct_weights(store: Store) -> list[Quantized]:
-    quantized = (each for each in store.values() if isinstance(each, Quantized))
-    return list({(each.encoding, each.shape[1]): each for each in quantized}.values())
+    """One quantized weight for each encoding and length of row."""
+    examples = {}
+    for weight in store.values():
+        if isinstance(weight, Quantized):
+            examples[weight.encoding, weight.shape[1]] = weight
+    return list(examples.values())
 
 
 def _file_type(mix: str | None, tensors: Mapping[str, Entry]) -> int:
-    """Only a label. Without a mix, it is the type that most weights have."""
+    """The number that labels the file: its mix or, without one, the type that most weights have."""
     from gguf import LlamaFileType
 
     counts = Counter[str]()
     for entry in tensors.values():
         counts[type_of(entry)] += math.prod(weight_shape(entry))
-    most, labels = counts.most_common(1)[0][0], LlamaFileType.__members__
-    name = "MXFP4_MOE" if most == "MXFP4" else mix or most
-    return int(
-        labels.get(f"MOSTLY_{name}") or labels.get(f"MOSTLY_{name}_M") or LlamaFileType.ALL_F32
-    )
+    commonest, _ = counts.most_common(1)[0]
+    name = mix or commonest
+    if commonest == "MXFP4":
+        name = "MXFP4_MOE"
+    for label in (f"MOSTLY_{name}", f"MOSTLY_{name}_M"):
+        if label in LlamaFileType.__members__:
+            return int(LlamaFileType[label])
+    return int(LlamaFileType.ALL_F32)

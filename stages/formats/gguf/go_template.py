@@ -1,6 +1,7 @@
-"""A Jinja chat template in Go's language, which is Ollama's, where that can lay out every chat in the same way.
+"""Translates a Jinja chat template into Go's language, which is Ollama's.
 
-The Jinja template is not parsed. It is run on some chats, to see what it puts between the messages of any two roles.
+That is done only where Go can lay out every chat in the same way. The Jinja template is not parsed.
+It is run on some chats, to see what it puts between the messages of any two roles.
 """
 
 from __future__ import annotations
@@ -15,10 +16,8 @@ from itertools import pairwise, product
 from stages.engines.checkpoint_view import TextHabits
 from stages.targets.gguf_rope import Metadata
 
-ROLES, EDGE = (
-    ("system", "user", "assistant", "tool"),
-    "",
-)  # EDGE stands for a chat's start and its end
+ROLES = ("system", "user", "assistant", "tool")
+EDGE = ""  # stands for a chat's start and its end, in the place of a role
 Joints = dict[tuple[str, str], str]  # the text between the messages of two roles
 
 # Such a template depends on more than the roles and texts of the messages.
@@ -38,65 +37,80 @@ _MARK = "\ue000"  # from Unicode's private area, so no template has it
 
 
 def with_template(habits: TextHabits, metadata: Metadata) -> TextHabits:
-    """With what a file's chat template asks of an engine."""
-    has_one = "tokenizer.chat_template" in metadata
-    return replace(
-        habits, has_chat_template=has_one, needs_jinja=has_one and not go_template(metadata)
-    )
+    """Adds to the habits what a file's chat template asks of an engine."""
+    has_template = "tokenizer.chat_template" in metadata
+    needs_jinja = has_template and not go_template(metadata)
+    return replace(habits, has_chat_template=has_template, needs_jinja=needs_jinja)
 
 
 def go_template(metadata: Metadata) -> str | None:
-    """None if the file has no chat template, or one that Go's language cannot say exactly."""
+    """A file's chat template in Go's language, or None if it has none that Go can say exactly."""
     jinja = metadata.get("tokenizer.chat_template")
-    if (
-        not jinja
-        or _SAYS_MORE.search(jinja)
-        or "tool_use" in metadata.get("tokenizer.chat_templates", ())
-    ):
+    if not jinja or _SAYS_MORE.search(jinja):
+        return None
+    if "tool_use" in metadata.get("tokenizer.chat_templates", ()):
         return None
 
     def token(name: str) -> str:
         number = metadata.get(f"tokenizer.ggml.{name}_token_id")
-        return "" if number is None else str(metadata["tokenizer.ggml.tokens"][number])
+        if number is None:
+            return ""
+        return str(metadata["tokenizer.ggml.tokens"][number])
 
-    return _translated(
-        jinja, token("bos"), token("eos"), bool(metadata.get("tokenizer.ggml.add_bos_token"))
-    )
+    engine_adds_bos = bool(metadata.get("tokenizer.ggml.add_bos_token"))
+    return _translated(jinja, token("bos"), token("eos"), engine_adds_bos)
 
 
 @lru_cache(maxsize=1)
 def _translated(jinja: str, bos: str, eos: str, engine_adds_bos: bool) -> str | None:
+    """Learns the joints from the trial chats. It gives None if those do not agree on them."""
     joints: Joints = {}
-    dropped: set[str] = set()  # the roles whose messages it passes over
+    dropped: set[str] = set()  # the roles whose messages the template passes over
     for chat in _CHATS:
         roles = chat.split()
-        if (text := _rendered(jinja, roles, {"bos_token": bos, "eos_token": eos})) is None:
+        text = _rendered(jinja, roles, {"bos_token": bos, "eos_token": eos})
+        if text is None:
             continue
         kept = [number for number in range(len(roles)) if f"{_MARK}{number}" in text]
         dropped |= {role for number, role in enumerate(roles) if number not in kept}
-        pattern = "(.*)".join(["", *(re.escape(_content(number)) for number in kept), ""])
-        found = re.fullmatch(pattern, text.removeprefix(bos if engine_adds_bos else ""), re.DOTALL)
-        if not found or any(
-            _MARK in joint for joint in found.groups()
-        ):  # a text is changed, moved or repeated
+        if engine_adds_bos:
+            text = text.removeprefix(bos)
+        between = _texts_around(kept, text)
+        if between is None:
             return None
-        neighbours = pairwise([EDGE, *(roles[number] for number in kept), EDGE])
-        for pair, joint in zip(neighbours, found.groups(), strict=True):
-            if joints.setdefault(pair, joint) != joint:
+        kept_roles = [roles[number] for number in kept]
+        for neighbours, joint in zip(pairwise([EDGE, *kept_roles, EDGE]), between, strict=True):
+            if joints.setdefault(neighbours, joint) != joint:
                 return None
-    is_dropped_at_times = any(role in dropped for pair in joints for role in pair)
+    is_dropped_at_times = any(before in dropped or after in dropped for before, after in joints)
     if is_dropped_at_times or (EDGE, "user") not in joints or ("assistant", "user") not in joints:
         return None
     return _in_go(joints, [role for role in ROLES if role not in dropped])
 
 
+def _texts_around(messages: list[int], text: str) -> tuple[str, ...] | None:
+    """What a rendered chat has before, between and after the messages with these numbers.
+
+    It is None if a message's text is changed, moved or repeated.
+    """
+    contents = [re.escape(_content(number)) for number in messages]
+    pattern = "(.*)".join(["", *contents, ""])
+    match = re.fullmatch(pattern, text, re.DOTALL)
+    if not match or any(_MARK in joint for joint in match.groups()):
+        return None
+    return match.groups()
+
+
 def _content(number: int) -> str:
-    """With spaces at its ends, which Go's language cannot trim, and a blank line."""
+    """A trial message's text. It has a blank line, and spaces at its ends, which Go cannot trim."""
     return f" {_MARK}{number}\n\ntext "
 
 
 def _rendered(jinja: str, roles: list[str], tokens: Mapping[str, str]) -> str | None:
-    """None if the template refuses such a chat. A vision model's may take only lists of parts."""
+    """Renders a trial chat, or gives None if the template refuses such a chat.
+
+    A vision model's template may take only lists of parts, so those are tried too.
+    """
     from transformers.utils.chat_template_utils import render_jinja_template
 
     plain = [{"role": role, "content": _content(number)} for number, role in enumerate(roles)]
@@ -116,33 +130,51 @@ def _rendered(jinja: str, roles: list[str], tokens: Mapping[str, str]) -> str | 
 
 
 def _in_go(joints: Joints, roles: list[str]) -> str:
-    """After a last message of the assistant comes nothing, since Ollama has the model go on with it."""
+    """Writes the template that puts these joints around the messages of these roles.
 
-    def joint(before: str, after: str) -> str:
-        """In a chat that the Jinja template refuses, what the system or a tool says counts as the user's."""
-        as_user = {"system": "user", "tool": "user"}
-        plainer = as_user.get(before, before), as_user.get(after, after)
-        return joints.get((before, after), joints.get(plainer, "\n\n"))
-
-    def case(condition: str, text: str) -> str:
-        return f"{{{{ if {condition} }}}}{{{{ {_quoted(text)} }}}}{{{{ end }}}}"
-
-    openings = "".join(
-        case(f'and (eq $last "{before}") (eq .Role "{after}")', joint(before, after))
-        for before, after in product([EDGE, *roles], roles)
-    )
-    endings = "".join(
-        case(f'and $is_done (eq $last "{role}")', joint(role, EDGE)) for role in roles
-    )
+    After a last message of the assistant comes nothing, since Ollama has the model go on with it.
+    """
+    openings = ""
+    for before, after in product([EDGE, *roles], roles):
+        condition = f'and (eq $last "{before}") (eq .Role "{after}")'
+        openings += _text_if(condition, _joint(joints, before, after))
+    endings = ""
+    for role in roles:
+        endings += _text_if(f'and $is_done (eq $last "{role}")', _joint(joints, role, EDGE))
     is_kept = "eq .Role " + " ".join(f'"{role}"' for role in roles)
-    message = (
-        f"{{{{ if {is_kept} }}}}{openings}{{{{ .Content }}}}{{{{ $last = .Role }}}}{{{{ end }}}}"
+    return "".join(
+        [
+            '{{ $last := "" }}{{ $is_done := true }}',
+            "{{ range .Messages }}",
+            '{{ $is_done = ne .Role "assistant" }}',
+            _only_if(is_kept, openings + "{{ .Content }}{{ $last = .Role }}"),
+            "{{ end }}",
+            endings,
+        ]
     )
-    start = '{{ $last := "" }}{{ $is_done := true }}{{ range .Messages }}{{ $is_done = ne .Role "assistant" }}'
-    return start + message + "{{ end }}" + endings
+
+
+def _joint(joints: Joints, before: str, after: str) -> str:
+    """The text between two roles.
+
+    In a chat that the Jinja template refuses, what the system or a tool says counts as the user's.
+    """
+    if (before, after) in joints:
+        return joints[before, after]
+    as_user = {"system": "user", "tool": "user"}
+    plainer = (as_user.get(before, before), as_user.get(after, after))
+    return joints.get(plainer, "\n\n")
+
+
+def _only_if(condition: str, template: str) -> str:
+    return "{{ if " + condition + " }}" + template + "{{ end }}"
+
+
+def _text_if(condition: str, text: str) -> str:
+    return _only_if(condition, "{{ " + _quoted(text) + " }}")
 
 
 def _quoted(text: str) -> str:
-    """As a string of Go, so that it stays text. A quote within would end the Modelfile's own."""
+    """Makes a string of Go, so that it stays text. A bare quote would end the Modelfile's own."""
     parts = (json.dumps(part, ensure_ascii=False)[1:-1] for part in text.split('"'))
     return '"' + "\\u0022".join(parts) + '"'

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -24,32 +25,39 @@ from stages.passes.input_squares import MeasuredInputs
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import TargetTensor
 
-_SUMS, _COUNTS = ".in_sum2", ".counts"
+# The suffixes of the two tensors that the file has for each of the model's.
+_SUMS = ".in_sum2"
+_COUNTS = ".counts"
 _LEAST_SHARE = 1e-6  # of the mean, for an input that the text left at zero
 _LONGEST_NAME = 256
 
 
 def is_measured(tensor: TargetTensor, layers: int) -> bool:
     """Whether text reaches it as the input of a product."""
-    first = tensor.first
-    is_reached = first.is_solvable and (tensor.layer or 0) < layers
+    is_reached = tensor.first.is_solvable and (tensor.layer or 0) < layers
     return is_reached and tensor.keeps_blocks
 
 
 def refuse_transformed(store: Store, key: str) -> None:
-    """A rotation or a smoothing changes the layers' inputs, and an importance matrix is of the source's."""
-    done, of_source = provenance_of(store), provenance_of(SOURCE.require(store))
-    if (done.rotation, done.smoothed) != (of_source.rotation, of_source.smoothed):
+    """Refuses a store that this job has rotated or smoothed.
+
+    That changes the layers' inputs, and an importance matrix is of the source's.
+    """
+    of_store = provenance_of(store)
+    of_source = provenance_of(SOURCE.require(store))
+    if (of_store.rotation, of_store.smoothed) != (of_source.rotation, of_source.smoothed):
         raise UserError(
-            f"{key} is for the model as it is stored, and a stage before quantize leaves it {done.transform}. "
+            f"{key} is for the model as it is stored, "
+            f"and a stage before quantize leaves it {of_store.transform}. "
             "Leave out that stage, or the key."
         )
 
 
 def imatrix_metadata(samples: int, length: int) -> Metadata:
-    """Those are the samples that were asked for. Each tensor's counts are of the tokens that it saw.
+    """The file's keys, with the number and the length of the samples that were asked for.
 
-    llama-quantize copies the names of the datasets into the files that it makes, so they name no file.
+    Each tensor's counts are of the tokens that it saw. llama-quantize copies the names of the
+    datasets into the files that it makes, so they name no file.
     """
     return {
         "general.type": "imatrix",
@@ -62,49 +70,64 @@ def imatrix_metadata(samples: int, length: int) -> Metadata:
 def imatrix_tensors(
     tensors: Sequence[TargetTensor], measured: Work[MeasuredInputs]
 ) -> dict[str, Entry]:
-    """A tensor that stacks matrices, such as experts, has a row of sums and a count of tokens for each."""
+    """The file's tensors: the sums of each tensor's squared inputs, and their counts of tokens.
+
+    A tensor that stacks matrices, such as experts, has a row of sums and a count for each.
+    """
     entries = {}
     for tensor in tensors:
-        matrices, width = math.prod(tensor.shape[:-2]), tensor.shape[-1]
-        both = Entry(
-            (matrices, width + 1), torch.float32, partial(_sums_and_counts, tensor), measured
-        )
+        matrices, width = _sums_shape(tensor)
+        compute = partial(_sums_and_counts, tensor)
+        both = Entry((matrices, width + 1), torch.float32, compute, measured)
         entries[tensor.name + _SUMS] = both.narrow(1, 0, width)
         entries[tensor.name + _COUNTS] = both.narrow(1, width, 1)
     return entries
 
 
+def _sums_shape(tensor: TargetTensor) -> tuple[int, int]:
+    """How many matrices a tensor stacks, and how many inputs each has."""
+    return math.prod(tensor.shape[:-2]), tensor.shape[-1]
+
+
 def _sums_and_counts(tensor: TargetTensor, measured: MeasuredInputs) -> torch.Tensor:
+    """A row for each matrix, with its count of tokens after its sums: [matrices, K + 1]."""
     rows = []
     for group in tensor.groups:
         sums, tokens = measured.of(group[0])
-        if tensor.pick and tensor.pick.axis:
+        if tensor.pick and tensor.pick.axis:  # the file has its columns in another order
             sums = sums[list(tensor.pick.order)]
         rows.append(torch.cat([sums, torch.tensor([tokens])]))
-    return torch.stack(rows).repeat_interleave(math.prod(tensor.shape[:-2]) // len(rows), 0)
+    matrices, _ = _sums_shape(tensor)
+    return torch.stack(rows).repeat_interleave(matrices // len(rows), 0)
 
 
 def imatrix_costs(path: Path, store: Store, warn: Callable[[str], None]) -> dict[WeightInfo, Entry]:
-    """What a squared error costs in each column, for the first weight of each group that the file has."""
+    """What a squared error costs in each column, for the first weight of each group in the file."""
     refuse_transformed(store, "quant.imatrix")
-    model, tied = model_of(store), is_tied(store)
-    table, by_tensor = (
-        model.table,
-        _read(path, matrices_of(store) if model.is_laid_out_by_file else layout_of(model, tied)),
-    )
-    # llama-imatrix leaves the head out unless it is asked, so only a gap within the layers is worth a word.
-    in_layers = (tensor for tensor in matrices_of(store) if tensor.layer is not None)
-    if lacking := [
-        each.name
-        for each in in_layers
-        if is_measured(each, table.sizes.layers) and each not in by_tensor
-    ]:
+    model = model_of(store)
+    table = model.table
+    tied = is_tied(store)
+    tensors = matrices_of(store) if model.is_laid_out_by_file else layout_of(model, tied)
+    by_tensor = _read(path, tensors)
+
+    # llama-imatrix leaves the head out unless it is asked, so only a gap within the layers is
+    # worth a word.
+    lacking = []
+    for tensor in matrices_of(store):
+        is_expected = tensor.layer is not None and is_measured(tensor, table.sizes.layers)
+        if is_expected and tensor not in by_tensor:
+            lacking.append(tensor.name)
+    if lacking:
         warn(
-            f"quant.imatrix lacks {listed(lacking, 'and', limit=3)}, whose inputs therefore count alike."
+            f"quant.imatrix lacks {listed(lacking, 'and', limit=3)}, "
+            "whose inputs therefore count alike."
         )
+
     costs = {}
     for tensor, by_matrix in by_tensor.items():
-        for number, group in enumerate(tensor.groups if tensor.keeps_blocks else ()):
+        if not tensor.keeps_blocks:
+            continue
+        for number, group in enumerate(tensor.groups):
             of_group = partial(_mean_of_group, number, len(tensor.groups))
             costs[group[0]] = by_matrix.map(of_group, shape=tensor.shape[-1:])
     if tied and table.head and table.embedding in costs:
@@ -113,31 +136,27 @@ def imatrix_costs(path: Path, store: Store, warn: Callable[[str], None]) -> dict
 
 
 def _mean_of_group(number: int, groups: int, costs: torch.Tensor) -> torch.Tensor:
-    """A weight that is stored as a matrix for each head has a row of costs for each."""
+    """Averages one group's rows of costs. A weight stored as a matrix for each head has several."""
     return costs.unflatten(0, (groups, -1))[number].mean(0)
 
 
 def _read(path: Path, tensors: Sequence[TargetTensor]) -> dict[TargetTensor, Entry]:
-    """For those of the tensors that the file has: [matrices, K], in the file's order of columns, with a mean of one."""
-    if is_gguf(path):
-        stored = {
-            name.removesuffix(_SUMS): entry
-            for name, entry in open_gguf(path)[0].items()
-            if _SUMS in name
-        }
-    else:
-        stored = _open_dat(path)
+    """The costs of those tensors that the file has.
+
+    Each is [matrices, K], in the file's order of columns, with a mean of one.
+    """
+    stored = _open_gguf_sums(path) if is_gguf(path) else _open_dat(path)
     if not stored:
         raise UserError(
             f"quant.imatrix={path} is no importance matrix. Name a file that llama-imatrix wrote."
         )
     _refuse_another_model(path, stored, tensors)
-    found = {}
+    costs = {}
     for tensor in tensors:
         if tensor.name in stored:
-            sums = stored[tensor.name].reshape(math.prod(tensor.shape[:-2]), tensor.shape[-1])
-            found[tensor] = sums.map(partial(_as_costs, path, tensor.name), dtype=torch.float32)
-    return found
+            sums = stored[tensor.name].reshape(*_sums_shape(tensor))
+            costs[tensor] = sums.map(partial(_as_costs, path, tensor.name), dtype=torch.float32)
+    return costs
 
 
 def _refuse_another_model(
@@ -148,24 +167,26 @@ def _refuse_another_model(
     if not known:
         raise UserError(f"quant.imatrix={path} has none of this model's tensors. {remedy}")
     for tensor in known:
-        count, wanted = (
-            math.prod(stored[tensor.name].shape),
-            math.prod(tensor.shape[:-2]) * tensor.shape[-1],
-        )
+        count = math.prod(stored[tensor.name].shape)
+        wanted = math.prod(_sums_shape(tensor))
         if count != wanted:
             raise UserError(
                 f"quant.imatrix={path} has {count} values for {tensor.name}, not {wanted}. {remedy}"
             )
     layers = {f"blk.{tensor.layer}" for tensor in tensors}
     for name in stored:
-        if name.startswith("blk.") and ".".join(name.split(".")[:2]) not in layers:
+        layer = ".".join(name.split(".")[:2])
+        if name.startswith("blk.") and layer not in layers:
             raise UserError(
                 f"quant.imatrix={path} has {name}, of a layer that this model lacks. {remedy}"
             )
 
 
 def _as_costs(path: Path, name: str, sums: torch.Tensor) -> torch.Tensor:
-    """An expert that no token reached has only zeros. Its inputs then count alike."""
+    """Scales each row of sums to a mean of one.
+
+    An expert that no token reached has only zeros. Its inputs then count alike.
+    """
     if not (sums.isfinite() & (sums >= 0)).all():
         raise UserError(
             f"{path} has negative or infinite values for {name}. It is damaged: get another copy."
@@ -174,22 +195,31 @@ def _as_costs(path: Path, name: str, sums: torch.Tensor) -> torch.Tensor:
     return torch.where(means > 0, sums / means, 1).float().clamp(min=_LEAST_SHARE)
 
 
+def _open_gguf_sums(path: Path) -> dict[str, Entry]:
+    """The sums in a GGUF file, by the name of the model's tensor."""
+    entries, _ = open_gguf(path)
+    return {name.removesuffix(_SUMS): entry for name, entry in entries.items() if _SUMS in name}
+
+
 def _open_dat(path: Path) -> dict[str, Entry]:
-    """The older format: a count, and for each tensor its name, the number of its calls, and its values."""
-    with (
-        reading(path, "It is damaged, or no importance matrix of llama.cpp's."),
-        path.open("rb") as file,
-    ):
+    """The sums in a file of the older format.
+
+    It has a count, and for each tensor its name, the number of its calls, and its values.
+    """
+    remedy = "It is damaged, or no importance matrix of llama.cpp's."
+    with reading(path, remedy), path.open("rb") as file:
         refuse_pointer(path)
         entries: dict[str, Entry] = {}
         for _ in range(_count(file)):
-            length = _count(file)
-            if not 0 < length <= _LONGEST_NAME:
+            name_length = _count(file)
+            if not 0 < name_length <= _LONGEST_NAME:
                 raise ValueError("it holds no name where one belongs")
-            name = file.read(length).decode()
-            _count(file)
-            entries[name] = InFile((_count(file),), torch.float32, path, file.tell())
-            if file.seek(entries[name].nbytes, 1) > path.stat().st_size:
+            name = file.read(name_length).decode()
+            _count(file)  # the calls, which are of no use here
+            values = _count(file)
+            entries[name] = InFile((values,), torch.float32, path, file.tell())
+            end = file.seek(entries[name].nbytes, os.SEEK_CUR)
+            if end > path.stat().st_size:
                 raise ValueError(f"it is cut off before the end of {name}")
         return entries
 

@@ -16,9 +16,10 @@ from stages.targets.layout import TargetTensor
 
 @lru_cache(maxsize=4)
 def family_of(model: Model) -> tuple[GgufLayout, Any]:
-    """Its layout, with the config of its language model."""
+    """The last of the family's layouts that fits, and the config of the language model."""
     config = model.live_config().get_text_config()
-    fitting = [layout for kind in model.family.gguf if (layout := kind()).fits(config)]
+    layouts = [kind() for kind in model.family.gguf]
+    fitting = [layout for layout in layouts if layout.fits(config)]
     if not fitting:
         raise UserError(
             f"quantkiln has no GGUF layout of its own for a {model.model_type}. {CONVERTING}"
@@ -38,7 +39,10 @@ def _family_matrices(model: Model, is_tied: bool) -> tuple[TargetTensor, ...]:
 
 
 def matrices_of(store: Store) -> tuple[TargetTensor, ...]:
-    """Those that can be quantized: by a converter's file if the job has one, and else by the model's family."""
+    """The tensors that can be quantized.
+
+    They are those of a converter's file if the job has one, and else those of the model's family.
+    """
     if converted := CONVERTED.get(store):
         return converted.matrices
     return _family_matrices(model_of(store), is_tied(store))

@@ -23,7 +23,7 @@ from stages.formats.gguf.matches import as_text, from_text, layer_in
 from stages.formats.gguf.tensors import in_file, read_weights
 from stages.formats.laid_out import as_store
 from stages.models.config_differences import setting_problems
-from stages.models.model import MODEL, is_tied, model_of
+from stages.models.model import MODEL, Model, is_tied, model_of
 from stages.models.provenance import provenance_of, record
 from stages.sources.companions import tokenizer_files
 from stages.sources.weights import Tensors
@@ -37,104 +37,127 @@ _WRITTEN_ANEW = re.compile(r"general\.(file_type|quantization_version|alignment)
 def like_contents(converted: Converted, store: Store, ctx: Context) -> Contents:
     """The converter's keys and tensors, with our matrices in the place of its own."""
     model = model_of(store)
-    if any(model.folder not in path.parents for path in tokenizer_files(model.companions).values()):
+    if has_adapter_tokenizer(model):
         ctx.warn(
-            "The adapter has a tokenizer or a chat template of its own, and the file has those of export.like."
+            "The adapter has a tokenizer or a chat template of its own, "
+            "and the file has those of export.like."
         )
     tensors = dict(converted.entries)
     for tensor in converted.matrices:
         entry = in_file(tensor, store)
-        tensors[tensor.name] = (
-            entry if isinstance(entry, Blocks) else entry.to(tensors[tensor.name].dtype)
-        )
+        if not isinstance(entry, Blocks):
+            entry = entry.to(converted.entries[tensor.name].dtype)
+        tensors[tensor.name] = entry
     _record_shares(converted, store, tensors)
-    layers = model.table.sizes.layers
-    readable = {
-        name: match for name, match in converted.matches.items() if (layer_in(name) or 0) < layers
-    }
+
+    def is_drafting(name: str) -> bool:
+        return (layer_in(name) or 0) >= model.table.sizes.layers
+
+    readable = {name: match for name, match in converted.matches.items() if not is_drafting(name)}
     keys = {key: value for key, value in converted.metadata.items() if not _WRITTEN_ANEW.match(key)}
-    keys = about.without_private_text(keys) | {LAYOUT: as_text(readable, float_config(store))}
-    has_drafter = any((layer_in(name) or 0) >= layers for name in tensors)
-    stacks = model.table.stacks
-    weights = [
-        info.weight for info in (*stacks["language"], *(stacks["drafter"] if has_drafter else ()))
-    ]
+    keys = about.without_private_text(keys)
+    keys[LAYOUT] = as_text(readable, float_config(store))
+
+    weights = [info.weight for info in model.table.stacks["language"]]
+    if any(is_drafting(name) for name in tensors):
+        weights += [info.weight for info in model.table.stacks["drafter"]]
     weights += weights_in(converted.matrices)
     return Contents(
-        converted.architecture, keys, tensors, weights, TextHabits(), about.is_named_phi(keys)
+        architecture=converted.architecture,
+        keys=keys,
+        tensors=tensors,
+        weights=weights,
+        habits=TextHabits(),
+        is_phi=about.is_named_phi(keys),
     )
 
 
+def has_adapter_tokenizer(model: Model) -> bool:
+    """Whether an adapter has brought any of the tokenizer's files, which then lie elsewhere."""
+    files = tokenizer_files(model.companions).values()
+    return any(model.folder not in path.parents for path in files)
+
+
 def _record_shares(converted: Converted, store: Store, tensors: Mapping[str, Entry]) -> None:
+    """Records the share of weights that is solved, and the matrices only rounded or not scored."""
     table = model_of(store).table
+    layers = table.sizes.layers
     rearranged = {tensor.groups for tensor in converted.matrices if not tensor.keeps_blocks}
 
     def is_solved(tensor: TargetTensor) -> bool:
-        is_head = tensor.first is table.embedding and is_tied(store)
-        is_reached = is_head or (
-            is_measured(tensor, table.sizes.layers) and tensor.groups not in rearranged
-        )
-        return is_reached and bool(provenance_of(store).solved)
+        if not provenance_of(store).solved:
+            return False
+        if tensor.first is table.embedding and is_tied(store):  # it is solved as the head
+            return True
+        return is_measured(tensor, layers) and tensor.groups not in rearranged
 
-    quantized = [
-        tensor for tensor in converted.matrices if isinstance(tensors[tensor.name], Blocks)
-    ]
-    solved = sum(math.prod(tensor.shape) for tensor in quantized if is_solved(tensor))
-    unmatched = [tensor for tensor in quantized if tensor.name in converted.unmatched]
+    solved_weights = 0
+    only_rounded = []
+    unscored = []
+    for tensor in converted.matrices:
+        if not isinstance(tensors[tensor.name], Blocks):
+            continue
+        if is_solved(tensor):
+            solved_weights += math.prod(tensor.shape)
+        else:
+            only_rounded.append(tensor.name)
+        if tensor.name in converted.unmatched and (tensor.layer or 0) < layers:
+            unscored.append(tensor.name)
+    all_weights = sum(math.prod(tensor.shape) for tensor in converted.matrices)
     record(
         store,
-        solved_share=solved / sum(math.prod(tensor.shape) for tensor in converted.matrices),
-        only_rounded=tuple(tensor.name for tensor in quantized if not is_solved(tensor)),
-        unscored=tuple(
-            tensor.name for tensor in unmatched if (tensor.layer or 0) < table.sizes.layers
-        ),
+        solved_share=solved_weights / all_weights,
+        only_rounded=tuple(only_rounded),
+        unscored=tuple(unscored),
     )
 
 
 def read_matrices(source: Source, entries: Mapping[str, Entry], metadata: Metadata) -> Store:
-    """The other weights are absent: nothing says what the converter did to them."""
+    """Reads the matched matrices of a file that we wrote in a converter's layout.
 
-    def absent() -> torch.Tensor:
+    The other weights are absent: nothing says what the converter did to them.
+    """
+
+    def refuse_reading() -> torch.Tensor:
         raise UserError(
-            f"{source.folder} was laid out by llama.cpp's converter, so it cannot be run without --against."
+            f"{source.folder} was laid out by llama.cpp's converter, "
+            "so it cannot be run without --against."
         )
 
     matches, config = from_text(metadata[LAYOUT])
-    model = source.model(
-        source.declaration(config), config, config.get("dtype") or config.get("torch_dtype")
-    )
-    layout = [
-        match.tensor(name, weight_shape(entries[name]), model.table)
-        for name, match in matches.items()
-    ]
-    weights = read_weights(layout, Tensors(dict(entries), source.folder), None)
+    stored_dtype = config.get("dtype") or config.get("torch_dtype")
+    model = source.model(source.declaration(config), config, stored_dtype)
     table = model.table
-    is_shared = table.tied and table.embedding.weight in weights
-    others = [
-        info
-        for info in table.weights
-        if info.weight not in weights and not (is_shared and info is table.head)
+    layout = [
+        match.tensor(name, weight_shape(entries[name]), table) for name, match in matches.items()
     ]
-    weights |= {info.weight: Entry(info.shape, model.dtype, absent) for info in others}
-    own_head = table.head and weights.get(table.head.weight)
-    store = as_store(
-        weights,
-        replace(model, is_laid_out_by_file=True, absent=tuple(info.weight for info in others)),
-    )
-    if table.head and own_head and table.head.weight not in model_of(store).absent:
-        store[table.head.weight] = own_head
+    weights = read_weights(layout, Tensors(dict(entries), source.folder), dtype=None)
+    read_head = weights.get(table.head.weight) if table.head else None
+
+    absent = [info for info in table.weights if info.weight not in weights]
+    if table.tied and table.embedding.weight in weights:  # the embedding stands for the head
+        absent = [info for info in absent if info is not table.head]
+    for info in absent:
+        weights[info.weight] = Entry(info.shape, model.dtype, refuse_reading)
+    model = replace(model, is_laid_out_by_file=True, absent=tuple(info.weight for info in absent))
+    store = as_store(weights, model)
+    if table.head and read_head:  # a file may have a head even where the config ties it
+        store[table.head.weight] = read_head
     return store
 
 
 def with_read_matrices(store: Store, source: Store) -> tuple[Store, Store, list[str]]:
-    """The source with the file's matrices in it, the source, and the differences between their configs."""
-    own, model = model_of(store), model_of(source)
-    problems = setting_problems(
-        *(each.live_config().get_text_config().to_dict() for each in (own, model))
-    )
-    if problems:
+    """Completes a file's matrices with the source's other weights, so that it can be run.
+
+    Returns that store, the source, and the differences between their configs.
+    """
+    file_model = model_of(store)
+    source_model = model_of(source)
+    file_config = file_model.live_config().get_text_config().to_dict()
+    source_config = source_model.live_config().get_text_config().to_dict()
+    if problems := setting_problems(file_config, source_config):
         return store, source, problems
     completed = source.copy()
-    completed |= {name: entry for name, entry in store.items() if name not in own.absent}
-    MODEL.set(completed, replace(model, files=own.files))
+    completed |= {name: entry for name, entry in store.items() if name not in file_model.absent}
+    MODEL.set(completed, replace(source_model, files=file_model.files))
     return completed, source, []

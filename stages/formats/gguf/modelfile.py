@@ -1,4 +1,4 @@
-"""The files by which Ollama learns a model's chat template and how it samples, from a GGUF file's keys."""
+"""The files that tell Ollama a model's chat template and sampling, from a GGUF file's keys."""
 
 from __future__ import annotations
 
@@ -10,13 +10,18 @@ from stages.targets.gguf_rope import Metadata
 
 MODELFILE = "Modelfile"
 HUB_FILES = ("template", "params")
+# Ollama's name for each key under general.sampling.
 _PARAMETERS = {
-    "temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repeat_penalty",
-}  # fmt: skip
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+}
 
 
 def modelfile(files: Sequence[str], metadata: Metadata, folder: str = ".") -> bytes:
-    """For `ollama create`. `folder` is where the files lie, as seen from the Modelfile."""
+    """The file for `ollama create`. `folder` is where the GGUF files lie, as seen from it."""
     lines = [f"FROM {folder}/{name}" for name in files]
     if template := go_template(metadata):
         lines.append(f'TEMPLATE """{template}"""')
@@ -25,7 +30,10 @@ def modelfile(files: Sequence[str], metadata: Metadata, folder: str = ".") -> by
 
 
 def hub_files(metadata: Metadata) -> dict[str, bytes]:
-    """For `ollama run hf.co/REPO`, which reads no Modelfile. A default system text is a part of the template."""
+    """The files for `ollama run hf.co/REPO`, which reads no Modelfile.
+
+    A default system text is a part of the template.
+    """
     files = {}
     if template := go_template(metadata):
         files["template"] = template.encode()
@@ -35,8 +43,10 @@ def hub_files(metadata: Metadata) -> dict[str, bytes]:
 
 
 def _parameters(metadata: Metadata) -> dict[str, float]:
-    """Rounded, as a file holds them in float32."""
-    given = {name: metadata.get(f"general.sampling.{key}") for key, name in _PARAMETERS.items()}
-    return {
-        name: round(value, 6) for name, value in given.items() if isinstance(value, int | float)
-    }
+    """The sampling parameters under Ollama's names, rounded since a file holds them in float32."""
+    parameters = {}
+    for key, name in _PARAMETERS.items():
+        value = metadata.get(f"general.sampling.{key}")
+        if isinstance(value, int | float):
+            parameters[name] = round(value, 6)
+    return parameters

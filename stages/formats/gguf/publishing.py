@@ -1,4 +1,7 @@
-"""The names of published GGUF files, and of the model in them. llama.cpp and Ollama find a type by a file's name."""
+"""The names of published GGUF files, and of the model in them.
+
+llama.cpp and Ollama find a type by a file's name.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +18,16 @@ from stages.targets.gguf_rope import Metadata
 
 
 def type_label(file: Path) -> str:
-    """Such as Q4_K_M. A tower has no mix, and goes by the type of its largest tensor."""
+    """A file's mix, such as Q4_K_M. A tower has none, and goes by its largest tensor's type."""
     tensors, metadata = open_gguf(file)
     if is_tower(file.name):
-        return type_of(max(tensors.values(), key=lambda each: math.prod(each.shape)))
+        largest = max(tensors.values(), key=lambda entry: math.prod(entry.shape))
+        return type_of(largest)
     return str(mix_label(metadata))
 
 
 def mix_label(metadata: Metadata) -> str | None:
+    """The name of the mix that a file's keys label it with, or None if that is not known."""
     from gguf import LlamaFileType
 
     names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
@@ -30,14 +35,16 @@ def mix_label(metadata: Metadata) -> str | None:
 
 
 def published_names(files: Mapping[str, Path], name: str, label: str) -> dict[str, str]:
-    """For the GGUF files among a run's, which are given by the names that the run gave them."""
-    return {
-        file: f"mmproj-{name}-{type_label(files[file])}.gguf"
-        if is_tower(file)
-        else f"{name}-{label}{file.removeprefix('model')}"
-        for file in files
-        if file.endswith(".gguf") and not is_imatrix(file)
-    }
+    """The name under which each of a run's GGUF files is published, by the run's name for it."""
+    names = {}
+    for file, path in files.items():
+        if not file.endswith(".gguf") or is_imatrix(file):
+            continue
+        if is_tower(file):
+            names[file] = f"mmproj-{name}-{type_label(path)}.gguf"
+        else:
+            names[file] = f"{name}-{label}{file.removeprefix('model')}"
+    return names
 
 
 def is_tower(file: str) -> bool:
@@ -45,31 +52,38 @@ def is_tower(file: str) -> bool:
 
 
 def with_names(command: str, names: Mapping[str, str]) -> str:
-    """For the files under their published names."""
-    return re.sub(
-        r"(?<= )\./(\S+\.gguf)", lambda found: f"./{names.get(found[1], found[1])}", command
-    )
+    """Rewrites a command for the files under their published names."""
+
+    def renamed(match: re.Match[str]) -> str:
+        file = match[1]
+        return f"./{names.get(file, file)}"
+
+    return re.sub(r"(?<= )\./(\S+\.gguf)", renamed, command)
 
 
 def is_found_by(tag: str, file: str, models: Iterable[str]) -> bool:
-    """Whether llama.cpp's -hf REPO:TAG can only take that one. It takes the first name that holds the tag."""
-    return [
-        name for name in models if re.search(rf"{re.escape(tag)}[.-]", name, re.IGNORECASE)
-    ] == [file]
+    """Whether `file` is the only one of the models that llama.cpp's -hf REPO:TAG can take.
+
+    It takes the first name that holds the tag.
+    """
+    pattern = re.compile(rf"{re.escape(tag)}[.-]", re.IGNORECASE)
+    candidates = [name for name in models if pattern.search(name)]
+    return candidates == [file]
 
 
 @dataclass(frozen=True)
 class NewHeader:
-    replaced: int  # the bytes of the old one
+    """A header to put in the place of a file's own."""
+
+    replaced: int  # the size of the old one, in bytes
     content: bytes
 
 
 def published_header(file: Path, name: str, parameters: int) -> NewHeader | None:
-    """As a run with export.model_name=`name` writes it today, or None if the file has that one."""
+    """The header that a run with export.model_name=`name` writes, or None if the file has it."""
     tensors, metadata = open_gguf(file)
-    public = about.named(
-        about.without_private_text(metadata), name, parameters, about.is_named_phi(metadata)
-    )
+    public = about.without_private_text(metadata)
+    public = about.named(public, name, parameters, about.is_named_phi(metadata))
     if public == metadata:
         return None
     container = gguf_container(public, tensors)

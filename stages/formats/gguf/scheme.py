@@ -32,7 +32,10 @@ _NEED_DATA = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")  # as llama-quantize says
 
 @dataclass(frozen=True)
 class GgufRule:
-    """Another block type for the tensors that a glob matches, by GGUF's names or the source's. Later rules win."""
+    """Another block type for the tensors that a glob matches. Later rules win.
+
+    The glob may use GGUF's names or the source's.
+    """
 
     match: str
     type: TypeName
@@ -47,9 +50,8 @@ class Gguf(Targeted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        asks_for_solver = (
-            self.effort in ("plain", "best") or self.damping != Gguf.damping or self.without
-        )
+        tunes_solver = self.damping != Gguf.damping or self.without
+        asks_for_solver = self.effort in ("plain", "best") or tunes_solver
         if self.imatrix and (asks_for_solver or self.rotation != "none"):
             raise UserError(
                 "quant.imatrix rounds the model as it is, in place of the solver. "
@@ -64,79 +66,83 @@ class Gguf(Targeted):
         return matrices_of(store)
 
     def by_tensor(self, store: Store, ctx: Context) -> Mapping[TargetTensor, BlockType]:
-        like, ruled, published = (
-            self._like(store, ctx),
-            self._ruled(store),
-            published_experts(store),
-        )
-        record(
-            store,
-            mix=like.mix if like.is_whole else self.type,
-            imatrix=bool(self.imatrix),
-            like=bool(self.like),
-        )
+        """The type of each tensor that is quantized, or its fallback where rows need one."""
+        like = self._like(store, ctx)
+        wanted = self._wanted(store, like)
+        mix = like.mix if like.is_whole else self.type
+        record(store, mix=mix, imatrix=bool(self.imatrix), like=bool(self.like))
+        fitted = {}
+        for tensor, kind in wanted.items():
+            if fit := fitting(kind, tensor.shape[-1]):
+                fitted[tensor] = fit
+        fallen, share = fallen_back(wanted, fitted)
+        if fallen:
+            ctx.warn(
+                f"{share:.1%} of the weights get a larger type than the mix has for them, "
+                f"since their rows are no multiple of {SUPER_BLOCK} long. "
+                "llama-quantize does the same."
+            )
+        if self.like:
+            check_outcome(self.like, fitted, ctx.warn)
+        return fitted
+
+    def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
+        floats = self._like(store, ctx.on_trial()).floats(store)
+        return {**floats, **super().quantize(store, ctx, sets)}
+
+    def column_costs(self, store: Store, ctx: Context) -> Mapping[WeightInfo, Entry]:
+        if not self.imatrix:
+            return {}
+        return imatrix_costs(_input(self.imatrix, "imatrix", ctx), store, ctx.warn)
+
+    def _wanted(self, store: Store, like: Like) -> dict[TargetTensor, BlockType]:
+        """The types that are asked for, whether they fit or not.
+
+        A rule holds over `quant.like`, and that over the mix.
+        """
+        ruled = self._ruled(store)
+        published = published_experts(store)
         has_data = self.moves_weights or bool(self.imatrix)
         wanted = {}
         for tensor, in_mix in types_in_mix(self.type, store, has_data).items():
+            if tensor.first in published:
+                continue
             if in_mix.name in _NEED_DATA and not self._is_reached(tensor, store):
                 in_mix = BLOCK_TYPES["Q4_K"]
-            if tensor.first not in published and (
-                kind := ruled.get(tensor) or like.block_type(tensor, in_mix)
-            ):
+            kind = ruled.get(tensor) or like.block_type(tensor, otherwise=in_mix)
+            if kind:
                 wanted[tensor] = kind
-        found = {
-            tensor: fit
-            for tensor, kind in wanted.items()
-            if (fit := fitting(kind, tensor.shape[-1]))
-        }
-        fallen, share = fallen_back(wanted, found)
-        if fallen:
-            ctx.warn(
-                f"{share:.1%} of the weights get a larger type than the mix has for them, since their rows are no "
-                f"multiple of {SUPER_BLOCK} long. llama-quantize does the same."
-            )
-        if self.like:
-            check_outcome(self.like, found, ctx.warn)
-        return found
-
-    def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
-        return {
-            **self._like(store, ctx.on_trial()).floats(store),
-            **super().quantize(store, ctx, sets),
-        }
-
-    def column_costs(self, store: Store, ctx: Context) -> Mapping[WeightInfo, Entry]:
-        return (
-            imatrix_costs(_input(self.imatrix, "imatrix", ctx), store, ctx.warn)
-            if self.imatrix
-            else {}
-        )
+        return wanted
 
     def _is_reached(self, tensor: TargetTensor, store: Store) -> bool:
-        """Whether text tells how it is best rounded. A weight that is cut into several tensors is rounded as one."""
+        """Whether text tells how a tensor is best rounded.
+
+        A weight that is cut into several tensors is rounded as one, so text must reach them all.
+        """
         layers = model_of(store).table.sizes.layers
-        parts = (
-            [each for each in self.matrices(store) if each.first is tensor.first]
-            if tensor.is_part
-            else [tensor]
-        )
+        if not tensor.is_part:
+            return is_measured(tensor, layers)
+        parts = [part for part in self.matrices(store) if part.first is tensor.first]
         return all(is_measured(part, layers) for part in parts)
 
     def _ruled(self, store: Store) -> dict[TargetTensor, BlockType]:
+        """The types that the rules give. Unlike a mix's, they must fit as they are."""
         ruled: dict[TargetTensor, BlockType] = {}
         for rule in self.rules:
-            ruled |= dict.fromkeys(
-                self.named(store, rule.match, "quant.rules"), BLOCK_TYPES[rule.type]
-            )
+            for tensor in self.named(store, rule.match, "quant.rules"):
+                ruled[tensor] = BLOCK_TYPES[rule.type]
         for tensor, kind in ruled.items():
-            if (other := fitting(kind, tensor.shape[-1])) != kind:
+            inputs = tensor.shape[-1]
+            fit = fitting(kind, inputs)
+            if fit != kind:
                 raise UserError(
-                    f"quant.rules: {kind} needs a multiple of {kind.length} inputs, and {tensor.first.name} has "
-                    f"{tensor.shape[-1]}. Use {other or 'quant.exclude'}."
+                    f"quant.rules: {kind} needs a multiple of {kind.length} inputs, "
+                    f"and {tensor.first.name} has {inputs}. Use {fit or 'quant.exclude'}."
                 )
         return ruled
 
     def _like(self, store: Store, ctx: Context) -> Like:
+        """Declares the files of `quant.like` as inputs, and gives the types that they ask for."""
         if not self.like:
             return Like({})
         path = _input(self.like, "like", ctx)
@@ -146,7 +152,10 @@ class Gguf(Targeted):
 
 
 def _input(name: str, key: str, ctx: Context) -> Path:
-    """It decides what is asked of the solver, and not what the solver answers, so it stays out of the cache's keys."""
+    """Declares the file that an option names as an input, outside the cache's keys.
+
+    The file decides what is asked of the solver, and not what the solver answers.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         raise UserError(f"quant.{key}={path} is a folder. Name a file in it.")
@@ -154,34 +163,35 @@ def _input(name: str, key: str, ctx: Context) -> Path:
 
 
 def _units(store: Store) -> list[Unit]:
-    found: dict[str, list[TargetTensor]] = defaultdict(list)
+    """The sets of tensors for which a budget makes one choice, each with its rule's pattern."""
+    by_pattern: dict[str, list[TargetTensor]] = defaultdict(list)
     for tensor in matrices_of(store):
-        name = (
-            f"blk.{tensor.layer}.*_exps"
-            if tensor.is_stacked
-            else tensor.name.removesuffix(".weight")
-        )
-        found[tensor.first.name if tensor.is_part else name].append(tensor)
-    return [Unit.of(pattern, tensors) for pattern, tensors in found.items()]
+        if tensor.is_part:  # the parts of one weight go together
+            pattern = tensor.first.name
+        elif tensor.is_stacked:  # and so do a layer's experts
+            pattern = f"blk.{tensor.layer}.*_exps"
+        else:
+            pattern = tensor.name.removesuffix(".weight")
+        by_pattern[pattern].append(tensor)
+    return [Unit.of(pattern, tensors) for pattern, tensors in by_pattern.items()]
 
 
 def _keys(choice: Choice) -> dict[str, Any]:
-    """The mix only labels the file, as every tensor has a rule."""
+    """A budget's choice as the scheme's options. Each tensor has a rule, so the mix is a label."""
     counts = Counter[str]()
     for unit, kind in choice.items():
         counts[str(kind)] += weight_count(unit.sets)
-    label = next(mix for mix in get_args(Mix) if mix.startswith(counts.most_common(1)[0][0]))
-    return {
-        "type": label,
-        "rules": [{"match": unit.pattern, "type": str(kind)} for unit, kind in choice.items()],
-    }
+    commonest, _ = counts.most_common(1)[0]
+    label = next(mix for mix in get_args(Mix) if mix.startswith(commonest))
+    rules = [{"match": unit.pattern, "type": str(kind)} for unit, kind in choice.items()]
+    return {"type": label, "rules": rules}
 
 
 MENU = Menu(
-    Gguf(effort="round", type="Q8_0"),
-    _units,
-    list(BLOCK_TYPES.values()),
-    lambda kind, shape, _: shape[0] * row_bytes(kind, shape[1]),
-    _keys,
+    plain=Gguf(effort="round", type="Q8_0"),
+    units=_units,
+    encodings=list(BLOCK_TYPES.values()),
+    bytes_of=lambda kind, shape, _: shape[0] * row_bytes(kind, shape[1]),
+    keys=_keys,
     may_keep_tables_float=False,
 )

@@ -1,4 +1,4 @@
-"""What a model computes, between transformers' config and the keys under a GGUF file's architecture."""
+"""Translates between transformers' config and the keys under a GGUF file's architecture."""
 
 from __future__ import annotations
 
@@ -20,48 +20,67 @@ from stages.targets.gguf_layout import HEAD_SIZE, HEADS, KV_HEADS, WINDOW, GgufL
 from stages.targets.gguf_rope import Metadata
 from stages.targets.transforms import Shape
 
-DRAFTS = "nextn_predict_layers"
+DRAFTS = "nextn_predict_layers"  # the key that counts the layers that draft further tokens
+_LONGEST_SHOWN = 60  # characters. Two values that take as many are left out of a message
 # Keys that llama.cpp obeys, with the values that change nothing.
 _OBEYED = {
-    gguf_rope.GAIN: 1.0, "rope.scaling.alpha": 0.0, "rope.scale_linear": 1.0, "rope.scaling.factor": 1.0,
-    "attention.causal": True, "attention.temperature_scale": 0.0, "embedding_length_out": 0, "expert_group_count": 1,
-    "rope.dimension_count": None, "attention.value_length": None, "expert_gating_func": None, "ssm.group_count": None,
+    gguf_rope.GAIN: 1.0,
+    "rope.scaling.alpha": 0.0,
+    "rope.scale_linear": 1.0,
+    "rope.scaling.factor": 1.0,
+    "attention.causal": True,
+    "attention.temperature_scale": 0.0,
+    "embedding_length_out": 0,
+    "expert_group_count": 1,
+    "rope.dimension_count": None,
+    "attention.value_length": None,
+    "expert_gating_func": None,
+    "ssm.group_count": None,
     gguf_rope.FREQUENCIES: None,
-}  # fmt: skip
+}
 
 
 def settings_for(model: Model, is_tied: bool, warn: Callable[[str], None]) -> Metadata:
-    """What the file cannot say is refused."""
-    (family, config), layout = family_of(model), layout_of(model, is_tied)
-    shapes = {tensor.name: tensor.shape for tensor in layout}
+    """A model's keys under its architecture. What the file cannot say is refused.
+
+    To find that, the keys are turned back into a config, which must compute what the model's does.
+    """
+    family, config = family_of(model)
+    shapes = {tensor.name: tensor.shape for tensor in layout_of(model, is_tied)}
     settings = family.settings(config, shapes)
-    read_back = live_config(
-        config_for(family, _filled(family, settings), shapes), model.folder, False
-    )
-    own, assumed = _computing(config, family), _computing(read_back, family)
-    if (window := own.get("sliding_window")) and WINDOW not in settings:
+    read_back = config_for(family, _filled(family, settings), shapes)
+    config_of_file = live_config(read_back, model.folder, False)
+    of_model = _computing(config, family)
+    of_file = _computing(config_of_file, family)
+
+    window = of_model.get("sliding_window")
+    if window and WINDOW not in settings:
         # Within one window, the layers that slide compute what full ones would.
         if window >= min(USEFUL_CONTEXT, settings["context_length"]):
-            own = {
-                key: value
-                for key, value in own.items()
-                if key not in ("sliding_window", "layer_types")
-            }
+            del of_model["sliding_window"]
+            of_model.pop("layer_types", None)
         if USEFUL_CONTEXT <= window < settings["context_length"]:
             warn(
-                f"llama.cpp has no sliding window in this family, so the file's context length is {window}."
+                "llama.cpp has no sliding window in this family, "
+                f"so the file's context length is {window}."
             )
             settings["context_length"] = window
-    refuse(
-        f"llama.cpp would run this {family.architecture} with {key}={assumed.get(key)}, and the model has {value}. "
-        "Use another export."
-        for key, value in own.items()
-        if not are_same(value or None, assumed.get(key) or None)
-    )
+
+    problems = []
+    for key, value in of_model.items():
+        assumed = of_file.get(key)
+        # All values that switch something off are alike.
+        if not are_same(value or None, assumed or None):
+            problems.append(
+                f"llama.cpp would run this {family.architecture} with {key}={assumed}, "
+                f"and the model has {value}. Use another export."
+            )
+    refuse(problems)
     return settings
 
 
 def _computing(config: Any, family: GgufLayout) -> Config:
+    """The settings of a config that change what the model computes."""
     settings = declared_settings(config) | undeclared_settings(config)
     return {key: value for key, value in settings.items() if key not in family.inert}
 
@@ -69,44 +88,67 @@ def _computing(config: Any, family: GgufLayout) -> Config:
 def settings_in(
     metadata: Metadata, tensors: Mapping[str, Entry], known: Sequence[Family]
 ) -> tuple[GgufLayout, Metadata]:
-    """A file's, with the defaults that llama.cpp fills in, and without the layers that draft further tokens."""
-    name = metadata["general.architecture"]
-    own = {
-        key.removeprefix(f"{name}."): value
-        for key, value in metadata.items()
-        if key.startswith(f"{name}.")
-    }
-    layouts = [kind() for family in known for kind in family.gguf]
-    of_architecture = [layout for layout in layouts if layout.architecture == name]
-    marked = [layout for layout in of_architecture if layout.marker and own.get(layout.marker)]
-    fitting = marked or [layout for layout in of_architecture if not layout.marker]
-    if name == "clip":
+    """A file's layout, and its settings with the defaults that llama.cpp fills in.
+
+    The layers that draft further tokens are not counted.
+    """
+    architecture = metadata["general.architecture"]
+    prefix = f"{architecture}."
+    settings = {}
+    for key, value in metadata.items():
+        if key.startswith(prefix):
+            settings[key.removeprefix(prefix)] = value
+    family = _layout_for(architecture, settings, known)
+    most_rows = max(weight_shape(entry)[0] for entry in tensors.values())
+    if settings["block_count"] > len(tensors) or settings.get("expert_count", 0) > most_rows:
+        raise ValueError("it counts more layers or experts than it has tensors for")
+    for name in gguf_rope.TENSORS:  # settings that a file holds as tensors
+        if name in tensors:
+            settings[name] = tensors[name].read().tolist()
+    settings["block_count"] -= settings.pop(DRAFTS, 0)
+    return family, _filled(family, settings)
+
+
+def _layout_for(architecture: str, settings: Metadata, known: Sequence[Family]) -> GgufLayout:
+    """The layout of a file's architecture. Where several share it, a marker key tells which."""
+    if architecture == "clip":
         raise UserError(
             "This GGUF file is a vision tower. Name the folder that has it and its language model."
         )
-    if not fitting:
-        names = listed(sorted({layout.architecture for layout in layouts}), "and", limit=40)
-        raise UserError(
-            f"This GGUF file is a {name!r}. That is past our limit: quantkiln reads {names}."
-        )
-    most = max(weight_shape(entry)[0] for entry in tensors.values())
-    if own["block_count"] > len(tensors) or own.get("expert_count", 0) > most:
-        raise ValueError("it counts more layers or experts than it has tensors for")
-    factors = {name: tensors[name].read().tolist() for name in gguf_rope.TENSORS if name in tensors}
-    own["block_count"] -= own.pop(DRAFTS, 0)
-    return fitting[0], _filled(fitting[0], own | factors)
-
-
-def _filled(family: GgufLayout, own: Metadata) -> Metadata:
-    size = own.get(HEAD_SIZE) or own["embedding_length"] // own[HEADS]
-    sizes = dict.fromkeys((HEAD_SIZE, "attention.value_length", "rope.dimension_count"), size)
-    scales = {"embedding_scale": 1.0, "residual_scale": 1.0, "attention.scale": size**-0.5}
-    return (
-        sizes | scales | {"rope.freq_base": 10000.0, KV_HEADS: own[HEADS]} | family.defaults | own
+    layouts = []
+    for family in known:
+        layouts += [kind() for kind in family.gguf]
+    candidates = [layout for layout in layouts if layout.architecture == architecture]
+    for layout in candidates:
+        if layout.marker and settings.get(layout.marker):
+            return layout
+    for layout in candidates:
+        if not layout.marker:
+            return layout
+    names = listed(sorted({layout.architecture for layout in layouts}), "and", limit=40)
+    raise UserError(
+        f"This GGUF file is a {architecture!r}. That is past our limit: quantkiln reads {names}."
     )
 
 
+def _filled(family: GgufLayout, settings: Metadata) -> Metadata:
+    """The settings, with what llama.cpp assumes for the keys that they lack."""
+    head_size = settings.get(HEAD_SIZE) or settings["embedding_length"] // settings[HEADS]
+    defaults = {
+        HEAD_SIZE: head_size,
+        "attention.value_length": head_size,
+        "rope.dimension_count": head_size,
+        "embedding_scale": 1.0,
+        "residual_scale": 1.0,
+        "attention.scale": head_size**-0.5,
+        "rope.freq_base": 10000.0,
+        KV_HEADS: settings[HEADS],
+    }
+    return defaults | family.defaults | settings
+
+
 def config_for(family: GgufLayout, settings: Metadata, shapes: Mapping[str, Shape]) -> Config:
+    """transformers' config for a file with these settings and these shapes of tensors."""
     return {
         "model_type": family.model_type,
         "vocab_size": shapes["token_embd.weight"][0],
@@ -117,34 +159,45 @@ def config_for(family: GgufLayout, settings: Metadata, shapes: Mapping[str, Shap
 
 
 def refuse_unmodelled(settings: Metadata, model: Model) -> None:
-    """A file's keys that llama.cpp obeys must be those of the model that was read from it."""
-    ours = _filled(family_of(model)[0], settings_for(model, model.table.tied, lambda _: None))
-    own = settings | (
-        {"rope.scaling.factor": 1.0} if settings.get("rope.scaling.type") == "none" else {}
-    )
+    """Refuses a file with a key that llama.cpp obeys, and the model read from it does not."""
+    family, _ = family_of(model)
+    of_model = _filled(family, settings_for(model, model.table.tied, warn=lambda _: None))
+    of_file = dict(settings)
+    if of_file.get("rope.scaling.type") == "none":
+        of_file["rope.scaling.factor"] = 1.0
     for key, neutral in _OBEYED.items():
-        is_given = own.get(key) or (
-            key in own and key == "attention.causal"
-        )  # a zero stands for no value
-        if is_given and own[key] != neutral and not are_same(own[key], ours.get(key, neutral)):
+        value = of_file.get(key, neutral)
+        # A zero stands for no value, except in this flag.
+        is_unset = not value and key != "attention.causal"
+        if is_unset or value == neutral:
+            continue
+        if not are_same(value, of_model.get(key, neutral)):
             raise UserError(
-                f"llama.cpp obeys this file's {key}, and no {model.model_type} of transformers computes so. "
+                f"llama.cpp obeys this file's {key}, "
+                f"and no {model.model_type} of transformers computes so. "
                 "That is our limit: start from the model that the file was made from."
             )
 
 
-def differences(own: Metadata, wanted: Metadata) -> Iterator[str]:
-    for key in {**wanted, **own}:
-        if not are_same(found := own.get(key), expected := wanted.get(key)):
-            shown = f": {found}, and not {expected}" if len(f"{found}{expected}") < 60 else ""
-            yield f"The file's {key} is not the source's{shown}."
+def differences(of_file: Metadata, of_source: Metadata) -> Iterator[str]:
+    """Yields a sentence for each key in which a file differs from its source."""
+    for key in of_source | of_file:
+        actual = of_file.get(key)
+        expected = of_source.get(key)
+        if are_same(actual, expected):
+            continue
+        if len(f"{actual}{expected}") < _LONGEST_SHOWN:
+            yield f"The file's {key} is not the source's: {actual}, and not {expected}."
+        else:
+            yield f"The file's {key} is not the source's."
 
 
-def are_same(own: Any, wanted: Any) -> bool:
-    if own != wanted and isinstance(own, list) and isinstance(wanted, list):
-        return len(own) == len(wanted) and all(map(are_same, own, wanted))
-    return (
-        math.isclose(own, wanted, rel_tol=1e-5)
-        if type(own) is type(wanted) is float
-        else bool(own == wanted)
-    )
+def are_same(actual: Any, wanted: Any) -> bool:
+    """Whether two values or lists are equal, but for the rounding of floats."""
+    if actual == wanted:
+        return True
+    if isinstance(actual, list) and isinstance(wanted, list):
+        return len(actual) == len(wanted) and all(map(are_same, actual, wanted))
+    if type(actual) is float and type(wanted) is float:
+        return math.isclose(actual, wanted, rel_tol=1e-5)
+    return False

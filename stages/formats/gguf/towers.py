@@ -20,7 +20,10 @@ from stages.targets.gguf_tower import GgufTower
 
 
 def tower_of(model: Model) -> GgufTower | None:
-    """None if llama.cpp's form of it is not known, or if the model has no processor to say how pictures are scaled."""
+    """The model's vision tower as llama.cpp holds it.
+
+    It is None if that form is not known, or if no processor says how pictures are scaled.
+    """
     if model.table.lacks_tower or not (model.vision and model.vision.gguf):
         return None
     for name in PROCESSOR_CONFIGS:
@@ -33,9 +36,9 @@ def tower_of(model: Model) -> GgufTower | None:
 
 
 def tower_tensors(tower: GgufTower, store: Store) -> dict[str, Entry]:
-    tensors = {
-        tensor.name: in_file(tensor, store) for tensor in tower.layout()
-    } | tower.further_tensors(store)
+    """The tensors of the tower's file."""
+    tensors = {tensor.name: in_file(tensor, store) for tensor in tower.layout()}
+    tensors |= tower.further_tensors(store)
     for name, entry in tensors.items():
         if any(part in name for part in tower.in_float32):
             tensors[name] = entry.to(torch.float32)
@@ -43,17 +46,18 @@ def tower_tensors(tower: GgufTower, store: Store) -> dict[str, Entry]:
 
 
 def in_q8_0(tower: GgufTower, store: Store) -> dict[str, Entry]:
-    """The linear layers whose rows fill whole blocks. The others stay floats."""
+    """Rounds the tower's linear layers whose rows fill whole blocks. The others stay floats."""
     rounding = Rounding(BLOCK_TYPES["Q8_0"])
-    infos = (
-        tensor.first
-        for tensor in tower.layout()
-        if tensor.first.kind == "linear" and is_matrix(tensor)
-    )
-    fitting = (info for info in infos if not info.shape[1] % rounding.encoding.group)
-    return {info.weight: rounded([store[info.weight]], rounding)[0] for info in fitting}
+    weights: dict[str, Entry] = {}
+    for tensor in tower.layout():
+        info = tensor.first
+        is_linear = info.kind == "linear" and is_matrix(tensor)
+        if is_linear and info.shape[1] % rounding.encoding.group == 0:
+            weights[info.weight] = rounded([store[info.weight]], rounding)[0]
+    return weights
 
 
 def tower_problems(tower: GgufTower, keys: Metadata) -> Iterator[str]:
+    """How the keys of a tower's file differ from those that the source's tower would get."""
     wanted = tower.metadata()
     return differences({key: keys.get(key) for key in wanted}, wanted)

@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF's keys: its tokens, how it merges them, where it starts and stops, and its chat templates."""
+"""A tokenizer as GGUF's keys: its tokens, its merges, its starts and stops, and its templates."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,10 @@ from stages.models.tokenizers import mend_tekken
 from stages.targets.gguf_rope import Metadata
 
 Warn = Callable[[str], None]
-_NO_MERGE = (
-    "\u2603 \u2603"  # llama.cpp wants a merge, and byte-level text never holds this character
-)
-STOPS = ("eos", "eot", "eom")
+_SPACE = "\u2581"  # as SentencePiece spells it
+# llama.cpp wants at least one merge, and byte-level text never holds this character.
+_NO_MERGE = "\u2603 \u2603"
+STOPS = ("eos", "eot", "eom")  # a file has a key for the id of each
 # llama.cpp stops at these by their spelling.
 _KNOWN_STOPS = (
     "<|eot_id|>",
@@ -43,61 +44,79 @@ _PHI_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"}
 class Vocabulary:
     keys: Metadata
     habits: TextHabits
-    is_phi: bool  # its special tokens swallow spaces, as llama.cpp has those of a model that is named Phi-3 do
+    # Its special tokens swallow spaces. In llama.cpp they do so if the model is named Phi-3.
+    is_phi: bool
     warnings: list[str]
 
 
-_LATEST: dict[
-    str, Vocabulary
-] = {}  # by what it was made from. A sweep or a budget plans one model's file many times
+# The last vocabulary, by what it was made from. A sweep or a budget plans one file many times.
+_LATEST: dict[str, Vocabulary] = {}
 
 
 def trained_tokenizer(model: Model) -> Any:
-    """Cuts text as tokenizer.json says. Some classes of transformers put their own way in place of the file's."""
+    """The model's tokenizer, made to cut text as its own file says.
+
+    Some classes of transformers put their own way in place of the file's.
+    """
     from tokenizers import Tokenizer
 
     tokenizer = model.tokenizer()
     if not hasattr(tokenizer, "backend_tokenizer"):
         lacking("runs code of its own")
-    if file := model.companions.get("tokenizer.json"):
-        saved, used = Tokenizer.from_file(str(file)), tokenizer.backend_tokenizer
-        used.normalizer, used.pre_tokenizer = saved.normalizer, saved.pre_tokenizer
+    backend = tokenizer.backend_tokenizer
+    json_file = model.companions.get("tokenizer.json")
+    sentencepiece_file = model.companions.get("tokenizer.model")
+    if json_file:
+        saved = Tokenizer.from_file(str(json_file))
+        backend.normalizer = saved.normalizer
+        backend.pre_tokenizer = saved.pre_tokenizer
         if hasattr(saved.model, "ignore_merges"):
-            used.model.ignore_merges = saved.model.ignore_merges
-        mend_tekken(used, model.companions)
-    elif (
-        file := model.companions.get("tokenizer.model")
-    ) and tokenizer.backend_tokenizer.model.byte_fallback:
-        _as_sentencepiece(tokenizer.backend_tokenizer, file)
+            backend.model.ignore_merges = saved.model.ignore_merges
+        mend_tekken(backend, model.companions)
+    elif sentencepiece_file and backend.model.byte_fallback:
+        _as_sentencepiece(backend, sentencepiece_file)
     return tokenizer
 
 
-def _as_sentencepiece(used: Any, file: Path) -> None:
-    """sentencepiece merges by score, and transformers' conversion by id. It also cuts no text before it merges."""
+def _as_sentencepiece(backend: Any, file: Path) -> None:
+    """Makes a tokenizer cut text as sentencepiece does with this file.
+
+    That merges by score, where transformers' conversion merges by id. It also cuts no text before
+    it merges.
+    """
     from tokenizers import models, normalizers
     from transformers.convert_slow_tokenizer import import_protobuf
 
-    (own := import_protobuf().ModelProto()).ParseFromString(file.read_bytes())
-    if (
-        own.trainer_spec.model_type != own.trainer_spec.BPE
-        or own.normalizer_spec.precompiled_charsmap
-    ):
+    proto = import_protobuf().ModelProto()
+    proto.ParseFromString(file.read_bytes())
+    trainer = proto.trainer_spec
+    if trainer.model_type != trainer.BPE or proto.normalizer_spec.precompiled_charsmap:
         lacking("is a SentencePiece that normalizes text, or has no merges")
-    scores, vocab = (
-        {each.piece: each.score for each in own.pieces if each.type == each.NORMAL},
-        used.get_vocab(),
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
+    backend.model = models.BPE(
+        backend.get_vocab(),
+        _merges_by_score(scores),
+        unk_token=trainer.unk_piece,
+        byte_fallback=True,
+        fuse_unk=True,
     )
-    tokens = sorted(scores, key=lambda token: -scores[token])
-    cuts = ((token[:at], token[at:]) for token in tokens for at in range(1, len(token)))
-    merges = [pair for pair in cuts if pair[0] in scores and pair[1] in scores]
-    used.model = models.BPE(
-        vocab, merges, unk_token=own.trainer_spec.unk_piece, byte_fallback=True, fuse_unk=True
-    )
-    first = [normalizers.Prepend("\u2581")] * own.normalizer_spec.add_dummy_prefix
-    used.normalizer, used.pre_tokenizer = (
-        normalizers.Sequence([*first, normalizers.Replace(" ", "\u2581")]),
-        None,
-    )
+    steps = []
+    if proto.normalizer_spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(_SPACE))
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    backend.pre_tokenizer = None
+
+
+def _merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Every way to join two tokens into a third, starting with the results that score best."""
+    merges = []
+    for token in sorted(scores, key=lambda token: -scores[token]):
+        for cut in range(1, len(token)):
+            left = token[:cut]
+            right = token[cut:]
+            if left in scores and right in scores:
+                merges.append((left, right))
+    return merges
 
 
 def vocabulary(model: Model) -> Vocabulary:
@@ -110,16 +129,15 @@ def vocabulary(model: Model) -> Vocabulary:
 
 
 def _vocabulary(model: Model) -> Vocabulary:
-    tokenizer, warnings = trained_tokenizer(model), list[str]()
+    tokenizer = trained_tokenizer(model)
+    warnings: list[str] = []
     layout, _ = family_of(model)
-    description = json.loads(tokenizer.backend_tokenizer.to_str())
+    description = json.loads(tokenizer.backend_tokenizer.to_str())  # as in tokenizer.json
     merging = description["model"]
-    if (
-        merging["type"] != "BPE"
-        or merging.get("continuing_subword_prefix")
-        or merging.get("end_of_word_suffix")
-    ):
+    marks_words = merging.get("continuing_subword_prefix") or merging.get("end_of_word_suffix")
+    if merging["type"] != "BPE" or marks_words:
         lacking(f"is a {merging['type']} that is neither byte-level nor SentencePiece's BPE")
+
     tokens, types = _tokens(description, model.vocab, layout.shown_tokens, warnings.append)
     merges = [" ".join(pair) for pair in merging["merges"]] or [_NO_MERGE]
     if merging.get("byte_fallback"):
@@ -133,8 +151,10 @@ def _vocabulary(model: Model) -> Vocabulary:
     keys |= {"tokens": tokens, "token_type": types} | special_keys
     if keys["model"] in ALWAYS_STARTED:
         keys["add_bos_token"] = True
+
+    added_tokens = description["added_tokens"]
     space_eating = [
-        each["content"] for each in description["added_tokens"] if each["lstrip"] or each["rstrip"]
+        added["content"] for added in added_tokens if added["lstrip"] or added["rstrip"]
     ]
     is_phi = bool(space_eating) and _PHI_TOKENS.issubset(tokens)
     habits = replace(
@@ -143,136 +163,176 @@ def _vocabulary(model: Model) -> Vocabulary:
         space_eating_tokens="" if is_phi else listed(space_eating, "and", limit=3),
     )
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return Vocabulary(metadata | _chat_templates(tokenizer.chat_template), habits, is_phi, warnings)
+    metadata |= _chat_templates(tokenizer.chat_template)
+    return Vocabulary(metadata, habits, is_phi, warnings)
 
 
 def _tokens(
     description: Mapping[str, Any], count: int, shown: Collection[str], warn: Warn
 ) -> tuple[list[str], list[int]]:
-    """One for each row of the embedding."""
+    """The text and the type of a token for each of the embedding's `count` rows."""
     from gguf import TokenType
 
     merging = description["model"]
-    found = {number: (text, TokenType.NORMAL) for text, number in merging["vocab"].items()}
+    is_sentencepiece = bool(merging.get("byte_fallback"))
+    by_id = {number: (text, TokenType.NORMAL) for text, number in merging["vocab"].items()}
     for added in description["added_tokens"]:
-        text, has_spaces = (
-            added["content"],
-            merging.get("byte_fallback") and "\u2581" in added["content"],
-        )
-        if (added["special"] or re.fullmatch(r"<\|.*\|>", text)) and text not in shown:
-            found[added["id"]] = text, TokenType.CONTROL
-        elif (
-            has_spaces and not added["normalized"]
-        ):  # plain text reaches it by merges alone, as runs of spaces do
-            found[added["id"]] = text, TokenType.NORMAL
-        else:  # llama.cpp matches and prints these as they are, so with real spaces
-            found[added["id"]] = (
-                text.replace("\u2581", " ") if has_spaces else text,
-                TokenType.USER_DEFINED,
-            )
-    if merging.get("byte_fallback"):
-        kinds = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | {
-            merging["unk_token"]: TokenType.UNKNOWN
-        }
-        found = {number: (text, kinds.get(text, kind)) for number, (text, kind) in found.items()}
-    if beyond := [text for number, (text, _) in sorted(found.items()) if number >= count]:
+        by_id[added["id"]] = _added_token(added, shown, is_sentencepiece)
+    if is_sentencepiece:
+        kinds = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+        kinds[merging["unk_token"]] = TokenType.UNKNOWN
+        by_id = {number: (text, kinds.get(text, kind)) for number, (text, kind) in by_id.items()}
+    beyond = [text for number, (text, _) in sorted(by_id.items()) if number >= count]
+    if beyond:
         warn(
-            f"The model has no embedding for {listed(beyond, 'and', limit=3)}, so the file leaves that out."
+            f"The model has no embedding for {listed(beyond, 'and', limit=3)}, "
+            "so the file leaves that out."
         )
-    rows = [found.get(number, (f"[PAD{number}]", TokenType.UNUSED)) for number in range(count)]
+    rows = [by_id.get(number, (f"[PAD{number}]", TokenType.UNUSED)) for number in range(count)]
     return [text for text, _ in rows], [int(kind) for _, kind in rows]
+
+
+def _added_token(
+    added: Mapping[str, Any], shown: Collection[str], is_sentencepiece: bool
+) -> tuple[str, Any]:
+    """The text and the type of an added token. None of the `shown` ones is a control token."""
+    from gguf import TokenType
+
+    text = added["content"]
+    is_special = added["special"] or re.fullmatch(r"<\|.*\|>", text)
+    if is_special and text not in shown:
+        return text, TokenType.CONTROL
+    if is_sentencepiece and _SPACE in text:
+        if not added["normalized"]:  # plain text reaches it by merges alone, as runs of spaces do
+            return text, TokenType.NORMAL
+        # llama.cpp matches and prints user-defined tokens as they are, so with real spaces.
+        text = text.replace(_SPACE, " ")
+    return text, TokenType.USER_DEFINED
 
 
 def _sentencepiece(
     tokenizer: Any, description: Mapping[str, Any], tokens: list[str]
 ) -> tuple[Metadata, TextHabits]:
-    """llama.cpp merges the pair whose result has the best score, which is the one with the earliest merge."""
+    """The keys and habits of a SentencePiece tokenizer.
+
+    llama.cpp merges the pair whose result has the best score, so the earliest merge gets the best.
+    """
     check_sentencepiece(description)
     merges = description["model"]["merges"]
-    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-    starts_with_space = tokenizer.tokenize("a")[0].startswith("\u2581")
-    special = next((each["content"] for each in description["added_tokens"]), None)
-    omits_space = (
-        starts_with_space
-        and special
-        and not tokenizer.tokenize(f"{special}a")[1].startswith("\u2581")
-    )
-    scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+    first_merge: dict[str, int] = {}  # by the token that it makes
+    for rank, pair in enumerate(merges):
+        first_merge.setdefault("".join(pair), rank)
+    scores = [-float(first_merge.get(token, len(merges))) for token in tokens]
+
+    starts_with_space = tokenizer.tokenize("a")[0].startswith(_SPACE)
+    added_tokens = description["added_tokens"]
+    special = added_tokens[0]["content"] if added_tokens else None
+    omits_space = False
+    if starts_with_space and special:
+        after_special = tokenizer.tokenize(f"{special}a")[1]
+        omits_space = not after_special.startswith(_SPACE)
     keys = {
         "model": "llama",
         "pre": "default",
         "scores": scores,
         "add_space_prefix": starts_with_space,
     }
-    return keys, TextHabits(omits_space_after_special=bool(omits_space))
+    return keys, TextHabits(omits_space_after_special=omits_space)
 
 
 def _special_tokens(tokenizer: Any, model: Model, warn: Warn) -> tuple[Metadata, list[str]]:
-    """With the stop tokens that have no key. The flags say what the tokenizer is seen to do, whatever it claims."""
-    bare, whole = tokenizer("a", add_special_tokens=False).input_ids, tokenizer("a").input_ids
-    before, after = whole[: whole.index(bare[0])], whole[whole.index(bare[0]) + len(bare) :]
-    if len(before) > 1 or len(after) > 1:
-        lacking("puts several tokens before or after a text")
-    generation = read_json(file) if (file := model.companions.get("generation_config.json")) else {}
+    """The keys for the special tokens, and the stop tokens for which no key is left.
+
+    The flags say what the tokenizer is seen to do, whatever it claims.
+    """
+    before, after = _ids_around_text(tokenizer)
+    if "modules.json" not in model.companions:  # it is no embedding model
+        after = []  # llama.cpp does not generate after an end token
+    file = model.companions.get("generation_config.json")
+    generation = read_json(file) if file else {}
     config = model.live_config().get_text_config()
+    ids = partial(_valid_ids, model.vocab)
 
-    def ids(*candidates: Any) -> list[int]:
-        flat = (
-            each for value in candidates for each in (value if isinstance(value, list) else [value])
-        )
-        return list(
-            dict.fromkeys(each for each in flat if type(each) is int and 0 <= each < model.vocab)
-        )
-
-    after = (
-        after if "modules.json" in model.companions else []
-    )  # llama.cpp does not generate after an end token
-    stops = ids(
-        after,
-        tokenizer.eos_token_id,
-        generation.get("eos_token_id", getattr(config, "eos_token_id", None)),
-    )
-    stops[1:] = sorted(
-        stops[1:], key=lambda stop: len(stops) > 3 and tokenizer.decode(stop) in _KNOWN_STOPS
-    )
+    declared_stops = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
+    stops = ids(after, tokenizer.eos_token_id, declared_stops)
     if not stops:
         warn(
-            "The model names no token that ends a text, so llama.cpp will guess one. Set its eos_token_id."
+            "The model names no token that ends a text, so llama.cpp will guess one. "
+            "Set its eos_token_id."
         )
-    left = [stop for stop in stops[len(STOPS) :] if tokenizer.decode(stop) not in _KNOWN_STOPS]
-    named = {
+
+    def is_known(stop: int) -> bool:
+        return tokenizer.decode(stop) in _KNOWN_STOPS
+
+    if len(stops) > len(STOPS):  # the keys go first to those that llama.cpp would not know
+        stops[1:] = sorted(stops[1:], key=is_known)
+    without_key = [stop for stop in stops[len(STOPS) :] if not is_known(stop)]
+
+    candidates = {
         "bos": ids(before, tokenizer.bos_token_id, getattr(config, "bos_token_id", None)),
         "unknown": ids(tokenizer.unk_token_id),
         "padding": ids(tokenizer.pad_token_id),
-        **{name: [stop] for name, stop in zip(STOPS, stops, strict=False)},
     }
-    flags: Metadata = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
-    flags |= {"eos_token_ids": stops} if len(stops) > 1 else {}  # where Ollama looks for them
-    if suppressed := ids(generation.get("suppress_tokens")):  # which llama.cpp then never samples
-        flags["suppress_tokens"] = suppressed
-    keys = {f"{name}_token_id": found[0] for name, found in named.items() if found}
-    return keys | flags, tokenizer.convert_ids_to_tokens(left)
+    keys: Metadata = {}
+    for name, numbers in candidates.items():
+        if numbers:
+            keys[f"{name}_token_id"] = numbers[0]
+    for name, stop in zip(STOPS, stops, strict=False):
+        keys[f"{name}_token_id"] = stop
+    keys["add_bos_token"] = bool(before)
+    keys["add_eos_token"] = bool(after)
+    if len(stops) > 1:
+        keys["eos_token_ids"] = stops  # where Ollama looks for them
+    if suppressed := ids(generation.get("suppress_tokens")):
+        keys["suppress_tokens"] = suppressed  # which llama.cpp then never samples
+    return keys, tokenizer.convert_ids_to_tokens(without_key)
+
+
+def _ids_around_text(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that a tokenizer puts before a text and after it. A file can say one of each."""
+    bare = tokenizer("a", add_special_tokens=False).input_ids
+    whole = tokenizer("a").input_ids
+    start = whole.index(bare[0])
+    before = whole[:start]
+    after = whole[start + len(bare) :]
+    if len(before) > 1 or len(after) > 1:
+        lacking("puts several tokens before or after a text")
+    return before, after
+
+
+def _valid_ids(vocab: int, *candidates: Any) -> list[int]:
+    """The distinct token ids among the candidates, each of which is an id, a list or None."""
+    flat = []
+    for candidate in candidates:
+        flat += candidate if isinstance(candidate, list) else [candidate]
+    valid = [number for number in flat if type(number) is int and 0 <= number < vocab]
+    return list(dict.fromkeys(valid))
 
 
 def _chat_templates(templates: str | Mapping[str, str] | None) -> Metadata:
-    by_name = (
-        {"default": templates}
-        if isinstance(templates, str)
-        else dict(sorted((templates or {}).items()))
-    )
-    keys: Metadata = {
-        f"tokenizer.chat_template.{name}".removesuffix(".default"): each
-        for name, each in by_name.items()
-    }
-    others = [name for name in by_name if name != "default"]
-    return keys | ({"tokenizer.chat_templates": others} if others else {})
+    """The keys for a tokenizer's one chat template, or for its several named ones."""
+    if isinstance(templates, str):
+        return {"tokenizer.chat_template": templates}
+    keys: Metadata = {}
+    other_names = []
+    for name, template in sorted((templates or {}).items()):
+        keys[f"tokenizer.chat_template.{name}".removesuffix(".default")] = template
+        if name != "default":
+            other_names.append(name)
+    if other_names:
+        keys["tokenizer.chat_templates"] = other_names
+    return keys
 
 
 def special_ids(metadata: Metadata) -> dict[str, Any]:
-    """For the config of a model that is read from a file."""
-    stops = [
-        metadata[key] for name in STOPS if (key := f"tokenizer.ggml.{name}_token_id") in metadata
-    ]
-    stops = list(dict.fromkeys([*stops, *metadata.get("tokenizer.ggml.eos_token_ids", ())]))
-    first = metadata.get("tokenizer.ggml.bos_token_id")
-    return {"bos_token_id": first, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}
+    """The ids that start and end a text, for the config of a model that is read from a file."""
+    stop_keys = [f"tokenizer.ggml.{name}_token_id" for name in STOPS]
+    stops = [metadata[key] for key in stop_keys if key in metadata]
+    stops += metadata.get("tokenizer.ggml.eos_token_ids", ())
+    stops = list(dict.fromkeys(stops))
+    ids = {"bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"), "eos_token_id": None}
+    if len(stops) == 1:
+        ids["eos_token_id"] = stops[0]
+    elif stops:
+        ids["eos_token_id"] = stops
+    return ids
