@@ -367,7 +367,8 @@ def _save_imatrix(store: Store, to: Destination) -> None:
     """Saves the float model's importance matrix, for llama-quantize and that model's own file."""
     if provenance_of(store).imatrix:
         raise UserError(
-            "export.imatrix would run the model, and quant.imatrix has one. Add export.imatrix=false."
+            "export.imatrix would run the model, and quant.imatrix has one. "
+            "Add export.imatrix=false."
         )
     floats = FLOAT_MODEL.require(store)
     refuse_rounding_twice(floats.store)
