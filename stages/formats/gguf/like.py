@@ -6,9 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import get_args
 
+from pipeline.digest import stamp
 from pipeline.entry import Entry
 from pipeline.errors import UserError, listed, reading
 from pipeline.lazy import torch
@@ -42,6 +44,7 @@ class Like:
     types: dict[TargetTensor, str]  # llama.cpp's name for the type of each tensor that it speaks of
     is_whole: bool = False  # it is a model's file, and not a list on top of a mix
     mix: str | None = None  # that the file is labelled with, if that is one of ours
+    unmatched: tuple[str, ...] = ()  # the patterns of a list that match no matrix
 
     def block_type(self, tensor: TargetTensor, otherwise: BlockType) -> BlockType | None:
         """The file's type for a tensor, or `otherwise` if it names none. None means float."""
@@ -79,9 +82,22 @@ def read_like(
 
     Tensors past that many `layers` draft further tokens, and another tool may have left them out.
     """
+    stamps = tuple(stamp(file) for file in files_of(path))
+    like = _parsed(path, stamps, tuple(tensors), layers)
+    if like.unmatched:
+        warn(
+            "These patterns of quant.like match no matrix that can be quantized: "
+            f"{listed(like.unmatched, 'and')}."
+        )
+    return like
+
+
+@lru_cache(maxsize=1)  # a scheme asks when it chooses types, and again when it quantizes
+def _parsed(path: Path, stamps: object, tensors: tuple[TargetTensor, ...], layers: int) -> Like:
+    """Parses the file. `stamps` is only for the cache, so that a changed file is parsed again."""
     if is_gguf(path):
         return _of_model(path, tensors, layers)
-    return _of_list(path, tensors, warn)
+    return _of_list(path, tensors)
 
 
 def check_outcome(
@@ -129,7 +145,7 @@ def _of_model(path: Path, tensors: Sequence[TargetTensor], layers: int) -> Like:
     return Like(types, is_whole=True, mix=mix)
 
 
-def _of_list(path: Path, tensors: Sequence[TargetTensor], warn: Callable[[str], None]) -> Like:
+def _of_list(path: Path, tensors: Sequence[TargetTensor]) -> Like:
     """The types that a list of patterns gives.
 
     As in llama-quantize, a pattern is sought anywhere in a name, and the first that is found wins.
@@ -146,12 +162,7 @@ def _of_list(path: Path, tensors: Sequence[TargetTensor], warn: Callable[[str], 
             f"No pattern in quant.like={path} matches a matrix. "
             f"Names are such as {tensors[-1].name}."
         )
-    if unmatched:
-        warn(
-            "These patterns of quant.like match no matrix that can be quantized: "
-            f"{listed(unmatched, 'and')}."
-        )
-    return Like(types)
+    return Like(types, unmatched=tuple(unmatched))
 
 
 def _pairs(path: Path) -> list[tuple[re.Pattern[str], str]]:
