@@ -1,4 +1,7 @@
-"""quant_method "awq", in its GEMM layout. It is a container: any 4-bit solution in groups goes into it."""
+"""The folder with quant_method "awq", in its GEMM layout.
+
+It is only a container: any 4-bit solution in groups goes into it.
+"""
 
 from __future__ import annotations
 
@@ -39,20 +42,22 @@ class AwqFolder(HuggingFace):
             )
         zeros = weight.parts.get("zeros") or full(weight.parts["scales"].shape, 0, torch.int8)
         return {
-            "qweight": packed(_reordered(weight.parts["codes"].transpose(), _ORDER), 4),
-            "qzeros": packed(_reordered(zeros.transpose(), _ORDER), 4),
+            "qweight": _as_words(weight.parts["codes"]),
+            "qzeros": _as_words(zeros),
             "scales": scales_as(weight, torch.float16, name).transpose(),
         }
 
     def describe(
         self, linears: Sequence[ListedLinear], store: Store, to: Destination
     ) -> dict[str, Any]:
-        # vLLM looks for each name anywhere within its own, so a tower's root stands for all of the tower.
+        # vLLM looks for each name anywhere within its own, so a tower's root stands for all of
+        # the tower.
         roots = [f"{root}." for root in outside_roots(model_of(store).table, linears)]
+        encoding = next(linear.weight.encoding for linear in linears if linear.weight)
         return {
             "quant_method": "awq",
             "bits": 4,
-            "group_size": next(each.weight.encoding.group for each in linears if each.weight),
+            "group_size": encoding.group,
             "zero_point": True,
             "version": "gemm",
             "modules_to_not_convert": [*float_names(linears), *roots],
@@ -62,40 +67,46 @@ class AwqFolder(HuggingFace):
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
         if not linear.has("qweight"):
             return None
-        config, (rows, columns) = quantization_of(source), linear.shape
-        bits, version = (
-            config.get("bits", config.get("w_bit")),
-            str(config.get("version", "gemm")).lower(),
-        )
-        if (bits, version) != (4, "gemm"):
+        config = quantization_of(source)
+        bits = config.get("bits", config.get("w_bit"))
+        version = str(config.get("version", "gemm")).lower()
+        if bits != 4 or version != "gemm":
             raise UserError(
-                f"{source.folder} is AWQ of {bits} bits in the layout {version}, and only 4-bit gemm can be read. "
-                "Start from the float model."
+                f"{source.folder} is AWQ of {bits} bits in the layout {version}, "
+                "and only 4-bit gemm can be read. Start from the float model."
             )
-        group = max(config.get("group_size") or config["q_group_size"], 0)
-        encoding = Encoding(Grid("int", 4, symmetric=False), (1, group), "float16")
+        group_size = max(config.get("group_size") or config["q_group_size"], 0)
+        encoding = Encoding(Grid("int", 4, symmetric=False), (1, group_size), "float16")
+        rows, columns = linear.shape
         groups = encoding.scale_shape(linear.shape)[1]
 
-        def codes(suffix: str, length: int) -> Entry:
-            words = linear.take(suffix, (length, rows // 8), ("int32",))
-            return _reordered(unpacked(words, 4, rows), _INVERSE).transpose()
-
         scales = linear.scale("scales", groups, rows).transpose()
-        return Quantized(
-            encoding,
-            {
-                "codes": codes("qweight", columns),
-                "scales": scales,
-                "zeros": codes("qzeros", groups),
-            },
-        )
+        code_words = linear.take("qweight", (columns, rows // 8), ("int32",))
+        zero_words = linear.take("qzeros", (groups, rows // 8), ("int32",))
+        parts = {
+            "codes": _from_words(code_words, rows),
+            "scales": scales,
+            "zeros": _from_words(zero_words, rows),
+        }
+        return Quantized(encoding, parts)
 
     @classmethod
     def read(cls, source: Source) -> Store:
-        drop_unused_zeros(store := super().read(source))
+        store = super().read(source)
+        drop_unused_zeros(store)
         return store
 
 
+def _as_words(codes: Entry) -> Entry:
+    """Packs codes [outputs, n] into int32 words [n, outputs / 8]."""
+    return packed(_reordered(codes.transpose(), _ORDER), 4)
+
+
+def _from_words(words: Entry, outputs: int) -> Entry:
+    """Reverses `_as_words`."""
+    return _reordered(unpacked(words, 4, outputs), _INVERSE).transpose()
+
+
 def _reordered(codes: Entry, order: list[int]) -> Entry:
-    """[rows, outputs], with each run of eight outputs in that order."""
+    """Puts each run of eight outputs of codes [n, outputs] in that order."""
     return codes.map(lambda value: value.unflatten(1, (-1, 8))[:, :, order].flatten(1))

@@ -16,7 +16,7 @@ from stages.numerics.packing import (
 
 
 def packed(codes: Entry, bits: int) -> Entry:
-    """Signed [rows, count] to words along the last axis."""
+    """Packs signed codes [rows, count] into int32 words along the last axis."""
     shape = (codes.shape[0], words_for(codes.shape[1], bits))
     return codes.map(
         lambda value: pack_words(unsigned(value, bits), bits), shape=shape, dtype=torch.int32
@@ -24,6 +24,7 @@ def packed(codes: Entry, bits: int) -> Entry:
 
 
 def unpacked(words: Entry, bits: int, count: int) -> Entry:
+    """Reverses `packed`, for rows of `count` codes."""
     shape = (words.shape[0], count)
     return words.map(
         lambda value: signed(unpack_words(value, bits, count), bits), shape=shape, dtype=torch.int8
@@ -31,13 +32,12 @@ def unpacked(words: Entry, bits: int, count: int) -> Entry:
 
 
 def paired(codes: Entry) -> Entry:
-    """FP4 codes, two to a byte with the even column in the low nibble."""
-    return codes.map(
-        lambda value: pack_bytes(value, 4), shape=(codes.shape[0], codes.shape[1] // 2)
-    )
+    """Packs FP4 codes two to a byte, with the even column in the low nibble."""
+    shape = (codes.shape[0], codes.shape[1] // 2)
+    return codes.map(lambda value: pack_bytes(value, 4), shape=shape)
 
 
 def unpaired(pairs: Entry) -> Entry:
-    return pairs.map(
-        lambda value: unpack_bytes(value, 4), shape=(pairs.shape[0], pairs.shape[1] * 2)
-    )
+    """Reverses `paired`."""
+    shape = (pairs.shape[0], pairs.shape[1] * 2)
+    return pairs.map(lambda value: unpack_bytes(value, 4), shape=shape)

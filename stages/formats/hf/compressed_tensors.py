@@ -1,4 +1,8 @@
-"""quant_method "compressed-tensors"."""
+"""The folder with quant_method "compressed-tensors".
+
+Its config has groups of layers, each with one encoding. A group's `targets` name its layers: by
+name, by a pattern after "re:", or by class, such as "Linear".
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,13 @@ from stages.numerics.quantized import Quantized
 from stages.schemes.menu import INTEGERS
 
 _SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
+_KV_SCHEME = {
+    "num_bits": 8,
+    "type": "float",
+    "strategy": "tensor",
+    "symmetric": True,
+    "dynamic": False,
+}
 
 
 @dataclass(frozen=True)
@@ -40,220 +51,252 @@ class CompressedTensors(HuggingFace):
         return encoding.is_plain_integer or encoding.grid in (FP8, FP4) or bool(encoding.inputs)
 
     def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
-        encoding, parts, bits = weight.encoding, weight.parts, weight.encoding.grid.bits
+        encoding = weight.encoding
+        parts = weight.parts
         if encoding.grid == FP4:
-            tensors = {"weight_packed": paired(parts["codes"])}
-            if encoding.precision == "e8m0":
-                return tensors | {"weight_scale": exponents_of(parts["scales"])}
-            divisors = {
-                "weight_global_scale": parts["global_scale"],
-                "input_global_scale": parts.get("input_scale"),
-            }
-            tensors["weight_scale"] = parts["scales"].to(torch.float8_e4m3fn)
-            return tensors | {
-                suffix: scale.map(torch.reciprocal) for suffix, scale in divisors.items() if scale
-            }
+            return _pack_fp4(weight)
+
         # Engines keep the scales of packed layers in the model's dtype, and the others in float32.
-        dtype = (
-            torch.float32 if encoding.precision == "float32" and encoding.inputs else model.dtype
-        )
+        dtype = model.dtype
+        if encoding.precision == "float32" and encoding.inputs:
+            dtype = torch.float32
         scales = scales_as(weight, dtype, name)
-        tensors = {"weight_scale": scales.reshape(1) if encoding.block == (0, 0) else scales}
+        if encoding.block == (0, 0):
+            scales = scales.reshape(1)
+
         if _storage(encoding) != "pack-quantized":
-            static = (
-                {"input_scale": parts["input_scale"].to(dtype)} if "input_scale" in parts else {}
-            )
-            return {"weight": parts["codes"]} | tensors | static
+            tensors = {"weight": parts["codes"], "weight_scale": scales}
+            if "input_scale" in parts:
+                tensors["input_scale"] = parts["input_scale"].to(dtype)
+            return tensors
+
+        bits = encoding.grid.bits
+        tensors = {"weight_packed": packed(parts["codes"], bits)}
+        # vLLM would take the shape of one such expert for the weights of them all.
+        if not is_w13_or_w2(name):
+            tensors["weight_shape"] = Entry.of(torch.tensor(weight.shape))
+        tensors["weight_scale"] = scales
         if "zeros" in parts:
             tensors["weight_zero_point"] = packed(parts["zeros"].transpose(), bits).transpose()
-        # vLLM would take the shape of one such expert for the weights of them all.
-        shape = {} if is_w13_or_w2(name) else {"weight_shape": Entry.of(torch.tensor(weight.shape))}
-        return {"weight_packed": packed(parts["codes"], bits)} | shape | tensors
+        return tensors
 
     def unstacked(
         self, stored: StoredTensor, encoding: Encoding, model: Model
     ) -> Sequence[StoredTensor]:
-        if (
-            model.family.keeps_experts_stacked
-            and encoding.is_plain_integer
-            and encoding.grid.symmetric
-        ):
+        is_symmetric_integer = encoding.is_plain_integer and encoding.grid.symmetric
+        if model.family.keeps_experts_stacked and is_symmetric_integer:
             return as_w13_and_w2(stored)
         return super().unstacked(stored, encoding, model)
 
     def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:
-        return super().kv_tensor(model, layer, which, scale)[0], scale
+        """Returns the usual name, with the scale as [1] in place of a scalar."""
+        name, _ = super().kv_tensor(model, layer, which, scale)
+        return name, scale
 
     def describe(
         self, linears: Sequence[ListedLinear], store: Store, to: Destination
     ) -> dict[str, Any]:
-        table, members = model_of(store).table, dict[tuple[Encoding, bool], list[ListedLinear]]()
-        linears = [
-            each
-            for each in linears
-            if not (each.weight and each.info is table.head and is_tied(store))
-        ]
-        is_mixed = len({each.weight.encoding for each in linears if each.weight}) > 1
-        for each in linears:
-            if each.weight:  # transformers takes the first group that names experts for all of them
-                members.setdefault(
-                    (each.weight.encoding, is_mixed and each.info.kind == "expert"), []
-                ).append(each)
-        groups: dict[str, dict[str, Any]] = {}
-        for (encoding, are_experts), some in sorted(
-            members.items(), key=lambda item: (item[0][1], -len(item[1]))
-        ):
-            heads = [
-                each for each in some if each.info.kind == "head"
-            ]  # vLLM's is no Linear, so it has to be named
-            targets = (
-                _targets(table, some)
-                if groups or are_experts
-                else ["Linear", *_targets(table, heads)]
-            )
-            groups[f"group_{len(groups)}"] = {
-                "targets": targets,
-                "format": _storage(encoding),
-                **_arguments(encoding),
-            }
-        other_tables: list[str] = []
-        if isinstance(
-            embedding := store[table.embedding.weight], Quantized
-        ):  # vLLM finds it by its class alone
-            form = {"targets": ["Embedding"], "format": _storage(embedding.encoding)}
-            groups[f"group_{len(groups)}"] = form | _arguments(embedding.encoding)
-            others = (
-                info
-                for info in table.weights
-                if info.kind == "embedding" and info is not table.embedding
-            )
-            other_tables = [
-                rf"(.*\.)?{re.escape(table.stored_names[info].rpartition('.')[2])}$"
-                for info in others
-            ]
-        storages = {group["format"] for group in groups.values()} or {"dense"}
-        kv = {
-            "num_bits": 8,
-            "type": "float",
-            "strategy": "tensor",
-            "symmetric": True,
-            "dynamic": False,
-        }
+        table = model_of(store).table
+        linears = [linear for linear in linears if not _is_quantized_tied_head(linear, store)]
+        groups = _linear_groups(table, linears)
+        float_targets = _targets(table, [linear for linear in linears if not linear.weight])
+        float_patterns = outside_patterns(table, linears)
+
+        embedding = store[table.embedding.weight]
+        if isinstance(embedding, Quantized):
+            # vLLM finds it by its class alone, so the other embeddings have to be ignored.
+            groups.append(_group(["Embedding"], embedding.encoding))
+            float_patterns += _other_embedding_patterns(table)
+
+        storages = {group["format"] for group in groups} or {"dense"}
         return {
             "quant_method": self.method,
             "format": storages.pop() if len(storages) == 1 else "mixed-precision",
             "quantization_status": "compressed",
-            "config_groups": groups,
-            "ignore": [
-                *_targets(table, [each for each in linears if not each.weight]),
-                *(
-                    f"re:{pattern}"
-                    for pattern in (*outside_patterns(table, linears), *other_tables)
-                ),
-            ],
-            "kv_cache_scheme": kv if KV.get(store) else None,
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": float_targets + [f"re:{pattern}" for pattern in float_patterns],
+            "kv_cache_scheme": dict(_KV_SCHEME) if KV.get(store) else None,
         }
 
     @classmethod
     def published(cls, source: Source, model: Model) -> Mapping[WeightInfo, Encoding]:
-        config, table = quantization_of(source), model.table
+        config = quantization_of(source)
+        table = model.table
         ignored = config.get("ignore") or ()
 
-        def is_taken(info: WeightInfo) -> bool:
-            return info.is_quantized_by_default and not _exactness(
-                ignored, table.stored_names[info], ""
-            )
+        def is_quantized(info: WeightInfo) -> bool:
+            if not info.is_quantized_by_default:
+                return False
+            return not _exactness(ignored, table.stored_names[info], module_class="")
 
         if config.get("format") != "pack-quantized" or len(config["config_groups"]) != 1:
             return {}
-        layers, experts = (
-            [info for info in table.weights if (info.kind == "expert") == are_experts]
-            for are_experts in (False, True)
-        )
-        if any(map(is_taken, layers)) or not (experts and is_taken(experts[0])):
+        experts = [info for info in table.weights if info.kind == "expert"]
+        others = [info for info in table.weights if info.kind != "expert"]
+        if any(is_quantized(info) for info in others):
             return {}
-        return dict.fromkeys(experts, _encoding(experts[0].name, "Linear", model.dtype, config))
+        if not experts or not is_quantized(experts[0]):
+            return {}
+        encoding = _encoding(experts[0].name, "Linear", model.dtype, config)
+        return dict.fromkeys(experts, encoding)
 
     @classmethod
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
         if not linear.has("weight_scale"):
             return None
-        stored, (rows, columns) = linear.stored, linear.shape
-        kind = "Linear" if stored.first.is_linear else "Embedding"
         encoding = _encoding(
-            stored.name, kind, linear.dtype("weight_scale"), quantization_of(source)
+            name=linear.stored.name,
+            module_class="Linear" if linear.stored.first.is_linear else "Embedding",
+            scale_dtype=linear.dtype("weight_scale"),
+            config=quantization_of(source),
         )
-        shape, bits = encoding.scale_shape(linear.shape), encoding.grid.bits
         if encoding.grid == FP4:
-            parts = {
-                "codes": unpaired(linear.take("weight_packed", (rows, columns // 2), ("uint8",)))
-            }
-            if encoding.precision == "e8m0":
-                parts["scales"] = powers_of_two(linear.take("weight_scale", shape, ("uint8",)))
-                return Quantized(encoding, parts)
-            parts["scales"] = linear.take("weight_scale", shape, ("float8_e4m3fn",)).to(
-                torch.float32
-            )
-            parts["global_scale"] = linear.scale("weight_global_scale", 1).map(torch.reciprocal)
-            if encoding.inputs:
-                parts["input_scale"] = linear.scale("input_global_scale", 1).map(torch.reciprocal)
-            return Quantized(encoding, parts)
-        parts = {
-            "scales": linear.scale(
-                "weight_scale", *((1,) if encoding.block == (0, 0) else shape)
-            ).reshape(*shape)
-        }
-        if linear.has("weight_packed"):
-            parts["codes"] = unpacked(
-                linear.take("weight_packed", (rows, words_for(columns, bits)), ("int32",)),
-                bits,
-                columns,
-            )
-            if not is_w13_or_w2(stored.tensor):
-                linear.take("weight_shape", (2,), ("int64", "int32"))
+            return Quantized(encoding, _fp4_parts(linear, encoding))
+        return Quantized(encoding, _integer_or_fp8_parts(linear, encoding))
+
+
+def _pack_fp4(weight: Quantized) -> dict[str, Entry]:
+    parts = weight.parts
+    tensors = {"weight_packed": paired(parts["codes"])}
+    if weight.encoding.precision == "e8m0":  # MXFP4
+        tensors["weight_scale"] = exponents_of(parts["scales"])
+        return tensors
+    # NVFP4's global scales are stored as divisors.
+    tensors["weight_scale"] = parts["scales"].to(torch.float8_e4m3fn)
+    tensors["weight_global_scale"] = parts["global_scale"].map(torch.reciprocal)
+    if input_scale := parts.get("input_scale"):
+        tensors["input_global_scale"] = input_scale.map(torch.reciprocal)
+    return tensors
+
+
+def _fp4_parts(linear: StoredLinear, encoding: Encoding) -> dict[str, Entry]:
+    """Reverses `_pack_fp4`."""
+    rows, columns = linear.shape
+    scale_shape = encoding.scale_shape(linear.shape)
+    pairs = linear.take("weight_packed", (rows, columns // 2), ("uint8",))
+    parts = {"codes": unpaired(pairs)}
+    if encoding.precision == "e8m0":
+        parts["scales"] = powers_of_two(linear.take("weight_scale", scale_shape, ("uint8",)))
+        return parts
+    scales = linear.take("weight_scale", scale_shape, ("float8_e4m3fn",))
+    parts["scales"] = scales.to(torch.float32)
+    parts["global_scale"] = linear.scale("weight_global_scale", 1).map(torch.reciprocal)
+    if encoding.inputs:
+        parts["input_scale"] = linear.scale("input_global_scale", 1).map(torch.reciprocal)
+    return parts
+
+
+def _integer_or_fp8_parts(linear: StoredLinear, encoding: Encoding) -> dict[str, Entry]:
+    rows, columns = linear.shape
+    bits = encoding.grid.bits
+    scale_shape = encoding.scale_shape(linear.shape)
+    stored_shape = (1,) if encoding.block == (0, 0) else scale_shape
+    parts = {"scales": linear.scale("weight_scale", *stored_shape).reshape(*scale_shape)}
+
+    if linear.has("weight_packed"):
+        words = linear.take("weight_packed", (rows, words_for(columns, bits)), ("int32",))
+        parts["codes"] = unpacked(words, bits, columns)
+        if not is_w13_or_w2(linear.stored.tensor):
+            linear.take("weight_shape", (2,), ("int64", "int32"))  # so that it is not left over
+    else:
+        code_dtype = dtype_name(encoding.grid.code_dtype)
+        parts["codes"] = linear.take("weight", linear.shape, (code_dtype,))
+
+    if not encoding.grid.symmetric:
+        groups = scale_shape[1]
+        words = linear.take("weight_zero_point", (words_for(rows, bits), groups), ("int32",))
+        parts["zeros"] = unpacked(words.transpose(), bits, rows).transpose()
+    if linear.has("weight_g_idx"):
+        parts["g_idx"] = linear.take("weight_g_idx", (columns,), ("int32",))
+    if encoding.inputs == "static":
+        parts["input_scale"] = linear.scale("input_scale", 1)
+    return parts
+
+
+def _is_quantized_tied_head(linear: ListedLinear, store: Store) -> bool:
+    return bool(linear.weight) and linear.info is model_of(store).table.head and is_tied(store)
+
+
+def _linear_groups(table: Table, linears: Sequence[ListedLinear]) -> list[dict[str, Any]]:
+    """Returns the config's groups for the quantized linear layers.
+
+    The largest comes first and targets every Linear, and the others name their layers. Where
+    encodings are mixed, experts get groups of their own, which come last: transformers takes the
+    first group that names experts for all of them.
+    """
+    is_mixed = len({linear.weight.encoding for linear in linears if linear.weight}) > 1
+    ordinary: dict[Encoding, list[ListedLinear]] = {}
+    experts: dict[Encoding, list[ListedLinear]] = {}
+    for linear in linears:
+        if not linear.weight:
+            continue
+        by_encoding = experts if is_mixed and linear.info.kind == "expert" else ordinary
+        by_encoding.setdefault(linear.weight.encoding, []).append(linear)
+
+    groups: list[dict[str, Any]] = []
+    for encoding, members in _largest_first(ordinary):
+        if groups:
+            targets = _targets(table, members)
         else:
-            parts["codes"] = linear.take(
-                "weight", linear.shape, (dtype_name(encoding.grid.code_dtype),)
-            )
-        if not encoding.grid.symmetric:
-            words = linear.take("weight_zero_point", (words_for(rows, bits), shape[1]), ("int32",))
-            parts["zeros"] = unpacked(words.transpose(), bits, rows).transpose()
-        if linear.has("weight_g_idx"):
-            parts["g_idx"] = linear.take("weight_g_idx", (columns,), ("int32",))
-        if encoding.inputs == "static":
-            parts["input_scale"] = linear.scale("input_scale", 1)
-        return Quantized(encoding, parts)
+            # vLLM's head is no Linear, so it has to be named.
+            heads = [linear for linear in members if linear.info.kind == "head"]
+            targets = ["Linear", *_targets(table, heads)]
+        groups.append(_group(targets, encoding))
+    for encoding, members in _largest_first(experts):
+        groups.append(_group(_targets(table, members), encoding))
+    return groups
+
+
+def _largest_first(
+    by_encoding: Mapping[Encoding, list[ListedLinear]],
+) -> list[tuple[Encoding, list[ListedLinear]]]:
+    return sorted(by_encoding.items(), key=lambda item: -len(item[1]))
+
+
+def _group(targets: list[str], encoding: Encoding) -> dict[str, Any]:
+    return {"targets": targets, "format": _storage(encoding), **_arguments(encoding)}
+
+
+def _other_embedding_patterns(table: Table) -> list[str]:
+    """Returns a pattern for each embedding but that of the tokens."""
+    patterns = []
+    for info in table.weights:
+        if info.kind == "embedding" and info is not table.embedding:
+            last_word = table.stored_names[info].rpartition(".")[2]
+            patterns.append(rf"(.*\.)?{re.escape(last_word)}$")
+    return patterns
 
 
 def _targets(table: Table, linears: Sequence[ListedLinear]) -> list[str]:
-    names = []
-    for each in linears:
-        names += each.names
-        if (
-            each.weight and each.fused_name
-        ):  # SGLang would give the fused layer the scheme of any Linear
-            names.append(each.fused_name)
-        if each.info.kind == "expert":
-            names.append(f"re:{experts_pattern(table, each.info)}")
-        elif each.info.kind == "head" and each.weight:
-            names.append(r"re:.*lm_head$")
-    return list(dict.fromkeys(names))
+    """Returns the names and patterns by which every loader finds those layers."""
+    targets = []
+    for linear in linears:
+        targets += linear.names
+        if linear.weight and linear.fused_name:
+            # SGLang would give the fused layer the scheme of any Linear.
+            targets.append(linear.fused_name)
+        if linear.info.kind == "expert":
+            targets.append(f"re:{experts_pattern(table, linear.info)}")
+        elif linear.info.kind == "head" and linear.weight:
+            targets.append(r"re:.*lm_head$")
+    return list(dict.fromkeys(targets))
 
 
 def _storage(encoding: Encoding) -> str:
+    """Returns the config's `format`, which says how the codes are stored."""
     if encoding.grid == FP4:
-        return f"{'nv' if encoding.precision == 'e4m3' else 'mx'}fp4-pack-quantized"
-    return (
-        "float-quantized"
-        if encoding.grid == FP8
-        else "int-quantized"
-        if encoding.inputs
-        else "pack-quantized"
-    )
+        return "nvfp4-pack-quantized" if encoding.precision == "e4m3" else "mxfp4-pack-quantized"
+    if encoding.grid == FP8:
+        return "float-quantized"
+    if encoding.inputs:
+        return "int-quantized"
+    return "pack-quantized"
 
 
 def _arguments(encoding: Encoding) -> dict[str, Any]:
-    grid, (rows, group) = encoding.grid, encoding.block
+    """Returns what a group says of its weights and activations."""
+    grid = encoding.grid
+    block_rows, group_size = encoding.block
     base: dict[str, Any] = {
         "num_bits": grid.bits,
         "type": grid.kind,
@@ -262,51 +305,75 @@ def _arguments(encoding: Encoding) -> dict[str, Any]:
     }
     if encoding.precision in _SCALE_DTYPES:
         base["scale_dtype"] = _SCALE_DTYPES[encoding.precision]
-    grouped = {
+    in_groups = base | {
         "strategy": "tensor_group" if encoding.precision == "e4m3" else "group",
-        "group_size": group,
+        "group_size": group_size,
     }
-    if rows > 1:
-        weights = base | {"strategy": "block", "block_structure": [rows, group]}
+
+    if block_rows > 1:
+        weights = base | {"strategy": "block", "block_structure": [block_rows, group_size]}
+    elif group_size:
+        weights = in_groups
+    elif block_rows:
+        weights = base | {"strategy": "channel"}
     else:
-        weights = base | (grouped if group else {"strategy": "channel" if rows else "tensor"})
-    inputs = None
-    if encoding.inputs == "dynamic":
-        inputs = base | (grouped if group else {"strategy": "token"}) | {"dynamic": True}
-    elif encoding.inputs:
-        inputs = base | (grouped | {"dynamic": "local"} if group else {"strategy": "tensor"})
+        weights = base | {"strategy": "tensor"}
+
+    if not encoding.inputs:
+        inputs = None
+    elif encoding.inputs == "dynamic" and group_size:
+        inputs = in_groups | {"dynamic": True}
+    elif encoding.inputs == "dynamic":
+        inputs = base | {"strategy": "token", "dynamic": True}
+    elif group_size:
+        inputs = in_groups | {"dynamic": "local"}  # only the global scale is static
+    else:
+        inputs = base | {"strategy": "tensor"}
     return {"weights": weights, "input_activations": inputs, "output_activations": None}
 
 
-def _exactness(targets: Sequence[str], name: str, kind: str) -> int:
-    """A layer is named by its name, by a pattern, by its class, or not at all."""
-    matched = any(target.startswith("re:") and re.match(target[3:], name) for target in targets)
-    return 3 if name in targets else 2 if matched else kind in targets
+def _exactness(targets: Sequence[str], name: str, module_class: str) -> int:
+    """Ranks how targets name a layer: 3 by name, 2 by a pattern, 1 by class, 0 not at all."""
+    patterns = (target.removeprefix("re:") for target in targets if target.startswith("re:"))
+    is_matched = any(re.match(pattern, name) for pattern in patterns)
+    if name in targets:
+        return 3
+    if is_matched:
+        return 2
+    if module_class in targets:
+        return 1
+    return 0
 
 
-def _encoding(name: str, kind: str, scale_dtype: Any, config: Mapping[str, Any]) -> Encoding:
-    """The reverse of `_arguments`, for the group that names the layer most exactly."""
-    group = max(
-        config["config_groups"].values(), key=lambda each: _exactness(each["targets"], name, kind)
-    )
-    weights, inputs = group["weights"], group.get("input_activations")
-    grid = Grid(weights["type"], weights["num_bits"], weights.get("symmetric", True))
-    known = grid in (FP8, FP4) or (grid.kind == "int" and grid.bits in range(2, 9))
-    if not known or (
-        inputs and Grid(inputs["type"], inputs["num_bits"], inputs.get("symmetric", True)) != grid
-    ):
+def _encoding(
+    name: str, module_class: str, scale_dtype: Any, config: Mapping[str, Any]
+) -> Encoding:
+    """Reverses `_arguments`, for the group that names the layer most exactly."""
+    groups = config["config_groups"].values()
+    group = max(groups, key=lambda group: _exactness(group["targets"], name, module_class))
+    weights = group["weights"]
+    inputs = group.get("input_activations")
+
+    grid = _grid(weights)
+    is_known = grid in (FP8, FP4) or (grid.kind == "int" and grid.bits in range(2, 9))
+    if not is_known or (inputs and _grid(inputs) != grid):
         raise UserError(
-            f"{name} is already quantized, in a scheme that cannot be read. Start from the float model."
+            f"{name} is already quantized, in a scheme that cannot be read. "
+            "Start from the float model."
         )
-    rows, columns = weights.get("block_structure") or (
-        weights["strategy"] != "tensor",
-        max(weights.get("group_size") or 0, 0),
-    )
+
+    if block := weights.get("block_structure"):
+        block_rows, group_size = block
+    else:
+        block_rows = 0 if weights["strategy"] == "tensor" else 1
+        group_size = max(weights.get("group_size") or 0, 0)
+
     precision: Any = dtype_name(scale_dtype)
     precision = {"float8_e4m3fn": "e4m3", "uint8": "e8m0"}.get(precision, precision)
-    return Encoding(
-        grid,
-        (int(rows), columns),
-        precision,
-        inputs and ("dynamic" if inputs["dynamic"] is True else "static"),
-    )
+    if inputs:
+        inputs = "dynamic" if inputs["dynamic"] is True else "static"
+    return Encoding(grid, (int(block_rows), group_size), precision, inputs)
+
+
+def _grid(arguments: Mapping[str, Any]) -> Grid:
+    return Grid(arguments["type"], arguments["num_bits"], arguments.get("symmetric", True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pipeline.entry import Entry
 from pipeline.errors import UserError
@@ -19,11 +19,12 @@ from stages.formats.hf.module_names import ListedLinear, float_names
 from stages.formats.hf.stored_linear import StoredLinear
 from stages.models.kv_scales import KV
 from stages.models.model import Model
-from stages.numerics.grids import FP4, FP8, INT8, Encoding
+from stages.numerics.grids import FP4, FP8, INT8, Encoding, Grid
 from stages.numerics.quantized import Quantized
 
 SIDE_FILE = "hf_quant_config.json"
-_ALGORITHMS = {
+# ModelOpt's name for each grid, block that shares a scale, and way to scale activations.
+_ALGORITHMS: dict[tuple[Grid, tuple[int, int], Literal["dynamic", "static"] | None], str] = {
     (FP8, (0, 0), "static"): "FP8",
     (FP8, (0, 0), "dynamic"): "FP8",
     (FP8, (1, 0), "dynamic"): "FP8_PER_CHANNEL_PER_TOKEN",
@@ -34,6 +35,14 @@ _ALGORITHMS = {
 
 def _algorithm(encoding: Encoding) -> str | None:
     return _ALGORITHMS.get((encoding.grid, encoding.block, encoding.inputs))
+
+
+def _encoding(algorithm: str, is_static: bool) -> Encoding | None:
+    """Reverses `_algorithm`. `is_static` says whether the layer has a scale for its inputs."""
+    for (grid, block, inputs), name in _ALGORITHMS.items():
+        if name == algorithm and (inputs == "static") == is_static:
+            return Encoding(grid, block, "e4m3" if grid == FP4 else "float32", inputs)
+    return None
 
 
 @dataclass(frozen=True)
@@ -47,41 +56,47 @@ class ModelOpt(HuggingFace):
 
     def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
         parts = weight.parts
-        tensors = {"input_scale": parts["input_scale"].reshape()} if "input_scale" in parts else {}
         if weight.encoding.grid == FP4:
-            scales = {
+            tensors = {
+                "weight": paired(parts["codes"]),
                 "weight_scale": parts["scales"].to(torch.float8_e4m3fn),
                 "weight_scale_2": parts["global_scale"].reshape(),
             }
-            return {"weight": paired(parts["codes"])} | scales | tensors
-        shape = weight.shape[:1] if weight.encoding.block[0] else ()
-        return {"weight": parts["codes"], "weight_scale": parts["scales"].reshape(*shape)} | tensors
+        else:
+            is_per_channel = weight.encoding.block[0] > 0
+            shape = weight.shape[:1] if is_per_channel else ()
+            tensors = {"weight": parts["codes"], "weight_scale": parts["scales"].reshape(*shape)}
+        if "input_scale" in parts:
+            tensors["input_scale"] = parts["input_scale"].reshape()
+        return tensors
 
     def kv_tensor(self, model: Model, layer: int, which: str, scale: Entry) -> tuple[str, Entry]:
-        owner = f"{model.table.attention[layer].stored}.{which}_proj"
-        if any(model.table.stored_names[info] == owner for info in model.table.by_layer[layer]):
-            return f"{owner}.{which}_scale", scale.reshape()
+        """Puts the scale under k_proj or v_proj, if the layer has such a module."""
+        table = model.table
+        projection = f"{table.attention[layer].stored}.{which}_proj"
+        if any(table.stored_names[info] == projection for info in table.by_layer[layer]):
+            return f"{projection}.{which}_scale", scale.reshape()
         return super().kv_tensor(model, layer, which, scale)
 
     def describe(
         self, linears: Sequence[ListedLinear], store: Store, to: Destination
     ) -> dict[str, Any]:
-        encoding = next(each.weight.encoding for each in linears if each.weight)
-        algorithm, floats = _algorithm(encoding), float_names(linears)
-        producer, group = (
-            {"name": "modelopt", "version": "0.47.0"},
-            {"group_size": 16} if encoding.group else {},
-        )
-        kv = "FP8" if KV.get(store) else None
+        encoding = next(linear.weight.encoding for linear in linears if linear.weight)
+        algorithm = _algorithm(encoding)
+        floats = float_names(linears)
+        producer = {"name": "modelopt", "version": "0.47.0"}
+        grouping = {"group_size": 16} if encoding.group else {}
+        kv_algorithm = "FP8" if KV.get(store) else None
+
         quantization = {
             "quant_algo": algorithm,
-            "kv_cache_quant_algo": kv,
+            "kv_cache_quant_algo": kv_algorithm,
             "exclude_modules": floats,
-            **group,
+            **grouping,
         }
-        to.ctx.save(
-            to.path(SIDE_FILE), json_bytes({"producer": producer, "quantization": quantization})
-        )
+        side_config = {"producer": producer, "quantization": quantization}
+        to.ctx.save(to.path(SIDE_FILE), json_bytes(side_config))
+
         config: dict[str, Any] = {
             "quant_method": "modelopt",
             "quant_algo": algorithm,
@@ -89,63 +104,67 @@ class ModelOpt(HuggingFace):
             "producer": producer,
         }
         if algorithm in ("FP8", "NVFP4"):
-            grid = {"dynamic": False, "num_bits": encoding.grid.bits, "type": "float", **group}
-            inputs = grid | {"dynamic": encoding.inputs == "dynamic"}
-            config["config_groups"] = {
-                "group_0": {"targets": ["Linear"], "weights": grid, "input_activations": inputs}
+            weights = {
+                "dynamic": False,
+                "num_bits": encoding.grid.bits,
+                "type": "float",
+                **grouping,
             }
-        return config | (
-            {"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}} if kv else {}
-        )
+            inputs = weights | {"dynamic": encoding.inputs == "dynamic"}
+            group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+            config["config_groups"] = {"group_0": group}
+        if kv_algorithm:
+            config["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+        return config
 
     @classmethod
     def claims(cls, source: Source) -> bool:
-        return super().claims(source) or (
-            not quantization_of(source) and (source.folder / SIDE_FILE).exists()
-        )
+        if quantization_of(source):
+            return super().claims(source)
+        return (source.folder / SIDE_FILE).exists()
 
     @classmethod
     def files(cls, source: Source) -> list[Path]:
-        weights, side = super().files(source), source.folder / SIDE_FILE
-        return [*weights, side] if weights and side.exists() else weights
+        weight_files = super().files(source)
+        side_file = source.folder / SIDE_FILE
+        if weight_files and side_file.exists():
+            return [*weight_files, side_file]
+        return weight_files
 
     @classmethod
     def read(cls, source: Source) -> Store:
-        if (side := source.folder / SIDE_FILE).exists():
-            source = replace(
-                source,
-                config=source.config | {"quantization_config": read_json(side)["quantization"]},
-            )
+        """Reads the folder, with the side file's settings in place of config.json's."""
+        side_file = source.folder / SIDE_FILE
+        if side_file.exists():
+            quantization = read_json(side_file)["quantization"]
+            source = replace(source, config=source.config | {"quantization_config": quantization})
         return super().read(source)
 
     @classmethod
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
         if not linear.has("weight_scale"):
             return None
-        algorithm, (rows, columns) = quantization_of(source)["quant_algo"], linear.shape
-        static = linear.has("input_scale")
-        forms = [
-            form
-            for form, name in _ALGORITHMS.items()
-            if name == algorithm and (form[2] == "static") == static
-        ]
-        if not forms:
+        algorithm = quantization_of(source)["quant_algo"]
+        is_static = linear.has("input_scale")
+        encoding = _encoding(algorithm, is_static)
+        if encoding is None:
             raise UserError(
-                f"{source.folder} is already quantized as {algorithm}, which cannot be read. Use the float model."
+                f"{source.folder} is already quantized as {algorithm}, which cannot be read. "
+                "Use the float model."
             )
-        grid, block, inputs = forms[0]
-        parts = {"input_scale": linear.scale("input_scale", 1)} if static else {}
-        if grid == FP4:
+        rows, columns = linear.shape
+        parts = {}
+        if is_static:
+            parts["input_scale"] = linear.scale("input_scale", 1)
+        if encoding.grid == FP4:
             parts["codes"] = unpaired(linear.take("weight", (rows, columns // 2), ("uint8",)))
-            parts["scales"] = linear.take(
-                "weight_scale", (rows, columns // 16), ("float8_e4m3fn",)
-            ).to(torch.float32)
+            scales = linear.take("weight_scale", (rows, columns // 16), ("float8_e4m3fn",))
+            parts["scales"] = scales.to(torch.float32)
             parts["global_scale"] = linear.scale("weight_scale_2", 1)
         else:
-            parts["codes"] = linear.take(
-                "weight", linear.shape, ("int8" if grid == INT8 else "float8_e4m3fn",)
-            )
-            parts["scales"] = linear.scale("weight_scale", rows if block[0] else 1).reshape(
-                rows if block[0] else 1, 1
-            )
-        return Quantized(Encoding(grid, block, "e4m3" if grid == FP4 else "float32", inputs), parts)  # type: ignore[arg-type]
+            code_dtype = "int8" if encoding.grid == INT8 else "float8_e4m3fn"
+            parts["codes"] = linear.take("weight", linear.shape, (code_dtype,))
+            is_per_channel = encoding.block[0] > 0
+            count = rows if is_per_channel else 1
+            parts["scales"] = linear.scale("weight_scale", count).reshape(count, 1)
+        return Quantized(encoding, parts)

@@ -1,4 +1,4 @@
-"""quant_method "mxfp4": stacked experts as MXFP4, and all else float."""
+"""The folder with quant_method "mxfp4": stacked experts as MXFP4, and all else float."""
 
 from __future__ import annotations
 
@@ -36,17 +36,18 @@ class Mxfp4Folder(HuggingFace):
         model = model_of(store)
         if not model.family.keeps_experts_stacked:
             raise UserError(
-                f"Engines read export=mxfp4 only for models that are published so, and no {model.text_type}."
+                "Engines read export=mxfp4 only for models that are published so, "
+                f"and no {model.text_type}."
             )
-        if published_experts(store).keys() != {
-            info for info in model.table.weights if info.kind == "expert"
-        }:
+        experts = {info for info in model.table.weights if info.kind == "expert"}
+        if published_experts(store).keys() != experts:
             raise UserError(
-                "export=mxfp4 quantizes all experts, and nothing else. Use 'quant.exclude=[*self_attn*]'."
+                "export=mxfp4 quantizes all experts, and nothing else. "
+                "Use 'quant.exclude=[*self_attn*]'."
             )
 
     def misfit(self, store: Store, sharding: Sharding) -> str | None:
-        """Engines give each rank whole groups, and pad the last one's share."""
+        """Refuses no layout: engines give each rank whole groups, and pad the last one's share."""
         return None
 
     def unstacked(
@@ -77,15 +78,16 @@ class Mxfp4Folder(HuggingFace):
     def unpack(cls, linear: StoredLinear, source: Source) -> Quantized | None:
         if not linear.has("weight_blocks"):
             return None
-        (rows, columns), stored = linear.shape, linear.stored
+        stored = linear.stored
+        rows, columns = linear.shape
+        groups = columns // GROUP
 
-        def take(suffix: str, *inner: int) -> Entry:
-            """Outputs come first here, though the float tensor is transposed."""
-            shape = (len(stored.groups), rows, columns // GROUP, *inner)
-            return linear.tensors.take(f"{stored.tensor}_{suffix}", shape, ("uint8",)).narrow(
-                0, linear.expert, 1
-            )
+        def take_expert(suffix: str, shape: tuple[int, ...]) -> Entry:
+            # Outputs come first here, though the float tensor is transposed.
+            stacked_shape = (len(stored.groups), *shape)
+            stacked = linear.tensors.take(f"{stored.tensor}_{suffix}", stacked_shape, ("uint8",))
+            return stacked.narrow(0, linear.expert, 1)
 
-        codes = unpaired(take("blocks", GROUP // 2).reshape(rows, columns // 2))
-        exponents = take("scales").reshape(rows, columns // GROUP)
-        return Quantized(MXFP4, {"codes": codes, "scales": powers_of_two(exponents)})
+        pairs = take_expert("blocks", (rows, groups, GROUP // 2)).reshape(rows, columns // 2)
+        exponents = take_expert("scales", (rows, groups)).reshape(rows, groups)
+        return Quantized(MXFP4, {"codes": unpaired(pairs), "scales": powers_of_two(exponents)})

@@ -9,14 +9,16 @@ from pipeline.files import json_bytes
 from stages.formats.format import Destination
 from stages.sources.shards import SAFETENSORS
 
+_HEADER_LINE_BYTES = 256  # allowed for each tensor's line in a file's header
+
 
 def write_shards(tensors: Mapping[str, Entry], limit: float, to: Destination) -> None:
-    """No file is larger than `limit` bytes, unless one tensor is."""
+    """Saves the tensors in files of at most `limit` bytes. A larger tensor gets its own file."""
     from huggingface_hub import split_state_dict_into_shards_factory
 
     split = split_state_dict_into_shards_factory(
         dict(tensors),
-        get_storage_size=lambda entry: entry.nbytes + 256,  # with its line in the header
+        get_storage_size=lambda entry: entry.nbytes + _HEADER_LINE_BYTES,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=int(limit),
     )
