@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -29,7 +29,7 @@ from stages.formats.format import (
 )
 from stages.formats.trtllm import config as keys
 from stages.formats.trtllm.algorithms import (
-    SHARED,
+    INPUT_SCALE,
     SMOOTH_QUANT,
     Algorithm,
     Grouped,
@@ -49,19 +49,27 @@ from stages.formats.trtllm.names import (
 )
 from stages.formats.trtllm.reader import KV_GRIDS, RankFiles
 from stages.formats.trtllm.slices import other_tensors, rank_tensors, refuse_merged_scales
+from stages.models.architecture import Architecture
 from stages.models.family import Family
 from stages.models.kv_scales import KV, kv_scale
 from stages.models.model import RANK_SHAPES, Declaration, Model, encodings_of, model_of
 from stages.models.provenance import record
 from stages.models.sharding import Parallel, Sharding
-from stages.models.spec import FUSED, MLP
+from stages.models.spec import FUSED, MLP, Spec
 from stages.models.table import StoredTensor
 from stages.numerics.grids import FP8, Grid
 from stages.numerics.quantized import Quantized, largest
 from stages.numerics.tensorrt_rounding import WithOriginal
 from stages.passes.simulation import Simulation
 
-SOURCE_CONFIG = "source_config.json"
+SOURCE_CONFIG = "source_config.json"  # the Hugging Face config, kept beside the rank files
+# Each option that sets a key of the config, and a key that a model must have for it to apply.
+_OPTION_NEEDS = {
+    "logits_dtype": "dtype",
+    "dense_context_fmha": "dtype",
+    "rotary_scaling": "rotary_base",
+    "moe_renorm_mode": "moe",
+}
 
 
 @dataclass(frozen=True)
@@ -74,9 +82,9 @@ class _Origin:
 
 @dataclass(frozen=True)
 class _Sharded:
-    """What all ranks share."""
+    """What the shard stage leaves for the writer. It is the same for all ranks."""
 
-    whole: Store
+    whole: Store  # before it was cut
     sharding: Sharding
     algorithm: Algorithm
     kernel: Kernel
@@ -89,7 +97,10 @@ _SHARDED = Fact[_Sharded]("sharding", "shard")
 
 @dataclass(frozen=True)
 class TrtLlm(Format):
-    """An option that is None follows the model or, for rank files, what those have."""
+    """A TensorRT-LLM checkpoint: config.json, and a file for each rank.
+
+    An option that is None follows the model or, if the source is rank files, what those have.
+    """
 
     gpu_arch: str | None = None
     logits_dtype: Literal["float16", "float32"] | None = None
@@ -102,9 +113,8 @@ class TrtLlm(Format):
 
     def __post_init__(self) -> None:
         if self.gpu_arch:
-            object.__setattr__(
-                self, "gpu_arch", architecture_named(self.gpu_arch, "export.gpu_arch")
-            )
+            gpu_arch = architecture_named(self.gpu_arch, "export.gpu_arch")
+            object.__setattr__(self, "gpu_arch", gpu_arch)
 
     # Sharding.
 
@@ -112,45 +122,42 @@ class TrtLlm(Format):
         return self.sharding(store, parallel).layout.ranks()
 
     def misfit(self, store: Store, sharding: Sharding) -> str | None:
-        spec, rank, tp = model_of(store).spec, Rank(0, sharding.layout), sharding.layout.tp
-        for name, entry in store.items() if DRAFTER_SETTINGS.get(store) else ():
-            if name.startswith(DRAFTER) and "lm_head" not in name and entry.shape[0] % tp:
-                return f"the {entry.shape[0]} rows of {name}"
-        multiple, quantized = (
-            self._algorithm(store).multiple,
-            {info.part for info in encodings_of(store)},
-        )
+        spec = model_of(store).spec
+        if DRAFTER_SETTINGS.get(store):
+            for name, entry in store.items():
+                must_divide = name.startswith(DRAFTER) and "lm_head" not in name
+                if must_divide and entry.shape[0] % sharding.layout.tp:
+                    return f"the {entry.shape[0]} rows of {name}"
+
+        multiple = self._algorithm(store).multiple
+        quantized_roles = {info.part for info in encodings_of(store)}
         for roles in FUSED:
-            if quantized.isdisjoint(roles):
+            if quantized_roles.isdisjoint(roles):
                 continue
-            shares = [sharding.share(spec, role, rank, multiple) for role in roles]
-            experts = spec.experts and roles[0] in MLP
-            split = shares[0].length if roles[0] in MLP else sum(share.length for share in shares)
-            if split * (len(roles) if experts else 1) % multiple or spec.hidden % (
-                multiple if experts else multiple * tp
-            ):
-                return f"the {roles[0]} projection of width {spec.hidden} into the kernel's multiples of {multiple}"
+            if not _fits_kernel(spec, sharding, roles, multiple):
+                return (
+                    f"the {roles[0]} projection of width {spec.hidden} "
+                    f"into the kernel's multiples of {multiple}"
+                )
         return None
 
     def shard(self, store: Store, ctx: Context, parallel: Parallel) -> None:
+        """Replaces the store's tensors with the share of the context's rank."""
         assert ctx.rank
-        whole, origin = store.copy(), _ORIGIN.get(store)
-        sharding, kernel = self.sharding(store, parallel), self._kernel(store)
+        whole = store.copy()
+        origin = _ORIGIN.get(store)
+        sharding = self.sharding(store, parallel)
+        kernel = self._kernel(store)
         if DRAFTER_SETTINGS.get(store) and sharding.layout.pp > 1:
             raise UserError(
                 "A drafter needs the embedding and the last layer on one rank. Use parallel.pp=1."
             )
-        unchanged = bool(
-            origin
-            and (origin.files.sharding, origin.files.kernel) == (sharding, kernel)
-            and all(store.get(name) is entry for name, entry in origin.tensors.items())
-            and _kv_grid(store)
-            == KV_GRIDS.get(origin.files.quantization.get("kv_cache_quant_algo") or "")
-        )
-        algorithm = origin.files.algorithm if origin and unchanged else self._algorithm(store)
+        unchanged = origin is not None and _is_unchanged(store, origin, sharding, kernel)
         if origin and unchanged:
+            algorithm = origin.files.algorithm
             tensors = origin.files.tensors[ctx.rank.index].entries
         else:
+            algorithm = self._algorithm(store)
             tensors = rank_tensors(store, sharding, ctx.rank, algorithm)
             refuse_merged_scales(tensors)
         store.clear()
@@ -160,22 +167,27 @@ class TrtLlm(Format):
 
     def check(self, store: Store) -> None:
         refuse_bidirectional(store, self)
-        replace(self, gpu_arch=self.gpu_arch or ANY)._algorithm(store)
+        with_gpu = replace(self, gpu_arch=self.gpu_arch or ANY)
+        with_gpu._algorithm(store)  # only for its refusals
 
     def _kernel(self, store: Store) -> Kernel:
+        """Returns the options' kernel. What they leave out follows the source's rank files."""
+        dtype = model_of(store).dtype
         origin = _ORIGIN.get(store)
-        kernel = origin.files.kernel if origin else Kernel(model_of(store).dtype, None)
-        plugin = kernel.plugin if self.weight_only_plugin is None else self.weight_only_plugin
-        return Kernel(model_of(store).dtype, self.gpu_arch or kernel.gpu_arch, plugin)
+        inherited = origin.files.kernel if origin else Kernel(dtype, gpu_arch=None)
+        plugin = inherited.plugin if self.weight_only_plugin is None else self.weight_only_plugin
+        return Kernel(dtype, self.gpu_arch or inherited.gpu_arch, plugin)
 
     def _algorithm(self, store: Store) -> Algorithm:
-        spec, encodings = model_of(store).spec, encodings_of(store)
-        distinct = list(
-            dict.fromkeys(encoding.of_one_block() for encoding in dict.fromkeys(encodings.values()))
-        )
-        if model_of(store).table.embedding in encodings:
+        """Returns the one algorithm for the store's weights, and refuses what none can hold."""
+        model = model_of(store)
+        spec = model.spec
+        encodings = encodings_of(store)
+        in_use = dict.fromkeys(encodings.values())
+        distinct = list(dict.fromkeys(encoding.of_one_block() for encoding in in_use))
+        if model.table.embedding in encodings:
             raise UserError("export=trtllm keeps the embedding float. Use quant.embedding=null.")
-        if model_of(store).table.head in encodings:
+        if model.table.head in encodings:
             raise UserError("export=trtllm keeps the head float. Use quant.head=false.")
         if len(distinct) > 1:
             raise UserError(
@@ -183,19 +195,19 @@ class TrtLlm(Format):
             )
         kernel = self._kernel(store)
         algorithm = algorithm_for(distinct[0], kernel.gpu_arch) if distinct else Algorithm()
-        if not kernel.plugin and algorithm.name not in (
-            "W8A16",
-            *([None] if self.weight_only_plugin is None else []),
-        ):
+
+        # Float weights may inherit the setting from rank files, but it cannot be asked for them.
+        is_inherited_by_floats = algorithm.name is None and self.weight_only_plugin is None
+        if not kernel.plugin and algorithm.name != "W8A16" and not is_inherited_by_floats:
             raise UserError(
-                "export.weight_only_plugin=false works with 8 bits only, per channel. Use quant=w8a16."
+                "export.weight_only_plugin=false works with 8 bits only, per channel. "
+                "Use quant=w8a16."
             )
-        if isinstance(algorithm, PerToken) and (
-            spec.experts or spec.qk_norm or spec.clip_qkv or spec.attention_scale
-        ):
+        is_unusual = spec.experts or spec.qk_norm or spec.clip_qkv or spec.attention_scale
+        if isinstance(algorithm, PerToken) and is_unusual:
             raise UserError(
-                f"TensorRT-LLM's {algorithm.name} has no experts, q/k norm, clipping or attention scale, "
-                "and this model needs some. Use quant=fp8_static."
+                f"TensorRT-LLM's {algorithm.name} has no experts, q/k norm, clipping or "
+                "attention scale, and this model needs some. Use quant=fp8_static."
             )
         return algorithm
 
@@ -203,98 +215,77 @@ class TrtLlm(Format):
 
     def write(self, store: Store, to: Destination) -> CheckpointView | None:
         sharded = _SHARDED.require(store)
-        rank, spec = to.ctx.rank, model_of(store).spec
+        rank = to.ctx.rank
+        model = model_of(store)
         assert rank
-        left, tensors = dict(store), dict[str, Entry]()
-        for stored in (
-            () if sharded.unchanged else rank_file_tensors(model_of(store), sharded.sharding, rank)
-        ):
-            tensors |= {
-                f"{stored.name}.{suffix}": entry
-                for suffix, entry in _packed(stored, left, sharded, rank).items()
-            }
-        for local, layer in enumerate(sharded.sharding.layers(spec, rank)):
-            scales = {
-                which: left.pop(name) for which in "qkv" if (name := kv_scale(layer, which)) in left
-            }
-            if (
-                _kv_grid(store) != FP8
-            ):  # only FP8 context attention rounds Q, and with this same scale
-                scales.pop("q", None)
-            elif scales and "q" not in scales:
-                to.ctx.warn(
-                    "The source has no scale for Q, so its KV scales are kept as they are. FP8 context attention may "
-                    "clip Q with them: build without --use_fp8_context_fmha, or calibrate with recipe=trtllm kv=fp8."
-                )
-            if scales:
-                tensors[f"{layer_name(local)}.{KV_SCALE}"] = largest(list(scales.values()))
-        to.ctx.save_tensors(to.path(f"rank{rank.index}.safetensors"), tensors | left)
-        return self._described(sharded, to) if rank == rank.layout.ranks()[-1] else None
+        # Each step takes what it uses out of `remaining`. The rest is written as it is.
+        remaining = dict(store)
+        tensors: dict[str, Entry] = {}
+        if not sharded.unchanged:
+            for stored in rank_file_tensors(model, sharded.sharding, rank):
+                for suffix, entry in _packed(stored, remaining, sharded, rank).items():
+                    tensors[f"{stored.name}.{suffix}"] = entry
+        for local, layer in enumerate(sharded.sharding.layers(model.spec, rank)):
+            if scale := _layer_kv_scale(remaining, layer, _kv_grid(store), to.ctx):
+                tensors[f"{layer_name(local)}.{KV_SCALE}"] = scale
+        to.ctx.save_tensors(to.path(f"rank{rank.index}.safetensors"), tensors | remaining)
+        if rank != rank.layout.ranks()[-1]:
+            return None
+        return self._described(sharded, to)
 
     def _described(self, sharded: _Sharded, to: Destination) -> CheckpointView:
-        whole, kernel, model = sharded.whole.copy(), sharded.kernel, model_of(sharded.whole)
-        origin = _ORIGIN.get(whole)
-        config = (
-            dict(origin.files.config)
-            if origin
-            else keys.model_keys(model.spec, model.architecture.served_as)
-        )
+        """Makes the config, and returns the view of the whole checkpoint."""
+        whole = sharded.whole.copy()
+        model = model_of(whole)
+        if origin := _ORIGIN.get(whole):
+            config = dict(origin.files.config)
+        else:
+            config = keys.model_keys(model.spec, model.architecture.served_as)
         if not sharded.unchanged:
-            kv = next((name for name, grid in KV_GRIDS.items() if grid == _kv_grid(whole)), None)
-            quantization = {
-                **{
-                    key: value
-                    for key, value in (config.get("quantization") or {}).items()
-                    if key != "exclude_modules"
-                },
-                "quant_algo": sharded.algorithm.name,
-                "kv_cache_quant_algo": kv,
-                **sharded.algorithm.settings(),
-            }
-            if sharded.algorithm.name and (floats := _float_layers(whole, sharded.sharding.layout)):
-                quantization["exclude_modules"] = [*FLOAT_BY_DEFAULT, *floats]
-            config |= {"dtype": dtype_name(model.dtype), "quantization": quantization}
-            config |= keys.sharding_keys(sharded.sharding)
-            config["disable_weight_only_quant_plugin"] = not kernel.plugin
-        config |= dict(self._options(config))
+            config |= _storage_keys(config, sharded)
+        config |= self._option_keys(config)
         if drafter := DRAFTER_SETTINGS.get(whole):
             config |= drafter | _drafter_keys(config)
         keys.check_options(config)
         record(whole, departures=keys.departures(config, model.spec))
-        if self.gpu_arch and not isinstance(sharded.algorithm, PerChannel | Grouped):
-            to.ctx.warn(
-                "Only integer weights are laid out for a GPU, so export.gpu_arch had no effect."
-            )
-        if kernel.gpu_arch == ANY and any(
-            isinstance(e, WithOriginal) and not e.encoding.group for e in whole.values()
-        ):
-            to.ctx.warn(
-                f"With export.gpu_arch={ANY} the files hold float weights, which trtllm-build rounds rank by rank."
-            )
+
+        self._warn_about_gpu_arch(sharded, to.ctx)
         if model.source_config:
             to.ctx.save(to.path(SOURCE_CONFIG), json_bytes(float_config(whole)))
-        return CheckpointView(
-            self.name, whole, sharded.sharding.layout, config, gpu_arch=kernel.gpu_arch
-        )
+        layout = sharded.sharding.layout
+        return CheckpointView(self.name, whole, layout, config, gpu_arch=sharded.kernel.gpu_arch)
 
-    def _options(self, config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        needed = {
-            "logits_dtype": "dtype",
-            "dense_context_fmha": "dtype",
-            "rotary_scaling": "rotary_base",
-        }
-        for key, needs in (needed | {"moe_renorm_mode": "moe"}).items():
-            if (value := getattr(self, key)) is None:
-                continue
-            if not config.get(needs):
-                raise UserError(
-                    f"export.{key} does not apply to this model, which has no {needs}. Leave it out."
-                )
-            yield (
-                ("moe", config["moe"] | {"normalization_mode": value})
-                if needs == "moe"
-                else (key, value)
+    def _warn_about_gpu_arch(self, sharded: _Sharded, ctx: Context) -> None:
+        if self.gpu_arch and not isinstance(sharded.algorithm, PerChannel | Grouped):
+            ctx.warn(
+                "Only integer weights are laid out for a GPU, so export.gpu_arch had no effect."
             )
+        if sharded.kernel.gpu_arch != ANY:
+            return
+        entries = sharded.whole.values()
+        if any(isinstance(entry, WithOriginal) and not entry.encoding.group for entry in entries):
+            ctx.warn(
+                f"With export.gpu_arch={ANY} the files hold float weights, "
+                "which trtllm-build rounds rank by rank."
+            )
+
+    def _option_keys(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the keys of the config that the options change."""
+        changed = {}
+        for option, needed in _OPTION_NEEDS.items():
+            value = getattr(self, option)
+            if value is None:
+                continue
+            if not config.get(needed):
+                raise UserError(
+                    f"export.{option} does not apply to this model, which has no {needed}. "
+                    "Leave it out."
+                )
+            if option == "moe_renorm_mode":
+                changed["moe"] = config["moe"] | {"normalization_mode": value}
+            else:
+                changed[option] = value
+        return changed
 
     # Reading.
 
@@ -304,34 +295,34 @@ class TrtLlm(Format):
 
     @classmethod
     def files(cls, source: Source) -> list[Path]:
-        paths, config = RankFiles(source).paths, source.folder / SOURCE_CONFIG
-        return [*paths, config] if paths and config.exists() else paths
+        paths = RankFiles(source).paths
+        config_path = source.folder / SOURCE_CONFIG
+        if paths and config_path.exists():
+            return [*paths, config_path]
+        return paths
 
     @classmethod
     def model(cls, source: Source) -> Model:
-        if source.config["dtype"] not in DTYPES:
-            raise ValueError(f"its dtype is {source.config['dtype']!r}")
-        if (path := source.folder / SOURCE_CONFIG).exists():
-            config = read_json(path)
-            return source.model(source.declaration(config), config, source.config["dtype"])
+        dtype = source.config["dtype"]
+        if dtype not in DTYPES:
+            raise ValueError(f"its dtype is {dtype!r}")
+        config_path = source.folder / SOURCE_CONFIG
+        if config_path.exists():
+            config = read_json(config_path)
+            return source.model(source.declaration(config), config, dtype)
         engine = keys.engine_class(keys.class_name(source.config))
-        declared = (known.rank_files for known in built_in(Family) if known.rank_files)
-        family = source.architecture or next(
-            each() for each in declared if keys.CLASSES.get(each.served_as) is engine
-        )
-        return source.model(
-            Declaration(family, keys.spec_of(source.config)), None, source.config["dtype"]
-        )
+        architecture = source.architecture or _architecture_served_as(engine)
+        declaration = Declaration(architecture, keys.spec_of(source.config))
+        return source.model(declaration, None, dtype)
 
     @classmethod
     def read(cls, source: Source) -> Store:
-        model, files = cls.model(source), RankFiles(source)
+        model = cls.model(source)
+        files = RankFiles(source)
         store = files.whole(model)
         record(store, departures=keys.departures(source.config, model.spec))
-        _ORIGIN.set(
-            store,
-            _Origin(files, {name: e for name, e in store.items() if not name.startswith(DRAFTER)}),
-        )
+        tensors = {name: entry for name, entry in store.items() if not name.startswith(DRAFTER)}
+        _ORIGIN.set(store, _Origin(files, tensors))
         return store
 
     @classmethod
@@ -341,70 +332,169 @@ class TrtLlm(Format):
         return Simulator(_ORIGIN.require(store).files)
 
 
+def _architecture_served_as(engine: keys.EngineClass) -> Architecture:
+    """Returns the first built-in declaration that is served as that class."""
+    declared = [family.rank_files for family in built_in(Family) if family.rank_files]
+    matching = (kind for kind in declared if keys.CLASSES.get(kind.served_as) is engine)
+    return next(matching)()
+
+
+def _fits_kernel(spec: Spec, sharding: Sharding, roles: Sequence[str], multiple: int) -> bool:
+    """Says whether a rank's share of the layer that fuses those roles is in whole multiples."""
+    rank = Rank(0, sharding.layout)
+    lengths = [sharding.share(spec, role, rank, multiple).length for role in roles]
+    is_mlp = roles[0] in MLP
+    if is_mlp and spec.experts:
+        # An expert's gate and up are one tensor.
+        return lengths[0] * len(roles) % multiple == 0 and spec.hidden % multiple == 0
+    length = lengths[0] if is_mlp else sum(lengths)
+    return length % multiple == 0 and spec.hidden % (multiple * sharding.layout.tp) == 0
+
+
+def _is_unchanged(store: Store, origin: _Origin, sharding: Sharding, kernel: Kernel) -> bool:
+    """Says whether the rank files that the store was read from can be passed on as they are."""
+    files = origin.files
+    if (files.sharding, files.kernel) != (sharding, kernel):
+        return False
+    if any(store.get(name) is not entry for name, entry in origin.tensors.items()):
+        return False
+    kv_algorithm = files.quantization.get("kv_cache_quant_algo") or ""
+    return _kv_grid(store) == KV_GRIDS.get(kv_algorithm)
+
+
 def _kv_grid(store: Store) -> Grid | None:
-    return kv.grid if (kv := KV.get(store)) else None
+    kv = KV.get(store)
+    return kv.grid if kv else None
+
+
+def _layer_kv_scale(
+    remaining: dict[str, Entry], layer: int, grid: Grid | None, ctx: Context
+) -> Entry | None:
+    """Takes a layer's KV scales out of `remaining`, and returns the largest, if there are any."""
+    scales = {}
+    for which in "qkv":
+        name = kv_scale(layer, which)
+        if name in remaining:
+            scales[which] = remaining.pop(name)
+    if grid != FP8:  # only FP8 context attention rounds Q, and with this same scale
+        scales.pop("q", None)
+    elif scales and "q" not in scales:
+        ctx.warn(
+            "The source has no scale for Q, so its KV scales are kept as they are. "
+            "FP8 context attention may clip Q with them: build without --use_fp8_context_fmha, "
+            "or calibrate with recipe=trtllm kv=fp8."
+        )
+    return largest(list(scales.values())) if scales else None
 
 
 def _packed(
-    stored: StoredTensor, left: dict[str, Entry], sharded: _Sharded, rank: Rank
+    stored: StoredTensor, remaining: dict[str, Entry], sharded: _Sharded, rank: Rank
 ) -> dict[str, Entry]:
-    """By suffix. Takes what it uses out of `left`."""
+    """Returns a module's tensors by suffix, and takes what it uses out of `remaining`."""
     algorithm = sharded.algorithm
-    matrices = stored.fused({info.weight: left.pop(info.weight) for info in stored.weights})
-    quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+    role = stored.first.part
     kernel = replace(sharded.kernel, experts=bool(stored.experts), name=stored.name)
+    weights = {}
+    for info in stored.weights:
+        weights[info.weight] = remaining.pop(info.weight)
+    matrices = stored.fused(weights)  # one, or one for each expert
+    quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
     if quantized and len(quantized) < len(matrices):
         raise UserError(
-            f"TensorRT-LLM quantizes all the experts of {stored.name}, or none. Change quant.exclude."
+            f"TensorRT-LLM quantizes all the experts of {stored.name}, or none. "
+            "Change quant.exclude."
         )
-    dtype = torch.float32 if stored.first.part == "router" else kernel.dtype
-    packed = [algorithm.pack(each, kernel) for each in quantized] or [
-        {"weight": each.to(dtype)} for each in matrices
-    ]
-    tensors = packed[0]
-    if stored.experts:
-        tensors = {
-            suffix: (largest if suffix == SHARED else stack)([each[suffix] for each in packed])
-            for suffix in tensors
-        }
-    if stored.first.bias in left:
-        tensors["bias"] = bias = concat([left.pop(info.bias) for info in stored.groups[0]])
-        if (
-            quantized
-            and algorithm.adds_bias_on_every_rank
-            and stored.first.part in ("out", "down")
-            and rank.tp
-        ):
-            tensors["bias"] = full(bias.shape, 0, bias.dtype)
-    if algorithm == SMOOTH_QUANT and stored.first.part in ("attention_norm", "mlp_norm"):
+
+    if quantized:
+        packed = [algorithm.pack(matrix, kernel) for matrix in quantized]
+    else:
+        dtype = torch.float32 if role == "router" else kernel.dtype
+        packed = [{"weight": matrix.to(dtype)} for matrix in matrices]
+    tensors = _stacked(packed) if stored.experts else packed[0]
+
+    if stored.first.bias in remaining:
+        biases = []
+        for info in stored.groups[0]:
+            biases.append(remaining.pop(info.bias))
+        bias = concat(biases)
+        # The ranks' outputs of these layers are summed, so only the first rank may add the bias.
+        is_summed = role in ("out", "down")
+        if quantized and algorithm.adds_bias_on_every_rank and is_summed and rank.tp > 0:
+            bias = full(bias.shape, 0, bias.dtype)
+        tensors["bias"] = bias
+    if algorithm == SMOOTH_QUANT and role in ("attention_norm", "mlp_norm"):
         tensors["scale_to_int"] = full([1], 1, torch.float32)
     return tensors
 
 
+def _stacked(experts: Sequence[Mapping[str, Entry]]) -> dict[str, Entry]:
+    """Stacks the experts' tensors by suffix. They share the largest of their input scales."""
+    tensors = {}
+    for suffix in experts[0]:
+        entries = [expert[suffix] for expert in experts]
+        tensors[suffix] = largest(entries) if suffix == INPUT_SCALE else stack(entries)
+    return tensors
+
+
+def _storage_keys(config: Mapping[str, Any], sharded: _Sharded) -> dict[str, Any]:
+    """Returns the keys of the config that say how the weights are quantized and split."""
+    whole = sharded.whole
+    algorithm = sharded.algorithm
+    kv_algorithms: dict[Grid | None, str] = {grid: name for name, grid in KV_GRIDS.items()}
+    quantization = dict(config.get("quantization") or {})
+    quantization.pop("exclude_modules", None)
+    quantization["quant_algo"] = algorithm.name
+    quantization["kv_cache_quant_algo"] = kv_algorithms.get(_kv_grid(whole))
+    quantization |= algorithm.settings()
+    if algorithm.name:
+        floats = _float_layers(whole, sharded.sharding.layout)
+        if floats:
+            quantization["exclude_modules"] = [*FLOAT_BY_DEFAULT, *floats]
+    return {
+        "dtype": dtype_name(model_of(whole).dtype),
+        "quantization": quantization,
+        **keys.sharding_keys(sharded.sharding),
+        "disable_weight_only_quant_plugin": not sharded.kernel.plugin,
+    }
+
+
 def _float_layers(whole: Store, layout: Layout) -> list[str]:
-    """Patterns for the projections that stay float. They use each pipeline stage's own layer numbers."""
-    states = defaultdict(set)
-    for rank in layout.ranks()[:: layout.tp]:
+    """Returns patterns for the projections that stay float.
+
+    They use each pipeline stage's own layer numbers, so one name stands for a layer of each stage.
+    """
+    is_quantized = defaultdict(set)  # for each name, the answers of all that it stands for
+    first_rank_of_each_stage = layout.ranks()[:: layout.tp]
+    for rank in first_rank_of_each_stage:
         for stored in rank_file_tensors(model_of(whole), Sharding(layout), rank):
             if stored.first.is_quantized_by_default:
-                states[quantized_as(stored)].add(isinstance(whole[stored.first.weight], Quantized))
-    if mixed := [name for name, each in states.items() if len(each) > 1]:
-        raise UserError(
-            f"TensorRT-LLM cannot leave a part of {mixed[0]} float: it treats a layer's experts alike, and the same "
-            "layer of every pipeline stage. Change quant.exclude or parallel.pp."
-        )
-    return [f"{name}*" for name, each in states.items() if each == {False}]
+                weight = whole[stored.first.weight]
+                is_quantized[quantized_as(stored)].add(isinstance(weight, Quantized))
+
+    patterns = []
+    for name, answers in is_quantized.items():
+        if len(answers) > 1:
+            raise UserError(
+                f"TensorRT-LLM cannot leave a part of {name} float: it treats a layer's experts "
+                "alike, and the same layer of every pipeline stage. "
+                "Change quant.exclude or parallel.pp."
+            )
+        if answers == {False}:
+            patterns.append(f"{name}*")
+    return patterns
 
 
 def _drafter_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys that change when a ReDrafter head, which stays float, is added."""
     base = keys.class_name(config)
-    if not (drafter := keys.engine_class(base).drafter):
+    drafter = keys.engine_class(base).drafter
+    if not drafter:
         bases = listed(name for name, engine in keys.CLASSES.items() if engine.drafter)
         raise UserError(f"TensorRT-LLM has no ReDrafter for a {base}. The base must be a {bases}.")
-    added: dict[str, Any] = {"architecture": drafter, "base_model_architecture": base}
-    if (quantization := config.get("quantization") or {}).get("quant_algo"):
-        excluded = dict.fromkeys(
-            [*(quantization.get("exclude_modules") or FLOAT_BY_DEFAULT), "drafter*"]
-        )
-        added["quantization"] = quantization | {"exclude_modules": list(excluded)}
-    return added
+    changed: dict[str, Any] = {"architecture": drafter, "base_model_architecture": base}
+    quantization = config.get("quantization") or {}
+    if quantization.get("quant_algo"):
+        excluded = quantization.get("exclude_modules") or FLOAT_BY_DEFAULT
+        with_drafter = list(dict.fromkeys([*excluded, "drafter*"]))
+        changed["quantization"] = quantization | {"exclude_modules": with_drafter}
+    return changed

@@ -1,4 +1,8 @@
-"""The order in which TensorRT-LLM's mixed-precision kernels want integer weights. The file does not record it."""
+"""The order in which TensorRT-LLM's mixed-precision kernels want integer weights.
+
+The order depends on the GPU, and the file does not record it. In shapes, N is a layer's outputs
+and K is its inputs.
+"""
 
 from __future__ import annotations
 
@@ -10,54 +14,55 @@ from stages.numerics.packing import pack_bytes, signed, unpack_bytes, unsigned
 ARCHITECTURES = ("sm75", "sm80", "sm86", "sm87", "sm89", "sm90", "sm120", "sm121")
 ANY = "any"
 
+# The order in which the kernel's stream has the axes that `_axes` gives, and its inverse.
+_STREAM_ORDER = (0, 2, 1, 3, 5, 6, 4)
+_PLAIN_ORDER = (0, 2, 1, 3, 6, 4, 5)
+
 
 def architecture_named(name: str, key: str) -> str:
+    """Returns our spelling of a GPU's name: "sm80" for "SM_80" or "8.0". `key` is the option."""
     spelled = name.lower().replace("_", "").replace(".", "")
-    spelled = f"sm{spelled}" if spelled.isdigit() else spelled
+    if spelled.isdigit():
+        spelled = f"sm{spelled}"
     if spelled in ("sm100", "sm103"):
         raise UserError(
-            f"The kernel layout of {spelled} differs between TensorRT-LLM releases. Use {key}={ANY}."
+            f"The kernel layout of {spelled} differs between TensorRT-LLM releases. "
+            f"Use {key}={ANY}."
         )
-    if spelled not in (*ARCHITECTURES, ANY):
-        raise UserError(
-            f"{key}={name} is no known GPU. Choose from {listed([*ARCHITECTURES, ANY], limit=20)}."
-        )
+    choices = [*ARCHITECTURES, ANY]
+    if spelled not in choices:
+        raise UserError(f"{key}={name} is no known GPU. Choose from {listed(choices, limit=20)}.")
     return spelled
 
 
 def interleaves(architecture: str, experts: bool) -> bool:
+    """Says whether the tiles of neighbouring output channels alternate in the stream."""
     return experts or architecture != "sm90"
 
 
 def _axes(rows: int, columns: int, bits: int, interleaved: bool) -> tuple[int, ...]:
-    """[N, K] cut so that the whole layout is one permutation of axes."""
+    """Cuts [N, K] into seven axes, so that the whole layout is one permutation of them."""
     together = 16 // bits if interleaved else 1  # output channels whose tiles alternate
-    return (
-        rows // together,
-        together,
-        columns // KERNEL_TILE,
-        KERNEL_TILE * bits // 128,
-        16 // bits,
-        4,
-        2,
-    )
+    row_axes = (rows // together, together)
+    tiles = columns // KERNEL_TILE
+    runs_in_tile = KERNEL_TILE * bits // 128  # a run is 128 bits
+    within_run = (16 // bits, 4, 2)
+    return (*row_axes, tiles, runs_in_tile, *within_run)
 
 
 def lay_out(codes: torch.Tensor, bits: int, interleaved: bool) -> torch.Tensor:
-    """Signed codes [N, K] to the kernel's stream, in its container int8 [K, N*bits/8]."""
+    """Turns signed codes [N, K] into the kernel's stream, which is stored as int8 [K, N*bits/8]."""
     rows, columns = codes.shape
-    stream = (
-        unsigned(codes, bits)
-        .reshape(_axes(rows, columns, bits, interleaved))
-        .permute(0, 2, 1, 3, 5, 6, 4)
-    )
+    axes = _axes(rows, columns, bits, interleaved)
+    stream = unsigned(codes, bits).reshape(axes).permute(_STREAM_ORDER)
     return pack_bytes(stream.reshape(columns, rows), bits).view(torch.int8)
 
 
 def read_out(stream: torch.Tensor, bits: int, interleaved: bool) -> torch.Tensor:
-    columns, rows = stream.shape[0], stream.shape[1] * 8 // bits
+    """Reverses `lay_out`."""
+    columns = stream.shape[0]
+    rows = stream.shape[1] * 8 // bits
     axes = _axes(rows, columns, bits, interleaved)
-    values = unpack_bytes(stream.view(torch.uint8), bits).reshape(
-        [axes[axis] for axis in (0, 2, 1, 3, 5, 6, 4)]
-    )
-    return signed(values.permute(0, 2, 1, 3, 6, 4, 5).reshape(rows, columns), bits)
+    stream_axes = [axes[axis] for axis in _STREAM_ORDER]
+    values = unpack_bytes(stream.view(torch.uint8), bits).reshape(stream_axes)
+    return signed(values.permute(_PLAIN_ORDER).reshape(rows, columns), bits)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pipeline.ranks import Rank
 from stages.models.model import Model
 from stages.models.sharding import Sharding
+from stages.models.spec import Spec
 from stages.models.table import StoredTensor
 
 _TABLES = ("*vocab_embedding", "*position_embedding", "*block_embedding")
@@ -14,6 +15,7 @@ FLOAT_BY_DEFAULT = ("*lm_head", "*router", *_TABLES, "*shared_expert_gate")
 KV_SCALE = "attention.kv_cache_scaling_factor"
 DRAFTER = "drafter."
 
+# The modules outside the layers, by role.
 # The head follows the embedding, so that a tied table is read once and not held.
 _OUTER = {
     "embedding": "transformer.vocab_embedding",
@@ -21,47 +23,55 @@ _OUTER = {
     "positions": "transformer.position_embedding",
     "norm": "transformer.ln_f",
 }
-_ATTENTION = {
-    "input_layernorm": "attention_norm",
-    "attention.qkv": "q k v",
-    "attention.q_layernorm": "q_norm",
-    "attention.k_layernorm": "k_norm",
-    "attention.dense": "out",
-    "post_layernorm": "mlp_norm",
+# A layer's modules, each with the roles that it fuses.
+_ATTENTION: dict[str, tuple[str, ...]] = {
+    "input_layernorm": ("attention_norm",),
+    "attention.qkv": ("q", "k", "v"),
+    "attention.q_layernorm": ("q_norm",),
+    "attention.k_layernorm": ("k_norm",),
+    "attention.dense": ("out",),
+    "post_layernorm": ("mlp_norm",),
 }
 
 
 def quantized_as(stored: StoredTensor) -> str:
-    """The name that exclude_modules is matched against."""
+    """Returns the name that exclude_modules is matched against."""
     return stored.name.rpartition(".")[0] if stored.experts else stored.name
 
 
 def layer_name(local: int) -> str:
+    """Returns a layer's name, from its number within its pipeline stage."""
     return f"transformer.layers.{local}"
 
 
 def rank_file_tensors(model: Model, sharding: Sharding, rank: Rank) -> Iterator[StoredTensor]:
-    """The weights of a rank's file, each with those of the store that it holds a share of."""
-    spec, parts = model.spec, model.table.by_part
+    """Yields the weights of a rank's file, each with those of the store that it has a share of."""
+    spec = model.spec
+    by_part = model.table.by_part
     for role, name in _OUTER.items():
-        if spec.has(role) and rank.pp == (
-            sharding.layout.pp - 1 if role in ("norm", "head") else 0
-        ):
-            yield StoredTensor(f"{name}.weight", (tuple(parts[None, role]),))
-    if spec.experts:  # here the activated half comes second
-        mlp = {"mlp.router": "router", "mlp.fc": "up gate", "mlp.proj": "down"}
-    else:  # fc is the activated projection, which Hugging Face calls the gate
-        mlp = ({"mlp.fc": "gate", "mlp.gate": "up"} if spec.gated else {"mlp.fc": "up"}) | {
-            "mlp.proj": "down"
-        }
+        stage = sharding.layout.pp - 1 if role in ("norm", "head") else 0
+        if spec.has(role) and rank.pp == stage:
+            yield StoredTensor(f"{name}.weight", (tuple(by_part[None, role]),))
+
+    modules = _ATTENTION | _mlp_modules(spec)
     for local, layer in enumerate(sharding.layers(spec, rank)):
-        for name, words in (_ATTENTION | mlp).items():
-            if spec.has((roles := words.split())[0]):
-                groups = tuple(zip(*(parts[layer, role] for role in roles), strict=True))
-                if is_stacked := groups[0][0].kind == "expert":
-                    groups = tuple(groups[expert] for expert in sharding.experts(spec, rank))
-                yield StoredTensor(
-                    f"{layer_name(local)}.{name}.weight",
-                    groups,
-                    experts="stacked" if is_stacked else None,
-                )
+        for name, roles in modules.items():
+            if not spec.has(roles[0]):
+                continue
+            tensor = f"{layer_name(local)}.{name}.weight"
+            by_role = [by_part[layer, role] for role in roles]
+            groups = tuple(zip(*by_role, strict=True))  # one, or one for each expert
+            if groups[0][0].kind == "expert":
+                rank_groups = tuple(groups[expert] for expert in sharding.experts(spec, rank))
+                yield StoredTensor(tensor, rank_groups, experts="stacked")
+            else:
+                yield StoredTensor(tensor, groups)
+
+
+def _mlp_modules(spec: Spec) -> dict[str, tuple[str, ...]]:
+    """Returns the modules of a layer's MLP, each with the roles that it fuses."""
+    if spec.experts:  # here the activated half comes second
+        return {"mlp.router": ("router",), "mlp.fc": ("up", "gate"), "mlp.proj": ("down",)}
+    if spec.gated:  # fc is the activated projection, which Hugging Face calls the gate
+        return {"mlp.fc": ("gate",), "mlp.gate": ("up",), "mlp.proj": ("down",)}
+    return {"mlp.fc": ("up",), "mlp.proj": ("down",)}

@@ -20,100 +20,131 @@ from stages.numerics.tensorrt_rounding import WithOriginal
 from stages.schemes.per_rank import PerRank
 from stages.sources.weights import one_of_copies
 
+Piece = tuple[Share, Entry]  # a rank's part of a tensor, and where it lies in the whole
+
 
 def _cut(entry: Entry, share: Share) -> Entry:
-    return pad(entry, share.axis, share.total).narrow(share.axis, share.start, share.length)
+    padded = pad(entry, share.axis, share.total)
+    return padded.narrow(share.axis, share.start, share.length)
 
 
 def rank_tensors(
     store: Store, sharding: Sharding, rank: Rank, algorithm: Algorithm
 ) -> dict[str, Entry]:
-    """The rank's layers, experts and slices, under the names that they have in the whole model."""
-    tensors, spec = {}, model_of(store).spec
+    """Returns the rank's layers, experts and slices, under their names in the whole model."""
+    model = model_of(store)
+    spec = model.spec
     share_of = cache(partial(sharding.share, spec, rank=rank))
-    for info in (
-        info
-        for stored in rank_file_tensors(model_of(store), sharding, rank)
-        for info in stored.weights
-    ):
-        share = share_of(
-            info.part,
-            ffn_multiple=algorithm.multiple if isinstance(store[info.weight], Quantized) else 1,
-        )
-        tensors[info.weight] = _cut(store[info.weight], share)
-        if info.part in spec.biased:
-            tensors[info.bias] = store[info.bias] if share.axis else _cut(store[info.bias], share)
+    tensors = {}
+    for stored in rank_file_tensors(model, sharding, rank):
+        for info in stored.weights:
+            weight = store[info.weight]
+            multiple = algorithm.multiple if isinstance(weight, Quantized) else 1
+            share = share_of(info.part, ffn_multiple=multiple)
+            tensors[info.weight] = _cut(weight, share)
+            if info.part in spec.biased:
+                bias = store[info.bias]  # which is split only if the outputs are
+                tensors[info.bias] = _cut(bias, share) if share.axis == 0 else bias
+
     heads = sharding.kv_heads(spec, rank)
     for layer in sharding.layers(spec, rank):
-        names = [name for which in "qkv" if (name := kv_scale(layer, which)) in store]
-        tensors |= {name: store[name].narrow(0, heads.start, len(heads)) for name in names}
+        for which in "qkv":
+            name = kv_scale(layer, which)
+            if name in store:
+                tensors[name] = store[name].narrow(0, heads.start, len(heads))
     return tensors
 
 
 def other_tensors(store: Store, rank: Rank) -> dict[str, Entry]:
-    """A drafter's tensors are all split by rows. Those that a user's stage added go to every rank."""
-    tensors = {name: store[name] for name in unknown_tensors(store)}
-    for name, entry in tensors.items():
+    """Returns the rank's share of the tensors that the module table does not list.
+
+    A drafter's are all split by rows. Those that a user's stage added go to every rank.
+    """
+    tensors = {}
+    for name in unknown_tensors(store):
+        entry = store[name]
         if name.startswith(DRAFTER):
             total = rounded_up(entry.shape[0], rank.layout.tp)
-            tensors[name] = _cut(
-                entry, Share(0, rank.tp * total // rank.layout.tp, total // rank.layout.tp, total)
-            )
+            length = total // rank.layout.tp
+            entry = _cut(entry, Share(axis=0, start=rank.tp * length, length=length, total=total))
+        tensors[name] = entry
     return tensors
 
 
-def joined(pieces: Sequence[tuple[Share, Entry]], length: int, name: str) -> Entry:
-    """The whole tensor, without its padding, from every rank's piece."""
-    copies: dict[int, list[Entry]] = {}
+def joined(pieces: Sequence[Piece], length: int, name: str) -> Entry:
+    """Joins every rank's piece into the whole tensor, and cuts it to `length` to drop padding."""
+    copies_by_start: dict[int, list[Entry]] = {}
     for share, entry in pieces:
-        copies.setdefault(share.start, []).append(entry)
-    axis, parts = pieces[0][0].axis, [_one(copies[start], name) for start in sorted(copies)]
+        copies_by_start.setdefault(share.start, []).append(entry)
+    parts = [_one_copy(copies_by_start[start], name) for start in sorted(copies_by_start)]
     quantized = [part for part in parts if isinstance(part, Quantized)]
-    if axis and len(quantized) > 1:
-        return _side_by_side(quantized, name).narrow(1, 0, length)
-    if axis and not quantized:  # a block of rows at a time, if the pieces come in blocks
-        return concat(
-            [concat(blocks, 1) for blocks in zip(*(part.pieces() for part in parts), strict=True)]
-        ).narrow(1, 0, length)
-    return fuse(parts, name).narrow(axis, 0, length)
+    first_share, _ = pieces[0]
+    axis = first_share.axis
+
+    whole: Entry
+    if axis == 1 and len(quantized) > 1:
+        whole = _side_by_side(quantized, name)
+    elif axis == 1 and not quantized:
+        # A block of rows at a time, if the parts come in blocks.
+        blocks_of_parts = [part.pieces() for part in parts]
+        whole = concat([concat(blocks, 1) for blocks in zip(*blocks_of_parts, strict=True)])
+    else:
+        whole = fuse(parts, name)
+    return whole.narrow(axis, 0, length)
 
 
-def _one(copies: Sequence[Entry], name: str) -> Entry:
+def _one_copy(copies: Sequence[Entry], name: str) -> Entry:
+    """Returns a piece that several ranks have. If their copies differ, reading it is refused."""
     first = copies[0]
     if not isinstance(first, Quantized):
         return one_of_copies(copies, name)
-    each = [copy.parts for copy in copies if isinstance(copy, Quantized)]
-    return first.derived(
-        first.encoding, {part: _same(each, part, name) for part in first.parts}, lambda whole: whole
+    rank_parts = [copy.parts for copy in copies if isinstance(copy, Quantized)]
+    parts = {part: _agreed(rank_parts, part, name) for part in first.parts}
+    return first.derived(first.encoding, parts, lambda whole: whole)
+
+
+def _agreed(rank_parts: Sequence[Mapping[str, Entry]], part: str, name: str) -> Entry:
+    """Returns a part of a quantized weight, such as its scales, that all ranks must agree on."""
+    problem = (
+        f"The ranks disagree on the {part} of {name}, so they cannot be joined exactly. "
+        "Start from the float model."
     )
-
-
-def _same(each: Sequence[Mapping[str, Entry]], part: str, name: str) -> Entry:
-    problem = f"The ranks disagree on the {part} of {name}, so they cannot be joined exactly. Start from the float model."
-    return common([parts[part] for parts in each], problem)
+    return common([parts[part] for parts in rank_parts], problem)
 
 
 def _side_by_side(shares: Sequence[Quantized], name: str) -> Quantized:
-    """Scales per channel are read here: whether the ranks agree on them decides the encoding."""
-    encoding, each = shares[0].encoding, [share.parts for share in shares]
-    if encoding.block == (1, 0):
-        first, *others = (parts["scales"] for parts in each)
-        if isinstance(shares[0], WithOriginal) or not all(
-            torch.equal(first.read(), other.read()) for other in others
-        ):
-            encoding = PerRank.of(encoding, shares[0].shape[1])
-    spread = ("codes", "scales", "zeros") if encoding.group else ("codes",)
-    parts = {
-        part: concat([p[part] for p in each], 1) if part in spread else _same(each, part, name)
-        for part in each[0]
-    }
-    return shares[0].joined(shares, encoding, parts, axis=1)
+    """Joins the shares of a quantized weight whose inputs are split.
+
+    Scales per channel are read here: whether the ranks agree on them decides the encoding.
+    """
+    first = shares[0]
+    encoding = first.encoding
+    is_per_channel = encoding.block == (1, 0)
+    if is_per_channel and (isinstance(first, WithOriginal) or not _have_equal_scales(shares)):
+        encoding = PerRank.of(encoding, first.shape[1])
+
+    split_parts = ("codes", "scales", "zeros") if encoding.group else ("codes",)
+    rank_parts = [share.parts for share in shares]
+    parts = {}
+    for part in first.parts:
+        if part in split_parts:
+            parts[part] = concat([share.parts[part] for share in shares], 1)
+        else:
+            parts[part] = _agreed(rank_parts, part, name)
+    return first.joined(shares, encoding, parts, axis=1)
+
+
+def _have_equal_scales(shares: Sequence[Quantized]) -> bool:
+    first, *others = (share.parts["scales"] for share in shares)
+    return all(torch.equal(first.read(), other.read()) for other in others)
 
 
 def refuse_merged_scales(tensors: Mapping[str, Entry]) -> None:
+    """Refuses a rank's share that spans several earlier ranks, each with its own scales."""
     for name, entry in tensors.items():
         if isinstance(entry, Quantized) and isinstance(entry.encoding, PerRank):
             raise UserError(
-                f"The scales of {name} differ by rank, so its shares cannot be merged without rounding again. "
-                "Use a multiple of the present tp and moe_tp, or convert the float model with recipe=trtllm."
+                f"The scales of {name} differ by rank, so its shares cannot be merged without "
+                "rounding again. Use a multiple of the present tp and moe_tp, "
+                "or convert the float model with recipe=trtllm."
             )
