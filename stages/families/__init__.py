@@ -1,4 +1,12 @@
-"""The families that are built in. Each module here has all that is known of one, and is found by being here."""
+"""The families that are built in.
+
+Each module here has all that is known of one family, and is found by being here. Its classes are:
+
+- a `Family`, which names the model types and points to the others; a `Vision` does so for a tower
+- `...Gguf` and `...Mlx`, the layouts for those formats. Their base classes in `stages/targets/`
+  explain each attribute and method
+- an `Architecture`, the declaration that rank files need
+"""
 
 from __future__ import annotations
 
@@ -14,12 +22,13 @@ T = TypeVar("T", Family, Vision)
 
 
 def built_in(kind: type[T]) -> list[T]:
-    """The families, or the vision models."""
+    """Returns one of each built-in `Family`, or of each `Vision`."""
     return [defined() for defined in _classes() if issubclass(defined, kind)]
 
 
 @cache
 def _classes() -> list[type]:
+    """Returns every class that a module of this package defines."""
     classes = []
     for listed in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f"{__name__}.{listed.name}")
@@ -30,13 +39,18 @@ def _classes() -> list[type]:
 
 
 def family_for(config: Mapping[str, Any]) -> Family:
-    """Of the language model in a config.json. Of one that is not here, nothing particular is known."""
-    language = config.get("text_config")
-    model_type = language.get("model_type") if isinstance(language, dict) else None
-    return _of_type(Family, model_type or config.get("model_type")) or Family()
+    """Returns the family of the language model in a config.json.
+
+    One that is not built in gets a plain `Family`, which knows nothing particular.
+    """
+    text_config = config.get("text_config")
+    text_type = text_config.get("model_type") if isinstance(text_config, dict) else None
+    model_type = text_type or config.get("model_type")
+    return _of_type(Family, model_type) or Family()
 
 
 def vision_for(config: Mapping[str, Any]) -> Vision | None:
+    """Returns what is known of the vision model in a config.json, if it is built in."""
     return _of_type(Vision, config.get("model_type"))
 
 

@@ -10,6 +10,7 @@ from stages.models.architecture import Architecture, Stored
 from stages.models.family import Family
 from stages.models.spec import Spec
 
+# The config of the model that demo.py generates.
 MINIATURE = {
     "architectures": ["DbrxForCausalLM"],
     "model_type": "dbrx",
@@ -23,6 +24,7 @@ MINIATURE = {
     "tie_word_embeddings": False,
     "dtype": "bfloat16",
 }
+_NO_CLIP = 1e30  # a bound that no value reaches
 
 
 class Dbrx(Architecture):
@@ -48,7 +50,9 @@ class Dbrx(Architecture):
     )
 
     def spec(self, config: Mapping[str, Any]) -> Spec:
-        attention, ffn = config["attn_config"], config["ffn_config"]
+        attention = config["attn_config"]
+        ffn = config["ffn_config"]
+        activation = ffn.get("ffn_act_fn") or {}
         rope = rotary(config, 10000.0)
         return Spec(
             hidden=config["d_model"],
@@ -62,7 +66,7 @@ class Dbrx(Architecture):
             experts=ffn.get("moe_num_experts", 4),
             top_k=ffn.get("moe_top_k", 1),
             router_norm=ffn.get("moe_normalize_expert_weights", 1.0),
-            activation=str((ffn.get("ffn_act_fn") or {}).get("name", "silu")),
+            activation=str(activation.get("name", "silu")),
             norm="layer",
             rope_theta=attention.get("rope_theta") or rope["rope_theta"],
             rope_scaling=rope["rope_scaling"],
@@ -71,21 +75,25 @@ class Dbrx(Architecture):
         )
 
     def runnable(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """transformers ignores attn_config.rope_theta, fails without a clip, and refuses a whole-number norm."""
+        """Restates the config so that transformers runs it rightly.
+
+        transformers ignores attn_config.rope_theta, fails without a clip, and refuses a router's
+        norm that is a whole number.
+        """
         spec = self.spec(config)
-        rope = {"rope_type": "default", **(spec.rope_scaling or {}), "rope_theta": spec.rope_theta}
-        attention = {"rope_theta": spec.rope_theta, "clip_qkv": spec.clip_qkv or 1e30}
-        norm = {"moe_normalize_expert_weights": spec.router_norm and float(spec.router_norm)}
-        return {
-            **{
-                key: value
-                for key, value in config.items()
-                if key not in ("rope_theta", "rope_scaling")
-            },
-            "rope_parameters": rope,
-            "attn_config": config["attn_config"] | attention,
-            "ffn_config": config["ffn_config"] | norm,
-        }
+        scaling = spec.rope_scaling or {}
+        rope = {"rope_type": "default", **scaling, "rope_theta": spec.rope_theta}
+        attention = {"rope_theta": spec.rope_theta, "clip_qkv": spec.clip_qkv or _NO_CLIP}
+        router_norm = float(spec.router_norm) if spec.router_norm else spec.router_norm
+        ffn = {"moe_normalize_expert_weights": router_norm}
+
+        runnable = dict(config)
+        runnable.pop("rope_theta", None)
+        runnable.pop("rope_scaling", None)
+        runnable["rope_parameters"] = rope
+        runnable["attn_config"] = config["attn_config"] | attention
+        runnable["ffn_config"] = config["ffn_config"] | ffn
+        return runnable
 
 
 class DbrxFamily(Family):

@@ -23,10 +23,7 @@ from stages.targets.gguf_layout import (
 )
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places, To
-from stages.targets.mlx_layout import (
-    ROUTING_KEYS,
-    MlxLayout,
-)
+from stages.targets.mlx_layout import ROUTING_KEYS, MlxLayout
 from stages.targets.transforms import latent_halves
 
 ROUTING = EXPERT_WIDTH | {
@@ -39,23 +36,38 @@ ROUTING = EXPERT_WIDTH | {
     "expert_weights_norm": "norm_topk_prob",
 }
 UNGROUPED = {
-    "expert_group_count": 1, "expert_group_used_count": 1, "expert_weights_scale": 1.0, "expert_weights_norm": False,
-}  # fmt: skip
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_weights_scale": 1.0,
+    "expert_weights_norm": False,
+}
 DENSE_LAYERS = "leading_dense_block_count"
 _RANKS = {"attention.q_lora_rank": "q_lora_rank", "attention.kv_lora_rank": "kv_lora_rank"}
 
 
 def routing(config: Any) -> Metadata:
-    """To choose from all groups is to have none, and llama.cpp takes it only so."""
-    ungrouped = (
-        {"expert_group_count": 1, "expert_group_used_count": 1}
-        if config.topk_group == config.n_group
-        else {}
-    )
-    return ungrouped | {"expert_weights_norm": bool(config.norm_topk_prob)}
+    """Returns the routing's settings that cannot be copied from the config as they are."""
+    settings: Metadata = {}
+    if config.topk_group == config.n_group:
+        # To choose from all groups is to have none, and llama.cpp takes it only so.
+        settings["expert_group_count"] = 1
+        settings["expert_group_used_count"] = 1
+    settings["expert_weights_norm"] = bool(config.norm_topk_prob)
+    return settings
+
+
+def _is_lite(settings: Metadata, shapes: Shapes) -> bool:
+    """Says whether llama.cpp takes the file, by its sizes, for a model without a q_lora_rank."""
+    layers = settings["block_count"]
+    if layers in (26, 27):
+        return True
+    vocab = shapes["token_embd.weight"][0]
+    return layers == 48 and vocab == 128256
 
 
 class RoutedGguf(GgufLayout):
+    """The base of families with DeepSeek-V3's routing, shared experts and leading dense layers."""
+
     keys = DENSE | ROUTING | {DENSE_LAYERS: "first_k_dense_replace"}
     defaults = UNGROUPED | {DENSE_LAYERS: 0}
 
@@ -78,8 +90,10 @@ class DeepSeekV3Gguf(RoutedGguf):
         keys, values = latent_halves(config)
         return {
             **super().inside(config),
-            **{f"self_attn.q_{part}_proj": f"attn_q_{part}" for part in "ab"},
-            **{f"self_attn.{part}_a_layernorm": f"attn_{part}_a_norm" for part in ("q", "kv")},
+            "self_attn.q_a_proj": "attn_q_a",
+            "self_attn.q_b_proj": "attn_q_b",
+            "self_attn.q_a_layernorm": "attn_q_a_norm",
+            "self_attn.kv_a_layernorm": "attn_kv_a_norm",
             "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
             "self_attn.kv_b_proj": (To("attn_k_b", *keys), To("attn_v_b", *values)),
         }
@@ -94,25 +108,27 @@ class DeepSeekV3Gguf(RoutedGguf):
         }
 
     def rope_settings(self, config: Any) -> Metadata:
-        settings = gguf_rope.settings_for(
-            config, config.qk_rope_head_dim, (*self.ropes, "mscale", "betas")
-        )
+        abilities = (*self.ropes, "mscale", "betas")
+        settings = gguf_rope.settings_for(config, config.qk_rope_head_dim, abilities)
         mscale = config.rope_parameters.get("mscale_all_dim")
-        return settings | (
-            {gguf_rope.MSCALE: 0.1 * mscale} if mscale and "rope.scaling.factor" in settings else {}
-        )
+        if mscale and "rope.scaling.factor" in settings:
+            settings[gguf_rope.MSCALE] = 0.1 * mscale  # the file has a tenth of it
+        return settings
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        turned, layers = settings["rope.dimension_count"], settings["block_count"]
-        is_lite = layers in (26, 27) or (layers, shapes["token_embd.weight"][0]) == (48, 128256)
-        config: Config = super().config(settings | {HEAD_SIZE: turned}, shapes) | {
-            "num_key_value_heads": settings[HEADS],
-            "q_lora_rank": None if is_lite else settings["attention.q_lora_rank"] or None,
-            "qk_rope_head_dim": turned,
-            "qk_nope_head_dim": settings["attention.key_length_mla"] - turned,
-            "v_head_dim": settings["attention.value_length_mla"],
-        }
-        if mscale := round(10 * settings.get(gguf_rope.MSCALE, 0), 6):
+        rope_size = settings["rope.dimension_count"]
+        is_lite = _is_lite(settings, shapes)
+        config = super().config(settings | {HEAD_SIZE: rope_size}, shapes)
+        config["num_key_value_heads"] = settings[HEADS]
+        if is_lite:
+            config["q_lora_rank"] = None
+        else:
+            config["q_lora_rank"] = settings["attention.q_lora_rank"] or None
+        config["qk_rope_head_dim"] = rope_size
+        config["qk_nope_head_dim"] = settings["attention.key_length_mla"] - rope_size
+        config["v_head_dim"] = settings["attention.value_length_mla"]
+        mscale = round(10 * settings.get(gguf_rope.MSCALE, 0), 6)
+        if mscale:
             config["rope_parameters"] |= {"mscale": mscale, "mscale_all_dim": mscale}
         return config
 

@@ -14,12 +14,13 @@ from stages.families.dbrx import MINIATURE, Dbrx
 from stages.models.architecture import declared_table
 
 NOTICE = (
-    "No model.path was given, so this is a demonstration on a generated miniature DBRX with random weights. "
-    "Add model.path=FOLDER_OR_HUB_ID to convert a real model."
+    "No model.path was given, so this is a demonstration on a generated miniature DBRX with "
+    "random weights. Add model.path=FOLDER_OR_HUB_ID to convert a real model."
 )
 
 
 def demo_model(cache: Path) -> Path:
+    """Returns the miniature's folder in the cache, and writes it if it is not there yet."""
     folder = cache / "demo" / code_digest([Dbrx])[:12]
     with locked(folder.with_suffix(".lock")):
         if not (folder / "config.json").exists():
@@ -30,11 +31,15 @@ def demo_model(cache: Path) -> Path:
 
 
 def _write_weights(path: Path) -> None:
-    family, generator, tensors = Dbrx(), torch.Generator().manual_seed(0), {}
-    spec = family.spec(MINIATURE)
-    for stored in declared_table(family, spec).stored:
-        noise = torch.randn(stored.shape, generator=generator) * 0.04
-        tensors[stored.tensor] = (noise + 1 if noise.ndim == 1 else noise).bfloat16()
+    architecture = Dbrx()
+    table = declared_table(architecture, architecture.spec(MINIATURE))
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for stored in table.stored:
+        weight = torch.randn(stored.shape, generator=generator) * 0.04
+        if weight.ndim == 1:  # a norm, whose weights lie around 1
+            weight = weight + 1
+        tensors[stored.tensor] = weight.bfloat16()
     container = safetensors_container({name: Entry.of(value) for name, value in tensors.items()})
     with closing(TensorWriter(path, container)) as writer:
         for name, value in tensors.items():
@@ -42,16 +47,14 @@ def _write_weights(path: Path) -> None:
 
 
 def write_byte_tokenizer(folder: Path) -> None:
-    """One token for each byte."""
+    """Writes a tokenizer that has one token for each byte."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    vocabulary = {letter: index for index, letter in enumerate(alphabet)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_bytes(
-        json_bytes({"tokenizer_class": "PreTrainedTokenizerFast"})
-    )
+    config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_bytes(json_bytes(config))

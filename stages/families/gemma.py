@@ -25,14 +25,13 @@ from stages.targets.gguf_layout import (
 from stages.targets.gguf_rope import Metadata
 from stages.targets.gguf_tower import SiglipTowerGguf
 from stages.targets.layout import Places, To
-from stages.targets.mlx_layout import (
-    MlxLayout,
-    period_and_layers,
-)
+from stages.targets.mlx_layout import MlxLayout, period_and_layers
 from stages.targets.mlx_tower import Assumed, MlxTower
 from stages.targets.transforms import PlusOne
 
+# The bounds on logits and on attention scores. GGUF and transformers have the same keys for them.
 CAP = "final_logit_softcapping"
+_ATTENTION_CAP = "attn_logit_softcapping"
 NORMS = {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
@@ -41,7 +40,11 @@ NORMS = {
 
 
 class EarlyGemmaGguf(GgufLayout):
-    narrow_depth: int  # llama.cpp knows by its layers the one model whose queries are scaled by width over heads
+    """The base of Gemma 2 and 3, whose norms multiply by one plus their weight."""
+
+    # One model of each family scales its queries by width over heads, and not by the head size.
+    # llama.cpp knows it by this number of layers.
+    narrow_depth: int
 
     def outside(self, config: Any) -> Places:
         return plus_one(super().outside(config))
@@ -50,12 +53,12 @@ class EarlyGemmaGguf(GgufLayout):
         return plus_one({**super().inside(config), **NORMS})
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        is_narrow = settings["block_count"] == self.narrow_depth
-        scalar = (
-            settings["embedding_length"] // settings[HEADS] if is_narrow else settings[HEAD_SIZE]
-        )
+        if settings["block_count"] == self.narrow_depth:
+            query_scalar = settings["embedding_length"] // settings[HEADS]
+        else:
+            query_scalar = settings[HEAD_SIZE]
         return super().config(settings, shapes) | {
-            "query_pre_attn_scalar": scalar,
+            "query_pre_attn_scalar": query_scalar,
             CAP: settings[CAP] or None,
         }
 
@@ -65,16 +68,15 @@ class Gemma2Gguf(EarlyGemmaGguf):
     model_type = "gemma2"
     head = "never"
     narrow_depth = 46
-    keys = (
-        DENSE | {WINDOW: "sliding_window"} | {key: key for key in (CAP, "attn_logit_softcapping")}
-    )
-    defaults = {WINDOW: 4096, PERIOD: 2, CAP: 30.0, "attn_logit_softcapping": 50.0}
+    keys = DENSE | {WINDOW: "sliding_window", CAP: CAP, _ATTENTION_CAP: _ATTENTION_CAP}
+    defaults = {WINDOW: 4096, PERIOD: 2, CAP: 30.0, _ATTENTION_CAP: 50.0}
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
-        cap = {
-            "attn_logit_softcapping": float(config.attn_logit_softcapping or 50)
-        }  # it cannot be left out
-        return super().settings(config, shapes) | cap | {PERIOD: period_of(config)}
+        attention_cap = float(config.attn_logit_softcapping or 50)  # it cannot be left out
+        return super().settings(config, shapes) | {
+            _ATTENTION_CAP: attention_cap,
+            PERIOD: period_of(config),
+        }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         return super().config(settings, shapes) | {
@@ -88,7 +90,7 @@ class Gemma3Gguf(EarlyGemmaGguf, WindowedGguf):
     narrow_depth = 62
     keys = DENSE | {CAP: CAP}
     defaults = {WINDOW: 0, PERIOD: 6, LOCAL_BASE: 10000.0, CAP: 0}
-    inert = ("attn_logit_softcapping",)
+    inert = (_ATTENTION_CAP,)
 
     def rope_settings(self, config: Any) -> Metadata:
         settings = super().rope_settings(config)
@@ -97,9 +99,8 @@ class Gemma3Gguf(EarlyGemmaGguf, WindowedGguf):
 
 class GemmaMlx(MlxLayout):
     def assumed(self, config: Any) -> Config:
-        both_ways = (
-            config.use_bidirectional_attention == "vision" and "vision"
-        )  # which is only for pictures
+        # Attention may go both ways only within pictures.
+        both_ways = "vision" if config.use_bidirectional_attention == "vision" else False
         return {
             "hidden_activation": "gelu_pytorch_tanh",
             "attention_bias": False,
@@ -119,31 +120,26 @@ class Gemma3Mlx(GemmaMlx):
     reads = "query_pre_attn_scalar"
 
     def keys(self, config: Any) -> Config:
-        local = config.rope_parameters[SLIDING]["rope_theta"]
-        return {
-            "rope_local_base_freq": local,
-            "sliding_window_pattern": period_and_layers(config, SLIDING)[0],
-        }
+        local_theta = config.rope_parameters[SLIDING]["rope_theta"]
+        period, _ = period_and_layers(config, SLIDING)
+        return {"rope_local_base_freq": local_theta, "sliding_window_pattern": period}
 
     def assumed(self, config: Any) -> Config:
-        local = {
-            "rope_type": "default",
-            "rope_theta": config.rope_parameters[SLIDING]["rope_theta"],
-        }
+        local_theta = config.rope_parameters[SLIDING]["rope_theta"]
+        local_rope = {"rope_type": "default", "rope_theta": local_theta}
+        _, layer_types = period_and_layers(config, SLIDING)
         return super().assumed(config) | {
-            "final_logit_softcapping": None,
-            "attn_logit_softcapping": None,
-            "layer_types": period_and_layers(config, SLIDING)[1],
-            "rope_parameters": config.rope_parameters | {SLIDING: local},
+            CAP: None,
+            _ATTENTION_CAP: None,
+            "layer_types": layer_types,
+            "rope_parameters": config.rope_parameters | {SLIDING: local_rope},
         }
 
 
 class Gemma3TowerGguf(SiglipTowerGguf):
     projector = "gemma3"
-    in_float32 = (
-        "_embd",
-        "input_projection",
-    )  # llama.cpp transposes the second, and cannot in bfloat16
+    # llama.cpp transposes the input projection, and cannot do that in bfloat16.
+    in_float32 = ("_embd", "input_projection")
 
     def places(self) -> Places:
         return {
@@ -153,10 +149,9 @@ class Gemma3TowerGguf(SiglipTowerGguf):
         }
 
     def settings(self) -> Metadata:
-        patches = self.vision.image_size // self.vision.patch_size
-        return super().settings() | {
-            "projector.scale_factor": patches // math.isqrt(self.config.mm_tokens_per_image)
-        }
+        patches_per_side = self.vision.image_size // self.vision.patch_size
+        tokens_per_side = math.isqrt(self.config.mm_tokens_per_image)
+        return super().settings() | {"projector.scale_factor": patches_per_side // tokens_per_side}
 
 
 class Gemma3TowerMlx(MlxTower):
@@ -170,9 +165,8 @@ class Gemma3TowerMlx(MlxTower):
         }
 
     def assumed(self) -> Assumed:
-        return super().assumed() | {
-            "vision_use_head": (getattr(self.vision, "vision_use_head", True), False)
-        }
+        uses_head = getattr(self.vision, "vision_use_head", True)
+        return super().assumed() | {"vision_use_head": (uses_head, False)}
 
 
 class GemmaFamily(Family):

@@ -1,4 +1,7 @@
-"""Gemma 4, and its unified models, whose language model has neither experts nor an embedding for each layer."""
+"""Gemma 4, and its unified models.
+
+A unified model's language model has neither experts nor an embedding for each layer.
+"""
 
 from __future__ import annotations
 
@@ -24,13 +27,16 @@ from stages.targets.gguf_layout import (
 )
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places
-from stages.targets.mlx_layout import (
-    EXPERT_KEYS,
-    stacked_experts,
-)
+from stages.targets.mlx_layout import EXPERT_KEYS, stacked_experts
 from stages.targets.mlx_tower import TANH_GELU, Assumed, MlxTower
 
-_LOCAL_SIZE = "attention.key_length_swa"
+_LOCAL_SIZE = "attention.key_length_swa"  # the head size of the layers that slide
+_ENDLESS = 1e30  # a factor on a wavelength, with which its dimensions do not turn at all
+
+
+def _for_each_layer(setting: Any, layers: int) -> list[Any]:
+    """Returns a list of a setting that a file has either once or for each layer."""
+    return setting if type(setting) is list else [setting] * layers
 
 
 class Gemma4Gguf(GgufLayout):
@@ -44,18 +50,27 @@ class Gemma4Gguf(GgufLayout):
         "expert_count": "num_experts",
         "expert_used_count": "top_k_experts",
     }  # fmt: skip
-    defaults = {CAP: 30.0, LOCAL_BASE: 10000.0} | dict.fromkeys(
-        ("attention.shared_kv_layers", "expert_count", "expert_used_count", *EXPERT_WIDTH), 0
-    )
+    defaults = {
+        CAP: 30.0,
+        LOCAL_BASE: 10000.0,
+        "attention.shared_kv_layers": 0,
+        "expert_count": 0,
+        "expert_used_count": 0,
+        **dict.fromkeys(EXPERT_WIDTH, 0),
+    }
     inert = ("use_double_wide_mlp",)  # the tensors' shapes say it
-    unread = (
-        "*.attn_[kv].weight",
-        "*.attn_k_norm.weight",
-    )  # of the layers that share another's keys
+    # These are not read in the layers that share another's keys.
+    unread = ("*.attn_[kv].weight", "*.attn_k_norm.weight")
     tokenizer_model = "gemma4"
     shown_tokens = (
-        "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>',
-    )  # fmt: skip
+        "<|channel>",
+        "<channel|>",
+        "<|tool_call>",
+        "<tool_call|>",
+        "<|tool_response>",
+        "<tool_response|>",
+        '<|"|>',
+    )
 
     def outside(self, config: Any) -> Places:
         return {
@@ -76,76 +91,78 @@ class Gemma4Gguf(GgufLayout):
             "router.proj": "ffn_gate_inp",
             "router.scale": "ffn_gate_inp.scale",
             "router.per_expert_scale": "ffn_down_exps.scale",
-            **dict.fromkeys(("experts.gate_proj", "experts.up_proj"), "ffn_gate_up_exps"),
+            "experts.gate_proj": "ffn_gate_up_exps",
+            "experts.up_proj": "ffn_gate_up_exps",
             "experts.down_proj": "ffn_down_exps",
             "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
-            **{
-                f"post_feedforward_layernorm_{number}": f"post_ffw_norm_{number}"
-                for number in (1, 2)
-            },
+            "post_feedforward_layernorm_1": "post_ffw_norm_1",
+            "post_feedforward_layernorm_2": "post_ffw_norm_2",
         }
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
-        with_own_keys = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
+        count = config.num_hidden_layers
+        with_own_keys = config.layer_types[: count - config.num_kv_shared_layers]
         if config.num_kv_shared_layers and with_own_keys[-2:] != [SLIDING, FULL]:
             raise UserError(
-                "llama.cpp shares the keys of a sliding layer and the full one after it. Use another export."
+                "llama.cpp shares the keys of a sliding layer and the full one after it. "
+                "Use another export."
             )
-        layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
-        size, local = layers[-1].head_dim, vars(config)["head_dim"]
+        layers = [config.per_layer_config[index] for index in range(count)]
+        full_head_size = layers[-1].head_dim
+        local_head_size = vars(config)["head_dim"]
         return super().settings(config, shapes) | {
             PERIOD: [kind == SLIDING for kind in config.layer_types],
             KV_HEADS: [layer.num_key_value_heads for layer in layers],
-            WIDTH: [shapes[f"blk.{index}.ffn_up.weight"][0] for index in range(len(layers))],
-            **dict.fromkeys((HEAD_SIZE, "attention.value_length"), size),
-            **dict.fromkeys(
-                (_LOCAL_SIZE, "attention.value_length_swa", "rope.dimension_count_swa"), local
-            ),
+            WIDTH: [shapes[f"blk.{index}.ffn_up.weight"][0] for index in range(count)],
+            HEAD_SIZE: full_head_size,
+            "attention.value_length": full_head_size,
+            _LOCAL_SIZE: local_head_size,
+            "attention.value_length_swa": local_head_size,
+            "rope.dimension_count_swa": local_head_size,
         }
 
     def rope_settings(self, config: Any) -> Metadata:
-        """A wavelength without end does not turn at all."""
-        size, own = (
-            config.per_layer_config[config.num_hidden_layers - 1].head_dim,
-            config.rope_parameters[FULL],
-        )
-        turning = (
-            int(size * own.get("partial_rotary_factor", 1) / 2)
-            if own["rope_type"] != "default"
-            else size // 2
-        )
-        return gguf_rope.settings_for(config, size, ("default", "proportional"), FULL) | {
-            gguf_rope.FREQUENCIES: [1.0] * turning + [1e30] * (size // 2 - turning),
-            LOCAL_BASE: gguf_rope.settings_for(config, size, ("default",), SLIDING)[
-                "rope.freq_base"
-            ],
+        """Returns both kinds of layers' RoPE. In the full ones, only a part of a head may turn."""
+        head_size = config.per_layer_config[config.num_hidden_layers - 1].head_dim
+        full_rope = config.rope_parameters[FULL]
+        pairs = head_size // 2
+        if full_rope["rope_type"] == "default":
+            turning = pairs
+        else:
+            turning = int(head_size * full_rope.get("partial_rotary_factor", 1) / 2)
+        full = gguf_rope.settings_for(config, head_size, ("default", "proportional"), FULL)
+        sliding = gguf_rope.settings_for(config, head_size, ("default",), SLIDING)
+        return full | {
+            gguf_rope.FREQUENCIES: [1.0] * turning + [_ENDLESS] * (pairs - turning),
+            LOCAL_BASE: sliding["rope.freq_base"],
         }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        count, factors = settings["block_count"], settings[gguf_rope.FREQUENCIES]
-        heads, widths = (
-            each if type(each := settings[key]) is list else [each] * count
-            for key in (KV_HEADS, WIDTH)
-        )
-        first_full = settings[PERIOD].index(False)
-        turning = {
-            "rope_type": "proportional",
-            "partial_rotary_factor": factors.count(1) / len(factors),
-        }
+        count = settings["block_count"]
+        factors = settings[gguf_rope.FREQUENCIES]
+        kv_heads = _for_each_layer(settings[KV_HEADS], count)
+        widths = _for_each_layer(settings[WIDTH], count)
+        is_sliding = settings[PERIOD]  # for each layer
+        first_full = is_sliding.index(False)
+        turning_share = factors.count(1) / len(factors)
         return super().config(settings, shapes) | {
             CAP: settings[CAP] or None,
-            "layer_types": [SLIDING if slides else FULL for slides in settings[PERIOD]],
+            "layer_types": [SLIDING if slides else FULL for slides in is_sliding],
             "head_dim": settings[_LOCAL_SIZE],
             "global_head_dim": settings[HEAD_SIZE],
-            "num_key_value_heads": heads[0],
-            "num_global_key_value_heads": heads[-1] if heads[-1] != heads[0] else None,
+            "num_key_value_heads": kv_heads[0],
+            "num_global_key_value_heads": kv_heads[-1] if kv_heads[-1] != kv_heads[0] else None,
             "intermediate_size": widths[0],
             "use_double_wide_mlp": widths[-1] != widths[0],
             "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in shapes,
             "enable_moe_block": "blk.0.ffn_gate_inp.weight" in shapes,
             "vocab_size_per_layer_input": shapes["token_embd.weight"][0],
             "rope_parameters": {
-                FULL: {**turning, "rope_theta": settings["rope.freq_base"]},
+                FULL: {
+                    "rope_type": "proportional",
+                    "partial_rotary_factor": turning_share,
+                    "rope_theta": settings["rope.freq_base"],
+                },
                 SLIDING: {"rope_type": "default", "rope_theta": settings[LOCAL_BASE]},
             },
         }
@@ -156,8 +173,9 @@ class Gemma4Mlx(GemmaMlx):
     ropes = ("default", "proportional")
     has_partial_rope = True
     rope_keys = "nested"
-    reads = f"""{EXPERT_KEYS} top_k_experts enable_moe_block final_logit_softcapping vocab_size_per_layer_input
-        hidden_size_per_layer_input attention_k_eq_v num_kv_shared_layers use_double_wide_mlp per_layer_config"""
+    reads = f"""{EXPERT_KEYS} top_k_experts enable_moe_block final_logit_softcapping
+        vocab_size_per_layer_input hidden_size_per_layer_input attention_k_eq_v
+        num_kv_shared_layers use_double_wide_mlp per_layer_config"""
 
     def inside(self, config: Any) -> Places:
         return stacked_experts("experts", "experts.switch_glu")
@@ -175,10 +193,9 @@ class Gemma4TowerMlx(MlxTower):
         assumed: Assumed = {
             "the tower's hidden_activation": (self.vision.hidden_activation, TANH_GELU)
         }
-        if (
-            self.text.hidden_size_per_layer_input
-        ):  # which is looked up for that token in a picture's places
-            assumed["pad_token_id"] = self.text.pad_token_id, 0
+        if self.text.hidden_size_per_layer_input:
+            # In a picture's places, the embedding for each layer is looked up for that token.
+            assumed["pad_token_id"] = (self.text.pad_token_id, 0)
         return assumed
 
 

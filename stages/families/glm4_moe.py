@@ -7,17 +7,10 @@ from typing import Any
 from stages.families.deepseek_v3 import RoutedGguf
 from stages.models.family import Family
 from stages.targets.family_layout import Config
-from stages.targets.gguf_layout import (
-    SIGMOID,
-    GgufLayout,
-    Shapes,
-)
+from stages.targets.gguf_layout import SIGMOID, GgufLayout, Shapes
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places
-from stages.targets.mlx_layout import (
-    ROUTING_KEYS,
-    MlxLayout,
-)
+from stages.targets.mlx_layout import ROUTING_KEYS, MlxLayout
 
 
 class Glm4MoeGguf(RoutedGguf):
@@ -28,28 +21,22 @@ class Glm4MoeGguf(RoutedGguf):
     defaults = RoutedGguf.defaults | SIGMOID
 
     def inside(self, config: Any) -> Places:
-        drafter = (
-            "eh_proj",
-            "enorm",
-            "hnorm",
-            "embed_tokens",
-            "shared_head.head",
-            "shared_head.norm",
-        )
         return {
             **super().inside(config),
             "post_attention_layernorm": "post_attention_norm",
-            **{name: f"nextn.{name.replace('.', '_')}" for name in drafter},
+            # These are the drafting layer's.
+            "eh_proj": "nextn.eh_proj",
+            "enorm": "nextn.enorm",
+            "hnorm": "nextn.hnorm",
+            "embed_tokens": "nextn.embed_tokens",
+            "shared_head.head": "nextn.shared_head_head",
+            "shared_head.norm": "nextn.shared_head_norm",
         }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        optional = {
-            "attention_bias": "blk.0.attn_q.bias",
-            "use_qk_norm": "blk.0.attn_q_norm.weight",
-        }
-        config: Config = super().config(settings, shapes) | {
-            key: name in shapes for key, name in optional.items()
-        }
+        config = super().config(settings, shapes)
+        config["attention_bias"] = "blk.0.attn_q.bias" in shapes
+        config["use_qk_norm"] = "blk.0.attn_q_norm.weight" in shapes
         config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
         return config
 

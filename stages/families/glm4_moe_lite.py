@@ -13,7 +13,7 @@ from stages.targets.gguf_rope import Metadata
 
 
 def dense_layers(config: Any) -> int:
-    """Engines know only how many come first."""
+    """Counts the layers without experts. They must come first, as engines know only how many."""
     count: int = config.mlp_layer_types.count("dense")
     if "dense" in config.mlp_layer_types[count:]:
         raise UserError(

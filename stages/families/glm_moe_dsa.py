@@ -11,7 +11,8 @@ from stages.targets.family_layout import Config
 from stages.targets.gguf_layout import Shapes
 from stages.targets.gguf_rope import Metadata
 
-_HAS_INDEXER = "attention.indexer.types"  # for each layer. One without takes the choice of the last that has one
+# A flag for each layer. One without an indexer takes the choice of the last layer that has one.
+_HAS_INDEXER = "attention.indexer.types"
 
 
 class GlmMoeDsaGguf(Glm4MoeLiteGguf):
@@ -25,9 +26,9 @@ class GlmMoeDsaGguf(Glm4MoeLiteGguf):
     defaults = DeepSeekV3Gguf.defaults | {"expert_gating_func": 2}
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
-        return super().settings(config, shapes) | {
-            _HAS_INDEXER: [kind == "full" for kind in config.indexer_types]
-        }
+        settings = super().settings(config, shapes)
+        has_indexer = [kind == "full" for kind in config.indexer_types]
+        return settings | {_HAS_INDEXER: has_indexer}
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         has_indexer = settings.get(_HAS_INDEXER, [True] * settings["block_count"])

@@ -9,17 +9,10 @@ from stages.models.architecture import Architecture, Stored
 from stages.models.family import Family
 from stages.models.spec import Spec
 from stages.targets.family_layout import Config
-from stages.targets.gguf_layout import (
-    HEADS,
-    WIDTH,
-    GgufLayout,
-    Shapes,
-)
+from stages.targets.gguf_layout import HEADS, WIDTH, GgufLayout, Shapes
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places
-from stages.targets.mlx_layout import (
-    MlxLayout,
-)
+from stages.targets.mlx_layout import MlxLayout
 
 
 class Gpt2(Architecture):
@@ -44,7 +37,11 @@ class Gpt2(Architecture):
     )
 
     def spec(self, config: Mapping[str, Any]) -> Spec:
-        hidden, heads = config["n_embd"], config["n_head"]
+        hidden = config["n_embd"]
+        heads = config["n_head"]
+        oddities: tuple[str, ...] = ()
+        if config.get("scale_attn_by_inverse_layer_idx"):
+            oddities = ("scale_attn_by_inverse_layer_idx",)
         return Spec(
             hidden=hidden,
             layers=config["n_layer"],
@@ -61,7 +58,7 @@ class Gpt2(Architecture):
             biased=("attention_norm", "q", "k", "v", "out", "mlp_norm", "up", "down", "norm"),
             tied=bool(config.get("tie_word_embeddings", True)),
             attention_scale=None if config.get("scale_attn_weights", True) else 1.0,
-            oddities=tuple(key for key in ["scale_attn_by_inverse_layer_idx"] if config.get(key)),
+            oddities=oddities,
         )
 
 
@@ -88,9 +85,9 @@ class Gpt2Gguf(GgufLayout):
         }
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
-        return {key: getattr(config, name) for key, name in self.keys.items()} | {
-            WIDTH: shapes["blk.0.ffn_up.bias"][0]
-        }
+        settings = {key: getattr(config, name) for key, name in self.keys.items()}
+        settings[WIDTH] = shapes["blk.0.ffn_up.bias"][0]  # n_inner may be None
+        return settings
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         return {name: settings[key] for key, name in self.keys.items()}
@@ -119,10 +116,13 @@ class Gpt2Mlx(MlxLayout):
         return {"n_ctx": config.n_positions}
 
     def assumed(self, config: Any) -> Config:
-        scaling = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
-        return scaling | {
+        # The MLP is always four times as wide as the model, which an unset n_inner means too.
+        width = 4 * config.n_embd if config.n_inner else config.n_inner
+        return {
+            "scale_attn_weights": True,
+            "scale_attn_by_inverse_layer_idx": False,
             "activation_function": "gelu_new",
-            "n_inner": config.n_inner and 4 * config.n_embd,
+            "n_inner": width,
         }
 
 

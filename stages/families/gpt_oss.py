@@ -18,11 +18,16 @@ from stages.targets.gguf_layout import (
 )
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places, To
-from stages.targets.mlx_layout import (
-    EXPERT_KEYS,
-    MlxLayout,
-)
+from stages.targets.mlx_layout import EXPERT_KEYS, MlxLayout
 from stages.targets.transforms import Pick
+
+
+def _gate_and_up(config: Any) -> tuple[Pick, Pick]:
+    """Returns the two picks from the experts' bias [experts, 2 * width], where they alternate."""
+    length = 2 * config.intermediate_size
+    gate = Pick(tuple(range(0, length, 2)), axis=1)
+    up = Pick(tuple(range(1, length, 2)), axis=1)
+    return gate, up
 
 
 class GptOssGguf(GgufLayout):
@@ -30,25 +35,22 @@ class GptOssGguf(GgufLayout):
     model_type = "gpt_oss"
     head = "required"
     defaults = {PERIOD: 2}
-    keys = (
-        DENSE
-        | EXPERTS
-        | {WINDOW: "sliding_window", "expert_feed_forward_length": "intermediate_size"}
-    )
+    keys = {
+        **DENSE,
+        **EXPERTS,
+        WINDOW: "sliding_window",
+        "expert_feed_forward_length": "intermediate_size",
+    }
     ropes = (*GgufLayout.ropes, "untruncated")
 
     def inside(self, config: Any) -> Places:
-        gate, up = (
-            Pick(tuple(range(first, 2 * config.intermediate_size, 2)), axis=1) for first in (0, 1)
-        )
+        gate, up = _gate_and_up(config)
+        biases = (To("ffn_gate_exps.bias", gate), To("ffn_up_exps.bias", up))
         return {
             **super().inside(config),
             "post_attention_layernorm": "post_attention_norm",
             "self_attn.sinks": "attn_sinks.weight",
-            "mlp.experts.gate_up_proj_bias": (
-                To("ffn_gate_exps.bias", gate),
-                To("ffn_up_exps.bias", up),
-            ),
+            "mlp.experts.gate_up_proj_bias": biases,
             "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
         }
 
@@ -67,12 +69,10 @@ class GptOssMlx(MlxLayout):
     reads = EXPERT_KEYS
 
     def inside(self, config: Any) -> Places:
-        gate, up = (
-            Pick(tuple(range(first, 2 * config.intermediate_size, 2)), axis=1) for first in (0, 1)
-        )
-        both = To("mlp.experts.gate_proj.bias", gate), To("mlp.experts.up_proj.bias", up)
+        gate, up = _gate_and_up(config)
+        biases = (To("mlp.experts.gate_proj.bias", gate), To("mlp.experts.up_proj.bias", up))
         return {
-            "mlp.experts.gate_up_proj_bias": both,
+            "mlp.experts.gate_up_proj_bias": biases,
             "mlp.experts.down_proj_bias": "mlp.experts.down_proj.bias",
         }
 

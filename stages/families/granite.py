@@ -11,24 +11,10 @@ from stages.models.family import Family
 from stages.models.obeyed import LINEAR
 from stages.models.spec import MLP
 from stages.targets.family_layout import Config
-from stages.targets.gguf_layout import (
-    DENSE,
-    EXPERTS,
-    WIDTH,
-    HybridGguf,
-    Shapes,
-    mamba,
-    mlp,
-    paired,
-)
+from stages.targets.gguf_layout import DENSE, EXPERTS, WIDTH, HybridGguf, Shapes, mamba, mlp, paired
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places, To
-from stages.targets.mlx_layout import (
-    EXPERT_KEYS,
-    EvenHeadsMlx,
-    channels_last,
-    stacked_experts,
-)
+from stages.targets.mlx_layout import EXPERT_KEYS, EvenHeadsMlx, channels_last, stacked_experts
 from stages.targets.transforms import Pick
 
 GRANITE = {
@@ -37,7 +23,8 @@ GRANITE = {
     "residual_scale": "residual_multiplier",
     "attention.scale": "attention_multiplier",
 }
-_SHARED_WIDTH, _HAS_ROPE = "expert_shared_feed_forward_length", "rope.scaling.finetuned"
+_SHARED_WIDTH = "expert_shared_feed_forward_length"
+_HAS_ROPE = "rope.scaling.finetuned"  # which is what that key means for Granite
 _MULTIPLIER_KEYS = (
     "attention_bias embedding_multiplier logits_scaling residual_multiplier attention_multiplier"
 )
@@ -100,9 +87,12 @@ class Granite4Gguf(HybridGguf):
         "ssm.time_step_rank": "mamba_n_heads",
     }  # fmt: skip
     defaults = {_HAS_ROPE: True, "expert_count": 0, "expert_used_count": 0}
+    inert = ("position_embedding_type", "intermediate_size", "num_experts_per_tok")
 
     def inside(self, config: Any) -> Places:
-        width, ending = config.shared_intermediate_size, "_shexp" * bool(config.num_local_experts)
+        width = config.shared_intermediate_size
+        # Without experts, the shared MLP is stored as an ordinary one.
+        ending = "_shexp" if config.num_local_experts else ""
         halves = (
             To(f"ffn_gate{ending}", Pick.run(0, width)),
             To(f"ffn_up{ending}", Pick.run(width, 2 * width)),
@@ -118,27 +108,23 @@ class Granite4Gguf(HybridGguf):
         }
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
-        """With several groups, llama.cpp would norm each by itself, and transformers does not."""
-        own = {"ssm.inner_size": 2 * config.hidden_size, "ssm.group_count": 1}
-        dense = (
-            {}
-            if config.num_local_experts
-            else {WIDTH: config.shared_intermediate_size, "expert_used_count": 0}
-        )
-        return (
-            super().settings(config, shapes)
-            | own
-            | dense
-            | {_HAS_ROPE: config.position_embedding_type == "rope"}
-        )
+        settings = super().settings(config, shapes)
+        settings["ssm.inner_size"] = 2 * config.hidden_size
+        # With several groups, llama.cpp would norm each by itself, and transformers does not.
+        settings["ssm.group_count"] = 1
+        if not config.num_local_experts:
+            settings[WIDTH] = config.shared_intermediate_size
+            settings["expert_used_count"] = 0
+        settings[_HAS_ROPE] = config.position_embedding_type == "rope"
+        return settings
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        return super().config({_SHARED_WIDTH: settings[WIDTH]} | settings, shapes) | {
+        # A file without experts has the shared MLP's width as the ordinary one.
+        settings = {_SHARED_WIDTH: settings[WIDTH]} | settings
+        return super().config(settings, shapes) | {
             "position_embedding_type": "rope" if settings[_HAS_ROPE] else "nope",
             "mamba_d_head": settings["ssm.inner_size"] // settings["ssm.time_step_rank"],
         }
-
-    inert = ("position_embedding_type", "intermediate_size", "num_experts_per_tok")
 
 
 class GraniteMlx(EvenHeadsMlx):
@@ -161,38 +147,36 @@ class Granite4Mlx(EvenHeadsMlx):
     model_type = "granitemoehybrid"
     ropes = ("default",)
     rope_keys = "either"
-    reads = f"""{_MULTIPLIER_KEYS} {EXPERT_KEYS} shared_intermediate_size position_embedding_type mamba_n_heads
-        mamba_d_head mamba_d_state mamba_d_conv mamba_expand mamba_conv_bias mamba_proj_bias time_step_limit"""
+    reads = f"""{_MULTIPLIER_KEYS} {EXPERT_KEYS} shared_intermediate_size position_embedding_type
+        mamba_n_heads mamba_d_head mamba_d_state mamba_d_conv mamba_expand mamba_conv_bias
+        mamba_proj_bias time_step_limit"""
 
     def inside(self, config: Any) -> Places:
-        width = config.shared_intermediate_size
-        halves = (
-            To("mlp.gate_proj", Pick.run(0, width)),
-            To("mlp.up_proj", Pick.run(width, 2 * width)),
-        )
-        dense: Places = {
-            "shared_mlp.input_linear": halves,
-            "shared_mlp.output_linear": "mlp.down_proj",
-        }
-        return {
+        places: Places = {
             **stacked_experts("block_sparse_moe.experts", "block_sparse_moe.switch_mlp"),
             "block_sparse_moe.router": "block_sparse_moe.router.layer",
             **channels_last("mamba.conv1d", config.mamba_d_conv),
-            **({} if config.num_local_experts else dense),
+        }
+        if config.num_local_experts:
+            return places
+        # Without experts, the shared MLP is stored as an ordinary one.
+        width = config.shared_intermediate_size
+        gate = To("mlp.gate_proj", Pick.run(0, width))
+        up = To("mlp.up_proj", Pick.run(width, 2 * width))
+        return {
+            **places,
+            "shared_mlp.input_linear": (gate, up),
+            "shared_mlp.output_linear": "mlp.down_proj",
         }
 
     def keys(self, config: Any) -> Config:
-        dense = (
-            {}
-            if config.num_local_experts
-            else {"intermediate_size": config.shared_intermediate_size}
-        )
-        return dense | {
-            "layer_types": [
-                "mamba" if kind == LINEAR else "attention" for kind in config.layer_types
-            ],
-            "position_embedding_type": config.position_embedding_type or "nope",
-        }
+        keys: Config = {}
+        if not config.num_local_experts:
+            keys["intermediate_size"] = config.shared_intermediate_size
+        layer_types = ["mamba" if kind == LINEAR else "attention" for kind in config.layer_types]
+        keys["layer_types"] = layer_types
+        keys["position_embedding_type"] = config.position_embedding_type or "nope"
+        return keys
 
 
 class GraniteFamily(Family):

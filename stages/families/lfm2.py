@@ -19,13 +19,7 @@ from stages.targets.gguf_layout import (
 )
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places, To
-from stages.targets.mlx_layout import (
-    EXPERT_KEYS,
-    PROJECTIONS,
-    EvenHeadsMlx,
-    channels_last,
-    stacked_experts,
-)
+from stages.targets.mlx_layout import EXPERT_KEYS, EvenHeadsMlx, channels_last, stacked_experts
 from stages.targets.transforms import View
 
 
@@ -53,20 +47,23 @@ class Lfm2Gguf(HybridGguf):
             "operator_norm": "attn_norm",
             "ffn_norm": "ffn_norm",
             "self_attn.out_proj": "attn_output",
-            **{f"self_attn.{part}_layernorm": f"attn_{part}_norm" for part in "qk"},
-            **{f"conv.{part}_proj": f"shortconv.{part}_proj" for part in ("in", "out")},
+            "self_attn.q_layernorm": "attn_q_norm",
+            "self_attn.k_layernorm": "attn_k_norm",
+            "conv.in_proj": "shortconv.in_proj",
+            "conv.out_proj": "shortconv.out_proj",
             "conv.conv": To("shortconv.conv", View((-1, config.conv_L_cache))),
-            **{
-                f"feed_forward.w{number}": f"ffn_{part}"
-                for number, part in enumerate(("gate", "down", "up"), 1)
-            },
+            "feed_forward.w1": "ffn_gate",
+            "feed_forward.w2": "ffn_down",
+            "feed_forward.w3": "ffn_up",
             **mlp("feed_forward.experts", "_exps"),
             "feed_forward.gate": "ffn_gate_inp",
             "feed_forward.expert_bias": "exp_probs_b.bias",
         }
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
-        (width, *_) = shapes.get("blk.0.ffn_up.weight", (config.intermediate_size,))
+        # transformers may adjust the config's width, so the tensor's own counts.
+        up_shape = shapes.get("blk.0.ffn_up.weight")
+        width = up_shape[0] if up_shape else config.intermediate_size
         return super().settings(config, shapes) | {WIDTH: width}
 
 
@@ -74,8 +71,13 @@ class Lfm2MoeGguf(Lfm2Gguf):
     architecture = "lfm2moe"
     model_type = "lfm2_moe"
     assumed = {}
-    keys = {**Lfm2Gguf.keys, **EXPERTS, **EXPERT_WIDTH, "expert_count": "num_experts"}
-    keys |= {"leading_dense_block_count": "num_dense_layers"}
+    keys = {
+        **Lfm2Gguf.keys,
+        **EXPERTS,
+        **EXPERT_WIDTH,
+        "expert_count": "num_experts",
+        "leading_dense_block_count": "num_dense_layers",
+    }
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
         return super().settings(config, shapes) | SIGMOID
@@ -86,8 +88,8 @@ class Lfm2Mlx(EvenHeadsMlx):
     head = "never"
     ropes = ("default",)
     rope_keys = "either"
-    reads = """norm_eps conv_bias conv_L_cache block_multiple_of block_ffn_dim_multiplier block_auto_adjust_ff_dim
-        full_attn_idxs"""
+    reads = """norm_eps conv_bias conv_L_cache block_multiple_of block_ffn_dim_multiplier
+        block_auto_adjust_ff_dim full_attn_idxs"""
 
     def inside(self, config: Any) -> Places:
         return channels_last("conv.conv", config.conv_L_cache)
@@ -98,16 +100,15 @@ class Lfm2Mlx(EvenHeadsMlx):
 
 class Lfm2MoeMlx(Lfm2Mlx):
     model_type = "lfm2_moe"
-    reads = f"{Lfm2Mlx.reads} {EXPERT_KEYS} num_dense_layers use_expert_bias routed_scaling_factor norm_topk_prob"
+    reads = f"""{Lfm2Mlx.reads} {EXPERT_KEYS} num_dense_layers use_expert_bias
+        routed_scaling_factor norm_topk_prob"""
 
     def inside(self, config: Any) -> Places:
-        dense = {
-            f"feed_forward.w{n}": f"feed_forward.{name}"
-            for n, name in zip("132", PROJECTIONS, strict=True)
-        }
         return {
             **super().inside(config),
-            **dense,
+            "feed_forward.w1": "feed_forward.gate_proj",
+            "feed_forward.w3": "feed_forward.up_proj",
+            "feed_forward.w2": "feed_forward.down_proj",
             **stacked_experts("feed_forward.experts", "feed_forward.switch_mlp"),
         }
 

@@ -9,16 +9,10 @@ from stages.models.architecture import Architecture, Stored
 from stages.models.family import Family
 from stages.models.spec import MLP, Spec
 from stages.targets.family_layout import Config
-from stages.targets.gguf_layout import (
-    GgufLayout,
-    Shapes,
-    paired,
-)
+from stages.targets.gguf_layout import GgufLayout, Shapes, paired
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places
-from stages.targets.mlx_layout import (
-    MlxLayout,
-)
+from stages.targets.mlx_layout import MlxLayout
 
 ATTENTION = (
     Stored("input_layernorm", "attention_norm"),
@@ -32,12 +26,12 @@ ATTENTION = (
 )
 
 
-def rotary(config: Mapping[str, Any], theta: float) -> dict[str, Any]:
-    """The Spec's two fields, from either generation of keys."""
+def rotary(config: Mapping[str, Any], default_theta: float) -> dict[str, Any]:
+    """Returns a Spec's rope_theta and rope_scaling, from either generation of a config's keys."""
     scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    theta = scaling.pop("rope_theta", None) or config.get("rope_theta") or theta
-    plain = scaling.get("rope_type", scaling.get("type", "default")) == "default"
-    return {"rope_theta": theta, "rope_scaling": None if plain else scaling}
+    theta = scaling.pop("rope_theta", None) or config.get("rope_theta") or default_theta
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    return {"rope_theta": theta, "rope_scaling": None if kind == "default" else scaling}
 
 
 class Llama(Architecture):
@@ -53,14 +47,17 @@ class Llama(Architecture):
         *ATTENTION,
         *(Stored(f"mlp.{role}_proj", role) for role in MLP),
     )
-    defaults: ClassVar[
-        Mapping[str, Any]
-    ] = {}  # transformers' values for absent keys, where they are not Llama's
+    # transformers' values for absent keys, where they are not Llama's.
+    defaults: ClassVar[Mapping[str, Any]] = {}
 
     def spec(self, config: Mapping[str, Any]) -> Spec:
         config = {**self.defaults, **config}
         heads = config["num_attention_heads"]
-        attention = ("q", "k", "v", "out") if config.get("attention_bias") else ()
+        biased: tuple[str, ...] = ()
+        if config.get("attention_bias"):
+            biased += ("q", "k", "v", "out")
+        if config.get("mlp_bias"):
+            biased += MLP
         fields = {
             "hidden": config["hidden_size"],
             "layers": config["num_hidden_layers"],
@@ -72,13 +69,15 @@ class Llama(Architecture):
             "positions": config.get("max_position_embeddings", 2048),
             "activation": str(config.get("hidden_act", "silu")),
             "norm_eps": config.get("rms_norm_eps", 1e-6),
-            "biased": attention + (MLP if config.get("mlp_bias") else ()),
+            "biased": biased,
             "tied": bool(config.get("tie_word_embeddings")),
         }
-        return Spec(**fields | rotary(config, 10000.0) | self.differences(config))
+        fields |= rotary(config, default_theta=10000.0)
+        fields |= self.differences(config)
+        return Spec(**fields)
 
     def differences(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """Fields of the Spec that a related family reads differently."""
+        """Returns the fields of the Spec that a related family reads differently."""
         return {}
 
 

@@ -43,8 +43,9 @@ class MiniMaxM2Mlx(MlxLayout):
         }
 
     def keys(self, config: Any) -> Config:
-        turned = int(head_size(config) * config.rope_parameters.get("partial_rotary_factor", 1))
-        return {"rotary_dim": turned, "shared_intermediate_size": 0, "use_qk_norm": True}
+        turning_share = config.rope_parameters.get("partial_rotary_factor", 1)
+        rotary_dim = int(head_size(config) * turning_share)
+        return {"rotary_dim": rotary_dim, "shared_intermediate_size": 0, "use_qk_norm": True}
 
 
 class MiniMaxM2Family(Family):

@@ -15,20 +15,11 @@ from stages.models.model import model_of
 from stages.models.obeyed import head_size
 from stages.targets import gguf_rope
 from stages.targets.family_layout import Config
-from stages.targets.gguf_layout import (
-    DENSE,
-    EXPERTS,
-    Shapes,
-    mlp,
-)
+from stages.targets.gguf_layout import DENSE, EXPERTS, Shapes, mlp
 from stages.targets.gguf_rope import Metadata
 from stages.targets.gguf_tower import GgufTower, in_blocks
 from stages.targets.layout import Places, To
-from stages.targets.mlx_layout import (
-    EXPERT_KEYS,
-    EvenHeadsMlx,
-    stacked_experts,
-)
+from stages.targets.mlx_layout import EXPERT_KEYS, EvenHeadsMlx, stacked_experts
 from stages.targets.mlx_tower import Assumed, MlxTower
 from stages.targets.transforms import rope_pairs
 
@@ -82,32 +73,24 @@ class Ministral3Gguf(LlamaGguf):
     model_type = "ministral3"
 
     def rope_settings(self, config: Any) -> Metadata:
-        own = config.rope_parameters
-        return gguf_rope.settings_for(
-            config, head_size(config), (*self.ropes, "mscale", "betas")
-        ) | {
-            "attention.temperature_scale": float(own["llama_4_scaling_beta"]),
-            gguf_rope.ORIGINAL: own["original_max_position_embeddings"],
-            **(
-                {gguf_rope.MSCALE: float(own["mscale_all_dim"])}
-                if own.get("mscale_all_dim")
-                else {}
-            ),
-        }
+        rope = config.rope_parameters
+        abilities = (*self.ropes, "mscale", "betas")
+        settings = gguf_rope.settings_for(config, head_size(config), abilities)
+        settings["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
+        settings[gguf_rope.ORIGINAL] = rope["original_max_position_embeddings"]
+        if mscale := rope.get("mscale_all_dim"):
+            settings[gguf_rope.MSCALE] = float(mscale)
+        return settings
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         config = super().config(settings, shapes)
-        config["rope_parameters"] |= {
-            "llama_4_scaling_beta": settings.get("attention.temperature_scale", 0.0),
-            "original_max_position_embeddings": settings.get(
-                gguf_rope.ORIGINAL, settings["context_length"]
-            ),
-            **(
-                {"mscale": 1.0, "mscale_all_dim": settings[gguf_rope.MSCALE]}
-                if settings.get(gguf_rope.MSCALE)
-                else {}
-            ),
-        }
+        original_length = settings.get(gguf_rope.ORIGINAL, settings["context_length"])
+        rope = config["rope_parameters"]
+        rope["llama_4_scaling_beta"] = settings.get("attention.temperature_scale", 0.0)
+        rope["original_max_position_embeddings"] = original_length
+        if mscale := settings.get(gguf_rope.MSCALE):
+            rope["mscale"] = 1.0
+            rope["mscale_all_dim"] = mscale
         return config
 
 
@@ -138,29 +121,29 @@ class PixtralTowerGguf(GgufTower):
     def places(self) -> Places:
         pairs = rope_pairs(self.vision.num_attention_heads, self.vision.head_dim)
         block: Places = {
-            **{f"attention.{part}_proj": To(f"attn_{part}", pairs) for part in "qk"},
-            **{"attention.v_proj": "attn_v", "attention.o_proj": "attn_out"},
-            **{"attention_norm": "ln1", "ffn_norm": "ln2", **mlp("feed_forward")},
-        }
-        projector = {
-            "norm": "input_norm",
-            "patch_merger.merging_layer": "patch_merger",
-            "linear_1": 1,
-            "linear_2": 2,
+            "attention.q_proj": To("attn_q", pairs),
+            "attention.k_proj": To("attn_k", pairs),
+            "attention.v_proj": "attn_v",
+            "attention.o_proj": "attn_out",
+            "attention_norm": "ln1",
+            "ffn_norm": "ln2",
+            **mlp("feed_forward"),
         }
         return {
             **in_blocks("transformer.layers", block),
             "patch_conv": "v.patch_embd",
             "ln_pre": "v.pre_ln",
-            **{f"multi_modal_projector.{name}": f"mm.{to}" for name, to in projector.items()},
+            "multi_modal_projector.norm": "mm.input_norm",
+            "multi_modal_projector.patch_merger.merging_layer": "mm.patch_merger",
+            "multi_modal_projector.linear_1": "mm.1",
+            "multi_modal_projector.linear_2": "mm.2",
         }
 
     def settings(self) -> Metadata:
-        own = {
+        return super().settings() | {
             "attention.layer_norm_epsilon": 1e-5,
             "spatial_merge_size": self.config.spatial_merge_size,
         }
-        return super().settings() | own
 
     def assumed(self) -> dict[str, tuple[Any, Any]]:
         return {
@@ -170,12 +153,14 @@ class PixtralTowerGguf(GgufTower):
         }
 
     def further_tensors(self, store: Store) -> dict[str, Entry]:
-        """It ends each row of a picture with that token's embedding."""
-        if (token := self.model.tokenizer().get_vocab().get("[IMG_BREAK]")) is None:
+        """Returns the embedding of [IMG_BREAK], with which llama.cpp ends each row of a picture."""
+        token = self.model.tokenizer().get_vocab().get("[IMG_BREAK]")
+        if token is None:
             raise UserError(
                 "The tokenizer has no [IMG_BREAK], which pictures need. Use export.vision=false."
             )
-        row = store[model_of(store).table.embedding.weight].narrow(0, token, 1)
+        embedding = store[model_of(store).table.embedding.weight]
+        row = embedding.narrow(0, token, 1)
         return {"v.token_embd.img_break": row.reshape(row.shape[1])}
 
 

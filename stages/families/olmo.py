@@ -8,18 +8,10 @@ from stages.models.family import Family
 from stages.models.obeyed import FULL, SLIDING
 from stages.targets import gguf_rope
 from stages.targets.family_layout import Config
-from stages.targets.gguf_layout import (
-    LOCAL_BASE,
-    PERIOD,
-    WINDOW,
-    GgufLayout,
-    WindowedGguf,
-)
+from stages.targets.gguf_layout import LOCAL_BASE, PERIOD, WINDOW, GgufLayout, WindowedGguf
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places
-from stages.targets.mlx_layout import (
-    MlxLayout,
-)
+from stages.targets.mlx_layout import MlxLayout
 
 
 class Olmo2Gguf(GgufLayout):
@@ -43,9 +35,8 @@ class Olmo3Gguf(WindowedGguf, Olmo2Gguf):
 
     def rope_settings(self, config: Any) -> Metadata:
         settings = super().rope_settings(config)
-        if (
-            settings[LOCAL_BASE] != settings["rope.freq_base"]
-        ):  # llama.cpp reads the key, and does not use it here
+        # llama.cpp reads the local base, and does not use it for this family.
+        if settings[LOCAL_BASE] != settings["rope.freq_base"]:
             raise gguf_rope.unsaid("another rope_theta in the layers that slide")
         return settings
 
@@ -60,10 +51,10 @@ class Olmo3Mlx(MlxLayout):
     reads = "attention_bias"
 
     def assumed(self, config: Any) -> Config:
-        local = {"rope_type": "default", "rope_theta": config.rope_parameters[FULL]["rope_theta"]}
-        return super().assumed(config) | {
-            "rope_parameters": config.rope_parameters | {SLIDING: local}
-        }
+        theta = config.rope_parameters[FULL]["rope_theta"]
+        local_rope = {"rope_type": "default", "rope_theta": theta}
+        ropes = config.rope_parameters | {SLIDING: local_rope}
+        return super().assumed(config) | {"rope_parameters": ropes}
 
 
 class Olmo2Family(Family):

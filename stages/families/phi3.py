@@ -7,15 +7,10 @@ from typing import Any
 from stages.models.family import Family
 from stages.targets import gguf_rope
 from stages.targets.family_layout import Config
-from stages.targets.gguf_layout import (
-    GgufLayout,
-    Shapes,
-)
+from stages.targets.gguf_layout import GgufLayout, Shapes
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places
-from stages.targets.mlx_layout import (
-    EvenHeadsMlx,
-)
+from stages.targets.mlx_layout import EvenHeadsMlx
 
 
 class Phi3Gguf(GgufLayout):

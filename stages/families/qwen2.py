@@ -8,19 +8,10 @@ from typing import Any, ClassVar
 from stages.families.llama import Llama
 from stages.models.family import Family
 from stages.targets.family_layout import Config
-from stages.targets.gguf_layout import (
-    DENSE,
-    EXPERT_WIDTH,
-    GgufLayout,
-    Shapes,
-    mlp,
-)
+from stages.targets.gguf_layout import DENSE, EXPERT_WIDTH, GgufLayout, Shapes, mlp
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places, To
-from stages.targets.mlx_layout import (
-    EXPERT_KEYS,
-    EvenHeadsMlx,
-)
+from stages.targets.mlx_layout import EXPERT_KEYS, EvenHeadsMlx
 from stages.targets.transforms import View
 
 QWEN_EXPERTS = {
@@ -29,6 +20,7 @@ QWEN_EXPERTS = {
     **EXPERT_WIDTH,
 }
 SHARED_WIDTH = {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
+# The expert that every token goes through, and its gate.
 SHARED: Places = {
     **mlp("mlp.shared_expert", "_shexp"),
     "mlp.shared_expert_gate": To("ffn_gate_inp_shexp", View((-1,))),
@@ -36,15 +28,14 @@ SHARED: Places = {
 
 
 def window_of(config: Mapping[str, Any]) -> int | None:
-    kinds = config.get("layer_types")
-    slides = (
-        "sliding_attention" in kinds
-        if kinds
-        else config.get("max_window_layers", 28) < config["num_hidden_layers"]
-    )
-    return (
-        config.get("sliding_window", 4096) if config.get("use_sliding_window") and slides else None
-    )
+    """Returns the size of the sliding window, or None if no layer slides."""
+    if layer_types := config.get("layer_types"):
+        slides = "sliding_attention" in layer_types
+    else:  # the layers from that number on slide
+        slides = config.get("max_window_layers", 28) < config["num_hidden_layers"]
+    if config.get("use_sliding_window") and slides:
+        return config.get("sliding_window", 4096)
+    return None
 
 
 class Qwen2(Llama):
@@ -89,8 +80,12 @@ class Qwen2MoeMlx(EvenHeadsMlx):
     reads = f"{EXPERT_KEYS} shared_expert_intermediate_size"
 
     def assumed(self, config: Any) -> Config:
-        routing = {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": False}
-        return super().assumed(config) | routing | {"qkv_bias": True}
+        return super().assumed(config) | {
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": [],
+            "norm_topk_prob": False,
+            "qkv_bias": True,
+        }
 
 
 class Qwen2Family(Family):

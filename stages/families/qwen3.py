@@ -10,18 +10,11 @@ from stages.families.llama import Llama
 from stages.families.qwen2 import QWEN_EXPERTS, Qwen2, window_of
 from stages.models.family import Family, Vision
 from stages.targets.family_layout import Config
-from stages.targets.gguf_layout import (
-    DENSE,
-    GgufLayout,
-    Shapes,
-)
+from stages.targets.gguf_layout import DENSE, GgufLayout, Shapes
 from stages.targets.gguf_rope import Metadata
 from stages.targets.gguf_tower import GgufTower, in_blocks
 from stages.targets.layout import Places, To
-from stages.targets.mlx_layout import (
-    EXPERT_KEYS,
-    MlxLayout,
-)
+from stages.targets.mlx_layout import EXPERT_KEYS, MlxLayout
 from stages.targets.mlx_tower import Assumed, MlxTower
 from stages.targets.transforms import Pick, View
 
@@ -50,13 +43,17 @@ class Qwen3MoeGguf(GgufLayout):
 
 
 class SectionedGguf(GgufLayout):
-    """Its RoPE gives a picture's rows and columns their own wavelengths. On text it is the plain one."""
+    """The base of families whose RoPE gives a picture's rows and columns their own wavelengths.
 
-    sections: tuple[int, ...] = (24, 20, 20)
+    On text it is the plain RoPE.
+    """
+
+    sections: tuple[int, ...] = (24, 20, 20)  # for a config that has none
 
     def rope_settings(self, config: Any) -> Metadata:
         sections = config.rope_parameters.get("mrope_section", self.sections)
-        return super().rope_settings(config) | {_SECTIONS: [*sections, 0][:4]}
+        four_sections = [*sections, 0][:4]  # llama.cpp has one more than transformers' three
+        return super().rope_settings(config) | {_SECTIONS: four_sections}
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         config = super().config(settings, shapes)
@@ -65,7 +62,10 @@ class SectionedGguf(GgufLayout):
 
 
 class Qwen3VlGguf(SectionedGguf):
-    """transformers has no such model without its tower, so a file is read as a Qwen3."""
+    """The language model of Qwen3-VL.
+
+    transformers has no such model without its tower, so a file is read as a Qwen3.
+    """
 
     architecture = "qwen3vl"
     model_type = "qwen3"
@@ -105,35 +105,44 @@ class Qwen3VlTowerGguf(GgufTower):
     @property
     def taps(self) -> list[int]:
         """The blocks whose outputs are added to the first layers of the language model."""
-        return list(self.vision.deepstack_visual_indexes) if "_vl" in self.config.model_type else []
+        if "_vl" not in self.config.model_type:  # later families have this tower without taps
+            return []
+        return list(self.vision.deepstack_visual_indexes)
 
     def places(self) -> Places:
-        block = {"norm1": "ln1", "norm2": "ln2", "attn.qkv": "attn_qkv", "attn.proj": "attn_out"}
-        frame = View((self.vision.hidden_size, -1, self.vision.patch_size, self.vision.patch_size))
+        block = {
+            "norm1": "ln1",
+            "norm2": "ln2",
+            "attn.qkv": "attn_qkv",
+            "attn.proj": "attn_out",
+            "mlp.linear_fc1": "ffn_up",
+            "mlp.linear_fc2": "ffn_down",
+        }
+        # The patches' kernel is [width, channels, 2 frames, rows, columns]. llama.cpp has a tensor
+        # for each frame.
+        patch = self.vision.patch_size
+        one_frame = View((self.vision.hidden_size, -1, patch, patch))
         frames = (
-            To(f"v.patch_embd.weight{'.1' * time}", Pick((time,), axis=2), frame) for time in (0, 1)
+            To("v.patch_embd.weight", Pick((0,), axis=2), one_frame),
+            To("v.patch_embd.weight.1", Pick((1,), axis=2), one_frame),
         )
-        merger = {"norm": "norm", "linear_fc1": "fc1", "linear_fc2": "fc2"}
         return {
-            **in_blocks(
-                "blocks", block | {"mlp.linear_fc1": "ffn_up", "mlp.linear_fc2": "ffn_down"}
-            ),
-            "patch_embed.proj.weight": tuple(frames),
+            **in_blocks("blocks", block),
+            "patch_embed.proj.weight": frames,
             "patch_embed.proj.bias": "v.patch_embd.bias",
             "pos_embed": "v.position_embd",
-            **{
-                "merger.norm": "v.post_ln",
-                "merger.linear_fc1": "mm.0",
-                "merger.linear_fc2": "mm.2",
-            },
-            **{
-                f"deepstack_merger_list.#.{name}": f"v.deepstack.#.{to}"
-                for name, to in merger.items()
-            },
+            "merger.norm": "v.post_ln",
+            "merger.linear_fc1": "mm.0",
+            "merger.linear_fc2": "mm.2",
+            "deepstack_merger_list.#.norm": "v.deepstack.#.norm",
+            "deepstack_merger_list.#.linear_fc1": "v.deepstack.#.fc1",
+            "deepstack_merger_list.#.linear_fc2": "v.deepstack.#.fc2",
         }
 
     def numbered(self, name: str, number: int) -> str:
-        return super().numbered(name, self.taps[number] if "deepstack" in name else number)
+        if "deepstack" in name:  # llama.cpp numbers such a merger by the block that it taps
+            number = self.taps[number]
+        return super().numbered(name, number)
 
     def settings(self) -> Metadata:
         return {
@@ -147,10 +156,8 @@ class Qwen3VlTowerGguf(GgufTower):
 
     def assumed(self) -> dict[str, tuple[Any, Any]]:
         return {
-            **{
-                key: (getattr(self.vision, key), 2)
-                for key in ("temporal_patch_size", "spatial_merge_size")
-            },
+            "temporal_patch_size": (self.vision.temporal_patch_size, 2),
+            "spatial_merge_size": (self.vision.spatial_merge_size, 2),
             "rope_theta": (self.vision.rope_parameters["rope_theta"], 10000),
         }
 

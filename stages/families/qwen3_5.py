@@ -8,11 +8,7 @@ from stages.families.qwen3 import Qwen3VlVision, QwenTowerMlx, SectionedGguf
 from stages.families.qwen3_next import RECURRENCE, DeltaNetGguf, Qwen3NextGguf, Qwen3NextMlx
 from stages.models.family import Family, Vision
 from stages.targets.family_layout import Config
-from stages.targets.gguf_layout import (
-    DENSE,
-    WIDTH,
-    plus_one,
-)
+from stages.targets.gguf_layout import DENSE, WIDTH, plus_one
 from stages.targets.layout import Places, To
 from stages.targets.transforms import Decay, Pick, View, regrouped
 
@@ -25,28 +21,40 @@ class Qwen35Gguf(SectionedGguf, DeltaNetGguf):
     drafts = True
 
     def inside(self, config: Any) -> Places:
-        """llama.cpp wants the first value head of each key head, then the second of each, and so on."""
-        keys, size = config.linear_num_key_heads, config.linear_value_head_dim
-        each, start = config.linear_num_value_heads // keys, 2 * keys * config.linear_key_head_dim
-        heads, values = Pick(regrouped(keys, each)), regrouped(keys, each, size)
-        qkv = Pick((*range(start), *regrouped(keys, each, size, start)))
-        drafter = {
+        """Returns a layer's places, with the delta net's value heads in llama.cpp's order.
+
+        It wants the first value head of each key head, then the second of each, and so on.
+        """
+        key_heads = config.linear_num_key_heads
+        values_per_key = config.linear_num_value_heads // key_heads
+        value_size = config.linear_value_head_dim
+        head_order = regrouped(key_heads, values_per_key)
+        value_order = regrouped(key_heads, values_per_key, value_size)
+        # The rows of q and k come before those of v, and stay as they are.
+        qk_rows = 2 * key_heads * config.linear_key_head_dim
+        v_order = regrouped(key_heads, values_per_key, value_size, start=qk_rows)
+        qkv = Pick((*range(qk_rows), *v_order))
+        heads = Pick(head_order)
+        output: To | str = "ssm_out"
+        if values_per_key > 1:
+            output = To("ssm_out", Pick(value_order, axis=1))
+        drafter_norms = {
             "pre_fc_norm_embedding": "nextn.enorm",
             "pre_fc_norm_hidden": "nextn.hnorm",
             "norm": "nextn.shared_head_norm",
         }
         return {
             **super().inside(config),
-            **plus_one(drafter),
+            **plus_one(drafter_norms),
             "fc": "nextn.eh_proj",
             "linear_attn.in_proj_qkv": To("attn_qkv", qkv),
-            "linear_attn.in_proj_z": To("attn_gate", Pick(values)),
+            "linear_attn.in_proj_z": To("attn_gate", Pick(value_order)),
             "linear_attn.in_proj_a": To("ssm_alpha", heads),
             "linear_attn.in_proj_b": To("ssm_beta", heads),
             "linear_attn.conv1d": To("ssm_conv1d", qkv, View((-1, config.linear_conv_kernel_dim))),
             "linear_attn.dt_bias": To("ssm_dt.bias", heads),
             "linear_attn.A_log": To("ssm_a", heads, Decay()),
-            "linear_attn.out_proj": To("ssm_out", Pick(values, axis=1)) if each > 1 else "ssm_out",
+            "linear_attn.out_proj": output,
         }
 
 
@@ -57,11 +65,11 @@ class Qwen35MoeGguf(Qwen35Gguf):
     inert = ("intermediate_size",)
 
     def inside(self, config: Any) -> Places:
-        """A drafter's experts may come stacked."""
+        # A drafter's experts may come stacked, as [experts, gate and up, inputs].
         width = config.moe_intermediate_size
-        gate, up = Pick.run(0, width, axis=1), Pick.run(width, 2 * width, axis=1)
-        halves = To("ffn_gate_exps.weight", gate), To("ffn_up_exps.weight", up)
-        return {**super().inside(config), "mlp.experts.gate_up_proj": halves}
+        gate = To("ffn_gate_exps.weight", Pick.run(0, width, axis=1))
+        up = To("ffn_up_exps.weight", Pick.run(width, 2 * width, axis=1))
+        return {**super().inside(config), "mlp.experts.gate_up_proj": (gate, up)}
 
 
 class Qwen35Mlx(Qwen3NextMlx):
@@ -70,7 +78,7 @@ class Qwen35Mlx(Qwen3NextMlx):
     rope_keys = "nested"
 
     def keys(self, config: Any) -> Config:
-        """mlx-vlm wants the sections for pictures, even of a model without a tower."""
+        # mlx-vlm wants the sections for pictures, even of a model without a tower.
         usual = {"mrope_section": [11, 11, 10], "partial_rotary_factor": 1.0}
         return super().keys(config) | {"rope_parameters": usual | config.rope_parameters}
 

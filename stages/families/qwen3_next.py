@@ -9,21 +9,10 @@ from stages.families.qwen3 import Qwen3MoeMlx
 from stages.models.family import Family
 from stages.models.obeyed import LINEAR
 from stages.targets.family_layout import Config
-from stages.targets.gguf_layout import (
-    DENSE,
-    GgufLayout,
-    Shapes,
-    period_of,
-    periodic,
-    plus_one,
-)
+from stages.targets.gguf_layout import DENSE, GgufLayout, Shapes, period_of, periodic, plus_one
 from stages.targets.gguf_rope import Metadata
 from stages.targets.layout import Places, To
-from stages.targets.mlx_layout import (
-    MlxLayout,
-    channels_last,
-    period_and_layers,
-)
+from stages.targets.mlx_layout import MlxLayout, channels_last, period_and_layers
 from stages.targets.transforms import Decay, Pick, PlusOne, View
 
 RECURRENCE = {
@@ -36,6 +25,8 @@ _INTERVAL = "full_attention_interval"
 
 
 class DeltaNetGguf(GgufLayout):
+    """The base of families with gated delta nets, whose other norms add one to their weight."""
+
     defaults = {_INTERVAL: 4}
     ropes = (*GgufLayout.ropes, "partial")
 
@@ -58,11 +49,31 @@ class DeltaNetGguf(GgufLayout):
         }
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
-        layers = periodic(settings, settings[_INTERVAL], LINEAR)
-        own = {"layer_types": layers, "linear_value_head_dim": settings["ssm.state_size"]}
-        config = super().config(settings, shapes) | own
+        layer_types = periodic(settings, settings[_INTERVAL], LINEAR)
+        value_size = settings["ssm.state_size"]
+        config = super().config(settings, shapes)
+        config["layer_types"] = layer_types
+        config["linear_value_head_dim"] = value_size
         config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
         return config
+
+
+def _rows_of_qkvz(config: Any) -> dict[str, list[int]]:
+    """Returns which rows of in_proj_qkvz are those of q, k, v and z.
+
+    The source has the rows of all four for each key head in turn.
+    """
+    key_heads = config.linear_num_key_heads
+    key_rows = config.linear_key_head_dim
+    value_rows = config.linear_num_value_heads // key_heads * config.linear_value_head_dim
+    lengths = {"q": key_rows, "k": key_rows, "v": value_rows, "z": value_rows}
+    rows: dict[str, list[int]] = {part: [] for part in lengths}
+    start = 0
+    for _ in range(key_heads):
+        for part, length in lengths.items():
+            rows[part] += range(start, start + length)
+            start += length
+    return rows
 
 
 class Qwen3NextGguf(DeltaNetGguf):
@@ -71,21 +82,12 @@ class Qwen3NextGguf(DeltaNetGguf):
     keys = DENSE | QWEN_EXPERTS | SHARED_WIDTH | RECURRENCE
 
     def inside(self, config: Any) -> Places:
-        """The source has the rows of q, k, v and z for each key head in turn."""
-        heads, size = config.linear_num_key_heads, config.linear_key_head_dim
-        values = config.linear_num_value_heads // heads * config.linear_value_head_dim
-        ends = (0, size, 2 * size, 2 * size + values, 2 * size + 2 * values)
-        q, k, v, z = (
-            tuple(
-                head * ends[-1] + row
-                for head in range(heads)
-                for row in range(*ends[part : part + 2])
-            )
-            for part in range(4)
-        )
+        rows = _rows_of_qkvz(config)
+        qkv = To("attn_qkv", Pick(tuple(rows["q"] + rows["k"] + rows["v"])))
+        gate = To("attn_gate", Pick(tuple(rows["z"])))
         return {
             **super().inside(config),
-            "linear_attn.in_proj_qkvz": (To("attn_qkv", Pick(q + k + v)), To("attn_gate", Pick(z))),
+            "linear_attn.in_proj_qkvz": (qkv, gate),
             "linear_attn.in_proj_ba": "ssm_ba",
             "linear_attn.conv1d": To("ssm_conv1d", View((-1, config.linear_conv_kernel_dim))),
             "linear_attn.dt_bias": "ssm_dt.bias",
@@ -95,12 +97,13 @@ class Qwen3NextGguf(DeltaNetGguf):
 
 
 class Qwen3NextMlx(MlxLayout):
-    """Its norms multiply by one plus their weight, and mlx-lm has the one added."""
+    """The layout for mlx-lm. Norms multiply by one plus their weight, and it stores that sum."""
 
     model_type = "qwen3_next"
     has_partial_rope = True
-    reads = f"""{Qwen3MoeMlx.reads} shared_expert_intermediate_size attention_bias linear_conv_kernel_dim
-        linear_key_head_dim linear_value_head_dim linear_num_key_heads linear_num_value_heads"""
+    reads = f"""{Qwen3MoeMlx.reads} shared_expert_intermediate_size attention_bias
+        linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads
+        linear_num_value_heads"""
 
     def outside(self, config: Any) -> Places:
         return {**super().outside(config), "norm": To("model.norm", PlusOne())}
@@ -119,10 +122,12 @@ class Qwen3NextMlx(MlxLayout):
         }
 
     def keys(self, config: Any) -> Config:
-        return {"full_attention_interval": period_and_layers(config, LINEAR)[0]}
+        period, _ = period_and_layers(config, LINEAR)
+        return {"full_attention_interval": period}
 
     def assumed(self, config: Any) -> Config:
-        return super().assumed(config) | {"layer_types": period_and_layers(config, LINEAR)[1]}
+        _, layer_types = period_and_layers(config, LINEAR)
+        return super().assumed(config) | {"layer_types": layer_types}
 
 
 class Qwen3NextFamily(Family):

@@ -6,15 +6,12 @@ from typing import Any
 
 from stages.families.llama import LlamaMlx
 from stages.models.family import Family
-from stages.targets.gguf_layout import (
-    GgufLayout,
-    paired,
-)
+from stages.targets.gguf_layout import GgufLayout, paired
 from stages.targets.layout import Places
 
 
 class SmolLm3Gguf(GgufLayout):
-    """Every fourth layer has no RoPE, as by transformers' default."""
+    """The layout in which every fourth layer has no RoPE, as by transformers' default."""
 
     architecture = "smollm3"
     model_type = "smollm3"

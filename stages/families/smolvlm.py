@@ -32,18 +32,19 @@ class SmolVlmTowerMlx(MlxTower):
 
     @staticmethod
     def own_name(name: str) -> str:
-        return name.replace(PREFIX, "" if name.startswith(f"{PREFIX}lm_head") else "model.")
+        """Reverses `language_name`."""
+        is_head = name.startswith(f"{PREFIX}lm_head")
+        return name.replace(PREFIX, "" if is_head else "model.")
 
     def assumed(self) -> Assumed:
         text = self.text
+        even_head_size = text.hidden_size // text.num_attention_heads
         return super().assumed() | {
             "the language model's model_type": (text.model_type, "llama"),
             "rope_type": (full_attention_rope(text)["rope_type"], "default"),
-            "head_dim": (
-                getattr(text, "head_dim", None),
-                text.hidden_size // text.num_attention_heads,
-            ),
-            **{key: (getattr(text, key, False), False) for key in ("attention_bias", "mlp_bias")},
+            "head_dim": (getattr(text, "head_dim", None), even_head_size),
+            "attention_bias": (getattr(text, "attention_bias", False), False),
+            "mlp_bias": (getattr(text, "mlp_bias", False), False),
         }
 
 
