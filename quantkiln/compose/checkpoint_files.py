@@ -1,4 +1,4 @@
-"""The names of a checkpoint's own files, which `overwrite=true` may replace without a manifest."""
+"""The names of a checkpoint's own files. `overwrite=true` may replace them without a manifest."""
 
 CHECKPOINT_FILES = "|".join(
     [

@@ -10,18 +10,19 @@ from pipeline.recipe_file import references
 
 
 def flattened(node: Any, prefix: str = "") -> dict[str, Any]:
+    """Returns the leaves of nested mappings by their dotted keys."""
     if not isinstance(node, Mapping):
-        return {prefix[:-1]: node}
-    return {
-        key: value
-        for name, inner in node.items()
-        for key, value in flattened(inner, f"{prefix}{name}.").items()
-    }
+        return {prefix[:-1]: node}  # without the prefix's last dot
+    leaves: dict[str, Any] = {}
+    for name, inner in node.items():
+        leaves |= flattened(inner, f"{prefix}{name}.")
+    return leaves
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the stages' options that only repeat a top-level key."""
-    stages, repeated = stages_of(config), references(config)
+    """Flattens a config, without the stages' options that only repeat a top-level key."""
+    stages = stages_of(config)
+    repeated = references(config)
     for name, spec in stages.items():
         if isinstance(spec, dict):
             stages[name] = {

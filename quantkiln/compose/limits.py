@@ -13,8 +13,14 @@ from rich.filesize import decimal as size
 
 from pipeline.errors import UserError, reading
 
-FILE_BYTES, DEPTH, VALUES = 256_000, 32, 20_000
+FILE_BYTES = 256_000
+DEPTH = 32
+VALUES = 20_000
+_CHARACTERS_PER_VALUE = 100  # a long text counts as several values
+# An interpolation's leading dots, which make it relative, and its key.
 _REFERENCE = re.compile(r"\$\{\s*(?:[\w.]+:\s*)?(\.*)([\w.\[\]-]+)")
+
+_KeyPath = tuple[str, ...]
 
 
 def load_yaml(content: bytes, name: object) -> dict[str, Any]:
@@ -28,17 +34,18 @@ def _parsed(content: bytes, name: str) -> dict[str, Any]:
     with reading(name, "Correct the YAML."):
         text = content.decode("utf-8-sig")
         _check_expansion(text, name)
-        loaded = (
-            yaml.load(text, get_yaml_loader()) or {}
-        )  # OmegaConf's safe loader, which refuses duplicate keys
+        loader = get_yaml_loader()  # OmegaConf's safe one, which refuses duplicate keys
+        loaded = yaml.load(text, loader) or {}
         if not isinstance(loaded, dict):
             raise ValueError("it holds no mapping of keys to values")
         return {str(key): value for key, value in loaded.items()}
 
 
 def _check_expansion(text: str, name: object) -> None:
-    """Counts the values that aliases would expand to, without expanding them."""
-    total, opened, sizes = 0, list[tuple[str | None, int]](), dict[str | None, int]()
+    """Refuses YAML that is too deep, or whose aliases give too many values. It expands none."""
+    total = 0
+    opened: list[tuple[str | None, int]] = []  # each open collection's anchor, and the total then
+    sizes: dict[str | None, int] = {}  # in values, by anchor
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, total))
@@ -47,14 +54,11 @@ def _check_expansion(text: str, name: object) -> None:
             anchor, before = opened.pop()
             sizes[anchor] = total - before
         elif isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor] = 1 + len(event.value) // 100
+            sizes[event.anchor] = _values_in(event.value)
             total += sizes[event.anchor]
         elif isinstance(event, yaml.AliasEvent):
-            total += (
-                VALUES
-                if any(event.anchor == anchor for anchor, _ in opened)
-                else sizes.get(event.anchor, 1)
-            )
+            holds_itself = any(event.anchor == anchor for anchor, _ in opened)
+            total += VALUES if holds_itself else sizes.get(event.anchor, 1)
         if len(opened) > DEPTH:
             raise UserError(f"{name} nests deeper than the limit of {DEPTH} levels. Flatten it.")
         if total > VALUES:
@@ -63,50 +67,60 @@ def _check_expansion(text: str, name: object) -> None:
             )
 
 
-def check_interpolations(config: dict[str, Any]) -> None:
-    """The same limit for what `${...}` would expand to."""
-    known: dict[tuple[str, ...], int] = {}
+def _values_in(text: str) -> int:
+    return 1 + len(text) // _CHARACTERS_PER_VALUE
 
-    def weight(node: Any, path: tuple[str, ...], depth: int) -> int:
+
+def check_interpolations(config: dict[str, Any]) -> None:
+    """Refuses a config whose `${...}` would expand to more values than the limit."""
+    sizes: dict[_KeyPath, int] = {}
+
+    def expanded_size(node: Any, path: _KeyPath, depth: int) -> int:
         if depth > 2 * DEPTH:
             raise UserError(
-                f"The interpolations at {'.'.join(path)} form a cycle, or nest past the limit. Remove one."
+                f"The interpolations at {'.'.join(path)} form a cycle, or nest past the limit. "
+                "Remove one."
             )
-        if path not in known:
-            items = (
-                node.items()
-                if isinstance(node, dict)
-                else enumerate(node)
-                if isinstance(node, list)
-                else ()
-            )
-            inner = [(item, (*path, str(key))) for key, item in items]
-            for dots, key in _REFERENCE.findall(node) if isinstance(node, str) else ():
-                inner.append(
-                    _find(
-                        config, (*(path[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", key))
-                    )
-                )
-            own = 1 + len(node) // 100 if isinstance(node, str) else 1
-            known[path] = own + sum(weight(item, place, depth + 1) for item, place in inner)
-        return known[path]
+        if path not in sizes:
+            total = _values_in(node) if isinstance(node, str) else 1
+            for part, part_path in _parts(config, node, path):
+                total += expanded_size(part, part_path, depth + 1)
+            sizes[path] = total
+        return sizes[path]
 
-    if weight(config, (), 0) > VALUES:
+    if expanded_size(config, (), 0) > VALUES:
         raise UserError(
-            f"The recipe expands to more than the limit of {VALUES} values. Check its interpolations."
+            f"The recipe expands to more than the limit of {VALUES} values. "
+            "Check its interpolations."
         )
 
 
-def _find(node: Any, path: tuple[str, ...]) -> tuple[Any, tuple[str, ...]]:
+def _parts(config: dict[str, Any], node: Any, path: _KeyPath) -> list[tuple[Any, _KeyPath]]:
+    """Returns the nodes that this one holds or, if it is a text, refers to. Each has its path."""
+    if not isinstance(node, str):
+        return [(child, (*path, str(key))) for key, child in _children(node).items()]
+    targets = []
+    for dots, key in _REFERENCE.findall(node):
+        start = path[: -len(dots)] if dots else ()
+        steps = re.findall(r"[\w-]+", key)
+        targets.append(_find(config, (*start, *steps)))
+    return targets
+
+
+def _children(node: Any) -> dict[Any, Any]:
+    if isinstance(node, dict):
+        return node
+    if isinstance(node, list):
+        return dict(enumerate(node))
+    return {}
+
+
+def _find(node: Any, path: _KeyPath) -> tuple[Any, _KeyPath]:
+    """Follows the path, and returns the node where it ends, with that node's path."""
     for depth, step in enumerate(path):
         if isinstance(node, str):  # the path goes on through another interpolation
             return node, path[:depth]
-        items = (
-            node
-            if isinstance(node, dict)
-            else dict(enumerate(node))
-            if isinstance(node, list)
-            else {}
-        )
-        node = items.get(int(step) if step.isdigit() and step not in items else step)
+        children = _children(node)
+        is_index = step.isdigit() and step not in children
+        node = children.get(int(step) if is_index else step)
     return node, path

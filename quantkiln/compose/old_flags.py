@@ -1,8 +1,11 @@
-"""The flags of the scripts that recipes replace, and the key for each. docs/migrating.md is checked against this."""
+"""The flags of the scripts that recipes replace, and the key for each.
+
+docs/migrating.md is checked against this.
+"""
 
 _SHAPES = (
-    "n_layer", "n_head", "n_kv_head", "n_embd", "n_positions", "inter_size", "vocab_size", "rotary_base", "clip_qkv",
-    "hidden_act", "moe_num_experts", "moe_top_k",
+    "n_layer", "n_head", "n_kv_head", "n_embd", "n_positions", "inter_size", "vocab_size",
+    "rotary_base", "clip_qkv", "hidden_act", "moe_num_experts", "moe_top_k",
 )  # fmt: skip
 FLAGS = {
     "model_dir": "model.path={}",
@@ -51,13 +54,12 @@ WITHOUT_KEY = {
 
 
 def replacement(flag: str, following: str) -> str:
+    """Tells the user what to write in place of a flag. `following` is the word after it."""
     flag, _, value = flag.partition("=")
     name = flag.lstrip("-").replace("-", "_")
-    value = value or (
-        following
-        if following and not following.startswith("-") and "=" not in following
-        else "VALUE"
-    )
+    if not value:
+        value_follows = following and not following.startswith("-") and "=" not in following
+        value = following if value_follows else "VALUE"
     if name in FLAGS:
         return f"{flag} is a flag of an older script. Write {FLAGS[name].format(value)}"
     if name in WITHOUT_KEY:

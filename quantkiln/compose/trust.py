@@ -10,13 +10,13 @@ from quantkiln.compose.keys import flattened
 
 
 def foreign_code(config: Mapping[str, Any]) -> list[str]:
+    """Lists the classes that quantkiln does not ship, and the first key that trusts remote code."""
     import stages
 
-    own = {f"stages.{name}" for name in stages.__all__}
-    foreign = [target for target in targets_of(stages_of(config)) if target not in own]
-    remote = [
-        key
-        for key, value in flattened(config).items()
-        if key.endswith("trust_remote_code") and value
-    ]
-    return list(dict.fromkeys(foreign + remote[:1]))
+    shipped = {f"stages.{name}" for name in stages.__all__}
+    foreign = [target for target in targets_of(stages_of(config)) if target not in shipped]
+    for key, value in flattened(config).items():
+        if key.endswith("trust_remote_code") and value:
+            foreign.append(key)
+            break
+    return list(dict.fromkeys(foreign))
