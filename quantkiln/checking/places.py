@@ -17,7 +17,10 @@ def check_each(
     check: Callable[[Path], Finding],
     lines_of: Callable[[Finding], Iterable[str]] | None,
 ) -> dict[str, Finding]:
-    """The findings by the outputs' names. With `lines_of`, each is printed as soon as it is known."""
+    """Checks each output in the folder, and returns the findings by the outputs' names.
+
+    With `lines_of`, each finding is printed as soon as it is known.
+    """
     findings = {}
     for place in outputs_in(folder):
         findings[place.name] = check(place)
@@ -29,7 +32,10 @@ def check_each(
 
 
 def conclude(folder: Path, findings: Mapping[str, Finding], verdict: str, as_json: bool) -> int:
-    """Gives the exit code, and prints the JSON if that is asked for. `verdict` is the key that says "good"."""
+    """Returns the exit code, and prints the JSON if that is asked for.
+
+    `verdict` is the key of a finding that says whether the output is good.
+    """
     is_good = all(finding[verdict] for finding in findings.values())
     if as_json and outputs_in(folder) == [folder]:
         print_json(findings[folder.name])

@@ -29,111 +29,149 @@ from stages.models.manifests import PACKAGED, RENAMED, files_folder, manifest_fo
 
 
 def replayed(place: Path, options: Namespace) -> dict[str, Any]:
-    old, folder = Manifest.read(manifest_folder(place)), files_folder(place)
-    given: Any = OmegaConf.create(
-        {each.key_or_group: each.value() for each in parse(options.places)}
-    )
-    config = with_keys(old.config, {key: _from_here(value) for key, value in given.items()})
-    if (foreign := foreign_code(config)) and not options.trust:
+    """Runs one output's job again, and returns the finding that `replay` prints."""
+    old = Manifest.read(manifest_folder(place))
+    folder = files_folder(place)
+    config = with_keys(old.config, _new_places(options.places))
+    foreign = foreign_code(config)
+    if foreign and not options.trust:
         raise UserError(
-            f"This manifest would run {listed(foreign, 'and')}. If you trust that code, add --trust."
+            f"This manifest would run {listed(foreign, 'and')}. "
+            "If you trust that code, add --trust."
         )
-    remarks = [
-        f"The library {name} was {old.libraries.get(name)}, and is {version}."
-        for name, version in library_versions().items()
-        if old.libraries.get(name) != version
-    ]
-    new, differences = _again(old, config, files_folder(options.folder).parent)
+    remarks = list(_changed_libraries(old))
+    new, differences = _run_again(old, config, files_folder(options.folder).parent)
     if new:
-        differences = [
-            *_differences(old, new),
-            *(f"On disk, {each}" for each in old.damage(folder)),
-        ]
-        remarks += [
-            f"The {key} differ: {value}, then {new.machine[key]}."
-            for key, value in old.machine.items()
-            if new.machine.get(key, value) != value
-        ]
+        differences = list(_differences(old, new))
+        differences += [f"On disk, {damage}" for damage in old.damage(folder)]
+        remarks += _changed_machine(old, new)
         if differences and old.identity != new.identity and not remarks:
             remarks.append("The stages' code or inputs differ.")
-    count = len(old.files.keys() - old.notes.get(PACKAGED, ()))
+    files_of_the_run = old.files.keys() - old.notes.get(PACKAGED, ())
     return {
         "identical": not differences,
         "differences": differences,
         "remarks": remarks,
-        "files": count,
+        "files": len(files_of_the_run),
     }
 
 
-def _from_here(value: Any) -> Any:
-    """The run starts in its own working folder."""
+def _new_places(words: Sequence[str]) -> dict[str, Any]:
+    """Parses the KEY=VALUE words that say where the inputs are now."""
+    values = {override.key_or_group: override.value() for override in parse(words)}
+    places: Any = OmegaConf.create(values)
+    return {key: _made_absolute(value) for key, value in places.items()}
+
+
+def _changed_libraries(old: Manifest) -> Iterator[str]:
+    for name, version in library_versions().items():
+        old_version = old.libraries.get(name)
+        if old_version != version:
+            yield f"The library {name} was {old_version}, and is {version}."
+
+
+def _changed_machine(old: Manifest, new: Manifest) -> Iterator[str]:
+    for key, value in old.machine.items():
+        if key in new.machine and new.machine[key] != value:
+            yield f"The {key} differ: {value}, then {new.machine[key]}."
+
+
+def _made_absolute(value: Any) -> Any:
+    """Anchors a path or pattern that exists here, as the run starts in its own working folder."""
     if isinstance(value, ListConfig):
-        return list(map(_from_here, value))
-    is_here = isinstance(value, str) and glob.glob(value) + glob.glob(glob.escape(value))
-    return os.path.abspath(value) if is_here else value
+        return [_made_absolute(item) for item in value]
+    if isinstance(value, str) and (glob.glob(value) or glob.glob(glob.escape(value))):
+        return os.path.abspath(value)
+    return value
 
 
-def _again(old: Manifest, config: dict[str, Any], near: Path) -> tuple[Manifest | None, list[str]]:
-    """Or else the inputs that have changed, which hours of work would only confirm."""
-    beside = near if os.access(near, os.W_OK) else None
-    start = old.working_dir if Path(old.working_dir).is_dir() else "."
-    with tempfile.TemporaryDirectory(prefix=".replay-", dir=beside) as scratch, chdir(start):
+def _run_again(
+    old: Manifest, config: dict[str, Any], near: Path
+) -> tuple[Manifest | None, list[str]]:
+    """Runs the job into a scratch folder, within `near` if it can, and returns the new manifest.
+
+    If inputs have changed, it returns a line for each and no manifest: hours of work would only
+    confirm that.
+    """
+    scratch_parent = near if os.access(near, os.W_OK) else None
+    working_dir = old.working_dir if Path(old.working_dir).is_dir() else "."
+    with (
+        tempfile.TemporaryDirectory(prefix=".replay-", dir=scratch_parent) as scratch,
+        chdir(working_dir),
+    ):
         config = config | {"output": f"{scratch}/out", "overwrite": True}
         config["cache"] = {**(config.get("cache") or {}), "enabled": False}
         job = Job(config, Path(old.recipe_dir or ".").absolute())
-        try:
-            inputs = make_plan(job).session.inputs.declared
-        except UserError as error:
-            raise UserError(
-                f"{error} To say where an input is now, add its key, as in data.path=FILE."
-            ) from error
-        files = [
-            InputRecord(each.stage, str(path), 0, file_digest(path))
-            for path, each in inputs.items()
-            if path.is_file()
-        ]
-        if changed := list(_changed_inputs(old, files)):
+        if changed := list(_changed_inputs(old, _inputs_of(job))):
             return None, changed
-        return Manifest.read(execute(job, Progress(), confined=True).folder / old.folder), []
+        outcome = execute(job, Progress(), confined=True)
+        return Manifest.read(outcome.folder / old.folder), []
+
+
+def _inputs_of(job: Job) -> list[InputRecord]:
+    """Plans the job, and hashes the files that it would read."""
+    try:
+        inputs = make_plan(job).session.inputs.declared
+    except UserError as error:
+        raise UserError(
+            f"{error} To say where an input is now, add its key, as in data.path=FILE."
+        ) from error
+    records = []
+    for path, declared in inputs.items():
+        if path.is_file():
+            records.append(InputRecord(declared.stage, str(path), 0, file_digest(path)))
+    return records
 
 
 def _changed_inputs(old: Manifest, inputs: Sequence[InputRecord]) -> Iterator[str]:
     before = {(record.stage, record.digest) for record in old.inputs}
-    return (
-        f"The input {record.path} has changed."
-        for record in inputs
-        if (record.stage, record.digest) not in before
-    )
+    for record in inputs:
+        if (record.stage, record.digest) not in before:
+            yield f"The input {record.path} has changed."
 
 
 def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
     yield from _changed_inputs(old, new.inputs)
-    packaged = old.notes.get(PACKAGED)  # the files that `package` wrote. It also leaves some out
-    for name in sorted(old.files.keys() - set(packaged) if packaged else old.files | new.files):
-        if old.files.get(name) != new.files.get(old.notes.get(RENAMED, {}).get(name, name)):
+
+    # `package` writes files of its own, renames some of the run's, and leaves some out.
+    if packaged := old.notes.get(PACKAGED):
+        names = old.files.keys() - set(packaged)
+    else:
+        names = old.files.keys() | new.files.keys()
+    renamed = old.notes.get(RENAMED, {})
+    for name in sorted(names):
+        name_in_the_run = renamed.get(name, name)
+        if old.files.get(name) != new.files.get(name_in_the_run):
             yield f"The output {name} differs."
-    # A name may differ, as files move. The earliest releases took each layer's error on other tokens.
-    passed_over = {"name", "text_names", *(["layer_error"] if is_from_9d0d84a(old) else [])}
+
+    passed_over = {"name", "text_names"}  # a name may differ, as files move
+    if is_from_9d0d84a(old):  # the earliest releases took each layer's error on other tokens
+        passed_over.add("layer_error")
     if not _agree(old.metrics, new.metrics, passed_over):
         yield "The metrics differ."
 
 
 def _agree(old: Any, new: Any, passed_over: set[str]) -> bool:
-    """Later releases measure more, and may sum in another order."""
+    """Says whether the new metrics have all the old ones, with nearly the same values.
+
+    Later releases measure more, and may sum in another order.
+    """
     if isinstance(old, dict) and isinstance(new, dict):
-        old, new = _with_kinds_in_a_list(old), _with_kinds_in_a_list(new)
+        old = _with_kinds_in_a_list(old)
+        new = _with_kinds_in_a_list(new)
         return all(_agree(old[key], new.get(key), passed_over) for key in old.keys() - passed_over)
     if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(
-            _agree(a, b, passed_over) for a, b in zip(old, new, strict=True)
-        )
-    return (
-        math.isclose(old, new, rel_tol=1e-5)
-        if type(old) is type(new) is float
-        else bool(old == new)
-    )
+        if len(old) != len(new):
+            return False
+        pairs = zip(old, new, strict=True)
+        return all(_agree(before, after, passed_over) for before, after in pairs)
+    if type(old) is float and type(new) is float:
+        return math.isclose(old, new, rel_tol=1e-5)
+    return bool(old == new)
 
 
 def _with_kinds_in_a_list(metrics: dict[str, Any]) -> dict[str, Any]:
-    """Kinds are named for files too."""
-    return metrics | {"kinds": list(metrics["kinds"].values())} if "kinds" in metrics else metrics
+    """Drops the names of the kinds of text. They are named for files, which may have moved."""
+    if "kinds" not in metrics:
+        return metrics
+    return metrics | {"kinds": list(metrics["kinds"].values())}

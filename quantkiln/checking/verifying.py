@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from itertools import chain
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.entry import Entry
 from pipeline.errors import UserError, listed
 from pipeline.lazy import torch
 from pipeline.manifest import Manifest
@@ -30,6 +31,7 @@ from stages.transforms.rotation import rotated, rotation_between
 
 
 def verified(place: Path, options: Namespace) -> dict[str, Any]:
+    """Checks one output, and returns the finding that `verify` prints."""
     manifest = find_manifest(place)
     result: dict[str, Any] = {"problems": [], "remarks": [], "checked": []}
     if manifest:
@@ -37,22 +39,24 @@ def verified(place: Path, options: Namespace) -> dict[str, Any]:
         result["checked"].append(f"the digests of {len(manifest.files)} files")
     else:
         result["remarks"].append("There is no manifest, so a changed byte would go unnoticed.")
-    if (other := options.against or options.engine) and manifest and not manifest.checkpoints:
-        raise UserError(f"{place} holds no checkpoint to compare with {other}.")
-    for name, facts in (manifest.checkpoints if manifest else {".": {}}).items():
+
+    checkpoints = manifest.checkpoints if manifest else {".": {}}
+    counterpart = options.against or options.engine
+    if counterpart and not checkpoints:
+        raise UserError(f"{place} holds no checkpoint to compare with {counterpart}.")
+    for name, facts in checkpoints.items():
         try:
             _check(place / name, facts, manifest, options, result)
         except UserError as error:
             result["problems"].append(str(error))
-    if (
-        result["problems"]
-        and options.against
-        and manifest
-        and (own := foreign_code(manifest.config))
-    ):
-        result["remarks"].append(
-            f"The run used {listed(own, 'and')}. A weight that it changed counts as a problem here."
-        )
+
+    if result["problems"] and options.against and manifest:
+        foreign = foreign_code(manifest.config)
+        if foreign:
+            result["remarks"].append(
+                f"The run used {listed(foreign, 'and')}. "
+                "A weight that it changed counts as a problem here."
+            )
     return {"ok": not result["problems"], **result}
 
 
@@ -63,80 +67,111 @@ def _check(
     options: Namespace,
     result: dict[str, Any],
 ) -> None:
+    """Checks one checkpoint, and adds to the result. `facts` are what the manifest has of it."""
     trusted = trusted_code(manifest) if options.trust else {}
     gpu_arch = options.gpu_arch or facts.get("gpu_arch")
-    # Any layout reads back as codes of the right shape, so only a comparison needs the true one.
-    opened = Source.at(
-        folder, gpu_arch=gpu_arch or (None if options.against else "sm80"), **trusted
-    )
+    if not gpu_arch:
+        # Any layout reads back as codes of the right shape. Only a comparison needs the true one.
+        gpu_arch = None if options.against else "sm80"
+    opened = Source.at(folder, gpu_arch=gpu_arch, **trusted)
     store = open_checkpoint(opened)
     if not model_of(store).files:
         raise UserError(no_weights(folder))
-    present = [entry for name, entry in store.items() if name not in model_of(store).absent]
-    parts = (
-        each.parts.values() if isinstance(each, Quantized) else each.pieces() for each in present
-    )
-    for _ in pull(
-        list(dict.fromkeys(chain(*parts)))
-    ):  # the readers refuse what is not finite, or not consistent
+    _check_format(store, result)
+
+    source = None
+    if options.against:
+        if _is_same_folder(Path(options.against), folder):
+            result["remarks"].append(
+                "It is compared with itself, which shows nothing. Name its source in --against."
+            )
+        source = _source_as_it_was_read(store, facts, trusted, options, result)
+        rotations = [provenance_of(store).rotation] if manifest else list(ROTATED)
+        _check_against(store, source, format_of(opened), rotations, result)
+        if model_of(store).absent:
+            # An engine's answer is held against a whole model, so the source fills the gaps.
+            store = format_of(opened).align_with_source(store, source)[0]
+
+    if options.engine_check:
+        engine = ENGINES[options.engine]
+        format_name = format_of(opened).name
+        if format_name not in engine.formats:
+            raise UserError(
+                f"{engine.title} does not read the format {format_name}. Leave --engine out."
+            )
+        options.engine_check(Subject(store, folder, facts.get("tp", 1), source), result)
+
+
+def _check_format(store: Store, result: dict[str, Any]) -> None:
+    """Reads every tensor once. The readers refuse what is not finite, or not consistent."""
+    absent = model_of(store).absent
+    parts: list[Entry] = []
+    for name, entry in store.items():
+        if name in absent:
+            continue
+        if isinstance(entry, Quantized):
+            parts += entry.parts.values()
+        else:
+            parts += entry.pieces()
+    for _ in pull(list(dict.fromkeys(parts))):
         pass
     result["remarks"] += unequal_scale_warnings(store)
-    if model_of(store).absent:
+    if absent:
         result["remarks"].append(
             "llama.cpp's converter laid it out, so only the model's own matrices can be read back."
         )
         result["checked"].append("those matrices' names, shapes and values against the format")
     else:
         result["checked"].append("every tensor's name, shape and values against the format")
-    source = None
-    if options.against:
-        if Path(options.against).exists() and hub.with_its_folder(Path(options.against)).samefile(
-            folder
-        ):
-            result["remarks"].append(
-                "It is compared with itself, which shows nothing. Name its source in --against."
-            )
-        # As the run read it: as floats of its dtype, and with the same adapters.
-        given = hub.folder_of(options.against, "--against")
-        dtype = facts.get("dtype", dtype_name(model_of(store).dtype))
-        source = open_checkpoint(Source.at(given, dtype, dequantize=True, **trusted))
-        merged_since = provenance_of(store).adapters[len(provenance_of(source).adapters) :]
-        for adapter in [options.adapter] if options.adapter else merged_since:
-            result["remarks"].append(
-                f"{options.against} is taken as the base, and {adapter} is merged into it."
-            )
-            source = with_adapter(source, find_adapter(adapter), adapter)
-        rotations = [provenance_of(store).rotation] if manifest else list(ROTATED)
-        _check_against(store, source, format_of(opened), rotations, result)
-        if model_of(store).absent:  # which an engine's answer is held against
-            store = format_of(opened).align_with_source(store, source)[0]
-    if options.engine_check:
-        engine = ENGINES[options.engine]
-        if format_of(opened).name not in engine.formats:
-            raise UserError(
-                f"{engine.title} does not read the format {format_of(opened).name}. Leave --engine out."
-            )
-        options.engine_check(Subject(store, folder, facts.get("tp", 1), source), result)
+
+
+def _is_same_folder(against: Path, folder: Path) -> bool:
+    return against.exists() and hub.with_its_folder(against).samefile(folder)
+
+
+def _source_as_it_was_read(
+    store: Store,
+    facts: dict[str, Any],
+    trusted: Mapping[str, Any],
+    options: Namespace,
+    result: dict[str, Any],
+) -> Store:
+    """Opens --against as the run read it: as floats of its dtype, and with the same adapters."""
+    folder = hub.folder_of(options.against, "--against")
+    dtype = facts.get("dtype", dtype_name(model_of(store).dtype))
+    source = open_checkpoint(Source.at(folder, dtype, dequantize=True, **trusted))
+    merged_before = len(provenance_of(source).adapters)
+    merged_since = provenance_of(store).adapters[merged_before:]
+    adapters = [options.adapter] if options.adapter else merged_since
+    for adapter in adapters:
+        result["remarks"].append(
+            f"{options.against} is taken as the base, and {adapter} is merged into it."
+        )
+        source = with_adapter(source, find_adapter(adapter), adapter)
+    return source
 
 
 def _check_against(
-    store: Store, source: Store, kind: type[Format], rotations: list[Any], result: dict[str, Any]
+    store: Store, source: Store, format: type[Format], rotations: list[Any], result: dict[str, Any]
 ) -> None:
+    """Compares every layer with the source's. `rotations` are those that the weights may have."""
     from stages.passes.verification import compare
 
     try:
-        simulation = kind.simulator(store)
+        simulation = format.simulator(store)
     except Unmodelled as error:
         simulation = None
         result["remarks"].append(f"{error} Only the weights were compared.")
-    own, expected, differences = kind.align_with_source(store, source)
-    if rotation := rotation_between(own, source, rotations):
-        # Aligning may round the norms, so it must come after their gains have gone into other weights.
-        own, expected, _ = kind.align_with_source(store, rotated(source, rotation, torch.float32))
+    actual, expected, differences = format.align_with_source(store, source)
+    if rotation := rotation_between(actual, source, rotations):
+        # Aligning may round the norms, so their gains must first go into the other weights.
+        rotated_source = rotated(source, rotation, torch.float32)
+        actual, expected, _ = format.align_with_source(store, rotated_source)
         result["remarks"].append(
             "The weights are rotated, and were compared with the source's, rotated alike."
         )
-    comparison = compare(own, expected, provenance_of(store).solved is not False, simulation)
+    may_be_solved = provenance_of(store).solved is not False
+    comparison = compare(actual, expected, may_be_solved, simulation)
     result["problems"] += differences + comparison.problems
     if departures := provenance_of(store).departures:
         result["problems"].append(

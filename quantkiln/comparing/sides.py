@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ntpath
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,54 +26,77 @@ from quantkiln.compose.trust import foreign_code
 
 @dataclass
 class Side:
+    """All that is known of one side. A recipe has what its plan shows, and no manifest."""
+
     config: dict[str, Any]
     tree: Tree = Tree()
-    is_absent: bool = False  # a recipe that is new, or deleted, on the other side; its config is the base recipe's
+    # The recipe exists only on the other side. The config is then the base recipe's.
+    is_absent: bool = False
     files: dict[str, dict[str, Entry]] | None = None  # each file's tensors, if they are known
     checkpoints: dict[str, dict[str, Any]] = field(default_factory=dict)
     manifest: Manifest | None = None
-    idle: set[str] = field(default_factory=set)
-    code: dict[str, dict[str, str]] = field(
-        default_factory=dict
-    )  # by stage: the digests of the user's modules
-    inputs: dict[Path, str] = field(
-        default_factory=dict
-    )  # the files that it reads, each with its stage
-    recorded: dict[Path, str] = field(default_factory=dict)  # their digests, for an output
+    idle: set[str] = field(default_factory=set)  # the stages that have nothing to do
+    # By stage: the digests of the user's modules.
+    code: dict[str, dict[str, str]] = field(default_factory=dict)
+    inputs: dict[Path, str] = field(default_factory=dict)  # the stage that reads each file
+    recorded: dict[Path, str] = field(default_factory=dict)  # those files' digests, for an output
     is_guessed: bool = False  # a budget has yet to choose its tensors
     refusal: str | None = None
     remark: str | None = None
 
 
 def side(text: str, shared: Sequence[str], trusted: bool) -> Side:
+    """Reads an argument of `diff`: an output's folder, or a recipe and perhaps its overrides.
+
+    The recipe may be a name, a file or REV:path. `shared` are the overrides for both sides.
+    """
     path = Path(text).expanduser()
     if (path / NAME).is_file() or (path.is_dir() and text not in Library().recipe_names()):
         return _output(path)
-    first, *rest = [text] if path.is_file() else split_words(text) or [text]
+    words = [text] if path.is_file() else split_words(text)
+    first, *rest = words or [text]
     tree = Tree()
-    if "=" not in first or Path(first).is_file():
+    is_bare_recipe = "=" not in first or Path(first).is_file()
+    if is_bare_recipe:
         revision, colon, file = first.partition(":")
         if colon and not Path(first).exists():
             tree, first = _at_revision(revision, file)
-        is_file = Path(first).suffix.lower() in SUFFIXES and (
-            tree.revision or first[: -len(Path(first).suffix)] not in Library().recipe_names()
-        )
-        if is_file and not tree.listing(Path(first).expanduser()):
-            return Side(
-                compose(parse(["recipe=base"]), Library(tree, trusted)).job.config, is_absent=True
-            )
+        if _is_missing_file(first, tree):
+            base = compose(parse(["recipe=base"]), Library(tree, trusted))
+            return Side(base.job.config, is_absent=True)
         first = f"recipe={quoted(first)}"
-    composed = compose(parse([first, *shared, *rest]), Library(tree, trusted))
-    found = Side(composed.job.config | ({"sweep": composed.sweep} if composed.sweep else {}), tree)
-    found.code = stages_code(
-        found.config, Path() if composed.recipe.built_in else composed.recipe.path.parent, tree
-    )
-    if (foreign := foreign_code(found.config)) and not trusted:
-        found.remark = f"Not planned, as that would run {listed(foreign, 'and')}. If you trust that code, add --trust."
+    return _recipe([first, *shared, *rest], tree, trusted)
+
+
+def _is_missing_file(recipe: str, tree: Tree) -> bool:
+    """Says whether the text names a YAML file that the tree does not have."""
+    path = Path(recipe)
+    if path.suffix.lower() not in SUFFIXES:
+        return False
+    without_suffix = recipe[: -len(path.suffix)]
+    if not tree.revision and without_suffix in Library().recipe_names():
+        return False
+    return not tree.listing(path.expanduser())
+
+
+def _recipe(words: Sequence[str], tree: Tree, trusted: bool) -> Side:
+    """Composes a recipe, and plans it unless that would run code which is not trusted."""
+    composed = compose(parse(words), Library(tree, trusted))
+    config = dict(composed.job.config)
+    if composed.sweep:
+        config["sweep"] = composed.sweep
+    folder = Path() if composed.recipe.built_in else composed.recipe.path.parent
+    side = Side(config, tree, code=stages_code(config, folder, tree))
+    foreign = foreign_code(config)
+    if foreign and not trusted:
+        side.remark = (
+            f"Not planned, as that would run {listed(foreign, 'and')}. "
+            "If you trust that code, add --trust."
+        )
     else:
-        _plan(found, composed.job)
-    found.inputs |= _named_texts(found.config, tree)
-    return found
+        _plan(side, composed.job)
+    side.inputs |= _named_texts(config, tree)
+    return side
 
 
 def _output(folder: Path) -> Side:
@@ -81,14 +104,11 @@ def _output(folder: Path) -> Side:
     from stages.models.manifests import read_manifest
 
     manifest = read_manifest(folder)
-    records = {_short(each.path, manifest.working_dir): each for each in manifest.inputs}
+    records = {_short(record.path, manifest.working_dir): record for record in manifest.inputs}
+    weights = [name for name in manifest.files if name.endswith(TENSOR_FILES)]
     return Side(
         manifest.config,
-        files={
-            name: tensors_in(folder / name)
-            for name in manifest.files
-            if name.endswith(TENSOR_FILES)
-        },
+        files={name: tensors_in(folder / name) for name in weights},
         checkpoints=manifest.checkpoints,
         manifest=manifest,
         code=manifest.notes.get("code", {}),
@@ -98,55 +118,72 @@ def _output(folder: Path) -> Side:
 
 
 def _short(path: object, start: object) -> Path:
-    """So that a file is the same one in two checkouts, which may be on different systems."""
+    """Makes a path relative to `start`, if it lies within that.
+
+    A file then has the same path in two checkouts, which may be on different systems.
+    """
     folder = any_path(start)
-    whole = any_path(ntpath.normpath(folder / str(path)))
-    return Path((whole.relative_to(folder) if whole.is_relative_to(folder) else whole).as_posix())
+    normal = any_path(ntpath.normpath(folder / str(path)))
+    if normal.is_relative_to(folder):
+        normal = normal.relative_to(folder)
+    return Path(normal.as_posix())
 
 
 def _named_texts(config: dict[str, Any], tree: Tree) -> dict[Path, str]:
-    """Known also without a plan, and where a revision has other files in a folder."""
-    found: dict[Path, str] = {}
+    """Returns the files of text that the config names, each with the stage that reads it.
+
+    These are known without a plan, and also where a revision has other files in a folder.
+    """
+    readers = {}
     for stage, spec in stages_of(config).items():
-        for key, value in flattened(spec).items():
-            for name in (
-                (value if isinstance(value, list) else [value])
-                if key in ("data.path", "options.path")
-                else ()
-            ):
-                if isinstance(name, str) and (
-                    (path := Path(name).expanduser()).is_file() or tree.revision
-                ):
-                    found |= {_short(file, Path.cwd()): stage for file in tree.listing(path)}
-    return found
+        for path in _text_paths(spec):
+            if path.is_file() or tree.revision:
+                for file in tree.listing(path):
+                    readers[_short(file, Path.cwd())] = stage
+    return readers
+
+
+def _text_paths(spec: Any) -> Iterator[Path]:
+    for key, value in flattened(spec).items():
+        if key not in ("data.path", "options.path"):
+            continue
+        names = value if isinstance(value, list) else [value]
+        for name in names:
+            if isinstance(name, str):
+                yield Path(name).expanduser()
 
 
 def _at_revision(revision: str, file: str) -> tuple[Tree, str]:
-    """As in git, a path starts at the repository's root unless it starts with a dot."""
+    """Returns the revision's tree, and the recipe's name or its path from the working folder.
+
+    As in git, `file` starts at the repository's root unless it starts with a dot.
+    """
     if not revision or revision.startswith("-"):
         raise UserError(
-            f"{revision!r} is no git revision. Write a side as REV:path, such as HEAD~1:recipes/mine.yaml."
+            f"{revision!r} is no git revision. "
+            "Write a side as REV:path, such as HEAD~1:recipes/mine.yaml."
         )
-    tree, is_as_typed = Tree(revision), file.startswith(("./", "../")) or not Path(file).suffix
-    return tree, file if is_as_typed else os.path.normpath(tree.root() / file)
+    tree = Tree(revision)
+    if file.startswith(("./", "../")) or not Path(file).suffix:
+        return tree, file
+    return tree, os.path.normpath(tree.root() / file)
 
 
-def _plan(found: Side, job: Job) -> None:
+def _plan(side: Side, job: Job) -> None:
+    """Adds to the side what the job's plan shows, or why the job is refused."""
     try:
         if flattened(job.config).get("model.path") is None:
             build(job)  # for its refusals
-            found.remark = "Add model.path=... to see what follows for the tensors."
-        else:
-            session = (plan := make_plan(job)).session
-            found.idle = {ctx.node.name for ctx in plan.contexts if ctx.is_idle}
-            found.files = {
-                name: file.tensors for name, file in session.outputs.tensor_files.items()
-            }
-            found.is_guessed = bool(session.report.guesses)
-            found.checkpoints = session.report.checkpoints
-            files = (path for path in session.inputs.declared if path.is_file())
-            found.inputs = {
-                _short(path, Path.cwd()): session.inputs.declared[path].stage for path in files
-            }
+            side.remark = "Add model.path=... to see what follows for the tensors."
+            return
+        plan = make_plan(job)
+        session = plan.session
+        side.idle = {ctx.node.name for ctx in plan.contexts if ctx.is_idle}
+        side.files = {name: file.tensors for name, file in session.outputs.tensor_files.items()}
+        side.is_guessed = bool(session.report.guesses)
+        side.checkpoints = session.report.checkpoints
+        for path, declared in session.inputs.declared.items():
+            if path.is_file():
+                side.inputs[_short(path, Path.cwd())] = declared.stage
     except UserError as error:
-        found.refusal = str(error)
+        side.refusal = str(error)
