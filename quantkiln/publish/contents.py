@@ -64,6 +64,11 @@ class Options:
 
 @dataclass(frozen=True)
 class Contents:
+    """One output's files as they will be published, and all that its card says of it.
+
+    A file is either `copied` from the output, or `written` from bytes in memory.
+    """
+
     place: Path  # the output, or where it lies in a repository
     manifest: Manifest  # as it is published, but still with the output's files
     sources: dict[str, Copy]  # by the output's name for each file
@@ -77,37 +82,30 @@ class Contents:
 
     @staticmethod
     def of(folder: Path, options: Options, warn: Warn) -> Contents:
+        """Reads an output. Its files keep their names until `named` is called."""
         manifest = _publishable(folder)
         privacy = Privacy(manifest)
-        names, written = _public_files(folder, manifest, privacy, warn)
-        public = privacy.manifest(manifest.files.keys() - {*names, CARD})
-        if UNPUBLISHED in public.warnings:
-            warn(
-                f"{UNPUBLISHED} Add to the card those that its readers need: {' '.join(manifest.warnings)}"
-            )
-        if summary := summary_of(folder, manifest):
-            public = replace(public, notes=public.notes | {kept.NOTE: asdict(summary)})
-        facts = manifest.checkpoints["."]
+        files, written = _public_files(folder, manifest, privacy, warn)
+        public = _public_manifest(folder, manifest, privacy, files, warn)
         store = opened(folder, manifest, options.trust)
         public = judged_again(public, store)
+
+        facts = manifest.checkpoints["."]
         base_model = options.base_model or recorded(facts).source
         name = options.name or usual_name(public, base_model)
-        sources = {
-            file: Copy(folder / file, manifest.files[file])
-            for file in names
-            if file not in (*written, RECIPE)
-        }
-        label = new_name = None
+        sources = _copies(folder, manifest, files, written)
+        label = None
+        new_name = None  # of the model, if a GGUF file gets a new header
         if facts["format"] == "gguf":
             first = model_of(store).files[0]
             label = label_of(first, manifest)
             in_header = options.name or _given_name(first, recorded(facts).source) or name
             if header := published_header(first, in_header, facts["parameters"]):
                 sources[first.name] = replace(sources[first.name], header=header)
-                public = _with_size_changed(public, first.name, header)
+                public = _with_new_header(public, first.name, header, in_header)
                 new_name = in_header
-        public = replace(public, config=_with_model_name(public.config, new_name))
         written[RECIPE] = _recipe(folder, public, privacy, new_name)
+
         return Contents(
             place=folder,
             manifest=public,
@@ -122,6 +120,10 @@ class Contents:
         )
 
     @property
+    def format_name(self) -> str:
+        return str(self.manifest.checkpoints["."]["format"])
+
+    @property
     def answers(self) -> Summary | None:
         return kept.published_summary(self.manifest)
 
@@ -131,173 +133,225 @@ class Contents:
 
     @property
     def notices(self) -> list[str]:
-        return [
-            name
-            for name in (*self.copied, *self.written)
-            if NOTICE.fullmatch(name) or name == SOURCE_CARD
-        ]
+        """The files that state the source's terms."""
+        names = [*self.copied, *self.written]
+        return [name for name in names if NOTICE.fullmatch(name) or name == SOURCE_CARD]
 
     @property
     def models(self) -> list[str]:
         """The files of weights, without a vision tower's."""
-        weights = (
-            name for name in self.copied if name.endswith(TENSOR_FILES) and not is_imatrix(name)
-        )
-        return sorted(name for name in weights if not is_tower(name))
+        tensor_files = [name for name in self.copied if name.endswith(TENSOR_FILES)]
+        return sorted(name for name in tensor_files if not (is_imatrix(name) or is_tower(name)))
 
     def named(self, label: str | None, own_folder: str = ".") -> Contents:
-        """With its files named for the label, and with what is not shared with other types in `own_folder`."""
+        """Names the files for the label, and moves what no other type shares into `own_folder`."""
         paths = {file: copy.source for file, copy in self.sources.items()}
-        names = published_names(paths, self.name, label) if label else {}
-        copied = {names.get(name, name): name for name in self.copied if name != MODELFILE}
+        new_names = published_names(paths, self.name, label) if label else {}
+        copied = {new_names.get(name, name): name for name in self.copied if name != MODELFILE}
         written = {name: content for name, content in self.written.items() if name != RECIPE}
         written[Path(own_folder, RECIPE).as_posix()] = self.written[RECIPE]
         if label:
-            metadata = open_gguf(paths[self.models[0]])[1]
-            back = "/".join(".." for _ in Path(own_folder).parts) or "."
-            written[Path(own_folder, MODELFILE).as_posix()] = modelfile(
-                list(names.values()), metadata, back
-            )
+            _, metadata = open_gguf(paths[self.models[0]])
+            way_to_the_top = "/".join(".." for _ in Path(own_folder).parts) or "."
+            content = modelfile(list(new_names.values()), metadata, way_to_the_top)
+            written[Path(own_folder, MODELFILE).as_posix()] = content
             written |= hub_files(metadata)
-        manifest = replace(
-            self.manifest, commands=[with_names(each, names) for each in self.manifest.commands]
-        )
+        commands = [with_names(command, new_names) for command in self.manifest.commands]
+        manifest = replace(self.manifest, commands=commands)
         return replace(self, manifest=manifest, copied=copied, written=written, label=label)
 
 
 def opened(place: Path, manifest: Manifest, trust: bool) -> Store:
     trusted = trusted_code(manifest) if trust else {}
-    return open_checkpoint(
-        Source.at(place, gpu_arch=manifest.checkpoints["."].get("gpu_arch"), **trusted)
-    )
+    gpu_arch = manifest.checkpoints["."].get("gpu_arch")
+    return open_checkpoint(Source.at(place, gpu_arch=gpu_arch, **trusted))
 
 
 def _publishable(folder: Path) -> Manifest:
-    """The weights' digests are checked later, as they are copied."""
+    """Reads the manifest, and refuses an output that is not fit to publish.
+
+    The weights' digests are checked later, as they are copied.
+    """
     manifest = read_manifest(folder)
     if list(manifest.checkpoints) != ["."]:
-        inner = (
-            f" Name one of its folders: {listed(manifest.checkpoints)}."
-            if manifest.checkpoints
-            else ""
-        )
-        raise UserError(f"{folder} is not one checkpoint.{inner}")
+        problem = f"{folder} is not one checkpoint."
+        if manifest.checkpoints:
+            problem += f" Name one of its folders: {listed(manifest.checkpoints)}."
+        raise UserError(problem)
     if is_package(manifest):
         raise UserError(
-            f"{folder} is a package already. Upload it, or package the output that it was made from."
+            f"{folder} is a package already. "
+            "Upload it, or package the output that it was made from."
         )
     refuse(
         f"{folder} missed its bound, so it is not fit to publish. {failure}"
         for failure in manifest.failures
     )
     weights = [name for name in manifest.files if name.endswith(TENSOR_FILES)]
+    too_large = [name for name in weights if manifest.files[name].size > HUB_FILE_LIMIT]
     refuse(
-        f"{folder / name} is past the Hub's limit of {size(HUB_FILE_LIMIT)}. Split it with export.max_shard_gb=200."
-        for name in weights
-        if manifest.files[name].size > HUB_FILE_LIMIT
+        f"{folder / name} is past the Hub's limit of {size(HUB_FILE_LIMIT)}. "
+        "Split it with export.max_shard_gb=200."
+        for name in too_large
     )
-    refuse(
-        f"In {folder}, {damage} Run the recipe again."
-        for damage in manifest.damage(folder, unread=weights)
-    )
+    damage = manifest.damage(folder, unread=weights)
+    refuse(f"In {folder}, {problem} Run the recipe again." for problem in damage)
     return manifest
 
 
+def _public_manifest(
+    folder: Path, manifest: Manifest, privacy: Privacy, files: list[str], warn: Warn
+) -> Manifest:
+    """Takes what is private out of the manifest, and adds the summary of any kept answers."""
+    public = privacy.manifest(left_out=manifest.files.keys() - {*files, CARD})
+    if UNPUBLISHED in public.warnings:
+        warnings = " ".join(manifest.warnings)
+        warn(f"{UNPUBLISHED} Add to the card those that its readers need: {warnings}")
+    if summary := summary_of(folder, manifest):
+        public = replace(public, notes=public.notes | {kept.NOTE: asdict(summary)})
+    return public
+
+
+def _copies(
+    folder: Path, manifest: Manifest, files: list[str], written: dict[str, bytes]
+) -> dict[str, Copy]:
+    """Returns a copy of each published file that is not written anew, as the recipe always is."""
+    copies = {}
+    for file in files:
+        if file not in written and file != RECIPE:
+            copies[file] = Copy(folder / file, manifest.files[file])
+    return copies
+
+
 def label_of(file: Path, manifest: Manifest) -> str:
-    """A budget's choice is none of llama.cpp's mixes, so it goes by its bits for each weight too."""
-    is_budgeted = recorded(manifest.checkpoints["."]).budgeted
-    return (f"{figures(manifest)['bits_per_weight']:.2f}bpw-" if is_budgeted else "") + type_label(
-        file
-    )
+    """Returns the type that a GGUF file is named for, such as Q4_K_M.
+
+    A budget's choice is none of llama.cpp's mixes, so it goes by its bits for each weight too.
+    """
+    if recorded(manifest.checkpoints["."]).budgeted:
+        return f"{figures(manifest)['bits_per_weight']:.2f}bpw-{type_label(file)}"
+    return type_label(file)
 
 
 def usual_name(public: Manifest, base_model: str | None) -> str:
+    """Derives the model's name from its source's, in characters that suit a file's name."""
     source = base_model or flattened(public.config).get("model.path") or "model"
     name = recorded(public.checkpoints["."]).model_name(str(source).removesuffix(".gguf"))
     return re.sub(r"[^\w.-]+", "-", name or "").strip(".-") or "model"
 
 
 def _given_name(file: Path, source: str | None) -> str | None:
-    """That of the model in a GGUF file, unless it is only its base's, or only tells llama.cpp of its tokenizer."""
-    name: str | None = open_gguf(file)[1].get("general.name")
-    return None if name in ("Phi-3", source and source.rpartition("/")[2]) else name
+    """Returns the model's name in a GGUF file, if it is a name of its own."""
+    _, metadata = open_gguf(file)
+    name: str | None = metadata.get("general.name")
+    if name == "Phi-3":  # which only tells llama.cpp of the tokenizer
+        return None
+    if source and name == source.rpartition("/")[2]:  # which is only its base's
+        return None
+    return name
 
 
-def _with_size_changed(manifest: Manifest, name: str, header: NewHeader) -> Manifest:
-    """So that the card has the size that is published."""
-    record = manifest.files[name]
-    published = replace(record, size=record.size - header.replaced + len(header.content))
-    return replace(manifest, files=manifest.files | {name: published})
+def _with_new_header(public: Manifest, file: str, header: NewHeader, model_name: str) -> Manifest:
+    """Records a GGUF file's new size, which the card shows, and its new name for the model."""
+    record = public.files[file]
+    resized = replace(record, size=record.size - header.replaced + len(header.content))
+    config = _with_model_name(public.config, model_name)
+    return replace(public, files=public.files | {file: resized}, config=config)
 
 
 def _with_model_name(config: Any, name: str | None) -> Any:
-    """So that the job writes the header that the package has."""
+    """Sets the name in each GgufFile of a config, so that the job writes the package's header."""
     if not (name and isinstance(config, dict)):
         return config
     inner = {key: _with_model_name(value, name) for key, value in config.items()}
-    return inner | {"model_name": name} if config.get("_target_") == "stages.GgufFile" else inner
+    if config.get("_target_") == "stages.GgufFile":
+        inner["model_name"] = name
+    return inner
 
 
 def _recipe(folder: Path, public: Manifest, privacy: Privacy, model_name: str | None) -> bytes:
-    """That of the job, unless the output has one of its own, with what a budget chose."""
+    """Returns the recipe to publish: the job's, or the output's own with what a budget chose."""
     if RECIPE not in public.files:
         return recipe_text(public.config, "What made this checkpoint.")
     text = (folder / RECIPE).read_text("utf-8")
     recipe = _with_model_name(privacy.config(yaml.safe_load(text)), model_name)
     if privacy.revision:
         recipe["model"]["revision"] = privacy.revision
-    return as_yaml(recipe, text.partition("\n")[0].removeprefix("# "))
+    purpose = text.partition("\n")[0].removeprefix("# ")
+    return as_yaml(recipe, purpose)
 
 
 def card_metadata(folder: Path, manifest: Manifest, license: str | None) -> dict[str, Any]:
-    done = recorded(manifest.checkpoints["."])
-    card = done.card or (card_facts(folder / CARD) if CARD in manifest.files else {})
-    metadata = {key: card[key] for key in INHERITED if key in card} | (
-        {"license": license} if license else {}
-    )
-    return metadata | (
-        {"pipeline_tag": "text-generation"} if done.is_blind and "pipeline_tag" in metadata else {}
-    )
+    """Returns what the new card inherits from the source's, with the user's licence if given."""
+    provenance = recorded(manifest.checkpoints["."])
+    card = provenance.card or {}
+    if not card and CARD in manifest.files:
+        card = card_facts(folder / CARD)
+    metadata = {key: card[key] for key in INHERITED if key in card}
+    if license:
+        metadata["license"] = license
+    if provenance.is_blind and "pipeline_tag" in metadata:
+        metadata["pipeline_tag"] = "text-generation"
+    return metadata
 
 
 def _public_files(
     folder: Path, manifest: Manifest, privacy: Privacy, warn: Warn
 ) -> tuple[list[str], dict[str, bytes]]:
-    """The output's files that are published, and those that get other content or another name."""
-    allowed, done = Allowed(folder, manifest), recorded(manifest.checkpoints["."])
-    written: dict[str, bytes] = {}
-    if linked := [name for name in allowed.files() if name in done.linked]:
-        problem = f"{listed(linked, 'and')} came through links out of the model's folder"
-        if any(matches(name, TOKENIZER) for name in linked):
-            raise UserError(
-                f"{problem}, and are not published. Copy them into that folder, and run again."
-            )
-        warn(f"{problem}, so they are left out. Copy in what is to be public, and run again.")
-    names = [name for name in allowed.files() if name not in linked]
+    """Returns the files to publish, and the bytes of those that get new content or a new name."""
+    allowed = Allowed(folder, manifest)
+    provenance = recorded(manifest.checkpoints["."])
+    allowed_names = allowed.files()
+    linked = [name for name in allowed_names if name in provenance.linked]
+    if linked:
+        _report_linked(linked, warn)
+    names = [name for name in allowed_names if name not in linked]
+    written = _cleaned_configs(folder, names, allowed, privacy)
+
+    accounted_for = {*names, *linked}
+    # The card of a model from the Hub is public already, unless it was edited in the cache.
+    if provenance.source and CARD in manifest.files and CARD not in provenance.linked:
+        card = (folder / CARD).read_bytes()
+        if not privacy.finds_place_in(card):
+            written[SOURCE_CARD] = card
+            accounted_for.add(CARD)
+
+    unneeded = [name for name in manifest.files if name not in accounted_for]
+    for what, left_out in (("files", unneeded), ("keys", allowed.dropped)):
+        if left_out:
+            shown = listed(left_out, "and", limit=30)
+            warn(f"These {what} are left out, as no loader is known to need them: {shown}.")
+    return names, written
+
+
+def _report_linked(linked: list[str], warn: Warn) -> None:
+    """Warns of files that are left out for being links, or refuses if the tokenizer is one."""
+    problem = f"{listed(linked, 'and')} came through links out of the model's folder"
+    if any(matches(name, TOKENIZER) for name in linked):
+        raise UserError(
+            f"{problem}, and are not published. Copy them into that folder, and run again."
+        )
+    warn(f"{problem}, so they are left out. Copy in what is to be public, and run again.")
+
+
+def _cleaned_configs(
+    folder: Path, names: list[str], allowed: Allowed, privacy: Privacy
+) -> dict[str, bytes]:
+    """Returns new content for each config that holds something private.
+
+    A config, a Python file or a notice that still has a local path after that is refused.
+    """
     code = [name for name in names if name.endswith(".py")]
+    cleaned = {}
     for name in names:
         if CONFIGS.fullmatch(Path(name).name):
             public = model_config(allowed.keys(name, code))
-            written |= {name: json_bytes(public)} if public != read_json(folder / name) else {}
-        is_searched = name.endswith(("config.json", ".py")) or NOTICE.fullmatch(name)
-        if is_searched and privacy.finds_place_in(
-            written.get(name) or (folder / name).read_bytes()
-        ):
-            raise UserError(
-                f"{folder / name} holds a local path. Take it out of the source, and run again."
-            )
-    # The card of a model from the Hub is public already, unless it was edited in the cache.
-    if done.source and CARD in manifest.files.keys() - done.linked:
-        card = (folder / CARD).read_bytes()
-        written |= {} if privacy.finds_place_in(card) else {SOURCE_CARD: card}
-    others = [
-        name
-        for name in manifest.files
-        if name not in (*names, *linked, *[CARD] * (SOURCE_CARD in written))
-    ]
-    for what, left_out in (("files", others), ("keys", allowed.dropped)):
-        if left_out:
-            warn(
-                f"These {what} are left out, as no loader is known to need them: {listed(left_out, 'and', limit=30)}."
-            )
-    return names, written
+            if public != read_json(folder / name):
+                cleaned[name] = json_bytes(public)
+        if name.endswith(("config.json", ".py")) or NOTICE.fullmatch(name):
+            content = cleaned.get(name) or (folder / name).read_bytes()
+            if privacy.finds_place_in(content):
+                raise UserError(
+                    f"{folder / name} holds a local path. Take it out of the source, and run again."
+                )
+    return cleaned

@@ -21,6 +21,7 @@ class Copy:
     is_published: bool = False  # it lies in the repository that is being updated
 
     def write(self, target: Path) -> FileRecord:
+        """Copies the file, checks its source's digest on the way, and returns the copy's record."""
         if self.is_published:
             carry_over(self.source, target)
             return self.record
@@ -30,13 +31,17 @@ class Copy:
         )
         if source_digest != self.record.digest:
             raise UserError(
-                f"{self.source} has changed since it was written: its digest differs. Run the recipe again."
+                f"{self.source} has changed since it was written: its digest differs. "
+                "Run the recipe again."
             )
         return FileRecord(target.stat().st_size, digest)
 
 
 def carry_over(source: Path, target: Path) -> None:
-    """From a repository into its next version. A hard link takes no time and no room, but not every disk has them."""
+    """Puts a file of a repository into that repository's next version.
+
+    A hard link takes no time and no room, but not every disk has them.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_symlink():
         target.symlink_to(source.readlink())

@@ -8,7 +8,8 @@ from pathlib import Path
 from pipeline.digest import digest_of
 from pipeline.errors import UserError
 
-_BEGIN, _END = "<!-- quantkiln: begin", "<!-- quantkiln: end -->"
+_BEGIN = "<!-- quantkiln: begin"
+_END = "<!-- quantkiln: end -->"
 _ADVICE = "Write your own text above or below this part, which an update rewrites."
 _MARKED = re.compile(
     rf"^{_BEGIN}(?: (?P<digest>[0-9a-f]{{8}}))?[^\n]*\n(?P<text>.*?)^{_END}",
@@ -17,15 +18,14 @@ _MARKED = re.compile(
 
 
 def marked(text: str) -> str:
-    """Its digest shows later whether it was edited."""
+    """Puts the marks around a text. The first has a digest, which shows any later edit."""
     return f"{_BEGIN} {_digest(text)}. {_ADVICE} -->\n\n{text}\n\n{_END}"
 
 
 def with_new_part(card: Path, new_card: bytes) -> bytes:
-    """The card as it lies there, with the marked part of the new one in place of its own."""
-    old_text = card.read_bytes().decode(
-        errors="surrogateescape"
-    )  # so that the user's bytes come back as they are
+    """Returns the card on disk, with the new card's marked part in place of its own."""
+    # With surrogateescape, the user's bytes come back as they are.
+    old_text = card.read_bytes().decode(errors="surrogateescape")
     parts = list(_MARKED.finditer(old_text))
     if len(parts) != 1:
         raise UserError(
@@ -35,16 +35,17 @@ def with_new_part(card: Path, new_card: bytes) -> bytes:
     (part,) = parts
     if part["digest"] and part["digest"] != _digest(part["text"]):
         raise UserError(
-            f"{card} was edited between quantkiln's marks, and an update would lose that. Move your text above "
-            f"or below them, and delete {part['digest']} from the first mark."
+            f"{card} was edited between quantkiln's marks, and an update would lose that. "
+            f"Move your text above or below them, and delete {part['digest']} from the first mark."
         )
     (new_part,) = _MARKED.finditer(new_card.decode())
-    new_text = new_part[0].replace("\n", "\r\n") if "\r\n" in old_text else new_part[0]
-    return (old_text[: part.start()] + new_text + old_text[part.end() :]).encode(
-        errors="surrogateescape"
-    )
+    replacement = new_part[0]
+    if "\r\n" in old_text:
+        replacement = replacement.replace("\n", "\r\n")
+    new_text = old_text[: part.start()] + replacement + old_text[part.end() :]
+    return new_text.encode(errors="surrogateescape")
 
 
 def _digest(text: str) -> str:
-    """Of its words, as an editor may change line endings and trim spaces."""
+    """Hashes only the words, as an editor may change line endings and trim spaces."""
     return digest_of(text.split())[:8]

@@ -1,4 +1,4 @@
-"""The GGUF files and MLX folders of an earlier release, held against what is known of the engines today."""
+"""Judges an earlier release's GGUF files and MLX folders by what is known of the engines today."""
 
 from __future__ import annotations
 
@@ -18,21 +18,25 @@ from stages.sources.companions import is_imatrix
 
 
 def judged_again(manifest: Manifest, store: Store) -> Manifest:
-    """`manifest` is the public one, and `store` was read from its files."""
-    facts, model = manifest.checkpoints["."], model_of(store)
+    """Returns the manifest with today's verdicts and command, if it has an earlier release's.
+
+    `manifest` is the public one, and `store` was read from its files.
+    """
+    facts = manifest.checkpoints["."]
+    model = model_of(store)
     if OLD_VERDICTS not in manifest.notes or facts["format"] not in ("gguf", "mlx"):
         return manifest
     written = CheckpointView(facts["format"], store, Layout(), family=model.text_type)
     if facts["format"] == "gguf":
         tensors, metadata = open_parts(model.files)
         files = [name for name in manifest.files if name.endswith(".gguf") and not is_imatrix(name)]
-        written = replace(
-            written, tensors=tensors, files=files, habits=with_template(TextHabits(), metadata)
-        )
+        habits = with_template(TextHabits(), metadata)
+        written = replace(written, tensors=tensors, files=files, habits=habits)
     judge = Judge(written, would_hold=lambda _: False, warn=lambda _: None)
     verdicts = judge.verdicts([ENGINES[name] for name in facts["engines"]])
-    commands = [
-        with_flags(ENGINES[name].command(written), verdicts[name]) for name in loaders(verdicts)[:1]
-    ]
-    commands = [command.replace("DIR", ".") for command in commands]
+    commands = []
+    if loading := loaders(verdicts):
+        first = loading[0]
+        command = with_flags(ENGINES[first].command(written), verdicts[first])
+        commands.append(command.replace("DIR", "."))
     return replace(manifest, checkpoints={".": facts | {"engines": verdicts}}, commands=commands)

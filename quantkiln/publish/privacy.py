@@ -1,4 +1,7 @@
-"""A manifest and a config as the public may read them. A run marks its paths, and here each gives way to its name."""
+"""A manifest and a config as the public may read them.
+
+A run marks its paths, and here each of those gives way to its last name.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
-from pipeline.manifest import PUBLIC, Manifest
+from pipeline.manifest import PUBLIC, InputRecord, Manifest
 from pipeline.recipe_file import with_keys
 from pipeline.text import any_path, place, user_names
 from stages.models.manifests import recorded
@@ -18,109 +21,131 @@ from stages.sources.hub import hub_model, public_name
 _PLACE_KEY = re.compile(r"(.*_)?(path|dir|file)")
 _TEXT_KEY = re.compile(r"id2label|added_tokens_decoder|prompts|.*tokens?")
 
-# Their names come from inside the user's data. One may have no ending.
+# A picture's path. Its name comes from inside the user's data, and may have no ending.
 _PICTURE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$|[/\\][^./\\]+$", re.IGNORECASE)
 
 
 class Privacy:
+    """Takes local paths out of what is published of the run that has this manifest."""
+
     def __init__(self, manifest: Manifest) -> None:
-        self._manifest, self._start = manifest, any_path(manifest.working_dir)
+        self._manifest = manifest
+        self._working_dir = any_path(manifest.working_dir)
 
     def manifest(self, left_out: Collection[str]) -> Manifest:
-        """`left_out` are the output's files that are not published."""
-        old, texts = self._manifest, self._manifest.notes[PUBLIC]
-        config = self.config(old.config)
-        hidden = {
-            old.files[name].digest for name in left_out
-        }  # their digests stay, so that replay knows them
-        names = {
-            each.path: "left out" if each.digest in hidden else place(each.path).public
-            for each in old.inputs
-        }
-        names |= {
-            each.path: "picture"
-            for each in old.inputs
-            if each.stage != "load" and _PICTURE.search(each.path)
-        }
-        notes = {key: note for key, note in old.notes.items() if key not in texts["unpublished"]}
-        facts = old.checkpoints["."]
+        """Returns the public manifest. `left_out` are the output's files that are not published."""
+        private = self._manifest
+        public_forms = private.notes[PUBLIC]
+        config = self.config(private.config)
+        if self.revision:
+            config = with_keys(config, {"model.revision": self.revision})
+        inputs = self._public_inputs(left_out)
+
+        unpublished = public_forms["unpublished"]
+        notes = {key: note for key, note in private.notes.items() if key not in unpublished}
+        notes[PUBLIC] = public_forms | {"places": [], "unpublished": []}
+        facts = private.checkpoints["."]
+        provenance = asdict(recorded(facts).for_the_public())
         return replace(
-            old,
-            config=with_keys(config, {"model.revision": self.revision})
-            if self.revision
-            else config,
-            inputs=[
-                replace(each, path=f"<{each.stage}>/{names[each.path]}") for each in old.inputs
-            ],
-            checkpoints={".": facts | {"provenance": asdict(recorded(facts).for_the_public())}},
+            private,
+            config=config,
+            inputs=inputs,
+            checkpoints={".": facts | {"provenance": provenance}},
             working_dir=".",
             recipe_dir=None,
-            commands=texts["commands"],
-            warnings=texts["warnings"],
-            notes=notes | {PUBLIC: texts | {"places": [], "unpublished": []}},
-            metrics=_with_kinds_renamed(old.metrics),
+            commands=public_forms["commands"],
+            warnings=public_forms["warnings"],
+            notes=notes,
+            metrics=_with_kinds_renamed(private.metrics),
         )
+
+    def _public_inputs(self, left_out: Collection[str]) -> list[InputRecord]:
+        """Gives each input a path like <stage>/name. Digests stay, so that replay knows them."""
+        inputs = self._manifest.inputs
+        hidden_digests = {self._manifest.files[name].digest for name in left_out}
+        names = {}  # by path
+        for record in inputs:
+            is_hidden = record.digest in hidden_digests
+            names[record.path] = "left out" if is_hidden else place(record.path).public
+        for record in inputs:
+            if record.stage != "load" and _PICTURE.search(record.path):
+                names[record.path] = "picture"
+        return [replace(record, path=f"<{record.stage}>/{names[record.path]}") for record in inputs]
 
     @cached_property
     def revision(self) -> str | None:
-        """Of the model, if that was read from the Hub's cache."""
-        loaded = (
-            hub_model(record.path) for record in self._manifest.inputs if record.stage == "load"
-        )
-        hub, model = next(loaded, None), self.config(self._manifest.config.get("model") or {})
-        return hub[1] if hub and model.get("path") == hub[0] and "revision" in model else None
+        """The model's revision, if the model was read from the Hub's cache."""
+        loaded = [record for record in self._manifest.inputs if record.stage == "load"]
+        in_cache = hub_model(loaded[0].path) if loaded else None
+        model = self.config(self._manifest.config.get("model") or {})
+        if not in_cache:
+            return None
+        hub_id, revision = in_cache
+        if model.get("path") == hub_id and "revision" in model:
+            return revision
+        return None
 
     def config(self, value: Any) -> Any:
-        """Of a job, or any part of it. A user's stage may take a path as plain text, and declare what it reads."""
+        """Returns a job's config, or any part of it, with each path replaced by its name.
+
+        A user's stage may take a path as plain text, and declare what it reads.
+        """
         if isinstance(value, dict):
             return {key: self.config(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self.config, value))
         if not isinstance(value, str) or value in self._hub_ids:
             return value
-        is_place = (
-            value in self._manifest.notes[PUBLIC]["places"]
-            or _is_rooted(value)
-            or self._was_read(value)
-        )
-        return public_name(value) if is_place else value
+        is_marked = value in self._manifest.notes[PUBLIC]["places"]
+        if is_marked or _is_rooted(value) or self._was_read(value):
+            return public_name(value)
+        return value
 
     def finds_place_in(self, content: bytes) -> bool:
-        """For files that others wrote, whose paths nobody has marked.
+        """Searches for a local path in a file that others wrote, where nobody has marked any.
 
-        It finds the run's own folders, and any that goes through one of the user's name. The end of a URL is none.
+        It finds the run's own folders, and any path through a folder with the user's name.
         """
-        folders = {self._start, *(any_path(record.path).parent for record in self._manifest.inputs)}
-        known = [re.escape(folder.as_posix()) for folder in folders if folder.root and folder.name]
-        places = "|".join([*known, *(rf"(/[\w.-]+)*/{re.escape(name)}" for name in user_names())])
+        folders = {any_path(record.path).parent for record in self._manifest.inputs}
+        folders.add(self._working_dir)
+        patterns = []
+        for folder in folders:
+            if folder.root and folder.name:
+                patterns.append(re.escape(folder.as_posix()))
+        for name in user_names():
+            patterns.append(rf"(/[\w.-]+)*/{re.escape(name)}")
+        not_within_a_url = r"(?<![\w./-])(?<!\w:/)"
+        local_path = re.compile(f"{not_within_a_url}({'|'.join(patterns)})/".encode())
         with_slashes = re.sub(rb"\\+", b"/", content)  # JSON doubles Windows' backslashes
-        place_in = re.compile(rf"(?<![\w./-])(?<!\w:/)({places})/".encode())
-        return bool(place_in.search(content) or place_in.search(with_slashes))
+        return bool(local_path.search(content) or local_path.search(with_slashes))
 
     @cached_property
     def _hub_ids(self) -> set[str]:
-        return {found[0] for record in self._manifest.inputs if (found := hub_model(record.path))}
+        hub_ids = set()
+        for record in self._manifest.inputs:
+            if in_cache := hub_model(record.path):
+                hub_ids.add(in_cache[0])
+        return hub_ids
 
     def _was_read(self, value: str) -> bool:
-        path = self._start / value
-        return _has_slash(value) and any(
-            any_path(each.path).is_relative_to(path) for each in self._manifest.inputs
-        )
+        """Says whether the text is the path of an input, or of a folder that holds one."""
+        if not _has_slash(value):
+            return False
+        path = self._working_dir / value
+        return any(any_path(record.path).is_relative_to(path) for record in self._manifest.inputs)
 
 
 def model_config(value: Any, key: str = "") -> Any:
-    """A model's own config, with the last name of each path that it has as a value."""
+    """Returns a model's own config, with each path among its values cut to its last name."""
     if _TEXT_KEY.fullmatch(key):
         return value
     if isinstance(value, dict):
         return {name: model_config(item, str(name)) for name, item in value.items()}
     if isinstance(value, list):
         return [model_config(item, key) for item in value]
-    is_place = (
-        isinstance(value, str)
-        and _has_slash(value)
-        and (_is_rooted(value) or _PLACE_KEY.fullmatch(key))
-    )
+    if not isinstance(value, str) or not _has_slash(value):
+        return value
+    is_place = _is_rooted(value) or _PLACE_KEY.fullmatch(key)
     return public_name(value) if is_place else value
 
 
@@ -129,18 +154,17 @@ def _has_slash(value: str) -> bool:
 
 
 def _is_rooted(value: str) -> bool:
+    """Says whether the text is a path by its very form, such as /a/b, ~/a, ./a or C:/a."""
     on_posix = r"(~|\.\.?|/[\w.][^/\n]*)(/[^/\n]+)+/?"
-    first_folder = (
-        r"[A-Za-z]:|~|\.\.?|\\\\[\w.$?-]+|\\Users"  # a drive, a relative start, or a host
-    )
+    # A drive, a relative start, or a host.
+    first_folder = r"[A-Za-z]:|~|\.\.?|\\\\[\w.$?-]+|\\Users"
     on_windows = rf"({first_folder})([/\\]+[^/\\\n]+)+[/\\]?"
     return bool(re.fullmatch(f"{on_posix}|{on_windows}", value))
 
 
 def _with_kinds_renamed(metrics: dict[str, Any]) -> dict[str, Any]:
-    """A kind has the name of its file."""
-    if "kl" not in metrics:
-        return {stage: _with_kinds_renamed(each) for stage, each in metrics.items()}
-    return metrics | {
-        "kinds": {place(kind).public: figures for kind, figures in metrics["kinds"].items()}
-    }
+    """Gives each kind of text its public name, as a kind is named for its file."""
+    if "kl" not in metrics:  # several evaluate stages have their metrics under their names
+        return {stage: _with_kinds_renamed(inner) for stage, inner in metrics.items()}
+    kinds = {place(kind).public: figures for kind, figures in metrics["kinds"].items()}
+    return metrics | {"kinds": kinds}

@@ -1,4 +1,7 @@
-"""The files of a repository: one output, a ladder of GGUF files, or a folder for each point of a sweep."""
+"""Lays out a repository: one output, a ladder, or a folder for each point of a sweep.
+
+A ladder is one model's GGUF files of several types, side by side. Each type is a rung.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +23,12 @@ from stages.models.manifests import LADDER, PACKAGED, POINTS, RENAMED, RUNS
 from stages.sources.cards import CARD
 from stages.sources.companions import IMATRIX
 
-PUBLISHED_AS = (
-    "published_as"  # the note that has the model's "name" and the "repo", for a later update
-)
+# The manifest's note that has the model's "name" and the "repo", for a later update.
+PUBLISHED_AS = "published_as"
 
 
 def by_name(points: Sequence[Contents], as_ladder: bool) -> dict[str, Contents]:
-    """Each under the name of its folder or, in a ladder, of its type. Points that share a type get both."""
+    """Names each point for its folder or, in a ladder, its type. Those of one type get both."""
     counts = Counter(point.label for point in points)
     named = {}
     for point in points:
@@ -42,15 +44,17 @@ def by_name(points: Sequence[Contents], as_ladder: bool) -> dict[str, Contents]:
 
 @dataclass
 class Repository:
+    """All files of a repository, by their paths in it. Nothing is on disk until `write`."""
+
     repo: str | None  # its id on the Hub
     copied: dict[str, Copy] = field(default_factory=dict)
     written: dict[str, bytes] = field(default_factory=dict)
-    # By the folder that each goes into: a manifest, and for each of its files the name in the repository.
+    # By the folder that each goes into: a manifest, and each of its files' path in the repository.
     manifests: dict[str, tuple[Manifest, dict[str, str]]] = field(default_factory=dict)
 
     @staticmethod
     def of(points: Mapping[str, Contents], as_ladder: bool, repo: str | None) -> Repository:
-        """`points` are as `by_name` gives them."""
+        """Lays out the points, which are as `by_name` gives them."""
         repository = Repository(repo)
         _refuse_unlike(list(points.values()))
         if len(points) == 1:
@@ -58,103 +62,111 @@ class Repository:
         elif as_ladder:
             repository._add_ladder(points)
         else:
-            whole = {
-                name: repository._add_whole(point, name, None) for name, point in points.items()
-            }
-            repository.written |= sweep_files(whole, repo)
+            added = {}
+            for name, point in points.items():
+                added[name] = repository._add_whole(point, name, None)
+            repository.written |= sweep_files(added, repo)
         return repository
 
     def _add_ladder(self, points: Mapping[str, Contents]) -> None:
-        rungs = {label: point.named(label, f"{RUNS}/{label}") for label, point in points.items()}
-        matrices = {
-            point.sources[IMATRIX].record for point in points.values() if IMATRIX in point.sources
-        }
-        if len(matrices) > 1:
-            rungs = {
-                label: _with_own_imatrix(rung, f"{RUNS}/{label}") for label, rung in rungs.items()
-            }
+        """Puts all weights at the top, and each rung's manifest and recipe into its own folder."""
+        imatrices = set()
+        for point in points.values():
+            if IMATRIX in point.sources:
+                imatrices.add(point.sources[IMATRIX].record)
+        rungs = {}
+        for label, point in points.items():
+            rung = point.named(label, f"{RUNS}/{label}")
+            if len(imatrices) > 1:
+                rung = _with_own_imatrix(rung, f"{RUNS}/{label}")
+            rungs[label] = rung
         shared = sweep_files({rung.models[0]: rung for rung in rungs.values()}, self.repo)
         for label, rung in rungs.items():
             self._add(
                 replace(rung, written=rung.written | shared),
-                ".",
-                f"{RUNS}/{label}",
-                {LADDER: rung.models},
+                folder=".",
+                manifest_folder=f"{RUNS}/{label}",
+                notes={LADDER: rung.models},
             )
 
     def _add_whole(self, contents: Contents, folder: str, repo: str | None) -> Contents:
+        """Puts a point into a folder, with a card of its own. Returns it with its files named."""
         contents = contents.named(contents.label)
-        self._add(
-            replace(contents, written=contents.written | {CARD: model_card(contents, repo)}),
-            folder,
-            folder,
-            {},
-        )
+        card = model_card(contents, repo)
+        with_card = replace(contents, written=contents.written | {CARD: card})
+        self._add(with_card, folder=folder, manifest_folder=folder, notes={})
         return contents
 
     def _add(
-        self, contents: Contents, folder: str, of_manifest: str, notes: Mapping[str, object]
+        self, contents: Contents, folder: str, manifest_folder: str, notes: Mapping[str, object]
     ) -> None:
-        places = {
-            name: Path(folder, name).as_posix() for name in contents.copied | contents.written
-        }
+        """Adds a point's files and its manifest. Points may share a file if it is the same."""
+        names = [*contents.copied, *contents.written]
+        places = {name: Path(folder, name).as_posix() for name in names}
         for name, place in places.items():
             if name in contents.written:
-                is_same = (
-                    self.written.setdefault(place, contents.written[name]) == contents.written[name]
-                )
+                content = contents.written[name]
+                is_same = self.written.setdefault(place, content) == content
             else:
                 copy = contents.sources[contents.copied[name]]
                 is_same = self.copied.setdefault(place, copy).record == copy.record
             if not is_same:
                 raise UserError(
-                    f"{contents.place} has another {name} than the other points. Package it by itself."
+                    f"{contents.place} has another {name} than the other points. "
+                    "Package it by itself."
                 )
         del places[CARD]  # which is the user's to edit, so no digest is kept of it
-        notes = {
+        renamed = {new: old for new, old in contents.copied.items() if new != old}
+        all_notes = {
             **contents.manifest.notes,
             **notes,
             PACKAGED: list(contents.written),
-            RENAMED: {
-                name: runs_name for name, runs_name in contents.copied.items() if name != runs_name
-            },
+            RENAMED: renamed,
             PUBLISHED_AS: {"name": contents.name, "repo": self.repo},
         }
-        self.manifests[of_manifest] = replace(contents.manifest, notes=notes), places
+        self.manifests[manifest_folder] = (replace(contents.manifest, notes=all_notes), places)
 
     def write(self, folder: Path) -> None:
         files = {name: copy.write(folder / name) for name, copy in self.copied.items()}
         files |= write_small_files(folder, self.written)
-        points = {POINTS: list(self.manifests)} if len(self.manifests) > 1 else {}
+        shared_notes = {}
+        if len(self.manifests) > 1:
+            shared_notes[POINTS] = list(self.manifests)
         for inner, (manifest, places) in self.manifests.items():
-            own_files = {name: files[place] for name, place in places.items()}
-            replace(manifest, files=own_files, notes=manifest.notes | points).write(folder / inner)
+            records = {name: files[place] for name, place in places.items()}
+            published = replace(manifest, files=records, notes=manifest.notes | shared_notes)
+            published.write(folder / inner)
 
 
 def _with_own_imatrix(point: Contents, folder: str) -> Contents:
-    """Points that had other samples, or another machine, measured other sums."""
-    copied = {
-        f"{folder}/{name}" if name == IMATRIX else name: own for name, own in point.copied.items()
-    }
+    """Moves the point's importance matrix into its own folder.
+
+    Points that had other samples, or another machine, measured other sums, and cannot share one.
+    """
+    copied = {}
+    for name, name_in_the_output in point.copied.items():
+        published_name = f"{folder}/{name}" if name == IMATRIX else name
+        copied[published_name] = name_in_the_output
     return replace(point, copied=copied)
 
 
 def _refuse_unlike(points: Sequence[Contents]) -> None:
-    """One card speaks of them all."""
+    """Refuses points of different models or scorings, as one card speaks of them all."""
+    sources = {}
+    scorings = {}
+    for point in points:
+        inputs = point.manifest.inputs
+        sources[point.place] = {record.digest for record in inputs if record.stage == "load"}
+        if score := point.score:
+            scorings[point.place] = (score.against, score.text)
+    _refuse_unequal(sources, "made from different models")
+    _refuse_unequal(scorings, "scored in different ways")
 
-    def source_of(point: Contents) -> set[str]:
-        return {each.digest for each in point.manifest.inputs if each.stage == "load"}
 
-    scorings = {
-        point.place: (score.against, score.text) for point in points if (score := point.score)
-    }
-    sources = {point.place: source_of(point) for point in points}
-    for what, values in (
-        ("made from different models", sources),
-        ("scored in different ways", scorings),
-    ):
-        for (first, own), (second, other) in pairwise(values.items()):
-            if own != other:
-                raise UserError(
-                    f"{first} and {second} were {what}, so they cannot share a card. Package each by itself."
-                )
+def _refuse_unequal(by_place: Mapping[Path, object], how: str) -> None:
+    for first, second in pairwise(by_place):
+        if by_place[first] != by_place[second]:
+            raise UserError(
+                f"{first} and {second} were {how}, so they cannot share a card. "
+                "Package each by itself."
+            )

@@ -40,9 +40,9 @@ class Traits:
 
 
 def _layers(store: Store) -> dict[str, str]:
-    encodings = {
-        store[info.weight]: encoding for info, encoding in encodings_of(store).items()
-    }  # a tied one once
+    """Counts the matrices of each encoding, the commonest first, and names the KV cache's grid."""
+    # These are by entry, so that a tied weight counts once.
+    encodings = {store[info.weight]: encoding for info, encoding in encodings_of(store).items()}
     layers = {}
     for name, count in Counter(map(str, encodings.values())).most_common():
         layers[name] = f"{count} {'matrix' if count == 1 else 'matrices'}"
@@ -51,17 +51,21 @@ def _layers(store: Store) -> dict[str, str]:
     return layers
 
 
+def _in_parts(message: dict[str, str]) -> dict[str, object]:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
 def _prompt_format(model: Model) -> str | None:
-    """A short chat as its template lays it out, with a system prompt if it takes one. None if it has no template."""
+    """Lays out a short chat with the model's template, and returns None if it has none.
+
+    The chat has a system prompt if the template takes one.
+    """
     try:
         tokenizer = model.tokenizer()
     except UserError:
         return None
     for chat in ([_SYSTEM, _QUESTION], [_QUESTION]):
-        in_parts = [
-            message | {"content": [{"type": "text", "text": message["content"]}]}
-            for message in chat
-        ]
+        in_parts = [_in_parts(message) for message in chat]
         for messages in (chat, in_parts):  # a vision model's template may take only parts
             try:
                 text = tokenizer.apply_chat_template(

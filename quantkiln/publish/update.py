@@ -49,7 +49,10 @@ _WRITTEN_AGAIN = (CARD, PICTURE, MODELFILE, *HUB_FILES)
 def write_updated(
     source: Path, output: Output, options: Options, repo: str | None, warn: Warn
 ) -> list[str]:
-    """Into the output's staging folder. The repository itself is only read. Gives a line for each new point."""
+    """Writes the updated repository into the output's staging folder, and says what changed.
+
+    The repository itself is only read.
+    """
     folder = output.path
     manifests = {place: _published_manifest(place) for place in outputs_in(folder)}
     first_place, first_manifest = next(iter(manifests.items()))
@@ -60,9 +63,8 @@ def write_updated(
         raise UserError(
             f"The model in {folder} is named {name}. Leave --name out, or package it anew."
         )
-    new_points = [
-        Contents.of(place, replace(options, name=name), warn) for place in outputs_in(source)
-    ]
+    options = replace(options, name=name)
+    new_points = [Contents.of(place, options, warn) for place in outputs_in(source)]
 
     has_folders = first_place.is_dir() and first_place != folder
     as_ladder = not has_folders and all(point.label for point in [*old_points, *new_points])
@@ -77,43 +79,50 @@ def write_updated(
 
     ours = _files_of_ours(manifests, folder)
     for file, content in repository.written.items():
-        if (
-            PurePosixPath(file).name == CARD
-            and (folder / file).exists()
-            and folder / file not in ours
-        ):
-            repository.written[file] = with_new_part(folder / file, content)
-            ours.add(folder / file)
+        path = folder / file
+        is_users_card = PurePosixPath(file).name == CARD and path.exists() and path not in ours
+        if is_users_card:
+            repository.written[file] = with_new_part(path, content)
+            ours.add(path)
     users_files = [path for path in folder.rglob("*") if path not in ours]
     _refuse_files_in_the_way(users_files, repository, folder)
     repository.write(output.staging)
+    _carry_over_users_files(users_files, output, warn)
+    return _changes(old_points, points, warn)
+
+
+def _carry_over_users_files(users_files: list[Path], output: Output, warn: Warn) -> None:
     for path in users_files:
-        target = output.staging / path.relative_to(folder)
+        target = output.staging / path.relative_to(output.path)
         if path.is_symlink() or path.is_file():
             carry_over(path, target)
         elif not any(path.iterdir()):  # git needs its empty folders
             target.mkdir(parents=True, exist_ok=True)
-    if strays := [path.name for path in users_files if path.name.endswith(TENSOR_FILES)]:
+    strays = [path.name for path in users_files if path.name.endswith(TENSOR_FILES)]
+    if strays:
         warn(
-            f"No type of the package has {listed(strays, 'and')}. Delete that, unless it is yours to publish."
+            f"No type of the package has {listed(strays, 'and')}. "
+            "Delete that, unless it is yours to publish."
         )
-    return _changes(old_points, points, warn)
 
 
 def _changes(old_points: list[Contents], points: dict[str, Contents], warn: Warn) -> list[str]:
+    """Returns a line for each point that was added or replaced, and warns of lost answers."""
     kept_places = {point.place for point in points.values()}
     replaced = [point for point in old_points if point.place not in kept_places]
     old_places = {point.place for point in old_points}
     new_points = [point for point in points.values() if point.place not in old_places]
     if any(point.answers for point in replaced) and not all(point.answers for point in new_points):
         warn(
-            "What was replaced had answers on the card. For new ones, run quantkiln ask, and update again."
+            "What was replaced had answers on the card. "
+            "For new ones, run quantkiln ask, and update again."
         )
     lines = [f"Added: {point.label or point.place.name}" for point in new_points]
     return lines + [f"Replaced: {point.place.name}" for point in replaced]
 
 
 def _published_manifest(place: Path) -> Manifest:
+    """Reads the manifest of a point in a repository, and refuses one whose files are damaged."""
     manifest = find_manifest(place)
     if not (manifest and is_package(manifest)):
         raise UserError(
@@ -121,16 +130,17 @@ def _published_manifest(place: Path) -> Manifest:
         )
     weights = [name for name in manifest.files if name.endswith(TENSOR_FILES)]
     damage = manifest.damage(files_folder(place), unread=weights)
+    # The card is the user's to edit, though earlier releases kept its digest.
+    problems = [problem for problem in damage if not problem.startswith(CARD)]
     refuse(
         f"In {files_folder(place)}, {problem} Restore it, or package all into a new folder."
-        for problem in damage
-        if not problem.startswith(CARD)  # earlier releases kept its digest
+        for problem in problems
     )
     return manifest
 
 
 def _with_facts_of_the_card(options: Options, card: Path) -> Options:
-    """The top of a card is the user's, so an update does not change it."""
+    """Takes the base model and the licence from the card's top, which is the user's and stays."""
     if not card.exists():
         return options
     with reading(card, "Correct the metadata at its top."):
@@ -138,16 +148,18 @@ def _with_facts_of_the_card(options: Options, card: Path) -> Options:
     for key in ("base_model", "license"):
         if getattr(options, key) not in (None, data.get(key)):
             raise UserError(
-                f"An update leaves the top of {card} alone. Set {key} there, and leave its option out."
+                f"An update leaves the top of {card} alone. "
+                f"Set {key} there, and leave its option out."
             )
     return replace(options, base_model=data.get("base_model"), license=data.get("license"))
 
 
 def _published(place: Path, manifest: Manifest, options: Options) -> Contents:
-    """A point of a repository, as it was before its files were named."""
+    """Reads a point of a repository back, as it was before its files were named."""
     folder = files_folder(place)
     renamed = manifest.notes.get(RENAMED, {})
-    sources, written = {}, {}
+    sources = {}
+    written = {}
     for file, record in manifest.files.items():
         last_name = PurePosixPath(file).name
         if file not in manifest.notes[PACKAGED]:
@@ -160,9 +172,8 @@ def _published(place: Path, manifest: Manifest, options: Options) -> Contents:
     label = None
     if format_name == "gguf":
         first = model_of(store).files[0]
-        label = (
-            manifest_folder(place).name if LADDER in manifest.notes else label_of(first, manifest)
-        )
+        is_rung = LADDER in manifest.notes
+        label = manifest_folder(place).name if is_rung else label_of(first, manifest)
         name = name or first.name.rpartition(f"-{label}")[0]
     as_of_the_run = replace(
         manifest,
@@ -185,33 +196,45 @@ def _published(place: Path, manifest: Manifest, options: Options) -> Contents:
 
 
 def _in_a_ladder(old_points: list[Contents], new_points: list[Contents]) -> dict[str, Contents]:
-    """A new point replaces the one of its type or, where several have that type, the one of its own run's name."""
+    """Joins the points of a ladder, by label.
+
+    A new point replaces the one of its type or, where several have that type, the one with its
+    own run's name.
+    """
     points = {str(point.label): point for point in old_points}
     for label, point in by_name(new_points, as_ladder=True).items():
         with_run = f"{without_user(point.place.name)}-{point.label}"
-        points[with_run if with_run in points else label] = point
+        key = with_run if with_run in points else label
+        points[key] = point
     return points
 
 
 def _sole_replacement(
     old_points: list[Contents], new_points: list[Contents], folder: Path
 ) -> Contents:
-    """Only GGUF files can lie side by side, and moving a checkpoint into a folder would break its users' commands."""
-    old, new = old_points[0], new_points[0]
-    formats = {point.manifest.checkpoints["."]["format"] for point in (old, new)}
-    if (
-        len(old_points) == len(new_points) == len(formats) == 1
-        and old.traits.layers == new.traits.layers
-    ):
+    """Returns the point that replaces a repository's only one, and refuses any other change.
+
+    Only GGUF files can lie side by side, and moving a checkpoint into a folder would break its
+    users' commands.
+    """
+    old = old_points[0]
+    new = new_points[0]
+    is_one_for_one = len(old_points) == len(new_points) == 1
+    is_alike = old.format_name == new.format_name and old.traits.layers == new.traits.layers
+    if is_one_for_one and is_alike:
         return new
     raise UserError(
-        f"{folder} has its weights at its top, where only GGUF files can join GGUF files, and only the same "
-        "scheme can replace another. Package all as one sweep, into a new folder."
+        f"{folder} has its weights at its top, where only GGUF files can join GGUF files, "
+        "and only the same scheme can replace another. "
+        "Package all as one sweep, into a new folder."
     )
 
 
 def _files_of_ours(manifests: dict[Path, Manifest], folder: Path) -> set[Path]:
-    """What a package wrote. A card is among them only if it is an earlier release's, and was never edited."""
+    """Returns the files that a package wrote.
+
+    A card is among them only if it is an earlier release's, and was never edited.
+    """
     ours = set()
     if any(POINTS in manifest.notes and manifest.metrics for manifest in manifests.values()):
         ours.add(folder / PICTURE)
@@ -225,13 +248,9 @@ def _files_of_ours(manifests: dict[Path, Manifest], folder: Path) -> set[Path]:
 
 
 def _refuse_files_in_the_way(users_files: list[Path], repository: Repository, folder: Path) -> None:
-    needed = {
-        *repository.copied,
-        *repository.written,
-        *(f"{inner}/{NAME}" for inner in repository.manifests),
-    }
+    manifests = [f"{inner}/{NAME}" for inner in repository.manifests]
+    needed = [*repository.copied, *repository.written, *manifests]
     in_the_way = {folder / file for file in needed}.intersection(users_files)
     if in_the_way:
-        raise UserError(
-            f"An update would replace {listed(sorted(in_the_way), 'and')}, which no package wrote. Move it."
-        )
+        names = listed(sorted(in_the_way), "and")
+        raise UserError(f"An update would replace {names}, which no package wrote. Move it.")
