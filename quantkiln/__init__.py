@@ -1,4 +1,7 @@
-"""The command line, and the same jobs from Python. What this file exports is public; the rest is internal."""
+"""The command line, and the same jobs from Python.
+
+What this file exports is public; the rest is internal.
+"""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,14 +18,13 @@ HOME = Path(__file__).parent
 
 
 def __getattr__(name: str) -> object:
-    """Hydra is imported only when a recipe is to be composed."""
+    """Imports a public name on first use, so that Hydra is imported only to compose a recipe."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     for package in ("pipeline", "stages"):
-        if (found := find_spec(package)) and Path(
-            found.origin or ""
-        ).parent != HOME.parent / package:
+        spec = find_spec(package)
+        if spec and Path(spec.origin or "").parent != HOME.parent / package:
             raise ImportError(
-                f"quantkiln needs the name {package}, which {found.origin} has. Rename that one."
+                f"quantkiln needs the name {package}, which {spec.origin} has. Rename that one."
             )
     return getattr(import_module("quantkiln.api"), name)

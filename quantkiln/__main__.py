@@ -1,4 +1,4 @@
-"""The commands' process. `pipeline` and `stages` are common names, and a user's folder may come first on its path."""
+"""Sets up the process that the `quantkiln` and `run` commands run in."""
 
 import gc
 import io
@@ -10,16 +10,20 @@ from quantkiln import HOME
 
 
 class _OwnPackages:
+    """An import hook that finds quantkiln's own `pipeline` and `stages`.
+
+    Those are common names, and a user's folder may come first on the path.
+    """
+
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return (
-            PathFinder.find_spec(name, [str(HOME.parent)])
-            if name in ("pipeline", "stages")
-            else None
-        )
+        if name not in ("pipeline", "stages"):
+            return None
+        return PathFinder.find_spec(name, [str(HOME.parent)])
 
 
 def main(*verb: str) -> None:
+    """Runs the command line, with `verb` in front of its arguments, and exits."""
     sys.meta_path.insert(0, _OwnPackages)
     from quantkiln.cli import dispatch
 

@@ -1,4 +1,4 @@
-"""Running and planning recipes from Python. The command line does the same through these functions."""
+"""Runs and plans recipes from Python. The command line goes through the same functions."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from pipeline.errors import UserError
 from pipeline.estimates import Estimates
 from pipeline.executor import check_vacant, execute, seeded
 from pipeline.graph import Job
+from pipeline.plan import Plan as PipelinePlan
 from pipeline.plan import make_plan
 from pipeline.progress import Progress
 from quantkiln.compose.job import compose
@@ -40,19 +41,22 @@ def run(
     data: Any = None,
     quiet: bool = False,
 ) -> Result:
-    """Runs a recipe, by name or file, with keys as the command line has them. Progress goes to standard error.
+    """Runs a recipe, by name or file, with keys as the command line has them.
 
-    `model` is a loaded model of transformers or PEFT. `data` is a Dataset, or a list of texts or chats.
+    `model` is a loaded model of transformers or PEFT. `data` is a Dataset, or a list of texts or
+    chats. Progress goes to standard error.
     """
-    job = _job(recipe, overrides := overrides or {})
+    overrides = overrides or {}
+    job = _job(recipe, overrides)
     if model is None and tokenizer is None and data is None:
         return run_job(job, Progress(quiet))
     from quantkiln.in_memory import NO_TOKENIZER, saved
 
     with saved(model, tokenizer, data, overrides, job.config) as keys:
         job = _job(recipe, {**overrides, **keys})
-        warnings = [NO_TOKENIZER] * (model is not None and tokenizer is None)
-        return run_job(replace(job, warnings=(*job.warnings, *warnings)), Progress(quiet))
+        if model is not None and tokenizer is None:
+            job = replace(job, warnings=(*job.warnings, NO_TOKENIZER))
+        return run_job(job, Progress(quiet))
 
 
 def plan(recipe: Recipe, overrides: Mapping[str, object] | None = None) -> Plan:
@@ -64,10 +68,13 @@ def _job(recipe: Recipe, overrides: Mapping[str, object]) -> Job:
     if not isinstance(overrides, Mapping):
         raise UserError('Give the keys as a mapping, such as {"model.path": "my-model"}.')
     keys = {"recipe": os.fspath(recipe), **overrides}
-    composed = compose(parse([f"{key}={typed(value)}" for key, value in keys.items()]))
-    if left := [word for word in composed.sweep if word.partition("=")[0] not in overrides]:
+    words = [f"{key}={typed(value)}" for key, value in keys.items()]
+    composed = compose(parse(words))
+    still_swept = [word for word in composed.sweep if word.partition("=")[0] not in overrides]
+    if still_swept:
         raise UserError(
-            f"The recipe sweeps {' '.join(left)}. Give each of those keys one value, and call it in a loop."
+            f"The recipe sweeps {' '.join(still_swept)}. "
+            "Give each of those keys one value, and call it in a loop."
         )
     return composed.job
 
@@ -82,70 +89,100 @@ def run_job(job: Job, progress: Progress) -> Result:
 
 
 def plan_job(job: Job, totals: Totals | None = None) -> Plan:
-    """Its estimates are also added to `totals`."""
+    """Plans a job, and returns what it would do. Its estimates are also added to `totals`."""
     started = time.monotonic()
     with seeded(job.config.get("seed")):
         planned = make_plan(job)
-    planning, estimates = time.monotonic() - started, Estimates(planned)
+    planning_seconds = time.monotonic() - started
+    estimates = Estimates(planned)
     planned.check_paths()
-    session, stages = planned.session, dict[str, dict[str, Any]]()
-    for ctx in planned.contexts:
-        stage = {
-            "name": ctx.node.name,
-            "class": type(ctx.node.stage).__name__,
-            "needs": ctx.node.needs,
-            "runs": 0,
-        }
-        stages.setdefault(ctx.node.name, stage)["runs"] += 0 if ctx.is_idle else 1
-    outputs, report = session.outputs, session.report
+
+    session = planned.session
+    report = session.report
+    stages = _stage_rows(planned)
     warnings = [*report.warnings, *report.blockers, *report.guesses]
-    checks = (
-        estimates.check_disk,
-        lambda: check_vacant(planned),
-        lambda: estimates.gpu_memory() and session.device,
-    )
-    for check in checks:  # true here, but perhaps not where it will run
-        try:
-            check()
-        except UserError as error:
-            warnings.append(str(error))
-    configs = [
-        content
-        for name, content in outputs.files.items()
-        if name.rpartition("/")[2] == "config.json"
-    ]
+    warnings += _obstacles_here(planned, estimates)
+
     labels = sorted({work.label for work in planned.work if work.cost.memory})
-    pieces = estimates.seconds_by_piece() | {("plan", session.output.path): planning}
+    seconds_by_piece = estimates.seconds_by_piece() | {
+        ("plan", session.output.path): planning_seconds
+    }
     if totals:
-        totals.seconds |= pieces
+        totals.seconds |= seconds_by_piece
         totals.disk |= estimates.disk_by_piece
+
+    files = {}
+    for name, file in session.outputs.tensor_files.items():
+        files[name] = {"tensors": len(file.tensors), "bytes": file.nbytes}
     served: dict[str, Any] = next(iter(report.checkpoints.values()), {})
     return Plan(
-        stages=list(stages.values()),
-        files={
-            name: {"tensors": len(f.tensors), "bytes": f.nbytes}
-            for name, f in outputs.tensor_files.items()
-        },
-        small_files=list(outputs.files),
+        stages=stages,
+        files=files,
+        small_files=list(session.outputs.files),
         output=session.output.path,
         bytes=planned.output_bytes(),
         work=labels,
-        work_keys={
-            label: sorted({w.key() for w in planned.work if w.label == label and w.key})
-            for label in labels
-        },
-        seconds=sum(pieces.values()),
+        work_keys={label: _work_keys(planned, label) for label in labels},
+        seconds=sum(seconds_by_piece.values()),
         gpu_operations=estimates.assumed_operations(),
         peak_memory=estimates.memory(),
         gpu_memory=estimates.gpu_memory(),
         disk=sum(count for _, count in estimates.disk()),
-        **{
-            key: served.get(key, 0)
-            for key in ("kv_bytes_per_token", "kv_bytes_in_windows", "kv_window")
-        },
+        kv_bytes_per_token=served.get("kv_bytes_per_token", 0),
+        kv_bytes_in_windows=served.get("kv_bytes_in_windows", 0),
+        kv_window=served.get("kv_window", 0),
         context=served.get("provenance", {}).get("context") or USUAL_CONTEXT,
         expert_bytes=served.get("expert_bytes", 0),
-        checkpoints=session.report.checkpoints,
+        checkpoints=report.checkpoints,
         warnings=warnings,
-        config=json.loads(configs[0]) if configs and isinstance(configs[0], bytes) else None,
+        config=_planned_config(session.outputs.files),
     )
+
+
+def _stage_rows(planned: PipelinePlan) -> list[dict[str, Any]]:
+    """Describes each stage, and counts how often it runs."""
+    stages: dict[str, dict[str, Any]] = {}
+    for ctx in planned.contexts:
+        node = ctx.node
+        if node.name not in stages:
+            stages[node.name] = {
+                "name": node.name,
+                "class": type(node.stage).__name__,
+                "needs": node.needs,
+                "runs": 0,
+            }
+        if not ctx.is_idle:
+            stages[node.name]["runs"] += 1
+    return list(stages.values())
+
+
+def _obstacles_here(planned: PipelinePlan, estimates: Estimates) -> list[str]:
+    """Lists what would stop the run on this machine, but perhaps not where it will run."""
+
+    def check_gpu() -> None:
+        if estimates.gpu_memory():
+            _ = planned.session.device  # asking for a device that is not here raises
+
+    obstacles = []
+    for check in (estimates.check_disk, lambda: check_vacant(planned), check_gpu):
+        try:
+            check()
+        except UserError as error:
+            obstacles.append(str(error))
+    return obstacles
+
+
+def _work_keys(planned: PipelinePlan, label: str) -> list[str]:
+    keys = set()
+    for work in planned.work:
+        if work.label == label and work.key:
+            keys.add(work.key())
+    return sorted(keys)
+
+
+def _planned_config(files: Mapping[str, object]) -> dict[str, Any] | None:
+    """Returns the first config.json among the small files, if its content is known already."""
+    for name, content in files.items():
+        if name.rpartition("/")[2] == "config.json":
+            return json.loads(content) if isinstance(content, bytes) else None
+    return None

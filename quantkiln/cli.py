@@ -21,7 +21,9 @@ VERBS = {
     "diff": "what differs between two recipes, revisions or outputs, and what follows",
     "inspect": "what a checkpoint holds",
     "verify": "whether a checkpoint is whole, obeys its format, and matches its source",
-    "ask": "have a real engine answer questions, and count the answers that end, loop and are right",
+    "ask": (
+        "have a real engine answer questions, and count the answers that end, loop and are right"
+    ),
     "compare": "finished runs side by side",
     "package": "make an output or a sweep ready to upload, with a model card and no local path",
     "replay": "run an output's manifest again, and compare the bytes",
@@ -30,20 +32,21 @@ VERBS = {
 
 
 def dispatch(arguments: Sequence[str]) -> int:
+    """Runs the verb that the first argument names, and returns the exit code."""
     verb = arguments[0] if arguments else "--help"
     try:
         if verb in ("-h", "--help"):
-            print(
-                "usage: quantkiln COMMAND [--help]\n\n"
-                + "\n".join(f"  {name:8} {does}" for name, does in VERBS.items())
-            )
+            lines = [f"  {name:8} {purpose}" for name, purpose in VERBS.items()]
+            print("usage: quantkiln COMMAND [--help]\n\n" + "\n".join(lines))
         elif verb == "--version":
             print(import_module("importlib.metadata").version("quantkiln"))
         elif verb not in VERBS:
             raise UserError(f"{verb} is no command of quantkiln. {choices(verb, VERBS)}")
         else:
             with writing():
-                return int(import_module(f"quantkiln.verbs.{verb}").main(list(arguments[1:])) or 0)
+                module = import_module(f"quantkiln.verbs.{verb}")
+                exit_code = module.main(list(arguments[1:]))
+                return int(exit_code or 0)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
@@ -54,11 +57,12 @@ def dispatch(arguments: Sequence[str]) -> int:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
         print(f"Error: {printable(explanation(error))}", file=sys.stderr)
-        return 2 if verb == "diff" else 1
+        return 2 if verb == "diff" else 1  # diff's 1 says that the sides differ
     return 0
 
 
 def explanation(error: BaseException) -> str:
+    """Says what went wrong, without a traceback."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.filename:
@@ -71,6 +75,7 @@ def explanation(error: BaseException) -> str:
 def parser_for(
     verb: str, results: bool = True, opens_models: bool = False
 ) -> argparse.ArgumentParser:
+    """Makes a verb's parser. `results` adds --json, and `opens_models` adds --trust."""
     parser = argparse.ArgumentParser(
         f"quantkiln {verb}", description=VERBS[verb], allow_abbrev=False
     )

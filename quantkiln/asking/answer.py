@@ -31,37 +31,43 @@ class Answer:
 
     @staticmethod
     def of(number: int, question: Question, choice: Any) -> Answer:
-        """`choice` is the first of a reply in the OpenAI protocol."""
+        """Reads and judges `choice`, which is the first of a reply in the OpenAI protocol."""
         message = choice["message"]
         # Some engines leave a model's thoughts in its text.
         thoughts, _, text = (message.get("content") or "").rpartition("</think>")
         if "<think>" in text:
-            thoughts, text = text, ""
+            thoughts = text
+            text = ""
         thinking = message.get("reasoning_content") or message.get("reasoning") or thoughts
         calls = []
         for call in message.get("tool_calls") or ():
             function = call["function"]
-            calls.append(ToolCall(function["name"], parsed_tools(function.get("arguments") or {})))
+            name = function["name"]
+            arguments = parsed_tools(function.get("arguments") or {})
+            calls.append(ToolCall(name, arguments))
         ended = choice["finish_reason"] != "length"
         looped = _loops(thinking + text, ended)
         right = None
         if question.expect:
             right = not looped and question.expect.is_met_by(text, calls)
         return Answer(
-            number,
-            question.kind,
-            question.last_words,
-            text.strip(),
-            thinking,
-            calls,
-            ended,
-            looped,
-            right,
+            number=number,
+            kind=question.kind,
+            question=question.last_words,
+            text=text.strip(),
+            thinking=thinking,
+            calls=calls,
+            ended=ended,
+            looped=looped,
+            right=right,
         )
 
     @staticmethod
     def of_garbled(number: int, question: Question, text: str) -> Answer:
-        """That is the model's fault, so it counts: as wrong, and as not ended."""
+        """Makes the answer for a text that the engine could not read.
+
+        That is the model's fault, so it counts: as wrong, and as not ended.
+        """
         right = False if question.expect else None
         return Answer(number, question.kind, question.last_words, text, right=right, garbled=True)
 
@@ -77,7 +83,9 @@ class Answer:
     def verdict(self) -> str:
         if self.error:
             return "an error"
-        words = {True: ["right"], False: ["wrong"], None: []}[self.right]
+        words = []
+        if self.right is not None:
+            words.append("right" if self.right else "wrong")
         if self.looped:
             words.append("loops")
         if not self.ended:
@@ -86,7 +94,7 @@ class Answer:
 
 
 def _loops(text: str, ended: bool) -> bool:
-    """Whether its last characters have come twice before."""
+    """Says whether the text's last characters have come twice before."""
     if not ended:  # a list that counts on for ever is a loop, and a table that ends is none
         text = re.sub(r"\d+", "0", text)
     ending = text[-LOOP_CHARACTERS:]

@@ -14,7 +14,8 @@ from quantkiln.asking.question import Question
 from stages.engines.server import ErrorReply, Server
 
 LEAST_ROOM = 32  # tokens that any answer gets
-# These may come of one question, such as one that is too long. Any other error would meet all of them.
+# These statuses may come of one question, such as one that is too long. Any other error would meet
+# all questions.
 _ERRORS_OF_A_QUESTION = (400, 413, 422, 500, 501)
 
 
@@ -28,13 +29,15 @@ class Interview:
     parallel: int
 
     def answers(self, questions: Mapping[int, Question]) -> Iterator[Answer]:
-        """To the questions, which are by number, as they come. After a failure, those under way are still awaited."""
+        """Yields the answers to the questions, which are by number, as they come.
+
+        After a failure, the answers that are under way are still awaited.
+        """
         waiting: SimpleQueue[list[int]] = SimpleQueue()
         for numbers in _in_turns(questions):
             waiting.put(numbers)
-        results: SimpleQueue[Answer | Exception | None] = (
-            SimpleQueue()
-        )  # None says that a worker is done
+        # A worker puts None when it is done.
+        results: SimpleQueue[Answer | Exception | None] = SimpleQueue()
         has_failed = Event()
 
         def work() -> None:
@@ -98,9 +101,10 @@ class Interview:
 
 
 def _in_turns(questions: Mapping[int, Question]) -> list[list[int]]:
-    """Their numbers, in lists that are each asked one after the other.
+    """Groups the questions' numbers into lists, each of which one worker asks in order.
 
-    Questions on one document are such a list, so that the engine reads it once. They take longest, and go first.
+    Questions on one document are such a list, so that the engine reads it once. They take longest,
+    and go first.
     """
     on_documents: dict[int, list[int]] = {}
     alone = []

@@ -1,4 +1,4 @@
-"""The answers that are kept beside an output's manifest, and the little that is published of them."""
+"""The answers that are kept beside an output's manifest, and what is published of them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Kept = TypeVar("Kept")
 
 @dataclass(frozen=True)
 class Conditions:
-    """Answers compare only where these are the same."""
+    """How a model was asked. Answers compare only where these are the same."""
 
     engine: str  # its title
     questions: str  # their digest
@@ -31,13 +31,16 @@ class Conditions:
 
     def __str__(self) -> str:
         whose = "quantkiln's model-written questions" if self.is_shipped else "custom questions"
-        text = f"{self.engine} answered {whose}, greedily, with up to {self.max_tokens:,} tokens for each"
-        return f"{text}, as far as a context of {self.context:,} has room" if self.context else text
+        text = f"{self.engine} answered {whose}, greedily, "
+        text += f"with up to {self.max_tokens:,} tokens for each"
+        if self.context:
+            text += f", as far as a context of {self.context:,} has room"
+        return text
 
 
 @dataclass(frozen=True)
 class Summary:
-    """It holds no question and no answer, as those may be private."""
+    """What is published of an asking. It has no question and no answer, as those may be private."""
 
     conditions: Conditions
     tally: Tally
@@ -45,6 +48,8 @@ class Summary:
 
 @dataclass(frozen=True)
 class Asking:
+    """The answers of one `quantkiln ask` for one model."""
+
     conditions: Conditions
     server_key: str  # the digest of how the server was reached or started
     answers: list[Answer]
@@ -52,7 +57,7 @@ class Asking:
 
 @dataclass(frozen=True)
 class AnswerFile:
-    """An asking that was stopped does not displace the last whole one."""
+    """The askings that an output keeps. One that was stopped does not displace a whole one."""
 
     finished: Asking | None = None
     unfinished: Asking | None = None
@@ -63,20 +68,22 @@ class AnswerFile:
         return _built(AnswerFile, read_json(path), path) if path.is_file() else AnswerFile()
 
     def to_go_on_from(self, conditions: Conditions, server_key: str) -> dict[int, Answer]:
-        """By number, those of an unfinished asking of the very same kind. Errors and empty ones are asked again."""
+        """Returns, by number, the answers of an unfinished asking of the very same kind.
+
+        Errors and empty answers are left out, so that those questions are asked again.
+        """
         asking = self.unfinished
         if not asking or (asking.conditions, asking.server_key) != (conditions, server_key):
             return {}
-        return {
-            answer.number: answer for answer in asking.answers if answer.shown and not answer.error
-        }
+        usable = [answer for answer in asking.answers if answer.shown and not answer.error]
+        return {answer.number: answer for answer in usable}
 
     def write(self, folder: Path) -> None:
         write_atomically(folder / ANSWERS, json_bytes(asdict(self)))
 
 
 def summary_of(folder: Path, manifest: Manifest) -> Summary | None:
-    """Of the output or the package whose manifest lies in the folder. None if it was never asked."""
+    """Sums up the answers of the output or package whose manifest lies in the folder, if any."""
     if NOTE in manifest.notes:
         return published_summary(manifest)
     asking = AnswerFile.read(folder).finished
@@ -84,11 +91,13 @@ def summary_of(folder: Path, manifest: Manifest) -> Summary | None:
 
 
 def published_summary(manifest: Manifest) -> Summary | None:
-    return _built(Summary, manifest.notes[NOTE], Path(NAME)) if NOTE in manifest.notes else None
+    if NOTE not in manifest.notes:
+        return None
+    return _built(Summary, manifest.notes[NOTE], Path(NAME))
 
 
 def how_asked(summaries: Mapping[str, Summary]) -> Iterator[str]:
-    """The sentences under a table of these, which are by name."""
+    """Yields the sentences that go under a table of the summaries, which are by name."""
     names = defaultdict(list)
     for name, summary in summaries.items():
         names[summary.conditions].append(name)
@@ -103,10 +112,12 @@ def how_asked(summaries: Mapping[str, Summary]) -> Iterator[str]:
 
 
 def _built(kind: type[Kept], content: Any, path: Path) -> Kept:
+    """Builds a dataclass from the JSON that was read at `path`, and checks its fields."""
     builder = Builder(imports=False)
     value: Kept = builder.instance(kind, content, "")
     if builder.problems:
         raise UserError(
-            f"The answers in {path} are damaged: {builder.problems[0][:200]} Delete them, and ask again."
+            f"The answers in {path} are damaged: {builder.problems[0][:200]} "
+            "Delete them, and ask again."
         )
     return value

@@ -1,4 +1,7 @@
-"""What must be known of a checkpoint to have an engine serve it. No weight is read, so any family will do."""
+"""What must be known of a checkpoint to have an engine serve it.
+
+No weight is read, so any family will do.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +34,8 @@ class AskedModel:
     modelfile: str = ""
     lacks_chat_template: bool = False
     facts: dict[str, Any] = field(default_factory=dict)  # that its manifest has of it
-    home: Path | None = (
-        None  # the output that keeps its answers. A package keeps none, as it is to be public
-    )
+    # The output that keeps its answers. A package keeps none, as it is to be public.
+    home: Path | None = None
 
     @staticmethod
     def at(place: Path, name: str) -> AskedModel:
@@ -47,24 +49,26 @@ class AskedModel:
         known: dict[str, Any] = {"format": format.name, "usual_engine": format.usual_engine}
         if manifest:
             known["facts"] = manifest.checkpoints.get(".", {})
-            known["home"] = place if (place / NAME).exists() and not is_package(manifest) else None
+            if (place / NAME).exists() and not is_package(manifest):
+                known["home"] = place
         if format.name != "gguf":
             config = source.config.get("text_config") or source.config
             context = next((config[key] for key in _CONTEXT_KEYS if key in config), None)
             return AskedModel(name, place.absolute(), context=context, **known)
         file = format.files(source)[0]
         _, metadata = open_gguf(file)
+        architecture = metadata.get("general.architecture")
         return AskedModel(
             name,
             file.absolute(),
-            context=metadata.get(f"{metadata.get('general.architecture')}.context_length"),
+            context=metadata.get(f"{architecture}.context_length"),
             modelfile=modelfile([], metadata).decode(),
             lacks_chat_template="tokenizer.chat_template" not in metadata,
             **known,
         )
 
     def engine(self, named: str | None) -> str:
-        """The one that is to serve it."""
+        """Returns the engine that is to serve it: the named one, or its format's usual one."""
         name = named or self.usual_engine
         if name not in SERVED_BY:
             raise UserError(
@@ -73,12 +77,13 @@ class AskedModel:
         is_plain_folder_in_mlx = name == "mlx" and self.format == "hf"
         if self.format not in ENGINES[name].formats and not is_plain_folder_in_mlx:
             raise UserError(
-                f"{ENGINES[name].title} does not read {self.name}, which is {self.format}. Leave --engine out."
+                f"{ENGINES[name].title} does not read {self.name}, which is {self.format}. "
+                "Leave --engine out."
             )
         return name
 
     def serving(self, engine: str, context: int, parallel: int, flags: str) -> Serving:
-        """`flags` are the user's."""
+        """Says how the engine is to be started: with the flags that it needs, and the user's."""
         assert self.path
         verdict = self.facts.get("engines", {}).get(engine, {})
         needed, variables = ENGINES[engine].settings_among(

@@ -23,39 +23,40 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Contains:
-    """The answer has this text as whole words in any letter case, or this number, and calls no tool."""
+    """Expects this text as whole words in any letter case, or this number, and no tool call."""
 
     text: str
 
     def is_met_by(self, text: str, calls: list[ToolCall]) -> bool:
-        wanted, given = _plain(self.text), _plain(text)
         if calls:
             return False
+        wanted = _plain(self.text)
+        said = _plain(text)
         if _NUMBER.fullmatch(wanted):
-            return Decimal(wanted) in map(Decimal, _NUMBER.findall(given))
+            return Decimal(wanted) in map(Decimal, _NUMBER.findall(said))
         before = rf"(?<!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, wanted) else ""
         after = rf"(?!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, wanted[-1:]) else ""
-        return bool(re.search(before + re.escape(wanted) + after, given))
+        return bool(re.search(before + re.escape(wanted) + after, said))
 
 
 @dataclass(frozen=True)
 class Calls:
-    """The answer calls this tool with these arguments, and perhaps with further ones."""
+    """Expects a call of this tool with these arguments, and perhaps with further ones."""
 
     call: ToolCall
 
     def is_met_by(self, text: str, calls: list[ToolCall]) -> bool:
         for call in calls:
             if call.name == self.call.name and isinstance(call.arguments, dict):
-                given = {name: call.arguments.get(name) for name in self.call.arguments}
-                if _is_same(given, self.call.arguments):
+                passed = {name: call.arguments.get(name) for name in self.call.arguments}
+                if _is_same(passed, self.call.arguments):
                     return True
         return False
 
 
 @dataclass(frozen=True)
 class IsJson:
-    """The answer, or its first block of code, is this JSON value."""
+    """Expects the answer, or its first block of code, to be this JSON value."""
 
     value: Any
 
@@ -80,30 +81,31 @@ class Question:
 
     @property
     def tokens(self) -> int:
-        """An estimate, as only the engine has the tokenizer."""
+        """An estimate of its length, as only the engine has the tokenizer."""
         characters = len(json.dumps([self.messages, self.tools], ensure_ascii=False))
         return self.document_tokens or characters // CHARACTERS_PER_TOKEN
 
     @property
     def last_words(self) -> str:
-        """What a reader knows it by."""
+        """Its last message, without any long document. A reader knows the question by that."""
         text = str(self.messages[-1]["content"])
         return text.rpartition("\n")[2] if self.document_tokens else text
 
 
 def _plain(text: str) -> str:
-    """In lower case, with single spaces, and without the commas within numbers."""
-    return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", " ".join(text.casefold().split()))
+    """Returns the text in lower case, with single spaces, and without commas within numbers."""
+    words = " ".join(text.casefold().split())
+    return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", words)
 
 
-def _is_same(given: Any, wanted: Any) -> bool:
-    """As JSON values, but for the letter case of texts."""
-    if isinstance(given, dict) and isinstance(wanted, dict):
-        return given.keys() == wanted.keys() and all(
-            _is_same(given[key], wanted[key]) for key in wanted
-        )
-    if isinstance(given, list) and isinstance(wanted, list):
-        return len(given) == len(wanted) and all(map(_is_same, given, wanted))
-    if isinstance(given, str) and isinstance(wanted, str):
-        return _plain(given) == _plain(wanted)
-    return bool(given == wanted) and isinstance(given, bool) == isinstance(wanted, bool)
+def _is_same(actual: Any, wanted: Any) -> bool:
+    """Compares two JSON values, without regard to the letter case of texts."""
+    if isinstance(actual, dict) and isinstance(wanted, dict):
+        if actual.keys() != wanted.keys():
+            return False
+        return all(_is_same(actual[key], wanted[key]) for key in wanted)
+    if isinstance(actual, list) and isinstance(wanted, list):
+        return len(actual) == len(wanted) and all(map(_is_same, actual, wanted))
+    if isinstance(actual, str) and isinstance(wanted, str):
+        return _plain(actual) == _plain(wanted)
+    return bool(actual == wanted) and isinstance(actual, bool) == isinstance(wanted, bool)

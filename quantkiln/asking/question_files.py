@@ -16,7 +16,9 @@ from stages.data.columns import Columns
 from stages.data.files import SUFFIXES, kind_of, read_rows
 
 QUESTION_LIMIT = 10_000
-# The names that people give each column. Of the first two lists, the earliest name that a file has is taken.
+_ROW_LIMIT = 2 * QUESTION_LIMIT  # empty rows count too
+# The names that people give each column. Of the first two lists, the earliest name that a file has
+# is taken.
 _ASKING = (
     "messages",
     "conversations",
@@ -38,17 +40,17 @@ _NO_EXPECTATION = (
 def read_questions(path: Path, separator: str | None = None) -> list[Question]:
     if not path.is_file() or not kind_of(path):
         raise UserError(
-            f"--questions {path} is no file of questions. Give one of type {listed(SUFFIXES, limit=20)}."
+            f"--questions {path} is no file of questions. "
+            f"Give one of type {listed(SUFFIXES, limit=20)}."
         )
     questions = []
     rows = read_rows(path, _QuestionColumns((), separator, "--questions"))
-    for number, row in enumerate(islice(rows, 2 * QUESTION_LIMIT + 1), 1):
+    usual_kind = path.name.partition(".")[0]
+    for number, row in enumerate(islice(rows, _ROW_LIMIT + 1), 1):
         cells = _filled_cells(row)
         if cells:
-            questions.append(
-                _question(cells, f"Row {number} of {path}", path.name.partition(".")[0])
-            )
-        if len(questions) > QUESTION_LIMIT or number > 2 * QUESTION_LIMIT:
+            questions.append(_question(cells, f"Row {number} of {path}", usual_kind))
+        if len(questions) > QUESTION_LIMIT or number > _ROW_LIMIT:
             raise UserError(
                 f"{path} has more than the limit of {QUESTION_LIMIT:,} questions. Split it."
             )
@@ -90,11 +92,15 @@ class _QuestionColumns(Columns):
 
 
 def _usual(name: str) -> str:
+    """Returns a column's name in lower case, with underscores for spaces."""
     return "_".join(name.lower().split())
 
 
 def _filled_cells(row: Any) -> dict[str, Any]:
-    """By their usual names. A row without columns is a question, or a chat."""
+    """Returns the cells that are not empty, by their usual names.
+
+    A row without columns is a question, or a chat.
+    """
     if not isinstance(row, dict):
         row = {"question": row}
     cells = {}
@@ -106,9 +112,11 @@ def _filled_cells(row: Any) -> dict[str, Any]:
 
 
 def _question(cells: Mapping[str, Any], row: str, usual_kind: str) -> Question:
+    """Makes a question of a row's cells. `row` names that row in errors."""
     messages = _messages(cells, row)
     expected = next((cells[name] for name in _EXPECTING if name in cells), None)
-    # A training example ends with its answer. The model is to give that, and if it was a call, the same one.
+    # A training example ends with its answer. The model is to give that, and if it was a call, the
+    # same one.
     if messages[-1]["role"] == "assistant":
         calls = messages.pop().get("tool_calls")
         if expected is None and isinstance(calls, list) and calls:
@@ -134,7 +142,8 @@ def _messages(cells: Mapping[str, Any], row: str) -> list[dict[str, Any]]:
         parts = [cells.get("context"), asked]
         if name != "input":
             parts.append(cells.get("input"))
-        asked = [{"role": "user", "content": "\n\n".join(str(part) for part in parts if part)}]
+        content = "\n\n".join(str(part) for part in parts if part)
+        asked = [{"role": "user", "content": content}]
     if not isinstance(asked, list) or not all(isinstance(message, dict) for message in asked):
         raise UserError(
             f"{row} has a {name} that is neither a text nor a list of messages. Correct it."
@@ -145,10 +154,9 @@ def _messages(cells: Mapping[str, Any], row: str) -> list[dict[str, Any]]:
 
 
 def _for_the_protocol(message: Mapping[str, Any], number: int) -> dict[str, Any]:
-    """Without the keys that servers refuse. A call has an id there, and its arguments as text."""
-    sent = {
-        key: message[key] for key in ("role", "content", "name", "tool_call_id") if key in message
-    }
+    """Drops the keys that servers refuse, and gives each call an id and its arguments as text."""
+    accepted_keys = ("role", "content", "name", "tool_call_id")
+    sent = {key: message[key] for key in accepted_keys if key in message}
     for index, call in enumerate(message.get("tool_calls") or ()):
         function = call.get("function", call)
         arguments = json.dumps(function.get("arguments", {}), ensure_ascii=False)
@@ -162,11 +170,13 @@ def _for_the_protocol(message: Mapping[str, Any], number: int) -> dict[str, Any]
     return sent
 
 
-def _tools(given: Any, row: str) -> list[dict[str, Any]]:
-    """Each may come bare, or wrapped as the protocol has it."""
-    tools = parsed_tools(given) or []
+def _tools(cell: Any, row: str) -> list[dict[str, Any]]:
+    """Returns a cell's tools, wrapped as the protocol has them. Each may come bare or wrapped."""
+    tools = parsed_tools(cell) or []
+    if not isinstance(tools, list):
+        tools = [tools]
     functions = []
-    for tool in tools if isinstance(tools, list) else [tools]:
+    for tool in tools:
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or "name" not in function:
             raise UserError(
@@ -176,14 +186,13 @@ def _tools(given: Any, row: str) -> list[dict[str, Any]]:
     return functions
 
 
-def _expectation(given: Any, row: str) -> Expectation:
-    value = given
-    if isinstance(given, str) and given.startswith("{"):  # a table's cell holds a call as JSON
-        value = parsed_tools(given)
+def _expectation(cell: Any, row: str) -> Expectation:
+    value = cell
+    if isinstance(cell, str) and cell.startswith("{"):  # a table's cell holds a call as JSON
+        value = parsed_tools(cell)
     if isinstance(value, str):
-        return Contains(
-            value.rpartition("#### ")[2]
-        )  # GSM8K and its like have the result after that mark
+        result = value.rpartition("#### ")[2]  # GSM8K and its like have it after that mark
+        return Contains(result)
     if isinstance(value, int | float):
         return Contains(str(value).removesuffix(".0"))
     if isinstance(value, dict) and value.keys() == {"json"}:
@@ -195,4 +204,4 @@ def _expectation(given: Any, row: str) -> Expectation:
         arguments = parsed_tools(value.get("arguments") or {})
         if isinstance(arguments, dict) and value.keys() <= {"name", "arguments"}:
             return Calls(ToolCall(value["name"], arguments))
-    raise UserError(f"{row} expects {str(given)[:60]}, which cannot be checked. {_NO_EXPECTATION}")
+    raise UserError(f"{row} expects {str(cell)[:60]}, which cannot be checked. {_NO_EXPECTATION}")

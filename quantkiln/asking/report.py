@@ -21,7 +21,7 @@ Table = tuple[list[str], list[list[str]]]  # its header and its rows
 
 @dataclass
 class Outcome:
-    """Of asking one model. It grows as the answers come."""
+    """What asking one model has brought. It grows as the answers come."""
 
     name: str
     answers: dict[int, Answer] = field(default_factory=dict)  # by number
@@ -32,7 +32,11 @@ class Outcome:
         return [self.answers[number] for number in sorted(self.answers)]
 
     def fault_of_the_server(self) -> str | None:
-        """A server may refuse some questions, such as those with tools. It may not fail at one, or give nothing."""
+        """Says what the server did wrong, if anything.
+
+        It may refuse some questions, such as those with tools. It may not fail at one, or give
+        nothing at all.
+        """
         answers = self.in_order()
         if failed := [answer for answer in answers if answer.status >= 500]:
             return f"The server failed at {len(failed)} of the questions. {failed[0].error}"
@@ -43,7 +47,7 @@ class Outcome:
         return None
 
     def remarks(self) -> Iterator[str]:
-        """What the shares do not show."""
+        """Yields what the shares do not show."""
         yield from self.warnings
         answers = self.in_order()
         errors = Counter(answer.error for answer in answers if answer.error)
@@ -55,7 +59,10 @@ class Outcome:
         if empty := sum(answer.ended for answer in silent):
             yield f"In {empty} of the answers, the model ended its turn without a word."
         if unfinished := sum(bool(answer.thinking) and not answer.ended for answer in silent):
-            yield f"In {unfinished} of the answers, the model was cut off while it thought. Raise --max-tokens."
+            yield (
+                f"In {unfinished} of the answers, the model was cut off while it thought. "
+                "Raise --max-tokens."
+            )
 
 
 def as_json(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
@@ -89,12 +96,10 @@ def print_report(outcomes: Sequence[Outcome]) -> None:
 
 
 def as_page(outcomes: Sequence[Outcome]) -> str:
-    """With every answer, side by side."""
-    questions = {
-        number: answer.question
-        for outcome in outcomes
-        for number, answer in outcome.answers.items()
-    }
+    """Makes a page with the shares, and every answer side by side."""
+    questions: dict[int, str] = {}
+    for outcome in outcomes:
+        questions |= {number: answer.question for number, answer in outcome.answers.items()}
     rows = []
     for number, question in sorted(questions.items()):
         row = [str(number), question]
@@ -108,16 +113,15 @@ def as_page(outcomes: Sequence[Outcome]) -> str:
 
 
 def as_chats(outcome: Outcome, questions: Mapping[int, Question]) -> list[str]:
-    """As lines of a file for `data.path`. Loops, errors and our long documents would make poor samples."""
+    """Returns the chats as lines of a file for `data.path`.
+
+    Loops, errors and our long documents are left out, as they would make poor samples.
+    """
     lines = []
     for answer in outcome.in_order():
         question = questions[answer.number]
-        if (
-            answer.error
-            or answer.looped
-            or question.document_tokens
-            or not (answer.shown or answer.thinking)
-        ):
+        is_empty = not (answer.shown or answer.thinking)
+        if answer.error or answer.looped or question.document_tokens or is_empty:
             continue
         reply: dict[str, Any] = {"role": "assistant", "content": answer.text}
         if answer.thinking:
@@ -139,17 +143,19 @@ def _tables(outcomes: Sequence[Outcome]) -> Iterator[Table]:
         rows[0].append("")
         for row, outcome in zip(rows[1:], outcomes[1:], strict=True):
             pairs = _pairs(outcomes[0], outcome)
-            row.append(
-                str(Share(sum(first.shown == other.shown for first, other in pairs), len(pairs)))
-            )
+            same = sum(first.shown == other.shown for first, other in pairs)
+            row.append(str(Share(same, len(pairs))))
     yield header, rows
 
-    checked = [
-        answer for outcome in outcomes for answer in outcome.in_order() if answer.right is not None
-    ]
+    checked = []
+    for outcome in outcomes:
+        checked += [answer for answer in outcome.in_order() if answer.right is not None]
     kinds = list(dict.fromkeys(answer.kind for answer in checked))
     if len(kinds) > 1:
-        rows = [[kind, *(_right_of_kind(outcome, kind) for outcome in outcomes)] for kind in kinds]
+        rows = []
+        for kind in kinds:
+            cells = [_right_of_kind(outcome, kind) for outcome in outcomes]
+            rows.append([kind, *cells])
         yield ["right, by kind", *(outcome.name for outcome in outcomes)], rows
 
 
@@ -166,21 +172,27 @@ def _notes(outcomes: Sequence[Outcome]) -> Iterator[str]:
 
 
 def _pairs(first: Outcome, other: Outcome) -> list[tuple[Answer, Answer]]:
-    """For the questions that both have answered."""
-    pairs = [
-        (first.answers[answer.number], answer)
-        for answer in other.in_order()
-        if answer.number in first.answers
-    ]
-    return [(one, another) for one, another in pairs if not (one.error or another.error)]
+    """Pairs the answers to the questions that both have answered without an error."""
+    pairs = []
+    for answer in other.in_order():
+        first_answer = first.answers.get(answer.number)
+        if first_answer and not (first_answer.error or answer.error):
+            pairs.append((first_answer, answer))
+    return pairs
 
 
 def _differences(first: Outcome, other: Outcome) -> list[tuple[Answer, Answer]]:
-    """Those with another verdict come before those that only have other words."""
-    differing = [
-        (one, another) for one, another in _pairs(first, other) if one.shown != another.shown
-    ]
-    return sorted(differing, key=lambda pair: pair[0].verdict == pair[1].verdict)
+    """Returns the pairs that differ: those with another verdict, then those with other words."""
+    other_verdict = []
+    other_words = []
+    for one, another in _pairs(first, other):
+        if one.shown == another.shown:
+            continue
+        if one.verdict != another.verdict:
+            other_verdict.append((one, another))
+        else:
+            other_words.append((one, another))
+    return other_verdict + other_words
 
 
 def _brief(text: str) -> str:

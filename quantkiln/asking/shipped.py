@@ -1,4 +1,4 @@
-"""The questions that ship: those of a model-written file, and facts that are buried in long documents."""
+"""The questions that ship: those of a model-written file, and facts buried in long documents."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def shipped_questions() -> list[Question]:
 
 
 def _buried_facts(tokens: int) -> list[Question]:
-    """They share one document, which an engine then has to read only once."""
+    """Makes questions on one document of about that many tokens, which an engine reads once."""
     chance = random.Random(tokens)
     lines = [_diary_line(chance) for _ in range(tokens // TOKENS_PER_LINE)]
     passwords = dict(zip(_SECRETS, chance.sample(_PASSWORDS, len(_SECRETS)), strict=True))
@@ -63,7 +63,10 @@ def _buried_facts(tokens: int) -> list[Question]:
 
 
 def _diary_line(chance: random.Random) -> str:
-    day, person, deed, thing, place, weather = map(
-        chance.choice, (_DAYS, _PEOPLE, _DEEDS, _THINGS, _PLACES, _WEATHER)
-    )
+    day = chance.choice(_DAYS)
+    person = chance.choice(_PEOPLE)
+    deed = chance.choice(_DEEDS)
+    thing = chance.choice(_THINGS)
+    place = chance.choice(_PLACES)
+    weather = chance.choice(_WEATHER)
     return f"On {day} morning {person} {deed} {thing} {place}, and {weather} all day."

@@ -10,7 +10,10 @@ from quantkiln.asking.answer import Answer
 
 STANDARD_ERRORS = 1.96  # for an interval of 95%
 HEADER = ("answers", "end by themselves", "loop", "are right")
-INTERVALS = "In brackets is each share's 95% interval. Only answers that a program can check count as right or wrong."
+INTERVALS = (
+    "In brackets is each share's 95% interval. "
+    "Only answers that a program can check count as right or wrong."
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Share:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Wilson's, which holds near 0 and 1 too."""
+        """Its 95% interval by Wilson's formula, which holds near 0 and 1 too."""
         if not self.total:
             return None
         padding = STANDARD_ERRORS**2
@@ -42,7 +45,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Tally:
-    """An error in place of an answer is in none of the shares."""
+    """The shares of one model's answers. An error in place of an answer is in none of them."""
 
     ended: Share
     looped: Share
@@ -51,13 +54,13 @@ class Tally:
 
     @staticmethod
     def of(answers: Sequence[Answer]) -> Tally:
-        given = [answer for answer in answers if not answer.error]
-        checked = [answer.right for answer in given if answer.right is not None]
+        answered = [answer for answer in answers if not answer.error]
+        checked = [answer.right for answer in answered if answer.right is not None]
         return Tally(
-            ended=Share(sum(answer.ended for answer in given), len(given)),
-            looped=Share(sum(answer.looped for answer in given), len(given)),
+            ended=Share(sum(answer.ended for answer in answered), len(answered)),
+            looped=Share(sum(answer.looped for answer in answered), len(answered)),
             right=Share(sum(checked), len(checked)),
-            errors=len(answers) - len(given),
+            errors=len(answers) - len(answered),
         )
 
     @property
@@ -65,7 +68,7 @@ class Tally:
         return {"ended": self.ended, "looped": self.looped, "right": self.right}
 
     def cells(self) -> list[str]:
-        """Under HEADER."""
+        """Returns a table's row, to go under HEADER."""
         count = str(self.ended.total)
         if self.errors:
             count += f", and {self.errors} errors"

@@ -19,7 +19,7 @@ svg { max-width: 100%; height: auto; margin-top: 1.5rem }
 
 
 def html_page(title: str, body: str) -> str:
-    """It needs no other file."""
+    """Makes a whole page, which needs no other file."""
     return (
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         f"<title>{title}</title><style>{_STYLE}</style>\n<h1>{title}</h1>\n{body}</html>\n"
@@ -27,14 +27,15 @@ def html_page(title: str, body: str) -> str:
 
 
 def html_table(header: Sequence[str], rows: Rows) -> str:
-    def row(tag: str, cells: Sequence[object]) -> str:
-        return (
-            "<tr>"
-            + "".join(f"<{tag}>{html.escape(str(each))}</{tag}>" for each in cells)
-            + "</tr>\n"
-        )
+    """Makes a table. A header without any text is left out."""
+    lines = [_row("th", header)] if any(header) else []
+    lines += [_row("td", cells) for cells in rows]
+    return f"<table>{''.join(lines)}</table>\n"
 
-    return f"<table>{row('th', header) * any(header)}{''.join(row('td', cells) for cells in rows)}</table>\n"
+
+def _row(tag: str, values: Sequence[object]) -> str:
+    cells = [f"<{tag}>{html.escape(str(value))}</{tag}>" for value in values]
+    return f"<tr>{''.join(cells)}</tr>\n"
 
 
 def html_notes(notes: Iterable[str]) -> str:

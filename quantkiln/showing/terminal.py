@@ -14,6 +14,7 @@ from rich.filesize import decimal as size
 from pipeline.progress import printable
 
 Rows = Iterable[Sequence[object]]
+_ANY_WIDTH = 10_000
 
 
 def say(*lines: object) -> None:
@@ -29,43 +30,48 @@ def print_json(result: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Rows, width: int | None = None) -> None:
-    """Without a width, it is that of the terminal, or any in a file."""
+    """Prints a table that fits the terminal and `width`. A file sets no limit of its own."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
-    table = Table(
-        *(Column(Text(printable(name)), overflow="fold") for name in header),
-        box=None,
-        pad_edge=False,
-    )
+    columns = [Column(Text(printable(name)), overflow="fold") for name in header]
+    table = Table(*columns, box=None, pad_edge=False)
     table.show_header = any(header)
     for row in rows:
-        table.add_row(*(Text(printable(cell(value))) for value in row))
-    console = Console(
-        width=min(Console().width if sys.stdout.isatty() else 10_000, width or 10_000)
-    )
+        cells = [Text(printable(cell(value))) for value in row]
+        table.add_row(*cells)
+    available = Console().width if sys.stdout.isatty() else _ANY_WIDTH
+    console = Console(width=min(available, width or _ANY_WIDTH))
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def cell(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    """Returns a text as it is, and any other value as JSON."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def names_of(places: Sequence[Path]) -> list[str]:
-    """Their last names, or their whole paths if those would not tell them apart."""
+    """Returns the places' last names, or their whole paths if those would not tell them apart."""
     names = [place.resolve().name for place in places]
-    return names if len(set(names)) == len(names) else list(map(str, places))
+    if len(set(names)) == len(names):
+        return names
+    return [str(place) for place in places]
 
 
 def size_change(count: int) -> str:
-    return f"{'-' if count < 0 else '+'}{size(abs(count))}"
+    sign = "-" if count < 0 else "+"
+    return f"{sign}{size(abs(count))}"
 
 
 def duration(seconds: float) -> str:
-    """As roughly as an estimate deserves."""
+    """Writes a time as roughly as an estimate deserves."""
     if seconds < 100:
         return f"{max(seconds, 1):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    if seconds < 100 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"

@@ -1,4 +1,4 @@
-"""`quantkiln ask`"""
+"""`quantkiln ask`: has a real engine answer questions, and judges its answers."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ Questions = Mapping[int, Question]  # by number
 
 @dataclass(frozen=True)
 class _Host:
-    """Who is to answer for a model."""
+    """What answers for a model: an engine that we start, or a server that runs already."""
 
     title: str
     server: Callable[[Questions], AbstractContextManager[Server]]
@@ -49,22 +49,15 @@ class _Host:
 def main(arguments: list[str]) -> int:
     options = _parsed(arguments)
     _refuse_bad_options(options)
-    if options.questions:
-        in_order = read_questions(options.questions, options.separator)
-        if not any(question.expect for question in in_order):
-            Progress().warn(
-                f"{options.questions} has no column named expect or answer, so no answer counts as right."
-            )
-    else:
-        in_order = shipped_questions()
-    questions = dict(enumerate(in_order, 1))
+    questions = dict(enumerate(_questions(options), 1))
     models = _models(options)
     hosts = [_host(model, options) for model in models]
     outcomes = []
     try:
         for model, host in zip(models, hosts, strict=True):
-            outcomes.append(Outcome(model.name))
-            _ask(model, host, questions, outcomes[-1], options)
+            outcome = Outcome(model.name)
+            outcomes.append(outcome)
+            _ask(model, host, questions, outcome, options)
     finally:  # after Ctrl-C too
         _report(outcomes, questions, options)
     return int(any(outcome.failure for outcome in outcomes))
@@ -98,7 +91,8 @@ def _parsed(arguments: list[str]) -> Namespace:
     )
     add(
         "--url",
-        help=f"a running server, such as http://localhost:8080. Its key, if any, goes in ${API_KEY}",
+        help="a running server, such as http://localhost:8080. "
+        f"Its key, if any, goes in ${API_KEY}",
     )
     add("--model", metavar="NAME", help="what that server calls the model, if it has several")
     add("--parallel", type=int, default=4, metavar="N", help="questions at a time (default: 4)")
@@ -148,16 +142,30 @@ def _refuse_bad_options(options: Namespace) -> None:
         raise UserError(f"--save {options.save} must name a new file that ends in .jsonl.")
 
 
+def _questions(options: Namespace) -> list[Question]:
+    if not options.questions:
+        return shipped_questions()
+    questions = read_questions(options.questions, options.separator)
+    if not any(question.expect for question in questions):
+        Progress().warn(
+            f"{options.questions} has no column named expect or answer, "
+            "so no answer counts as right."
+        )
+    return questions
+
+
 def _models(options: Namespace) -> list[AskedModel]:
-    places = [place for output in options.outputs for place in outputs_in(with_its_folder(output))]
+    places: list[Path] = []
+    for output in options.outputs:
+        places += outputs_in(with_its_folder(output))
     if options.url and len(places) > 1:
         raise UserError("--url serves one model. Name only that output, or none.")
     if not places and not options.url:
         raise UserError("Name an output to ask, or a running server in --url.")
-    models = [
-        AskedModel.at(place, name) for place, name in zip(places, names_of(places), strict=True)
-    ]
-    return models or [AskedModel(options.model or "served")]
+    if not places:
+        return [AskedModel(options.model or "served")]
+    names = names_of(places)
+    return [AskedModel.at(place, name) for place, name in zip(places, names, strict=True)]
 
 
 def _host(model: AskedModel, options: Namespace) -> _Host:
@@ -168,9 +176,8 @@ def _host(model: AskedModel, options: Namespace) -> _Host:
 
     def server(questions: Questions) -> AbstractContextManager[Server]:
         longest = max(question.tokens for question in questions.values())
-        context = (
-            longest + longest // 4 + TEMPLATE_TOKENS + options.max_tokens
-        )  # as the longest is an estimate
+        margin = longest // 4  # as the count of tokens is an estimate
+        context = longest + margin + TEMPLATE_TOKENS + options.max_tokens
         return start(model.serving(engine, context, options.parallel, options.engine_flags))
 
     return _Host(ENGINES[engine].title, server)
@@ -198,16 +205,9 @@ def _running_server(options: Namespace) -> Iterator[Server]:
 def _ask(
     model: AskedModel, host: _Host, questions: Questions, outcome: Outcome, options: Namespace
 ) -> None:
-    """Fills the outcome, and keeps it with the output."""
+    """Asks one model, fills its outcome, and keeps the answers with its output."""
     questions = _within_context(questions, model, outcome)
-    if model.context and model.context < options.max_tokens:
-        outcome.warnings.append(
-            f"Its context of {model.context:,} tokens cuts answers off before --max-tokens does."
-        )
-    if model.lacks_chat_template:
-        outcome.warnings.append(
-            "It has no chat template, so the engine lays out the chats in a way of its own."
-        )
+    outcome.warnings += _handicaps(model, options.max_tokens)
     conditions = Conditions(
         engine=host.title,
         questions=digest_of(repr(questions)),
@@ -221,10 +221,21 @@ def _ask(
     outcome.answers = kept.to_go_on_from(conditions, server_key)
     if outcome.answers:
         Progress().say(f"{model.name}: going on from {len(outcome.answers)} kept answers.")
-    unasked = {
-        number: question for number, question in questions.items() if number not in outcome.answers
-    }
-    outcome.failure = "It was interrupted."
+    try:
+        _collect_answers(model, host, questions, outcome, options)
+    finally:  # after Ctrl-C too
+        if home and any(not answer.error for answer in outcome.answers.values()):
+            asking = Asking(conditions, server_key, outcome.in_order())
+            is_whole = len(outcome.answers) == len(questions)
+            _keep(asking, is_whole, kept, home, outcome)
+
+
+def _collect_answers(
+    model: AskedModel, host: _Host, questions: Questions, outcome: Outcome, options: Namespace
+) -> None:
+    """Starts the server, and adds the answers that the outcome lacks, or why that failed."""
+    unasked = {number: questions[number] for number in questions if number not in outcome.answers}
+    outcome.failure = "It was interrupted."  # which stands unless one of the ends below is reached
     try:
         with (
             host.server(questions) as server,
@@ -232,11 +243,11 @@ def _ask(
         ):
             interview = Interview(
                 server,
-                model.context,
-                options.max_tokens,
-                options.temperature,
-                options.seed,
-                options.parallel,
+                context=model.context,
+                max_tokens=options.max_tokens,
+                temperature=options.temperature,
+                seed=options.seed,
+                parallel=options.parallel,
             )
             for answer in interview.answers(unasked):
                 outcome.answers[answer.number] = answer
@@ -244,22 +255,28 @@ def _ask(
         outcome.failure = outcome.fault_of_the_server()
     except UserError as error:
         outcome.failure = str(error)
-    finally:
-        if home and any(not answer.error for answer in outcome.answers.values()):
-            asking = Asking(conditions, server_key, outcome.in_order())
-            _keep(asking, len(outcome.answers) == len(questions), kept, home, outcome)
+
+
+def _handicaps(model: AskedModel, max_tokens: int) -> Iterator[str]:
+    """Yields a warning for each trait of the model that may spoil its answers."""
+    if model.context and model.context < max_tokens:
+        yield f"Its context of {model.context:,} tokens cuts answers off before --max-tokens does."
+    if model.lacks_chat_template:
+        yield "It has no chat template, so the engine lays out the chats in a way of its own."
 
 
 def _within_context(questions: Questions, model: AskedModel, outcome: Outcome) -> Questions:
-    """Without our documents that are too long for it. A question of the user's is asked whatever its length."""
+    """Drops the questions on shipped documents that are too long for the model, with a warning.
+
+    A question of the user's is asked whatever its length.
+    """
     if model.context is None:
         return questions
     longest = model.context - LEAST_ROOM
-    fitting = {
-        number: question
-        for number, question in questions.items()
-        if question.document_tokens <= longest
-    }
+    fitting = {}
+    for number, question in questions.items():
+        if question.document_tokens <= longest:
+            fitting[number] = question
     if left_out := len(questions) - len(fitting):
         outcome.warnings.append(
             f"{left_out} questions are left out, as its context has only {model.context:,} tokens."
@@ -268,19 +285,21 @@ def _within_context(questions: Questions, model: AskedModel, outcome: Outcome) -
 
 
 def _keep(asking: Asking, is_whole: bool, kept: AnswerFile, home: Path, outcome: Outcome) -> None:
-    """`is_whole` says that each question was put, though the server may have failed at some."""
-    if (
-        is_whole
-        and kept.finished
-        and kept.finished.conditions.questions != asking.conditions.questions
-    ):
+    """Writes the answers beside the output's manifest.
+
+    `is_whole` says that each question was put, though the server may have failed at some.
+    """
+    earlier = kept.finished
+    if is_whole and earlier and earlier.conditions.questions != asking.conditions.questions:
         outcome.warnings.append(
             "These answers replace the ones to other questions that it had kept."
         )
+    file = AnswerFile(
+        finished=asking if is_whole else earlier,
+        unfinished=asking if outcome.failure else None,
+    )
     try:
-        AnswerFile(
-            asking if is_whole else kept.finished, asking if outcome.failure else None
-        ).write(home)
+        file.write(home)
     except OSError as error:
         outcome.warnings.append(f"Its answers could not be kept in {home}: {error.strerror}.")
         return

@@ -1,4 +1,4 @@
-"""`quantkiln copy`"""
+"""`quantkiln copy`: copies a recipe out to edit."""
 
 from pathlib import Path
 
@@ -19,11 +19,10 @@ def main(arguments: list[str]) -> None:
         help="a YAML file or a folder (default: recipes)",
     )
     options = parser.parse_args(arguments)
-    source, destination = (
-        Library().recipe(options.name.removeprefix("recipe=")).path,
-        Path(options.destination).expanduser(),
-    )
-    target = destination if destination.suffix.lower() in SUFFIXES else destination / source.name
+    source = Library().recipe(options.name.removeprefix("recipe=")).path
+    destination = Path(options.destination).expanduser()
+    names_a_file = destination.suffix.lower() in SUFFIXES
+    target = destination if names_a_file else destination / source.name
     if target.exists():
         raise UserError(f"{target} exists. Name another destination.")
     target.parent.mkdir(parents=True, exist_ok=True)

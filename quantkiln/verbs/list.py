@@ -1,27 +1,25 @@
-"""`quantkiln list`"""
+"""`quantkiln list`: shows the recipes and presets."""
 
 from quantkiln.cli import parser_for
-from quantkiln.compose.library import GROUPS, Library
+from quantkiln.compose.library import GROUPS, File, Library
 from quantkiln.showing.terminal import print_json, print_table
 
 
 def main(arguments: list[str]) -> None:
-    options, library = parser_for("list").parse_args(arguments), Library()
-    groups = {"recipe": library.recipe_names()} | {
-        group: library.presets(group) for group in GROUPS[1:]
-    }
-    found = {
-        group: {name: file.purpose() for name, file in files.items() if not name.startswith("_")}
-        for group, files in groups.items()
-    }
+    options = parser_for("list").parse_args(arguments)
+    library = Library()
+    purposes = {"recipe": _purposes(library.recipe_names())}
+    for group in GROUPS:
+        if group != "model":
+            purposes[group] = _purposes(library.presets(group))
     if options.json:
-        print_json(found)
-    else:
-        print_table(
-            ["", ""],
-            [
-                (f"{group}={name}", does)
-                for group, each in found.items()
-                for name, does in each.items()
-            ],
-        )
+        print_json(purposes)
+        return
+    rows = []
+    for group, by_name in purposes.items():
+        rows += [(f"{group}={name}", purpose) for name, purpose in by_name.items()]
+    print_table(["", ""], rows)
+
+
+def _purposes(files: dict[str, File]) -> dict[str, str]:
+    return {name: file.purpose() for name, file in files.items() if not name.startswith("_")}

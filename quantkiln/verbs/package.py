@@ -1,4 +1,4 @@
-"""`quantkiln package`"""
+"""`quantkiln package`: makes an output or a sweep ready to upload."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from stages.sources.cards import CARD
 from stages.sources.hub import HUB_ID
 
 _HUB_ID = HUB_ID, "a Hub id, such as owner/name"
+# By option: the pattern that its value must match, and that pattern in words.
 _FORMS = {
     "base_model": _HUB_ID,
     "repo": _HUB_ID,
@@ -31,6 +32,40 @@ _FORMS = {
 
 
 def main(arguments: list[str]) -> None:
+    flags = _parsed(arguments)
+    options = _options(flags)
+    folder = flags.folder
+    output = Output(flags.destination)
+    output.check([folder], [Path.cwd()])
+    warnings = _missing_points(folder)
+    changes = []
+    with output.claimed():
+        if flags.update and output.occupied:
+            changes = write_updated(folder, output, options, flags.repo, warnings.append)
+        else:
+            if flags.update:
+                warnings.append(f"{output.path} had no package to update, so this is a new one.")
+            _write_new(folder, output, options, flags.repo, warnings.append)
+        sizes = _sizes_in(output.staging)
+        output.commit()
+
+    warnings = list(dict.fromkeys(warnings))
+    if flags.json:
+        print_json({"output": output.path, "files": list(sizes), "warnings": warnings})
+        return
+    first_manifest = read_manifest(outputs_in(output.path)[0])
+    repo = first_manifest.notes[PUBLISHED_AS]["repo"] or "YOUR/NAME"
+    for warning in warnings:
+        say(f"Warning: {warning}")
+    say(*changes)
+    say(f"Wrote {output.path}: {len(sizes)} files, {size(sum(sizes.values()))}.")
+    for name, count in sizes.items():
+        if name.endswith(TENSOR_FILES):
+            say(f"  {size(count):>8}  {name}")
+    say(f"Next: read its {CARD}, then hf upload {repo} {shlex.quote(str(flags.destination))} .")
+
+
+def _parsed(arguments: list[str]) -> Namespace:
     parser = parser_for("package", opens_models=True)
     parser.add_argument(
         "folder", type=as_path, help="an output or a sweep's folder, which is not changed"
@@ -54,36 +89,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--repo", metavar="ID", help="where it will be on the Hub, for the card's commands"
     )
-    given = parser.parse_args(arguments)
-    options, folder, output = _options(given), given.folder, Output(given.destination)
-    output.check([folder], [Path.cwd()])
-    warnings = _missing_points(folder)
-    changes = []
-    with output.claimed():
-        if given.update and output.occupied:
-            changes = write_updated(folder, output, options, given.repo, warnings.append)
-        else:
-            if given.update:
-                warnings.append(f"{output.path} had no package to update, so this is a new one.")
-            _write_new(folder, output, options, given.repo, warnings.append)
-        files = _sizes_in(output.staging)
-        output.commit()
-    warnings = list(dict.fromkeys(warnings))
-    if given.json:
-        print_json({"output": output.path, "files": list(files), "warnings": warnings})
-        return
-    repo = read_manifest(outputs_in(output.path)[0]).notes[PUBLISHED_AS]["repo"]
-    say(
-        *(f"Warning: {warning}" for warning in warnings),
-        *changes,
-        f"Wrote {output.path}: {len(files)} files, {size(sum(files.values()))}.",
-        *(
-            f"  {size(count):>8}  {name}"
-            for name, count in files.items()
-            if name.endswith(TENSOR_FILES)
-        ),
-        f"Next: read its {CARD}, then hf upload {repo or 'YOUR/NAME'} {shlex.quote(str(given.destination))} .",
-    )
+    return parser.parse_args(arguments)
 
 
 def _write_new(
@@ -93,11 +99,13 @@ def _write_new(
     points = [Contents.of(place, options, warn) for place in outputs_in(folder)]
     if not points[0].base_model:
         warn(
-            "The source was a local folder, so the card has no base_model. Name its Hub id with --base-model."
+            "The source was a local folder, so the card has no base_model. "
+            "Name its Hub id with --base-model."
         )
     if "license" not in points[0].metadata:
         warn(
-            "The source's model card names no licence, so this one has none. Name it with --license."
+            "The source's model card names no licence, so this one has none. "
+            "Name it with --license."
         )
     as_ladder = all(point.label for point in points)
     Repository.of(by_name(points, as_ladder), as_ladder, repo).write(output.staging)
@@ -105,7 +113,7 @@ def _write_new(
 
 
 def _sizes_in(folder: Path) -> dict[str, int]:
-    """Of its files, but for those in hidden folders such as .git."""
+    """Returns the size of each file, but for those in hidden folders such as .git."""
     sizes = {}
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
@@ -114,27 +122,32 @@ def _sizes_in(folder: Path) -> dict[str, int]:
     return sizes
 
 
-def _options(given: Namespace) -> Options:
-    for key, (pattern, what) in _FORMS.items():
-        if (value := getattr(given, key)) is not None and not re.fullmatch(
-            pattern, value, re.ASCII
-        ):
-            raise UserError(f"--{key.replace('_', '-')} takes {what}, and not {value!r}.")
-    return Options(given.base_model, given.license, given.name, given.trust)
+def _options(flags: Namespace) -> Options:
+    for key, (pattern, description) in _FORMS.items():
+        value = getattr(flags, key)
+        if value is not None and not re.fullmatch(pattern, value, re.ASCII):
+            raise UserError(f"--{key.replace('_', '-')} takes {description}, and not {value!r}.")
+    return Options(flags.base_model, flags.license, flags.name, flags.trust)
 
 
 def _missing_points(folder: Path) -> list[str]:
-    """Warnings of what the user may expect in the package."""
+    """Returns a warning for each run that the user may expect in the package, and will not find."""
     if (folder / NAME).exists():
         inner = [path.parent.name for path in sorted(folder.glob(f"*/{NAME}"))]
-        problem = f"{folder} is one run's output, so the runs inside it are left out: {listed(inner, 'and')}."
-        return [f"{problem} Give a sweep an output of its own."] if inner else []
-    stopped = (path.name.removesuffix(LOG) for path in sorted(folder.glob(f"*{LOG}")))
-    unfinished = [name for name in stopped if not (folder / name).exists()]
-    return [
-        f"The point {name} did not finish, so it is left out. Run the sweep again for it."
-        for name in unfinished
-    ]
+        if not inner:
+            return []
+        return [
+            f"{folder} is one run's output, so the runs inside it are left out: "
+            f"{listed(inner, 'and')}. Give a sweep an output of its own."
+        ]
+    warnings = []
+    for log in sorted(folder.glob(f"*{LOG}")):
+        name = log.name.removesuffix(LOG)
+        if not (folder / name).exists():
+            warnings.append(
+                f"The point {name} did not finish, so it is left out. Run the sweep again for it."
+            )
+    return warnings
 
 
 def _refuse_occupied(output: Output) -> None:

@@ -1,4 +1,4 @@
-"""`quantkiln replay`"""
+"""`quantkiln replay`: runs an output's manifest again, and compares the bytes."""
 
 from __future__ import annotations
 
@@ -22,9 +22,8 @@ def main(arguments: list[str]) -> int:
         "places", nargs="*", help="where the inputs are now, such as data.path=FILE"
     )
     options = parser.parse_intermixed_args(arguments)
-    findings = check_each(
-        options.folder, partial(replayed, options=options), None if options.json else _lines
-    )
+    lines_of = None if options.json else _lines
+    findings = check_each(options.folder, partial(replayed, options=options), lines_of)
     return conclude(options.folder, findings, "identical", options.json)
 
 

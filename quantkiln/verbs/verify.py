@@ -1,4 +1,4 @@
-"""`quantkiln verify`"""
+"""`quantkiln verify`: whether a checkpoint is whole, obeys its format, and matches its source."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from quantkiln.showing.terminal import say
 from stages.models.manifests import without_manifests
 from stages.sources import hub
 
-SHOWN = 12
+SHOWN_PROBLEMS = 12
 
 
 def main(arguments: list[str]) -> int:
@@ -43,14 +43,18 @@ def main(arguments: list[str]) -> int:
         raise UserError(f"--engine-path needs --engine {listed(CHECKS)}.")
     if options.adapter and not options.against:
         raise UserError("--adapter is merged into --against. Name its base there.")
-    options.engine_check = options.engine and CHECKS[options.engine](
-        options.engine_path, options.engine_timeout
-    )
-    findings = check_each(
-        options.folder, partial(verified, options=options), None if options.json else _lines
-    )
+    options.engine_check = None
+    if options.engine:
+        make_check = CHECKS[options.engine]
+        options.engine_check = make_check(options.engine_path, options.engine_timeout)
+
+    lines_of = None if options.json else _lines
+    findings = check_each(options.folder, partial(verified, options=options), lines_of)
     for name in without_manifests(options.folder):
-        problem = f"{name} is missing, or has no manifest. Copy it again, or name it alone to check it without one."
+        problem = (
+            f"{name} is missing, or has no manifest. "
+            "Copy it again, or name it alone to check it without one."
+        )
         findings[name] = {"ok": False, "problems": [problem]}
         if not options.json:
             say(f"Problem: {problem}")
@@ -58,8 +62,16 @@ def main(arguments: list[str]) -> int:
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:
-    problems, checked = result["problems"], listed(result["checked"], "and")
-    yield from (*result["remarks"], *(f"Problem: {problem}" for problem in problems[:SHOWN]))
+    yield from result["remarks"]
+    problems = result["problems"]
+    for problem in problems[:SHOWN_PROBLEMS]:
+        yield f"Problem: {problem}"
     if errors := result.get("layer_error"):
-        yield f"On random tokens, rounding moves a layer's output by {min(errors):.2%} to {max(errors):.2%}."
-    yield f"FAILED, with {len(problems)} problems." if problems else f"OK: checked {checked}."
+        yield (
+            "On random tokens, rounding moves a layer's output "
+            f"by {min(errors):.2%} to {max(errors):.2%}."
+        )
+    if problems:
+        yield f"FAILED, with {len(problems)} problems."
+    else:
+        yield f"OK: checked {listed(result['checked'], 'and')}."
