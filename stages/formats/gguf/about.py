@@ -139,7 +139,7 @@ def pooling(model: Model) -> Metadata:
         if "Pooling" in folders:
             config = read_json(model.companions[f"{folders['Pooling']}/config.json"])
     modes = _pooling_modes(config)
-    unknown = list(folders.keys() - _KNOWN_MODULES)
+    unknown = sorted(folders.keys() - _KNOWN_MODULES)
     # A mode may itself be a list, which cannot be looked up in a dict.
     unknown += [mode for mode in modes if mode not in list(_POOLING)]
     if unknown or len(modes) > 1:

@@ -115,7 +115,7 @@ def _comparable(metadata: Metadata, wanted: Metadata) -> Metadata:
             comparable[key] = value
     if "scores" in keys and "merges" not in keys:
         comparable["scores"] = _merge_order(keys["scores"], wanted_keys.get("scores", [0]))
-    for key in keys.keys() & {"tokens", "token_type"}:
+    for key in sorted(keys.keys() & {"tokens", "token_type"}):
         by_id = keys[key]
         comparable[key] = [by_id[index] for index in real_ids if index < len(by_id)]
     pre_tokenizer = keys.get("pre", "default")

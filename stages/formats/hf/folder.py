@@ -194,8 +194,7 @@ class HuggingFace(Format):
         if any(isinstance(encoding, PerRank) for encoding in distinct):
             return "scales that differ by rank. Quantize with recipe=trtllm"
 
-        is_held = {str(encoding): self.holds(encoding) for encoding in distinct}
-        unheld = [name for name in is_held if not is_held[name]]
+        unheld = [encoding for encoding in distinct if not self.holds(encoding)]
         if unheld and self.method:
             return f"{unheld[0]}. Choose another quant"
         if unheld:
