@@ -114,7 +114,7 @@ def _json_records(lines: Iterator[tuple[int, str]]) -> Iterator[Any]:
     """The records in numbered lines. The first two tell whether each line is a record."""
     head = list(islice(lines, 2))
     if not head:
-        return iter([None])
+        return iter([None])  # an empty file is as one blank row, which the sampler passes over
     all_lines = chain(head, lines)
     _, first_line = head[0]
     try:

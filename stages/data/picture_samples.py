@@ -117,7 +117,8 @@ class DrawnPictures:
     ctx: Context
     key: str
     is_asked_for: bool
-    is_needless: Callable[[], bool]  # which only the finished plan knows
+    # Whether the output leaves the vision tower out, which only the finished plan knows.
+    is_needless: Callable[[], bool]
 
     @cached_property
     def _expected(self) -> PictureAmount:

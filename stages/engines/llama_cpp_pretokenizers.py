@@ -151,4 +151,6 @@ def _cut(step: Mapping[str, Any]) -> str:
         return str(step["pattern"].get("Regex")).replace("\r", r"\r").replace("\n", r"\n")
     if step["type"] == "Punctuation" and step["behavior"] != "Contiguous":
         return "single signs"
-    return str(step["type"]) if step.get("individual_digits", True) else "runs of digits"
+    if not step.get("individual_digits", True):  # a key of the step Digits
+        return "runs of digits"
+    return str(step["type"])

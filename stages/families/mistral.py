@@ -64,7 +64,7 @@ class Mixtral(Mistral):
 
 class MixtralGguf(LlamaGguf):
     model_type = "mixtral"
-    marker = "expert_count"
+    marker = "expert_count"  # llama.cpp calls it llama too, and this key tells the two apart
     keys = DENSE | EXPERTS
 
 
@@ -89,7 +89,7 @@ class Ministral3Gguf(LlamaGguf):
         rope["llama_4_scaling_beta"] = settings.get("attention.temperature_scale", 0.0)
         rope["original_max_position_embeddings"] = original_length
         if mscale := settings.get(gguf_rope.MSCALE):
-            rope["mscale"] = 1.0
+            rope["mscale"] = 1.0  # a file has no key for it, so a model with another is refused
             rope["mscale_all_dim"] = mscale
         return config
 

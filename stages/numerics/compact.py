@@ -17,8 +17,10 @@ _SUPER = "super_"
 
 
 def compacted(encoding: Encoding, parts: Parts) -> Parts:
-    """Packs the codes into a stream of bits, and replaces multiples by their multipliers.
+    """Packs the codes into a stream of bits, and the scales of a K type into bytes.
 
+    There, a block's scale is a small integer, its multiplier, times a scale that a super-block of
+    256 weights shares. Offsets are likewise.
     The parts may be stacked along a first axis.
     """
     grid = encoding.grid
@@ -66,7 +68,7 @@ def compact_layout(
 
 
 def _multiples(encoding: Encoding) -> list[str]:
-    """Names the parts that are whole multiples of what a super-block shares."""
+    """Names the parts that are a multiplier times what a super-block shares."""
     if not (isinstance(encoding, BlockType) and encoding.multipliers):
         return []
     return [name for name in encoding.parameters if not name.startswith(_SUPER)]
@@ -99,6 +101,7 @@ def _numbered(grid: Grid, codes: torch.Tensor) -> torch.Tensor:
     if isinstance(grid, VectorGrid):
         heights = codes.flatten().int().sub_(grid.low)
         return _numbers_by_height(grid, codes.device).index_select(0, heights).view(codes.shape)
+    # A negative code wraps round as uint8, and the bias brings it back.
     return codes.contiguous().view(torch.uint8) + _bias(grid)
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pipeline.lazy import torch
 from pipeline.peers import Peers
-from stages.numerics.products import add_gram, add_product, evened, mirrored, times
+from stages.numerics.products import add_gram, add_product, mirrored, times, zero_padded
 
 Target = Literal["inputs"] | int | None
 """What a layer is to aim at.
@@ -48,8 +48,8 @@ class Moments:
 
         def weighted(rows: torch.Tensor) -> torch.Tensor:
             if emphasis is None:
-                return evened(rows.float())
-            return evened(rows * emphasis)
+                return zero_padded(rows.float())
+            return zero_padded(rows * emphasis)
 
         self.tokens += len(inputs)
         weighted_inputs = weighted(inputs)

@@ -34,12 +34,12 @@ def linear(
         return torch.nn.functional.linear(inputs, weight, bias)
     # oneDNN uses the full vector width on every x86 processor, which the default BLAS does not.
     outputs = torch.ops.mkldnn._linear_pointwise(
-        evened(rows).contiguous(), weight.contiguous(), bias, "none", [], ""
+        zero_padded(rows).contiguous(), weight.contiguous(), bias, "none", [], ""
     )
     return outputs[: len(rows)].unflatten(0, inputs.shape[:-1])  # type: ignore[no-any-return]
 
 
-def evened(rows: torch.Tensor) -> torch.Tensor:
+def zero_padded(rows: torch.Tensor) -> torch.Tensor:
     """Appends rows of zeros up to a round number.
 
     oneDNN compiles and keeps a kernel for every shape that it sees, so it should see few.

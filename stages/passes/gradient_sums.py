@@ -1,4 +1,14 @@
-"""The moments from which a sensitivity is made, while gradients go back through one layer."""
+"""The moments from which a sensitivity is made, while gradients go back through one layer.
+
+An error E in a weight [outputs, inputs] costs a KL of about tr(G E H E') / 2 for each token. With
+x a token's input and g the gradient at its output:
+
+    G = the mean of |x|^2 g g'    H = the sum of |g|^2 x x', divided by its trace
+
+G thus carries the size of the cost, and H only how it is spread over the inputs. A whole G would be
+larger than the weight, so only blocks along its diagonal are kept, one for each *run* of
+neighbouring outputs.
+"""
 
 from __future__ import annotations
 
@@ -10,22 +20,23 @@ from typing import TYPE_CHECKING
 from pipeline.lazy import torch
 from stages.models.table import WeightInfo
 from stages.numerics.hessian import column_costs
-from stages.numerics.products import add_gram, evened, mirrored
+from stages.numerics.products import add_gram, mirrored, zero_padded
 from stages.passes.footprint import outputs_of, run_length, sensitivity_sums
 from stages.runtime.calls import GradientCall
 
 if TYPE_CHECKING:
     from stages.passes.visits import Visit
 
-# A share of each input's own moment. Other text leaves a solver less to make up errors with.
+# The share of its own diagonal that H gains. The solver makes up for one column's error in others
+# less well on new text than on the samples, and this much damping allows for that.
 INPUT_DAMPING = 0.2
 
 
 class GradientSums:
     """Sums G for each weight, and H for each set of weights that share their input.
 
-    G is the second moment of the gradients at a weight's outputs, and H that of its inputs. A token
-    counts in either by its squared length in the other.
+    The down projections of a layer's experts all write to the residual stream, so they share one G.
+    `outputs_of` gives them one name, and any other weight its own.
     """
 
     def __init__(self, sets: Sequence[Sequence[WeightInfo]], visit: Visit) -> None:
@@ -36,7 +47,8 @@ class GradientSums:
         self._device = budget.device
         self._outputs: dict[str, torch.Tensor] = {}  # G: [runs, length, length], by `outputs_of`
         self._inputs: dict[WeightInfo, torch.Tensor] = {}  # H: [inputs, inputs]
-        self._of_tokens: dict[str, torch.Tensor] = {}  # [tokens]: each gradient's squared length
+        # [tokens]: each gradient's squared length, by which the solver can weigh the tokens.
+        self._of_tokens: dict[str, torch.Tensor] = {}
 
         zeros = partial(torch.zeros, device=budget.home_for_sums(sensitivity_sums(sets)))
         for infos in sets:
@@ -44,11 +56,14 @@ class GradientSums:
             for name, info in distinct.items():
                 length = run_length(info)
                 self._outputs[name] = zeros(info.shape[0] // length, length, length)
-            # A fused set's first member stands for all, and a layer's experts add to one H.
+            # Weights such as q, k and v get the same input, so only the first adds it to H, and
+            # its gradients stand in for the others'. Each further expert adds its own tokens,
+            # likewise through the first of its weights.
             first = infos[0]
             input_moments = zeros(first.shape[1], first.shape[1])
             for info in infos:
-                if info is first or (info.expert and info.part == first.part):
+                is_first_of_an_expert = info.expert and info.part == first.part
+                if info is first or is_first_of_an_expert:
                     self._inputs[info] = input_moments
 
     def add_stream(self, batch: int, gradients: torch.Tensor) -> None:
@@ -66,14 +81,14 @@ class GradientSums:
         if info.kind == "linear":
             self._of_tokens[f"{info.name}.tokens{call.batch}"] = lengths.square().flatten().cpu()
         if info in self._inputs:
-            add_gram(self._inputs[info], evened(inputs * lengths), self._dtype)
+            add_gram(self._inputs[info], zero_padded(inputs * lengths), self._dtype)
 
         total = self._outputs[outputs_of(info)]
         if total.shape[1] == 1:  # only G's diagonal is kept
             diagonal = inputs.square().sum(-1) @ gradients.square()
             total += diagonal.view_as(total).to(total.device)
             return
-        weighted = evened(gradients * inputs.norm(dim=-1, keepdim=True))
+        weighted = zero_padded(gradients * inputs.norm(dim=-1, keepdim=True))
         for moments, run in zip(total, weighted.chunk(len(total), 1), strict=True):
             add_gram(moments, run, self._dtype)
 
@@ -83,7 +98,7 @@ class GradientSums:
         An embedding is a linear layer turned round: a token picks a row, and the gradient runs
         along it.
         """
-        add_gram(self._inputs[info], evened(gradients), self._dtype)
+        add_gram(self._inputs[info], zero_padded(gradients), self._dtype)
         total = self._outputs[info.name].view(-1)
         # This is summed on the CPU, as a GPU would add a token's occurrences in any order.
         squares = gradients.square().sum(-1).cpu()

@@ -35,6 +35,7 @@ def compare(store: Store, source: Store, solved: bool, simulation: Simulation | 
     """Compares a checkpoint's config, weights and layers with its source's.
 
     Each weight must be a rounding of the source's, and a simulation must agree with transformers.
+    A simulation runs rank files as their engine would, by their own config.json.
     """
     result = Comparison()
     model = model_of(store)
@@ -77,8 +78,8 @@ def _run_side_by_side(
 
     Returns the norms that could have been smoothed, with their readers.
     """
-    # transformers runs both with the source's config, so a config.json that misdescribes the model
-    # is caught.
+    # transformers runs both with the source's config, and a simulation follows the checkpoint's. If
+    # that misdescribes the model, the two then disagree.
     checkpoint = Store(with_fused_scales(store))
     model = model_of(source)
     MODEL.set(checkpoint, model)

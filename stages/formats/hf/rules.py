@@ -51,7 +51,8 @@ def misfit(store: Store, sharding: Sharding) -> str | None:
         if length % group_size:
             advice = _group_size_advice(length, sizes.hidden) if is_integer else ""
             return f"{problem} its groups of {group_size}{advice}"
-        if is_integer and not encoding.inputs:  # such codes are packed into words
+        # Integer codes are packed into words, unless the activations are quantized too.
+        if is_integer and not encoding.inputs:
             count = per_word(encoding.grid.bits)
             if length % count:
                 return f"{problem} the {count} values that fill whole words"
