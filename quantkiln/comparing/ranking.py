@@ -86,13 +86,14 @@ def _applied(settings: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:
     if not manifest.metrics:
         idle.append("evaluate.")
     is_calibrated = any(recorded(facts).texts for facts in manifest.checkpoints.values())
-    if not (is_calibrated or any(map(is_imatrix, manifest.files))):
+    has_only_side_files = manifest.files and not manifest.checkpoints  # such as statistics
+    if not (is_calibrated or has_only_side_files or any(map(is_imatrix, manifest.files))):
         idle.append("data.")
     if settings.get("quant.effort") == "round":
         idle.append("quant.damping")
     if settings.get("quant.imatrix"):
         idle += ["quant.effort", "quant.damping"]
-    if not manifest.checkpoints:
+    if not manifest.files:
         idle += ["export.", "parallel."]
     return {key: value for key, value in settings.items() if not key.startswith(tuple(idle))}
 

@@ -148,7 +148,7 @@ class Quantizing(Scheme):
                 "This family's experts, which are most of its weights, stay float: "
                 f"{UNLOADABLE} so."
             )
-        if is_tied(store) and (table.head,) in sets:
+        if is_tied(store) and (table.head,) in taken:
             ctx.warn(
                 "The head was tied to the embedding. "
                 "Quantized, it is stored beside it, so the output grows."

@@ -155,31 +155,18 @@ class TestCompare:
         assert "scored on different text" in command("compare", "sweep", "out").err
 
 
-def test_a_users_text_stays_text(tiny, data):
-    values = ["<b>x", "=1+1", "[red]a|b\x1b[0m"]
-    for number, value in enumerate(values):
-        run(
-            "recipe=fp8",
-            f"model.path={tiny()}",
-            *data,
-            f"data.column='{value}'",
-            output=f"sweep/{number}",
-        )
+def test_a_users_text_stays_text(tiny):
+    job = "recipe=convert", "export=gguf", f"model.path={tiny()}"
+    for number, value in enumerate(["<b>x", "=1+1", "[red]a|b\x1b[0m"]):
+        run(*job, f"export.model_name='{value}'", output=f"sweep/{number}")
     terminal = succeeds("compare", "sweep", "--html", "page.html")
     assert "<b>x" in terminal and "=1+1" in terminal and "[red]a|b\\x1b[0m" in terminal
-    assert (
-        "&lt;b&gt;x" in Path("page.html").read_text() and "<b>" not in Path("page.html").read_text()
-    )
-    assert [
-        row["data.column"]
-        for row in csv.DictReader(io.StringIO(succeeds("compare", "sweep", "--csv")))
-    ][:2] == [
-        "<b>x",
-        "'=1+1",
-    ]
-    assert r"| data.column | &lt;b&gt;x | \[red\]a\|b\\x1b\[0m |" in succeeds(
-        "diff", "sweep/0", "sweep/2", "--markdown"
-    )
+    page = Path("page.html").read_text()
+    assert "&lt;b&gt;x" in page and "<b>" not in page
+    rows = csv.DictReader(io.StringIO(succeeds("compare", "sweep", "--csv")))
+    assert [row["export.model_name"] for row in rows][:2] == ["<b>x", "'=1+1"]
+    changes = succeeds("diff", "sweep/0", "sweep/2", "--markdown")
+    assert r"| export.model_name | &lt;b&gt;x | \[red\]a\|b\\x1b\[0m |" in changes
 
 
 def test_an_edit_to_a_stages_file_is_a_change():
