@@ -1,4 +1,13 @@
-"""Costly results, kept by content, a part (a layer, or less) at a time."""
+"""Costly results, kept by content, a part (a layer, or less) at a time.
+
+A result is the folder results/KIND/KEY, and each of its parts is a safetensors file there. Of a
+run's processes, only the leader takes locks and writes. There are three locks:
+
+- `lock`, in a result's folder, is exclusive, and held while the result is open.
+- `users`, beside it, is shared, and held until the job ends, as parts are read lazily. `trim` skips
+  a result on which it is held.
+- `in-use.lock`, at the root, is shared by all runs. `clear` refuses while it is held.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +56,8 @@ class CachedResult:
 
     folder: Path
     peers: Peers
-    reused: Counter[str]  # the cache's own, as is `kept`
+    # These two are `Cache.reused` and `Cache.kept` themselves, which all results add to.
+    reused: Counter[str]
     kept: set[Path]
     check_inputs: Callable[[], None]  # raises if what the key stands for has changed
 
@@ -78,7 +88,8 @@ class CachedResult:
     def _files(self) -> dict[str, list[Path]]:
         """The files of each part, as they were when this was first asked.
 
-        Nobody else writes here while we hold the result's lock.
+        Nobody else writes here while we hold the result's lock. Our own later `put` is not added,
+        so its caller keeps the `Part` that it returns.
         """
         files = defaultdict(list)
         for path in sorted(self.folder.glob("*.safetensors")):
@@ -126,7 +137,8 @@ class Cache:
         self._check_inputs = check_inputs
         self.reused: Counter[str] = Counter()  # by kind: how many parts came from earlier runs
         self.kept: set[Path] = set()  # the parts that this run has found or stored
-        self.in_use = ExitStack()  # results are read until the job ends, and that closes this
+        # Holds the `users` lock of each opened result. The executor closes it when the job ends.
+        self.in_use = ExitStack()
 
     @contextmanager
     def cached_result(self, kind: str, key: str) -> Iterator[CachedResult]:
@@ -176,6 +188,7 @@ def trim(root: Path, limit: float) -> None:
             status = path.stat()
             folder = path.parent
             last_uses[folder] = max(status.st_mtime_ns, last_uses.get(folder, 0))
+            # Lock files are empty, and stay. So do the remembered digests of inputs.
             if folder.name != DIGESTS and status.st_size:
                 parts[folder].append(path)
                 sizes[folder] += status.st_size

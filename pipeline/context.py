@@ -1,6 +1,12 @@
 """What a stage is given besides the store.
 
 That is its rank, the run's services, and the means to name inputs and outputs.
+
+A context also says what the stage's cached results depend on. Its *origin* is all that the stage
+starts from: the identities of its needs, its code, its inputs, the seed and the rank. Its
+*identity* adds the stage's options, and goes into the origins of later stages. `key` takes the
+origin, so a result depends only on those of the stage's own options that are given to `key`.
+`aside`, `after` and `only_after` return copies with another origin.
 """
 
 from __future__ import annotations
@@ -39,11 +45,11 @@ class Context:
 
     _session: Session
     node: Node
-    needs: Sequence[Context]
+    needs: Sequence[Context]  # of the stages that this one needs
     received: Mapping[str, Entry]  # the tensors as the stage was given them
     rank: Rank | None = None
     inputs: list[Path] = field(default_factory=list)  # the files that the stage has declared
-    # Inputs that are none of the user's files, by name or by digest.
+    # Inputs that are no files of the user's: a Hub dataset's name, or the shipped text's digest.
     remote: list[str] = field(default_factory=list)
     changes: tuple[str, ...] = ()  # what the stage has done to the store so far; see `after`
     has_output: bool = False
@@ -143,7 +149,8 @@ class Context:
         """Returns a value that the output's tensors or their shapes depend on, or a guess at it.
 
         A plan goes on with the first guess that no later stage refuses, and shows the `caveats`.
-        A run then does the work, if there is any, and plans again with its result.
+        A run then does the work, if there is any, and plans again with its result. Without a work,
+        the first guess that no later stage refuses is final.
         """
         decisions = self._session.decisions
         stage = self.node.name
@@ -154,7 +161,7 @@ class Context:
         key = work.key() if work.key else None
         name = digest_of(stage, work.label, key)
         if name not in decisions.made and decisions.is_deciding:
-            # The work of another decision has come upon this one.
+            # We were called from the work of another decision, which needs the true value now.
             decisions.make(name, work)
         if name in decisions.made:
             result: T = decisions.made[name]
@@ -169,7 +176,11 @@ class Context:
         return decisions.guess(stage, guesses)
 
     def on_trial(self) -> Context:
-        """Returns a context whose outputs and warnings stay in a session of its own."""
+        """Returns a context whose outputs and warnings stay in a session of its own.
+
+        It serves to plan something and then discard it. The cache, the declared inputs and the
+        decisions are still the run's.
+        """
         session = copy(self._session)
         session.cache = self._session.cache  # made on first use, so the copy may not have it yet
         session.progress = Progress(quiet=True)
@@ -210,7 +221,8 @@ class Context:
     def expect(self, entries: Iterable[Entry]) -> None:
         """Says that the entries may be needed later.
 
-        Work that is planned from now on takes their wishes along.
+        The wishes of the works behind them join the session's. A work with the same key then grants
+        them on its way, so that their results are in the cache when they are needed.
         """
         wishes = wishes_of(upstream(entries))
         self._session.wishes = joined([self._session.wishes, wishes])

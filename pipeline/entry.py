@@ -1,4 +1,8 @@
-"""Lazy tensors: shape and dtype are known at once, and values are computed when pulled."""
+"""Lazy tensors: shape and dtype are known at once, and values are computed when pulled.
+
+A *piece* is what the writer pulls at a time: a whole entry, or one of the parts that it was stacked
+or joined from. A *share* is one of the equal slices of an axis, such as a tensor-parallel rank's.
+"""
 
 from __future__ import annotations
 
@@ -98,7 +102,8 @@ class Entry:
         if length == self.shape[axis]:
             return self
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
-        # For a large tensor, the copy of a share that nobody wants costs more than a call for each.
+        # A small tensor is split into all its shares at once. A large one is sliced for each share
+        # apart, as copying shares that nobody wants would cost more than the further calls.
         if self._is_share(axis, start, length) and self.nbytes <= TASK_BYTES:
             return Entry(shape, self.dtype, itemgetter(start // length), self._shares(axis, length))
         return Entry(shape, self.dtype, lambda value: value.narrow(axis, start, length), self)
@@ -137,7 +142,8 @@ class Entry:
 class _Cut:
     """A small entry's equal shares.
 
-    They are all made in one call, as threads queue for the interpreter after each call.
+    They are all made in one call, as each torch call releases the GIL, and the thread must then
+    wait to get it back.
     """
 
     __slots__ = ("__weakref__", "axis", "inputs", "length")
@@ -148,7 +154,7 @@ class _Cut:
         self.length = length
 
     def evaluate(self, whole: torch.Tensor) -> Sequence[torch.Tensor]:
-        # Runs of rows need no copy.
+        # Shares along axis 0 are contiguous as they are, so they need no copy.
         split: Callable[..., Any] = torch.split if self.axis == 0 else torch.split_copy
         return tuple(split(whole, self.length, self.axis))
 

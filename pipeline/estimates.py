@@ -1,4 +1,8 @@
-"""What a planned job will take on this machine: time, memory and disk."""
+"""What a planned job will take on this machine: time, memory and disk.
+
+A *piece* here is a named part of a work's estimate; see `Work.pieces`. The plans of a sweep give
+the same name to what they share through the cache, so that it can be counted once.
+"""
 
 from __future__ import annotations
 
@@ -185,7 +189,7 @@ class Estimates:
         """Returns the bytes in the cache if a part of what the run caches may be there, or else 0.
 
         That part comes from a run that was stopped and left its log, or from another point of
-        the sweep.
+        the sweep. Which results it is, is not checked: the whole cache counts, as an upper bound.
         """
         session = self.plan.session
         other_manifests = session.output.path.parent.glob(f"*/{NAME}")

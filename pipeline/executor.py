@@ -69,6 +69,7 @@ def _execute(job: Job, progress: Progress, confined: bool) -> Outcome:
 
         held.enter_context(session.cache.in_use)
         with progress.job():
+            # `_decided` may plan again. Its new session shares our cache and output folder.
             manifest = earlier or _produce(_decided(plan), started)
         session.cache.in_use.close()
 
@@ -160,7 +161,10 @@ def _claim(plan: Plan, held: ExitStack) -> Manifest | None:
 
 
 def _estimate_time(plan: Plan) -> None:
-    """Gives the progress bar the plan's estimates. Writing alone goes by its own pace."""
+    """Gives the progress bar the plan's estimates.
+
+    A job that only writes needs none, as the bar extrapolates from the bytes written so far.
+    """
     progress = plan.session.progress
     if not progress.quiet and any(work.cost.seconds for work in plan.work):
         progress.pending = Estimates(plan).seconds
@@ -172,7 +176,7 @@ def _decided(plan: Plan) -> Plan:
     _estimate_time(plan)
     while plan.session.decisions.open:
         decisions = plan.session.decisions
-        # Only the first is made, as a later one may depend on it.
+        # Only the earliest is made, as a later one's work may have been planned on its guess.
         name = next(iter(decisions.open))
         decisions.make(name, decisions.open[name])
         plan = make_plan(plan.job, plan.session.progress, decisions.made, plan.session.cache)
@@ -184,7 +188,7 @@ def _produce(plan: Plan, started: float) -> Manifest:
     """Does the plan's work, writes its files, and puts the output in its place."""
     session = plan.session
     input_files = []
-    if session.peers.leads:
+    if session.peers.leads:  # only a file has a stamp, and a folder has none
         input_files = [path for path, source in session.inputs.declared.items() if source.stamp]
 
     # The inputs' digests, which the manifest needs, are computed alongside the work.

@@ -18,7 +18,10 @@ TENSOR_FILES = (".safetensors", ".gguf")
 NAME = "quantkiln.json"
 ANSWERS = "quantkiln.answers.json"  # which `quantkiln ask` puts beside it later
 FORMAT_VERSION = 1
-PUBLIC = "public"  # the note that has `Plan.for_the_public`
+# A key of `Manifest.notes`. Under it a run saves what `quantkiln package` needs to publish the
+# manifest without local paths: the public forms of the warnings and commands, and which notes and
+# config values are private. `Plan.for_the_public` makes that dict, and lists its keys.
+PUBLIC = "public"
 
 
 @dataclass(frozen=True)
@@ -37,13 +40,18 @@ class InputRecord:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of quantkiln.json.
+
+    `checkpoints`, `commands`, `warnings` and `failures` come from the `Report` in results.py.
+    """
+
     format_version: int
     config: dict[str, Any]
-    identity: str  # of the stages' code, options and inputs
+    identity: str  # the digest of the stages' code, options and inputs, and of library versions
     inputs: list[InputRecord]
     libraries: dict[str, str]
     machine: dict[str, Any]
-    files: dict[str, FileRecord]
+    files: dict[str, FileRecord]  # that the run wrote, by their names in this folder
     working_dir: str
     recipe_dir: str | None = None
     folder: str = "."  # where this copy lies within the run's output
@@ -51,12 +59,14 @@ class Manifest:
     metrics: dict[str, Any] = field(default_factory=dict)
     commands: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # `Report.details`, PUBLIC, the digests of the user's own stages, and what `package` adds.
     notes: dict[str, Any] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
+    # By kind of result: how many parts came from the cache of an earlier run.
     reused: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
     peak_memory: int = 0
-    seal: str = ""  # the digest of all the rest
+    seal: str = ""  # the digest of all the other fields, by which `damage` notices an edit
 
     @staticmethod
     def read(folder: Path) -> Manifest:

@@ -35,7 +35,8 @@ class Output:
     def check(self, inputs: Iterable[Path], precious: Iterable[Path]) -> None:
         """Refuses an output path that no `overwrite` allows.
 
-        Nothing may be written into `inputs`. They and the `precious` paths must survive.
+        The output may not lie inside one of the `inputs`. Nor may it be or hold one of those or of
+        the `precious` paths, as replacing the output would delete them.
         """
         names_below_root = "".join(self.path.parts[1:])
         if character := system.forbidden_in(names_below_root):
@@ -80,7 +81,7 @@ class Output:
 
     @contextmanager
     def room_for_inputs(self) -> Iterator[Path]:
-        """Provides an empty folder for what the run is given in memory.
+        """Provides an empty folder where the Python API saves inputs that it got in memory.
 
         It is on the output's disk, as /tmp is often small, or is RAM.
         """

@@ -95,7 +95,15 @@ class Plan:
         return digest_of([ctx.identity() for ctx in self.contexts], library_versions())
 
     def for_the_public(self) -> dict[str, list[str]]:
-        """Returns the public forms of the run's texts, and the config's values that are private."""
+        """Returns the public forms of the run's texts, and the config's values that are private.
+
+        The manifest keeps this under `notes[PUBLIC]`, for `quantkiln package`:
+
+        - "warnings" and "commands" replace the manifest's own.
+        - "unpublished" has the keys of the notes to leave out.
+        - "places" has the config's values that are paths or patterns, to be replaced by their
+          last names. A Hub dataset's name is given in such an option too, and is not private.
+        """
         config = self.job.config
         cache_dir = (config.get("cache") or {}).get("dir")
         places = {str(folder) for folder in (config["output"], cache_dir) if folder}
@@ -148,11 +156,11 @@ def make_plan(
 ) -> Plan:
     """Runs the job's stages, and checks what they declared.
 
-    `decided` has the decisions that this run has made so far, and `cache` is the one that it has
-    begun to use.
+    Each plan has a new session. `decided` is `Decisions.made` of the run's last plan, and `cache`
+    is the one that the run has begun to use, with its locks and counts.
     """
     session, steps = _run_stages(job, decided or {}, cache)
-    # Warnings have waited until it was known which plan holds.
+    # The stages ran quietly, so that an attempt with a refused guess shows no warnings.
     if progress:
         session.progress = progress
     for warning in session.report.warnings:

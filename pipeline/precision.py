@@ -21,8 +21,8 @@ def full_precision() -> Iterator[None]:
     with ExitStack() as undo:
         for matmul in matmuls:
             undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-        # torch has an older setting too, which must agree with those. If it does not, torch
-        # refuses to tell it.
+        # torch's older setting, `float32_matmul_precision`, must agree with `fp32_precision`. If
+        # the caller has left them at odds, its getter raises, and there is nothing to restore.
         with suppress(RuntimeError):
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
@@ -39,7 +39,8 @@ def repeatable_gradients(device: torch.device) -> Iterator[None]:
     """Makes a GPU give the same gradients every time, for the length of the block.
 
     Its fused attention, and some of cuDNN's convolutions, add their gradients up in whatever order
-    comes. torch's own switch for this refuses cumulative sums, which recurrent layers need.
+    comes. `torch.use_deterministic_algorithms` is not used, as it refuses cumulative sums, which
+    recurrent layers need.
     """
     from torch.nn.attention import SDPBackend, sdpa_kernel
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from pipeline.lazy import torch
 from pipeline.work import Lazy, Work
 
-TASK_BYTES = 8 << 20  # small entries travel to a thread together
+TASK_BYTES = 8 << 20  # entries are batched into tasks of this size for the worker threads
 
 
 class LazyTensor(Lazy, Protocol):
@@ -96,7 +96,7 @@ def pull(entries: Sequence[LazyTensor], workers: int = 1) -> Generator[torch.Ten
 
 
 def _tasks(entries: Sequence[LazyTensor]) -> Iterator[Sequence[LazyTensor]]:
-    """Splits the entries into runs of at least TASK_BYTES. The last run may be smaller."""
+    """Splits the entries, in order, into batches of at least TASK_BYTES, but for the last."""
     batch = []
     batch_bytes = 0
     for entry in entries:

@@ -26,7 +26,8 @@ def recipe_text(config: Mapping[str, Any], title: str) -> bytes:
         stages[stage][option] = "${" + key + "}"
         kept_keys.add(key)
 
-    # The default export is taken out, as it has keys that others lack.
+    # Hydra would merge the default `export` preset into this recipe's own, and so add keys that
+    # another format lacks. The override takes that preset out.
     recipe: dict[str, Any] = {"defaults": [{"override /export": None}, "_self_"]}
     for key, value in config.items():
         if key in kept_keys:

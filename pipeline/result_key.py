@@ -20,19 +20,20 @@ class ResultKey:
     kind: str
     options: tuple[object, ...]
     origin: Callable[[], str]  # stands for the incoming store, with files by their content
-    planned_origin: Callable[[], str]  # likewise, with files by their place, so that none is read
+    planned_origin: Callable[[], str]  # likewise, with files by their path, so that none is read
 
     def outline(self, *planned: object) -> str:
         """Returns a digest that is the same in plans that would share the result.
 
-        `planned` stands for what only a run finds.
+        It serves as a `Work.key`. `planned` stands in for the arguments of `opened`: the options
+        that samples are drawn with, say, where `opened` gets the digest of the samples themselves.
         """
         return digest_of(self.planned_origin(), self.kind, self.options, planned)
 
     def wishes(self, *planned: object) -> Sequence[Any]:
-        """Returns what later work with this outline will want.
+        """Returns the wishes of the works that have this outline as their key.
 
-        Doing it now saves that work its own pass.
+        Granting them now saves those works their own passes.
         """
         if not self.session.wishes:
             return ()

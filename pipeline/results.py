@@ -46,14 +46,15 @@ class Outputs:
 class Report:
     """What the stages have to tell. It goes into the summary and the manifest."""
 
-    # By a checkpoint's folder: what its files do not say.
+    # By a checkpoint's folder within the output: facts such as its format, its provenance and the
+    # engines' verdicts.
     checkpoints: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # What to do with the result.
+    # Suggested shell commands, such as the one that serves the result.
     commands: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     # Warnings that are given only if no output needs the work.
     unless_used: list[tuple[Work[Any], str]] = field(default_factory=list)
-    # Lists of what warnings only count.
+    # By kind: the items that a warning only counts, such as layers. They become manifest notes.
     details: dict[str, list[str]] = field(default_factory=dict)
     # The keys of `details` that are not published.
     private_details: list[str] = field(default_factory=list)
@@ -61,7 +62,8 @@ class Report:
     blockers: list[str] = field(default_factory=list)
     # What a plan only guesses at, and a run finds out.
     guesses: list[str] = field(default_factory=list)
-    # Missed bounds. The output is kept, and the exit code tells.
+    # The bounds on a score that were missed. The output is kept, and the exit code tells.
     failures: list[str] = field(default_factory=list)
-    # For a score: the tensors that the files round further, each with what the files will hold.
+    # The store's entries that a format rounds as it writes them, each with an entry for the value
+    # that its file will hold. `evaluate` scores the latter.
     as_stored: dict[Entry, Entry] = field(default_factory=dict)

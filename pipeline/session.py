@@ -1,4 +1,7 @@
-"""One run: the services that its stages use, and where they declare inputs and results."""
+"""One run: the services that its stages use, and where they declare inputs and results.
+
+A run that plans again gets a new session each time; see `make_plan` for what is carried over.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ class Session:
     peers: Peers
     progress: Progress
     config: dict[str, Any] = field(default_factory=dict)  # the job's
-    wishes: Wishes = field(default_factory=dict)  # of the jobs that will follow
+    wishes: Wishes = field(default_factory=dict)  # of the sweep's jobs, and from `Context.expect`
     decisions: Decisions = field(default_factory=Decisions)
     outputs: Outputs = field(default_factory=Outputs)
     report: Report = field(default_factory=Report)

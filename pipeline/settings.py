@@ -22,7 +22,8 @@ class CacheSettings:
 
 @dataclass(frozen=True)
 class MemorySettings:
-    hidden_gb: Positive = 4.0
+    hidden_gb: Positive = 4.0  # of hidden states that stay on the device
+    # Of RAM for hidden states that have left a GPU. None is a third of the machine's.
     ram_gb: Positive | None = None
 
 
@@ -31,7 +32,7 @@ class Settings:
     output: Path
     overwrite: bool = False
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    workers: Count = 2
+    workers: Count = 2  # threads that compute tensors while others are written
     seed: int = 0
     cache: CacheSettings = CacheSettings()
     memory: MemorySettings = MemorySettings()

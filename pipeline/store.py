@@ -51,7 +51,7 @@ class Fact(Generic[T]):
     """A typed value that one stage leaves in the store for the stages after it."""
 
     name: str
-    stage: str  # that usually sets it
+    stage: str  # the stage that usually sets it, which only the error of `require` names
 
     def set(self, store: Store, value: T) -> None:
         store.facts[self.name] = value
@@ -76,7 +76,9 @@ class Fact(Generic[T]):
 def merge(base: Store, branches: Sequence[Store]) -> Store:
     """Returns `base` with what each branch has changed since.
 
-    Two different changes to one name are an error, unless the value has a `merged` method.
+    Two different changes to one name are an error, unless the value has a `merged` method. Then
+    `earlier.merged(later, base)` gives the result, where `base` is the value before the branches
+    parted, or None. Values are compared by identity, so an equal copy counts as a change.
     """
     tensors = _merge(base, branches)
     facts = _merge(base.facts, [branch.facts for branch in branches])

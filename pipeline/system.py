@@ -61,7 +61,8 @@ def remove_unless_open(path: Path) -> None:
 def view_of(file: io.BufferedReader, offset: int, count: int) -> memoryview:
     """Returns `count` bytes of a file from `offset` on, which the caller may change.
 
-    They are mapped, unless that would pin the file in its place.
+    They are mapped copy-on-write, so the file itself never changes. On Windows they are read
+    instead, as a mapped file cannot be removed there.
     """
     if not CAN_REMOVE_OPEN_FILES:
         return copy_of(file, offset, count)
@@ -80,7 +81,7 @@ def copy_of(file: io.BufferedReader, offset: int, count: int) -> memoryview:
 
 
 def write_at(file: io.FileIO, pieces: list[memoryview], offset: int) -> int:
-    """Writes a beginning of the joined pieces, perhaps all, and gives its length."""
+    """Writes the pieces in order at `offset`, perhaps not all, and returns the bytes written."""
     if hasattr(os, "pwritev"):
         return os.pwritev(file.fileno(), pieces, offset)
     file.seek(offset)
@@ -311,7 +312,8 @@ def _end_with_descendants(pid: int, since: float) -> None:
     ended = []
     for member in family:
         with suppress(psutil.Error):
-            if member.create_time() >= since - 1:  # or else its parent had that id before
+            # An older process is not ours: it is the child of one that had the same pid before.
+            if member.create_time() >= since - 1:
                 family += member.children()
                 member.kill()
                 ended.append(member)

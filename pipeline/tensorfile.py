@@ -56,7 +56,8 @@ def _code_of(dtype: torch.dtype) -> str:
 class InFile(Entry):
     """A tensor whose bytes lie in a file.
 
-    A run of rows is its own mapping, so that its pages are let go as soon as it is.
+    A slice of consecutive rows is an `InFile` of its own. So only those rows are mapped, and their
+    pages are released together with the slice's value.
     """
 
     __slots__ = ("offset", "path")

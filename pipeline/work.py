@@ -1,4 +1,9 @@
-"""Costly results, which lazy tensors can depend on."""
+"""Costly results, which lazy tensors can depend on.
+
+A *wish* is a hashable request for a result, such as some weights to solve. Works with the same key
+make the same pass over the model, so whichever runs first can compute what the others wish for and
+leave it in the cache. The framework only collects wishes by key, and never looks into one.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +28,13 @@ class Cost:
     memory: int = 0
     gpu_memory: int = 0
     scratch: int = 0  # of disk, until the work ends
-    cached: Estimate | None = None  # that it adds to the cache
-    seconds: Estimate | None = None  # it may probe the machine
-    writing_seconds: Estimate | None = None  # that it adds to the writing of the files
-    download: tuple[Path, Estimate] | None = None  # where to, and how much
-    copied: Estimate | None = None  # files of the download that will go into the output
-    # Whether it runs when a download does: before the run claims its output, and before a sweep
-    # shares work.
+    cached: Estimate | None = None  # the bytes that it adds to the cache
+    seconds: Estimate | None = None  # the time of the work; estimating it may probe the machine
+    writing_seconds: Estimate | None = None  # the time that it adds to the writing of the files
+    download: tuple[Path, Estimate] | None = None  # the folder that it fills, and the bytes
+    copied: Estimate | None = None  # the bytes of the download that are copied into the output
+    # For the work of a decision: whether it runs as early as a download does, which is before the
+    # run claims its output, and before a sweep shares work.
     comes_first: bool = False
 
 
@@ -59,6 +64,9 @@ class Work(Generic[T]):
         wishes: Sequence[Hashable] | None = None,
     ) -> None:
         """Describes the work, and does none of it.
+
+        `compute` takes no arguments, and reads what it needs itself. `inputs` only tell a plan what
+        it depends on.
 
         `key` returns the same text in all plans that would share the result through the cache.
 

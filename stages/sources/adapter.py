@@ -1,4 +1,9 @@
-"""A LoRA adapter as PEFT saves it."""
+"""A LoRA adapter as PEFT saves it.
+
+This reads it, and `models/merging.py` merges it. A linear layer's weight W becomes
+W + scale * B @ A, with A [rank, inputs] and B [outputs, rank]. DoRA then rescales each row so that
+its norm is that row's `magnitude`.
+"""
 
 from __future__ import annotations
 
@@ -44,9 +49,10 @@ class Adapter:
     config: Mapping[str, Any]
     # By module: A and B, and perhaps bias and magnitude, in float32.
     updates: Mapping[str, Mapping[str, Entry]]
-    # The tensors that were trained whole.
+    # By name: the tensors that were trained whole, as PEFT's `modules_to_save` are.
     replacements: Mapping[str, Entry]
-    # By module: the ids whose rows were trained, and those rows.
+    # By module, for PEFT's `trainable_token_indices`: the token ids, and the rows that replace
+    # theirs. Despite "delta" in their name in the file, the rows are not added.
     tokens: Mapping[str, tuple[list[int], Entry]]
 
     def targets(self, module: str) -> bool:
@@ -77,7 +83,7 @@ class Adapter:
         return any(f".{name}." in f".{module}." for name in saved_names)
 
     def scale(self, module: str, rank: int) -> float:
-        """Returns the factor of a module's update: alpha over the rank, or over its root."""
+        """Returns the factor of a module's B @ A: alpha / rank, or rsLoRA's alpha / sqrt(rank)."""
         with reading(self.folder / CONFIG, "Restore the adapter's own file."):
             alphas = (self.config.get("alpha_pattern") or {}).items()
             alpha = self.config["lora_alpha"]

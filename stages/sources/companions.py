@@ -52,7 +52,7 @@ _READ = re.compile(
     r"|(tokenizer|vocab|added_tokens|tekken|chat_template|modules)\.json"
     r"|(vocab|merges)\.txt|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
-# The files in the subfolder of an embedding model's module.
+# The files in the subfolder of a sentence-transformers module, such as 1_Pooling or 2_Dense.
 _OF_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
 # `from .SOURCE import MEMBERS`, where the source may be empty.
 _RELATIVE_IMPORT = re.compile(r"^\s*from \.(\w*) import ([\w, ]*)", re.MULTILINE)

@@ -29,7 +29,7 @@ CONFIG = (
     "*processor_config.json",
 )
 _OTHER_RUNTIMES = ("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "checkpoint-*/*")
-_MODULES = "[0-9]_*/*"  # the files of an embedding model's further modules
+_MODULES = "[0-9]_*/*"  # the files of sentence-transformers' modules, such as 2_Dense
 # The patterns of each kind of weights, in the order of preference.
 _KINDS_OF_WEIGHTS = (
     ("model*.safetensors", "rank*.safetensors"),

@@ -28,7 +28,8 @@ def weight_sets(folder: Path) -> list[Path]:
     """Returns each whole file or index that the folder has. transformers loads the first."""
     config = folder / "config.json"
     named = str(read_json(config).get("transformers_weights"))
-    # A value that names no file is only there to keep transformers out.
+    # quantkiln writes a value that names no file into some outputs, to make transformers refuse
+    # them. Such a value is ignored here.
     names_a_file = named.endswith((".safetensors", ".json", ".bin"))
     names = [_inside(named, config)] if names_a_file else _IN_ORDER
     return [folder / name for name in names if (folder / name).exists()]

@@ -145,7 +145,7 @@ class Tensors:
 
 
 def in_row_blocks(entry: Entry) -> list[Entry]:
-    """Cuts a tensor into runs of rows, each of about BLOCK elements and at least one row."""
+    """Cuts a tensor along axis 0 into blocks of about BLOCK elements, and at least one row."""
     row_count = entry.shape[0]
     block_bytes = BLOCK * entry.dtype.itemsize
     rows_per_block = max(1, block_bytes * row_count // entry.nbytes)
@@ -157,7 +157,10 @@ def in_row_blocks(entry: Entry) -> list[Entry]:
 
 
 def one_of_copies(copies: Sequence[Entry], name: str) -> Entry:
-    """Returns the tensor in blocks of rows, each checked against its copies as it is read."""
+    """Returns the tensor in blocks of rows, each checked against its copies as it is read.
+
+    `copies` are stored tensors that must be equal, such as a tied embedding and head.
+    """
     problem = (
         f"The copies of {name} differ, though the config says that they are one tensor. "
         "Check the config and files."
