@@ -34,6 +34,7 @@ class _Driver:
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
         self.layer_pass = walk.layer_pass
+        # `drive` is called only for a walk that is not done, so some step is lacking.
         self.lacking = [step for step in walk.steps if self.layer_pass.lacks(walk, step)]
         self.last = self.lacking[-1]
         budget = budget_for(walk.ctx)
@@ -59,7 +60,7 @@ class _Driver:
     def _go_forward(self, first: int, advance: Callable[[int], None]) -> None:
         """Visits the layers from number `first` on. The streams are already at its input."""
         for layer in self.runner.layers():
-            if layer.index < first:
+            if layer.index < first:  # it is built all the same, to take the runner's probe along
                 continue
             if layer.index > first:
                 self.saved.save(self.streams, layer.index)

@@ -1,4 +1,7 @@
-"""How long a pass takes: its arithmetic, at a rate that a short probe measures on the device."""
+"""How long a pass takes: its arithmetic, at a rate that a short probe measures on the device.
+
+*Operations* are floating-point ones, so a multiplication with its addition counts as two.
+"""
 
 from __future__ import annotations
 
@@ -68,7 +71,8 @@ class Duration:
     ) -> dict[Hashable, float]:
         """The solver's time, split into the pieces that other jobs may share.
 
-        Those are the walk, each set's sums and factors, and each solution.
+        Those are the walk, each fused set's moments and their factorization, and each solution. A
+        sweep's plan counts the pieces that have one key once. `infos` are the weights by name.
         """
         streams = 2 if method.drift else 1
         pieces: dict[Hashable, float] = {}
@@ -145,7 +149,7 @@ def rounding_seconds(encoding: Encoding, weights: int, ctx: Context) -> float:
 def _seconds(operations: float, ctx: Context, is_fast: bool = False) -> float:
     """The time for that many operations, in the device's fast dtype if `is_fast`.
 
-    A plan for a GPU can be made where there is none, and then has a stated rate.
+    A plan for a GPU can be made where there is none, and then assumes a rate.
     """
     if ctx.settings.lacks_its_gpu:
         return operations / ASSUMED_GPU_RATE

@@ -1,6 +1,9 @@
 """Solves routed experts.
 
-Each is solved on the tokens that the quantized stream routes to it, weighed as its outputs are.
+Each is solved on the tokens that the quantized model routes to it, and with `Method.emphasis` a
+token counts by its routing weight. The *inward* projections, gate and up, are solved first, and the
+down projection then on what those give. `exact` means the float model's. `two_streams.py` explains
+the two streams and the *gap* between them.
 """
 
 from __future__ import annotations
@@ -21,7 +24,10 @@ from stages.runtime.trace import Step
 
 
 def solve_experts(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSolutions) -> None:
-    """Solves a module of experts, if the layer calls it just once."""
+    """Solves a module of experts, if the layer calls it just once.
+
+    Otherwise its weights are left to `solver_steps._solve_uncalled`.
+    """
     if step.calls == 1 and solutions.wants_inputs_of(exact.infos[step.sites[0]]):
         _ExpertStep(step, runs, exact, solutions).run()
 
@@ -52,7 +58,8 @@ class _ExpertStep:
         self.gaps = HiddenStates(self.budget)  # between the streams, for a routing weight of 1
         self.totals = HiddenStates(self.budget)  # the outputs of the experts that are solved
         self.shapes: dict[int, torch.Size] = {}  # of the experts' input and output
-        # Factors [tokens, 1] on each token's error.
+        # Factors [tokens, 1] on each token's error: from the token's norm in the residual stream,
+        # and from its gradient at the layer's output.
         self.length_emphasis: dict[int, torch.Tensor | None] = {}
         self.gradient_emphasis: dict[int, torch.Tensor | None] = {}
 
@@ -102,18 +109,18 @@ class _ExpertStep:
             return
         gap = runs.gap(self.step, number, method)
         if gap is not None:
-            # An expert takes this times its routing weight. Those are the least shares whose
-            # routed sum closes the gap.
+            # An expert with routing weight w aims to add gap * w / sum(w^2). Of all shares whose
+            # sum, weighted by w, is the gap, these have the least sum of squares.
             squared_weights = routing.weights.square().sum(1, keepdim=True)
             self.gaps[number] = gap / squared_weights.clamp(min=1e-12)
 
     def _exact_rows(
         self, number: int, rows: torch.Tensor, quantized: torch.Tensor
     ) -> torch.Tensor | None:
-        """Some rows of the float stream's input, if there is that stream.
+        """Some rows of the experts' input in the float stream, if there is that stream.
 
-        Where tokens arrive routed already, the float model has zeros for one that it sent to
-        another expert. The row of `quantized` stands in for those.
+        Llama 4 routes tokens before it calls its experts, so there the float model has zeros for a
+        token that it sent to another expert. The row of `quantized` stands in for those.
         """
         if number not in self.exact_tokens:
             return None

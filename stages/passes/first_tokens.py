@@ -15,7 +15,7 @@ from pipeline.work import Work
 from stages.data.samples import Sample, Samples
 from stages.models.table import Table, WeightInfo
 
-FIRST_SHARE = 0.2  # of a sample's weight in the sums for q, k and v
+FIRST_SHARE = 0.2  # of a sample's weight in the moments for q, k and v
 MOST_OPENINGS = 1536
 _ATTENTION_PARTS = re.compile(r"^[qkv]$|kv|key_value")
 
@@ -37,11 +37,11 @@ def with_first_tokens_stressed(emphasis: torch.Tensor, length: int) -> torch.Ten
 
 
 def with_openings(samples: Samples, table: Table) -> Samples:
-    """Adds samples of a single token, for the commonest tokens, which a vocabulary has first.
+    """Adds *openings*: samples of a single token, for the lowest ids, which are the commonest.
 
-    Where a router decides whether the huge activation is made, a small error loses it whole. It
-    depends on nothing but that one token, so the solver can be shown most cases. That is needless
-    where every text begins alike.
+    In a model with experts, a router may decide whether the first token's huge activation is made,
+    and a small error then loses all of it. That activation depends on nothing but the token, so the
+    solver can be shown most cases. None are added if all samples begin with the same token.
     """
     # Only for plain attention. A recurrent layer pads each sample to a whole chunk, and has a state
     # for each.

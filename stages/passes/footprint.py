@@ -1,4 +1,9 @@
-"""The memory that a pass over the model may use, and an estimate of what it will."""
+"""The memory that a pass over the model may use, and an estimate of what it will.
+
+*Sums* are the moments that a pass adds up over its batches. A *table* of weights is the embedding
+or the head, with a row for each token of the vocabulary. `has_vectors` says that some encoding has
+a grid of vectors, as the IQ2 and IQ3 types do, whose search takes more memory.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +37,7 @@ CONTEXT_BYTES = 700_000_000  # that CUDA itself takes of the GPU's memory
 ASSUMED_CARD_BYTES = 24_000_000_000  # in a plan for a GPU that is not there
 SUMS_SHARE = 1 / 3  # of a card. Sums that would take more are kept in RAM
 RAM_SHARE = 1 / 3  # of the machine's memory, for the hidden states that do not stay on a GPU
+# The room for the moments of the experts that are solved at once, by type of device.
 EXPERT_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31, "mps": 1 << 29}
 TABLE_RUN = 1 << 23  # weights of a table that are solved at a time
 LOGITS = 1 << 24  # that are held at a time
@@ -40,10 +46,10 @@ _EXPERT_RUN = 128  # one expert sees too few tokens to tell more
 
 
 def outputs_of(info: WeightInfo) -> str:
-    """Names a weight's outputs.
+    """The name under which the moments of the gradients at a weight's outputs are kept.
 
-    The down projections of a layer's experts all write to the same ones, so their gradients are
-    pooled.
+    The down projections of a layer's experts all write to the residual stream, so they share one
+    name and their gradients are pooled.
     """
     if info.kind == "expert" and info.part == "down":
         return f"{info.live}.down"
@@ -51,9 +57,10 @@ def outputs_of(info: WeightInfo) -> str:
 
 
 def run_length(info: WeightInfo) -> int:
-    """The length of the runs within which a weight's outputs are related to each other.
+    """The size of the diagonal blocks that are kept of G, the moments of a weight's gradients.
 
-    Relating all with all would take more room than the weights.
+    A *run* is the neighbouring outputs of one block, and its length divides their number. The whole
+    of G [outputs, outputs] would take more room than the weights. See `gradient_sums.py`.
     """
     if info.kind == "expert" and outputs_of(info) == info.name:  # its gradients are not pooled
         longest = _EXPERT_RUN
@@ -68,7 +75,10 @@ def run_length(info: WeightInfo) -> int:
 
 
 def experts_together(hidden: int, width: int, device: str) -> int:
-    """How many experts are solved at once: a share of a request's, whose sums fit EXPERT_BYTES."""
+    """How many experts are solved at once: as many of a request's as have room in EXPERT_BYTES.
+
+    The number is halved until their sums fit. `width` is an expert's intermediate size.
+    """
     bytes_each = 16 * (hidden + width) ** 2
     together = EXPERTS_PER_REQUEST
     while together > 1 and together * bytes_each > EXPERT_BYTES[device]:

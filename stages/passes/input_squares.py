@@ -30,7 +30,10 @@ class InputSquares:
         self._tokens[names] += len(inputs)
 
     def tensors(self, peers: Peers) -> dict[str, torch.Tensor]:
-        """The totals of all processes. Each weight has [K + 1]: its sums, and then its tokens."""
+        """The totals of all processes, by the weight's name.
+
+        A weight with K inputs has K + 1 values: the sums, and then the number of tokens.
+        """
         totals: dict[str, torch.Tensor] = {}
         for share in peers.gather(self._local_tensors()):
             for name, sums in share.items():
@@ -52,7 +55,7 @@ class InputSquares:
 
 @dataclass(frozen=True)
 class MeasuredInputs:
-    """Reads the sums of squares from the solver's records."""
+    """Reads the sums of squares from the records of a solver's walk that is not sequential."""
 
     records: Sequence[Part]  # of each layer, and then of the head
 

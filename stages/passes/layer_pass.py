@@ -27,6 +27,7 @@ class Pass(Walker):
     """
 
     def __init_subclass__(cls) -> None:
+        # Neither is inherited: a subclass that does not set them gets these defaults.
         cls.label = vars(cls).get("label", cls.__name__)
         cls.kind = vars(cls).get("kind", "passes")
 
@@ -56,7 +57,12 @@ class Pass(Walker):
         )
 
     def forward(self, layer: LayerVisit) -> Findings | None:
-        """Is called for each layer that the cache lacks, from the first to the last."""
+        """Is called for each layer that the cache lacks, from the first to the last.
+
+        It may call `layer.run` once, with its watchers. If it does not, the driver runs the layer
+        where a later step needs that. What it returns is joined over the processes by `combine`,
+        and cached.
+        """
         return None
 
     def backward(self, layer: BackVisit) -> Findings | None:

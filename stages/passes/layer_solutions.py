@@ -1,4 +1,10 @@
-"""The solutions of one layer, as they are found."""
+"""The solutions of one layer, as they are found.
+
+A `LayerSolutions` lives for one visit to a layer or to the head. A request is *open* until all its
+weights are solved and cached, or it is given up. At each step the caller fills the sums from
+`moments`, hands them to `solve`, and calls `install`. At the end, `record` caches the layer's
+*record*: its warnings and, unless the walk is sequential, the sums of its inputs' squares.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +32,9 @@ from stages.runtime.layer import Layer
 from stages.runtime.linear import ReferenceLinear
 from stages.runtime.runner import Runner
 
-TOKEN_POWER = 0.25  # half of what the theory asks for, so that a few tokens do not decide
+# The power of a gradient's squared length by which a token's error is multiplied. Theory asks for
+# 0.5, and half of that keeps a few tokens from deciding.
+TOKEN_POWER = 0.25
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class LayerSolutions:
         self._solved: dict[Request, dict[str, Parts]] = defaultdict(dict)
         self._unsolved = self._find_unsolved()
         self._notes: dict[Request, list[Note]] = defaultdict(list)
+        # In a sequential walk, the solutions that `install` has not yet put into the layer.
         self._uninstalled: dict[WeightInfo, tuple[Parts, Encoding]] = {}
         self.is_recorded = solutions.record(layer) is not None
         self._measures = not (self.is_recorded or self.method.sequential)  # the inputs' squares
@@ -90,7 +99,10 @@ class LayerSolutions:
             self._squares.add(infos, inputs)
 
     def moments(self, width: int, target: Target, count: int = 1) -> Moments:
-        """Makes empty sums, in a place with room for the `count` that are held at once."""
+        """Makes empty moments, in a place with room for the `count` that are held at once.
+
+        `target` counts only with `Method.drift`.
+        """
         if not self.method.drift:
             target = None
         home = self._runner.budget.home_for_sums(count * Moments.size(width, target))
@@ -148,7 +160,9 @@ class LayerSolutions:
         for request in self._open:
             by_shapes = defaultdict(list)
             for names in request.sets:
-                by_input = defaultdict(list)  # engines may fuse layers that do not read the same
+                # Engines may fuse layers that do not get the same input, so a set can have several
+                # moments.
+                by_input = defaultdict(list)
                 for name in names:
                     info = self._solutions.infos[name]
                     if name not in self._solved[request] and info in moments:
@@ -190,6 +204,7 @@ class LayerSolutions:
         for members in task.sets:
             first = members[0]
             output_moments = []
+            # Gradients are kept only for the weights that schemes take by default.
             if task.request.solver.rows and first.float_reason is None:
                 sensitivity = self._solutions.sensitivity
                 for info in members:
@@ -216,7 +231,7 @@ class LayerSolutions:
     def _solve_in_runs(
         self, task: _Task, problems: Sequence[Problem], factors: Factors, weight: Entry
     ) -> None:
-        """Solves a table a run of rows at a time, since it is larger than a layer."""
+        """Solves the head some rows at a time, since it is larger than a layer."""
         request = task.request
         (problem,) = problems
         encoding = request.solver.rounding.encoding
@@ -251,6 +266,8 @@ class LayerSolutions:
 
         A wish must not stop this job. The job that wished will meet the error itself.
         """
+        # All processes must drop a request together. Each meets a UserError, but one alone may run
+        # out of memory.
         is_alone = self._peers.count == 1
         is_met_by_all = isinstance(error, UserError) or (is_out_of_memory(error) and is_alone)
         if self._solutions.is_own(request) or not is_met_by_all:
@@ -282,6 +299,7 @@ class LayerSolutions:
             info, (parts, encoding) = self._uninstalled.popitem()
             needed = {}
             for name, part in parts.items():
+                # A block's own scale and offset already include its super-block's.
                 if not name.startswith("super_"):
                     needed[name] = part.to(self._device)
             if "bias" in layer.weights[info].parts:

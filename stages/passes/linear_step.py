@@ -1,4 +1,8 @@
-"""Solves linear layers that share their input."""
+"""Solves linear layers that share their input.
+
+`exact` means the float model's. With `Method.drift`, a step has a *target*: it aims at what the
+float layer gives on the float model's inputs, and so makes up for earlier errors.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,7 @@ def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSo
     moments = None
     if unsolved:
         moments = solutions.moments(infos[0].shape[1], _target_of(step, infos))
+    # Whether this step has all that is left to solve in the layer.
     is_last = len(solutions.unsolved) == len(unsolved)
     for number in runs.batches():
         calls = _inputs_of_calls(runs.quantized, step, number)
@@ -38,6 +43,7 @@ def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSo
             continue
         targets = _targets(step, runs, infos, moments, number, solutions.method)
         emphasis = _emphasis(step, runs, infos, number, calls[0], solutions)
+        # Without a float stream there are no targets, and each is None.
         for inputs, target in zip_longest(calls, targets):
             moments.add(inputs, target, emphasis)
         if is_last:
@@ -48,9 +54,11 @@ def solve_linears(step: Step, runs: TwoStreams, exact: Layer, solutions: LayerSo
 
 
 def _target_of(step: Step, infos: Sequence[WeightInfo]) -> Target:
-    """What the step aims at in the float model: that many outputs, or its inputs.
+    """What the moments take of the float model: its outputs, given by their number, or "inputs".
 
-    The outputs are the target where they are needed or narrower. The inputs say the same otherwise.
+    Either lets the solver aim at the float outputs. The outputs are taken where they are no wider,
+    which makes the sums smaller, or where the step writes to the residual stream, since the gap
+    between the streams is added to them.
     """
     outputs, width = infos[0].shape
     is_one_product = len(infos) == 1 and step.calls == 1
@@ -96,7 +104,10 @@ def _targets(
     number: int,
     method: Method,
 ) -> list[torch.Tensor]:
-    """The target [tokens, width] of each of the step's calls. It takes the float stream."""
+    """Runs the float stream up to the step, and gives each call's target [tokens, width].
+
+    That is the float inputs, or the float outputs without their bias and with the gap added.
+    """
     if not runs.exact:
         return []
     calls = [arguments[0] for arguments in runs.exact.arguments_of(step, number)]

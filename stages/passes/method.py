@@ -37,7 +37,7 @@ class Request:
     """
 
     layer: int  # the head counts as the one after the last
-    # One set of weights that share their scheme, or the like set of each of several experts.
+    # The names of one fused set, such as q, k and v, or of the same set in each of several experts.
     sets: tuple[tuple[str, ...], ...]
     solver: Solver
     is_embedding: bool = False  # the head's solution will be the embedding too
@@ -54,7 +54,7 @@ class Request:
 def requests_for(
     table: Table, solvers: Mapping[FusedSet, Solver], is_embedding: bool
 ) -> list[Request]:
-    """Makes a request for each set of weights, and one for the like sets of several experts.
+    """Makes a request for each fused set. Up to EXPERTS_PER_REQUEST experts share one for a set.
 
     `is_embedding` says that the embedding will take the head's solution.
     """
@@ -93,7 +93,8 @@ def by_layer(requests: Iterable[Request], table: Table) -> list[list[Request]]:
 class PartNames:
     """The names of a walk's results in the cache."""
 
-    # For each layer and the head: what its results depend on, besides the model and the samples.
+    # For each layer and the head: a digest of what its results depend on, besides the model and the
+    # samples. In a sequential walk each covers the one before, as the links of a hash chain do.
     links: Sequence[str]
 
     @staticmethod

@@ -1,4 +1,8 @@
-"""The KL divergence that each encoding of a weight is expected to cause."""
+"""The KL divergence that each encoding of a weight is expected to cause.
+
+With E the rounding error, it is the sum of r[i] c[j] E[i, j]^2 / 2 over rows i and columns j. The
+costs r of the rows come from the `Sensitivity`'s G, and the costs c of the columns from its H.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,9 @@ def rounding_costs(
 ) -> list[float]:
     """The expected KL of each encoding, summed over some weights.
 
-    Only a sample of their rows is rounded. Each row is drawn as often as it matters.
+    Only a sample of their rows is rounded. Rows are drawn in proportion to their costs, so their
+    mean error times the sum of all rows' costs estimates the whole. `parts` are the solver's
+    options.
     """
     alike = defaultdict(list)
     for info in infos:
@@ -66,6 +72,7 @@ def _sampled_rows(
 def _row_costs(known: Sensitivity, info: WeightInfo, parts: Collection[Part]) -> torch.Tensor:
     """How much an error in each of a weight's rows matters: [outputs]."""
     moments = known.output_moments(info)
+    # With this option, the solver makes up for a row's error in later rows.
     if "rows" in parts and info.kind == "linear":
         return torch.cat([column_costs(run, run.device, OWN_DAMPING) for run in moments])
     return moments.diagonal(dim1=1, dim2=2).flatten()

@@ -13,7 +13,8 @@ from stages.runtime.runner import Runner
 def logit_gap(store: Store, other: Store, ctx: Context) -> float:
     """How far two stores' logits are apart, relative to their spread.
 
-    The third worst token decides, since rounding can send one to another expert.
+    A token's gap is std(other's - store's) / std(store's), over the vocabulary. The third worst
+    token decides, since floating-point rounding can send a token to another expert.
     """
     first = _logits(store, ctx)
     second = _logits(other, ctx)
@@ -26,4 +27,5 @@ def _logits(store: Store, ctx: Context) -> torch.Tensor:
     runner = Runner(store, budget_for(ctx))
     for _ in runner.layers():  # each takes the probe along
         pass
+    # Some models rule tokens out with minus infinity.
     return runner.logits(runner.head_inputs(runner.probe, 0)).clamp(min=-1e4)

@@ -17,14 +17,17 @@ class SavedStreams:
     """Each saved layer is a result in the cache, with a part per batch and a tensor per stream."""
 
     walk: Walk
-    keys: Mapping[int, str]  # by the layer whose inputs are kept: what they depend on
+    keys: Mapping[int, str]  # for each layer whose inputs are saved, a digest of what made them
 
     @property
     def ctx(self) -> Context:
         return self.walk.ctx
 
     def restore(self, streams: Sequence[LayerInputs], solved: int) -> int:
-        """Moves the streams to the last saved layer up to `solved`, and returns its number."""
+        """Moves the streams to the last saved layer up to `solved`, and returns its number, or 0.
+
+        `solved` is the first layer of which the cache lacks something.
+        """
         if not (self.keys and self._are_only_hidden(streams)):
             return 0
         for layer in sorted(self.keys, reverse=True):

@@ -1,4 +1,8 @@
-"""From the scores of tokens to the figures of each kind of text, and of all kinds together."""
+"""From the scores of tokens to the figures of each kind of text, and of all kinds together.
+
+A *window* is one scored sample, and its *kind* the sort of text that it is. A loss is the negative
+log-likelihood of the next token, in nats.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,10 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
-Windows = Sequence[Sequence[float]]  # the scored tokens and the mean KL of each
+Windows = Sequence[Sequence[float]]  # for each window: its number of scored tokens, its mean KL
 
-# About as many tokens give each layer's error, so that the reference's states are small to keep.
+# Each layer's error is measured on about this many tokens, so that the cache need not hold the
+# reference's hidden states for all.
 COMPARED_TOKENS = 2048
 _LARGEST_LOSS = 700  # `math.exp` overflows a little above it
 
@@ -129,7 +134,9 @@ def _figures(windows: Sequence[WindowScore]) -> dict[str, Any]:
 def standard_error(kinds: Sequence[Windows]) -> float | None:
     """The standard error of the mean of the kinds' mean KLs, if any kind has two windows.
 
-    Tokens of one window are alike, so the windows are what counts as drawn.
+    The tokens of one window are correlated, so the windows count as the independent draws. For a
+    kind with n windows, the variance is n / (n - 1) times the sum of (s (kl - mean))^2, where s is
+    a window's share of the kind's tokens.
     """
     if all(len(windows) < 2 for windows in kinds):
         return None

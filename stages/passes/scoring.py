@@ -1,4 +1,9 @@
-"""The passes of a score: the reference's, which many models share, and the scored model's."""
+"""The passes of a score: the reference's, which many models share, and the scored model's.
+
+The *reference* is the model that a score is measured against, and `exact` means the reference's.
+The cache holds its head's inputs and not its logits, so `Scoring` runs its head again. A sample's
+*place* is its index among all that were drawn.
+"""
 
 from __future__ import annotations
 
@@ -96,7 +101,7 @@ class Scoring(Pass):
         return [REFERENCE.require(walk.store)]
 
     def forward(self, layer: LayerVisit) -> Findings:
-        """Sums each compared token's error at the layer's output, relative to its length."""
+        """Sums |output - reference's output| / |reference's output| over the compared tokens."""
         device = layer.runner.budget.device
         reference = REFERENCE.require(layer.walk.store).result().layers[layer.index]
         is_rotated = layer.walk.state(_ReferenceEnds).is_rotated(layer)
@@ -192,7 +197,8 @@ def _embedded_probe(runner: Runner) -> torch.Tensor:
 def _compared_states(layer: LayerVisit) -> dict[int, torch.Tensor]:
     """Runs the layer, and gives its outputs [tokens, hidden] for some tokens of each batch."""
     stride = layer.walk.samples.tokens // COMPARED_TOKENS
-    if stride % 2 == 0:  # an odd one meets all positions of the windows
+    # An odd stride meets every position of samples whose length is a power of two, and is not 0.
+    if stride % 2 == 0:
         stride += 1
     states = {}
 

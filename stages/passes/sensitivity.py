@@ -31,6 +31,7 @@ class Sensitivity:
     """An error E in a weight costs a KL of about tr(G E H E') / 2 a token.
 
     G is the second moment of the gradients at the layer's outputs, and H that of its inputs.
+    `gradient_sums.py` says how they are weighted and scaled, and what a run is.
     """
 
     # By layer. The embedding's is -1, and the head's comes after the last.
@@ -41,10 +42,10 @@ class Sensitivity:
         return self._read(self._layer_of(info), f"{outputs_of(info)}.outputs")
 
     def input_costs(self, info: WeightInfo) -> torch.Tensor:
-        """The cost [inputs] of an error in each column.
+        """The cost [inputs] of a squared error in each column.
 
-        It is what is left of H's diagonal for a solver, which makes up for each column in later
-        ones.
+        It is what remains of H's diagonal when the solver makes up for each column's error in later
+        columns: see `hessian.column_costs`.
         """
         return self._read(self._layer_of(info), f"{info.name}.inputs")
 

@@ -13,7 +13,11 @@ class Unmodelled(UserError):
 
 
 class Simulation(Protocol):
-    """Computes each stage of the model from the files, as their engine would."""
+    """Computes the model piece by piece from the files, as their engine would.
+
+    Ids are [samples, length], and hidden states [samples, length, hidden]. `head` takes the last
+    layer's output, applies the final norm, and gives the logits.
+    """
 
     def embed(self, ids: torch.Tensor) -> torch.Tensor: ...
 

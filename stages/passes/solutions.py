@@ -36,7 +36,8 @@ class Solutions:
         self._own_requests = set(requests)
         self.requests = with_wishes(requests, walk)
         self._by_layer = by_layer(self.requests, table)
-        # The float model's head is always measured. A sequential walk comes to it only to solve it.
+        # A walk on the float model always records the head's inputs, for the importance matrix. A
+        # sequential walk comes to the head only to solve it.
         has_head = table.head is not None
         solves_head = bool(self._by_layer[-1])
         visits_head = solves_head if method.sequential else has_head
@@ -44,11 +45,13 @@ class Solutions:
 
     @property
     def sensitivity(self) -> Sensitivity:
+        """The result of `Gradients`, which `Solving.needs` plans if anything will read it."""
         (work,) = self.walk.needs
         return cast(Sensitivity, work.result())
 
     @cached_property
     def token_worth(self) -> float:
+        """How much a token tells on average, where new text counts 1 and its variations less."""
         return worth_of(self.walk.given_samples.drawn.result())
 
     def solution(self, request: Request) -> Part | None:
@@ -125,7 +128,8 @@ def solved_weight(
     compact = {key: tensor_named(f"{info.name}.{key}") for key in stored_layout(info, solver)}
     if info.layer is not None:
         return Quantized(encoding, expanded(encoding, compact, info.shape))
-    # A table is larger than a layer, so it is unpacked in runs of rows.
+    # The head is larger than a layer, so it is unpacked some rows at a time. `only_shape` says
+    # where to cut, and is never read.
     only_shape = Entry(info.shape, torch.int8, torch.empty)
     runs = []
     first = 0

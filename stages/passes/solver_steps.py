@@ -17,8 +17,9 @@ from stages.runtime.trace import steps_of, works_in_place
 def solve_layer(visit: LayerVisit, wanted: Solutions) -> None:
     """Takes the streams through a layer, and solves its steps in turn.
 
-    The first stream goes through a twin of the layer. In a sequential walk, that gets the quantized
-    weights as they are found.
+    The first stream goes through a twin of the layer. In a sequential walk, the twin gets the
+    quantized weights as they are found. The second stream, which only `Method.drift` has, goes
+    through `exact`, the float layer.
     """
     runner = visit.runner
     exact = visit.layer
@@ -28,7 +29,7 @@ def solve_layer(visit: LayerVisit, wanted: Solutions) -> None:
         twin = runner.twin(exact)
         exact.works_in_place = works_in_place(exact, runner.probe)
         twin.works_in_place = exact.works_in_place
-    solutions.install(twin)
+    solutions.install(twin)  # those that the cache has
 
     quantized_run = PartialRun(twin, visit.streams[0], steps)
     exact_run = None
@@ -43,12 +44,12 @@ def solve_layer(visit: LayerVisit, wanted: Solutions) -> None:
     _solve_uncalled(exact, solutions)
     solutions.install(twin)
 
-    # The last layer's output serves only the warning that float16 would overflow.
+    # If no later step needs the output, it is computed only to warn that float16 would overflow.
     if visit.goes_on or exact.tracks_products:
         for number in runs.batches():
             twin.track(runs.quantized.finish(number))
             runs.finish_exact(number)
-    visit.has_run = True
+    visit.has_run = True  # so that `visit.finish` does not run the layer again
     twin.check()
     warnings = overflow(float(twin.peak), runner.model)
     solutions.record([("overflow", warning.rstrip(".")) for warning in warnings])

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from stages.passes.visits import HeadVisit, LayerVisit
 
 _ADVICE = {"starved": " Such a layer stays near plain rounding: raise data.samples."}
-PART_HEADER_BYTES = 4096  # and what is left of a file's last block on the disk
+PART_HEADER_BYTES = 4096  # for a part's header, and the unused end of its last block on the disk
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Solving(Pass):
 
     label = "solve"
     kind = "solutions"
-    changes_layers = True  # to their cached solutions, in a sequential walk
+    changes_layers = True  # a sequential walk puts cached solutions into the layers that it passes
 
     def forward(self, layer: LayerVisit) -> None:
         from stages.passes.solver_steps import solve_layer
@@ -99,7 +99,8 @@ class Solving(Pass):
     def shared(self) -> Solving:
         """The pass under whose key the parts are cached.
 
-        Sequential walks share one if they agree in their first layer. Others always do.
+        Sequential walks share a key if they have the same requests for the first layer: otherwise
+        no part of one could serve the other. Other walks of one method always share it.
         """
         if not self.method.sequential:
             return replace(self, requests=())
@@ -129,6 +130,7 @@ class Solving(Pass):
         return not any(Pass.lacks(self, walk, step) for step in walk.steps)
 
     def resume_points(self, walk: Walk) -> Mapping[int, str]:
+        """A layer's inputs depend on what the results of the layer before it depend on."""
         links = walk.state(self._solutions).names.links
         layers = layers_with_saved_streams(walk.ctx, walk.model)
         return {layer: links[layer - 1] for layer in layers}

@@ -1,4 +1,7 @@
-"""The calibration pass: per-channel extremes of every layer's activations, once for all ranks."""
+"""The calibration pass: per-channel extremes of every layer's activations.
+
+They are kept by channel, so one pass serves any split into tensor-parallel ranks.
+"""
 
 from __future__ import annotations
 
@@ -33,9 +36,11 @@ class Statistics:
     layers: list[Part]  # and then the head's, if everything was observed
 
     def get(self, kind: str, layer: int, name: str) -> Extremes | None:
-        """The extremes of one activation, or None for an expert that saw no token.
+        """The extremes of one activation, or None if it was not observed, as for an idle expert.
 
-        `kind` is a weight's "input" or "output", or what attention "reads".
+        `kind` is "input" or "output" with a weight's name, or "reads" with "q", "k" or "v" for what
+        attention reads. Of a fused set, only the first member's input is observed, unless
+        everything is.
         """
         entry = self.layers[layer].tensors.get(f"{kind}:{name}")
         if entry is None:
@@ -64,7 +69,10 @@ def usable_peak(peaks: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Peaks(Pass):
-    """Observes the input of each fused set, and what its fields add. It gives `Statistics`."""
+    """Observes the input of each fused set, and whatever more its fields ask for.
+
+    Its result is `Statistics`.
+    """
 
     attention: bool = False  # q, k and v as attention reads them
     norms: bool = False  # the outputs of the norms that can be smoothed, and which layers read them

@@ -39,7 +39,7 @@ class TowerOutputs:
         drawn = samples.drawn.result()
         readers: dict[int, Callable[[], Seen]] = {}
         for number, places in samples.members(ctx).items():
-            if pictures := drawn[places[0]].pictures:
+            if pictures := drawn[places[0]].pictures:  # such a sample is a batch by itself
                 readers[number] = partial(self._read, pictures)
         return readers
 
@@ -80,6 +80,7 @@ def tower_outputs(store: Store, ctx: Context, samples: Samples) -> Work[TowerOut
     if samples.pictures.count:
         duration = Duration(ctx, model, samples)
         cost = Footprint(ctx, model, samples).tower(seconds=duration.tower)
+    # A plan reads no weights, so it knows this work by the model's folder.
     key = ctx.only_after(None).key("pictures", model.folder)
     outline = partial(key.outline, samples.options)
     return Work("pictures", compute, samples.drawn, cost=cost, key=outline)

@@ -1,4 +1,9 @@
-"""The quantized model beside the float one, within one layer."""
+"""The quantized model beside the float one, within one layer.
+
+A *stream* here is the samples' way through one of the two models. The *gap* is the float model's
+residual stream minus the quantized one's, before a step adds to it. A token's *length* is the
+Euclidean norm of its hidden state.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,8 @@ from stages.passes.method import Method
 from stages.runtime.partial_run import PartialRun
 from stages.runtime.trace import Step
 
-WIDEST_GAP = 8  # times the median one, each relative to its token's length
+# A token's gap, relative to its length, counts for at most this many times the batch's median.
+WIDEST_GAP = 8
 # A token counts as at least this share of the median length. An untrained token's embedding may be
 # next to zero, and must not decide.
 SHORTEST_SHARE = 1 / 16
@@ -32,9 +38,9 @@ class TwoStreams:
             yield from self.quantized.inputs
 
     def emphasis(self, step: Step, number: int, method: Method) -> torch.Tensor | None:
-        """A factor [tokens, 1] on each token's error, for a step that writes to the stream.
+        """A factor [tokens, 1] on each token's error, if the step writes to the residual stream.
 
-        Every reader of the stream normalizes it, so an error counts relative to its token's length.
+        It is one over the token's length there, since every reader of that stream normalizes it.
         """
         if not (step.multiplier and method.emphasis):
             return None
@@ -43,7 +49,7 @@ class TwoStreams:
         return lengths.maximum(least).reciprocal_()
 
     def gap(self, step: Step, number: int, method: Method) -> torch.Tensor | None:
-        """What a writer must add [tokens, hidden] to bring the quantized stream to the float one.
+        """What a step must add to its output [tokens, hidden] to close the gap, if it aims to.
 
         A token that went to another expert has a gap that no weight can close. It is cut down, so
         that it does not outweigh all the others.

@@ -19,7 +19,7 @@ from stages.runtime.modules import first_of
 from stages.runtime.runner import CannotRun, Runner
 from stages.runtime.trace import norm_readers
 
-SIMULATION_TOLERANCE = 0.02
+SIMULATION_TOLERANCE = 0.02  # for the median token's relative error
 TRIAL_LENGTH = 48  # tokens in each sample that both models run
 
 
@@ -27,7 +27,7 @@ TRIAL_LENGTH = 48  # tokens in each sample that both models run
 class Comparison:
     problems: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
-    # The error of each layer's contribution, against the source's.
+    # The relative error of what each layer adds to the residual stream, against the source's.
     layer_error: list[float] = field(default_factory=list)
 
 
@@ -36,6 +36,8 @@ def compare(store: Store, source: Store, solved: bool, simulation: Simulation | 
 
     Each weight must be a rounding of the source's, and a simulation must agree with transformers.
     A simulation runs rank files as their engine would, by their own config.json.
+
+    `solved` says that a solver chose the weights, which may then lie further from the source's.
     """
     result = Comparison()
     model = model_of(store)

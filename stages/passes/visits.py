@@ -1,4 +1,9 @@
-"""What a pass is given at each step of its walk."""
+"""What a pass is given at each step of its walk.
+
+The driver makes a visit, hands it to the pass if that has work there, and then calls `finish`.
+`run` moves the hidden states or the gradients on to the next step, so it can be called only once.
+`runtime/calls.py` says what its watchers are shown.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +62,7 @@ class Visit:
 class LayerVisit(Visit):
     """A layer on the way forward. `index` and `run` are public."""
 
-    streams: Sequence[LayerInputs]
+    streams: Sequence[LayerInputs]  # `run` moves only the first; the solver moves its own
     layer: Layer
     goes_on: bool  # a later step needs this one's outputs
 
@@ -117,10 +122,12 @@ class HeadVisit(Visit):
             self.run()
 
     def _from_predictions(self, number: int, watcher: GradientWatcher | None) -> torch.Tensor:
-        """The gradient of a random loss, whose second moment is the KL's curvature.
+        """The gradient of a random loss at the last layer's output, for one batch.
 
-        The loss is the sum over the vocabulary of sqrt(p) log(p), each with a random sign and
-        sqrt(p) held fixed. It has the same moment as a label drawn from p, with far less noise.
+        With p the predicted distribution, the loss is the sum over the vocabulary of sqrt(p)
+        log(p), each with a random sign and sqrt(p) held fixed. Its gradient's second moment is the
+        Fisher matrix, which is the KL's curvature. A label drawn from p gives the same moment, with
+        far more noise.
         """
         runner = self.runner
         inputs = self.streams[0]

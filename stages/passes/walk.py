@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Step:
-    """One call that a walk makes to its pass."""
+    """One call that a walk makes to its pass. A solver's step within a layer is a `trace.Step`."""
 
     method: Literal["forward", "at_head", "backward", "at_embedding"]  # of the pass
     layer: int  # the head counts as the one after the last, and the embedding as -1
@@ -40,11 +40,12 @@ class Step:
 
 
 class Walker:
-    """What a walk asks of its pass, besides the work at each step."""
+    """What a walk asks of its pass, besides the work at each step. `Pass` is its one subclass."""
 
     label: ClassVar[str]  # in a plan and beside the progress bar
     kind: ClassVar[str]  # of its results in the cache
-    # If so, the pass is also given the layers that the cache has, on the way to later ones.
+    # Whether the pass changes a layer before the samples go through it. If so, `forward` is also
+    # called for the layers that the cache has, on the way to later ones.
     changes_layers: ClassVar[bool] = False
 
     @property
@@ -94,7 +95,7 @@ class Walker:
         return not any(self.lacks(walk, step) for step in walk.steps)
 
     def resume_points(self, walk: Walk) -> Mapping[int, str]:
-        """The layers whose inputs are cached too, each with what they depend on."""
+        """The layers whose inputs are cached too, each with a digest of what those depend on."""
         return {}
 
     def shared(self) -> Walker:
@@ -105,14 +106,17 @@ class Walker:
         return self
 
     def wishes(self) -> Sequence[Hashable] | None:
-        """What a pass with the same `shared` can do for this one on its way, if anything."""
+        """What this pass asks that another with the same `shared` could do on its way.
+
+        None means that it neither makes wishes nor grants them.
+        """
         return None
 
 
 class Walk:
     """One pass over one store and its samples."""
 
-    cached: CachedResult  # once it runs
+    cached: CachedResult  # is set by `opened`
 
     def __init__(self, layer_pass: Walker, store: Store, ctx: Context, samples: Samples) -> None:
         self.layer_pass = layer_pass
@@ -186,7 +190,7 @@ class Walk:
         return parts
 
     def keep(self, name: str, tensors: Mapping[str, torch.Tensor], notes: Any = None) -> Part:
-        """Caches what all processes have alike."""
+        """Caches a part. All processes must call this with the same values."""
         part = self.cached.put(name, tensors, notes)
         self._parts[name] = part
         return part

@@ -1,4 +1,9 @@
-"""Whether stored weights are a rounding or a solution of the source's."""
+"""Whether stored weights are a rounding or a solution of the source's.
+
+A *step* is the distance between the grid's points around a value, so rounding to the nearest leaves
+an error of at most half a step. A *band* is one of BANDS slices of a weight's rows, or of its
+columns.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +21,11 @@ from stages.numerics.quantized import Quantized, Rearranged, for_each_weight, st
 from stages.numerics.vectors import VectorGrid
 from stages.sources.weights import in_row_blocks
 
-# A weight is judged in this many bands of rows, and of columns, so one rank's share stands out.
+# Errors are summed by band, so that a fault in one tensor-parallel rank's share stands out.
 BANDS = 16
 # A solver moves weights to make up for the errors of other columns and of earlier layers.
 SOLVER_NOISES = 8  # how far, in multiples of the model's coarsest rounding noise
-SOLVER_SHARE = 0.7  # and at most this share of a band's size: a misplaced band is off by 1.4 of it
+SOLVER_SHARE = 0.7  # and at most this share of a band's norm: a misplaced band is off by sqrt(2)
 GAIN_SLACK = 0.03  # how far a weight's overall scale may be off, besides what the noise explains
 MOST_GROWTH = 0.15  # and how much it may have grown, whatever the noise
 
@@ -29,10 +34,10 @@ MOST_GROWTH = 0.15  # and how much it may have grown, whatever the noise
 class _Fit:
     """How a quantized weight fits the source's. Sizes are relative to the source's."""
 
-    is_nearest: bool  # every value is as near as rounding leaves it
-    noise: float  # that rounding to its steps causes
-    excess: float  # of the error over half a step, in the worst band
-    gain: float  # the factor between the whole and the source's, as near to 1 as the errors allow
+    is_nearest: bool  # in no band do the squared errors exceed the squared half steps, in sum
+    noise: float  # the RMS error to expect of rounding, which is uniform within half a step
+    excess: float  # the root of sum(error^2 - half step^2) / sum(source^2), in the worst band
+    gain: float  # the factor from the source's to this weight, as near to 1 as the errors allow
     turn: float  # the tangent of the angle between the two
 
 
@@ -41,7 +46,8 @@ def weight_problems(
 ) -> Iterator[str]:
     """Yields a sentence for each weight that is further off than its encoding explains.
 
-    `readers` are the weights that smoothing may have moved a norm's factors into.
+    `readers` has, for each norm, the weights that smoothing may have moved its factors into.
+    `solved` says that a solver chose the weights.
     """
     factors = _smoothing_factors(store, source, readers)
     fits = []
@@ -71,8 +77,8 @@ def _is_explained(fit: _Fit, coarsest: float, solved: bool) -> bool:
     growth = min(MOST_GROWTH, GAIN_SLACK + coarsest)
     shrinkage = growth
     if solved:
-        # A solver shrinks a weight whose inputs have become noisy, but turns it too. A wrong scale
-        # does not.
+        # A solver shrinks a weight whose inputs have become noisy, but then changes its direction
+        # too. A wrong scale leaves the direction alone.
         shrinkage = max(growth, GAIN_SLACK + fit.turn / 2)
     has_right_scale = 1 - shrinkage <= fit.gain <= 1 + growth
     is_solution = solved and fit.excess <= min(SOLVER_SHARE, SOLVER_NOISES * coarsest)

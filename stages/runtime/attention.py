@@ -1,4 +1,7 @@
-"""Attention: seeing the queries, keys and values that it gets, and running it in another dtype."""
+"""Attention: seeing the queries, keys and values that it gets, and running it in another dtype.
+
+A *tap* is a function that stands between an attention module and transformers' attention function.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,8 @@ def _tapped(module: Any, *arguments: Any, **options: Any) -> Any:
     return module.attend(module, *heads, *arguments[3:], **options)
 
 
+# transformers looks an attention function up by the name in a module's config, which `install_tap`
+# sets to this one.
 AttentionInterface.register(_NAME, _tapped)
 
 

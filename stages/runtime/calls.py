@@ -1,6 +1,7 @@
-"""What a layer shows to those who watch it.
+"""What a layer shows to *watchers*: the callbacks that a pass gives to its visit's `run`.
 
-The tensors are float32, and good only until the watcher returns.
+The tensors are float32, and good only until the watcher returns. Their tokens are those of one
+batch, with its samples laid end to end. What a watcher returns is ignored.
 """
 
 from __future__ import annotations

@@ -46,7 +46,11 @@ class Routing:
 
 
 class Experts:
-    """Stands in for the forward pass of a module of experts. It uses its activation and norm."""
+    """Stands in for the forward pass of transformers' module of experts.
+
+    The module still gives the activation function, the biases and any norm on an expert's output.
+    `project` applies one weight to some tokens, and `show` is called after each expert has run.
+    """
 
     def __init__(
         self,
@@ -83,10 +87,11 @@ class Experts:
         return total.view_as(hidden)
 
     def routing(self, tokens: torch.Tensor, *choices: torch.Tensor) -> Routing:
-        """The routing that the module's arguments describe: the chosen experts and their weights.
+        """The routing that the module's arguments describe.
 
-        Without `choices`, there is a copy of every token for each expert, which is zero unless it
-        is routed.
+        `choices` are the chosen experts and then their weights, each [tokens, top k]. Llama 4
+        passes neither. Its `tokens` hold a copy of all tokens for each expert in turn, already
+        multiplied by the router's weights, so a row is zero unless it is routed.
         """
         count = len(self.down)
         if choices:

@@ -1,4 +1,7 @@
-"""Batches of hidden states: on the device up to a budget, then in a GPU's host, then on disk."""
+"""Batches of hidden states: on the device up to a budget, then in RAM, then on disk.
+
+RAM is a place of its own only beside a GPU that has its own memory.
+"""
 
 from __future__ import annotations
 
@@ -55,11 +58,12 @@ class MemoryBudget:
         self._free = {"device": budget, "ram": in_ram}
 
     def home_for_sums(self, count: int) -> torch.device:
-        """Where sums of that many bytes are kept while the device adds to them."""
+        """Where moments of `count` bytes are kept while the device adds to them."""
         return self.device if count <= self._for_sums else torch.device("cpu")
 
     def keep(self, batch: torch.Tensor) -> Kept:
         """Puts a tensor in the first place that has room for it."""
+        # Autograd needs the very tensor, and an empty file cannot be mapped.
         must_stay = batch.requires_grad or not batch.nbytes
         if must_stay or batch.nbytes <= self._free["device"]:
             return self._counted(Kept(lambda: batch), "device", batch.nbytes)

@@ -64,10 +64,13 @@ class Layer:
         self.watchers = Watchers()
         self.is_tapped = False
         self.watch_gradients: GradientWatch | None = None
-        self.peak = torch.zeros(())  # the largest magnitude among the outputs that were tracked
-        # If the model's range is narrow, the inputs and outputs of its products are tracked too.
+        # The largest magnitude that `track` has been given. It shows NaN, and overflow of the
+        # model's dtype.
+        self.peak = torch.zeros(())
+        # The runner sets this for a float16 model, whose products' inputs and outputs may overflow.
         self.tracks_products = False
-        # Until a trace shows otherwise, the layer needs a copy of whatever is kept.
+        # Whether the layer may overwrite tensors, and so must be given copies of those that are
+        # kept. The solver clears this if `trace.works_in_place` finds that it does not.
         self.works_in_place = True
         self._widened: dict[WeightInfo, ReferenceLinear] | None = None
         self.module = filled_copy(empty, weights.others)
@@ -110,9 +113,9 @@ class Layer:
 
     @contextmanager
     def for_many_batches(self) -> Iterator[None]:
-        """Keeps each weight widened after its first use. Meanwhile the weights must not change.
+        """Keeps each weight dequantized, in `dtype`, after its first use.
 
-        The weights of experts are too many to keep.
+        Meanwhile the weights must not change. The weights of experts are too many to keep.
         """
         self._widened = {}
         try:
@@ -126,7 +129,11 @@ class Layer:
         number: int,
         instead: Mapping[str, Callable[..., Any]] | None = None,
     ) -> Any:
-        """What the layer returns for one batch. `instead` intercepts some of its modules."""
+        """What the layer returns for the batch of that number. `inputs` stays at this layer.
+
+        `instead` maps the names of modules to functions that run in their place. Each is given the
+        module's own `forward`, and then the call's arguments.
+        """
         positional, named = inputs.call(self.index, number, self.works_in_place)
         is_plain = self.dtype == torch.float32 and inputs.budget.device.type == "cpu"
         attention = nullcontext() if is_plain else AttentionIn(self.dtype)
@@ -158,7 +165,11 @@ class Layer:
     def tap(
         self, attention: str, rounding: Mapping[str, Callable[[torch.Tensor], torch.Tensor]]
     ) -> None:
-        """Shows q, k and v to the watcher, and rounds k and v as a quantized cache would."""
+        """Shows q, k and v to the watcher, and rounds k and v as a quantized cache would.
+
+        `attention` is the module's name in the model. `rounding` has a function under "k" and one
+        under "v", or is empty if they stay float.
+        """
 
         def show_and_round(*heads: torch.Tensor) -> tuple[torch.Tensor, ...]:
             if self.watchers.attention:
@@ -220,7 +231,10 @@ class Layer:
 
 
 class _Projection(torch.autograd.Function):
-    """A linear layer that can be differentiated by its inputs, and keeps no widened weight."""
+    """A linear layer with gradients for its inputs alone.
+
+    The weight is dequantized again on the way back, so that autograd holds no float copy of it.
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, layer: Layer, info: WeightInfo) -> torch.Tensor:

@@ -1,4 +1,10 @@
-"""What the layers of one model are called with, for each batch."""
+"""What the layers of one model are called with, for each batch.
+
+`OuterModel.start` records each batch's call of every layer. In a recorded call, a tensor is
+replaced by a `Kept`, and anything that an earlier layer returns by an `Output`. `LayerInputs.call`
+puts the values back. The *present* layer is the one that a batch is to go through next, and
+`advance` moves the batch on by one. A `number` is a batch's, counted over all processes.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +21,7 @@ from stages.runtime.hidden_states import HiddenStates, Kept, MemoryBudget, bytes
 from stages.runtime.modules import first_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional arguments and keywords
-MASK_KINDS = 4  # that one model has at most, such as full and sliding
+MASK_KINDS = 4  # the most kinds of attention mask in one model, such as full and sliding
 
 
 @dataclass(frozen=True)
@@ -63,12 +69,15 @@ class LayerInputs:
         # By content, since most batches have the same masks and rotary tables.
         self._tensors: dict[str, Kept] = {}
         self._masks: list[Kept] = []
-        # The further outputs of earlier layers that later ones are given, each by batch.
+        # The further outputs of earlier layers (the items after the hidden states) that later ones
+        # are given, each by batch.
         self._carried: dict[Output, dict[int, Any]] = {}
         # By batch and layer: what the model adds to that layer's output.
         self._added: dict[tuple[int, int], Kept] = {}
         self._text_rows: dict[int, torch.Tensor] = {}  # by batch, for those with pictures
-        # False if a layer gets another's further outputs, or an object that one could write to.
+        # Whether the hidden states are all that layers hand on, so that a pass can resume from
+        # them. It is false if a layer gets another's further outputs, or an object that one could
+        # write to.
         self.is_only_hidden = True
 
     def __iter__(self) -> Iterator[int]:

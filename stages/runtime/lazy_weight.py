@@ -33,7 +33,11 @@ class LazyWeight(torch.Tensor):
         load: Callable[[], torch.Tensor],
         table: Entry | None = None,
     ) -> LazyWeight:
-        """With `table`, looking up an embedding reads only the rows that it needs."""
+        """`like` gives the shape and the dtype.
+
+        `table` is the same matrix as an entry of the store. With it, looking up an embedding reads
+        only the rows that it needs.
+        """
         self = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
         self.load = load
         self.table = table
@@ -58,7 +62,7 @@ def _loaded(arguments: Any) -> Any:
 
 
 class FastLinears(TorchFunctionMode):
-    """Takes a model's own linear layers by the fastest route on the device."""
+    """Meanwhile, torch's `linear` goes to `products.linear`, the fastest route on the device."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

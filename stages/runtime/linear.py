@@ -15,11 +15,12 @@ from stages.numerics.rounding import Rounding, peak_of, storable
 
 @dataclass(frozen=True)
 class ReferenceLinear:
-    """Keeps the weight as it is stored, and widens it for each call."""
+    """Keeps the weight as it is stored, and *widens* it for each call: dequantizes and casts it."""
 
     parts: Mapping[str, torch.Tensor]  # a Quantized's parts, or "weight"; and "bias"
     encoding: Encoding | None = None
-    # [inputs]: the layer acts as if the weight's columns were multiplied by these.
+    # [inputs]: the layer acts as if the weight's columns were multiplied by these. Only the trial
+    # of whether a norm can be smoothed sets them.
     input_factors: torch.Tensor | None = None
 
     @property
@@ -56,7 +57,13 @@ def on_grid(values: torch.Tensor, grid: Grid, scale: torch.Tensor) -> torch.Tens
 def round_inputs(
     inputs: torch.Tensor, encoding: Encoding, static: torch.Tensor | None
 ) -> torch.Tensor:
-    """Rounds activations as an engine would. `static` is their calibrated scale, if any."""
+    """Rounds activations as an engine would. `static` is their calibrated scale, if any.
+
+    They go on the weight's grid. A static scale serves the whole tensor, except in NVFP4 ("e4m3"):
+    there it is the global scale, and each group of each token gets an FP8 scale under it. MXFP4
+    ("e8m0") gives each such group a power of two. Any other scale is dynamic: the group's largest
+    magnitude over the grid's.
+    """
     grid = encoding.grid
     if static is not None and encoding.precision != "e4m3":
         return on_grid(inputs, grid, static)

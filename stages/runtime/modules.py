@@ -11,7 +11,7 @@ import torch
 
 
 class Reached(Exception):
-    """Ends a forward pass that has gone as far as it needs to, with the values found there."""
+    """Is raised to end a forward pass early. Its `args` may carry what was found there."""
 
 
 def set_tensor(root: torch.nn.Module, key: str, value: torch.Tensor) -> None:

@@ -1,6 +1,8 @@
 """A model without its layers.
 
-Its own forward pass gives the embedding, each layer's arguments, and the logits.
+Its own forward pass gives the embedding, each layer's arguments, and the logits. That works if the
+model is a *chain*: it calls each layer once, in order, and gives a layer's hidden states to nothing
+but the next layer. `Runner.trying` turns the ValueError for any other model into a refusal.
 """
 
 from __future__ import annotations
@@ -23,7 +25,9 @@ from stages.runtime.seen import Seen
 Answer = Callable[[int, torch.Tensor], torch.Tensor]
 """From a layer's number and its input to the hidden states that it is to return."""
 
-_RETURN_LENGTHS = (0, 2, 3, 4, 1)  # of the tuple that layers return; 0 is a bare tensor
+# The lengths of the tuple that a model may expect of its layers, in the order in which they are
+# tried. 0 is a bare tensor.
+_RETURN_LENGTHS = (0, 2, 3, 4, 1)
 
 
 def _unchanged(_index: int, hidden: torch.Tensor) -> torch.Tensor:
@@ -44,7 +48,11 @@ class OuterModel:
     def __init__(
         self, model: Any, layers: str, device: torch.device, probe_ids: torch.Tensor
     ) -> None:
-        """Raises ValueError if the model's forward pass is not a chain of its layers."""
+        """Raises ValueError if the model's forward pass is not a chain of its layers.
+
+        `layers` is the name of the model's list of layers, and `probe_ids` are a short batch for
+        trials.
+        """
         self._model = model
         self._device = device
         self._probe_ids = probe_ids
@@ -83,7 +91,7 @@ class OuterModel:
     ) -> LayerInputs:
         """Records the layers' inputs for batches of token ids [samples, length].
 
-        `seen` is for the batches with pictures.
+        For each batch with pictures, `seen` has a function that reads the vision tower's output.
         """
         inputs = LayerInputs(batches, budget)
         longest_first = sorted(batches, key=lambda number: -batches[number].shape[1])
@@ -111,7 +119,11 @@ class OuterModel:
         raise _NoChain("it does not ask its tower for a picture's features in the usual way")
 
     def head_inputs(self, inputs: LayerInputs, number: int) -> torch.Tensor:
-        """The head's inputs [tokens, width] for a batch that has passed the last layer."""
+        """The head's inputs [tokens, width] for a batch that has passed the last layer.
+
+        The model runs again with the last layer's stand-in returning the batch's hidden states, so
+        it applies its own final norm.
+        """
         final = inputs.hidden[number].clone()
         last = len(self._layers) - 1
 

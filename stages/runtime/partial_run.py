@@ -1,4 +1,13 @@
-"""Takes batches through a layer a step at a time, without computing any product twice."""
+"""Takes batches through a layer a step at a time, without computing any product twice.
+
+`Step` and `Block` are explained in `trace.py`, and a *site* in `layer.py`. For each batch, the
+solver calls `arguments_of` for the steps in order, and `finish` at the end. On the way, one of two
+things is kept of a site:
+
+- its input, once a run has stopped there, if it is a linear layer that ends a larger block.
+  The next run gets the block's output from that one product, with the weight as it is by then.
+- its output, once a run has passed it. Later runs return that in place of its block.
+"""
 
 from __future__ import annotations
 
@@ -104,7 +113,10 @@ class PartialRun:
     def _replays(
         self, sites: Sequence[str], keeping: Sequence[str], number: int
     ) -> dict[str, Callable[..., Any]]:
-        """What to call instead of the sites' blocks, and of the norms that need not run again."""
+        """What to call instead of the sites' blocks, and of the norms that need not run again.
+
+        The outputs of the sites in `keeping` are kept when they are computed.
+        """
         skipped_norms: dict[str, Callable[..., Any]] = {}
         replays: dict[str, Callable[..., Any]] = {}
         for site in sites:

@@ -38,7 +38,11 @@ class CannotRun(UserError):
 
 
 class Runner:
-    """Builds a store's layers, and runs what comes before and after them."""
+    """Builds a store's layers, and runs what comes before and after them.
+
+    `probe` is a short batch for trials. While `layers` yields a layer, the probe is at that layer's
+    input, and afterwards past the last. So `layers` can be gone through only once.
+    """
 
     def __init__(
         self, store: Store, budget: MemoryBudget, dtype: torch.dtype = torch.float32
@@ -49,6 +53,7 @@ class Runner:
         self.dtype = dtype
         self.model = whole_model_of(store)
         self._table = self.model.table
+        # A layer's *build* is the set of its modules' names.
         self._checked_builds: set[frozenset[str]] = set()
         finish_work(list(store.values()))
         self._entries = self._entries_by_key()
@@ -97,7 +102,7 @@ class Runner:
     ) -> LayerInputs:
         """The first layer's inputs for batches of token ids [samples, length].
 
-        `seen` is for the batches with pictures.
+        For each batch with pictures, `seen` has a function that reads the vision tower's output.
         """
         with self.trying():
             return self._outer.start(batches, self.budget, seen)
@@ -138,6 +143,7 @@ class Runner:
                 if reads_ahead and index + 1 < count:
                     coming = reader.submit(self._read, index + 1)
                 with self.trying():
+                    # This runs first, as the caller may change the layer's weights.
                     probed = layer.run(self.probe, 0)
                 yield layer
                 self.probe.advance(index, 0, probed)
@@ -148,7 +154,7 @@ class Runner:
         return self._layer(index, self._read(index).to(self.budget.device), self.dtype)
 
     def twin(self, layer: Layer) -> Layer:
-        """The same layer again, whose weights can be changed apart."""
+        """A second layer with the same tensors, whose weights can be replaced independently."""
         return self._layer(layer.index, LayerWeights(layer.weights, layer.others), self.dtype)
 
     def head_inputs(self, inputs: LayerInputs, number: int) -> torch.Tensor:
@@ -164,7 +170,10 @@ class Runner:
             return self._outer.logits(head_inputs, watch)
 
     def embedding_multiplier(self) -> float:
-        """The factor between the embedding's rows and the first hidden states."""
+        """The factor between the embedding's rows and the first hidden states.
+
+        It is fitted to the probe by least squares, and is 1 if the two differ in width.
+        """
         ids = self.probe.ids[0]
         embedding = self.store[self._table.embedding.weight]
         first_rows = rows_of(embedding, torch.arange(int(ids.max()) + 1))
@@ -233,7 +242,8 @@ class Runner:
     def _kv_scale(self, index: int, which: str) -> torch.Tensor:
         """The scales [heads, 1, 1] of a layer's k or v, or just one if all are equal."""
         scales = self.store[kv_scale(index, which)].read().to(self.budget.device)
-        if len(scales.unique()) <= 1:  # layers may differ in their heads
+        # A single scale also fits a layer that has another number of KV heads.
+        if len(scales.unique()) <= 1:
             scales = scales[:1]
         return scales[:, None, None]
 

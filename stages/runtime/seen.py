@@ -8,9 +8,10 @@ from typing import Any
 
 from pipeline.lazy import torch
 
-# What a language model reads of its tower's output.
+# What a language model reads of its tower's output: the features that stand for a picture's tokens,
+# and those that a model such as Qwen3-VL adds between its layers.
 _FEATURES = ("pooler_output", "deepstack_features")
-_FEATURE = "feature"  # begins the name of each of their tensors
+_FEATURE = "feature"  # the prefix of their names in `Seen.tensors`
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class Seen:
 
     # The model's inputs besides ids and pixels, and the features.
     tensors: Mapping[str, torch.Tensor]
-    features: Mapping[str, Any]  # the tower's output, with the name of each tensor in its place
+    # The tower's output, with each tensor replaced by its name in `tensors`.
+    features: Mapping[str, Any]
 
     @staticmethod
     def of(inputs: Mapping[str, torch.Tensor], tower_output: Any) -> Seen:

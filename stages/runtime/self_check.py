@@ -16,7 +16,8 @@ from stages.runtime.layer_inputs import LayerInputs
 from stages.runtime.lazy_weight import LazyWeight
 from stages.runtime.modules import first_of, set_tensor
 
-TOLERANCE = 1e-3  # of what the layer adds; both run in float32
+# Both sides run in float32. The norm of their difference may be the sum of these two shares.
+TOLERANCE = 1e-3  # of what the layer adds to the residual stream
 ROUNDING_TOLERANCE = 1e-6  # of its whole output
 
 
@@ -38,6 +39,8 @@ def check_layer(layer: Layer, empty: Any, probe: LayerInputs) -> None:
     positional, named = probe.call(layer.index, 0)
     with torch.no_grad(), quietly():
         expected = first_of(original(*positional, **named))
+    # The solver runs a layer several times on one batch, so a list or a mapping among its arguments
+    # must not grow with each call.
     containers = []
     for value in (*positional, *named.values()):
         if isinstance(value, Sized) and not torch.is_tensor(value):
@@ -82,7 +85,10 @@ def _joined_rows(weights: list[torch.Tensor], interleaved: bool) -> torch.Tensor
 
 
 def _with_eager_experts(config: Any) -> Any:
-    """A copy of the config that asks for eager experts. Others copy the weights for each one."""
+    """A copy of the config that asks for transformers' eager implementation of experts.
+
+    The others would copy the one weight for each expert.
+    """
     if config is not None:
         config = copy.copy(config)
         config._experts_implementation_internal = "eager"

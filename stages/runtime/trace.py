@@ -1,6 +1,9 @@
 """How a layer is built: its steps, its writers, and the readers of its norms.
 
-All of that is found by running the layer on a short batch.
+All of that is found by running the layer on a short batch, the *probe*. A *site* is a linear layer
+or a module of experts. A *writer* is a site whose output is added to the residual stream, such as
+attention's output projection. The *readers* of a norm are the linear weights that are given its
+output.
 """
 
 from __future__ import annotations
@@ -50,10 +53,10 @@ class Block:
 
 @dataclass(frozen=True)
 class Step:
-    """Sites that get the same tensor, and so are solved on the same sums."""
+    """Sites that get the same tensor, and so are solved on the same moments, such as q, k and v."""
 
     sites: tuple[str, ...]
-    calls: int  # in one run of the layer
+    calls: int  # how often each site is called in one run of the layer
     blocks: Mapping[str, Block]  # by site; empty if they are called more than once
     # If the step writes to the stream, this is the factor with which its output is added.
     multiplier: float = 0.0
@@ -71,7 +74,10 @@ class _Call:
 
 
 def _identity(value: Any) -> object:
-    """A token that is equal for the same values in the same memory, and for nothing else."""
+    """A token that is equal for the same values in the same memory, and for nothing else.
+
+    `_version` is torch's count of the changes that were made to a tensor in place.
+    """
     if type(value) is torch.Tensor:
         return (value.data_ptr(), value.numel(), value._version)
     return object()
@@ -213,7 +219,7 @@ def _feeder(
     if not norm:
         return None
     held = {block.name: lambda *_, **__: block.wrapped(values.clone())}
-    peak = layer.peak
+    peak = layer.peak  # is put back, since the layer may track the trial's NaN
     try:
         without_norm = layer.run(probe, 0, held | {norm: skipped})
         with_norm = layer.run(probe, 0, held)
