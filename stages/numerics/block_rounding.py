@@ -1,4 +1,9 @@
-"""The search for the scales of block types, as they will be stored."""
+"""The search for the scales of block types, as they will be stored.
+
+A block's *step* is its scale: a weight is level * step + offset. The search makes candidates from
+each block's extremes, refits them by least squares, and keeps the one with the least weighted
+error. In a type with super-blocks, it then tries the storable multiples around that one.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,8 @@ from stages.numerics.blocks import Blocks, total
 from stages.numerics.grids import Encoding, Grid, nonzero
 from stages.numerics.rounding import SEARCH_CHUNK, Rounding, max_among, row_chunks
 
-# Factors on a block's spread, around which the scale of a vector type is sought.
+# The scales that a vector type tries, as factors on a block's *spread*: its weighted root mean
+# square, over that of the table.
 _SPREADS = (0.85, 1.0, 1.15, 1.35, 1.65)
 _USUAL_SPREAD = 1.1  # the one factor that is taken without a search
 # A vector type's scale is a multiple of its super-block's, by an odd number up to this.
@@ -80,11 +86,12 @@ class _Search:
             candidates = self.blocks.refitted(candidates, block_type.has_offsets)
 
         if not block_type.multipliers:
+            # A "portable" scale must be exact in both bfloat16 and float16.
             digits = torch.bfloat16 if block_type.precision == "portable" else torch.float16
             as_stored = candidates.to(digits).half().float()
             return self.blocks.best(as_stored)[:kept]
 
-        candidates[:, 1].clamp_(max=0)  # a super-block's offsets have one sign
+        candidates[:, 1].clamp_(max=0)  # the K types store minima that are only subtracted
         wanted = self.blocks.best(candidates)
         multiples, supers = self._as_multiples(wanted, block_type.multipliers)
         return torch.cat([multiples[:kept], supers[:kept]])
@@ -106,7 +113,8 @@ class _Search:
     def _between_extremes(self) -> torch.Tensor:
         """Returns candidates that lay the grid over a block's range.
 
-        The range takes some steps more than the grid has, and either end is cut off, or both.
+        The first spans the range exactly. The others have a smaller step, which clips the bottom,
+        the top or both, or a slightly larger one.
         """
         bottom = self.blocks.values.amin(1)
         top = self.blocks.values.amax(1)
@@ -130,10 +138,11 @@ class _Search:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Rounds the wanted [2, blocks] to multiples of a float16 that each super-block shares.
 
-        Returns the best multiples near the wanted values, and each block's float16.
+        Returns the best steps and offsets near the wanted ones, and the float16s that they are
+        multiples of. Both are [2, blocks].
         """
         by_super_block = wanted.view(2, -1, SUPER_BLOCK // self.block_type.group)
-        longer_end = multipliers.low or multipliers.high
+        longer_end = multipliers.low or multipliers.high  # an unsigned grid's low is 0
         supers = (_signed_peak(by_super_block) * (1 / longer_end)).half().float()
         supers = supers[..., None].expand_as(by_super_block).flatten(1)
         nearest = (wanted / nonzero(supers)).round_()
@@ -172,7 +181,7 @@ def _vector_parameters(block_type: VectorType, blocks: Blocks, is_thorough: bool
 def _best_vector_scales(block_type: VectorType, blocks: Blocks, is_thorough: bool) -> torch.Tensor:
     """Returns [rows, blocks of a row]: the best scale for each block, if any could be stored.
 
-    The tables are made for weights of a bell's shape, so a scale is sought around a block's spread.
+    The tables suit bell-shaped weights, so a scale goes by a block's spread, and not by its peak.
     """
     grid = block_type.grid
     shares = blocks.shares()

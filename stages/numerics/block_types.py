@@ -22,9 +22,12 @@ class BlockType(Encoding):
 
     With `multipliers`, a block's scale is a level of that grid times a float16 that a super-block
     shares, and its offset likewise. Without, they are 16-bit floats themselves.
+
+    The parts `scales` and `offsets` always hold the whole values. The `super_` parts repeat the
+    shared factor for each block, so that the multipliers can be found again.
     """
 
-    name: str = ""  # llama.cpp's
+    name: str = ""  # llama.cpp's. MLX's groups have none
     multipliers: Grid | None = None
 
     def __str__(self) -> str:

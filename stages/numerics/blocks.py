@@ -36,7 +36,11 @@ class Blocks:
     costs: torch.Tensor
 
     def refitted(self, candidates: torch.Tensor, fits_offsets: bool) -> torch.Tensor:
-        """Returns each candidate after a least-squares fit to the levels that it gives."""
+        """Returns each candidate after a least-squares fit to the levels that it gives.
+
+        With those levels held, it minimizes the sum of cost * (level * step + offset - value)^2.
+        Unless `fits_offsets`, the offset is zero.
+        """
         if not self.values.is_cpu:
             return self.plainly_refitted(candidates, fits_offsets)
         from stages.numerics.cpu import scales

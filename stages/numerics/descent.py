@@ -1,6 +1,8 @@
 """Coordinate descent from the sweep's solution.
 
 The sweep rounds a column once, before it knows the later ones. The descent comes back to each.
+It lowers the same e'He, for each row's errors e = weights - levels * steps. With all others held,
+the best value of column j is its present one plus (He)[j] / H[j, j].
 """
 
 from __future__ import annotations
@@ -26,7 +28,7 @@ class Descent:
     """
 
     encoding: Encoding
-    hessian: torch.Tensor  # [B, K, K]
+    hessian: torch.Tensor  # [B, K, K]: damped, and with the columns in the sweep's order
     # [B, groups, group]: the columns of each group, or None if the scales may not change.
     groups: torch.Tensor | None
     routine: BlockRoutine

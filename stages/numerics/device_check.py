@@ -98,6 +98,6 @@ def _trial_layer() -> tuple[torch.Tensor, torch.Tensor]:
 def _moments(inputs: torch.Tensor, device: torch.device, dtype: torch.dtype) -> Moments:
     moments = Moments(INPUTS, target="inputs", home=device, dtype=dtype)
     for rows in inputs.chunk(2):
-        moments.add(rows, rows, None)
+        moments.add(rows, rows, None)  # a drift of zero, which still runs the drift's correction
     moments.finish(Peers())
     return moments

@@ -15,7 +15,7 @@ Part = Literal[
     "guard",  # Damping.guard: damp more where tokens are few
     "caution",  # Damping.caution: damp against text that is unlike the samples
     "emphasis",  # Method.emphasis: weigh tokens by how much their error matters
-    "thrift",  # only round a model whose block types all have THRIFT_BITS
+    "thrift",  # skip the solver if every layer has a GGUF or MLX type of THRIFT_BITS or more
     "sequential",  # Method.sequential: solve on what the quantized layers before give
     "drift",  # Method.drift: aim at the float model's outputs, and not at its weights
     "residual",  # Method.residual: also aim to close the gap between the residual streams
@@ -31,7 +31,7 @@ _FAST: set[Part] = {"bfloat16", "search", "guard", "caution", "emphasis", "thrif
 # Without quantized layers before it, a layer has nothing to make up for.
 _NEED_SEQUENTIAL: set[Part] = {"drift", "residual", "openings"}
 _FULL: set[Part] = {*_FAST, "sequential", *_NEED_SEQUENTIAL}
-# No gradients would say how much an opening counts.
+# "best" weighs tokens by their gradients, and none are measured for the openings' samples.
 _BEST: set[Part] = (_FULL - {"openings"}) | {"rows", "tokens", "descent"}
 _PARTS: dict[Effort, set[Part]] = {
     "round": set(),

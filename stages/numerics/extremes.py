@@ -21,7 +21,7 @@ class Extremes:
 
     @staticmethod
     def of(values: torch.Tensor, means: bool = False) -> Extremes:
-        """Measures values [tokens, *channels]. They are summed only if `means` are wanted."""
+        """Measures values [tokens, *channels]. Without `means`, the means will read as zero."""
         device = values.device
         table = torch.zeros(5, *values.shape[1:], dtype=widest_float(device), device=device)
         table[0] = values.amax(0)

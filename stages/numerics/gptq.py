@@ -1,7 +1,12 @@
 """The GPTQ solver, for a batch of layers of one shape. docs/solver.md explains the method.
 
 In shapes, B counts the problems of a batch, N a weight's rows (outputs), and K its columns
-(inputs). The *processing order* is that in which the columns are rounded.
+(inputs). The *processing order* is that in which the columns are rounded. A batch has several
+problems where experts are solved together.
+
+A weight is level * step + offset, so its *step* is its block's whole scale. The scales are fitted
+first. The *sweep*, GPTQ's loop over the columns, then chooses the levels, and the *descent* may
+improve on both.
 """
 
 from __future__ import annotations
@@ -36,8 +41,9 @@ class Problem:
     name: str
     # Float weights [N, K]. They also share any scale that is one per tensor.
     members: Sequence[torch.Tensor]
-    moments: Moments  # finished
-    # For each member, the moments of its outputs' gradients: [runs, length, length].
+    moments: Moments  # after `Moments.finish`
+    # For each member, the moments of its outputs' gradients: [runs, length, length], with a
+    # block for each run of neighbouring rows. If they are given, `row_stages.py` solves the rows.
     output_moments: Sequence[torch.Tensor] = ()
 
 
@@ -54,10 +60,14 @@ class Solver:
 
     rounding: Rounding
     damping: Damping = Damping()
-    desc_act: bool = False  # groups follow the processing order
-    columns: tuple[int, ...] = ()  # groups follow this order
+    # Columns are always rounded by falling diagonal. These two say only which share a scale: the
+    # neighbours in the processing order, or in the order that a format will store. Both make a
+    # g_idx.
+    desc_act: bool = False
+    columns: tuple[int, ...] = ()
     descent: bool = False  # improve on the sweep's solution
-    rows: bool = False  # later outputs make up for the errors of earlier ones, by their gradients
+    # Asks the caller to fill `Problem.output_moments`. The solver itself looks only at those.
+    rows: bool = False
 
     @property
     def is_shuffled(self) -> bool:
@@ -84,7 +94,8 @@ class Solver:
     def solve(self, problems: Sequence[Problem], factors: Factors, peers: Peers) -> Solution:
         """Solves a batch of problems. If memory runs out, it tries again in smaller pieces.
 
-        The device is waited for a few times for the batch, and never for one of its problems.
+        `factors` come from `factorize`, of this solver or one with the same `factorization`. It
+        synchronizes with a GPU a few times for the whole batch, and never for each problem.
         """
         notes = self._troubles(problems, factors)
         batch = _Batch(self, problems, factors, peers, halvings=0)
@@ -179,7 +190,8 @@ class _Batch:
     def _targets(self) -> list[torch.Tensor]:
         """Returns, for each member, the weights [B, N, K] that are to be rounded.
 
-        If the moments have a target, those have taken a damped least-squares step toward it.
+        If the moments have a target T, as with the part "drift", each weight W is replaced by
+        W + (T - Z W')' Z (Z'Z + damping)^-1, for the inputs Z.
         """
         members = range(len(self.problems[0].members))
         weights = []  # by member, and then by problem
@@ -246,7 +258,10 @@ class _Batch:
         return stacked
 
     def _fitted(self, index: int, weight: torch.Tensor, peak: torch.Tensor) -> Parts:
-        """Returns all of a weight's parts but the codes."""
+        """Returns all of a weight's parts but the codes.
+
+        `peak` is the largest magnitude in its problem, for a per-tensor or NVFP4 global scale.
+        """
         costs = self._costs[index]
         if self._grouping is None:
             return self.solver.rounding.parts(weight, peak, costs)
@@ -300,7 +315,7 @@ class _Batch:
                 return my_share
             whole = torch.zeros_like(weights, memory_format=torch.contiguous_format)
             whole[..., my_rows] = my_share
-            return peers.reduce(whole)
+            return peers.reduce(whole)  # a sum, to which the others give zeros for these rows
 
         if not self._descent:
             return gathered(my_levels), steps

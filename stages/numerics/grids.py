@@ -23,6 +23,8 @@ FARTHEST_VALUE = 1e4  # in steps. A grid of vectors clamps values to it, so that
 LEAST_VARIANCE = 1e-4  # of a block's levels, under which they do not determine a step
 
 _GRID_NAMES = {"int": "INT", "float": "FP", "unsigned": "UINT", "nonlinear": "IQ", "vector": "IQ"}
+# What holds a scale. "portable" is the values that both float16 and bfloat16 hold exactly. "e4m3"
+# is NVFP4's FP8 scale, under a global scale for the tensor. "e8m0" is MXFP4's power of two.
 Precision = Literal["portable", "float16", "bfloat16", "float32", "e4m3", "e8m0"]
 
 
@@ -34,9 +36,11 @@ class Grid:
     uint8.
     """
 
+    # "float" is E2M1 or E4M3, and "nonlinear" has llama.cpp's IQ4 levels. "unsigned" counts from
+    # zero, and its blocks have float offsets. "vector" is a `VectorGrid`.
     kind: Literal["int", "float", "unsigned", "nonlinear", "vector"]
     bits: int
-    symmetric: bool = True
+    symmetric: bool = True  # if not, each block has an integer zero point
 
     def __str__(self) -> str:
         name = f"{_GRID_NAMES[self.kind]}{self.bits}"
@@ -204,7 +208,7 @@ class Encoding:
     negative: bool = False
     # The least zero point, as an unsigned code. GPTQ v1 stores it minus one, so it cannot say 0.
     least_zero: int = 1
-    # If not, NVFP4's global scale is 1, and the blocks' scales stand alone.
+    # Whether NVFP4 has its global scale. Without, as in MLX, that part is there and is 1.
     has_global_scale: bool = True
 
     def __str__(self) -> str:
@@ -267,7 +271,10 @@ class Encoding:
         return layout
 
     def of_one_block(self) -> Encoding:
-        """Returns the encoding of a weight that is cut down to one block of columns."""
+        """Returns the encoding of a weight that is cut down to one block of columns.
+
+        Only `PerRank` changes: within one rank's share, its scales are per channel.
+        """
         return self
 
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -13,8 +13,9 @@ from stages.numerics.rounding import row_chunks
 DAMPING = 0.01  # GPTQ's share of the mean diagonal
 # Further shares of the mean diagonal, which are tried in turn if a factorization fails.
 RESCUES = (0.1, 1.0, 10.0, 100.0, 1000.0)
-# These are shares of the median diagonal. A guard has its value at one token for each input, and
-# falls with the root of the number of tokens.
+# For K inputs, the damping is
+#     DAMPING * mean + (guard * sqrt(K / tokens) + CAUTION) * median
+# with the mean of the Hessian's diagonal, and the median of its entries that are not zero.
 GUARD = 1.75
 ATTENTION_GUARD = 0.5  # the inputs of q, k and v lie in fewer directions, which fewer tokens show
 DRIFT_GUARD = 5.5  # a correction is not bounded by a rounding error, so noise in it does more harm
@@ -30,7 +31,7 @@ class Damping:
     caution: float = 0.0  # against text that is unlike the samples
 
     def for_drift(self) -> Damping:
-        """Returns the damping for the step that moves the weights toward a target."""
+        """Returns the damping for the least-squares step toward the float model's outputs."""
         return replace(self, guard=DRIFT_GUARD) if self.guard else self
 
     def added_to(self, diagonal: torch.Tensor, tokens: float) -> torch.Tensor:
@@ -89,10 +90,12 @@ class Factors:
         """Factorizes the Hessians. One that fails is tried again with more damping.
 
         For wide layers these matrices are most of the memory, so each is factorized where it
-        stands. Runs of `width` inputs stay together, and in their own order.
+        stands. Runs of `width` neighbouring inputs, which a grid of vectors rounds together, stay
+        together and in their own order.
         """
         diagonals = torch.stack([hessian.matrix.diagonal() for hessian in hessians]).to(device)
-        # The sweep needs Cholesky's factor of the inputs in rising order, turned round.
+        # Cholesky gives H = U'U for an upper triangular U, and the sweep needs a lower triangular
+        # one. So the inputs are factorized in rising order, and both axes are then reversed.
         rising = _rising_order(diagonals, width)
         batch, inputs = rising.shape
         upper = diagonals.new_empty(batch, inputs, inputs)
@@ -165,7 +168,8 @@ def column_costs(
 ) -> torch.Tensor:
     """Returns [K]: what a squared rounding error in each column costs a solver.
 
-    That is what is left of it once the later columns have made up for it.
+    That is what is left of it once the later columns have made up for it: the squared pivot. For
+    `relative_damping`, each entry of the diagonal gains that share of itself.
     """
     diagonal = hessian.diagonal()
     damping = relative_damping * diagonal + DAMPING * _or_one(diagonal.mean())

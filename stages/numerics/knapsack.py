@@ -12,7 +12,8 @@ def cheapest(items: Sequence[Sequence[Option]], room: float) -> list[int]:
     """Returns the index of the option that is chosen for each item, with sizes that fit in `room`.
 
     It starts from the smallest options. Then it always takes the step to a larger option that saves
-    most for its growth, among those that still fit.
+    most for its growth, among those that still fit. That is greedy, and may miss the optimum. If
+    even the smallest options do not fit, it returns those.
     """
     chosen = [options.index(min(options)) for options in items]
 

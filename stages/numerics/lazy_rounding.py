@@ -21,7 +21,8 @@ def rounded(
     """Rounds the members of a fused set. A scale that is one per tensor is one for the set.
 
     `device` tells where to compute. The results are on the CPU. `costs` [K] weigh each column's
-    squared error, in an encoding whose scales depend on no other member.
+    squared error, and come from an importance matrix. They must not be given with a per-tensor
+    scale or NVFP4, as the fit by costs leaves out the set's peak.
     """
     encoding = rounding.encoding
     peak = None
@@ -63,7 +64,7 @@ def rounded(
 
 
 def _shared_parts(rounding: Rounding, peak: Entry) -> dict[str, Entry]:
-    """Returns the one scale that a whole fused set has, from the set's largest magnitude."""
+    """Returns the set's one scale, from its peak: NVFP4's global one, or a per-tensor one."""
     encoding = rounding.encoding
     if encoding.precision == "e4m3":
         return {"global_scale": peak.map(lambda value: global_scale(encoding, value), shape=(1,))}

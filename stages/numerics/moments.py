@@ -9,22 +9,28 @@ from pipeline.peers import Peers
 from stages.numerics.products import add_gram, add_product, mirrored, times, zero_padded
 
 Target = Literal["inputs"] | int | None
-"""What a layer is to aim at.
+"""The outputs T that a layer with the weight W and the inputs Z is to give.
 
-"inputs" is its weight times the float model's inputs. A number is that many given outputs.
-With None it aims at its own weight.
+- "inputs": T is X W', where X are its inputs in the float model. `Moments.add` is given X.
+- A number: `Moments.add` is given T itself, which has that many columns.
+- None: T is Z W', as in plain GPTQ.
 """
 
 
 class Moments:
-    """Sums over tokens: Z'Z (`gram`) of a layer's inputs Z and, for a target T, T'Z (`cross`)."""
+    """Sums over tokens: Z'Z (`gram`) of a layer's inputs Z and, for a target T, T'Z (`cross`).
+
+    With the target "inputs", `cross` is (X - Z)'Z, which serves every weight that reads Z. Until
+    `finish`, only the upper triangle of `gram` is valid.
+    """
 
     def __init__(
         self, width: int, target: Target, home: torch.device, dtype: torch.dtype, worth: float = 1
     ) -> None:
         """The sums are kept at `home`. The products are in `dtype`, on the device of the inputs.
 
-        `worth` is what a token tells, against one of text that does not repeat itself.
+        For the damping, each token counts as `worth` tokens. That is under 1 where some samples are
+        variations of others.
         """
         self.gram = torch.zeros(width, width, device=home)
         self.cross = torch.zeros(_target_width(width, target), width, device=home)

@@ -55,7 +55,7 @@ def zero_padded(rows: torch.Tensor) -> torch.Tensor:
 def add_product(
     total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype
 ) -> None:
-    """Adds left' right to `total`, with the factors rounded to `dtype` and the sums in float32.
+    """Adds left.T @ right to `total`, with the factors rounded to `dtype` and sums in float32.
 
     A product that is itself rounded to bfloat16 is no longer positive definite. A GPU multiplies a
     strip of rows at a time, as the total may be in RAM.
@@ -71,7 +71,7 @@ def add_product(
             total[strip].add_(torch.mm(left[:, strip].T, right, **options).to(total.device))
     elif dtype == torch.float32:
         total.addmm_(left.T, right)
-    else:
+    else:  # in this mode, oneDNN itself rounds the float32 factors to bfloat16
         matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         before = matmul.fp32_precision
         matmul.fp32_precision = "bf16"
@@ -82,7 +82,7 @@ def add_product(
 
 
 def add_gram(total: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> None:
-    """Adds rows' rows to `total`, for the upper triangle only."""
+    """Adds rows.T @ rows to `total`, for the upper triangle only. `mirrored` fills in the rest."""
     width = rows.shape[1]
     if rows.is_cpu:
         strip_width = max(STRIP, width // 8)

@@ -72,7 +72,8 @@ class Quantized(Entry):
     - offsets: one per block, which are added last
     - super_scales and super_offsets: for each block, what its own are multiples of
     - g_idx [K]: int32, each column's group
-    - global_scale [1] and input_scale [1]: float32
+    - global_scale [1]: float32, NVFP4's factor on all of the blocks' scales
+    - input_scale [1]: float32, the static scale of the activations
     """
 
     __slots__ = ("encoding", "parts")
@@ -150,7 +151,11 @@ class Rearranged(Entry):
     def __init__(
         self, value: Entry, tensors: Mapping[str, tuple[Entry, Callable[[Entry], Entry]]]
     ) -> None:
-        """`tensors` are the target's, each with the function that makes it of a float weight."""
+        """`value` is the dequantized weight, in the store's layout.
+
+        `tensors` has the target's quantized tensors by name, which are written as they are. Each
+        comes with the function that lays a float weight out alike, so that `verify` can compare.
+        """
         super().__init__(value.shape, value.dtype, lambda tensor: tensor, value)
         self.tensors = tensors
 
@@ -214,7 +219,7 @@ def common(entries: Sequence[Entry], problem: str) -> Entry:
             raise UserError(problem)
         return first
 
-    first, *others = dict.fromkeys(entries)
+    first, *others = dict.fromkeys(entries)  # the same entry twice needs no comparing
     return first.map(same, *others) if others else first
 
 

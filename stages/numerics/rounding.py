@@ -62,9 +62,10 @@ def storable(scales: torch.Tensor, precision: Precision) -> torch.Tensor:
 
 
 def global_scale(encoding: Encoding, peak: torch.Tensor) -> torch.Tensor:
-    """Returns NVFP4's scale of scales, for a weight with that largest magnitude.
+    """Returns NVFP4's global scale, for a weight with that largest magnitude.
 
-    It is a power of two, and so is exact in formats that store its reciprocal, too.
+    It is the least power of two with which the largest FP8 scale and FP4 level reach the peak. As a
+    power of two, it is exact in formats that store its reciprocal, too.
     """
     if not encoding.has_global_scale:
         return peak.new_ones(1)
@@ -87,8 +88,10 @@ class Rounding:
     ) -> torch.Tensor:
         """Returns the encoding's parameters as float32 [parameters, row blocks, column blocks].
 
-        Zero points are signed levels. `peak` is the largest magnitude in the layer's fused set, for
-        encodings that share it. `importance` [K] weighs each column's squared error.
+        The parameters are those that `Encoding.parameters` names. Zero points are signed levels.
+        `peak` is the largest magnitude in the layer's fused set, from which a per-tensor scale and
+        NVFP4's global scale are made. `importance` [K] weighs each column's squared error in a
+        search.
         """
         fitted = self._unchecked(weight, peak, importance)
         self.check([dict(zip(self.encoding.parameters, fitted, strict=True))])
@@ -120,7 +123,7 @@ class Rounding:
         fitted = []
         for rows in chunks:
             blocks = in_blocks(weight[rows], encoding.block)
-            if outer_scale is not None:
+            if outer_scale is not None:  # NVFP4's block scales are relative to its global one
                 blocks = blocks / outer_scale
             fitted.append(self._fit(blocks, importance))
         return torch.cat(fitted, 1)[: len(encoding.parameters)]
@@ -182,7 +185,7 @@ class Rounding:
         grid = self.encoding.grid
         if grid.symmetric:
             scale = self._symmetric_scale(torch.maximum(top, -bottom) * shrink)
-            if self.encoding.negative:
+            if self.encoding.negative:  # the extreme value goes to the grid's longer, negative side
                 scale = torch.where(top > -bottom, -scale, scale)
             return scale, torch.zeros_like(scale)
         steps = grid.high - grid.low
@@ -196,7 +199,9 @@ class Rounding:
     def _symmetric_scale(self, peak: torch.Tensor) -> torch.Tensor:
         grid = self.encoding.grid
         precision = self.encoding.precision
-        if precision == "e8m0":  # the smallest power of two that keeps the peak under 7
+        # MXFP4 takes the least power of two that keeps the peak under 7. Up to there, FP4's highest
+        # level of 6 is within half of its spacing.
+        if precision == "e8m0":
             exponent = (peak.clamp(min=2**-120) / 7).log2().floor().add(1)
             return exponent.exp2()
         # Integers reach one level further below zero than above, unless activations are rounded.
@@ -209,7 +214,8 @@ class Rounding:
 def _shrinks(encoding: Encoding, columns: int, device: torch.device) -> torch.Tensor:
     """Returns the factors that a search tries on the scale that just covers a block.
 
-    Long blocks have further outliers, and gain from shrinking more.
+    On an integer grid, they move the block's peak from the highest level to `beyond` steps past the
+    grid's end, where it is clipped. Long blocks have further outliers, and gain from more of that.
     """
     grid = encoding.grid
     if encoding.precision == "e8m0":

@@ -1,4 +1,19 @@
-"""Carrying errors forward along a weight's rows too, as GPTQ does along its columns."""
+"""Carrying errors forward along a weight's rows too, as GPTQ does along its columns.
+
+For a weight W and its quantized Q, this makes tr G (W - Q) H (W - Q)' small. H is GPTQ's Hessian,
+and G holds the second moments of the gradients at the layer's outputs. Only blocks along G's
+diagonal are kept (`passes/gradient_sums.py`), one for each *run* of `length` neighbouring rows.
+
+A run's rows are sorted by G's falling diagonal and cut into STAGES stages. With E the errors W - Q
+of the earlier stages, and the damped G = R R' for an upper triangular R, a stage rounds
+
+    W[stage] + (R[earlier, stage] R[stage, stage]^-1)' E
+
+which are its best values if the later rows are still free. Within a stage, rows are independent.
+
+Matrices come transposed, as the sweep has them: [B, K, N] is B weights of one shape, with K columns
+(inputs) and N rows (outputs). So the rows are the last axis, and N is runs * length.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +22,7 @@ from collections.abc import Callable
 from pipeline.lazy import torch
 
 STAGES = 8
-# G is a run's moments of the gradients. Each entry of its diagonal gains these:
+# Each entry of the diagonal of a run's G gains these:
 OWN_DAMPING = 0.3  # a share of itself
 MEAN_DAMPING = 0.01  # a share of the mean entry
 _LEAST_DAMPING = 1e-30  # so that moments of zero have a factor too
@@ -21,8 +36,12 @@ def in_row_stages(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns levels and steps for weights [B, K, N], whose rows are solved in stages.
 
-    Each stage first makes up for the errors of those before it. `moments` [B, runs, length, length]
-    are of the gradients at the outputs, for each run of rows.
+    `steps` [B, K, N] has each weight's scale, so that Q is levels * steps. `moments` are the blocks
+    of G: [B, runs, length, length].
+
+    `solve_rows(aims, steps)` is called once for each stage, with that stage's rows of all runs as
+    [B, K, rows]. It rounds the aims, and returns their levels and steps in that shape. The steps
+    are those that it was given, unless the descent has changed them.
     """
     order, factor = _factorized(moments)
     runs, length = order.shape[1:3]
@@ -70,6 +89,9 @@ def _factorized(moments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     diagonal = moments.diagonal(dim1=2, dim2=3)
     mean = diagonal.mean(-1, keepdim=True)
     diagonal += OWN_DAMPING * diagonal + MEAN_DAMPING * mean + _LEAST_DAMPING
+    # The status is not read. G is a sum of outer products, so with this damping it is positive
+    # definite, provided that the gradients were finite. Nothing here checks that they were.
     lower, _ = torch.linalg.cholesky_ex(moments)
+    # Reversing both axes turns the lower factor in rising order into R in falling order.
     falling = rising.flip(-1)
     return falling[..., None], lower.flip(2, 3)

@@ -1,4 +1,14 @@
-"""GPTQ's loop over the columns."""
+"""GPTQ's loop over the columns.
+
+Column j is rounded to the level nearest to its *aim*, over its step:
+
+    aim[j] = weight[j] + the sum over i < j of feedback[j, i] * error[i]
+
+An error is weight - level * step. It is taken from the weight itself and not from its aim, so the
+feedback is a factor of the Hessian, where GPTQ's paper has one of the inverse.
+
+A *block* here is BLOCK columns that one call of a routine rounds. It has nothing to do with scales.
+"""
 
 from __future__ import annotations
 
@@ -68,7 +78,8 @@ def _settle(state: SweepState, column: int, end: int, levels: torch.Tensor) -> N
 
 def _round_vector(state: SweepState, grid: VectorGrid, first: int, end: int) -> None:
     """Rounds the columns of one vector, from `first` on, to a row of the grid's table."""
-    # The vector lies in a run of columns that are signed together.
+    # The vector lies in a run of eight columns, whose signs may have to have an even parity. If it
+    # is the run's second vector, the aims of the first are levels by now.
     run_start = first - first % grid.width
     run_stop = run_start + grid.width
     exact = _exact_values(state, first, run_stop)

@@ -1,6 +1,8 @@
 """TensorRT-LLM's own weight-only rounding.
 
-Its builder can do that too, and is then given the float weight.
+With `export.gpu_arch=any`, a checkpoint may hold the float weight in place of the codes.
+TensorRT-LLM's engine builder then rounds it in this way, and lays it out for its own GPU. That is
+why the result keeps its float weight.
 """
 
 from __future__ import annotations

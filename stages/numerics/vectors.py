@@ -1,4 +1,9 @@
-"""Grids whose points are vectors of neighbouring weights: a row of magnitudes, with signs."""
+"""Grids whose points are vectors of neighbouring weights: a row of magnitudes, with signs.
+
+These are the codebooks of llama.cpp's IQ2 and IQ3 types. A *vector* is 8 or 4 weights, which take
+one row of the table. A *run* is the 8 weights whose signs are chosen together: one vector or two.
+Signs are chosen first, and then the best row for them.
+"""
 
 from __future__ import annotations
 
@@ -134,7 +139,8 @@ class VectorGrid(Grid):
     ) -> torch.Tensor:
         """Returns the levels with these signs whose errors e have the shortest `whitening @ e`.
 
-        The values are [B, N, length]. `whitening` [B, length, length] is lower triangular.
+        The values are [B, N, length]. `whitening` [B, length, length] is lower triangular. It is
+        the vector's block of the Hessian's factor, so the squared length is what the errors cost.
         """
         table = self.table(values.device)
         halves = self.halves(values.device)

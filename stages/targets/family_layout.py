@@ -16,18 +16,20 @@ Config = dict[str, Any]
 class FamilyLayout:
     """Says where a family's weights go in one engine's files.
 
-    In its methods, `config` is transformers' config of the language model.
+    In its methods, `config` is transformers' config of the language model. A weight's *place* is
+    a `To`: its tensor's name in the files, and the transforms on the way there.
     """
 
     engine: ClassVar[str]  # whose layout it is
     model_type: ClassVar[str]  # that the files are read back as
     # Whether the files have a tensor for the head. A tied one is written only if it is "required".
+    # With "never", a model whose head is not tied is refused.
     head: ClassVar[Literal["optional", "required", "never"]] = "optional"
-    ropes: ClassVar[tuple[str, ...]]  # the kinds of RoPE that the engine has for the family
+    ropes: ClassVar[tuple[str, ...]]  # the values of `rope_type` that the engine has for the family
     drafts: ClassVar[bool] = False  # the layers that draft further tokens go in too
 
     def fits(self, config: Any) -> bool:
-        """Whether this layout is the one for a model with that config."""
+        """Whether this is the one for that config, where a family has several GGUF layouts."""
         return True
 
     def outside(self, config: Any) -> Places:

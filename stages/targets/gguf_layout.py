@@ -3,6 +3,9 @@
 What a file's keys do not say, llama.cpp assumes. `GgufLayout.config` gives those values where they
 are not transformers' defaults. A model is written only if the config that is read back from its
 keys is its own.
+
+`settings` are a file's metadata keys, without the architecture's name before them. A layer that
+"sees the whole text" has full attention, and the *period* is how many layers there are to each one.
 """
 
 from __future__ import annotations
@@ -87,7 +90,7 @@ def periodic(settings: Metadata, period: int, usual: str = SLIDING) -> list[str]
 def period_of(config: Any) -> int:
     """Returns after how many layers one sees the whole text.
 
-    Without any such layer llama.cpp does not run, so that has no period, and gets 1.
+    llama.cpp does not run a model without any such layer, so no period stands for that. It gets 1.
     """
     if FULL not in config.layer_types:
         return 1
@@ -117,6 +120,7 @@ class GgufLayout(FamilyLayout):
     """A family in llama.cpp: the names of its tensors, and the keys that stand for its config."""
 
     engine = "llama.cpp"
+    # It may also have the further `abilities` that `gguf_rope.settings_for` lists.
     ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
 
     architecture: ClassVar[str]  # llama.cpp's name
@@ -125,15 +129,18 @@ class GgufLayout(FamilyLayout):
     keys: ClassVar[Mapping[str, str]] = DENSE  # the config's key for each of the file's
     defaults: ClassVar[Metadata] = {}  # llama.cpp's, for keys that a file lacks
     assumed: ClassVar[Config] = {}  # config values that llama.cpp takes for granted
-    # Config keys that change nothing, or whose effect another key has.
+    # Config keys that may differ in the config that is read back from the file: they change
+    # nothing, or another key has their effect.
     inert: ClassVar[tuple[str, ...]] = ()
     # Whether llama.cpp reads a head's size. If not, that is the width over the heads.
     has_head_size: ClassVar[bool] = True
-    # Globs of tensors that other tools' files hold for nothing.
+    # Globs of needless tensors that other tools' files hold. Reading skips them without an error.
     unread: ClassVar[tuple[str, ...]] = ()
-    # llama.cpp's kind for the family's own tokenizer, which cuts text at line breaks.
+    # The value of tokenizer.ggml.model, where llama.cpp has a BPE just for the family. That cuts
+    # text at line breaks first, so it is used only if no token spans one.
     tokenizer_model: ClassVar[str | None] = None
-    # Special tokens that a server must print, as it parses them.
+    # Special tokens that a server parses in the model's output. They are not typed as control
+    # tokens, so that they are printed.
     shown_tokens: ClassVar[tuple[str, ...]] = ()
 
     def outside(self, config: Any) -> Places:

@@ -10,11 +10,13 @@ from pipeline.errors import UserError
 from pipeline.lazy import torch
 
 Metadata = dict[str, Any]  # a file's keys
+# Tensors with a factor on each wavelength: LongRoPE's two, by transformers' keys, and a fixed one.
+# Among a file's settings they are lists under these names.
 FACTORS = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 FREQUENCIES = "rope_freqs.weight"
 TENSORS = (FREQUENCIES, *FACTORS.values())
 ORIGINAL = "rope.scaling.original_context_length"
-GAIN = "rope.scaling.attn_factor"
+GAIN = "rope.scaling.attn_factor"  # transformers' attention_factor, on RoPE's cosines and sines
 MSCALE = "rope.scaling.yarn_log_multiplier"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"  # transformers' name for ORIGINAL
 _USUAL_BETAS = {"beta_fast": 32, "beta_slow": 1}  # of YaRN
@@ -25,16 +27,20 @@ def settings_for(
 ) -> Metadata:
     """Returns the keys that tell llama.cpp a config's RoPE, or refuses one that they cannot say.
 
-    `abilities` are the kinds that llama.cpp can be told for a family, and what else it takes. Those
-    are "frequencies", a factor on each wavelength; "partial", a share of each head; and for YaRN
-    "mscale", "betas" and "untruncated".
+    `abilities` has the values of `rope_type` that llama.cpp takes for the family, and any of these:
+
+    - "frequencies": a tensor with a factor on each wavelength, as Llama 3's scaling needs
+    - "partial": `partial_rotary_factor`
+    - "mscale": YaRN's `mscale_all_dim`, which the family itself writes under MSCALE
+    - "betas": YaRN's `beta_fast` and `beta_slow`
+    - "untruncated": YaRN with `truncate` off
     """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = rope.get("rope_type", "default")
     base = float(rope["rope_theta"])
-    # As in transformers, the other families turn the whole head whatever their config says.
+    # A family without "partial" turns the whole head whatever its config says, as in transformers.
     turned = head_size
     if "partial" in abilities:
         turned = int(head_size * rope.get("partial_rotary_factor", 1))
@@ -42,7 +48,7 @@ def settings_for(
     if kind in ("default", "dynamic"):
         return settings  # a dynamic one changes only past the file's context length
     if kind == "proportional" and kind in abilities and rope.get("factor", 1) == 1:
-        return settings
+        return settings  # Gemma 4's layout adds the factors that keep the other pairs from turning
 
     frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     if "frequencies" in abilities and _only_scales_wavelengths(kind, rope, gain):

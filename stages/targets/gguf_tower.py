@@ -1,4 +1,8 @@
-"""How llama.cpp lays out a vision model's tower and projector, which are in a second file."""
+"""How llama.cpp lays out a vision model's tower and projector, which are in a second file.
+
+That is the mmproj file. A *block* here is one of the tower's layers, and a *place* is where a
+weight goes in the file, as in `layout.py`.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,10 @@ _GELU = ("gelu", "gelu_pytorch_tanh", "gelu_new")
 
 
 def in_blocks(module: str, places: Places) -> Places:
-    """Turns places within one block into those of every block under `module`."""
+    """Turns places within one block into those of every block under `module`.
+
+    Each weight must have a single place. One with a tuple of them is left out.
+    """
     numbered = {}
     for name, place in places.items():
         to = To(place) if isinstance(place, str) else place
@@ -44,7 +51,7 @@ class GgufTower:
 
     def __init__(self, model: Model, processor: dict[str, Any]) -> None:
         self.model = model
-        self.processor = processor
+        self.processor = processor  # the image processor's config
         self.config = model.live_config()
         self.vision = self.config.vision_config
 
@@ -61,7 +68,7 @@ class GgufTower:
         }
 
     def assumed(self) -> dict[str, tuple[Any, Any]]:
-        """Returns values of the config, each with the one that llama.cpp takes for granted."""
+        """Returns, by key, the model's value and the one that llama.cpp takes for granted."""
         return {}
 
     def layout(self) -> list[TargetTensor]:

@@ -1,6 +1,10 @@
 """The tensors of a target's files, made from a family's list of places.
 
 A *target* is a format with a layout of its own. Reading runs the same list backwards.
+
+A tensor's *group* is the weights that are joined by rows in it, and has nothing to do with scales.
+It has one group, or one for each expert that it stacks. Its `parts` are those groups after its
+transforms. *Blocks* are the weights that share a scale.
 """
 
 from __future__ import annotations
@@ -94,7 +98,10 @@ class TargetTensor:
 
     @property
     def keeps_blocks(self) -> bool:
-        """Whether its weights can be quantized as they are in the store."""
+        """Whether its weights can be quantized as they are in the store.
+
+        If not, they are rounded after the transforms, and the store holds them as `Rearranged`.
+        """
         is_matrix = len(self.first.shape) == 2
         return is_matrix and all(transform.keeps_blocks for transform in self.transforms)
 
@@ -140,12 +147,15 @@ class TargetTensor:
         return parts
 
     def pieces(self, matrix: Entry) -> list[Entry]:
-        """Cuts a table into runs of rows, as it is larger than a layer. Others stay whole."""
+        """Cuts an embedding or a head into runs of rows, to save memory. Others stay whole."""
         is_table = self.layer is None and len(matrix.shape) == 2
         return in_row_blocks(matrix) if is_table else [matrix]
 
     def matrices_in(self, packed: Entry) -> list[Entry]:
-        """Returns each group's rows of a tensor that has this one's shape but for its last axis."""
+        """Cuts a stored tensor, such as packed codes, into a matrix for each group.
+
+        It must have this tensor's shape, but for the length of its last axis.
+        """
         matrices = []
         for part in self._of_groups(packed):
             rows = math.prod(part.shape[:-1])
@@ -175,7 +185,7 @@ def weights_in(layout: Iterable[TargetTensor]) -> list[str]:
 
 
 def spot_of(model: Model, info: WeightInfo) -> Spot | None:
-    """Returns where a weight is, or None if it is outside of the language model."""
+    """Returns where a weight is, or None if the language model does not use it."""
     table = model.table
     if info in (table.embedding, table.head):
         _, _, ending = info.weight.rpartition(".")
@@ -183,6 +193,7 @@ def spot_of(model: Model, info: WeightInfo) -> Spot | None:
 
     layers_prefix = "model.layers" if model.declaration else table.layers
     name, expert = _without_expert_number(info.weight)
+    # A drafter's weights are under mtp. Those outside its layers count as in its first.
     if in_drafter := re.search(r"\bmtp\.(?:layers\.(\d+)\.)?(.+)", name):
         drafter_layer = int(in_drafter[1] or 0)
         return Spot(table.sizes.layers + drafter_layer, in_drafter[2], expert)
@@ -278,6 +289,7 @@ def _whole(parts: Mapping[TargetTensor, Entry]) -> Entry:
     floats = {}
     in_target = {}
     for tensor, part in parts.items():
+        # A plain entry, so that the transforms act on the floats and not on the codes.
         dequantized = Entry(part.shape, part.dtype, lambda value: value, part)
         floats[tensor] = dequantized.reshape(*tensor.shapes[-1])
         in_target[tensor.name] = (part, tensor.as_matrix)

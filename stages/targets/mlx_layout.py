@@ -27,7 +27,10 @@ def channels_last(name: str, length: int) -> Places:
 
 
 def period_and_layers(config: Any, usual: str) -> tuple[int, list[str]]:
-    """Returns how often a layer sees the whole text, and the layers' types that follow."""
+    """Returns the period of the layers with full attention, and the layer types that it implies.
+
+    All other layers have the type `usual`.
+    """
     layers = config.num_hidden_layers
     period = layers + 1  # which none of them reaches
     if FULL in config.layer_types:
@@ -42,13 +45,16 @@ class MlxLayout(FamilyLayout):
     engine = "mlx-lm"
     ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "llama3", "yarn")
 
-    # The model_type that mlx-lm has the family under, with the prefix language_model.
+    # Set if mlx-lm knows the family only inside another model, to that one's model_type. The config
+    # then goes under text_config, and the tensors' names start with `language_model.`.
     wrapper: ClassVar[str | None] = None
     layers: ClassVar[str] = "model.layers"
     has_partial_rope: ClassVar[bool] = False
-    # Which it reads: the "flat" rope_theta and its kin, the "nested" rope_parameters, or "either".
+    # Where mlx-lm reads RoPE's settings: in "flat" keys such as rope_theta, in the "nested"
+    # rope_parameters, or in "either".
     rope_keys: ClassVar[str] = "flat"
-    # The keys that it obeys as transformers does, besides the sizes that all families have.
+    # The config keys that mlx-lm obeys as transformers does, with spaces between them, besides the
+    # sizes that all families have. For any other, it is taken to use transformers' default.
     reads: ClassVar[str] = ""
 
     def outside(self, config: Any) -> Places:

@@ -18,7 +18,7 @@ TANH_GELU = "gelu_pytorch_tanh"
 _NOT_WRITTEN = ("_name_or_path", "architectures", "auto_map", "audio_config")
 
 Assumed = dict[str, tuple[Any, Any]]
-"""Values of the config, each with the one that mlx-vlm takes for granted."""
+"""By a setting's name: the model's value, and the one that mlx-vlm takes for granted."""
 
 
 class MlxTower:
@@ -26,7 +26,7 @@ class MlxTower:
 
     # From a pattern at the start of a name, after `model.`, to what mlx-vlm has in its place.
     renames: ClassVar[dict[str, str]] = {}
-    needs_head: ClassVar[bool] = False  # even where it is the embedding
+    needs_head: ClassVar[bool] = False  # mlx-vlm needs the head written even if it is tied
 
     def __init__(self, model: Model) -> None:
         self.model = model

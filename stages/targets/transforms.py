@@ -22,7 +22,8 @@ _TORN = (
 class Transform:
     """One step from the store's layout toward a target's, and the way back."""
 
-    keeps_blocks: ClassVar[bool] = True  # so that it may follow quantizing
+    # Whether the weights that share a scale stay together, so that it can take a `Quantized`.
+    keeps_blocks: ClassVar[bool] = True
 
     def forth(self, entry: Entry) -> Entry:
         raise NotImplementedError
@@ -36,7 +37,8 @@ class Transform:
 class Pick(Transform):
     """Takes rows (axis 0) or columns (axis 1) in another order.
 
-    It comes first among a tensor's transforms, and other tensors take those that it leaves.
+    It comes first among a tensor's transforms, and other tensors take those that it leaves. Only a
+    float tensor can be picked along a further axis.
     """
 
     order: tuple[int, ...]
@@ -54,7 +56,8 @@ class Pick(Transform):
             for name in entry.encoding.parameters:
                 parts[name] = self._selected(parts[name], self.order)
         elif "g_idx" in parts:
-            # A solver has made its groups of columns that this order puts together.
+            # The weight was quantized for this order, by `Solver.columns` or through `back`. In it
+            # each group's columns are neighbours, so the g_idx is checked and dropped.
             column_groups = parts.pop("g_idx")
             parts["codes"] = parts["codes"].map(self._checked, column_groups, parts["scales"])
         else:
@@ -65,6 +68,7 @@ class Pick(Transform):
         return Quantized(entry.encoding, parts)
 
     def back(self, entry: Entry, shape: Shape) -> Entry:
+        # This needs an order that takes everything. `layout._joined` joins partial picks into one.
         reverse = tuple(sorted(range(len(self.order)), key=lambda place: self.order[place]))
         if self.axis == 0 or not isinstance(entry, Quantized):
             return Pick(reverse, self.axis).forth(entry)
@@ -140,7 +144,7 @@ class PlusOne(Transform):
 
 @dataclass(frozen=True)
 class Decay(Transform):
-    """Makes a recurrence's rate, which is negative, from the logarithm of its magnitude."""
+    """Makes a recurrence's rate A = -exp(A_log), as in Mamba."""
 
     def forth(self, entry: Entry) -> Entry:
         return entry.map(lambda value: -value.float().exp(), dtype=torch.float32)
@@ -201,7 +205,7 @@ class Transpose(Transform):
 
 
 def latent_halves(config: Any) -> tuple[tuple[Transform, ...], tuple[Transform, ...]]:
-    """Returns the transforms that split a latent attention's projection into keys and values.
+    """Returns the transforms that split a latent attention's kv_b_proj into keys and values.
 
     Each part has a matrix for each head. An engine that caches the latent takes queries into its
     space with the keys' rows, transposed.

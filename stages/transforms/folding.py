@@ -1,4 +1,10 @@
-"""The tensors that a rotation changes, in float32. docs/solver.md has the reasons."""
+"""The tensors that a rotation changes, in float32. docs/solver.md has the reasons.
+
+With R the rotation, the residual stream x becomes R x. So a weight W that writes to it becomes R W,
+and one that reads it becomes W diag(g) R'. Here g are the *gains* of the RMS norm before it, the
+factors on its channels, which then become ones. A drafter's stream also gets a *stretch*, a factor
+on each channel before the rotation. The model's own has a stretch of ones.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +29,8 @@ def value_pairs(table: Table) -> Iterator[tuple[WeightInfo, WeightInfo]]:
     """Yields the value projection and the output projection of each layer that can rotate them.
 
     Attention only mixes a head's values over tokens, so the output projection can turn them back.
-    That fails where a gate scales each channel in between. Such a gate lies in the rows of q that
-    are to spare.
+    That fails where a gate scales each channel in between. Such a gate, as in Qwen3.5, is a part of
+    the query projection, which then has twice as many rows as the output projection has inputs.
     """
     sizes = table.sizes
     for layer in range(sizes.layers):
@@ -60,8 +66,8 @@ def with_rotated_stream(
     An RMS norm without gains commutes with a rotation, so its gains go into the layers that read
     it.
     """
-    # The declared families' norms are plain ones. Telling that of another takes transformers'
-    # module.
+    # Some norms multiply by one plus their weight. No declared family's do. For any other family,
+    # transformers' module of the final norm is tried, and stands for all of the stream's norms.
     offset = 0.0
     if not model.declaration:
         norm_module = layout.final_norm.removesuffix(".weight")
@@ -107,9 +113,9 @@ class _Folding:
         They are exact but for a factor on each token, which is one where the two final norms' gains
         are even.
 
-        The head that the drafter shares now holds the gains of the model's final norm. So the
-        drafter's stream is stretched by its own gains over those, and the state that it is given
-        lacks them.
+        The gains of the model's final norm have gone into the head, which the drafter shares. So
+        the drafter's stream is stretched by the ratio of its own final gains to the model's. The
+        model's last state now reaches the drafter without those gains, so the joiner takes them on.
         """
         models_gains = self._gains(models_norm)
         ratios = self._gains(drafter.final_norm).map(_bounded_ratios, models_gains)

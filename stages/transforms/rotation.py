@@ -32,7 +32,9 @@ from stages.transforms.stream_layout import stream_layout
 Rotation = Literal["auto", "none", "values", "stream"]
 """What to rotate.
 
-"stream" rotates the values too, where they can be rotated. "auto" is whichever is free.
+"stream" rotates the values too, where they can be rotated. "auto" is whichever is free. It
+leaves the stream alone if that would untie the head or disturb a drafter, or if the output takes
+its norms from a converter's file (`export.like`).
 """
 
 TOLERANCE = 1e-3  # as a share of the logits' spread; both sides run in float32
@@ -49,6 +51,7 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
     Only running the model shows whether it stays the same. A plan supposes so, and a run finds out
     first.
     """
+    # A model whose experts came quantized cannot be rotated, but the rest can still be quantized.
     if asked in ("none", "auto") and published_experts(store):
         return ctx
     refuse_quantized(store, "its codes cannot be rotated")
@@ -68,7 +71,7 @@ def rotate(store: Store, ctx: Context, asked: Rotation) -> Context:
     head_parameters = model.vocab * model.table.sizes.hidden
     probe = _probe(before, ctx, model, kinds, head_parameters)
     preferred = kinds[0]
-    kind = ctx.decided(probe, preferred, caveats=())
+    kind = ctx.decided(probe, preferred, caveats=())  # None if every rotation changes the logits
     if kind != preferred:
         problem = (
             f"Rotating {ROTATED[preferred]} would change what this {model.model_type} computes"
@@ -109,7 +112,7 @@ def _kinds_to_try(store: Store, model: Model, asked: Rotation) -> list[str]:
     if model.is_laid_out_by_file:
         has_value_biases = any(values.bias in store for values, _ in value_pairs(model.table))
         if has_value_biases:
-            return []  # the output will have that file's biases, as it will its norms
+            return []  # the output will take its biases, unrotated, from the converter's file
     return kinds
 
 
@@ -170,8 +173,9 @@ def possible_rotations(store: Store) -> list[str]:
     clip = model.spec.clip_qkv if model.declaration else model.config.get("clip_qkv")
     if clip:
         return []
-    # Whatever else reads or writes the stream would not follow: an embedding model's pooling, or a
-    # tower left behind.
+    # Whatever else reads or writes the stream would not follow: an embedding model's pooling, which
+    # sentence-transformers lists in modules.json, or a tower that was not loaded. Nor can a head be
+    # untied if engines always take the embedding for it.
     has_other_readers = "modules.json" in model.companions or not model.was_saved_with_head
     has_other_parts = unknown_tensors(store) or model.unread
     if has_other_readers or has_other_parts or model.family.is_always_tied:
@@ -211,7 +215,8 @@ def rotated(store: Store, kind: str, dtype: torch.dtype | None = None) -> Store:
 def rotation_between(store: Store, source: Store, kinds: Sequence[str | None]) -> str | None:
     """Returns the one of those rotations that brings the source nearest to the store.
 
-    It returns None if the source is nearer without any.
+    It returns None if the source is nearer without any. `verify` uses it to rotate the source
+    alike. The embedding shows a rotated stream, and the first value projection rotated values.
     """
     model = model_of(source)
     value_projections = [info for info in model.table.weights if info.part == "v"]

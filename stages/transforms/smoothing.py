@@ -47,6 +47,7 @@ def smooth(store: Store, ctx: Context, alpha: float) -> None:
     for layer in range(layers):
         weights = {}
         for info in table.by_layer[layer]:
+            # `live` is unset for a tensor that transformers' model lacks. A vector may be a norm's.
             might_change = info.live and (info.is_linear or len(info.shape) == 1)
             if might_change:
                 weights[info.weight] = store[info.weight]
@@ -81,7 +82,8 @@ def _powers_of_two(
     log_activations = activation_peaks.clamp(min=_LEAST_PEAK).log2()
     log_weights = weight_peaks.clamp(min=_LEAST_PEAK).log2()
     exponents = alpha * log_activations - (1 - alpha) * log_weights
-    # A factor on all channels changes nothing. Without it, values stay well inside float16's range.
+    # A factor that all channels share smooths nothing. Taking out the median one keeps the values
+    # well inside float16's range.
     centred = exponents - exponents.median()
     return centred.round().clamp(_LEAST_EXPONENT, _MOST_EXPONENT).exp2()
 

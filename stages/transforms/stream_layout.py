@@ -22,11 +22,11 @@ _MLP = re.compile(r"mlp|moe")
 _WRITERS = "o_proj|out_proj|down_proj|w2|output_linear|fc2_latent_proj"
 _WRITER = re.compile(rf"\.({_WRITERS})(\.weight)?$")
 _WRITERS_BIAS = re.compile(rf"\.({_WRITERS})[._]bias$")
-# The input of these is no stream, even if it is as wide.
+# These read a latent attention's compressed state and not the stream, even if that is as wide.
 _INNER_READER = re.compile(r"\.(q_b_proj|kv_b_proj)\.")
 
 _TOWER = re.compile(r"model\.(visual|vision_tower|vision_model|multi_modal_projector|connector)\.")
-# A drafter's tensors outside its layers, in the order of `Drafter`'s fields.
+# Qwen's names for a drafter's tensors outside its layers, in the order of `Drafter`'s fields.
 _DRAFTERS_OWN = (
     "fc.weight",
     "pre_fc_norm_embedding.weight",
@@ -42,11 +42,11 @@ Tensors = Mapping[str, WeightInfo]
 class Stream:
     """The tensors that touch one residual stream, by their names in the store."""
 
-    # [..., outputs, hidden], listed under the norm before them.
+    # The weights that read it, [..., outputs, hidden], by the name of the norm before them.
     readers: dict[str, list[str]] = field(default_factory=dict)
-    # [..., hidden, inputs]
+    # The weights whose outputs are added to it: [..., hidden, inputs].
     writers: list[str] = field(default_factory=list)
-    # [..., hidden]: the embedding, and the writers' biases.
+    # What is added to it as it is, [..., hidden]: the embedding, and the writers' biases.
     addends: list[str] = field(default_factory=list)
 
 
@@ -156,7 +156,8 @@ def _add_layer(stream: Stream, tensors: Tensors, hidden: int) -> None:
 
 def _layer_norms(tensors: Tensors) -> tuple[str, str]:
     """Returns the store's names for the norms before a layer's token mixer and before its MLP."""
-    # A norm inside a block has more dots in its name.
+    # A norm inside a block, such as self_attn.q_norm.weight, has more dots in its name. A layer
+    # with any further norm of the stream, as Gemma 2 has after its blocks, matches no pair.
     norms = {name for name in tensors if "norm" in name and name.count(".") == 1}
     for mixer_norm, mlp_norm in _LAYER_NORMS:
         if norms == {mixer_norm, mlp_norm}:

@@ -76,7 +76,7 @@ def _fp8_code(value: Any) -> Any:
 def _round_block(
     values: Any, offset: Any, step: Any, zero: Any, low: Any, high: Any, is_fp8: bool, out: Any
 ) -> None:
-    if is_fp8:
+    if is_fp8:  # which has no offsets and no zero points
         for column in range(len(values)):
             exact = _widened(values[column]) / step
             out[column] = _fp8_code(min(max(exact, low), high))

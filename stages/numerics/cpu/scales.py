@@ -31,7 +31,7 @@ def least_error(
     grid: Grid, values: torch.Tensor, costs: torch.Tensor, candidates: torch.Tensor
 ) -> torch.Tensor:
     candidates = in_whole_lanes(candidates)
-    choices = torch.empty(candidates.shape[-1])
+    choices = torch.empty(candidates.shape[-1])  # floats, as lanes hold nothing else
     _choose(kernel_grid(grid, grid.low), values, costs, candidates, choices)
     return choices[: len(values)].long()
 
@@ -48,7 +48,8 @@ def in_whole_lanes(tensor: torch.Tensor) -> torch.Tensor:
 def across_lanes(rows: Any, first: int) -> Any:
     """Returns [columns, LANES]: the rows from `first` on, one to a lane.
 
-    After the last row, it goes on with the first.
+    After the last row, it goes on with the first. That fills spare lanes, and repeats the costs,
+    which are given for only one row of the weight's blocks.
     """
     tile = np.empty((rows.shape[1], LANES), np.float32)
     row = first % len(rows)

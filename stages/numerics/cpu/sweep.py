@@ -1,7 +1,8 @@
 """A block of the sweep, as `plain_block` defines it.
 
 Each lane takes one row of the weight through the block. `halves`, `firsts` and `seconds` are the
-fields of a table's `Halves`.
+fields of a table's `Halves`. A *tile* is a copy of the block's columns for LANES rows, which one
+thread works on. The other words are those of `SweepState` and `numerics/vectors.py`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """The searches of a table of vectors, as `VectorGrid` defines them.
 
 Each lane takes one vector. `halves`, `firsts` and `seconds` are the fields of the table's `Halves`.
+A *place* is a weight's position in its vector or its run. `numerics/vectors.py` explains those two.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from stages.numerics.cpu.snapping import clamped
 from stages.numerics.grids import FARTHEST_VALUE, SIGNED_TOGETHER
 
 # Lanes hold a row's number as a float. Converting each would take as long as comparing its row.
+# The largest table, IQ2_S's, has 1024 rows.
 _ROW_NUMBERS = np.arange(1024, dtype=np.float32)
 
 
