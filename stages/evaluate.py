@@ -42,7 +42,8 @@ class Scorer:
     def plan(options: Evaluation, store: Store, ctx: Context, is_final: bool = True) -> Scorer:
         """Finds the reference, and plans the samples and the reference's run over them.
 
-        Without `is_final`, what will be scored is still to be made from the store.
+        `is_final` says that this very store will be scored. A budget passes false, as it gives the
+        float model and scores what it then makes of that.
         """
         model = whole_model_of(store)
         if model.table.head is None:
@@ -52,6 +53,7 @@ class Scorer:
         original = whole_model_of(reference.store)
         sight = sight_of(original, ctx) if model.table.stacks["tower"] else Sight()
         samples = options.plan(original, sight, ctx)
+        # The reference's run is keyed by the load stage alone, so jobs that differ later share it.
         after_loading = ctx.only_after(LOADER.require(store))
         states = Referencing().plan(reference.store, after_loading, samples)
         return Scorer(samples, reference, states, ctx)
@@ -59,7 +61,8 @@ class Scorer:
     def work(self, store: Store, *changes: object) -> Work[Metrics]:
         """Plans the scoring of a store.
 
-        `changes` say how the store differs from the one that the stage was given.
+        `changes` say how the store differs from the one that the stage was given. They go only
+        into the cache key, so any values will do that tell such stores apart.
         """
         served = Store(with_fused_scales(store), store.facts)
         REFERENCE.set(served, self.states)
@@ -226,6 +229,7 @@ def _gaps(store: Store, reference: Store, samples: Samples, ctx: Context) -> lis
         names = listed(unscored, "and", limit=3)
         gaps.append(f"The score leaves out the rounding of {names}, which export.like has.")
 
+    # These are settings in which the model that TensorRT-LLM builds differs from the one we run.
     departures: list[str] = []
     for provenance in (provenance_of(store), *written):
         departures += provenance.departures

@@ -1,4 +1,11 @@
-"""The fit stage."""
+"""The fit stage.
+
+It chooses an encoding for each layer, says that choice as ordinary keys of `quant`, and runs the
+quantize stage with them. `budgets/search.py` has the words: unit, option, choice and cost.
+
+The choice needs measurements, so `run` is called more than once. At first `ctx.decided` gives it a
+guess, and a plan ends there. A real run then calls `decide`, and plans again with its result.
+"""
 
 from __future__ import annotations
 
@@ -78,7 +85,10 @@ class Budget:
 
 @dataclass(frozen=True)
 class Candidates:
-    """The options for one form of the model, and what they cost."""
+    """The options for one form of the model, and what they cost.
+
+    There are two forms: rotated as `quant` asks, and with a rotated stream that unties the head.
+    """
 
     search: Search
     costs: Costs
@@ -215,7 +225,8 @@ class Fit(Stage):
     def _search(self, store: Store, ctx: Context, rotation: Rotation) -> Search:
         """A search over a copy of the store, rotated as asked.
 
-        The rotation's warnings are left to the run that follows the choice.
+        The rotation's warnings are left to the run that follows the choice, so it is planned on
+        trial. The search gets the real context, with the rotation added to its cache keys.
         """
         store = store.copy()
         scheme = self.menu.scheme(exclude=self.weights.exclude)
@@ -305,6 +316,7 @@ class Fit(Stage):
     def _candidates(self, store: Store, ctx: Context, tied: Candidates, limit: int) -> Candidates:
         """The candidates to choose among: `tied`, or else those of a rotated stream.
 
+        `tied` are those of the model as `quant` rotates it, whether or not its head is tied.
         Rotating the stream unties the head, so it is chosen only if it pays for the head's bytes.
         """
         if self._may_untie(store):
@@ -352,7 +364,8 @@ class Fit(Stage):
 def _costs_if_better(untied: Search, tied: Candidates, limit: int) -> Costs | None:
     """The untied model's costs, if they predict a lower KL within `limit` than the tied one's.
 
-    They are measured only if the tied model's figures give hope.
+    Measuring them takes another pass for gradients. So they are first estimated from the tied
+    model's, and measured only if that estimate, times `ROTATION_GAIN`, would win.
     """
 
     def kl_of(search: Search, costs: Costs) -> float:

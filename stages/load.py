@@ -73,6 +73,7 @@ class Checkpoint:
         whole_folder = self._whole_folder(ctx, key)
         is_downloaded = whole_folder is not None
         folder = ctx.input(whole_folder or self._config_folder(key))
+        # A folder with key_stats.pth and no model holds the statistics that an earlier run saved.
         if (folder / file_name("key")).exists() and not (folder / "config.json").exists():
             return _saved_statistics(folder, ctx)
         self._refuse_adapter_in(folder)

@@ -34,7 +34,11 @@ class Reference:
 
     @staticmethod
     def of(store: Store, options: Evaluation, ctx: Context, is_as_loaded: bool) -> Reference:
-        """Opens the reference that the options name or, if they name none, the float original."""
+        """Opens the reference that the options name or, if they name none, the float original.
+
+        `is_as_loaded` says that the store will be scored just as it was loaded. If it is then a
+        float output of ours, its reference is the model that it was made from, and not itself.
+        """
         if not options.reference:
             return _float_ancestor(store, ctx, is_as_loaded, may_download=options.is_asked_for)
         named = Checkpoint(options.reference, adapter=options.adapter)
@@ -76,7 +80,8 @@ def _float_ancestor(
 ) -> Reference:
     """Follows the manifests back to the float original.
 
-    Where they do not lead to one, it gives the earliest model that was read as floats.
+    Where they do not lead to one, it gives the earliest ancestor that is float only because it was
+    dequantized.
     """
     dequantized: Reference | None = None
     obstacle = UserError(

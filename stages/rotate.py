@@ -8,7 +8,7 @@ from stages.transforms.rotation import Rotation, rotate
 
 @dataclass(frozen=True)
 class Rotate(Stage):
-    """Turns each head's values, and the residual stream, within the weights.
+    """Folds rotations of each attention head's values, and of the residual stream, into weights.
 
     The float model computes what it did before.
     """

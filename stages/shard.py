@@ -14,13 +14,20 @@ from stages.models.sharding import Parallel
 class Shard(Stage):
     """Leaves each rank its share of the store.
 
-    A format that the engine splits itself is only checked.
+    Only TensorRT-LLM's rank files are split here. In any other format the engine splits the weights
+    as it loads them, so the store stays whole, and is only checked against `parallel`.
     """
 
     format: Format
     parallel: Parallel = Parallel()
 
     def ranks(self, store: Store, ctx: Context) -> Sequence[Rank]:
+        """The ranks that each get a file, or none if the format is written whole.
+
+        The planner calls this first, on the whole store. With ranks, it then runs this stage and
+        all after it once for each, with `ctx.rank` set. A store that the format cannot hold is
+        refused here, before it is split.
+        """
         check_held(self.format, store)
         return self.format.ranks(store, self.parallel)
 

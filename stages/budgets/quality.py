@@ -1,4 +1,9 @@
-"""The search for the smallest checkpoint that scores under a bound, with few solves."""
+"""The search for the smallest checkpoint that scores under a bound, with few solves.
+
+A choice of encodings has two KLs. The *predicted* one is cheap: it is the sum of the measured costs
+of its encodings. The *scored* one takes a solve and an evaluation: it is the KL on the worst kind
+of text, and the bound is on that. Each attempt shows better how the two are related.
+"""
 
 from __future__ import annotations
 
@@ -64,7 +69,11 @@ def attempts_at(
 
 
 def _prediction_for(kl: float, attempts: Sequence[Attempt[T]]) -> float:
-    """The predicted KL that is likely to score `kl`, by a power law through the attempts."""
+    """The predicted KL that is likely to score `kl`, by a power law through the attempts.
+
+    It takes scored = c * predicted ** power, through the attempt that scored nearest to `kl`. The
+    power comes from that attempt and the furthest one, and is 1 while there is only one.
+    """
     usable = [attempt for attempt in attempts if attempt.predicted > 0 and attempt.scored > 0]
     if not usable:
         return kl / USUAL_RATIO
@@ -75,7 +84,8 @@ def _prediction_for(kl: float, attempts: Sequence[Attempt[T]]) -> float:
     if near.predicted != far.predicted:
         power = math.log(near.scored / far.scored) / math.log(near.predicted / far.predicted)
     if 0 < power < FLAT and kl < near.scored:
-        # A straight line sees an error that no choice removes, such as a KV cache's.
+        # So flat a curve suggests an error that no choice removes, such as a KV cache's. A straight
+        # line through the two attempts allows for such a constant, and a power law does not.
         predicted_gap = near.predicted - far.predicted
         scored_gap = near.scored - far.scored
         return near.predicted + (kl - near.scored) * predicted_gap / scored_gap

@@ -1,4 +1,9 @@
-"""The options that a format and its engines leave for a model, and the best choice of a size."""
+"""The options that a format and its engines leave for a model, and the best choice of a size.
+
+A `Unit` is the weights that get one encoding together. Its *options* are the encodings that it may
+get, and a `Choice` gives each unit one. An option's *cost* is the KL that it is predicted to add.
+Costs are taken to add up, so choosing under a size is a knapsack problem.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +46,10 @@ _SIZE_STEPS = 2000  # a search for a size ends within one part in this many
 
 @dataclass(frozen=True)
 class Search:
-    """Chooses an encoding for each unit of one form of a model, by the units' bytes and costs."""
+    """Chooses an encoding for each unit of one form of a model, by the units' bytes and costs.
+
+    The forms of a model differ in how it is rotated, and so in whether its head is tied.
+    """
 
     store: Store  # the float model
     ctx: Context
@@ -66,6 +74,7 @@ class Search:
             if unit.weights[0] not in self.excluded and self._fitting(unit):
                 units.append(unit)
         if self.menu.may_keep_tables_float:
+            # This is the menu of integers, for the Hugging Face formats.
             return self._loadable_options(units)
         # This format's engines take all that it holds.
         return {unit: _offered(unit, self._fitting(unit)) for unit in units}
@@ -75,7 +84,12 @@ class Search:
         return [encoding for encoding in self.menu.encodings if unit.fits(encoding)]
 
     def _loadable_options(self, units: Sequence[Unit]) -> Options:
-        """The options in a format whose engines load only some of what it holds."""
+        """The options in a format whose engines load only some of what it holds.
+
+        The *usual* choice is INT4 in every layer, with the embedding and the head (the *tables*)
+        left float. The *readers* are the engines that load it. An encoding is offered only if
+        they all still load the model with it.
+        """
         model = model_of(self.store)
         kinds = _kinds_of(model.table)
         layers = [unit for unit in units if unit.weights[0].layer is not None]
@@ -116,7 +130,8 @@ class Search:
         def known_for(unit: Unit) -> list[Encoding | None]:
             return [encoding for encoding in allowed if is_known(unit, encoding)]
 
-        # Each layer's experts are a unit of their own only if some reader lets layers differ.
+        # Each layer's experts are a unit of their own only if some reader lets layers differ. INT8
+        # in the first layer's experts tries that, and the readers that fail it are given up.
         experts = [unit for unit in layers if unit.weights[0].kind == "expert"]
         usual_of_experts = {}
         if len(experts) > 1:
@@ -195,7 +210,10 @@ class Search:
         return self._within(costs, spare + least)
 
     def best(self, costs: Costs, limit: float) -> Choice:
-        """The most accurate choice whose files really fit in `limit` bytes."""
+        """The most accurate choice whose files really fit in `limit` bytes.
+
+        The caller must have refused a limit below `smallest`, or the loop would not end.
+        """
         choice = self.likely_best(costs, limit)
         while self.size_of(choice) > limit:
             excess = self.size_of(choice) - limit
@@ -215,7 +233,10 @@ class Search:
         return self._within(costs, high)
 
     def spanning(self, costs: Costs, least_kl: float, most_kl: float) -> list[Choice]:
-        """A few choices that together give each unit every option that such a KL may call for."""
+        """A few choices that together give each unit every option that such a KL may call for.
+
+        They are not meant to be used, only to name solutions that are worth computing ahead.
+        """
         coarse = self.smallest_under(costs, most_kl)
         fine = self.smallest_under(costs, least_kl)
         likely: Options = {}
@@ -253,7 +274,8 @@ class Search:
     def measured_costs(self, on: Search | None = None) -> Work[Costs]:
         """Plans the measuring of each option's cost.
 
-        With `on`, they come from the weights and the sensitivity of that form of the model.
+        With `on`, this search's options are costed with the weights and the sensitivity of that
+        one's model. That gives an estimate without another pass for gradients.
         """
         measured = on or self
         store = measured.store
@@ -288,7 +310,10 @@ class Search:
         return Work("costs", measure, sensitivity)
 
     def _within(self, costs: Costs, room: float) -> Choice:
-        """The cheapest choice whose units fit in `room` bytes or, if none does, the smallest."""
+        """The choice of least cost whose units fit in `room` bytes or, if none does, the smallest.
+
+        So a `room` of 0 asks for the smallest. The knapsack is solved greedily.
+        """
         chosen = cheapest([self._offers(unit, costs) for unit in self.options], room)
         return {
             unit: self.options[unit][index]
@@ -328,7 +353,7 @@ def _offered(unit: Unit, fitting: Sequence[Encoding]) -> list[Encoding | None]:
 
 def _usual_encoding(unit: Unit, four_bits: Sequence[Encoding]) -> Encoding:
     """The one with the smallest groups that fit the unit, or else a scale for each channel."""
-    per_channel, *largest_groups_first = four_bits
+    per_channel, *largest_groups_first = four_bits  # the menu's order
     preferred = [*reversed(largest_groups_first), per_channel]
     return next(encoding for encoding in preferred if unit.fits(encoding))
 

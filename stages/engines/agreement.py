@@ -30,12 +30,13 @@ _LEAST_KV_BYTES = 1 << 26
 class Agreement:
     """How far an engine is from us, and how far it may be.
 
-    Both are distances between the log-probabilities of the engine's likeliest tokens. Each is the
-    median over positions, which a token that rounding sends to another expert does not move.
+    A distance is the mean absolute difference between two sets of log-probabilities of the engine's
+    likeliest tokens. Its median over the positions is taken, which does not move if rounding sends
+    a token to another expert.
     """
 
-    distance: float  # of the engine from us
-    allowed: float  # from how far our own move when we compute in the engine's dtype
+    distance: float  # between the engine's and ours in float32
+    allowed: float  # about `SLACK` times that between ours in the engine's dtype and in float32
 
     @property
     def holds(self) -> bool:
@@ -52,7 +53,7 @@ def question_about(store: Store, folder: Path, tp: int) -> dict[str, Any]:
     else:
         tokens = [7 * index + 3 for index in range(TOKENS)]  # any ids will do
     length = min(TOKENS, model.positions - 1)
-    kv_bytes = 4096 * sizes.layers * sizes.hidden  # 1,024 tokens without grouped queries
+    kv_bytes = 4096 * sizes.layers * sizes.hidden  # 1,024 tokens of 16-bit K and V, without GQA
     return {
         "folder": str(folder.absolute()),
         "tokens": [token % model.vocab for token in tokens[:length]],

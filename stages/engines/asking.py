@@ -1,6 +1,7 @@
 """Starts the user's own engine in a process group of its own.
 
-For an engine that is a Python package, it also puts a question and gets the answer.
+For an engine that is a Python package, it also puts a question and gets the answer. The *asker* is
+the module that does so in the engine's own python: vllm_question.py or mlx_question.py.
 """
 
 from __future__ import annotations

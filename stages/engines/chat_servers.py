@@ -26,7 +26,7 @@ class Serving:
     tp: int
     flags: Sequence[str]  # for the engine's command
     variables: Mapping[str, str]  # for its environment
-    modelfile: str  # Ollama's, without the files
+    modelfile: str  # the text of Ollama's Modelfile, without its FROM lines
 
 
 Starter = Callable[[Serving], AbstractContextManager[Server]]

@@ -30,17 +30,22 @@ class KernelCall(NamedTuple):
 
 @dataclass(frozen=True)
 class TextHabits:
-    """What a tokenizer and a chat template do in transformers, and may not do in an engine."""
+    """What a tokenizer and a chat template do in transformers, and may not do in an engine.
 
-    composes_accents: bool = False
-    cuts_words_by_case: bool = False
-    # A word of the vocabulary that is cut otherwise if whole words are looked up first.
+    Only the GGUF format fills it in. Its strings are for messages, and are empty if there is none.
+    """
+
+    composes_accents: bool = False  # the tokenizer normalizes text to NFC
+    cuts_words_by_case: bool = False  # its pre-tokenizer starts a new word at a capital letter
+    # Set if llama.cpp's pre-tokenizer differs from this one in BPE's `ignore_merges`. It is an
+    # example of where that matters: a token that the merges do not build from its own letters.
     unmerged_word: str | None = None
+    # A SentencePiece tokenizer puts a space before a text, but not after a special token.
     omits_space_after_special: bool = False
-    space_eating_tokens: str = ""
-    further_stops: str = ""  # the stop tokens that a file has no key for
+    space_eating_tokens: str = ""  # added tokens with `lstrip` or `rstrip`
+    further_stops: str = ""  # the stop tokens that a GGUF file has no key left for
     has_chat_template: bool = False
-    needs_jinja: bool = False  # no template in Go's language lays out its chats
+    needs_jinja: bool = False  # the chat template has no exact equal among Ollama's Go templates
 
 
 @dataclass(frozen=True)
@@ -54,11 +59,12 @@ class CheckpointView:
     tensors: Collection[str] = ()  # the names in its weight files
     gpu_arch: str | None = None  # the GPU that its tensors are laid out for
     files: Sequence[str] = ()  # its weight files, where an engine is given those and not the folder
-    # The type of the model within, where the files leave out what wraps it.
+    # The model_type that an engine must know, if it may not be the model's own. A vision model that
+    # is written without its tower, or for MLX, counts as its language model, such as gemma3_text.
     family: str | None = None
     habits: TextHabits = TextHabits()
     is_converted: bool = False  # llama.cpp's own converter has laid it out
-    expert_bytes: int = 0  # what an engine can be told to leave in RAM
+    expert_bytes: int = 0  # of a GGUF file's experts, which llama.cpp's --cpu-moe leaves in RAM
 
     @property
     def model(self) -> Model:
@@ -83,6 +89,7 @@ class CheckpointView:
         table = self.model.table
         kinds = {}
         for stored in table.stored:
+            # A tensor of several experts has a group of weights for each. Any other has one group.
             for info in stored.groups[0]:
                 kinds[info] = kind_of(stored)
 

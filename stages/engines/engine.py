@@ -1,7 +1,8 @@
 """An engine as data: what it is known to load, and what it is known not to.
 
 Of all else, nothing is known. Formats, kinds, forms and families are given as globs, separated by
-spaces. names.py has the words.
+spaces. A *kind* is a sort of layer, such as "head". A *form* is an encoding in three words, such as
+"int4/group/float". A *family* is a model_type. names.py has the words.
 """
 
 from __future__ import annotations
@@ -78,7 +79,8 @@ class Limit:
     kinds: str = "*"
     forms: str = "*"
     layer: Callable[[KernelCall], object] = bool  # by default, true of any layer
-    whole: Callable[[CheckpointView], object] = bool  # a test of the checkpoint as a whole
+    # A test of the checkpoint as a whole. The limit holds if it gives any true value.
+    whole: Callable[[CheckpointView], object] = bool
     fixed_in: str | None = None  # the first version for which it no longer holds
     flags: str = ""  # what every command to serve the files must have
     variable: str = ""  # what its environment must have, as NAME=VALUE
@@ -122,8 +124,9 @@ class Engine:
     known: Sequence[Known]
     limits: Sequence[Limit]
     command: Callable[[CheckpointView], str]  # with DIR for the folder
-    has_converter: bool = False  # so it loads whatever that has laid out
-    # The tokens that it holds for a family's sliding window. None if it holds them all.
+    has_converter: bool = False  # if so, it loads any file that its own converter has laid out
+    # From a family and its sliding window, the tokens that the KV cache holds in a layer with that
+    # window. None if it holds the whole context there too.
     held_for_window: Callable[[str, int], int | None] = lambda family, window: window
 
     @property
@@ -153,7 +156,8 @@ class Engine:
     def settings_among(self, flags: str, variables: str) -> tuple[list[str], dict[str, str]]:
         """Those of a verdict's flags and variables that the engine's notes call for.
 
-        A manifest could name any other.
+        They come from a manifest, which anyone may have written, and are used to start the engine.
+        So all others are dropped.
         """
         words: list[str] = []
         environment = {}

@@ -16,7 +16,7 @@ from stages.models.provenance import provenance_of
 FAMILIES = f"{TESTED_MODELS} {TESTED_TOWERS}"
 # The kinds of tokenizer whose texts it starts with the BOS token, whatever a file says.
 ALWAYS_STARTED = ("gemma4",)
-# The architectures whose values get a finer type in a mix, if they have 80 layers.
+# The architectures whose v projection gets a finer type in a mix, if they have 80 layers.
 FINER_AT_70B = ("llama", "qwen2")
 _SLIDING = "gemma[234]* gpt_oss olmo3"  # the families whose windows it is known to save room on
 # llama-server's defaults.

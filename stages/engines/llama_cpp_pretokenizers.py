@@ -1,6 +1,7 @@
 """How a tokenizer cuts text before it merges.
 
-llama.cpp does not read that: it has a list of ways, by name. A `description` here is the content of
+That is its pre-tokenizer. llama.cpp does not read one from a file: it has a fixed list of them,
+called *ways* here, and the key tokenizer.ggml.pre names one. A `description` here is the content of
 a tokenizer.json.
 """
 
@@ -45,7 +46,8 @@ _DEEPSEEK = (
     r"| ?[\p{P}\p{S}]+[\r\n]*"
     f"|{_SPACES}",
 )
-# llama.cpp's names, by the steps and by whether a word that is in the vocabulary skips the merges.
+# llama.cpp's names, by the steps and by BPE's `ignore_merges`: whether a word that is in the
+# vocabulary is taken whole, without the merges.
 _NAMES: dict[tuple[tuple[str, ...], bool], str] = {
     (("ByteLevel",), False): "gpt-2",
     (("Digits", "ByteLevel"), False): "smollm",
@@ -95,7 +97,8 @@ def byte_level_name(description: Mapping[str, Any]) -> tuple[str, TextHabits]:
     skips_merges = bool(model.get("ignore_merges"))
     name = _NAMES.get((cuts, skips_merges))
     if not name:
-        # A way that cuts alike will do. It differs only on words that merges do not reach.
+        # A way with the other value of `ignore_merges` will do. It differs only on the words of the
+        # vocabulary that the merges do not build.
         name = _NAMES.get((cuts, not skips_merges))
         if not name:
             lacking(f"cuts text by {' and '.join(cuts)[:200]}")
@@ -109,7 +112,7 @@ def byte_level_name(description: Mapping[str, Any]) -> tuple[str, TextHabits]:
 def _unreached(description: Mapping[str, Any]) -> str | None:
     """A token that its own letters do not merge into.
 
-    Without one, looking whole words up changes nothing.
+    Without one, `ignore_merges` changes nothing.
     """
     from tokenizers.models import BPE
 

@@ -34,8 +34,10 @@ _NAMES_BY_PRECISION = {"e4m3": "nvfp4", "e8m0": "mxfp4"}  # forms that their sca
 def kind_of(stored: StoredTensor) -> str:
     """The kind of a tensor's layers, as engines tell them apart.
 
-    Loaders treat apart the layers that the float model transposes, and the experts that it holds in
-    one tensor.
+    Most have the kind of their weight: "linear", "head", "embedding", or "expert" for one that is
+    stored by itself. A "transposed" layer is stored as [inputs, outputs]. Experts that the float
+    model holds in one tensor are "unstacked" if they get a tensor each once they are quantized, and
+    otherwise "joined".
     """
     if stored.experts:
         return "unstacked" if stored.apart else "joined"

@@ -130,8 +130,8 @@ TRANSFORMERS = Engine(
 def guard(written: CheckpointView) -> dict[str, str]:
     """A key for config.json that stops transformers, where it would load the files and be wrong.
 
-    transformers stops at a name that is no weight file's, and shows it. Other engines do not read
-    the key.
+    transformers takes the key `transformers_weights` for the name of a weight file. Given a message
+    in its place, it fails and shows that message. Other engines do not read the key.
     """
     misread = of_outcome(TRANSFORMERS.limits_on(written), "misreads")
     if not misread:

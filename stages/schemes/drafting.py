@@ -24,6 +24,7 @@ def drafting_sets(model: Model, sets: Sets, excluded: Sequence[str]) -> Sets:
     """
     if not model.table.stacks["drafter"] or not _is_known_to_load(model):
         return {}
+    # The table has no fused sets for the drafter, so those of the last layer serve as the pattern.
     last = model.table.sizes.layers - 1
     last_sets = [members for members in model.table.fused_sets if members[0].layer == last]
     encodings = {encoding for members, encoding in sets.items() if members[0].layer is not None}
@@ -44,7 +45,11 @@ def _is_known_to_load(model: Model) -> bool:
 
 
 def _twins_in_drafter(model: Model, last_sets: Sequence[FusedSet]) -> list[FusedSet]:
-    """The drafting layers' sets that match the last layer's, or an empty list if any is missing."""
+    """The drafting layers' sets that match the last layer's, or an empty list if any is missing.
+
+    A `Spot` is a weight's layer, its name within the layer, and its expert. The drafting layers are
+    numbered after the model's own, so a twin's spot differs only in its layer.
+    """
     by_spot: dict[Spot, WeightInfo] = {}
     layers = set()
     for info in model.table.stacks["drafter"]:

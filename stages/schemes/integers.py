@@ -83,7 +83,7 @@ def _in_groups(
     """Gives what `sets_with` does for the scheme's group size.
 
     `auto` is the largest group that leaves the fewest weights float, and that the stages after this
-    one take.
+    one take. A weight stays float if the group size does not divide its inputs.
     """
     if scheme.group_size != "auto":
         return sets_with(scheme.group_size)
@@ -95,6 +95,7 @@ def _in_groups(
         return weight_count(uneven.difference(*excluded))
 
     best_first = sorted(options, key=weights_left_float)
+    # If a later stage refuses the job, it is planned again, and this gives the next size.
     group = ctx.decided(None, *best_first)
     record(store, group_size=group)
     return options[group]
@@ -144,7 +145,12 @@ class WeightOnly(Quantizing):
 
 @dataclass(frozen=True)
 class Gptq(Rotating):
-    """Integers of 2 to 8 bits, which the solver chooses unless the effort is `round`."""
+    """Integers of 2 to 8 bits, which the solver chooses unless the effort is `round`.
+
+    With `negative_scales`, a group's scale takes the sign that puts its extreme weight on the
+    longer side of a symmetric grid, such as -8 of -8 to 7. "portable" scales are exact in both
+    float16 and bfloat16. `zero_range="v1"` avoids a zero point of 0, which GPTQ v1 cannot store.
+    """
 
     bits: Bits = 4
     group_size: GroupSize = "auto"
@@ -191,7 +197,7 @@ class Gptq(Rotating):
         )
         sets = _in_groups(self, sets_with, store, ctx)
         if self.negative_scales is None and self.effort == "best" and self.bits < 4:
-            # Negative scales gain the most on a coarse grid, and the kernel that they break has no
-            # grid under 4 bits.
+            # Negative scales gain the most on a coarse grid. The kernel that they break, vLLM's
+            # Marlin with INT8 inputs, has no grid under 4 bits.
             return {members: _negative_if_coarse(encoding) for members, encoding in sets.items()}
         return sets

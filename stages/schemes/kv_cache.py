@@ -25,7 +25,12 @@ class KvCache:
     per_rank: bool = False
 
     def apply(self, store: Store, observe: Observe) -> None:
-        """Stores a scale for each KV head of each layer that caches keys and values."""
+        """Stores a scale for each KV head of each layer that caches keys and values.
+
+        A scale is the largest magnitude that was seen, over the grid's highest level. q, k and v
+        each get one. With `per_rank` it is taken for each KV head, so that a rank's can be derived
+        from its heads'. Otherwise it is taken over the layer, and repeated for each head.
+        """
         if self.dtype is None:
             return
         model = model_of(store)

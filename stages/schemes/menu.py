@@ -28,7 +28,7 @@ class Unit:
 
     pattern: str  # the glob that names it in a rule
     sets: tuple[FusedSet, ...]
-    keeps_blocks: bool = True  # as TargetTensor's
+    keeps_blocks: bool = True  # false if it can be quantized only after the format rearranges it
 
     @staticmethod
     def of(pattern: str, tensors: Sequence[TargetTensor]) -> Unit:
@@ -66,13 +66,15 @@ Choice = Mapping[Unit, Encoding | None]  # None is float
 class Menu:
     """What a budget can choose from in one format."""
 
-    plain: Rotating  # the scheme, set only to round
+    plain: Rotating  # the format's scheme at effort=round, with which a search plans its trials
     units: Callable[[Store], list[Unit]]
     encodings: Sequence[Encoding]
     # The bytes of a weight, from its encoding, its shape and the bytes of a float of the model.
     bytes_of: Callable[[Any, tuple[int, ...], int], int]
     keys: Callable[[Choice], dict[str, Any]]  # says a choice as keys of `quant`
-    may_keep_tables_float: bool  # the tables are the embedding and the head
+    # Whether the embedding and the head may stay float. It is true only of `INTEGERS`, and a search
+    # also takes it to mean that the format's engines load only some of the encodings.
+    may_keep_tables_float: bool
 
     @property
     def scheme(self) -> type[Rotating]:

@@ -48,9 +48,10 @@ def _for_ranks(encoding: Encoding, model: Model, info: WeightInfo, sharding: Sha
 
     Only a layer that has a scale for each row, and is split along its inputs, gets more scales.
     """
+    # Weight-only kernels need each rank's share of an MLP padded to whole tiles.
     tile = 1 if encoding.inputs else KERNEL_TILE
     share = sharding.share(model.spec, info.part, Rank(0, sharding.layout), tile)
-    splits_inputs = share.axis and share.length != share.total
+    splits_inputs = share.axis and share.length != share.total  # axis 1 is the inputs
     if encoding.block != (1, 0) or not splits_inputs:
         return encoding
     return PerRank.of(encoding, share.length)

@@ -1,4 +1,17 @@
-"""What all schemes share: their steps, and the choice between rounding and solving."""
+"""What all schemes share: their steps, and the choice between rounding and solving.
+
+A scheme is the value of the key `quant`. It gives an encoding to each *set*: the weights that
+engines fuse, such as q, k and v, or one weight alone. To *round* is to take each weight's nearest
+code. To *solve* is to run GPTQ, with the *parts* that `quant.effort` turns on and `quant.without`
+turns off. `numerics/efforts.py` lists them all. This file reads these by name:
+
+- thrift: solve nothing if all the sets are GGUF block types of 8 bits or more.
+- guard: damp the Hessian more, the fewer tokens it has seen for each input.
+- caution: add a fixed damping, against text that is unlike the samples.
+- search: try several scales for each group.
+- descent: improve GPTQ's solution by coordinate descent.
+- rows: let later rows make up for the errors of earlier ones.
+"""
 
 from __future__ import annotations
 
@@ -76,6 +89,7 @@ class Quantizing(Scheme):
     exclude: tuple[str, ...] = ()
 
     usual_encoding: ClassVar[Encoding] = Encoding(Grid("int", 4), (1, 128))
+    """Stands for the scheme where `left_out` asks whether any engine loads its experts."""
 
     def encodings(self, store: Store, ctx: Context) -> Sets:
         """The encoding that the options give each set, before any is left out."""
@@ -136,6 +150,8 @@ class Quantizing(Scheme):
                 "quant.exclude leaves nothing to quantize. Narrow it, or use quant=none."
             )
         uneven = misfits(sets, ctx)
+        # Only `WeightOnly`, `Gptq`, `Gguf` and `Mlx` have rules. `encodings` has applied them, so
+        # here they are matched only for the provenance.
         rules = {
             rule.match: self.matching(store, rule.match, "quant.rules")
             for rule in getattr(self, "rules", ())
@@ -144,6 +160,7 @@ class Quantizing(Scheme):
         taken |= self._for_drafting(store, taken)
         record_selection(store, rules, left_out, uneven, taken)
         if left_out[UNLOADABLE]:
+            # The warning ends: "no engine is known to load them quantized so."
             ctx.warn(
                 "This family's experts, which are most of its weights, stay float: "
                 f"{UNLOADABLE} so."
@@ -162,7 +179,10 @@ class Quantizing(Scheme):
 
 @dataclass(frozen=True)
 class Solvable(Quantizing):
-    """A scheme on whose grid the solver works."""
+    """A scheme on whose grid the solver works.
+
+    `damping` is GPTQ's: the share of the Hessian's mean diagonal that is added to the diagonal.
+    """
 
     effort: Effort = "round"
     damping: Positive = 0.01
@@ -190,7 +210,10 @@ class Solvable(Quantizing):
         return False
 
     def column_orders(self, store: Store) -> Mapping[WeightInfo, Pick]:
-        """The order of the columns, for the weights that are to be grouped in another one."""
+        """For each weight whose columns the format reorders, the order that they have in the file.
+
+        Columns that are neighbours in that order must share a scale.
+        """
         return {}
 
     def column_costs(self, store: Store, ctx: Context) -> Mapping[WeightInfo, Entry]:
@@ -200,8 +223,8 @@ class Solvable(Quantizing):
     def _to_solve(self, sets: Sets) -> Sets:
         """The sets that go to the solver.
 
-        What is no product within the model that transformers runs, such as an embedding, can only
-        be rounded.
+        The solver needs a layer's inputs. So a weight that transformers does not use in a matrix
+        product, such as an embedding or a drafter's, can only be rounded.
         """
         if not self.moves_weights:
             return {}
@@ -218,6 +241,7 @@ class Solvable(Quantizing):
         if solved:
             solvers = self._solvers(store, solved)
             method = self._method()
+            # The only alias there can be is a tied embedding's, which takes the head's solution.
             weights |= solved_weights(store, ctx, solvers, method, is_embedding=bool(aliases))
         for alias, name in aliases.items():
             weights[alias] = weights[name]
@@ -250,7 +274,9 @@ class Solvable(Quantizing):
             weights: Sequence[Entry] = [store[member.weight] for member in members]
             is_table = first.layer is None and len(members) == 1
             if is_table and encoding.block[0] == 1:
-                # A table is larger than a layer, so it is rounded some rows at a time.
+                # A table (the embedding or the head) is larger than a layer, so it is rounded some
+                # rows at a time. No family's layout reorders a table's columns. If the file of
+                # export.like does, `Pick` refuses an order that would tear a group apart.
                 pieces = to_grid(in_row_blocks(weights[0]))
                 weights = [fuse(pieces, first.name)]
             elif order := orders.get(first):
@@ -300,7 +326,7 @@ class Solvable(Quantizing):
 class Rotating(Solvable):
     """A scheme that gains from rotation.
 
-    Without `rotate`, the best effort takes whichever rotation is free.
+    If `rotate` is not set, it is "auto" at effort=best, and "none" at any other.
     """
 
     rotate: Rotation | None = field(default=None, kw_only=True)
@@ -327,6 +353,8 @@ def rounded_for(
         gpu_memory=rounding_gpu_bytes(max(sizes), has_vectors, ctx),
         writing_seconds=partial(rounding_seconds, rounding.encoding, sum(sizes), ctx),
     )
+    # A device is checked by running a trial on it, which a plan must not do. As a `Work`, the check
+    # waits until a weight is pulled, and it carries the rounding's estimates into the plan.
     device = Work("round", lambda: checked(ctx.device), cost=cost)
     return rounded(weights, rounding, device, costs)
 
@@ -370,10 +398,14 @@ def _add_input_scales(store: Store, observed: Work[Statistics]) -> None:
 def _input_scale(
     infos: list[WeightInfo], encoding: Encoding, statistics: Statistics
 ) -> torch.Tensor:
-    """The scale that puts the largest input of these layers at the end of the grid."""
+    """The scale that puts the largest input of these layers at the end of the grid.
+
+    That is max|input| / grid.high. In NVFP4 it is the inputs' global scale, max|input| / (6 * 448):
+    an engine finds an FP8 scale for each 16 inputs as it runs, and multiplies that by this one.
+    """
     peaks = [statistics.absmax("input", info.layer or 0, info.name).max() for info in infos]
     peak = torch.stack(peaks).amax(0, keepdim=True)
     scale = usable_peak(peak) / encoding.grid.high
-    if encoding.precision == "e4m3":  # it scales the groups' own FP8 scales
+    if encoding.precision == "e4m3":  # NVFP4
         return storable(scale / FP8.high, "float32")
     return storable(scale, encoding.precision)

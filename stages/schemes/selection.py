@@ -44,7 +44,7 @@ class _Index(NamedTuple):
     fused: dict[str, FusedSet]  # by the fused name
 
 
-@lru_cache(maxsize=1)  # a budget's recipe has a rule for each layer
+@lru_cache(maxsize=1)  # it is asked once per rule, and a budget's recipe has one for each layer
 def _index(table: Table) -> _Index:
     names = []
     for stored in table.stored:
@@ -114,7 +114,8 @@ def misfits(sets: Sets, ctx: Context) -> set[FusedSet]:
     It warns of them or, if they are most of the model, refuses.
     """
     uneven = uneven_sets(sets)
-    # Engines run a layer's experts as one, so all of them stay float if one does.
+    # Engines run a layer's experts as one, so all of them stay float if one does. An expert's
+    # `live` is the name of the module that holds them all.
     experts = {members[0].live for members in uneven if members[0].kind == "expert"}
     floats = {members for members in sets if members in uneven or members[0].live in experts}
     problems = _causes_and_remedies(uneven, sets)
@@ -168,7 +169,7 @@ def unloadable_experts(model: Model, encoding: Encoding) -> set[FusedSet]:
             return set()
     stacked: set[WeightInfo] = set()
     for stored in model.table.stored:
-        if stored.apart:
+        if stored.apart:  # stacked experts, which become a tensor each once they are quantized
             stacked.update(stored.weights)
     return {members for members in model.table.fused_sets if members[0] in stacked}
 

@@ -36,7 +36,8 @@ def solved_weights(
 
     `is_embedding` says that the embedding will take the head's solution.
     """
-    # Only a head that makes up for earlier errors depends on whether it is the embedding.
+    # With `drift` a head makes up for the errors of earlier layers, unless it is the embedding too.
+    # Without it the flag changes nothing, so it is left out of the request and of its cache key.
     requests = requests_for(model_of(store).table, solvers, is_embedding and method.drift)
     work = Solving(method, tuple(requests)).plan(store, ctx)
     infos = {info.name: info for info in chain.from_iterable(solvers)}
@@ -66,8 +67,8 @@ class FloatModel:
     def measured_inputs(self) -> Work[MeasuredInputs]:
         """Plans the measuring of the layers' inputs.
 
-        They come from the walk that solves on the float model's inputs. If nothing is solved so,
-        the walk only measures.
+        GGUF's importance matrix is made from them. Any walk of the solver that is not sequential
+        records them, so this one has no requests: it finds them in the cache, or only measures.
         """
         walk = Solving(Method(), ()).plan(self.store, self.ctx)
         return Work("inputs", lambda: MeasuredInputs(walk.result().records), walk)

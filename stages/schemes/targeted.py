@@ -1,4 +1,9 @@
-"""Schemes that quantize a target's tensors, which need not be the store's weights as they are."""
+"""Schemes that quantize a target's tensors, which need not be the store's weights as they are.
+
+A *target* is a format with a layout of its own: GGUF or MLX. A `TargetTensor` is one tensor of its
+files. Its `groups` are the sets of the store's weights that it is made from: one set, or one for
+each expert. Several tensors have the same `groups` if each takes some rows of those weights.
+"""
 
 from __future__ import annotations
 
@@ -99,7 +104,8 @@ class Targeted(Rotating):
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
         """The quantized weights of these sets, by name.
 
-        A weight whose blocks would run across the store's rows is rounded in the target's layout.
+        A weight whose blocks would run across the store's rows, as a transposed one's do, is never
+        solved. It is rounded in the target's layout, and `restored` gives it the store's shape.
         """
         matrices = self.matrices(store)
         apart = {tensor.groups[0] for tensor in matrices if not tensor.keeps_blocks}
@@ -129,7 +135,7 @@ def fallen_back(
     return fallen, fallen_weights / max(all_weights, 1)
 
 
-@lru_cache(maxsize=1)  # a budget's recipe has a rule for each tensor
+@lru_cache(maxsize=1)  # it is asked once per rule, and a budget's recipe has one for each tensor
 def _by_name(tensors: tuple[TargetTensor, ...], table: Table) -> dict[str, list[TargetTensor]]:
     """The tensors under every name that they have, in the target, the store and the source."""
     by_name: dict[str, list[TargetTensor]] = {}
