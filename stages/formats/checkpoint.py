@@ -70,8 +70,10 @@ def open_checkpoint(source: Source, with_weights: bool = True) -> Store:
         files = kind.files(source) if with_weights else []
         store = kind.read(source) if files else _shapes_only(source)
     MODEL.set(store, replace(model_of(store), files=tuple(files)))
+    # The manifest lists checkpoints by their path in the output, so "." is this folder's.
     if manifest and "." in manifest.checkpoints:
-        # What the files themselves show holds over what the manifest says.
+        # `departures` are the options by which rank files compute something else than their model.
+        # The reader has found them in the files, which outrank the manifest.
         saved = recorded(manifest.checkpoints["."])
         PROVENANCE.set(store, replace(saved, departures=provenance_of(store).departures))
     return _dequantized(store) if source.dequantize else store
@@ -98,6 +100,7 @@ def _shapes_only(source: Source) -> Store:
     quantization = quantization_of(source)
     store = Store({info.weight: Entry(info.shape, model.dtype, absent) for info in table.weights})
     published = kind.published(source, model)
+    # A compressed-tensors config with empty `config_groups` quantizes no weight.
     is_said_quantized = bool(quantization) and quantization.get("config_groups") != {}
     MODEL.set(store, replace(model, is_packed=is_said_quantized and not published))
     for info, encoding in published.items():
@@ -105,7 +108,7 @@ def _shapes_only(source: Source) -> Store:
         store[info.weight] = Quantized(encoding, parts)
     for info in table.weights:
         if info.kind in ("embedding", "head"):
-            # Readers give these in blocks. So do we, for a true estimate of memory.
+            # Readers give these in blocks of rows. So do we, for a true estimate of memory.
             shapes = [block.shape for block in in_row_blocks(store[info.weight])]
             store[info.weight] = concat([Entry(shape, model.dtype, absent) for shape in shapes])
     if table.tied and table.head:

@@ -15,10 +15,12 @@ from stages.sources.weights import Tensors, open_weights
 
 @dataclass(frozen=True)
 class Drafter:
-    hidden: int
-    exit_dim: int
+    """A small network that proposes the next tokens from a hidden state and a token's embedding."""
+
+    hidden: int  # the hidden size of the model that it drafts for
+    exit_dim: int  # the width of its own layers
     layers: int
-    recurrent: bool
+    recurrent: bool  # it has the RNN's layers, rnn_u and rnn_w
     vocab: int
     tensors: dict[str, Entry]  # under the names of rank files
 
@@ -63,6 +65,7 @@ def read_drafter(config_file: Path, weights: Path) -> Drafter:
     if recurrent:
         take("rnn_u", "rnn_u", hidden, hidden)
         take("rnn_w", "rnn_w", hidden, hidden, bias=False)
+    # This refuses any saved tensor that was not taken.
     tensors.finish()
     return Drafter(hidden, width, layers, recurrent, vocab, renamed)
 

@@ -1,4 +1,8 @@
-"""The KV scales in an AMMO or ModelOpt export, or in our own rank files."""
+"""The KV scales in an AMMO or ModelOpt export, or in our own rank files.
+
+AMMO is the earlier name of NVIDIA's ModelOpt. An export has a weight file for each tensor-parallel
+(TP) and pipeline-parallel (PP) rank, and JSON files that describe them.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ _SCALE = re.compile(r"layers[.:](\d+)[.:].*?(kv|k|v)_cache_scaling_factor$")
 _UNRELATED = re.compile(r"tokenizer|vocab|quantkiln\.json|generation_config|\.index\.json")
 _COUNT_LIMIT = 1 << 16  # no model has so many ranks or layers
 _LABELLED_LLAMA = ("mistral", "xverse")  # AMMO gives these the model type llama
-# Where the JSON files of both generations of exports state each fact.
+# The dotted paths at which the JSON files of older and newer exports state each fact.
 _KEYS = {
     "model type": ("model_type", "decoder", "layers.0.decoder_type"),
     "architecture": ("architecture",),
@@ -43,7 +47,7 @@ _KEYS = {
 class Metadata:
     """What the JSON files beside the weights say, and which of them says it."""
 
-    values: dict[str, tuple[Any, Path]]
+    values: dict[str, tuple[Any, Path]]  # by the keys of `_KEYS`
 
     @staticmethod
     def beside(folder: Path) -> Metadata:
@@ -100,6 +104,8 @@ def _type_served_as(architecture: str | None) -> str | None:
 
 def _statements(content: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yields each fact that one JSON file states, with its value."""
+    # OmegaConf serves only to follow dotted paths. It gets just the sections that they start in,
+    # with strings escaped so that it interpolates none.
     relevant = {}
     for paths in _KEYS.values():
         for path in paths:

@@ -1,4 +1,4 @@
-"""What a checkpoint format does."""
+"""`Format`, the base of all checkpoint formats, with what it reads from and writes to."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ from stages.sources.companions import companions_in
 DTYPES = ("float16", "bfloat16", "float32")
 _STORAGE_KEYS = ("quantization_config", "transformers_weights", "expert_dtype")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
+# The settings of a ReDrafter head. A store has this fact only if it has such a head.
 DRAFTER_SETTINGS = Fact[dict[str, Any]]("drafter", "add_drafter")
 
 
@@ -47,8 +48,8 @@ class Source:
     folder: Path
     config: dict[str, Any]
     dtype: str = "auto"
-    architecture: Architecture | None = None
-    gpu_arch: str | None = None
+    architecture: Architecture | None = None  # a user's declaration, in the place of the family's
+    gpu_arch: str | None = None  # the GPU that rank files were laid out for
     trust_remote_code: bool = False
     dequantize: bool = False
     family: Family | None = None  # a user's own
@@ -144,11 +145,16 @@ class Destination:
 
 
 class Format:
-    """The `export` options, and the writer and reader that they belong to."""
+    """The `export` options, and the writer and reader that they belong to.
+
+    A subclass's fields are those options. Writing calls `check`, `ranks`, `shard` and `write` on an
+    instance. Reading needs no options, so it calls the class: `claims`, `files`, and then `read`,
+    or `model` if the folder has no weights.
+    """
 
     name: ClassVar[str]
-    usual_engine: ClassVar[str]
-    menu: ClassVar[Menu | None] = None  # for a budget
+    usual_engine: ClassVar[str]  # a key of `ENGINES`
+    menu: ClassVar[Menu | None] = None  # the encodings that a budget can choose from
 
     # Writing.
 
@@ -172,11 +178,11 @@ class Format:
         )
 
     def misfit(self, store: Store, sharding: Sharding) -> str | None:
-        """What cannot be split so, worded to follow "cannot split"."""
+        """What this sharding cannot split, worded to follow "cannot split", or None if it fits."""
         return None
 
     def parameters(self, store: Store) -> int:
-        """How many of the source's weights it keeps."""
+        """How many of the source's parameters the format's files hold."""
         return model_of(store).table.parameters
 
     @classmethod
@@ -193,7 +199,11 @@ class Format:
         raise NotImplementedError
 
     def as_stored(self, store: Store) -> Mapping[str, Entry]:
-        """The float weights that its files round further than the store has them."""
+        """The float weights that its files round further than the store has them.
+
+        They are given by the store's names, with the values that the files will hold. A score is
+        measured with these in the place of the store's.
+        """
         return {}
 
     def write(self, store: Store, to: Destination) -> CheckpointView | None:
@@ -225,7 +235,10 @@ class Format:
 
     @classmethod
     def published(cls, source: Source, model: Model) -> Mapping[WeightInfo, Encoding]:
-        """The experts' encodings, where the config alone tells that nothing else is quantized."""
+        """The encodings of a model that is published with only its experts quantized.
+
+        They come from the config alone, for a plan without weights. Any other model gives none.
+        """
         return {}
 
     @classmethod
@@ -263,11 +276,15 @@ def refuse_bidirectional(store: Store, format: Format) -> None:
 
 
 def record_left_out(store: Store, kept: Iterable[str], ctx: Context) -> None:
-    """Warns of the tensors for which a format's layout has no place, and records them."""
+    """Warns of the tensors for which a format's layout has no place, and records them.
+
+    `kept` has the store's names of those that are written.
+    """
     model = model_of(store)
     written = {store[name] for name in kept}  # entries, as a tied one has two names
     left_out = [name for name, entry in store.items() if entry not in written]
     tower = {info.weight for info in model.table.stacks["tower"]}
+    # `model.unread` names the parts of the source's checkpoint that never got into the store.
     is_tower_unread = any(VISION.search(part) or "mmproj" in part for part in model.unread)
     if is_tower_unread or (tower and tower <= set(left_out)):
         ctx.warn(f"The model's vision tower is left out, so {BLIND}.")
@@ -281,6 +298,8 @@ def record_left_out(store: Store, kept: Iterable[str], ctx: Context) -> None:
         record(store, left_out=tuple(left_out))
         forget_floats(store, set(left_out))
     if is_tower_unread:
+        # `floats` lists the layers that stay float, by reason. A tower's are under OUTSIDE, and
+        # this tower is not written.
         floats = dict(provenance_of(store).floats)
         floats.pop(OUTSIDE, None)
         record(store, floats=floats)

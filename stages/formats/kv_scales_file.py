@@ -1,4 +1,4 @@
-"""The file kv_cache_scales.json.
+"""The file kv_cache_scales.json: the scale of an FP8 KV cache, for each TP rank and layer.
 
 An engine only logs a bad one and serves with 1.0, so every rule is checked here.
 """

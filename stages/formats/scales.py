@@ -13,7 +13,7 @@ from pipeline.work import Work
 from stages.numerics.quantized import Quantized
 from stages.sources.weights import FLOATS
 
-EXPONENT_BIAS = 127  # a scale that is a power of two is stored as its exponent plus this
+EXPONENT_BIAS = 127  # E8M0 stores a scale that is a power of two as its exponent plus this
 
 
 def scales_as(weight: Quantized, dtype: torch.dtype, name: str) -> Entry:
@@ -29,8 +29,8 @@ def scales_as(weight: Quantized, dtype: torch.dtype, name: str) -> Entry:
     precision = weight.encoding.precision
     if precision in FLOATS:
         is_finer = torch.finfo(getattr(torch, precision)).eps < torch.finfo(dtype).eps
-        # Scales that are still to be computed will use all their digits, so they are refused now.
-        # Stored ones may be coarser than their type.
+        # Scales that a `Work` has yet to compute will use all their digits, so they are refused
+        # while planning. Those from a file may fit all the same, which `cast` checks by value.
         if is_finer and any(isinstance(node, Work) for node in upstream([scales])):
             raise UserError(problem)
 

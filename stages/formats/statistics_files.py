@@ -87,6 +87,9 @@ def kv_parameters(
     """The parameters of one layer and rank, as bare float32 values for K and then for V.
 
     Each has a scale and an offset. Symmetric ones have no offset, or a zero if they are `padded`.
+
+    Over the rank's KV heads, a symmetric scale is absmax / 127. Otherwise the scale is (max - min)
+    / 255, and the offset is (max + min) / 2. `tables` are the keys' and the values'.
     """
 
     def of_rank(by_layer: Mapping[str, torch.Tensor]) -> torch.Tensor:

@@ -31,6 +31,7 @@ def check_held(format: Format, store: Store) -> None:
     The error names the formats that can hold it.
     """
     refuse_mismatch(store)
+    # Such a store has only one rank's share. The shard stage has checked the whole model.
     if RANK_SHAPES.get(store):
         return
     refusal = _refusal(format, store)
@@ -53,15 +54,17 @@ def write_checkpoint(format: Format, store: Store, to: Destination, engine: str 
     """
     check_held(format, store)
     written = format.write(store, to)
-    if not written:
+    if not written:  # of several ranks, only the last reports on the checkpoint
         return {}
     ctx = to.ctx
     judge = Judge(written, cache(partial(_would_hold, written.store)), ctx.warn)
     verdicts = judge.of_named(engine) if engine else judge.of_all(format.usual_engine)
+    # `evaluate` looks here, to score the values that the files hold.
     ctx.report.as_stored |= {store[name]: entry for name, entry in format.as_stored(store).items()}
     for name, path in written.model.companions.items():
         ctx.save(to.path(name), path)
     if written.config:
+        # `guard` adds a key that stops transformers from loading files that it would misread.
         ctx.save(to.path("config.json"), json_bytes({**written.config, **guard(written)}))
     facts = _facts(format, written, verdicts)
     ctx.report.checkpoints[to.path(".")] = facts
@@ -101,6 +104,7 @@ def _suggest_command(
     engine = format.usual_engine if format.usual_engine in likely else likely[0]
     command = with_flags(ENGINES[engine].command(written), verdicts[engine])
     place = shlex.quote(str(to.ctx.settings.output / to.folder))
+    # An engine's command has the placeholder DIR for the checkpoint's folder.
     for_user = command.replace("DIR", place)
     for_public = command.replace("DIR", ".")
     to.ctx.report.commands.append(Text(for_user, for_public))

@@ -21,7 +21,7 @@ _SAMPLING = {
     "repetition_penalty": "penalty_repeat",
 }
 _PHI = re.compile("phi-?3", re.IGNORECASE)
-_POOLING = {"mean": 1, "cls": 2, "lasttoken": 3}
+_POOLING = {"mean": 1, "cls": 2, "lasttoken": 3}  # the values of GGUF's pooling_type
 _KNOWN_MODULES = {"Transformer", "Pooling", "Normalize"}  # of sentence-transformers
 _SAMPLING_LIMIT = 1e9  # what is below this fits a key of 32 bits
 
@@ -54,7 +54,8 @@ def _as_list(value: str | list[str] | None) -> list[str]:
 def named(metadata: Metadata, name: str | None, parameters: int, is_phi: bool) -> Metadata:
     """Returns the metadata with the keys that follow from the model's name.
 
-    They come right after the first key, whatever name the model had before.
+    They come right after the first key, general.architecture, whatever name the model had before.
+    So renaming a finished file gives the same header as writing it under that name.
     """
     import gguf
 

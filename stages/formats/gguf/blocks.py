@@ -1,4 +1,16 @@
-"""The bytes of llama.cpp's block types."""
+"""The bytes of llama.cpp's block types.
+
+Here a *block* is the `kind.length` weights that are stored together: a super-block of 256 in a type
+with multipliers, and else 32. A *group* is the `kind.group` weights that share a scale. With its
+code's level q, a weight is
+
+    d * q + m                            without multipliers, or
+    (d * sc) * q - (dmin * mn)           with them.
+
+d, m and dmin are the block's "floats". sc and mn are the group's "multipliers", small integers.
+Only types with unsigned codes have the second term, the offset. A `Quantized` has the products as
+its scales and offsets, and repeats d and -dmin for each group as super_scales and super_offsets.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +31,15 @@ from stages.numerics.quantized import Quantized
 class Field(NamedTuple):
     """A stretch of a block's bytes, which holds some bits of each of its values of one kind.
 
-    Bytes are filled `run` at a time, low bits first.
+    Bytes are filled `run` at a time: `run` values go into the lowest bits of as many bytes, the
+    next `run` values into the bits above those, and so on. With bits=4 and run=16, byte i has
+    value i in its low half and value i + 16 in its high half.
     """
 
     of: str  # the kind: "codes", "multipliers" or "floats"
     bits: int
     run: int = 1
-    shift: int = 0  # the lowest of those bits
+    shift: int = 0  # the field holds each value's bits from this one up
 
 
 # Weights that come in MXFP4 are carried over. No scheme chooses it.
@@ -119,6 +133,7 @@ def _pack(kind: BlockType, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
     # [rows, blocks, values of a block]
     blocks = {name: part.unflatten(1, (count, -1)) for name, part in parts.items()}
     names = ("scales", "offsets") if kind.has_offsets else ("scales",)
+    # The sum wraps around in uint8, which takes a negative code to its place above zero.
     values = {"codes": blocks["codes"].view(torch.uint8) + _bias(kind.grid)}
     if kind.multipliers:  # each group's scale is a small integer times the super-block's
         floats = torch.cat([blocks[f"super_{name}"][..., :1] for name in names], -1)

@@ -1,4 +1,4 @@
-"""Holds a file against the model that it is said to be made from."""
+"""Compares a GGUF file with the model that it is said to be made from, for `verify`."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ _UNUSED_TOKEN = 5  # the token type of the pads that fill a vocabulary up
 def aligned(store: Store, source: Store) -> tuple[Store, Store, list[str]]:
     """Reads the file again as the source's weights, and compares settings in the file's terms.
 
-    Returns those weights, the source, and the differences. If the shapes differ, both stores come
-    back as they are.
+    `store` was read from the file. Returns the file's weights under the source's names, the source,
+    and the differences. If the shapes differ, both stores come back as they are.
     """
     source_model = model_of(source)
     file_model = model_of(store)
@@ -68,7 +68,8 @@ def aligned(store: Store, source: Store) -> tuple[Store, Store, list[str]]:
 def _round_small_tensors_alike(layout: list[TargetTensor], renamed: Store, source: Store) -> None:
     """Takes the source's norms and the like through the file's layout, and both sides to bfloat16.
 
-    The file has them in float32, which does not show how a dtype, or adding one, has rounded them.
+    The file has them in float32, which hides any rounding on their way there: by the run's dtype,
+    or by the 1 that is added to some families' norms. Both stores are changed in place.
     """
     small_groups = {tensor.groups for tensor in layout if not is_matrix(tensor)}
     small = [tensor for tensor in layout if tensor.groups in small_groups]
@@ -138,7 +139,11 @@ def _tokenizer_keys(metadata: Metadata) -> Metadata:
 
 
 def _merge_order(scores: list[float], wanted_scores: list[float]) -> list[int]:
-    """The ids of the tokens that the source reaches by merges, in the order of `scores`."""
+    """The ids of the tokens that the source reaches by merges, in the order of `scores`.
+
+    SentencePiece merges by score, so only the order of the scores counts, and not their values. The
+    tokens that no merge makes share the lowest score.
+    """
     never_merged = min(wanted_scores)
     shared = wanted_scores[: len(scores)]
     merged = [index for index, score in enumerate(shared) if score > never_merged]

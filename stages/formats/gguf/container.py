@@ -47,12 +47,12 @@ _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.I)
 
 
 class _Typed:
-    """A value that remembers its type, as it was read in another than we would write it in.
+    """A value from a file that remembers its GGUF type, where we would by default write another.
 
-    llama.cpp refuses a key of the wrong type.
+    A key that is copied to a new file must keep its type, or llama.cpp refuses it.
     """
 
-    kind: int
+    kind: int  # the number of its type or, in a list, of its items' type
 
     @staticmethod
     def of(value: Any, kind: int) -> Any:
@@ -112,8 +112,8 @@ def weight_shape(entry: Entry) -> tuple[int, ...]:
 def gguf_container(metadata: Metadata, entries: Mapping[str, Entry]) -> Container:
     """Lays out a file: its header, and where each tensor goes.
 
-    The gguf package's writer takes a second for a vocabulary, and a sweep or a budget lays out
-    many files.
+    The gguf package's writer is not used: it takes a second for a vocabulary, and a sweep or a
+    budget lays out many files.
     """
     fields = [b"GGUF", struct.pack("<IQQ", _VERSION, len(entries), len(metadata))]
     for key, value in metadata.items():
@@ -142,6 +142,7 @@ def _tensor_info(entry: Entry, offset: int) -> bytes:
 
     shape = weight_shape(entry)
     kind = gguf.GGMLQuantizationType[type_of(entry)]
+    # GGUF lists the innermost axis first, the reverse of torch's order.
     return struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), kind, offset)
 
 

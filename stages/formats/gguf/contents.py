@@ -15,5 +15,7 @@ class Contents:
     keys: Metadata  # its settings and its tokenizer
     tensors: dict[str, Entry]
     weights: list[str]  # the store's names for what those tensors hold
-    habits: TextHabits
-    is_phi: bool  # llama.cpp must find that in its name, to cut its texts rightly
+    habits: TextHabits  # what its tokenizer does in transformers, and may not do in an engine
+    # Its special tokens strip the spaces beside them. llama.cpp does that only if general.name says
+    # Phi-3, so the name must.
+    is_phi: bool

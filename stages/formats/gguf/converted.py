@@ -1,4 +1,9 @@
-"""A float file of llama.cpp's converter, as the layout of the file that we write."""
+"""A float file of llama.cpp's converter, as the layout of the file that we write.
+
+`export.like` names that file. The load stage calls `lay_out_like`, which finds by value which of
+the model's weights each matrix is made of, and leaves that in the store as `CONVERTED`. The export
+(like_converted.py) then writes our quantized matrices, and copies all else from the file.
+"""
 
 from __future__ import annotations
 
@@ -36,12 +41,12 @@ _ONLY_IN_THE_FILE = "gguf:"
 class Converted:
     """The converter's file, and which of the model's weights each of its matrices is made of."""
 
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, Entry]  # the file's tensors
     metadata: Metadata
-    matches: Mapping[str, Match]
+    matches: Mapping[str, Match]  # by the names of the file's tensors
     table: Table  # of the model that it was matched with
-    as_read: Mapping[str, Entry]  # that model's tensors
-    is_guessed: bool
+    as_read: Mapping[str, Entry]  # that model's tensors, before any adapter or stage changed them
+    is_guessed: bool  # the matches come from shapes alone, as in a plan
 
     @property
     def architecture(self) -> str:
@@ -125,6 +130,8 @@ def lay_out_like(path: Path, store: Store, as_read: Store, exact: Store, ctx: Co
     work = Work[dict[str, Match] | None](
         "match", lambda: _matches(question), cost=Cost(comes_first=True)
     )
+    # This is None in a plan, and for a model without weight files. A run does the work and plans
+    # again, and then it is the work's result.
     matches = ctx.decided(work, None, caveats=[GUESSED]) if model_files else None
     is_guessed = matches is None
     if matches is None:
@@ -216,6 +223,7 @@ def _matches(question: _Question) -> dict[str, Match]:
 
     source = question.source
     matrices = _float_matrices(question.entries)
+    # Values are compared in the file's narrowest dtype, to which the converter has rounded them.
     coarsest = min((entry.dtype for entry in matrices.values()), key=lambda dtype: dtype.itemsize)
     weights = weights_by_layer(source)
     tensors = tensors_by_layer(question.entries)

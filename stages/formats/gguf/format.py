@@ -85,8 +85,8 @@ from stages.targets.gguf_rope import Metadata
 from stages.targets.gguf_tower import GgufTower
 from stages.targets.layout import TargetTensor, weights_in
 
-MMPROJ = "mmproj.gguf"
-# What a file that is made from another keeps of it.
+MMPROJ = "mmproj.gguf"  # the file of a vision tower and its projector
+# The keys that are copied to the output when the source is itself a GGUF file.
 _KEPT = re.compile(
     r"tokenizer\."
     r"|general\.(?!architecture|file_type|quanti|alignment)"
@@ -96,6 +96,13 @@ _KEPT = re.compile(
 
 @dataclass(frozen=True)
 class GgufFile(LaidOutFormat):
+    """`export=gguf`. docs/keys.md describes its options.
+
+    The tensors are laid out by the model's family or, with `like`, as in a float file of
+    llama.cpp's converter. The load stage reads that file, and leaves it in the store as
+    `CONVERTED`.
+    """
+
     max_shard_gb: Positive | None = 200.0  # which the Hub advises as the most for a file
     model_name: str | None = None
     vision: bool | Literal["Q8_0"] = True
@@ -153,7 +160,7 @@ class GgufFile(LaidOutFormat):
 
     def write(self, store: Store, to: Destination) -> CheckpointView:
         model = whole_model_of(store)
-        store = store.copy()
+        store = store.copy()  # what is recorded below is true of this checkpoint alone
         warn = to.ctx.warn
         _warn_of_larger_types(store, warn)
         tower = self._tower(model)
@@ -289,13 +296,14 @@ class GgufFile(LaidOutFormat):
     def read(cls, source: Source) -> Store:
         files = cls.files(source)
         entries, metadata = open_parts(files)
-        if LAYOUT in metadata:
+        if LAYOUT in metadata:  # we wrote it with export.like
             return read_matrices(source, entries, metadata)
         families = [source.family] if source.family else built_in(Family)
         family, settings = settings_in(metadata, entries, families)
         shapes = {name: weight_shape(entry) for name, entry in entries.items()}
         config = config_for(family, settings, shapes)
         model = source.model(source.declaration(config), config, _stored_dtype(entries))
+        # The class and the dtype are known only now that the model is described.
         config["architectures"] = [type(model.empty()).__name__]
         config["dtype"] = dtype_name(model.dtype)
 
@@ -344,7 +352,10 @@ def _kept_keys(store: Store) -> Metadata:
 
 
 def _vocabulary_to_add(model: Model, kept: Metadata) -> Vocabulary:
-    """The model's vocabulary. It is empty if the kept keys have one, or a plan needs none."""
+    """The model's vocabulary, or an empty one.
+
+    It is empty if the kept keys have one, or if a plan is made from a config without other files.
+    """
     has_only_config = not tokenizer_files(model.companions) and not model.files
     if "tokenizer.ggml.tokens" in kept or has_only_config:
         return Vocabulary({}, TextHabits(), is_phi=about.is_named_phi(kept), warnings=[])
@@ -354,7 +365,8 @@ def _vocabulary_to_add(model: Model, kept: Metadata) -> Vocabulary:
 def _usual_name(store: Store, kept: str | None) -> str | None:
     """The model's name if the user gives none.
 
-    `kept` is that of the GGUF file that was read. It holds unless this run has merged an adapter.
+    `kept` is the general.name of the GGUF file that was read or, with export.like, of the
+    converter's. It is used unless this run has merged an adapter.
     """
     provenance = provenance_of(store)
     is_fine_tuned_here = any(path.name == ADAPTER_CONFIG for path in FILES_READ.get(store) or ())
@@ -365,11 +377,13 @@ def _usual_name(store: Store, kept: str | None) -> str | None:
 
 def _save_imatrix(store: Store, to: Destination) -> None:
     """Saves the float model's importance matrix, for llama-quantize and that model's own file."""
+    # The provenance has this flag if the weights were rounded with quant.imatrix.
     if provenance_of(store).imatrix:
         raise UserError(
             "export.imatrix would run the model, and quant.imatrix has one. "
             "Add export.imatrix=false."
         )
+    # The quantize stage leaves this fact, with the store as it was before quantizing.
     floats = FLOAT_MODEL.require(store)
     refuse_rounding_twice(floats.store)
     refuse_transformed(floats.store, "export.imatrix")
@@ -427,7 +441,10 @@ def _distinct_weights(store: Store) -> list[Quantized]:
 
 
 def _file_type(mix: str | None, tensors: Mapping[str, Entry]) -> int:
-    """The number that labels the file: its mix or, without one, the type that most weights have."""
+    """The value of general.file_type: the mix or, without one, the type that most weights have.
+
+    A mix is one of llama-quantize's presets, such as Q4_K_M.
+    """
     from gguf import LlamaFileType
 
     counts = Counter[str]()

@@ -1,7 +1,8 @@
 """Translates a Jinja chat template into Go's language, which is Ollama's.
 
 That is done only where Go can lay out every chat in the same way. The Jinja template is not parsed.
-It is run on some chats, to see what it puts between the messages of any two roles.
+It is run on some chats, to see what it puts between the messages of any two roles. Such a
+text is a *joint*. The Go template writes each message's content, with the joints around it.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _CHATS = (
     "user assistant tool",
     "assistant user",
 )
-_MARK = "\ue000"  # from Unicode's private area, so no template has it
+_MARK = "\ue000"  # tags a trial message. It is from Unicode's private area, so no template has it
 
 
 def with_template(habits: TextHabits, metadata: Metadata) -> TextHabits:
@@ -133,6 +134,9 @@ def _in_go(joints: Joints, roles: list[str]) -> str:
     """Writes the template that puts these joints around the messages of these roles.
 
     After a last message of the assistant comes nothing, since Ollama has the model go on with it.
+
+    In the template, $last is the role of the message written last, or `EDGE`. $is_done is false
+    while the latest message is the assistant's.
     """
     openings = ""
     for before, after in product([EDGE, *roles], roles):
@@ -175,6 +179,6 @@ def _text_if(condition: str, text: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    """Makes a string of Go, so that it stays text. A bare quote would end the Modelfile's own."""
+    """Makes a Go string literal. Quotes become \\u0022, lest they end the Modelfile's string."""
     parts = (json.dumps(part, ensure_ascii=False)[1:-1] for part in text.split('"'))
     return '"' + "\\u0022".join(parts) + '"'

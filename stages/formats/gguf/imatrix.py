@@ -1,4 +1,10 @@
-"""llama.cpp's importance matrix: for each tensor, the mean square of each of its inputs."""
+"""llama.cpp's importance matrix: for each tensor, the mean square of each of its inputs.
+
+`export.imatrix` writes one, and `quant.imatrix` reads one. The file has the sum over tokens of
+x_j^2 for each input column j. Read back, the *cost* of a column is its sum over the mean of all
+columns' sums, and rounding weighs the column's squared errors by that. K is the number of input
+columns.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +39,11 @@ _LONGEST_NAME = 256
 
 
 def is_measured(tensor: TargetTensor, layers: int) -> bool:
-    """Whether text reaches it as the input of a product."""
+    """Whether running text through the model gives statistics of this tensor's inputs.
+
+    It does not for an embedding, for the layers past `layers`, which draft further tokens, or for a
+    tensor that the file has transposed.
+    """
     is_reached = tensor.first.is_solvable and (tensor.layer or 0) < layers
     return is_reached and tensor.keeps_blocks
 
@@ -98,11 +108,16 @@ def _sums_and_counts(tensor: TargetTensor, measured: MeasuredInputs) -> torch.Te
             sums = sums[list(tensor.pick.order)]
         rows.append(torch.cat([sums, torch.tensor([tokens])]))
     matrices, _ = _sums_shape(tensor)
+    # A weight that is stored as a matrix for each head has the same row for all of them.
     return torch.stack(rows).repeat_interleave(matrices // len(rows), 0)
 
 
 def imatrix_costs(path: Path, store: Store, warn: Callable[[str], None]) -> dict[WeightInfo, Entry]:
-    """What a squared error costs in each column, for the first weight of each group in the file."""
+    """What a squared error costs in each column: [K] for each group of weights in the file.
+
+    A group is the weights that are joined by rows into one matrix, and so share their inputs. Its
+    first weight is the key.
+    """
     refuse_transformed(store, "quant.imatrix")
     model = model_of(store)
     table = model.table

@@ -16,7 +16,10 @@ from stages.targets.layout import TargetTensor
 
 @lru_cache(maxsize=4)
 def family_of(model: Model) -> tuple[GgufLayout, Any]:
-    """The last of the family's layouts that fits, and the config of the language model."""
+    """The model's `GgufLayout`, and transformers' config of its language model.
+
+    A family may have several layouts. Of those that fit the config, the last listed wins.
+    """
     config = model.live_config().get_text_config()
     layouts = [kind() for kind in model.family.gguf]
     fitting = [layout for layout in layouts if layout.fits(config)]

@@ -1,4 +1,8 @@
-"""The types of another tool's file, or of a list for `llama-quantize --tensor-type-file`."""
+"""The types of another tool's file, or of a list for `llama-quantize --tensor-type-file`.
+
+`quant.like` names such a file, and only its choice of a block type for each tensor is taken.
+`export.like`, which takes a whole layout, is in converted.py.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +47,7 @@ class Like:
 
     types: dict[TargetTensor, str]  # llama.cpp's name for the type of each tensor that it speaks of
     is_whole: bool = False  # it is a model's file, and not a list on top of a mix
-    mix: str | None = None  # that the file is labelled with, if that is one of ours
+    mix: str | None = None  # the preset in its general.file_type, such as Q4_K_M, if we have that
     unmatched: tuple[str, ...] = ()  # the patterns of a list that match no matrix
 
     def block_type(self, tensor: TargetTensor, otherwise: BlockType) -> BlockType | None:
@@ -111,6 +115,8 @@ def check_outcome(
         raise UserError(
             f"quant.like={name} has only floats. Name a quantized file, or use recipe=convert."
         )
+    # Tensors with the same `groups` are cut from the same weights. Those are solved as one, on the
+    # finest of the tensors' grids.
     types_by_weight = defaultdict(set)
     for tensor, kind in types.items():
         if tensor.keeps_blocks:

@@ -1,4 +1,9 @@
-"""Writing a file in a converter's layout, and reading its matrices back."""
+"""Writing a file in a converter's layout, and reading its matrices back.
+
+This is for `export.like`, which names a float file of llama.cpp's converter. converted.py has
+matched that file's matrices with the model's weights. The output keeps those matches under the key
+`LAYOUT`, from which `verify` reads it back.
+"""
 
 from __future__ import annotations
 
@@ -58,6 +63,8 @@ def like_contents(converted: Converted, store: Store, ctx: Context) -> Contents:
     keys = about.without_private_text(keys)
     keys[LAYOUT] = as_text(readable, float_config(store))
 
+    # The converter's tensors stand for the whole language model, so none of its weights counts as
+    # left out, matched or not.
     weights = [info.weight for info in model.table.stacks["language"]]
     if any(is_drafting(name) for name in tensors):
         weights += [info.weight for info in model.table.stacks["drafter"]]
@@ -82,6 +89,7 @@ def _record_shares(converted: Converted, store: Store, tensors: Mapping[str, Ent
     """Records the share of weights that is solved, and the matrices only rounded or not scored."""
     table = model_of(store).table
     layers = table.sizes.layers
+    # The weights that some tensor has transposed. All tensors of those are only rounded.
     rearranged = {tensor.groups for tensor in converted.matrices if not tensor.keeps_blocks}
 
     def is_solved(tensor: TargetTensor) -> bool:

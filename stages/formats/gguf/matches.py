@@ -18,13 +18,16 @@ from stages.targets.transforms import Pick, Shape, Transform, Transpose, View
 
 @dataclass(frozen=True)
 class Match:
+    """Join the `members` by rows, take rows or columns in `order`, and perhaps transpose."""
+
     # The store's weights, joined by rows. For stacked experts, those of the first expert.
     members: tuple[str, ...]
     experts: int = 0  # how many are stacked
     # The rows or columns that the tensor takes. None if it has all of them in order.
     order: tuple[int, ...] | None = None
-    axis: int = 0  # of that order
-    transposed_runs: int = 0  # how many runs of rows are each transposed
+    axis: int = 0  # 0 if that order is of rows, and 1 if it is of columns
+    # The rows are cut into this many equal stretches, and each is transposed. 0 transposes nothing.
+    transposed_runs: int = 0
     # No other order or weight has the same values, so the match holds for changed weights too.
     is_certain: bool = True
 

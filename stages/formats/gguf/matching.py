@@ -68,7 +68,9 @@ def matrices_in(entry: Entry) -> list[Entry]:
 class LayerMatcher:
     """Finds the file's matrices of one layer among that layer's weights.
 
-    Values are compared in `dtype`, which is the coarsest that the file has.
+    Values are compared in `dtype`, which is the coarsest that the file has. `used` gathers the
+    weights that are matched so far. Later matches prefer others, and the caller checks the file's
+    unmatched tensors against the rest.
     """
 
     def __init__(self, store: Store, infos: Sequence[WeightInfo], dtype: torch.dtype) -> None:
@@ -107,6 +109,7 @@ class LayerMatcher:
         if len(matrices) == 1:
             yield self._by_columns(matrices[0])
         columns = np.concatenate([self._column_digests(matrix) for matrix in matrices])
+        # If the tensor's columns are a weight's rows, the converter has transposed it.
         transposed = self._by_rows(name, columns)
         if transposed and len(transposed.members) == 1:
             yield replace(transposed, transposed_runs=len(matrices))
@@ -149,6 +152,8 @@ class LayerMatcher:
             member = min(holders, key=lambda info: self._rank(info, name, unmistakable))
             members.append(member)
             is_missing &= ~np.isin(digests, self._digests[member])
+        # Outside the layers, the embedding and the head may have the same rows. `_rank` tells those
+        # apart by the tensor's name.
         is_certain = all(info in unmistakable or info.layer is None for info in members)
         available = np.concatenate([self._digests[info] for info in members])
         return _match_of(members, available, digests, axis=0, is_certain=is_certain)
@@ -183,7 +188,11 @@ class LayerMatcher:
 def _match_of(
     members: list[WeightInfo], available: Digests, wanted: Digests, axis: int, is_certain: bool
 ) -> Match | None:
-    """Finds the order in which the members' rows or columns give the wanted ones, if any does."""
+    """Finds the order in which the members' rows or columns give the wanted ones, if any does.
+
+    `available` has the digests of the members' joined rows or columns, and `wanted` those of the
+    file's tensor. The order is such that available[order] == wanted.
+    """
     names = tuple(info.weight for info in members)
     if np.array_equal(available, wanted):
         return Match(names, is_certain=is_certain)

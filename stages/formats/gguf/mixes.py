@@ -1,6 +1,8 @@
 """The block type that llama-quantize gives each tensor in each mix.
 
-We follow it so that our files are the size of its own.
+A *mix* is one of its presets, such as Q4_K_M: a usual type, and finer ones for some tensors. We
+follow its rules so that our files are the size of its own. The thresholds here are therefore its
+choices, such as exactly 8 experts or the first eighth of the layers.
 """
 
 from __future__ import annotations
@@ -30,6 +32,7 @@ _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q
 # The type of most tensors, in the mixes whose names do not say it.
 _USUAL = {"IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S"}
 Types = dict[str, str]  # a type's name by mix. A mix that is not there gives its usual type
+# The finer type that each IQ2 mix gives its sensitive tensors.
 _ABOVE_TWO_BITS: Types = {"IQ2_XXS": "Q2_K", "IQ2_XS": "Q2_K", "IQ2_S": "IQ3_S", "IQ2_M": "IQ3_S"}
 _MORE_BITS: Types = {"Q4_K_M": "Q6_K", "Q5_K_M": "Q6_K"}
 
@@ -46,7 +49,8 @@ def fitting(kind: BlockType, width: int) -> BlockType | None:
 def types_in_mix(mix: str, store: Store, has_data: bool) -> dict[TargetTensor, BlockType]:
     """Each matrix's type in a mix, before any fallback.
 
-    With data, the mix is the one that llama-quantize makes with an importance matrix.
+    `has_data` says that calibration samples or an importance matrix guide the rounding. The mix is
+    then the one that llama-quantize makes with an importance matrix.
     """
     matrices = matrices_of(store)
     is_tied = not any(tensor.name == "output.weight" for tensor in matrices)
@@ -112,8 +116,8 @@ class _Rules:
     layers: int
     experts: int
     has_few_values: bool  # four or more heads share a KV head
-    is_70b: bool
-    has_data: bool
+    is_70b: bool  # it has 80 layers and shared KV heads, in an architecture of `FINER_AT_70B`
+    has_data: bool  # as in `types_in_mix`
 
     def others(self, tensor: TargetTensor, is_tied: bool) -> Types:
         """The types of a tensor that is neither a value projection nor a down projection."""
@@ -163,7 +167,8 @@ class _Rules:
     def down(self, index: int, layer: int) -> Types:
         """The types of a down projection, which is number `index` of those.
 
-        The IQ2 mixes count tensors. The others count layers if there are experts.
+        The IQ2 mixes place it by `index`. So do the others, but in a model with experts, whose
+        layers may have several down projections, they place it by `layer`.
         """
         place = layer if self.experts > 1 else index
         is_early = place < self.layers // 8

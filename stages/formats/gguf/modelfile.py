@@ -32,7 +32,7 @@ def modelfile(files: Sequence[str], metadata: Metadata, folder: str = ".") -> by
 def hub_files(metadata: Metadata) -> dict[str, bytes]:
     """The files for `ollama run hf.co/REPO`, which reads no Modelfile.
 
-    A default system text is a part of the template.
+    There is no `system` file, since a default system prompt is a part of the template.
     """
     files = {}
     if template := go_template(metadata):

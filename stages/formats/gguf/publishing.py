@@ -1,6 +1,7 @@
 """The names of published GGUF files, and of the model in them.
 
-llama.cpp and Ollama find a type by a file's name.
+llama.cpp and Ollama choose among a repository's files by a tag in their names, such as Q4_K_M.
+That tag is the file's *mix*: one of llama-quantize's presets of block types.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ def published_names(files: Mapping[str, Path], name: str, label: str) -> dict[st
         if is_tower(file):
             names[file] = f"mmproj-{name}-{type_label(path)}.gguf"
         else:
+            # A run's file is model.gguf, or a part such as model-00001-of-00002.gguf.
             names[file] = f"{name}-{label}{file.removeprefix('model')}"
     return names
 

@@ -35,6 +35,7 @@ def foreign_matrix(
             unexplained[name] = matrix
     if not unexplained:
         return None
+    # No value may occur more often in the matrices than in the weights.
     surplus = _histogram(unexplained.values(), dtype) - _histogram(weights, dtype)
     if (surplus[1:] > 0).any():  # zeros may be padding
         return next(iter(unexplained))
@@ -74,10 +75,13 @@ def _histogram(entries: Iterable[Entry], dtype: torch.dtype) -> torch.Tensor:
 
 
 def foreign_small_tensor(tensors: Mapping[str, Entry], weights: Iterable[Entry]) -> str | None:
-    """The name of a layer's norm, bias or router that is nearly, but not quite, a weight."""
+    """The name of a layer's norm, bias or router that is nearly, but not quite, a weight, or None.
+
+    One that is far from every weight passes, since a converter may have computed it from one.
+    """
     sizes = {math.prod(entry.shape) for entry in tensors.values()}
     ours = [entry.read().float().flatten() for entry in weights if math.prod(entry.shape) in sizes]
-    ours += [values + 1 for values in ours]  # a converter may have added one
+    ours += [values + 1 for values in ours]  # a converter adds 1 to some families' norms
     for name, entry in tensors.items():
         values = entry.read().float().flatten()
         alike = [other for other in ours if len(other) == len(values)]

@@ -27,7 +27,9 @@ from stages.schemes.selection import Sets, weight_count
 from stages.schemes.targeted import Targeted, fallen_back
 from stages.targets.layout import TargetTensor
 
-_NEED_DATA = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")  # as llama-quantize says too
+# The types that need statistics of a tensor's inputs, as they do in llama-quantize. Where a mix
+# gives one to a tensor that has no such statistics, that gets Q4_K.
+_NEED_DATA = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,13 @@ class GgufRule:
 
 @dataclass(frozen=True)
 class Gguf(Targeted):
+    """The `quant` options for GGUF.
+
+    `type` is a mix: one of llama-quantize's presets, which gives each tensor a block type. `like`
+    names a GGUF file or a list whose types override it, and `rules` override both. `imatrix` names
+    an importance matrix, which guides the rounding in the solver's place.
+    """
+
     type: Mix = "Q4_K_M"
     rules: tuple[GgufRule, ...] = ()
     imatrix: Location = None
@@ -87,6 +96,7 @@ class Gguf(Targeted):
         return fitted
 
     def quantize(self, store: Store, ctx: Context, sets: Sets) -> Mapping[str, Entry]:
+        # `by_tensor` gives the warnings about this file. A trial context keeps them from repeating.
         floats = self._like(store, ctx.on_trial()).floats(store)
         return {**floats, **super().quantize(store, ctx, sets)}
 
@@ -105,7 +115,7 @@ class Gguf(Targeted):
         has_data = self.moves_weights or bool(self.imatrix)
         wanted = {}
         for tensor, in_mix in types_in_mix(self.type, store, has_data).items():
-            if tensor.first in published:
+            if tensor.first in published:  # experts that came quantized stay as they are
                 continue
             if in_mix.name in _NEED_DATA and not self._is_reached(tensor, store):
                 in_mix = BLOCK_TYPES["Q4_K"]
@@ -115,7 +125,7 @@ class Gguf(Targeted):
         return wanted
 
     def _is_reached(self, tensor: TargetTensor, store: Store) -> bool:
-        """Whether text tells how a tensor is best rounded.
+        """Whether calibration text gives statistics of a tensor's inputs.
 
         A weight that is cut into several tensors is rounded as one, so text must reach them all.
         """

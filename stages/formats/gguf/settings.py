@@ -1,4 +1,8 @@
-"""Translates between transformers' config and the keys under a GGUF file's architecture."""
+"""Translates between transformers' config and the keys under a GGUF file's architecture.
+
+*Settings* are those keys without their prefix: block_count for llama.block_count. `family` is a
+`GgufLayout` here, which translates in both directions for one architecture.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,8 @@ from stages.targets.transforms import Shape
 
 DRAFTS = "nextn_predict_layers"  # the key that counts the layers that draft further tokens
 _LONGEST_SHOWN = 60  # characters. Two values that take as many are left out of a message
-# Keys that llama.cpp obeys, with the values that change nothing.
+# Keys that llama.cpp obeys, with the values that change nothing. None means that there is no such
+# value, so whatever a file sets must be the model's.
 _OBEYED = {
     gguf_rope.GAIN: 1.0,
     "rope.scaling.alpha": 0.0,
@@ -55,7 +60,9 @@ def settings_for(model: Model, is_tied: bool, warn: Callable[[str], None]) -> Me
 
     window = of_model.get("sliding_window")
     if window and WINDOW not in settings:
-        # Within one window, the layers that slide compute what full ones would.
+        # The file cannot state the sliding window. Up to a context of one window, the layers that
+        # slide compute what full ones would, so the context is cut to that. If that would leave
+        # less than USEFUL_CONTEXT tokens, the window stays in `of_model` and is refused below.
         if window >= min(USEFUL_CONTEXT, settings["context_length"]):
             del of_model["sliding_window"]
             of_model.pop("layer_types", None)
@@ -99,6 +106,7 @@ def settings_in(
         if key.startswith(prefix):
             settings[key.removeprefix(prefix)] = value
     family = _layout_for(architecture, settings, known)
+    # Stacked experts lie along a tensor's first axis, so their count cannot exceed the longest.
     most_rows = max(weight_shape(entry)[0] for entry in tensors.values())
     if settings["block_count"] > len(tensors) or settings.get("expert_count", 0) > most_rows:
         raise ValueError("it counts more layers or experts than it has tensors for")

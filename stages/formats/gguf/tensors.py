@@ -1,4 +1,9 @@
-"""From the store's weights to a file's tensors, and back."""
+"""From the store's weights to a file's tensors, and back.
+
+A `TargetTensor` describes one tensor of the file. Its *parts* here are its matrices: one, or one
+for each expert if it stacks them. Its *pieces* are the blocks of rows in which an embedding or a
+head is handled, to bound memory.
+"""
 
 from __future__ import annotations
 
@@ -44,9 +49,10 @@ def exact_type(weight: Quantized) -> BlockType | None:
     encoding = weight.encoding
     grid = encoding.grid
     if isinstance(encoding, BlockType):
-        return encoding if encoding.name else None  # MLX's have no name
+        return encoding if encoding.name else None  # MLX's affine encodings have no name
     if encoding.inputs or "g_idx" in weight.parts:
         return None
+    # A group of 0 means one scale for a whole row. That passes, since each block can repeat it.
     if encoding.block[0] != 1 or encoding.group % _PLAIN_BLOCK:
         return None
     if encoding.precision == "e8m0":

@@ -1,7 +1,11 @@
-"""The bytes of the block types that are made of vectors.
+"""The bytes of the IQ2 and IQ3 block types, whose weights are chosen in vectors of 8 or 4.
 
 After its float16 scale, a block is one stream of bits. It holds values of three kinds: "rows" of
 the grid's table of magnitudes, "signs" for eight weights each, and "levels" of the groups' scales.
+
+A block has 256 weights. With d as its float16 scale, a weight is d / kind.divisor * (2 * level + 1)
+* code. A "row" is an index into the table, which gives the magnitudes of one vector. A code is such
+a magnitude with its sign.
 """
 
 from __future__ import annotations

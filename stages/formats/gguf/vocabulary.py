@@ -23,9 +23,10 @@ from stages.targets.gguf_rope import Metadata
 
 Warn = Callable[[str], None]
 _SPACE = "\u2581"  # as SentencePiece spells it
-# llama.cpp wants at least one merge, and byte-level text never holds this character.
+# A merge that never applies, for a tokenizer without any: llama.cpp wants at least one, and
+# byte-level text never holds this character.
 _NO_MERGE = "\u2603 \u2603"
-STOPS = ("eos", "eot", "eom")  # a file has a key for the id of each
+STOPS = ("eos", "eot", "eom")  # end of sequence, turn and message. A file has a key for each id
 # llama.cpp stops at these by their spelling.
 _KNOWN_STOPS = (
     "<|eot_id|>",
@@ -37,6 +38,7 @@ _KNOWN_STOPS = (
     "<|endoftext|>",
 )
 _SPANS_LINES = re.compile(r"\n[^\n]|[^\n]\n")
+# A vocabulary must have all of these to be given Phi-3's name, which `is_phi` explains.
 _PHI_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"}
 
 
@@ -44,7 +46,8 @@ _PHI_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"}
 class Vocabulary:
     keys: Metadata
     habits: TextHabits
-    # Its special tokens swallow spaces. In llama.cpp they do so if the model is named Phi-3.
+    # Its special tokens strip the spaces beside them (lstrip, rstrip), and it has Phi-3's tokens.
+    # llama.cpp strips those spaces if the model is named Phi-3.
     is_phi: bool
     warnings: list[str]
 
@@ -54,9 +57,10 @@ _LATEST: dict[str, Vocabulary] = {}
 
 
 def trained_tokenizer(model: Model) -> Any:
-    """The model's tokenizer, made to cut text as its own file says.
+    """The model's tokenizer, made to tokenize as its tokenizer.json or tokenizer.model says.
 
-    Some classes of transformers put their own way in place of the file's.
+    Some classes of transformers replace the file's normalizer, pre-tokenizer or `ignore_merges`
+    with their own. `lacking` raises, here and below: it refuses what llama.cpp cannot do.
     """
     from tokenizers import Tokenizer
 
@@ -81,8 +85,8 @@ def trained_tokenizer(model: Model) -> Any:
 def _as_sentencepiece(backend: Any, file: Path) -> None:
     """Makes a tokenizer cut text as sentencepiece does with this file.
 
-    That merges by score, where transformers' conversion merges by id. It also cuts no text before
-    it merges.
+    That merges by score, where transformers' conversion merges by id. It also has no
+    pre-tokenizer.
     """
     from tokenizers import models, normalizers
     from transformers.convert_slow_tokenizer import import_protobuf
@@ -142,6 +146,8 @@ def _vocabulary(model: Model) -> Vocabulary:
     merges = [" ".join(pair) for pair in merging["merges"]] or [_NO_MERGE]
     if merging.get("byte_fallback"):
         keys, habits = _sentencepiece(tokenizer, description, tokens)
+        # llama.cpp may have a tokenizer for this very family, such as "gemma4". That splits text at
+        # line breaks, so it is right only if no token joins one with other characters.
         if layout.tokenizer_model and not any(map(_SPANS_LINES.search, tokens)):
             keys |= {"model": layout.tokenizer_model, "merges": merges}
     else:
@@ -149,7 +155,7 @@ def _vocabulary(model: Model) -> Vocabulary:
         keys = {"model": "gpt2", "pre": name, "merges": merges}
     special_keys, further_stops = _special_tokens(tokenizer, model, warnings.append)
     keys |= {"tokens": tokens, "token_type": types} | special_keys
-    if keys["model"] in ALWAYS_STARTED:
+    if keys["model"] in ALWAYS_STARTED:  # llama.cpp adds BOS to these, whatever the file says
         keys["add_bos_token"] = True
 
     added_tokens = description["added_tokens"]
@@ -195,7 +201,10 @@ def _tokens(
 def _added_token(
     added: Mapping[str, Any], shown: Collection[str], is_sentencepiece: bool
 ) -> tuple[str, Any]:
-    """The text and the type of an added token. None of the `shown` ones is a control token."""
+    """The text and the type of an added token.
+
+    `shown` are the special tokens that a server must print, so they do not become control tokens.
+    """
     from gguf import TokenType
 
     text = added["content"]
@@ -243,7 +252,7 @@ def _sentencepiece(
 def _special_tokens(tokenizer: Any, model: Model, warn: Warn) -> tuple[Metadata, list[str]]:
     """The keys for the special tokens, and the stop tokens for which no key is left.
 
-    The flags say what the tokenizer is seen to do, whatever it claims.
+    add_bos_token and add_eos_token say what the tokenizer is seen to do, whatever it claims.
     """
     before, after = _ids_around_text(tokenizer)
     if "modules.json" not in model.companions:  # it is no embedding model

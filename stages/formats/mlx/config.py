@@ -1,4 +1,8 @@
-"""A language model's config.json, between transformers' terms and mlx-lm's."""
+"""A language model's config.json, between transformers' terms and mlx-lm's.
+
+`family` is an `MlxLayout` here: it says which keys mlx-lm reads for this model type, and what it
+assumes for the others. `config` is transformers' config object, unless it is typed as a mapping.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ _NOT_WRITTEN = (
 )
 _ONLY_MLX_OBEYS = ("rope_traditional", "model_file")
 _ONLY_MLX_VLM_READS = ("mm_tokens_per_image", "rope_global_base_freq")
-# What every family obeys, or what `_departures` judges by itself.
+# The keys that mlx-lm obeys in every family, or that `_departures` judges by itself.
 _READ_BY_ALL = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
     num_key_value_heads head_dim rms_norm_eps layer_types sliding_window"""
 _NEARLY_INFINITE = 1e30
@@ -64,12 +68,15 @@ def config_for(model: Model, is_tied: bool, tower: MlxTower | None = None) -> Co
 def _source_keys(model: Model, family: MlxLayout, config: Any) -> Config:
     """The keys that the folder takes over from the source.
 
-    They are its own, which other loaders read, and transformers' defaults, since mlx-lm has others.
+    They are those of its config.json, which other loaders read, and those that transformers fills
+    in. The latter are written out because mlx-lm has other defaults.
     """
     resolved = json.loads(config.to_json_string(False), object_hook=_finite)
     saved = model.config.get("text_config") or model.config
     spelled = {key: value for key, value in saved.items() if not key.startswith("rope_")}
     keys = _without(spelled | resolved, (*_NOT_WRITTEN, *_ONLY_MLX_OBEYS))
+    # rope_parameters stays if mlx-lm reads only that, or if it has an entry for each type of layer.
+    # Otherwise the flat keys of `_engine_keys`, such as rope_theta, take its place.
     if not (family.rope_keys == "nested" or FULL in keys.get("rope_parameters", ())):
         keys.pop("rope_parameters", None)
     return keys
@@ -164,8 +171,8 @@ def _departures(family: MlxLayout, config: Any) -> Iterator[str]:
 def _assumed(family: MlxLayout, config: Any) -> Config:
     """The values that mlx-lm computes with for keys that it does not read.
 
-    For a key that the family does not list, that is transformers' default, which is how models
-    were before the key came.
+    Unless `family.assumed` gives one, that is transformers' default, since a new key's default
+    keeps the behaviour that models had without it.
     """
     read = f"{_READ_BY_ALL} {family.reads}".split()
     obeyed = declared_settings(config) | undeclared_settings(config)

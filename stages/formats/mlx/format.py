@@ -70,7 +70,7 @@ class MlxFolder(LaidOutFormat):
 
     def write(self, store: Store, to: Destination) -> CheckpointView:
         model = whole_model_of(store)
-        store = store.copy()
+        store = store.copy()  # what is recorded below is true of this checkpoint alone
         tower = self._tower(model)
         layout = self._layout(model, is_tied(store))
         config = config_for(model, _shares_head(tower, is_tied(store)), tower)
@@ -80,6 +80,7 @@ class MlxFolder(LaidOutFormat):
                 "This model has no vision tower that MLX holds, so export.vision had no effect."
             )
         context = config.get("text_config", config).get("max_position_embeddings", model.positions)
+        # `config_for` cuts the context to a sliding window that mlx-lm would ignore.
         if context < model.positions:
             to.ctx.warn(
                 "mlx-lm has no sliding window in this family, "
@@ -168,6 +169,8 @@ class MlxFolder(LaidOutFormat):
             return store, source, []
 
         tensors, _, _ = _language_model(Source.at(folder_model.folder))
+        # `renamed` gets the folder's weights under the source's names. `read_weights` tells
+        # encodings from the tensors, and would use `quantization` only to check them.
         renamed = source.copy()
         renamed |= read_weights(layout, tensors, quantization={}, dtype=None)
         table = source_model.table
@@ -227,7 +230,11 @@ def _tower_in(folder: Path, source: Model) -> dict[str, Entry]:
 def _after_adding_one(
     layout: Sequence[TargetTensor], store: Store, dtype: torch.dtype
 ) -> dict[str, Entry]:
-    """The norms that a folder stores with one added, as they are read back: that rounds them."""
+    """The norms that a folder stores as 1 + weight, with the values that they are read back with.
+
+    Some families' norms multiply by 1 + weight, and mlx-lm wants that sum. The folder has it in
+    `dtype`, which rounds off the weight's low bits.
+    """
     norms = [tensor for tensor in layout if tensor.transforms and len(tensor.shape) == 1]
     stored: dict[str, Entry] = {}
     for tensor in norms:

@@ -16,7 +16,7 @@ from stages.targets.mlx_layout import MlxLayout
 
 @lru_cache(maxsize=4)
 def family_of(model: Model) -> tuple[MlxLayout, Any]:
-    """The layout of the model's family, and the config of its language model."""
+    """The `MlxLayout` of the model's family, and transformers' config of its language model."""
     if not model.family.mlx:
         known: list[str] = []
         for family in built_in(Family):

@@ -37,6 +37,12 @@ class MlxRule:
 
 @dataclass(frozen=True)
 class Mlx(Targeted):
+    """The `quant` options for MLX.
+
+    In the affine mode, a weight is scale * code + offset, with an unsigned code of `bits` bits, and
+    a scale and an offset for each `group_size` weights of a row.
+    """
+
     mode: Literal["affine", "mxfp4", "nvfp4"] = "affine"
     bits: Bits = 4
     group_size: Group = 64
@@ -72,7 +78,7 @@ class Mlx(Targeted):
     def _wanted(self, store: Store) -> dict[TargetTensor, Encoding]:
         """The encodings that the options and the rules ask for, whether they fit or not."""
         usual = affine(self.bits, self.group_size)
-        published = published_experts(store)
+        published = published_experts(store)  # those that came quantized stay as they are
         tensors = [tensor for tensor in self.matrices(store) if tensor.first not in published]
         wanted = dict.fromkeys(tensors, FP4_MODES.get(self.mode, usual))
         for rule in self.rules:

@@ -1,4 +1,10 @@
-"""From the store's weights to an MLX folder's tensors, and back."""
+"""From the store's weights to an MLX folder's tensors, and back.
+
+A quantized module has its codes packed into uint32 words as `weight`, and its `scales`. In the
+affine mode it has `biases` too, which are our offsets: a weight is scale * code + bias. A
+`TargetTensor` has one matrix, or one for each expert. Its *pieces* are the blocks of rows in which
+an embedding or a head is handled, to bound memory.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +43,7 @@ def settings_of(weight: Quantized) -> dict[str, Any] | None:
     """A weight's settings as config.json has them, or None if MLX cannot hold the same values."""
     encoding = weight.encoding
     grid = encoding.grid
-    length = encoding.group or weight.shape[1]  # of a run of weights that share a scale
+    length = encoding.group or weight.shape[1]  # how many weights of a row share a scale
     for mode, fp4 in FP4_MODES.items():
         if fp4 == encoding:
             return {"group_size": length, "bits": 4, "mode": mode}
@@ -60,7 +66,8 @@ def in_folder(
     if not weights:
         values = stack(parts) if tensor.is_stacked else parts[0]
         values = values.reshape(*tensor.shape)
-        if tensor.transforms:  # in a wider dtype, it would widen all that is computed after it
+        # A transform may give float32, with which MLX would widen all that is computed after it.
+        if tensor.transforms:
             values = values.to(dtype)
         return {tensor.name: values}, None
     encodings = {weight.encoding for weight in weights}
@@ -108,6 +115,7 @@ def _packed(
 
     def for_each_group(values: Entry) -> Entry:
         """Casts scales or offsets exactly, and repeats them where MLX's groups are smaller."""
+        # `scales_as` checks the part named "scales", so offsets go in under that name too.
         as_scales = Quantized(weight.encoding, weight.parts | {"scales": values})
         return scales_as(as_scales, dtype, name).map(
             lambda exact: exact.repeat_interleave(groups // exact.shape[1], 1), shape=(rows, groups)
@@ -126,8 +134,8 @@ def read_weights(
 ) -> dict[str, Entry]:
     """Turns a folder's tensors back into the store's weights.
 
-    `quantization` has each module's settings. Floats keep the dtype that they are stored in,
-    unless one is given.
+    `quantization` is the config's section of that name. Encodings are told from the tensors, and
+    checked against a module's entry there. Floats keep their stored dtype, unless one is given.
     """
     parts = {}
     for tensor in layout:
@@ -164,6 +172,8 @@ def _unpacked(tensor: TargetTensor, tensors: Tensors, declared: Any) -> list[Ent
         stored["scales"] = tensors.take(f"{module}.scales", scales_shape)
         stored["offsets"] = tensors.take(f"{module}.biases", scales_shape)
 
+    # NVFP4's global scale is 1, unless the module has a `global_scale`. That holds each matrix's
+    # largest magnitude, where a `Quantized` has the factor that multiplies its blocks' scales.
     is_nvfp4 = encoding.precision == "e4m3"
     count = len(tensor.groups)
     global_scales = full([count], 1, torch.float32)
