@@ -6,6 +6,16 @@ Each module here has all that is known of one family, and is found by being here
 - `...Gguf` and `...Mlx`, the layouts for those formats. Their base classes in `stages/targets/`
   explain each attribute and method
 - an `Architecture`, the declaration that rank files need
+
+In a layout, `inside` and `outside` map the names of weights, in a decoder layer and outside the
+layers, to the engine's names. A `To` adds the transforms on the way there.
+
+For GGUF, `settings` makes the file's keys from transformers' config, and `config` makes a config
+from those keys. A model is refused if that round trip changes a key that is not `inert`. So what
+`config` leaves out or fixes is checked too. RoPE is checked apart, by `gguf_rope.settings_for`.
+
+For MLX, `reads` names the config's keys that mlx-lm obeys, `keys` adds those that it wants in
+another form, and `assumed` has the values that it uses whatever the config says.
 """
 
 from __future__ import annotations

@@ -26,6 +26,7 @@ from stages.targets.layout import Places, To
 from stages.targets.mlx_layout import ROUTING_KEYS, MlxLayout
 from stages.targets.transforms import latent_halves
 
+# GGUF's keys for the router and the experts, each with the config's key that has its value.
 ROUTING = EXPERT_WIDTH | {
     "expert_count": "n_routed_experts",
     "expert_used_count": "num_experts_per_tok",
@@ -35,6 +36,7 @@ ROUTING = EXPERT_WIDTH | {
     "expert_weights_scale": "routed_scaling_factor",
     "expert_weights_norm": "norm_topk_prob",
 }
+# What llama.cpp assumes where a file lacks those keys.
 UNGROUPED = {
     "expert_group_count": 1,
     "expert_group_used_count": 1,
@@ -49,7 +51,8 @@ def routing(config: Any) -> Metadata:
     """Returns the routing's settings that cannot be copied from the config as they are."""
     settings: Metadata = {}
     if config.topk_group == config.n_group:
-        # To choose from all groups is to have none, and llama.cpp takes it only so.
+        # A router that takes all groups of experts is not limited by them. llama.cpp accepts
+        # that only as a single group.
         settings["expert_group_count"] = 1
         settings["expert_group_used_count"] = 1
     settings["expert_weights_norm"] = bool(config.norm_topk_prob)
@@ -83,6 +86,7 @@ class DeepSeekV3Gguf(RoutedGguf):
     architecture = "deepseek2"
     model_type = "deepseek_v3"
     keys = {**RoutedGguf.keys, **_RANKS}
+    # An expert_gating_func of 1 is softmax, and 2 is sigmoid.
     defaults = RoutedGguf.defaults | {"attention.q_lora_rank": 0, "expert_gating_func": 1}
     ropes = ("default", "yarn")
 
@@ -99,6 +103,8 @@ class DeepSeekV3Gguf(RoutedGguf):
         }
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
+        # llama.cpp caches multi-head latent attention (MLA) as one KV head: the latent, and for
+        # keys also the part with RoPE. The keys that end in _mla have the real heads' sizes.
         return super().settings(config, shapes) | {
             KV_HEADS: 1,
             HEAD_SIZE: config.kv_lora_rank + config.qk_rope_head_dim,

@@ -42,8 +42,8 @@ NORMS = {
 class EarlyGemmaGguf(GgufLayout):
     """The base of Gemma 2 and 3, whose norms multiply by one plus their weight."""
 
-    # One model of each family scales its queries by width over heads, and not by the head size.
-    # llama.cpp knows it by this number of layers.
+    # GGUF has no key for query_pre_attn_scalar. llama.cpp takes the head size for it, except in a
+    # model with this number of layers, where it takes hidden_size / num_attention_heads.
     narrow_depth: int
 
     def outside(self, config: Any) -> Places:

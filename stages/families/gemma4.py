@@ -31,7 +31,8 @@ from stages.targets.mlx_layout import EXPERT_KEYS, stacked_experts
 from stages.targets.mlx_tower import TANH_GELU, Assumed, MlxTower
 
 _LOCAL_SIZE = "attention.key_length_swa"  # the head size of the layers that slide
-_ENDLESS = 1e30  # a factor on a wavelength, with which its dimensions do not turn at all
+# llama.cpp divides each RoPE frequency by a factor. This one leaves its dimensions unrotated.
+_ENDLESS = 1e30
 
 
 def _for_each_layer(setting: Any, layers: int) -> list[Any]:
@@ -59,7 +60,7 @@ class Gemma4Gguf(GgufLayout):
         **dict.fromkeys(EXPERT_WIDTH, 0),
     }
     inert = ("use_double_wide_mlp",)  # the tensors' shapes say it
-    # These are not read in the layers that share another's keys.
+    # Other tools' files hold these even in the layers that reuse an earlier layer's KV cache.
     unread = ("*.attn_[kv].weight", "*.attn_k_norm.weight")
     tokenizer_model = "gemma4"
     shown_tokens = (
@@ -194,7 +195,7 @@ class Gemma4TowerMlx(MlxTower):
             "the tower's hidden_activation": (self.vision.hidden_activation, TANH_GELU)
         }
         if self.text.hidden_size_per_layer_input:
-            # In a picture's places, the embedding for each layer is looked up for that token.
+            # At a picture's positions, the per-layer embedding is that of the padding token.
             assumed["pad_token_id"] = (self.text.pad_token_id, 0)
         return assumed
 

@@ -23,7 +23,7 @@ class GlmMoeDsaGguf(Glm4MoeLiteGguf):
         "attention.indexer.key_length": "index_head_dim",
         "attention.indexer.top_k": "index_topk",
     }
-    defaults = DeepSeekV3Gguf.defaults | {"expert_gating_func": 2}
+    defaults = DeepSeekV3Gguf.defaults | {"expert_gating_func": 2}  # sigmoid
 
     def settings(self, config: Any, shapes: Shapes) -> Metadata:
         settings = super().settings(config, shapes)

@@ -23,7 +23,10 @@ from stages.targets.transforms import Pick
 
 
 def _gate_and_up(config: Any) -> tuple[Pick, Pick]:
-    """Returns the two picks from the experts' bias [experts, 2 * width], where they alternate."""
+    """Returns the transforms that take the gate's and up's biases from gate_up_proj_bias.
+
+    That is [experts, 2 * width], with the gate's in the even columns and up's in the odd ones.
+    """
     length = 2 * config.intermediate_size
     gate = Pick(tuple(range(0, length, 2)), axis=1)
     up = Pick(tuple(range(1, length, 2)), axis=1)

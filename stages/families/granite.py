@@ -24,7 +24,7 @@ GRANITE = {
     "attention.scale": "attention_multiplier",
 }
 _SHARED_WIDTH = "expert_shared_feed_forward_length"
-_HAS_ROPE = "rope.scaling.finetuned"  # which is what that key means for Granite
+_HAS_ROPE = "rope.scaling.finetuned"  # for Granite, llama.cpp takes this to switch RoPE on or off
 _MULTIPLIER_KEYS = (
     "attention_bias embedding_multiplier logits_scaling residual_multiplier attention_multiplier"
 )

@@ -89,7 +89,10 @@ class Ministral3Gguf(LlamaGguf):
         rope["llama_4_scaling_beta"] = settings.get("attention.temperature_scale", 0.0)
         rope["original_max_position_embeddings"] = original_length
         if mscale := settings.get(gguf_rope.MSCALE):
-            rope["mscale"] = 1.0  # a file has no key for it, so a model with another is refused
+            # A file has no key for mscale. Writing refuses a model whose mscale differs from its
+            # mscale_all_dim, as YaRN's attention factor is then not 1. If the two are equal it
+            # is written, whatever their value.
+            rope["mscale"] = 1.0
             rope["mscale_all_dim"] = mscale
         return config
 

@@ -45,7 +45,8 @@ class Qwen3MoeGguf(GgufLayout):
 class SectionedGguf(GgufLayout):
     """The base of families whose RoPE gives a picture's rows and columns their own wavelengths.
 
-    On text it is the plain RoPE.
+    That is M-RoPE. Its *sections* count the frequencies for time, rows and columns. On text it is
+    the plain RoPE.
     """
 
     sections: tuple[int, ...] = (24, 20, 20)  # for a config that has none
@@ -104,7 +105,7 @@ class Qwen3VlTowerGguf(GgufTower):
 
     @property
     def taps(self) -> list[int]:
-        """The blocks whose outputs are added to the first layers of the language model."""
+        """DeepStack's blocks, whose outputs are added to the language model's first layers."""
         if "_vl" not in self.config.model_type:  # later families have this tower without taps
             return []
         return list(self.vision.deepstack_visual_indexes)

@@ -25,7 +25,10 @@ _INTERVAL = "full_attention_interval"
 
 
 class DeltaNetGguf(GgufLayout):
-    """The base of families with gated delta nets, whose other norms add one to their weight."""
+    """The base of families with gated delta nets.
+
+    Their norms multiply by one plus their weight, except for the delta net's own.
+    """
 
     defaults = {_INTERVAL: 4}
     ropes = (*GgufLayout.ropes, "partial")
@@ -50,6 +53,8 @@ class DeltaNetGguf(GgufLayout):
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
         layer_types = periodic(settings, settings[_INTERVAL], LINEAR)
+        # This is the key heads' size. A model whose value heads have another is refused, as its
+        # config does not come back from the file's keys.
         value_size = settings["ssm.state_size"]
         config = super().config(settings, shapes)
         config["layer_types"] = layer_types

@@ -40,6 +40,7 @@ class AwqFolder(HuggingFace):
                 f"{name} has {weight.shape[0]} outputs, and export=awq needs a multiple of 8. "
                 "Leave it float, or use export=compressed_tensors."
             )
+        # Codes and zero points are signed here, and `packed` adds 8: this 0 is stored as 8.
         zeros = weight.parts.get("zeros") or full(weight.parts["scales"].shape, 0, torch.int8)
         return {
             "qweight": _as_words(weight.parts["codes"]),

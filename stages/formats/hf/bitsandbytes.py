@@ -20,7 +20,7 @@ from stages.numerics.grids import INT8, Encoding, Grid
 from stages.numerics.quantized import Quantized
 from stages.sources.weights import FLOATS, Tensors, finite
 
-# A 4-bit weight's settings are JSON in a tensor that is named as it is, plus this and nf4 or fp4.
+# A 4-bit weight's settings are JSON in a tensor, such as `weight.quant_state.bitsandbytes__nf4`.
 _STATE = ".quant_state.bitsandbytes__"
 # The other tensors that lie beside a quantized weight.
 _BESIDE_WEIGHT = re.compile(r"\.(SCB|weight_format|weight\.(nested_)?(absmax|quant_map))$")
@@ -89,7 +89,8 @@ def _read_4_bits(linear: StoredLinear, state_name: str) -> Quantized:
     settings = _settings(state)
     levels = tensors.take(f"{name}.quant_map", (16,)).read().tolist()
 
-    # Blocks run on from one row into the next, so they are cut into groups that do not.
+    # bitsandbytes cuts the flattened weight into blocks, so one can span two rows. Our groups
+    # cannot, so each block is split into groups that divide a row, which all get its absmax.
     block_size = settings["blocksize"]
     group_size = math.gcd(block_size, columns)
 

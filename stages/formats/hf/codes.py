@@ -16,7 +16,10 @@ from stages.numerics.packing import (
 
 
 def packed(codes: Entry, bits: int) -> Entry:
-    """Packs signed codes [rows, count] into int32 words along the last axis."""
+    """Packs signed codes [rows, count] into int32 words along the last axis.
+
+    Each is stored unsigned, as code + 2 ** (bits - 1).
+    """
     shape = (codes.shape[0], words_for(codes.shape[1], bits))
     return codes.map(
         lambda value: pack_words(unsigned(value, bits), bits), shape=shape, dtype=torch.int32

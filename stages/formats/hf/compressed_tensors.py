@@ -72,7 +72,8 @@ class CompressedTensors(HuggingFace):
 
         bits = encoding.grid.bits
         tensors = {"weight_packed": packed(parts["codes"], bits)}
-        # vLLM would take the shape of one such expert for the weights of them all.
+        # An expert that is stored as w13 or w2 gets no weight_shape: vLLM would mistake that
+        # tensor for the weights of all the experts.
         if not is_w13_or_w2(name):
             tensors["weight_shape"] = Entry.of(torch.tensor(weight.shape))
         tensors["weight_scale"] = scales
@@ -97,6 +98,7 @@ class CompressedTensors(HuggingFace):
         self, linears: Sequence[ListedLinear], store: Store, to: Destination
     ) -> dict[str, Any]:
         table = model_of(store).table
+        # A tied head has no tensor of its own, so a quantized one is left to the embedding's group.
         linears = [linear for linear in linears if not _is_quantized_tied_head(linear, store)]
         groups = _linear_groups(table, linears)
         float_targets = _targets(table, [linear for linear in linears if not linear.weight])
@@ -161,7 +163,8 @@ def _pack_fp4(weight: Quantized) -> dict[str, Entry]:
     if weight.encoding.precision == "e8m0":  # MXFP4
         tensors["weight_scale"] = exponents_of(parts["scales"])
         return tensors
-    # NVFP4's global scales are stored as divisors.
+    # NVFP4's global scales multiply in a `Quantized` and divide in this format, so they are
+    # stored as reciprocals.
     tensors["weight_scale"] = parts["scales"].to(torch.float8_e4m3fn)
     tensors["weight_global_scale"] = parts["global_scale"].map(torch.reciprocal)
     if input_scale := parts.get("input_scale"):

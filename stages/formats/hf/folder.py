@@ -1,6 +1,11 @@
 """The float Hugging Face folder.
 
 The quantized ones are subclasses, which differ only in how they pack a layer and describe it.
+
+A `StoredTensor` is one tensor of the float checkpoint. Its `groups` are the store's weights in it:
+one tuple of fused weights, or one for each expert. Several experts in one tensor are "stacked", as
+[experts, outputs, inputs], or "flat", as [experts * outputs, inputs]. `apart` has the tensors, one
+for each expert's projection, that a stack becomes when it is quantized.
 """
 
 from __future__ import annotations
@@ -49,6 +54,7 @@ from stages.schemes.per_rank import PerRank
 from stages.sources.shards import read_shards, weight_files
 from stages.sources.weights import Tensors, finite, one_of_copies
 
+# A folder is never cut for ranks. `shard` only records the layout that an engine will split it by.
 SERVED_LAYOUT = Fact[Layout]("served_layout", "shard")
 
 
@@ -202,6 +208,7 @@ class HuggingFace(Format):
 
         if kv and not ("kv" in self.extras and kv.grid == FP8):
             return f"{kv.grid} KV scales. Make it with kv=none"
+        # A format that can mix encodings can also hold float weights with only KV scales.
         kv_scales_suffice = kv and "mixed" in self.extras
         if self.method and not distinct and not kv_scales_suffice:
             return "a float model. Choose a quant"
@@ -243,7 +250,8 @@ class HuggingFace(Format):
     def _unstacked_experts(self, store: Store) -> dict[str, Sequence[StoredTensor]]:
         """Returns what each quantized stack of experts becomes, by the stack's name.
 
-        A stack that no engine reads is refused. A budget writes without `check`, so both ask.
+        A stack that no engine reads is refused. Both `check` and `write` come here, because a
+        budget's search calls `write` without `check`.
         """
         model = model_of(store)
         encodings = encodings_of(store)

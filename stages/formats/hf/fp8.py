@@ -40,6 +40,7 @@ class Fp8Folder(HuggingFace):
     def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
         parts = weight.parts
         if weight.encoding.group:
+            # Despite its name, weight_scale_inv multiplies the codes, as our scales do.
             return {"weight": parts["codes"], "weight_scale_inv": parts["scales"]}
         tensors = {"weight": parts["codes"], "weight_scale": parts["scales"].reshape()}
         if "input_scale" in parts:
@@ -56,7 +57,7 @@ class Fp8Folder(HuggingFace):
                 "export.act_scale renames static input scales. "
                 "Leave it out, or use quant=fp8_static."
             )
-        # SGLang takes a root for all that is below it.
+        # To SGLang, a name such as "vision_tower" stands for all the modules below it.
         floats = float_names(linears) + outside_roots(model_of(store).table, linears)
         config: dict[str, Any] = {
             "quant_method": "fp8",

@@ -59,6 +59,8 @@ class GptqFolder(HuggingFace):
             )
         zeros = weight.parts.get("zeros") or full(weight.parts["scales"].shape, 0, torch.int8)
         if self.zero_points == "v1":
+            # Such an encoding allows a zero point of 0 as an unsigned code, so it is refused
+            # while planning. `_minus_one` checks the values themselves, where that is `grid.low`.
             if not encoding.least_zero:
                 raise UserError(_NO_ZERO)
             zeros = zeros.map(lambda value: _minus_one(value, encoding.grid))
@@ -158,6 +160,7 @@ def _config_of_layer(source: Source, name: str) -> dict[str, Any]:
     config = quantization_of(source)
     rules = config.get("dynamic") or {}
     for pattern, rule in rules.items():
+        # A "-:" rule keeps its prefix, and so matches nothing. Its layers are float anyway.
         if re.match(pattern.removeprefix("+:"), name):
             config.update(rule)
             break

@@ -24,6 +24,7 @@ from stages.numerics.quantized import Quantized
 
 SIDE_FILE = "hf_quant_config.json"
 # ModelOpt's name for each grid, block that shares a scale, and way to scale activations.
+# The block (0, 0) is the whole weight, and (1, 0) is one output channel.
 _ALGORITHMS: dict[tuple[Grid, tuple[int, int], Literal["dynamic", "static"] | None], str] = {
     (FP8, (0, 0), "static"): "FP8",
     (FP8, (0, 0), "dynamic"): "FP8",
@@ -57,6 +58,7 @@ class ModelOpt(HuggingFace):
     def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
         parts = weight.parts
         if weight.encoding.grid == FP4:
+            # weight_scale_2 is NVFP4's global scale, which multiplies the blocks' FP8 scales.
             tensors = {
                 "weight": paired(parts["codes"]),
                 "weight_scale": parts["scales"].to(torch.float8_e4m3fn),

@@ -53,7 +53,9 @@ def listed_linears(store: Store) -> list[ListedLinear]:
         weight = store[info.weight]
         quantized = weight if isinstance(weight, Quantized) else None
         if stored.apart:
-            # Loaders know stacked experts by the names that they would have if they were quantized.
+            # Quantized experts are stored one by one, and loaders know float ones by those names
+            # too. So the stack's own name is always listed as float, and the first expert's
+            # projection stands for all the experts.
             linears.append(ListedLinear(stored.name, info, None))
             linears.append(ListedLinear(stored.apart[0].name, info, quantized))
         else:

@@ -1,4 +1,8 @@
-"""The folder with quant_method "mxfp4": stacked experts as MXFP4, and all else float."""
+"""The folder with quant_method "mxfp4": stacked experts as MXFP4, and all else float.
+
+It is the form in which gpt-oss is published. Each stack has `_blocks`, the FP4 codes two to a byte,
+and `_scales`, an E8M0 exponent for each group of 32.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The tensors that stand for one quantized linear layer in a folder."""
+"""The tensors that stand for one quantized linear layer in a folder.
+
+A *suffix* names one of them, such as "weight_scale". Experts that share a tensor are "stacked", as
+[experts, outputs, inputs], or "flat", as [experts * outputs, inputs].
+"""
 
 from __future__ import annotations
 

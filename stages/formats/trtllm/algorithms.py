@@ -2,6 +2,8 @@
 
 Each says which encoding it holds, and which tensors store one layer or expert. In shapes, N is a
 layer's outputs and K is its inputs.
+
+A *stream* here is a layer's codes in the order that a GPU's kernel reads them (see layouts.py).
 """
 
 from __future__ import annotations
@@ -118,6 +120,8 @@ class PerChannel(Algorithm):
 
     def pack(self, weight: Quantized, kernel: Kernel) -> dict[str, Entry]:
         codes = weight.parts["codes"]
+        # Without the plugin the codes are plain int8 [K, N], one to a byte. They have 8 bits,
+        # as `TrtLlm._algorithm` refuses to write any other width without it.
         if not kernel.plugin and not kernel.experts:
             stored = codes.transpose()
         elif kernel.gpu_arch != ANY:
@@ -145,6 +149,7 @@ class PerChannel(Algorithm):
         if kernel.plugin or kernel.experts:
             codes = kernel.codes(stream, self.bits)
         else:
+            # This is right only for 8 bits. The reader does not check the width.
             codes = stream.transpose()
         scales = _scale(take, "per_channel_scale", rows).reshape(rows, 1)
         return Quantized(encoding, {"codes": codes, "scales": scales})
@@ -155,7 +160,8 @@ class Grouped(Algorithm):
     """Integer weights in groups, with float activations.
 
     Under GPTQ's names they are in a kernel's layout. Under AWQ's they are in a plain form, which
-    the loader lays out. The engine computes a weight as code * scale + zero.
+    the loader lays out. The engine computes a weight as code * scale + zero, so its tensor
+    `zero` holds float offsets: -scale * zero point.
     """
 
     bits: int = 4
@@ -182,6 +188,7 @@ class Grouped(Algorithm):
             )
 
         def as_offsets(scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
+            # Subtracting from 0 gives +0.0 for a zero point of 0, where negating gives -0.0.
             return (0 - scales * zeros).to(kernel.dtype)
 
         scales = scales_as(weight, kernel.dtype, kernel.name)
@@ -245,7 +252,11 @@ def _unpaired_rows(pairs: torch.Tensor) -> torch.Tensor:
 
 
 def _zero_points(offsets: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Returns the codes that stand for 0. A group whose scale is 0 gets the code 0."""
+    """Returns the codes that stand for 0. A group whose scale is 0 gets the code 0.
+
+    Nothing checks that an offset is a whole number of steps. Another tool's may not be, and then
+    its group's weights are read up to half a step off, or more if the zero point overflows int8.
+    """
     return (-offsets / scales).nan_to_num(0, 0, 0).round().to(torch.int8)
 
 
@@ -275,7 +286,9 @@ class StaticFp8(Algorithm):
 class PerToken(Algorithm):
     """Weights scaled per channel, and activations per token.
 
-    They run through plugins that have attention classes of their own.
+    TensorRT-LLM runs them through plugins, with attention classes other than its usual one. Those
+    have no q/k norm, clip_qkv or attention scale, so `TrtLlm._algorithm` refuses a model that needs
+    one of them. It refuses a model with experts too.
     """
 
     grid: Grid = FP8
@@ -284,7 +297,10 @@ class PerToken(Algorithm):
         return (rows,) if self.grid == FP8 else (1, rows)
 
     def _has_smoother(self, kernel: Kernel) -> bool:
-        """Says whether the engine wants a tensor [1, K] by which it divides the layer's inputs."""
+        """Says whether the engine wants a tensor [1, K] by which it divides the layer's inputs.
+
+        That is SmoothQuant's `smoother`. We write ones, and can read only ones.
+        """
         return self.grid == INT8 and kernel.name.endswith(("attention.dense", "mlp.proj"))
 
     def pack(self, weight: Quantized, kernel: Kernel) -> dict[str, Entry]:
@@ -329,6 +345,7 @@ def _byte_codes(take: Take, shape: tuple[int, int], grid: Grid) -> Entry:
 
 SMOOTH_QUANT = PerToken("W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN", INT8)
 # The algorithms without groups, by grid, block that shares a scale, and way to scale activations.
+# The block (1, 0) is one output channel, and (0, 0) is the whole weight.
 _UNGROUPED: dict[tuple[Grid, tuple[int, int], str | None], Algorithm] = {
     (INT8, (1, 0), None): PerChannel("W8A16", bits=8),
     (Grid("int", 4), (1, 0), None): PerChannel("W4A16", bits=4),

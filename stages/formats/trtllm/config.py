@@ -1,4 +1,8 @@
-"""Makes a rank checkpoint's config.json from a Spec, and a Spec from that config."""
+"""Makes a rank checkpoint's config.json from a Spec, and a Spec from that config.
+
+A `Spec` says what a model computes, in terms that no family owns. To find what the engine would
+compute differently, the config is turned back into a Spec, and the two are compared.
+"""
 
 from __future__ import annotations
 
@@ -130,7 +134,11 @@ def model_keys(spec: Spec, name: str) -> dict[str, Any]:
 
 
 def _normalization_mode(spec: Spec) -> int | None:
-    """Returns the engine's number for the norm of the router's weights, or None if it has none."""
+    """Returns the engine's number for how the chosen experts' weights are normalized.
+
+    It is None for a norm that the engine lacks. `check_options` refuses that, unless
+    export.moe_renorm_mode has replaced it.
+    """
     if spec.router_norm is None:
         return 0
     if spec.router_norm == 1:  # the chosen experts' weights sum to 1
@@ -147,7 +155,8 @@ def _score_factor(spec: Spec) -> float:
 
 def _refuse_what_is_lost(spec: Spec, config: dict[str, Any]) -> None:
     """Refuses a model that the engine would not build again from the config."""
-    # An activation that has no name there must not be taken for the default one.
+    # hidden_act is None if the engine has no gated form of the experts' activation. `spec_of`
+    # would read None as gelu, so "?" stands in, which matches no activation.
     built = spec_of(config | {"hidden_act": config["hidden_act"] or "?"})
     fields = (
         "activation",

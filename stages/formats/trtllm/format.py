@@ -1,4 +1,9 @@
-"""The trtllm format: its options, its rules, and the writing of rank files."""
+"""The trtllm format: its options, its rules, and the writing of rank files.
+
+`shard` and then `write` run once for each rank, and the last rank's `write` also describes the
+whole checkpoint. If the source is rank files, `read` keeps them as `_ORIGIN`. They are passed on
+without being packed again if the weights, the sharding and the kernel are still the same.
+"""
 
 from __future__ import annotations
 
@@ -64,6 +69,7 @@ from stages.passes.simulation import Simulation
 
 SOURCE_CONFIG = "source_config.json"  # the Hugging Face config, kept beside the rank files
 # Each option that sets a key of the config, and a key that a model must have for it to apply.
+# Every config has "dtype", so those options always apply.
 _OPTION_NEEDS = {
     "logits_dtype": "dtype",
     "dense_context_fmha": "dtype",
@@ -167,6 +173,7 @@ class TrtLlm(Format):
 
     def check(self, store: Store) -> None:
         refuse_bidirectional(store, self)
+        # A missing gpu_arch is refused by `Kernel.stream`, and only if a layer needs it.
         with_gpu = replace(self, gpu_arch=self.gpu_arch or ANY)
         with_gpu._algorithm(store)  # only for its refusals
 
@@ -422,6 +429,7 @@ def _packed(
         if quantized and algorithm.adds_bias_on_every_rank and is_summed and rank.tp > 0:
             bias = full(bias.shape, 0, bias.dtype)
         tensors["bias"] = bias
+    # The engine's SmoothQuant norms have this tensor. The reader ignores it.
     if algorithm == SMOOTH_QUANT and role in ("attention_norm", "mlp_norm"):
         tensors["scale_to_int"] = full([1], 1, torch.float32)
     return tensors
@@ -463,7 +471,8 @@ def _float_layers(whole: Store, layout: Layout) -> list[str]:
 
     They use each pipeline stage's own layer numbers, so one name stands for a layer of each stage.
     """
-    is_quantized = defaultdict(set)  # for each name, the answers of all that it stands for
+    # For each name, whether the weights under it are quantized: {True}, {False} or both.
+    is_quantized = defaultdict(set)
     first_rank_of_each_stage = layout.ranks()[:: layout.tp]
     for rank in first_rank_of_each_stage:
         for stored in rank_file_tensors(model_of(whole), Sharding(layout), rank):

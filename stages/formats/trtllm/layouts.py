@@ -2,6 +2,10 @@
 
 The order depends on the GPU, and the file does not record it. In shapes, N is a layer's outputs
 and K is its inputs.
+
+The *stream* is a layer's codes in that order, as unsigned values. A *tile* is `KERNEL_TILE`
+neighbouring inputs of one output channel. The stream's shape in the file only gives its size: its
+rows and columns are not the weight's.
 """
 
 from __future__ import annotations

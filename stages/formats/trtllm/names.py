@@ -35,7 +35,10 @@ _ATTENTION: dict[str, tuple[str, ...]] = {
 
 
 def quantized_as(stored: StoredTensor) -> str:
-    """Returns the name that exclude_modules is matched against."""
+    """Returns the name that exclude_modules is matched against.
+
+    For experts that is the whole MLP's name, so their fc and proj are quantized together.
+    """
     return stored.name.rpartition(".")[0] if stored.experts else stored.name
 
 
@@ -45,7 +48,10 @@ def layer_name(local: int) -> str:
 
 
 def rank_file_tensors(model: Model, sharding: Sharding, rank: Rank) -> Iterator[StoredTensor]:
-    """Yields the weights of a rank's file, each with those of the store that it has a share of."""
+    """Yields each weight tensor of a rank's file, with the store's weights that are fused in it.
+
+    Those are described whole. `Sharding.share` says which slice of each the rank has.
+    """
     spec = model.spec
     by_part = model.table.by_part
     for role, name in _OUTER.items():
@@ -70,7 +76,7 @@ def rank_file_tensors(model: Model, sharding: Sharding, rank: Rank) -> Iterator[
 
 def _mlp_modules(spec: Spec) -> dict[str, tuple[str, ...]]:
     """Returns the modules of a layer's MLP, each with the roles that it fuses."""
-    if spec.experts:  # here the activated half comes second
+    if spec.experts:  # an expert's fc has the rows of up first, and then those of the gate
         return {"mlp.router": ("router",), "mlp.fc": ("up", "gate"), "mlp.proj": ("down",)}
     if spec.gated:  # fc is the activated projection, which Hugging Face calls the gate
         return {"mlp.fc": ("gate",), "mlp.gate": ("up",), "mlp.proj": ("down",)}

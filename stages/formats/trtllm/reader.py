@@ -1,4 +1,8 @@
-"""Reads rank files: each one's layers, and from those the whole model."""
+"""Reads rank files: each one's layers, and from those the whole model.
+
+`Tensors.take` checks a tensor's shape and dtype, and notes that it was used. What nothing has taken
+by the end is refused. A `Piece` is one rank's slice of a weight, with its place in the whole.
+"""
 
 from __future__ import annotations
 
@@ -130,7 +134,10 @@ class RankFiles:
             dtypes: Sequence[str] = FLOATS,
             finite_as: Any = None,
         ) -> Entry:
-            """Takes an expert's part of a tensor. `finite_as` is a dtype to check it for."""
+            """Takes a tensor of the module or, if it has experts, one expert's part of it.
+
+            With `finite_as` it is cast to that dtype, and NaN and infinity are refused.
+            """
             full_name = f"{name}.{suffix}"
             if experts and suffix != INPUT_SCALE:
                 stacked = tensors.take(full_name, (experts, *shape), dtypes)
@@ -143,7 +150,7 @@ class RankFiles:
         count = experts or 1
         module = name.rpartition(".")[0] if experts else name
         if not self.quantizes(module):
-            # The engine only warns about another dtype, and casts nothing.
+            # Only the config's dtype is taken: the engine warns of another, and does not cast it.
             dtypes = (self.config["dtype"],)
             return [take(expert, "weight", shape, dtypes, kernel.dtype) for expert in range(count)]
         weight = tensors.entries.get(f"{name}.weight")
@@ -188,6 +195,7 @@ class RankFiles:
 
     def _refuse_leftovers(self) -> None:
         """Refuses tensors that nothing took, unless the algorithm is one that cannot be read."""
+        # The base class with a name stands for a quant_algo whose tensors we do not know.
         is_unknown = type(self.algorithm) is Algorithm and self.algorithm.name
         if is_unknown:
             return

@@ -38,7 +38,8 @@ class Simulator:
         is_modelled = rotary_type(files.config) in (None, "linear", "dynamic", "llama3")
         if self.spec.activation not in _ACTIVATIONS or not is_modelled:
             raise Unmodelled("The CPU reader does not model this activation or rotary scaling.")
-        # For each layer, its pipeline stage and its number there. The first stages get the spare.
+        # For each layer, its pipeline stage and its number there. If the layers do not divide
+        # evenly, the first stages get one more each.
         self.places: list[tuple[int, int]] = []
         per_stage, spare = divmod(self.spec.layers, self.layout.pp)
         for stage in range(self.layout.pp):
@@ -173,7 +174,10 @@ class Simulator:
         return torch.cat([rotated.real, rotated.imag], -1)
 
     def _rotary_speeds(self) -> torch.Tensor:
-        """Returns the angle by which each pair of a head's dimensions turns with each token."""
+        """Returns the angle by which each pair of a head's dimensions turns with each token.
+
+        Dynamic scaling is not applied: it changes nothing within the model's context length.
+        """
         size = self.spec.head_size
         scaling = self.spec.rope_scaling or {}
         kind = rotary_type(self.files.config)

@@ -85,7 +85,7 @@ def joined(pieces: Sequence[Piece], length: int, name: str) -> Entry:
     if axis == 1 and len(quantized) > 1:
         whole = _side_by_side(quantized, name)
     elif axis == 1 and not quantized:
-        # A block of rows at a time, if the parts come in blocks.
+        # A large table is read in blocks of rows. Joining block by block keeps it so.
         blocks_of_parts = [part.pieces() for part in parts]
         whole = concat([concat(blocks, 1) for blocks in zip(*blocks_of_parts, strict=True)])
     else:
@@ -115,7 +115,9 @@ def _agreed(rank_parts: Sequence[Mapping[str, Entry]], part: str, name: str) -> 
 def _side_by_side(shares: Sequence[Quantized], name: str) -> Quantized:
     """Joins the shares of a quantized weight whose inputs are split.
 
-    Scales per channel are read here: whether the ranks agree on them decides the encoding.
+    Scales per channel are read here, even for a plan, because they decide the encoding. If the
+    ranks' differ, it is `PerRank`, with a scale for each rank's columns of a row. So it is for
+    float weights that the builder will round rank by rank (`WithOriginal`).
     """
     first = shares[0]
     encoding = first.encoding
