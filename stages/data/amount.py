@@ -1,31 +1,38 @@
-"""How many samples a model needs, and what more of them would gain."""
+"""How many samples a model needs, and what more of them would gain.
+
+The solver estimates how a layer's input channels are related, so the tokens that it needs grow with
+their number. An *input* here is one such channel, and the *neediest* layer is the one that gets the
+fewest tokens for each: the widest, or an expert, which sees only some tokens.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-TOKENS_PER_INPUT = 10
+TOKENS_PER_INPUT = 10  # what data.samples=auto aims for
 FEWEST_SAMPLES = 40
 MOST_SAMPLES = 768
 BATCH = 8  # the number of samples is a multiple of this
 # The bound on time is one on arithmetic, so that a recipe takes the same samples on every machine.
 MOST_PRODUCTS = 1e16  # tokens times the weights that each goes through
-AFFORDABLE_SAMPLES = 256  # whatever the arithmetic
-FEWEST_WRITTEN_SAMPLES = 160  # that the shipped text makes, with a large vocabulary
-# From one token for each input to ten, the KL goes with this power of them. docs/accuracy.md has
-# the figures.
+AFFORDABLE_SAMPLES = 256  # the bound on time always allows this many
+# The samples that the shipped text makes with a large vocabulary. More may be variations of it.
+FEWEST_WRITTEN_SAMPLES = 160
+# From one token for each input to ten, the KL is proportional to their number to this power.
+# docs/accuracy.md has the figures.
 KL_EXPONENT = -0.12
-LEAST_GAIN = 0.03  # of the KL. Two draws of the text differ by about as much
+# A smaller share of the KL is not worth advice. Two draws of the text differ by about as much.
+LEAST_GAIN = 0.03
 
 
 @dataclass(frozen=True)
 class Demand:
     """What a model asks of its calibration text."""
 
-    # The tokens that it takes for every linear layer to see one for each of its inputs.
+    # The tokens of text at which the neediest layer has seen one for each of its inputs.
     inputs: float
-    weights: float  # the number that a token goes through
+    weights: float  # the number of weights that one token is multiplied with
 
     def enough(self, length: int) -> int:
         """The number of samples of that length that give every layer all the tokens it can use."""

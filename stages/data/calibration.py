@@ -1,4 +1,8 @@
-"""The `data` options, and the samples that they name."""
+"""The `data` options, and the samples that they name.
+
+In a list of sources, None stands for the shipped text. A *supply* gives samples with pictures, from
+one source or painted by `drawings/`: see `picture_plan.py`.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,8 @@ from stages.data.source import Selection, Source, names_of, sources, warn_of_poo
 from stages.data.templates import REFUSED
 from stages.data.variations import MOST_VARIATIONS, variations
 
-VARIED = "variations"  # the manifest's note that some were drawn
+# The key of the report's detail which says that variations of the shipped text were used.
+VARIED = "variations"
 DRAWN_SHARE = 0.5  # drawn pictures for each sample of the shipped text
 
 
@@ -48,6 +53,7 @@ class Data:
 
         It reads no data, but to count the pictures of a model that sees them.
         """
+        # The count of 1 is a placeholder. `draw` gives each source a copy with its own count.
         usual = Sampler.of(model, 1, self.seq_len, usual_length, "data")
         enough = demand.enough(usual.length)
         affordable = demand.affordable(usual.length)
@@ -123,7 +129,8 @@ class Data:
                 f"past the first {len(samples)} samples of the shipped text"
             ]
             samples += variations(samples, sampler.count - len(samples), sampler)
-        if REFUSED in sampler.changes:  # the other changes are what the corpus is made for
+        # The corpus is made to bear the other changes to its chats, so they need no warning.
+        if REFUSED in sampler.changes:
             ctx.warn(f"The shipped text holds chats. {REFUSED}.")
         return samples
 

@@ -22,6 +22,7 @@ class Chat:
 
 
 def content_of(message: dict[str, Any]) -> Any:
+    """A message's content. ShareGPT's form has `from` and `value` for `role` and `content`."""
     return message.get("content", message.get("value"))
 
 
@@ -37,7 +38,7 @@ def cleaned(chat: Chat, room: int, where: str) -> Chat:
         if not isinstance(role, str) or content is None:
             raise UserError(f"{where} has a message without a role and a text as content.")
         if room <= 0:
-            continue
+            continue  # the later messages are dropped, but still checked
         role = role.strip().lower()
         # Tables fill gaps with null.
         clean = {key: value for key, value in message.items() if value is not None}
@@ -78,7 +79,11 @@ def _is_text_part(part: Any) -> bool:
 
 
 def parsed_tools(value: Any, is_json: bool = True) -> Any:
-    """Parses what tools or their calls keep as JSON text: the whole value, or their arguments."""
+    """Parses what tools or their calls keep as JSON text: the whole value, or their arguments.
+
+    `is_json` says whether a string at this level may be JSON. That holds at the top, and under a
+    key `arguments`.
+    """
     if isinstance(value, str) and is_json:
         with suppress(ValueError):
             return parsed_tools(json.loads(value), is_json=False)

@@ -1,4 +1,9 @@
-"""Which columns of a table hold the samples, and the example that one row of them makes."""
+"""Which columns of a table hold the samples, and the example that one row of them makes.
+
+A *record* is a row as the file has it, most often a dict by column. Its *example* is the text,
+`Chat` or list of token ids that the chosen columns make. Examples are the rows that the sampler
+takes.
+"""
 
 from __future__ import annotations
 
@@ -31,8 +36,9 @@ class Columns:
 
     asked: tuple[str, ...]
     separator: str | None
-    key: str
-    is_one_of_several: bool = False  # the columns may be meant for another source
+    key: str  # data or evaluate
+    # Whether `path` names several sources, so that `asked` may be meant for another of them.
+    is_one_of_several: bool = False
 
     @property
     def separator_key(self) -> str:
@@ -62,6 +68,7 @@ class Columns:
     def choose(self, names: Sequence[str], source: str) -> tuple[str, ...]:
         """The columns that make an example. It refuses names that allow no choice, or several."""
         choices = self.candidates(names)
+        # With no usual name, a table's only column is taken, and several are refused below.
         if not choices and not self.asked:
             choices = [(name,) for name in names]
         if len(choices) != 1:

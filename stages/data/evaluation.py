@@ -1,4 +1,8 @@
-"""The `evaluate` options, and the kinds of text that they name."""
+"""The `evaluate` options, and the kinds of text that they name.
+
+A *kind* is a text that gets a score of its own: each of the shipped text's (chat, code and so on),
+each of a user's files, or a dataset. A *supply* gives samples with pictures: see `picture_plan.py`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Rows of local data files."""
+"""Rows of local data files.
+
+Each reader yields rows as the sampler takes them: a text, a list of token ids, a `Chat` or a
+`PictureRow`. None and the empty text are blank rows, which it passes over.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,7 @@ def is_of_split(path: Path, split: str) -> bool:
 
 def data_files(path: Path, pattern: str | None, key: str) -> list[Path]:
     """The file, or those of a folder that match the pattern."""
+    # This is empty if the path is a file.
     inside = [file for file in listing(path, "**/*") if not _is_hidden(file.relative_to(path))]
     files = [file for file in inside or [path] if file.is_file() and kind_of(file)]
     if pattern and inside:
@@ -45,7 +50,7 @@ def data_files(path: Path, pattern: str | None, key: str) -> list[Path]:
                 f"{key}.files={pattern} matches no data file in {path}. "
                 "Correct it, or set it to null."
             )
-    # These are what save_to_disk wrote, whose JSON files are no data.
+    # A folder with Arrow files comes from datasets' save_to_disk, and its JSON files are no data.
     if arrow_files := [file for file in files if kind_of(file) == ".arrow"]:
         files = arrow_files
     if not files:

@@ -1,4 +1,10 @@
-"""Which pictures the options `data` or `evaluate` ask for, of a model that may see none."""
+"""Which pictures the options `data` or `evaluate` ask for, of a model that may see none.
+
+A *supply* gives samples with pictures: `SourcePictures` those of a user's source, and
+`DrawnPictures` those that `drawings/` paints. While a job is planned, `of_source` and `drawn` add
+supplies, and `amount` estimates them. When the samples are needed, the caller takes each supply's
+`samples`, and then calls `finish`.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +33,8 @@ class Sight:
     has_tower: bool = False
     # None if the model's folder lacks it, or if quantkiln does not know its family.
     processor: Processor | None = None
-    # Tells whether each of the job's checkpoints leaves the tower out. `bool()` is False.
+    # Tells whether each of the job's checkpoints leaves the tower out. Only the finished plan knows
+    # that, so it is a function. The default, `bool`, returns False.
     is_written_blind: Callable[[], bool] = bool
 
 
@@ -80,7 +87,8 @@ class PicturePlan:
     def drawn(self, part: Path, usual: int, seed: int) -> DrawnPictures | None:
         """Adds and returns a supply of drawn pictures, if the job takes any.
 
-        `part` is that of the shipped text which they go with.
+        `part` is `shipped.CALIBRATION` or `shipped.HELD_OUT`, and `usual` is their number with
+        pictures=auto.
         """
         if not (self.sight.processor and self._count(usual)):
             return None
@@ -108,7 +116,7 @@ class PicturePlan:
         if drawn or self.asked == 0 or not self.sight.has_tower or self.sight.is_written_blind():
             return
         if any(isinstance(supply, DrawnPictures) for supply in self.supplies):
-            return  # it has said why
+            return  # `DrawnPictures` has warned already, with the processor's error
         if self.sight.processor:
             remedy = (
                 f"Add chats with pictures to {self.key}.path, or add mixed to it for drawn ones."

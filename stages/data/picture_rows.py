@@ -27,7 +27,7 @@ class PictureChat:
 
     chat: Chat  # with PICTURE in its text where each one stands
     pictures: tuple[Picture, ...]
-    row: str
+    row: str  # names it in an error
     # Some processors scale even a small picture up, to cut it into many tiles.
     may_be_tiled: bool = True
 
@@ -41,8 +41,8 @@ class PictureRow:
 
     chat: Chat
     beside: list[Any]  # the pictures in a column of their own
-    folder: Path
-    row: str
+    folder: Path  # where a picture's relative path starts
+    row: str  # names it in an error
 
     @property
     def has_picture_parts(self) -> bool:
@@ -56,7 +56,8 @@ class PictureRow:
     def parsed(self) -> PictureChat:
         """Gives each picture its place.
 
-        Pictures for which the chat marks no place come before its first question.
+        A place is a part of a message's content that is a picture, or an `<image>` in its text. If
+        the chat marks none, the column's pictures come before its first question.
         """
         unplaced = list(self.beside)
         values = []  # the pictures as the row gives them, in the order of their places

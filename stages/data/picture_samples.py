@@ -26,7 +26,10 @@ PICTURES = "pictures"  # the kind of the drawn ones
 
 
 class Processor(Protocol):
-    """What makes a model's inputs of a text and its pictures."""
+    """What makes a model's inputs of a text and its pictures.
+
+    `ModelProcessor` in `models/processor.py` is the implementation, and describes the methods.
+    """
 
     @property
     def tokenizer(self) -> Any: ...
@@ -111,12 +114,13 @@ class DrawnPictures:
     """The stand-ins for a user's pictures, as the shipped text is for a user's text."""
 
     sampler: PictureSampler
-    part: Path  # of the shipped text, which they go with
+    # `shipped.CALIBRATION` or `shipped.HELD_OUT`. Each has pictures of its own.
+    part: Path
     seed: int
     count: int
     ctx: Context
-    key: str
-    is_asked_for: bool
+    key: str  # data or evaluate
+    is_asked_for: bool  # the option `pictures` is a number, and not auto
     # Whether the output leaves the vision tower out, which only the finished plan knows.
     is_needless: Callable[[], bool]
 
@@ -165,6 +169,9 @@ class SourcePictures:
     """Up to `count` of a source's chats with pictures.
 
     With a seed they are a random draw, and without one they are the first.
+
+    A plan reads local files, and downloads no Hub dataset. So the `is_known_to` properties are
+    False for a dataset, while `lacks_text` and `samples` download it.
     """
 
     sampler: PictureSampler
@@ -238,8 +245,9 @@ class _Survey:
 def _survey_of(source: Source, stamps: object, count: int, seed: int | None) -> _Survey:
     """Reads a source, and chooses `count` of its chats with pictures.
 
-    The result is cached, as a job is planned several times. `stamps` tell whether its files are
-    still the same.
+    It is reservoir sampling: each chat gets a random priority, and the highest are kept. Without a
+    seed, the earlier chat has the higher one. The result is cached, as a job is planned several
+    times. `stamps` is only a part of that cache's key, so that a changed file is read again.
     """
     draw = random.Random(seed)
     kept: list[tuple[float, int, PictureRow]] = []  # a heap, with the lowest priority first

@@ -16,7 +16,9 @@ from pipeline.store import Fact, Store
 from pipeline.work import Work
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 4096, "mps": 2048}
-RUN = 32  # tokens that two texts do not share by chance
+# A *run* is this many consecutive tokens. Two texts do not share one by chance, so a shared run
+# shows that the scored text overlaps the calibration text.
+RUN = 32
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,18 @@ class Pictures:
 
 @dataclass(frozen=True)
 class PictureAmount:
-    """What a plan expects of the samples with pictures. The sizes are those of the largest."""
+    """What a plan expects of the samples with pictures.
+
+    `count`, `all_tokens` and `all_patches` are totals. The other fields are those of the largest
+    sample. A patch is one position of the vision tower's input.
+    """
 
     count: int = 0
     all_tokens: int = 0
     longest: int = 0  # in tokens
     all_patches: int = 0
     patches: int = 0
-    attended_patches: int = 0  # that one patch attends to
+    attended_patches: int = 0  # the number of patches that one patch attends to
     pixel_bytes: int = 0
 
     def __add__(self, other: PictureAmount) -> PictureAmount:
@@ -62,7 +68,7 @@ class Sample:
     ids: list[int]
     # For each position, whether what it predicts counts in a score. In a chat, the assistant's do.
     scored: list[bool]
-    kind: str = ""
+    kind: str = ""  # the name that it is scored under, or "pictures" or "variation"
     pictures: Pictures | None = None
 
     @staticmethod
@@ -91,7 +97,8 @@ class Sample:
     def runs(self, step: int) -> Iterator[int]:
         """Yields hashes of its runs of tokens, which start `step` apart.
 
-        Those that every chat may have, such as a system prompt, are left out.
+        Runs with a position that is not scored are left out, as every chat may have those: a
+        system prompt, for example.
         """
         for start in range(0, len(self.ids) - RUN + 1, step):
             run = slice(start, start + RUN)
@@ -101,14 +108,20 @@ class Sample:
 
 @dataclass(frozen=True)
 class Samples:
-    """Samples that are drawn when they are first needed, and what a plan knows of them before."""
+    """Samples that are drawn when they are first needed, and what a plan knows of them before.
+
+    The plan's figures are upper bounds or estimates. Whatever uses `drawn.result()`, such as
+    `tokens`, `digest` and the batches, reads the data. A sample's *place* is its index in that
+    list.
+    """
 
     drawn: Work[list[Sample]]
     most_tokens: int  # in the samples of text alone
     length: int  # of the longest of those
     names: tuple[str, ...] = ()  # of the texts, for the public
-    is_bounded: bool = False  # by time: the model could use more
-    options: object = None  # the options that named them, which stand for them in a plan
+    is_bounded: bool = False  # data.samples=auto took fewer than the model could use, to save time
+    # The options that chose the samples. A plan compares these in place of the samples' digest.
+    options: object = None
     expected_pictures: Callable[[], PictureAmount] = PictureAmount
 
     @property
@@ -159,7 +172,7 @@ class Samples:
         return len(self._batched(ctx))
 
     def members(self, ctx: Context) -> dict[int, list[int]]:
-        """This process's batches, each as the places of its samples."""
+        """This process's batches by their number among all, each as the places of its samples."""
         numbered = list(enumerate(self._batched(ctx)))
         return dict(ctx.peers.share(numbered))
 
@@ -184,7 +197,8 @@ class Samples:
 
 
 SAMPLES = Fact[Samples]("samples", "calibrate")
-# Set by a scheme that takes samples, even if no value depends on them.
+# Set by a budget, and by a scheme that solves. The job then counts as calibrated, and is scored,
+# even if no tensor came to depend on the samples.
 MEASURED = Fact[bool]("measured", "quantize")
 
 

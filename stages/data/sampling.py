@@ -1,6 +1,10 @@
 """Turns rows into samples.
 
 Text and conversations are packed into full windows. A row of ids is a sample of its own.
+
+A *row* is what a source yields: a text, a `Chat`, a `PictureRow` or a list of token ids. A *piece*
+is a row that has been checked and cut to a bounded size. Pieces are shuffled if there is a seed,
+then tokenized and packed.
 """
 
 from __future__ import annotations
@@ -26,8 +30,8 @@ from stages.data.templates import shared_length, transcript
 CHARACTERS = 16
 USUAL_CHARACTERS = 5  # per token, as a first guess
 SPARE_TOKENS = 64  # at the end of a text's prefix, which may differ from the whole text's
-# Times the tokens that are asked for. Past that, no more chats are read in the hope of a useful
-# beginning.
+# A chat's *overflow* is what does not fit into the window that it starts in. Reading stops once
+# that is this many times the tokens that are asked for, and the overflow fills the windows left.
 MOST_OVERFLOW = 16
 REMEMBERED_CHATS = 16  # that a chat's opening is compared with
 SHORTENED = (
@@ -55,7 +59,11 @@ class TextModel(Protocol):
 
 @dataclass(frozen=True)
 class Sampler:
-    """Makes up to `count` samples from rows. A *window* is a sample of `length` tokens."""
+    """Makes up to `count` samples from rows. A *window* is a sample of `length` tokens.
+
+    Though it is frozen, drawing adds to `changes` and `cut_off`, from which the caller makes its
+    warnings. `replace` shares them between copies, so a caller passes fresh ones for each source.
+    """
 
     tokenizer: Callable[[], Any]
     vocab: int
@@ -70,7 +78,9 @@ class Sampler:
     longest_chat: int | None = None
     # With `longest_chat`, this collects the number of tokens that each longer sample lost.
     cut_off: list[int] = field(default_factory=list)
-    sees: bool = False  # the chats with pictures are drawn apart, so it passes over them
+    # Whether the job takes pictures. Rows with any are then passed over, as a `PicturePlan` samples
+    # them.
+    sees: bool = False
 
     @staticmethod
     def of(
@@ -95,7 +105,10 @@ class Sampler:
         return first if is_bos and self.length > 1 else []
 
     def consecutive(self, prefix: Callable[[int], str]) -> list[Sample]:
-        """The first windows of one long text. `prefix` gives as many of its characters as asked."""
+        """The first windows of one long text, with no BOS token.
+
+        `prefix(n)` returns the text's first n characters, or all of it if it is shorter.
+        """
         needed = self.count * self.length + SPARE_TOKENS
         characters = USUAL_CHARACTERS * needed
         while True:
@@ -249,7 +262,11 @@ class Sampler:
         return row.chat
 
     def _drawn(self, pieces: Iterator[Any]) -> Iterable[Any]:
-        """A seeded draw of pieces, in random order. It holds only as many as could be needed."""
+        """A seeded draw of pieces, in random order. It holds only as many as could be needed.
+
+        It is reservoir sampling: each piece gets a random priority, and the lowest is dropped while
+        the others still have enough characters to fill all windows.
+        """
         if self.seed is None:
             return pieces
         draw = random.Random(self.seed)
@@ -294,6 +311,7 @@ class Sampler:
             end = first + self.length - len(lead)
             ids = tokens.ids[first:end]
             scored = tokens.scored[first:end]
+            # The BOS token is scored only in a window in which every other position is.
             lead_scored = [all(scored)] * len(lead)
             windows.append(Sample(lead + ids, lead_scored + scored))
             first = end
@@ -311,7 +329,7 @@ class Sampler:
     def _checked(self, samples: list[Sample]) -> list[Sample]:
         """The first samples, which make `count` windows.
 
-        It refuses none at all, and unknown ids.
+        It raises an error if there are none, or if an id lies outside the vocabulary.
         """
         kept = []
         filled = 0.0  # windows

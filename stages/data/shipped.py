@@ -1,6 +1,8 @@
 """The model-written corpus that ships with the package.
 
 One part is to calibrate on, and one is held out to score on.
+
+A `part` is the folder of one of those. A `kind` is one of the keys of `SHARES`.
 """
 
 from __future__ import annotations
@@ -51,8 +53,8 @@ def digest(part: Path) -> str:
 def calibration_samples(sampler: Sampler) -> list[Sample]:
     """Draws samples of all kinds.
 
-    The kinds take turns by their shares, so that any run of samples is a mix. If one runs out, the
-    rest go on.
+    The kinds take turns by their shares, so that any stretch of the samples is a mix. If one runs
+    out, the rest go on.
     """
     in_order = replace(sampler, seed=None)
     turns = []
@@ -62,6 +64,7 @@ def calibration_samples(sampler: Sampler) -> list[Sample]:
             pieces = random.Random(sampler.seed).sample(pieces, len(pieces))
         wanted_bytes = share * sampler.count * sampler.length * BYTES_PER_TOKEN
         excerpt_bytes = max(SHORTEST_EXCERPT, wanted_bytes / len(pieces))
+        # Each kind draws up to the whole count, so that it can make up for one that runs out.
         samples = in_order.from_rows(_beginnings_first(pieces, excerpt_bytes))
         for number, sample in enumerate(samples):
             due = (number + 0.5) / share  # a kind's samples lie 1 / share apart

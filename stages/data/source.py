@@ -167,7 +167,8 @@ def _local_files(name: str, selection: Selection, ctx: Context, key: str) -> lis
 def _declare_dataset(name: str, selection: Selection, ctx: Context) -> None:
     """Declares what a Hub dataset reads.
 
-    The name may be a loader's, as json is, for local files.
+    The name may also be that of one of datasets' loaders, such as json. The option `files` then
+    names local files, which are inputs of the job.
     """
     local_files = sorted(glob(selection.files or "", recursive=True))
     ctx.remote.append(name)
@@ -205,7 +206,8 @@ def _files_of_split(
         return chosen
     if selection.files:
         return files
-    # `evaluate` has no key for its split, and the default one asks for no particular files.
+    # A split that no file is named for is a mistake only if the user asked for it. `evaluate` has
+    # no option for its split, and train is the default of `data`.
     if path.is_dir() and split != "train" and key == "data":
         raise UserError(
             f"No file in {path} is named for {key}.split={split}. Correct it, or name a file."

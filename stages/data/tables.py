@@ -46,8 +46,8 @@ def table_records(
 def _rows(lines: Callable[[], Iterator[str]], separator: str) -> Iterator[list[str]]:
     """Splits lines into cells.
 
-    Spreadsheets quote a tab-separated file as they do any other. Most programs never do, and then a
-    quote is text.
+    Spreadsheets put CSV's quotes into a tab-separated file too, but most programs do not. So if
+    such a file cannot be parsed with quotes, a quote in it is taken as text.
     """
     if separator == "\t" and not _is_well_quoted(lines(), separator):
         return csv.reader(lines(), delimiter=separator, quoting=csv.QUOTE_NONE)
@@ -77,8 +77,9 @@ def _header(
 ) -> tuple[int, str, list[str]] | None:
     """Finds the header's line number, separator and names.
 
-    An empty file has none. It is the first line that names the column, unless that stands within a
-    table.
+    The header is the first line that has a column which `columns` would read. Lines before it are
+    skipped as titles. If one of them looks like a row of the same table, the match was only a cell
+    of data, and the user is asked to choose a column. An empty file has no header.
     """
     if columns.separator:
         separators = [columns.separator.replace("tab", "\t")]

@@ -1,4 +1,8 @@
-"""A conversation as the served model would see it, and where in it the assistant speaks."""
+"""A conversation as the served model would see it, and where in it the assistant speaks.
+
+Templates are never parsed. To learn where something stands in the text, or whether it is there at
+all, the chat is rendered again with a *mark* in its place, and the two texts are compared.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +52,11 @@ class Transcript:
 
 
 def transcript(chat: Chat, tokenizer: Any, has_pictures: bool = False) -> Transcript:
-    """Writes a chat out in the richest form of which the model's template leaves nothing out."""
+    """Writes a chat out in the richest form of which the model's template leaves nothing out.
+
+    The forms are the chat as it is, then with its tools as text, then also without a system prompt.
+    If the template takes none, the chat becomes plain text.
+    """
     forms = ((chat, None), (without_tools(chat), _NO_TOOLS), (without_system(chat), _NO_SYSTEM))
     renders = _renders(tokenizer, has_pictures)
     for render in renders:

@@ -19,7 +19,8 @@ _TOWER = re.compile(r"vision|visual|image|audio|speech")
 def layer_list(model: Any) -> str:
     """The name of the language model's list of layers.
 
-    It is the largest list in the decoder that is no tower.
+    Of the outermost ModuleLists, it prefers one in the decoder, then one that is not named as a
+    vision or audio tower, and then the one with the most parameters.
     """
     decoder = set(model.get_decoder().modules())
     lists = {}  # by name: what it is ranked by, in order of importance
@@ -58,9 +59,9 @@ def is_plain_linear(module: Any) -> bool:
 
 
 def adds_one(norm: Any) -> bool:
-    """Whether a norm's gains are one plus its weights.
+    """Whether a norm multiplies by `1 + weight`, as Gemma's does.
 
-    With weights of zero, any other gives zeros.
+    The norm is tried with weights of zero, with which a norm that only multiplies gives zeros.
     """
     trial = copy.copy(norm)
     trial._parameters = {**norm._parameters, "weight": torch.zeros(norm.weight.shape)}
@@ -71,12 +72,12 @@ def adds_one(norm: Any) -> bool:
 class ExpertLayout:
     """How a module holds routed experts, in two parameters of three axes."""
 
-    count: int
+    count: int  # of experts
     hidden: int
-    width: int
-    parts: dict[str, tuple[str, ...]]  # what each parameter holds
+    width: int  # one expert's intermediate size
+    parts: dict[str, tuple[str, ...]]  # by parameter: which of gate, up and down it holds
     transposed: bool  # [experts, inputs, outputs]
-    interleaved: bool
+    interleaved: bool  # the outputs of gate and up alternate
 
     def shape(self, part: str) -> tuple[int, int]:
         return (self.hidden, self.width) if part == "down" else (self.width, self.hidden)
@@ -118,6 +119,6 @@ def expert_layout(module: Any) -> ExpertLayout | None:
 def caches_keys_and_values(module: Any) -> bool:
     """Whether a module is causal attention that caches the keys and values that it attends to.
 
-    Latent attention caches something else.
+    Latent attention (MLA), known by its `kv_b_proj`, caches a compressed latent in their place.
     """
     return getattr(module, "is_causal", False) is True and not hasattr(module, "kv_b_proj")

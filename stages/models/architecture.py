@@ -1,4 +1,9 @@
-"""How a family is declared, and the module table that follows from a declaration."""
+"""How a family is declared, and the module table that follows from a declaration.
+
+A *role* says what a weight does, such as `q`, `down` or `mlp_norm`. `spec.py` lists them. A
+declaration names the checkpoint's module for each role. It lists every module that the family may
+have, and `Spec.has` says which of them one model has.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +31,8 @@ class Stored:
     name: str
     roles: str  # separated by spaces, in the order of their rows
     transposed: bool = False  # [inputs, outputs]
-    # All experts in one [E, N, K] or [E*N, K]. With None, {expert} is in the name.
+    # How one tensor holds all E experts, each of N outputs and K inputs: stacked is [E, N, K], and
+    # flat is [E*N, K]. With None, each expert has a tensor, and `name` has {expert} in it.
     experts: Literal["stacked", "flat"] | None = None
     bare: bool = False  # the tensor's name has no ".weight"
     live: str | None = None  # its name in transformers' module tree, if that differs
@@ -42,8 +48,8 @@ class Architecture:
     inside: ClassVar[Sequence[Stored]]  # the modules of each layer
     # The experts' names once quantized, if the float ones are stacked.
     unstacked: ClassVar[Sequence[Stored]] = ()
-    ignored: ClassVar[Sequence[str]] = ("*.rotary_emb.inv_freq",)  # buffers that old files hold
-    # Within a layer of transformers:
+    ignored: ClassVar[Sequence[str]] = ("*.rotary_emb.inv_freq",)  # globs of old files' buffers
+    # The names of two modules within a decoder layer of transformers:
     attention: ClassVar[str] = "self_attn"
     mlp: ClassVar[str] = "mlp"  # with experts, the parent of a module named "experts"
 
@@ -140,6 +146,7 @@ def _stored(
                 StoredTensor(name.format(expert=group[0].expert), (group,), declared.transposed)
                 for group in groups
             ]
+        # The tensors that these experts become once they are quantized.
         apart = []
         for unstacked in family.unstacked:
             if unstacked.roles.split()[0] in roles:

@@ -6,8 +6,8 @@ from typing import Any
 
 from pipeline.text import any_path, is_anchored
 
-# Settings that change nothing of what a model computes. The tie shows in the tensors: quantizing
-# the head undoes it.
+# Settings that change nothing of what a model computes. Whether the head is tied to the embedding
+# is among them: the tensors show that, and quantizing the head unties it.
 _INERT = re.compile(
     r"dtype|version|_name_or_path|use_cache|(bos|eos|pad)_token_id|tie_word_embeddings|tied"
     r"|initializer|transformers_"

@@ -35,9 +35,11 @@ from stages.models.table import (
 Shapes = Mapping[str, tuple[int, ...] | None]
 """A checkpoint's tensors as if it were float. The shape of a packed weight is not known."""
 
+# Values of `WeightInfo.float_reason`.
 OUTSIDE = "outside the language model's layers"
 ROUTER = "a router"
 FLOAT32 = "the model keeps it in float32"
+# Where the files have such a weight in a wider dtype than the model's, the reader keeps that.
 KEPT_FINE = (ROUTER, FLOAT32)
 _OLD_BUFFERS = (
     "*rotary_emb.inv_freq",
@@ -46,10 +48,11 @@ _OLD_BUFFERS = (
     "*.attn.masked_bias",
     "*attention.masked_bias",
 )
-# What transformers does while it loads experts that are stored one by one, or stacked.
+# The operations, by class name, with which transformers loads experts: _MERGES for those that are
+# stored one by one, and _STACKS for those that are stored stacked.
 _MERGES = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 _STACKS: tuple[list[str], ...] = ([], ["Transpose"])
-# One expert's weight. The groups are its layer, and the experts' module within that.
+# One expert's weight. Group 1 is its layer's prefix, and group 2 the experts' module in that.
 _UNSTACKED = re.compile(r"(.+?\.\d+\.)(.+)\.\d+\.(?:gate|up|down)_proj\.weight")
 _MODULES_PER_LAYER = 10  # roughly
 _SMALL_MATRIX = 1024  # values
@@ -82,6 +85,10 @@ class _Discovery:
     """The making of one table.
 
     A *key* names a tensor in transformers' state dict, and a stored tensor's *name* is the files'.
+
+    A key's *sources* are the stored tensors that transformers makes it from, and its *twins* are
+    the other keys that are tied to the same tensor. An *extra* is a stored tensor that no module
+    takes and that is kept all the same, such as an MTP layer's.
     """
 
     def __init__(self, model: Any, folder: Path) -> None:
@@ -98,7 +105,7 @@ class _Discovery:
             raise UserError(f"{folder} describes more than the limit of {MODULE_LIMIT} modules.")
         self.embedding = self._weight_key(model.get_input_embeddings())
         self.head = self._weight_key(model.get_output_embeddings())
-        self.conversions: dict[str, Conversion] = {}
+        self.conversions: dict[str, Conversion] = {}  # `_converted` fills it
 
     def table(self, shapes: Shapes | None) -> Table:
         if shapes is None:
@@ -153,7 +160,11 @@ class _Discovery:
         return sources, extras
 
     def _forget_rearranged_experts(self, sources: _Sources) -> None:
-        """Makes experts tensors like any other, if transformers rearranges any part of them."""
+        """Stops treating as experts the modules whose loading is not understood.
+
+        It drops a module from `self.experts` if transformers does more to any of its tensors than
+        stack, join or transpose them. Those are then not cut into a weight for each expert.
+        """
         for key, targets in sources.items():
             first_target = next(iter(targets.values()))
             if first_target.operations not in (*_MERGES, *_STACKS):
@@ -165,7 +176,9 @@ class _Discovery:
     ) -> tuple[list[StoredTensor], dict[str, str]]:
         """Accounts for the keys that no stored tensor goes to.
 
-        Returns the tensors that the table lists for some, and the keys that the others are tied to.
+        It returns two things. The first has the tensors that the table lists all the same: a tied
+        head or embedding, and any required tensor that is missing. The second maps each other tied
+        key to its twin that is stored. Keys in `stripped` are passed over.
         """
         stored_tensors = []
         ties = {}
@@ -276,6 +289,8 @@ class _Discovery:
             if module not in stacks:
                 is_loadable = self.names.target(name).key in self.names.state
                 stacks[module] = None if is_loadable else self._stacks_of(*module)
+            # Experts that transformers loads one by one keep their names. Any other is replaced by
+            # its module's stacked tensors, which are the same for all of that module's experts.
             restacked |= stacks[module] or {name: shape}
         return restacked
 
@@ -352,6 +367,7 @@ class _Discovery:
                 in_file = stored_layer + info.weight.removeprefix(self.layers)
                 apart.append(StoredTensor(in_file, ((info,),)))
         is_flipped = bool(target.converter)  # transformers transposes it while loading
+        # With check_dims, transformers transposes only if the stored shape is not the parameter's.
         if is_flipped and target.converter.operations[0].check_dims:
             is_flipped = shape != self.names.state[target.key].shape
         return StoredTensor(
@@ -364,9 +380,10 @@ class _Discovery:
         )
 
     def _converted(self, sources: Mapping[str, Target], shapes: Shapes) -> list[StoredTensor]:
-        """Describes tensors whose values transformers moves, and records the conversions.
+        """Describes tensors that transformers splits, joins or reorders while it loads them.
 
-        Such tensors are stored and kept as they are.
+        The store and the output have such tensors as the files do, and they stay float. The
+        `Conversion` makes transformers' own tensor from them when the model is run.
         """
         order = sorted(sources, key=_numeric_order)
         targets = [sources[name] for name in order]
@@ -536,6 +553,7 @@ class _Discovery:
             heads=heads,
             kv_heads=count("num_key_value_heads", otherwise=heads),
             head_size=count("head_dim", otherwise=hidden // heads),
+            # Layers may differ in width, and a number of ranks that divides this divides each.
             ffn=math.gcd(*mlp_widths),
             experts=max((layout.count for layout in self.experts.values()), default=0),
             vocab=vocab,

@@ -1,6 +1,7 @@
-"""The layers that draft further tokens (MTP).
+"""The multi-token prediction (MTP) layers, which draft further tokens.
 
-transformers builds none, so their shapes follow the other layers'.
+transformers builds no modules for them. So when a stage changes the config, their new shapes are
+inferred from those of the model's own layers.
 """
 
 from __future__ import annotations
@@ -12,12 +13,18 @@ from typing import Any
 from stages.models.table import Table
 
 Shape = tuple[int, ...]
-DRAFTS_KEY = re.compile("nextn|mtp")  # of a config: how many such layers there are
+# Matches the config keys that count such layers, such as num_nextn_predict_layers.
+DRAFTS_KEY = re.compile("nextn|mtp")
 _IN_A_LAYER = re.compile(r"(?P<list>.*?\blayers\.)(?P<index>\d+)\.(?P<rest>.+)")
 
 
 def drafting_shapes(old: Table, new: Table, changes: Mapping[str, Any]) -> dict[str, Shape]:
-    """The names and shapes that the drafting layers of `old` must have once it has become `new`."""
+    """The names and shapes that the drafting layers of `old` must have once it has become `new`.
+
+    `changes` has the config keys that were changed. One that sets the number of these layers to
+    zero removes them all. A tensor that had its twin's shape takes the twin's new shape. In any
+    other, each axis is resized if its length was the vocabulary, the hidden size, or twice that.
+    """
     if any(DRAFTS_KEY.search(key) and not value for key, value in changes.items()):
         return {}
     # A tensor's twin has the same name within one of the model's own layers.

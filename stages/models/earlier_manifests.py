@@ -1,6 +1,10 @@
 """Turns manifests of earlier releases into what the next release would have written.
 
 Nothing else knows how they differ. A release is named by its commit.
+
+`manifests.py` chains the upgrades: `from_9d0d84a` gives a manifest as 2dae3db wrote them, and
+`from_2dae3db` gives today's. A manifest's *notes* are its free-form values by name, and a
+checkpoint's *facts* are its dict under `checkpoints`.
 """
 
 from __future__ import annotations
@@ -32,7 +36,9 @@ _PLACES = {
 }
 # The notes of 9d0d84a that later releases keep with each checkpoint.
 _MOVED_NOTES = ("source", "rules", "chosen", "float", "rotated")
-OLD_VERDICTS = "old verdicts"  # a note: its engines' answers know no departures, flags or versions
+# The key of a note that marks an upgraded manifest. Its verdicts on engines say nothing of where an
+# engine departs from the model, of flags to serve with, or of versions.
+OLD_VERDICTS = "old verdicts"
 UNPUBLISHED = (
     "The run gave warnings that are not published, as its release did not mark the paths in them."
 )
@@ -98,7 +104,10 @@ def _with_provenance(
 
 
 def _with_kinds(metrics: dict[str, Any], old: Manifest) -> dict[str, Any]:
-    """A score, or one for each stage, with its figures also under the one kind `text`."""
+    """Adds to each score a breakdown by kind of text, with all under the one kind `text`.
+
+    `metrics` is one score if it has the key `kl`, and else a score for each stage.
+    """
     if "kl" not in metrics:
         return {stage: _with_kinds(score, old) for stage, score in metrics.items()}
     unmeasured: dict[str, Any] = {"kl_error": None, "kl_p99": None, "kl_p999": None, "windows": []}
@@ -138,9 +147,9 @@ def _values(old: Manifest, group: str, key: str) -> list[str]:
 
 
 def _is_on_the_hub(old: Manifest, name: str) -> bool:
-    """Whether a name of text was a dataset's id.
+    """Whether a value of `data.path` or `evaluate.path` named a Hub dataset.
 
-    It was if it has that form, and nothing under it was read.
+    It was if it has the form of a Hub id, no file under that name was read, and none is there now.
     """
     local = Path(old.working_dir, name)
     was_read = any(Path(record.path).is_relative_to(local) for record in old.inputs)
@@ -183,6 +192,7 @@ def _with_history(facts: dict[str, Any], old: Manifest) -> dict[str, Any]:
     provenance = facts["provenance"]
     quant = old.config.get("quant")
     was_solved = bool(quant and (provenance["solved"] or provenance["budgeted"]))
+    # KV scales, static input scales and smoothing also depend on the calibration text.
     was_observed = (
         old.config.get("kv") or "static" in str(quant) or "stages.Smooth" in targets_of(old.config)
     )
@@ -209,6 +219,7 @@ def _with_references(metrics: dict[str, Any], old: Manifest) -> dict[str, Any]:
         return model_digest((Path(record.path).name, record.digest) for record in records)
 
     named = _values(old, "evaluate", "reference")
+    # If evaluate read no model's files itself, its reference was the model that load read.
     has_own_files = digest_of_files_read_by("evaluate") != model_digest([])
     reader = "evaluate" if has_own_files else "load"
     reference = {
@@ -238,9 +249,10 @@ def _for_the_public(old: Manifest) -> dict[str, list[str]]:
 
 
 def _from_within(command: str, folder: str) -> str:
-    """The command as it is typed within the folder.
+    """Rewrites a command to be run from within the output folder.
 
-    A later word may happen to equal the folder's name, and is a path only if a file's name follows.
+    The first mention of the folder becomes `.`. A later word may equal the folder's name by chance,
+    so it is replaced only if a slash follows.
     """
     command = re.sub(rf"(?<= ){re.escape(folder)}(?=[/ ]|$)", ".", command, count=1)
     return command.replace(f" {folder}/", " ./")

@@ -19,12 +19,14 @@ class Family:
     # Subclasses of GgufLayout. Of those that fit a model, the last is taken.
     gguf: ClassVar[Sequence[type[Any]]] = ()
     mlx: ClassVar[type[Any] | None] = None  # a subclass of MlxLayout
+    # Its declaration: the role of each tensor, which TensorRT-LLM's rank files need.
     rank_files: ClassVar[type[Architecture] | None] = None
 
-    # For a model type that brings code of its own, the type that computes the same.
+    # Maps a model type that needs remote code to the type in transformers that computes the same.
     same_as: ClassVar[Mapping[str, str]] = {}
     is_always_tied: ClassVar[bool] = False  # engines take the embedding for its head
-    # Whether engines read its experts quantized only as MXFP4, or as w13 and w2.
+    # Whether engines read its quantized experts only in two forms: stacked as MXFP4, or as vLLM's
+    # w13 (gate and up) and w2 (down) for each expert. They do not take gate, up and down apart.
     keeps_experts_stacked: ClassVar[bool] = False
 
     def tokenizer(self, files: Mapping[str, Path]) -> Any:
@@ -44,7 +46,7 @@ class Vision:
     processor: ClassVar[tuple[str, str]]  # its package among transformers' models, and its class
     gguf: ClassVar[type[Any] | None] = None  # a subclass of GgufTower
     mlx: ClassVar[type[Any] | None] = None  # a subclass of MlxTower
-    # Matches the layers whose outputs take the place of embeddings, or are added to the stream.
-    # Without it, the stream is not rotated: no text runs a tower, so only a test of the family
-    # would show a mistake.
+    # A regular expression for the tower's weights whose outputs take the place of embeddings, or
+    # are added to the residual stream. Without it, the stream is not rotated: the probe that checks
+    # a rotation is text and runs no tower, so only a test of the family would show a mistake.
     projectors: ClassVar[str | None] = None

@@ -1,4 +1,10 @@
-"""What an engine does to the scales of fused sets and experts while it loads them."""
+"""What an engine does to the scales of fused sets and experts while it loads them.
+
+vLLM runs a fused set as one layer, which has room for only one of each per-tensor scale. There are
+three such parts of a `Quantized`: `input_scale` is the static scale of the activations, `scales` is
+the weights' if the encoding has one for the whole tensor, and `global_scale` is NVFP4's
+second-level scale over its blocks' scales.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +31,11 @@ def quantized_among(store: Store, infos: Sequence[WeightInfo]) -> dict[str, Quan
 
 
 def with_fused_scales(store: Store) -> Store:
-    """A copy of the store, with the weights that an engine computes with."""
+    """A copy of the store, with the weights that an engine computes with.
+
+    Each fused set gets its largest per-tensor weight scale, and each of `Table.input_sets` its
+    largest input scale. Global scales are left alone.
+    """
     table = model_of(store).table
     loaded = store.copy()
     for members in table.fused_sets:

@@ -44,9 +44,10 @@ SPLIT_AXIS = {
     "down": 1,
 }
 
+# A mixture of experts' router. Many models name it `gate`, which is not the MLP's `gate_proj`.
 ROUTER = re.compile(r"(^|\.)(router|gate)(\.|$)")
 
-# These have an output for each head or state, and steer a recurrence or a mixture. They are tiny
-# and delicate.
+# Gating layers, which stay float. They have an output for each head or state, and steer a
+# recurrence or a mixture. They are tiny and delicate. The MLP's `gate_proj` is not one of them.
 GATE = re.compile(r"shared_expert_gate|in_proj_(a|b|ba)|(a|b|x|dt|weights)_proj|[if]gate_preact")
 FEWEST_OUTPUTS = 16  # a layer with fewer is a gate, whatever its name

@@ -14,10 +14,12 @@ class KvScales:
     """How a store's KV cache is quantized."""
 
     grid: Grid
-    per_rank: bool = False  # each KV head has a scale of its own
+    # The option kv.per_rank: each tensor-parallel rank has the scale of its own KV heads, so the
+    # heads' scales may differ. Without it, all of a layer's heads share one.
+    per_rank: bool = False
 
 
-KV = Fact[KvScales]("kv", "quantize")
+KV = Fact[KvScales]("kv", "quantize")  # absent if the KV cache is not quantized
 
 
 def kv_scale(layer: int, which: str) -> str:

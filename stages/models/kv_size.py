@@ -12,9 +12,9 @@ from pipeline.store import Store
 from stages.models.kv_scales import KV
 from stages.models.model import Model, model_of
 
-STEP = 256  # tokens
+STEP = 256  # tokens by which an engine's cache grows
 USUAL_CONTEXT = 8192
-_FUSED = ("qkv_proj", "query_key_value", "c_attn", "Wqkv")
+_FUSED = ("qkv_proj", "query_key_value", "c_attn", "Wqkv")  # names of a joint q, k and v layer
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class KvSize:
     def of(store: Store, held_for_window: Callable[[str, int], int | None]) -> KvSize:
         """Works out the size for a store's model.
 
-        `held_for_window` gives the tokens that an engine holds for a family's window, or None if it
-        holds them all.
+        `held_for_window(model_type, window)` gives the number of tokens that the engine keeps in a
+        layer with that sliding window, or None if it keeps them all.
         """
         model = model_of(store)
         value_bytes = 1 if KV.get(store) else 2
@@ -62,6 +62,7 @@ def in_steps(tokens: int) -> int:
 def _cached_layers(model: Model) -> Iterator[tuple[int, int | None]]:
     """Yields for each layer the number of values that a token takes there, and its window."""
     sizes = model.table.sizes
+    # A spec has one window for all layers. Only the config tells which layers slide.
     if model.declaration and not (model.spec.sliding_window and model.source_config):
         values = 2 * sizes.kv_heads * sizes.head_size
         for _ in range(sizes.layers):
@@ -79,6 +80,7 @@ def _cached_layers(model: Model) -> Iterator[tuple[int, int | None]]:
     kinds = dict(enumerate(setting("layer_types") or ()))
     sharing_layers = setting("num_kv_shared_layers") or 0
     for layer in range(sizes.layers - sharing_layers):
+        # Without layer_types, a config's sliding_window holds in every layer, if it has one.
         kind = kinds.get(layer, "sliding_attention")
         yield _values_per_token(model, layer), windows.get(kind)
 

@@ -1,4 +1,8 @@
-"""transformers' own config and module tree for a checkpoint, with no weights in it."""
+"""transformers' own config and module tree for a checkpoint, with no weights in it.
+
+Throughout the project, *live* means as transformers has it in memory, as against *stored*, which
+means as the files have it.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +69,8 @@ def _special_float(value: dict[str, Any]) -> Any:
 def empty_model(config: Any, folder: Path, trust_remote_code: bool, as_saved: bool) -> Any:
     """Builds the model in float32 on the meta device.
 
-    `as_saved` builds the class that the config names, if transformers has it.
+    `as_saved` builds the class in the config's `architectures`, if transformers has it. Otherwise
+    the Auto class for image-text-to-text models or for causal language models chooses.
     """
     import transformers
 

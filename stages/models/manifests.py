@@ -1,4 +1,9 @@
-"""Where a manifest lies, and what it says of its checkpoints."""
+"""Where a manifest lies, and what it says of its checkpoints.
+
+A *place* is where one output lies: its folder or, in a ladder, its file. A *ladder* is one packaged
+folder with a model's GGUF files at several sizes, each of which is a *rung*. A sweep has a folder
+for each of its *points*, or jobs. A manifest's *notes* are its free-form values by name.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +19,13 @@ from stages.models.earlier_manifests import from_2dae3db, from_9d0d84a, is_from_
 from stages.models.provenance import Provenance
 from stages.sources.companions import WHOLE_MODELS, matches
 
-# A ladder is one folder with a model's files at several sizes. Each one's manifest lies in a folder
-# of its own under RUNS, and its note LADDER lists its files. A *place* is an output's folder, or
-# such a file.
+# In a ladder, each rung's manifest lies in a folder of its own under this one.
 RUNS = "runs"
-LADDER = "ladder"
-POINTS = "points"  # in each manifest of a packaged sweep, the note that has the folders of them all
-PACKAGED = "packaged"  # the note that has the files that `package` wrote itself
-RENAMED = "renamed"  # the note that has, by their published names, the run's names for files
+# The keys of the notes that `package` adds to a manifest:
+LADDER = "ladder"  # the names of a rung's files
+POINTS = "points"  # the folders of all the points of a packaged sweep
+PACKAGED = "packaged"  # the files that `package` wrote itself
+RENAMED = "renamed"  # maps a file's published name to the name that the run gave it
 
 
 def _rungs(folders: Iterable[Path]) -> dict[Path, list[str]]:
@@ -92,7 +96,11 @@ def read_manifest(place: Path) -> Manifest:
 
 
 def _read_upgraded(folder: Path) -> Manifest:
-    """Reads the manifest in a folder. An upgraded one is sealed again if its seal was whole."""
+    """Reads the manifest in a folder, and upgrades one of an earlier release.
+
+    The seal is the manifest's digest of itself. An upgraded manifest is sealed again only if its
+    seal was right, so that an upgrade hides no edit.
+    """
     with reading(folder / NAME, "Restore it, or run the recipe again."):
         manifest = Manifest.read(folder)
         upgraded = manifest
@@ -101,7 +109,7 @@ def _read_upgraded(folder: Path) -> Manifest:
         if PUBLIC not in upgraded.notes:
             upgraded = from_2dae3db(upgraded)
         for facts in upgraded.checkpoints.values():
-            recorded(facts)  # for its refusal
+            recorded(facts)  # raises if the provenance is damaged
     if upgraded is not manifest and manifest == manifest.sealed():
         return upgraded.sealed()
     return upgraded

@@ -1,4 +1,10 @@
-"""Merges a LoRA adapter into a store, lazily, so that each tensor is merged as it is read."""
+"""Merges a LoRA adapter into a store, lazily, so that each tensor is merged as it is read.
+
+A weight becomes `W + scale * B @ A`, where `Adapter.scale` is alpha over the rank, or over its root
+for rsLoRA. The code calls B `up` and A `down`, which are not the MLP's projections of those names.
+An adapter may also bring tensors that were trained whole (`replacements`), and single rows of the
+embedding (`tokens`). Names are compared as *bare* keys: see `_bare`.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +57,8 @@ def _bare(key: str) -> str:
 def _stored_by_key(table: Table) -> dict[str, StoredTensor]:
     """The stored tensors, by each bare key that an adapter may call them.
 
-    The language model's own come last, so that they hold if a tower has the same bare name.
+    Where a tower's tensor has the same bare key as the language model's, the latter wins: a tower's
+    matrices have a `float_reason`, so they are sorted first and then overwritten.
     """
     by_key = {}
     for stored in sorted(table.stored, key=lambda stored: stored.first.float_reason is None):
@@ -183,6 +190,7 @@ class _Merge:
         info = self._stored(f"{module}.weight").first
         width = info.shape[1]
         self._check_shape(module, values.shape, (len(ids), width))
+        # This check fails if a trained id lies past the last row.
         rows_needed = max(info.shape[0], max(ids) + 1)
         self._check_shape(module, (rows_needed, width), info.shape)
         weight = self.store[info.weight]
@@ -214,6 +222,7 @@ class _Merge:
         up = parts["B"]  # [outputs, rank]
         down = parts["A"]  # [rank, inputs]
         scale = self.adapter.scale(module, down.shape[0])
+        # For an embedding, PEFT's A is [rank, vocab] and its B is [hidden, rank].
         if stored.first.kind == "embedding":
             if "magnitude" in parts:
                 raise UserError(
@@ -223,6 +232,7 @@ class _Merge:
             up = parts["A"].transpose()
             down = parts["B"].transpose()
         rank = down.shape[0]
+        # One check covers both factors: [outputs, rank, inputs].
         expected = (*stored.matrix_shape[:1], rank, *stored.matrix_shape[1:])
         self._check_shape(module, (*up.shape, *down.shape[1:]), expected)
         ups = stored.cut([up])
@@ -241,8 +251,9 @@ class _Merge:
     def _merge_experts(self, module: str, parts: Mapping[str, Entry]) -> None:
         """Merges the update of one parameter of stacked experts.
 
-        PEFT wraps the experts once for each parameter that it adapts. Of two, the inner one is gate
-        and up.
+        PEFT wraps the experts' module once for each parameter that it adapts, and its keys do not
+        name the parameter. With two, the inner wrapper, whose name ends in `.base_layer`, has
+        gate_up_proj, and the outer one down_proj. With one, the config's `target_parameters` tell.
         """
         name = module.removesuffix(".base_layer")
         weights = self._expert_weights(name)
@@ -280,7 +291,7 @@ class _Merge:
             if info.kind == "expert" and _bare(str(info.live)) == _bare(module):
                 weights.append(info)
         if not weights:
-            self._stored(module)  # for its refusal
+            self._stored(module)  # raises, as the model has no such module
         return weights
 
     def _stacked(self, name: str, weights: Sequence[WeightInfo]) -> StoredTensor:

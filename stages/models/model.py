@@ -57,12 +57,15 @@ class Model:
     # The files that hold or describe its weights. There are none if the folder has only a config.
     files: tuple[Path, ...] = ()
     is_packed: bool = False  # its config calls it quantized, and its files are not there to say how
-    unread: tuple[str, ...] = ()  # parts of its checkpoint that the store lacks
+    # Parts of its checkpoint that the reader passed over, such as a GGUF's mmproj file. They are
+    # worded for a warning.
+    unread: tuple[str, ...] = ()
     family: Family = field(default_factory=Family)  # of its language model
     vision: Vision | None = None
-    # Whether the output will take all but the matrices from a converter's file.
+    # Set for export.like: the output takes all but the matrices from a converter's float GGUF.
     is_laid_out_by_file: bool = False
-    # Weights that its files hold only in a converter's form, which cannot be read back.
+    # Weights that a file made with export.like holds only in the converter's form. The store has
+    # entries for them, which raise an error when they are read.
     absent: tuple[str, ...] = ()
 
     @property
@@ -131,7 +134,11 @@ class Model:
         return _USUAL_TOP_K / self.table.sizes.experts
 
     def demand_of(self, sets: Iterable[FusedSet]) -> Demand:
-        """What the model asks of the calibration text, if those sets are to be calibrated."""
+        """What the model asks of the calibration text, if those sets are to be calibrated.
+
+        A set needs a token for each of its inputs. An expert sees only `routed_share` of the
+        tokens, so it needs more in proportion, and its weights count for less in the arithmetic.
+        """
 
         def token_share(members: FusedSet) -> float:
             return self.routed_share if members[0].kind == "expert" else 1
@@ -189,12 +196,16 @@ class Model:
 
 
 MODEL = Fact[Model]("model", "load")
-SOURCE = Fact[Store]("source", "load")  # the store as it was loaded, in the source's own dtype
+SOURCE = Fact[Store]("source", "load")  # as loaded, with any adapter, in the source's own dtype
+# The store before an adapter was merged. It is set with no adapter too. export.like matches a
+# converter's tensors against it.
 BEFORE_ADAPTER = Fact[Store]("before adapter", "load")
 # The files that were read for the weights, the config and any adapter.
 FILES_READ = Fact[tuple[Path, ...]]("files read", "load")
-LOADER = Fact[Context]("loader", "load")  # the stage that loaded it
-RANK_SHAPES = Fact[Shapes]("rank", "shard")  # set once the store holds only one rank's share
+# The load stage's context. With it, evaluate keys the float model's results by that stage alone.
+LOADER = Fact[Context]("loader", "load")
+# The shapes of one rank's tensors. It is set once the store holds only that rank's share.
+RANK_SHAPES = Fact[Shapes]("rank", "shard")
 
 
 def model_of(store: Store) -> Model:
@@ -219,7 +230,11 @@ def table_for(
     trusted: bool,
     shapes: Shapes | None,
 ) -> Table:
-    """Makes the table from the declaration or, without one, from transformers' empty model."""
+    """Makes the table from the declaration or, without one, from transformers' empty model.
+
+    `trusted` is trust_remote_code. `shapes` has the files' tensors or, with None, they are taken to
+    be what transformers would save.
+    """
     if declaration:
         return declared_table(declaration.architecture, declaration.spec)
     with reading(folder / "config.json", "Restore the model's own file."):
@@ -247,6 +262,8 @@ def change_model(store: Store, **settings: Any) -> None:
             declaration = replace(declaration, spec=declaration.architecture.spec(config))
     runnable = model.family.runnable(config)
     table_with = partial(table_for, declaration, runnable, model.folder, model.trust_remote_code)
+    # The old stored tensors tell how the files spell names. The modules' new shapes come from the
+    # changed config, but a drafter has no modules, so its shapes must be given.
     if model.table.stacks["drafter"]:
         # Any tensor past the new last layer would be taken for a drafting layer's.
         shapes = _shapes_in_first_layers(model.table, table_with(None).sizes.layers)
@@ -309,7 +326,11 @@ def is_quantized(store: Store) -> bool:
 
 
 def published_experts(store: Store) -> dict[WeightInfo, Encoding]:
-    """The experts' encodings if nothing else is quantized, as the largest models are published."""
+    """The experts' encodings if only experts are quantized, and else an empty dict.
+
+    Some models are released with quantized experts and all else float, as gpt-oss is in MXFP4. Such
+    *published* experts are kept as they are.
+    """
     encodings = encodings_of(store)
     are_all_experts = all(info.kind == "expert" for info in encodings)
     return encodings if are_all_experts else {}

@@ -1,6 +1,8 @@
-"""The keys of a language model's config that transformers obeys.
+"""The keys of a language model's config that change what transformers computes.
 
-A format that restates it must answer for each.
+GGUF and MLX write the config anew in their own terms. They hold what they write against these keys,
+so that no setting is lost in silence. Here a key is *declared* if it is a field of transformers'
+config class, which has nothing to do with a declared family.
 """
 
 from __future__ import annotations
@@ -15,7 +17,9 @@ from typing import Any
 SLIDING = "sliding_attention"
 FULL = "full_attention"
 LINEAR = "linear_attention"
-USEFUL_CONTEXT = 2000  # tokens. A model is not written for an engine that runs it rightly on fewer
+# In tokens. A model is not written for an engine that would compute it rightly only in a shorter
+# context than this, as one does that ignores a short sliding window.
+USEFUL_CONTEXT = 2000
 # Keys that are about training or about transformers' own work, or that are judged elsewhere.
 _INERT = re.compile(
     r"drop|initializer|_token_id|^use_cache|^pretraining_tp|router_(logits|aux|jitter)|^summary_"
@@ -28,7 +32,11 @@ _READ_KEY = re.compile(r'config\.(\w+)|attr\(\s*[\w.]*config\w*,\s*"(\w+)"')
 
 
 def declared_settings(config: Any) -> dict[str, Any]:
-    """The settings that a config's class declares, but for those known to change nothing."""
+    """The settings that a config's class declares, but for those known to change nothing.
+
+    Settings that have no effect in this config are dropped or given one form, so that two configs
+    which compute the same compare equal.
+    """
     from transformers import PreTrainedConfig
 
     names = _field_names(type(config)) - _field_names(PreTrainedConfig)

@@ -66,6 +66,7 @@ class ModelProcessor:
         pixels = inputs["pixel_values"]
         frames = getattr(vision, "temporal_patch_size", 1)
         patches = pixels.numel() // (_COLOR_CHANNELS * vision.patch_size**2 * frames)
+        # A tower with a fixed image size takes tiles of that size, and attends within each.
         attended = patches
         if tile_side := getattr(vision, "image_size", None):
             attended = min(patches, (tile_side // vision.patch_size) ** 2)
@@ -96,7 +97,8 @@ class ModelProcessor:
             quietly(),
         ):
             usual = _processor_class(module, name)
-            # A subclass that takes None for the parts that are left out, such as that for videos.
+            # transformers checks the class of each part. This subclass does not, so it takes None
+            # for the parts that are left out, such as the video processor.
             unchecked = type(name, (usual,), {"check_argument_for_proper_class": lambda *_: None})
             parts = dict.fromkeys(usual.get_attributes())
             parts["tokenizer"] = tokenizer
@@ -112,8 +114,8 @@ class ModelProcessor:
 def _processor_class(family: str, name: str) -> Any:
     """Imports a family's processor class, even without torchvision.
 
-    It may import a function from its image processor for torchvision. The one for Pillow has that
-    too, so it stands in during the import.
+    Its module may import a function from the family's torchvision image processor. The Pillow
+    version has that function too, so it stands in for the other during the import.
     """
     package = f"transformers.models.{family}"
     for_torchvision = f"{package}.image_processing_{family}"
@@ -146,6 +148,10 @@ def sight_of(model: Model, ctx: Context) -> Sight:
 
 
 def _is_written_blind(ctx: Context) -> bool:
-    """Whether the job writes checkpoints, and leaves the tower out of each."""
+    """Whether the job writes checkpoints, and leaves the tower out of each.
+
+    The export stages fill `ctx.report.checkpoints` as they are planned, so the answer holds only
+    once the plan is complete. That is why `Sight` gets a function.
+    """
     written = [recorded(facts) for facts in ctx.report.checkpoints.values()]
     return bool(written) and all(provenance.is_blind for provenance in written)

@@ -10,6 +10,7 @@ from pipeline.text import is_anchored
 from stages.sources.hub import public_name
 
 Names = dict[str, list[str]]  # of modules, as the files have them
+# For messages: what each value of `Provenance.rotation` has rotated.
 ROTATED: dict[Any, str] = {"stream": "the residual stream", "values": "each head's values"}
 BLIND = "it can no longer see pictures"
 # The fields that quantizing sets.
@@ -28,7 +29,7 @@ class Provenance:
     back.
     """
 
-    source: str | None = None  # the Hub id of the first model in the line
+    source: str | None = None  # the Hub id of the original model, through any earlier runs
     card: dict[str, Any] = field(default_factory=dict)  # its licence, languages and tags
     adapters: tuple[str, ...] = ()  # that were merged, in order: each a Hub id or an absolute path
     dequantized: bool = False  # the weights were quantized once, and then read as floats
@@ -38,28 +39,30 @@ class Provenance:
     steps: tuple[str, ...] = ()  # what users' stages have done, each in its own words
     # What was rotated. The stream's rotation comes with that of the values, if any.
     rotation: Literal["values", "stream"] | None = None
-    untied: int = 0  # the weights of the head that the rotation added
+    untied: int = 0  # the parameters that the rotation added by untying the head
     smoothed: bool = False
     solved: bool | None = None  # whether a solver moved the weights; None if that is not known
     samples: int | None = None  # the most that the solver was given
-    tokens_per_input: float | None = None  # what those samples give the neediest layer
+    # The tokens that those samples give each input channel, in the solved layer that gets fewest.
+    tokens_per_input: float | None = None
     # Whether data.samples=auto took fewer than the model could use, to bound the time.
     bounded_samples: bool = False
     imatrix: bool = False  # the weights were rounded by an importance matrix of the user's
-    like: bool = False  # their types are those of another file
-    # The share of the matrices' weights that is solved, in a file that a converter has laid out.
+    like: bool = False  # quant.like gave the tensors' GGUF types
+    # With export.like, where a converter's GGUF gives the layout: the share of the matrices'
+    # weights that is solved.
     solved_share: float | None = None
-    only_rounded: tuple[str, ...] = ()  # the other quantized tensors of that file
-    # Those of them that stand for no weight of the model, so that no score sees them.
+    only_rounded: tuple[str, ...] = ()  # with export.like, the tensors that are rounded, not solved
+    # The tensors of `only_rounded` that stand for no weight of the model, so no score sees them.
     unscored: tuple[str, ...] = ()
-    mix: str | None = None  # of block types
-    group_size: int | None = None  # that `auto` came to
-    rules: Names = field(default_factory=dict)  # by pattern
+    mix: str | None = None  # the name of GGUF's mix of block types, such as Q4_K_M
+    group_size: int | None = None  # the size that quant.group_size=auto chose
+    rules: Names = field(default_factory=dict)  # the modules that each rule's pattern took
     budgeted: Names = field(default_factory=dict)  # by the encoding that a budget chose
-    context: int | None = None  # the tokens whose KV cache it has left room for
-    floats: Names = field(default_factory=dict)  # by the reason why they stay so
+    context: int | None = None  # budget.context: the tokens of KV cache that a budget left room for
+    floats: Names = field(default_factory=dict)  # the modules that stay float, by the reason
     left_out: tuple[str, ...] = ()  # tensors that a format had no place for
-    is_blind: bool = False  # a vision tower is among them
+    is_blind: bool = False  # the vision tower was left out
     # Options by which rank files compute something else than their model.
     departures: tuple[str, ...] = ()
     linked: tuple[str, ...] = ()  # files that came through a link out of the model's folder
@@ -97,7 +100,11 @@ class Provenance:
         return replace(self, **{name: getattr(blank, name) for name in _OF_QUANTIZING})
 
     def merged(self, other: Provenance, base: Provenance) -> Provenance:
-        """Joins two branches that began as `base`, and that each changed other tensors."""
+        """Joins two branches that began as `base`, and that each changed other tensors.
+
+        `pipeline/store.py` calls it by this name when a stage needs two branches of the graph. Most
+        fields take `other`'s value if that branch changed it.
+        """
         changes = {}
         for name, value in vars(other).items():
             if value != getattr(base, name):

@@ -1,4 +1,9 @@
-"""The `parallel` options, and each rank's share of every module."""
+"""The `parallel` options, and each rank's share of every module.
+
+tp and pp are the sizes of tensor and pipeline parallelism. In a mixture of experts, the tp ranks
+share the experts in two ways: they are dealt out to moe_ep groups, and each expert is sliced over
+moe_tp ranks. So moe_tp times moe_ep is tp, and in a dense model moe_tp is tp.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +44,7 @@ class Sharding:
     """How a model is split over ranks: their layout, and along what the embedding is split."""
 
     layout: Layout
-    embedding: Literal["vocab", "hidden"] | None = None
+    embedding: Literal["vocab", "hidden"] | None = None  # None: it is not split
 
     def layers(self, spec: Spec, rank: Rank) -> range:
         """The layers of a rank's pipeline stage. The first stages take one spare layer each."""
@@ -126,7 +131,7 @@ class Parallel:
         """Makes the sharding that the options ask for, or refuses it and says which would fit.
 
         `inherited` is the layout of rank files that were loaded. `misfit` adds a format's own
-        rules.
+        rules: it returns None for a sharding that fits, or else words that follow "cannot split".
         """
         sharding = self._sharding(spec, inherited)
         layout = sharding.layout

@@ -1,6 +1,9 @@
 """What a model of a declared family computes, in terms that no family owns.
 
 The store's names for its tensors are here too.
+
+A *role* says what a weight does. `TOP_ROLES` and `LAYER_ROLES` list them all, each with its
+module's name in the store, which is Llama's whatever the family.
 """
 
 from __future__ import annotations
@@ -54,13 +57,15 @@ def store_name(role: str, layer: int | None = None, expert: int | None = None) -
 class Spec(Sizes):
     """A declared model's sizes, and how it computes."""
 
-    top_k: int = 0
-    router_norm: float | None = 1.0  # the chosen experts' weights are divided by this norm of them
+    top_k: int = 0  # the experts that each token goes to
+    # The p of the p-norm by which the chosen experts' routing weights are divided. With 1 they sum
+    # to 1, and with None they stay as the softmax gave them.
+    router_norm: float | None = 1.0
     activation: str = "silu"
     gated: bool = True
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: float = 1e-5
-    biased: tuple[str, ...] = ()  # roles
+    biased: tuple[str, ...] = ()  # the roles that have a bias
     qk_norm: bool = False
     rope_theta: float | None = None  # None: positions are learned
     rope_scaling: dict[str, Any] | None = None
@@ -79,6 +84,7 @@ class Spec(Sizes):
         self._check_numbers()
         if self.heads % self.kv_heads or self.top_k > self.experts:
             raise ValueError("its numbers of heads or of experts do not fit each other")
+        # A layer has about ten modules, and three more for each expert.
         if self.layers * (10 + 3 * self.experts) > MODULE_LIMIT:
             raise ValueError(f"it describes more than the limit of {MODULE_LIMIT} modules")
 

@@ -18,9 +18,9 @@ from pipeline.lazy import torch
 class Target:
     """Where a stored tensor goes."""
 
-    key: str
-    converter: Any = None  # if its values move too
-    pattern: str | None = None  # the converter's source that it is
+    key: str  # in the model's state dict
+    converter: Any = None  # transformers' WeightConverter, if loading does more than rename it
+    pattern: str | None = None  # the one of the converter's `source_patterns` that it matches
 
     @property
     def operations(self) -> list[str]:
@@ -69,7 +69,7 @@ class StoredNames:
     def converted(
         self, targets: Sequence[Target], values: Iterable[torch.Tensor]
     ) -> Mapping[str, torch.Tensor]:
-        """What one converter makes of its sources."""
+        """Runs the targets' one converter on their stored values, and gives its results by key."""
         converter = deepcopy(targets[0].converter)
         key = targets[0].key
         for target, value in zip(targets, values, strict=True):

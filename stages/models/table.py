@@ -1,4 +1,8 @@
-"""The module table: a model's tensors, with their names in the store, files and transformers."""
+"""The module table: a model's tensors, with their names in the store, files and transformers.
+
+`WeightInfo.weight` is the store's name, `WeightInfo.live` is transformers', and
+`StoredTensor.tensor` is the files'.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +21,15 @@ from stages.numerics.quantized import Quantized, fuse
 Kind = Literal["linear", "expert", "router", "embedding", "head", "buffer", "other"]
 # A tower is for pictures, and includes its projector.
 Stack = Literal["language", "tower", "audio", "drafter"]
-MODULE_LIMIT = 200_000
+MODULE_LIMIT = 200_000  # a config that describes more modules is refused
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class WeightInfo:
     """One tensor of the store.
 
-    A linear layer's weight is [outputs, inputs], and each expert has its own.
+    A linear layer's weight is [outputs, inputs], and each expert has its own. Infos compare by
+    identity, so those of two tables are never equal.
     """
 
     weight: str  # its name in the store
@@ -35,7 +40,7 @@ class WeightInfo:
     layer: int | None = None  # None outside the language model's layers
     expert: int | None = None
     part: str = ""  # q, k, v, out, gate, up, down and so on, where that is known
-    fused_as: str = ""  # what engines call it together with the siblings that they fuse it with
+    fused_as: str = ""  # the engines' name for its fused set, such as qkv_proj
     float_reason: str | None = None  # why no scheme takes it, though it is a weight matrix
     stack: Stack = "language"
 
@@ -83,16 +88,23 @@ FusedSet = tuple[WeightInfo, ...]
 class StoredTensor:
     """One tensor of a float checkpoint, and the weights that it holds.
 
-    They are one group, or a group for each expert. A group's weights are joined along their
-    outputs.
+    A *group* is the weights that make one matrix, joined along their outputs. It has nothing to do
+    with quantization groups. So `groups` is `((q,),)` for a plain q_proj, `((q, k, v),)` for a
+    fused qkv tensor, and `((gate, up), (gate, up), ...)` for stacked experts, with a group for
+    each.
+
+    Reading goes from the tensor through `matrices` and `cut` to the weights. Writing goes back
+    through `fused` and `joined`.
     """
 
     tensor: str
     groups: tuple[tuple[WeightInfo, ...], ...]
     transposed: bool = False  # [inputs, outputs]
-    experts: Literal["stacked", "flat"] | None = None  # all in one [E, N, K] or [E*N, K]
+    # How it holds E experts, each of N outputs and K inputs: stacked is [E, N, K], flat [E*N, K].
+    experts: Literal["stacked", "flat"] | None = None
     interleaved: bool = False  # the outputs of a group's members alternate
-    # The tensors that stacked experts become once they are quantized.
+    # For stacked experts, the separate tensors of each expert that a checkpoint has in this one's
+    # place once they are quantized.
     apart: tuple[StoredTensor, ...] = ()
 
     @property
@@ -173,7 +185,12 @@ class StoredTensor:
 
 
 def _regrouped(matrix: Entry, runs: int) -> Entry:
-    """Reads the rows as `runs` runs, and takes the first of each, then the second, and so on."""
+    """Interleaves a matrix's rows, or undoes that.
+
+    It reads the rows as `runs` blocks of equal length, and takes the first row of each block, then
+    the second, and so on. With two blocks, g0 g1 g2 u0 u1 u2 becomes g0 u0 g1 u1 g2 u2. With three,
+    that turns back.
+    """
     if isinstance(matrix, Quantized):
         # Every format that holds such experts has scales for each row.
         parts = {name: _regrouped(part, runs) for name, part in matrix.parts.items()}
@@ -208,8 +225,8 @@ class Attention:
 class Conversion:
     """A tensor that transformers makes from stored ones while it loads them."""
 
-    sources: tuple[str, ...]
-    compute: Callable[..., torch.Tensor]
+    sources: tuple[str, ...]  # their names in the store
+    compute: Callable[..., torch.Tensor]  # takes their values, in that order
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,7 +239,8 @@ class Table:
     tied: bool  # the config makes the head and the embedding one tensor
     attention: Mapping[int, Attention]  # by layer
     ignored: Sequence[str] = ()  # globs of stored buffers that mean nothing
-    # Further keys of transformers for a tensor of the store.
+    # Maps a tied key of transformers to the store's tensor that it shares. The head and the
+    # embedding are not here: each has an info of its own.
     ties: Mapping[str, str] = field(default_factory=dict)
     conversions: Mapping[str, Conversion] = field(default_factory=dict)  # by key of transformers
     lacks_tower: bool = False  # the config has a vision tower, and the files have no tensor of it

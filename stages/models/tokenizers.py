@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.files import read_json
 from stages.models.family import Family
 
-# The patterns by which two families cut text into pieces, before they merge a piece's bytes.
+# The pre-tokenizer patterns of Kimi and of Mistral's Tekken, which split text before BPE merges.
 _BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
 _KIMI_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _KIMI_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -63,8 +63,8 @@ def load_tokenizer(
 def mend_tekken(backend: Any, files: Mapping[str, Path]) -> None:
     """Gives a Tekken tokenizer the pattern that its model was trained with.
 
-    Some of Mistral's models were published with a tokenizer.json that cuts text otherwise. Their
-    tekken.json has the true pattern. Without that file, Tekken is known by its reserved tokens.
+    Some of Mistral's models were published with the wrong pre-tokenizer pattern in tokenizer.json.
+    Their tekken.json has the true one. Without that file, Tekken is known by its reserved tokens.
     """
     from tokenizers import Regex, pre_tokenizers
 
@@ -85,14 +85,18 @@ def _has_tekken_tokens(backend: Any) -> bool:
 
 
 def _joins_digits(backend: Any) -> bool:
-    """Whether it cuts numbers into runs of digits, as the wrong pattern does. That is Llama 3's."""
+    """Whether the pre-tokenizer has the wrong pattern, which is Llama 3's.
+
+    That cuts 1234 into 123 and 4, where Tekken's takes each digit alone.
+    """
     return bool(backend.pre_tokenizer) and len(backend.pre_tokenizer.pre_tokenize_str("1234")) == 2
 
 
 def kimi_tokenizer(files: Mapping[str, Path]) -> Any:
     """Builds Kimi's tokenizer.
 
-    Its files have only each token's rank. How it cuts text is in its own code, which is not run.
+    Its tiktoken.model has only each token's rank, from which the BPE merges are derived. Its
+    pre-tokenizer pattern is in its own code, which is not run, so `KIMI_CUT` restates it.
     """
     from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast

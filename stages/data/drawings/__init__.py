@@ -18,8 +18,8 @@ _TILED_IN_CYCLE = (0, 2, 3)  # a landscape, a still life and a texture
 def is_tiled(part: Path, number: int) -> bool:
     """Whether the processor may cut that picture into tiles.
 
-    Tiles take many times as long. But a model is served on them, and calibrating on a few scenes so
-    gains much.
+    A tiled picture takes many times as long. But a served model gets tiles, so tiling a few of the
+    calibration pictures gains much.
     """
     return part == shipped.CALIBRATION and number % _CYCLE in _TILED_IN_CYCLE
 
@@ -27,8 +27,8 @@ def is_tiled(part: Path, number: int) -> bool:
 def drawn_chat(part: Path, seed: int, number: int) -> PictureChat:
     """Draws the picture with that number, and makes a chat about it.
 
-    The sorts of picture take turns. `part` is that of the shipped text from which a page takes its
-    words.
+    The sorts of picture take turns. `part` is `shipped.CALIBRATION` or `shipped.HELD_OUT`. It is
+    in the seed, and a picture of a page takes its words from there.
     """
     from stages.data.drawings import figures, scenes
 

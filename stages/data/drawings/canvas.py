@@ -1,4 +1,7 @@
-"""What all drawings share: their size, their colors, and what a camera does to a scene."""
+"""What all drawings share: their size, their colors, and what a camera does to a scene.
+
+Throughout `drawings/`, `draw` is the seeded random generator, and `pen` is Pillow's ImageDraw.
+"""
 
 from __future__ import annotations
 
@@ -59,9 +62,11 @@ def shade_of(name: str, draw: Random, spread: int = 22) -> Color:
 
 
 def clouds(draw: Random, roughness: float, stretch: float = 1) -> np.ndarray:
-    """Makes [SIDE, SIDE] of noise with a deviation of 1.
+    """Makes [SIDE, SIDE] of noise with a mean of 0 and a standard deviation of 1.
 
-    At a roughness of 1, its spectrum falls as a photograph's does.
+    Its amplitude at the frequency f is 1 / f ** (2 - roughness). So a roughness of 2 is white
+    noise, 1 falls as a photograph's spectrum does, and 0 is smooth. A `stretch` above 1 draws the
+    features out horizontally.
     """
     generator = np.random.default_rng(draw.getrandbits(32))
     frequencies = np.fft.fftfreq(SIDE)

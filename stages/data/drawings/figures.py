@@ -1,4 +1,7 @@
-"""Charts, tables and pages of text."""
+"""Charts, tables and pages of text.
+
+`draw` is the seeded random generator. Sizes and coordinates are in pixels, from the top left.
+"""
 
 from __future__ import annotations
 

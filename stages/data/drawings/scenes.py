@@ -1,4 +1,7 @@
-"""Shapes, textures, and scenes that have some of a photograph's light, edges and grain."""
+"""Shapes, textures, and scenes that have some of a photograph's light, edges and grain.
+
+`draw` is the seeded random generator. Sizes and coordinates are in pixels, from the top left.
+"""
 
 from __future__ import annotations
 
