@@ -181,7 +181,8 @@ def _run_stages(
     If a stage refuses the job, and one before it has another guess, all start again with that.
     """
     settings, nodes = build(job)
-    peers = Peers.from_environment()
+    # A run that has begun keeps its peers, which hold the job's own connections.
+    peers = cache.peers if cache else Peers.from_environment()
     refused_guesses: dict[str, int] = {}
     refusals: dict[int, UserError] = {}  # by the number of stages that had been planned
     while True:

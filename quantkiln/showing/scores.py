@@ -8,12 +8,13 @@ from typing import Any
 from quantkiln.showing.terminal import print_table, say
 from stages.passes.scores import Score
 
-# Rules of thumb, each for the KLs under its bound. docs/checks.md says what lies in each.
+# The words for the KLs under each bound. They follow what a ladder of one small model answered,
+# which docs/accuracy.md shows.
 _SIZES = (
-    (0.01, "very small, and unlikely to be noticed"),
-    (0.05, "small, so expect other wording but seldom worse answers"),
-    (0.2, "moderate, so expect some worse answers"),
-    (0.5, "large, so expect clearly worse answers"),
+    (0.01, "very small, so expect answers as good as the original's, often in other words"),
+    (0.07, "small, so expect other words, and about as many right answers"),
+    (0.3, "moderate, so expect some more wrong answers"),
+    (0.5, "large, so expect clearly more wrong answers, and answers that loop"),
 )
 _LARGEST = "severe, so do not rely on this model"
 

@@ -78,8 +78,10 @@ class Ministral3Gguf(LlamaGguf):
         settings = gguf_rope.settings_for(config, head_size(config), abilities)
         settings["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
         settings[gguf_rope.ORIGINAL] = rope["original_max_position_embeddings"]
-        if mscale := rope.get("mscale_all_dim"):
-            settings[gguf_rope.MSCALE] = float(mscale)
+        if rope.get("mscale_all_dim"):
+            # Only the two mscales' ratio counts, and any but 1 has been refused. llama.cpp takes
+            # the first as 1, so that is what the second must be.
+            settings[gguf_rope.MSCALE] = 1.0
         return settings
 
     def config(self, settings: Metadata, shapes: Shapes) -> Config:
@@ -89,10 +91,7 @@ class Ministral3Gguf(LlamaGguf):
         rope["llama_4_scaling_beta"] = settings.get("attention.temperature_scale", 0.0)
         rope["original_max_position_embeddings"] = original_length
         if mscale := settings.get(gguf_rope.MSCALE):
-            # A file has no key for mscale. Writing refuses a model whose mscale differs from its
-            # mscale_all_dim, as YaRN's attention factor is then not 1. If the two are equal it
-            # is written, whatever their value.
-            rope["mscale"] = 1.0
+            rope["mscale"] = 1.0  # as llama.cpp takes it: a file has no key for it
             rope["mscale_all_dim"] = mscale
         return config
 

@@ -89,8 +89,8 @@ def _factorized(moments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     diagonal = moments.diagonal(dim1=2, dim2=3)
     mean = diagonal.mean(-1, keepdim=True)
     diagonal += OWN_DAMPING * diagonal + MEAN_DAMPING * mean + _LEAST_DAMPING
-    # The status is not read. G is a sum of outer products, so with this damping it is positive
-    # definite, provided that the gradients were finite. Nothing here checks that they were.
+    # G is a sum of outer products, so with this damping it is positive definite. `GradientSums`
+    # has refused one that is not finite.
     lower, _ = torch.linalg.cholesky_ex(moments)
     # Reversing both axes turns the lower factor in rising order into R in falling order.
     falling = rising.flip(-1)

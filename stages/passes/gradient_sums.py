@@ -17,6 +17,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from pipeline.errors import UserError
 from pipeline.lazy import torch
 from stages.models.table import WeightInfo
 from stages.numerics.hessian import column_costs
@@ -127,4 +128,9 @@ class GradientSums:
 
     def _total(self, upper: torch.Tensor) -> torch.Tensor:
         """Sums an upper triangle over all processes, and fills in the lower one."""
-        return mirrored(self._walk.ctx.peers.reduce(upper))
+        total = mirrored(self._walk.ctx.peers.reduce(upper))
+        if not total.diagonal(dim1=-2, dim2=-1).isfinite().all():
+            raise UserError(
+                "The model's gradients hold NaN or infinity. Use quant.effort=full, and no budget."
+            )
+        return total

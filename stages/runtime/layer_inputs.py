@@ -179,7 +179,8 @@ class LayerInputs:
 
     def _is_used_after(self, wanted: Output, layer: int, number: int) -> bool:
         for positional, named in self._calls[number][layer + 1 :]:
-            if any(value is wanted for value in (*positional, *named.values())):
+            arguments = (*positional, *named.values())
+            if any(isinstance(value, Output) and value == wanted for value in arguments):
                 return True
         return False
 

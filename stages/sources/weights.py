@@ -175,7 +175,7 @@ def finite(entry: Entry, name: str, dtype: torch.dtype) -> Entry:
 
     def check(value: torch.Tensor) -> torch.Tensor:
         # A transposed tensor is searched in the order of its memory.
-        in_memory_order = value if value.is_contiguous() else value.mT
+        in_memory_order = value if value.is_contiguous() or value.ndim < 2 else value.mT
         low, high = map(float, torch.aminmax(in_memory_order))
         if not (math.isfinite(low) and math.isfinite(high)):
             raise UserError(

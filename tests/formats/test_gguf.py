@@ -587,3 +587,12 @@ def test_a_file_is_split_by_default_where_the_hub_advises_it():
     transformers.LlamaConfig(**sizes, dtype="bfloat16").save_pretrained("model")
     files = quantkiln.plan("convert", {"export": "gguf", "model.path": "model"}).files
     assert len(files) == 2 and 190e9 < max(file["bytes"] for file in files.values()) <= 200e9
+
+
+def test_equal_mscales_are_written_as_llama_cpp_takes_them():
+    """It takes the first as 1, and divides by the file's."""
+    model = gguf_model("ministral3")
+    rope = read_json(model / "config.json")["rope_parameters"]
+    edit_json(model / "config.json", rope_parameters=rope | {"mscale": 0.7, "mscale_all_dim": 0.7})
+    keys = keys_in(run(*FLOAT, "model.path=model") / "model.gguf")
+    assert keys["mistral3.rope.scaling.yarn_log_multiplier"] == 1

@@ -425,3 +425,17 @@ def test_what_rank_files_record_is_neither_overruled_nor_lost(tiny, scored):
 def test_groups_need_the_plugin(tiny):
     options = "quant=w8a16", "quant.group_size=64", "export.weight_only_plugin=false", SM80
     assert "per channel" in refusal("recipe=trtllm", f"model.path={tiny()}", *options)
+
+
+def test_offsets_that_are_no_whole_steps_are_refused(tiny):
+    job = "recipe=trtllm", "quant=gptq", "quant.effort=round", "export.gpu_arch=sm80"
+    output = run(*job, "quant.symmetric=false", f"model.path={tiny(num_hidden_layers=1)}")
+    (output / "quantkiln.json").unlink()
+    assert command("verify", output).code == 0
+
+    def shift(tensors):
+        name = "transformer.layers.0.mlp.fc."
+        tensors[f"{name}zero"] += 0.4 * tensors[f"{name}weights_scaling_factor"]
+
+    edit_tensors(output / "rank0.safetensors", shift)
+    assert "no whole number of steps" in command("verify", output).out

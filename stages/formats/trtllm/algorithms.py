@@ -252,12 +252,16 @@ def _unpaired_rows(pairs: torch.Tensor) -> torch.Tensor:
 
 
 def _zero_points(offsets: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Returns the codes that stand for 0. A group whose scale is 0 gets the code 0.
-
-    Nothing checks that an offset is a whole number of steps. Another tool's may not be, and then
-    its group's weights are read up to half a step off, or more if the zero point overflows int8.
-    """
-    return (-offsets / scales).nan_to_num(0, 0, 0).round().to(torch.int8)
+    """Returns the codes that stand for 0. A group whose scale is 0 gets the code 0."""
+    zeros = (-offsets / scales).nan_to_num(0, 0, 0).round().to(torch.int8)
+    # The offsets were rounded to 16 bits, which is all that may part them from whole steps.
+    whole_steps = -zeros.float() * scales.float()
+    if not torch.allclose(whole_steps, offsets.float(), rtol=2**-7, atol=1e-7):
+        raise UserError(
+            "These rank files have offsets that are no whole number of steps, which quantkiln "
+            "cannot hold. Start from the float model."
+        )
+    return zeros
 
 
 @dataclass(frozen=True)
