@@ -33,7 +33,7 @@ PEERS = {
     f"AutoRound, {AUTO_ROUND_STEPS} steps": "auto-round",
 }
 KINDS = {"answers": "Own answers", "code": "Code", "languages": "Languages", "prose": "WikiText"}
-LADDER = ("Q8_0", "Q4_K_M", "IQ4_XS", "IQ3_XXS", "IQ2_XXS")
+LADDER = ("Q8_0", "Q4_K_M", "IQ3_XXS", "IQ2_XXS")
 GPTQ = "quant=gptq", "quant.group_size=64"
 
 
