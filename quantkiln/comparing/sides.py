@@ -48,7 +48,15 @@ class Side:
 def side(text: str, shared: Sequence[str], trusted: bool) -> Side:
     """Reads an argument of `diff`: an output's folder, or a recipe and perhaps its overrides.
 
-    The recipe may be a name, a file or REV:path. `shared` are the overrides for both sides.
+    `shared` are the overrides for both sides. The first of these that fits is taken:
+
+    1. A folder, as an output. One without a manifest gives way to a recipe of the same name.
+    2. A recipe's YAML file on disk, even if its name has a space, "=" or ":".
+    3. Overrides alone, such as recipe=gguf, if the first word has "=".
+    4. REV:path, if the first word has ":" and is no path on disk.
+    5. A recipe's name.
+
+    A YAML file that is missing, and is no recipe's name, gives a side that `is_absent`.
     """
     path = Path(text).expanduser()
     if (path / NAME).is_file() or (path.is_dir() and text not in Library().recipe_names()):
@@ -123,6 +131,8 @@ def _short(path: object, start: object) -> Path:
     A file then has the same path in two checkouts, which may be on different systems.
     """
     folder = any_path(start)
+    # A pure path keeps its "..". ntpath folds those away without asking the disk, and by Windows'
+    # rules on every system, as `any_path` parses.
     normal = any_path(ntpath.normpath(folder / str(path)))
     if normal.is_relative_to(folder):
         normal = normal.relative_to(folder)
@@ -144,6 +154,7 @@ def _named_texts(config: dict[str, Any], tree: Tree) -> dict[Path, str]:
 
 
 def _text_paths(spec: Any) -> Iterator[Path]:
+    """Yields the texts in a stage's spec: `Calibrate`'s data.path, or `Evaluate`'s options.path."""
     for key, value in flattened(spec).items():
         if key not in ("data.path", "options.path"):
             continue

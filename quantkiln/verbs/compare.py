@@ -320,6 +320,7 @@ def _legend(runs: Sequence[Run]) -> Iterator[str]:
             f"so each is ranked by itself: {groups}."
         )
 
+    # "text" is the digest of the token ids that a run was scored on, or None if it has no score.
     scored = [run for run in runs if run["text"]]
     are_all_rivals = all(are_rivals(run, other) for run, other in combinations(scored, 2))
     frontier = sorted((run["bytes"], run["kl"]) for run in runs if run["best"])

@@ -129,7 +129,9 @@ def _json_records(lines: Iterator[tuple[int, str]]) -> Iterator[Any]:
     else:
         if len(head) > 1:
             return (_parsed(number, line) for number, line in all_lines)
-    # The file is one value. An array holds the records, unless it is one row of token ids.
+    # The file is one value: either its first line is no JSON by itself, as in an indented file, or
+    # it has only one line that is not blank. An array holds the records, unless it is one row of
+    # token ids.
     if isinstance(value, list) and not all(type(item) is int for item in value):
         return iter(value)
     return iter([value])

@@ -2,6 +2,19 @@
 
 docs/solver.md explains them. A part has one name: in `quant.without`, here, and in the field that
 carries it to where it works.
+
+`emphasis` and `tokens` both weigh the tokens in a Hessian. `emphasis` goes by rules that need only
+the forward pass: one over a token's norm in the residual stream for a layer that writes to it, the
+router's weight for an expert, and more for a sample's first token in q, k and v. `tokens` takes a
+backward pass, and puts a factor from each token's gradient in place of the one from its norm.
+
+`caution` adds a fixed share of the median of a Hessian's diagonal to that diagonal. Undamped, the
+solver moves error into directions that the samples hardly use, and other text may use them.
+Damping gives every direction a cost. Unlike `guard`, it does not fade as tokens grow many.
+
+`openings` are for models with experts. A router may decide whether a text's first token gets its
+huge activation, and a small error can then lose it. The samples begin with few different tokens,
+so many more are added, each as a sample of its own.
 """
 
 from __future__ import annotations
@@ -28,7 +41,9 @@ Part = Literal[
 THRIFT_BITS = 8
 
 _FAST: set[Part] = {"bfloat16", "search", "guard", "caution", "emphasis", "thrift"}
-# Without quantized layers before it, a layer has nothing to make up for.
+# Without quantized layers before it, a layer has nothing to make up for. Openings only add samples,
+# so nothing but this rule ties them to a sequential walk. There they show each step what the errors
+# before it did to a first token.
 _NEED_SEQUENTIAL: set[Part] = {"drift", "residual", "openings"}
 _FULL: set[Part] = {*_FAST, "sequential", *_NEED_SEQUENTIAL}
 # "best" weighs tokens by their gradients, and none are measured for the openings' samples.

@@ -1,5 +1,8 @@
 """The bytes of llama.cpp's block types.
 
+`kind` is a `BlockType`. Its `multipliers` is an optional `Grid`: that of the small integers which
+scale each group, as in the K-quants, or None in a type that has none, such as Q4_0.
+
 Here a *block* is the `kind.length` weights that are stored together: a super-block of 256 in a type
 with multipliers, and else 32. A *group* is the `kind.group` weights that share a scale. With its
 code's level q, a weight is

@@ -4,6 +4,11 @@
 x_j^2 for each input column j. Read back, the *cost* of a column is its sum over the mean of all
 columns' sums, and rounding weighs the column's squared errors by that. K is the number of input
 columns.
+
+A tensor's `pick` takes the store's rows (axis 0) or columns (axis 1) in the order that a GGUF file
+has them. Sums are measured in the store's order of columns, but written, read and used in the
+file's. A tensor `keeps_blocks` if its weights can be quantized as the store has them, so that the
+weights that share a scale stay together in the file. A transposed one does not.
 """
 
 from __future__ import annotations
@@ -104,7 +109,7 @@ def _sums_and_counts(tensor: TargetTensor, measured: MeasuredInputs) -> torch.Te
     rows = []
     for group in tensor.groups:
         sums, tokens = measured.of(group[0])
-        if tensor.pick and tensor.pick.axis:  # the file has its columns in another order
+        if tensor.pick and tensor.pick.axis:  # not axis 0, so it reorders the columns
             sums = sums[list(tensor.pick.order)]
         rows.append(torch.cat([sums, torch.tensor([tokens])]))
     matrices, _ = _sums_shape(tensor)
@@ -116,17 +121,21 @@ def imatrix_costs(path: Path, store: Store, warn: Callable[[str], None]) -> dict
     """What a squared error costs in each column: [K] for each group of weights in the file.
 
     A group is the weights that are joined by rows into one matrix, and so share their inputs. Its
-    first weight is the key.
+    first weight is the key. The costs stay in the file's order of columns, as the scheme puts a
+    weight into that order before it rounds it (see `column_orders`).
     """
     refuse_transformed(store, "quant.imatrix")
     model = model_of(store)
     table = model.table
     tied = is_tied(store)
+    # The file is checked against the whole layout, since it may also have sums for tensors that
+    # stay float, such as routers. With export.like the family may have no layout, and the
+    # converter's matrices stand in.
     tensors = matrices_of(store) if model.is_laid_out_by_file else layout_of(model, tied)
     by_tensor = _read(path, tensors)
 
-    # llama-imatrix leaves the head out unless it is asked, so only a gap within the layers is
-    # worth a word.
+    # A gap matters only in a tensor that can be quantized. llama-imatrix leaves the head out unless
+    # it is asked, so only a gap within the layers is worth a word.
     lacking = []
     for tensor in matrices_of(store):
         is_expected = tensor.layer is not None and is_measured(tensor, table.sizes.layers)
@@ -140,11 +149,13 @@ def imatrix_costs(path: Path, store: Store, warn: Callable[[str], None]) -> dict
 
     costs = {}
     for tensor, by_matrix in by_tensor.items():
-        if not tensor.keeps_blocks:
+        if not tensor.keeps_blocks:  # it is rounded in the file's layout, without costs
             continue
         for number, group in enumerate(tensor.groups):
             of_group = partial(_mean_of_group, number, len(tensor.groups))
             costs[group[0]] = by_matrix.map(of_group, shape=tensor.shape[-1:])
+    # A tied embedding is rounded under the head's key. It has costs only if the file has sums for
+    # token_embd.weight, which neither llama-imatrix nor export.imatrix writes.
     if tied and table.head and table.embedding in costs:
         costs[table.head] = costs[table.embedding]
     return costs

@@ -61,8 +61,10 @@ def settings_for(model: Model, is_tied: bool, warn: Callable[[str], None]) -> Me
     window = of_model.get("sliding_window")
     if window and WINDOW not in settings:
         # The file cannot state the sliding window. Up to a context of one window, the layers that
-        # slide compute what full ones would, so the context is cut to that. If that would leave
-        # less than USEFUL_CONTEXT tokens, the window stays in `of_model` and is refused below.
+        # slide compute what full ones would, so there are three cases:
+        # - The window is at least the context: the model passes as it is.
+        # - It is shorter, but at least USEFUL_CONTEXT: the context is cut to it, with a warning.
+        # - It is shorter than both: it stays in `of_model`, and is refused below.
         if window >= min(USEFUL_CONTEXT, settings["context_length"]):
             del of_model["sliding_window"]
             of_model.pop("layer_types", None)
@@ -177,6 +179,8 @@ def refuse_unmodelled(settings: Metadata, model: Model) -> None:
         value = of_file.get(key, neutral)
         # A zero stands for no value, except in this flag.
         is_unset = not value and key != "attention.causal"
+        # The model was read from this file, so the danger is a key that the reading passed over.
+        # One that is missing or neutral asks nothing of llama.cpp, and so nothing was lost.
         if is_unset or value == neutral:
             continue
         if not are_same(value, of_model.get(key, neutral)):

@@ -1,7 +1,7 @@
 """The order in which TensorRT-LLM's mixed-precision kernels want integer weights.
 
 The order depends on the GPU, and the file does not record it. In shapes, N is a layer's outputs
-and K is its inputs.
+and K is its inputs. TensorRT-LLM's own routine for it is `preprocess_weights_for_mixed_gemm`.
 
 The *stream* is a layer's codes in that order, as unsigned values. A *tile* is `KERNEL_TILE`
 neighbouring inputs of one output channel. The stream's shape in the file only gives its size: its
@@ -16,6 +16,8 @@ from stages.models.sharding import KERNEL_TILE
 from stages.numerics.packing import pack_bytes, signed, unpack_bytes, unsigned
 
 ARCHITECTURES = ("sm75", "sm80", "sm86", "sm87", "sm89", "sm90", "sm120", "sm121")
+# No layout: the export takes a form that needs none, or that TensorRT-LLM lays out as it loads it.
+# That is plain W4A16_AWQ for 4-bit groups, and float weights for per-channel scales.
 ANY = "any"
 
 # The order in which the kernel's stream has the axes that `_axes` gives, and its inverse.
@@ -40,12 +42,26 @@ def architecture_named(name: str, key: str) -> str:
 
 
 def interleaves(architecture: str, experts: bool) -> bool:
-    """Says whether the tiles of neighbouring output channels alternate in the stream."""
+    """Says whether the tiles of neighbouring output channels alternate in the stream.
+
+    On sm90 only dense layers have a layout of Hopper's own. TensorRT-LLM lays experts out as for
+    sm80 there, as their mixed-precision kernel has no version for Hopper.
+    """
     return experts or architecture != "sm90"
 
 
 def _axes(rows: int, columns: int, bits: int, interleaved: bool) -> tuple[int, ...]:
-    """Cuts [N, K] into seven axes, so that the whole layout is one permutation of them."""
+    """Cuts [N, K] into seven axes, so that the whole layout is one permutation of them.
+
+    The last three, (16 // bits, 4, 2), cut a run into sets of eight inputs, a set into four pairs,
+    and a pair into its two inputs. The kernel's `ldmatrix` deals a run out to four threads, 32 bits
+    each, and the tensor cores want thread i to hold pair i of every set. Within its 32 bits, the
+    pairs' first inputs come before their second ones, which takes fewer shifts to unpack. So the
+    stream has these axes as (pair, input of the pair, set), and a run's inputs in this order:
+
+        8 bits:  0 8 1 9 | 2 10 3 11 | 4 12 5 13 | 6 14 7 15
+        4 bits:  0 8 16 24 1 9 17 25 | 2 10 18 26 3 11 19 27 | ...
+    """
     together = 16 // bits if interleaved else 1  # output channels whose tiles alternate
     row_axes = (rows // together, together)
     tiles = columns // KERNEL_TILE
