@@ -123,6 +123,7 @@ def test_no_key_is_ignored_in_silence(tiny, recipe):
         model = run("recipe=trtllm", "kv=fp8", f"model.path={model}", *data, output="ranks")
     extra = {
         "convert": ["export=hf"],
+        "ladder": ["sweep=null"],  # one point, in the output itself
         "fit": ["budget.bits=8.5"],
         "dbrx_int8kv": ["parallel.tp=2"],
         "kv_scales": ["parallel.tp=2"],
@@ -135,7 +136,8 @@ def test_no_key_is_ignored_in_silence(tiny, recipe):
         ],
     }
     job = [f"recipe={recipe}", f"model.path={model}", *extra.get(recipe, [])]
-    if set(json.loads(succeeds("plan", *job, "--json"))["work"]) - {"evaluate", "rotate"}:
+    without_samples = {"evaluate", "reference", "rotate"}
+    if set(json.loads(succeeds("plan", *job, "--json"))["work"]) - without_samples:
         job += data
     usual, ignored = outcome(*job), []
     assert isinstance(usual, list), usual
