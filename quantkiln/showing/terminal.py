@@ -30,7 +30,7 @@ def print_json(result: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Rows, width: int | None = None) -> None:
-    """Prints a table that fits the terminal and `width`. A file sets no limit of its own."""
+    """Prints a table that fits the terminal and `width`, or only `width` if it is redirected."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text

@@ -14,6 +14,7 @@ from stages.data.shipped import some_prose
 from stages.engines.asking import engine_program, run_engine
 
 # What tokenizers cut differently: digits, runs of spaces, contractions, and other scripts.
+# `verify` compares llama.cpp's token ids for this text with those of the model's tokenizer.
 AWKWARD_TEXT = (
     "In 1905,  1234567 pots (3.14%) weren't   fired; WE'LL see.\n\n\tif x==10:\n        return  "
     "y \r\n"
@@ -45,6 +46,7 @@ class LlamaCpp:
 
         `flags` are those that the file must be served with.
         """
+        # The answer is compared with our own, so the KV cache must add no rounding of its own.
         exact = "--flash-attn off --cache-type-k f32 --cache-type-v f32 --chunks 1 --no-warmup"
         window = f"--ctx-size {length} --batch-size {length} --kl-divergence-base logits"
         options = f"{flags} {exact} {window}".split()

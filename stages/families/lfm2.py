@@ -1,4 +1,7 @@
-"""LFM2, in which most layers have a convolution in place of attention."""
+"""LFM2, in which most layers have a convolution in place of attention.
+
+The layouts' attributes are explained in `FamilyLayout`, `GgufLayout` and `MlxLayout`.
+"""
 
 from __future__ import annotations
 
@@ -26,10 +29,12 @@ from stages.targets.transforms import View
 class Lfm2Gguf(HybridGguf):
     architecture = "lfm2"
     model_type = "lfm2"
-    other = "conv"
-    has_head_size = False
+    other = "conv"  # in `layer_types`, a layer without attention
+    has_head_size = False  # llama.cpp takes it to be the hidden size over the heads
     keys = DENSE | {EPSILON: "norm_eps", "shortconv.l_cache": "conv_L_cache"}
+    # A file has the MLP's final width, which transformers must not adjust again on reading it back.
     assumed = {"block_auto_adjust_ff_dim": False}
+    # These may differ when read back: the file's MLP width and KV heads by layer have their effect.
     inert = (
         "intermediate_size",
         "full_attn_idxs",
@@ -70,7 +75,7 @@ class Lfm2Gguf(HybridGguf):
 class Lfm2MoeGguf(Lfm2Gguf):
     architecture = "lfm2moe"
     model_type = "lfm2_moe"
-    assumed = {}
+    assumed = {}  # this family never adjusts its MLP's width
     keys = {
         **Lfm2Gguf.keys,
         **EXPERTS,
@@ -85,9 +90,10 @@ class Lfm2MoeGguf(Lfm2Gguf):
 
 class Lfm2Mlx(EvenHeadsMlx):
     model_type = "lfm2"
-    head = "never"
+    head = "never"  # mlx-lm always takes the head from the embedding
     ropes = ("default",)
-    rope_keys = "either"
+    rope_keys = "either"  # it reads rope_theta at the config's top, or in rope_parameters
+    # The config keys that mlx-lm obeys as transformers does, besides the usual sizes.
     reads = """norm_eps conv_bias conv_L_cache block_multiple_of block_ffn_dim_multiplier
         block_auto_adjust_ff_dim full_attn_idxs"""
 

@@ -20,7 +20,9 @@ def compacted(encoding: Encoding, parts: Parts) -> Parts:
     """Packs the codes into a stream of bits, and the scales of a K type into bytes.
 
     There, a block's scale is a small integer, its multiplier, times a scale that a super-block of
-    256 weights shares. Offsets are likewise.
+    256 weights shares. Offsets are likewise. The `super_` parts repeat that scale for each block,
+    and only one copy is kept.
+
     The parts may be stacked along a first axis.
     """
     grid = encoding.grid
@@ -99,6 +101,7 @@ def _numbers_by_height(grid: VectorGrid, device: torch.device) -> torch.Tensor:
 def _numbered(grid: Grid, codes: torch.Tensor) -> torch.Tensor:
     """Returns the codes as uint8 numbers that count from zero."""
     if isinstance(grid, VectorGrid):
+        # Its codes are the levels themselves, with gaps between them. Their ranks take fewer bits.
         heights = codes.flatten().int().sub_(grid.low)
         return _numbers_by_height(grid, codes.device).index_select(0, heights).view(codes.shape)
     # A negative code wraps round as uint8, and the bias brings it back.

@@ -40,6 +40,7 @@ def solved_weights(
     # Without it the flag changes nothing, so it is left out of the request and of its cache key.
     requests = requests_for(model_of(store).table, solvers, is_embedding and method.drift)
     work = Solving(method, tuple(requests)).plan(store, ctx)
+    # Requests and solutions use `info.name`, which is the store's `info.weight` without ".weight".
     infos = {info.name: info for info in chain.from_iterable(solvers)}
 
     def read(request: Request, name: str, solved: Solved) -> torch.Tensor:

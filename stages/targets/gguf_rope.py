@@ -47,6 +47,7 @@ def settings_for(
     settings: Metadata = {"rope.freq_base": base, "rope.dimension_count": turned}
     if kind in ("default", "dynamic"):
         return settings  # a dynamic one changes only past the file's context length
+    # A proportional RoPE has the frequencies of the whole head, and turns only its first pairs.
     if kind == "proportional" and kind in abilities and rope.get("factor", 1) == 1:
         return settings  # Gemma 4's layout adds the factors that keep the other pairs from turning
 
@@ -82,6 +83,7 @@ def _yarn(rope: dict[str, Any], factor: float, gain: float, abilities: Collectio
     for key, usual in _USUAL_BETAS.items():
         if rope.get(key) not in (None, usual):
             unusual_betas[key] = float(rope[key])
+    # No gain is written for YaRN, so the config's must be the one that llama.cpp works out itself.
     if "mscale" in abilities and rope.get("mscale_all_dim"):
         usual_gain = 1.0
     else:
@@ -110,7 +112,7 @@ def parameters_for(settings: Metadata) -> dict[str, Any]:
 
     Llama 3's scaling is known only by its factors, which transformers takes as LongRoPE's.
     """
-    kind = settings.get("rope.scaling.type", "linear")
+    kind = settings.get("rope.scaling.type", "linear")  # llama.cpp's default
     parameters = {"rope_type": kind, "rope_theta": settings["rope.freq_base"]}
     turned_share = settings["rope.dimension_count"] / settings["attention.key_length"]
     if turned_share != 1:

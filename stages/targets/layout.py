@@ -107,7 +107,7 @@ class TargetTensor:
 
     @property
     def pick(self) -> Pick | None:
-        """Its first transform, if that is a `Pick`."""
+        """Its first transform, if that is a `Pick`: some or all rows or columns, in some order."""
         if self.transforms and isinstance(self.transforms[0], Pick):
             return self.transforms[0]
         return None
@@ -199,6 +199,7 @@ def spot_of(model: Model, info: WeightInfo) -> Spot | None:
         return Spot(table.sizes.layers + drafter_layer, in_drafter[2], expert)
     if in_layer := re.fullmatch(rf"{layers_prefix}\.(\d+)\.(.+)", name):
         layer = int(in_layer[1])
+        # A stored tensor that no module of transformers takes has no `layer`, whatever its name.
         is_unused = layer < table.sizes.layers and info.layer is None
         if is_unused:
             return None
@@ -292,6 +293,7 @@ def _whole(parts: Mapping[TargetTensor, Entry]) -> Entry:
         # A plain entry, so that the transforms act on the floats and not on the codes.
         dequantized = Entry(part.shape, part.dtype, lambda value: value, part)
         floats[tensor] = dequantized.reshape(*tensor.shapes[-1])
+        # With the part goes the function that lays a float weight out alike, for `verify`.
         in_target[tensor.name] = (part, tensor.as_matrix)
     return Rearranged(_joined(floats), in_target)
 

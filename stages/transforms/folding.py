@@ -96,7 +96,7 @@ class _Folding:
     def of_stream(self, stream: Stream, stretch: Entry) -> Changes:
         """Returns the changes that multiply a stream by `stretch` [hidden], and then rotate it."""
         changes = {}
-        for name in stream.addends:
+        for name in stream.addends:  # such as the embedding, and the writers' biases
             changes[name] = self._along_rows(name, stretch)
         for name in stream.writers:
             changes[name] = _writing(self.tensors[name], stretch)
@@ -119,6 +119,7 @@ class _Folding:
         """
         models_gains = self._gains(models_norm)
         ratios = self._gains(drafter.final_norm).map(_bounded_ratios, models_gains)
+        # With a root mean square of one, it leaves the length that the norms divide by about as is.
         stretch = ratios.map(_normalized)
 
         # The joiner reads an embedding and a state side by side, and writes the drafter's stream.
@@ -130,6 +131,7 @@ class _Folding:
         changes[drafter.joiner] = _writing(joiner, stretch)
         changes[drafter.embedding_norm] = self._norm_with(self.ones)
         changes[drafter.state_norm] = self._norm_with(self.ones)
+        # ratios / stretch is the same in every channel, so these gains commute with the rotation.
         changes[drafter.final_norm] = self._norm_with(ratios.map(torch.div, stretch))
         return changes
 

@@ -23,15 +23,16 @@ from stages.numerics.quantized import Quantized
 from stages.numerics.rounding import Rounding
 
 E4M3 = ("float8_e4m3fn",)
-# The block that shares a scale, and how activations are scaled.
+# The block that shares a scale, and how activations are scaled. (0, 0) is the whole tensor.
 _FORMS = (((0, 0), "static"), ((0, 0), "dynamic"), ((128, 128), "dynamic"))
 
 
 @dataclass(frozen=True)
 class Fp8Folder(HuggingFace):
-    act_scale: bool = False  # store a static input scale under that name, and not as input_scale
+    act_scale: bool = False  # name input scales act_scale, as vLLM 0.4 wants, not input_scale
 
     name = method = "fp8"
+    # It also holds an FP8 KV cache's scales, and quantized experts that lie in one tensor.
     extras = ("kv", "joined")
 
     def holds(self, encoding: Encoding) -> bool:

@@ -1,4 +1,9 @@
-"""The two steps of a search for scales, as `Blocks` defines them. Each lane takes one block."""
+"""The two steps of a search for scales, as `Blocks` defines them. Each lane takes one block.
+
+`values` are [blocks, group]. `candidates` are [candidates, 2, blocks]: a step and an offset for
+each block. `costs` are [blocks of a row, group], and weigh each value's squared error. `shares` are
+the costs, scaled so that each block's add up to one.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +26,7 @@ def refitted(
     candidates: torch.Tensor,
     fits_offsets: bool,
 ) -> torch.Tensor:
+    """Returns each candidate after a weighted least-squares fit to the levels that it gives."""
     candidates = in_whole_lanes(candidates)
     fitted = torch.zeros_like(candidates)
     _refit(kernel_grid(grid, grid.low), values, shares, candidates, fits_offsets, fitted)
@@ -30,6 +36,7 @@ def refitted(
 def least_error(
     grid: Grid, values: torch.Tensor, costs: torch.Tensor, candidates: torch.Tensor
 ) -> torch.Tensor:
+    """Returns [blocks]: the number of the candidate with the least weighted squared error."""
     candidates = in_whole_lanes(candidates)
     choices = torch.empty(candidates.shape[-1])  # floats, as lanes hold nothing else
     _choose(kernel_grid(grid, grid.low), values, costs, candidates, choices)
