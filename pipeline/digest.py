@@ -124,7 +124,8 @@ def code_digest(classes: Iterable[type]) -> str:
     """Returns a digest of the source of the classes, their bases and this framework.
 
     It covers each class's whole package or file, and whatever those import from outside the
-    installed libraries.
+    installed libraries. Imports of `stages` and `quantkiln` are not followed: those packages count
+    only if a class or one of its bases is defined in them.
     """
     top_modules = {__package__}
     for cls in classes:

@@ -65,7 +65,9 @@ class Builder:
     """
 
     def __init__(self, aliases: Mapping[str, str] | None = None, imports: bool = True) -> None:
-        self.imports = imports  # whether a nested `_target_` may choose a subclass
+        # Whether a nested `_target_` may import a subclass. It is off for saved data, such as a
+        # manifest, so that reading it runs no code that it names.
+        self.imports = imports
         # Such as stages.quantize.weights -> quant, where the first is just "${quant}".
         self.aliases = aliases or {}
         self.problems: list[str] = []
@@ -77,7 +79,10 @@ class Builder:
         self.places: list[str] = []
 
     def instance(self, cls: type, options: Mapping[str, Any], key: str) -> Any:
-        """Returns `cls(**options)`, or None after noting what is wrong."""
+        """Returns `cls(**options)`, or None after noting what is wrong.
+
+        `key` is the dotted name of the options in the config, and is empty at the top level.
+        """
         known = parameters(cls)
         problems_before = len(self.problems)
         arguments = {}

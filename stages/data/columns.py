@@ -35,6 +35,7 @@ class Columns:
     """The options `column` and `separator` under one `key`, and how they read a table's rows."""
 
     asked: tuple[str, ...]
+    # Between the fields of a CSV or TSV file: a character, "tab", or None to detect it.
     separator: str | None
     key: str  # data or evaluate
     # Whether `path` names several sources, so that `asked` may be meant for another of them.

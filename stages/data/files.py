@@ -148,6 +148,7 @@ def _table(path: Path, columns: Columns) -> Iterator[Any]:
     """Reads a CSV or TSV file."""
 
     def lines() -> Iterator[str]:
+        """Reads from the start at each call: finding the header takes a reading of its own."""
         with _open(path) as file:
             yield from _whole_lines(file, path)
 

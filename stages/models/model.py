@@ -95,8 +95,8 @@ class Model:
     def was_saved_with_head(self) -> bool:
         """Whether the class that it was saved as has a head.
 
-        A tied model that was saved as its base class has a head here, though its users read the
-        hidden states.
+        The table cannot tell. A tied model of a declared family has a head there even if it was
+        saved as its base class, such as Qwen3Model, whose users read the hidden states.
         """
         config = self.source_config or {}
         class_names = config.get("architectures") or [""]
@@ -181,7 +181,10 @@ class Model:
             return load_tokenizer(files, self.live_config(), self.trust_remote_code, self.family)
 
     def live_config(self) -> Any:
-        """Builds transformers' config object."""
+        """Builds transformers' config object.
+
+        `runnable` first restates what transformers would refuse or misread in the stored config.
+        """
         if self.declaration:
             settings = self.architecture.runnable(self.config)
         else:

@@ -43,8 +43,8 @@ def with_openings(samples: Samples, table: Table) -> Samples:
     and a small error then loses all of it. That activation depends on nothing but the token, so the
     solver can be shown most cases. None are added if all samples begin with the same token.
     """
-    # Only for plain attention. A recurrent layer pads each sample to a whole chunk, and has a state
-    # for each.
+    # Only for plain attention. A recurrent layer pads each sample to a whole chunk and keeps a
+    # state for each sample, so many samples of one token would be costly there.
     is_all_attention = len(table.attention) == table.sizes.layers
     if not (table.sizes.experts and is_all_attention):
         return samples

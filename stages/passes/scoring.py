@@ -73,6 +73,7 @@ class Referencing(Pass):
     def cost(self, walk: Walk) -> Cost:
         sizes = walk.model.table.sizes
         tokens = walk.samples.all_tokens
+        # The stride in `_compared_states` is rounded down, so it keeps up to twice as many tokens.
         compared_tokens = min(tokens, 2 * COMPARED_TOKENS)
         cached_bytes = 4 * sizes.hidden * (tokens + sizes.layers * compared_tokens)
         cost = walk.footprint.evaluate(has_vectors=False, seconds=walk.duration.forward)
@@ -101,7 +102,11 @@ class Scoring(Pass):
         return [REFERENCE.require(walk.store)]
 
     def forward(self, layer: LayerVisit) -> Findings:
-        """Sums |output - reference's output| / |reference's output| over the compared tokens."""
+        """Sums |output - reference's output| / |reference's output| over the compared tokens.
+
+        "peak" is the largest magnitude in the layer's outputs and, for a float16 model, in its
+        linear layers' inputs and outputs.
+        """
         device = layer.runner.budget.device
         reference = REFERENCE.require(layer.walk.store).result().layers[layer.index]
         is_rotated = layer.walk.state(_ReferenceEnds).is_rotated(layer)
@@ -179,7 +184,7 @@ class _ReferenceEnds:
     def is_rotated(self, layer: LayerVisit) -> bool:
         """Whether the scored model's stream is a rotation of the reference's.
 
-        The embeddings tell, so it needs no manifest to say so.
+        The rotation is fixed for each hidden size, so the embeddings tell, without a manifest.
         """
         if self._is_rotated is None:
             exact = _embedded_probe(self.runner(layer.runner))

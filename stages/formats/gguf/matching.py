@@ -3,6 +3,9 @@
 A digest of each row, and failing that of each column, shows how rows were reordered, joined, split
 or stacked. Of a tensor's name only its layer counts, and whether it is the head. One tensor is held
 at a time.
+
+Where rows are equal, several matches may give the same values. The one that is taken is then not
+*certain*: it might be wrong for other values, so a job that changes those weights is refused.
 """
 
 from __future__ import annotations

@@ -123,8 +123,9 @@ def _quantized_parts(tensor: TargetTensor, blocks: Blocks, tensors: Tensors) -> 
             f"{tensors.source} has {tensor.name} as {blocks.type}, which quantkiln cannot read. "
             f"It reads floats and {listed(TYPES, 'and', limit=30)}."
         )
-    # `take` compares shapes in bytes. So blocks that hold the right weights are asked for by their
-    # own shape, and others by the wanted one, which the error then names.
+    # `take` is called to mark the tensor as read, and to refuse a wrong shape. But the shape of
+    # `Blocks` counts bytes, and the tensor's counts weights. So they are compared here, and `take`
+    # gets the blocks' own shape to pass, or the wanted one to raise an error that names it.
     is_right = weight_shape(blocks) == tensor.shape
     tensors.take(tensor.name, blocks.shape if is_right else tensor.shape, ("uint8",))
     kind = TYPES[blocks.type]
@@ -139,6 +140,7 @@ def _packed(kind: BlockType, weight: Quantized, tensor: TargetTensor) -> Entry:
     """The blocks of one of a tensor's matrices: uint8 [rows, bytes of a row]."""
     if weight.encoding != kind and kind != MXFP4_BLOCKS:
         weight = _as_type(kind, weight, tensor.name)
+    # Every piece of a `Quantized` is one too. The test only narrows the type.
     pieces = [piece for piece in tensor.pieces(weight) if isinstance(piece, Quantized)]
     return concat([packed(kind, piece.parts) for piece in pieces])
 

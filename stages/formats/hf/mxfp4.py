@@ -1,7 +1,13 @@
 """The folder with quant_method "mxfp4": stacked experts as MXFP4, and all else float.
 
 It is the form in which gpt-oss is published. Each stack has `_blocks`, the FP4 codes two to a byte,
-and `_scales`, an E8M0 exponent for each group of 32.
+and `_scales`, an E8M0 exponent for each group of 32:
+
+    gate_up_proj_blocks  uint8 [experts, outputs, inputs / 32, 16]
+    gate_up_proj_scales  uint8 [experts, outputs, inputs / 32]
+
+`pack` and `unpack` handle one expert at a time. The base class stacks what `pack` returns, and puts
+the stack's name in place of "weight", so "weight_blocks" becomes "gate_up_proj_blocks".
 """
 
 from __future__ import annotations
@@ -57,6 +63,7 @@ class Mxfp4Folder(HuggingFace):
     def unstacked(
         self, stored: StoredTensor, encoding: Encoding, model: Model
     ) -> Sequence[StoredTensor]:
+        """Keeps the experts in one stack, which the base class would split or refuse."""
         return [stored]
 
     def pack(self, weight: Quantized, name: str, model: Model) -> dict[str, Entry]:
@@ -66,6 +73,7 @@ class Mxfp4Folder(HuggingFace):
     def describe(
         self, linears: Sequence[ListedLinear], store: Store, to: Destination
     ) -> dict[str, Any]:
+        # These are gpt-oss's modules. `check` has refused other families and other choices.
         floats = [
             "model.layers.*.self_attn",
             "model.layers.*.mlp.router",
@@ -76,6 +84,7 @@ class Mxfp4Folder(HuggingFace):
 
     @classmethod
     def published(cls, source: Source, model: Model) -> Mapping[WeightInfo, Encoding]:
+        """The encodings that a plan assumes when it has the config and no weight files."""
         return {info: MXFP4 for info in model.table.weights if info.kind == "expert"}
 
     @classmethod
@@ -87,7 +96,8 @@ class Mxfp4Folder(HuggingFace):
         groups = columns // GROUP
 
         def take_expert(suffix: str, shape: tuple[int, ...]) -> Entry:
-            # Outputs come first here, though the float tensor is transposed.
+            # The float stack is [experts, inputs, outputs], and `linear.take` would expect that
+            # order. These have outputs before inputs. `stored.groups` has an item for each expert.
             stacked_shape = (len(stored.groups), *shape)
             stacked = linear.tensors.take(f"{stored.tensor}_{suffix}", stacked_shape, ("uint8",))
             return stacked.narrow(0, linear.expert, 1)
