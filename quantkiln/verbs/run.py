@@ -56,6 +56,7 @@ def main(arguments: list[str]) -> int:
     parser = get_args_parser()
     parser.allow_abbrev = False
     parser.prog = "run"
+    # KEY=VALUE words are taken out first, as argparse may reject those on the far side of a flag.
     settings = [word for word in arguments if "=" in word and not word.startswith("-")]
     flags, unknown = parser.parse_known_args([word for word in arguments if word not in settings])
     if unknown:  # `parse` refuses each flag, and says what to write in its place
@@ -76,7 +77,7 @@ def main(arguments: list[str]) -> int:
     if sweeping:
         return _sweep(overrides)
     composed = compose(overrides)
-    if composed.sweep:
+    if composed.sweep:  # the recipe declares a sweep of its own, which needs no -m
         return _sweep(overrides)
     result = _run(composed.job)
     return int(bool(result.manifest.failures))
@@ -191,12 +192,13 @@ def _check_points(
         except UserError as error:
             progress.say(f"{point.name} is refused: {error}")
             refused[number] = f"refused: {shorten(str(error), 160)}"
-            ready.pop(number, None)
+            ready.pop(number, None)  # it may have passed the first check
 
     for number in range(len(all_points)):
         check(number, may_download=False)
-    # What the points share is known by the model's files, so those are fetched once all has been
-    # checked.
+    # Points share work by its key, which depends on the model's files. So a point that has wishes
+    # is planned again if its plan was preliminary, as it is before a download. That comes second,
+    # so that every point is checked before anything is fetched.
     for number, planned in list(ready.items()):
         if planned.wishes and planned.is_preliminary:
             check(number, may_download=True)

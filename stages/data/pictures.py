@@ -79,7 +79,7 @@ class Picture:
             raise UserError(
                 f"{self.row} has a picture over the limit of {MOST_PIXELS:,} pixels. Scale it down."
             ) from error
-        except (OSError, SyntaxError, ValueError) as error:
+        except (OSError, SyntaxError, ValueError) as error:  # a damaged PNG can give a SyntaxError
             if isinstance(error, Image.UnidentifiedImageError):
                 reason = "its format is not known"
             else:

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+# `asking.py` sets these variables for the process in which it runs this file.
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 

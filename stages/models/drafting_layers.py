@@ -60,6 +60,7 @@ def _by_name_in_layer(table: Table) -> dict[str, Shape]:
     """
     experts = [info for info in table.weights if info.kind == "expert"]
     named: list[tuple[str, Shape]] = [(info.weight, info.shape) for info in experts]
+    # Stacked, they are parameters of the experts' module, whose name is `info.live`.
     for info in experts:
         outputs, inputs = info.shape
         if info.fused_as:  # gate and up are one tensor

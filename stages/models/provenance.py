@@ -13,7 +13,8 @@ Names = dict[str, list[str]]  # of modules, as the files have them
 # For messages: what each value of `Provenance.rotation` has rotated.
 ROTATED: dict[Any, str] = {"stream": "the residual stream", "values": "each head's values"}
 BLIND = "it can no longer see pictures"
-# The fields that quantizing sets.
+# The fields that quantizing sets. `texts` and `pictures` are not among them, as dequantized weights
+# still depend on those.
 _OF_QUANTIZING = (
     "solved", "samples", "tokens_per_input", "bounded_samples", "imatrix", "like", "mix",
     "group_size", "rules", "budgeted", "context", "floats", "solved_share", "only_rounded",
@@ -110,6 +111,7 @@ class Provenance:
             if value != getattr(base, name):
                 changes[name] = value
         changes["steps"] = tuple(dict.fromkeys([*self.steps, *other.steps]))
+        # Quantizing sets `solved`, so this asks whether both branches were quantized.
         if self.solved is not None and other.solved is not None:
             changes["floats"] = self._floats_in_both(other)
         changes["solved"] = self.solved or other.solved

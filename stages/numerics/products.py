@@ -95,7 +95,10 @@ def add_gram(total: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> Non
 
 
 def times(rows: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
-    """Returns rows @ sums. A GPU takes a strip of the sums at a time, as they may be in RAM."""
+    """Returns rows @ sums, where `sums` is a matrix of moments, such as the Gram matrix.
+
+    A GPU takes a strip of the sums at a time, as they may be in RAM.
+    """
     if rows.is_cpu:
         return rows @ sums
     product = rows.new_zeros(len(rows), sums.shape[1])

@@ -30,6 +30,11 @@ class ReferenceLinear:
         return self.parts["weight"]
 
     def to(self, device: torch.device) -> ReferenceLinear:
+        """Moves the parts to the device.
+
+        On MPS, FP8 codes stay on the CPU. `dequantize` decodes them there, and moves the result to
+        the scales' device.
+        """
         parts = {name: part.to(home_of(part.dtype, device)) for name, part in self.parts.items()}
         return replace(self, parts=parts)
 
@@ -68,7 +73,8 @@ def round_inputs(
     if static is not None and encoding.precision != "e4m3":
         return on_grid(inputs, grid, static)
     rows = inputs.flatten(0, -2)
-    blocks = in_blocks(rows, (1, encoding.group))  # per token, in the weight's groups if it has any
+    # [tokens, 1, groups, group size], in the weight's groups. Without any, a token is one group.
+    blocks = in_blocks(rows, (1, encoding.group))
     if encoding.precision == "e8m0":
         scales = Rounding(encoding).fit(rows)[0]
     elif static is not None:

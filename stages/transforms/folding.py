@@ -110,8 +110,9 @@ class _Folding:
     def of_drafter(self, drafter: Drafter, models_norm: str) -> Changes:
         """Returns the changes with which a drafter follows the model's rotated stream.
 
-        They are exact but for a factor on each token, which is one where the two final norms' gains
-        are even.
+        They are exact but for a factor on each token, which is 1 if each of the two final norms has
+        the same gain in all channels. A channel whose ratio `_bounded_ratios` clamps also reaches
+        the head with another gain than before.
 
         The gains of the model's final norm have gone into the head, which the drafter shares. So
         the drafter's stream is stretched by the ratio of its own final gains to the model's. The
@@ -145,7 +146,10 @@ class _Folding:
         return gains.map(lambda values: values - self.offset)
 
     def _along_rows(self, name: str, factors: Entry) -> Entry:
-        """Multiplies each row of a tensor by the factors, and rotates it."""
+        """Multiplies each row of a tensor by the factors, and rotates it.
+
+        A joiner's row is twice the hidden size long, and each half is rotated by itself.
+        """
 
         def compute(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
             return _rotated_in_runs(self.table.sizes.hidden, -1, rows.float() * factors)

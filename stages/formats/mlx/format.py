@@ -65,6 +65,7 @@ class MlxFolder(LaidOutFormat):
                 )
 
     def as_stored(self, store: Store) -> Mapping[str, Entry]:
+        """The norms whose values the folder rounds, so that a score is measured with those."""
         model = model_of(store)
         return _after_adding_one(layout_of(model, is_tied(store)), store, model.dtype)
 
@@ -98,6 +99,7 @@ class MlxFolder(LaidOutFormat):
         write_shards(tensors, self.max_shard_gb * 1e9, to)
         quantization = _quantization(by_module)
         config |= {"quantization": quantization, "quantization_config": quantization}
+        # `write_checkpoint` saves the view's config as config.json.
         return CheckpointView(self.name, store, Layout(), config, tensors, family=model.text_type)
 
     def _tower(self, model: Model) -> MlxTower | None:
@@ -151,26 +153,34 @@ class MlxFolder(LaidOutFormat):
         # A float folder is only a source, and is taken as transformers reads its config.
         if quantization:
             refuse_unmodelled(model)
+        # Float tensors keep their stored dtypes, unless the user has asked for one.
         dtype = None if source.dtype == "auto" else model.dtype
         weights = read_weights(layout_of(model, model.table.tied), tensors, quantization, dtype)
         store = as_store(weights, model)
-        tensors.finish()
+        tensors.finish()  # refuses any tensor that the layout did not take
         return store
 
     @classmethod
     def align_with_source(cls, store: Store, source: Store) -> tuple[Store, Store, list[str]]:
-        """Reads the folder as the source's weights, and compares the configs in mlx-lm's terms."""
+        """Reads the folder as the source's weights, and compares the configs in mlx-lm's terms.
+
+        `verify` calls it with the folder's store and the source's. It returns the folder's weights
+        in a store of the source's model, the source with its norms rounded as the folder's are, and
+        the differences between the configs. Both stores then have the source's config, so comparing
+        them would not show those differences.
+        """
         folder_model = model_of(store)
         source_model = model_of(source)
         source = source.copy()
         tied = folder_model.table.tied
         layout = layout_of(source_model, tied)
         if _shapes(layout) != _shapes(layout_of(folder_model, tied)):
-            return store, source, []
+            return store, source, []  # `verification.compare` reports that the shapes differ
 
         tensors, _, _ = _language_model(Source.at(folder_model.folder))
         # `renamed` gets the folder's weights under the source's names. `read_weights` tells
-        # encodings from the tensors, and would use `quantization` only to check them.
+        # encodings from the tensors, and would use `quantization` only to check them. A weight that
+        # the folder lacks, as in a tower that was left out, keeps the source's value.
         renamed = source.copy()
         renamed |= read_weights(layout, tensors, quantization={}, dtype=None)
         table = source_model.table
@@ -235,6 +245,7 @@ def _after_adding_one(
     Some families' norms multiply by 1 + weight, and mlx-lm wants that sum. The folder has it in
     `dtype`, which rounds off the weight's low bits.
     """
+    # In MLX's layouts, these norms are the only vectors that have a transform.
     norms = [tensor for tensor in layout if tensor.transforms and len(tensor.shape) == 1]
     stored: dict[str, Entry] = {}
     for tensor in norms:
