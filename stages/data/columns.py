@@ -91,7 +91,7 @@ class Columns:
         options = listed((repr(name[:40]) for name in names), limit=12)
         return UserError(
             f"{source} {problem}. "
-            f"Set {self.key}.column to {options}, or to a list to join, or name one text."
+            f"Set {self.key}.column to {options}, or to a list of columns to join."
         )
 
     def refuse_without_columns(self, source: str) -> None:

@@ -331,7 +331,7 @@ def is_quantized(store: Store) -> bool:
 def published_experts(store: Store) -> dict[WeightInfo, Encoding]:
     """The experts' encodings if only experts are quantized, and else an empty dict.
 
-    Some models are released with quantized experts and all else float, as gpt-oss is in MXFP4. Such
+    Some models are released with quantized experts and all else float, for example in MXFP4. Such
     *published* experts are kept as they are.
     """
     encodings = encodings_of(store)

@@ -114,7 +114,7 @@ class Provenance:
         # Quantizing sets `solved`, so this asks whether both branches were quantized.
         if self.solved is not None and other.solved is not None:
             changes["floats"] = self._floats_in_both(other)
-        changes["solved"] = self.solved or other.solved
+            changes["solved"] = self.solved or other.solved
         changes["rules"] = self.rules | other.rules
         return replace(self, **changes)
 

@@ -49,7 +49,7 @@ def settings_for(
         return settings  # a dynamic one changes only past the file's context length
     # A proportional RoPE has the frequencies of the whole head, and turns only its first pairs.
     if kind == "proportional" and kind in abilities and rope.get("factor", 1) == 1:
-        return settings  # Gemma 4's layout adds the factors that keep the other pairs from turning
+        return settings  # the family's layout adds factors that keep the other pairs from turning
 
     frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     if "frequencies" in abilities and _only_scales_wavelengths(kind, rope, gain):

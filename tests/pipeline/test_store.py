@@ -128,3 +128,9 @@ def test_a_fact_that_one_branch_removes_and_another_changes_is_refused():
     changed = Store({}, {"provenance": Provenance(smoothed=True)})
     with pytest.raises(UserError, match="Two branches"):
         merge(base, [Store({}, {}), changed])
+
+
+def test_a_rounded_branch_stays_known_as_rounded_in_either_order():
+    base, rounded, smoothed = Provenance(), Provenance(solved=False), Provenance(smoothed=True)
+    assert rounded.merged(smoothed, base) == smoothed.merged(rounded, base)
+    assert rounded.merged(smoothed, base).solved is False

@@ -146,7 +146,7 @@ def _vocabulary(model: Model) -> Vocabulary:
     merges = [" ".join(pair) for pair in merging["merges"]] or [_NO_MERGE]
     if merging.get("byte_fallback"):
         keys, habits = _sentencepiece(tokenizer, description, tokens)
-        # llama.cpp may have a tokenizer for this very family, such as "gemma4". That splits text at
+        # llama.cpp may have a tokenizer for this very family, under its name. That splits text at
         # line breaks, so it is right only if no token joins one with other characters.
         if layout.tokenizer_model and not any(map(_SPANS_LINES.search, tokens)):
             keys |= {"model": layout.tokenizer_model, "merges": merges}

@@ -1,6 +1,6 @@
 """The folder with quant_method "mxfp4": stacked experts as MXFP4, and all else float.
 
-It is the form in which gpt-oss is published. Each stack has `_blocks`, the FP4 codes two to a byte,
+OpenAI publishes its open models in it. Each stack has `_blocks`, the FP4 codes two to a byte,
 and `_scales`, an E8M0 exponent for each group of 32:
 
     gate_up_proj_blocks  uint8 [experts, outputs, inputs / 32, 16]
@@ -73,7 +73,7 @@ class Mxfp4Folder(HuggingFace):
     def describe(
         self, linears: Sequence[ListedLinear], store: Store, to: Destination
     ) -> dict[str, Any]:
-        # These are gpt-oss's modules. `check` has refused other families and other choices.
+        # These are of OpenAI's models. `check` has refused other families and other choices.
         floats = [
             "model.layers.*.self_attn",
             "model.layers.*.mlp.router",
