@@ -25,14 +25,17 @@ class Calibrate(Stage):
         if not MODEL.get(store):  # what was loaded need not be a model
             return
         model = whole_model_of(store)
+        # Experts that were released quantized are kept as they are, so they need no samples.
         published = published_experts(store)
         float_sets = (members for members in model.table.fused_sets if members[0] not in published)
-        demand = model.demand_of(float_sets)
+        demand = model.demand_of(float_sets)  # from which data.samples=auto is worked out
+        # `sight_of` says whether the model can take pictures. The plan draws no sample yet.
         samples = self.data.plan(model, sight_of(model, ctx), ctx, self.usual_seq_len, demand)
         SAMPLES.set(store, samples)
         if changed := self._changed_keys():
             keys = listed(changed, "and")
             warning = f"Nothing in this job is calibrated, so {keys} had no effect."
+            # The warning is shown only if the job never needs the samples.
             ctx.report.unless_used.append((samples.drawn, warning))
 
     def _changed_keys(self) -> list[str]:

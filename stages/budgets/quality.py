@@ -17,7 +17,9 @@ T = TypeVar("T")
 SOLVES = 3  # the most attempts that are made
 # The worst kind's KL over the prediction, before any is known. A high guess makes a safe first try.
 USUAL_RATIO = 1.5
-LIKELY_FACTOR = 3  # a later attempt's prediction is seldom further than this from an earlier one's
+# A later attempt's prediction is seldom further than this factor from an earlier one's. The fit
+# stage asks for the choices within it to be solved in the same walk.
+LIKELY_FACTOR = 3
 
 # Shares of the bound.
 AIM = 0.93  # what an attempt aims to score

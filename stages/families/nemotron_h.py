@@ -134,5 +134,5 @@ class NemotronHMlx(MlxLayout):
 
 class NemotronHFamily(Family):
     model_types = ("nemotron_h",)
-    gguf = (NemotronHGguf, NemotronHMoeGguf)
+    gguf = (NemotronHGguf, NemotronHMoeGguf)  # the last that `fits` the config is taken
     mlx = NemotronHMlx

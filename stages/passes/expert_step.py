@@ -94,10 +94,13 @@ class _ExpertStep:
         self.routes[number] = routing
         self.totals[number] = tokens.new_zeros(tokens.shape)
 
+        # Some models normalize each expert's output. The down projection then does not write to the
+        # residual stream directly, so neither a token's norm there nor the gap applies to it.
         if self.experts.has_output_norm:
             self.length_emphasis[number] = None
         else:
             self.length_emphasis[number] = runs.emphasis(self.step, number, method)
+        # With no weights named, the gradients are those at the whole layer's output.
         self.gradient_emphasis[number] = self.solutions.token_emphasis((), number, len(tokens))
 
         if not runs.exact:
@@ -134,6 +137,7 @@ class _ExpertStep:
         by_expert: dict[int, Moments] = {}
         for expert in experts:
             if self.solutions.unsolved_among(inward[expert]):
+                # The target "inputs" aims at what the float weights make of the float stream.
                 by_expert[expert] = self.solutions.moments(hidden, "inputs", len(experts))
 
         for number in self.numbers:
@@ -153,6 +157,7 @@ class _ExpertStep:
         down = self.experts.down
         hidden, width = down[0].shape
         unsolved = self.solutions.unsolved_among(down[expert] for expert in experts)
+        # Here the target is given outright, by `_wanted_output`, and has `hidden` columns.
         sums = {info: self.solutions.moments(width, hidden, len(experts)) for info in unsolved}
         activated = {expert: HiddenStates(self.budget) for expert in experts}
         for number in self.numbers:
@@ -162,6 +167,7 @@ class _ExpertStep:
                 tokens = self.tokens.rows(number, rows)
                 inputs = self.experts.activated(expert, tokens)
                 activated[expert][number] = inputs
+                # The inputs' squares go to the layer's record, for the importance matrix.
                 self.solutions.see(self.experts.inward[expert], tokens)
                 self.solutions.see([down[expert]], inputs)
                 if down[expert] in sums:
@@ -191,7 +197,11 @@ class _ExpertStep:
     def _emphasis(
         self, rows: torch.Tensor, weights: torch.Tensor, *token_factors: torch.Tensor | None
     ) -> torch.Tensor | None:
-        """The routing weights, times the first of `token_factors` that is known."""
+        """The routing weights, times the first of `token_factors` that is known.
+
+        The factor from a token's gradient and the one from its norm both estimate how much its
+        error matters, so one replaces the other.
+        """
         if not self.solutions.method.emphasis:
             return None
         for factors in token_factors:

@@ -96,7 +96,7 @@ def _smoothing_factors(
     for norm, infos in readers.items():
         before = source[norm.weight].read().float()
         after = store[norm.weight].read().float()
-        ratios = (before / after).abs().clamp(2**-6, 2**10)
+        ratios = (before / after).abs().clamp(2**-6, 2**10)  # as transforms/smoothing.py does
         powers = ratios.log2().round().exp2()
         factors[norm.weight] = 1 / powers
         factors[norm.bias] = 1 / powers
@@ -174,6 +174,7 @@ def _half_steps(weight: Quantized, values: torch.Tensor) -> torch.Tensor:
     if isinstance(grid, VectorGrid):  # whose tables lack most combinations of their magnitudes
         return 0.8 * (grid.magnitudes[1] - grid.magnitudes[0]) * steps.expand_as(values)
     if grid == IQ4:  # whose levels are from 11 to 24 apart
+        # The gaps widen away from zero. This line roughly follows half of the gap at each value.
         return 5.5 * steps + values.abs() / 20
     if grid.is_uniform:
         # The largest value may lie a whole step past the grid's shorter side.

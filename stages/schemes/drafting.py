@@ -40,7 +40,10 @@ def drafting_sets(model: Model, sets: Sets, excluded: Sequence[str]) -> Sets:
 
 
 def _is_known_to_load(model: Model) -> bool:
-    """Whether some engine loads this family's drafter quantized, whatever the encoding."""
+    """Whether some engine loads this family's drafter quantized, whatever the encoding.
+
+    The engines are asked about the compressed-tensors format (`CT`).
+    """
     return any(engine.knows(CT, "drafter", "", model.text_type) for engine in ENGINES.values())
 
 

@@ -95,7 +95,8 @@ def _in_groups(
         return weight_count(uneven.difference(*excluded))
 
     best_first = sorted(options, key=weights_left_float)
-    # If a later stage refuses the job, it is planned again, and this gives the next size.
+    # There is no work to decide it, so the first size that no later stage refuses is final. After
+    # a refusal the job is planned again, and this gives the next size.
     group = ctx.decided(None, *best_first)
     record(store, group_size=group)
     return options[group]

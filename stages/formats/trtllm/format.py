@@ -106,6 +106,8 @@ class TrtLlm(Format):
     """A TensorRT-LLM checkpoint: config.json, and a file for each rank.
 
     An option that is None follows the model or, if the source is rank files, what those have.
+    `gpu_arch` is the GPU that integer weights are laid out for. "any" (`ANY`) leaves the layout to
+    TensorRT-LLM.
     """
 
     gpu_arch: str | None = None
@@ -328,6 +330,7 @@ class TrtLlm(Format):
         files = RankFiles(source)
         store = files.whole(model)
         record(store, departures=keys.departures(source.config, model.spec))
+        # `shard` always cuts a drafter's tensors anew, so they do not count in `_is_unchanged`.
         tensors = {name: entry for name, entry in store.items() if not name.startswith(DRAFTER)}
         _ORIGIN.set(store, _Origin(files, tensors))
         return store
@@ -355,6 +358,8 @@ def _fits_kernel(spec: Spec, sharding: Sharding, roles: Sequence[str], multiple:
         # An expert's gate and up are one tensor.
         return lengths[0] * len(roles) % multiple == 0 and spec.hidden % multiple == 0
     length = lengths[0] if is_mlp else sum(lengths)
+    # TensorRT-LLM's weight-only linear layer pads both its dimensions to a multiple of 64 * tp,
+    # even the one that is not split. We do not pad the hidden size, so it has to fit as it is.
     return length % multiple == 0 and spec.hidden % (multiple * sharding.layout.tp) == 0
 
 
@@ -424,7 +429,8 @@ def _packed(
         for info in stored.groups[0]:
             biases.append(remaining.pop(info.bias))
         bias = concat(biases)
-        # The ranks' outputs of these layers are summed, so only the first rank may add the bias.
+        # The ranks' outputs of these layers are summed, and the bias must count once. Group-wise
+        # layers add it on each rank before the sum, so all ranks but the first get zeros.
         is_summed = role in ("out", "down")
         if quantized and algorithm.adds_bias_on_every_rank and is_summed and rank.tp > 0:
             bias = full(bias.shape, 0, bias.dtype)

@@ -25,7 +25,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
 }
 _HEAD_ROWS = 4096  # of the head that are made float32 at a time
-_QK_NORM_EPSILON = 1e-5  # whatever the config's norm_epsilon is
+_QK_NORM_EPSILON = 1e-5  # the engine uses this, whatever the config's norm_epsilon is
 
 
 class Simulator:
@@ -198,6 +198,7 @@ class Simulator:
         multiple = self.files.algorithm.multiple if self.files.quantizes(f"{name}.fc") else 1
         width = math.ceil(self.spec.ffn / self.layout.tp / multiple) * multiple  # with padding
         activation = _ACTIVATIONS[self.spec.activation]
+        # TensorRT-LLM's fc is Hugging Face's gate_proj in a gated MLP, and its gate is up_proj.
         inner = activation(self._project_with_bias(rank, f"{name}.fc", normed, width))
         if self.spec.gated:
             inner = inner * self._project_with_bias(rank, f"{name}.gate", normed, width)
