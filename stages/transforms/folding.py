@@ -29,7 +29,7 @@ def value_pairs(table: Table) -> Iterator[tuple[WeightInfo, WeightInfo]]:
     """Yields the value projection and the output projection of each layer that can rotate them.
 
     Attention only mixes a head's values over tokens, so the output projection can turn them back.
-    That fails where a gate scales each channel in between. Such a gate, in gated attention, is part of
+    That fails where a gate scales each channel in between. Such a gate is a part of
     the query projection, which then has twice as many rows as the output projection has inputs.
     """
     sizes = table.sizes
