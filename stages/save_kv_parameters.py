@@ -20,6 +20,9 @@ class SaveKvParameters(Stage):
     """Writes a file of KV parameters for each layer and rank.
 
     They come from the model, or from the saved statistics that were loaded in its place.
+
+    A file has a scale and an offset for K, and then for V. With `symmetric` it has only the two
+    scales, unless `zero_offsets` puts an offset of 0 after each.
     """
 
     tp: Count | None = None

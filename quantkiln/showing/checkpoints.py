@@ -48,6 +48,7 @@ def _method_lines(provenance: Provenance) -> Iterator[str]:
         yield f"Left in float ({reason}): {by_layers(names)}"
     for step in provenance.steps:
         yield f"Changed: {step}"
+    # Only export.like records a share, and it does so even if the solver does not run.
     if provenance.solved_share is not None and provenance.solved:
         yield f"Solved: {provenance.solved_share:.1%} of the matrices' weights"
         if provenance.only_rounded:

@@ -28,7 +28,8 @@ class PictureChat:
     chat: Chat  # with PICTURE in its text where each one stands
     pictures: tuple[Picture, ...]
     row: str  # names it in an error
-    # Some processors scale even a small picture up, to cut it into many tiles.
+    # False turns off the processor's `do_image_splitting`. Some processors scale even a small
+    # picture up, to cut it into many tiles.
     may_be_tiled: bool = True
 
 
@@ -71,6 +72,7 @@ class PictureRow:
                     text += PICTURE
                     values.append(self._value_of(piece, unplaced))
             messages.append(message | {"content": text})
+        # With unlimited room no text is cut, so no picture loses its place.
         chat = cleaned(Chat(messages, self.chat.tools), sys.maxsize, self.row)
         if unplaced:
             if values:

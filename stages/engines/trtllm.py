@@ -2,6 +2,10 @@
 
 Rank files are for trtllm-build, up to 1.2, and folders for its PyTorch backend. Sources are under
 tensorrt_llm/. Those of the PyTorch backend were read on its main branch.
+
+In a `Known`, "source" is the evidence: the loader was read, and not run. The formats and the kinds
+of layer follow. A form is grid/what shares a scale/activations. names.py explains kinds and forms.
+A `Limit`'s `whole` is a test of the checkpoint as a whole.
 """
 
 from __future__ import annotations

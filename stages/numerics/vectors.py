@@ -101,7 +101,7 @@ class VectorGrid(Grid):
         table = self.table(runs.device)
         halves = self.halves(runs.device)
         half_length = self.length // 2
-        runs = runs.clamp(-FARTHEST_VALUE, FARTHEST_VALUE)
+        runs = runs.clamp(-FARTHEST_VALUE, FARTHEST_VALUE)  # so that squares stay finite
         costs = costs.repeat(len(runs) // len(costs), 1)
         signs = self.signs(runs, costs)
         wanted = (runs * signs).view(-1, 2, half_length)  # the magnitudes of each vector's halves
@@ -125,7 +125,8 @@ class VectorGrid(Grid):
     ) -> torch.Tensor:
         """Returns the values' signs, with the cheapest one turned where the parity needs it.
 
-        `before` is the product of the signs that their run already has.
+        `before` is the product of the signs that their run already has. With vectors of four, the
+        solver rounds a run's first vector before it chooses the signs of the second.
         """
         signs = torch.where(values < 0, -1.0, 1.0)
         if self.has_parity:
@@ -141,6 +142,7 @@ class VectorGrid(Grid):
 
         The values are [B, N, length]. `whitening` [B, length, length] is lower triangular. It is
         the vector's block of the Hessian's factor, so the squared length is what the errors cost.
+        The factor is of the Hessian itself, where GPTQ's paper has one of the inverse.
         """
         table = self.table(values.device)
         halves = self.halves(values.device)
@@ -172,6 +174,7 @@ def _table(name: str, device: torch.device) -> torch.Tensor:
 
     quant_type = getattr(quants, name)
     quant_type.init_grid()
+    # The gguf package holds the table as [1, 1, rows, length].
     return torch.tensor(quant_type.grid[0, 0], device=device)
 
 

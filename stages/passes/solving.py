@@ -69,7 +69,7 @@ class Solving(Pass):
         for layer in wanted.recorded_layers:
             if part := wanted.record(layer):
                 records.append(part)
-        if self.requests:
+        if self.requests:  # a walk without any only measures inputs, for the importance matrix
             _warn_of_troubles([*solutions.values(), *records], walk.ctx)
         return Solved(solutions, records)
 
@@ -79,9 +79,15 @@ class Solving(Pass):
     # How the model is run.
 
     def samples_from(self, samples: Samples, store: Store) -> Samples:
+        """With `openings`, adds samples that are only a first token."""
         return with_openings(samples, model_of(store).table) if self.method.openings else samples
 
     def needs(self, walk: Walk) -> Sequence[Work[Any]]:
+        """The backward pass, if a part of the method reads gradients.
+
+        `tokens` weighs the tokens of a Hessian by them. With `rows`, a weight's later rows make up
+        for the errors of its earlier ones, which takes the moments of its outputs' gradients.
+        """
         has_rows = any(request.solver.rows for request in with_wishes(self.requests, walk))
         if self.method.tokens or has_rows:
             return [Gradients().plan(walk.store, walk.ctx)]
@@ -92,6 +98,7 @@ class Solving(Pass):
 
     @property
     def streams(self) -> int:
+        """`drift` aims at the float model's outputs, so the samples also go through that model."""
         return 2 if self.method.drift else 1
 
     # What the cache holds. A part's name says what it depends on, so walks can share a result.
@@ -131,6 +138,7 @@ class Solving(Pass):
 
     def resume_points(self, walk: Walk) -> Mapping[int, str]:
         """A layer's inputs depend on what the results of the layer before it depend on."""
+        # A layer's link is a digest of the method and, if sequential, of all requests through it.
         links = walk.state(self._solutions).names.links
         layers = layers_with_saved_streams(walk.ctx, walk.model)
         return {layer: links[layer - 1] for layer in layers}
@@ -151,11 +159,12 @@ class Solving(Pass):
         wanted = walk.state(self._solutions)
         streams = len(layers_with_saved_streams(walk.ctx, walk.model)) * self.streams
         states = 4 * streams * walk.samples.all_tokens * walk.model.table.sizes.hidden
+        # For each weight: a float32 sum of squares for each input channel, and room for a header.
         records = sum(4 * info.shape[1] + 256 for info in wanted.infos.values())
         pieces: dict[Hashable, float] = {"walk": states + records}
         for request in wanted.requests:
             set_bytes = 0
-            for name in request.sets[0]:
+            for name in request.sets[0]:  # any further sets are other experts', of the same shapes
                 layout = stored_layout(wanted.infos[name], request.solver)
                 for shape, dtype in layout.values():
                     set_bytes += math.prod(shape) * dtype.itemsize

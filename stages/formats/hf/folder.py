@@ -226,7 +226,10 @@ class HuggingFace(Format):
         return None
 
     def _check_joined_experts(self, store: Store) -> None:
-        """Refuses quantized experts in one tensor, unless it is flat and each has one scale."""
+        """Refuses quantized experts in one tensor, unless it is flat and each has one scale.
+
+        The block (0, 0) is a whole weight.
+        """
         encodings = encodings_of(store)
         for stored in model_of(store).table.stored_with(encodings):
             encoding = encodings.get(stored.first)
@@ -349,7 +352,7 @@ def _remedy_for_experts(encoding: Encoding, model: Model) -> str:
         return (
             "Use symmetric integers with export=compressed_tensors, or 'quant.exclude=[*experts*]'."
         )
-    if "quantization_config" in model.config:
+    if "quantization_config" in model.config:  # the source is quantized already
         return "Use recipe=convert export=mxfp4, or read them as floats with model.dequantize=true."
     return "Use export=mxfp4 'quant.exclude=[*self_attn*]'."
 
@@ -385,7 +388,11 @@ def _tie_head(store: Store, table: Table) -> None:
 
 
 def _as_found(model: Model, tensors: Tensors) -> Iterator[StoredTensor]:
-    """Yields the table's tensors as the files have them: stacked experts may lie apart there."""
+    """Yields the table's tensors as the files have them.
+
+    Stacked experts have three forms there: a tensor for each expert's gate, up and down, vLLM's w13
+    (gate and up) and w2 (down) for each expert, or the stack itself.
+    """
     modules = {name.rpartition(".")[0] for name in tensors.entries}
     for stored in model.table.stored:
         if not stored.apart:
@@ -432,7 +439,7 @@ def _floats(
 
     in_file = tensors.take(stored.tensor, stored.shape)
     # Some models keep what is delicate, such as a router's bias or a recurrence's decay, in a
-    # finer dtype.
+    # finer dtype. That is kept, except in a declared family, whose weights all take the model's.
     is_delicate = info.float_reason in KEPT_FINE or not info.weight.endswith((".weight", ".bias"))
     is_finer = in_file.dtype.itemsize > source_dtype.itemsize
     stays_fine = is_delicate and is_finer and not model.declaration

@@ -114,13 +114,18 @@ class Fp8Folder(HuggingFace):
     def read(cls, source: Source) -> Store:
         store = super().read(source)
         config = quantization_of(source)
+        # A float checkpoint can be marked as fp8, for vLLM to quantize as it loads. A checkpoint in
+        # blocks is taken as it is, since DeepSeek-V4's has float layers that it does not list.
         if not source.dequantize and not config.get("weight_block_size"):
             _round_unlisted_layers(store, config)
         return store
 
 
 def _round_unlisted_layers(store: Store, config: dict[str, Any]) -> None:
-    """Quantizes the float layers that the config does not ignore, as vLLM does while loading."""
+    """Quantizes the float layers that the config does not ignore, as vLLM does while loading.
+
+    The files have no input scales for these layers, so their activations are scaled dynamically.
+    """
     table = model_of(store).table
     ignored = set(config.get("ignored_layers") or ())
     ignored.update(config.get("modules_to_not_convert") or ())
