@@ -109,7 +109,7 @@ def test_the_solver_waits_no_more_often_for_more_batches_or_experts(tiny, data):
     # The number of each expert's tokens is a shape. It is fetched once for each batch, layer and
     # stream.
     assert many.pop("Routing.by_expert") - few.pop("Routing.by_expert") <= 2 * 2 * 2
-    assert few == many and "Factors.of.<locals>.failures" in few
+    assert few == many and "Factors.of.<locals>.try_factorizing" in few
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -150,7 +150,7 @@ def test_scales_are_searched_on_the_gpu_and_plain_rounding_is_not(tiny):
     for recipe, is_there in (("gguf", True), ("gptq", False)):
         with mock_gpu() as waits:
             there = digests(run(f"recipe={recipe}", *job, "device=cuda", output=recipe))
-        assert any(name.startswith("rounded") for name in waits) == is_there
+        assert any(name.startswith("_computed_on") for name in waits) == is_there
         assert there == digests(run(f"recipe={recipe}", *job, "device=cpu", output=f"{recipe}-cpu"))
 
 
