@@ -18,7 +18,7 @@ engine: null  # vllm, sglang, trtllm, llama_cpp, ollama, mlx, mlx_vlm or transfo
 dtype: auto  # auto (the source's), float16, bfloat16 or float32.
 
 parallel:
-  tp: null  # Tensor-parallel size. null is 1 or, for rank files, keeps their layout but for the keys that are given.
+  tp: null  # Tensor-parallel size. null means 1. If the source is rank files, null keeps their layout, except for the parallel keys that you set.
   pp: null  # Pipeline-parallel size. Left-over layers go to the first stages.
   moe_tp: null  # Ranks that split each expert. moe_tp x moe_ep = tp, and either implies the other.
   moe_ep: null  # Groups of experts.
@@ -26,14 +26,14 @@ parallel:
 
 evaluate:
   enabled: auto  # true, false, or auto: score where the run calibrates, or where path, reference or max_kl is given.
-  path: null  # Your texts to score on: a file, a folder or a list, each file a kind, read as with data.shuffle=false. null, or mixed in a list, is the shipped kinds.
+  path: null  # A file, a folder or a list of your texts to score on. Each file is scored as one kind, and is read as with data.shuffle=false. null scores on the shipped kinds, and mixed in a list adds them.
   samples: null  # Windows to score of each kind. null is 32 of yours, and 2,560 tokens of each shipped one.
   seq_len: null  # Tokens in each. null is 512, or the model's context if that is shorter. A chat of yours is scored whole, and counts by its tokens.
   pictures: auto  # For a vision model: the most chats with pictures to score of each kind. auto is evaluate.samples of yours, and 12 drawn ones. 0 is text alone.
   column: null  # As data.column.
   separator: null  # As data.separator.
-  reference: null  # The float model. null is the source, or the float original that the manifests lead to if that was quantized.
-  adapter: null  # A PEFT adapter to merge into the reference, for a fine-tune that exists only as that.
+  reference: null  # The float model to score against. null means the source or, if the source was quantized, the float original that the manifests lead to.
+  adapter: null  # A PEFT adapter to merge into the reference, for a fine-tune that exists only as an adapter.
   max_kl: null  # Exit with an error, keeping the output, if any kind's KL divergence is above this.
 
 device: auto  # auto, cpu, cuda or mps (a Mac): where calibration, solving and evaluation run.
@@ -44,7 +44,7 @@ cache:
   enabled: true  # Keep statistics, solved layers and evaluations for later runs.
   max_gb: 100  # After each run, the least recently used results are dropped until the rest fit in this.
 memory:
-  hidden_gb: 4  # Hidden states past this many gigabytes leave the device: from a GPU for RAM, and from RAM for the disk, beside the output.
+  hidden_gb: 4  # Hidden states past this many gigabytes are offloaded from a GPU to RAM, and from RAM to disk beside the output.
   ram_gb: null  # The RAM for the hidden states that have left a GPU. null is a third of the machine's.
 sweep: null  # Keys and lists of values to sweep, such as {quant.bits: [3, 4]}.
 only: null  # Keys for the points of a sweep that have some value, as in +only.Q4_K_M.quant.effort=full.

@@ -2,7 +2,7 @@
 path: null  # A file (txt, jsonl, json, csv, tsv, parquet; gzipped or not), a folder of them, a Hub dataset, or mixed for the shipped text. A list of them is drawn from equally.
 column: null  # The column of text, chat messages or token ids. null finds the usual names. A list of them is joined into one example.
 samples: auto  # Samples to calibrate on. auto gives the widest layer, and each expert, ten tokens for each input, with 40 to 768 samples and a bound on the time.
-pictures: auto  # For a vision model: the most chats with pictures from each of your sources, or else the drawn ones that join the shipped text. auto is data.samples of yours, or half as many drawn. 0 is text alone.
+pictures: auto  # For a vision model, the most chats with pictures to take from each of your sources. If you have none, it is the number of drawn pictures added to the shipped text. auto takes up to data.samples of yours, or draws one for every two samples of the shipped text. 0 uses text alone.
 seq_len: null  # Tokens in each. null is 512 (2048 for statistics files), or the model's context if that is shorter.
 shuffle: true  # Draw rows at random. With false, a text file is cut into consecutive windows.
 separator: null  # A table's separator: one character, or tab. null finds it from the header.

@@ -10,6 +10,6 @@ head: false  # Quantize the head too, which unties it.
 embedding: null  # Bits for the embedding, from 2 to 8. null leaves it float. Few engines load it.
 rotate: null  # none, values, stream (with the values; unties the head) or auto (whichever is free). null is auto at effort best, and else none.
 rules: []  # Other bits, group_size or symmetric for some layers, such as [{match: "*down_proj", bits: 8}].
-negative_scales: null  # More accurate, but breaks vLLM's Marlin path with INT8 activations. null is true only at effort best with 2 or 3 bits, which that path lacks.
+negative_scales: null  # Negative scales are more accurate, but break vLLM's Marlin path with INT8 activations. null allows them only at effort best with 2 or 3 bits, since that path does not support those widths.
 scale_precision: portable  # portable (exact in float16 and bfloat16), float16, bfloat16 or float32.
 zero_range: v1  # v1 keeps zero points above 0, as GPTQ v1 files need. full allows 0.
