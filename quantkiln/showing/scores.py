@@ -11,7 +11,7 @@ from stages.passes.scores import Score
 # The words for the KLs under each bound. They follow what a ladder of one small model answered,
 # which docs/accuracy.md shows.
 _SIZES = (
-    (0.01, "very small, so expect answers as good as the original's, often in other words"),
+    (0.01, "very small, so expect equally good answers, often in other words"),
     (0.07, "small, so expect other words, and about as many right answers"),
     (0.3, "moderate, so expect some more wrong answers"),
     (0.5, "large, so expect clearly more wrong answers, and answers that loop"),
