@@ -13,7 +13,7 @@ defaults:
   - override hydra/job_logging: null
 
 output: null  # The folder to write. null is outputs/RECIPE.
-overwrite: false  # Replace an earlier result, or another checkpoint. A file that is no part of it is never deleted: the run is refused.
+overwrite: false  # Replace an earlier result, or another checkpoint. If the folder holds any other file, the run is refused, so that file is never deleted.
 engine: null  # vllm, sglang, trtllm, llama_cpp, ollama, mlx, mlx_vlm or transformers: refuse, while planning, what it would refuse or misread.
 dtype: auto  # auto (the source's), float16, bfloat16 or float32.
 

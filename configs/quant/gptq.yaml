@@ -8,7 +8,7 @@ symmetric: true  # false adds zero points.
 desc_act: false  # Groups follow the order of importance, with a g_idx that few engines still load.
 head: false  # Quantize the head too, which unties it.
 embedding: null  # Bits for the embedding, from 2 to 8. null leaves it float. Few engines load it.
-rotate: null  # none, values, stream (with the values; unties the head) or auto (whichever is free). null is auto at effort best, and else none.
+rotate: null  # What to rotate: none, values, stream or auto. stream rotates the residual stream and the attention values, and unties the head. auto takes only a rotation that costs nothing. null means auto at effort best, and none otherwise.
 rules: []  # Other bits, group_size or symmetric for some layers, such as [{match: "*down_proj", bits: 8}].
 negative_scales: null  # Negative scales are more accurate, but break vLLM's Marlin path with INT8 activations. null allows them only at effort best with 2 or 3 bits, since that path does not support those widths.
 scale_precision: portable  # portable (exact in float16 and bfloat16), float16, bfloat16 or float32.
