@@ -1,4 +1,4 @@
-# Rank files for trtllm-build (TensorRT-LLM up to 1.2). A null option follows the model, or the rank files that were loaded.
+# Rank files for trtllm-build (TensorRT-LLM up to 1.2 and 1.3.0rc20). A null option follows the model, or the rank files that were loaded.
 _target_: stages.TrtLlm
 gpu_arch: null  # Required for integer weights: sm75, sm80, sm86, sm87, sm89, sm90, sm120, sm121, or any.
 logits_dtype: null  # float32, the default, or float16.
