@@ -27,9 +27,9 @@ parallel:
 evaluate:
   enabled: auto  # true, false, or auto: score where the run calibrates, or where path, reference or max_kl is given.
   path: null  # A file, a folder or a list of your texts to score on. Each file is scored as one kind, and is read as with data.shuffle=false. null scores on the shipped kinds, and mixed in a list adds them.
-  samples: null  # Windows to score of each kind. null is 32 of yours, and 2,560 tokens of each shipped one.
+  samples: null  # Windows to score of each kind. null scores 32 windows of each of your own texts, and 2,560 tokens of each shipped kind.
   seq_len: null  # Tokens in each. null is 512, or the model's context if that is shorter. A chat of yours is scored whole, and counts by its tokens.
-  pictures: auto  # For a vision model: the most chats with pictures to score of each kind. auto is evaluate.samples of yours, and 12 drawn ones. 0 is text alone.
+  pictures: auto  # For a vision model: the most chats with pictures to score of each kind. auto scores up to evaluate.samples of your own chats, and 12 chats with drawn pictures. 0 scores text alone.
   column: null  # As data.column.
   separator: null  # As data.separator.
   reference: null  # The float model to score against. null means the source or, if the source was quantized, the float original that the manifests lead to.
@@ -47,7 +47,7 @@ memory:
   hidden_gb: 4  # Hidden states past this many gigabytes are offloaded from a GPU to RAM, and from RAM to disk beside the output.
   ram_gb: null  # The RAM for the hidden states that have left a GPU. null is a third of the machine's.
 sweep: null  # Keys and lists of values to sweep, such as {quant.bits: [3, 4]}.
-only: null  # Keys for the points of a sweep that have some value, as in +only.Q4_K_M.quant.effort=full.
+only: null  # Overrides for only those points of a sweep in which a swept key has the given value, as in +only.Q4_K_M.quant.effort=full.
 
 hydra:
   output_subdir: null

@@ -10,7 +10,7 @@ budget:
   gb: null  # The most gigabytes (10^9 bytes) that the weight files may take.
   bits: null  # Or the most bits for each weight of the source, counting all that is in those files.
   kl: null  # In place of a size, a bound on the KL divergence of the worst kind of text. The run looks for the smallest checkpoint that scores under this bound.
-  context: null  # The tokens that it will be served with. budget.gb then holds their KV cache too.
+  context: null  # The context length, in tokens, at which the model will be served. budget.gb must then cover the KV cache too.
 
 stages:
   quantize:
