@@ -13,41 +13,41 @@ defaults:
   - override hydra/job_logging: null
 
 output: null  # The folder to write. null is outputs/RECIPE.
-overwrite: false  # Replace an earlier result, or another checkpoint. If the folder holds any other file, the run is refused, so that file is never deleted.
-engine: null  # vllm, sglang, trtllm, llama_cpp, ollama, mlx, mlx_vlm or transformers: refuse, while planning, what it would refuse or misread.
+overwrite: false  # Replace an earlier result or another checkpoint in the output folder. If the folder holds any other file, the run is refused and that file is kept.
+engine: null  # The engine that you serve with: vllm, sglang, trtllm, llama_cpp, ollama, mlx, mlx_vlm or transformers. If that engine would refuse or misread the output, the job is refused while planning.
 dtype: auto  # auto (the source's), float16, bfloat16 or float32.
 
 parallel:
   tp: null  # Tensor-parallel size. null means 1. If the source is rank files, null keeps their layout, except for the parallel keys that you set.
-  pp: null  # Pipeline-parallel size. Left-over layers go to the first stages.
-  moe_tp: null  # Ranks that split each expert. moe_tp x moe_ep = tp, and either implies the other.
-  moe_ep: null  # Groups of experts.
-  embedding: null  # Split the embedding by vocab or hidden. null keeps it whole on every rank.
+  pp: null  # Pipeline-parallel size. If the layers do not divide evenly, the first stages get the extra layers.
+  moe_tp: null  # The number of ranks that split each expert. moe_tp x moe_ep = tp, so you need to set only one of the two.
+  moe_ep: null  # Expert-parallel size: the number of groups that the experts are divided into.
+  embedding: null  # The dimension along which to split the embedding: vocab or hidden. null keeps the whole embedding on every rank.
 
 evaluate:
-  enabled: auto  # true, false, or auto: score where the run calibrates, or where path, reference or max_kl is given.
-  path: null  # A file, a folder or a list of your texts to score on. Each file is scored as one kind, and is read as with data.shuffle=false. null scores on the shipped kinds, and mixed in a list adds them.
-  samples: null  # Windows to score of each kind. null scores 32 windows of each of your own texts, and 2,560 tokens of each shipped kind.
-  seq_len: null  # Tokens in each. null is 512, or the model's context if that is shorter. A chat of yours is scored whole, and counts by its tokens.
-  pictures: auto  # For a vision model: the most chats with pictures to score of each kind. auto scores up to evaluate.samples of your own chats, and 12 chats with drawn pictures. 0 scores text alone.
-  column: null  # As data.column.
-  separator: null  # As data.separator.
-  reference: null  # The float model to score against. null means the source or, if the source was quantized, the float original that the manifests lead to.
+  enabled: auto  # Whether to score the output: true, false or auto. auto scores if the run calibrates, or if you set evaluate.path, evaluate.reference or evaluate.max_kl.
+  path: null  # Your texts to score on: a file, a folder or a list. Each file is scored as one kind, and is read in order, as with data.shuffle=false. null scores on the shipped text. To score on both, add mixed to the list.
+  samples: null  # The number of text windows to score for each kind. null scores 32 windows of each of your own texts, and 2,560 tokens of each shipped kind.
+  seq_len: null  # Tokens per window. null is 512, or the model's context if that is shorter. Each of your chats is scored whole, and counts by its number of tokens.
+  pictures: auto  # For a vision model, the maximum number of chats with pictures to score for each kind. auto scores up to evaluate.samples of your own chats, and 12 chats with generated pictures. 0 scores only text.
+  column: null  # Like data.column, for evaluate.path.
+  separator: null  # Like data.separator, for evaluate.path.
+  reference: null  # The float model to score against. null means the source model. If the source is quantized, null means its float original, which is found through the manifests.
   adapter: null  # A PEFT adapter to merge into the reference, for a fine-tune that exists only as an adapter.
-  max_kl: null  # Exit with an error, keeping the output, if any kind's KL divergence is above this.
+  max_kl: null  # If any kind's KL divergence is above this value, the run exits with an error. The output is kept.
 
 device: auto  # auto, cpu, cuda or mps (a Mac): where calibration, solving and evaluation run.
-workers: 2  # Threads that read and convert tensors while others are written.
-seed: 0  # For the draw of samples.
+workers: 2  # The number of threads that read and convert tensors while other tensors are being written.
+seed: 0  # The random seed for drawing samples.
 cache:
-  dir: null  # null is quantkiln under $XDG_CACHE_HOME, or else in the system's folder for caches.
+  dir: null  # The cache folder. null is a folder named quantkiln in $XDG_CACHE_HOME if that variable is set, or else in the system's cache folder.
   enabled: true  # Keep statistics, solved layers and evaluations for later runs.
-  max_gb: 100  # After each run, the least recently used results are dropped until the rest fit in this.
+  max_gb: 100  # The cache's size limit, in gigabytes. After each run, the least recently used results are dropped until the rest fit.
 memory:
   hidden_gb: 4  # Hidden states past this many gigabytes are offloaded from a GPU to RAM, and from RAM to disk beside the output.
-  ram_gb: null  # The RAM for the hidden states that have left a GPU. null is a third of the machine's.
+  ram_gb: null  # Gigabytes of RAM for hidden states that are offloaded from a GPU. null is a third of the machine's RAM.
 sweep: null  # Keys and lists of values to sweep, such as {quant.bits: [3, 4]}.
-only: null  # Overrides for only those points of a sweep in which a swept key has the given value, as in +only.Q4_K_M.quant.effort=full.
+only: null  # Overrides for some jobs of a sweep. For example, +only.Q4_K_M.quant.effort=full applies only to the jobs in which a swept key has the value Q4_K_M.
 
 hydra:
   output_subdir: null

@@ -3,9 +3,9 @@
 scales:
   load_format: auto  # safetensors, bin, pt or npz. auto tries them in that order.
   name: kv_cache_scales.json  # The file's name.
-  tp: null  # Supplies or checks the tensor-parallel size.
-  model_type: null  # Supplies or checks the type to record.
-  in_place: false  # Also add the file to the export's own folder.
+  tp: null  # The tensor-parallel size. If the source gives a size too, the two must match.
+  model_type: null  # The model type to record. If the source gives a type too, the two must match.
+  in_place: false  # Also write the file into the source's folder.
 
 stages:
   extract:

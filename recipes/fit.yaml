@@ -7,8 +7,8 @@ defaults:
   - _self_
 
 budget:
-  gb: null  # The most gigabytes (10^9 bytes) that the weight files may take.
-  bits: null  # Or the most bits for each weight of the source, counting all that is in those files.
+  gb: null  # The maximum total size of the weight files, in gigabytes (10^9 bytes).
+  bits: null  # In place of budget.gb, the maximum bits per weight of the source model. Everything in the weight files counts.
   kl: null  # In place of a size, a bound on the KL divergence of the worst kind of text. The run looks for the smallest checkpoint that scores under this bound.
   context: null  # The context length, in tokens, at which the model will be served. budget.gb must then cover the KV cache too.
 

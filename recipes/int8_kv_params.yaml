@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 kv_params:
-  symmetric: false  # Scales alone, with no offsets.
+  symmetric: false  # Write only scales, with no offsets.
   zero_offsets: false  # Write offsets of 0 beside symmetric scales, as Aphrodite needs.
 
 stages:

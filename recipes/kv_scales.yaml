@@ -10,7 +10,7 @@ kv:
 
 scales:
   name: kv_cache_scales.json  # The file's name.
-  model_type: null  # The type to record. null is the model's own.
+  model_type: null  # The model type to record. null is the model's own type.
 
 stages:
   shard: null

@@ -5,9 +5,9 @@ defaults:
   - _self_
 
 drafter:
-  path: null  # A folder with config.json, and model.safetensors or model.pt.
-  num_beams: 5  # Beams that the drafter proposes.
-  draft_len: 5  # Tokens in each.
+  path: null  # The folder of the drafter (the ReDrafter head). It holds config.json, and either model.safetensors or model.pt.
+  num_beams: 5  # The number of beams that the drafter proposes.
+  draft_len: 5  # Tokens per beam.
   greedy: true  # Search greedily.
 
 stages:

@@ -6,7 +6,7 @@ defaults:
   - _self_
 
 rotate:
-  what: auto  # values, stream (which includes the values, and unties the head), or auto for whichever is free.
+  what: auto  # values rotates the attention values. stream also rotates the residual stream, and unties the head. auto picks whichever costs nothing.
 
 stages:
   rotate: {_target_: stages.Rotate, needs: [calibrate], what: "${rotate.what}"}

@@ -1,12 +1,12 @@
 # The shipped text, unless data.path names something else.
-path: null  # A file (txt, jsonl, json, csv, tsv, parquet; gzipped or not), a folder of them, a Hub dataset, or mixed for the shipped text. A list of them is drawn from equally.
-column: null  # The column of text, chat messages or token ids. null finds the usual names. A list of them is joined into one example.
-samples: auto  # Samples to calibrate on. auto takes enough for ten tokens per input channel of the widest layer and of each expert. It stays between 40 and 768 samples, and also bounds the time.
-pictures: auto  # For a vision model, the most chats with pictures to take from each of your sources. If you have none, it is the number of drawn pictures added to the shipped text. auto takes up to data.samples of yours, or draws one for every two samples of the shipped text. 0 uses text alone.
-seq_len: null  # Tokens in each. null is 512 (2048 for statistics files), or the model's context if that is shorter.
+path: null  # A file (txt, jsonl, json, csv, tsv, parquet; gzipped or not), a folder of such files, a Hub dataset, or mixed for the shipped text. If you give a list, samples are drawn equally from each entry.
+column: null  # The column of text, chat messages or token ids. null looks for the usual column names. If you list several columns, they are joined into one example.
+samples: auto  # The number of calibration samples. auto takes enough to give ten tokens per input channel, both to the widest layer and to each expert. auto stays between 40 and 768 samples, and is also capped to limit the run time.
+pictures: auto  # For a vision model, the maximum number of chats with pictures to take from each of your sources. auto takes up to data.samples. If you have no such chats, this is the number of generated pictures to add to the shipped text. auto then adds one picture for every two samples of that text. 0 uses only text.
+seq_len: null  # Tokens per sample. null is 512 (2048 for statistics files), or the model's context if that is shorter.
 shuffle: true  # Draw rows at random. With false, a text file is cut into consecutive windows.
-separator: null  # A table's separator: one character, or tab. null finds it from the header.
+separator: null  # A table's separator: one character, or tab. null detects the separator from the header.
 name: null  # A Hub dataset's configuration.
-split: train  # A Hub dataset's split. In a folder, files named for it are preferred.
-files: null  # A pattern for some of a folder's or a Hub dataset's files.
+split: train  # A Hub dataset's split. In a folder, files named after the split are preferred.
+files: null  # A pattern that selects files from a folder or a Hub dataset.
 cache_dir: null  # Where the datasets library keeps its downloads.

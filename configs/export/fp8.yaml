@@ -1,4 +1,4 @@
 # An FP8 folder with scales per tensor or per block, for vLLM and SGLang.
 defaults: [hf, _self_]
 _target_: stages.Fp8Folder
-act_scale: false  # Name input scales act_scale, as vLLM 0.4.2 wants.
+act_scale: false  # Store the input scales under the name act_scale, which vLLM 0.4.2 expects.

@@ -1,3 +1,3 @@
-# FP8 KV-cache scales. In rank files they cover Q too.
+# FP8 KV-cache scales. In rank files the scales cover Q too.
 defaults: [int8, _self_]
 dtype: fp8

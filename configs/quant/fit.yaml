@@ -2,4 +2,4 @@
 defaults: [_solvable, _self_]
 _target_: stages.Fitted
 effort: best
-rotate: null  # As for quant=gptq. With auto, the budget also unties the head if a rotated stream pays for that.
+rotate: null  # The same as quant.rotate with quant=gptq. With auto, recipe=fit also unties the head if the gain from rotating the residual stream is worth the extra size.

@@ -3,13 +3,13 @@ defaults: [_solvable, _self_]
 _target_: stages.Gptq
 effort: full
 bits: 4  # From 2 to 8. export=gptq holds 2, 3, 4 and 8.
-group_size: auto  # Inputs that share a scale. auto is the largest of 128, 64 and 32 that the model, the layout and the engine take. null or -1 is one scale per channel.
+group_size: auto  # The number of input channels that share a scale. auto is the largest of 128, 64 and 32 that suits the model, the parallel layout and the engine. null or -1 is one scale per output channel.
 symmetric: true  # false adds zero points.
-desc_act: false  # Groups follow the order of importance, with a g_idx that few engines still load.
-head: false  # Quantize the head too, which unties it.
-embedding: null  # Bits for the embedding, from 2 to 8. null leaves it float. Few engines load it.
-rotate: null  # What to rotate: none, values, stream or auto. stream rotates the residual stream and the attention values, and unties the head. auto takes only a rotation that costs nothing. null means auto at effort best, and none otherwise.
+desc_act: false  # Group the input channels in order of importance. This needs a g_idx tensor, which few engines still load.
+head: false  # Quantize the head too. A head that is tied to the embedding becomes a separate tensor.
+embedding: null  # Bits for the embedding, from 2 to 8. null leaves it float. Few engines load a quantized embedding.
+rotate: null  # What to rotate: none, values, stream or auto. values rotates the attention values. stream also rotates the residual stream, and unties the head. auto picks only a rotation that costs nothing. At quant.effort=best, null means auto. At other efforts, null means none.
 rules: []  # Other bits, group_size or symmetric for some layers, such as [{match: "*down_proj", bits: 8}].
-negative_scales: null  # Negative scales are more accurate, but break vLLM's Marlin path with INT8 activations. null allows them only at effort best with 2 or 3 bits, since that path does not support those widths.
+negative_scales: null  # Allow negative scales. They are more accurate, but break vLLM's Marlin kernels with INT8 activations. null allows them only at quant.effort=best with 2 or 3 bits, which those kernels do not support anyway.
 scale_precision: portable  # portable (exact in float16 and bfloat16), float16, bfloat16 or float32.
 zero_range: v1  # v1 keeps zero points above 0, as GPTQ v1 files need. full allows 0.
