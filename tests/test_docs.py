@@ -92,8 +92,9 @@ def test_the_commands_of_each_release_work(release, name, placeholders, monkeypa
 def test_the_walkthrough_works_on_a_real_model(monkeypatch):
     monkeypatch.setenv("PATH", str(installed("llama_cpp") / "bin"), prepend=os.pathsep)
     page = (ROOT / "docs/walkthrough.md").read_text()
-    (training,) = [text for _, title, text in BLOCK.findall(page) if title == "train.py"]
-    exec(training, {})
+    files = {title: text for _, title, text in BLOCK.findall(page)}
+    Path("questions.csv").write_text(files["questions.csv"])
+    exec(files["train.py"], {})
     (briefly,) = re.findall(r"add `(data\.samples.*?)`", page)
     followed(page.replace("output=ladder", f"output=ladder {briefly}"))
     assert all(Path(name).is_file() for name in re.findall(r"upload/[\w./-]+", page))
@@ -165,4 +166,6 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.+)", path.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
+            ]
