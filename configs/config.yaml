@@ -28,7 +28,7 @@ evaluate:
   enabled: auto  # Whether to score the output: true, false or auto. auto scores if the run calibrates, or if you set evaluate.path, evaluate.reference or evaluate.max_kl.
   path: null  # Your texts to score on: a file, a folder or a list. Each file is scored as one kind, and is read in order, as with data.shuffle=false. null scores on the shipped text. To score on both, add mixed to the list.
   samples: null  # The number of text windows to score for each kind. null scores 32 windows of each of your own texts, and 2,560 tokens of each shipped kind.
-  seq_len: null  # Tokens per window. null is 512, or the model's context if that is shorter. Each of your chats is scored whole, and counts by its number of tokens.
+  seq_len: null  # Tokens per window. null is 512, or the model's context if that is shorter. Each of your chats is scored whole, and its tokens count toward the amount of text that evaluate.samples asks for.
   pictures: auto  # For a vision model, the maximum number of chats with pictures to score for each kind. auto scores up to evaluate.samples of your own chats, and 12 chats with generated pictures. 0 scores only text.
   column: null  # Like data.column, for evaluate.path.
   separator: null  # Like data.separator, for evaluate.path.
